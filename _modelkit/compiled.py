@@ -1,0 +1,59 @@
+"""How every numerical kernel is compiled, and the array types that kernels take."""
+
+import contextlib
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numba
+import numpy as np
+from numba.core import event
+from numpy.typing import ArrayLike, NDArray
+
+Floats = NDArray[np.float64]
+Ints = NDArray[np.int64]
+Bools = NDArray[np.bool_]
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Reordered sums let loops vectorise. NaN and infinity keep their meaning, which guards rely on.
+_FAST_MATH = {"reassoc", "contract", "nsz", "arcp"}
+
+
+def kernel(function: Function) -> Function:
+    """Compile on first use, cache on disk, release the GIL, and divide by zero as NumPy does."""
+    compiled = numba.njit(
+        function, nogil=True, error_model="numpy", fastmath=_FAST_MATH, no_cfunc_wrapper=True
+    )
+    # With no writable cache folder anywhere, each process compiles for itself.
+    with contextlib.suppress(RuntimeError):
+        compiled.enable_caching()
+    return compiled
+
+
+def floats(values: ArrayLike) -> Floats:
+    """The one float layout kernels take: read-only or strided arrays would compile again."""
+    return np.require(values, np.float64, ["C", "W", "E"])
+
+
+def ints(values: ArrayLike) -> Ints:
+    """The one integer layout kernels take."""
+    return np.require(values, np.int64, ["C", "W", "E"])
+
+
+class _CompileNotice(event.Listener):
+    """Explains the pause of a first fit, once in a process."""
+
+    shown = False
+
+    def on_start(self, started: event.Event) -> None:
+        package = started.data["dispatcher"].py_func.__module__.partition(".")[0]
+        if package in ("hetglmm", "curetree") and not self.shown:
+            self.shown = True
+            print(f"{package}: compiling for this machine; later runs skip this.", file=sys.stderr)
+
+    def on_end(self, ended: event.Event) -> None:
+        pass
+
+
+event.register("numba:compile", _CompileNotice())
