@@ -1,0 +1,29 @@
+"""Follow-up times, sorted once so that every later pass over them is linear."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from _modelkit.compiled import Floats, Ints, floats
+
+
+class FollowUp(NamedTuple):
+    """Rows in order of time. Every per-row array in the solver is in this order."""
+
+    time: Floats
+    event: Floats  # 1 for an event, 0 for a censored row
+    weight: Floats  # how many patients the row stands for; positive
+    source: Ints  # where the row stands in the caller's arrays
+
+    def reweighted(self, weight: Floats) -> "FollowUp":
+        """The rows under new weights, given in the caller's order. Rows of weight 0 leave."""
+        weight = floats(weight[self.source])
+        kept = np.flatnonzero(weight)
+        return FollowUp(self.time[kept], self.event[kept], weight[kept], self.source[kept])
+
+
+def sort_rows(time: Floats, event: Floats, weight: Floats | None = None) -> FollowUp:
+    """Sort by time, leaving out rows of weight 0. Covariates follow as `x[rows.source]`."""
+    order = np.argsort(time, kind="stable")
+    rows = FollowUp(floats(time[order]), floats(event[order]), np.ones(len(order)), order)
+    return rows if weight is None else rows.reweighted(weight)
