@@ -1,0 +1,130 @@
+"""What the likelihood kernels read and write: the rows, the parameter layout and the workspace."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from _modelkit.compiled import Floats, Ints, floats, ints
+from hetglmm.engine.families import GAUSSIAN, log_constants
+
+
+class GroupedData(NamedTuple):
+    """Rows sorted by group. X and Z are transposed, so that loops over rows are contiguous."""
+
+    y: Floats  # on the scale of the mean: a proportion for the binomial
+    weights: Floats  # trials or prior weights, times frequency weights
+    offset: Floats
+    Xt: Floats  # fixed columns by rows
+    Zt: Floats  # random columns by rows
+    starts: Ints  # group k holds rows starts[k] to starts[k + 1] - 1, and may be empty
+    family: int
+    constant: float  # the part of the log-likelihood that no parameter enters
+    nobs: float  # the sum of the frequency weights
+
+
+def group_rows(
+    y: ArrayLike,
+    X: ArrayLike,
+    Z: ArrayLike,
+    groups: ArrayLike,
+    family: int,
+    *,
+    trials: ArrayLike = 1.0,
+    frequencies: ArrayLike = 1.0,
+    offset: ArrayLike = 0.0,
+) -> GroupedData:
+    """Sort rows stably by their group codes 0, 1, ..., and leave out those of zero weight.
+
+    X and Z are rows by columns. `trials` are prior weights outside the binomial family.
+    """
+    groups = ints(groups)
+    per_row = [np.broadcast_to(floats(v), groups.shape) for v in (y, trials, frequencies, offset)]
+    kept = np.flatnonzero(per_row[1] * per_row[2] > 0.0)
+    order = kept[np.argsort(groups[kept], kind="stable")]
+    y, trials, frequencies, offset = (values[order] for values in per_row)
+    return GroupedData(
+        y=y,
+        weights=trials * frequencies,
+        offset=offset,
+        Xt=floats(np.asarray(X)[order].T),
+        Zt=floats(np.asarray(Z)[order].T),
+        starts=ints(np.searchsorted(groups[order], np.arange(groups.max() + 2))),
+        family=int(family),
+        constant=float(frequencies @ log_constants(family, y, trials)),
+        nobs=float(frequencies.sum()),
+    )
+
+
+class Layout(NamedTuple):
+    """Which coefficients are free. All others are zero.
+
+    A parameter vector holds β[fixed], then Γ[rows, cols], then log σ for the Gaussian family.
+    Γ has a row for each column of Z, and `rank` columns.
+    """
+
+    fixed: Ints
+    rows: Ints
+    cols: Ints
+    rank: int
+
+
+def count_params(data: GroupedData, layout: Layout) -> int:
+    """The length of a parameter vector."""
+    return len(layout.fixed) + len(layout.rows) + (data.family == GAUSSIAN)
+
+
+class Scratch(NamedTuple):
+    """Buffers for one group, in the symbols of docs/glmm-method.md."""
+
+    s: Floats
+    w: Floats
+    w1: Floats
+    w2: Floats
+    h: Floats  # uᵀH⁻¹u for each row
+    m: Floats  # U a
+    spare: Floats
+    U: Floats
+    V: Floats  # U H⁻¹
+    factor: Floats  # of H
+    inverse: Floats
+    step: Floats
+    a: Floats
+    D: Floats  # dη/dθ, the movement of the mode included
+    mode_slopes: Floats  # dα/dθ
+    H_slopes: Floats  # H⁻¹ dH/dθ
+    joint_gradient: Floats  # of the log-likelihood without its log determinants
+
+
+class Workspace(NamedTuple):
+    """What an evaluation leaves behind. It serves smaller layouts too, in its leading entries."""
+
+    modes: Floats  # α, groups by rank: read as the warm start, then overwritten
+    eta: Floats
+    residual: Floats  # e, such that the gradient of any column x, free or not, is xᵀe
+    gradient: Floats
+    hessian: Floats  # empty unless asked for
+    scratch: Scratch
+
+
+def workspace(data: GroupedData, layout: Layout, *, hessian: bool) -> Workspace:
+    """Allocate for evaluations with or without second derivatives, with all modes at zero."""
+    size, rank = count_params(data, layout), layout.rank
+    second = size if hessian else 0
+    longest = int(np.diff(data.starts).max())
+    scratch = Scratch._make(
+        np.zeros(shape)
+        for shape in [longest] * 7
+        + [(rank, longest)] * 2
+        + [(rank, rank)] * 2
+        + [rank] * 2
+        + [(second, longest), (second, rank), (second, rank, rank), size]
+    )
+    return Workspace(
+        modes=np.zeros((len(data.starts) - 1, rank)),
+        eta=np.zeros(len(data.y)),
+        residual=np.zeros(len(data.y)),
+        gradient=np.zeros(size),
+        hessian=np.zeros((second, second)),
+        scratch=scratch,
+    )
