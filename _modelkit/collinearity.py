@@ -1,0 +1,41 @@
+"""Columns that add nothing to those before them."""
+
+import numpy as np
+
+from _modelkit.compiled import Bools, Floats
+
+# R's lm and lme4 draw the line at the same relative size.
+_TOLERANCE = 1e-7
+
+
+def independent_columns(matrix: Floats, *, beside_constant: bool = False) -> Bools:
+    """Which columns to keep, the earliest first.
+
+    `beside_constant` is for models whose baseline absorbs a constant, as Cox's does.
+    """
+    if beside_constant:
+        return independent_columns(np.column_stack([np.ones(len(matrix)), matrix]))[1:]
+    keep = np.zeros(matrix.shape[1], dtype=bool)
+    if not matrix.size:
+        return keep
+    if matrix[0, 0] != 0 and (matrix[:, 0] == matrix[0, 0]).all():
+        # A shift by one row changes no span, and a column far from zero keeps its precision.
+        origin = np.concatenate([[0.0], matrix[0, 1:]])
+        matrix = matrix - origin
+        matrix[:, np.abs(matrix).max(axis=0) <= 1e-13 * np.abs(origin)] = 0.0
+    triangle = np.linalg.qr(matrix, mode="r")
+    basis = np.empty((len(triangle), 0))
+    for j, column in enumerate(triangle.T):
+        rest = column - basis @ (basis.T @ column)
+        rest -= basis @ (basis.T @ rest)
+        if np.linalg.norm(rest) > _TOLERANCE * np.linalg.norm(column):
+            keep[j] = True
+            basis = np.column_stack([basis, rest / np.linalg.norm(rest)])
+    return keep
+
+
+def left_out_note(names: list[str]) -> str:
+    """What a warning and a summary say of such columns."""
+    return (
+        f"Left out as constant, or as an exact combination of earlier columns: {', '.join(names)}."
+    )

@@ -1,0 +1,136 @@
+"""Terms to a design matrix, with patsy's names and contrasts, by a recipe that can be pickled."""
+
+import dataclasses
+import itertools
+from collections.abc import Hashable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from patsy import PatsyError, Treatment
+from patsy.contrasts import code_contrast_matrix
+
+from _modelkit.compiled import Floats
+from _modelkit.expression import Expression
+from _modelkit.frame import Frame
+from _modelkit.syntax import Terms, codings
+from _modelkit.variable import Variable, learn_variable
+
+INTERCEPT = "Intercept"
+MAX_CELLS = 2_000_000_000
+
+
+class Block(NamedTuple):
+    """Columns that are products of the same factors. A numeric factor's contrast is None."""
+
+    term: tuple[str, ...]
+    contrasts: dict[str, Floats | None]
+    names: list[str]
+
+
+@dataclasses.dataclass(frozen=True)
+class Design:
+    """How to build the same columns from any rows."""
+
+    variables: dict[str, Variable]
+    blocks: list[Block]
+
+    @property
+    def names(self) -> list[str]:
+        return [name for block in self.blocks for name in block.names]
+
+    @property
+    def term_columns(self) -> dict[str, list[str]]:
+        """The names of each term's columns."""
+        columns: dict[str, list[str]] = {}
+        for block in self.blocks:
+            columns.setdefault(":".join(block.term) or INTERCEPT, []).extend(block.names)
+        return columns
+
+    @property
+    def expressions(self) -> list[Expression]:
+        """What `Table.new_rows` needs to find the complete rows."""
+        return [variable.expression for variable in self.variables.values()]
+
+    @property
+    def levels(self) -> dict[str, tuple[Hashable, ...]]:
+        """The levels of each categorical factor."""
+        return {code: v.levels for code, v in self.variables.items() if v.levels is not None}
+
+    def matrix(self, frame: Frame) -> Floats:
+        """The design matrix of new rows."""
+        if not len(frame):
+            return np.empty((0, len(self.names)))
+        return self._build({code: v.data(frame) for code, v in self.variables.items()}, len(frame))
+
+    def _build(self, data: Mapping[str, np.ndarray], n_rows: int) -> Floats:
+        n_columns = len(self.names)
+        if n_rows * n_columns > MAX_CELLS:
+            raise ValueError(
+                f"The terms make {n_columns:,} columns of {n_rows:,} rows, which is over "
+                f"{MAX_CELLS:,} numbers. Use fewer levels or interactions."
+            )
+        matrix = np.empty((n_rows, n_columns))
+        start = 0
+        for block in self.blocks:
+            product = np.ones((1, 1))
+            for code, contrast in block.contrasts.items():
+                if code in data:
+                    columns = data[code] if contrast is None else contrast[data[code]]
+                    # The first factor varies fastest, as in patsy and R.
+                    product = (columns[:, :, None] * product[:, None, :]).reshape(n_rows, -1)
+            matrix[:, start : start + len(block.names)] = product
+            start += len(block.names)
+        return matrix
+
+
+def learn_design(
+    terms: Terms, frame: Frame, *, level_codes: bool = False, deferred: frozenset[str] = frozenset()
+) -> tuple[Design, Floats]:
+    """The recipe for `terms`, and its matrix on the fitted rows.
+
+    With `level_codes` each categorical is one column of positions in `design.levels`, as trees
+    want. A factor in `deferred` counts as a column of ones, for the caller to multiply out.
+    """
+    variables, data, asked = {}, {}, {}
+    for code in terms.codes:
+        if code not in deferred:
+            variables[code], data[code], asked[code] = learn_variable(code, frame)
+    categorical = {code for code, variable in variables.items() if variable.levels is not None}
+    numeric = set(terms.codes) - (set() if level_codes else categorical)
+
+    def code_factor(code: str, term: tuple[str, ...], full_rank: bool) -> tuple[Any, Any]:
+        if code in deferred:
+            return None, ("",)
+        levels = variables[code].levels
+        if levels is None:
+            return None, variables[code].suffixes
+        if not level_codes:
+            return _contrast(code, levels, asked[code], full_rank)
+        if len(term) > 1:
+            raise PatsyError(f"Give {code} by itself here, not in {':'.join(term)}.")
+        return np.arange(len(levels), dtype=float)[:, None], ("",)
+
+    blocks = []
+    for term, full_rank in codings(terms, numeric):
+        present = [code for code in term if code in numeric or code in full_rank]
+        coded = {code: code_factor(code, term, full_rank.get(code, False)) for code in present}
+        labels = [[code + suffix for suffix in coded[code][1]] for code in reversed(present)]
+        names = [":".join(reversed(parts)) or INTERCEPT for parts in itertools.product(*labels)]
+        blocks.append(Block(term, {code: coded[code][0] for code in present}, names))
+    design = Design(variables, blocks)
+    if terms.intercept and INTERCEPT in variables:
+        raise ValueError(f"A column named {INTERCEPT!r} clashes with the model's own. Rename it.")
+    return design, design._build(data, len(frame))
+
+
+def _contrast(
+    code: str, levels: tuple[Hashable, ...], asked: Any, full_rank: bool
+) -> tuple[Floats, list[str]]:
+    # A lone level makes a constant column, which the model then names and leaves out.
+    try:
+        coded = code_contrast_matrix(full_rank or len(levels) == 1, list(levels), asked, Treatment)
+    except (AttributeError, TypeError, PatsyError) as error:
+        raise PatsyError(f"The contrast of {code} does not suit its levels: {error}") from error
+    if len(coded.matrix) != len(levels):
+        raise PatsyError(f"The contrast of {code} needs a row for each of {len(levels)} levels.")
+    return np.asarray(coded.matrix, dtype=float), coded.column_suffixes

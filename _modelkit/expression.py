@@ -1,0 +1,272 @@
+"""One factor of a formula, such as `log(dose)`: its names resolved once, its value on any rows."""
+
+import ast
+import builtins
+import copy
+import dataclasses
+import functools
+import importlib
+import re
+from collections.abc import Callable, Mapping
+from types import BuiltinFunctionType, ModuleType
+from typing import Any, Protocol
+
+import numpy as np
+import pandas as pd
+from patsy import PatsyError
+
+from _modelkit.functions import KNOWN, RESERVED, Factor
+from _modelkit.syntax import QUOTED, formula_error
+from _modelkit.values import Values, is_text, plain_values, refuse_lookalike_labels
+
+# `and`, `or` and `not` bind as loosely as R's `&`, `|` and `!`; Python's own `&` does not.
+_R_OPERATORS = {"^": "**", "&": " and ", "|": " or ", "!": " not "}
+_R_SPELLING = re.compile(rf"{QUOTED}|\^|&+|\|+|!(?!=)|\bas\s*\.\s*(?=factor\b)")
+_HANDLES_MISSING = {"fillna", "isna", "isnull", "notna", "notnull"}
+_TAKES_A_LOOKUP = {"isin", "map", "replace"}
+
+
+class Names(Protocol):
+    """Where an expression finds what its names mean."""
+
+    formula: str
+    scope: Mapping[str, Any]
+
+    def __contains__(self, name: str) -> bool: ...
+    def adopt(self, name: str) -> bool: ...
+    def unknown(self, name: str) -> PatsyError: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class Expression:
+    """All that is needed to evaluate a factor again, and no rows of data."""
+
+    code: str
+    columns: tuple[str, ...]
+    python: str | None = None  # None for a bare column
+    constants: dict[str, Any] = dataclasses.field(default_factory=dict)
+    modules: dict[str, str] = dataclasses.field(default_factory=dict)
+    # By call number: a transform's state, or a summary such as `x.mean()`, from the fitted rows.
+    learned: dict[int, Any] = dataclasses.field(default_factory=dict)
+    may_be_missing: frozenset[str] = frozenset()
+    checks_labels: bool = True
+
+    def learn(self, columns: Mapping[str, Values]) -> tuple["Expression", Any]:
+        """Evaluate on the fitted rows, and keep what was learned from them."""
+        for name in self.columns:
+            if self.checks_labels and is_text(columns[name]):
+                refuse_lookalike_labels(columns[name], name)
+        if self.python is None:
+            return self, self.evaluate(columns)
+        learner = dataclasses.replace(self, learned={})
+        return learner, learner._run(columns, learner._learning_call)
+
+    def evaluate(self, columns: Mapping[str, Values]) -> Any:
+        """Plain values, or a `Factor` that holds them."""
+        if self.python is None:
+            return columns[self.columns[0]]
+        return self._run(columns, self._learned_call)
+
+    def _run(self, columns: Mapping[str, Values], call: Callable[..., Any]) -> Any:
+        namespace = {
+            **KNOWN,
+            **self.constants,
+            **{name: importlib.import_module(module) for name, module in self.modules.items()},
+            "_column": lambda name: _for_user_code(columns[name]),
+            "_call": call,
+            "_np": np,
+        }
+        try:
+            # Infinite and undefined values are reported afterwards, with their rows.
+            with np.errstate(all="ignore"):
+                value = eval(str(self.python), namespace)
+        except Exception as error:
+            raise PatsyError(
+                f"{self.code} could not be evaluated. {type(error).__name__}: {error}"
+                + _text_hint(self.columns, columns)
+            ) from error
+        if not self.columns:
+            return value
+        if isinstance(value, Factor):
+            return value._replace(values=_from_user_code(value.values))
+        return _from_user_code(value)
+
+    def _learning_call(self, number: int, function: Any, /, *args: Any, **keywords: Any) -> Any:
+        if hasattr(function, "__patsy_stateful_transform__"):
+            transform = function.__patsy_stateful_transform__()
+            transform.memorize_chunk(*args, **keywords)
+            transform.memorize_finish()
+            self.learned[number] = vars(transform)
+            return transform.transform(*args, **keywords)
+        value = function(*args, **keywords)
+        if np.isscalar(value) or isinstance(value, pd.Timestamp | pd.Timedelta):
+            self.learned[number] = value
+        return value
+
+    def _learned_call(self, number: int, function: Any, /, *args: Any, **keywords: Any) -> Any:
+        if number not in self.learned:
+            return function(*args, **keywords)
+        if hasattr(function, "__patsy_stateful_transform__"):
+            transform = function.__patsy_stateful_transform__()
+            vars(transform).update(self.learned[number])
+            return transform.transform(*args, **keywords)
+        return self.learned[number]
+
+
+def resolve(code: str, names: Names, rows: bool = True) -> Expression:
+    """Decide which names are columns and which come from the caller.
+
+    With `rows=False` the code is an option's value, and names mean the caller's variables only.
+    """
+    if rows and code in names:
+        return Expression(code, (code,))
+    try:
+        tree = ast.parse(_R_SPELLING.sub(_in_python_spelling, code).strip(), mode="eval")
+    except (SyntaxError, ValueError):
+        if rows and code.isidentifier():
+            raise names.unknown(code) from None
+        raise formula_error(
+            f"{code} is not a column or a valid expression. Join terms with +, and write a name "
+            "that holds spaces or signs as Q('name').",
+            names.formula,
+            code,
+        ) from None
+    resolver = _Resolver(names, rows)
+    body = resolver.visit(tree.body)
+    if rows and not resolver.columns:
+        raise names.unknown(next(reversed(resolver.outside), code))
+    is_column = isinstance(body, ast.Call) and getattr(body.func, "id", "") == "_column"
+    return Expression(
+        code,
+        tuple(resolver.columns),
+        None if is_column else ast.unparse(body),
+        resolver.constants,
+        resolver.modules,
+        may_be_missing=frozenset(name for name, needed in resolver.columns.items() if not needed),
+        checks_labels=not re.search(r"\blevels\s*=|\.str\.", code),
+    )
+
+
+class _Resolver(ast.NodeTransformer):
+    """Rewrites columns as `_column(name)` and calls as `_call(number, function, ...)`."""
+
+    def __init__(self, names: Names, rows: bool) -> None:
+        self.names, self.rows = names, rows
+        self.columns: dict[str, bool] = {}  # whether a row needs a value there
+        self.constants: dict[str, Any] = {}
+        self.modules: dict[str, str] = {}
+        self.outside: list[str] = []
+        self.n_calls = 0
+        self.adopting = True
+
+    def column(self, name: str, needed: bool = True) -> ast.expr:
+        self.columns[name] = needed or self.columns.get(name, False)
+        return ast.Call(ast.Name("_column"), [ast.Constant(name)], [])
+
+    def from_caller(self, name: str) -> None:
+        value = self.names.scope[name]
+        if isinstance(value, ModuleType):
+            self.modules[name] = value.__name__
+        else:
+            self.constants[name] = value if callable(value) else copy.deepcopy(value)
+
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        name = node.id
+        if self.rows and (name in self.names or (self.adopting and self.names.adopt(name))):
+            return self.column(name)
+        self.outside.append(name)
+        if name in self.names.scope:
+            self.from_caller(name)
+        elif name not in KNOWN and not hasattr(builtins, name):
+            raise self.names.unknown(name)
+        return node
+
+    def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
+        dotted = ast.unparse(node)  # R's column names hold dots
+        if self.rows and dotted in self.names:
+            return self.column(dotted)
+        if node.attr in _HANDLES_MISSING and self.rows and ast.unparse(node.value) in self.names:
+            return ast.Attribute(self.column(ast.unparse(node.value), needed=False), node.attr)
+        return self.generic_visit(node)
+
+    def visit_Call(self, node: ast.Call) -> ast.expr:
+        if getattr(node.func, "id", "") == "Q":
+            return self.quoted(node)
+        self.n_calls += 1
+        number = ast.Constant(self.n_calls)
+        function = self.function(node.func)
+        outer = self.adopting
+        self.adopting = outer and getattr(node.func, "attr", "") not in _TAKES_A_LOOKUP
+        args = [self.visit(arg) for arg in node.args]
+        # `knots=k` is a setting even when `k` happens to be as long as the table.
+        self.adopting = False
+        keywords = [self.visit(keyword) for keyword in node.keywords]
+        self.adopting = outer
+        return ast.Call(ast.Name("_call"), [number, function, *args], keywords)
+
+    def function(self, node: ast.expr) -> ast.expr:
+        """A called name is never a column, so columns named `C` or `log` do no harm."""
+        if not isinstance(node, ast.Name):
+            return self.visit(node)
+        theirs = self.names.scope.get(node.id)
+        scalar_twin = node.id in KNOWN and isinstance(theirs, BuiltinFunctionType)  # math.log
+        if callable(theirs) and node.id not in RESERVED and not scalar_twin:
+            self.from_caller(node.id)
+        elif node.id not in KNOWN and not hasattr(builtins, node.id):
+            raise formula_error(
+                f"{node.id}() is not a function that formulas know here, nor one of yours.",
+                self.names.formula,
+                node.id,
+            )
+        return node
+
+    def quoted(self, node: ast.Call) -> ast.expr:
+        if len(node.args) != 1 or not isinstance(node.args[0], ast.Constant):
+            raise formula_error("Q() takes one column name in quotes.", self.names.formula, "Q")
+        name = str(node.args[0].value)
+        if name not in self.names:
+            raise self.names.unknown(name)
+        return self.column(name)
+
+    def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
+        if self.rows and isinstance(node.op, ast.Pow):  # integer powers overflow silently
+            return _numpy("float_power", self.visit(node.left), self.visit(node.right))
+        return self.generic_visit(node)
+
+    def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
+        name = "logical_and" if isinstance(node.op, ast.And) else "logical_or"
+        return functools.reduce(functools.partial(_numpy, name), map(self.visit, node.values))
+
+    def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
+        if self.rows and isinstance(node.op, ast.Not | ast.Invert):
+            return _numpy("logical_not", self.visit(node.operand))
+        return self.generic_visit(node)
+
+
+def _numpy(function: str, *args: ast.expr) -> ast.expr:
+    return ast.Call(ast.Attribute(ast.Name("_np"), function), list(args), [])
+
+
+def _in_python_spelling(match: re.Match[str]) -> str:
+    if match[0][0] in "\"'":
+        return match[0]
+    return _R_OPERATORS.get(match[0][0], "")
+
+
+def _for_user_code(values: Values) -> Any:
+    return pd.Series(values) if values.ndim == 1 else values
+
+
+def _from_user_code(value: Any) -> Values:
+    if isinstance(value, pd.Series):
+        value = value.array
+    if isinstance(value, pd.arrays.NumpyExtensionArray) or not hasattr(value, "take"):
+        value = np.asarray(value)
+    elif isinstance(value, pd.DataFrame):
+        value = value.to_numpy()
+    return plain_values(value)
+
+
+def _text_hint(used: tuple[str, ...], columns: Mapping[str, Values]) -> str:
+    texts = [name for name in used if is_text(columns[name])]
+    return f" Note that {texts[0]!r} holds text, such as {columns[texts[0]][0]!r}." if texts else ""

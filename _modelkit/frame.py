@@ -1,0 +1,102 @@
+"""The complete rows of the columns that a model reads, copied out of the caller's table."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from _modelkit.compiled import Bools, Floats
+from _modelkit.expression import Expression
+from _modelkit.functions import Factor
+from _modelkit.values import Values, as_numbers, plain_values
+
+MAX_REPEATED_ROWS = 50_000_000
+
+
+class Frame:
+    """Rows ready for evaluation, and where they stand in the caller's table.
+
+    Attributes
+    ----------
+    index : pandas.Index
+        The labels of the rows that were kept.
+    kept : ndarray of bool
+        Which of the caller's rows those are.
+    freq_weights : ndarray or None
+        Positive whole numbers, one for each kept row.
+    n_incomplete : int
+        The rows dropped for a missing value.
+    """
+
+    def __init__(
+        self,
+        columns: Mapping[str, Any],
+        kept: Bools,
+        full_index: pd.Index,
+        expressions: Mapping[str, Expression],
+        freq_weights: Floats | None,
+        n_incomplete: int,
+    ) -> None:
+        self.columns = {name: plain_values(values[kept]) for name, values in columns.items()}
+        self.kept, self.full_index = kept, full_index
+        self.index = full_index if kept.all() else full_index[kept]
+        self.freq_weights = freq_weights
+        self.n_incomplete = n_incomplete
+        self._expressions = expressions
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def learn(self, code: str) -> tuple[Expression, Any]:
+        """The factor with what it learned from these rows, and its values or `Factor`."""
+        expression, value = self._expressions[code].learn(self.columns)
+        if expression.learned and self.freq_weights is not None:
+            expression, _ = expression.learn(self._repeated(expression, self.freq_weights))
+            value = expression.evaluate(self.columns)
+        return expression, self._checked(code, value)
+
+    def evaluate(self, expression: Expression) -> Any:
+        """The values, or `Factor`, of a learned expression on these rows."""
+        return self._checked(expression.code, expression.evaluate(self.columns))
+
+    def values(self, code: str) -> Values:
+        """One value for each row: for responses, times and groups."""
+        values = bare(self.learn(code)[1])
+        if values.ndim == 2 and values.shape[1] != 1:
+            raise ValueError(f"{code} must be one column, but it is {values.shape[1]}.")
+        return values[:, 0] if values.ndim == 2 else values
+
+    def numbers(self, code: str) -> Floats:
+        """One finite number for each row. Durations count in days."""
+        return as_numbers(self.values(code), code, self.index)
+
+    def spread(self, values: Floats, labels: Hashable | Sequence[Any] | pd.Index) -> Any:
+        """A Series or DataFrame on the caller's index, with NaN in the rows that were not kept."""
+        full = values
+        if len(values) < len(self.kept):
+            full = np.full((len(self.kept), *values.shape[1:]), np.nan)
+            full[self.kept] = values
+        if values.ndim == 1:
+            return pd.Series(full, index=self.full_index, name=labels)
+        return pd.DataFrame(full, index=self.full_index, columns=labels, copy=False)
+
+    def _checked(self, code: str, value: Any) -> Any:
+        values = bare(value)
+        if values.ndim not in (1, 2) or len(values) != len(self):
+            raise ValueError(f"{code} must give one value for each row of the data.")
+        return value
+
+    def _repeated(self, expression: Expression, counts: Floats) -> dict[str, Values]:
+        if counts.sum() > MAX_REPEATED_ROWS:
+            raise ValueError(
+                f"{expression.code} learns from the rows, and freq_weights makes over "
+                f"{MAX_REPEATED_ROWS:,} of them. Compute that column beforehand."
+            )
+        rows = np.repeat(np.arange(len(self)), counts.astype(np.int64))
+        return {name: self.columns[name][rows] for name in expression.columns}
+
+
+def bare(value: Any) -> Values:
+    """The values, whether or not the formula wrapped them in `C()`."""
+    return value.values if isinstance(value, Factor) else value

@@ -1,0 +1,47 @@
+"""What every model has, on top of statsmodels' base class."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from statsmodels.base.model import LikelihoodModel
+
+from _modelkit.compiled import Floats, floats
+
+
+class Model(LikelihoodModel):
+    """A model whose rows are already clean. Subclasses do the intake and supply the likelihood."""
+
+    formula: str | None = None
+    n_incomplete = 0
+
+    def __init__(self, endog: pd.Series | pd.DataFrame, exog: pd.DataFrame) -> None:
+        # Saying whether there is a constant spares statsmodels a rank computation.
+        has_constant = bool(exog.shape[1]) and bool((exog.iloc[:, 0] == 1).all())
+        super().__init__(endog, exog if exog.shape[1] else None, hasconst=has_constant)
+
+    def information(self, params: Any) -> Floats:
+        """The observed information: minus the Hessian of the log-likelihood."""
+        return -self.hessian(params)
+
+
+def parameter_vector(params: Any, names: Sequence[str]) -> Floats:
+    """`params` as floats in the order of `names`, for `loglike`, `score` and `hessian`."""
+    if isinstance(params, pd.Series) and set(params.index) == set(names):
+        params = params[list(names)]
+    if np.shape(params) != (len(names),):
+        raise ValueError(f"params needs {len(names)} values, one for each of {list(names)}.")
+    return floats(params)
+
+
+def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
+    """Refuse a setting that is not one of `choices`."""
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+def check_count(name: str, value: Any, least: int) -> None:
+    """Refuse a setting that is not a whole number of at least `least`."""
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")

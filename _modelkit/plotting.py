@@ -1,0 +1,22 @@
+"""What all plots share. Import it on first use: matplotlib is slow to load."""
+
+from typing import Any
+
+from matplotlib import pyplot
+from matplotlib.axes import Axes
+
+# Okabe and Ito's colours, which colour-blind readers can tell apart.
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+
+
+def axes(ax: Axes | None, size: tuple[float, float] = (6.4, 4.2)) -> Axes:
+    """The caller's axes, or new ones of `size` inches with no top and right frame."""
+    if ax is None:
+        _, ax = pyplot.subplots(figsize=size, layout="constrained")
+        ax.spines[["top", "right"]].set_visible(False)
+    return ax
+
+
+def literal(text: Any) -> str:
+    """A user's name as a label: matplotlib would read `$...$` as mathematics."""
+    return str(text).replace("$", r"\$")

@@ -1,0 +1,67 @@
+"""The bootstrap loop: one seed for each resample, and an account of those that fail."""
+
+import functools
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+from _modelkit.model import check_count
+from _modelkit.parallel import parallel_map
+
+Replicate = TypeVar("Replicate")
+
+
+class ResampleFailed(Exception):
+    """Raised by a resample that has no estimate. The message completes "3 resamples ..."."""
+
+
+class Resamples(NamedTuple, Generic[Replicate]):
+    """The replicates that succeeded, by their number, and how many failed for each reason."""
+
+    replicates: dict[int, Replicate]
+    failures: dict[str, int]
+
+
+def resample(
+    refit: Callable[[np.random.Generator], Replicate],
+    n: int,
+    *,
+    rng: Any = None,
+    n_jobs: int | None = None,
+    progress: bool | None = None,
+) -> Resamples[Replicate]:
+    """Call `refit` once for each of `n` independent generators. A failure is never redrawn."""
+    check_count("n", n, least=2)
+    # Drawn rather than spawned, so that a SeedSequence passed twice gives the same resamples.
+    entropy = np.random.default_rng(rng).integers(2**63, size=2)
+    seeds = np.random.SeedSequence(entropy.tolist()).spawn(n)
+    attempt = functools.partial(_attempt, refit)
+    outcomes = list(
+        parallel_map(attempt, seeds, label="Bootstrap", n_jobs=n_jobs, progress=progress)
+    )
+    failures = Counter(str(item) for item in outcomes if isinstance(item, ResampleFailed))
+    replicates = {
+        number: item for number, item in enumerate(outcomes) if not isinstance(item, ResampleFailed)
+    }
+    if len(replicates) < 2:
+        raise ValueError(
+            f"The bootstrap has no result: {failure_account(failures)}. The data are too few for "
+            "this model; simplify it."
+        )
+    return Resamples(replicates, dict(failures))
+
+
+def failure_account(failures: dict[str, int]) -> str:
+    """`3 did not converge, 1 had no events`."""
+    return ", ".join(f"{count} {reason}" for reason, count in failures.items())
+
+
+def _attempt(
+    refit: Callable[[np.random.Generator], Replicate], seed: np.random.SeedSequence
+) -> Replicate | ResampleFailed:
+    try:
+        return refit(np.random.default_rng(seed))
+    except ResampleFailed as failure:
+        return failure.with_traceback(None)

@@ -1,0 +1,269 @@
+"""Formula syntax: text in, text and terms out, before any data is touched.
+
+Every use of patsy's half-public parser is in this file.
+"""
+
+import re
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from patsy import Origin, PatsyError
+from patsy.desc import Evaluator, IntermediateExpr, Term
+from patsy.infix_parser import Operator, ParseNode
+from patsy.parse_formula import parse_formula
+from patsy.redundancy import pick_contrasts_for_term
+from patsy.tokens import python_tokenize
+
+MAX_NESTING = 50
+MAX_TERMS = 100_000
+
+# `||` is a binary bar followed by a unary one. `^` is R's spelling of `**`.
+_OPERATORS = [Operator("|", 2, 50), Operator("|", 1, 50), Operator("^", 2, 500)]
+QUOTED = r"\"(?:[^\"\\]|\\.)*\"|'(?:[^'\\]|\\.)*'"
+_OPENER = {")": "(", "]": "[", "}": "{"}
+
+
+class Terms(NamedTuple):
+    """One sum of terms. Each term is the code of its factors: `a:log(b)` is `("a", "log(b)")`."""
+
+    intercept: bool
+    terms: tuple[tuple[str, ...], ...]
+
+    @property
+    def codes(self) -> list[str]:
+        """Each factor once, in order of appearance."""
+        return list(dict.fromkeys(code for term in self.terms for code in term))
+
+
+class Bar(NamedTuple):
+    """`(effects | group)`, or `(effects || group)` when `independent`."""
+
+    effects: str
+    group: str
+    independent: bool
+
+
+class Call(NamedTuple):
+    """`name(args, keyword=value)`, with each argument as text."""
+
+    name: str
+    args: list[str]
+    keywords: dict[str, str]
+
+
+def formula_error(message: str, formula: str, culprit: str) -> PatsyError:
+    """An error that underlines the first place where `culprit` stands in the formula."""
+    spaced = r"\s*".join(map(re.escape, "".join(culprit.split())))
+    found = re.search(rf"(?<!\w){spaced}(?!\w)", formula)
+    return PatsyError(message, Origin(formula, *found.span()) if found else None)
+
+
+def sides(formula: str) -> tuple[str, str]:
+    """The text to the left and to the right of `~`."""
+    if not isinstance(formula, str):
+        raise TypeError(f"The formula must be text such as 'y ~ x', not {type(formula).__name__}.")
+    text = re.sub(f"{QUOTED}|`([^`]+)`|\\s+", _in_patsy_spelling, formula).strip()
+    _check_brackets(text)
+    tree = parse_formula(text, _OPERATORS)
+    if len(tree.args) != 2:
+        raise formula_error("The formula needs a response, as in 'y ~ x'.", text, text)
+    for side in tree.args:
+        if side.type == "~":
+            raise PatsyError("A formula has one '~'.", side.token)
+    return _text(tree.args[0]), _text(tree.args[1])
+
+
+def split_parts(right: str) -> list[str]:
+    """The parts of `a | b`, split at bars outside parentheses."""
+    node, parts = _parse(right), []
+    while node.type == "|" and not _in_parentheses(node):
+        if len(node.args) == 1:
+            raise PatsyError("This bar has nothing to its left.", node.token)
+        node, last = node.args
+        parts.append(_text(last))
+    return [_text(node), *reversed(parts)]
+
+
+def split_bars(right: str) -> tuple[str, list[Bar]]:
+    """The fixed part of a mixed-model formula, and its random-effect bars."""
+    fixed, bars = [], []
+    for sign, node in _summands(_parse(right)):
+        if node.type != "|":
+            fixed.append(f"{sign} {_text(node)}")
+        elif not _in_parentheses(node):
+            raise PatsyError("Put a random effect in parentheses: y ~ x + (1 | group).", node.token)
+        elif sign == "-":
+            raise PatsyError("A random effect cannot be subtracted; leave it out.", node)
+        elif len(node.args) == 1:
+            raise PatsyError("Name the effects before the bar, as in (1 | group).", node)
+        else:
+            effects, group = node.args
+            independent = group.type == "|" and len(group.args) == 1
+            bars.append(
+                Bar(_text(effects), _text(group.args[0] if independent else group), independent)
+            )
+    return " ".join(["1", *fixed]), bars
+
+
+def split_call(code: str) -> Call | None:
+    """The pieces of `name(...)`, or None for any other code. Arguments need not be Python."""
+    if not re.fullmatch(r"\w+\s*\(.*\)", code):
+        return None
+    (_, name, _), (_, _, opener), *tokens = python_tokenize(code)
+    pieces, depth, start = [], 0, opener.end
+    for _, token, origin in tokens:
+        if depth == 0 and token in (",", ")"):
+            if token == ")" and origin.end < len(code):
+                return None
+            pieces.append(code[start : origin.start].strip())
+            start = origin.end
+        depth += (token in _OPENER.values()) - (token in _OPENER)
+    call = Call(name, [], {})
+    for piece in filter(None, pieces):
+        if keyword := re.fullmatch(r"(\w+)\s*=(?!=)\s*(.*)", piece):
+            if keyword[1] in call.keywords:
+                raise formula_error(f"{keyword[1]}= is given twice.", code, piece)
+            call.keywords[keyword[1]] = keyword[2]
+        else:
+            call.args.append(piece)
+    return call
+
+
+def read_terms(text: str, expand: Callable[[str], list[str]] = lambda code: [code]) -> Terms:
+    """Work out `+ - * / : **`. `expand` turns one factor, such as `.`, into a sum of factors."""
+    value = _TermAlgebra(expand).eval(_parse(text))
+    return Terms(not value.intercept_removed, tuple(term.factors for term in value.terms))
+
+
+def codings(terms: Terms, numeric: set[str]) -> Iterator[tuple[tuple[str, ...], dict[str, bool]]]:
+    """Each block of design columns, in patsy's order and with its full-rank coding.
+
+    Yields the term, and for each categorical factor in the block whether it keeps every level.
+    """
+    buckets: dict[frozenset[str], list[tuple[str, ...]]] = {frozenset(): [()] * terms.intercept}
+    for term in terms.terms:
+        buckets.setdefault(frozenset(numeric.intersection(term)), []).append(term)
+    for bucket in buckets.values():
+        spanned: set[object] = set()
+        for term in sorted(bucket, key=len):
+            for coding in pick_contrasts_for_term(Term(term), numeric, spanned):
+                yield term, coding
+
+
+class _TermAlgebra(Evaluator):
+    """patsy's algebra on plain strings, with sums that do not recurse once for each term."""
+
+    def __init__(self, expand: Callable[[str], list[str]]) -> None:
+        super().__init__()
+        self.expand = expand
+        self.patsy = dict(self._evaluators)
+        self.add_op("PYTHON_EXPR", 0, _TermAlgebra.factor)
+        for operator in "+-":
+            self.add_op(operator, 2, _TermAlgebra.sum)
+        for operator in ("*", "/", ":"):
+            self.add_op(operator, 2, _TermAlgebra.product)
+        for operator in ("**", "^"):
+            self.add_op(operator, 2, _TermAlgebra.power)
+        for arity in (1, 2):
+            self.add_op("|", arity, _TermAlgebra.misplaced_bar)
+        self.add_op("VALUE", 0, lambda _, node: node.token)
+
+    def factor(self, node: ParseNode) -> IntermediateExpr:
+        codes = self.expand(node.token.extra)
+        return IntermediateExpr(False, None, False, [Term([code]) for code in codes])
+
+    def sum(self, node: ParseNode) -> IntermediateExpr:
+        terms: dict[Term, None] = {}
+        intercept = None
+        for sign, summand in _summands(node):
+            value = self.eval(summand)
+            if value.intercept or value.intercept_removed:
+                intercept = value.intercept == (sign == "+")
+            for term in value.terms:
+                if sign == "+":
+                    terms[term] = None
+                else:
+                    terms.pop(term, None)
+        return IntermediateExpr(bool(intercept), node.origin, intercept is False, terms)
+
+    def product(self, node: ParseNode) -> IntermediateExpr:
+        left, right = map(self.eval, node.args)
+        _check_size(len(left.terms) * len(right.terms), node)
+        operands = [_evaluated(left, node), _evaluated(right, node)]
+        return self.patsy[node.type, 2](self, ParseNode(node.type, None, operands, node.origin))
+
+    def power(self, node: ParseNode) -> IntermediateExpr:
+        base, exponent = self.eval(node.args[0]), node.args[1]
+        if len(base.terms) == 1:
+            raise PatsyError(
+                f"Outside I(), '{node.type}' crosses terms and does nothing to a single one. "
+                f"For a power write I({_text(node)}).",
+                node,
+            )
+        if exponent.type == "NUMBER" and exponent.token.extra.isdigit():
+            _check_size(len(base.terms) ** min(len(base.terms), int(exponent.token.extra)), node)
+        operands = [_evaluated(base, node), exponent]
+        return self.patsy["**", 2](self, ParseNode("**", None, operands, node.origin))
+
+    def misplaced_bar(self, node: ParseNode) -> IntermediateExpr:
+        raise PatsyError("A bar cannot be part of an interaction or stand inside a term.", node)
+
+
+def _evaluated(value: IntermediateExpr, parent: ParseNode) -> ParseNode:
+    return ParseNode("VALUE", value, [], parent.origin)
+
+
+def _check_size(n_terms: int, node: ParseNode) -> None:
+    if n_terms > MAX_TERMS:
+        raise PatsyError(f"This makes over {MAX_TERMS:,} terms. Cross fewer variables.", node)
+
+
+def _summands(node: ParseNode) -> list[tuple[str, ParseNode]]:
+    found = []
+    while node.type in ("+", "-") and len(node.args) == 2:
+        found.append((node.type, node.args[1]))
+        node = node.args[0]
+    first = (node.type, node.args[0]) if node.type in ("+", "-") else ("+", node)
+    return [first, *reversed(found)]
+
+
+def _parse(text: str) -> ParseNode:
+    tree = parse_formula(text, _OPERATORS)
+    if tree.token is not None:
+        raise PatsyError("A formula has one '~'.", tree.token)
+    return tree.args[0]
+
+
+def _text(node: ParseNode) -> str:
+    return node.origin.relevant_code()
+
+
+def _in_parentheses(node: ParseNode) -> bool:
+    return node.origin.end > node.args[-1].origin.end
+
+
+def _in_patsy_spelling(match: re.Match[str]) -> str:
+    """R's `donor age` in backticks becomes Q('donor age'), and line breaks become spaces."""
+    if match[1]:
+        return f"Q({match[1]!r})"
+    return " " if match[0].isspace() else match[0]
+
+
+def _check_brackets(text: str) -> None:
+    opened: list[re.Match[str]] = []
+    for mark in re.finditer(QUOTED + r"""|[][(){}"'`#]""", text):
+        place = Origin(text, *mark.span())
+        if mark[0] in _OPENER.values():
+            opened.append(mark)
+            if len(opened) > MAX_NESTING:
+                raise PatsyError(f"Brackets nest over {MAX_NESTING} deep; simplify.", place)
+        elif mark[0] in _OPENER:
+            if not opened or opened.pop()[0] != _OPENER[mark[0]]:
+                raise PatsyError(f"This '{mark[0]}' has no '{_OPENER[mark[0]]}' to match.", place)
+        elif mark[0] == "#":
+            raise PatsyError("Write a column name that holds '#' as Q('name').", place)
+        elif len(mark[0]) == 1:
+            raise PatsyError("This quotation mark is never closed.", place)
+    if opened:
+        place = Origin(text, *opened[-1].span())
+        raise PatsyError(f"This '{opened[-1][0]}' is never closed.", place)

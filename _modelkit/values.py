@@ -1,0 +1,165 @@
+"""The values of one column: what counts as missing, plain types, and levels."""
+
+import re
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from _modelkit.compiled import Bools, Floats, Ints, floats, ints
+
+# A NumPy array of numbers, booleans, times or text, or a pandas Categorical.
+Values = Any
+
+_NUMBER_LIKE = re.compile(r"\s*[-+−]?[$€£]?(\d[\d.,' \xa0]*|[.,]\d+)([eE][-+]?\d+)?\s*%?\s*")
+_MISSING_MARKS = {".", "-", "--", "?", "na", "n/a", "#n/a", "nan", "null", "none", "missing"}
+_PLAIN_TYPES = {
+    "boolean": bool,
+    "integer": np.int64,
+    "floating": np.float64,
+    "mixed-integer-float": np.float64,
+    "decimal": np.float64,
+    "empty": np.float64,
+}
+
+
+def listing(items: Iterable[Any], most: int = 6) -> str:
+    """`'a', 'b' and 3 more`, for messages."""
+    shown = [repr(plain_level(item)) for item in items]
+    if len(shown) > most:
+        return f"{', '.join(shown[:most])} and {len(shown) - most} more"
+    return ", ".join(shown)
+
+
+def is_missing(values: Any) -> Bools:
+    """Which rows are NaN, None or blank text, as an empty spreadsheet cell is."""
+    if isinstance(values, np.ndarray) and values.dtype.kind != "O":
+        absent = pd.isna(values)
+        return absent.any(axis=1) if absent.ndim == 2 else absent
+    codes, levels = pd.factorize(values)
+    # Arrow floats can hold NaN beside their own null, so the levels are checked too.
+    blank = [not level.strip() if isinstance(level, str) else level != level for level in levels]
+    return np.array([*blank, True])[codes]
+
+
+def plain_values(values: Any) -> Values:
+    """Nullable, Arrow, narrow and object columns as the few types that other code meets."""
+    if isinstance(values, pd.Categorical):
+        return values.remove_unused_categories()
+    kind = values.dtype.kind
+    if kind in "mM":
+        return values
+    if kind in "bif" or (kind == "u" and values.dtype.itemsize < 8):
+        wanted = np.float64 if pd.isna(values).any() else {"b": bool, "f": np.float64}.get(kind)
+        return np.asarray(values, dtype=wanted or np.int64)
+    objects = np.asarray(values, dtype=object)
+    held = pd.api.types.infer_dtype(objects)
+    if held in _PLAIN_TYPES:
+        series = pd.Series(objects, dtype=object)
+        try:
+            return series.to_numpy(_PLAIN_TYPES[held] if series.notna().all() else np.float64)
+        except OverflowError:
+            return objects
+    if held in ("timedelta", "timedelta64"):
+        return pd.to_timedelta(objects).array
+    if held in ("date", "datetime", "datetime64"):
+        return pd.to_datetime(objects).array
+    if held.startswith("mixed"):
+        return np.array([str(plain_level(value)) for value in objects], dtype=object)
+    return objects
+
+
+def is_text(values: Values) -> bool:
+    """Whether these are labels (text or a Categorical) rather than numbers, booleans or times."""
+    return values.dtype.kind == "O"
+
+
+def as_numbers(values: Values, name: str, index: pd.Index) -> Floats:
+    """Finite floats, or an error that says why not. Durations count in days."""
+    if values.dtype.kind == "M":
+        raise ValueError(
+            f"{name!r} holds dates, not numbers. Subtract a start date to get a duration."
+        )
+    if values.dtype.kind == "m":
+        values = pd.Series(values).astype("timedelta64[us]") / pd.Timedelta(days=1)
+    elif is_text(values):
+        levels = list(pd.unique(values))
+        refuse_numbers_as_text(levels, name)
+        if any(not isinstance(plain_level(level), int | float) for level in levels):
+            raise ValueError(f"{name!r} must hold numbers, but holds {listing(levels)}.")
+    numbers = floats(values)
+    if not np.isfinite(numbers).all():
+        bad = ~np.isfinite(numbers).reshape(len(numbers), -1).all(axis=1)
+        what = "infinite" if np.isinf(numbers).any() else "undefined (NaN)"
+        raise ValueError(
+            f"{name!r} is {what} in rows {listing(index[bad])}. Correct or remove those rows."
+        )
+    return numbers
+
+
+def plain_level(level: Any) -> Hashable:
+    """A Python scalar, with 1.0 as 1, so that a label does not depend on its column's type."""
+    if isinstance(level, np.generic):
+        level = level.item()
+    return int(level) if isinstance(level, float) and level.is_integer() else level
+
+
+def find_levels(values: Values) -> tuple[Ints, tuple[Hashable, ...]]:
+    """Codes, and the levels present: in a Categorical's own order, and otherwise sorted."""
+    codes, levels = pd.factorize(values, sort=True)
+    return ints(codes), tuple(map(plain_level, levels))
+
+
+def match_levels(values: Values, levels: Sequence[Hashable], name: str) -> Ints:
+    """Each value's position in `levels`, or -1. The labels 1, 1.0 and "1" are the same."""
+    codes, present = pd.factorize(values)
+    known = {_spelling(level): position for position, level in enumerate(levels)}
+    positions = [known.get(_spelling(level), -1) for level in present]
+    folded = {_folded(level): level for level in levels}
+    for level, position in zip(present, positions, strict=True):
+        if position < 0 and _folded(level) in folded:
+            raise ValueError(
+                f"{name!r} holds {plain_level(level)!r}, but the model knows "
+                f"{folded[_folded(level)]!r}. Spell it as in the fitted data."
+            )
+    return ints([*positions, -1])[codes]
+
+
+def refuse_lookalike_labels(values: Values, name: str) -> None:
+    """Labels that differ only by letter case or outer spaces are nearly always typing slips."""
+    spellings: dict[str, list[str]] = {}
+    for level in pd.unique(values):
+        if isinstance(level, str):
+            spellings.setdefault(level.strip().casefold(), []).append(level)
+    clashes = [level for same in spellings.values() if len(same) > 1 for level in sorted(same)]
+    if clashes:
+        raise ValueError(
+            f"{name!r} has labels that differ only by letter case or outer spaces: "
+            f"{listing(clashes)}. Merge them with .str.strip().str.lower(), or, if they truly "
+            f"differ, list them in C({name}, levels=[...])."
+        )
+
+
+def refuse_numbers_as_text(levels: Sequence[Hashable], name: str) -> None:
+    """A numeric column that was read as text would otherwise become one dummy for each value."""
+    texts = [level for level in levels if isinstance(level, str)]
+    numbers = [text for text in texts if _NUMBER_LIKE.fullmatch(text)]
+    others = sorted(set(texts).difference(numbers))
+    only_marks = all(_folded(text) in _MISSING_MARKS for text in others)
+    if numbers and (only_marks or len(numbers) > max(10, len(others))):
+        strays = f", beside {listing(others)}" if others else ""
+        raise ValueError(
+            f"{name!r} holds numbers stored as text: {listing(numbers, 4)}{strays}. Convert it "
+            "with pd.to_numeric, or read the file with decimal=',' or na_values=[...]. If these "
+            f"are the labels of a predictor, write C({name})."
+        )
+
+
+def _spelling(level: Hashable) -> str:
+    level = plain_level(level)
+    return str(int(level) if isinstance(level, bool) else level)
+
+
+def _folded(level: Hashable) -> str:
+    return str(plain_level(level)).strip().casefold().removesuffix(".0")
