@@ -1,0 +1,96 @@
+"""Gates as conditions in the data's own units, rounded so that a reader can apply them by hand."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from _modelkit.compiled import Bools, Floats
+from curetree.tree.covariates import Coding, Variable
+
+
+class Range(NamedTuple):
+    """low < subject <= high, where the subject is a covariate or a weighted sum of several."""
+
+    subject: str
+    low: float
+    high: float
+
+    def narrow(self, other: "Range") -> "Range":
+        return Range(self.subject, max(self.low, other.low), min(self.high, other.high))
+
+    def __str__(self) -> str:
+        if self.high == math.inf:
+            return f"{self.subject} > {_number(self.low)}"
+        start = f"{_number(self.low)} < " if self.low > -math.inf else ""
+        return f"{start}{self.subject} <= {_number(self.high)}"
+
+
+class Choice(NamedTuple):
+    """The subject takes one of these values."""
+
+    subject: str
+    values: tuple[str, ...]
+
+    def narrow(self, other: "Choice") -> "Choice":
+        return Choice(self.subject, tuple(v for v in self.values if v in other.values))
+
+    def __str__(self) -> str:
+        if len(self.values) == 1:
+            return f"{self.subject} = {self.values[0]}"
+        return f"{self.subject} in {{{', '.join(self.values)}}}"
+
+
+class Split(NamedTuple):
+    """A gate's two sides, in the order in which they are shown."""
+
+    sides: tuple[Range, Range] | tuple[Choice, Choice]
+    second: Bools  # the rows that meet the second condition
+    flipped: bool  # the first side shown is the gate's "yes"
+    blend: float  # how far from the threshold a soft gate sends nine tenths one way
+
+
+def read_gate(coef: Floats, coding: Coding, variables: Sequence[Variable], z: Floats) -> Split:
+    """The conditions under which a gate sends most of a row one way or the other."""
+    used = np.flatnonzero(coef[1:]) + 1
+    owners = coding.column_of[used]
+    if coding.discrete[owners].all():
+        return _read_step(coef, coding, variables[owners[0]], owners[0], z[:, owners[0]])
+    # The numeric covariate that matters most leads the sum, with a coefficient of 1.
+    used = used[np.lexsort((-np.abs(coef[used]), coding.discrete[owners]))]
+    slopes = coef[used] / coding.scale[used]
+    weights = np.array([float(f"{slope / slopes[0]:.3g}") for slope in slopes])
+    threshold = weights @ coding.centre[used] - coef[0] / slopes[0]
+    subject, total = "", np.zeros(len(z))
+    for feature, weight in zip(used, weights, strict=True):
+        j = coding.column_of[feature]
+        level = feature - coding.first[j]
+        total += weight * (z[:, j] == level if coding.n_levels[j] else z[:, j])
+        factor = f" {'+-'[int(weight < 0)]} {_number(abs(weight))} * " if subject else ""
+        subject += factor + variables[j].feature_names[level]
+    threshold = round(threshold, 2 - math.floor(math.log10(coding.scale[used[0]]) + 0.5))
+    if (total == np.floor(total)).all():
+        threshold = math.floor(threshold)
+    sides = Range(subject, -math.inf, threshold), Range(subject, threshold, math.inf)
+    return Split(sides, total > threshold, bool(slopes[0] < 0), math.log(9) / abs(slopes[0]))
+
+
+def _read_step(coef: Floats, coding: Coding, variable: Variable, j: int, values: Floats) -> Split:
+    if coding.n_levels[j]:
+        yes = coef[coding.first[j] : coding.first[j + 1]] > 0
+        codes, labels = np.arange(len(yes)), list(variable.levels or ())
+    else:
+        yes = np.array([False, True])
+        codes = np.unique(values)
+        labels = [_number(code) for code in codes]
+    second = yes != yes[0]
+    first_side, second_side = (
+        Choice(variable.name, tuple(labels[k] for k in np.flatnonzero(side)))
+        for side in (~second, second)
+    )
+    return Split((first_side, second_side), np.isin(values, codes[second]), bool(yes[0]), math.nan)
+
+
+def _number(value: float) -> str:
+    return f"{value + 0.0:.12g}"

@@ -1,0 +1,232 @@
+"""Fit a tree's coefficients to the observed-data likelihood, with the latency held.
+
+An event contributes π and a censored row 1 − πF, where F = 1 − S_u is the probability that an
+uncured subject would have had the event by then.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from _modelkit.compiled import Bools, Floats, Ints, kernel
+from _modelkit.linalg import cholesky, cholesky_solve
+from curetree.tree.structure import BLOCK, LEAF, Nodes, route
+
+# Normal priors, on standardised features, keep the fit finite where a leaf or a gate separates.
+LEAF_SD, SLOPE_SD, BIAS_SD = 5.0, 10.0, 20.0
+_WORK_PER_CALL = 2e9  # multiplications in one kernel call, which cannot be interrupted
+
+
+class Rows(NamedTuple):
+    """The data that a tree is fitted to.
+
+    A branch is fitted alone by holding the rest of its tree: π = rest + share · branch.
+    """
+
+    features: Floats
+    event: Floats
+    failed: Floats  # F, and 1 for an event
+    weight: Floats
+    rest: Floats
+    share: Floats
+
+    @classmethod
+    def whole(cls, features: Floats, event: Floats, failed: Floats, weight: Floats) -> "Rows":
+        return cls(features, event, failed, weight, np.zeros(len(event)), np.ones(len(event)))
+
+    def likelihood(self, uncured: Floats) -> Floats:
+        return np.where(self.event > 0.0, uncured, 1.0 - uncured * self.failed)
+
+    def derivative(self, uncured: Floats) -> Floats:
+        """Of each row's log-likelihood in π."""
+        return np.where(self.event > 0.0, 1.0, -self.failed) / self.likelihood(uncured)
+
+
+class Fit(NamedTuple):
+    nodes: Nodes
+    objective: float  # the log-likelihood plus the log-prior
+
+
+def fit_nodes(
+    nodes: Nodes, rows: Rows, tolerance: float, max_steps: int = 30, floor: float = -math.inf
+) -> Fit:
+    """Climb until a step gains under `tolerance`, or until `floor` is plainly out of reach."""
+    coef = nodes.coef.copy()
+    steps_per_call = 1 + int(_WORK_PER_CALL / (len(rows.event) * (3 * len(coef) + 10) ** 2))
+    while True:
+        steps = min(max_steps, steps_per_call)
+        objective, done = _climb(nodes.kind, coef, nodes.free, *rows, tolerance, steps, floor)
+        max_steps -= steps
+        if done or max_steps == 0:
+            return Fit(Nodes(nodes.kind, coef, nodes.free), objective)
+
+
+def score_and_information(nodes: Nodes, rows: Rows) -> tuple[Floats, Floats]:
+    """The objective's gradient in the free coefficients, and their Fisher information."""
+    where = np.flatnonzero(nodes.free)
+    score, information = np.empty(len(where)), np.empty((len(where), len(where)))
+    _evaluate(nodes.kind, nodes.coef, where, *rows, score, information)
+    return score, information
+
+
+def prior_precision(nodes: Nodes) -> Floats:
+    """For each free coefficient."""
+    node, feature = np.nonzero(nodes.free)
+    return np.array(
+        [_precision(kind, j) for kind, j in zip(nodes.kind[node], feature, strict=True)]
+    )
+
+
+@kernel
+def _precision(kind: int, feature: int) -> float:
+    return 1.0 / (LEAF_SD if kind == LEAF else SLOPE_SD if feature > 0 else BIAS_SD) ** 2
+
+
+@kernel
+def _add_products(jacobian: Floats, size: int, information: Floats) -> None:
+    """Add J Jᵀ to the lower triangle. Tiles of two by four reuse each value that is loaded."""
+    count = len(information)
+    for a in range(0, count, 2):
+        u, v = jacobian[a], jacobian[a + 1]
+        for b in range(0, a + 2, 4):
+            p, q, r, s = jacobian[b], jacobian[b + 1], jacobian[b + 2], jacobian[b + 3]
+            up = uq = ur = us = vp = vq = vr = vs = 0.0
+            for i in range(size):
+                up += u[i] * p[i]
+                uq += u[i] * q[i]
+                ur += u[i] * r[i]
+                us += u[i] * s[i]
+                vp += v[i] * p[i]
+                vq += v[i] * q[i]
+                vr += v[i] * r[i]
+                vs += v[i] * s[i]
+            for k, total in enumerate((up, uq, ur, us, vp, vq, vr, vs)):
+                row, column = a + k // 4, b + k % 4
+                if column <= row < count:
+                    information[row, column] += total
+
+
+@kernel
+def _evaluate(
+    kind: Ints,
+    coef: Floats,
+    where: Ints,
+    features: Floats,
+    event: Floats,
+    failed: Floats,
+    weight: Floats,
+    rest: Floats,
+    share: Floats,
+    score: Floats,
+    information: Floats,
+) -> float:
+    """Return the objective, and write its derivatives in the coefficients at `where`."""
+    count, width = len(where), len(features)
+    objective = 0.0
+    for a in range(count):
+        node, j = where[a] // width, where[a] % width
+        for b in range(a):
+            information[a, b] = 0.0
+        information[a, a] = _precision(kind[node], j)
+        score[a] = -information[a, a] * coef[node, j]
+        objective += 0.5 * score[a] * coef[node, j]
+    work = np.empty((4, len(kind), BLOCK))
+    jacobian = np.empty((count + 6, BLOCK))  # three rows to pad the tiles, three for scratch
+    likelihood, root, residual = jacobian[count + 3], jacobian[count + 4], jacobian[count + 5]
+    for a in range(count, count + 3):
+        for i in range(BLOCK):
+            jacobian[a, i] = 0.0
+    for first in range(0, len(event), BLOCK):
+        size = min(BLOCK, len(event) - first)
+        route(kind, coef, features, first, size, work)
+        value = work[2, 0]
+        d, f, w, held, part = (
+            event[first:],
+            failed[first:],
+            weight[first:],
+            rest[first:],
+            share[first:],
+        )
+        for i in range(size):
+            uncured = min(max(held[i] + part[i] * value[i], 1e-14), 1.0 - 1e-14)
+            survives = 1.0 - uncured * f[i]
+            likelihood[i] = d[i] * uncured + (1.0 - d[i]) * survives
+            root[i] = part[i] * math.sqrt(w[i] * f[i] / (uncured * survives))
+            residual[i] = part[i] * w[i] * (d[i] - (1.0 - d[i]) * f[i]) / likelihood[i]
+        for i in range(size):
+            objective += w[i] * math.log(likelihood[i])
+        for a in range(count):
+            slope, column = work[3, where[a] // width], features[where[a] % width, first:]
+            scaled, total = jacobian[a], 0.0
+            for i in range(size):
+                change = slope[i] * column[i]
+                total += change * residual[i]
+                scaled[i] = change * root[i]
+            score[a] += total
+        _add_products(jacobian, size, information)
+    for a in range(count):
+        for b in range(a):
+            information[b, a] = information[a, b]
+    return objective
+
+
+@kernel
+def _climb(
+    kind: Ints,
+    coef: Floats,
+    free: Bools,
+    features: Floats,
+    event: Floats,
+    failed: Floats,
+    weight: Floats,
+    rest: Floats,
+    share: Floats,
+    tolerance: float,
+    max_steps: int,
+    floor: float,
+) -> tuple[float, bool]:
+    """Levenberg–Marquardt on `coef`, in place. Returns the objective, and whether it is done."""
+    width = len(features)
+    where, count = np.empty(coef.size, np.int64), 0
+    for k in range(coef.size):
+        if free[k // width, k % width]:
+            where[count] = k
+            count += 1
+    where = where[:count]
+    # Slot 0 is the point being tried, slot 1 the best so far, and slot 2 is scratch.
+    scores, informations = np.empty((4, count)), np.empty((3, count, count))
+    step, point, factor = scores[2], scores[3], informations[2]
+    objective, damping, done = -math.inf, 0.05, False
+    for steps in range(max_steps + 1):
+        tried = _evaluate(
+            kind, coef, where, features, event, failed, weight, rest, share,
+            scores[0], informations[0],
+        )  # fmt: skip
+        gain = tried - objective
+        if gain >= 0.0:
+            objective, damping = tried, damping / 4
+            for a in range(count):
+                point[a], scores[1, a] = coef[where[a] // width, where[a] % width], scores[0, a]
+                for b in range(a + 1):
+                    informations[1, a, b] = informations[0, a, b]
+        else:
+            damping = max(8 * damping, 0.05)
+        for a in range(count):
+            step[a] = scores[1, a]
+            for b in range(a + 1):
+                factor[a, b] = informations[1, a, b]
+            factor[a, a] += damping + 1e-10 * factor[a, a]
+        cholesky(factor, count)
+        cholesky_solve(factor, step, count)
+        expected = 0.0
+        for a in range(count):
+            expected += 0.5 * step[a] * scores[1, a]
+        hopeless = steps >= 2 and gain >= 0.0 and objective + 3.0 * (gain + expected) < floor
+        done = hopeless or not expected > tolerance
+        last = done or steps == max_steps
+        for a in range(count):
+            coef[where[a] // width, where[a] % width] = point[a] + (0.0 if last else step[a])
+        if last:
+            break
+    return objective, done

@@ -1,0 +1,118 @@
+"""Draw a tree sideways, one leaf to a row, so that long rules and many leaves stay legible."""
+
+import textwrap
+from collections.abc import Sequence
+from typing import Any
+
+import matplotlib.pyplot as plt
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties
+from matplotlib.textpath import text_to_path
+
+from _modelkit.plotting import COLOURS
+from curetree.tree.rules import Branch, Tree
+
+# Lengths are in points, at full size.
+_FONT, _LINE, _PAD = 9.0, 11.0, 5.0
+_BAR, _HEADER, _FOOTER = 90.0, 24.0, 30.0
+_INK, _FAINT, _FILL = "#222222", "#b0b0b0", COLOURS[0]
+
+
+def draw_tree(tree: Tree, ax: Axes | None = None) -> Figure:
+    """Each branch with its condition, and each leaf with its size and average cure rate."""
+    branches = tree.branches
+    labels = [_label(branch) for branch in branches]
+    parents = _parents(branches)
+    row = _LINE * max(len(label) for label in labels) + 2 * _PAD
+    x, y = _positions(branches, labels, parents, row)
+    sizes_end = max(x) + 3 * _PAD + _width(["Patients"])
+    bars = sizes_end + 3 * _PAD
+    width, bottom = bars + _BAR + 8 * _PAD, row * (tree.n_leaves - 1) + 2 * _PAD
+    top = -max(_HEADER, row)
+    if ax is None:
+        ax = plt.figure(figsize=(width / 72, (bottom + _FOOTER - top) / 72)).add_axes((0, 0, 1, 1))
+    ax.set(xlim=(-_PAD, width - _PAD), ylim=(bottom + _FOOTER, top))
+    ax.set_axis_off()
+    pen = _Pen(ax, width, bottom + _FOOTER - top)
+
+    for k, (branch, parent) in enumerate(zip(branches, parents, strict=True)):
+        left, above = (x[parent], y[parent]) if k else (0.0, y[k])
+        pen.line([left, left, x[k]], [above, y[k], y[k]])
+        pen.text(left + _PAD, y[k] - 2.0, "\n".join(labels[k]), va="bottom")
+        if branch.is_leaf:
+            pen.line([x[k], max(x) + 2 * _PAD], [y[k], y[k]], color=_FAINT, linestyle=":")
+            pen.text(sizes_end, y[k], f"{branch.size:,.0f}", ha="right")
+            _draw_rate(pen, bars, y[k], branch.cure)
+        elif branches[k + 1].blend > 0:
+            pen.line([x[k]], [y[k]], marker="o", markersize=4 * pen.scale, mfc="white", zorder=3)
+    pen.text(sizes_end, -_HEADER + _LINE - 2, "Patients", ha="right")
+    pen.text(bars, -_HEADER + _LINE - 2, "Average cure rate")
+    pen.line([bars, bars + _BAR], [bottom, bottom])
+    for tick in 0.0, 0.5, 1.0:
+        pen.line([bars + _BAR * tick] * 2, [bottom, bottom + 3.0])
+        pen.text(bars + _BAR * tick, bottom + _PAD, f"{tick:g}", ha="center", va="top")
+    if any(branch.blend > 0 for branch in branches):
+        pen.line([_PAD], [bottom + _LINE], marker="o", markersize=4 * pen.scale, mfc="white")
+        pen.text(2.5 * _PAD, bottom + _LINE, "soft split")
+    figure = ax.figure.figure
+    assert isinstance(figure, Figure)
+    return figure
+
+
+class _Pen:
+    """Draws in the layout's points, shrinking text and lines to fit the axes."""
+
+    def __init__(self, ax: Axes, width: float, height: float) -> None:
+        box = ax.get_window_extent()
+        self.ax = ax
+        self.scale = min(1.0, 72 / ax.figure.dpi * min(box.width / width, box.height / height))
+
+    def line(self, x: Sequence[float], y: Sequence[float], **style: Any) -> None:
+        self.ax.plot(x, y, **{"color": _INK, "linewidth": 0.8 * self.scale} | style)
+
+    def text(self, x: float, y: float, text: str, **style: Any) -> None:
+        plain = {"parse_math": False, "usetex": False, "va": "center_baseline", "color": _INK}
+        self.ax.text(x, y, text, fontsize=_FONT * self.scale, **plain | style)
+
+
+def _draw_rate(pen: _Pen, left: float, y: float, rate: float) -> None:
+    if rate >= 0.0:  # a rule that no patient meets has no rate
+        pen.ax.barh(y, _BAR, 9.0, left, color="#ececec")
+        pen.ax.barh(y, _BAR * rate, 9.0, left, color=_FILL)
+        pen.text(left + _BAR + _PAD, y, f"{rate:.2f}")
+
+
+def _label(branch: Branch) -> list[str]:
+    text = branch.condition.replace(" <= ", " ≤ ").replace(" * ", " × ")
+    return textwrap.wrap(text, max(30, len(text) // 3 + 5), break_on_hyphens=False)
+
+
+def _width(lines: Sequence[str]) -> float:
+    font = FontProperties(size=_FONT)
+    return max(text_to_path.get_text_width_height_descent(s, font, False)[0] for s in lines)
+
+
+def _parents(branches: Sequence[Branch]) -> list[int]:
+    latest: dict[int, int] = {-1: -1}  # the last branch seen at each depth
+    parents = []
+    for k, branch in enumerate(branches):
+        parents.append(latest[branch.depth - 1])
+        latest[branch.depth] = k
+    return parents
+
+
+def _positions(
+    branches: Sequence[Branch], labels: list[list[str]], parents: list[int], row: float
+) -> tuple[list[float], list[float]]:
+    """Where each branch ends. Siblings are as long as the longer of their labels."""
+    children = {p: [k for k, parent in enumerate(parents) if parent == p] for p in parents}
+    x: list[float] = []
+    for parent in parents:
+        length = max(_width(labels[k]) for k in children[parent]) * 1.04 + 2 * _PAD
+        x.append((x[parent] if parent >= 0 else 0.0) + length)
+    leaves = [k for k, branch in enumerate(branches) if branch.is_leaf]
+    y = [0.0] * len(branches)
+    for k in reversed(range(len(branches))):
+        y[k] = row * leaves.index(k) if k in leaves else sum(y[c] for c in children[k]) / 2
+    return x, y
