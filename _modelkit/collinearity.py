@@ -23,7 +23,7 @@ def independent_columns(matrix: Floats, *, beside_constant: bool = False) -> Boo
         origin = np.concatenate([[0.0], matrix[0, 1:]])
         matrix = matrix - origin
         matrix[:, np.abs(matrix).max(axis=0) <= 1e-13 * np.abs(origin)] = 0.0
-    triangle = np.linalg.qr(matrix, mode="r")
+    triangle = np.asarray(np.linalg.qr(matrix, mode="r"))
     basis = np.empty((len(triangle), 0))
     for j, column in enumerate(triangle.T):
         rest = column - basis @ (basis.T @ column)

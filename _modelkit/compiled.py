@@ -16,15 +16,18 @@ Bools = NDArray[np.bool_]
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-# Reordered sums let loops vectorise. NaN and infinity keep their meaning, which guards rely on.
-_FAST_MATH = {"reassoc", "contract", "nsz", "arcp"}
+_OPTIONS: dict[str, Any] = {
+    "nogil": True,
+    "error_model": "numpy",
+    "no_cfunc_wrapper": True,
+    # Reordered sums let loops vectorise. NaN and infinity keep their meaning: guards rely on it.
+    "fastmath": {"reassoc", "contract", "nsz", "arcp"},
+}
 
 
 def kernel(function: Function) -> Function:
     """Compile on first use, cache on disk, release the GIL, and divide by zero as NumPy does."""
-    compiled = numba.njit(
-        function, nogil=True, error_model="numpy", fastmath=_FAST_MATH, no_cfunc_wrapper=True
-    )
+    compiled: Any = numba.njit(**_OPTIONS)(function)
     # With no writable cache folder anywhere, each process compiles for itself.
     with contextlib.suppress(RuntimeError):
         compiled.enable_caching()

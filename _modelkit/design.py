@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Hashable, Mapping
+from collections.abc import Container, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,6 +55,12 @@ class Design:
     def levels(self) -> dict[str, tuple[Hashable, ...]]:
         """The levels of each categorical factor."""
         return {code: v.levels for code, v in self.variables.items() if v.levels is not None}
+
+    def narrowed(self, names: Container[str]) -> "Design":
+        """Only the blocks that hold one of `names`, so that new rows need no other variable."""
+        blocks = [block for block in self.blocks if any(name in names for name in block.names)]
+        needed = {code for block in blocks for code in block.contrasts}
+        return Design({code: v for code, v in self.variables.items() if code in needed}, blocks)
 
     def matrix(self, frame: Frame) -> Floats:
         """The design matrix of new rows."""

@@ -19,9 +19,9 @@ from _modelkit.functions import KNOWN, RESERVED, Factor
 from _modelkit.syntax import QUOTED, formula_error
 from _modelkit.values import Values, is_text, plain_values, refuse_lookalike_labels
 
-# `and`, `or` and `not` bind as loosely as R's `&`, `|` and `!`; Python's own `&` does not.
-_R_OPERATORS = {"^": "**", "&": " and ", "|": " or ", "!": " not "}
-_R_SPELLING = re.compile(rf"{QUOTED}|\^|&+|\|+|!(?!=)|\bas\s*\.\s*(?=factor\b)")
+# `and` and `or` bind as loosely as R's `&` and `|`; Python's own `&` and `|` do not.
+_R_OPERATORS = {"^": "**", "&": " and ", "|": " or "}
+_R_SPELLING = re.compile(rf"{QUOTED}|\^|&+|\|+|\bas\s*\.\s*(?=factor\b)")
 _HANDLES_MISSING = {"fillna", "isna", "isnull", "notna", "notnull"}
 _TAKES_A_LOOKUP = {"isin", "map", "replace"}
 

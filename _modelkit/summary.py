@@ -40,7 +40,7 @@ def number(value: Any) -> str:
         return str(value)
     if math.isnan(value):
         return ""
-    return f"{value:.4f}" if value == 0 or 1e-3 <= abs(value) < 1e6 else f"{value:.3e}"
+    return f"{value:.4f}" if value == 0 or 1e-3 <= math.fabs(value) < 1e6 else f"{value:.3e}"
 
 
 class Section(SimpleTable):

@@ -177,7 +177,7 @@ class _TermAlgebra(Evaluator):
         intercept = None
         for sign, summand in _summands(node):
             value = self.eval(summand)
-            if value.intercept or value.intercept_removed:
+            if value.intercept or (value.intercept_removed and len(summand.args) < 2):
                 intercept = value.intercept == (sign == "+")
             for term in value.terms:
                 if sign == "+":

@@ -82,14 +82,14 @@ class Table:
 
     def adopt(self, name: str) -> bool:
         """Take the caller's variable as a column, if it has one value for each row."""
-        value = self.scope.get(name)
+        value: Any = self.scope.get(name)
         if isinstance(value, pd.Series | pd.DataFrame):
             fits = len(value) == len(self.data) or self.data.index.isin(value.index).all()
         else:
             is_vector = isinstance(value, list | pd.Categorical | pd.Index) or (
                 hasattr(value, "__array__") and np.ndim(value) > 0
             )
-            fits = is_vector and len(value) == len(self.data)  # type: ignore[arg-type]
+            fits = is_vector and len(value) == len(self.data)
         if fits:
             self._adopted[name] = _unlabelled(self.aligned(value, name))
         return bool(fits)
