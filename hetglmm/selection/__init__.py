@@ -1,0 +1,1 @@
+"""Penalized selection of fixed and random effects, on arrays alone."""

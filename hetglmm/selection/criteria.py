@@ -1,0 +1,91 @@
+"""Information criteria for choosing a point on the path."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from _modelkit.compiled import Floats, Ints
+from hetglmm.selection.kernels import density_and_weight
+from hetglmm.selection.moves import working_weights
+from hetglmm.selection.objective import State, evaluate
+from hetglmm.selection.problem import Problem
+
+CRITERIA = ("ebic", "icq", "bic", "bich")
+_NODES, _NODE_WEIGHTS = np.polynomial.hermite_e.hermegauss(20)
+
+
+class Criteria(NamedTuple):
+    """The criteria that need only the log-likelihood and counts."""
+
+    ebic: float
+    bic: float
+    bich: float
+
+
+def likelihood_criteria(problem: Problem, state: State, loglik: float) -> Criteria:
+    log_n, log_k = math.log(problem.data.nobs), math.log(problem.n_groups)
+    n_random, n_selected = state.random.size, np.count_nonzero(problem.penalized[state.fixed])
+    without_random = -2.0 * loglik + log_n * (state.params.size - n_random)
+    bich = without_random + log_k * n_random
+    # The best of p useless variables lowers the deviance by about 2 log p. Once p exceeds N,
+    # log N + log p no longer outweighs that, so the charge grows to match it.
+    log_p = math.log(max(problem.n_candidates, 1))
+    search = log_p + max(log_p - log_n, 0.0)
+    return Criteria(bich + search * int(n_selected), without_random + log_n * n_random, bich)
+
+
+class Posterior(NamedTuple):
+    """The Gaussian approximation to the distribution of α given the data, group by group."""
+
+    effects: Ints  # the columns of Z described; the others keep their N(0, 1) prior
+    means: Floats
+    covariances: Floats
+
+
+def posterior(problem: Problem, reference: State, effects: Ints) -> Posterior:
+    """The posterior under `reference`, whose random effects must be among `effects`."""
+    data, fit = problem.data, evaluate(problem, reference)
+    groups, n_groups = _groups(problem), len(fit.modes)
+    places = np.searchsorted(effects, reference.random)
+    means = np.zeros((n_groups, effects.size))
+    means[:, places] = fit.modes
+    precision = np.tile(np.eye(effects.size), (n_groups, 1, 1))
+    loaded = data.Zt[reference.random] * reference.sds[:, None]
+    for t, weighted in zip(places, loaded * working_weights(problem, fit), strict=True):
+        for u, column in zip(places, loaded, strict=True):
+            precision[:, t, u] += np.bincount(groups, weighted * column, n_groups)
+    return Posterior(effects, means, np.linalg.inv(precision))
+
+
+def icq(problem: Problem, state: State, given: Posterior) -> float:
+    """−2Q + log N times the number of nonzero parameters.
+
+    Q is the complete-data log-likelihood at `state`, averaged over `given`. Each row's η is then
+    normal, so one quadrature for each row does it.
+    """
+    data, groups = problem.data, _groups(problem)
+    places = np.searchsorted(given.effects, state.random)
+    loaded = data.Zt[state.random] * state.sds[:, None]
+    mean = data.offset + state.coefficients @ data.Xt[state.fixed]
+    variance = np.zeros(mean.size)
+    for t, column in zip(places, loaded, strict=True):
+        mean += column * given.means[groups, t]
+        variance += column * np.einsum("iu,ui->i", given.covariances[:, t, places][groups], loaded)
+    sd = np.sqrt(np.maximum(variance, 0.0))
+    densities = [
+        data.weights @ density_and_weight(data.family, data.y, mean + node * sd)[0]
+        for node in _NODES
+    ]
+    expected = np.average(densities, weights=_NODE_WEIGHTS) / state.dispersion + data.constant
+    expected -= 0.5 * data.nobs * math.log(state.dispersion * problem.unit**2)
+
+    # Σ E‖α‖², as its excess over the 1 of an effect that keeps its prior.
+    excess = np.sum(given.means**2 + given.covariances.diagonal(axis1=1, axis2=2) - 1.0)
+    expected -= 0.5 * (excess + problem.n_groups * len(data.Zt) * (1.0 + math.log(2.0 * math.pi)))
+    return float(-2.0 * expected + math.log(data.nobs) * state.params.size)
+
+
+def _groups(problem: Problem) -> Ints:
+    sizes = np.diff(problem.data.starts)
+    return np.repeat(np.arange(sizes.size), sizes)

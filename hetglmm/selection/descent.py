@@ -1,0 +1,116 @@
+"""The search for a minimum at one pair of λ: Newton's method, with jumps between models."""
+
+import math
+from itertools import islice
+
+import numpy as np
+
+from _modelkit.compiled import Floats, Ints
+from hetglmm.engine.families import GAUSSIAN
+from hetglmm.selection.moves import Profile, after_move, profile, promising_moves
+from hetglmm.selection.objective import TOLERANCE, Fit, Objective, Settled, State, evaluate
+from hetglmm.selection.problem import Problem, null_intercept
+
+_MOVES_TRIED = 5
+_ENTRANTS = 20
+# How many numbers the remembered fits may hold together.
+_MEMORY = 4_000_000
+
+
+class Descent:
+    """Minimises objectives on one problem.
+
+    Neighbouring λ visit the same models, and where MCP or SCAD has levelled off a model's optimum
+    does not move with λ. So the last fit of each model is remembered.
+    """
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+        self._fits: dict[tuple[bytes, bytes], Fit] = {}
+        self._profiles: dict[tuple[bytes, bytes], tuple[Fit, Profile]] = {}
+        self._capacity = max(4, _MEMORY // (2 * len(problem.data.y) + 40 * len(problem.design)))
+
+    def null_fit(self) -> Fit:
+        """The fit with no penalized effect."""
+        problem = self.problem
+        fixed = np.flatnonzero((problem.usable & ~problem.penalized)[: len(problem.data.Xt)])
+        params = np.zeros(fixed.size + (problem.data.family == GAUSSIAN))
+        params[: fixed.size][fixed == problem.intercept] = null_intercept(problem.data)
+        start = evaluate(problem, State(fixed, fixed[:0], params))
+        return self.minimise(Objective(problem, (1e50, 1e50)), start).fit
+
+    def minimise(self, objective: Objective, start: Fit, most_fixed: float = math.inf) -> Settled:
+        """Descend from `start` until no move helps, or the model outgrows `most_fixed`.
+
+        The result is stationary only if the effects left at zero satisfy their conditions too.
+        """
+        best = self._settle(objective, start)
+        visited = {best.fit.state.support}
+        for _ in range(50 + 4 * len(self.problem.design)):
+            if best.fit.state.fixed.size > most_fixed:
+                break
+            entrants = self._entrants(objective, best.fit)
+            better = None
+            if not (objective.convex and entrants.size):
+                better = self._jump(objective, best, visited)
+            if better is None and entrants.size == 0:
+                return best
+            if better is None:
+                better = self._settle(objective, self._admit(best.fit, entrants))
+                if better.value >= best.value:
+                    break
+            best = better
+            visited.add(best.fit.state.support)
+        return best._replace(stationary=False)
+
+    def profile(self, fit: Fit) -> Profile:
+        known = self._profiles.get(fit.state.support)
+        if known is None or known[0] is not fit:
+            known = self._profiles[fit.state.support] = fit, profile(self.problem, fit)
+            self._forget_oldest(self._profiles)
+        return known[1]
+
+    def _settle(self, objective: Objective, start: Fit) -> Settled:
+        settled = objective.settle(start)
+        self._fits[settled.fit.state.support] = settled.fit
+        self._forget_oldest(self._fits)
+        return settled
+
+    def _forget_oldest(self, memory: dict) -> None:
+        if len(memory) > self._capacity:
+            del memory[next(iter(memory))]
+
+    def _jump(self, objective: Objective, best: Settled, visited: set) -> Settled | None:
+        """The first promising move that lowers the true objective."""
+        fit, profiled = best.fit, self.profile(best.fit)
+        for move in islice(promising_moves(objective, fit, profiled), _MOVES_TRIED):
+            state, modes = after_move(self.problem, fit, profiled, move)
+            start = self._fits.get(state.support) if state.support != fit.state.support else None
+            start = start or evaluate(self.problem, state, modes)
+            if not math.isfinite(start.loglik):
+                continue
+            trial = self._settle(objective, start)
+            # The lasso's cost of a slope changes from move to move, so it could go round in circles.
+            circular = objective.convex and trial.fit.state.support in visited
+            cost = move.cost * (trial.fit.state.random.size != fit.state.random.size)
+            if trial.value + cost < best.value - 1e-7 / fit.strength and not circular:
+                return trial
+        return None
+
+    def _entrants(self, objective: Objective, fit: Fit) -> Ints:
+        """The columns at zero whose score exceeds the penalty's slope by most."""
+        problem = self.problem
+        excess: Floats = np.abs(problem.data.Xt @ fit.residual)
+        excess -= fit.strength * objective.fixed.slope
+        excess[fit.state.fixed] = 0.0
+        margin = 100.0 * TOLERANCE * math.sqrt(fit.strength * problem.curvature)
+        found = np.flatnonzero((excess > margin) & problem.usable[: excess.size])
+        return found[np.argsort(-excess[found])[: _ENTRANTS if objective.convex else 1]]
+
+    def _admit(self, fit: Fit, entrants: Ints) -> Fit:
+        """The same fit, with `entrants` in the model at zero."""
+        fixed, random, params = fit.state
+        entrants = np.sort(entrants)
+        places = np.searchsorted(fixed, entrants)
+        state = State(np.insert(fixed, places, entrants), random, np.insert(params, places, 0.0))
+        return evaluate(self.problem, state, fit.modes)

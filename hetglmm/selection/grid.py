@@ -1,0 +1,105 @@
+"""Which λ to try, and where to stop. All λ here are for the standardised response."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+from scipy.optimize import brentq
+
+from _modelkit.penalties import penalized_minimum, penalty_terms
+from hetglmm.engine.families import BINOMIAL, GAUSSIAN
+from hetglmm.selection.descent import Descent
+from hetglmm.selection.moves import promising_moves
+from hetglmm.selection.objective import EXACT_FIT, Fit, Objective
+from hetglmm.selection.problem import Problem
+
+_RATIO = 0.9
+# The fixed λ falls until it would admit a coefficient this many standard errors from zero.
+_WEAKEST_EFFECT = 0.1
+# The random λ is set by the log-likelihood that it asks of a slope. These bracket what the criteria
+# ask, from ½ log K with two groups to ½ log N with millions of rows.
+_HIGHEST_TOLL, _LOWEST_TOLL, _TOLL_RATIO = 8.0, 0.45, 0.5
+_EVENTS_PER_VARIABLE = 10
+
+
+def largest_lambdas(descent: Descent, null: Fit) -> tuple[float, float]:
+    """λ just large enough to keep every penalized effect out of the fit `null`."""
+    problem, profiled = descent.problem, descent.profile(null)
+
+    def attracts(lam: tuple[float, float], slopes: bool) -> bool:
+        moves = promising_moves(Objective(problem, lam), null, profiled)
+        return any((move.effect >= 0) == slopes for move in moves)
+
+    fixed = random = 0.0
+    if problem.n_candidates:
+        candidates = (problem.usable & problem.penalized)[: len(problem.design)]
+        steepest = np.abs(profiled.score[candidates]).max() / null.strength
+        fixed = max(steepest, 1e-8) / (problem.shape.l1_ratio or 1.0) * (1.0 + 1e-9)
+        while fixed < 1e6 and attracts((fixed, 1e50), slopes=False):
+            fixed /= _RATIO
+    if (problem.penalized_random & problem.usable[problem.random_columns]).any():
+        random = _lambda_for_toll(descent, null, 2.0 * _HIGHEST_TOLL)
+        while random < 1e6 and attracts((0.0, random), slopes=True):
+            random *= 1.5
+    return float(fixed), random
+
+
+def fixed_lambdas(largest: float) -> Iterator[float]:
+    """A geometric ladder down from `largest`."""
+    return (largest * _RATIO**rung for rung in range(200 if largest else 1))
+
+
+def next_random_lambda(descent: Descent, best: Fit, previous: float) -> float | None:
+    """The λ after `previous`, judged at the best fit so far. None when the grid is complete."""
+    toll = min(_TOLL_RATIO * _toll(descent, best, previous), _HIGHEST_TOLL)
+    return _lambda_for_toll(descent, best, toll) if toll >= _LOWEST_TOLL else None
+
+
+def _toll(descent: Descent, fit: Fit, lam: float) -> float:
+    """The penalty on a slope whose SD is twice the error of a group's own estimate."""
+    problem = descent.problem
+    sd = 2.0 * math.sqrt(problem.n_groups / descent.profile(fit).row_information)
+    return fit.strength * penalty_terms(problem.shape.at(lam, problem.curvature), sd)[0]
+
+
+def _lambda_for_toll(descent: Descent, fit: Fit, toll: float) -> float:
+    return math.exp(brentq(lambda x: _toll(descent, fit, math.exp(x)) - toll, -60.0, 60.0))
+
+
+def is_negligible(descent: Descent, objective: Objective, fit: Fit) -> bool:
+    """Whether the fixed penalty has become too light to matter."""
+    information = descent.profile(fit).row_information
+    linear = _WEAKEST_EFFECT * math.sqrt(information) / fit.strength
+    return penalized_minimum(objective.fixed, linear, information / fit.strength)[0] > 0.0
+
+
+def most_fixed_effects(problem: Problem) -> float:
+    """The size of model beyond which the path does not go.
+
+    Nearing N parameters, any response is fitted well and the criteria fall without limit.
+    """
+    p, n = len(problem.data.Xt), problem.data.nobs
+    n_free = np.count_nonzero((problem.usable & ~problem.penalized)[:p])
+    if problem.data.family == BINOMIAL:
+        n = float(problem.data.weights.sum())
+    n -= n_free
+    return n_free + (n / 2.0 if problem.n_candidates < n else n / math.log(max(n, 3.0)))
+
+
+def is_saturated(problem: Problem, fit: Fit, separated: bool) -> bool:
+    """Whether the fit is perfect only because it has so many variables."""
+    data = problem.data
+    if fit.state.fixed.size > most_fixed_effects(problem):
+        return True
+    if data.family != BINOMIAL or not separated:
+        return False
+    events = min(data.weights @ data.y, data.weights @ (1.0 - data.y))
+    n_selected = np.count_nonzero(problem.penalized[fit.state.fixed])
+    return n_selected > max(1.0, events / _EVENTS_PER_VARIABLE)
+
+
+def is_exact(problem: Problem, fit: Fit) -> bool:
+    """Whether the fit leaves nothing to explain."""
+    if problem.data.family == GAUSSIAN:
+        return fit.state.dispersion < math.exp(2.0 * EXACT_FIT)
+    return fit.loglik > -0.1

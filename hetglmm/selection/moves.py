@@ -1,0 +1,183 @@
+"""Jumps that Newton's method cannot make: a variable or a random slope enters or leaves.
+
+Each is the global optimum over one variable in the working Gaussian model at the current fit.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from scipy.linalg import lapack
+
+from _modelkit.compiled import Floats, floats
+from hetglmm.selection.kernels import (
+    apply_precision,
+    best_coefficients,
+    density_and_weight,
+    heterogeneity_profile,
+)
+from hetglmm.selection.objective import SMALLEST_GAIN, Fit, Objective, State
+from hetglmm.selection.problem import Problem
+
+# The standard deviations tried for a random effect, relative to the spread of its group estimates.
+_SD_GRID = np.geomspace(0.02, 2.0, 20)
+# A column is a combination of those in the model if they leave it this share of its information.
+_COLLINEAR = 1e-9
+
+
+class Profile(NamedTuple):
+    """The working likelihood of each variable, with the other fixed effects refitted.
+
+    The first four have an entry for each row of the design, and describe the model in which that
+    variable has no random slope. The others have a row for each random effect, whose first entry
+    is for its present standard deviation.
+    """
+
+    score: Floats
+    free: Floats  # the coefficient that maximises the likelihood
+    curvature: Floats  # about that maximum; 0 for a column that cannot enter
+    knock_on: Floats  # how the coefficients in the model respond to a unit change
+    sds: Floats
+    gains: Floats
+    means: Floats  # the coefficient that goes with each standard deviation
+    row_information: float  # the sum of the working weights
+
+
+class Move(NamedTuple):
+    """New values for one variable. `effect` is its place in Z, or -1 to leave Γ alone."""
+
+    column: int
+    coefficient: float
+    effect: int
+    sd: float
+    cost: float  # counted against the move, beyond the change in the objective
+
+
+def working_weights(problem: Problem, fit: Fit) -> Floats:
+    data = problem.data
+    return data.weights * density_and_weight(data.family, data.y, fit.eta)[1] / fit.state.dispersion
+
+
+def profile(problem: Problem, fit: Fit) -> Profile:
+    """Profile every variable at `fit`. The result serves every λ."""
+    data, design, state = problem.data, problem.design, fit.state
+    weights = working_weights(problem, fit)
+    effects = data.Zt[state.random] * state.sds[:, None]
+    precise = apply_precision(design, effects, weights, data.starts)
+    alone = np.einsum("ji,ji->j", precise, design)
+    curvature, knock_on = _refit_others(precise @ design[state.fixed].T, alone, state)
+    enters = problem.usable & (curvature > _COLLINEAR * alone) & (alone > 0.0)
+    enters[len(data.Xt) :] = False
+    curvature *= enters
+    score, present = design @ fit.residual, np.zeros(len(design))
+    present[state.fixed] = state.coefficients
+    free = present + np.divide(score, curvature, np.zeros(len(design)), where=enters)
+
+    columns = problem.random_columns
+    sds, scores, informations = _leave_each_effect_out(problem, fit, precise[columns])
+    gains, shifts = heterogeneity_profile(scores, informations, floats(enters[columns]), sds)
+    for_slopes = state.random[enters[columns[state.random]]]
+    sloped, pooled = columns[for_slopes], informations[for_slopes].sum(axis=1)
+    free[sloped] = present[sloped] + scores[for_slopes].sum(axis=1) / pooled
+    curvature[sloped] *= pooled / alone[sloped]
+    means = present[columns, None] + shifts
+    return Profile(score, free, curvature, knock_on, sds, gains, means, float(weights.sum()))
+
+
+def _refit_others(cross: Floats, alone: Floats, state: State) -> tuple[Floats, Floats]:
+    """Each column's information given the others in the model, and its effect on them."""
+    if state.fixed.size == 0:
+        return alone.copy(), cross
+    gram = cross[state.fixed]
+    gram.flat[:: len(gram) + 1] += 1e-12 * gram.diagonal() + 1e-100
+    inverse = lapack.dgesv(gram, np.eye(len(gram)))[2]
+    knock_on = -cross @ inverse
+    curvature = alone + np.einsum("ja,ja->j", knock_on, cross)
+    curvature[state.fixed] = 1.0 / inverse.diagonal()
+    knock_on[state.fixed] = inverse / inverse.diagonal()[:, None]
+    return curvature, knock_on
+
+
+def _leave_each_effect_out(
+    problem: Problem, fit: Fit, precise: Floats
+) -> tuple[Floats, Floats, Floats]:
+    """The SDs to try, and each group's score and information for an effect that is absent."""
+    data, state = problem.data, fit.state
+    starts = data.starts[:-1][data.starts[1:] > data.starts[:-1]]
+    scores = np.add.reduceat(data.Zt * fit.residual, starts, axis=1)
+    informations = np.maximum(np.add.reduceat(data.Zt * precise, starts, axis=1), 1e-100)
+    left = np.maximum(1.0 - state.sds[:, None] ** 2 * informations[state.random], 1e-12)
+    scores[state.random] /= left
+    informations[state.random] /= left
+    sds = np.zeros((len(scores), 1 + _SD_GRID.size))
+    sds[state.random, 0] = state.sds
+    spread = np.sqrt((scores**2).sum(axis=1) / (informations**2).sum(axis=1))
+    sds[:, 1:] = np.minimum(spread, problem.bounds[problem.random_columns])[:, None] * _SD_GRID
+    return sds, scores, informations
+
+
+def promising_moves(objective: Objective, fit: Fit, profiled: Profile) -> Iterator[Move]:
+    """The moves that the working model expects to lower the objective, best first."""
+    problem, state = objective.problem, fit.state
+    columns, size = problem.random_columns, len(problem.design)
+    # Costs are in units of loss, over that of a free coefficient with no random slope.
+    curvature = np.maximum(profiled.curvature / fit.strength, 1e-100)
+    at_zero = 0.5 * curvature * profiled.free**2
+    best, lowest = best_coefficients(objective.fixed, curvature * profiled.free, curvature)
+    best = np.where(problem.penalized, best, profiled.free)
+    without_slope = (lowest + at_zero) * problem.penalized
+    present = np.zeros(size)
+    present[state.fixed] = state.coefficients
+    now = 0.5 * curvature * (present - profiled.free) ** 2 + objective.fixed_penalties(present)
+    now *= problem.penalized
+
+    # The lasso has no ceiling to charge, so there a slope is judged on its heterogeneity alone.
+    ridge = objective.fixed.ridge
+    ridge_cost = at_zero * ridge / (curvature + ridge) * problem.penalized
+    release = without_slope - ridge_cost if objective.convex else objective.fixed.ceiling
+    release = (release * problem.penalized)[columns]
+    with_slope = objective.random_penalties(profiled.sds) * problem.penalized_random[:, None]
+    with_slope += (SMALLEST_GAIN - profiled.gains) / fit.strength
+    with_slope += (release + ridge_cost[columns])[:, None]
+
+    changes = np.concatenate([without_slope - now, with_slope[:, 1:].min(axis=1) - now[columns]])
+    changes[size + state.random] = (
+        without_slope[columns[state.random]] - with_slope[state.random, 0]
+    )
+    changes[columns[state.random]] = 0.0
+    changes[:size] *= (profiled.curvature > 0.0) & (not objective.convex)
+    changes[size:] *= problem.usable[columns]
+    found = np.flatnonzero(changes < -0.1 * SMALLEST_GAIN / fit.strength)
+    for j in found[np.argsort(changes[found])].tolist():
+        if j < size:
+            yield Move(j, best[j], -1, 0.0, 0.0)
+            continue
+        t = j - size
+        cost = SMALLEST_GAIN / fit.strength + objective.convex * release[t]
+        if profiled.sds[t, 0] > 0.0:
+            yield Move(columns[t], best[columns[t]], t, 0.0, -cost)
+        else:
+            g = 1 + with_slope[t, 1:].argmin()
+            yield Move(columns[t], profiled.means[t, g], t, profiled.sds[t, g], cost)
+
+
+def after_move(problem: Problem, fit: Fit, profiled: Profile, move: Move) -> tuple[State, Floats]:
+    """The state that `move` leads to, and a start for its modes."""
+    state, p = fit.state, len(problem.data.Xt)
+    beta, sds = np.zeros(p), np.zeros(problem.random_columns.size)
+    beta[state.fixed], sds[state.random] = state.coefficients, state.sds
+    if move.effect >= 0:
+        sds[move.effect] = move.sd
+    kept = np.zeros(p, dtype=bool)
+    kept[state.fixed] = True
+    if move.column < p:
+        if move.effect < 0:
+            change = move.coefficient - beta[move.column]
+            beta[state.fixed] += change * profiled.knock_on[move.column]
+        beta[move.column] = move.coefficient
+        kept[move.column] = bool(move.coefficient or move.sd or not problem.penalized[move.column])
+    fixed, random = np.flatnonzero(kept), np.flatnonzero(sds)
+    rest = state.params[state.fixed.size + state.random.size :]
+    modes = np.zeros((len(fit.modes), random.size))
+    modes[:, random != move.effect] = fit.modes[:, state.random != move.effect]
+    return State(fixed, random, np.concatenate([beta[fixed], sds[random], rest])), modes

@@ -1,0 +1,231 @@
+"""The penalized Laplace objective, and its minimum over a given set of effects."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from _modelkit.compiled import Floats, Ints
+from _modelkit.penalties import Penalty
+from hetglmm.engine.data import Layout, workspace
+from hetglmm.engine.families import GAUSSIAN
+from hetglmm.engine.laplace import laplace
+from hetglmm.selection.kernels import newton_target, penalty_table
+from hetglmm.selection.problem import Problem
+
+# On each gradient of the penalized log-likelihood, in its own standard deviations.
+TOLERANCE = 1e-6
+# What a random effect must add to the log-likelihood to count as more than rounding.
+SMALLEST_GAIN = 1e-5
+# The log residual SD of a standardised Gaussian response that is fitted exactly.
+EXACT_FIT = -12.0
+# The log-likelihood lost by an effect of twice its bound. Only separation is held by so little.
+_WALL = 0.005
+_NEWTON_STEPS = 100
+_FREE, _FIXED, _RANDOM, _RIDGE = range(4)
+
+
+class State(NamedTuple):
+    """The effects in a model, in increasing order, and the engine's parameters for them."""
+
+    fixed: Ints
+    random: Ints
+    params: Floats  # standardised coefficients, standard deviations, then any log residual SD
+
+    @property
+    def coefficients(self) -> Floats:
+        return self.params[: self.fixed.size]
+
+    @property
+    def sds(self) -> Floats:
+        return self.params[self.fixed.size : self.fixed.size + self.random.size]
+
+    @property
+    def dispersion(self) -> float:
+        return math.exp(2.0 * self.params[self.fixed.size + self.random.size :].sum())
+
+    @property
+    def support(self) -> tuple[bytes, bytes]:
+        return self.fixed.tobytes(), self.random.tobytes()
+
+
+class Fit(NamedTuple):
+    """A state with its likelihood. Nothing here depends on the penalty."""
+
+    state: State
+    loglik: float
+    score: Floats
+    information: Floats
+    modes: Floats
+    eta: Floats
+    residual: Floats  # the score of any column x, in the model or not, is xᵀ residual
+    loss: float  # what the penalty is added to
+    strength: float  # units of log-likelihood to one unit of loss
+
+
+def evaluate(problem: Problem, state: State, modes: Floats | None = None) -> Fit:
+    """The Laplace likelihood at `state`, searching for the random effects from `modes`."""
+    data, rank = problem.data, state.random.size
+    layout = Layout(state.fixed, state.random, np.arange(rank), rank)
+    work = workspace(data, layout, hessian=True)
+    if modes is not None:
+        work.modes[:] = modes
+    loglik = laplace(data, layout, state.params, work)
+    loss, strength, information = -loglik / data.nobs, data.nobs, -work.hessian
+    if data.family == GAUSSIAN:
+        # An increasing function of −ℓ that is RSS / 2N when there are no random effects.
+        loss = 0.5 * math.exp(min(2.0 * (data.constant - loglik) / data.nobs - 1.0, 600.0))
+        strength = data.nobs / (2.0 * loss)
+        if math.isfinite(loglik):
+            information += np.outer(work.gradient, work.gradient * (2.0 / data.nobs))
+    return Fit(
+        state, loglik, work.gradient, information, work.modes, work.eta, work.residual, loss,
+        strength,
+    )  # fmt: skip
+
+
+class Settled(NamedTuple):
+    """Where Newton's method stopped."""
+
+    fit: Fit
+    value: float
+    stationary: bool
+
+
+class _Roles(NamedTuple):
+    """How the objective treats each parameter of a state."""
+
+    kinds: Ints
+    signs: Floats  # 0 for a parameter that may cross zero
+    bounds: Floats
+    entry_costs: float
+
+
+class Objective:
+    """Loss plus penalties at one pair of λ, on the standardised scale.
+
+    A variable with a random slope keeps its fixed effect unshrunk. Under MCP and SCAD it pays
+    their ceiling, or else a vanishing slope would buy any coefficient its freedom.
+    """
+
+    def __init__(self, problem: Problem, lam: tuple[float, float]) -> None:
+        self.problem = problem
+        self.fixed = problem.shape.at(lam[0], problem.curvature)
+        self.random = problem.shape.at(lam[1], problem.curvature)
+        self.convex = math.isinf(self.fixed.end)
+        free = Penalty(0.0, 0.0, 0.0, 0.0)
+        self._table = np.array([free, self.fixed, self.random, (*free[:3], self.fixed.ridge)])
+
+    def fixed_penalties(self, coefficients: Floats) -> Floats:
+        return penalty_table(self._table, np.full(coefficients.size, _FIXED), coefficients)[0]
+
+    def random_penalties(self, sds: Floats) -> Floats:
+        kinds = np.full(sds.size, _RANDOM)
+        return penalty_table(self._table, kinds, sds.ravel())[0].reshape(sds.shape)
+
+    def settle(self, fit: Fit) -> Settled:
+        """Descend by guarded Newton steps. Effects that reach zero leave, and none enter."""
+        roles = self._roles(fit)
+        value, gradient, bend = self._expand(fit, roles)
+        for _ in range(_NEWTON_STEPS):
+            spread = np.abs(fit.information.diagonal()) + np.abs(bend)
+            if (gradient * gradient <= TOLERANCE**2 * spread).all() and not _has_zeros(fit, roles):
+                return Settled(fit, value, True)
+            if fit.state.dispersion < math.exp(2.0 * EXACT_FIT):
+                break
+            params = fit.state.params
+            step = newton_target(fit.information, bend, gradient, params, roles.signs) - params
+            slope = float(gradient @ step) / fit.strength
+            rounding = 1e-13 * abs(value) + 1e-10 / fit.strength
+            length = self._longest_step(fit, step)
+            for _ in range(30):
+                state = fit.state._replace(params=params + length * step)
+                trial = evaluate(self.problem, state, fit.modes)
+                if math.isfinite(trial.loglik):
+                    expansion = self._expand(trial, roles)
+                    if expansion[0] <= value + 1e-4 * length * slope + rounding:
+                        break
+                length *= 0.4
+            else:
+                break
+            fit, (value, gradient, bend) = trial, expansion
+            if _has_zeros(fit, roles):
+                fit = _without(fit, (fit.state.params == 0.0) & (roles.signs != 0.0))
+                roles = self._roles(fit)
+                value, gradient, bend = self._expand(fit, roles)
+        return Settled(fit, value, False)
+
+    def held_finite(self, fit: Fit) -> Ints:
+        """The fixed effects that only their bound keeps from growing without limit."""
+        roles, size = self._roles(fit), fit.state.fixed.size
+        beyond = (np.abs(fit.state.params) > roles.bounds)[:size]
+        if not beyond.any():
+            return fit.state.fixed[beyond]
+        hessian = fit.information + np.diag(self._expand(fit, roles)[2])
+        variances = np.linalg.pinv(hessian, hermitian=True).diagonal()
+        share = (2.0 * _WALL / roles.bounds**2 * variances)[:size]
+        return fit.state.fixed[beyond & (share > 0.02)]
+
+    def _roles(self, fit: Fit) -> _Roles:
+        problem, (fixed, random, params) = self.problem, fit.state
+        columns = problem.random_columns[random]
+        has_slope = np.zeros(len(problem.design), dtype=bool)
+        has_slope[columns] = True
+        sds = slice(fixed.size, fixed.size + random.size)
+
+        kinds = np.zeros(params.size, dtype=np.int64)
+        kinds[: fixed.size] = problem.penalized[fixed] * np.where(has_slope[fixed], _RIDGE, _FIXED)
+        kinds[sds] = _RANDOM * problem.penalized_random[random]
+        signs = np.zeros(params.size)
+        if self.fixed.slope > 0.0:
+            # A coefficient that enters at zero leaves it in the direction of its score.
+            signs = np.copysign(kinds == _FIXED, np.where(params == 0.0, fit.score, params))
+        signs[sds] = 1.0
+        bounds = np.full(params.size, np.inf)
+        bounds[: fixed.size], bounds[sds] = problem.bounds[fixed], problem.bounds[columns]
+        ceiling = 0.0 if self.convex else self.fixed.ceiling
+        return _Roles(kinds, signs, bounds, ceiling * np.count_nonzero(kinds == _RIDGE))
+
+    def _expand(self, fit: Fit, roles: _Roles) -> tuple[float, Floats, Floats]:
+        """The value; and the gradient and the penalty's curvature, in units of log-likelihood."""
+        params = fit.state.params
+        table = penalty_table(self._table, roles.kinds, params)
+        directions = np.where(params == 0.0, roles.signs, np.sign(params))
+        value = fit.loss + float(table[0].sum()) + roles.entry_costs
+        gradient = fit.strength * table[1] * directions - fit.score
+        bend = fit.strength * table[2]
+        excess = np.maximum(np.abs(params) / roles.bounds - 1.0, 0.0)
+        if excess.any():
+            value += _WALL * float(excess @ excess) / fit.strength
+            gradient += 2.0 * _WALL * excess * directions / roles.bounds
+            bend += 2.0 * _WALL * (excess > 0.0) / roles.bounds**2
+        return value, gradient, bend
+
+    def _longest_step(self, fit: Fit, step: Floats) -> float:
+        """Keep a step modest, and a sizeable SD from leaping over its optimum to zero."""
+        state = fit.state
+        moved = state._replace(params=np.abs(step))
+        reach = max(2.0, np.abs(state.coefficients).max(initial=0.0))
+        length = reach / max(reach, moved.params.max(initial=0.0))
+        falls = -state._replace(params=step).sds / state.sds
+        if falls.max(initial=0.0) > 0.7:
+            sizeable = (fit.modes**2).mean(axis=0) > 0.02
+            length = min(length, 0.7 / falls[sizeable].max(initial=0.7))
+        return length
+
+
+def _has_zeros(fit: Fit, roles: _Roles) -> bool:
+    params = fit.state.params
+    return not params.all() and bool(roles.signs[params == 0.0].any())
+
+
+def _without(fit: Fit, zeros: np.ndarray) -> Fit:
+    """The same fit, with parameters that are zero left out of its state."""
+    kept, (fixed, random, params) = ~zeros, fit.state
+    kept_random = kept[fixed.size : fixed.size + random.size]
+    return fit._replace(
+        state=State(fixed[kept[: fixed.size]], random[kept_random], params[kept]),
+        score=fit.score[kept],
+        information=np.ascontiguousarray(fit.information[np.ix_(kept, kept)]),
+        modes=fit.modes[:, kept_random],
+    )

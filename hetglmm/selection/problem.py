@@ -1,0 +1,182 @@
+"""The selection problem on standardised columns, and the way back to the data's scale."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from _modelkit.compiled import Bools, Floats, Ints, floats, ints
+from _modelkit.penalties import PenaltyShape
+from hetglmm.engine.data import GroupedData
+from hetglmm.engine.families import BINOMIAL, GAUSSIAN, POISSON
+
+# An effect this large on the link scale, over one standard deviation or between the two values of
+# a binary column, suggests separation.
+_LARGEST_EFFECT = 10.0
+
+
+class Problem(NamedTuple):
+    """Standardised data, and the role of each column.
+
+    `design` holds the columns of X, then those of Z that are not among them. The arrays from
+    `centres` to `bounds` have an entry for each of its rows.
+    """
+
+    data: GroupedData
+    shape: PenaltyShape
+    design: Floats
+    random_columns: Ints  # where each column of Z is in `design`
+    centres: Floats
+    scales: Floats
+    usable: Bools  # neither constant nor a copy of another column
+    penalized: Bools
+    bounds: Floats
+    penalized_random: Bools
+    intercept: int  # its column in X, or -1
+    random_intercept: int  # its column in Z, or -1
+    unit: float  # what a Gaussian response was divided by
+    curvature: float  # of −ℓ/N, as MCP and SCAD assume it
+
+    @property
+    def n_candidates(self) -> int:
+        """How many fixed effects there are to choose from."""
+        return int(np.count_nonzero((self.usable & self.penalized)[: len(self.data.Xt)]))
+
+    @property
+    def n_groups(self) -> int:
+        return int(np.count_nonzero(np.diff(self.data.starts)))
+
+
+def standardise(
+    data: GroupedData,
+    shape: PenaltyShape,
+    fixed_of_random: ArrayLike = (),
+    unpenalized: ArrayLike = (),
+) -> Problem:
+    """Scale columns to unit root mean square about their means, and centre them if that is free.
+
+    `fixed_of_random[t]` is the column of X that column t of Z equals, or -1. `unpenalized` lists
+    columns of X. The first constant, nonzero column of X, and of Z, is an unpenalized intercept.
+    """
+    p = len(data.Xt)
+    random_columns = ints(fixed_of_random).copy()
+    unmatched = np.flatnonzero(random_columns < 0)
+    random_columns[unmatched] = p + np.arange(unmatched.size)
+    design = np.vstack([data.Xt, data.Zt[unmatched]])
+
+    shares = data.weights / data.weights.sum()
+    means, low, high = design @ shares, design.min(axis=1), design.max(axis=1)
+    constant = high - low <= 1e-13 * np.maximum(-low, high)
+    two_valued = ((design == low[:, None]) | (design == high[:, None])).all(axis=1) & ~constant
+    level = constant & (means != 0.0)
+    intercept, random_intercept = _first(level[:p]), _first(level[random_columns])
+    intercepts = [intercept] if intercept >= 0 else []
+    intercepts += [int(random_columns[random_intercept])] if random_intercept >= 0 else []
+
+    scales = np.sqrt((design - means[:, None]) ** 2 @ shares)
+    scales[constant] = np.where(level, high, 1.0)[constant]
+    # A shift is free only if an intercept can absorb it in every part that holds the column.
+    centred = ~constant
+    centred[:p] &= intercept >= 0
+    centred[random_columns] &= random_intercept >= 0
+    centres = np.where(centred, means, 0.0)
+    design -= centres[:, None]
+    design /= scales[:, None]
+
+    usable, penalized = ~constant, np.ones(len(design), dtype=bool)
+    usable[intercepts], penalized[intercepts], penalized[ints(unpenalized)] = True, False, False
+    penalized[p:] = False
+    if shape.l1_ratio == 1.0:
+        has_slope = np.isin(np.arange(p), random_columns)
+        usable[_copies(design[:p], usable[:p], 2 * penalized[:p] - has_slope)] = False
+
+    bounds = _LARGEST_EFFECT * np.divide(scales, high - low, np.ones(len(design)), where=two_valued)
+    bounds[constant | (data.family == GAUSSIAN)] = np.inf
+    unit, curvature = _response_scale(data, shares)
+    scaled = data._replace(
+        y=data.y / unit,
+        offset=data.offset / unit,
+        Xt=design[:p],
+        Zt=floats(design[random_columns]),
+    )
+    return Problem(
+        data=scaled,
+        shape=shape,
+        design=design,
+        random_columns=random_columns,
+        centres=centres,
+        scales=scales,
+        usable=usable,
+        penalized=penalized,
+        bounds=bounds,
+        penalized_random=np.arange(random_columns.size) != random_intercept,
+        intercept=intercept,
+        random_intercept=random_intercept,
+        unit=unit,
+        curvature=curvature,
+    )
+
+
+def _first(mask: Bools) -> int:
+    return int(mask.argmax()) if mask.any() else -1
+
+
+def _copies(columns: Floats, usable: Bools, rank: Ints) -> list[int]:
+    """Columns equal, up to sign, to one of lower rank or of equal rank and earlier."""
+    # Equal columns project equally, so only neighbours in that order need comparing.
+    n = columns.shape[1]
+    projection = np.abs(columns @ np.sin(np.arange(1.0, n + 1.0) ** 1.5)) / np.sqrt(n)
+    order = np.flatnonzero(usable)
+    order = order[np.argsort(projection[order])]
+    run = np.cumsum(np.diff(projection[order], prepend=-1.0) > 1e-9)
+    copies = []
+    for tied in np.flatnonzero(np.bincount(run) > 1):
+        kept, *others = sorted(order[run == tied], key=lambda j: (rank[j], j))
+        for j in others:
+            if any(np.allclose(columns[j], sign * columns[kept], 0.0, 1e-9) for sign in (1, -1)):
+                copies.append(j)
+    return copies
+
+
+def _response_scale(data: GroupedData, shares: Floats) -> tuple[float, float]:
+    """The unit of the response, and the null model's curvature where that exceeds 1."""
+    if data.family == GAUSSIAN:
+        response = data.y - data.offset
+        return float(np.sqrt((response - response @ shares) ** 2 @ shares)) or 1.0, 1.0
+    mean = float(data.y @ shares)
+    variance = mean * (1.0 - mean) if data.family == BINOMIAL else mean
+    return 1.0, max(1.0, variance * float(data.weights.sum()) / data.nobs)
+
+
+def null_intercept(data: GroupedData) -> float:
+    """A start for the intercept."""
+    mean, offset = (np.average(values, weights=data.weights) for values in (data.y, data.offset))
+    if data.family == GAUSSIAN:
+        return float(mean - offset)
+    mean = max(mean, 1e-10)
+    return float(np.log(mean if data.family == POISSON else mean / max(1.0 - mean, 1e-10)) - offset)
+
+
+def original_coefficients(problem: Problem, fixed: Ints, values: Floats) -> Floats:
+    """β on the data's scale, from the standardised `values` of the columns `fixed`."""
+    beta = np.zeros(len(problem.data.Xt))
+    beta[fixed] = problem.unit * values / problem.scales[fixed]
+    if problem.intercept >= 0:
+        shift = beta[fixed] @ problem.centres[fixed]
+        beta[problem.intercept] -= shift / problem.scales[problem.intercept]
+    return beta
+
+
+def original_loadings(problem: Problem, random: Ints, sds: Floats) -> Floats:
+    """Γ on the data's scale, with a column for each effect in `random`.
+
+    Effects are independent at the centre of the data, so each slope also moves the intercept.
+    """
+    columns = problem.random_columns[random]
+    slopes = problem.unit * sds / problem.scales[columns]
+    loadings = np.zeros((problem.random_columns.size, random.size))
+    loadings[random, np.arange(random.size)] = slopes
+    if problem.random_intercept >= 0:
+        level = problem.scales[problem.random_columns[problem.random_intercept]]
+        loadings[problem.random_intercept] -= slopes * problem.centres[columns] / level
+    return loadings
