@@ -5,11 +5,11 @@ docs/glmm-method.md derives the formulas, in the symbols used here.
 
 import math
 
-from _modelkit.compiled import Floats, kernel
+from _modelkit.compiled import Floats
 from _modelkit.linalg import cholesky, cholesky_inverse, cholesky_solve
 from hetglmm.engine.data import GroupedData, Layout, Workspace
 from hetglmm.engine.families import GAUSSIAN, row_terms
-from hetglmm.engine.vectors import add_scaled, clear, dot, set_scaled, weighted_dot
+from hetglmm.engine.vectors import add_scaled, clear, dot, lean_kernel, set_scaled, weighted_dot
 
 # On the squared length of the Newton step, in posterior standard deviations.
 _MODE_TOLERANCE = 1e-14
@@ -18,7 +18,7 @@ _MODE_NEARBY = 1e-6
 _MODE_EVALUATIONS = 200
 
 
-@kernel
+@lean_kernel
 def laplace(data: GroupedData, layout: Layout, params: Floats, work: Workspace) -> float:
     """The log-likelihood, constants included. Derivatives, modes and η are left in `work`.
 
@@ -58,7 +58,7 @@ def laplace(data: GroupedData, layout: Layout, params: Floats, work: Workspace) 
     return data.constant - data.nobs * log_sd + joint - 0.5 * log_det
 
 
-@kernel
+@lean_kernel
 def _load_group(data: GroupedData, layout: Layout, params: Floats, work: Workspace, k: int) -> None:
     """Form U = ZΓ, and η at the warm start."""
     first, n = data.starts[k], data.starts[k + 1] - data.starts[k]
@@ -74,7 +74,7 @@ def _load_group(data: GroupedData, layout: Layout, params: Floats, work: Workspa
         add_scaled(eta, work.modes[k, c], U[c], n)
 
 
-@kernel
+@lean_kernel
 def _find_mode(data: GroupedData, rank: int, precision: float, work: Workspace, k: int) -> float:
     """Maximise Σ log f − ½‖α‖² by Newton steps, halved until they climb. Returns the maximum.
 
@@ -116,7 +116,7 @@ def _find_mode(data: GroupedData, rank: int, precision: float, work: Workspace, 
     return -math.inf
 
 
-@kernel
+@lean_kernel
 def _add_gradient(data: GroupedData, layout: Layout, work: Workspace, k: int) -> float:
     """Add the group's gradient, and return log det H.
 
@@ -159,7 +159,7 @@ def _add_gradient(data: GroupedData, layout: Layout, work: Workspace, k: int) ->
     return log_det
 
 
-@kernel
+@lean_kernel
 def _differentiate_mode(data: GroupedData, layout: Layout, work: Workspace, k: int) -> None:
     """Find how α, η and H move with each parameter."""
     first, n = data.starts[k], data.starts[k + 1] - data.starts[k]
@@ -194,7 +194,7 @@ def _differentiate_mode(data: GroupedData, layout: Layout, work: Workspace, k: i
             cholesky_solve(b.factor, H_slope[c], rank)
 
 
-@kernel
+@lean_kernel
 def _add_hessian(data: GroupedData, layout: Layout, work: Workspace, k: int) -> None:
     """Add to `work.hessian` a matrix that, with its transpose, sums to the group's Hessian."""
     first, n = data.starts[k], data.starts[k + 1] - data.starts[k]
@@ -224,7 +224,7 @@ def _add_hessian(data: GroupedData, layout: Layout, work: Workspace, k: int) -> 
             work.hessian[j, i] += ze * b.mode_slopes[i, c] + dot(b.spare, b.D[i], n)
 
 
-@kernel
+@lean_kernel
 def _differentiate_scale(
     layout: Layout, params: Floats, work: Workspace, slope: float, curvature: float
 ) -> None:
