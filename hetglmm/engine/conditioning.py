@@ -1,0 +1,121 @@
+"""The same model on orthonormal columns, where units and origins cannot trouble the optimizer."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from _modelkit.compiled import Floats, floats
+from hetglmm.engine.covariance import block_layout, block_slices, gamma_entries, unpack_gamma
+from hetglmm.engine.data import GroupedData, Layout
+from hetglmm.engine.families import GAUSSIAN
+from hetglmm.engine.responses import starting_eta
+
+# The share of a column's length below which it counts as a combination of the earlier ones.
+_DEPENDENT = 1e-11
+
+
+class Frame(NamedTuple):
+    """Conditioned data, with the maps that take its parameters (*) to the data's own scale."""
+
+    data: GroupedData
+    layout: Layout
+    blocks: list[slice]
+    origin: Floats  # β = origin + fixed_map β*
+    fixed_map: Floats
+    random_map: Floats  # b = random_map b*
+    sd_unit: float  # σ = sd_unit σ*
+
+
+def condition(data: GroupedData, blocks: Sequence[int]) -> Frame:
+    """Whiten X and each block of Z, and move β = 0 to a least-squares start.
+
+    A Gaussian response becomes its least-squares residual, of unit variance.
+    """
+    share = data.weights / data.weights.sum()
+    fixed_map = _whitening(data.Xt, share)
+    if not fixed_map.diagonal().all():
+        column = np.flatnonzero(fixed_map.diagonal() == 0.0)[0]
+        raise ValueError(f"Fixed column {column} is a combination of earlier ones: leave it out.")
+    slices = block_slices(blocks)
+    random_map = np.zeros((len(data.Zt), len(data.Zt)))
+    for block in slices:
+        random_map[block, block] = _whitening(data.Zt[block], share)
+    Xt = floats(fixed_map.T @ data.Xt)
+    start = Xt @ (share * (starting_eta(data.family, data.y, data.weights) - data.offset))
+    white = data._replace(Xt=Xt, Zt=floats(random_map.T @ data.Zt), offset=data.offset + start @ Xt)
+    unit = sd_unit = 1.0
+    if data.family == GAUSSIAN:
+        white, unit, sd_unit = _standardise_response(white, share)
+    layout = block_layout(len(Xt), blocks)
+    origin = fixed_map @ start
+    return Frame(white, layout, slices, origin, unit * fixed_map, unit * random_map, sd_unit)
+
+
+def _whitening(columns: Floats, share: Floats) -> Floats:
+    """An upper-triangular map to orthonormal columns. Dependent columns map to zero."""
+    size = len(columns)
+    weighted = columns * np.sqrt(share)
+    upper = np.zeros((size, size))
+    upper[: len(share)] = np.linalg.qr(weighted.T, mode="r")
+    dependent = np.abs(upper.diagonal()) <= _DEPENDENT * np.linalg.norm(upper, axis=0)
+    if not dependent.any():
+        return np.linalg.inv(upper)
+    others = np.arange(size) != dependent.argmax()
+    whitening = np.zeros((size, size))
+    whitening[np.ix_(others, others)] = _whitening(columns[others], share)
+    return whitening
+
+
+def _standardise_response(data: GroupedData, share: Floats) -> tuple[GroupedData, float, float]:
+    """The data with a response and weights of order one, and the units of η and of σ."""
+    residual = data.y - data.offset
+    unit = float(np.sqrt(share @ residual**2))
+    if unit <= 1e-14 * np.abs(data.y).max():
+        raise ValueError(
+            "The fixed effects reproduce the response exactly, so there is no variance to "
+            "estimate. Check that the response varies and is not among the predictors."
+        )
+    mean_weight = data.weights.sum() / data.nobs
+    sd_unit = unit * float(np.sqrt(mean_weight))
+    standard = data._replace(
+        y=residual / unit,
+        weights=data.weights / mean_weight,
+        offset=np.zeros_like(residual),
+        constant=data.constant - data.nobs * float(np.log(sd_unit)),
+    )
+    return standard, unit, sd_unit
+
+
+def principal_axes(frame: Frame, gamma: Floats) -> tuple[Frame, Floats]:
+    """Turn each block of Z so that Γ is diagonal and decreasing. Returns that diagonal too.
+
+    A triangular factor describes a nearly singular covariance well only if its small pivots
+    come last.
+    """
+    rotation, sds = np.zeros_like(gamma), np.zeros(len(gamma))
+    for block in frame.blocks:
+        rotation[block, block], sds[block], _ = np.linalg.svd(gamma[block, block])
+    data = frame.data._replace(Zt=floats(rotation.T @ frame.data.Zt))
+    return frame._replace(data=data, random_map=frame.random_map @ rotation), sds
+
+
+def diagonal_params(frame: Frame, params: Floats, sds: Floats) -> Floats:
+    """A copy of `params` in which Γ is diagonal."""
+    changed = params.copy()
+    changed[gamma_entries(frame.layout)] = np.diag(sds)[frame.layout.rows, frame.layout.cols]
+    return changed
+
+
+def from_data_scale(frame: Frame, params: Floats) -> tuple[Frame, Floats, Floats]:
+    """For parameters on the data's scale: their principal frame, their image, and its SDs."""
+    p = len(frame.origin)
+    # A dependent column of Z has a zero row and column in the map, which this fills.
+    invertible = frame.random_map + np.diag(frame.random_map.diagonal() == 0.0)
+    gamma = np.linalg.solve(invertible, unpack_gamma(frame.layout, params))
+    frame, sds = principal_axes(frame, gamma)
+    image = diagonal_params(frame, params, sds)
+    image[:p] = np.linalg.solve(frame.fixed_map, params[:p] - frame.origin)
+    if frame.data.family == GAUSSIAN:
+        image[-1] = np.log(params[-1] / frame.sd_unit)
+    return frame, image, sds

@@ -1,0 +1,147 @@
+"""Maximum-likelihood estimates of a mixed model with one grouping factor, on the data's scale."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.linalg import block_diag
+
+from _modelkit.compiled import Floats
+from hetglmm.engine.conditioning import condition
+from hetglmm.engine.covariance import block_layout, gamma_entries, triangulate, unpack_gamma
+from hetglmm.engine.data import GroupedData, count_params, workspace
+from hetglmm.engine.families import GAUSSIAN
+from hetglmm.engine.laplace import laplace
+from hetglmm.engine.optimum import Optimum, highest_maximum, residual_sd
+from hetglmm.engine.separation import separating_columns
+
+
+class FitRecord(NamedTuple):
+    """What the search took, and how close it came."""
+
+    evaluations: int
+    starts: int
+    decrement: float  # the squared distance to the maximum, in standard errors
+
+
+class GLMMEstimate(NamedTuple):
+    """A fitted model, on the data's own scale."""
+
+    params: Floats  # β, the entries of Γ in the order of `block_layout`, and σ if Gaussian
+    beta: Floats
+    gamma: Floats  # lower triangular; a singular block ends in columns of exact zeros
+    covariance: Floats  # of the random effects: ΓΓᵀ
+    dispersion: float  # σ², or 1
+    effects: Floats  # conditional modes, groups by columns of Z
+    loglik: float
+    cov_params: Floats | None  # zero for the entries of Γ that lie on the boundary
+    singular: bool
+    converged: bool  # never under separation, where there is no maximum
+    separating: tuple[int, ...]  # columns of X
+    record: FitRecord
+
+
+def fit_glmm(
+    data: GroupedData,
+    blocks: Sequence[int],
+    start: GLMMEstimate | None = None,
+    *,
+    errors: bool = True,
+) -> GLMMEstimate:
+    """Maximise the Laplace likelihood.
+
+    `blocks` are the sizes of the runs of correlated columns along Z. `start` is a fit of the same
+    model to similar data. The columns of X must be linearly independent.
+    """
+    frame = condition(data, blocks)
+    optimum, starts = highest_maximum(frame, None if start is None else start.params)
+    frame, layout = optimum.frame, frame.layout
+    inner_gamma = unpack_gamma(layout, optimum.params)
+    beta = frame.origin + frame.fixed_map @ optimum.params[: len(frame.origin)]
+    gamma, gamma_jacobian = _gamma_on_data_scale(optimum, inner_gamma, errors)
+    sigma = frame.sd_unit * residual_sd(frame, optimum.params)
+    sigmas = [sigma] if data.family == GAUSSIAN else []
+
+    free = np.ones(len(optimum.params), dtype=bool)
+    free[gamma_entries(layout)] = inner_gamma.any(axis=0)[layout.cols]
+    information, gradient = -optimum.work.hessian, optimum.work.gradient
+    inverse = _invert(information, free)
+    cov_params = None
+    if errors:
+        jacobian = block_diag(frame.fixed_map, gamma_jacobian, np.diag(sigmas))
+        inner = _given_variances(information, inverse, len(beta)) if sigmas else inverse
+        cov_params = jacobian @ inner @ jacobian.T
+    separating = separating_columns(data, beta, optimum.work.eta)
+    return GLMMEstimate(
+        params=np.concatenate([beta, gamma[layout.rows, layout.cols], sigmas]),
+        beta=beta,
+        gamma=gamma,
+        covariance=gamma @ gamma.T,
+        dispersion=sigma**2,
+        effects=optimum.work.modes @ (frame.random_map @ inner_gamma).T,
+        loglik=optimum.loglik,
+        cov_params=cov_params,
+        singular=not gamma.any(axis=0).all(),
+        converged=optimum.converged and not separating,
+        separating=separating,
+        record=FitRecord(optimum.evaluations, starts, float(gradient @ inverse @ gradient)),
+    )
+
+
+def _gamma_on_data_scale(optimum: Optimum, inner: Floats, errors: bool) -> tuple[Floats, Floats]:
+    """Γ, and if errors are wanted the Jacobian of its entries in those of the conditioned Γ."""
+    frame, layout = optimum.frame, optimum.frame.layout
+    entries = np.arange(len(layout.rows) if errors else 0)
+    changes = np.zeros((len(entries), *inner.shape))
+    changes[entries, :, layout.cols[entries]] = frame.random_map.T[layout.rows[entries]]
+    gamma = frame.random_map @ inner
+    for block in frame.blocks:
+        gamma[block, block], changes[:, block, block] = triangulate(
+            gamma[block, block], changes[:, block, block]
+        )
+    return gamma, changes[:, layout.rows, layout.cols].T
+
+
+def _invert(information: Floats, free: np.ndarray) -> Floats:
+    """The inverse over the free parameters. A flat direction gets a vast variance, never a NaN."""
+    inverse, part = np.zeros_like(information), np.ix_(free, free)
+    scale = 1.0 / np.sqrt(np.abs(information.diagonal()[free]) + 1e-8)
+    values, vectors = np.linalg.eigh(information[part] * np.outer(scale, scale))
+    root = scale[:, None] * vectors / np.sqrt(np.abs(values).clip(min=1e-14))
+    inverse[part] = root @ root.T
+    return inverse
+
+
+def _given_variances(information: Floats, inverse: Floats, p: int) -> Floats:
+    """The covariance of a linear mixed model, where β is estimated apart from the variances."""
+    apart = _invert(information, np.arange(len(information)) < p)
+    apart[p:, p:] = inverse[p:, p:]
+    return apart
+
+
+def evaluate(
+    data: GroupedData, blocks: Sequence[int], params: ArrayLike, *, hessian: bool = False
+) -> tuple[float, Floats, Floats]:
+    """The log-likelihood, gradient and Hessian at a vector laid out as `GLMMEstimate.params`.
+
+    The Hessian is empty unless asked for. Where the likelihood is zero, the derivatives are NaN.
+    """
+    layout = block_layout(len(data.Xt), blocks)
+    point, size = np.array(params, dtype=float), count_params(data, layout)
+    if point.shape != (size,):
+        raise ValueError(f"Expected a vector of {size} parameters, not shape {point.shape}.")
+    work = workspace(data, layout, hessian=hessian)
+    sigma = point[-1] if data.family == GAUSSIAN else 1.0
+    if data.family == GAUSSIAN and sigma > 0.0:
+        point[-1] = np.log(sigma)
+    loglik = laplace(data, layout, point, work) if sigma > 0.0 else -np.inf
+    if not np.isfinite(loglik):
+        return loglik, np.full_like(work.gradient, np.nan), np.full_like(work.hessian, np.nan)
+    if data.family == GAUSSIAN:
+        if hessian:
+            work.hessian[-1, -1] -= work.gradient[-1]
+            work.hessian[-1] /= sigma
+            work.hessian[:, -1] /= sigma
+        work.gradient[-1] /= sigma
+    return loglik, work.gradient, work.hessian

@@ -1,0 +1,92 @@
+"""The search for the highest maximum, with variances on the boundary set to exactly zero."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from _modelkit.compiled import Floats
+from hetglmm.engine.conditioning import Frame, diagonal_params, from_data_scale, principal_axes
+from hetglmm.engine.covariance import unpack_gamma
+from hetglmm.engine.data import Workspace, count_params, workspace
+from hetglmm.engine.families import GAUSSIAN
+from hetglmm.engine.laplace import laplace
+from hetglmm.engine.maximize import climb, search_space
+
+# On the squared distance to the maximum, in standard errors.
+_TOLERANCE = 1e-10
+_MAX_EVALUATIONS = 300
+# A climb returns to Python after this many evaluations, or multiplications, to turn the axes.
+_ROUND_EVALUATIONS = 25
+_ROUND_WORK = 3e9
+# An SD below this, in units of η or of σ, is set to zero if that costs no more than `_NO_LOSS`.
+_SMALL_SD = 0.03
+_NO_LOSS = 1e-8
+
+
+class Optimum(NamedTuple):
+    """Where a climb ended. `work` holds the derivatives and modes there."""
+
+    frame: Frame
+    params: Floats
+    work: Workspace
+    loglik: float
+    converged: bool
+    evaluations: int
+
+
+def residual_sd(frame: Frame, params: Floats) -> float:
+    """σ in the frame's units, or 1 for a family without it."""
+    return float(np.exp(params[-1])) if frame.data.family == GAUSSIAN else 1.0
+
+
+def ascend(frame: Frame, params: Floats) -> Optimum:
+    """Climb to a local maximum. Near the boundary, confirm it on the principal axes."""
+    layout, params = frame.layout, params.copy()
+    work = workspace(frame.data, layout, hessian=True)
+    search = search_space(work)
+    cost = len(frame.data.y) * (100 + len(params) * (len(params) + layout.rank**2))
+    budget = int(np.clip(_ROUND_WORK / cost, 5, _ROUND_EVALUATIONS))
+    total, turned = 0, False
+    while True:
+        loglik, converged, used = climb(
+            frame.data, layout, params, work, search, _TOLERANCE, budget
+        )
+        total += used
+        gamma = unpack_gamma(layout, params)
+        small = _SMALL_SD * residual_sd(frame, params)
+        if converged and np.all(np.linalg.svd(gamma, compute_uv=False) > small):
+            return Optimum(frame, params, work, loglik, True, total)
+        frame, sds = principal_axes(frame, gamma)
+        params = diagonal_params(frame, params, sds)
+        work.modes[:] = 0.0
+        if (converged and turned) or total >= _MAX_EVALUATIONS or not np.isfinite(loglik):
+            reached = Optimum(frame, params, work, loglik, converged, total)
+            return _zero_small_sds(reached, sds, small)
+        turned = converged
+
+
+def _zero_small_sds(optimum: Optimum, sds: Floats, small: float) -> Optimum:
+    """Set to zero every principal SD that the likelihood cannot tell from zero."""
+    frame, params, work = optimum[:3]
+    absent = ~frame.random_map.any(axis=0)
+    for axis in np.argsort(sds):
+        if sds[axis] < small or absent[axis]:
+            fewer = np.where(np.arange(len(sds)) == axis, 0.0, sds)
+            trial = diagonal_params(frame, params, fewer)
+            if laplace(frame.data, frame.layout, trial, work) > optimum.loglik - _NO_LOSS:
+                params, sds = trial, fewer
+    return optimum._replace(params=params, loglik=laplace(frame.data, frame.layout, params, work))
+
+
+def cold_start(frame: Frame, sd: float) -> Floats:
+    """The least-squares β, and independent effects of one SD."""
+    params = np.zeros(count_params(frame.data, frame.layout))
+    return diagonal_params(frame, params, np.full(frame.layout.rank, sd))
+
+
+def highest_maximum(frame: Frame, start: Floats | None) -> tuple[Optimum, int]:
+    """The best maximum found, and the number of starts. `start` is on the data's scale."""
+    if start is None:
+        return ascend(frame, cold_start(frame, 0.6)), 1
+    turned, params, sds = from_data_scale(frame, start)
+    return ascend(turned, diagonal_params(turned, params, sds.clip(min=0.1))), 1
