@@ -11,7 +11,7 @@ import numpy as np
 
 from _modelkit.compiled import Floats, kernel
 from curetree.solver.followup import FollowUp
-from curetree.solver.newton import ascent_direction, expand
+from curetree.solver.newton import FLAT, ascent_direction, expand
 from curetree.solver.parts import Fit, Incidence, Latency, Posterior, Profiled
 
 # On scoreᵀ information⁻¹ score: every estimate is within 1e-5 standard errors of the optimum.
@@ -29,7 +29,6 @@ class Estimate(NamedTuple):
     converged: bool
     score: Floats
     information: Floats  # observed, of the penalized likelihood, with the baseline profiled out
-    remaining_step: Floats  # stays large for a parameter whose optimum is at infinity
     objectives: list[float]  # at the start and after each iteration
 
     @property
@@ -88,7 +87,7 @@ def maximize(
     tolerance: float = TOLERANCE,
     baseline_only: bool = False,
 ) -> Estimate:
-    """Climb from `fit` until the score vanishes at a point of positive definite information.
+    """Climb from `fit` until the score vanishes and no direction curves upwards.
 
     With `baseline_only`, all parameters are held, which gives the profile likelihood.
     """
@@ -103,17 +102,16 @@ def maximize(
                 step, definite = ascent_direction(profiled.information, profiled.score)
             flat = profiled.score @ step + profiled.baseline_decrement < tolerance
             if flat or len(objectives) > max_iterations:
-                converged = bool(flat and definite and quadratic.exact)
-                return Estimate(
-                    fit, converged, profiled.score, profiled.information, step, objectives
-                )
+                summit = definite or np.linalg.eigvalsh(profiled.information)[0] > -FLAT
+                converged = bool(flat and summit and quadratic.exact)
+                return Estimate(fit, converged, profiled.score, profiled.information, objectives)
             better = _newton_step(rows, fit, profiled, step)
             if better is None and baseline_only:
                 break
             fit = better or em_step(rows, fit)
             objectives.append(fit.objective)
     unknown = np.full(size, np.nan)
-    return Estimate(fit, False, unknown, np.outer(unknown, unknown), unknown, objectives)
+    return Estimate(fit, False, unknown, np.outer(unknown, unknown), objectives)
 
 
 def _newton_step(rows: FollowUp, fit: Fit, profiled: Profiled, step: Floats) -> Fit | None:

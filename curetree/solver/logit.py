@@ -5,9 +5,10 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from _modelkit.compiled import Floats
+from curetree.solver.em import em_step, evaluate
 from curetree.solver.followup import FollowUp
 from curetree.solver.newton import ascent_direction
-from curetree.solver.parts import Derivatives, Posterior
+from curetree.solver.parts import Derivatives, Fit, Latency, Posterior
 
 _HALVINGS = 20
 
@@ -46,6 +47,7 @@ class Logit(NamedTuple):
         return z @ self.params
 
 
-def start_logit(z: Floats) -> Logit:
-    """Even odds for every row. `z` is in the order of the sorted rows, with its intercept."""
-    return Logit(z, np.zeros(z.shape[1]), np.zeros(len(z)))
+def start_logit(rows: FollowUp, z: Floats, latency: Latency) -> Fit:
+    """One EM step from even odds. `z` is in the order of `rows`, with its intercept."""
+    even = Logit(z, np.zeros(z.shape[1]), np.zeros(len(z)))
+    return em_step(rows, evaluate(rows, even, latency))

@@ -13,6 +13,9 @@ from curetree.solver.parts import Fit, Profiled
 # complete-data information, as EM does, which is concave in the baseline.
 _MISSING_SHARES = (1.0, 0.9, 0.5, 0.0)
 
+# Information below this, on covariates of unit spread, is none: the standard error is over 1,000.
+FLAT = 1e-6
+
 
 class Quadratic(NamedTuple):
     """The objective to second order, in the incidence's parameters and then the latency's."""

@@ -22,7 +22,7 @@ def start(patients, tail, ties, weight=None):
     rows = sort_rows(np.round(patients.time.to_numpy()), patients.event.to_numpy(), weight)
     x = patients[["z1", "z2"]].to_numpy()[rows.source]
     z = np.column_stack((np.ones(len(x)), x))
-    return rows, evaluate(rows, start_logit(z), start_cox(rows, x, tail, ties))
+    return rows, start_logit(rows, z, start_cox(rows, x, tail, ties))
 
 
 def test_plain_em_climbs_to_the_accelerated_optimum(tail, ties):

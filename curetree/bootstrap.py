@@ -1,0 +1,41 @@
+"""One bootstrap resample of a cure model."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from _modelkit.compiled import Floats
+from _modelkit.resampling import ResampleFailed
+from curetree.problem import Problem
+from curetree.solver.uncertainty import cure_fraction, invert_information
+
+
+class Refit(NamedTuple):
+    """Draws patients with replacement and fits afresh, giving the cure fraction last.
+
+    `contrasts` take the trailing parameters of the solver to the coefficients that are wanted. A
+    tree's own parameters lead, and differ in number from one resample to the next.
+    """
+
+    problem: Problem
+    contrasts: Floats
+
+    def __call__(self, rng: np.random.Generator) -> Floats:
+        everyone = self.problem.rows
+        total = everyone.weight.sum()
+        counts = np.empty(len(everyone.time))
+        counts[everyone.source] = rng.multinomial(int(total), everyone.weight / total)
+        rows = everyone.reweighted(counts)
+        if not rows.event.any():
+            raise ResampleFailed("had no events")
+        if rows.event.all():
+            raise ResampleFailed("had no censored rows")
+        estimate = self.problem.solve(rows, resampled=True)
+        if not estimate.converged:
+            raise ResampleFailed("did not converge")
+        params = estimate.params
+        contrasts = np.zeros((len(self.contrasts), len(params)))
+        contrasts[:, len(params) - self.contrasts.shape[1] :] = self.contrasts
+        if invert_information(estimate).unsettled(contrasts).any():
+            raise ResampleFailed("lost a level or had an infinite coefficient")
+        return np.append(contrasts @ params, cure_fraction(rows, estimate.fit))

@@ -1,0 +1,97 @@
+"""The covariates of one part of the model, and how to find them in new rows."""
+
+import dataclasses
+import warnings
+from collections.abc import Hashable
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from statsmodels.tools.sm_exceptions import CollinearityWarning
+
+from _modelkit.arrays import named_matrix
+from _modelkit.collinearity import independent_columns, left_out_note
+from _modelkit.compiled import Floats
+from _modelkit.design import INTERCEPT, Design, learn_design
+from _modelkit.frame import Frame
+from _modelkit.syntax import Terms
+
+
+@dataclasses.dataclass(frozen=True)
+class Columns:
+    """A part's matrix on the fitted rows. The part's columns are some of those `offered`."""
+
+    matrix: Floats
+    names: list[str]
+    offered: list[str]
+    design: Design | None = None  # None for a model built from arrays
+    left_out: tuple[str, ...] = ()
+
+    @classmethod
+    def from_terms(cls, terms: Terms, frame: Frame, *, intercept: bool, level_codes: bool) -> Self:
+        """Without `intercept` the part has a level of its own, and contrasts allow for that."""
+        terms = terms if intercept else terms._replace(intercept=True)
+        design, matrix = learn_design(terms, frame, level_codes=level_codes)
+        first = 0 if intercept else 1
+        return cls(matrix[:, first:], design.names[first:], design.names, design)
+
+    @classmethod
+    def from_array(cls, matrix: Floats, offered: list[str], *, intercept: bool) -> Self:
+        """A leading column of ones is the intercept, which is added or removed as needed."""
+        first = int(bool(offered) and bool((matrix[:, 0] == 1).all()))
+        if not intercept:
+            return cls(matrix[:, first:], offered[first:], offered)
+        if first:
+            return cls(matrix, offered, offered)
+        if INTERCEPT in offered:
+            raise ValueError(f"A column named {INTERCEPT!r} must come first and hold only ones.")
+        return cls(np.column_stack((np.ones(len(matrix)), matrix)), [INTERCEPT, *offered], offered)
+
+    @property
+    def has_intercept(self) -> bool:
+        return bool(self.names) and bool((self.matrix[:, 0] == 1).all())
+
+    @property
+    def levels(self) -> dict[str, tuple[Hashable, ...]]:
+        return {} if self.design is None else self.design.levels
+
+    def independent(self, role: str, *, beside_constant: bool) -> Self:
+        """Without the columns that add nothing to those before them, which are named."""
+        keep = independent_columns(self.matrix, beside_constant=beside_constant)
+        if keep.all():
+            return self
+        names = np.array(self.names, dtype=object)
+        left_out = tuple(f"{role}:{name}" for name in names[~keep])
+        warnings.warn(left_out_note(list(left_out)), CollinearityWarning, stacklevel=5)
+        return dataclasses.replace(
+            self, matrix=self.matrix[:, keep], names=list(names[keep]), left_out=left_out
+        )
+
+    def term_columns(self, role: str) -> dict[str, list[str]]:
+        """The entries of `params` that each term owns."""
+        terms = self.design.term_columns if self.design else {name: [name] for name in self.names}
+        used = set(self.names)
+        return {
+            f"{role}:{term}": [f"{role}:{name}" for name in names if name in used]
+            for term, names in terms.items()
+            if used.intersection(names)
+        }
+
+    def pick(self, offered: Floats) -> Floats:
+        """The part's columns, from a matrix of all those offered."""
+        positions = {name: j for j, name in enumerate(self.offered)}
+        with_ones = np.column_stack((offered, np.ones(len(offered))))
+        return with_ones[:, [positions.get(name, -1) for name in self.names]]
+
+    def read_array(self, values: Any, argument: str) -> Floats:
+        """The offered columns of new rows: by name from a table, else by position."""
+        matrix, names = named_matrix(values, argument, "x")
+        if isinstance(values, pd.DataFrame) and set(self.offered) <= set(names):
+            return matrix[:, [names.index(name) for name in self.offered]]
+        labelled = isinstance(values, pd.DataFrame) and isinstance(values.columns[0], str)
+        if labelled or len(names) != len(self.offered):
+            raise ValueError(
+                f"{argument} needs a row for each patient with the columns {self.offered}, but "
+                f"has {names if labelled else f'the shape {matrix.shape}'}."
+            )
+        return matrix

@@ -1,0 +1,105 @@
+"""`Surv(time, event) ~ incidence | latency`, read into its pieces before any data is touched."""
+
+import builtins
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+from _modelkit.functions import KNOWN
+from _modelkit.syntax import formula_error, read_terms, sides, split_call, split_parts
+from curetree.incidences import INCIDENCES
+from curetree.latencies import LATENCIES
+
+_SURV_ARGUMENTS = ("time", "event")
+
+
+class Part(NamedTuple):
+    """`kind(terms, option=value)`, with the terms as one sum and each value as text."""
+
+    kind: str
+    terms: str
+    options: dict[str, str]
+
+
+class CureFormula(NamedTuple):
+    time: str
+    event: str
+    incidence: Part
+    latency: Part
+
+
+def parse(formula: str, scope: Collection[str]) -> CureFormula:
+    """`scope` names the caller's variables, whose functions may stand in terms."""
+    left, right = sides(formula)
+    time, event = _response(left, formula)
+    parts = split_parts(right)
+    if len(parts) != 2:
+        raise formula_error(
+            "The right side needs two parts with one bar between: who is cured | when the others "
+            "have their event, as in 'logit(age) | cox(age)'. A part with no covariates is 1.",
+            formula,
+            right,
+        )
+    incidence = _part(parts[0], "incidence", INCIDENCES, formula, scope)
+    return CureFormula(
+        time, event, incidence, _part(parts[1], "latency", LATENCIES, formula, scope)
+    )
+
+
+def _response(left: str, formula: str) -> tuple[str, str]:
+    call = split_call(left)
+    if call is None or call.name != "Surv":
+        raise formula_error("The response must be Surv(time, event).", formula, left)
+    unnamed = [name for name in _SURV_ARGUMENTS if name not in call.keywords]
+    if len(call.args) != len(unnamed) or len(call.args) + len(call.keywords) != 2:
+        entry = " Delayed entry is not supported." if len(call.args) == 3 else ""
+        raise formula_error(
+            f"Surv takes the time and the event, as in Surv(days, status == 1).{entry}",
+            formula,
+            left,
+        )
+    arguments = {**dict(zip(unnamed, call.args, strict=True)), **call.keywords}
+    return arguments["time"], arguments["event"]
+
+
+def _part(
+    text: str, role: str, kinds: Mapping[str, Any], formula: str, scope: Collection[str]
+) -> Part:
+    call = split_call(text)
+    if call is None or call.name not in kinds:
+        call = split_call(f"{next(iter(kinds))}({text})")
+    assert call is not None
+    for option in call.keywords:
+        if option not in kinds[call.name].settings:
+            known = ", ".join(kinds[call.name].settings)
+            raise formula_error(
+                f"{call.name}() has no setting {option!r}. It takes "
+                + (f"terms and {known}." if known else "terms only."),
+                formula,
+                option,
+            )
+    terms = " + ".join(call.args) or "1"
+    # Two terms stand for each factor, so that `.^2` is well formed.
+    for code in read_terms(terms, lambda code: [code, code + " "]).codes:
+        _check_function(code, role, kinds, formula, scope)
+    return Part(call.name, terms, call.keywords)
+
+
+def _check_function(
+    code: str, role: str, kinds: Collection[str], formula: str, scope: Collection[str]
+) -> None:
+    call = split_call(code)
+    if call is None:
+        return
+    if call.name == "offset":
+        problem = "Cure models take no offset. Give the variable as a term."
+    elif call.name in kinds:
+        problem = f"{call.name}() must be the whole {role}: put every term inside it."
+    elif call.name in (*KNOWN, "Q", "cols") or call.name in scope or hasattr(builtins, call.name):
+        return
+    else:
+        problem = (
+            f"{call.name}() is neither a model for the {role} nor a known function. The "
+            f"{role} models are {', '.join(f'{kind}()' for kind in kinds)}, and the formula reads "
+            "'Surv(time, event) ~ incidence | latency'."
+        )
+    raise formula_error(problem, formula, code)

@@ -1,0 +1,92 @@
+"""The kinds of incidence, each as the bridge from named columns to the solver's arrays."""
+
+from typing import Any, ClassVar, Protocol
+
+import numpy as np
+
+from _modelkit.compiled import Floats
+from curetree.columns import Columns
+from curetree.solver.em import Estimate, maximize
+from curetree.solver.followup import FollowUp
+from curetree.solver.logit import start_logit
+from curetree.solver.parts import Incidence, Latency
+from curetree.solver.scaling import Scaling
+from curetree.tree import SoftTree, Tree, TreeSettings, Variable, describe, fit_tree
+
+
+class Method(Protocol):
+    """How one kind of incidence is fitted. `z` is always the result of `prepare`."""
+
+    title: ClassVar[str]
+    settings: ClassVar[tuple[str, ...]]  # the keywords that it takes in a formula
+    # A regression has an intercept, contrasts, and the same coefficients in every resample. Any
+    # other kind takes level codes, and learns its own structure.
+    is_regression: ClassVar[bool]
+    columns: Columns
+
+    def __init__(self, columns: Columns, **settings: Any) -> None: ...
+
+    def prepare(self, matrix: Floats) -> Floats:
+        """The solver's version of rows of `columns`."""
+
+    def fit(self, rows: FollowUp, z: Floats, latency: Latency, resampled: bool) -> Estimate:
+        """Make every choice that depends on the data, and run to convergence."""
+
+    def report(self, incidence: Incidence, rows: FollowUp) -> tuple[list[str], Floats, Tree | None]:
+        """The parameters' names, the matrix that takes them to reported units, and any tree."""
+
+
+class LogitMethod:
+    """Logistic regression."""
+
+    title: ClassVar[str] = "logistic"
+    settings: ClassVar[tuple[str, ...]] = ()
+    is_regression: ClassVar[bool] = True
+
+    def __init__(self, columns: Columns) -> None:
+        self.columns = columns.independent("incidence", beside_constant=False)
+        if not self.columns.names:
+            raise ValueError("The incidence has no terms. For a single cure rate, write 1.")
+        intercept = self.columns.has_intercept
+        self.scaling = Scaling.learn(self.columns.matrix, intercept=intercept, centred=intercept)
+
+    def prepare(self, matrix: Floats) -> Floats:
+        return self.scaling.apply(matrix)
+
+    def fit(self, rows: FollowUp, z: Floats, latency: Latency, resampled: bool) -> Estimate:
+        return maximize(rows, start_logit(rows, z, latency))
+
+    def report(self, incidence: Incidence, rows: FollowUp) -> tuple[list[str], Floats, None]:
+        return self.columns.names, self.scaling.to_data_units, None
+
+
+class TreeMethod:
+    """A soft decision tree."""
+
+    title: ClassVar[str] = "soft tree"
+    settings: ClassVar[tuple[str, ...]] = tuple(TreeSettings.__dataclass_fields__)
+    is_regression: ClassVar[bool] = False
+
+    def __init__(self, columns: Columns, **settings: Any) -> None:
+        if not columns.names:
+            raise ValueError(
+                "A tree needs covariates to split on. For a single cure rate, write 1."
+            )
+        self.columns, self.tree_settings = columns, TreeSettings(**settings)
+        levels = {name: tuple(map(str, values)) for name, values in columns.levels.items()}
+        self.variables = [Variable(name, levels.get(name)) for name in columns.names]
+
+    def prepare(self, matrix: Floats) -> Floats:
+        return np.ascontiguousarray(matrix)
+
+    def fit(self, rows: FollowUp, z: Floats, latency: Latency, resampled: bool) -> Estimate:
+        return fit_tree(rows, z, self.variables, latency, self.tree_settings, resampled)
+
+    def report(self, incidence: Incidence, rows: FollowUp) -> tuple[list[str], Floats, Tree]:
+        assert isinstance(incidence, SoftTree)
+        tree = describe(incidence, rows, self.columns.matrix[rows.source], self.variables)
+        return list(tree.param_names), np.eye(len(tree.param_names)), tree
+
+
+# Bare terms in a formula mean the first.
+INCIDENCES: dict[str, type[Method]] = {"logit": LogitMethod, "tree": TreeMethod}

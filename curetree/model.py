@@ -1,0 +1,207 @@
+"""The mixture cure model."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import pandas as pd
+from scipy.linalg import block_diag
+
+from _modelkit.compiled import Floats
+from _modelkit.model import Model, check_choice, parameter_vector
+from _modelkit.table import Table, caller_scope
+from curetree import sample as samples
+from curetree.formula import parse
+from curetree.incidences import INCIDENCES
+from curetree.latencies import LATENCIES
+from curetree.problem import Problem, Solution
+from curetree.results import MixtureCureResults
+from curetree.solver.profile import Profile, profile_likelihood
+
+
+class _Choice(NamedTuple):
+    kind: str
+    settings: Mapping[str, Any]
+
+
+class MixtureCure(Model):
+    """A mixture cure model: S(t | x, z) = 1 − π(z) + π(z) S₀(t)^exp(xᵀβ).
+
+    The *incidence* π(z) is the probability of being **uncured**, and the *latency* is a Cox model
+    for the event times of the uncured. Most analyses start with `from_formula`; the constructor
+    takes arrays.
+
+    Parameters
+    ----------
+    endog : array_like
+        Follow-up times, or two columns of times and events.
+    exog : array_like, optional
+        The covariates of the latency.
+    status : array_like, optional
+        The events, coded 0/1, False/True or 1/2, unless `endog` holds them.
+    exog_incidence : array_like, optional
+        The covariates of the incidence; by default none, for a single cure rate. An intercept is
+        added unless the first column is one.
+    incidence : {"logit", "tree"}
+    incidence_options : dict, optional
+        What a formula would give as keywords, such as `{"max_leaves": 8}`.
+    ties : {"breslow", "efron"}
+    tail, missing, freq_weights
+        As in `from_formula`.
+
+    Examples
+    --------
+    >>> import curetree
+    >>> bmt = curetree.datasets.load_bmt()
+    >>> res = curetree.MixtureCure.from_formula("Surv(t, d) ~ logit(age) | cox(mtx)", bmt).fit()
+    >>> res.predict({"age": 30, "mtx": 1}, given=365).name
+    'cure'
+    """
+
+    def __init__(
+        self,
+        endog: Any,
+        exog: Any = None,
+        status: Any = None,
+        exog_incidence: Any = None,
+        *,
+        incidence: str = "logit",
+        incidence_options: Mapping[str, Any] | None = None,
+        ties: str = "breslow",
+        tail: str | None = None,
+        missing: str = "drop",
+        freq_weights: Any = None,
+    ) -> None:
+        check_choice("incidence", incidence, INCIDENCES)
+        kind = INCIDENCES[incidence]
+        for option in incidence_options or {}:
+            if option not in kind.settings:
+                raise ValueError(f"{incidence} has no setting {option!r}: only {kind.settings}.")
+        arrays = {"endog": endog, "status": status, "exog": exog, "exog_incidence": exog_incidence}
+        sample = samples.from_arrays(arrays, kind.is_regression, missing, freq_weights)
+        self._set_up(
+            sample,
+            _Choice(incidence, incidence_options or {}),
+            _Choice("cox", {"ties": ties}),
+            tail,
+        )
+
+    @classmethod
+    def from_formula(
+        cls,
+        formula: str,
+        data: Any,
+        subset: Any = None,
+        missing: str = "drop",
+        freq_weights: Any = None,
+        *,
+        tail: str | None = None,
+        eval_env: Any = 0,
+    ) -> Self:
+        """Build a model from `Surv(time, event) ~ incidence | latency`.
+
+        Parameters
+        ----------
+        formula : str
+            The incidence is `logit(...)` or `tree(...)`, and the latency is `cox(...)`. Bare terms
+            mean `logit` and `cox`, and `1` means no covariates. Inside a part, commas and `+` both
+            separate terms, and keywords set options: `tree(age, C(stage), max_leaves=8)`.
+        data : DataFrame or dict
+            A pandas or polars table. Names that it lacks come from the caller's scope.
+        subset : array_like, optional
+            The rows to use, as a mask or as index labels.
+        missing : {"drop", "raise"}
+            What to do with rows that lack a value which the formula needs.
+        freq_weights : str or array_like, optional
+            How many patients each row stands for.
+        tail : {"zero", "soft"}, optional
+            What happens to the uncured after the last event. Under `"zero"`, as in smcure, none
+            stay event-free, so every longer follow-up counts as a cure. Under `"soft"` the
+            cumulative hazard rises by one more unit, scaled by the patient's relative risk, so a
+            low-risk patient may still be uncured. The default is `"zero"` for a regression and
+            `"soft"` for a tree.
+        eval_env : int or dict
+            How many calls up to look for the caller's variables, or the variables themselves.
+
+        Returns
+        -------
+        MixtureCure
+        """
+        scope = caller_scope(eval_env)
+        parsed = parse(formula, scope)
+        table = Table(data, formula, scope)
+        incidence, latency = (
+            _Choice(part.kind, {name: table.option(code) for name, code in part.options.items()})
+            for part in (parsed.incidence, parsed.latency)
+        )
+        rows = {"subset": subset, "missing": missing, "freq_weights": freq_weights}
+        sample = samples.from_table(table, parsed, INCIDENCES[incidence.kind].is_regression, rows)
+        model = cls.__new__(cls)
+        model._set_up(sample, incidence, latency, tail)
+        model.formula = formula
+        return model
+
+    def _set_up(
+        self, sample: samples.Sample, incidence: _Choice, latency: _Choice, tail: str | None
+    ) -> None:
+        frame, outcome = sample.frame, sample.outcome
+        kind = INCIDENCES[incidence.kind]
+        self.tail = ("zero" if kind.is_regression else "soft") if tail is None else tail
+        self.problem = Problem.of(
+            frame,
+            outcome,
+            kind(sample.incidence, **incidence.settings),
+            LATENCIES[latency.kind](sample.latency, self.tail, **latency.settings),
+        )
+        self.n_incomplete, self.freq_weights = frame.n_incomplete, frame.freq_weights
+        self._solution: Solution | None = None
+        response = np.column_stack((outcome.time, outcome.event))
+        columns = self.problem.latency.columns
+        super().__init__(
+            pd.DataFrame(response, frame.index, [outcome.time_name, outcome.event_name]),
+            pd.DataFrame(columns.matrix, frame.index, columns.names),
+        )
+
+    def fit(self) -> MixtureCureResults:
+        """Maximise the likelihood by accelerated EM, growing the tree if there is one.
+
+        No random numbers are used.
+
+        Returns
+        -------
+        MixtureCureResults
+        """
+        return MixtureCureResults(self, self._solve())
+
+    def loglike(self, params: Any) -> float:
+        """The log-likelihood at `params`, with the baseline hazard at its best for them.
+
+        A tree keeps the structure that `fit` finds, and its priors are not counted.
+        """
+        return self._profile(params).loglik
+
+    def score(self, params: Any) -> Floats:
+        """The gradient of `loglike`."""
+        return self._profile(params).score
+
+    def hessian(self, params: Any) -> Floats:
+        """The second derivatives of `loglike`."""
+        return self._profile(params).hessian
+
+    def _solve(self) -> Solution:
+        problem = self.problem
+        estimate = problem.solve(problem.rows)
+        names, units, tree = problem.incidence.report(estimate.fit.incidence, problem.rows)
+        names = [f"incidence:{name}" for name in names]
+        names += [f"latency:{name}" for name in problem.latency.columns.names]
+        units = block_diag(units, problem.latency.scaling.to_data_units)
+        self.data.param_names = names
+        self._solution = Solution(estimate, names, units, tree)
+        return self._solution
+
+    def _profile(self, params: Any) -> Profile:
+        solution = self._solution or self._solve()
+        inverse = np.linalg.inv(solution.to_data_units)
+        point = inverse @ parameter_vector(params, solution.names)
+        loglik, score, hessian = profile_likelihood(self.problem.rows, solution.estimate.fit, point)
+        return Profile(loglik, score @ inverse, inverse.T @ hessian @ inverse)

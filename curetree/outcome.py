@@ -1,0 +1,58 @@
+"""Follow-up times and event codes, checked and put in plain form."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from _modelkit.compiled import Floats, floats
+from _modelkit.values import Values, as_numbers, find_levels, listing
+
+
+class Outcome(NamedTuple):
+    """`event` is 1 or 0. `notes` says how the caller's codes and units were read."""
+
+    time: Floats
+    event: Floats
+    time_name: str
+    event_name: str
+    notes: list[str]
+
+
+def read_outcome(
+    time: Values, event: Values, time_name: str, event_name: str, index: pd.Index
+) -> Outcome:
+    """Refuse follow-up from which no cure model can be fitted."""
+    notes = [f"{time_name} is counted in days."] if time.dtype.kind == "m" else []
+    if time.dtype.kind == "b":
+        raise ValueError(f"{time_name!r} is True or False. The order is Surv(time, event).")
+    time = as_numbers(time, time_name, index)
+    if (time < 0).any():
+        raise ValueError(
+            f"{time_name!r} is negative in rows {listing(index[time < 0])}. Follow-up starts at 0: "
+            "correct or remove those rows."
+        )
+    codes, levels = find_levels(event)
+    if (codes < 0).any():
+        raise ValueError(
+            f"{event_name!r} is undefined in rows {listing(index[codes < 0])}. Correct or remove "
+            "those rows."
+        )
+    if not (set(levels) <= {0, 1} or set(levels) <= {1, 2}):
+        raise ValueError(
+            f"{event_name!r} holds {listing(levels)}, but events are coded 0/1, False/True or 1/2. "
+            f"Say which value is the event, as in {event_name} == {levels[-1]!r}."
+        )
+    if 2 in levels:
+        notes.append(f"{event_name} is coded 1/2: as in R, 2 is the event and 1 is censoring.")
+    event = floats([level == (2 if 2 in levels else 1) for level in levels])[codes]
+    if not event.any():
+        raise ValueError(
+            f"There are no events: {event_name!r} is {levels[0]!r} in every row. Check its coding."
+        )
+    if np.all(event):
+        raise ValueError(
+            f"No row is censored: {event_name!r} is {levels[0]!r} in every row, so nobody can be "
+            "cured. Check its coding, or fit an ordinary survival model."
+        )
+    return Outcome(time, event, time_name, event_name, notes)

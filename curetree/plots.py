@@ -1,0 +1,90 @@
+"""Plots of a fitted cure model."""
+
+import itertools
+from typing import Any, cast
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from _modelkit.compiled import Floats
+from _modelkit.plotting import COLOURS, axes, literal
+from _modelkit.table import Table
+from _modelkit.values import find_levels, plain_values
+from curetree.prediction import curve
+from curetree.problem import Problem
+from curetree.solver.followup import FollowUp
+from curetree.solver.kaplan_meier import kaplan_meier
+from curetree.solver.parts import Fit
+
+_GRID = 200
+_MOST_GROUPS = 12
+
+
+def plot_fit(problem: Problem, fit: Fit, ax: Axes | None, by: Any) -> Figure:
+    """Kaplan–Meier curves with 95% bands, the mean fitted curves, and the cure fractions."""
+    groups = _groups(problem, by)
+    ax = axes(ax)
+    log_odds = np.empty(len(problem.frame))
+    log_odds[problem.rows.source] = fit.incidence.log_odds
+    handles = []
+    for (label, rows), colour in zip(groups.items(), itertools.cycle(COLOURS)):
+        _draw_kaplan_meier(ax, rows, colour)
+        times, survival = _mean_survival(fit, rows, log_odds[rows.source], problem.x[rows.source])
+        ax.step(times, survival, where="post", color=colour, linestyle="--", linewidth=1.8)
+        cured = np.average(curve("survival", log_odds[rows.source], np.inf), weights=rows.weight)
+        ax.axhline(cured, color=colour, linestyle=":", linewidth=1)
+        if by is not None:
+            handles.append(Line2D([], [], color=colour, linewidth=4, label=literal(label)))
+    key = COLOURS[0] if by is None else "0.3"
+    for label, style in ("Kaplan–Meier, 95% band", "-"), ("Model", "--"), ("Cure fraction", ":"):
+        handles.append(Line2D([], [], color=key, linestyle=style, label=label))
+    ax.legend(handles=handles, frameon=False, ncols=1 if by is None else 2, fontsize="small")
+    ax.set(xlim=(0, problem.rows.time[-1]), ylim=(0, 1.02), ylabel="Probability of no event")
+    ax.set_xlabel(f"Time ({literal(problem.outcome.time_name)})")
+    return cast(Figure, ax.figure)
+
+
+def _groups(problem: Problem, by: Any) -> dict[str, FollowUp]:
+    rows, frame = problem.rows, problem.frame
+    if by is None:
+        return {"": rows}
+    if isinstance(by, str):
+        if by not in frame.columns:
+            raise ValueError(f"The formula does not use {by!r}. Pass the column: by=data[{by!r}].")
+        name, values = by, frame.columns[by]
+    else:
+        name = getattr(by, "name", None)
+        whole = len(by) == len(frame.kept)  # labels for the rows before any were dropped
+        table = Table(pd.DataFrame(index=frame.full_index if whole else frame.index))
+        labels = pd.Series(table.aligned(by, "by")).array
+        values = plain_values(labels[frame.kept] if whole else labels)
+    codes, levels = find_levels(values)
+    if len(levels) > _MOST_GROUPS:
+        raise ValueError(f"by makes {len(levels)} groups. Cut it into a few, as pd.qcut does.")
+    weight = np.ones(len(frame)) if frame.freq_weights is None else frame.freq_weights
+    return {
+        f"{name} = {level}" if name else str(level): rows.reweighted(weight * (codes == code))
+        for code, level in enumerate(levels)
+    }
+
+
+def _draw_kaplan_meier(ax: Axes, rows: FollowUp, colour: str) -> None:
+    estimate = kaplan_meier(rows)
+    times = np.concatenate(([0.0], estimate.time, rows.time[-1:]))
+    survival, lower, upper = (np.pad(np.append(1.0, y), (0, 1), "edge") for y in estimate[1:])
+    ax.step(times, survival, where="post", color=colour, linewidth=1.1)
+    ax.fill_between(times, lower, upper, step="post", color=colour, alpha=0.15, linewidth=0)
+
+
+def _mean_survival(fit: Fit, rows: FollowUp, log_odds: Floats, x: Floats) -> tuple[Floats, Floats]:
+    """On a grid that is dense where the events are, one time at once to keep memory linear."""
+    steep = np.quantile(rows.time, np.linspace(0, 1, _GRID), method="nearest")
+    times = np.union1d(np.linspace(0, rows.time[-1], _GRID), steep)
+    survival = [
+        rows.weight @ curve("survival", log_odds, fit.latency.predict(x, time)[:, 0])
+        for time in times[:, None]
+    ]
+    return times, np.array(survival) / rows.weight.sum()

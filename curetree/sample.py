@@ -1,0 +1,81 @@
+"""The rows that a model is fitted to, from a formula or from arrays."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from _modelkit.arrays import named_matrix, shared_index
+from _modelkit.compiled import Floats
+from _modelkit.frame import Frame
+from _modelkit.table import Table
+from curetree.columns import Columns
+from curetree.formula import CureFormula
+from curetree.outcome import Outcome, read_outcome
+
+
+class Sample(NamedTuple):
+    """The complete rows of positive weight, in the caller's order."""
+
+    frame: Frame
+    outcome: Outcome
+    incidence: Columns
+    latency: Columns
+
+
+def from_table(
+    table: Table, formula: CureFormula, is_regression: bool, choice: Mapping[str, Any]
+) -> Sample:
+    """`choice` holds the keywords by which `Table.frame` chooses and weights the rows."""
+    response = [formula.time, formula.event]
+    used = table.columns_of(response)
+    if isinstance(choice["freq_weights"], str):
+        used.append(choice["freq_weights"])
+    incidence = table.terms(formula.incidence.terms, used)
+    latency = table.terms(formula.latency.terms, used)
+    frame = table.frame([*response, *incidence.codes, *latency.codes], **choice)
+    time, event = map(frame.values, response)
+    return Sample(
+        frame,
+        read_outcome(time, event, formula.time, formula.event, frame.index),
+        Columns.from_terms(
+            incidence, frame, intercept=is_regression, level_codes=not is_regression
+        ),
+        Columns.from_terms(latency, frame, intercept=False, level_codes=False),
+    )
+
+
+def from_arrays(
+    arrays: Mapping[str, Any], is_regression: bool, missing: str, freq_weights: Any
+) -> Sample:
+    """`arrays` holds the constructor's `endog`, `status`, `exog` and `exog_incidence`."""
+    index = shared_index(**arrays, freq_weights=freq_weights)
+    x, x_names = _covariates(arrays["exog"], "exog", "x", len(index))
+    z, z_names = _covariates(arrays["exog_incidence"], "exog_incidence", "z", len(index))
+    frame = Table(_response(arrays["endog"], arrays["status"]).set_axis(index)).frame(
+        ["time", "status"],
+        missing=missing,
+        freq_weights=freq_weights,
+        also_missing={"exog": np.isnan(x).any(axis=1), "exog_incidence": np.isnan(z).any(axis=1)},
+    )
+    return Sample(
+        frame,
+        read_outcome(frame.values("time"), frame.values("status"), "time", "status", frame.index),
+        Columns.from_array(z[frame.kept], z_names, intercept=is_regression),
+        Columns.from_array(x[frame.kept], x_names, intercept=False),
+    )
+
+
+def _response(endog: Any, status: Any) -> pd.DataFrame:
+    if status is None and np.shape(endog)[1:] == (2,):
+        return pd.DataFrame(endog).set_axis(["time", "status"], axis=1)
+    if status is None or np.ndim(endog) != 1 or np.ndim(status) != 1:
+        raise ValueError(
+            "Give the times as endog and the events as status, or both as two columns of endog."
+        )
+    return pd.DataFrame({"time": pd.Series(endog).array, "status": pd.Series(status).array})
+
+
+def _covariates(values: Any, argument: str, prefix: str, n_rows: int) -> tuple[Floats, list[str]]:
+    return (np.empty((n_rows, 0)), []) if values is None else named_matrix(values, argument, prefix)

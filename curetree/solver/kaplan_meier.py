@@ -1,0 +1,34 @@
+"""The Kaplan–Meier curve, against which a fit is judged."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from _modelkit.compiled import Floats
+from curetree.solver.followup import FollowUp
+from curetree.solver.risksets import baseline_steps
+
+_Z_95 = 1.959963984540054
+
+
+class KaplanMeier(NamedTuple):
+    """Survival at each event time, with 95% limits by Greenwood's formula on the log-log scale."""
+
+    time: Floats
+    survival: Floats
+    lower: Floats
+    upper: Floats
+
+
+def kaplan_meier(rows: FollowUp) -> KaplanMeier:
+    """Estimate from `rows`, which may hold no events."""
+    if not rows.event.any():
+        return KaplanMeier(*np.empty((4, 0)))
+    steps = baseline_steps(rows, "breslow")
+    events = steps.mass[1:]
+    at_risk = rows.weight[::-1].cumsum()[::-1][rows.time.searchsorted(steps.time[1:])]
+    survival = np.cumprod(1 - events / at_risk)
+    with np.errstate(divide="ignore", invalid="ignore"):  # a curve at 0 has no limits
+        error = np.sqrt(np.cumsum(events / (at_risk * (at_risk - events)))) / -np.log(survival)
+    power = np.exp(_Z_95 * error)
+    return KaplanMeier(steps.time[1:], survival, survival**power, survival ** (1 / power))

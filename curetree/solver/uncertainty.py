@@ -1,0 +1,54 @@
+"""Errors from the observed information, for any incidence that supplies its derivatives."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from _modelkit.compiled import Bools, Floats
+from curetree.solver.em import Estimate
+from curetree.solver.followup import FollowUp
+from curetree.solver.newton import FLAT
+from curetree.solver.parts import Fit
+
+
+class Spread(NamedTuple):
+    """The inverse information, split into directions that the data settle and those they do not."""
+
+    root: Floats  # covariance = root rootᵀ
+    flat: Floats  # orthonormal columns along which the likelihood does not fall
+
+    def unsettled(self, contrasts: Floats) -> Bools:
+        """Which contrasts have no finite estimate, or no single one."""
+        leaning = np.linalg.norm(contrasts @ self.flat, axis=1)
+        return leaning > 1e-5 * np.linalg.norm(contrasts, axis=1)
+
+    def covariance(self, contrasts: Floats) -> Floats:
+        """Of `contrasts @ params`, with NaN for the unsettled."""
+        root = contrasts @ self.root
+        root[self.unsettled(contrasts)] = np.nan
+        return root @ root.T
+
+
+def invert_information(estimate: Estimate) -> Spread:
+    """Away from an optimum the information says nothing of errors, and they are NaN."""
+    size = len(estimate.score)
+    if not estimate.converged:
+        return Spread(np.full((size, size), np.nan), np.zeros((size, 0)))
+    values, vectors = np.linalg.eigh(estimate.information)
+    curved = values > FLAT
+    return Spread(vectors[:, curved] / np.sqrt(values[curved]), vectors[:, ~curved])
+
+
+def cure_fraction(rows: FollowUp, fit: Fit) -> float:
+    """The mean probability of cure."""
+    return float(rows.weight @ (1 - fit.posterior.prior) / rows.weight.sum())
+
+
+def cure_fraction_error(rows: FollowUp, fit: Fit, spread: Spread) -> float:
+    """By the delta method, plus the chance in which patients were sampled."""
+    prior, total = fit.posterior.prior, rows.weight.sum()
+    jacobian = fit.incidence.derivatives(np.zeros(len(prior))).jacobian
+    gradient = (rows.weight * prior * (1 - prior)) @ jacobian / total
+    from_estimates = gradient @ spread.root[: len(gradient)]
+    from_sampling = rows.weight @ (1 - prior - cure_fraction(rows, fit)) ** 2 / total**2
+    return float(np.sqrt(from_estimates @ from_estimates + from_sampling))
