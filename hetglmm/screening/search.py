@@ -1,0 +1,177 @@
+"""The best pairs, as brute force would find them, from as few fits as the bounds allow."""
+
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from _modelkit.compiled import Bools, Floats, Ints, ints
+from hetglmm.screening.bounds import free_table_bounds, xlogx_table
+from hetglmm.screening.counts import Narrow, count_above, gather, sort_into_cells
+from hetglmm.screening.shortlist import (
+    DECIMALS,
+    NO_CUTOFF,
+    Keys,
+    Scan,
+    Step,
+    genes_of,
+    refine,
+    refinements,
+    shortlist_pairs,
+)
+
+_MOST_PAIRS_HELD = 2**18
+_MOST_COUNTS_HELD = 2**24
+# Pairs refined at a time, by the split bound and by the fit.
+_BATCHES = (1024, 32)
+# A guessed cutoff leaves room for this many pairs too many, lest it prove a little too high.
+_SPARE = 3
+
+
+class ScoredPairs(NamedTuple):
+    """Pairs of columns, best first. A pair is 1 where `first` is strictly above `second`."""
+
+    first: Ints
+    second: Ints
+    loglik: Floats
+
+
+def best_pairs(
+    ranks: Narrow,
+    successes: ArrayLike,
+    trials: ArrayLike,
+    group_codes: ArrayLike,
+    top: int = 50,
+    disjoint: bool = True,
+    n_jobs: int | None = None,
+    progress: bool | None = None,
+) -> ScoredPairs:
+    """The `top` pairs of genes by the Laplace log-likelihood of `y ~ pair + (pair | group)`.
+
+    Parameters
+    ----------
+    ranks : ndarray
+        Samples by genes, from `rank_samples`.
+    successes, trials : array_like
+        Whole numbers for each sample. Samples with no trials are ignored.
+    group_codes : array_like
+        Each sample's study. One study alone gives the plain logistic likelihood.
+    top : int
+        Fewer are returned if there are no more. A pair that is constant never is.
+    disjoint : bool
+        Pass over a pair that shares a gene with a better one already taken.
+    n_jobs, progress
+        As in `parallel_map`. The result does not depend on them.
+
+    Returns
+    -------
+    ScoredPairs
+        With `first` < `second`. Scores have six decimals, and ties go to the earlier columns.
+    """
+    if isinstance(top, bool) or not isinstance(top, int | np.integer) or top < 1:
+        raise ValueError(f"top is the number of pairs to keep, at least 1, and cannot be {top!r}.")
+    cells = sort_into_cells(successes, trials, group_codes)
+    capacity = max(top + _SPARE, min(_MOST_PAIRS_HELD, _MOST_COUNTS_HELD // len(cells.totals)))
+    chosen = _search(Scan(ranks, cells, capacity, n_jobs, progress), top, disjoint)
+    return ScoredPairs(*genes_of(chosen), loglik=0.0 - chosen.real)
+
+
+def score_pairs(
+    ranks: Narrow,
+    successes: ArrayLike,
+    trials: ArrayLike,
+    group_codes: ArrayLike,
+    first: ArrayLike,
+    second: ArrayLike,
+) -> Floats:
+    """The scores of given pairs of columns, in either orientation. See `best_pairs`."""
+    cells = sort_into_cells(successes, trials, group_codes)
+    genes = np.column_stack([ints(first), ints(second)])
+    counts = np.empty((len(genes), len(cells.totals), 1), cells.weights.dtype)
+    for pair, (i, j) in enumerate(genes[:, :, None]):
+        counts[pair] = count_above(gather(ranks, cells, i), gather(ranks, cells, j), cells)[0]
+    if steps := refinements(cells.totals):
+        return steps[-1](ints(counts[:, :, 0])).round(DECIMALS)
+    return free_table_bounds(counts, cells.totals, xlogx_table(cells.totals))[:, 0].round(DECIMALS)
+
+
+def _search(scan: Scan, top: int, disjoint: bool) -> Keys:
+    """Choose from a shortlist, and accept the choices that beat all that it turned away.
+
+    The other choices tell how good the last pair is likely to be, so that the next pass, over the
+    genes still free, can afford a tighter bound.
+    """
+    steps = refinements(scan.cells.totals)
+    chosen = np.empty(0, np.complex128)
+    depth, cutoff = 0, NO_CUTOFF
+    while True:
+        if not disjoint:
+            chosen = chosen[:0]
+        genes = np.setdiff1d(np.arange(scan.ranks.shape[1]), genes_of(chosen))
+        if len(genes) < 2:
+            return chosen
+        shortlist = shortlist_pairs(scan, genes, depth, cutoff)
+        keys, counts = shortlist.contents()
+        complete, wanted = shortlist.cutoff == NO_CUTOFF, top - len(chosen)
+        choices = _choose(keys, counts, steps[depth:], scan.ranks.shape[1], disjoint)
+        found = np.fromiter(islice(choices, wanted + (0 if complete else _SPARE)), np.complex128)
+        certain = found[found <= shortlist.cutoff][:wanted]
+        chosen = np.concatenate([chosen, certain])
+        if complete or len(chosen) == top:
+            return chosen
+
+        guessed = len(found) >= wanted
+        cutoff = found[-1] if guessed else NO_CUTOFF
+        if len(certain) > 0 and not guessed:
+            depth = 0
+        elif len(keys) == scan.capacity:
+            depth = min(depth + 1, len(steps))
+
+
+def _choose(
+    keys: Keys, counts: Narrow, steps: list[Step], n_genes: int, disjoint: bool
+) -> Iterator[np.complex128]:
+    """Yield the greedy choices by score, refining only the pairs that could come next."""
+    first, second = genes_of(keys)
+    free = np.ones(n_genes, bool)
+
+    def available(pairs: Ints) -> Bools:
+        return free[first[pairs]] & free[second[pairs]]
+
+    runs: Iterable[Ints] = [np.argsort(keys)]
+    for step, size in zip(steps, _BATCHES[len(_BATCHES) - len(steps) :], strict=True):
+        runs = _reorder(_in_batches(runs, size, available), keys, counts, step)
+    for run in runs:
+        for pair in run[available(run)]:
+            if free[first[pair]] and free[second[pair]]:
+                yield keys[pair]
+                free[first[pair]] = free[second[pair]] = not disjoint
+
+
+def _in_batches(
+    runs: Iterable[Ints], size: int, available: Callable[[Ints], Bools]
+) -> Iterator[Ints]:
+    """Cut runs into batches, leaving out the pairs that have lost a gene by then."""
+    for run in runs:
+        for start in range(0, len(run), size):
+            batch = run[start : start + size]
+            if len(batch := batch[available(batch)]):
+                yield batch
+
+
+def _reorder(batches: Iterable[Ints], keys: Keys, counts: Narrow, step: Step) -> Iterator[Ints]:
+    """From pairs in order of their keys, yield them in order of their keys after `step`.
+
+    A refined pair waits until it beats the bound of all that are still to come.
+    """
+    waiting = np.empty(0, np.int64)
+    for batch in batches:
+        frontier = keys[batch[-1]]
+        keys[batch] = refine(keys[batch], counts[batch], step)
+        waiting = np.concatenate([waiting, batch])
+        ahead = keys[waiting] <= frontier
+        ready, waiting = waiting[ahead], waiting[~ahead]
+        yield ready[np.argsort(keys[ready])]
+    yield waiting[np.argsort(keys[waiting])]

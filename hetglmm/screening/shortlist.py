@@ -1,0 +1,135 @@
+"""One pass over all pairs, tile by tile, that keeps only the most promising."""
+
+from collections.abc import Callable
+from itertools import combinations_with_replacement
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from _modelkit.compiled import Floats, Ints, ints
+from _modelkit.parallel import parallel_map
+from hetglmm.screening.bounds import free_table_bounds, split_bounds, xlogx_table
+from hetglmm.screening.counts import Cells, Narrow, count_above, gather
+from hetglmm.screening.scores import PairModel
+
+# A key is −value + i (first × 2²⁶ + second). NumPy orders complex numbers by real part, then by
+# imaginary part, so keys sort best first with ties broken by position.
+Keys = NDArray[np.complex128]
+NO_CUTOFF = np.complex128(complex(np.inf, np.inf))
+_GENE_RANGE = 2**26
+# Scores that agree this far are ties: what is left is the optimizer's error.
+DECIMALS = 6
+
+_TILE_GENES = 512
+_COUNTS_AT_ONCE = 2**18
+
+Step = Callable[[Ints], Floats]
+
+
+def refinements(totals: Ints) -> list[Step]:
+    """The ever tighter values that follow the free-table bound. The last is the score.
+
+    With one study that bound is the logistic likelihood already.
+    """
+    if len(totals) == 2:
+        return []
+    return [lambda counts: split_bounds(counts, totals), PairModel(totals).scores]
+
+
+def refine(keys: Keys, counts: Narrow, step: Step) -> Keys:
+    """The keys after one more step. A value never rises."""
+    return np.maximum(keys.real, -step(ints(counts)).round(DECIMALS)) + 1j * keys.imag
+
+
+def genes_of(keys: Keys) -> tuple[Ints, Ints]:
+    """The first and the second gene of each pair."""
+    return np.divmod(keys.imag.astype(np.int64), _GENE_RANGE)
+
+
+class Shortlist:
+    """The best `capacity` of the pairs offered. No pair within `cutoff` has been turned away."""
+
+    def __init__(self, capacity: int, cutoff: np.complex128) -> None:
+        self.capacity, self.cutoff = capacity, cutoff
+        self._keys: list[Keys] = []
+        self._counts: list[Narrow] = []
+        self._size = 0
+
+    def offer(self, keys: Keys, counts: Narrow) -> None:
+        within = keys <= self.cutoff
+        self._keys.append(keys[within])
+        self._counts.append(counts[within])
+        self._size += len(self._keys[-1])
+        if self._size >= 2 * self.capacity:
+            self.contents()
+
+    def contents(self) -> tuple[Keys, Narrow]:
+        """Trim to capacity, and return the keys with their counts, in no particular order."""
+        keys, counts = np.concatenate(self._keys), np.concatenate(self._counts)
+        if len(keys) >= self.capacity:
+            kept = np.argpartition(keys, self.capacity - 1)[: self.capacity]
+            keys, counts = keys[kept], counts[kept]
+            self.cutoff = keys[-1]
+        self._keys, self._counts, self._size = [keys], [counts], len(keys)
+        return keys, counts
+
+
+class _Block(NamedTuple):
+    genes: Ints
+    ranks: Narrow
+
+
+class Scan(NamedTuple):
+    """What stays the same from one pass to the next."""
+
+    ranks: Narrow
+    cells: Cells
+    capacity: int
+    n_jobs: int | None
+    progress: bool | None
+
+
+def shortlist_pairs(scan: Scan, genes: Ints, depth: int, cutoff: np.complex128) -> Shortlist:
+    """The best pairs of `genes` within `cutoff`, valued after `depth` refinements."""
+    blocks = [
+        _Block(part, gather(scan.ranks, scan.cells, part))
+        for part in np.split(genes, range(_TILE_GENES, len(genes), _TILE_GENES))
+    ]
+    best, cells, capacity = Shortlist(scan.capacity, cutoff), scan.cells, scan.capacity
+    # Tiles read the cutoff as it rises. A stale one costs time but changes nothing.
+    latest = [cutoff]
+
+    def scan_tile(tile: tuple[_Block, _Block]) -> tuple[Keys, Narrow]:
+        return _scan_tile(*tile, cells, depth, Shortlist(capacity, latest[0]))
+
+    tiles = list(combinations_with_replacement(blocks, 2))
+    for keys, counts in parallel_map(
+        scan_tile, tiles, label="Screening pairs", n_jobs=scan.n_jobs, progress=scan.progress
+    ):
+        best.offer(keys, counts)
+        latest[0] = best.cutoff
+    return best
+
+
+def _scan_tile(
+    left: _Block, right: _Block, cells: Cells, depth: int, best: Shortlist
+) -> tuple[Keys, Narrow]:
+    table, steps = xlogx_table(cells.totals), refinements(cells.totals)[:depth]
+    stride = max(1, _COUNTS_AT_ONCE // (len(cells.totals) * len(right.genes)))
+    for start in range(0, len(left.genes), stride):
+        firsts = left.genes[start : start + stride]
+        counts = count_above(left.ranks[:, start : start + stride].copy(), right.ranks, cells)
+        bounds = free_table_bounds(counts, cells.totals, table).round(DECIMALS)
+        hopeful = (bounds >= -best.cutoff.real) & (firsts[:, None] < right.genes)
+        i, j = np.divmod(np.flatnonzero(hopeful), len(right.genes))
+        keys = -bounds[i, j] + 1j * (firsts[i] * _GENE_RANGE + right.genes[j])
+        counts = counts[i, :, j]
+        above = counts.sum(axis=1)
+        within = (above > 0) & (above < cells.totals.sum())
+        for step in steps:
+            counts = counts[within]
+            keys = refine(keys[within], counts, step)
+            within = keys <= best.cutoff
+        best.offer(keys[within], counts[within])
+    return best.contents()
