@@ -7,14 +7,17 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.linalg import block_diag
 
-from _modelkit.compiled import Floats
+from _modelkit.compiled import Bools, Floats
 from hetglmm.engine.conditioning import condition
 from hetglmm.engine.covariance import block_layout, gamma_entries, triangulate, unpack_gamma
 from hetglmm.engine.data import GroupedData, count_params, workspace
-from hetglmm.engine.families import GAUSSIAN
+from hetglmm.engine.families import BINOMIAL, GAUSSIAN
 from hetglmm.engine.laplace import laplace
 from hetglmm.engine.optimum import Optimum, highest_maximum, residual_sd
 from hetglmm.engine.separation import separating_columns
+
+# Beyond this SD of the log odds, a maximum is an artefact of the Laplace approximation.
+_VAST_SD = 10.0
 
 
 class FitRecord(NamedTuple):
@@ -39,6 +42,7 @@ class GLMMEstimate(NamedTuple):
     singular: bool
     converged: bool  # never under separation, where there is no maximum
     separating: tuple[int, ...]  # columns of X
+    extreme_variance: bool  # the random effects all but separate a binomial response
     record: FitRecord
 
 
@@ -85,6 +89,7 @@ def fit_glmm(
         singular=not gamma.any(axis=0).all(),
         converged=optimum.converged and not separating,
         separating=separating,
+        extreme_variance=data.family == BINOMIAL and np.linalg.norm(inner_gamma).item() > _VAST_SD,
         record=FitRecord(optimum.evaluations, starts, float(gradient @ inverse @ gradient)),
     )
 
@@ -103,7 +108,7 @@ def _gamma_on_data_scale(optimum: Optimum, inner: Floats, errors: bool) -> tuple
     return gamma, changes[:, layout.rows, layout.cols].T
 
 
-def _invert(information: Floats, free: np.ndarray) -> Floats:
+def _invert(information: Floats, free: Bools) -> Floats:
     """The inverse over the free parameters. A flat direction gets a vast variance, never a NaN."""
     inverse, part = np.zeros_like(information), np.ix_(free, free)
     scale = 1.0 / np.sqrt(np.abs(information.diagonal()[free]) + 1e-8)

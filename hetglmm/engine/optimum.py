@@ -21,6 +21,10 @@ _ROUND_WORK = 3e9
 # An SD below this, in units of η or of σ, is set to zero if that costs no more than `_NO_LOSS`.
 _SMALL_SD = 0.03
 _NO_LOSS = 1e-8
+# Other starts are tried if few groups inform a variance, or one is zero without many groups.
+_FEW_GROUPS = 4.0
+_MANY_GROUPS = 50
+_SAME_HEIGHT = 1e-6
 
 
 class Optimum(NamedTuple):
@@ -87,6 +91,40 @@ def cold_start(frame: Frame, sd: float) -> Floats:
 def highest_maximum(frame: Frame, start: Floats | None) -> tuple[Optimum, int]:
     """The best maximum found, and the number of starts. `start` is on the data's scale."""
     if start is None:
-        return ascend(frame, cold_start(frame, 0.6)), 1
-    turned, params, sds = from_data_scale(frame, start)
-    return ascend(turned, diagonal_params(turned, params, sds.clip(min=0.1))), 1
+        best = ascend(frame, cold_start(frame, 0.6))
+    else:
+        turned, params, sds = from_data_scale(frame, start)
+        floor = _SMALL_SD * residual_sd(turned, params)
+        best = ascend(turned, diagonal_params(turned, params, sds.clip(min=floor)))
+    if not _may_have_rivals(best):
+        return best, 1
+    starts = [(frame, cold_start(frame, 0.1)), (frame, cold_start(frame, 3.0))]
+    starts += _without_weakest_axis(best)
+    evaluations = best.evaluations
+    for rival in (ascend(*start) for start in starts):
+        evaluations += rival.evaluations
+        # Between equals, keep the earlier unless only the later passed the test.
+        margin = -_SAME_HEIGHT if rival.converged > best.converged else _SAME_HEIGHT
+        if rival.loglik > best.loglik + margin:
+            best = rival
+    return best._replace(evaluations=evaluations), 1 + len(starts)
+
+
+def _may_have_rivals(optimum: Optimum) -> bool:
+    """Whether some variance rests on so few groups that the likelihood may have other peaks."""
+    if not optimum.converged:
+        return True
+    # At a maximum, the eigenvalues of Σααᵀ count the groups that inform each direction.
+    modes = optimum.work.modes
+    if len(modes) >= _MANY_GROUPS:
+        modes = modes[:, unpack_gamma(optimum.frame.layout, optimum.params).any(axis=0)]
+    return bool(np.any(np.linalg.eigvalsh(modes.T @ modes) < _FEW_GROUPS))
+
+
+def _without_weakest_axis(optimum: Optimum) -> list[tuple[Frame, Floats]]:
+    """A start on the nearest face of the boundary, unless every variance is zero already."""
+    frame, sds = principal_axes(optimum.frame, unpack_gamma(optimum.frame.layout, optimum.params))
+    if not sds.any():
+        return []
+    sds[np.where(sds > 0.0, sds, np.inf).argmin()] = 0.0
+    return [(frame, diagonal_params(frame, optimum.params, sds))]

@@ -20,9 +20,10 @@ def inverse_link(family: int, eta: ArrayLike) -> Floats:
 
 
 def starting_eta(family: int, y: Floats, weights: Floats) -> Floats:
-    """The link of each response, moved off the edges where it is infinite."""
+    """A finite stand-in for the link of each response."""
     if family == BINOMIAL:
-        return np.log((weights * y + 0.5) / (weights * (1.0 - y) + 0.5))
+        mean = (weights * y + 0.5) / (weights + 1.0)
+        return np.log(mean / (1.0 - mean)) + (y - mean) / (mean * (1.0 - mean))
     return np.log(y + 0.5 * min(1.0, y.mean() or 1.0)) if family == POISSON else y
 
 
