@@ -57,7 +57,10 @@ class Descent:
                 return best
             if better is None:
                 better = self._settle(objective, self._admit(best.fit, entrants))
-                if better.value >= best.value:
+                if (
+                    better.fit.state.support == best.fit.state.support
+                    and better.value >= best.value
+                ):
                     break
             best = better
             visited.add(best.fit.state.support)
@@ -90,7 +93,7 @@ class Descent:
             if not math.isfinite(start.loglik):
                 continue
             trial = self._settle(objective, start)
-            # The lasso's cost of a slope changes from move to move, so it could go round in circles.
+            # The lasso's cost of a slope changes from move to move, so it could cycle.
             circular = objective.convex and trial.fit.state.support in visited
             cost = move.cost * (trial.fit.state.random.size != fit.state.random.size)
             if trial.value + cost < best.value - 1e-7 / fit.strength and not circular:
@@ -103,7 +106,7 @@ class Descent:
         excess: Floats = np.abs(problem.data.Xt @ fit.residual)
         excess -= fit.strength * objective.fixed.slope
         excess[fit.state.fixed] = 0.0
-        margin = 100.0 * TOLERANCE * math.sqrt(fit.strength * problem.curvature)
+        margin = 10.0 * TOLERANCE * math.sqrt(fit.strength * problem.curvature)
         found = np.flatnonzero((excess > margin) & problem.usable[: excess.size])
         return found[np.argsort(-excess[found])[: _ENTRANTS if objective.convex else 1]]
 

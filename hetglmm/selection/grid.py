@@ -19,6 +19,8 @@ _WEAKEST_EFFECT = 0.1
 # The random λ is set by the log-likelihood that it asks of a slope. These bracket what the criteria
 # ask, from ½ log K with two groups to ½ log N with millions of rows.
 _HIGHEST_TOLL, _LOWEST_TOLL, _TOLL_RATIO = 8.0, 0.45, 0.5
+# A row ends once the most lenient criterion is this many times log N past its best.
+_PATIENCE = 4.0
 _EVENTS_PER_VARIABLE = 10
 
 
@@ -39,7 +41,7 @@ def largest_lambdas(descent: Descent, null: Fit) -> tuple[float, float]:
             fixed /= _RATIO
     if (problem.penalized_random & problem.usable[problem.random_columns]).any():
         random = _lambda_for_toll(descent, null, 2.0 * _HIGHEST_TOLL)
-        while random < 1e6 and attracts((0.0, random), slopes=True):
+        while random < 1e6 and attracts((fixed, random), slopes=True):
             random *= 1.5
     return float(fixed), random
 
@@ -66,10 +68,33 @@ def _lambda_for_toll(descent: Descent, fit: Fit, toll: float) -> float:
     return math.exp(brentq(lambda x: _toll(descent, fit, math.exp(x)) - toll, -60.0, 60.0))
 
 
-def is_negligible(descent: Descent, objective: Objective, fit: Fit) -> bool:
-    """Whether the fixed penalty has become too light to matter."""
+def is_exhausted(descent: Descent, objective: Objective, fit: Fit) -> bool:
+    """Whether the fixed penalty has become too light to matter, or the fit leaves nothing over."""
+    problem = descent.problem
+    if problem.data.family == GAUSSIAN:
+        exact = fit.state.dispersion < math.exp(2.0 * EXACT_FIT)
+    else:
+        exact = fit.loglik > -0.1
+    return exact or _admits(descent, objective, fit, _WEAKEST_EFFECT)
+
+
+def is_past_best(descent: Descent, objective: Objective, fit: Fit, excess: float) -> bool:
+    """Whether a row can end, given the `excess` of the most lenient criterion over its best."""
+    log_n = math.log(descent.problem.data.nobs)
+    if excess > _PATIENCE * log_n:
+        return True
+    # With little shrinkage to undo, variables that bring half of what BIC asks can only add to it.
+    return (
+        not objective.convex
+        and excess > 0.5 * log_n
+        and _admits(descent, objective, fit, math.sqrt(0.5 * log_n))
+    )
+
+
+def _admits(descent: Descent, objective: Objective, fit: Fit, z: float) -> bool:
+    """Whether a typical coefficient, `z` standard errors from zero, would enter."""
     information = descent.profile(fit).row_information
-    linear = _WEAKEST_EFFECT * math.sqrt(information) / fit.strength
+    linear = z * math.sqrt(information) / fit.strength
     return penalized_minimum(objective.fixed, linear, information / fit.strength)[0] > 0.0
 
 
@@ -96,10 +121,3 @@ def is_saturated(problem: Problem, fit: Fit, separated: bool) -> bool:
     events = min(data.weights @ data.y, data.weights @ (1.0 - data.y))
     n_selected = np.count_nonzero(problem.penalized[fit.state.fixed])
     return n_selected > max(1.0, events / _EVENTS_PER_VARIABLE)
-
-
-def is_exact(problem: Problem, fit: Fit) -> bool:
-    """Whether the fit leaves nothing to explain."""
-    if problem.data.family == GAUSSIAN:
-        return fit.state.dispersion < math.exp(2.0 * EXACT_FIT)
-    return fit.loglik > -0.1

@@ -25,10 +25,17 @@ def density_and_weight(family: int, y: Floats, eta: Floats) -> tuple[Floats, Flo
 
 
 @kernel
-def apply_precision(columns: Floats, effects: Floats, weights: Floats, starts: Ints) -> Floats:
-    """V⁻¹ times each of `columns`, by Woodbury's identity. `effects` is Uᵀ."""
+def working_model(
+    columns: Floats, effects: Floats, weights: Floats, residual: Floats, starts: Ints
+) -> tuple[Floats, Floats, Floats]:
+    """For each column x: V⁻¹x, and in each group the score xᵀ residual and the information xᵀV⁻¹x.
+
+    `effects` is Uᵀ, and V⁻¹ comes from Woodbury's identity.
+    """
     size = effects.shape[0]
     result = np.empty(columns.shape)
+    scores = np.empty((columns.shape[0], starts.size - 1))
+    informations = np.empty(scores.shape)
     factor, solved = np.empty((size, size)), np.empty(size)
     for k in range(starts.size - 1):
         # Unsigned row numbers spare the check for negative indices, so the loops vectorise.
@@ -54,7 +61,12 @@ def apply_precision(columns: Floats, effects: Floats, weights: Floats, starts: I
                 share = solved[t]
                 for i in range(first, last):
                     result[j, i] -= share * weights[i] * effects[t, i]
-    return result
+            score, information = 0.0, 0.0
+            for i in range(first, last):
+                score += columns[j, i] * residual[i]
+                information += columns[j, i] * result[j, i]
+            scores[j, k], informations[j, k] = score, max(information, 1e-100)
+    return result, scores, informations
 
 
 @kernel
@@ -153,3 +165,25 @@ def newton_target(
                 kept += 1
         size = kept if kept < size else 0
     return target
+
+
+@kernel
+def secant_update(information: Floats, step: Floats, fall: Floats) -> Floats:
+    """The BFGS update for a `step` over which the score fell by `fall`, where it is stable."""
+    n = step.size
+    updated, expected = np.empty((n, n)), np.empty(n)
+    predicted, observed = 0.0, 0.0
+    for a in range(n):
+        expected[a] = 0.0
+        for b in range(n):
+            expected[a] += information[a, b] * step[b]
+        predicted += expected[a] * step[a]
+        observed += fall[a] * step[a]
+    stable = 0.0 < 0.2 * predicted < observed < 5.0 * predicted
+    for a in range(n):
+        for b in range(n):
+            updated[a, b] = information[a, b]
+            if stable:
+                updated[a, b] += fall[a] * fall[b] / observed
+                updated[a, b] -= expected[a] * expected[b] / predicted
+    return updated

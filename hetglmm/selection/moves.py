@@ -11,10 +11,10 @@ from scipy.linalg import lapack
 
 from _modelkit.compiled import Floats, floats
 from hetglmm.selection.kernels import (
-    apply_precision,
     best_coefficients,
     density_and_weight,
     heterogeneity_profile,
+    working_model,
 )
 from hetglmm.selection.objective import SMALLEST_GAIN, Fit, Objective, State
 from hetglmm.selection.problem import Problem
@@ -63,18 +63,25 @@ def profile(problem: Problem, fit: Fit) -> Profile:
     data, design, state = problem.data, problem.design, fit.state
     weights = working_weights(problem, fit)
     effects = data.Zt[state.random] * state.sds[:, None]
-    precise = apply_precision(design, effects, weights, data.starts)
-    alone = np.einsum("ji,ji->j", precise, design)
+    precise, scores, informations = working_model(
+        design, effects, weights, fit.residual, data.starts
+    )
+    score, alone = scores.sum(axis=1), informations.sum(axis=1)
     curvature, knock_on = _refit_others(precise @ design[state.fixed].T, alone, state)
-    enters = problem.usable & (curvature > _COLLINEAR * alone) & (alone > 0.0)
+    enters = problem.usable & (curvature > _COLLINEAR * alone)
     enters[len(data.Xt) :] = False
     curvature *= enters
-    score, present = design @ fit.residual, np.zeros(len(design))
+    present = np.zeros(len(design))
     present[state.fixed] = state.coefficients
     free = present + np.divide(score, curvature, np.zeros(len(design)), where=enters)
 
     columns = problem.random_columns
-    sds, scores, informations = _leave_each_effect_out(problem, fit, precise[columns])
+    scores, informations = scores[columns], informations[columns]
+    # Take each effect in the model out of its own V.
+    left = np.maximum(1.0 - state.sds[:, None] ** 2 * informations[state.random], 1e-12)
+    scores[state.random] /= left
+    informations[state.random] /= left
+    sds = _trial_sds(problem, state, scores, informations)
     gains, shifts = heterogeneity_profile(scores, informations, floats(enters[columns]), sds)
     for_slopes = state.random[enters[columns[state.random]]]
     sloped, pooled = columns[for_slopes], informations[for_slopes].sum(axis=1)
@@ -98,22 +105,13 @@ def _refit_others(cross: Floats, alone: Floats, state: State) -> tuple[Floats, F
     return curvature, knock_on
 
 
-def _leave_each_effect_out(
-    problem: Problem, fit: Fit, precise: Floats
-) -> tuple[Floats, Floats, Floats]:
-    """The SDs to try, and each group's score and information for an effect that is absent."""
-    data, state = problem.data, fit.state
-    starts = data.starts[:-1][data.starts[1:] > data.starts[:-1]]
-    scores = np.add.reduceat(data.Zt * fit.residual, starts, axis=1)
-    informations = np.maximum(np.add.reduceat(data.Zt * precise, starts, axis=1), 1e-100)
-    left = np.maximum(1.0 - state.sds[:, None] ** 2 * informations[state.random], 1e-12)
-    scores[state.random] /= left
-    informations[state.random] /= left
+def _trial_sds(problem: Problem, state: State, scores: Floats, informations: Floats) -> Floats:
+    """For each random effect: its present standard deviation, then others to try."""
     sds = np.zeros((len(scores), 1 + _SD_GRID.size))
     sds[state.random, 0] = state.sds
     spread = np.sqrt((scores**2).sum(axis=1) / (informations**2).sum(axis=1))
     sds[:, 1:] = np.minimum(spread, problem.bounds[problem.random_columns])[:, None] * _SD_GRID
-    return sds, scores, informations
+    return sds
 
 
 def promising_moves(objective: Objective, fit: Fit, profiled: Profile) -> Iterator[Move]:

@@ -10,18 +10,21 @@ from _modelkit.penalties import Penalty
 from hetglmm.engine.data import Layout, workspace
 from hetglmm.engine.families import GAUSSIAN
 from hetglmm.engine.laplace import laplace
-from hetglmm.selection.kernels import newton_target, penalty_table
+from hetglmm.selection.kernels import newton_target, penalty_table, secant_update
 from hetglmm.selection.problem import Problem
 
 # On each gradient of the penalized log-likelihood, in its own standard deviations.
-TOLERANCE = 1e-6
+TOLERANCE = 1e-5
 # What a random effect must add to the log-likelihood to count as more than rounding.
 SMALLEST_GAIN = 1e-5
 # The log residual SD of a standardised Gaussian response that is fitted exactly.
 EXACT_FIT = -12.0
-# The log-likelihood lost by an effect of twice its bound. Only separation is held by so little.
-_WALL = 0.005
+# The log-likelihood lost at twice a bound. So little holds a coefficient only under separation.
+# An SD needs more, as near separation the Laplace approximation rewards absurdly large ones.
+_WALL, _SD_WALL = 0.005, 50.0
 _NEWTON_STEPS = 100
+# A step that promises less log-likelihood than this changes the information little.
+_NEARBY = 0.3
 _FREE, _FIXED, _RANDOM, _RIDGE = range(4)
 
 
@@ -63,11 +66,16 @@ class Fit(NamedTuple):
     strength: float  # units of log-likelihood to one unit of loss
 
 
-def evaluate(problem: Problem, state: State, modes: Floats | None = None) -> Fit:
-    """The Laplace likelihood at `state`, searching for the random effects from `modes`."""
+def evaluate(
+    problem: Problem, state: State, modes: Floats | None = None, nearby: Fit | None = None
+) -> Fit:
+    """The Laplace likelihood at `state`, searching for the random effects from `modes`.
+
+    The information costs several gradients, so it is updated from that of `nearby` if given.
+    """
     data, rank = problem.data, state.random.size
     layout = Layout(state.fixed, state.random, np.arange(rank), rank)
-    work = workspace(data, layout, hessian=True)
+    work = workspace(data, layout, hessian=nearby is None)
     if modes is not None:
         work.modes[:] = modes
     loglik = laplace(data, layout, state.params, work)
@@ -76,8 +84,11 @@ def evaluate(problem: Problem, state: State, modes: Floats | None = None) -> Fit
         # An increasing function of −ℓ that is RSS / 2N when there are no random effects.
         loss = 0.5 * math.exp(min(2.0 * (data.constant - loglik) / data.nobs - 1.0, 600.0))
         strength = data.nobs / (2.0 * loss)
-        if math.isfinite(loglik):
+        if nearby is None and math.isfinite(loglik):
             information += np.outer(work.gradient, work.gradient * (2.0 / data.nobs))
+    if nearby is not None:
+        fall = nearby.score * (strength / nearby.strength) - work.gradient
+        information = secant_update(nearby.information, state.params - nearby.state.params, fall)
     return Fit(
         state, loglik, work.gradient, information, work.modes, work.eta, work.residual, loss,
         strength,
@@ -127,6 +138,7 @@ class Objective:
         """Descend by guarded Newton steps. Effects that reach zero leave, and none enter."""
         roles = self._roles(fit)
         value, gradient, bend = self._expand(fit, roles)
+        previous = -math.inf
         for _ in range(_NEWTON_STEPS):
             spread = np.abs(fit.information.diagonal()) + np.abs(bend)
             if (gradient * gradient <= TOLERANCE**2 * spread).all() and not _has_zeros(fit, roles):
@@ -138,9 +150,11 @@ class Objective:
             slope = float(gradient @ step) / fit.strength
             rounding = 1e-13 * abs(value) + 1e-10 / fit.strength
             length = self._longest_step(fit, step)
+            closing_in = -slope * fit.strength < _NEARBY and slope > 0.1 * previous
+            nearby, previous = fit if closing_in else None, slope
             for _ in range(30):
                 state = fit.state._replace(params=params + length * step)
-                trial = evaluate(self.problem, state, fit.modes)
+                trial = evaluate(self.problem, state, fit.modes, nearby)
                 if math.isfinite(trial.loglik):
                     expansion = self._expand(trial, roles)
                     if expansion[0] <= value + 1e-4 * length * slope + rounding:
@@ -196,9 +210,10 @@ class Objective:
         bend = fit.strength * table[2]
         excess = np.maximum(np.abs(params) / roles.bounds - 1.0, 0.0)
         if excess.any():
-            value += _WALL * float(excess @ excess) / fit.strength
-            gradient += 2.0 * _WALL * excess * directions / roles.bounds
-            bend += 2.0 * _WALL * (excess > 0.0) / roles.bounds**2
+            walls = np.where(np.arange(params.size) < fit.state.fixed.size, _WALL, _SD_WALL)
+            value += float(walls @ excess**2) / fit.strength
+            gradient += 2.0 * walls * excess * directions / roles.bounds
+            bend += 2.0 * walls * (excess > 0.0) / roles.bounds**2
         return value, gradient, bend
 
     def _longest_step(self, fit: Fit, step: Floats) -> float:

@@ -22,9 +22,6 @@ from hetglmm.selection.problem import (
     standardise,
 )
 
-# A row of the grid ends once the most lenient criterion is this many times log N past its best.
-_PATIENCE = 3.0
-
 
 class PathPoint(NamedTuple):
     """The estimate at one pair of λ, on the data's scale. Effects left out are exactly zero."""
@@ -142,7 +139,7 @@ def _trace_row(
 ) -> tuple[list[PathPoint], Fit]:
     """The points at one random λ, and the fit with the lowest EBIC among them."""
     problem, fit, best = descent.problem, null, null
-    most_fixed, patience = grid.most_fixed_effects(problem), _PATIENCE * math.log(problem.data.nobs)
+    most_fixed = grid.most_fixed_effects(problem)
     row: list[PathPoint] = []
     lowest_ebic = lowest_bich = math.inf
     for fixed in grid.fixed_lambdas(largest):
@@ -160,9 +157,9 @@ def _trace_row(
         if point.ebic < lowest_ebic:
             best, lowest_ebic = fit, point.ebic
         lowest_bich = min(lowest_bich, point.bich)
-        if point.bich > lowest_bich + patience or grid.is_exact(problem, fit):
+        if grid.is_past_best(descent, objective, fit, point.bich - lowest_bich):
             break
-        if grid.is_negligible(descent, objective, fit):
+        if grid.is_exhausted(descent, objective, fit):
             break
     return row, best
 
@@ -176,7 +173,7 @@ def _fit_one(problem: Problem, lam: tuple[float, float]) -> PathPoint:
     for rung in takewhile(lambda rung: rung > fixed * 1.001, grid.fixed_lambdas(largest)):
         objective = Objective(problem, (rung, random))
         fit = descent.minimise(objective, fit).fit
-        if grid.is_negligible(descent, objective, fit) or grid.is_exact(problem, fit):
+        if grid.is_exhausted(descent, objective, fit):
             break
     objective = Objective(problem, (fixed, random))
     return _describe(objective, descent.minimise(objective, fit), (float(lam[0]), float(lam[1])))
