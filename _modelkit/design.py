@@ -26,6 +26,10 @@ class Block(NamedTuple):
     contrasts: dict[str, Floats | None]
     names: list[str]
 
+    @property
+    def label(self) -> str:
+        return ":".join(self.term) or INTERCEPT
+
 
 @dataclasses.dataclass(frozen=True)
 class Design:
@@ -43,7 +47,7 @@ class Design:
         """The names of each term's columns."""
         columns: dict[str, list[str]] = {}
         for block in self.blocks:
-            columns.setdefault(":".join(block.term) or INTERCEPT, []).extend(block.names)
+            columns.setdefault(block.label, []).extend(block.names)
         return columns
 
     @property

@@ -113,17 +113,25 @@ class Section(SimpleTable):
 def section(title: str, frame: pd.DataFrame, formats: Mapping[str, str] | None = None) -> Section:
     """A table with the frame's index as its first column. `formats` gives specs such as `.1%`."""
     specs = {"z": ".3f", **(formats or {})}
+    errors = np.asarray(frame.get("std err", np.full(len(frame), np.nan)), dtype=float)
+    # Decimals enough for three digits of the smallest error. Rows of extreme scale go their own way.
+    ordinary = (errors >= 1e-5) & (errors < 1e5)
+    decimals = 2 - math.floor(math.log10(errors[ordinary].min(initial=0.01)))
 
-    def cell(column: str, value: Any) -> str:
-        if column.startswith("P>") and value < 1e-4:
-            return "<0.0001"
-        spec = ".4f" if column.startswith("P>") else specs.get(column)
-        return number(value) if spec is None or pd.isna(value) else format(value, spec)
+    def cell(column: str, value: Any, aligned: bool) -> str:
+        if not isinstance(value, str) and pd.isna(value):
+            return ""
+        if column.startswith("P>"):
+            return "<0.0001" if value < 1e-4 else f"{value:.4f}"
+        if column in specs:
+            return format(value, specs[column])
+        aligned = aligned and isinstance(value, float) and abs(value) < 1e6
+        return f"{value:.{decimals}f}" if aligned else number(value)
 
     header = [str(frame.index.name or ""), *map(str, frame.columns)]
     rows = [
-        [str(label), *map(cell, header[1:], values)]
-        for label, *values in frame.itertuples(name=None)
+        [str(label), *map(cell, header[1:], values, itertools.repeat(aligned))]
+        for (label, *values), aligned in zip(frame.itertuples(name=None), ordinary, strict=True)
     ]
     wordy = {j + 1 for j, dtype in enumerate(frame.dtypes) if dtype.kind == "O"}
     return Section(title, header, rows or [["(none)"] + [""] * frame.shape[1]], {0, *wordy})

@@ -129,6 +129,17 @@ def split_call(code: str) -> Call | None:
     return call
 
 
+def factors_in(text: str) -> list[str]:
+    """The code of each factor as written, subtracted ones too."""
+    codes, nodes = [], [_parse(text)]
+    while nodes:
+        node = nodes.pop()
+        nodes.extend(reversed(node.args))
+        if node.type == "PYTHON_EXPR":
+            codes.append(node.token.extra)
+    return codes
+
+
 def read_terms(text: str, expand: Callable[[str], list[str]] = lambda code: [code]) -> Terms:
     """Work out `+ - * / : **`. `expand` turns one factor, such as `.`, into a sum of factors."""
     value = _TermAlgebra(expand).eval(_parse(text))

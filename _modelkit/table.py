@@ -12,7 +12,7 @@ from patsy import EvalEnvironment, PatsyError
 from _modelkit.compiled import Bools, Floats
 from _modelkit.expression import Expression, resolve
 from _modelkit.frame import Frame
-from _modelkit.syntax import Terms, formula_error, read_terms, split_call
+from _modelkit.syntax import Terms, factors_in, formula_error, read_terms, split_call
 from _modelkit.values import as_numbers, is_missing, listing, plain_values
 
 
@@ -45,7 +45,8 @@ class Table:
     """The caller's data, read but never changed, with the variables in their scope."""
 
     def __init__(self, data: Any, formula: str = "", scope: Mapping[str, Any] | None = None):
-        self.data = as_dataframe(data)
+        # A new frame sheds `attrs`, which pandas would deep-copy for every column read.
+        self.data = pd.DataFrame(as_dataframe(data), copy=False)
         self.formula = formula
         self.scope: Mapping[str, Any] = {} if scope is None else scope
         self._has_labels = isinstance(data, pd.DataFrame)
@@ -162,15 +163,8 @@ class Table:
         return read_terms(text, expand)
 
     def _transformed_in(self, text: str) -> list[str]:
-        codes: list[str] = []
-
-        def note(code: str) -> list[str]:
-            codes.append(code)
-            return [code, code + " "]  # two terms, so that `.^2` is well formed
-
-        read_terms(text, note)
-        calls = [code for code in codes if "(" in code and not code.startswith(("cols(", "tsp("))]
-        return self.columns_of(calls)
+        calls = [code for code in factors_in(text) if "(" in code]
+        return self.columns_of(code for code in calls if not code.startswith(("cols(", "tsp(")))
 
     def columns_of(self, codes: Iterable[str]) -> list[str]:
         """The columns that these factors read."""

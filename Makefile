@@ -1,0 +1,35 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PACKAGES := _modelkit curetree hetglmm
+
+.PHONY: demo test bench
+
+demo: .venv/.data .venv/.kernels
+	MPLBACKEND=Agg $(BIN)/python examples/demo.py
+
+test: .venv/.test .venv/.kernels
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
+
+# `make bench ROWS="S1 A6"` prints some rows only.
+bench: .venv/.data .venv/.kernels .venv-peers/.installed
+	$(BIN)/python -m benchmarks $(ROWS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.data .venv/.test: .venv/.%: setup.cfg | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	touch $@
+
+# numba's cache misses a change to a kernel that another file calls, so any change clears it.
+.venv/.kernels: $(shell find $(PACKAGES) -name '*.py') | $(BIN)/python
+	find $(PACKAGES) -name '*.nb[ic]' -delete
+	touch $@
+
+.venv-peers/.installed: benchmarks/peer-requirements.txt
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/python -m pip install --quiet --requirement $<
+	touch $@

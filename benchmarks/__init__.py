@@ -1,0 +1,1 @@
+"""Speed and accuracy against the targets. Run them with `make bench`."""

@@ -1,0 +1,46 @@
+"""Peers' fits, run by `harness.run_peer` in an environment of their own. Prints JSON."""
+
+import json
+import statistics
+import sys
+import time
+import warnings
+
+import numpy as np
+
+
+def _timed(call, repeats):
+    seconds = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        result = call()
+        seconds.append(time.perf_counter() - start)
+    return statistics.median(seconds), result
+
+
+def glmm_fit(table, formula, repeats=3, **options):
+    import glmm
+
+    seconds, fit = _timed(lambda: glmm.fit(table, formula, anova_test="Wald", **options), repeats)
+    return {"seconds": seconds, "loglik": fit.loglik}
+
+
+def glmm_pairs(table):
+    """The mean time to score one pair, over the columns beside `y` and `study`."""
+    pairs = [name for name in table if name not in ("y", "study")]
+    fits = [
+        glmm_fit(
+            {"y": table["y"], "study": table["study"], "pair": table[name]},
+            "y ~ pair + (pair | study)",
+            family="binomial",
+        )
+        for name in pairs
+    ]
+    return {"seconds": statistics.mean(fit["seconds"] for fit in fits)}
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    task, path, settings = sys.argv[1:]
+    columns = {name: v.tolist() if v.dtype.kind == "U" else v for name, v in np.load(path).items()}
+    print(json.dumps(globals()[task](columns, **json.loads(settings))))

@@ -1,0 +1,57 @@
+"""Expression values from the caller's table, and what to do about the missing ones."""
+
+import warnings
+from collections.abc import Iterable
+
+import numpy as np
+import pandas as pd
+from statsmodels.tools.sm_exceptions import SpecificationWarning
+
+from _modelkit.compiled import Bools, Ints
+from _modelkit.table import Table
+from _modelkit.values import as_numbers, is_missing, listing, plain_values
+
+
+def read_genes(table: Table, names: Iterable[str]) -> pd.DataFrame:
+    """These columns as floats, sorted by name, with NaN where a value is missing."""
+    names = sorted(names)
+    chosen = table.data.iloc[:, [table.position(name) for name in names]]
+    is_plain = np.array([dtype.kind in "iuf" for dtype in chosen.dtypes], dtype=bool)
+    values = np.full(chosen.shape, np.nan)
+    values[:, is_plain] = chosen.iloc[:, is_plain].to_numpy(dtype=float, na_value=np.nan)
+    # The slow, careful route is for columns of other types, and for naming an infinite value.
+    for j in np.flatnonzero(~is_plain | np.isinf(values).any(axis=0)):
+        column = chosen.iloc[:, j].array
+        present = ~is_missing(column)
+        values[present, j] = as_numbers(
+            plain_values(column[present]), names[j], chosen.index[present]
+        )
+    return pd.DataFrame(values, columns=pd.Index(names, dtype=object), copy=False)
+
+
+def usable_genes(
+    genes: pd.DataFrame, rows: Bools, groups: Ints
+) -> tuple[pd.DataFrame, Bools, list[str]]:
+    """Leave out genes that a whole group lacks, rather than lose the group.
+
+    `groups` describes the `rows` in use. Returns the other genes, which of all rows are still
+    incomplete, and the genes left out.
+    """
+    gaps = np.isnan(genes.to_numpy())
+    absent = np.zeros(genes.shape[1], dtype=bool)
+    if gaps.any():
+        used = gaps[rows]
+        measured = ~used.all(axis=1)
+        for group in np.unique(groups[measured]):
+            absent |= used[measured & (groups == group)].all(axis=0)
+    kept = genes.loc[:, ~absent] if absent.any() else genes
+    return kept, gaps[:, ~absent].any(axis=1), list(genes.columns[absent])
+
+
+def warn_of_absent_genes(absent: list[str]) -> list[str]:
+    """Warn, and return the same words as notes for a summary."""
+    if not absent:
+        return []
+    note = f"Left out of screening, because a whole study lacks them: {listing(absent, 12)}."
+    warnings.warn(note, SpecificationWarning, stacklevel=3)
+    return [note]

@@ -1,0 +1,59 @@
+"""A grouping factor: its levels in the fitted rows, and which of them new rows belong to."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from _modelkit.compiled import Ints, ints
+from _modelkit.values import Values, find_levels, listing, match_levels
+
+
+class Grouping(NamedTuple):
+    """`a:b` has two parts, and its levels are the combinations that occur."""
+
+    parts: tuple[str, ...]
+    part_levels: tuple[tuple, ...]
+    combinations: Ints  # sorted positions in the full grid of the parts' levels
+
+    @property
+    def name(self) -> str:
+        return ":".join(self.parts)
+
+    @property
+    def levels(self) -> pd.Index:
+        positions = np.unravel_index(self.combinations, self._shape)
+        labels = [
+            [levels[i] for i in at] for levels, at in zip(self.part_levels, positions, strict=True)
+        ]
+        joined = [":".join(map(str, level)) for level in zip(*labels, strict=True)]
+        return pd.Index(labels[0] if len(labels) == 1 else joined, name=self.name)
+
+    @property
+    def _shape(self) -> tuple[int, ...]:
+        return tuple(map(len, self.part_levels))
+
+    def codes(self, values: Sequence[Values]) -> Ints:
+        """The level of each new row, or -1 for a group that the fit has not seen."""
+        matched = np.array(list(map(match_levels, values, self.part_levels, self.parts)))
+        cells = np.ravel_multi_index(tuple(matched), self._shape, mode="clip")
+        codes = pd.Index(self.combinations).get_indexer(cells)
+        return ints(np.where((matched >= 0).all(axis=0), codes, -1))
+
+
+def learn_grouping(parts: dict[str, Values]) -> tuple[Grouping, Ints]:
+    """The factor, and the level of each fitted row."""
+    part_codes, part_levels = zip(*map(find_levels, parts.values()), strict=True)
+    name = ":".join(parts)
+    if any((codes < 0).any() for codes in part_codes):
+        raise ValueError(f"The grouping factor {name!r} is undefined in some rows.")
+    cells = np.ravel_multi_index(part_codes, tuple(map(len, part_levels)))
+    codes, combinations = pd.factorize(cells, sort=True)
+    grouping = Grouping(tuple(parts), part_levels, ints(combinations))
+    if len(combinations) < 2:
+        raise ValueError(
+            f"The grouping factor {name!r} has one level, {listing(grouping.levels)}, and "
+            "variation between groups needs at least two. Leave the random effects out."
+        )
+    return grouping, ints(codes)

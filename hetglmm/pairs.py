@@ -1,0 +1,160 @@
+"""Top-scoring pairs by name: the `tsp` term's choice of pairs, and `screen_pairs`."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from _modelkit.arrays import shared_index
+from _modelkit.compiled import Bools, Floats, Ints
+from _modelkit.model import check_count
+from _modelkit.table import Table
+from hetglmm.genes import read_genes, usable_genes, warn_of_absent_genes
+from hetglmm.response import BINOMIAL, Response, read_response
+from hetglmm.screening import best_pairs, rank_samples, score_pairs
+
+Pair = tuple[str, str]
+
+
+def pair_name(pair: Pair) -> str:
+    """`KRT5>GATA6`."""
+    return ">".join(pair)
+
+
+class PairTerm(NamedTuple):
+    """What `tsp(...)` needs to choose its pairs again on any rows."""
+
+    code: str
+    genes: pd.Index  # sorted by name, so that no choice depends on the order of the columns
+    ranks: np.ndarray
+    top: int
+    disjoint: bool
+    given: Sequence[Pair] | None
+
+    def take(self, rows: Ints) -> "PairTerm":
+        return self._replace(ranks=self.ranks[rows])
+
+    def indicators(self, pairs: Sequence[Pair]) -> Bools:
+        """Whether the first gene of each pair is above the second, for each row."""
+        first, second = self._positions(pairs)
+        return self.ranks[:, first] > self.ranks[:, second]
+
+    def choose(
+        self,
+        response: Response,
+        frequencies: Floats,
+        groups: Ints,
+        n_jobs: int | None,
+        progress: bool | None,
+    ) -> pd.DataFrame:
+        """The best pairs of these rows, or the given ones, with their scores."""
+        trials = response.trials * frequencies
+        rows = self.ranks, np.round(response.y * trials), np.round(trials), groups
+        if self.given is not None:
+            first, second = self._positions(self.given)
+            is_binomial = response.family == BINOMIAL
+            loglik = score_pairs(*rows, first, second) if is_binomial else np.nan
+        elif response.family == BINOMIAL:
+            first, second, loglik = best_pairs(*rows, self.top, self.disjoint, n_jobs, progress)
+        else:
+            raise ValueError(
+                f"{self.code} screens pairs on a binary response, but {response.name!r} is "
+                f"{response.family.name}. Name the pairs with pairs=[...]."
+            )
+        table = pd.DataFrame(
+            {"first": self.genes[first], "second": self.genes[second], "loglik": loglik}
+        )
+        table.index = pd.Index(table["first"] + ">" + table["second"], name="pair")
+        return table
+
+    def _positions(self, pairs: Sequence[Pair]) -> tuple[Ints, Ints]:
+        first, second = (self.genes.get_indexer([pair[i] for pair in pairs]) for i in (0, 1))
+        return first, second
+
+
+def pair_term(
+    code: str,
+    expression: pd.DataFrame,
+    top: int = 50,
+    disjoint: bool = True,
+    pairs: Sequence[Pair] | None = None,
+) -> PairTerm:
+    """The term for complete, checked expression values."""
+    check_count("top", top, least=1)
+    if not isinstance(disjoint, bool | np.bool_):
+        raise ValueError(f"disjoint must be True or False, not {disjoint!r}.")
+    if expression.shape[1] < 2:
+        raise ValueError(f"{code} needs two genes or more, but has {expression.shape[1]} to use.")
+    ranks = rank_samples(expression.to_numpy())
+    if pairs is None and (ranks == ranks[0]).all():
+        raise ValueError(
+            f"The genes of {code} have the same order in every sample, so no pair can tell "
+            "samples apart. Check that they are on one scale."
+        )
+    return PairTerm(code, expression.columns, ranks, top, bool(disjoint), pairs)
+
+
+def read_pairs(pairs: Any) -> list[Pair]:
+    """Pairs as tuples, as text such as `"KRT5>GATA6"`, or as a table from `screen_pairs`."""
+    if isinstance(pairs, pd.DataFrame):
+        pairs = pairs[["first", "second"]].itertuples(index=False)
+    read = []
+    for item in [pairs] if isinstance(pairs, str) else pairs:
+        genes = item.split(">") if isinstance(item, str) else item
+        if np.shape(genes) != (2,) or genes[0] == genes[1]:
+            raise ValueError(f"A pair is two different genes, as in ('A', 'B'), not {item!r}.")
+        read.append((str(genes[0]), str(genes[1])))
+    if not read:
+        raise ValueError("pairs is empty. Name at least one pair, or leave it out to screen.")
+    return list(dict.fromkeys(read))
+
+
+def screen_pairs(
+    expression: Any,
+    y: Any,
+    study: Any,
+    top: int = 50,
+    disjoint: bool = True,
+    *,
+    n_jobs: int | None = None,
+    progress: bool | None = None,
+) -> pd.DataFrame:
+    """Find the pairs of genes whose order best predicts a binary outcome across studies.
+
+    Each pair is scored by the marginal log-likelihood of ``y ~ pair + (pair | study)``.
+
+    Parameters
+    ----------
+    expression : DataFrame or array
+        Samples by genes. A gene that a whole study lacks is left out with a warning; other
+        incomplete samples are dropped.
+    y, study : array_like
+        The two-valued outcome and the study of each sample. Series are aligned on the index.
+    top : int
+        How many pairs to keep.
+    disjoint : bool
+        Skip a pair that shares a gene with a better one.
+    n_jobs : int, optional
+    progress : bool, optional
+
+    Returns
+    -------
+    pandas.DataFrame
+        `first`, `second` and `loglik`, best first. The pair's column is ``first > second``.
+    """
+    if isinstance(expression, np.ndarray):
+        expression = pd.DataFrame(expression, index=shared_index(y=y, study=study))
+    table = Table(expression)
+    labels = Table({"y": table.aligned(y, "y"), "study": table.aligned(study, "study")})
+    genes = read_genes(table, [str(name) for name in table.data.columns])
+    frame = labels.frame(["y", "study"])
+    genes, incomplete, absent = usable_genes(
+        genes, frame.kept, pd.factorize(frame.values("study"))[0]
+    )
+    warn_of_absent_genes(absent)
+    frame = labels.frame(["y", "study"], also_missing={"expression": incomplete})
+    response = read_response(frame.values("y"), "y", frame.index, BINOMIAL)
+    groups = pd.factorize(frame.values("study"), sort=True)[0]
+    term = pair_term("expression", genes[frame.kept], top, disjoint)
+    return term.choose(response, np.ones(len(frame)), groups, n_jobs, progress)

@@ -1,0 +1,191 @@
+"""The summaries of mixed models."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from _modelkit.summary import Report, Section, section
+from hetglmm.model import RESIDUAL_SD
+from hetglmm.response import BINOMIAL, GAUSSIAN
+
+if TYPE_CHECKING:
+    from hetglmm.penalized_results import PenalizedGLMMResults
+    from hetglmm.results import MixedResults
+
+_FEW_GROUPS = 10
+_SCALES = {"logit": "log-odds", "log": "log scale", "identity": "the response's units"}
+
+
+def glmm_summary(results: "MixedResults", alpha: float) -> Report:
+    """The summary of an unpenalized fit."""
+    model = results.model
+    is_exact = model.family == GAUSSIAN or not model.grouping
+    facts = {
+        **_data_facts(results),
+        "Method": "maximum likelihood" + ("" if is_exact else " (Laplace)"),
+        "Log-likelihood": results.llf,
+        "AIC": results.aic,
+        "BIC": results.bic,
+        **_fit_facts(results),
+    }
+    notes = _notes(results)
+    if results.is_singular:
+        notes.append(
+            "The fit is singular: a variance is 0 or a correlation is ±1, so the data support "
+            "simpler random effects. The fixed effects and their errors remain usable."
+        )
+    if results._selects:
+        notes.append(_selection_note(results, "the screening of pairs"))
+    kind = "Linear" if model.family == GAUSSIAN else "Generalized linear"
+    title = f"{kind} mixed model" if model.grouping else f"{kind} model"
+    fixed = section(_fixed_title(results), _fixed_table(results, alpha))
+    return Report(title, model.formula, facts, [fixed, *_random_section(results, alpha)], notes)
+
+
+def penalized_summary(results: "PenalizedGLMMResults", alpha: float) -> Report:
+    """The summary of a penalized fit, with the selected effects only."""
+    model, tuned = results.model, results._path.tuned
+    name = model.penalty.upper() if model.penalty in ("mcp", "scad") else model.penalty
+    candidates = len(results.fe_params) - (results._path.problem.intercept >= 0)
+    selected = f"{len(results.selected)} of {candidates}"
+    facts = {
+        **_data_facts(results),
+        "Method": name + (f", tuned by {results.criterion.upper()}" if tuned else ""),
+        "Lambda": f"{results.lam[0]:.3g}",
+        "Selected": selected,
+        "Log-likelihood": results.llf,
+        "EBIC": results.ebic,
+        **_fit_facts(results),
+    }
+    if model.grouping:
+        facts["Lambda"] += f" fixed, {results.lam[1]:.3g} random"
+        facts["Selected"] += f", {len(results.selected_random)} with a random slope"
+        facts["Log-likelihood"] = f"{results.llf:.4f}" + (model.family != GAUSSIAN) * " (Laplace)"
+    table = _fixed_table(results, alpha)
+    steps = "screening and selection" if model.unscreened.screens else "selection"
+    notes = [*_notes(results), _selection_note(results, steps)]
+    if results.selection_frequency is not None:
+        table["selected"] = results.selection_frequency
+    if results.selected_random and results._path.problem.random_intercept >= 0:
+        notes.append("The random intercept is that of a row with average values of the predictors.")
+    if not results.selected:
+        notes.append("No predictor was selected.")
+    if results.selected_random:
+        notes.append(
+            "An effect with a random slope differs between groups. It replicates only as far as "
+            "its coefficient is large beside its standard deviation."
+        )
+    fixed = section(_fixed_title(results), table, {"selected": ".0%"})
+    random = _random_section(results, alpha, results._point.sds)
+    title = "Penalized generalized linear " + ("mixed model" if model.grouping else "model")
+    return Report(title, model.formula, facts, [fixed, *random], notes)
+
+
+def separation_note(names: list[str]) -> str:
+    """What a warning and a summary say of separation."""
+    return (
+        f"Separation: {', '.join(names)} can predict some outcomes perfectly, so the data set no "
+        "upper limit on the size of such an effect, and its estimate, error and p-value mean "
+        "little. Merge sparse levels, remove the term, or use a lasso or ridge penalty."
+    )
+
+
+def _data_facts(results: "MixedResults") -> dict[str, Any]:
+    model, response = results.model, results.model.matrices.response
+    facts: dict[str, Any] = {"Family": f"{model.family.name} ({model.family.link} link)"}
+    if model.family == BINOMIAL:
+        facts["Success"] = response.success
+    else:
+        facts["Response"] = response.name
+    facts["Observations"] = f"{results.nobs:,}"
+    if model.grouping:
+        facts["Groups"] = f"{len(model.grouping.combinations):,} ({model.grouping.name})"
+    return facts
+
+
+def _fit_facts(results: "MixedResults") -> dict[str, Any]:
+    count = "" if results.replicates is None else f" ({len(results.replicates)})"
+    return {"Errors": results.cov_type + count, "Converged": "yes" if results.converged else "NO"}
+
+
+def _fixed_title(results: "MixedResults") -> str:
+    return f"Fixed effects ({_SCALES[results.model.family.link]})"
+
+
+def _fixed_table(results: "MixedResults", alpha: float) -> pd.DataFrame:
+    table = results.summary_frame(alpha=alpha).loc[results._shown]
+    if results.replicates is not None and results._selects:
+        return table.drop(columns="z").rename(columns={"P>|z|": "p"})
+    return table
+
+
+def _random_section(
+    results: "MixedResults", alpha: float, independent_sds: np.ndarray | None = None
+) -> list[Section]:
+    """lme4's table. A penalized fit has no correlations, and lists only the slopes it kept."""
+    model, rows = results.model, {}
+    title = "Random effects"
+    for factor, covariance in results.cov_re.items():
+        about, sds = model.matrices.random.about, np.sqrt(np.diag(covariance))
+        title = f"Random effects (between levels of {factor})"
+        for i, column in enumerate(about):
+            sd = sds[i] if independent_sds is None else independent_sds[i]
+            if independent_sds is not None and sd == 0 and i > 0:
+                continue
+            partners = [
+                j for j in range(i) if about[j].bar == column.bar and not column.independent
+            ]
+            with np.errstate(invalid="ignore"):
+                correlations = covariance.to_numpy()[i, partners] / (sds[i] * sds[partners])
+            text = " ".join("    -" if np.isnan(r) else f"{r:5.2f}" for r in correlations)
+            rows[model._label("sd", column.name)] = (
+                column.name,
+                sd,
+                text * (independent_sds is None),
+            )
+    if model.family == GAUSSIAN:
+        rows[RESIDUAL_SD] = "Residual", np.sqrt(results.scale), ""
+    if not rows:
+        return []
+    table = pd.DataFrame(rows.values(), index=list(rows), columns=["name", "std dev", "corr"])
+    table.insert(1, "variance", table["std dev"] ** 2)
+    if results.replicates is not None:
+        limits = results._bootstrap_limits(results.replicates[table.index], alpha)
+        table.insert(3, f"[{alpha / 2:g}", limits[0])
+        table.insert(4, f"{1 - alpha / 2:g}]", limits[1])
+    if not any(table["corr"]):
+        del table["corr"]
+    return [section(title, table.set_index("name").rename_axis(None))]
+
+
+def _notes(results: "MixedResults") -> list[str]:
+    model = results.model
+    notes = [*results._common_notes(), *model.notes]
+    if results._separating:
+        notes.append(separation_note(results._separating))
+    if model.pairs is not None:
+        note = "A>B is 1 in a sample where gene A is expressed above gene B, and otherwise 0."
+        if model.unscreened.screens and (term := model.unscreened.pair_term):
+            note += (
+                f" The best {len(model.pairs)} pairs of {len(term.genes):,} genes were candidates."
+            )
+        notes.append(note)
+    if model.grouping and (n_groups := len(model.grouping.combinations)) < _FEW_GROUPS:
+        notes.append(
+            f"With only {n_groups} groups the variation between them is poorly known and tends to "
+            "be underestimated, so intervals for the effects that vary may be too narrow."
+        )
+    return notes
+
+
+def _selection_note(results: "MixedResults", steps: str) -> str:
+    if results.replicates is None:
+        return (
+            f"Errors, p-values and intervals ignore {steps} on these same data, so they overstate "
+            "the evidence. bootstrap() repeats every step."
+        )
+    return (
+        f"Each resample repeated {steps}, and an effect that it left out counts as 0. So p is "
+        "twice the share of resamples in which the effect was absent or reversed."
+    )
