@@ -114,7 +114,7 @@ def section(title: str, frame: pd.DataFrame, formats: Mapping[str, str] | None =
     """A table with the frame's index as its first column. `formats` gives specs such as `.1%`."""
     specs = {"z": ".3f", **(formats or {})}
     errors = np.asarray(frame.get("std err", np.full(len(frame), np.nan)), dtype=float)
-    # Decimals enough for three digits of the smallest error. Rows of extreme scale go their own way.
+    # Decimals for three digits of the smallest error. Rows of extreme scale go their own way.
     ordinary = (errors >= 1e-5) & (errors < 1e5)
     decimals = 2 - math.floor(math.log10(errors[ordinary].min(initial=0.01)))
 

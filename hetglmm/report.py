@@ -13,6 +13,10 @@ if TYPE_CHECKING:
     from hetglmm.penalized_results import PenalizedGLMMResults
     from hetglmm.results import MixedResults
 
+EXTREME_VARIANCE = (
+    "The groups all but separate the outcome: the log-odds vary between them with a standard "
+    "deviation over 10. Laplace's approximation fails there, so do not rely on these estimates."
+)
 _FEW_GROUPS = 10
 _SCALES = {"logit": "log-odds", "log": "log scale", "identity": "the response's units"}
 

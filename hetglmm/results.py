@@ -73,7 +73,7 @@ class MixedResults(Results):
 
     @property
     def pvalues(self) -> pd.Series:
-        """Two-sided p-values: Wald's, or after a bootstrap with selection, those of its intervals."""
+        """Two-sided p-values: Wald's, or the bootstrap's own if it repeated a selection."""
         if self.replicates is None or not self._selects:
             return super().pvalues
         # An effect that is seldom selected has a small spread, so z would call it certain.

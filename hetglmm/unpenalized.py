@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 import pandas as pd
-from statsmodels.tools.sm_exceptions import CollinearityWarning
+from statsmodels.tools.sm_exceptions import CollinearityWarning, ConvergenceWarning
 
 from _modelkit.collinearity import left_out_note
 from _modelkit.resampling import ResampleFailed
@@ -17,6 +17,7 @@ from hetglmm.intake import Intake, from_arrays, from_table
 from hetglmm.matrices import Matrices
 from hetglmm.model import MixedModel
 from hetglmm.prediction import Effects
+from hetglmm.report import EXTREME_VARIANCE
 from hetglmm.response import GAUSSIAN, read_family
 from hetglmm.results import MixedResults
 
@@ -145,6 +146,8 @@ class GLMMResults(MixedResults):
 
     def __init__(self, model: GLMM, estimate: GLMMEstimate) -> None:
         self._estimate = estimate
+        if estimate.extreme_variance:
+            warnings.warn(EXTREME_VARIANCE, ConvergenceWarning, stacklevel=3)
         is_gaussian = model.family == GAUSSIAN
         super().__init__(
             model,
@@ -163,6 +166,9 @@ class GLMMResults(MixedResults):
     def is_singular(self) -> bool:
         """Whether a variance is zero, or a correlation ±1."""
         return self._estimate.singular
+
+    def _common_notes(self) -> list[str]:
+        return super()._common_notes() + [EXTREME_VARIANCE] * self._estimate.extreme_variance
 
     def _refit(self, matrices: Matrices) -> pd.Series:
         usable, redundant = identifiability.without_redundant_columns(matrices)
