@@ -1,6 +1,6 @@
 """One bootstrap resample of a cure model."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -10,7 +10,8 @@ from curetree.problem import Problem
 from curetree.solver.uncertainty import cure_fraction, invert_information
 
 
-class Refit(NamedTuple):
+@dataclass(frozen=True)
+class Refit:
     """Draws patients with replacement and fits afresh, giving the cure fraction last.
 
     `contrasts` take the trailing parameters of the solver to the coefficients that are wanted. A

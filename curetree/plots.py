@@ -8,6 +8,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from scipy.special import expit
 
 from _modelkit.compiled import Floats
 from _modelkit.plotting import COLOURS, axes, literal
@@ -34,14 +35,17 @@ def plot_fit(problem: Problem, fit: Fit, ax: Axes | None, by: Any) -> Figure:
         _draw_kaplan_meier(ax, rows, colour)
         times, survival = _mean_survival(fit, rows, log_odds[rows.source], problem.x[rows.source])
         ax.step(times, survival, where="post", color=colour, linestyle="--", linewidth=1.8)
-        cured = np.average(curve("survival", log_odds[rows.source], np.inf), weights=rows.weight)
+        cured = np.average(expit(-log_odds[rows.source]), weights=rows.weight)
         ax.axhline(cured, color=colour, linestyle=":", linewidth=1)
         if by is not None:
             handles.append(Line2D([], [], color=colour, linewidth=4, label=literal(label)))
     key = COLOURS[0] if by is None else "0.3"
-    for label, style in ("Kaplan–Meier, 95% band", "-"), ("Model", "--"), ("Cure fraction", ":"):
-        handles.append(Line2D([], [], color=key, linestyle=style, label=label))
-    ax.legend(handles=handles, frameon=False, ncols=1 if by is None else 2, fontsize="small")
+    handles += [
+        Line2D([], [], color=key, label="Kaplan–Meier, 95% band"),
+        Line2D([], [], color=key, linestyle="--", label="Model"),
+        Line2D([], [], color=key, linestyle=":", label="Cure fraction"),
+    ]
+    ax.legend(handles=handles, frameon=False, fontsize="small")
     ax.set(xlim=(0, problem.rows.time[-1]), ylim=(0, 1.02), ylabel="Probability of no event")
     ax.set_xlabel(f"Time ({literal(problem.outcome.time_name)})")
     return cast(Figure, ax.figure)
@@ -56,7 +60,7 @@ def _groups(problem: Problem, by: Any) -> dict[str, FollowUp]:
             raise ValueError(f"The formula does not use {by!r}. Pass the column: by=data[{by!r}].")
         name, values = by, frame.columns[by]
     else:
-        name = getattr(by, "name", None)
+        name = getattr(by, "name", "")
         whole = len(by) == len(frame.kept)  # labels for the rows before any were dropped
         table = Table(pd.DataFrame(index=frame.full_index if whole else frame.index))
         labels = pd.Series(table.aligned(by, "by")).array

@@ -27,9 +27,9 @@ _TAIL_RULES = {
 def unsettled_note(names: list[str]) -> str:
     """What a warning and a summary say of parameters with no finite estimate."""
     return (
-        f"The data give no finite estimate of {', '.join(names)}. Usually a subgroup has no events "
-        "or no long-term survivors. Such a value only shows where the fit stopped: do not report "
-        "it. Merge levels or drop the term."
+        f"The data give no finite estimate of {', '.join(names)}. Usually a subgroup has no "
+        "events, or nobody in it was followed beyond the last event. Such a value only shows where "
+        "the fit stopped: do not report it. Merge levels, drop terms, or get longer follow-up."
     )
 
 
@@ -68,7 +68,7 @@ def _facts(results: "MixtureCureResults", problem: Problem) -> dict[str, Any]:
         "Incidence": problem.incidence.title,
         "Latency": problem.latency.title,
         "Tail": results.tail,
-        "Method": "maximum likelihood, by accelerated EM",
+        "Method": f"{'maximum' if results.tree is None else 'penalized'} likelihood, by EM",
         "Errors": errors,
         "Converged": "yes" if results.converged else "NO",
         "Patients": f"{results.nobs:,}",

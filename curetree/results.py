@@ -122,7 +122,7 @@ class MixtureCureResults(Results):
             lower, upper = self._bootstrap_limits(self.replicates, alpha).loc[_CURE_FRACTION]
             return lower, upper
         fraction = self.cure_fraction
-        if not 1e-6 < fraction < 1 - 1e-6:  # on the boundary Wald's interval shrinks to a point
+        if math.isnan(self.cure_fraction_se):
             return math.nan, math.nan
         margin = -special.ndtri(alpha / 2) * self.cure_fraction_se / (fraction * (1 - fraction))
         lower, upper = special.expit(special.logit(fraction) + np.array([-margin, margin]))

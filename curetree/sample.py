@@ -10,6 +10,7 @@ from _modelkit.arrays import named_matrix, shared_index
 from _modelkit.compiled import Floats
 from _modelkit.frame import Frame
 from _modelkit.table import Table
+from _modelkit.values import is_missing
 from curetree.columns import Columns
 from curetree.formula import CureFormula
 from curetree.outcome import Outcome, read_outcome
@@ -57,7 +58,7 @@ def from_arrays(
         ["time", "status"],
         missing=missing,
         freq_weights=freq_weights,
-        also_missing={"exog": np.isnan(x).any(axis=1), "exog_incidence": np.isnan(z).any(axis=1)},
+        also_missing={"exog": is_missing(x), "exog_incidence": is_missing(z)},
     )
     return Sample(
         frame,

@@ -125,7 +125,7 @@ class Cox(NamedTuple):
             jumps = risksets.move_baseline(self.jumps, pivots, cross @ step, fraction)
             return self._placed(self.params + fraction * step[split:], jumps)
 
-        return Profiled(score, information, baseline_score @ (baseline_score / pivot), move)
+        return Profiled(score, information, float(baseline_score**2 @ (1 / pivot)), move)
 
     def predict(self, x: Floats, times: Floats) -> Floats:
         step_times = self.data.steps.time

@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from _modelkit.compiled import Floats
-from curetree.solver.em import em_step, evaluate
+from curetree.solver.em import evaluate
 from curetree.solver.followup import FollowUp
 from curetree.solver.newton import ascent_direction
 from curetree.solver.parts import Derivatives, Fit, Latency, Posterior
@@ -48,6 +48,12 @@ class Logit(NamedTuple):
 
 
 def start_logit(rows: FollowUp, z: Floats, latency: Latency) -> Fit:
-    """One EM step from even odds. `z` is in the order of `rows`, with its intercept."""
-    even = Logit(z, np.zeros(z.shape[1]), np.zeros(len(z)))
-    return em_step(rows, evaluate(rows, even, latency))
+    """One M-step as if every censored row were cured. `z` is sorted, with its intercept.
+
+    The likelihood can have a second summit, where few are cured and low hazards stand in for cure.
+    This start is far from it.
+    """
+    even = np.full(len(z), 0.5)
+    as_observed = Posterior(rows.event, even, np.ones(len(z)), np.nan)
+    incidence = Logit(z, np.zeros(z.shape[1]), np.zeros(len(z))).update(rows, as_observed)
+    return evaluate(rows, incidence, latency.update(rows, rows.event))

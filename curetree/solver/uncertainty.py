@@ -24,9 +24,8 @@ class Spread(NamedTuple):
 
     def covariance(self, contrasts: Floats) -> Floats:
         """Of `contrasts @ params`, with NaN for the unsettled."""
-        root = contrasts @ self.root
-        root[self.unsettled(contrasts)] = np.nan
-        return root @ root.T
+        root, unsettled = contrasts @ self.root, self.unsettled(contrasts)
+        return np.where(unsettled | unsettled[:, None], np.nan, root @ root.T)
 
 
 def invert_information(estimate: Estimate) -> Spread:
@@ -45,10 +44,13 @@ def cure_fraction(rows: FollowUp, fit: Fit) -> float:
 
 
 def cure_fraction_error(rows: FollowUp, fit: Fit, spread: Spread) -> float:
-    """By the delta method, plus the chance in which patients were sampled."""
+    """By the delta method, plus the chance in which patients were sampled. NaN at 0 or 1."""
+    fraction = cure_fraction(rows, fit)
+    if not 1e-6 < fraction < 1 - 1e-6:
+        return np.nan
     prior, total = fit.posterior.prior, rows.weight.sum()
     jacobian = fit.incidence.derivatives(np.zeros(len(prior))).jacobian
     gradient = (rows.weight * prior * (1 - prior)) @ jacobian / total
     from_estimates = gradient @ spread.root[: len(gradient)]
-    from_sampling = rows.weight @ (1 - prior - cure_fraction(rows, fit)) ** 2 / total**2
+    from_sampling = rows.weight @ (1 - prior - fraction) ** 2 / total**2
     return float(np.sqrt(from_estimates @ from_estimates + from_sampling))
