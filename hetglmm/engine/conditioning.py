@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from _modelkit.compiled import Floats, floats
+from _modelkit.compiled import Bools, Floats, floats
 from hetglmm.engine.covariance import block_layout, block_slices, gamma_entries, unpack_gamma
 from hetglmm.engine.data import GroupedData, Layout
 from hetglmm.engine.families import GAUSSIAN
@@ -25,6 +25,7 @@ class Frame(NamedTuple):
     fixed_map: Floats
     random_map: Floats  # b = random_map b*
     sd_unit: float  # σ = sd_unit σ*
+    kept: Bools  # the columns of Z in this model: one that its block already spans is left out
 
 
 def condition(data: GroupedData, blocks: Sequence[int]) -> Frame:
@@ -37,19 +38,28 @@ def condition(data: GroupedData, blocks: Sequence[int]) -> Frame:
     if not fixed_map.diagonal().all():
         column = np.flatnonzero(fixed_map.diagonal() == 0.0)[0]
         raise ValueError(f"Fixed column {column} is a combination of earlier ones: leave it out.")
-    slices = block_slices(blocks)
     random_map = np.zeros((len(data.Zt), len(data.Zt)))
-    for block in slices:
+    for block in block_slices(blocks):
         random_map[block, block] = _whitening(data.Zt[block], share)
+    kept = random_map.diagonal() != 0.0
+    blocks = [int(kept[block].sum()) for block in block_slices(blocks) if kept[block].any()]
+    Zt = floats(random_map[:, kept].T @ data.Zt)
     Xt = floats(fixed_map.T @ data.Xt)
     start = Xt @ (share * (starting_eta(data.family, data.y, data.weights) - data.offset))
-    white = data._replace(Xt=Xt, Zt=floats(random_map.T @ data.Zt), offset=data.offset + start @ Xt)
+    white = data._replace(Xt=Xt, Zt=Zt, offset=data.offset + start @ Xt)
     unit = sd_unit = 1.0
     if data.family == GAUSSIAN:
         white, unit, sd_unit = _standardise_response(white, share)
-    layout = block_layout(len(Xt), blocks)
-    origin = fixed_map @ start
-    return Frame(white, layout, slices, origin, unit * fixed_map, unit * random_map, sd_unit)
+    return Frame(
+        data=white,
+        layout=block_layout(len(Xt), blocks),
+        blocks=block_slices(blocks),
+        origin=fixed_map @ start,
+        fixed_map=unit * fixed_map,
+        random_map=unit * random_map[kept][:, kept],
+        sd_unit=sd_unit,
+        kept=kept,
+    )
 
 
 def _whitening(columns: Floats, share: Floats) -> Floats:
@@ -60,7 +70,7 @@ def _whitening(columns: Floats, share: Floats) -> Floats:
     upper[: len(share)] = np.linalg.qr(weighted.T, mode="r")
     dependent = np.abs(upper.diagonal()) <= _DEPENDENT * np.linalg.norm(upper, axis=0)
     if not dependent.any():
-        return np.linalg.inv(upper)
+        return floats(np.linalg.inv(upper))
     others = np.arange(size) != dependent.argmax()
     whitening = np.zeros((size, size))
     whitening[np.ix_(others, others)] = _whitening(columns[others], share)
@@ -110,9 +120,7 @@ def diagonal_params(frame: Frame, params: Floats, sds: Floats) -> Floats:
 def from_data_scale(frame: Frame, params: Floats) -> tuple[Frame, Floats, Floats]:
     """For parameters on the data's scale: their principal frame, their image, and its SDs."""
     p = len(frame.origin)
-    # A dependent column of Z has a zero row and column in the map, which this fills.
-    invertible = frame.random_map + np.diag(frame.random_map.diagonal() == 0.0)
-    gamma = np.linalg.solve(invertible, unpack_gamma(frame.layout, params))
+    gamma = floats(np.linalg.solve(frame.random_map, unpack_gamma(frame.layout, params)))
     frame, sds = principal_axes(frame, gamma)
     image = diagonal_params(frame, params, sds)
     image[:p] = np.linalg.solve(frame.fixed_map, params[:p] - frame.origin)

@@ -84,6 +84,7 @@ class Scratch(NamedTuple):
     h: Floats  # uᵀH⁻¹u for each row
     m: Floats  # U a
     spare: Floats
+    scaled: Floats
     U: Floats
     V: Floats  # U H⁻¹
     factor: Floats  # of H
@@ -94,6 +95,7 @@ class Scratch(NamedTuple):
     mode_slopes: Floats  # dα/dθ
     H_slopes: Floats  # H⁻¹ dH/dθ
     joint_gradient: Floats  # of the log-likelihood without its log determinants
+    products: Floats
 
 
 class Workspace(NamedTuple):
@@ -114,11 +116,11 @@ def workspace(data: GroupedData, layout: Layout, *, hessian: bool) -> Workspace:
     longest = int(np.diff(data.starts).max())
     scratch = Scratch._make(
         np.zeros(shape)
-        for shape in [longest] * 7
+        for shape in [longest] * 8
         + [(rank, longest)] * 2
         + [(rank, rank)] * 2
         + [rank] * 2
-        + [(second, longest), (second, rank), (second, rank, rank), size]
+        + [(second, longest), (second, rank), (second, rank, rank), size, size]
     )
     return Workspace(
         modes=np.zeros((len(data.starts) - 1, rank)),

@@ -33,7 +33,7 @@ class GLMMEstimate(NamedTuple):
 
     params: Floats  # β, the entries of Γ in the order of `block_layout`, and σ if Gaussian
     beta: Floats
-    gamma: Floats  # lower triangular; a singular block ends in columns of exact zeros
+    gamma: Floats  # lower triangular; a singular block has columns of exact zeros
     covariance: Floats  # of the random effects: ΓΓᵀ
     dispersion: float  # σ², or 1
     effects: Floats  # conditional modes, groups by columns of Z
@@ -59,8 +59,30 @@ def fit_glmm(
     model to similar data. The columns of X must be linearly independent.
     """
     frame = condition(data, blocks)
-    optimum, starts = highest_maximum(frame, None if start is None else start.params)
-    frame, layout = optimum.frame, frame.layout
+    layout = block_layout(len(data.Xt), blocks)
+    present = np.ones(count_params(data, layout), dtype=bool)
+    present[gamma_entries(layout)] = frame.kept[layout.rows] & frame.kept[layout.cols]
+    optimum, starts = highest_maximum(frame, None if start is None else start.params[present])
+    estimate = _on_data_scale(data, optimum, starts, errors)
+    return estimate if present.all() else _pad(estimate, frame.kept, present)
+
+
+def _pad(estimate: GLMMEstimate, kept: Bools, present: Bools) -> GLMMEstimate:
+    """Put back, with no variance, the columns of Z that were redundant."""
+    columns, entries = np.eye(len(kept))[:, kept], np.eye(len(present))[:, present]
+    cov_params = estimate.cov_params
+    return estimate._replace(
+        params=entries @ estimate.params,
+        gamma=columns @ estimate.gamma @ columns.T,
+        covariance=columns @ estimate.covariance @ columns.T,
+        effects=estimate.effects @ columns.T,
+        cov_params=None if cov_params is None else entries @ cov_params @ entries.T,
+        singular=True,
+    )
+
+
+def _on_data_scale(data: GroupedData, optimum: Optimum, starts: int, errors: bool) -> GLMMEstimate:
+    frame, layout = optimum.frame, optimum.frame.layout
     inner_gamma = unpack_gamma(layout, optimum.params)
     beta = frame.origin + frame.fixed_map @ optimum.params[: len(frame.origin)]
     gamma, gamma_jacobian = _gamma_on_data_scale(optimum, inner_gamma, errors)
@@ -68,7 +90,7 @@ def fit_glmm(
     sigmas = [sigma] if data.family == GAUSSIAN else []
 
     free = np.ones(len(optimum.params), dtype=bool)
-    free[gamma_entries(layout)] = inner_gamma.any(axis=0)[layout.cols]
+    free[gamma_entries(layout)] = inner_gamma[:, layout.cols].any(axis=0)
     information, gradient = -optimum.work.hessian, optimum.work.gradient
     inverse = _invert(information, free)
     cov_params = None

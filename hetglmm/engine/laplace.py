@@ -9,7 +9,16 @@ from _modelkit.compiled import Floats
 from _modelkit.linalg import cholesky, cholesky_inverse, cholesky_solve
 from hetglmm.engine.data import GroupedData, Layout, Workspace
 from hetglmm.engine.families import GAUSSIAN, row_terms
-from hetglmm.engine.vectors import add_scaled, clear, dot, lean_kernel, set_scaled, weighted_dot
+from hetglmm.engine.vectors import (
+    add_scaled,
+    clear,
+    dot,
+    lean_kernel,
+    multiply,
+    row_dots,
+    set_scaled,
+    weighted_dot,
+)
 
 # On the squared length of the Newton step, in posterior standard deviations.
 _MODE_TOLERANCE = 1e-14
@@ -35,10 +44,13 @@ def laplace(data: GroupedData, layout: Layout, params: Floats, work: Workspace) 
 
     joint = penalty = log_det = 0.0
     for k in range(len(data.starts) - 1):
-        _load_group(data, layout, params, work, k)
-        peak = _find_mode(data, layout.rank, precision, work, k)
-        if not math.isfinite(peak):
+        for _ in range(2):  # from the warm start, and from zero if that fails
+            _load_group(data, layout, params, work, k)
+            peak = _find_mode(data, layout.rank, precision, work, k)
+            if math.isfinite(peak):
+                break
             clear(work.modes[k], layout.rank)
+        else:
             return -math.inf
         joint += peak
         log_det += _add_gradient(data, layout, work, k)
@@ -83,8 +95,6 @@ def _find_mode(data: GroupedData, rank: int, precision: float, work: Workspace, 
     first, n = data.starts[k], data.starts[k + 1] - data.starts[k]
     y, weights, eta = data.y[first:], data.weights[first:], work.eta[first:]
     b, alpha = work.scratch, work.modes[k]
-    # A warm start that overflows retreats towards zero, as if it had been a step from there.
-    set_scaled(b.step, 1.0, alpha, rank)
     best, decrement = -math.inf, math.inf
     for _ in range(_MODE_EVALUATIONS):
         value = -0.5 * dot(alpha, alpha, rank)
@@ -106,6 +116,8 @@ def _find_mode(data: GroupedData, rank: int, precision: float, work: Workspace, 
             best, previous, decrement = value, decrement, dot(b.a, b.step, rank)
             if decrement < _MODE_TOLERANCE or 0.5 * previous < decrement < _MODE_NEARBY:
                 return value + 0.5 * decrement
+        elif best == -math.inf:
+            break
         else:
             for c in range(rank):
                 b.step[c] *= 0.5
@@ -203,8 +215,10 @@ def _add_hessian(data: GroupedData, layout: Layout, work: Workspace, k: int) -> 
     for i in range(n):
         b.spare[i] = b.m[i] * b.w1[i] - b.w[i] - 0.5 * b.w2[i] * b.h[i]
     for j in range(size):
+        multiply(b.scaled, b.spare, b.D[j], n)
+        row_dots(b.D, j + 1, b.scaled, n, b.products)
         for i in range(j + 1):
-            term = weighted_dot(b.D[j], b.spare, b.D[i], n)
+            term = b.products[i]
             for c in range(rank):
                 term -= b.mode_slopes[j, c] * b.mode_slopes[i, c]
                 for d in range(rank):
@@ -220,8 +234,9 @@ def _add_hessian(data: GroupedData, layout: Layout, work: Workspace, k: int) -> 
         ze, a = dot(z, work.residual[first:], n), b.a[c]
         for i in range(n):
             b.spare[i] = z[i] * (b.w[i] * a - b.w1[i] * b.V[c, i])
+        row_dots(b.D, size, b.spare, n, b.products)
         for i in range(size):
-            work.hessian[j, i] += ze * b.mode_slopes[i, c] + dot(b.spare, b.D[i], n)
+            work.hessian[j, i] += ze * b.mode_slopes[i, c] + b.products[i]
 
 
 @lean_kernel

@@ -66,15 +66,14 @@ def ascend(frame: Frame, params: Floats) -> Optimum:
         if (converged and turned) or total >= _MAX_EVALUATIONS or not np.isfinite(loglik):
             reached = Optimum(frame, params, work, loglik, converged, total)
             return _zero_small_sds(reached, sds, small)
-        turned = converged
+        turned, budget = converged, min(budget + 1, _ROUND_EVALUATIONS)
 
 
 def _zero_small_sds(optimum: Optimum, sds: Floats, small: float) -> Optimum:
     """Set to zero every principal SD that the likelihood cannot tell from zero."""
     frame, params, work = optimum[:3]
-    absent = ~frame.random_map.any(axis=0)
     for axis in np.argsort(sds):
-        if sds[axis] < small or absent[axis]:
+        if sds[axis] < small:
             fewer = np.where(np.arange(len(sds)) == axis, 0.0, sds)
             trial = diagonal_params(frame, params, fewer)
             if laplace(frame.data, frame.layout, trial, work) > optimum.loglik - _NO_LOSS:

@@ -29,7 +29,7 @@ def separating_columns(data: GroupedData, beta: Floats, eta: Floats) -> tuple[in
     if not varies.all():
         X[:, varies] -= X[:, varies].mean(axis=0)
         X /= np.abs(X).max(axis=0)
-    ordinary = np.linalg.qr(X[~extreme], mode="r")
+    ordinary = np.asarray(np.linalg.qr(X[~extreme], mode="r"))
     nearest = np.argsort((side * eta)[extreme], kind="stable")
     signed = (side[:, None] * X)[extreme][nearest]
 
