@@ -106,7 +106,7 @@ class Descent:
         excess: Floats = np.abs(problem.data.Xt @ fit.residual)
         excess -= fit.strength * objective.fixed.slope
         excess[fit.state.fixed] = 0.0
-        margin = 10.0 * TOLERANCE * math.sqrt(fit.strength * problem.curvature)
+        margin = 100.0 * TOLERANCE * math.sqrt(fit.strength * problem.curvature)
         found = np.flatnonzero((excess > margin) & problem.usable[: excess.size])
         return found[np.argsort(-excess[found])[: _ENTRANTS if objective.convex else 1]]
 

@@ -14,7 +14,7 @@ from hetglmm.selection.kernels import newton_target, penalty_table, secant_updat
 from hetglmm.selection.problem import Problem
 
 # On each gradient of the penalized log-likelihood, in its own standard deviations.
-TOLERANCE = 1e-5
+TOLERANCE = 1e-6
 # What a random effect must add to the log-likelihood to count as more than rounding.
 SMALLEST_GAIN = 1e-5
 # The log residual SD of a standardised Gaussian response that is fitted exactly.
