@@ -1,7 +1,8 @@
 """The default incidence: a soft decision tree grown on the observed-data likelihood."""
 
 from curetree.tree.covariates import Variable
-from curetree.tree.incidence import SoftTree, TreeSettings, fit_tree
+from curetree.tree.incidence import SoftTree
 from curetree.tree.rules import Tree, describe
+from curetree.tree.search import TreeSettings, fit_tree
 
 __all__ = ["SoftTree", "Tree", "TreeSettings", "Variable", "describe", "fit_tree"]

@@ -45,7 +45,7 @@ class Choice(NamedTuple):
 class Split(NamedTuple):
     """A gate's two sides, in the order in which they are shown."""
 
-    sides: tuple[Range, Range] | tuple[Choice, Choice]
+    sides: Sequence[Range | Choice]
     second: Bools  # the rows that meet the second condition
     flipped: bool  # the first side shown is the gate's "yes"
     blend: float  # how far from the threshold a soft gate sends nine tenths one way
@@ -83,7 +83,7 @@ def _read_step(coef: Floats, coding: Coding, variable: Variable, j: int, values:
     else:
         yes = np.array([False, True])
         codes = np.unique(values)
-        labels = [_number(code) for code in codes]
+        labels = [_number(code) for code in codes.tolist()]
     second = yes != yes[0]
     first_side, second_side = (
         Choice(variable.name, tuple(labels[k] for k in np.flatnonzero(side)))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from _modelkit.compiled import Bools, Floats, Ints
+from _modelkit.compiled import Bools, Floats, Ints, floats
 
 N_BINS = 64
 _NORMAL_DECILE_RANGE = 2.563  # from the first decile to the last, in standard deviations
@@ -79,7 +79,7 @@ def prepare_covariates(exog: Floats, variables: Sequence[Variable], weight: Floa
             bins[j] = column
             continue
         values, position = np.unique(column, return_inverse=True)
-        mass = np.bincount(position, weight)
+        mass = floats(np.bincount(position, weight))
         discrete[j] = len(values) <= 2
         centre[first[j]], scale[first[j]] = _centre_and_scale(values, mass)
         last = _last_of_bins(mass)

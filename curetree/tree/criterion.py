@@ -10,28 +10,28 @@ from curetree.tree.covariates import Coding
 from curetree.tree.structure import STEP, Nodes
 
 PER_PARAMETER = 1.5
+PER_CHOICE = 0.5  # of a column, on top of the log of the number of columns
 PER_LEVEL = 0.5  # for choosing a set of levels, beyond the first two
-PER_CHOICE = 1.0
-PER_TERM = 0.5
 
 
 class Charges(NamedTuple):
-    """A charge for each coefficient, and the log of the number of columns for each choice of one.
+    """A charge for each coefficient, and another for each choice of a column.
 
-    The second part keeps the chance of a split on noise the same however many columns there are.
+    The second keeps the chance of a split on noise about the same however many columns there are.
     """
 
     coefficient: Floats  # by feature, where its coefficient is fitted
     step: Floats  # by feature, where a step gate reads it
-    split: Floats  # by column, for a new gate and its leaf
+    split: Floats  # by column, for a new gate and the leaf that it adds
 
-    def of(self, nodes: Nodes) -> float:
-        steps = nodes.coef[nodes.kind == STEP] != 0.0
-        return float(nodes.free.sum(axis=0) @ self.coefficient + steps.sum(axis=0) @ self.step)
+    def by_node(self, nodes: Nodes) -> Floats:
+        steps = (nodes.kind == STEP) * ((nodes.coef != 0.0) @ self.step)
+        return nodes.free @ self.coefficient + steps
 
 
 def set_charges(coding: Coding, strictness: float) -> Charges:
-    choice = PER_TERM + PER_CHOICE * math.log(max(len(coding.n_levels), 1))
+    """The charges for these columns, all multiplied by `strictness`."""
+    choice = PER_CHOICE + math.log(max(len(coding.n_levels), 1))
     widths = np.diff(coding.first)
     rule = choice + PER_LEVEL * np.maximum(widths - 2, 0)
     term = PER_PARAMETER + choice + np.log(np.where(widths > 2, widths, 1))

@@ -43,15 +43,15 @@ class Rows(NamedTuple):
         return np.where(self.event > 0.0, 1.0, -self.failed) / self.likelihood(uncured)
 
 
-class Fit(NamedTuple):
+class Fitted(NamedTuple):
     nodes: Nodes
     objective: float  # the log-likelihood plus the log-prior
 
 
 def fit_nodes(
-    nodes: Nodes, rows: Rows, tolerance: float, max_steps: int = 30, floor: float = -math.inf
-) -> Fit:
-    """Climb until a step gains under `tolerance`, or until `floor` is plainly out of reach."""
+    nodes: Nodes, rows: Rows, floor: float = -math.inf, tolerance: float = 0.03, max_steps: int = 30
+) -> Fitted:
+    """Climb until a step would gain under `tolerance`, or until `floor` is plainly out of reach."""
     coef = nodes.coef.copy()
     steps_per_call = 1 + int(_WORK_PER_CALL / (len(rows.event) * (3 * len(coef) + 10) ** 2))
     while True:
@@ -59,12 +59,12 @@ def fit_nodes(
         objective, done = _climb(nodes.kind, coef, nodes.free, *rows, tolerance, steps, floor)
         max_steps -= steps
         if done or max_steps == 0:
-            return Fit(Nodes(nodes.kind, coef, nodes.free), objective)
+            return Fitted(Nodes(nodes.kind, coef, nodes.free), objective)
 
 
 def score_and_information(nodes: Nodes, rows: Rows) -> tuple[Floats, Floats]:
     """The objective's gradient in the free coefficients, and their Fisher information."""
-    where = np.flatnonzero(nodes.free)
+    where = nodes.free.ravel().nonzero()[0]
     score, information = np.empty(len(where)), np.empty((len(where), len(where)))
     _evaluate(nodes.kind, nodes.coef, where, *rows, score, information)
     return score, information
@@ -72,10 +72,8 @@ def score_and_information(nodes: Nodes, rows: Rows) -> tuple[Floats, Floats]:
 
 def prior_precision(nodes: Nodes) -> Floats:
     """For each free coefficient."""
-    node, feature = np.nonzero(nodes.free)
-    return np.array(
-        [_precision(kind, j) for kind, j in zip(nodes.kind[node], feature, strict=True)]
-    )
+    node, feature = nodes.free.nonzero()
+    return np.array(list(map(_precision, nodes.kind[node].tolist(), feature.tolist())))
 
 
 @kernel
@@ -194,7 +192,7 @@ def _climb(
             where[count] = k
             count += 1
     where = where[:count]
-    # Slot 0 is the point being tried, slot 1 the best so far, and slot 2 is scratch.
+    # Slot 0 is for the point being tried, slot 1 for the best so far, and the rest are scratch.
     scores, informations = np.empty((4, count)), np.empty((3, count, count))
     step, point, factor = scores[2], scores[3], informations[2]
     objective, damping, done = -math.inf, 0.05, False

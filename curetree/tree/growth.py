@@ -1,22 +1,24 @@
-"""One round of the search for a tree's structure, with the latency held."""
+"""Steps of the search for a tree's structure, with the latency held."""
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from curetree.tree.covariates import Covariates
 from curetree.tree.criterion import Charges
-from curetree.tree.fitting import Fit, Rows, fit_nodes
-from curetree.tree.proposals import Proposal, propose_branches, propose_cuts, propose_terms
+from curetree.tree.fitting import Fitted, Rows, fit_nodes
+from curetree.tree.proposals import Proposal, propose_branches, propose_terms
+from curetree.tree.pruning import propose_cuts
 from curetree.tree.structure import LEAF, flow_through
 
-REFITS = 3
-CUTS = 2
-TOLERANCE = 0.03
+ADDITIONS, CUTS = 3, 2  # the proposals refitted in a round
 
 
 class Search(NamedTuple):
+    """What stays fixed while a tree grows."""
+
     covariates: Covariates
     charges: Charges
     max_leaves: int
@@ -28,45 +30,46 @@ def _merit(gain: float, charge: float) -> float:
     return (gain - charge) / math.sqrt(charge)
 
 
-def grow(current: Fit, rows: Rows, search: Search) -> Fit | None:
+def grow(current: Fitted, rows: Rows, search: Search) -> Fitted | None:
     """The tree after the best addition that pays for itself, if there is one."""
     nodes = current.nodes
     flow = flow_through(nodes, rows.features)
     proposals: list[Proposal] = []
     if room := search.max_leaves - nodes.n_leaves:
-        for leaf in np.flatnonzero(nodes.kind == LEAF):
+        for leaf in np.flatnonzero(nodes.kind == LEAF).tolist():
             proposals += propose_branches(
                 nodes, leaf, flow, rows, search.covariates, search.charges, room
             )
     if search.oblique:
         proposals += propose_terms(nodes, flow, rows, search.charges)
-    proposals = [p for p in proposals if p.gain > 0.3 * p.charge]
-    proposals.sort(key=lambda p: -round(_merit(p.gain, p.charge), 6))
+    # Rounded, so that the order of the rows never decides between equal proposals.
+    proposals.sort(key=lambda proposal: -round(_merit(proposal.gain, proposal.charge), 6))
     best, best_merit = None, 0.0
-    for proposal in proposals[:REFITS]:
+    for proposal in proposals[:ADDITIONS]:
         floor = current.objective + proposal.charge + best_merit * math.sqrt(proposal.charge)
-        fit = fit_nodes(proposal.nodes, rows, TOLERANCE, floor=floor)
-        if fit.objective > floor + 1e-6:
-            best, best_merit = fit, _merit(fit.objective - current.objective, proposal.charge)
+        fitted = fit_nodes(proposal.nodes, rows, floor=floor)
+        if fitted.objective > floor + 1e-6:
+            best = fitted
+            best_merit = _merit(fitted.objective - current.objective, proposal.charge)
     return best
 
 
-def prune(current: Fit, rows: Rows, search: Search) -> Fit:
+def cheap_cuts(
+    current: Fitted, rows: Rows, search: Search, slack: float = 1.0, count: int = CUTS
+) -> Iterator[Proposal]:
+    """Cuts, refitted, that lose less than `slack` times the charge that they save."""
+    if current.nodes.n_leaves == 1:
+        return
+    numeric = search.covariates.coding.numeric
+    for cut in propose_cuts(current.nodes, rows, search.charges, numeric, slack, count):
+        floor = current.objective + slack * cut.charge
+        fitted = fit_nodes(cut.nodes, rows, floor=floor)
+        if fitted.objective > floor:
+            yield Proposal(fitted.nodes, fitted.objective - current.objective, cut.charge)
+
+
+def prune(current: Fitted, rows: Rows, search: Search) -> Fitted:
     """The tree without the gates and terms that no longer pay."""
-    while current.nodes.n_leaves > 1:
-        flow = flow_through(current.nodes, rows.features)
-        proposals = list(
-            propose_cuts(
-                current.nodes, flow, rows, search.charges, search.covariates.coding.numeric
-            )
-        )
-        proposals.sort(key=lambda p: round(p.gain / p.charge, 6))
-        for proposal in proposals[:CUTS]:
-            floor = current.objective + proposal.charge
-            fit = fit_nodes(proposal.nodes, rows, TOLERANCE, floor=floor)
-            if fit.objective > floor:
-                current = fit
-                break
-        else:
-            break
+    while cut := next(cheap_cuts(current, rows, search), None):
+        current = Fitted(cut.nodes, current.objective + cut.gain)
     return current

@@ -1,43 +1,15 @@
-"""The tree as an incidence of the EM loop, and the search that alternates with the latency."""
+"""The tree as an incidence of the EM loop."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from numbers import Integral
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from _modelkit.compiled import Floats
-from curetree.solver.em import Estimate, evaluate, latency_step, maximize
 from curetree.solver.followup import FollowUp
-from curetree.solver.parts import Derivatives, Latency, Posterior
-from curetree.tree.covariates import Coding, Variable, prepare_covariates
-from curetree.tree.criterion import set_charges
+from curetree.solver.parts import Derivatives, Posterior
+from curetree.tree.covariates import Coding
 from curetree.tree.fitting import Rows, fit_nodes, prior_precision
-from curetree.tree.growth import TOLERANCE, Search, grow, prune
 from curetree.tree.structure import Nodes, flow_through, subtree_ends, uncured_probability
-
-LATENCY_STEPS = 2
-FIRST_STEPS = 4
-RESAMPLE_STRICTNESS = 1.5
-
-
-@dataclass(frozen=True)
-class TreeSettings:
-    """The keywords of `tree(...)` in a formula."""
-
-    max_leaves: int = 24
-    oblique: bool = True
-    splits: str = "soft"
-
-    def __post_init__(self) -> None:
-        count = self.max_leaves
-        if isinstance(count, bool) or not isinstance(count, Integral) or count < 1:
-            raise ValueError(f"max_leaves must be a whole number of at least 1, not {count!r}.")
-        if not isinstance(self.oblique, bool | np.bool_):
-            raise ValueError(f"oblique must be True or False, not {self.oblique!r}.")
-        if self.splits != "soft":
-            raise ValueError(f"splits must be 'soft', not {self.splits!r}.")
 
 
 class SoftTree(NamedTuple):
@@ -63,7 +35,7 @@ class SoftTree(NamedTuple):
 
     def update(self, rows: FollowUp, posterior: Posterior) -> Self:
         held = Rows.whole(self.features, rows.event, posterior.detection, rows.weight)
-        return self.at(fit_nodes(self.nodes, held, 1e-12, max_steps=5).nodes.params)
+        return self.at(fit_nodes(self.nodes, held, tolerance=1e-12, max_steps=5).nodes.params)
 
     def at(self, params: Floats) -> Self:
         nodes = self.nodes.with_params(params)
@@ -95,40 +67,3 @@ class SoftTree(NamedTuple):
 def _log_odds(nodes: Nodes, features: Floats) -> Floats:
     uncured = uncured_probability(nodes, features)
     return np.log(uncured / (1.0 - uncured))
-
-
-def fit_tree(
-    rows: FollowUp,
-    z: Floats,
-    variables: Sequence[Variable],
-    latency: Latency,
-    settings: TreeSettings,
-    resampled: bool = False,
-) -> Estimate:
-    """Choose a tree's structure, then fit it and the latency to convergence.
-
-    `z` is in the order of `rows`, with a column for each variable. Set `resampled` if the weights
-    are a bootstrap's counts: a resample repeats the sample's noise and adds its own, so the usual
-    charges would grow a larger tree on it.
-    """
-    covariates = prepare_covariates(z, variables, rows.weight)
-    coding, features = covariates.coding, covariates.features
-    charges = set_charges(coding, RESAMPLE_STRICTNESS if resampled else 1.0)
-    search = Search(covariates, charges, settings.max_leaves, settings.oblique)
-    nodes = Nodes.leaf(0.0, len(features))
-    fit = evaluate(rows, SoftTree.of(nodes, coding, features), latency)
-    for _ in range(FIRST_STEPS):
-        fit = latency_step(rows, fit)
-        fit = evaluate(rows, fit.incidence.update(rows, fit.posterior), fit.latency)
-    nodes = fit.incidence.nodes
-    for _ in range(8 * settings.max_leaves):
-        held = Rows.whole(features, rows.event, fit.posterior.detection, rows.weight)
-        current = prune(fit_nodes(nodes, held, TOLERANCE), held, search)
-        grown = grow(current, held, search)
-        nodes = (grown or current).nodes
-        fit = evaluate(rows, SoftTree.of(nodes, coding, features), fit.latency)
-        if grown is None:
-            break
-        for _ in range(LATENCY_STEPS):
-            fit = latency_step(rows, fit)
-    return maximize(rows, fit)

@@ -126,9 +126,10 @@ def _tabulate(
     for j in range(count):
         for k in range(j + 1):
             for i in range(len(weight)):
-                c, a, b = np.uint64(layer[i]), np.uint64(groups[j, i]), np.uint64(groups[k, i])
-                cumulative[c, j, k, a, b, 0] += weight[i]
-                cumulative[c, j, k, a, b, 1] += residual[i]
+                # Unsigned indices spare the checks for negative ones.
+                at, u, v = np.uint64(layer[i]), np.uint64(groups[j, i]), np.uint64(groups[k, i])
+                cumulative[at, j, k, u, v, 0] += weight[i]
+                cumulative[at, j, k, u, v, 1] += residual[i]
             for c in range(layers):
                 for s in range(2):
                     for a in range(size):
@@ -165,7 +166,7 @@ def best_subtree(
     for j in range(count):
         for i in range(len(weight)):
             groups[j, i] = min(int(size * below[columns[j], bins[columns[j], i]] + _TIE), size - 1)
-    best, root = 0.0, depth - depth
+    best, root = 0.0, int(np.int64(0))  # not a literal, which would compile a second `_best_pair`
     if depth == 2:
         cumulative = np.zeros((1, count, count, size, size, 2))
         _tabulate(groups, groups[count], weight, residual, cumulative)

@@ -69,11 +69,12 @@ class _Pen:
         self.scale = min(1.0, 72 / ax.figure.dpi * min(box.width / width, box.height / height))
 
     def line(self, x: Sequence[float], y: Sequence[float], **style: Any) -> None:
-        self.ax.plot(x, y, **{"color": _INK, "linewidth": 0.8 * self.scale} | style)
+        self.ax.plot(x, y, linewidth=0.8 * self.scale, color=style.pop("color", _INK), **style)
 
     def text(self, x: float, y: float, text: str, **style: Any) -> None:
-        plain = {"parse_math": False, "usetex": False, "va": "center_baseline", "color": _INK}
-        self.ax.text(x, y, text, fontsize=_FONT * self.scale, **plain | style)
+        style |= {"parse_math": False, "usetex": False}  # a user's `$` or `_` stays text
+        style.setdefault("va", "center_baseline")
+        self.ax.text(x, y, text, fontsize=_FONT * self.scale, color=_INK, **style)
 
 
 def _draw_rate(pen: _Pen, left: float, y: float, rate: float) -> None:

@@ -173,7 +173,7 @@ def _parameter_names(
     A leaf's parameter is its limiting log-odds of being uncured. A split's are the bias and the
     slopes of its gate, on standardised covariates.
     """
-    titles = {}
+    titles: dict[int, str] = {}
     for word, is_leaf in ("leaf", True), ("split", False):
         shown = [branch.node for branch in branches if branch.is_leaf == is_leaf]
         titles |= {node: f"{word}{number}" for number, node in enumerate(shown, 1)}
