@@ -14,13 +14,9 @@ from hetglmm.screening.counts import Narrow
 
 _LONGEST_TABLE = 2**16
 
-# The variance is covered by intervals of log(1 + variance × information). They are narrowest at
-# its moment estimate. Any choice gives a true bound: these trade its time against its slack.
-_NARROWEST = 0.35
-_WIDENING = 0.5
-_WIDEST = 1.0
-_FIRST = 0.5
-_PHI = 0.5
+# Variances are covered by intervals of log(1 + variance × information), narrowest where the bound
+# is expected to peak. Any choice gives a true bound: these trade its time against its slack.
+_NARROWEST, _WIDENING, _WIDEST = 0.4, 0.45, 1.5
 _FURTHEST = 12.0
 
 # Rows of the work array, which has a column for each study on one side of the pair.
@@ -29,21 +25,24 @@ _Y, _N, _SHARE, _FITTED, _LOGIT, _LOG_VARIANCE, _LEVERAGE, _PRECISION, _DUAL = r
 
 def xlogx_table(totals: Ints) -> Floats:
     """x log x for the counts that can occur, or for as many as stay in the processor's cache."""
-    x = np.arange(min(totals.reshape(-1, 2).sum(axis=1).max() + 1, _LONGEST_TABLE))
+    x = np.arange(min(totals.sum() + 1, _LONGEST_TABLE))
     return xlogy(x, x)
 
 
-def free_table_bounds(counts: Narrow, totals: Ints, table: Floats) -> Floats:
-    """For each counts[i, :, j], the log-likelihood of a free 2 × 2 table in each study."""
+def table_bounds(counts: Narrow, totals: Ints, table: Floats) -> Floats:
+    """For each counts[i, :, j], the log-likelihood of a free 2 × 2 table in each study, less the
+    least that their differences must cost. With one study this is the score itself.
+    """
+    sizes = totals[0::2] + totals[1::2]
     bounds = np.zeros(counts.shape[::2])
-    _add_free_tables(counts, totals, table, bounds)
+    _add_tables(counts, totals, 1.0 / sizes, np.log(4.0 * sizes / sizes.max()), table, bounds)
     return bounds
 
 
 def split_bounds(counts: Ints, totals: Ints) -> Floats:
     """For each row of counts, bound the score by one random intercept on each side of the pair.
 
-    Unlike the free tables, this charges for differences between the studies.
+    This is tighter than `table_bounds`, and takes some thirty times as long.
     """
     bounds = np.zeros(len(counts))
     _add_sides(counts, totals, np.empty((9, len(totals) // 2)), bounds)
@@ -52,20 +51,42 @@ def split_bounds(counts: Ints, totals: Ints) -> Floats:
 
 @lean_kernel
 def _xlogx(x: int, table: Floats) -> float:
-    return table[x] if x < len(table) else x * math.log(x)
+    return table[np.uint64(x)] if x < len(table) else x * math.log(x)
 
 
 @lean_kernel
-def _add_free_tables(counts: Narrow, totals: Ints, table: Floats, bounds: Floats) -> None:
+def _table_loglik(y: int, failures: int, table: Floats) -> float:
+    return _xlogx(y, table) + _xlogx(failures, table) - _xlogx(y + failures, table)
+
+
+@lean_kernel
+def _add_tables(
+    counts: Narrow, totals: Ints, per_sample: Floats, offsets: Floats, table: Floats, bounds: Floats
+) -> None:
     for i in range(counts.shape[0]):
-        for cell in range(0, len(totals), 2):
-            all_successes, all_failures = totals[cell], totals[cell + 1]
+        for above in range(2):
             for j in range(counts.shape[2]):
-                a, b = np.int64(counts[i, cell, j]), np.int64(counts[i, cell + 1, j])
-                c, d = all_successes - a, all_failures - b
-                above = _xlogx(a, table) + _xlogx(b, table) - _xlogx(a + b, table)
-                below = _xlogx(c, table) + _xlogx(d, table) - _xlogx(c + d, table)
-                bounds[i, j] += above + below
+                free = shares = discount = 0.0
+                all_y = all_failures = 0
+                for k in range(len(offsets)):
+                    y, failures = np.int64(counts[i, 2 * k, j]), np.int64(counts[i, 2 * k + 1, j])
+                    if not above:
+                        y, failures = totals[2 * k] - y, totals[2 * k + 1] - failures
+                    all_y, all_failures = all_y + y, all_failures + failures
+                    if y > 0 and failures > 0:
+                        own = _table_loglik(y, failures, table)
+                        share = (y + failures) * per_sample[k]
+                        log_variance = own - _table_loglik(y - 1, failures - 1, table)
+                        free, shares = free + own, shares + share
+                        discount += share * (log_variance + offsets[k])
+                deviance = 2.0 * (free - _table_loglik(all_y, all_failures, table))
+                cost = 0.0
+                if deviance > 4.0 * shares > 0.0:
+                    u = 0.5 * (deviance + math.sqrt(deviance * (deviance - 4.0 * shares))) / shares
+                    cost = deviance / u + shares * math.log(u - 1.0)
+                elif shares > 0.0:
+                    cost = 0.5 * deviance
+                bounds[i, j] += free - 0.5 * max(cost + discount, 0.0)
 
 
 @lean_kernel
@@ -98,19 +119,20 @@ def _side_bound(work: Floats, size: int) -> float:
     for k in range(size):
         work[_FITTED, k], work[_LOGIT, k], work[_LOG_VARIANCE, k] = pooled, logit, log_variance
         pearson += (work[_Y, k] - pooled * work[_N, k]) ** 2 / (work[_N, k] * spread)
-    peak, unit = math.log(max(pearson / share, 1.0)), share / (n * spread)
+    peak = math.log(max(pearson / share, 1.0)) - 0.3
+    unit = share / (n * spread)
 
     best, position, low = -math.inf, 0.0, 0.0
     while True:
         width = min(_NARROWEST + _WIDENING * abs(position - peak), _WIDEST)
         if position == 0.0:
-            width *= _FIRST
-        middle = unit * math.expm1(position + _PHI * width)
+            width *= 0.3
+        middle = unit * math.expm1(position + (0.7 if position < peak else 0.5) * width)
         position += width
         high = unit * math.expm1(position)
         best = max(best, _interval_bound(work, size, low, middle, high))
         low = high
-        if position > peak + 0.7:
+        if position > peak + 0.9:
             rest = _interval_bound(work, size, low, low, math.inf)
             if rest <= best + 0.05 or position > _FURTHEST:
                 return max(best, rest)
@@ -118,7 +140,10 @@ def _side_bound(work: Floats, size: int) -> float:
 
 @lean_kernel
 def _interval_bound(work: Floats, size: int, low: float, middle: float, high: float) -> float:
-    """Bound one side's term over every mean, and the variances from `low` to `high`."""
+    """Bound one side's term over every mean, and the variances from `low` to `high`.
+
+    The bound is tightest at `middle`. The fitted values in `work` move towards their best there.
+    """
     endless = high == math.inf
 
     # A tangent to the log-determinant takes half a leverage off the successes and the failures.

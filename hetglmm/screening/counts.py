@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from scipy.stats import rankdata
 
 from _modelkit.compiled import Ints, ints, kernel
 
@@ -34,10 +33,15 @@ def rank_samples(expression: ArrayLike) -> Narrow:
     ranks = np.empty(values.shape, _narrowest(n_genes))
     step = max(1, _VALUES_RANKED_AT_ONCE // max(n_genes, 1))
     for start in range(0, n_samples, step):
-        block = values[start : start + step]
+        block = np.ascontiguousarray(values[start : start + step])
         if np.isnan(block).any():
             raise ValueError("Expression has missing values: drop those genes or samples first.")
-        ranks[start : start + step] = rankdata(block, method="min", axis=1) - 1
+        # scipy's rankdata sorts stably, which takes several times as long and is not needed.
+        order = np.argsort(block, axis=1)
+        ascending = np.take_along_axis(block, order, axis=1)
+        steps_up = np.zeros(block.shape, ranks.dtype)
+        steps_up[:, 1:] = ascending[:, 1:] > ascending[:, :-1]
+        np.put_along_axis(ranks[start : start + step], order, steps_up.cumsum(axis=1), axis=1)
     return ranks
 
 

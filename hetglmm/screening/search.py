@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from _modelkit.compiled import Bools, Floats, Ints, ints
-from hetglmm.screening.bounds import free_table_bounds, xlogx_table
+from hetglmm.screening.bounds import table_bounds, xlogx_table
 from hetglmm.screening.counts import Narrow, count_above, gather, sort_into_cells
 from hetglmm.screening.shortlist import (
     DECIMALS,
@@ -22,7 +22,7 @@ from hetglmm.screening.shortlist import (
     shortlist_pairs,
 )
 
-_MOST_PAIRS_HELD = 2**18
+_MOST_PAIRS_HELD = 2**19
 _MOST_COUNTS_HELD = 2**24
 # Pairs refined at a time, by the split bound and by the fit.
 _BATCHES = (1024, 32)
@@ -94,7 +94,7 @@ def score_pairs(
         counts[pair] = count_above(gather(ranks, cells, i), gather(ranks, cells, j), cells)[0]
     if steps := refinements(cells.totals):
         return steps[-1](ints(counts[:, :, 0])).round(DECIMALS)
-    return free_table_bounds(counts, cells.totals, xlogx_table(cells.totals))[:, 0].round(DECIMALS)
+    return table_bounds(counts, cells.totals, xlogx_table(cells.totals))[:, 0].round(DECIMALS)
 
 
 def _search(scan: Scan, top: int, disjoint: bool) -> Keys:

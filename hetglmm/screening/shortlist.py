@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from _modelkit.compiled import Floats, Ints, ints
 from _modelkit.parallel import parallel_map
-from hetglmm.screening.bounds import free_table_bounds, split_bounds, xlogx_table
+from hetglmm.screening.bounds import table_bounds, split_bounds, xlogx_table
 from hetglmm.screening.counts import Cells, Narrow, count_above, gather
 from hetglmm.screening.scores import PairModel
 
@@ -28,7 +28,7 @@ Step = Callable[[Ints], Floats]
 
 
 def refinements(totals: Ints) -> list[Step]:
-    """The ever tighter values that follow the free-table bound. The last is the score.
+    """The ever tighter values that follow `table_bounds`. The last is the score.
 
     With one study that bound is the logistic likelihood already.
     """
@@ -120,7 +120,7 @@ def _scan_tile(
     for start in range(0, len(left.genes), stride):
         firsts = left.genes[start : start + stride]
         counts = count_above(left.ranks[:, start : start + stride].copy(), right.ranks, cells)
-        bounds = free_table_bounds(counts, cells.totals, table).round(DECIMALS)
+        bounds = table_bounds(counts, cells.totals, table).round(DECIMALS)
         hopeful = (bounds >= -best.cutoff.real) & (firsts[:, None] < right.genes)
         i, j = np.divmod(np.flatnonzero(hopeful), len(right.genes))
         keys = -bounds[i, j] + 1j * (firsts[i] * _GENE_RANGE + right.genes[j])
