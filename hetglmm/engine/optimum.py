@@ -25,6 +25,8 @@ _NO_LOSS = 1e-8
 _FEW_GROUPS = 4.0
 _MANY_GROUPS = 50
 _SAME_HEIGHT = 1e-6
+# A climb that gets this far is heading for infinity, and other starts would follow it.
+_RUNAWAY = 1e3
 
 
 class Optimum(NamedTuple):
@@ -112,7 +114,7 @@ def highest_maximum(frame: Frame, start: Floats | None) -> tuple[Optimum, int]:
 def _may_have_rivals(optimum: Optimum) -> bool:
     """Whether some variance rests on so few groups that the likelihood may have other peaks."""
     if not optimum.converged:
-        return True
+        return bool(np.all(np.abs(optimum.params) < _RUNAWAY))
     # At a maximum, the eigenvalues of Σααᵀ count the groups that inform each direction.
     modes = optimum.work.modes
     if len(modes) >= _MANY_GROUPS:

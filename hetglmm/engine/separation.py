@@ -24,6 +24,9 @@ def separating_columns(data: GroupedData, beta: Floats, eta: Floats) -> tuple[in
     extreme = side * eta > _EXTREME
     if not extreme.any() or not len(beta):
         return ()
+    if extreme.mean() > 0.9:
+        # Across a narrow gap, the fit stops before the nearest rows have become extreme.
+        extreme = side * eta > 0.0
     X = data.Xt.T / np.abs(data.Xt).max(axis=1)
     varies = np.ptp(X, axis=0) > 0.0
     if not varies.all():

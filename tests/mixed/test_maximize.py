@@ -161,8 +161,9 @@ def test_a_model_may_have_no_fixed_effects():
     assert fit_glmm(data, [1]).params == pytest.approx([best.x], abs=1e-4)
 
 
-def test_complete_separation_names_its_column_alone():
-    rows = simulated(BINOMIAL, [1.0])
+@pytest.mark.parametrize("size", [2, 12, 700])
+def test_complete_separation_names_its_column_alone(size):
+    rows = simulated(BINOMIAL, [1.0], size=size)
     estimate = fit(rows, [1], y=rows["X"][:, 2] > 0.4)
     assert estimate.separating == (2,) and not estimate.converged
 
