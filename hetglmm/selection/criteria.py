@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from _modelkit.compiled import Floats, Ints
+from _modelkit.compiled import Floats, Ints, floats
 from hetglmm.selection.kernels import density_and_weight
 from hetglmm.selection.moves import working_weights
 from hetglmm.selection.objective import State, evaluate
@@ -55,7 +55,7 @@ def posterior(problem: Problem, reference: State, effects: Ints) -> Posterior:
     for t, weighted in zip(places, loaded * working_weights(problem, fit), strict=True):
         for u, column in zip(places, loaded, strict=True):
             precision[:, t, u] += np.bincount(groups, weighted * column, n_groups)
-    return Posterior(effects, means, np.linalg.inv(precision))
+    return Posterior(effects, means, floats(np.linalg.inv(precision)))
 
 
 def icq(problem: Problem, state: State, given: Posterior) -> float:

@@ -34,7 +34,7 @@ def largest_lambdas(descent: Descent, null: Fit) -> tuple[float, float]:
 
     fixed = random = 0.0
     if problem.n_candidates:
-        candidates = (problem.usable & problem.penalized)[: len(problem.design)]
+        candidates = problem.usable & problem.penalized
         steepest = np.abs(profiled.score[candidates]).max() / null.strength
         fixed = max(steepest, 1e-8) / (problem.shape.l1_ratio or 1.0) * (1.0 + 1e-9)
         while fixed < 1e6 and attracts((fixed, 1e50), slopes=False):
@@ -120,4 +120,4 @@ def is_saturated(problem: Problem, fit: Fit, separated: bool) -> bool:
         return False
     events = min(data.weights @ data.y, data.weights @ (1.0 - data.y))
     n_selected = np.count_nonzero(problem.penalized[fit.state.fixed])
-    return n_selected > max(1.0, events / _EVENTS_PER_VARIABLE)
+    return int(n_selected) > max(1.0, float(events) / _EVENTS_PER_VARIABLE)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from _modelkit.compiled import Floats, Ints
+from _modelkit.compiled import Bools, Floats, Ints
 from _modelkit.penalties import Penalty
 from hetglmm.engine.data import Layout, workspace
 from hetglmm.engine.families import GAUSSIAN
@@ -197,6 +197,7 @@ class Objective:
         signs[sds] = 1.0
         bounds = np.full(params.size, np.inf)
         bounds[: fixed.size], bounds[sds] = problem.bounds[fixed], problem.bounds[columns]
+        bounds[: fixed.size][fixed == problem.intercept] = np.inf
         ceiling = 0.0 if self.convex else self.fixed.ceiling
         return _Roles(kinds, signs, bounds, ceiling * np.count_nonzero(kinds == _RIDGE))
 
@@ -234,7 +235,7 @@ def _has_zeros(fit: Fit, roles: _Roles) -> bool:
     return not params.all() and bool(roles.signs[params == 0.0].any())
 
 
-def _without(fit: Fit, zeros: np.ndarray) -> Fit:
+def _without(fit: Fit, zeros: Bools) -> Fit:
     """The same fit, with parameters that are zero left out of its state."""
     kept, (fixed, random, params) = ~zeros, fit.state
     kept_random = kept[fixed.size : fixed.size + random.size]

@@ -1,6 +1,7 @@
 """The selection path over the two λ, and its points on the data's scale."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import takewhile
@@ -60,8 +61,8 @@ class SelectionPath:
         values = self.icq(points) if criterion == "icq" else [getattr(p, criterion) for p in points]
         return points[int(np.argmax(values <= np.min(values) + 1e-6))]
 
-    def icq(self, points: "list[PathPoint] | tuple[PathPoint, ...]") -> Floats:
-        """ICQ of each of `points`. It is computed on request, as it costs as much as the path."""
+    def icq(self, points: Sequence[PathPoint]) -> Floats:
+        """ICQ of each of `points`, computed on request: it takes a quadrature for each row."""
         states = {id(point.state): point.state for point in points}
         values = {key: criteria.icq(self.problem, s, self._posterior) for key, s in states.items()}
         return np.array([values[id(point.state)] for point in points])
@@ -70,7 +71,7 @@ class SelectionPath:
         """The lower-triangular Γ on the data's scale, with ΓΓᵀ the random effects' covariance."""
         loadings = original_loadings(self.problem, point.state.random, point.state.sds)
         rows = np.flatnonzero(loadings.any(axis=1))
-        factor = np.linalg.qr(loadings[rows].T, mode="r").T
+        factor = np.linalg.qr(loadings[rows].T)[1].T
         gamma = np.zeros((len(loadings), len(loadings)))
         gamma[np.ix_(rows, rows[: factor.shape[1]])] = factor * np.copysign(1.0, factor.diagonal())
         return gamma + 0.0

@@ -91,7 +91,8 @@ def standardise(
         usable[_copies(design[:p], usable[:p], 2 * penalized[:p] - has_slope)] = False
 
     bounds = _LARGEST_EFFECT * np.divide(scales, high - low, np.ones(len(design)), where=two_valued)
-    bounds[constant | (data.family == GAUSSIAN)] = np.inf
+    if data.family == GAUSSIAN:
+        bounds[:] = np.inf
     unit, curvature = _response_scale(data, shares)
     scaled = data._replace(
         y=data.y / unit,

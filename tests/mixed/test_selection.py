@@ -313,3 +313,10 @@ def test_bad_arguments_are_named():
         trace(y, X, penalty="ridge")
     with pytest.raises(ValueError, match="criterion must"):
         trace(y, X).best("aic")
+
+
+def test_no_random_part_has_an_empty_gamma():
+    y, X, _ = studies()
+    path = trace(y, X)
+    assert path.gamma(path.best("icq")).shape == (0, 0)
+    assert {point.lam[1] for point in path.points} == {0.0}
