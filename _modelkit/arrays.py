@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from _modelkit.compiled import Floats
-from _modelkit.table import as_dataframe
+from _modelkit.table import Table, as_dataframe
 from _modelkit.values import listing
 
 
@@ -16,6 +16,12 @@ def named_matrix(values: Any, argument: str, prefix: str) -> tuple[Floats, list[
         values = as_dataframe(values)
     if isinstance(values, pd.Series):
         values = values.to_frame(prefix + "1" if values.name is None else values.name)
+    if isinstance(values, pd.DataFrame):
+        times = [name for name, dtype in values.dtypes.items() if dtype.kind in "mM"]
+        if times:
+            raise ValueError(
+                f"{argument} has dates or durations in {listing(times)}; give numbers."
+            )
     try:
         if isinstance(values, pd.DataFrame):
             matrix = np.array(values.to_numpy(dtype=float, na_value=np.nan), order="C")
@@ -46,9 +52,27 @@ def named_matrix(values: Any, argument: str, prefix: str) -> tuple[Floats, list[
     return matrix, names
 
 
+def vector_table(vectors: dict[str, Any], index: pd.Index) -> Table:
+    """Arguments that hold one value for each row, as the columns of a table."""
+    columns = {}
+    for name, values in vectors.items():
+        if np.ndim(values) == 2:
+            if np.shape(values)[1] != 1:
+                raise ValueError(f"{name} must be one column, but it is {np.shape(values)[1]}.")
+            values = pd.DataFrame(values).iloc[:, 0]
+        columns[name] = getattr(values, "array", values)
+    return Table(pd.DataFrame(columns, index=index))
+
+
 def shared_index(**arguments: Any) -> pd.Index:
     """The rows' labels, after checking that all given arguments describe the same rows."""
     given = {name: value for name, value in arguments.items() if value is not None}
+    for name, value in given.items():
+        if isinstance(value, str) or not hasattr(value, "__len__"):
+            raise TypeError(
+                f"{name} needs one entry for each row, not {value!r}. For a formula or column "
+                "names, use from_formula."
+            )
     lengths = {name: len(value) for name, value in given.items()}
     if len(set(lengths.values())) > 1:
         raise ValueError(

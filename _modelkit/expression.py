@@ -17,7 +17,14 @@ from patsy import PatsyError
 
 from _modelkit.functions import KNOWN, RESERVED, Factor
 from _modelkit.syntax import QUOTED, formula_error
-from _modelkit.values import Values, is_text, plain_values, refuse_lookalike_labels
+from _modelkit.values import (
+    Values,
+    is_text,
+    listing,
+    match_levels,
+    plain_values,
+    refuse_lookalike_labels,
+)
 
 # `and` and `or` bind as loosely as R's `&` and `|`; Python's own `&` and `|` do not.
 _R_OPERATORS = {"^": "**", "&": " and ", "|": " or "}
@@ -48,6 +55,8 @@ class Expression:
     modules: dict[str, str] = dataclasses.field(default_factory=dict)
     # By call number: a transform's state, or a summary such as `x.mean()`, from the fitted rows.
     learned: dict[int, Any] = dataclasses.field(default_factory=dict)
+    # Each Categorical's type in the fitted rows, so that `stage > "low"` keeps its order.
+    categories: dict[str, pd.CategoricalDtype] = dataclasses.field(default_factory=dict)
     may_be_missing: frozenset[str] = frozenset()
     checks_labels: bool = True
 
@@ -58,7 +67,9 @@ class Expression:
                 refuse_lookalike_labels(columns[name], name)
         if self.python is None:
             return self, self.evaluate(columns)
-        learner = dataclasses.replace(self, learned={})
+        types = {name: columns[name].dtype for name in self.columns}
+        categories = {n: t for n, t in types.items() if isinstance(t, pd.CategoricalDtype)}
+        learner = dataclasses.replace(self, learned={}, categories=categories)
         return learner, learner._run(columns, learner._learning_call)
 
     def evaluate(self, columns: Mapping[str, Values]) -> Any:
@@ -68,6 +79,7 @@ class Expression:
         return self._run(columns, self._learned_call)
 
     def _run(self, columns: Mapping[str, Values], call: Callable[..., Any]) -> Any:
+        columns = {n: _as_fitted(columns[n], self.categories.get(n), n) for n in self.columns}
         namespace = {
             **KNOWN,
             **self.constants,
@@ -75,6 +87,7 @@ class Expression:
             "_column": lambda name: _for_user_code(columns[name]),
             "_call": call,
             "_np": np,
+            "_counted": _counted,
         }
         try:
             # Infinite and undefined values are reported afterwards, with their rows.
@@ -109,6 +122,8 @@ class Expression:
         if hasattr(function, "__patsy_stateful_transform__"):
             transform = function.__patsy_stateful_transform__()
             vars(transform).update(self.learned[number])
+            if function is KNOWN["bs"]:
+                _check_within_knots(args[0], transform._all_knots)
             return transform.transform(*args, **keywords)
         return self.learned[number]
 
@@ -231,6 +246,9 @@ class _Resolver(ast.NodeTransformer):
     def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
         if self.rows and isinstance(node.op, ast.Pow):  # integer powers overflow silently
             return _numpy("float_power", self.visit(node.left), self.visit(node.right))
+        if self.rows and isinstance(node.op, ast.Add | ast.Sub):  # NumPy's True + True is True
+            left = ast.Call(ast.Name("_counted"), [self.visit(node.left)], [])
+            return ast.BinOp(left, node.op, self.visit(node.right))
         return self.generic_visit(node)
 
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
@@ -251,6 +269,33 @@ def _in_python_spelling(match: re.Match[str]) -> str:
     if match[0][0] in "\"'":
         return match[0]
     return _R_OPERATORS.get(match[0][0], "")
+
+
+def _check_within_knots(values: Any, knots: Any) -> None:
+    outside = values[(values < knots.min()) | (values > knots.max())]
+    if len(outside):
+        raise ValueError(
+            f"The spline covers {knots.min():g} to {knots.max():g}, but new rows have "
+            f"{listing(outside)}. Widen it with lower_bound= and upper_bound=, or use cr(), "
+            "which extends linearly."
+        )
+
+
+def _counted(value: Any) -> Any:
+    return value.astype(np.int64) if pd.api.types.is_bool_dtype(value) else value
+
+
+def _as_fitted(values: Values, dtype: pd.CategoricalDtype | None, name: str) -> Values:
+    if dtype is None:
+        return values
+    codes = match_levels(values, list(dtype.categories), name)
+    unseen = (codes < 0) & ~pd.isna(values)
+    if unseen.any() and dtype.ordered:
+        raise ValueError(
+            f"{name!r} holds {listing(pd.unique(values[unseen]))}, but the model knows only the "
+            f"levels {listing(dtype.categories, 12)}. Recode or remove those rows."
+        )
+    return values if unseen.any() else pd.Categorical.from_codes(codes, dtype=dtype)
 
 
 def _for_user_code(values: Values) -> Any:

@@ -62,7 +62,7 @@ def sides(formula: str) -> tuple[str, str]:
     """The text to the left and to the right of `~`."""
     if not isinstance(formula, str):
         raise TypeError(f"The formula must be text such as 'y ~ x', not {type(formula).__name__}.")
-    text = re.sub(f"{QUOTED}|`([^`]+)`|\\s+", _in_patsy_spelling, formula).strip()
+    text = re.sub(f"{QUOTED}|`([^`]+)`|\\s+|!(?!=)", _in_patsy_spelling, formula).strip()
     _check_brackets(text)
     tree = parse_formula(text, _OPERATORS)
     if len(tree.args) != 2:
@@ -254,10 +254,10 @@ def _in_parentheses(node: ParseNode) -> bool:
 
 
 def _in_patsy_spelling(match: re.Match[str]) -> str:
-    """R's `donor age` in backticks becomes Q('donor age'), and line breaks become spaces."""
+    """R's backticks become Q(), its `!` becomes `not`, and line breaks become spaces."""
     if match[1]:
         return f"Q({match[1]!r})"
-    return " " if match[0].isspace() else match[0]
+    return " " if match[0].isspace() else {"!": "not "}.get(match[0], match[0])
 
 
 def _check_brackets(text: str) -> None:

@@ -29,7 +29,7 @@ def as_dataframe(data: Any) -> pd.DataFrame:
         return data
     if isinstance(data, pd.Series):
         return pd.DataFrame([data.to_dict()], index=[0 if data.name is None else data.name])
-    if type(data).__module__.startswith("polars"):
+    if type(data).__module__.startswith("polars") and hasattr(data, "get_columns"):
         # Through NumPy, because polars' own conversion needs pyarrow.
         return pd.DataFrame({column.name: _from_polars(column) for column in data.get_columns()})
     if isinstance(data, Mapping):
@@ -75,6 +75,8 @@ class Table:
         whole = [n for n in self._positions if name in n and n in self.formula]
         if whole and not whole[0].isidentifier():
             hint = f"Write the column {whole[0]!r} as Q({whole[0]!r})."
+        elif name in self.data.index.names:
+            hint = "It is in the index; make it a column with reset_index()."
         elif near:
             hint = f"Did you mean {by_folded[near[0]]!r}?"
         else:

@@ -102,7 +102,12 @@ def plain_level(level: Any) -> Hashable:
     """A Python scalar, with 1.0 as 1, so that a label does not depend on its column's type."""
     if isinstance(level, np.generic):
         level = level.item()
-    return int(level) if isinstance(level, float) and level.is_integer() else level
+    if not isinstance(level, float):
+        return level
+    if level.is_integer():
+        return int(level)
+    narrow = np.float32(level)  # 0.1 stored in 32 bits reads back as 0.10000000149
+    return float(str(narrow)) if float(narrow) == level else level
 
 
 def find_levels(values: Values) -> tuple[Ints, tuple[Hashable, ...]]:
@@ -158,8 +163,9 @@ def refuse_numbers_as_text(levels: Sequence[Hashable], name: str) -> None:
 
 def _spelling(level: Hashable) -> str:
     level = plain_level(level)
-    return str(int(level) if isinstance(level, bool) else level)
+    return str(int(level) if isinstance(level, bool) else level).removesuffix(" 00:00:00")
 
 
 def _folded(level: Hashable) -> str:
-    return str(plain_level(level)).strip().casefold().removesuffix(".0")
+    text = str(plain_level(level)).strip().casefold().removesuffix(".0")
+    return text.lstrip("0") if text.isdigit() else text

@@ -106,9 +106,15 @@ def _refuse_accidental_categories(values: Values, levels: tuple[Hashable, ...], 
 
 def _is_row_by_row(expression: Expression, values: Values, frame: Frame) -> bool:
     """Whether some rows alone give what they gave among all, which ranks and lags do not."""
-    rows = np.arange(len(frame) - 1, 0, -max(2, len(frame) // 50))
-    if not len(rows):
-        return True
+    spread = np.arange(len(frame) - 1, -1, -max(2, len(frame) // 50))
+    # Many rows share the range and the levels of all, so two unlike rows are also tried singly.
+    first_column = values if values.ndim == 1 else values[:, 0]
+    unlike = pd.factorize(first_column)[0].argmax(keepdims=True)
+    samples = spread, np.array([0]), unlike
+    return all(_same_alone(expression, values, frame, rows) for rows in samples)
+
+
+def _same_alone(expression: Expression, values: Values, frame: Frame, rows: np.ndarray) -> bool:
     try:
         alone = bare(expression.evaluate({n: frame.columns[n][rows] for n in expression.columns}))
     except PatsyError:

@@ -59,7 +59,7 @@ def read_formula(table: Table, also_used: list[str]) -> MixedFormula:
     offsets = tuple(code for code in fixed.codes if _call_of("offset", code))
     fixed = fixed._replace(terms=tuple(t for t in fixed.terms if t[0] not in offsets or t[1:]))
     effects = [_with_pairs_named(terms, pairs) for terms in effects]
-    for terms in [fixed, *effects]:
+    for terms in [fixed, *effects, Terms(False, (group,))]:
         _refuse_misplaced(terms, outcome if not counts else [], formula)
     for terms, bar in zip(effects, bars, strict=True):
         if not (terms.intercept or terms.terms):

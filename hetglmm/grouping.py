@@ -48,6 +48,8 @@ def learn_grouping(parts: dict[str, Values]) -> tuple[Grouping, Ints]:
     name = ":".join(parts)
     if any((codes < 0).any() for codes in part_codes):
         raise ValueError(f"The grouping factor {name!r} is undefined in some rows.")
+    if any(level in (np.inf, -np.inf) for levels in part_levels for level in levels):
+        raise ValueError(f"The grouping factor {name!r} is infinite in some rows. Correct them.")
     cells = np.ravel_multi_index(part_codes, tuple(map(len, part_levels)))
     codes, combinations = pd.factorize(cells, sort=True)
     grouping = Grouping(tuple(parts), part_levels, ints(combinations))

@@ -5,13 +5,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from _modelkit.arrays import named_matrix, shared_index
+from _modelkit.arrays import named_matrix, shared_index, vector_table
 from _modelkit.compiled import Floats
 from _modelkit.design import Design, learn_design
 from _modelkit.frame import Frame
+from _modelkit.functions import Factor
 from _modelkit.syntax import formula_error
 from _modelkit.table import Table
-from _modelkit.values import is_missing, listing
+from _modelkit.values import is_missing, listing, match_levels, plain_values
 from hetglmm.formula import MixedFormula, pair_arguments, read_formula
 from hetglmm.genes import read_genes, usable_genes, warn_of_absent_genes
 from hetglmm.grouping import Grouping, learn_grouping
@@ -59,7 +60,9 @@ def from_table(
         counts = {code: frame.numbers(code) for code in formula.counts}
         response = read_counts(counts, formula.response, frame.index, family)
     else:
-        values = frame.values(formula.response)
+        values, written = frame.values(formula.response), frame.learn(formula.response)[1]
+        if isinstance(written, Factor):
+            values = _as_categorical(written, formula.response)
         response = read_response(values, formula.response, frame.index, family)
     designs, fixed, random = _columns(formula, frame)
     grouping, groups = _groups(formula, frame)
@@ -108,7 +111,7 @@ def from_arrays(
         Z, random_names = named_matrix(exog_re, "exog_re", "z")
     outcomes = _outcome_columns(endog)
     given = {name: value for name, value in {**outcomes, **vectors}.items() if value is not None}
-    table = Table(pd.DataFrame({k: getattr(v, "array", v) for k, v in given.items()}, index=index))
+    table = vector_table(given, index)
     frame = table.frame(
         [name for name in given if name != "freq_weights"],
         missing=missing,
@@ -139,6 +142,19 @@ def from_arrays(
         fixed_names, names, None if exog_re is None else random_names, offset is not None
     )
     return Intake(matrices, frame.index, grouping, recipe, frame.n_incomplete)
+
+
+def _as_categorical(factor: Factor, code: str) -> pd.Categorical:
+    """A response written as `factor(y)`, in the order of its `levels=` if it has them."""
+    if factor.contrast is not None:
+        raise ValueError(f"{code} sets a contrast. To name the success, write I(y == 'level').")
+    if factor.levels is None:
+        if isinstance(factor.values, pd.Categorical):
+            return factor.values
+        levels = sorted(set(factor.values), key=lambda v: v.casefold() if isinstance(v, str) else v)
+        return pd.Categorical(factor.values, levels)
+    codes = match_levels(factor.values, factor.levels, code)
+    return plain_values(pd.Categorical.from_codes(codes, pd.Index(factor.levels)))
 
 
 def _outcome_columns(endog: Any) -> dict[str, Any]:

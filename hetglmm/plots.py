@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.ticker import LogLocator, NullFormatter
 
 from _modelkit.plotting import COLOURS, axes, literal
 
@@ -67,5 +68,8 @@ def coefficient_path(
         lines, labels, loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize="small"
     )
     ax.set(xscale="log", xlabel="Penalty on fixed effects, λ", ylabel="Coefficient")
+    ax.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    ax.xaxis.set_major_formatter("{x:g}")
+    ax.xaxis.set_minor_formatter(NullFormatter())
     ax.invert_xaxis()
     return ax.figure

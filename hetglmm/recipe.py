@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from _modelkit.arrays import named_matrix, shared_index
+from _modelkit.arrays import named_matrix, shared_index, vector_table
 from _modelkit.compiled import Floats
 from _modelkit.design import Design
 from _modelkit.expression import Expression
 from _modelkit.frame import Frame, bare
-from _modelkit.table import Table
+from _modelkit.table import Table, as_dataframe
 from _modelkit.values import Values, as_numbers, listing
 from hetglmm.genes import read_genes
 from hetglmm.matrices import Column
@@ -87,6 +87,8 @@ class ArrayRecipe(NamedTuple):
         self, exog: Any, wanted: Sequence[Column], with_groups: bool, arrays: dict[str, Any]
     ) -> NewRows:
         """The `wanted` columns, from `exog` and any of `groups`, `exog_re` and `offset`."""
+        if np.shape(exog) == (len(self.fixed_names),) and len(self.fixed_names) > 1:
+            exog = as_dataframe(exog) if isinstance(exog, pd.Series) else np.atleast_2d(exog)
         index = shared_index(exog=exog, **arrays)
         if self.has_offset and "offset" not in arrays:
             raise ValueError("This model was fitted with an offset, so give offset= for new rows.")
@@ -100,8 +102,8 @@ class ArrayRecipe(NamedTuple):
         columns = np.array([sources[c.source] for c in wanted]).reshape(len(wanted), len(index)).T
 
         used = {"offset", "groups"} if with_groups else {"offset"}
-        vectors = {name: getattr(v, "array", v) for name, v in arrays.items() if name in used}
-        table = Table(pd.DataFrame(vectors, index=index))
+        vectors = {name: values for name, values in arrays.items() if name in used}
+        table = vector_table(vectors, index)
         frame = table.new_rows(map(table.expression, vectors), np.isnan(columns).any(axis=1))
         offset = frame.columns.get("offset", np.zeros(len(frame)))
         groups = [frame.columns["groups"]] if "groups" in vectors else None
@@ -113,8 +115,16 @@ class ArrayRecipe(NamedTuple):
 def _by_name(
     values: Any, argument: str, expected: list[str], names: list[str]
 ) -> dict[str, Floats]:
-    if isinstance(values, pd.DataFrame) and set(expected) <= set(map(str, values.columns)):
-        values = values.rename(columns=str)[expected]
+    if hasattr(values, "columns"):
+        values = as_dataframe(values).rename(columns=str)
+        absent = [name for name in expected if name not in values]
+        if not absent:
+            values = values[expected]
+        elif not values.columns.str.isdigit().all():
+            raise ValueError(
+                f"{argument} lacks the columns {listing(absent)}. Name them as in the fit, or give "
+                "a plain array in the fit's order."
+            )
     matrix, _ = named_matrix(values, argument, "x")
     if matrix.shape[1] != len(expected):
         raise ValueError(

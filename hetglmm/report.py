@@ -73,6 +73,8 @@ def penalized_summary(results: "PenalizedGLMMResults", alpha: float) -> Report:
         table["selected"] = results.selection_frequency
     if results.selected_random and results._path.problem.random_intercept >= 0:
         notes.append("The random intercept is that of a row with average values of the predictors.")
+    if results.is_singular:
+        notes.append("The fit is singular: the random intercept's variance is estimated as 0.")
     if not results.selected:
         notes.append("No predictor was selected.")
     if results.selected_random:
@@ -175,6 +177,11 @@ def _notes(results: "MixedResults") -> list[str]:
                 f" The best {len(model.pairs)} pairs of {len(term.genes):,} genes were candidates."
             )
         notes.append(note)
+    if model.unscreened.screens and results.replicates is not None:
+        notes.append(
+            "A pair that gives way to a similar one in a resample counts as absent. So a large p "
+            "doubts that exact pair, not that the signature predicts."
+        )
     if model.grouping and (n_groups := len(model.grouping.combinations)) < _FEW_GROUPS:
         notes.append(
             f"With only {n_groups} groups the variation between them is poorly known and tends to "
@@ -191,5 +198,6 @@ def _selection_note(results: "MixedResults", steps: str) -> str:
         )
     return (
         f"Each resample repeated {steps}, and an effect that it left out counts as 0. So p is "
-        "twice the share of resamples in which the effect was absent or reversed."
+        "twice the share of resamples in which the effect was absent or reversed, and "
+        f"cannot be below {2 / (len(results.replicates) + 1):.2g} with this many."
     )

@@ -86,8 +86,11 @@ def read_response(values: Values, name: str, index: pd.Index, family: Family | N
     ones = np.ones(len(index))
     if family == BINOMIAL or (family is None and len(levels) == 2):
         _check_binary(levels, name)
+        if _sorted_by_case(values, levels):
+            codes, levels = 1 - codes, levels[::-1]
         return Response(name, BINOMIAL, codes.astype(float), ones, f"{name} = {levels[1]}")
-    if family is None and is_text(values) and len(levels) <= 10:
+    declared = isinstance(values, pd.Categorical)
+    if family is None and is_text(values) and (declared or len(levels) <= 10):
         _check_binary(levels, name)
     y = as_numbers(values, name, index)
     if family == POISSON:
@@ -109,6 +112,12 @@ def read_counts(
     if not response.varies:
         raise ValueError(f"{name} has only one outcome class; it needs successes and failures.")
     return response
+
+
+def _sorted_by_case(values: Values, levels: tuple[Any, ...]) -> bool:
+    """Whether only a capital puts "Yes" before "no". R sorts by the alphabet."""
+    is_plain_text = not isinstance(values, pd.Categorical) and isinstance(levels[0], str)
+    return is_plain_text and levels[0].strip().casefold() > levels[1].strip().casefold()
 
 
 def _check_binary(levels: tuple[Any, ...], name: str) -> None:

@@ -184,7 +184,12 @@ class MixedResults(Results):
         done = resample(refit, n, rng=rng, n_jobs=n_jobs, progress=progress)
         table = pd.DataFrame(list(done.replicates.values()), index=list(done.replicates))
         table = table.reindex(columns=self.params.index.union(table.columns, sort=False))
-        return self._with_replicates(table.fillna(0.0), done.failures, f"{method} bootstrap")
+        table = table.fillna(0.0)
+        resampled = self._with_replicates(table, done.failures, f"{method} bootstrap")
+        # An error of zero would call certain an estimate that no resample found again.
+        never = ((self.params != 0) & ~table[self.params.index].any()).to_numpy()
+        resampled._covariance[never] = resampled._covariance[:, never] = np.nan
+        return resampled
 
     def summary(self, alpha: float = 0.05) -> Report:
         """The fixed and random effects, and what is doubtful about them."""

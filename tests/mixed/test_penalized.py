@@ -157,3 +157,15 @@ def test_the_glioma_studies_give_a_readable_signature():
     by_best_pair = glioma.label.groupby(glioma[best["first"]] > glioma[best["second"]])
     errors = glioma.label - res.predict(glioma, "marginal")
     assert np.mean(errors**2) < np.mean((glioma.label - by_best_pair.transform("mean")) ** 2)
+
+
+def test_an_effect_that_no_resample_finds_again_has_no_error():
+    rng = np.random.default_rng(0)
+    noise = pd.DataFrame(rng.normal(size=(120, 40))).add_prefix("G")
+    noise = noise.assign(y=rng.integers(2, size=120), study=np.arange(120) % 3)
+    scope = {"genes": list(noise.columns[:40])}
+    fit = hetglmm.glmm("y ~ tsp(genes, top=5) + (1 | study)", noise, eval_env=scope).fit()
+    resampled = fit.bootstrap(3, rng=0, method="within")
+    never = ~resampled.replicates[fit.fe_params.index].any()
+    assert never.any()
+    np.testing.assert_array_equal(resampled.bse_fe.isna(), never)
