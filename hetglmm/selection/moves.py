@@ -132,8 +132,8 @@ def promising_moves(objective: Objective, fit: Fit, profiled: Profile) -> Iterat
     # The lasso has no ceiling to charge, so there a slope is judged on its heterogeneity alone.
     ridge = objective.fixed.ridge
     ridge_cost = at_zero * ridge / (curvature + ridge) * problem.penalized
-    release = without_slope - ridge_cost if objective.convex else objective.fixed.ceiling
-    release = (release * problem.penalized)[columns]
+    charge = without_slope - ridge_cost if objective.convex else objective.fixed.ceiling
+    release = (charge * problem.penalized)[columns]
     with_slope = objective.random_penalties(profiled.sds) * problem.penalized_random[:, None]
     with_slope += (SMALLEST_GAIN - profiled.gains) / fit.strength
     with_slope += (release + ridge_cost[columns])[:, None]

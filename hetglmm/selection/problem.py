@@ -151,9 +151,9 @@ def _response_scale(data: GroupedData, shares: Floats) -> tuple[float, float]:
 
 def null_intercept(data: GroupedData) -> float:
     """A start for the intercept."""
-    mean, offset = (np.average(values, weights=data.weights) for values in (data.y, data.offset))
+    mean, offset = (float(np.average(v, weights=data.weights)) for v in (data.y, data.offset))
     if data.family == GAUSSIAN:
-        return float(mean - offset)
+        return mean - offset
     mean = max(mean, 1e-10)
     return float(np.log(mean if data.family == POISSON else mean / max(1.0 - mean, 1e-10)) - offset)
 
