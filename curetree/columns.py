@@ -85,13 +85,17 @@ class Columns:
 
     def read_array(self, values: Any, argument: str) -> Floats:
         """The offered columns of new rows: by name from a table, else by position."""
-        matrix, names = named_matrix(values, argument, "x")
-        if isinstance(values, pd.DataFrame) and set(self.offered) <= set(names):
-            return matrix[:, [names.index(name) for name in self.offered]]
-        labelled = isinstance(values, pd.DataFrame) and isinstance(values.columns[0], str)
-        if labelled or len(names) != len(self.offered):
+        if isinstance(values, pd.DataFrame):
+            named = values.rename(columns=str)
+            absent = [name for name in self.offered if name not in named]
+            if not absent:
+                values = named[self.offered]
+            elif any(isinstance(name, str) for name in values):
+                raise ValueError(f"{argument} needs the columns {self.offered} but lacks {absent}.")
+        matrix, _ = named_matrix(values, argument, "x")
+        if matrix.shape[1] != len(self.offered):
             raise ValueError(
                 f"{argument} needs a row for each patient with the columns {self.offered}, but "
-                f"has {names if labelled else f'the shape {matrix.shape}'}."
+                f"has the shape {matrix.shape}."
             )
         return matrix

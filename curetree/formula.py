@@ -5,11 +5,11 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from _modelkit.functions import KNOWN
-from _modelkit.syntax import formula_error, read_terms, sides, split_call, split_parts
+from _modelkit.syntax import factors_in, formula_error, sides, split_call, split_parts
 from curetree.incidences import INCIDENCES
 from curetree.latencies import LATENCIES
 
-_SURV_ARGUMENTS = ("time", "event")
+_SURV_ARGUMENTS = ("entry", "time", "event")
 
 
 class Part(NamedTuple):
@@ -21,6 +21,7 @@ class Part(NamedTuple):
 
 
 class CureFormula(NamedTuple):
+    entry: str | None
     time: str
     event: str
     incidence: Part
@@ -30,7 +31,7 @@ class CureFormula(NamedTuple):
 def parse(formula: str, scope: Collection[str]) -> CureFormula:
     """`scope` names the caller's variables, whose functions may stand in terms."""
     left, right = sides(formula)
-    time, event = _response(left, formula)
+    response = _response(left, formula)
     parts = split_parts(right)
     if len(parts) != 2:
         raise formula_error(
@@ -40,25 +41,22 @@ def parse(formula: str, scope: Collection[str]) -> CureFormula:
             right,
         )
     incidence = _part(parts[0], "incidence", INCIDENCES, formula, scope)
-    return CureFormula(
-        time, event, incidence, _part(parts[1], "latency", LATENCIES, formula, scope)
-    )
+    return CureFormula(*response, incidence, _part(parts[1], "latency", LATENCIES, formula, scope))
 
 
-def _response(left: str, formula: str) -> tuple[str, str]:
+def _response(left: str, formula: str) -> tuple[str | None, str, str]:
     call = split_call(left)
     if call is None or call.name != "Surv":
         raise formula_error("The response must be Surv(time, event).", formula, left)
-    unnamed = [name for name in _SURV_ARGUMENTS if name not in call.keywords]
-    if len(call.args) != len(unnamed) or len(call.args) + len(call.keywords) != 2:
-        entry = " Delayed entry is not supported." if len(call.args) == 3 else ""
+    count = len(call.args) + len(call.keywords)
+    names = _SURV_ARGUMENTS[-count:]
+    if count not in (2, 3) or not set(call.keywords) <= set(names):
         raise formula_error(
-            f"Surv takes the time and the event, as in Surv(days, status == 1).{entry}",
-            formula,
-            left,
+            "Surv takes the time and the event, as in Surv(days, status == 1).", formula, left
         )
+    unnamed = [name for name in names if name not in call.keywords]
     arguments = {**dict(zip(unnamed, call.args, strict=True)), **call.keywords}
-    return arguments["time"], arguments["event"]
+    return arguments.get("entry"), arguments["time"], arguments["event"]
 
 
 def _part(
@@ -78,8 +76,7 @@ def _part(
                 option,
             )
     terms = " + ".join(call.args) or "1"
-    # Two terms stand for each factor, so that `.^2` is well formed.
-    for code in read_terms(terms, lambda code: [code, code + " "]).codes:
+    for code in factors_in(terms):
         _check_function(code, role, kinds, formula, scope)
     return Part(call.name, terms, call.keywords)
 

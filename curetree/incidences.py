@@ -32,6 +32,9 @@ class Method(Protocol):
     def fit(self, rows: FollowUp, z: Floats, latency: Latency, resampled: bool) -> Estimate:
         """Make every choice that depends on the data, and run to convergence."""
 
+    def rival(self, rows: FollowUp, z: Floats, latency: Latency) -> Estimate | None:
+        """The same model from a distant start, if it has one: a check for a second summit."""
+
     def report(self, incidence: Incidence, rows: FollowUp) -> tuple[list[str], Floats, Tree | None]:
         """The parameters' names, the matrix that takes them to reported units, and any tree."""
 
@@ -55,6 +58,9 @@ class LogitMethod:
 
     def fit(self, rows: FollowUp, z: Floats, latency: Latency, resampled: bool) -> Estimate:
         return maximize(rows, start_logit(rows, z, latency))
+
+    def rival(self, rows: FollowUp, z: Floats, latency: Latency) -> Estimate:
+        return maximize(rows, start_logit(rows, z, latency, few_cured=True))
 
     def report(self, incidence: Incidence, rows: FollowUp) -> tuple[list[str], Floats, None]:
         return self.columns.names, self.scaling.to_data_units, None
@@ -81,6 +87,9 @@ class TreeMethod:
 
     def fit(self, rows: FollowUp, z: Floats, latency: Latency, resampled: bool) -> Estimate:
         return fit_tree(rows, z, self.variables, latency, self.tree_settings, resampled)
+
+    def rival(self, rows: FollowUp, z: Floats, latency: Latency) -> None:
+        return None
 
     def report(self, incidence: Incidence, rows: FollowUp) -> tuple[list[str], Floats, Tree]:
         assert isinstance(incidence, SoftTree)

@@ -27,11 +27,7 @@ def read_outcome(
     if time.dtype.kind == "b":
         raise ValueError(f"{time_name!r} is True or False. The order is Surv(time, event).")
     time = as_numbers(time, time_name, index)
-    if (time < 0).any():
-        raise ValueError(
-            f"{time_name!r} is negative in rows {listing(index[time < 0])}. Follow-up starts at 0: "
-            "correct or remove those rows."
-        )
+    _refuse_negative(time, time_name, index)
     codes, levels = find_levels(event)
     if (codes < 0).any():
         raise ValueError(
@@ -39,9 +35,12 @@ def read_outcome(
             "those rows."
         )
     if not (set(levels) <= {0, 1} or set(levels) <= {1, 2}):
+        remedy = f"Say which value is the event, as in {event_name} == {levels[-1]!r}."
+        if np.isin(time, (0, 1, 2)).all() and len(levels) > 3:
+            remedy = "The order is Surv(time, event)."
         raise ValueError(
             f"{event_name!r} holds {listing(levels)}, but events are coded 0/1, False/True or 1/2. "
-            f"Say which value is the event, as in {event_name} == {levels[-1]!r}."
+            + remedy
         )
     if 2 in levels:
         notes.append(f"{event_name} is coded 1/2: as in R, 2 is the event and 1 is censoring.")
@@ -56,3 +55,27 @@ def read_outcome(
             "cured. Check its coding, or fit an ordinary survival model."
         )
     return Outcome(time, event, time_name, event_name, notes)
+
+
+def check_entry(entry: Floats, entry_name: str, outcome: Outcome, index: pd.Index) -> None:
+    """Refuse impossible times of entry, and then any that are later than 0."""
+    _refuse_negative(entry, entry_name, index)
+    if (after_exit := entry > outcome.time).any():
+        raise ValueError(
+            f"Entry ({entry_name!r}) is after exit ({outcome.time_name!r}) in rows "
+            f"{listing(index[after_exit])}. The order is Surv(entry, time, event), with both times "
+            "on one clock: correct or remove those rows."
+        )
+    if entry.any():
+        raise ValueError(
+            f"Delayed entry is not supported, but {entry_name!r} is above 0 in rows "
+            f"{listing(index[entry > 0])}."
+        )
+
+
+def _refuse_negative(time: Floats, name: str, index: pd.Index) -> None:
+    if (time < 0).any():
+        raise ValueError(
+            f"{name!r} is negative in rows {listing(index[time < 0])}. Follow-up starts at 0: "
+            "correct or remove those rows."
+        )

@@ -59,6 +59,8 @@ def _groups(problem: Problem, by: Any) -> dict[str, FollowUp]:
         if by not in frame.columns:
             raise ValueError(f"The formula does not use {by!r}. Pass the column: by=data[{by!r}].")
         name, values = by, frame.columns[by]
+    elif np.ndim(by) != 1:
+        raise ValueError("by must be the name of one column, or one label for each row.")
     else:
         name = getattr(by, "name", "")
         whole = len(by) == len(frame.kept)  # labels for the rows before any were dropped

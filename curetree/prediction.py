@@ -1,5 +1,6 @@
 """Cure probabilities and survival curves for new patients."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ from _modelkit.arrays import shared_index
 from _modelkit.compiled import Floats, floats
 from _modelkit.frame import Frame
 from _modelkit.model import check_choice
-from _modelkit.table import Table
+from _modelkit.table import Table, as_dataframe
 from _modelkit.values import as_numbers, listing, plain_values
 from curetree.columns import Columns
 from curetree.problem import Problem
@@ -107,10 +108,10 @@ def _read_rows(
 
 
 def _read_arrays(request: Request, wanted: dict[str, Columns]) -> tuple[Table, dict[str, Floats]]:
-    arrays = {"exog": request.exog, "exog_incidence": request.exog_incidence}
+    arrays = {"exog": _tabled(request.exog), "exog_incidence": _tabled(request.exog_incidence)}
     index = shared_index(**arrays)
-    if request.exog_incidence is None and isinstance(request.exog, pd.DataFrame):
-        arrays["exog_incidence"] = request.exog  # one table may serve both parts, by its names
+    if request.exog_incidence is None and isinstance(arrays["exog"], pd.DataFrame):
+        arrays["exog_incidence"] = arrays["exog"]  # one table may serve both parts, by its names
     matrices = {}
     for name, part in wanted.items():
         if not part.offered:
@@ -120,6 +121,12 @@ def _read_arrays(request: Request, wanted: dict[str, Columns]) -> tuple[Table, d
         else:
             matrices[name] = part.pick(part.read_array(arrays[name], name))
     return Table(pd.DataFrame(index=index)), matrices
+
+
+def _tabled(values: Any) -> Any:
+    """Any kind of table as a DataFrame, so that its columns are matched by name."""
+    is_table = isinstance(values, Mapping) or hasattr(values, "columns")
+    return as_dataframe(values) if is_table else values
 
 
 def _given(given: Any, table: Table) -> Floats:

@@ -34,6 +34,12 @@ class Problem(NamedTuple):
         latency = self.latency.start(rows, self.x[rows.source])
         return self.incidence.fit(rows, self.z[rows.source], latency, resampled)
 
+    def rival(self) -> Estimate | None:
+        """Fit from a distant start, if the incidence has one."""
+        rows = self.rows
+        latency = self.latency.start(rows, self.x[rows.source])
+        return self.incidence.rival(rows, self.z[rows.source], latency)
+
 
 class Solution(NamedTuple):
     """An estimate, and what is needed to report it."""

@@ -10,6 +10,7 @@ from _modelkit.collinearity import left_out_note
 from _modelkit.summary import Report, Section, section
 from curetree.problem import Problem
 from curetree.solver.kaplan_meier import kaplan_meier
+from curetree.solver.uncertainty import cure_fraction
 
 if TYPE_CHECKING:
     from curetree.results import MixtureCureResults
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 _FEW_ON_PLATEAU = 10
 _FEW_EVENTS_A_PARAMETER = 10
 _FAR_FROM_PLATEAU = 0.05
+_VISIBLE_GAIN = 0.01  # in the log-likelihood, as it is printed
 
 _TAIL_RULES = {
     "zero": "The zero tail counts them all as cured, as smcure does.",
@@ -50,6 +52,7 @@ def summarise(
         sections.append(_part(title, coefficients, "latency:", "hazard ratio"))
     notes = [
         *common_notes,
+        *_summit_notes(results, problem),
         *_follow_up_notes(results, problem, plateau),
         *_estimate_notes(results, problem),
         *_tree_notes(results),
@@ -110,6 +113,18 @@ def _rules(rules: pd.DataFrame) -> Section:
     return section(title, table, {"patients": ",.0f", "cure rate": ".3f"})
 
 
+def _summit_notes(results: "MixtureCureResults", problem: Problem) -> Iterator[str]:
+    rival = problem.rival() if results.converged else None
+    if rival is not None and rival.fit.posterior.loglik > results.llf + _VISIBLE_GAIN:
+        yield (
+            "These estimates are a local maximum, reached from smcure's start. The log-likelihood "
+            f"is higher ({rival.fit.posterior.loglik:.2f}) at a cure fraction of "
+            f"{cure_fraction(problem.rows, rival.fit):.3f}, with other coefficients. So the data "
+            "cannot tell cure from a low hazard, and the errors understate the doubt. The "
+            "incidence may lack an interaction or a curve: add one, or try tree()."
+        )
+
+
 def _follow_up_notes(
     results: "MixtureCureResults", problem: Problem, plateau: float
 ) -> Iterator[str]:
@@ -134,7 +149,7 @@ def _follow_up_notes(
         uncured = results.predict(which="uncured", given=last).to_numpy()[rows.source]
         if doubtful := int(rows.weight[late & (uncured > 0.5)].sum()):
             yield (
-                f"By their covariates, {doubtful:,} of those patients were more likely uncured "
+                f"The covariates make {doubtful:,} of those patients more likely uncured "
                 "than cured at the last event, so the zero tail may bias the incidence. Compare "
                 "with tail='soft'."
             )

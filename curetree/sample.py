@@ -13,7 +13,7 @@ from _modelkit.table import Table
 from _modelkit.values import is_missing
 from curetree.columns import Columns
 from curetree.formula import CureFormula
-from curetree.outcome import Outcome, read_outcome
+from curetree.outcome import Outcome, check_entry, read_outcome
 
 
 class Sample(NamedTuple):
@@ -29,17 +29,20 @@ def from_table(
     table: Table, formula: CureFormula, is_regression: bool, choice: Mapping[str, Any]
 ) -> Sample:
     """`choice` holds the keywords by which `Table.frame` chooses and weights the rows."""
-    response = [formula.time, formula.event]
+    response = [code for code in (formula.entry, formula.time, formula.event) if code]
     used = table.columns_of(response)
     if isinstance(choice["freq_weights"], str):
         used.append(choice["freq_weights"])
     incidence = table.terms(formula.incidence.terms, used)
     latency = table.terms(formula.latency.terms, used)
     frame = table.frame([*response, *incidence.codes, *latency.codes], **choice)
-    time, event = map(frame.values, response)
+    time, event = frame.values(formula.time), frame.values(formula.event)
+    outcome = read_outcome(time, event, formula.time, formula.event, frame.index)
+    if formula.entry:
+        check_entry(frame.numbers(formula.entry), formula.entry, outcome, frame.index)
     return Sample(
         frame,
-        read_outcome(time, event, formula.time, formula.event, frame.index),
+        outcome,
         Columns.from_terms(
             incidence, frame, intercept=is_regression, level_codes=not is_regression
         ),

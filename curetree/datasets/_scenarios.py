@@ -8,6 +8,7 @@ import pandas as pd
 from scipy.special import expit
 
 from _modelkit.compiled import Floats
+from _modelkit.model import check_count
 
 _LONGEST_FOLLOW_UP = 20.0
 
@@ -61,6 +62,7 @@ def simulate(scenario: int, n: int, rng: np.random.Generator | int | None = None
     """
     if scenario not in _SCENARIOS:
         raise ValueError(f"scenario must be 1, 2, 3 or 4, not {scenario!r}.")
+    check_count("n", n, 1)
     uncured, shape, coefficients, binary = _SCENARIOS[scenario]
     rng = np.random.default_rng(rng)
     z = rng.standard_normal((n, len(coefficients)))

@@ -4,7 +4,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from _modelkit.compiled import Floats
+from _modelkit.compiled import Floats, floats
 from curetree.solver.em import evaluate
 from curetree.solver.followup import FollowUp
 from curetree.solver.newton import ascent_direction
@@ -47,13 +47,15 @@ class Logit(NamedTuple):
         return z @ self.params
 
 
-def start_logit(rows: FollowUp, z: Floats, latency: Latency) -> Fit:
+def start_logit(rows: FollowUp, z: Floats, latency: Latency, *, few_cured: bool = False) -> Fit:
     """One M-step as if every censored row were cured. `z` is sorted, with its intercept.
 
     The likelihood can have a second summit, where few are cured and low hazards stand in for cure.
-    This start is far from it.
+    `few_cured` starts near that one, by calling only the rows after the last event cured.
     """
-    even = np.full(len(z), 0.5)
-    as_observed = Posterior(rows.event, even, np.ones(len(z)), np.nan)
-    incidence = Logit(z, np.zeros(z.shape[1]), np.zeros(len(z))).update(rows, as_observed)
-    return evaluate(rows, incidence, latency.update(rows, rows.event))
+    uncured = rows.event
+    if few_cured:
+        uncured = floats(rows.time <= rows.time[rows.event > 0][-1])
+    guess = Posterior(uncured, np.full(len(z), 0.5), np.ones(len(z)), np.nan)
+    incidence = Logit(z, np.zeros(z.shape[1]), np.zeros(len(z))).update(rows, guess)
+    return evaluate(rows, incidence, latency.update(rows, uncured))

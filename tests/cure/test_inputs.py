@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 from patsy import PatsyError
 from statsmodels.tools.sm_exceptions import CollinearityWarning, PerfectSeparationWarning
 
-from curetree import mixture_cure
+from curetree import MixtureCure, mixture_cure
 from curetree.datasets import load_bmt
 
 BMT = load_bmt()
@@ -103,7 +103,12 @@ def test_names_come_from_the_callers_scope_and_dot_spares_the_response():
         ("Surv(t, d) ~ agee | 1", "Did you mean 'age'"),
         ("Surv(t, d) ~ tree(age | 1", "never closed"),
         ("Surv(t) ~ age | 1", "time and the event"),
-        ("Surv(0 * t, t, d) ~ age | 1", "Delayed entry"),
+        ("Surv(t / 2, t, d) ~ age | 1", "Delayed entry"),
+        ("Surv(0 * t + 5, t, d) ~ age | 1", "after exit .* in rows 34, 107[.]"),
+        ("Surv(t - 5, event=d, time=t) ~ age | 1", "negative in rows 34, 107[.]"),
+        ("Surv(t, d, type='right') ~ age | 1", "time and the event"),
+        ("Surv() ~ age | 1", "time and the event"),
+        ("Surv(d, t) ~ 1 | 1", "The order is"),
         ("t ~ age | 1", "must be Surv"),
         ("Surv(t, d) ~ age", "two parts"),
         ("Surv(t, d) ~ age | age | age", "two parts"),
@@ -194,3 +199,23 @@ def test_a_subgroup_with_no_events_is_named_and_spoils_nothing_else(parts):
     assert_allclose(res.params[others.params.index], others.params, atol=1e-5)
     assert_allclose(res.bse[others.params.index], others.bse, rtol=1e-4)
     assert (res.predict()[table.spared == 1] > 0.999).all()
+
+
+def test_entry_at_time_zero_is_no_delay(clean):
+    assert_allclose(fit(formula=FORMULA.replace("Surv(", "Surv(0 * t, ")).params, clean.params)
+
+
+@pytest.mark.parametrize("table", [pd.DataFrame, pl.DataFrame, dict])
+@pytest.mark.parametrize("argument", ["exog", "exog_incidence"])
+def test_a_model_from_arrays_reads_any_table_by_name(table, argument):
+    res = MixtureCure(BMT.t, BMT[["age"]], BMT.d, BMT[["age", "mtx"]]).fit()
+    patients = {"mtx": [1, 0], "name": ["a", "b"], "age": [30, 20]}
+    expected = 1 / (1 + np.exp(np.array([[1, 30, 1], [1, 20, 0]]) @ res.incidence_params.values))
+    assert_allclose(res.predict(**{argument: table(patients)}), expected)
+    with pytest.raises(ValueError, match=r"lacks \['age'\]"):
+        res.predict(**{argument: table({"mtx": [1], "years": [30]})})
+
+
+def test_groups_for_a_plot_are_one_column(clean):
+    with pytest.raises(ValueError, match="one column"):
+        clean.plot_fit(by=BMT[["mtx", "male"]])

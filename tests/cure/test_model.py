@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
+from scipy.optimize import minimize
 from statsmodels.duration.hazard_regression import PHReg
 from statsmodels.duration.survfunc import SurvfuncRight
 from statsmodels.tools.numdiff import approx_fprime
@@ -207,3 +208,14 @@ def test_data_sets_have_their_published_counts():
     assert (len(BMT), BMT.d.sum(), (BMT.disease_group == "ALL").sum()) == (137, 83, 38)
     assert (len(nwtco), nwtco.rel.sum(), (nwtco.histol == "unfavourable").sum()) == (4028, 571, 459)
     assert (len(colon), colon.status.sum(), (colon.rx == "Obs").sum()) == (929, 468, 315)
+
+
+def test_the_summary_tells_of_a_higher_summit():
+    formula = "Surv(time, event) ~ z1 + z2 | z1 + z2"
+    res = mixture_cure(formula, simulate(3, 100, rng=7)).fit()
+    # Another optimizer, started near that summit, finds the height that the summary gives.
+    start = [2.0, 2.0, -1.0, -0.0, 1.0]
+    other = minimize(lambda p: -res.model.loglike(p), start, jac=lambda p: -res.model.score(p))
+    assert -other.fun > res.llf + 3
+    assert f"likelihood is higher ({-other.fun:.2f})" in words(res)
+    assert "local maximum" not in words(mixture_cure(formula, simulate(1, 600, rng=7)).fit())
