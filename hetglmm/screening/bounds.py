@@ -69,7 +69,7 @@ def _add_tables(
                 free = shares = discount = 0.0
                 all_y = all_failures = 0
                 for k in range(len(offsets)):
-                    y, failures = np.int64(counts[i, 2 * k, j]), np.int64(counts[i, 2 * k + 1, j])
+                    y, failures = counts[i, 2 * k, j], counts[i, 2 * k + 1, j]
                     if not above:
                         y, failures = totals[2 * k] - y, totals[2 * k + 1] - failures
                     all_y, all_failures = all_y + y, all_failures + failures
@@ -80,6 +80,7 @@ def _add_tables(
                         free, shares = free + own, shares + share
                         discount += share * (log_variance + offsets[k])
                 deviance = 2.0 * (free - _table_loglik(all_y, all_failures, table))
+                # The least of deviance / u + shares × log(u − 1), for u from 2 up.
                 cost = 0.0
                 if deviance > 4.0 * shares > 0.0:
                     u = 0.5 * (deviance + math.sqrt(deviance * (deviance - 4.0 * shares))) / shares

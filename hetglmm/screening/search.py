@@ -22,7 +22,7 @@ from hetglmm.screening.shortlist import (
     shortlist_pairs,
 )
 
-_MOST_PAIRS_HELD = 2**19
+_MOST_PAIRS_HELD = 2**20
 _MOST_COUNTS_HELD = 2**24
 # Pairs refined at a time, by the split bound and by the fit.
 _BATCHES = (1024, 32)
@@ -73,7 +73,10 @@ def best_pairs(
     if isinstance(top, bool) or not isinstance(top, int | np.integer) or top < 1:
         raise ValueError(f"top is the number of pairs to keep, at least 1, and cannot be {top!r}.")
     cells = sort_into_cells(successes, trials, group_codes)
-    capacity = max(top + _SPARE, min(_MOST_PAIRS_HELD, _MOST_COUNTS_HELD // len(cells.totals)))
+    # An informative gene scores well with most partners, and those pairs crowd the shortlist.
+    crowd = int(top) * ranks.shape[1] + 2**16
+    held = min(crowd, _MOST_PAIRS_HELD, _MOST_COUNTS_HELD // len(cells.totals))
+    capacity = max(held, int(top) + _SPARE)
     chosen = _search(Scan(ranks, cells, capacity, n_jobs, progress), top, disjoint)
     return ScoredPairs(*genes_of(chosen), loglik=0.0 - chosen.real)
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from _modelkit.compiled import Floats, Ints, ints
 from _modelkit.parallel import parallel_map
-from hetglmm.screening.bounds import table_bounds, split_bounds, xlogx_table
+from hetglmm.screening.bounds import split_bounds, table_bounds, xlogx_table
 from hetglmm.screening.counts import Cells, Narrow, count_above, gather
 from hetglmm.screening.scores import PairModel
 
@@ -123,7 +123,9 @@ def _scan_tile(
         bounds = table_bounds(counts, cells.totals, table).round(DECIMALS)
         hopeful = (bounds >= -best.cutoff.real) & (firsts[:, None] < right.genes)
         i, j = np.divmod(np.flatnonzero(hopeful), len(right.genes))
-        keys = -bounds[i, j] + 1j * (firsts[i] * _GENE_RANGE + right.genes[j])
+        keys = np.asarray(
+            1j * (firsts[i] * _GENE_RANGE + right.genes[j]) - bounds[i, j], np.complex128
+        )
         counts = counts[i, :, j]
         above = counts.sum(axis=1)
         within = (above > 0) & (above < cells.totals.sum())

@@ -12,7 +12,7 @@ from scipy.special import expit, xlogy
 
 from hetglmm.engine.laplace import laplace
 from hetglmm.screening import best_pairs, rank_samples, score_pairs
-from hetglmm.screening.bounds import table_bounds, split_bounds, xlogx_table
+from hetglmm.screening.bounds import split_bounds, table_bounds, xlogx_table
 from hetglmm.screening.counts import count_above, gather, sort_into_cells
 from hetglmm.screening.scores import PairModel
 from tests.data import extra_data
@@ -91,6 +91,13 @@ def test_counts_beyond_the_lookup_table():
     expected = xlogy(table, table / table.sum(axis=1, keepdims=True)).sum()
     bound = table_bounds(counts.reshape(1, 2, 1), totals, xlogx_table(totals))
     assert_allclose(bound, [[expected]], rtol=1e-12)
+
+
+def test_two_byte_counts_do_not_overflow_in_the_bound():
+    totals, counts = np.array([32_000, 31_000, 30_000, 32_500]), [31_000, 25_000, 20_000, 32_000]
+    narrow, wide = (np.array(counts, kind).reshape(1, 4, 1) for kind in (np.int16, np.int64))
+    table = xlogx_table(totals)
+    assert_allclose(table_bounds(narrow, totals, table), table_bounds(wide, totals, table), 1e-12)
 
 
 def random_tables(n_studies, size, rng, n_pairs=150):
