@@ -11,11 +11,12 @@ import numpy as np
 
 from _modelkit.compiled import Bools, Floats, Ints, kernel
 from _modelkit.linalg import cholesky, cholesky_solve
-from curetree.tree.structure import BLOCK, LEAF, Nodes, route
+from curetree.tree.structure import BLOCK, LEAF, Nodes, flow_through, route
 
 # Normal priors, on standardised features, keep the fit finite where a leaf or a gate separates.
 LEAF_SD, SLOPE_SD, BIAS_SD = 5.0, 10.0, 20.0
-_WORK_PER_CALL = 2e9  # multiplications in one kernel call, which cannot be interrupted
+_NEGLIGIBLE = 1e-4  # information in a block; leaving it out changes steps, but not the optimum
+_WORK_PER_CALL = 2e10  # multiplications in one kernel call, which cannot be interrupted
 
 
 class Rows(NamedTuple):
@@ -35,6 +36,9 @@ class Rows(NamedTuple):
     def whole(cls, features: Floats, event: Floats, failed: Floats, weight: Floats) -> "Rows":
         return cls(features, event, failed, weight, np.zeros(len(event)), np.ones(len(event)))
 
+    def take(self, index: Ints) -> "Rows":
+        return Rows(*[array.take(index, -1) for array in self])
+
     def likelihood(self, uncured: Floats) -> Floats:
         return np.where(self.event > 0.0, uncured, 1.0 - uncured * self.failed)
 
@@ -53,13 +57,19 @@ def fit_nodes(
 ) -> Fitted:
     """Climb until a step would gain under `tolerance`, or until `floor` is plainly out of reach."""
     coef = nodes.coef.copy()
-    steps_per_call = 1 + int(_WORK_PER_CALL / (len(rows.event) * (3 * len(coef) + 10) ** 2))
+    steps_per_call = 8 + int(_WORK_PER_CALL / (len(rows.event) * (3 * len(coef) + 10) ** 2))
     while True:
         steps = min(max_steps, steps_per_call)
         objective, done = _climb(nodes.kind, coef, nodes.free, *rows, tolerance, steps, floor)
         max_steps -= steps
         if done or max_steps == 0:
             return Fitted(Nodes(nodes.kind, coef, nodes.free), objective)
+
+
+def group_by_leaf(nodes: Nodes, features: Floats) -> Ints:
+    """An order of the rows in which a block touches few nodes, so that its products are few."""
+    reach = flow_through(nodes, features).reach
+    return reach[nodes.kind == LEAF].argmax(axis=0).astype(np.int16).argsort(kind="stable")
 
 
 def score_and_information(nodes: Nodes, rows: Rows) -> tuple[Floats, Floats]:
@@ -82,9 +92,9 @@ def _precision(kind: int, feature: int) -> float:
 
 
 @kernel
-def _add_products(jacobian: Floats, size: int, information: Floats) -> None:
-    """Add J Jᵀ to the lower triangle. Tiles of two by four reuse each value that is loaded."""
-    count = len(information)
+def _add_products(jacobian: Floats, active: Ints, size: int, information: Floats) -> None:
+    """Add J Jᵀ to the `active` rows and columns, in tiles that reuse each value that is loaded."""
+    count = len(active)
     for a in range(0, count, 2):
         u, v = jacobian[a], jacobian[a + 1]
         for b in range(0, a + 2, 4):
@@ -102,7 +112,7 @@ def _add_products(jacobian: Floats, size: int, information: Floats) -> None:
             for k, total in enumerate((up, uq, ur, us, vp, vq, vr, vs)):
                 row, column = a + k // 4, b + k % 4
                 if column <= row < count:
-                    information[row, column] += total
+                    information[active[row], active[column]] += total
 
 
 @kernel
@@ -130,11 +140,9 @@ def _evaluate(
         score[a] = -information[a, a] * coef[node, j]
         objective += 0.5 * score[a] * coef[node, j]
     work = np.empty((4, len(kind), BLOCK))
-    jacobian = np.empty((count + 6, BLOCK))  # three rows to pad the tiles, three for scratch
+    jacobian = np.zeros((count + 6, BLOCK))  # three rows to pad the tiles, three for scratch
     likelihood, root, residual = jacobian[count + 3], jacobian[count + 4], jacobian[count + 5]
-    for a in range(count, count + 3):
-        for i in range(BLOCK):
-            jacobian[a, i] = 0.0
+    active = np.empty(count, np.int64)
     for first in range(0, len(event), BLOCK):
         size = min(BLOCK, len(event) - first)
         route(kind, coef, features, first, size, work)
@@ -154,15 +162,20 @@ def _evaluate(
             residual[i] = part[i] * w[i] * (d[i] - (1.0 - d[i]) * f[i]) / likelihood[i]
         for i in range(size):
             objective += w[i] * math.log(likelihood[i])
+        n_active = 0
         for a in range(count):
             slope, column = work[3, where[a] // width], features[where[a] % width, first:]
-            scaled, total = jacobian[a], 0.0
+            scaled, total, squares = jacobian[n_active], 0.0, 0.0
             for i in range(size):
                 change = slope[i] * column[i]
                 total += change * residual[i]
-                scaled[i] = change * root[i]
+                change *= root[i]
+                squares += change * change
+                scaled[i] = change
             score[a] += total
-        _add_products(jacobian, size, information)
+            active[n_active] = a
+            n_active += squares > _NEGLIGIBLE
+        _add_products(jacobian, active[:n_active], size, information)
     for a in range(count):
         for b in range(a):
             information[b, a] = information[a, b]

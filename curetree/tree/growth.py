@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from _modelkit.compiled import Floats
 from curetree.tree.covariates import Covariates
 from curetree.tree.criterion import Charges
 from curetree.tree.fitting import Fitted, Rows, fit_nodes
@@ -20,6 +21,7 @@ class Search(NamedTuple):
     """What stays fixed while a tree grows."""
 
     covariates: Covariates
+    weight: Floats  # by row; rows of weight 0 sit out
     charges: Charges
     max_leaves: int
     oblique: bool

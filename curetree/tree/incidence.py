@@ -45,7 +45,9 @@ class SoftTree(NamedTuple):
         flow = flow_through(self.nodes, self.features)
         node, feature = np.nonzero(self.nodes.free)
         uncured, inputs = flow.value[0], self.features[feature]
-        jacobian = flow.slope[node] * inputs / (uncured * (1.0 - uncured))
+        jacobian = flow.slope[node]
+        jacobian *= inputs
+        jacobian /= uncured * (1.0 - uncured)
         weighted = jacobian * residual
         # ∂²π/∂η_m ∂η_k is ∂π/∂η_m times 1 − s_k if m lies on the "yes" side of gate k, times
         # −s_k on its "no" side, and times 1 − 2 s_k if m is k, where s_k = expit(η_k).
@@ -54,8 +56,10 @@ class SoftTree(NamedTuple):
         under = (lower >= node) & (lower < ends[node])
         yes = under & ~same & (lower >= ends[node + 1])
         half = (yes + 0.5 * same) * (weighted @ inputs.T)
-        half -= under * (weighted @ (flow.opening[node] * inputs).T)
-        second = half + half.T - (weighted * (1.0 - 2.0 * uncured)) @ jacobian.T
+        inputs *= flow.opening[node]
+        half -= under * (weighted @ inputs.T)
+        weighted *= 1.0 - 2.0 * uncured
+        second = half + half.T - weighted @ jacobian.T
         return Derivatives(
             jacobian.T, self.precision * self.params, np.diag(self.precision) - second
         )

@@ -6,6 +6,7 @@ find them is never made. So the tree first grows beside a latency that starts fr
 and adapts slowly. That errs towards too many splits, and those are cut once both parts move freely.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral
@@ -18,15 +19,18 @@ from curetree.solver.followup import FollowUp
 from curetree.solver.parts import Fit, Latency
 from curetree.tree.covariates import Variable, prepare_covariates
 from curetree.tree.criterion import set_charges
-from curetree.tree.fitting import Rows, fit_nodes
+from curetree.tree.fitting import Rows, fit_nodes, group_by_leaf
 from curetree.tree.growth import Search, cheap_cuts, grow, prune
 from curetree.tree.incidence import SoftTree
-from curetree.tree.structure import Nodes
+from curetree.tree.structure import BLOCK, Nodes
 
-RESAMPLE_STRICTNESS = 1.5
-LATENCY_STEPS = 2  # EM steps after each early addition
+RESAMPLE_STRICTNESS = 1.5  # grows trees of about the same size on resamples as on the sample
+# A larger sample's first growth uses this many patients, and its charges rise as √n, which keeps
+# trifling effects out of the tree.
+LARGE_SAMPLE = 10_000
+LATENCY_STEPS = 2  # EM steps after each addition
 DOUBT, DOUBTFUL_CUTS = 4.0, 3  # so many cuts that lose under so many charges get a joint refit
-ROUNDS_PER_LEAF = 6  # bounds the search, were additions and cuts to undo each other
+ROUNDS_PER_LEAF, MAX_PASSES = 3, 20  # bound the search, were additions and cuts to undo each other
 
 
 @dataclass(frozen=True)
@@ -62,27 +66,32 @@ def fit_tree(
     charges would grow a larger tree on it.
     """
     covariates = prepare_covariates(z, variables, rows.weight)
-    charges = set_charges(covariates.coding, RESAMPLE_STRICTNESS if resampled else 1.0)
-    search = Search(covariates, charges, settings.max_leaves, settings.oblique)
+    coding, size = covariates.coding, rows.weight.sum() / LARGE_SAMPLE
+    strictness = RESAMPLE_STRICTNESS if resampled else 1.0
+    charges = set_charges(coding, strictness * math.sqrt(max(size, 1.0)))
+    early = search = Search(covariates, rows.weight, charges, settings.max_leaves, settings.oblique)
+    if size > 2.0:
+        early = search._replace(weight=_thin(rows, z), charges=set_charges(coding, strictness))
     for _ in range(2):
         latency = latency.update(rows, rows.event)
     fit = _join(rows, Nodes.leaf(0.0, len(covariates.features)), latency, search)
-    rounds = ROUNDS_PER_LEAF * (settings.max_leaves + len(variables))
-    for _ in range(rounds):
-        fit, changed = _revise(rows, fit, search)
-        for _ in range(LATENCY_STEPS):
-            fit = latency_step(rows, fit)
-        if not changed:
-            break
-    fit = _settle(rows, fit)
-    for _ in range(rounds):
-        revised, changed = _revise(rows, fit, search)
-        if (
-            better := _settle(rows, revised) if changed else _cut_jointly(rows, fit, search)
-        ) is None:
+    fit = _settle(rows, _revise(rows, fit, early) or fit)
+    for _ in range(MAX_PASSES):
+        revised = _revise(rows, fit, search)
+        better = _settle(rows, revised) if revised else _cut_jointly(rows, fit, search)
+        if better is None:
             break
         fit = better
     return maximize(rows, fit)
+
+
+def _thin(rows: FollowUp, z: Floats) -> Floats:
+    """Counts for an evenly spaced sample of the patients, whatever the order of tied rows."""
+    order = np.lexsort((*z.T, rows.event, rows.time))
+    passed = rows.weight[order].cumsum()
+    counts = np.empty(len(order))
+    counts[order] = np.diff(np.round(passed * (LARGE_SAMPLE / passed[-1])), prepend=0.0)
+    return counts
 
 
 def _join(rows: FollowUp, nodes: Nodes, latency: Latency, search: Search) -> Fit:
@@ -90,10 +99,17 @@ def _join(rows: FollowUp, nodes: Nodes, latency: Latency, search: Search) -> Fit
     return evaluate(rows, SoftTree.of(nodes, covariates.coding, covariates.features), latency)
 
 
-def _hold_latency(rows: FollowUp, fit: Fit) -> tuple[Nodes, Rows]:
-    tree = fit.incidence
+def _hold_latency(rows: FollowUp, fit: Fit, search: Search) -> tuple[Nodes, Rows, Search]:
+    """The tree, with its rows and the search in whichever order of rows is quickest."""
+    tree, covariates = fit.incidence, search.covariates
     assert isinstance(tree, SoftTree)
-    return tree.nodes, Rows.whole(tree.features, rows.event, fit.posterior.detection, rows.weight)
+    held = Rows.whole(tree.features, rows.event, fit.posterior.detection, search.weight)
+    if len(rows.event) > 8 * BLOCK or not search.weight.all():
+        index = search.weight.nonzero()[0]
+        index = index[group_by_leaf(tree.nodes, tree.features.take(index, 1))]
+        held, bins = held.take(index), covariates.bins.take(index, 1)
+        search = search._replace(covariates=covariates._replace(features=held.features, bins=bins))
+    return tree.nodes, held, search
 
 
 def _settle(rows: FollowUp, fit: Fit) -> Fit:
@@ -101,19 +117,31 @@ def _settle(rows: FollowUp, fit: Fit) -> Fit:
     return maximize(rows, fit, max_iterations=8, tolerance=0.1).fit
 
 
-def _revise(rows: FollowUp, fit: Fit, search: Search) -> tuple[Fit, bool]:
-    """Prune, then make one addition, with the latency held. Also: did the structure change?"""
-    nodes, held = _hold_latency(rows, fit)
-    pruned = prune(fit_nodes(nodes, held), held, search)
-    grown = grow(pruned, held, search)
-    changed = grown is not None or len(pruned.nodes.params) < len(nodes.params)
-    return _join(rows, (grown or pruned).nodes, fit.latency, search), changed
+def _revise(rows: FollowUp, fit: Fit, search: Search) -> Fit | None:
+    """Prune, make one addition and nudge the latency, while that changes the structure.
+
+    None if the structure needed no change.
+    """
+    revised = None
+    for _ in range(ROUNDS_PER_LEAF * (search.max_leaves + len(search.covariates.bins))):
+        nodes, held, local = _hold_latency(rows, fit, search)
+        pruned = prune(fit_nodes(nodes, held), held, local)
+        grown = grow(pruned, held, local)
+        if grown is None and len(pruned.nodes.params) == len(nodes.params):
+            break
+        fit = _join(rows, (grown or pruned).nodes, fit.latency, search)
+        for _ in range(LATENCY_STEPS):
+            fit = latency_step(rows, fit)
+        revised = fit
+        if grown is None:
+            break
+    return revised
 
 
 def _cut_jointly(rows: FollowUp, fit: Fit, search: Search) -> Fit | None:
     """The fit after a cut that pays once the latency takes over the work of what was cut."""
-    nodes, held = _hold_latency(rows, fit)
-    for cut in cheap_cuts(fit_nodes(nodes, held), held, search, DOUBT, DOUBTFUL_CUTS):
+    nodes, held, local = _hold_latency(rows, fit, search)
+    for cut in cheap_cuts(fit_nodes(nodes, held), held, local, DOUBT, DOUBTFUL_CUTS):
         trial = _settle(rows, _join(rows, cut.nodes, fit.latency, search))
         if trial.objective > fit.objective + cut.charge:
             return trial
