@@ -50,7 +50,7 @@ class _CompileNotice(event.Listener):
     shown = False
 
     def on_start(self, started: event.Event) -> None:
-        package = started.data["dispatcher"].py_func.__module__.partition(".")[0]
+        package = str(started.data["dispatcher"].py_func.__module__).partition(".")[0]
         if package in ("hetglmm", "curetree") and not self.shown:
             self.shown = True
             print(f"{package}: compiling for this machine; later runs skip this.", file=sys.stderr)

@@ -175,7 +175,9 @@ class Report(Summary):
         for table in self.tables:
             lines += [table.as_text(width), "=" * width]
         lines += [
-            textwrap.fill(note, width, initial_indent="* ", subsequent_indent="  ")
+            textwrap.fill(
+                note, width, initial_indent="* ", subsequent_indent="  ", break_on_hyphens=False
+            )
             for note in self.notes
         ]
         return "\n".join(lines)
