@@ -85,8 +85,11 @@ def _draw_rate(pen: _Pen, left: float, y: float, rate: float) -> None:
 
 
 def _label(branch: Branch) -> list[str]:
-    text = branch.condition.replace(" <= ", " ≤ ").replace(" * ", " × ")
-    return textwrap.wrap(text, max(30, len(text) // 3 + 5), break_on_hyphens=False)
+    text = branch.condition
+    # No-break spaces keep each sign with its number.
+    for plain, typeset in (" <= ", " ≤~"), (" > ", " >~"), (" * ", "~×~"), (" + ", " +~"):
+        text = text.replace(plain, typeset.replace("~", "\N{NO-BREAK SPACE}"))
+    return textwrap.wrap(text, max(40, len(text) // 3 + 5), break_on_hyphens=False)
 
 
 def _width(lines: Sequence[str]) -> float:

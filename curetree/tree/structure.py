@@ -153,4 +153,6 @@ def route(kind: Ints, coef: Floats, features: Floats, start: int, size: int, wor
             for i in range(size):
                 mean[i] = no[i] + here[i] * (yes[i] - no[i])
             for i in range(size):
-                change[i] = arrived[i] * here[i] * (1.0 - here[i]) * (yes[i] - no[i])
+                # Exactly 0 where `_expit` is clamped, since an outlying feature multiplies it.
+                spread = max(here[i] * (1.0 - here[i]) - 1e-13, 0.0)
+                change[i] = arrived[i] * spread * (yes[i] - no[i])
