@@ -1,7 +1,7 @@
 """What every model has, on top of statsmodels' base class."""
 
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -9,17 +9,25 @@ from statsmodels.base.model import LikelihoodModel
 
 from _modelkit.compiled import Floats, floats
 
+if TYPE_CHECKING:
+    from _modelkit.updating import Source
+
 
 class Model(LikelihoodModel):
     """A model whose rows are already clean. Subclasses do the intake and supply the likelihood."""
 
     formula: str | None = None
+    source: "Source | None" = None  # for `update`
     n_incomplete = 0
 
     def __init__(self, endog: pd.Series | pd.DataFrame, exog: pd.DataFrame) -> None:
         # Saying whether there is a constant spares statsmodels a rank computation.
         has_constant = bool(exog.shape[1]) and bool((exog.iloc[:, 0] == 1).all())
         super().__init__(endog, exog if exog.shape[1] else None, hasconst=has_constant)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # The caller's whole table may hold names and other columns that the model never read.
+        return {name: value for name, value in vars(self).items() if name != "source"}
 
     def information(self, params: Any) -> Floats:
         """The observed information: minus the Hessian of the log-likelihood."""
@@ -39,6 +47,12 @@ def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
     """Refuse a setting that is not one of `choices`."""
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+def check_alpha(alpha: float) -> None:
+    """Refuse a level that is not a probability."""
+    if not 0 < alpha < 1:
+        raise ValueError(f"alpha must lie between 0 and 1 (0.05 for 95%), not {alpha!r}.")
 
 
 def check_count(name: str, value: Any, least: int) -> None:

@@ -53,11 +53,11 @@ class Table:
         names = [str(name) for name in self.data.columns.tolist()]
         self._positions = {name: position for position, name in enumerate(names)}
         self._repeated = {name for name, count in Counter(names).items() if count > 1}
-        self._adopted: dict[str, Any] = {}
+        self.adopted: dict[str, Any] = {}
         self._expressions: dict[str, Expression] = {}
 
     def __contains__(self, name: str) -> bool:
-        return name in self._positions or name in self._adopted
+        return name in self._positions or name in self.adopted
 
     def position(self, name: str) -> int:
         """Where a column stands, or an error if it is absent or there twice."""
@@ -94,7 +94,7 @@ class Table:
             )
             fits = is_vector and len(value) == len(self.data)
         if fits:
-            self._adopted[name] = _unlabelled(self.aligned(value, name))
+            self.adopted[name] = _unlabelled(self.aligned(value, name))
         return bool(fits)
 
     def aligned(self, values: Any, name: str) -> Any:
@@ -238,8 +238,8 @@ class Table:
         return self.data.index.isin(labels)
 
     def _column(self, name: str) -> Any:
-        if name in self._adopted:
-            return self._adopted[name]
+        if name in self.adopted:
+            return self.adopted[name]
         return _unlabelled(self.data[self.data.columns[self.position(name)]])
 
     def _vector(self, given: Any, name: str) -> Any:
