@@ -1,0 +1,76 @@
+"""Penalized fits: the bridge to the solver's path, and what results say about it."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+
+from curetree.solver.em import Estimate
+from curetree.solver.followup import FollowUp
+from curetree.solver.sparsity import Path, Sparsity
+
+if TYPE_CHECKING:
+    from curetree.problem import Problem
+
+_ROLES = ("incidence", "latency")
+
+
+def sparsities(problem: "Problem") -> tuple[Sparsity | None, Sparsity | None]:
+    """The penalties of the incidence and of the latency."""
+    return getattr(problem.incidence, "sparsity", None), getattr(problem.latency, "sparsity", None)
+
+
+def select(problem: "Problem", rows: FollowUp, resampled: bool) -> Estimate:
+    """Follow the path on `rows`, and return the fit that BIC prefers."""
+    from curetree.solver.path import follow_path
+
+    z, x = problem.z[rows.source], problem.x[rows.source]
+    return follow_path(
+        rows,
+        z,
+        problem.latency.start(rows, x),
+        sparsities(problem),
+        lambda columns, latency: problem.incidence.fit(rows, columns, latency, resampled),
+    )
+
+
+def path_table(path: Path) -> pd.DataFrame:
+    """One row for each fit on the path."""
+    table = {}
+    for part, role in enumerate(_ROLES):
+        if not np.isnan(path.lams[0, part]):
+            table |= {f"lam_{role}": path.lams[:, part], f"n_{role}": path.sizes[:, part]}
+    chosen = np.arange(len(path.bic)) == path.best
+    fits = {"llf": path.loglik, "ebic": path.bic, "converged": path.converged, "chosen": chosen}
+    return pd.DataFrame(table | fits).rename_axis("step")
+
+
+def selection_notes(problem: "Problem", path: Path, resampled: bool) -> Iterator[str]:
+    """What the penalties did, and how far the estimates can be trusted."""
+    for part, (role, sparsity) in enumerate(zip(_ROLES, sparsities(problem), strict=True)):
+        if sparsity is not None:
+            name = sparsity.shape.name
+            yield (
+                f"The {name if name == 'lasso' else name.upper()} penalty keeps "
+                f"{path.sizes[path.best, part]:,} of {sparsity.penalized.sum():,} candidates in "
+                f"the {role}, at lam = {path.lams[path.best, part]:.3g} "
+                f"({'tuned by extended BIC' if sparsity.lam is None else 'as given'}). The others "
+                "are exactly 0 and are not shown."
+                + " The lasso also shrinks those that it keeps towards 0." * (name == "lasso")
+            )
+    if path.cut_short:
+        yield (
+            "The path ended at the largest model that these events can support, while BIC was "
+            "still falling. More covariates may matter than were selected."
+        )
+    if resampled:
+        yield (
+            "Each resample selected afresh, and counts a dropped coefficient as 0. The intervals "
+            "show how stable the selection is; they are not exact tests of the chosen covariates."
+        )
+    else:
+        yield (
+            "The same data chose the covariates, so there are no standard errors. bootstrap() "
+            "repeats the whole selection in each resample, and gives errors that allow for it."
+        )
