@@ -8,8 +8,9 @@ from _modelkit.compiled import Floats
 from curetree.columns import Columns
 from curetree.solver.em import Estimate, maximize
 from curetree.solver.followup import FollowUp
+from curetree.solver.links import cloglog, probit, relink
 from curetree.solver.logit import start_logit
-from curetree.solver.parts import Incidence, Latency
+from curetree.solver.parts import Fit, Incidence, Latency
 from curetree.solver.scaling import Scaling
 from curetree.tree import SoftTree, Tree, TreeSettings, Variable, describe, fit_tree
 
@@ -29,8 +30,13 @@ class Method(Protocol):
     def prepare(self, matrix: Floats) -> Floats:
         """The solver's version of rows of `columns`."""
 
-    def fit(self, rows: FollowUp, z: Floats, latency: Latency, resampled: bool) -> Estimate:
-        """Make every choice that depends on the data, and run to convergence."""
+    def fit(
+        self, rows: FollowUp, z: Floats, latency: Latency, resampled: bool, seed: int = 0
+    ) -> Estimate:
+        """Make every choice that depends on the data, and run to convergence.
+
+        `seed` is the source of any random numbers.
+        """
 
     def rival(self, rows: FollowUp, z: Floats, latency: Latency) -> Estimate | None:
         """The same model from a distant start, if it has one: a check for a second summit."""
@@ -56,14 +62,37 @@ class LogitMethod:
     def prepare(self, matrix: Floats) -> Floats:
         return self.scaling.apply(matrix)
 
-    def fit(self, rows: FollowUp, z: Floats, latency: Latency, resampled: bool) -> Estimate:
-        return maximize(rows, start_logit(rows, z, latency))
+    def fit(
+        self, rows: FollowUp, z: Floats, latency: Latency, resampled: bool, seed: int = 0
+    ) -> Estimate:
+        return maximize(rows, self._start(rows, z, latency, few_cured=False))
 
     def rival(self, rows: FollowUp, z: Floats, latency: Latency) -> Estimate:
-        return maximize(rows, start_logit(rows, z, latency, few_cured=True))
+        return maximize(rows, self._start(rows, z, latency, few_cured=True))
 
     def report(self, incidence: Incidence, rows: FollowUp) -> tuple[list[str], Floats, None]:
         return self.columns.names, self.scaling.to_data_units, None
+
+    def _start(self, rows: FollowUp, z: Floats, latency: Latency, few_cured: bool) -> Fit:
+        return start_logit(rows, z, latency, few_cured=few_cured)
+
+
+class ProbitMethod(LogitMethod):
+    """Probit regression."""
+
+    title: ClassVar[str] = "probit"
+
+    def _start(self, rows: FollowUp, z: Floats, latency: Latency, few_cured: bool) -> Fit:
+        return relink(rows, z, super()._start(rows, z, latency, few_cured), probit)
+
+
+class CloglogMethod(LogitMethod):
+    """Complementary log-log regression."""
+
+    title: ClassVar[str] = "complementary log-log"
+
+    def _start(self, rows: FollowUp, z: Floats, latency: Latency, few_cured: bool) -> Fit:
+        return relink(rows, z, super()._start(rows, z, latency, few_cured), cloglog)
 
 
 class TreeMethod:
@@ -85,7 +114,9 @@ class TreeMethod:
     def prepare(self, matrix: Floats) -> Floats:
         return np.ascontiguousarray(matrix)
 
-    def fit(self, rows: FollowUp, z: Floats, latency: Latency, resampled: bool) -> Estimate:
+    def fit(
+        self, rows: FollowUp, z: Floats, latency: Latency, resampled: bool, seed: int = 0
+    ) -> Estimate:
         return fit_tree(rows, z, self.variables, latency, self.tree_settings, resampled)
 
     def rival(self, rows: FollowUp, z: Floats, latency: Latency) -> None:
@@ -98,4 +129,9 @@ class TreeMethod:
 
 
 # Bare terms in a formula mean the first.
-INCIDENCES: dict[str, type[Method]] = {"logit": LogitMethod, "tree": TreeMethod}
+INCIDENCES: dict[str, type[Method]] = {
+    "logit": LogitMethod,
+    "probit": ProbitMethod,
+    "cloglog": CloglogMethod,
+    "tree": TreeMethod,
+}

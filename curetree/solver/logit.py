@@ -1,6 +1,6 @@
 """The logistic incidence."""
 
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
 
@@ -8,9 +8,31 @@ from _modelkit.compiled import Floats, floats
 from curetree.solver.em import evaluate
 from curetree.solver.followup import FollowUp
 from curetree.solver.newton import ascent_direction
-from curetree.solver.parts import Derivatives, Fit, Latency, Posterior
+from curetree.solver.parts import Derivatives, Fit, Incidence, Latency, Posterior
 
 _HALVINGS = 20
+
+Regression = TypeVar("Regression", bound=Incidence)
+
+
+def newton_update(
+    current: Regression, jacobian: Floats, rows: FollowUp, posterior: Posterior
+) -> Regression:
+    """One scoring step on the binomial likelihood of the posterior weights."""
+    prior, uncured = posterior.prior, posterior.uncured
+
+    def expected_loglik(log_odds: Floats) -> float:
+        return float(rows.weight @ (uncured * log_odds - np.logaddexp(0.0, log_odds)))
+
+    information = (jacobian.T * (rows.weight * prior * (1 - prior))) @ jacobian
+    step, _ = ascent_direction(information, (rows.weight * (uncured - prior)) @ jacobian)
+    start = expected_loglik(current.log_odds)
+    for _ in range(_HALVINGS):
+        trial = current.at(current.params + step)
+        if expected_loglik(trial.log_odds) >= start:
+            return trial
+        step = step / 2
+    return current
 
 
 class Logit(NamedTuple):
@@ -22,20 +44,7 @@ class Logit(NamedTuple):
     penalty: float = 0.0
 
     def update(self, rows: FollowUp, posterior: Posterior) -> Self:
-        """One Newton step on the logistic likelihood of the posterior weights."""
-        prior, uncured = posterior.prior, posterior.uncured
-        information = (self.z.T * (rows.weight * prior * (1 - prior))) @ self.z
-        step, _ = ascent_direction(information, (rows.weight * (uncured - prior)) @ self.z)
-        start = self._expected_loglik(rows, uncured)
-        for _ in range(_HALVINGS):
-            trial = self.at(self.params + step)
-            if trial._expected_loglik(rows, uncured) >= start:
-                return trial
-            step = step / 2
-        return self
-
-    def _expected_loglik(self, rows: FollowUp, uncured: Floats) -> float:
-        return float(rows.weight @ (uncured * self.log_odds - np.logaddexp(0.0, self.log_odds)))
+        return newton_update(self, self.z, rows, posterior)
 
     def at(self, params: Floats) -> Self:
         return type(self)(self.z, params, self.z @ params)
