@@ -6,6 +6,7 @@ import numpy as np
 
 from _modelkit.compiled import Floats
 from curetree.columns import Columns
+from curetree.penalty import PENALTY_SETTINGS, read_penalty
 from curetree.solver.em import Estimate, maximize
 from curetree.solver.followup import FollowUp
 from curetree.solver.links import cloglog, probit, relink
@@ -49,11 +50,11 @@ class LogitMethod:
     """Logistic regression."""
 
     title: ClassVar[str] = "logistic"
-    settings: ClassVar[tuple[str, ...]] = ()
+    settings: ClassVar[tuple[str, ...]] = PENALTY_SETTINGS
     is_regression: ClassVar[bool] = True
 
-    def __init__(self, columns: Columns) -> None:
-        self.columns = columns.independent("incidence", beside_constant=False)
+    def __init__(self, columns: Columns, **penalty: Any) -> None:
+        self.columns, self.sparsity = read_penalty(columns, "incidence", **penalty)
         if not self.columns.names:
             raise ValueError("The incidence has no terms. For a single cure rate, write 1.")
         intercept = self.columns.has_intercept
@@ -81,6 +82,7 @@ class ProbitMethod(LogitMethod):
     """Probit regression."""
 
     title: ClassVar[str] = "probit"
+    settings: ClassVar[tuple[str, ...]] = ()
 
     def _start(self, rows: FollowUp, z: Floats, latency: Latency, few_cured: bool) -> Fit:
         return relink(rows, z, super()._start(rows, z, latency, few_cured), probit)
@@ -90,6 +92,7 @@ class CloglogMethod(LogitMethod):
     """Complementary log-log regression."""
 
     title: ClassVar[str] = "complementary log-log"
+    settings: ClassVar[tuple[str, ...]] = ()
 
     def _start(self, rows: FollowUp, z: Floats, latency: Latency, few_cured: bool) -> Fit:
         return relink(rows, z, super()._start(rows, z, latency, few_cured), cloglog)

@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
+from _modelkit.resampling import ResampleFailed
 from curetree.solver.em import Estimate
 from curetree.solver.followup import FollowUp
+from curetree.solver.path import Saturated, follow_path
 from curetree.solver.sparsity import Path, Sparsity
 
 if TYPE_CHECKING:
@@ -21,18 +23,25 @@ def sparsities(problem: "Problem") -> tuple[Sparsity | None, Sparsity | None]:
     return getattr(problem.incidence, "sparsity", None), getattr(problem.latency, "sparsity", None)
 
 
-def select(problem: "Problem", rows: FollowUp, resampled: bool) -> Estimate:
+def select(problem: "Problem", rows: FollowUp, resampled: bool, seed: int = 0) -> Estimate:
     """Follow the path on `rows`, and return the fit that BIC prefers."""
-    from curetree.solver.path import follow_path
-
     z, x = problem.z[rows.source], problem.x[rows.source]
-    return follow_path(
-        rows,
-        z,
-        problem.latency.start(rows, x),
-        sparsities(problem),
-        lambda columns, latency: problem.incidence.fit(rows, columns, latency, resampled),
-    )
+    try:
+        return follow_path(
+            rows,
+            z,
+            problem.latency.start(rows, x),
+            sparsities(problem),
+            lambda columns, latency: problem.incidence.fit(rows, columns, latency, resampled, seed),
+            regrow=not problem.incidence.is_regression,
+        )
+    except Saturated:
+        if resampled:
+            raise ResampleFailed("selected more covariates than it had events") from None
+        raise ValueError(
+            "lam is too small: it selects more covariates than there are events. Raise it, or "
+            "omit it to tune by BIC."
+        ) from None
 
 
 def path_table(path: Path) -> pd.DataFrame:

@@ -13,6 +13,7 @@ from _modelkit.compiled import Floats, kernel
 from curetree.solver.followup import FollowUp
 from curetree.solver.newton import FLAT, ascent_direction, expand
 from curetree.solver.parts import Fit, Incidence, Latency, Posterior, Profiled
+from curetree.solver.sparsity import Path
 
 # On scoreᵀ information⁻¹ score: every estimate is within 1e-5 standard errors of the optimum.
 TOLERANCE = 1e-10
@@ -30,6 +31,7 @@ class Estimate(NamedTuple):
     score: Floats
     information: Floats  # observed, of the penalized likelihood, with the baseline profiled out
     objectives: list[float]  # at the start and after each iteration
+    path: Path | None = None  # of a penalized fit
 
     @property
     def params(self) -> Floats:

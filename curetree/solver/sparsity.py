@@ -26,6 +26,7 @@ class Path(NamedTuple):
     best: int
     penalized: Bools  # for each parameter
     cut_short: bool  # whether the limit on the model's size came while BIC was still falling
+    flat: Floats  # orthonormal columns along which the chosen fit has no finite optimum
 
     @property
     def dropped(self) -> Bools:

@@ -1,0 +1,204 @@
+"""A path of penalized fits, and the choice among them by BIC.
+
+Both parts' λ fall together, in the ratio that asks the same z statistic of a covariate in either.
+A set of covariates is judged by its fit without the penalty. Otherwise shrinkage would count
+against the right set, and BIC would buy it off with false covariates.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from _modelkit.compiled import Bools, Floats
+from _modelkit.penalties import Penalty
+from curetree.solver.candidates import Candidates, Point, narrow_cox
+from curetree.solver.em import Estimate, maximize
+from curetree.solver.followup import FollowUp
+from curetree.solver.newton import FLAT
+from curetree.solver.parts import Latency
+from curetree.solver.sparsity import Path, Sparsity
+
+Sparsities = tuple[Sparsity | None, Sparsity | None]
+FitIncidence = Callable[[Floats, Latency], Estimate]
+
+_LEVELS = 0.92 ** np.arange(84)  # shares of the largest λ, down to a thousandth
+_EVENTS_A_COVARIATE = 3  # with fewer the likelihood nears saturation, where BIC falls again
+_HOPELESS = 8  # the path ends when BIC is this many covariates' charges above its least
+_NO_PENALTY = Penalty(0.0, math.inf, math.inf, 0.0)
+
+
+class Saturated(Exception):
+    """A given λ selects more covariates than there are events."""
+
+
+class _Step(NamedTuple):
+    lams: Floats
+    point: Point
+    bic: float
+
+
+def follow_path(
+    rows: FollowUp,
+    z: Floats,
+    latency: Latency,
+    sparsities: Sparsities,
+    fit_incidence: FitIncidence,
+    regrow: bool,
+) -> Estimate:
+    """The chosen fit on all columns, with its path.
+
+    `latency` is a start on all columns. `fit_incidence` fits given incidence columns beside a given
+    latency. With `regrow` the incidence learns a structure, which at first also stands in for the
+    latency's covariates; so it is learned again beside the selected ones, and the path is repeated.
+    """
+    first, second = sparsities
+    free_z = z if first is None else z[:, ~first.penalized]
+    start = fit_incidence(free_z, _only(latency, None if second is None else ~second.penalized))
+    candidates = Candidates.of(rows, z, latency, sparsities, len(start.fit.incidence.params))
+    estimate = _Search(candidates, sparsities).run(Point(start, ~candidates.penalized))
+    assert estimate.path is not None
+    if not regrow or not estimate.path.sizes[estimate.path.best].any():
+        return estimate
+    kept = ~estimate.path.dropped[candidates.split :]
+    start = fit_incidence(z, _only(latency, kept))
+    candidates = Candidates.of(rows, z, latency, sparsities, len(start.fit.incidence.params))
+    grown = Point(start, np.concatenate((np.ones(candidates.split, dtype=bool), kept)))
+    empty = maximize(rows, candidates.narrow(grown, ~candidates.penalized))
+    return _Search(candidates, sparsities).run(Point(empty, ~candidates.penalized))
+
+
+def _only(latency: Latency, columns: Bools | None) -> Latency:
+    if columns is None:
+        return latency
+    data = latency.data  # type: ignore[attr-defined]
+    return narrow_cox(latency, data, columns, np.zeros(columns.sum()))
+
+
+class _Search:
+    """One walk down the path. Pairs are incidence, then latency."""
+
+    def __init__(self, candidates: Candidates, sparsities: Sparsities) -> None:
+        self.candidates, self.sparsities = candidates, sparsities
+        rows = candidates.rows
+        self.patients, self.events = rows.weight.sum(), rows.weight @ rows.event
+        share = self.events / self.patients
+        # Roughly one patient's information on a standardized coefficient.
+        self.curvatures = np.array([max(share * (1 - share), 1e-3), share])
+        self.given = np.array([np.nan if s is None or s.lam is None else s.lam for s in sparsities])
+        self.tuned = np.array([s is not None and s.lam is None for s in sparsities])
+        # The best of p useless covariates lowers the deviance by about 2 log p. Once p exceeds n,
+        # log n + log p no longer outweighs that, so the charge grows to match it.
+        log_p = np.log(np.maximum(self._count(candidates.penalized), 1))
+        self.charges = log_p + np.maximum(log_p, math.log(self.patients))
+        self.bics: dict[bytes, float] = {}
+
+    def run(self, empty: Point) -> Estimate:
+        """Walk from the fit without any penalized column, and widen the best fit to all columns."""
+        steps: list[_Step] = []
+        cut_short, least = False, math.inf
+        for lams, point in self._fits(empty):
+            if point is None:
+                cut_short = steps[-1].bic == least
+                break
+            steps.append(_Step(lams, point, self._bic(point)))
+            if point.estimate.converged:
+                least = min(least, steps[-1].bic)
+            if steps[-1].bic > least + _HOPELESS * self.charges.max():
+                break
+        return self._chosen(steps, cut_short)
+
+    def _fits(self, empty: Point) -> Iterator[tuple[Floats, Point | None]]:
+        """Each pair of λ with its fit, which is None where the model would be too large."""
+        point = self._at_given(empty)
+        tops = self._tops(point, self.tuned)
+        most = self.events / _EVENTS_A_COVARIATE + self._count(point.params != 0).sum()
+        # The first fit is known; solving for it could let the rounding of `tops` select.
+        yield np.where(self.tuned, tops, self.given), point
+        for level in _LEVELS[1:] if self.tuned.any() else ():
+            lams = np.where(self.tuned, level * tops, self.given)
+            found = self.candidates.solve(point, self._penalties(lams), most)
+            yield lams, found
+            if found is not None and found.estimate.converged:
+                point = found
+
+    def _at_given(self, point: Point) -> Point:
+        """Come down to each given λ gradually, since MCP and SCAD have many optima."""
+        given = ~np.isnan(self.given)
+        tops = self._tops(point, given)
+        for level in (*_LEVELS[1:], 0.0) if given.any() else ():
+            lams = np.where(given, np.maximum(level * tops, self.given), np.nan)
+            found = self.candidates.solve(point, self._penalties(lams), self.events)
+            if found is None:
+                raise Saturated
+            point = found
+            if (lams == self.given)[given].all():
+                break
+        return point
+
+    def _tops(self, point: Point, parts: Bools) -> Floats:
+        """The least λ, in the path's ratio, at which `parts` select nothing."""
+        pulls = np.split(self.candidates.pulls(point.estimate.fit), [self.candidates.split])
+        noise = np.sqrt(self.curvatures)
+        return noise * max(parts * np.array([pull.max(initial=0.0) for pull in pulls]) / noise)
+
+    def _penalties(self, lams: Floats) -> tuple[Penalty, Penalty]:
+        """A penalized part whose λ is NaN selects nothing."""
+        incidence, latency = (
+            _NO_PENALTY if s is None else s.shape.at(np.nan_to_num(lam, nan=1e100), curvature)
+            for s, lam, curvature in zip(self.sparsities, lams, self.curvatures, strict=True)
+        )
+        return incidence, latency
+
+    def _count(self, chosen: Bools) -> Floats:
+        """How many penalized columns of each part are `chosen`."""
+        parts = np.split(chosen & self.candidates.penalized, [self.candidates.split])
+        return np.array([part.sum() for part in parts])
+
+    def _bic(self, point: Point) -> float:
+        free = ~self.candidates.penalized
+        kept = (point.params != 0) | free
+        if (key := kept.tobytes()) not in self.bics:
+            start = self.candidates.narrow(point, kept)
+            refit = maximize(self.candidates.rows, start, max_iterations=25, tolerance=1e-6)
+            charge = self.charges @ self._count(kept) + math.log(self.patients) * free.sum()
+            self.bics[key] = charge - 2 * refit.fit.objective
+        return self.bics[key]
+
+    def _chosen(self, steps: list[_Step], cut_short: bool) -> Estimate:
+        """Of fits with the same covariates, the last is shrunk the least."""
+        points = [step.point for step in steps]
+        bic = np.array([step.bic for step in steps])
+        converged = np.array([point.estimate.converged for point in points])
+        best = len(steps) - 1 - int(np.where(converged, bic, np.inf)[::-1].argmin())
+        params = np.array([point.params for point in points])
+        path = Path(
+            lams=np.array([step.lams for step in steps]),
+            sizes=np.array([self._count(row != 0) for row in params]),
+            loglik=np.array([point.estimate.fit.posterior.loglik for point in points]),
+            bic=bic,
+            converged=converged,
+            params=params,
+            best=best,
+            penalized=self.candidates.penalized,
+            cut_short=cut_short,
+            flat=self._flat(points[best]),
+        )
+        estimate, size = points[best].estimate, params.shape[1]
+        fit = self.candidates.narrow(points[best], np.ones(size, dtype=bool))
+        score = np.full(size, np.nan)
+        information = np.broadcast_to(np.nan, (size, size))
+        return Estimate(fit, estimate.converged, score, information, estimate.objectives, path=path)
+
+    def _flat(self, point: Point) -> Floats:
+        """Directions in which the likelihood does not fall, and which no lasso holds back."""
+        lasso = [s is not None and s.shape.name == "lasso" and s.lam != 0 for s in self.sparsities]
+        size = len(point.in_use)
+        held = np.where(np.arange(size) < self.candidates.split, *lasso) | (point.params == 0)
+        loose = ~(held & self.candidates.penalized) & point.estimate.converged
+        among = loose[point.in_use]
+        values, vectors = np.linalg.eigh(point.estimate.information[np.ix_(among, among)])
+        flat = np.zeros((size, (values <= FLAT).sum()))
+        flat[loose] = vectors[:, values <= FLAT]
+        return flat
