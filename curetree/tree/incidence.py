@@ -64,6 +64,9 @@ class SoftTree(NamedTuple):
             jacobian.T, self.precision * self.params, np.diag(self.precision) - second
         )
 
+    def without_rows(self) -> Self:
+        return self._replace(features=np.empty((0, 0)), log_odds=np.empty(0))
+
     def predict(self, z: Floats) -> Floats:
         return _log_odds(self.nodes, self.coding.features(z))
 
