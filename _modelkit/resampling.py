@@ -7,6 +7,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
+from _modelkit.compiled import Floats
 from _modelkit.model import check_count
 from _modelkit.parallel import parallel_map
 
@@ -51,6 +52,12 @@ def resample(
             "this model; simplify it."
         )
     return Resamples(replicates, dict(failures))
+
+
+def percentile_limits(draws: Any, alpha: float) -> Floats:
+    """The lower and the upper percentile of the draws, which run along the first axis."""
+    # Plotting positions k / (n + 1) do not narrow the interval when resamples are few.
+    return np.quantile(draws, [alpha / 2, 1 - alpha / 2], axis=0, method="weibull")
 
 
 def failure_account(failures: dict[str, int]) -> str:

@@ -15,8 +15,8 @@ from statsmodels.stats.contrast import ContrastResults, WaldTestResults
 from statsmodels.tools.sm_exceptions import ConvergenceWarning
 
 from _modelkit.compiled import Floats
-from _modelkit.model import Model
-from _modelkit.resampling import failure_account
+from _modelkit.model import Model, check_alpha
+from _modelkit.resampling import failure_account, percentile_limits
 
 NOT_CONVERGED = "The fit did NOT converge. Do not report these estimates."
 
@@ -105,8 +105,7 @@ class Results(LikelihoodModelResults):
 
     def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
         """Confidence limits in columns 0 and 1: Wald's, or the bootstrap's after `bootstrap`."""
-        if not 0 < alpha < 1:
-            raise ValueError(f"alpha must lie between 0 and 1 (0.05 for 95%), not {alpha!r}.")
+        check_alpha(alpha)
         if self.replicates is not None:
             return self._bootstrap_limits(self.replicates, alpha).reindex(self.params.index)
         margin = -special.ndtri(alpha / 2) * self.bse
@@ -222,9 +221,7 @@ class Results(LikelihoodModelResults):
 
     def _bootstrap_limits(self, replicates: pd.DataFrame, alpha: float) -> pd.DataFrame:
         """Percentile limits for each column of `replicates`."""
-        # Plotting positions k / (n + 1) do not narrow the interval when resamples are few.
-        limits = np.quantile(replicates, [alpha / 2, 1 - alpha / 2], axis=0, method="weibull")
-        return pd.DataFrame(limits.T, index=replicates.columns)
+        return pd.DataFrame(percentile_limits(replicates, alpha).T, index=replicates.columns)
 
     def _with_replicates(
         self, replicates: pd.DataFrame, failures: dict[str, int], cov_type: str

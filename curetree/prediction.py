@@ -15,7 +15,7 @@ from _modelkit.table import Table, as_dataframe
 from _modelkit.values import as_numbers, listing, plain_values
 from curetree.columns import Columns
 from curetree.problem import Problem
-from curetree.solver.parts import Fit
+from curetree.solver.parts import Fit, Incidence, Latency
 
 PROBABILITIES = ("cure", "uncured")
 CURVES = ("survival", "latency", "cumhaz")
@@ -32,7 +32,77 @@ class Request(NamedTuple):
     given: Any
 
 
+class Parts(NamedTuple):
+    """As much of a fit as prediction needs."""
+
+    incidence: Incidence
+    latency: Latency
+
+
+class Ingredients(NamedTuple):
+    """What a fit says of each row, of which every kind of prediction is made."""
+
+    log_odds: Floats  # of being uncured at the start; one column
+    survived: Floats  # the cumulative hazard of the uncured at `given`; one column
+    reached: Floats  # the same at each of `times`
+
+
+class Query(NamedTuple):
+    """A request that has been read, and can be put to any number of fits."""
+
+    frame: Frame
+    which: str
+    z: Floats | None  # None for whatever the answer does not depend on
+    x: Floats | None
+    given: Floats | None  # one column
+    times: Floats | None
+    n_rows: int
+
+    def take(self, block: slice) -> "Query":
+        """The same question about some of the rows, without their labels."""
+        z, x, given = (None if a is None else a[block] for a in (self.z, self.x, self.given))
+        return self._replace(z=z, x=x, given=given, n_rows=len(range(self.n_rows)[block]))
+
+    def ingredients(self, fit: Fit | Parts) -> Ingredients:
+        log_odds = survived = reached = np.zeros((self.n_rows, 1))
+        if self.z is not None:
+            log_odds = fit.incidence.predict(self.z)[:, None]
+        if self.x is not None and self.given is not None:
+            survived = fit.latency.predict(self.x, self.given)
+        if self.x is not None and self.times is not None:
+            reached = fit.latency.predict(self.x, self.times)
+        return Ingredients(log_odds, survived, reached)
+
+    def conditioned(self, ingredients: Ingredients) -> tuple[Floats, Floats]:
+        """The log-odds of being uncured at `given`, and the cumulative hazard since then if so."""
+        log_odds, survived, cumhaz = ingredients
+        if self.given is not None and self.times is not None:
+            # Past a zero tail both hazards are infinite, and nobody uncured lasts any longer.
+            since = cumhaz - np.where(np.isfinite(survived), survived, 0.0)
+            cumhaz = np.where(self.times > self.given, since, 0.0)
+        return log_odds - survived, cumhaz
+
+    def answer(self, ingredients: Ingredients) -> Floats:
+        """Rows by times, or one column for a probability."""
+        log_odds, cumhaz = self.conditioned(ingredients)
+        if self.which in PROBABILITIES:
+            return expit(log_odds if self.which == "uncured" else -log_odds)
+        return curve(self.which, log_odds, cumhaz)
+
+    def label(self, values: Floats) -> pd.Series | pd.DataFrame:
+        """An array shaped like `answer`, on the caller's rows."""
+        if self.times is None:
+            return self.frame.spread(values[:, 0], self.which)
+        return self.frame.spread(values, pd.Index(self.times, name="time"))
+
+
 def predict(problem: Problem, fit: Fit, request: Request) -> pd.Series | pd.DataFrame:
+    """One fit's answer to `request`."""
+    query = read(problem, request)
+    return query.label(query.answer(query.ingredients(fit)))
+
+
+def read(problem: Problem, request: Request) -> Query:
     """Only the covariates of the parts that the answer depends on are read."""
     which = request.which
     check_choice("which", which, PROBABILITIES + CURVES)
@@ -47,26 +117,14 @@ def predict(problem: Problem, fit: Fit, request: Request) -> pd.Series | pd.Data
     if which in CURVES or request.given is not None:
         wanted["exog"] = problem.latency.columns
     frame, given, matrices = _read_rows(problem, request, wanted)
-
-    log_odds, x = np.zeros(len(frame)), np.empty((len(frame), 0))
+    z = x = times = None
     if "exog_incidence" in wanted and len(frame):
-        log_odds = fit.incidence.predict(problem.incidence.prepare(matrices["exog_incidence"]))
+        z = problem.incidence.prepare(matrices["exog_incidence"])
     if "exog" in wanted:
         x = problem.latency.prepare(matrices["exog"])
-    survived = np.zeros((len(frame), 1))
-    if given is not None:
-        survived = fit.latency.predict(x, given[:, None])
-    log_odds = log_odds - survived[:, 0]
-    if which in PROBABILITIES:
-        return frame.spread(expit(log_odds if which == "uncured" else -log_odds), which)
-
-    times = _default_times(problem) if request.times is None else _times(request.times)
-    cumhaz = fit.latency.predict(x, times)
-    if given is not None:
-        # Past a zero tail both hazards are infinite, and nobody uncured lasts any longer.
-        since = cumhaz - np.where(np.isfinite(survived), survived, 0.0)
-        cumhaz = np.where(times > given[:, None], since, 0.0)
-    return frame.spread(curve(which, log_odds[:, None], cumhaz), pd.Index(times, name="time"))
+    if which in CURVES:
+        times = _default_times(problem) if request.times is None else _times(request.times)
+    return Query(frame, which, z, x, None if given is None else given[:, None], times, len(frame))
 
 
 def curve(which: str, log_odds: Floats, cumhaz: Floats) -> Floats:

@@ -1,0 +1,143 @@
+"""Errors and intervals for predictions: by the delta method, or from a bootstrap's refits.
+
+Intervals are formed on a scale with no bounds: the log-odds for a probability, and the log of the
+cumulative hazard for a curve.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from scipy.special import expit, ndtri
+
+from _modelkit.compiled import Floats
+from _modelkit.intervals import Prediction
+from _modelkit.resampling import percentile_limits
+from curetree.prediction import PROBABILITIES, Ingredients, Parts, Query, curve
+from curetree.solver.followup import FollowUp
+from curetree.solver.newton import expand
+from curetree.solver.parts import Fit
+from curetree.solver.uncertainty import Spread
+
+_STEP = 1e-4  # of central differences: in standard errors, or as a share of a hazard
+_LEANING = 1e-4  # a prediction with this slope along a flat direction has no error
+_BLOCK = 4_000_000  # resampled predictions held at once
+
+BaselineCovariance = Callable[[Floats, Floats, Floats], Floats]
+
+
+def by_delta_method(
+    query: Query, rows: FollowUp, fit: Fit, spread: Spread, cov_type: str
+) -> Prediction:
+    """The variance is that of the parameters, with the baseline following, plus the baseline's."""
+    ingredients = query.ingredients(fit)
+    centre = _unbounded(query, ingredients)
+    error = np.full(centre.shape, np.nan)
+    if np.isfinite(spread.root).all():
+        error = np.sqrt(_variance(query, rows, fit, spread))
+    slope = _difference(*(_bounded(query, centre + step) for step in (_STEP, -_STEP)))
+    limits = functools.partial(_normal_limits, query, centre, error)
+    return Prediction(
+        query.answer(ingredients), np.abs(slope) * error, limits, query.label, cov_type
+    )
+
+
+def from_resamples(query: Query, fit: Fit, refits: Sequence[Parts], cov_type: str) -> Prediction:
+    """The standard deviation and the percentiles of the refits' predictions."""
+    predicted = query.answer(query.ingredients(fit))
+    se = _over_refits(query, refits, _deviation)
+    limits = functools.partial(_resampled_limits, query, refits)
+    return Prediction(predicted, se, limits, query.label, cov_type)
+
+
+def _unbounded(query: Query, ingredients: Ingredients) -> Floats:
+    log_odds, cumhaz = query.conditioned(ingredients)
+    if query.which in PROBABILITIES:
+        return log_odds
+    if query.which != "latency":
+        cumhaz = curve("cumhaz", log_odds, cumhaz)
+    with np.errstate(divide="ignore"):
+        return np.log(np.maximum(cumhaz, 0.0))
+
+
+def _bounded(query: Query, values: Floats) -> Floats:
+    if query.which in PROBABILITIES:
+        return expit(values if query.which == "uncured" else -values)
+    with np.errstate(over="ignore"):
+        return np.exp(values) if query.which == "cumhaz" else np.exp(-np.exp(values))
+
+
+def _difference(above: Floats, below: Floats) -> Floats:
+    """A central difference. An infinite value, such as that of a survival of 1, is certain."""
+    finite = np.isfinite(above) & np.isfinite(below)
+    return np.subtract(above, below, out=np.zeros(finite.shape), where=finite) / (2 * _STEP)
+
+
+def _normal_limits(
+    query: Query, centre: Floats, error: Floats, alpha: float
+) -> tuple[Floats, Floats]:
+    margin = ndtri(alpha / 2) * error
+    one, other = _bounded(query, centre - margin), _bounded(query, centre + margin)
+    return np.minimum(one, other), np.maximum(one, other)
+
+
+def _variance(query: Query, rows: FollowUp, fit: Fit, spread: Spread) -> Floats:
+    quadratic = expand(rows, fit)
+    assert quadratic is not None  # it gave the information
+    profiled, params = quadratic.profiled, fit.incidence.params
+
+    def moved(step: Floats) -> Floats:
+        incidence = fit.incidence.at(params + _STEP * step[: len(params)])
+        return _unbounded(query, query.ingredients(Parts(incidence, profiled.move(step, _STEP))))
+
+    variance = _baseline_variance(query, query.ingredients(fit), profiled.baseline_covariance)
+    for step in spread.root.T:
+        variance += _difference(moved(step), moved(-step)) ** 2
+    for step in spread.flat.T:
+        variance[np.abs(_difference(moved(step), moved(-step))) > _LEANING] = np.nan
+    return variance
+
+
+def _baseline_variance(
+    query: Query, ingredients: Ingredients, covariance: BaselineCovariance | None
+) -> Floats:
+    """With the parameters held, the baseline acts through the hazards at `given` and `times`."""
+    variance = np.zeros(ingredients.reached.shape)
+    if covariance is None or query.x is None:
+        return variance
+    slopes = []
+    for name, when in (("survived", query.given), ("reached", query.times)):
+        if when is not None:
+            hazard = getattr(ingredients, name)
+            above, below = (
+                _unbounded(query, ingredients._replace(**{name: hazard * (1 + step)}))
+                for step in (_STEP, -_STEP)
+            )
+            slopes.append((_difference(above, below) / np.where(hazard > 0, hazard, 1.0), when))
+    for one, s in slopes:
+        for other, t in slopes:
+            variance += one * other * covariance(query.x, np.minimum(s, t), np.maximum(s, t))
+    return np.maximum(variance, 0.0)
+
+
+def _resampled_limits(query: Query, refits: Sequence[Parts], alpha: float) -> tuple[Floats, Floats]:
+    lower, upper = _over_refits(query, refits, lambda draws: percentile_limits(draws, alpha))
+    return lower, upper
+
+
+def _deviation(draws: Floats) -> Floats:
+    return draws.std(axis=0, ddof=1)
+
+
+def _over_refits(
+    query: Query, refits: Sequence[Parts], summarise: Callable[[Floats], Floats]
+) -> Floats:
+    """Summarise the refits' answers over their first axis, a block of rows at a time."""
+    width = 1 if query.times is None else max(len(query.times), 1)
+    size = max(_BLOCK // (width * len(refits)), 1)
+    blocks = [query.take(slice(i, i + size)) for i in range(0, max(query.n_rows, 1), size)]
+    summaries = [
+        summarise(np.array([block.answer(block.ingredients(refit)) for refit in refits]))
+        for block in blocks
+    ]
+    return np.concatenate(summaries, axis=-2)
