@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -88,6 +89,10 @@ class Matrices:
     def screens(self) -> bool:
         """Whether the response has a say in which pairs are used."""
         return self.pair_term is not None and self.pair_term.given is None
+
+    @property
+    def n_pairs_screened(self) -> int:
+        return math.comb(len(self.pair_term.genes), 2) if self.pair_term and self.screens else 0
 
     def take(self, rows: Ints) -> "Matrices":
         """These rows, which may repeat."""

@@ -126,6 +126,9 @@ class PenalizedGLMM(MixedModel):
             self._shape,
             fixed_of_random=matrices.fixed_of_random,
             unpenalized=np.flatnonzero(self._is_unpenalized(matrices)),
+            screened_from=[
+                self.unscreened.n_pairs_screened * bool(c.pair) for c in matrices.fixed.about
+            ],
             lam=lam,
         )
 

@@ -25,14 +25,14 @@ class Criteria(NamedTuple):
 
 def likelihood_criteria(problem: Problem, state: State, loglik: float) -> Criteria:
     log_n, log_k = math.log(problem.data.nobs), math.log(problem.n_groups)
-    n_random, n_selected = state.random.size, np.count_nonzero(problem.penalized[state.fixed])
+    n_random, selected = state.random.size, state.fixed[problem.penalized[state.fixed]]
     without_random = -2.0 * loglik + log_n * (state.params.size - n_random)
     bich = without_random + log_k * n_random
     # The best of p useless variables lowers the deviance by about 2 log p. Once p exceeds N,
     # log N + log p no longer outweighs that, so the charge grows to match it.
-    log_p = math.log(max(problem.n_candidates, 1))
-    search = log_p + max(log_p - log_n, 0.0)
-    return Criteria(bich + search * int(n_selected), without_random + log_n * n_random, bich)
+    log_p = np.log(np.maximum(problem.screened_from[selected], max(problem.n_candidates, 1)))
+    search = float(np.sum(log_p + np.maximum(log_p - log_n, 0.0)))
+    return Criteria(bich + search, without_random + log_n * n_random, bich)
 
 
 class Posterior(NamedTuple):

@@ -91,6 +91,7 @@ def selection_path(
     *,
     fixed_of_random: ArrayLike = (),
     unpenalized: ArrayLike = (),
+    screened_from: ArrayLike = 0.0,
     lam: tuple[float, float] | None = None,
 ) -> SelectionPath:
     """Fit a penalized mixed model with independent random effects over a grid of λ.
@@ -105,10 +106,12 @@ def selection_path(
         For each column of Z, the column of X that it equals, or -1.
     unpenalized : array_like of int
         Columns of X that are always kept. Intercepts are recognised and need not be listed.
+    screened_from : array_like
+        For each column of X that screening chose, how many it was chosen from. EBIC charges for it.
     lam : (float, float), optional
         The one pair (fixed, random) to fit, in place of the grid.
     """
-    problem = standardise(data, shape, fixed_of_random, unpenalized)
+    problem = standardise(data, shape, fixed_of_random, unpenalized, screened_from)
     if lam is None:
         if shape.l1_ratio == 0.0:
             raise ValueError("A ridge penalty selects nothing, so it needs lam=(fixed, random).")

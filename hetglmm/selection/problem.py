@@ -32,6 +32,7 @@ class Problem(NamedTuple):
     penalized: Bools
     bounds: Floats
     penalized_random: Bools
+    screened_from: Floats  # for each column of X, how many it beat to be here; 0 if unscreened
     intercept: int  # its column in X, or -1
     random_intercept: int  # its column in Z, or -1
     unit: float  # what a Gaussian response was divided by
@@ -52,6 +53,7 @@ def standardise(
     shape: PenaltyShape,
     fixed_of_random: ArrayLike = (),
     unpenalized: ArrayLike = (),
+    screened_from: ArrayLike = 0.0,
 ) -> Problem:
     """Scale columns to unit root mean square about their means, and centre them if that is free.
 
@@ -111,6 +113,7 @@ def standardise(
         penalized=penalized,
         bounds=bounds,
         penalized_random=np.arange(random_columns.size) != random_intercept,
+        screened_from=np.broadcast_to(floats(screened_from), p),
         intercept=intercept,
         random_intercept=random_intercept,
         unit=unit,

@@ -169,3 +169,12 @@ def test_an_effect_that_no_resample_finds_again_has_no_error():
     never = ~resampled.replicates[fit.fe_params.index].any()
     assert never.any()
     np.testing.assert_array_equal(resampled.bse_fe.isna(), never)
+
+
+def test_ebic_charges_a_screened_pair_for_every_pair_that_it_beat():
+    table = simulate_expression(500, 200, n_pairs=2, rng=0)
+    res = fit_pairs(table, table.attrs["genes"], "basal ~ tsp(genes) + (1 | study)")
+    for_pairs = 2 * np.log(200 * 199 / 2) * len(res.selected)
+    n_variances = np.count_nonzero(res.params.iloc[-1:])
+    assert_allclose(res.ebic, -2 * res.llf + np.log(500) + np.log(4) * n_variances + for_pairs)
+    assert sorted(res.selected) == [">".join(pair) for pair in table.attrs["pairs"]]
