@@ -1,10 +1,12 @@
-"""Plots of a fitted cure model."""
+"""The fit against the Kaplan–Meier curve, and what the cure model's plots share."""
 
 import itertools
+from collections.abc import Iterable
 from typing import Any, cast
 
 import numpy as np
 import pandas as pd
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
@@ -19,9 +21,26 @@ from curetree.problem import Problem
 from curetree.solver.followup import FollowUp
 from curetree.solver.kaplan_meier import kaplan_meier
 from curetree.solver.parts import Fit
+from curetree.solver.scoring import entry_times
 
+DASHES = ("-", "--", "-.", ":")  # so that curves can be told apart in black and white
+MOST_CURVES = 12
 _GRID = 200
-_MOST_GROUPS = 12
+
+
+def legend(ax: Axes, handles: Iterable[Artist], **options: Any) -> None:
+    """Show every label as it is: matplotlib would hide one that starts with an underscore."""
+    handles = list(handles)
+    box = ax.legend(handles, [" "] * len(handles), frameon=False, fontsize="small", **options)
+    box.get_title().set_fontsize("small")
+    for text, handle in zip(box.get_texts(), handles, strict=True):
+        text.set_text(literal(handle.get_label()))
+
+
+def time_grid(rows: FollowUp) -> Floats:
+    """Times over all of follow-up, dense where the rows end."""
+    steep = np.quantile(rows.time, np.linspace(0, 1, _GRID), method="nearest")
+    return np.union1d(np.linspace(0, rows.time[-1], _GRID), steep)
 
 
 def plot_fit(problem: Problem, fit: Fit, ax: Axes | None, by: Any) -> Figure:
@@ -33,19 +52,21 @@ def plot_fit(problem: Problem, fit: Fit, ax: Axes | None, by: Any) -> Figure:
     handles = []
     for (label, rows), colour in zip(groups.items(), itertools.cycle(COLOURS)):
         _draw_kaplan_meier(ax, rows, colour)
-        times, survival = _mean_survival(fit, rows, log_odds[rows.source], problem.x[rows.source])
+        own, x = log_odds[rows.source], problem.x[rows.source]
+        rows = _before_entry(fit, rows, own, x)
+        times, survival = _mean_survival(fit, rows, own, x)
         ax.step(times, survival, where="post", color=colour, linestyle="--", linewidth=1.8)
-        cured = np.average(expit(-log_odds[rows.source]), weights=rows.weight)
+        cured = np.average(expit(-own), weights=rows.weight)
         ax.axhline(cured, color=colour, linestyle=":", linewidth=1)
         if by is not None:
-            handles.append(Line2D([], [], color=colour, linewidth=4, label=literal(label)))
+            handles.append(Line2D([], [], color=colour, linewidth=4, label=label))
     key = COLOURS[0] if by is None else "0.3"
     handles += [
         Line2D([], [], color=key, label="Kaplan–Meier, 95% band"),
         Line2D([], [], color=key, linestyle="--", label="Model"),
         Line2D([], [], color=key, linestyle=":", label="Cure fraction"),
     ]
-    ax.legend(handles=handles, frameon=False, fontsize="small")
+    legend(ax, handles)
     ax.set(xlim=(0, problem.rows.time[-1]), ylim=(0, 1.02), ylabel="Probability of no event")
     ax.set_xlabel(f"Time ({literal(problem.outcome.time_name)})")
     return cast(Figure, ax.figure)
@@ -68,7 +89,7 @@ def _groups(problem: Problem, by: Any) -> dict[str, FollowUp]:
         labels = pd.Series(table.aligned(by, "by")).array
         values = plain_values(labels[frame.kept] if whole else labels)
     codes, levels = find_levels(values)
-    if len(levels) > _MOST_GROUPS:
+    if len(levels) > MOST_CURVES:
         raise ValueError(f"by makes {len(levels)} groups. Cut it into a few, as pd.qcut does.")
     weight = np.ones(len(frame)) if frame.freq_weights is None else frame.freq_weights
     return {
@@ -85,10 +106,16 @@ def _draw_kaplan_meier(ax: Axes, rows: FollowUp, colour: str) -> None:
     ax.fill_between(times, lower, upper, step="post", color=colour, alpha=0.15, linewidth=0)
 
 
+def _before_entry(fit: Fit, rows: FollowUp, log_odds: Floats, x: Floats) -> FollowUp:
+    """Under delayed entry a row also stands for those like it whose event came too soon."""
+    entry = entry_times(rows).clip(min=0.0)
+    cumhaz = np.where(entry > 0, fit.latency.predict(x, entry[:, None])[:, 0], 0.0)
+    return rows._replace(weight=rows.weight / curve("survival", log_odds, cumhaz))
+
+
 def _mean_survival(fit: Fit, rows: FollowUp, log_odds: Floats, x: Floats) -> tuple[Floats, Floats]:
-    """On a grid that is dense where the events are, one time at once to keep memory linear."""
-    steep = np.quantile(rows.time, np.linspace(0, 1, _GRID), method="nearest")
-    times = np.union1d(np.linspace(0, rows.time[-1], _GRID), steep)
+    """One time at once, to keep memory linear."""
+    times = time_grid(rows)
     survival = [
         rows.weight @ curve("survival", log_odds, fit.latency.predict(x, time)[:, 0])
         for time in times[:, None]

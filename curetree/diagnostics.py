@@ -1,0 +1,151 @@
+"""Checks of one fit: discrimination, calibration and proportional hazards."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy import special
+
+from _modelkit.compiled import Floats, Ints
+from _modelkit.model import check_count
+from curetree.folds import Folds, HeldOut, cross_fit
+from curetree.problem import Problem
+from curetree.solver import scoring
+from curetree.solver.cox import Cox
+from curetree.solver.followup import FollowUp
+from curetree.solver.kaplan_meier import kaplan_meier
+from curetree.solver.parts import Fit
+from curetree.solver.proportionality import Stratum, drift_score
+
+
+class Folding(NamedTuple):
+    """The arguments of a check that refits without each fold."""
+
+    cv: int
+    rng: Any
+    horizon: float | None
+    n_jobs: int | None
+    progress: bool | None
+
+
+class ROC(NamedTuple):
+    """How well the probability of being uncured tells the uncured from the cured.
+
+    Attributes
+    ----------
+    auc, auc_se : float
+        The area under the curve, and DeLong's error, which takes the fitted models as given. The
+        paper's method has no error.
+    curve : pandas.DataFrame
+        The false and true positive rates, in `fpr` and `tpr`.
+    method : str
+    horizon : float
+        Patients who are event-free at this time stand for the cured. NaN for the paper's method.
+    """
+
+    auc: float
+    auc_se: float
+    curve: pd.DataFrame
+    method: str
+    horizon: float
+
+    def __repr__(self) -> str:
+        if self.method == "paper":
+            return f"AUC {self.auc:.3f} against the model's own guess of who is cured (circular)"
+        return (
+            f"Cross-fitted AUC {self.auc:.3f} (SE {self.auc_se:.3f}), for an event by "
+            f"{self.horizon:g} against none"
+        )
+
+
+def crossfitted_roc(problem: Problem, folding: Folding) -> ROC:
+    """Held-out probabilities against observed outcomes, weighted for censoring."""
+    folds, held, censoring, horizon = _hold_out(problem, folding)
+    status = folds.status(censoring.status(horizon))
+    curve = scoring.roc_curve(folds.ranks(-held.cure), status, folds.weight)
+    return ROC(curve.auc, curve.auc_se, _rates(curve), "crossfit", horizon)
+
+
+def circular_roc(rows: FollowUp, fit: Fit) -> ROC:
+    """The limit of imputing cure status from the fit many times: each row counts as both."""
+    uncured = fit.posterior.uncured
+    score = fit.posterior.prior.round(12)
+    curve = scoring.roc_curve(score, scoring.Status(uncured, 1 - uncured), rows.weight)
+    return ROC(curve.auc, np.nan, _rates(curve), "paper", np.nan)
+
+
+def calibration(problem: Problem, folding: Folding, groups: int) -> tuple[pd.DataFrame, float]:
+    """Held-out risk by the horizon beside Kaplan–Meier's, in groups of rising risk."""
+    check_count("groups", groups, least=1)
+    folds, held, _, horizon = _hold_out(problem, folding)
+    risk = 1 - held.survival[:, 0]
+    group = (folds.ranks(risk) * groups).astype(int)
+    table = []
+    for number in np.unique(group):
+        weight = folds.weight * (group == number)
+        curve = kaplan_meier(folds.rows.reweighted(np.bincount(folds.source, weight)))
+        step = curve.time.searchsorted(horizon, "right")
+        observed = [1 - np.append(1.0, values)[step] for values in curve[1:]]
+        table.append([np.average(risk, weights=weight), *observed])
+    return pd.DataFrame(table, columns=["predicted", "observed", "upper", "lower"]), horizon
+
+
+def check_ph(problem: Problem, fit: Fit) -> pd.DataFrame:
+    """A test for each term of the latency, and one for all."""
+    if not isinstance(fit.latency, Cox):
+        raise ValueError("check_ph() tests a Cox latency. Fit the same terms in cox(...).")
+    used = np.flatnonzero(fit.latency.params)  # a penalty drops the others
+    if not len(used):
+        raise ValueError("The latency has no covariates, so there is no hazard ratio to check.")
+    score, variance = drift_score(list(_strata(problem, fit, used)))
+    columns = problem.latency.columns
+    names = np.array([f"latency:{columns.names[j]}" for j in used])
+    terms = [*columns.term_columns("latency").items(), ("GLOBAL", names)]
+    tests = []
+    for term, owned in terms:
+        if (among := np.isin(names, owned)).any():
+            solved, _, df, _ = np.linalg.lstsq(variance[among][:, among], score[among], rcond=1e-9)
+            chi2 = score[among] @ solved
+            tests.append((term.removeprefix("latency:"), chi2, df, special.chdtrc(df, chi2)))
+    return pd.DataFrame(tests, columns=["term", "chi2", "df", "pvalue"]).set_index("term")
+
+
+def _hold_out(
+    problem: Problem, folding: Folding
+) -> tuple[Folds, HeldOut, scoring.Censoring, float]:
+    folds = Folds.deal(problem.rows, folding.cv, folding.rng)
+    censoring = scoring.Censoring(problem.rows)
+    horizon = censoring.horizon(folding.horizon)
+    (held,) = cross_fit([problem], folds, np.array([horizon]), folding.n_jobs, folding.progress)
+    return folds, held, censoring, horizon
+
+
+def _rates(curve: scoring.Curve) -> pd.DataFrame:
+    return pd.DataFrame({"fpr": curve.false_positive, "tpr": curve.true_positive})
+
+
+def _strata(problem: Problem, fit: Fit, used: Ints) -> Iterator[Stratum]:
+    """Those with events: the others say nothing about hazard ratios."""
+    rows, incidence, params = problem.rows, fit.incidence, fit.latency.params
+    x, log_odds = problem.x[rows.source], incidence.log_odds
+    jacobian = incidence.derivatives(np.zeros(len(x))).jacobian[:, incidence.params != 0]
+    # A learner has no parameters, so the level and the scale of its log-odds stand in for them.
+    jacobian = np.column_stack((jacobian, np.ones(len(x)), log_odds.clip(-20, 20)))
+    codes: Floats = x[:, len(params) :].sum(axis=1)  # a stratum's code follows the covariates
+    for code in np.unique(codes[rows.event > 0]):
+        among = codes == code
+        weight = np.zeros(len(x))
+        weight[rows.source] = rows.weight * among
+        own, own_x = rows.reweighted(weight), x[among]
+        times = np.unique(own.time[own.event > 0])
+        yield Stratum(
+            own,
+            own_x[:, used],
+            np.exp((own_x - own_x[0])[:, : len(params)] @ params),
+            log_odds[among],
+            jacobian[among],
+            fit.posterior.uncured[among],
+            times,
+            fit.latency.predict(own_x[:1], times)[0],
+        )

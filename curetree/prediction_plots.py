@@ -1,0 +1,226 @@
+"""Plots of a cure model's predictions, with their bands."""
+
+import itertools
+import textwrap
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, cast
+
+import numpy as np
+import pandas as pd
+from matplotlib import pyplot
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
+
+from _modelkit.compiled import Floats
+from _modelkit.model import check_choice
+from _modelkit.plotting import COLOURS, axes, literal
+from _modelkit.table import as_dataframe
+from _modelkit.values import listing
+from curetree.effects import Variables
+from curetree.plots import DASHES, MOST_CURVES, legend, time_grid
+from curetree.problem import Problem
+
+if TYPE_CHECKING:
+    from curetree.judging import Judging
+
+_CURVES = {
+    "survival": "Probability of no event",
+    "latency": "Probability of no event, if uncured",
+    "cumhaz": "Cumulative hazard",
+}
+_PROBABILITIES = {"cure": "Probability of cure", "uncured": "Probability of being uncured"}
+_PERCENTILES = (10, 50, 90)
+_MESH = 31
+_MOST_NAMED = 6
+
+
+class Patients(NamedTuple):
+    """As `predict` takes them."""
+
+    exog: Any
+    exog_incidence: Any
+    given: Any
+
+
+def plot_survival(
+    results: "Judging",
+    problem: Problem,
+    patients: Patients,
+    which: str,
+    alpha: float,
+    ax: Axes | None,
+) -> Figure:
+    """One curve and band for each patient."""
+    check_choice("which", which, _CURVES)
+    labels = None
+    if patients.exog is None and patients.exog_incidence is None:
+        patients, labels = _spread_of_risk(results, problem, patients.given)
+    exog, exog_incidence, given = patients
+    if len(results.predict(exog, which, [0.0], given, exog_incidence=exog_incidence)) > MOST_CURVES:
+        raise ValueError(f"Give up to {MOST_CURVES} patients. For groups, use plot_fit(by=...).")
+    times = time_grid(problem.rows)
+    prediction = results.get_prediction(exog, which, times, given, exog_incidence=exog_incidence)
+    values = np.array([prediction.predicted, *prediction.limits(alpha)])
+    labels = labels or _patient_labels(problem, exog, prediction.predicted.index)
+    ax, lines = axes(ax), []
+    styles = zip(labels, itertools.cycle(COLOURS), itertools.cycle(DASHES))
+    for (label, colour, dashes), curve, lower, upper in zip(styles, *values, strict=True):
+        lines += ax.step(times, curve, where="post", color=colour, linestyle=dashes, label=label)
+        ax.fill_between(times, lower, upper, step="post", color=colour, alpha=0.15, linewidth=0)
+    legend(ax, [*lines, *_band_key(values[1], alpha)])
+    condition = f", given none by {given:g}" if isinstance(given, int | float) else ""
+    ax.set(xlim=(0, times[-1]), ylim=(0, None if which == "cumhaz" else 1.02))
+    ax.set(xlabel=f"Time ({literal(problem.outcome.time_name)})", ylabel=_CURVES[which] + condition)
+    return cast(Figure, ax.figure)
+
+
+def _spread_of_risk(results: "Judging", problem: Problem, given: Any) -> tuple[Patients, list[str]]:
+    rows, latency, incidence = problem.rows, problem.latency.columns, problem.incidence.columns
+    times = np.quantile(rows.time[rows.event > 0], [0.25, 0.5, 0.75, 1.0])
+    risk = -results.predict(None, "survival", times).to_numpy().mean(axis=1)[rows.source]
+    order = np.argsort(risk)
+    reached = rows.weight[order].cumsum()
+    chosen = rows.source[order[reached.searchsorted(np.array(_PERCENTILES) / 100 * reached[-1])]]
+    labels = [f"Patient at the {percent}th percentile of risk" for percent in _PERCENTILES]
+    if incidence.design is not None:
+        return Patients(pd.DataFrame(problem.frame.columns).iloc[chosen], None, given), labels
+    x, z = (
+        pd.DataFrame(part.matrix[chosen], columns=part.names).reindex(
+            columns=part.offered, fill_value=0.0
+        )
+        for part in (latency, incidence)
+    )
+    return Patients(x, z, given), labels
+
+
+def _patient_labels(problem: Problem, exog: Any, index: pd.Index) -> list[str]:
+    """The index if it is text; else the values in which the patients differ, if those are few."""
+    if index.dtype.kind == "O":
+        return [str(label) for label in index]
+    if problem.incidence.columns.design is not None:
+        table = as_dataframe(exog)
+        parts = problem.incidence.columns.design, problem.latency.columns.design
+        used = {name for part in parts if part for e in part.expressions for name in e.columns}
+        names = [n for n in table if n in used and (len(table) == 1 or table[n].nunique() > 1)]
+        if 0 < len(names) <= _MOST_NAMED:
+            return [_described(row) for row in table[names].to_dict("records")]
+    return [f"Patient {label}" for label in index]
+
+
+class Slice(NamedTuple):
+    """Patients who differ in one or two variables. The last of `names` changes fastest."""
+
+    variables: Variables
+    names: list[str]
+    table: pd.DataFrame
+    held: dict[str, Any]
+
+    @classmethod
+    def of(cls, variables: Variables, names: Sequence[str], at: Mapping[str, Any]) -> Self:
+        """The variable of the horizontal axis comes last: a continuous one, if there is one."""
+        if not names:
+            importance = variables.importance().drop(list(at), errors="ignore")
+            names = list(importance.index[: np.clip((importance > 0).sum(), 1, 2)])
+        if not 1 <= len(names) <= 2:
+            raise ValueError("plot_cure() needs one or two covariates of the incidence.")
+        names = sorted(names, key=variables.is_discrete)[::-1]
+        others = [name for name in variables.table if name not in names]
+        if not set(at) <= set(others):
+            raise ValueError(f"at= can set {listing(others) or 'nothing'}, not {listing(at)}.")
+        held = {name: at[name] if name in at else variables.typical(name) for name in others}
+        points = 101 if len(names) == 1 or variables.is_discrete(names[0]) else _MESH
+        table = variables.settings(names, {}, points)
+        return cls(variables, names, table.join(pd.DataFrame(held, table.index)), held)
+
+
+def plot_cure(results: "Judging", cut: Slice, which: str, alpha: float, ax: Axes | None) -> Figure:
+    """Curves, points or a surface, as the variables are continuous or not."""
+    check_choice("which", which, _PROBABILITIES)
+    prediction = results.get_prediction(which=which, **cut.variables.argument(cut.table))
+    size = cut.table[cut.names[-1]].nunique()
+    values = np.array([prediction.predicted, *prediction.limits(alpha)]).reshape(3, -1, size)
+    if len(cut.names) == 1 or cut.variables.is_discrete(cut.names[0]):
+        ax = _draw_curves(axes(ax), cut, values, _PROBABILITIES[which], alpha)
+    elif ax is None or ax.name == "3d":
+        ax = _draw_surface(ax, cut, values, _PROBABILITIES[which], alpha)
+    else:
+        _draw_contours(ax, cut, values[0], _PROBABILITIES[which])
+    if cut.held:
+        held = _described(cut.held) if len(cut.held) <= _MOST_NAMED else "fixed other covariates"
+        ax.set_title(literal(textwrap.fill(f"At {held}", 80)), fontsize="small", loc="left")
+    return cast(Figure, ax.figure)
+
+
+def _draw_curves(ax: Axes, cut: Slice, values: Floats, title: str, alpha: float) -> Axes:
+    *by, name = cut.names
+    count, size = values.shape[1:]
+    if count > MOST_CURVES:
+        raise ValueError(f"{by[0]!r} has {count} levels. Draw one with at={{{by[0]!r}: ...}}.")
+    grid, discrete, handles = cut.table[name][:size], cut.variables.is_discrete(name), []
+    styles = zip(range(count), itertools.cycle(COLOURS), itertools.cycle(DASHES))
+    for (j, colour, dashes), curve, lower, upper in zip(styles, *values, strict=True):
+        label = _described({other: cut.table[other][j * size] for other in by}) or "Estimate"
+        if discrete:
+            places = np.arange(size) + (j - (count - 1) / 2) * min(0.15, 0.6 / count)
+            ax.vlines(places, lower, upper, color=colour)
+            handles += ax.plot(places, curve, "osD^v"[j % 5], color=colour, label=label)
+        else:
+            ax.fill_between(grid, lower, upper, color=colour, alpha=0.15, linewidth=0)
+            handles += ax.plot(grid, curve, color=colour, linestyle=dashes, label=label)
+    if discrete:
+        ax.set_xticks(range(size), [literal(_shown(level)) for level in grid])
+        ax.set_xlim(-0.5, size - 0.5)
+    else:
+        ax.set_xlim(grid.iloc[0], grid.iloc[-1])
+    legend(ax, [*handles, *_band_key(values[1], alpha, discrete)])
+    ax.set(ylim=(0, 1.02), xlabel=literal(name), ylabel=title)
+    return ax
+
+
+def _draw_surface(ax: Any, cut: Slice, values: Floats, title: str, alpha: float) -> Axes:
+    if ax is None:
+        ax = pyplot.figure(figsize=(6.4, 5.4), layout="constrained").add_subplot(projection="3d")
+    y, x = (cut.table[name].to_numpy(float).reshape(_MESH, _MESH) for name in cut.names)
+    estimate, lower, upper = values
+    ax.computed_zorder = False  # seen from above, the three sheets lie in the order drawn
+    wire = {"color": "0.35", "linewidth": 0.5, "rstride": 3, "cstride": 3}
+    ax.plot_wireframe(x, y, lower, zorder=1, **wire)
+    ax.plot_surface(x, y, estimate, cmap="viridis", vmin=0, vmax=1, alpha=0.85, lw=0, zorder=2)
+    ax.plot_wireframe(x, y, upper, zorder=3, **wire)
+    # Look from the lowest corner, so that the surface rises away from the eye.
+    corners = estimate[[0, 0, -1, -1], [0, -1, -1, 0]]
+    ax.view_init(elev=22, azim=-125 + 90 * corners.argmin())
+    ax.set_box_aspect((1, 1, 0.75), zoom=0.9)
+    ax.set(xlabel=literal(cut.names[1]), ylabel=literal(cut.names[0]), zlim=(0, 1), zlabel=title)
+    for axis in ax.xaxis, ax.yaxis, ax.zaxis:
+        axis.set_pane_color("white")
+    if np.isfinite(lower).any():
+        key = Line2D([], [], color="0.35", linewidth=0.5, label=f"{100 - 100 * alpha:g}% limits")
+        legend(ax, [key], loc="upper right")
+    return cast(Axes, ax)
+
+
+def _draw_contours(ax: Axes, cut: Slice, estimate: Floats, title: str) -> None:
+    y, x = (cut.table[name].to_numpy(float).reshape(_MESH, _MESH) for name in cut.names)
+    filled = ax.contourf(x, y, estimate, np.linspace(0, 1, 21), cmap="viridis")
+    ax.figure.colorbar(filled, ax=ax, label=title, ticks=np.linspace(0, 1, 6))
+    ax.set(xlabel=literal(cut.names[1]), ylabel=literal(cut.names[0]))
+
+
+def _band_key(lower: Floats, alpha: float, as_line: bool = False) -> list[Line2D | Patch]:
+    if not np.isfinite(lower).any():
+        return []
+    label = f"{100 - 100 * alpha:g}% {'interval' if as_line else 'pointwise band'}"
+    if as_line:
+        return [Line2D([], [], color="0.3", marker="|", markersize=10, linestyle="", label=label)]
+    return [Patch(color="0.3", alpha=0.15, linewidth=0, label=label)]
+
+
+def _described(values: Mapping[Any, Any]) -> str:
+    return ", ".join(f"{name} = {_shown(value)}" for name, value in values.items())
+
+
+def _shown(value: Any) -> str:
+    return f"{value:.4g}" if isinstance(value, float) else str(value)
