@@ -34,6 +34,7 @@ def select(problem: "Problem", rows: FollowUp, resampled: bool, seed: int = 0) -
             sparsities(problem),
             lambda columns, latency: problem.incidence.fit(rows, columns, latency, resampled, seed),
             regrow=not problem.incidence.is_regression,
+            resampled=resampled,
         )
     except Saturated:
         if resampled:
@@ -66,7 +67,8 @@ def selection_notes(problem: "Problem", path: Path, resampled: bool) -> Iterator
                 f"the {role}, at lam = {path.lams[path.best, part]:.3g} "
                 f"({'tuned by extended BIC' if sparsity.lam is None else 'as given'}). The others "
                 "are exactly 0 and are not shown."
-                + " The lasso also shrinks those that it keeps towards 0." * (name == "lasso")
+                + " The lasso also shrinks those that it keeps towards 0."
+                * (name == "lasso")
             )
     if path.cut_short:
         yield (

@@ -11,6 +11,7 @@ import numpy as np
 from _modelkit.compiled import Bools, Floats, floats
 from _modelkit.penalties import Penalty
 from curetree.solver.em import Estimate, evaluate
+from curetree.solver.entry import uncured_at_entry
 from curetree.solver.followup import FollowUp
 from curetree.solver.parts import Fit
 from curetree.solver.proximal import MARGIN, Cost, maximize_penalized
@@ -84,12 +85,15 @@ class Candidates(NamedTuple):
     def pulls(self, fit: Fit) -> Floats:
         """The size of each penalized column's score, per patient and standard deviation."""
         weight, (uncured, prior, *_) = self.rows.weight, fit.posterior
+        expected = _expected_events(uncured, fit.latency.cumhaz)
+        if self.rows.entry is not None:
+            prior = uncured_at_entry(fit.incidence.log_odds, fit.latency)
+            expected -= _expected_events(prior, fit.latency.entry_cumhaz)
         score = np.zeros(len(self.spread))
         if self.z is not None:
             score[: self.split] = (weight * (uncured - prior)) @ self.z
-        if self.cox_data is not None:
-            cumhaz = np.where(uncured > 0, fit.latency.cumhaz, 0.0)  # infinite under the zero tail
-            score[self.split :] = (weight * uncured * cumhaz) @ self.cox_data.x
+        if self.cox_data is not None:  # Its columns sum to zero over the events.
+            score[self.split :] = (weight * expected) @ self.cox_data.x
         return np.abs(score) / np.where(self.spread > 0, self.spread * weight.sum(), np.inf)
 
     def solve(self, point: Point, penalties: tuple[Penalty, Penalty], most: float) -> Point | None:
@@ -118,6 +122,10 @@ def narrow_cox(latency: Any, data: Any, columns: Bools, params: Floats) -> Any:
     """A Cox latency with the baseline of `latency`, on some `columns` of `data`."""
     narrowed = data._replace(x=floats(data.x[:, columns]), centre=data.centre[columns])
     return latency._replace(data=narrowed).at(params)
+
+
+def _expected_events(uncured: Floats, cumhaz: Floats) -> Floats:
+    return uncured * np.where(uncured > 0, cumhaz, 0.0)  # infinite under the zero tail
 
 
 def _deviations(rows: FollowUp, columns: Floats) -> Floats:

@@ -45,7 +45,9 @@ def follow_path(
     latency: Latency,
     sparsities: Sparsities,
     fit_incidence: FitIncidence,
+    *,
     regrow: bool,
+    resampled: bool,
 ) -> Estimate:
     """The chosen fit on all columns, with its path.
 
@@ -57,7 +59,7 @@ def follow_path(
     free_z = z if first is None else z[:, ~first.penalized]
     start = fit_incidence(free_z, _only(latency, None if second is None else ~second.penalized))
     candidates = Candidates.of(rows, z, latency, sparsities, len(start.fit.incidence.params))
-    estimate = _Search(candidates, sparsities).run(Point(start, ~candidates.penalized))
+    estimate = _Search(candidates, sparsities, resampled).run(Point(start, ~candidates.penalized))
     assert estimate.path is not None
     if not regrow or not estimate.path.sizes[estimate.path.best].any():
         return estimate
@@ -66,7 +68,7 @@ def follow_path(
     candidates = Candidates.of(rows, z, latency, sparsities, len(start.fit.incidence.params))
     grown = Point(start, np.concatenate((np.ones(candidates.split, dtype=bool), kept)))
     empty = maximize(rows, candidates.narrow(grown, ~candidates.penalized))
-    return _Search(candidates, sparsities).run(Point(empty, ~candidates.penalized))
+    return _Search(candidates, sparsities, resampled).run(Point(empty, ~candidates.penalized))
 
 
 def _only(latency: Latency, columns: Bools | None) -> Latency:
@@ -79,7 +81,7 @@ def _only(latency: Latency, columns: Bools | None) -> Latency:
 class _Search:
     """One walk down the path. Pairs are incidence, then latency."""
 
-    def __init__(self, candidates: Candidates, sparsities: Sparsities) -> None:
+    def __init__(self, candidates: Candidates, sparsities: Sparsities, resampled: bool) -> None:
         self.candidates, self.sparsities = candidates, sparsities
         rows = candidates.rows
         self.patients, self.events = rows.weight.sum(), rows.weight @ rows.event
@@ -92,6 +94,8 @@ class _Search:
         # log n + log p no longer outweighs that, so the charge grows to match it.
         log_p = np.log(np.maximum(self._count(candidates.penalized), 1))
         self.charges = log_p + np.maximum(log_p, math.log(self.patients))
+        if resampled:  # A resample adds as much noise again, which doubles that 2 log p.
+            self.charges += 2 * log_p
         self.bics: dict[bytes, float] = {}
 
     def run(self, empty: Point) -> Estimate:
