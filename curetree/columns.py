@@ -13,8 +13,10 @@ from _modelkit.arrays import named_matrix
 from _modelkit.collinearity import independent_columns, left_out_note
 from _modelkit.compiled import Floats
 from _modelkit.design import INTERCEPT, Design, learn_design
+from _modelkit.expression import Expression
 from _modelkit.frame import Frame
 from _modelkit.syntax import Terms
+from curetree.strata import Strata
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +28,7 @@ class Columns:
     offered: list[str]
     design: Design | None = None  # None for a model built from arrays
     left_out: tuple[str, ...] = ()
+    strata: Strata | None = None
 
     @classmethod
     def from_terms(cls, terms: Terms, frame: Frame, *, intercept: bool, level_codes: bool) -> Self:
@@ -55,14 +58,37 @@ class Columns:
     def levels(self) -> dict[str, tuple[Hashable, ...]]:
         return {} if self.design is None else self.design.levels
 
+    @property
+    def coded(self) -> Floats:
+        """`matrix`, and then the stratum's code if there are strata."""
+        if self.strata is None:
+            return self.matrix
+        return np.column_stack((self.matrix, self.strata.codes))
+
+    @property
+    def expressions(self) -> list[Expression]:
+        """What a formula reads from new rows."""
+        strata = [] if self.strata is None else [v.expression for v in self.strata.variables]
+        return [*(self.design.expressions if self.design else []), *strata]
+
+    def read_frame(self, frame: Frame) -> Floats:
+        """`coded` for new rows of a formula's data."""
+        assert self.design is not None
+        matrix = self.pick(self.design.matrix(frame))
+        return matrix if self.strata is None else np.column_stack((matrix, self.strata.read(frame)))
+
     def independent(self, role: str, *, beside_constant: bool) -> Self:
         """Without the columns that add nothing to those before them, which are named."""
-        keep = independent_columns(self.matrix, beside_constant=beside_constant)
+        matrix = self.matrix
+        if self.strata is not None:  # Only differences within a stratum count.
+            _, first = np.unique(self.strata.codes, return_index=True)
+            matrix = matrix - matrix[first[self.strata.codes]]
+        keep = independent_columns(matrix, beside_constant=beside_constant)
         if keep.all():
             return self
         names = np.array(self.names, dtype=object)
         left_out = tuple(f"{role}:{name}" for name in names[~keep])
-        warnings.warn(left_out_note(list(left_out)), CollinearityWarning, stacklevel=5)
+        warnings.warn(left_out_note(list(left_out)), CollinearityWarning, stacklevel=6)
         return dataclasses.replace(
             self, matrix=self.matrix[:, keep], names=list(names[keep]), left_out=left_out
         )

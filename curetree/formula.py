@@ -1,6 +1,7 @@
 """`Surv(time, event) ~ incidence | latency`, read into its pieces before any data is touched."""
 
 import builtins
+import re
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ class Part(NamedTuple):
     kind: str
     terms: str
     options: dict[str, str]
+    strata: list[str]
 
 
 class CureFormula(NamedTuple):
@@ -52,7 +54,10 @@ def _response(left: str, formula: str) -> tuple[str | None, str, str]:
     names = _SURV_ARGUMENTS[-count:]
     if count not in (2, 3) or not set(call.keywords) <= set(names):
         raise formula_error(
-            "Surv takes the time and the event, as in Surv(days, status == 1).", formula, left
+            "Surv takes the time and the event, as in Surv(days, status == 1), or for delayed "
+            "entry Surv(entry, time, event).",
+            formula,
+            left,
         )
     unnamed = [name for name in names if name not in call.keywords]
     arguments = {**dict(zip(unnamed, call.args, strict=True)), **call.keywords}
@@ -75,10 +80,28 @@ def _part(
                 formula,
                 option,
             )
-    terms = " + ".join(call.args) or "1"
+    args, options = list(call.args), dict(call.keywords)
+    if "estimator" in kinds[call.name].settings and "estimator" not in options and args:
+        options["estimator"] = args.pop(0)
+    terms, strata = " + ".join(args) or "1", []
+    if call.name == "cox":
+        terms, strata = _without_strata(terms, formula)
     for code in factors_in(terms):
         _check_function(code, role, kinds, formula, scope)
-    return Part(call.name, terms, call.keywords)
+    return Part(call.name, terms, options, strata)
+
+
+def _without_strata(terms: str, formula: str) -> tuple[str, list[str]]:
+    """The other terms, and the arguments of each `strata()` that is added to them."""
+    strata = []
+    for code in factors_in(terms):
+        call = split_call(code)
+        if call is not None and call.name == "strata":
+            if call.keywords or not call.args:
+                raise formula_error("strata() takes variables, as in strata(site).", formula, code)
+            strata += call.args
+            terms = re.sub(rf"(^|\+)\s*{re.escape(code)}\s*(?=$|[-+])", r"\1 1 ", terms)
+    return terms, list(dict.fromkeys(strata))
 
 
 def _check_function(
@@ -89,6 +112,11 @@ def _check_function(
         return
     if call.name == "offset":
         problem = "Cure models take no offset. Give the variable as a term."
+    elif call.name == "strata":
+        problem = (
+            "strata() must be a term by itself in cox(), as in cox(age, strata(site)). Anywhere "
+            "else, use C() for a categorical variable."
+        )
     elif call.name in kinds:
         problem = f"{call.name}() must be the whole {role}: put every term inside it."
     elif call.name in (*KNOWN, "Q", "cols") or call.name in scope or hasattr(builtins, call.name):

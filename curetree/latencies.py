@@ -1,37 +1,187 @@
 """The kinds of latency, each as the bridge from named columns to the solver's arrays."""
 
-from typing import ClassVar
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import numpy as np
+from scipy.linalg import block_diag
 
 from _modelkit.compiled import Floats
+from _modelkit.design import INTERCEPT
 from _modelkit.model import check_choice
 from curetree.columns import Columns
+from curetree.penalty import PENALTY_SETTINGS, read_penalty
+from curetree.solver import aft, parametric
 from curetree.solver.cox import TAILS, start_cox
+from curetree.solver.em import Estimate
 from curetree.solver.followup import FollowUp
 from curetree.solver.parts import Latency
 from curetree.solver.scaling import Scaling
 
+_HAZARDS = "Latency: hazard among the uncured (a ratio over 1 means earlier events)"
+_TIMES = "Latency: time to the event among the uncured (a ratio over 1 means LATER events)"
 
-class CoxMethod:
-    """Cox's proportional hazards among the uncured."""
 
-    settings: ClassVar[tuple[str, ...]] = ("ties",)
+class LatencyMethod(ABC):
+    """How one kind of latency is fitted and reported. `x` is always the result of `prepare`."""
 
-    def __init__(self, columns: Columns, tail: str, ties: str = "breslow") -> None:
-        check_choice("tail", tail, TAILS)
-        check_choice("ties", ties, ("breslow", "efron"))
-        self.columns = columns.independent("latency", beside_constant=True)
-        self.tail, self.ties = tail, ties
-        self.title = f"Cox, {ties.capitalize()} ties"
-        self.scaling = Scaling.learn(self.columns.matrix, intercept=False, centred=True)
+    settings: ClassVar[tuple[str, ...]] = ()  # the keywords that it takes in a formula
+    title: str
+    heading = _HAZARDS
+    ratio = "hazard ratio"  # what the exponential of a coefficient is
+    not_ratios: tuple[str, ...] = ()  # the parameters that describe the baseline
+    notes: tuple[str, ...] = ()
+    has_likelihood = True  # if not, errors come from the bootstrap alone
+    logs_time = True
+
+    def __init__(self, columns: Columns, tail: str) -> None:
+        self.columns, self.tail = columns, tail
+        self.scaling = Scaling.learn(columns.matrix, intercept=False, centred=True)
+
+    @property
+    def names(self) -> list[str]:
+        """Of the parameters."""
+        return self.columns.names
+
+    @property
+    def to_data_units(self) -> Floats:
+        """The matrix that takes the solver's parameters to the reported ones."""
+        return self.scaling.to_data_units
 
     def prepare(self, matrix: Floats) -> Floats:
-        """The solver's version of rows of `columns`."""
+        """The solver's version of rows of `columns.coded`."""
         return self.scaling.apply(matrix)
 
+    @abstractmethod
     def start(self, rows: FollowUp, x: Floats) -> Latency:
-        """Starting values, from the result of `prepare` in the order of `rows`."""
-        return start_cox(rows, x, self.tail, self.ties)
+        """Starting values, from `x` in the order of `rows`."""
+
+    def fit(
+        self, rows: FollowUp, x: Floats, fit_beside: Callable[[Latency], Estimate], regrow: bool
+    ) -> Estimate:
+        """`fit_beside` fits the whole model from a latency; `regrow` if it learns a structure."""
+        return fit_beside(self.start(rows, x))
+
+
+class CoxMethod(LatencyMethod):
+    """Cox's proportional hazards among the uncured."""
+
+    settings = ("ties", *PENALTY_SETTINGS)
+    logs_time = False
+
+    def __init__(self, columns: Columns, tail: str, ties: str = "breslow", **penalty: Any) -> None:
+        check_choice("tail", tail, TAILS)
+        check_choice("ties", ties, ("breslow", "efron"))
+        columns, self.sparsity = read_penalty(columns, "latency", **penalty)
+        super().__init__(columns, tail)
+        self.ties, self.title = ties, f"Cox, {ties.capitalize()} ties"
+        if strata := columns.strata:
+            self.title += f", {len(strata.labels)} strata"
+            self.notes = (
+                f"Each level of {strata.name} has its own baseline hazard, whose tail starts at "
+                "that level's last event. So each needs its own plateau.",
+            )
+
+    def prepare(self, matrix: Floats) -> Floats:
+        if self.columns.strata is None:
+            return super().prepare(matrix)
+        return np.column_stack((super().prepare(matrix[:, :-1]), matrix[:, -1]))
+
+    def start(self, rows: FollowUp, x: Floats) -> Latency:
+        strata = self.columns.strata
+        return start_cox(rows, x, self.tail, self.ties, len(strata.labels) if strata else 0)
+
+
+class AftMethod(LatencyMethod):
+    """Accelerated failure times among the uncured, with errors of any law."""
+
+    title = "accelerated failure time, Gehan ranks"
+    heading, ratio = _TIMES, "time ratio"
+    has_likelihood = False
+    notes = (
+        "The latency is log T = x'b + an error of any law, which absorbs the intercept. Its tail "
+        "starts at the largest residual of an event, so at a different time for each patient.",
+    )
+
+    def __init__(self, columns: Columns, tail: str) -> None:
+        check_choice("tail", tail, TAILS)
+        super().__init__(columns.independent("latency", beside_constant=True), tail)
+
+    def start(self, rows: FollowUp, x: Floats) -> Latency:
+        return aft.start_aft(rows, x, self.tail)
+
+    def fit(
+        self, rows: FollowUp, x: Floats, fit_beside: Callable[[Latency], Estimate], regrow: bool
+    ) -> Estimate:
+        estimate = aft.settle(rows, fit_beside(self.start(rows, x)))
+        # The first structure was chosen beside a rough β.
+        return aft.settle(rows, fit_beside(estimate.fit.latency)) if regrow else estimate
+
+
+class ParametricMethod(LatencyMethod):
+    """A named distribution for the event times of the uncured, which has its own tail."""
+
+    family: ClassVar[parametric.Family]
+    heading, ratio = _TIMES, "time ratio"
+    not_ratios: tuple[str, ...] = (INTERCEPT, "log_scale")
+
+    def __init__(self, columns: Columns, tail: str) -> None:
+        if tail != "parametric":
+            raise ValueError(
+                f"A parametric latency has a tail of its own, so it cannot take tail={tail!r}. "
+                "Leave tail out, or use cox() or aft()."
+            )
+        if clash := set(columns.names) & set(self.not_ratios):
+            raise ValueError(f"A column named {clash.pop()!r} clashes with a parameter. Rename it.")
+        super().__init__(columns.independent("latency", beside_constant=True), tail)
+
+    @property
+    def names(self) -> list[str]:
+        intercept, spread = self.not_ratios
+        return [intercept, *self.columns.names, spread]
+
+    @property
+    def to_data_units(self) -> Floats:
+        units = block_diag(1.0, np.diag(1 / self.scaling.spread), 1.0)
+        units[0, 1:-1] = -self.scaling.centre / self.scaling.spread
+        return units
+
+    def prepare(self, matrix: Floats) -> Floats:
+        return np.column_stack((np.ones(len(matrix)), super().prepare(matrix)))
+
+    def start(self, rows: FollowUp, x: Floats) -> Latency:
+        return parametric.start_parametric(rows, x, self.family)
+
+
+class WeibullMethod(ParametricMethod):
+    family = parametric.WEIBULL
+    title = "Weibull, proportional hazards"
+    heading, ratio = _HAZARDS, "hazard ratio"
+    not_ratios = (INTERCEPT, "log_shape")
+    notes = (
+        "The cumulative hazard of the uncured is t^shape * exp(Intercept + x'b), so b are log "
+        "hazard ratios. The log time ratios of R's survreg are -b / shape.",
+    )
+
+
+class LogNormalMethod(ParametricMethod):
+    family = parametric.LOGNORMAL
+    title = "log-normal, accelerated time"
+    notes = ("For the uncured, log T = Intercept + x'b + scale * e, with e standard normal.",)
+
+
+class LogLogisticMethod(ParametricMethod):
+    family = parametric.LOGLOGISTIC
+    title = "log-logistic, accelerated time"
+    notes = ("For the uncured, log T = Intercept + x'b + scale * e, with e standard logistic.",)
 
 
 # Bare terms in a formula mean the first.
-LATENCIES = {"cox": CoxMethod}
+LATENCIES: dict[str, type[LatencyMethod]] = {
+    "cox": CoxMethod,
+    "aft": AftMethod,
+    "weibull": WeibullMethod,
+    "lognormal": LogNormalMethod,
+    "loglogistic": LogLogisticMethod,
+}

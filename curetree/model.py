@@ -10,12 +10,14 @@ from scipy.linalg import block_diag
 from _modelkit.compiled import Floats
 from _modelkit.model import Model, check_choice, parameter_vector
 from _modelkit.table import Table, caller_scope
+from _modelkit.updating import Source
 from curetree import sample as samples
 from curetree.formula import parse
 from curetree.incidences import INCIDENCES
-from curetree.latencies import LATENCIES
+from curetree.latencies import LATENCIES, ParametricMethod
 from curetree.problem import Problem, Solution
 from curetree.results import MixtureCureResults
+from curetree.solver.learned import Learned
 from curetree.solver.profile import Profile, profile_likelihood
 
 
@@ -24,11 +26,19 @@ class _Choice(NamedTuple):
     settings: Mapping[str, Any]
 
 
-class MixtureCure(Model):
-    """A mixture cure model: S(t | x, z) = 1 − π(z) + π(z) S₀(t)^exp(xᵀβ).
+def _choose(role: str, kinds: Mapping[str, Any], kind: str, settings: Mapping[str, Any]) -> _Choice:
+    check_choice(role, kind, kinds)
+    for option in settings:
+        if option not in kinds[kind].settings:
+            raise ValueError(f"{kind} has no setting {option!r}: only {kinds[kind].settings}.")
+    return _Choice(kind, settings)
 
-    The *incidence* π(z) is the probability of being **uncured**, and the *latency* is a Cox model
-    for the event times of the uncured. Most analyses start with `from_formula`; the constructor
+
+class MixtureCure(Model):
+    """A mixture cure model: S(t | x, z) = 1 − π(z) + π(z) Sᵤ(t | x).
+
+    The *incidence* π(z) is the probability of being **uncured**, and the *latency* Sᵤ is the
+    survival of the uncured. Most analyses start with `from_formula`; the constructor
     takes arrays.
 
     Parameters
@@ -42,10 +52,14 @@ class MixtureCure(Model):
     exog_incidence : array_like, optional
         The covariates of the incidence; by default none, for a single cure rate. An intercept is
         added unless the first column is one.
-    incidence : {"logit", "tree"}
-    incidence_options : dict, optional
+    entry : array_like, optional
+        When each patient came under observation, for delayed entry.
+    incidence, latency : str
+        Any kind that `from_formula` lists.
+    incidence_options, latency_options : dict, optional
         What a formula would give as keywords, such as `{"max_leaves": 8}`.
-    ties : {"breslow", "efron"}
+    ties : {"breslow", "efron"}, optional
+        Short for the same setting in `latency_options`.
     tail, missing, freq_weights
         As in `from_formula`.
 
@@ -65,26 +79,26 @@ class MixtureCure(Model):
         status: Any = None,
         exog_incidence: Any = None,
         *,
+        entry: Any = None,
         incidence: str = "logit",
         incidence_options: Mapping[str, Any] | None = None,
-        ties: str = "breslow",
+        latency: str = "cox",
+        latency_options: Mapping[str, Any] | None = None,
+        ties: str | None = None,
         tail: str | None = None,
         missing: str = "drop",
         freq_weights: Any = None,
     ) -> None:
-        check_choice("incidence", incidence, INCIDENCES)
-        kind = INCIDENCES[incidence]
-        for option in incidence_options or {}:
-            if option not in kind.settings:
-                raise ValueError(f"{incidence} has no setting {option!r}: only {kind.settings}.")
-        arrays = {"endog": endog, "status": status, "exog": exog, "exog_incidence": exog_incidence}
-        sample = samples.from_arrays(arrays, kind.is_regression, missing, freq_weights)
-        self._set_up(
-            sample,
-            _Choice(incidence, incidence_options or {}),
-            _Choice("cox", {"ties": ties}),
-            tail,
+        latency_options = {**(latency_options or {}), **({} if ties is None else {"ties": ties})}
+        choices = (
+            _choose("incidence", INCIDENCES, incidence, incidence_options or {}),
+            _choose("latency", LATENCIES, latency, latency_options),
         )
+        arrays = {"endog": endog, "status": status, "entry": entry}
+        arrays |= {"exog": exog, "exog_incidence": exog_incidence}
+        is_regression = INCIDENCES[incidence].is_regression
+        sample = samples.from_arrays(arrays, is_regression, missing, freq_weights)
+        self._set_up(sample, *choices, tail)
 
     @classmethod
     def from_formula(
@@ -103,9 +117,12 @@ class MixtureCure(Model):
         Parameters
         ----------
         formula : str
-            The incidence is `logit(...)` or `tree(...)`, and the latency is `cox(...)`. Bare terms
-            mean `logit` and `cox`, and `1` means no covariates. Inside a part, commas and `+` both
-            separate terms, and keywords set options: `tree(age, C(stage), max_leaves=8)`.
+            The incidence is `logit`, `probit`, `cloglog`, `tree`, `spline`, `forest`, `boost`,
+            `nn`, `stack` or `learner`. The latency is `cox` (which also takes `strata(x)`), `aft`,
+            `weibull`, `lognormal` or `loglogistic`. Bare terms mean `logit` and `cox`, and `1`
+            means no covariates. Inside a part, commas and `+` both separate terms, and keywords
+            set options: `tree(age, C(stage), max_leaves=8)`. For delayed entry, write
+            `Surv(entry, time, event)`.
         data : DataFrame or dict
             A pandas or polars table. Names that it lacks come from the caller's scope.
         subset : array_like, optional
@@ -119,7 +136,7 @@ class MixtureCure(Model):
             stay event-free, so every longer follow-up counts as a cure. Under `"soft"` the
             cumulative hazard rises by one more unit, scaled by the patient's relative risk, so a
             low-risk patient may still be uncured. The default is `"zero"` for a regression and
-            `"soft"` for a tree.
+            `"soft"` for any other incidence. A parametric latency has its own tail, and takes none.
         eval_env : int or dict
             How many calls up to look for the caller's variables, or the variables themselves.
 
@@ -139,6 +156,7 @@ class MixtureCure(Model):
         model = cls.__new__(cls)
         model._set_up(sample, incidence, latency, tail)
         model.formula = formula
+        model.source = Source.of(table, subset, freq_weights, missing=missing, tail=tail)
         return model
 
     def _set_up(
@@ -146,7 +164,10 @@ class MixtureCure(Model):
     ) -> None:
         frame, outcome = sample.frame, sample.outcome
         kind = INCIDENCES[incidence.kind]
-        self.tail = ("zero" if kind.is_regression else "soft") if tail is None else tail
+        default = "zero" if kind.is_regression else "soft"
+        if issubclass(LATENCIES[latency.kind], ParametricMethod):
+            default = "parametric"
+        self.tail = default if tail is None else tail
         self.problem = Problem.of(
             frame,
             outcome,
@@ -162,16 +183,21 @@ class MixtureCure(Model):
             pd.DataFrame(columns.matrix, frame.index, columns.names),
         )
 
-    def fit(self) -> MixtureCureResults:
+    def fit(self, rng: Any = None) -> MixtureCureResults:
         """Maximise the likelihood by accelerated EM, growing the tree if there is one.
 
-        No random numbers are used.
+        Parameters
+        ----------
+        rng : numpy.random.Generator or int, optional
+            For the folds and learners of a learned incidence, and for `splits="cart"`; by default,
+            a fixed seed. Other models use no random numbers.
 
         Returns
         -------
         MixtureCureResults
         """
-        return MixtureCureResults(self, self._solve())
+        seed = 0 if rng is None else int(np.random.default_rng(rng).integers(2**32))
+        return MixtureCureResults(self, self._solve(seed))
 
     def loglike(self, params: Any) -> float:
         """The log-likelihood at `params`, with the baseline hazard at its best for them.
@@ -188,19 +214,23 @@ class MixtureCure(Model):
         """The second derivatives of `loglike`."""
         return self._profile(params).hessian
 
-    def _solve(self) -> Solution:
+    def _solve(self, seed: int = 0) -> Solution:
         problem = self.problem
-        estimate = problem.solve(problem.rows)
+        estimate = problem.solve(problem.rows, seed=seed)
         names, units, tree = problem.incidence.report(estimate.fit.incidence, problem.rows)
         names = [f"incidence:{name}" for name in names]
-        names += [f"latency:{name}" for name in problem.latency.columns.names]
-        units = block_diag(units, problem.latency.scaling.to_data_units)
+        names += [f"latency:{name}" for name in problem.latency.names]
+        units = block_diag(units, problem.latency.to_data_units)
         self.data.param_names = names
         self._solution = Solution(estimate, names, units, tree)
         return self._solution
 
     def _profile(self, params: Any) -> Profile:
         solution = self._solution or self._solve()
+        if isinstance(solution.estimate.fit.incidence, Learned):
+            raise ValueError("A learned incidence has no parameters to take a likelihood in.")
+        if not self.problem.latency.has_likelihood:
+            raise ValueError("aft() is fitted by ranks and has no likelihood. Try lognormal().")
         inverse = np.linalg.inv(solution.to_data_units)
         point = inverse @ parameter_vector(params, solution.names)
         loglik, score, hessian = profile_likelihood(self.problem.rows, solution.estimate.fit, point)

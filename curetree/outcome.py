@@ -17,6 +17,7 @@ class Outcome(NamedTuple):
     time_name: str
     event_name: str
     notes: list[str]
+    entry: Floats | None = None  # None unless some row enters late
 
 
 def read_outcome(
@@ -57,8 +58,8 @@ def read_outcome(
     return Outcome(time, event, time_name, event_name, notes)
 
 
-def check_entry(entry: Floats, entry_name: str, outcome: Outcome, index: pd.Index) -> None:
-    """Refuse impossible times of entry, and then any that are later than 0."""
+def with_entry(entry: Floats, entry_name: str, outcome: Outcome, index: pd.Index) -> Outcome:
+    """Add the times of entry, refusing impossible ones."""
     _refuse_negative(entry, entry_name, index)
     if (after_exit := entry > outcome.time).any():
         raise ValueError(
@@ -66,10 +67,32 @@ def check_entry(entry: Floats, entry_name: str, outcome: Outcome, index: pd.Inde
             f"{listing(index[after_exit])}. The order is Surv(entry, time, event), with both times "
             "on one clock: correct or remove those rows."
         )
-    if entry.any():
+    if (unseen := (entry == outcome.time) & (entry > 0) & (outcome.event > 0)).any():
         raise ValueError(
-            f"Delayed entry is not supported, but {entry_name!r} is above 0 in rows "
-            f"{listing(index[entry > 0])}."
+            f"The event is at the very time of entry ({entry_name!r}) in rows "
+            f"{listing(index[unseen])}, but a patient must be event-free to enter. Move their "
+            "entry a little earlier, or remove those rows."
+        )
+    if not entry.any():
+        return outcome
+    note = (
+        "Entry is delayed, and each patient counts given no event before it. The incidence and "
+        "the cure fraction are those at time 0, for patients with these covariates."
+    )
+    if entry.min() > 0:
+        note += (
+            f" Nobody was observed before {entry.min():g}: cox() takes it that no event came "
+            "earlier, and a parametric latency extrapolates."
+        )
+    return outcome._replace(entry=entry, notes=[*outcome.notes, note])
+
+
+def refuse_instant_events(outcome: Outcome, index: pd.Index) -> None:
+    """For a latency that takes the log of time."""
+    if (instant := (outcome.time == 0) & (outcome.event > 0)).any():
+        raise ValueError(
+            f"Rows {listing(index[instant])} have their event at {outcome.time_name} = 0, but this "
+            "latency takes the log of time. Give them a small positive time, or use cox()."
         )
 
 

@@ -127,6 +127,20 @@ def read(problem: Problem, request: Request) -> Query:
     return Query(frame, which, z, x, None if given is None else given[:, None], times, len(frame))
 
 
+def baseline_survival(problem: Problem, fit: Fit) -> pd.Series | pd.DataFrame:
+    """Of the uncured with every covariate at 0, at each event time; a column for each stratum."""
+    rows, columns = problem.rows, problem.latency.columns
+    times = np.unique(rows.time[rows.event > 0])
+    index, origin = pd.Index(times, name="time"), np.zeros((1, len(columns.names)))
+    if strata := columns.strata:
+        codes = np.arange(len(strata.labels))
+        origin = np.column_stack((origin.repeat(len(codes), axis=0), codes))
+    survival = np.exp(-fit.latency.predict(problem.latency.prepare(origin), times))
+    if strata:
+        return pd.DataFrame(survival.T, index, pd.Index(strata.labels, name=strata.name))
+    return pd.Series(survival[0], index, name="baseline_survival")
+
+
 def curve(which: str, log_odds: Floats, cumhaz: Floats) -> Floats:
     """One of `CURVES`, from the log-odds of being uncured and the cumulative hazard if so."""
     if which == "latency":
@@ -140,13 +154,13 @@ def _read_rows(
     problem: Problem, request: Request, wanted: dict[str, Columns]
 ) -> tuple[Frame, Floats | None, dict[str, Floats]]:
     """The complete rows, with their `given` times and the matrix of each wanted part."""
-    designs = {name: part.design for name, part in wanted.items() if part.design is not None}
-    if designs and request.exog_incidence is not None:
+    from_formula = any(part.design is not None for part in wanted.values())
+    if from_formula and request.exog_incidence is not None:
         raise ValueError("A model built from a formula takes all covariates in one table, exog.")
     if request.exog is None and request.exog_incidence is None:
         table = Table(pd.DataFrame(problem.frame.columns, problem.frame.index))
-        matrices = {name: part.matrix for name, part in wanted.items()}
-    elif designs:
+        matrices = {name: part.coded for name, part in wanted.items()}
+    elif from_formula:
         table, matrices = Table(request.exog), {}
     else:
         table, matrices = _read_arrays(request, wanted)
@@ -159,9 +173,9 @@ def _read_rows(
         frame = table.new_rows([], incomplete)
         matrices = {name: matrix[frame.kept] for name, matrix in matrices.items()}
     else:
-        expressions = [item for design in designs.values() for item in design.expressions]
+        expressions = [item for part in wanted.values() for item in part.expressions]
         frame = table.new_rows(expressions, incomplete)
-        matrices = {name: wanted[name].pick(d.matrix(frame)) for name, d in designs.items()}
+        matrices = {name: part.read_frame(frame) for name, part in wanted.items()}
     return frame, None if given is None else given[frame.kept], matrices
 
 

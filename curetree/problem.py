@@ -5,10 +5,12 @@ from typing import NamedTuple, Self
 from _modelkit.compiled import Floats
 from _modelkit.frame import Frame
 from curetree.incidences import Method
-from curetree.latencies import CoxMethod
-from curetree.outcome import Outcome
+from curetree.latencies import LatencyMethod
+from curetree.outcome import Outcome, refuse_instant_events
+from curetree.selection import select, sparsities
 from curetree.solver.em import Estimate
 from curetree.solver.followup import FollowUp, sort_rows
+from curetree.solver.parts import Latency
 from curetree.tree import Tree
 
 
@@ -19,23 +21,39 @@ class Problem(NamedTuple):
     outcome: Outcome
     rows: FollowUp
     incidence: Method
-    latency: CoxMethod
+    latency: LatencyMethod
     z: Floats
     x: Floats
 
     @classmethod
-    def of(cls, frame: Frame, outcome: Outcome, incidence: Method, latency: CoxMethod) -> Self:
-        rows = sort_rows(outcome.time, outcome.event, frame.freq_weights)
-        z, x = incidence.prepare(incidence.columns.matrix), latency.prepare(latency.columns.matrix)
-        return cls(frame, outcome, rows, incidence, latency, z, x)
+    def of(cls, frame: Frame, outcome: Outcome, incidence: Method, latency: LatencyMethod) -> Self:
+        if latency.logs_time:
+            refuse_instant_events(outcome, frame.index)
+        rows = sort_rows(outcome.time, outcome.event, frame.freq_weights, outcome.entry)
+        z, x = incidence.prepare(incidence.columns.matrix), latency.prepare(latency.columns.coded)
+        problem = cls(frame, outcome, rows, incidence, latency, z, x)
+        if not latency.has_likelihood and (rows.entry is not None or any(sparsities(problem))):
+            raise ValueError(
+                "aft() has no likelihood, so it takes neither delayed entry nor a penalized "
+                "incidence. Use cox(), weibull(), lognormal() or loglogistic()."
+            )
+        return problem
 
-    def solve(self, rows: FollowUp, resampled: bool = False) -> Estimate:
+    def solve(self, rows: FollowUp, resampled: bool = False, seed: int = 0) -> Estimate:
         """Fit from scratch to `rows`, which are this problem's under any weights."""
-        latency = self.latency.start(rows, self.x[rows.source])
-        return self.incidence.fit(rows, self.z[rows.source], latency, resampled)
+        if any(sparsities(self)):
+            return select(self, rows, resampled, seed)
+
+        def fit_beside(latency: Latency) -> Estimate:
+            return self.incidence.fit(rows, self.z[rows.source], latency, resampled, seed)
+
+        regrow = not self.incidence.is_regression
+        return self.latency.fit(rows, self.x[rows.source], fit_beside, regrow)
 
     def rival(self) -> Estimate | None:
-        """Fit from a distant start, if the incidence has one."""
+        """Fit from a distant start, if the incidence has one and likelihoods can be compared."""
+        if any(sparsities(self)) or not self.latency.has_likelihood:
+            return None
         rows = self.rows
         latency = self.latency.start(rows, self.x[rows.source])
         return self.incidence.rival(rows, self.z[rows.source], latency)

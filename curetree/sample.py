@@ -1,5 +1,6 @@
 """The rows that a model is fitted to, from a formula or from arrays."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -13,7 +14,8 @@ from _modelkit.table import Table
 from _modelkit.values import is_missing
 from curetree.columns import Columns
 from curetree.formula import CureFormula
-from curetree.outcome import Outcome, check_entry, read_outcome
+from curetree.outcome import Outcome, read_outcome, with_entry
+from curetree.strata import Strata
 
 
 class Sample(NamedTuple):
@@ -34,41 +36,51 @@ def from_table(
     if isinstance(choice["freq_weights"], str):
         used.append(choice["freq_weights"])
     incidence = table.terms(formula.incidence.terms, used)
-    latency = table.terms(formula.latency.terms, used)
-    frame = table.frame([*response, *incidence.codes, *latency.codes], **choice)
+    strata = formula.latency.strata
+    latency = table.terms(formula.latency.terms, [*used, *table.columns_of(strata)])
+    frame = table.frame([*response, *incidence.codes, *latency.codes, *strata], **choice)
     time, event = frame.values(formula.time), frame.values(formula.event)
     outcome = read_outcome(time, event, formula.time, formula.event, frame.index)
     if formula.entry:
-        check_entry(frame.numbers(formula.entry), formula.entry, outcome, frame.index)
+        outcome = with_entry(frame.numbers(formula.entry), formula.entry, outcome, frame.index)
+    columns = Columns.from_terms(latency, frame, intercept=False, level_codes=False)
+    if strata:
+        columns = dataclasses.replace(columns, strata=Strata.learn(strata, frame))
     return Sample(
         frame,
         outcome,
         Columns.from_terms(
             incidence, frame, intercept=is_regression, level_codes=not is_regression
         ),
-        Columns.from_terms(latency, frame, intercept=False, level_codes=False),
+        columns,
     )
 
 
 def from_arrays(
     arrays: Mapping[str, Any], is_regression: bool, missing: str, freq_weights: Any
 ) -> Sample:
-    """`arrays` holds the constructor's `endog`, `status`, `exog` and `exog_incidence`."""
+    """`arrays` holds the constructor's arguments of one value or row for each patient."""
     index = shared_index(**arrays, freq_weights=freq_weights)
     x, x_names = _covariates(arrays["exog"], "exog", "x", len(index))
     z, z_names = _covariates(arrays["exog_incidence"], "exog_incidence", "z", len(index))
-    frame = Table(_response(arrays["endog"], arrays["status"]).set_axis(index)).frame(
-        ["time", "status"],
+    response = _response(arrays["endog"], arrays["status"]).set_axis(index)
+    if arrays["entry"] is not None:
+        if np.ndim(arrays["entry"]) != 1:
+            raise ValueError("entry must be one column, with a time for each patient.")
+        response["entry"] = pd.Series(arrays["entry"]).array
+    frame = Table(response).frame(
+        list(response),
         missing=missing,
         freq_weights=freq_weights,
         also_missing={"exog": is_missing(x), "exog_incidence": is_missing(z)},
     )
-    return Sample(
-        frame,
-        read_outcome(frame.values("time"), frame.values("status"), "time", "status", frame.index),
-        Columns.from_array(z[frame.kept], z_names, intercept=is_regression),
-        Columns.from_array(x[frame.kept], x_names, intercept=False),
-    )
+    time, status = frame.values("time"), frame.values("status")
+    outcome = read_outcome(time, status, "time", "status", frame.index)
+    if "entry" in response:
+        outcome = with_entry(frame.numbers("entry"), "entry", outcome, frame.index)
+    incidence = Columns.from_array(z[frame.kept], z_names, intercept=is_regression)
+    latency = Columns.from_array(x[frame.kept], x_names, intercept=False)
+    return Sample(frame, outcome, incidence, latency)
 
 
 def _response(endog: Any, status: Any) -> pd.DataFrame:

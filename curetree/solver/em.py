@@ -10,8 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from _modelkit.compiled import Floats, kernel
+from curetree.solver.entry import given_entry
 from curetree.solver.followup import FollowUp
-from curetree.solver.newton import FLAT, ascent_direction, expand
+from curetree.solver.newton import FLAT, ascent_direction, expand, latency_proposals
 from curetree.solver.parts import Fit, Incidence, Latency, Posterior, Profiled
 from curetree.solver.sparsity import Path
 
@@ -62,7 +63,8 @@ def expectation(rows: FollowUp, log_odds: Floats, latency: Latency) -> Posterior
     """The E-step."""
     out = np.empty((3, len(log_odds)))
     loglik = _expect(log_odds, latency.cumhaz, rows.event, rows.weight, out)
-    return Posterior(out[0], out[1], out[2], loglik + latency.log_hazard)
+    posterior = Posterior(out[0], out[1], out[2], loglik + latency.log_hazard)
+    return given_entry(rows, log_odds, latency, posterior)
 
 
 def evaluate(rows: FollowUp, incidence: Incidence, latency: Latency) -> Fit:
@@ -72,6 +74,10 @@ def evaluate(rows: FollowUp, incidence: Incidence, latency: Latency) -> Fit:
 
 def latency_step(rows: FollowUp, fit: Fit) -> Fit:
     """An EM step with the incidence held."""
+    if rows.entry is not None:
+        with np.errstate(over="ignore", invalid="ignore", divide="ignore"):  # a wild step loses
+            trials = (evaluate(rows, fit.incidence, new) for new in latency_proposals(rows, fit))
+            return next((new for new in trials if fit.objective <= new.objective < np.inf), fit)
     return evaluate(rows, fit.incidence, fit.latency.update(rows, fit.posterior.uncured))
 
 

@@ -27,6 +27,11 @@ def kaplan_meier(rows: FollowUp) -> KaplanMeier:
     steps = baseline_steps(rows, "breslow")
     events = steps.mass[1:]
     at_risk = rows.weight[::-1].cumsum()[::-1][rows.time.searchsorted(steps.time[1:])]
+    if rows.entry is not None:
+        entry = np.where(rows.entry > 0, rows.entry, -np.inf)
+        order = entry.argsort()
+        waiting = np.append(rows.weight[order][::-1].cumsum()[::-1], 0.0)
+        at_risk = at_risk - waiting[entry[order].searchsorted(steps.time[1:])]
     survival = np.cumprod(1 - events / at_risk)
     with np.errstate(divide="ignore", invalid="ignore"):  # a curve at 0 has no limits
         error = np.sqrt(np.cumsum(events / (at_risk * (at_risk - events)))) / -np.log(survival)

@@ -18,6 +18,7 @@ class Posterior(NamedTuple):
     prior: Floats  # π, the same before follow-up
     detection: Floats  # F: 1 for an event, else the chance that an uncured row had had its event
     loglik: float  # of the observed data, without penalties
+    missed: Floats | float = 0.0  # G: the chance that an uncured row had its event before entry
 
 
 class Derivatives(NamedTuple):
@@ -55,6 +56,16 @@ class Incidence(Protocol):
     def predict(self, z: Floats) -> Floats:
         """The log-odds of being uncured, for new rows."""
 
+    def without_rows(self) -> Self:
+        """A copy that can predict, but holds nothing of the training rows."""
+
+
+class Entrants(NamedTuple):
+    """Each row as it stood on entering, times its weight."""
+
+    uncured: Floats  # the probability of being uncured
+    variance: Floats  # of its cure status
+
 
 class Profiled(NamedTuple):
     """The latency's share of the score and information, with its baseline eliminated.
@@ -66,6 +77,11 @@ class Profiled(NamedTuple):
     information: Floats
     baseline_decrement: float  # the baseline's squared score, in the metric of its information
     move: Callable[[Floats, float], "Latency"]  # takes a Newton step, and the fraction to go
+    # Takes x and times s ≤ t to the covariance of the cumulative hazards at s and t, with all
+    # parameters held. None if the parameters settle the baseline.
+    baseline_covariance: Callable[[Floats, Floats, Floats], Floats] | None = None
+    # Information that `move` allows for by following a curve. It vanishes at the optimum.
+    bend: Floats | float = 0.0
 
 
 class Latency(Protocol):
@@ -80,6 +96,10 @@ class Latency(Protocol):
         """The cumulative hazard of each training row at its own time, were it uncured."""
 
     @property
+    def entry_cumhaz(self) -> Floats:
+        """The same at each row's entry. Only for rows with delayed entry."""
+
+    @property
     def log_hazard(self) -> float:
         """The weighted sum of the log hazards at the events."""
 
@@ -90,7 +110,12 @@ class Latency(Protocol):
         """The same model and baseline at other parameters."""
 
     def profile(
-        self, rows: FollowUp, uncured: Floats, variance: Floats, jacobian: Floats
+        self,
+        rows: FollowUp,
+        uncured: Floats,
+        variance: Floats,
+        jacobian: Floats,
+        entrants: Entrants | None = None,
     ) -> Profiled | None:
         """Second derivatives, given each row's weighted variance of cure status.
 
@@ -99,6 +124,9 @@ class Latency(Protocol):
 
     def predict(self, x: Floats, times: Floats) -> Floats:
         """The cumulative hazard of the uncured. `times` is one row for all, or a row for each."""
+
+    def without_rows(self) -> Self:
+        """A copy that can predict, but holds nothing of the training rows."""
 
 
 class Fit(NamedTuple):

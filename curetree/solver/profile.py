@@ -7,6 +7,7 @@ import numpy as np
 from _modelkit.compiled import Floats
 from curetree.solver.em import evaluate, maximize
 from curetree.solver.followup import FollowUp
+from curetree.solver.newton import expand
 from curetree.solver.parts import Fit
 
 
@@ -28,5 +29,7 @@ def profile_likelihood(rows: FollowUp, near: Fit, params: Floats) -> Profile:
     score, hessian = best.score, -best.information
     score[:split] += gradient
     hessian[:split, :split] += curvature
+    if quadratic := expand(rows, best.fit):
+        hessian -= quadratic.profiled.bend
     lost = 0.0 if best.converged else np.nan
     return Profile(best.fit.posterior.loglik + lost, score + lost, hessian + lost)

@@ -1,8 +1,9 @@
 """Kernels for a baseline hazard that jumps at the event times. Each is linear in the rows.
 
-The jumps are numbered from 1; step 0 stands for the time before the first event. Breslow's rule
-gives each event time one step. Efron's gives d tied events d steps, and exposes each of those
-rows to the mean of the d cumulative hazards. That makes both rules true likelihoods.
+The strata follow one another, and each opens with a step of no mass that stands for the time before
+its first event. Breslow's rule gives each event time one step. Efron's gives d tied events d steps,
+and exposes each of those rows to the mean of the d cumulative hazards. That makes both rules true
+likelihoods.
 """
 
 import math
@@ -15,6 +16,11 @@ from _modelkit.linalg import cholesky, cholesky_solve
 from curetree.solver.followup import FollowUp
 
 
+# Under delayed entry a risk set is a difference, which can vanish far from the optimum. Newton's
+# step counts it as at least this share of the one that the jump implies.
+_LEAST_RISK = 0.2
+
+
 class Steps(NamedTuple):
     """Where the baseline jumps, and which jumps each row lived through."""
 
@@ -22,35 +28,55 @@ class Steps(NamedTuple):
     mass: Floats  # the weight of events at each step
     parts: Ints  # the number of steps at this step's time, on the last of them; else 0
     last: Ints  # each row's last step
+    grid: Floats  # the event times of all strata
+    key: Ints  # of each step: its stratum, then its place in `grid`
+    end: Floats  # each stratum's last event time, or the last of all if it has none
+
+    def locate(self, times: Floats, stratum: Ints | int) -> Ints:
+        """The last step of `stratum` that is not after each of `times`."""
+        key = stratum * (len(self.grid) + 1) + self.grid.searchsorted(times, "right")
+        return self.key.searchsorted(key, "right") - 1
 
 
-def baseline_steps(rows: FollowUp, ties: str) -> Steps:
-    """Lay out the steps under Breslow's or Efron's rule for ties."""
+def baseline_steps(rows: FollowUp, ties: str, stratum: Ints | int = 0, n_strata: int = 1) -> Steps:
+    """Lay out the steps under Breslow's or Efron's rule for ties. Rows may be in any order."""
     events = np.flatnonzero(rows.event)
-    time, weight = rows.time[events], rows.weight[events]
-    starts = np.flatnonzero(np.concatenate(([True], time[1:] > time[:-1])))
-    mass = np.add.reduceat(weight, starts)
+    grid, place = np.unique(rows.time[events], return_inverse=True)
+    width, weight = len(grid) + 1, rows.weight[events]
+    keys = (stratum if isinstance(stratum, int) else stratum[events]) * width + place + 1
+    key, group = np.unique(np.append(keys, width * np.arange(n_strata)), return_inverse=True)
+    mass = np.bincount(group[: len(events)], weight, len(key))
     if ties == "breslow":
-        counts = np.ones(len(starts), dtype=np.int64)
+        counts = np.ones(len(key), dtype=np.int64)
     elif np.all(weight == np.round(weight)):
-        counts = ints(mass)
+        counts = np.maximum(ints(mass), 1)
     else:  # Fractional weights are not repeated rows: each row is one tied event, as in R.
-        counts = np.diff(starts, append=len(events))
-    step_time = np.concatenate(([-np.inf], time[starts].repeat(counts)))
-    parts = np.zeros(len(step_time), dtype=np.int64)
-    parts[counts.cumsum()] = counts
-    step_mass = np.concatenate(([0.0], (mass / counts).repeat(counts)))
-    return Steps(step_time, step_mass, parts, step_time.searchsorted(rows.time, "right") - 1)
+        counts = np.bincount(group)
+    key, mass = key.repeat(counts), (mass / counts).repeat(counts)
+    parts = np.zeros(len(key), dtype=np.int64)
+    parts[counts.cumsum() - 1] = counts
+    time = np.append(-np.inf, grid)[key % width]
+    end = time[key.searchsorted(width * np.arange(1, n_strata + 1)) - 1]
+    steps = Steps(time, mass, parts, key[:0], grid, key, np.where(end > -np.inf, end, grid[-1]))
+    return steps._replace(last=steps.locate(rows.time, stratum))
 
 
 @kernel
-def row_hazards(jumps: Floats, parts: Ints, last: Ints, event: Floats, tail: Floats) -> Floats:
-    """The cumulative baseline hazard of each row, plus its entry of `tail`."""
+def cumulate(jumps: Floats, mass: Floats) -> Floats:
+    """Running sums that start afresh with each stratum."""
     total = np.zeros(len(jumps))
-    tied = np.zeros(len(jumps))
-    running = 0.0
     for k in range(1, len(jumps)):
-        total[k] = total[k - 1] + jumps[k]
+        if mass[k] > 0.0:
+            total[k] = total[k - 1] + jumps[k]
+    return total
+
+
+@kernel
+def row_hazards(total: Floats, parts: Ints, last: Ints, event: Floats, tail: Floats) -> Floats:
+    """The cumulative baseline hazard of each row, from that of each step, plus its `tail`."""
+    tied = np.zeros(len(total))
+    running = 0.0
+    for k in range(1, len(total)):
         running += total[k]
         if parts[k] > 0:
             tied[k] = running / parts[k]
@@ -66,22 +92,20 @@ def step_sums(x: Floats, scale: Floats, parts: Ints, last: Ints, event: Floats) 
     """Σ scale · (1, x) over the rows whose exposure ends at each step."""
     width = x.shape[1] + 1
     sums = np.zeros((len(parts), width))
-    tied = np.zeros(width)
     for i in range(len(last)):
         k = last[i]
-        if event[i] > 0.0 and parts[k] > 1:
-            tied[0] += scale[i]
-            for j in range(1, width):
-                tied[j] += scale[i] * x[i, j - 1]
-        else:
-            sums[k, 0] += scale[i]
-            for j in range(1, width):
-                sums[k, j] += scale[i] * x[i, j - 1]
-        if parts[k] > 1 and (i + 1 == len(last) or last[i + 1] > k):
+        if event[i] > 0.0:  # Tied events gather on their first step, which no other row ends at.
+            k -= parts[k] - 1
+        sums[k, 0] += scale[i]
+        for j in range(1, width):
+            sums[k, j] += scale[i] * x[i, j - 1]
+    for k in range(len(parts)):
+        if parts[k] > 1:
+            first = k - parts[k] + 1
             for j in range(width):
-                for shared in range(k - parts[k] + 1, k + 1):
-                    sums[shared, j] += tied[j] / parts[k]
-                tied[j] = 0.0
+                sums[first, j] /= parts[k]
+                for shared in range(first + 1, k + 1):
+                    sums[shared, j] += sums[first, j]
     return sums
 
 
@@ -96,7 +120,9 @@ def breslow_jumps(sums: Floats, mass: Floats, jumps: Floats, information: Floats
     loglik = 0.0
     for k in range(len(mass) - 1, 0, -1):
         for j in range(width):
-            at_risk[j] += sums[k, j]
+            at_risk[j] = at_risk[j] + sums[k, j] if mass[k] > 0.0 else 0.0
+        if mass[k] == 0.0:
+            continue
         jumps[k] = mass[k] / at_risk[0]
         loglik -= mass[k] * math.log(at_risk[0])
         for j in range(1, width):
@@ -140,10 +166,14 @@ def eliminate_baseline(
     steps. False if a pivot is not positive.
     """
     at_risk, stiffness, load, carry = 0.0, 0.0, 0.0, 0.0
-    for k in range(len(jumps) - 1, 0, -1):
+    for k in range(len(jumps) - 1, -1, -1):
+        if mass[k] == 0.0:  # Nothing is estimated here: an infinite pivot holds it still.
+            at_risk, stiffness, load, carry = 0.0, 0.0, 0.0, 0.0
+            pivots[0, k] = math.inf
+            continue
         at_risk += risk[k]
         stiffness -= missing[k]
-        link = at_risk / jumps[k]
+        link = max(at_risk, _LEAST_RISK * mass[k] / jumps[k]) / jumps[k]
         pivot = link + stiffness
         if not pivot > 0.0:
             return False
@@ -164,6 +194,9 @@ def move_baseline(jumps: Floats, pivots: Floats, pull: Floats, fraction: float) 
     moved = np.zeros(len(jumps))
     shift = 0.0
     for k in range(1, len(jumps)):
+        if pivots[0, k] == math.inf:
+            shift = 0.0
+            continue
         change = (pivots[1, k] - pivots[2, k] * shift - pull[k]) / pivots[0, k]
         shift += change
         moved[k] = jumps[k] * math.exp(fraction * change / jumps[k])

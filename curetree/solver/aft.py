@@ -1,0 +1,140 @@
+"""The semiparametric accelerated failure time latency: log T = xᵀβ + an error of any law.
+
+Given β, the residual times T · exp(−xᵀβ) follow a Cox model with no covariates, which the EM loop
+fits. β minimises Gehan's rank loss with each row weighted by its chance of being uncured (Zhang
+and Peng, 2007). That loss is no likelihood, so `settle` alternates between the two.
+"""
+
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from _modelkit.compiled import Floats
+from curetree.solver.cox import Cox, start_cox
+from curetree.solver.em import Estimate, evaluate, maximize
+from curetree.solver.followup import FollowUp
+from curetree.solver.gehan import minimize_gehan
+from curetree.solver.parts import Entrants, Profiled
+
+_DECIMALS = 6  # The minimiser makes some residuals tie, and rounding error must not part them.
+_ROUNDS = 60
+_TOLERANCE = 1e-5  # of a move in β, in rough standard errors
+_LARGEST_GAP = 0.25  # between β and the minimiser that it implies, in the same units
+
+
+class Aft(NamedTuple):
+    """An accelerated failure time latency at given coefficients and law of the residuals."""
+
+    rows: FollowUp
+    x: Floats
+    tail: str
+    centre: float  # the events' mean log time
+    params: Floats
+    errors: Cox
+
+    @property
+    def cumhaz(self) -> Floats:
+        return self.errors.cumhaz
+
+    @property
+    def entry_cumhaz(self) -> Floats:
+        return np.zeros(len(self.x))
+
+    @property
+    def log_hazard(self) -> float:
+        return self.errors.log_hazard
+
+    def update(self, rows: FollowUp, uncured: Floats) -> Self:
+        """Refit the law of the residuals, with β held."""
+        return self._replace(errors=self.errors.update(rows, uncured))
+
+    def at(self, params: Floats) -> Self:
+        """The residuals change order, so their law starts afresh."""
+        return self._replace(
+            params=params, errors=_errors(self.rows, self.x @ params + self.centre, self.tail)
+        )
+
+    def profile(
+        self,
+        rows: FollowUp,
+        uncured: Floats,
+        variance: Floats,
+        jacobian: Floats,
+        entrants: Entrants | None = None,
+    ) -> Profiled | None:
+        """β has no score. Its information only tells in which directions the events vary."""
+        inner = self.errors.profile(rows, uncured, variance, jacobian)
+        if inner is None:
+            return None
+
+        def move(step: Floats, fraction: float) -> Aft:
+            return self._replace(errors=inner.move(step[: len(inner.score)], fraction))  # type: ignore[arg-type]
+
+        split, size = len(inner.score), len(inner.score) + len(self.params)
+        information = np.zeros((size, size))
+        information[:split, :split] = inner.information
+        information[split:, split:] = self.scatter()
+        score = np.concatenate((inner.score, np.zeros(len(self.params))))
+        return Profiled(score, information, inner.baseline_decrement, move)
+
+    def scatter(self) -> Floats:
+        """The sums of squares and products of the events' covariates about their mean."""
+        events = self.rows.weight * self.rows.event
+        centred = self.x - events @ self.x / events.sum()
+        return (centred.T * events) @ centred
+
+    def predict(self, x: Floats, times: Floats) -> Floats:
+        residuals = _residuals(times, (x @ self.params + self.centre)[:, None])
+        return self.errors.predict(x[:, :0], residuals)
+
+    def without_rows(self) -> Self:
+        empty = np.empty(0)
+        rows = FollowUp(empty, empty, empty, np.empty(0, dtype=np.int64))
+        return self._replace(rows=rows, x=np.empty((0, 0)), errors=self.errors.without_rows())
+
+
+def start_aft(rows: FollowUp, x: Floats, tail: str) -> Aft:
+    """The rank estimate from the events alone."""
+    events = rows.event > 0
+    centre = float(np.average(np.log(rows.time[events]), weights=rows.weight[events]))
+    params = minimize_gehan(rows, x, rows.event, np.zeros(x.shape[1]))
+    return Aft(rows, x, tail, centre, params, _errors(rows, x @ params + centre, tail))
+
+
+def settle(rows: FollowUp, estimate: Estimate) -> Estimate:
+    """Move β to the rank estimate and rerun the EM loop, until neither changes the other.
+
+    The weights jump when two residuals change places, so the rank estimate can leap over β without
+    ever meeting it. Each reversal halves the moves, which closes in on the place of the leap.
+    """
+    latency = estimate.fit.latency
+    assert isinstance(latency, Aft)
+    residuals = _residuals(rows.time, latency.x @ latency.params + latency.centre)
+    events = rows.event > 0
+    variance = np.cov(residuals[events], aweights=rows.weight[events], bias=True)
+    metric = latency.scatter() / max(float(variance), 1e-6)
+    learned = estimate.converged or bool(len(estimate.fit.incidence.params))  # held from here on
+    share, previous, objectives = 1.0, np.zeros(len(latency.params)), estimate.objectives
+    for _ in range(_ROUNDS):
+        fit = estimate.fit
+        params, uncured = fit.latency.params, fit.posterior.uncured
+        step = minimize_gehan(rows, latency.x, uncured, params) - params
+        share /= 2 if step @ metric @ previous < 0 else 1
+        gap, previous = np.sqrt(abs(step @ metric @ step)), step
+        if share * gap < _TOLERANCE:
+            converged = bool(learned and estimate.converged and gap < _LARGEST_GAP)
+            return estimate._replace(converged=converged, objectives=objectives)
+        moved = latency.at(params + share * step).update(rows, uncured)
+        estimate = maximize(rows, evaluate(rows, fit.incidence, moved))
+        objectives = objectives + estimate.objectives[1:]
+    return estimate._replace(converged=False, objectives=objectives)
+
+
+def _residuals(times: Floats, location: Floats) -> Floats:
+    with np.errstate(divide="ignore"):
+        return np.round(np.log(times) - location, _DECIMALS)
+
+
+def _errors(rows: FollowUp, location: Floats, tail: str) -> Cox:
+    residual_rows = rows._replace(time=_residuals(rows.time, location))
+    return start_cox(residual_rows, np.empty((len(location), 0)), tail)

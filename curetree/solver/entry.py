@@ -1,0 +1,41 @@
+"""Delayed entry: each row's likelihood is divided by the population's survival at its entry.
+
+So a row that enters late is an ordinary row whose log-odds of being uncured have fallen by the
+cumulative hazard at entry.
+"""
+
+import numpy as np
+from scipy.special import expit
+
+from _modelkit.compiled import Floats
+from curetree.solver.followup import FollowUp
+from curetree.solver.parts import Latency, Posterior
+
+
+def given_entry(
+    rows: FollowUp, log_odds: Floats, latency: Latency, posterior: Posterior
+) -> Posterior:
+    """Complete an E-step that took every row to be followed from time 0."""
+    if rows.entry is None:
+        return posterior
+    log_odds, before = log_odds.clip(-300.0, 300.0), latency.entry_cumhaz
+    log_survival = np.logaddexp(0.0, log_odds - before) - np.logaddexp(0.0, log_odds)
+    loglik = posterior.loglik - float(rows.weight @ log_survival)
+    return posterior._replace(loglik=loglik, missed=-np.expm1(-before))
+
+
+def uncured_at_entry(log_odds: Floats, latency: Latency) -> Floats:
+    """The probability of being uncured, for a patient who is event-free on entering."""
+    return expit(log_odds - latency.entry_cumhaz)
+
+
+def with_unseen(rows: FollowUp, posterior: Posterior) -> tuple[FollowUp, Posterior]:
+    """Add to each row its like who had their event before they could enter (Turnbull, 1976).
+
+    All of those were uncured. Fitting π to the result is an M-step.
+    """
+    if rows.entry is None:
+        return rows, posterior
+    seen = np.maximum(1 - posterior.prior * posterior.missed, 1e-12)
+    uncured = 1 - (1 - posterior.uncured) * seen
+    return rows._replace(weight=rows.weight / seen), posterior._replace(uncured=uncured)
