@@ -6,20 +6,30 @@ import numpy as np
 
 from _modelkit.compiled import Floats
 from curetree.columns import Columns
+from curetree.learning import methods as learned
 from curetree.penalty import PENALTY_SETTINGS, read_penalty
 from curetree.solver.em import Estimate, maximize
 from curetree.solver.followup import FollowUp
+from curetree.solver.learned import Learned
 from curetree.solver.links import cloglog, probit, relink
 from curetree.solver.logit import start_logit
 from curetree.solver.parts import Fit, Incidence, Latency
 from curetree.solver.scaling import Scaling
-from curetree.tree import SoftTree, Tree, TreeSettings, Variable, describe, fit_tree
+from curetree.tree import (
+    SoftTree,
+    Tree,
+    TreeSettings,
+    Variable,
+    describe,
+    fit_cart,
+    fit_tree,
+    typical_tree,
+)
 
 
 class Method(Protocol):
     """How one kind of incidence is fitted. `z` is always the result of `prepare`."""
 
-    title: ClassVar[str]
     settings: ClassVar[tuple[str, ...]]  # the keywords that it takes in a formula
     # A regression has an intercept, contrasts, and the same coefficients in every resample. Any
     # other kind takes level codes, and learns its own structure.
@@ -27,6 +37,10 @@ class Method(Protocol):
     columns: Columns
 
     def __init__(self, columns: Columns, **settings: Any) -> None: ...
+
+    @property
+    def title(self) -> str:
+        """Its name in the summary."""
 
     def prepare(self, matrix: Floats) -> Floats:
         """The solver's version of rows of `columns`."""
@@ -99,9 +113,8 @@ class CloglogMethod(LogitMethod):
 
 
 class TreeMethod:
-    """A soft decision tree."""
+    """A decision tree: soft, hard, or the average of CARTs on imputed labels."""
 
-    title: ClassVar[str] = "soft tree"
     settings: ClassVar[tuple[str, ...]] = tuple(TreeSettings.__dataclass_fields__)
     is_regression: ClassVar[bool] = False
 
@@ -111,6 +124,13 @@ class TreeMethod:
                 "A tree needs covariates to split on. For a single cure rate, write 1."
             )
         self.columns, self.tree_settings = columns, TreeSettings(**settings)
+        splits = self.tree_settings.splits
+        self.title = "CART on imputed labels" if splits == "cart" else f"{splits} tree"
+        self.cart_leaves: int | None = settings.get("max_leaves")  # by default only pruning decides
+        if splits != "soft" and settings.get("oblique"):
+            raise ValueError(f"oblique=True needs soft splits: {splits!r} ones use one covariate.")
+        if splits == "cart" and self.cart_leaves == 1:
+            raise ValueError("max_leaves must be at least 2 for splits='cart'.")
         levels = {name: tuple(map(str, values)) for name, values in columns.levels.items()}
         self.variables = [Variable(name, levels.get(name)) for name in columns.names]
 
@@ -120,14 +140,20 @@ class TreeMethod:
     def fit(
         self, rows: FollowUp, z: Floats, latency: Latency, resampled: bool, seed: int = 0
     ) -> Estimate:
+        if self.tree_settings.splits == "cart":
+            return fit_cart(rows, z, self.variables, latency, self.cart_leaves, seed)
         return fit_tree(rows, z, self.variables, latency, self.tree_settings, resampled)
 
     def rival(self, rows: FollowUp, z: Floats, latency: Latency) -> None:
         return None
 
     def report(self, incidence: Incidence, rows: FollowUp) -> tuple[list[str], Floats, Tree]:
-        assert isinstance(incidence, SoftTree)
-        tree = describe(incidence, rows, self.columns.matrix[rows.source], self.variables)
+        z = self.columns.matrix[rows.source]
+        if isinstance(incidence, Learned):
+            tree = describe(typical_tree(incidence, rows, z), rows, z, self.variables, incidence)
+        else:
+            assert isinstance(incidence, SoftTree)
+            tree = describe(incidence, rows, z, self.variables)
         return list(tree.param_names), np.eye(len(tree.param_names)), tree
 
 
@@ -137,4 +163,10 @@ INCIDENCES: dict[str, type[Method]] = {
     "probit": ProbitMethod,
     "cloglog": CloglogMethod,
     "tree": TreeMethod,
+    "spline": learned.SplineMethod,
+    "forest": learned.ForestMethod,
+    "boost": learned.BoostMethod,
+    "nn": learned.NetworkMethod,
+    "stack": learned.StackMethod,
+    "learner": learned.ClassifierMethod,
 }

@@ -36,9 +36,8 @@ class Average(NamedTuple):
     members: tuple[Predictor, ...]
 
     def uncured(self, z: Floats) -> Floats:
-        return sum((member.uncured(z) for member in self.members), np.zeros(len(z))) / len(
-            self.members
-        )
+        total = sum((member.uncured(z) for member in self.members), np.zeros(len(z)))
+        return total / len(self.members)
 
 
 class Learned(NamedTuple):
@@ -67,6 +66,9 @@ class Learned(NamedTuple):
 
     def predict(self, z: Floats) -> Floats:
         return bounded_logit(self.predictor.uncured(z))
+
+    def without_rows(self) -> Self:
+        return self._replace(log_odds=np.empty(0))
 
 
 def bounded_logit(uncured: Floats) -> Floats:

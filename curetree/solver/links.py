@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple, Self
 
 import numpy as np
-from scipy.special import log_ndtr
+from scipy.special import expit, log_ndtr
 
 from _modelkit.compiled import Floats
 from curetree.solver.em import evaluate
@@ -58,9 +58,12 @@ class Linked(NamedTuple):
     def predict(self, z: Floats) -> Floats:
         return self.link(z @ self.params)[0]
 
+    def without_rows(self) -> Self:
+        return self._replace(z=np.empty((0, len(self.params)))).at(self.params)
+
 
 def relink(rows: FollowUp, z: Floats, start: Fit, link: Link) -> Fit:
     """A start under `link`, by one step from γ = 0 towards the π of `start`."""
     origin = Linked(link, z, np.zeros(z.shape[1]), *link(np.zeros(len(z))))
-    target = evaluate(rows, origin, start.latency).posterior._replace(uncured=start.posterior.prior)
+    target = Posterior(start.posterior.prior, expit(origin.log_odds), np.ones(len(z)), np.nan)
     return evaluate(rows, origin.update(rows, target), start.latency)

@@ -6,6 +6,7 @@ import numpy as np
 
 from _modelkit.compiled import Floats, floats
 from curetree.solver.em import evaluate
+from curetree.solver.entry import with_unseen
 from curetree.solver.followup import FollowUp
 from curetree.solver.newton import ascent_direction
 from curetree.solver.parts import Derivatives, Fit, Incidence, Latency, Posterior
@@ -19,6 +20,7 @@ def newton_update(
     current: Regression, jacobian: Floats, rows: FollowUp, posterior: Posterior
 ) -> Regression:
     """One scoring step on the binomial likelihood of the posterior weights."""
+    rows, posterior = with_unseen(rows, posterior)
     prior, uncured = posterior.prior, posterior.uncured
 
     def expected_loglik(log_odds: Floats) -> float:
@@ -54,6 +56,9 @@ class Logit(NamedTuple):
 
     def predict(self, z: Floats) -> Floats:
         return z @ self.params
+
+    def without_rows(self) -> Self:
+        return self._replace(z=np.empty((0, len(self.params))), log_odds=np.empty(0))
 
 
 def start_logit(rows: FollowUp, z: Floats, latency: Latency, *, few_cured: bool = False) -> Fit:

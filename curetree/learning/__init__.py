@@ -1,0 +1,1 @@
+"""Incidences that are learned: cross-fitted inside EM, and judged on the observed likelihood."""

@@ -1,0 +1,190 @@
+"""The learned kinds of incidence: which learners each one blends, and its settings."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from numbers import Real
+from typing import Any, ClassVar
+
+import numpy as np
+
+from _modelkit.compiled import Floats
+from _modelkit.model import check_count
+from curetree.columns import Columns
+from curetree.learning.classifiers import Classifier, Indicators, Network, check_classifier
+from curetree.learning.crossfit import FOLDS, CrossFit, Plan
+from curetree.learning.forest import Trees
+from curetree.learning.splines import Basis, Splines
+from curetree.learning.target import Member
+from curetree.solver.em import Estimate
+from curetree.solver.followup import FollowUp
+from curetree.solver.learned import alternate
+from curetree.solver.parts import Incidence, Latency
+from curetree.tree import TreeSettings, Variable, fit_tree
+from curetree.tree.covariates import Coding, prepare_covariates
+
+_NOISY_WINDOW = 3  # rounds of EM averaged for a classifier, whose fit jumps as the weights move
+
+
+class LearnedMethod(ABC):
+    """A cross-fitted blend of one or more learners, started from the default tree."""
+
+    title: ClassVar[str]
+    settings: ClassVar[tuple[str, ...]] = ()
+    is_regression: ClassVar[bool] = False
+    repeats = 1  # of the split into folds
+    window = 1
+
+    def __init__(self, columns: Columns) -> None:
+        if not columns.names:
+            raise ValueError(
+                f"The incidence ({self.title}) needs covariates. For a single cure rate, write 1."
+            )
+        self.columns = columns
+        levels = {name: tuple(map(str, values)) for name, values in columns.levels.items()}
+        self.variables = [Variable(name, levels.get(name)) for name in columns.names]
+
+    @abstractmethod
+    def members(self, coding: Coding, z: Floats, weight: Floats) -> list[Member]:
+        """The learners, with inputs suited to these rows."""
+
+    def prepare(self, matrix: Floats) -> Floats:
+        return np.ascontiguousarray(matrix)
+
+    def fit(
+        self, rows: FollowUp, z: Floats, latency: Latency, resampled: bool, seed: int = 0
+    ) -> Estimate:
+        if rows.weight.sum() < 2 * FOLDS:
+            raise ValueError(
+                f"The incidence ({self.title}) is cross-fitted, and needs at least {2 * FOLDS} "
+                "patients. With so few, use logit()."
+            )
+        start = fit_tree(rows, z, self.variables, latency, TreeSettings(), resampled).fit
+        coding = prepare_covariates(z, self.variables, rows.weight).coding
+        members = self.members(coding, z, rows.weight)
+        learn = CrossFit(members, rows, z, start, Plan(self.repeats, resampled, seed))
+        return alternate(rows, start, learn, window=self.window)
+
+    def rival(self, rows: FollowUp, z: Floats, latency: Latency) -> None:
+        return None
+
+    def report(self, incidence: Incidence, rows: FollowUp) -> tuple[list[str], Floats, None]:
+        return [], np.empty((0, 0)), None
+
+
+class SplineMethod(LearnedMethod):
+    """Additive penalized splines."""
+
+    title: ClassVar[str] = "additive splines"
+    repeats = 2
+
+    def members(self, coding: Coding, z: Floats, weight: Floats) -> list[Member]:
+        basis = Basis.learn(coding, z, weight)
+        return [Member(basis, Splines(basis.blocks(), interactions=False))]
+
+
+class ForestMethod(LearnedMethod):
+    """Bagged soft trees."""
+
+    title: ClassVar[str] = "forest of soft trees"
+    settings: ClassVar[tuple[str, ...]] = ("n_trees", "max_leaves")
+
+    def __init__(self, columns: Columns, n_trees: int = 20, max_leaves: int = 24) -> None:
+        super().__init__(columns)
+        check_count("n_trees", n_trees, 1)
+        check_count("max_leaves", max_leaves, 1)
+        self.repeats, self.max_leaves = math.ceil(n_trees / FOLDS), max_leaves
+
+    def members(self, coding: Coding, z: Floats, weight: Floats) -> list[Member]:
+        return [Member(np.asarray, Trees(self.variables, coding, self.max_leaves, products=False))]
+
+
+class BoostMethod(LearnedMethod):
+    """Gradient boosting."""
+
+    title: ClassVar[str] = "gradient boosting"
+    settings: ClassVar[tuple[str, ...]] = ("n_trees", "max_leaves", "learning_rate")
+    window = _NOISY_WINDOW
+
+    def __init__(
+        self, columns: Columns, n_trees: int = 60, max_leaves: int = 6, learning_rate: float = 0.1
+    ) -> None:
+        super().__init__(columns)
+        check_count("n_trees", n_trees, 1)
+        check_count("max_leaves", max_leaves, 2)
+        _check_positive("learning_rate", learning_rate)
+        self.options = {
+            "n_estimators": n_trees,
+            "max_leaf_nodes": max_leaves,
+            "learning_rate": learning_rate,
+        }
+
+    def members(self, coding: Coding, z: Floats, weight: Floats) -> list[Member]:
+        from sklearn.ensemble import GradientBoostingClassifier
+
+        least = min(10 / weight.sum(), 0.25)  # ten patients in a leaf
+        booster = GradientBoostingClassifier(
+            max_depth=None, min_weight_fraction_leaf=least, **self.options
+        )
+        return [Member(Indicators(coding, standardised=True), Classifier(booster))]
+
+
+class NetworkMethod(LearnedMethod):
+    """A neural network."""
+
+    title: ClassVar[str] = "neural network"
+    settings: ClassVar[tuple[str, ...]] = ("layers", "alpha")
+    window = _NOISY_WINDOW
+
+    def __init__(
+        self, columns: Columns, layers: Sequence[int] | int = (12, 24), alpha: float = 1.0
+    ) -> None:
+        super().__init__(columns)
+        self.layers, self.alpha = tuple(np.ravel(layers).tolist()), alpha
+        for size in self.layers:
+            check_count("Each of layers", size, 1)
+        _check_positive("alpha", alpha)
+
+    def members(self, coding: Coding, z: Floats, weight: Floats) -> list[Member]:
+        from sklearn.neural_network import MLPClassifier
+
+        network = MLPClassifier(self.layers, "tanh", solver="lbfgs", alpha=self.alpha, max_iter=150)
+        return [Member(Indicators(coding, standardised=True), Network(network))]
+
+
+class StackMethod(LearnedMethod):
+    """Splines with interactions, and forests with and without products of covariates."""
+
+    title: ClassVar[str] = "stack of splines and forests"
+    repeats = 3
+
+    def members(self, coding: Coding, z: Floats, weight: Floats) -> list[Member]:
+        basis, leaves = Basis.learn(coding, z, weight), TreeSettings().max_leaves
+        return [
+            Member(basis, Splines(basis.blocks(), interactions=True)),
+            Member(np.asarray, Trees(self.variables, coding, leaves, products=False)),
+            Member(np.asarray, Trees(self.variables, coding, leaves, products=True)),
+        ]
+
+
+class ClassifierMethod(LearnedMethod):
+    """The caller's scikit-learn classifier."""
+
+    title: ClassVar[str] = "scikit-learn classifier"
+    settings: ClassVar[tuple[str, ...]] = ("estimator",)
+    window = _NOISY_WINDOW
+
+    def __init__(self, columns: Columns, estimator: Any = None) -> None:
+        from sklearn.base import clone
+
+        check_classifier(estimator)
+        super().__init__(columns)
+        self.estimator = clone(estimator)
+
+    def members(self, coding: Coding, z: Floats, weight: Floats) -> list[Member]:
+        return [Member(Indicators(coding, standardised=False), Classifier(self.estimator))]
+
+
+def _check_positive(name: str, value: Any) -> None:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
+        raise ValueError(f"{name} must be a positive number, not {value!r}.")
