@@ -1,5 +1,6 @@
 """Covariates as the tree uses them: standardised features for gates, and bins for the search."""
 
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -18,8 +19,14 @@ class Variable(NamedTuple):
     levels: tuple[str, ...] | None = None
 
     @property
+    def label(self) -> str:
+        """The name in a rule: without the `C(...)` or `Q("...")` around a column's name."""
+        name = re.sub(r"""^C\(([\w.]+|Q\((["']).*?\2\))\s*(,.*)?\)$""", r"\1", self.name)
+        return re.sub(r"""^Q\((["'])([^"']*)\1\)$""", r"\2", name)
+
+    @property
     def feature_names(self) -> list[str]:
-        return [f"[{self.name} = {level}]" for level in self.levels or ()] or [self.name]
+        return [f"[{self.label} = {level}]" for level in self.levels or ()] or [self.label]
 
 
 class Coding(NamedTuple):
@@ -90,7 +97,8 @@ def prepare_covariates(exog: Floats, variables: Sequence[Variable], weight: Floa
     return Covariates(coding, coding.features(exog), bins, cuts)
 
 
-def _quantile_positions(mass: Floats, shares: Floats) -> Ints:
+def quantile_positions(mass: Floats, shares: Floats) -> Ints:
+    """Where the running total of `mass` first reaches each share of its sum."""
     cumulative = np.cumsum(mass)
     return np.searchsorted(cumulative, shares * cumulative[-1] * (1 - 1e-12))
 
@@ -99,7 +107,7 @@ def _centre_and_scale(values: Floats, mass: Floats) -> tuple[float, float]:
     """From quantiles: one outlier would inflate a standard deviation, and flatten every gate."""
     if len(values) <= 2:
         return values.mean(), (values[-1] - values[0]) / 2 or 1.0
-    low, median, high = values[_quantile_positions(mass, np.array([0.1, 0.5, 0.9]))]
+    low, median, high = values[quantile_positions(mass, np.array([0.1, 0.5, 0.9]))]
     if high > low:
         return median, (high - low) / _NORMAL_DECILE_RANGE
     return median, np.average(np.abs(values - median), weights=mass * (values != median)) / 2
@@ -109,5 +117,5 @@ def _last_of_bins(mass: Floats) -> Ints:
     """The position, among the distinct values, at which each bin but the highest ends."""
     if len(mass) <= N_BINS:
         return np.arange(len(mass) - 1)
-    last = _quantile_positions(mass, np.arange(1, N_BINS) / N_BINS)
+    last = quantile_positions(mass, np.arange(1, N_BINS) / N_BINS)
     return np.unique(np.minimum(last, len(mass) - 2))

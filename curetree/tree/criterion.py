@@ -24,6 +24,9 @@ class Charges(NamedTuple):
     step: Floats  # by feature, where a step gate reads it
     split: Floats  # by column, for a new gate and the leaf that it adds
 
+    def times(self, factor: float) -> "Charges":
+        return Charges(*[factor * charge for charge in self])
+
     def by_node(self, nodes: Nodes) -> Floats:
         steps = (nodes.kind == STEP) * ((nodes.coef != 0.0) @ self.step)
         return nodes.free @ self.coefficient + steps
@@ -36,6 +39,8 @@ def set_charges(coding: Coding, strictness: float) -> Charges:
     rule = choice + PER_LEVEL * np.maximum(widths - 2, 0)
     term = PER_PARAMETER + choice + np.log(np.where(widths > 2, widths, 1))
     coefficient = np.append(PER_PARAMETER, np.repeat(term, widths))
-    step = np.append(0.0, np.repeat(rule / widths, widths))
-    split = PER_PARAMETER + np.where(coding.discrete, rule, PER_PARAMETER + term)
-    return Charges(strictness * coefficient, strictness * step, strictness * split)
+    # A threshold that is searched for fits noise about as well as a soft gate's two coefficients.
+    gate = np.where(coding.discrete, rule, PER_PARAMETER + term)
+    step = np.append(0.0, np.repeat(gate / widths, widths))
+    split = PER_PARAMETER + gate
+    return Charges(coefficient, step, split).times(strictness)

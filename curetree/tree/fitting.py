@@ -1,7 +1,8 @@
 """Fit a tree's coefficients to the observed-data likelihood, with the latency held.
 
 An event contributes π and a censored row 1 − πF, where F = 1 − S_u is the probability that an
-uncured subject would have had the event by then.
+uncured subject would have had the event by then. With delayed entry, both are divided by 1 − πG,
+where G is the same probability at entry.
 """
 
 import math
@@ -31,20 +32,34 @@ class Rows(NamedTuple):
     weight: Floats
     rest: Floats
     share: Floats
+    missed: Floats  # G
 
     @classmethod
-    def whole(cls, features: Floats, event: Floats, failed: Floats, weight: Floats) -> "Rows":
-        return cls(features, event, failed, weight, np.zeros(len(event)), np.ones(len(event)))
+    def whole(
+        cls, features: Floats, event: Floats, failed: Floats, weight: Floats,
+        missed: Floats | float = 0.0,
+    ) -> "Rows":  # fmt: skip
+        zeros = np.zeros(len(event))
+        return cls(features, event, failed, weight, zeros, zeros + 1.0, zeros + missed)
 
     def take(self, index: Ints) -> "Rows":
         return Rows(*[array.take(index, -1) for array in self])
 
     def likelihood(self, uncured: Floats) -> Floats:
-        return np.where(self.event > 0.0, uncured, 1.0 - uncured * self.failed)
+        seen = np.where(self.event > 0.0, uncured, 1.0 - uncured * self.failed)
+        return seen / (1.0 - uncured * self.missed)
 
     def derivative(self, uncured: Floats) -> Floats:
         """Of each row's log-likelihood in π."""
-        return np.where(self.event > 0.0, 1.0, -self.failed) / self.likelihood(uncured)
+        seen = np.where(
+            self.event > 0.0, 1.0 / uncured, -self.failed / (1.0 - uncured * self.failed)
+        )
+        return seen + self.missed / (1.0 - uncured * self.missed)
+
+    def information(self, uncured: Floats) -> Floats:
+        """Each row's Fisher information about π."""
+        spread = uncured * (1.0 - uncured * self.failed) * (1.0 - uncured * self.missed) ** 2
+        return (self.failed - self.missed) / spread
 
 
 class Fitted(NamedTuple):
@@ -126,6 +141,7 @@ def _evaluate(
     weight: Floats,
     rest: Floats,
     share: Floats,
+    missed: Floats,
     score: Floats,
     information: Floats,
 ) -> float:
@@ -147,19 +163,15 @@ def _evaluate(
         size = min(BLOCK, len(event) - first)
         route(kind, coef, features, first, size, work)
         value = work[2, 0]
-        d, f, w, held, part = (
-            event[first:],
-            failed[first:],
-            weight[first:],
-            rest[first:],
-            share[first:],
-        )
+        d, f, g = event[first:], failed[first:], missed[first:]
+        w, held, part = weight[first:], rest[first:], share[first:]
         for i in range(size):
             uncured = min(max(held[i] + part[i] * value[i], 1e-14), 1.0 - 1e-14)
-            survives = 1.0 - uncured * f[i]
-            likelihood[i] = d[i] * uncured + (1.0 - d[i]) * survives
-            root[i] = part[i] * math.sqrt(w[i] * f[i] / (uncured * survives))
-            residual[i] = part[i] * w[i] * (d[i] - (1.0 - d[i]) * f[i]) / likelihood[i]
+            survives, inflation = 1.0 - uncured * f[i], 1.0 / (1.0 - uncured * g[i])
+            seen, window = d[i] * uncured + (1.0 - d[i]) * survives, max(f[i] - g[i], 0.0)
+            likelihood[i] = seen * inflation
+            root[i] = part[i] * inflation * math.sqrt(w[i] * window / (uncured * survives))
+            residual[i] = part[i] * w[i] * ((d[i] - (1.0 - d[i]) * f[i]) / seen + g[i] * inflation)
         for i in range(size):
             objective += w[i] * math.log(likelihood[i])
         n_active = 0
@@ -193,6 +205,7 @@ def _climb(
     weight: Floats,
     rest: Floats,
     share: Floats,
+    missed: Floats,
     tolerance: float,
     max_steps: int,
     floor: float,
@@ -211,7 +224,7 @@ def _climb(
     objective, damping, done = -math.inf, 0.05, False
     for steps in range(max_steps + 1):
         tried = _evaluate(
-            kind, coef, where, features, event, failed, weight, rest, share,
+            kind, coef, where, features, event, failed, weight, rest, share, missed,
             scores[0], informations[0],
         )  # fmt: skip
         gain = tried - objective

@@ -12,7 +12,8 @@ from curetree.tree.criterion import Charges
 from curetree.tree.fitting import Fitted, Rows, fit_nodes
 from curetree.tree.proposals import Proposal, propose_branches, propose_terms
 from curetree.tree.pruning import propose_cuts
-from curetree.tree.structure import LEAF, flow_through
+from curetree.tree.structure import LEAF, Nodes, flow_through
+from curetree.tree.thresholds import fit_thresholds
 
 ADDITIONS, CUTS = 3, 2  # the proposals refitted in a round
 
@@ -25,6 +26,12 @@ class Search(NamedTuple):
     charges: Charges
     max_leaves: int
     oblique: bool
+    hard: bool = False
+
+    def refit(self, nodes: Nodes, rows: Rows, floor: float = -math.inf) -> Fitted:
+        if self.hard:
+            return fit_thresholds(nodes, rows, self.covariates.coding.numeric)
+        return fit_nodes(nodes, rows, floor)
 
 
 def _merit(gain: float, charge: float) -> float:
@@ -40,7 +47,7 @@ def grow(current: Fitted, rows: Rows, search: Search) -> Fitted | None:
     if room := search.max_leaves - nodes.n_leaves:
         for leaf in np.flatnonzero(nodes.kind == LEAF).tolist():
             proposals += propose_branches(
-                nodes, leaf, flow, rows, search.covariates, search.charges, room
+                nodes, leaf, flow, rows, search.covariates, search.charges, room, search.hard
             )
     if search.oblique:
         proposals += propose_terms(nodes, flow, rows, search.charges)
@@ -49,7 +56,7 @@ def grow(current: Fitted, rows: Rows, search: Search) -> Fitted | None:
     best, best_merit = None, 0.0
     for proposal in proposals[:ADDITIONS]:
         floor = current.objective + proposal.charge + best_merit * math.sqrt(proposal.charge)
-        fitted = fit_nodes(proposal.nodes, rows, floor=floor)
+        fitted = search.refit(proposal.nodes, rows, floor)
         if fitted.objective > floor + 1e-6:
             best = fitted
             best_merit = _merit(fitted.objective - current.objective, proposal.charge)
@@ -65,7 +72,7 @@ def cheap_cuts(
     numeric = search.covariates.coding.numeric
     for cut in propose_cuts(current.nodes, rows, search.charges, numeric, slack, count):
         floor = current.objective + slack * cut.charge
-        fitted = fit_nodes(cut.nodes, rows, floor=floor)
+        fitted = search.refit(cut.nodes, rows, floor)
         if fitted.objective > floor:
             yield Proposal(fitted.nodes, fitted.objective - current.objective, cut.charge)
 

@@ -34,7 +34,9 @@ class SoftTree(NamedTuple):
         return float(0.5 * self.precision @ self.params**2)
 
     def update(self, rows: FollowUp, posterior: Posterior) -> Self:
-        held = Rows.whole(self.features, rows.event, posterior.detection, rows.weight)
+        held = Rows.whole(
+            self.features, rows.event, posterior.detection, rows.weight, posterior.missed
+        )
         return self.at(fit_nodes(self.nodes, held, tolerance=1e-12, max_steps=5).nodes.params)
 
     def at(self, params: Floats) -> Self:

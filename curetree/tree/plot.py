@@ -2,6 +2,7 @@
 
 import textwrap
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import matplotlib.pyplot as plt
@@ -17,6 +18,7 @@ from curetree.tree.rules import Branch, Tree
 _FONT, _LINE, _PAD = 9.0, 11.0, 5.0
 _BAR, _HEADER, _FOOTER = 90.0, 24.0, 30.0
 _INK, _FAINT, _FILL = "#222222", "#b0b0b0", COLOURS[0]
+_WITHIN = "Within the leaf"
 
 
 def draw_tree(tree: Tree, ax: Axes | None = None) -> Figure:
@@ -24,12 +26,16 @@ def draw_tree(tree: Tree, ax: Axes | None = None) -> Figure:
     branches = tree.branches
     labels = [_label(branch) for branch in branches]
     parents = _parents(branches)
-    row = _LINE * max(len(label) for label in labels) + 2 * _PAD
+    within = [_within(branch) for branch in branches]
+    row = _LINE * max(map(len, labels + within)) + 2 * _PAD
     x, y = _positions(branches, labels, parents, row)
     sizes_end = max(x) + 3 * _PAD + _width(["Patients"])
     bars = sizes_end + 3 * _PAD
-    width, bottom = bars + _BAR + 8 * _PAD, row * (tree.n_leaves - 1) + 2 * _PAD
-    top = -max(_HEADER, row)
+    aside, depth = bars + _BAR + 8 * _PAD, _LINE * max(map(len, within)) / 2
+    width = aside + (_width([_WITHIN, *chain(*within)]) * 1.04 + 2 * _PAD if depth else 0.0)
+    bottom = row * (tree.n_leaves - 1) + max(2 * _PAD, depth)
+    heading = -max(_HEADER - _LINE + 2, depth + _LINE)
+    top = min(heading - _LINE, -row)
     if ax is None:
         ax = plt.figure(figsize=(width / 72, (bottom + _FOOTER - top) / 72)).add_axes((0, 0, 1, 1))
     ax.set(xlim=(-_PAD, width - _PAD), ylim=(bottom + _FOOTER, top))
@@ -44,17 +50,21 @@ def draw_tree(tree: Tree, ax: Axes | None = None) -> Figure:
             pen.line([x[k], max(x) + 2 * _PAD], [y[k], y[k]], color=_FAINT, linestyle=":")
             pen.text(sizes_end, y[k], f"{branch.size:,.0f}", ha="right")
             _draw_rate(pen, bars, y[k], branch.cure)
+            if branch.within:
+                pen.text(aside, y[k], "\n".join(within[k]), va="center")
         elif branches[k + 1].blend > 0:
             pen.line([x[k]], [y[k]], marker="o", markersize=4 * pen.scale, mfc="white", zorder=3)
-    pen.text(sizes_end, -_HEADER + _LINE - 2, "Patients", ha="right")
-    pen.text(bars, -_HEADER + _LINE - 2, "Average cure rate")
+    pen.text(sizes_end, heading, "Patients", ha="right")
+    pen.text(bars, heading, "Average cure rate")
+    if depth:
+        pen.text(aside, heading, _WITHIN)
     pen.line([bars, bars + _BAR], [bottom, bottom])
     for tick in 0.0, 0.5, 1.0:
         pen.line([bars + _BAR * tick] * 2, [bottom, bottom + 3.0])
         pen.text(bars + _BAR * tick, bottom + _PAD, f"{tick:g}", ha="center", va="top")
     if any(branch.blend > 0 for branch in branches):
         pen.line([_PAD], [bottom + _LINE], marker="o", markersize=4 * pen.scale, mfc="white")
-        pen.text(2.5 * _PAD, bottom + _LINE, "soft split")
+        pen.text(2.5 * _PAD, bottom + _LINE, "gradual split")
     figure = ax.figure.figure
     assert isinstance(figure, Figure)
     return figure
@@ -78,10 +88,9 @@ class _Pen:
 
 
 def _draw_rate(pen: _Pen, left: float, y: float, rate: float) -> None:
-    if rate >= 0.0:  # a rule that no patient meets has no rate
-        pen.ax.barh(y, _BAR, 9.0, left, color="#ececec")
-        pen.ax.barh(y, _BAR * rate, 9.0, left, color=_FILL)
-        pen.text(left + _BAR + _PAD, y, f"{rate:.2f}")
+    pen.ax.barh(y, _BAR, 9.0, left, color="#ececec")
+    pen.ax.barh(y, _BAR * rate, 9.0, left, color=_FILL)
+    pen.text(left + _BAR + _PAD, y, f"{rate:.2f}")
 
 
 def _label(branch: Branch) -> list[str]:
@@ -90,6 +99,10 @@ def _label(branch: Branch) -> list[str]:
     for plain, typeset in (" <= ", " ≤~"), (" > ", " >~"), (" * ", "~×~"), (" + ", " +~"):
         text = text.replace(plain, typeset.replace("~", "\N{NO-BREAK SPACE}"))
     return textwrap.wrap(text, max(40, len(text) // 3 + 5), break_on_hyphens=False)
+
+
+def _within(branch: Branch) -> list[str]:
+    return [line for trend in branch.within for line in textwrap.wrap(trend, 64)]
 
 
 def _width(lines: Sequence[str]) -> float:

@@ -11,6 +11,7 @@ from curetree.tree.criterion import Charges
 from curetree.tree.fitting import BIAS_SD, LEAF_SD, SLOPE_SD, Rows, fit_nodes, score_and_information
 from curetree.tree.lookahead import MIN_LEAF, best_stump, best_subtree
 from curetree.tree.structure import LEAF, SOFT, STEP, Flow, Nodes
+from curetree.tree.thresholds import fit_thresholds
 
 START_SLOPE = 4.0
 MIN_REACH = 0.02  # rows less likely than this to arrive at a leaf play no part in splitting it
@@ -30,7 +31,7 @@ class Proposal(NamedTuple):
 
 def propose_branches(
     nodes: Nodes, leaf: int, flow: Flow, rows: Rows, covariates: Covariates, charges: Charges,
-    room: int,
+    room: int, hard: bool,
 ) -> Iterator[Proposal]:  # fmt: skip
     """Subtrees for a leaf, adding `room` leaves at most, each fitted with the other nodes held."""
     near = (flow.reach[leaf] > MIN_REACH).nonzero()[0]
@@ -39,25 +40,29 @@ def propose_branches(
     total = mass.sum()
     if total < 2 * MIN_LEAF:
         return
-    uncured, event, failed = flow.value[0][near], rows.event[near], rows.failed[near]
-    rest = uncured - share * flow.value[leaf, 0]
-    local = Rows(rows.features.take(near, 1), event, failed, weight, rest, share)
-    likelihood = local.likelihood(uncured)
-    residual = uncured * (event + 1.0 - failed) / likelihood - uncured  # w − π
+    uncured = flow.value[0][near]
+    local = Rows(
+        rows.features.take(near, 1), rows.event[near], rows.failed[near], weight,
+        uncured - share * flow.value[leaf, 0], share, rows.missed[near],
+    )  # fmt: skip
+    residual = uncured * (1.0 - uncured) * local.derivative(uncured)  # w − π
     residual -= mass @ residual / total
     squares = mass @ residual**2
     if squares < 0.5:  # less than one misjudged patient
         return
     logit = nodes.coef[leaf, 0]
-    before = weight @ np.log(likelihood) - 0.5 * (logit / LEAF_SD) ** 2
+    before = weight @ np.log(local.likelihood(uncured)) - 0.5 * (logit / LEAF_SD) ** 2
     bins, n_levels = covariates.bins.take(near, 1), covariates.coding.n_levels
     # On the scale of squared error this is half the charge: the refit has the last word.
     lenient = squares / total * charges.split
     for plan, order in _plans(bins, n_levels, mass, mass * residual, lenient):
-        branch = _build(plan, order, covariates, min(max(logit, -1.5), 1.5), room)
+        branch = _build(plan, order, covariates, min(max(logit, -1.5), 1.5), room, hard)
         charge = charges.by_node(branch).sum() - charges.coefficient[0]
         floor = before + PROMISE * charge
-        fitted = fit_nodes(branch, local, floor, tolerance=0.1, max_steps=10)
+        if hard:
+            fitted = fit_thresholds(branch, local, covariates.coding.numeric)
+        else:
+            fitted = fit_nodes(branch, local, floor, tolerance=0.1, max_steps=10)
         if fitted.objective > floor:
             yield Proposal(nodes.graft(leaf, fitted.nodes), fitted.objective - before, charge)
 
@@ -85,7 +90,9 @@ def _plans(
             yield plan, order
 
 
-def _build(plan: Ints, order: Ints, covariates: Covariates, logit: float, room: int) -> Nodes:
+def _build(
+    plan: Ints, order: Ints, covariates: Covariates, logit: float, room: int, hard: bool
+) -> Nodes:
     """The nodes of a plan, cut short to its first `room` gates, with every leaf at `logit`."""
     coding = covariates.coding
     steps = plan.tolist()
@@ -108,6 +115,9 @@ def _build(plan: Ints, order: Ints, covariates: Covariates, logit: float, room: 
             coef[node, feature + order[column, :count]] = signs
         elif coding.discrete[column]:
             kind[node], coef[node, feature] = STEP, 1.0
+        elif hard:
+            kind[node], coef[node, feature] = STEP, 1.0
+            coef[node, 0] = -covariates.cuts[column, cut]
         else:
             kind[node], free[node, 0], free[node, feature] = SOFT, True, True
             coef[node, feature] = START_SLOPE
@@ -139,7 +149,7 @@ def _screen_terms(nodes: Nodes, flow: Flow, rows: Rows, charges: Charges) -> tup
     if len(gates) == 0:
         return gates, gates
     uncured, slope, features = flow.value[0], flow.slope[gates], rows.features
-    fisher = slope**2 * (rows.weight * rows.failed / (uncured * (1.0 - uncured * rows.failed)))
+    fisher = slope**2 * (rows.weight * rows.information(uncured))
     score = (slope * (rows.weight * rows.derivative(uncured))) @ features.T
     first, second = fisher @ features.T, fisher @ (features**2).T
     variance = second - first**2 / (first[:, :1] + BIAS_SD**-2) + SLOPE_SD**-2

@@ -19,7 +19,7 @@ from curetree.solver.followup import FollowUp
 from curetree.solver.parts import Fit, Latency
 from curetree.tree.covariates import Variable, prepare_covariates
 from curetree.tree.criterion import set_charges
-from curetree.tree.fitting import Rows, fit_nodes, group_by_leaf
+from curetree.tree.fitting import Rows, group_by_leaf
 from curetree.tree.growth import Search, cheap_cuts, grow, prune
 from curetree.tree.incidence import SoftTree
 from curetree.tree.structure import BLOCK, Nodes
@@ -47,8 +47,8 @@ class TreeSettings:
             raise ValueError(f"max_leaves must be a whole number of at least 1, not {count!r}.")
         if not isinstance(self.oblique, bool | np.bool_):
             raise ValueError(f"oblique must be True or False, not {self.oblique!r}.")
-        if self.splits != "soft":
-            raise ValueError(f"splits must be 'soft', not {self.splits!r}.")
+        if self.splits not in ("soft", "hard", "cart"):
+            raise ValueError(f"splits must be 'soft', 'hard' or 'cart', not {self.splits!r}.")
 
 
 def fit_tree(
@@ -69,7 +69,10 @@ def fit_tree(
     coding, size = covariates.coding, rows.weight.sum() / LARGE_SAMPLE
     strictness = RESAMPLE_STRICTNESS if resampled else 1.0
     charges = set_charges(coding, strictness * math.sqrt(max(size, 1.0)))
-    early = search = Search(covariates, rows.weight, charges, settings.max_leaves, settings.oblique)
+    hard = settings.splits == "hard"
+    early = search = Search(
+        covariates, rows.weight, charges, settings.max_leaves, settings.oblique, hard
+    )
     if size > 2.0:
         early = search._replace(weight=_thin(rows, z), charges=set_charges(coding, strictness))
     for _ in range(2):
@@ -103,7 +106,9 @@ def _hold_latency(rows: FollowUp, fit: Fit, search: Search) -> tuple[Nodes, Rows
     """The tree, with its rows and the search in whichever order of rows is quickest."""
     tree, covariates = fit.incidence, search.covariates
     assert isinstance(tree, SoftTree)
-    held = Rows.whole(tree.features, rows.event, fit.posterior.detection, search.weight)
+    held = Rows.whole(
+        tree.features, rows.event, fit.posterior.detection, search.weight, fit.posterior.missed
+    )
     if len(rows.event) > 8 * BLOCK or not search.weight.all():
         index = search.weight.nonzero()[0]
         index = index[group_by_leaf(tree.nodes, tree.features.take(index, 1))]
@@ -125,7 +130,7 @@ def _revise(rows: FollowUp, fit: Fit, search: Search) -> Fit | None:
     revised = None
     for _ in range(ROUNDS_PER_LEAF * (search.max_leaves + len(search.covariates.bins))):
         nodes, held, local = _hold_latency(rows, fit, search)
-        pruned = prune(fit_nodes(nodes, held), held, local)
+        pruned = prune(local.refit(nodes, held), held, local)
         grown = grow(pruned, held, local)
         if grown is None and len(pruned.nodes.params) == len(nodes.params):
             break
@@ -141,7 +146,7 @@ def _revise(rows: FollowUp, fit: Fit, search: Search) -> Fit | None:
 def _cut_jointly(rows: FollowUp, fit: Fit, search: Search) -> Fit | None:
     """The fit after a cut that pays once the latency takes over the work of what was cut."""
     nodes, held, local = _hold_latency(rows, fit, search)
-    for cut in cheap_cuts(fit_nodes(nodes, held), held, local, DOUBT, DOUBTFUL_CUTS):
+    for cut in cheap_cuts(local.refit(nodes, held), held, local, DOUBT, DOUBTFUL_CUTS):
         trial = _settle(rows, _join(rows, cut.nodes, fit.latency, search))
         if trial.objective > fit.objective + cut.charge:
             return trial
