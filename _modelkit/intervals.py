@@ -28,11 +28,11 @@ class Prediction:
         self,
         predicted: Floats,
         se: Floats,
-        limits: Callable[[float], tuple[Floats, Floats]],
+        limits: Callable[[float], Floats],
         label: Callable[[Floats], Labelled],
         cov_type: str,
     ) -> None:
-        """`limits` takes alpha, and `label` lays an array out on the caller's rows."""
+        """`limits` takes alpha to both limits; `label` puts an array on the caller's rows."""
         self.predicted, self.se, self.cov_type = label(predicted), label(se), cov_type
         self._limits, self._label = limits, label
 

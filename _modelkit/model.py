@@ -1,23 +1,21 @@
 """What every model has, on top of statsmodels' base class."""
 
-from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from statsmodels.base.model import LikelihoodModel
 
 from _modelkit.compiled import Floats, floats
-
-if TYPE_CHECKING:
-    from _modelkit.updating import Source
+from _modelkit.updating import Source
 
 
 class Model(LikelihoodModel):
     """A model whose rows are already clean. Subclasses do the intake and supply the likelihood."""
 
     formula: str | None = None
-    source: "Source | None" = None  # for `update`
+    source: Source | None = None  # for `update`
     n_incomplete = 0
 
     def __init__(self, endog: pd.Series | pd.DataFrame, exog: pd.DataFrame) -> None:
@@ -28,6 +26,17 @@ class Model(LikelihoodModel):
     def __getstate__(self) -> dict[str, Any]:
         # The caller's whole table may hold names and other columns that the model never read.
         return {name: value for name, value in vars(self).items() if name != "source"}
+
+    def recall(self, changes: Mapping[str, Any]) -> tuple[str, Source]:
+        """The formula and the table for `update`, whose keywords `changes` may bring new data."""
+        if self.formula is None:
+            raise ValueError("update needs a model that was built by from_formula.")
+        if self.source is None:
+            raise ValueError(
+                "Results that were saved or pickled do not keep the table, so they cannot be "
+                "updated. Build the model again with from_formula."
+            )
+        return self.formula, self.source.with_data(changes.get("data"))
 
     def information(self, params: Any) -> Floats:
         """The observed information: minus the Hessian of the log-likelihood."""

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
+from scipy import special
 
 from _modelkit.compiled import Floats
 from _modelkit.model import check_count
@@ -58,6 +59,11 @@ def percentile_limits(draws: Any, alpha: float) -> Floats:
     """The lower and the upper percentile of the draws, which run along the first axis."""
     # Plotting positions k / (n + 1) do not narrow the interval when resamples are few.
     return np.quantile(draws, [alpha / 2, 1 - alpha / 2], axis=0, method="weibull")
+
+
+def t_multiplier(n_resamples: float, alpha: float) -> float:
+    """Standard errors to a limit. Student's, since few resamples give an inexact error."""
+    return float(-special.stdtrit(n_resamples - 1, alpha / 2))
 
 
 def failure_account(failures: dict[str, int]) -> str:

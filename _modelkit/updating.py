@@ -9,10 +9,12 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import pandas as pd
 
-from _modelkit.syntax import Terms, read_terms
+from _modelkit.syntax import QUOTED, Terms
 from _modelkit.table import Table
 
 _COPIES_ON_WRITE = int(pd.__version__.partition(".")[0]) >= 3
+# Outside quotes, and no part of a number or of an attribute.
+_LONE_DOT = re.compile(rf"({QUOTED})|(?<![\w)\].])\.(?![\w.])")
 _MUTABLE = (list, set, dict, np.ndarray, pd.Series, pd.DataFrame, pd.Categorical)
 
 
@@ -35,6 +37,22 @@ class Source(NamedTuple):
         keywords |= {"subset": rows, "freq_weights": freq_weights}
         return cls(table.data.copy(deep=not _COPIES_ON_WRITE), variables, keywords)
 
+    def with_data(self, data: Any) -> Self:
+        """On another table, if one is given, whose rows the old subset and weights do not fit."""
+        if data is None:
+            return self
+        for name in ("subset", "freq_weights"):
+            if isinstance(self.keywords[name], np.ndarray):
+                raise ValueError(
+                    f"The model's {name} belongs to the old rows, so update takes no new data. "
+                    "Build the model again with from_formula."
+                )
+        return self._replace(data=Table(data).data)
+
+    def over(self, scope: Any) -> Mapping[str, Any]:
+        """The caller's variables, in which those that the old formula used keep their values."""
+        return ChainMap(self.variables, scope)
+
     def rebuild(
         self,
         from_formula: Callable[..., Any],
@@ -42,30 +60,26 @@ class Source(NamedTuple):
         scope: Mapping[str, Any],
         changes: Mapping[str, Any],
     ) -> Any:
-        """The model of another formula. Names that the old one used keep their old values."""
-        variables = ChainMap(self.variables, scope)  # type: ignore[arg-type]
+        """The model of another formula."""
         arguments = {"data": self.data, **self.keywords, **changes}
-        return from_formula(formula, **arguments, eval_env=variables)
+        return from_formula(formula, **arguments, eval_env=self.over(scope))
 
 
-def updated_terms(new: str, old: Callable[[], Terms]) -> str:
+def updated_terms(new: str, old: Terms, table: Table) -> str:
     """The sum `new`, simplified, with each `.` standing for the `old` terms."""
-    # A dot that stands alone: outside quotes, and no part of a number or of an attribute.
-    dot = r"""("[^"]*"|'[^']*')|(?<![\w)\].])\.(?![\w.])"""
-    text = re.sub(dot, lambda match: match[1] or f"({_written(old(), bare=True)})", new)
-    terms = read_terms(text)
-    states_intercept = read_terms(f"0 + {text}").intercept
-    if text != new and not old().intercept and not states_intercept:
-        terms = terms._replace(intercept=False)
-    return _written(terms)
+    # Without the intercept, which patsy refuses in a product. `_ - _` is an empty sum.
+    written = " + ".join(_written(old, table)) or "_ - _"
+    text = _LONE_DOT.sub(lambda match: match[1] or f"({written})", new)
+    terms = table.terms(text if old.intercept or text == new else f"0 + {text}")
+    return " + ".join(["0"] * (not terms.intercept) + _written(terms, table)) or "1"
 
 
-def _written(terms: Terms, bare: bool = False) -> str:
-    """`bare` leaves out the intercept, which patsy refuses in a product."""
-    names = [":".join(term) for term in terms.terms]
-    if bare:
-        return " + ".join(names) or "_ - _"  # an empty sum
-    return " + ".join(["0"] * (not terms.intercept) + names) or "1"
+def _written(terms: Terms, table: Table) -> list[str]:
+    """Columns that `.` or `cols()` brought in may need quoting."""
+    return [
+        ":".join(f"Q({c!r})" if c in table and not c.isidentifier() else c for c in term)
+        for term in terms.terms
+    ]
 
 
 def _detached(value: Any) -> Any:

@@ -1,10 +1,30 @@
 """Mixture cure models, with a decision tree or a regression for who is cured."""
 
+import importlib
+from types import ModuleType
+
 from curetree import datasets
+from curetree.comparison import compare
+from curetree.crossval import CrossValidation, cross_validate
 from curetree.model import MixtureCure
 from curetree.results import MixtureCureResults
 from curetree.tree import Tree
 
 mixture_cure = MixtureCure.from_formula
 
-__all__ = ["MixtureCure", "MixtureCureResults", "Tree", "datasets", "mixture_cure"]
+__all__ = [
+    "CrossValidation",
+    "MixtureCure",
+    "MixtureCureResults",
+    "Tree",
+    "compare",
+    "cross_validate",
+    "datasets",
+    "mixture_cure",
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name == "sklearn":  # on first use, since scikit-learn is slow to import
+        return importlib.import_module("curetree.sklearn")
+    raise AttributeError(f"module 'curetree' has no attribute {name!r}")

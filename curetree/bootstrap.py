@@ -1,18 +1,27 @@
 """One bootstrap resample of a cure model."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from _modelkit.compiled import Floats
 from _modelkit.resampling import ResampleFailed
+from curetree.prediction import Parts
 from curetree.problem import Problem
 from curetree.solver.uncertainty import cure_fraction, invert_information
 
 
+class Replicate(NamedTuple):
+    """What is kept of one resample."""
+
+    values: Floats  # the coefficients that are wanted, then the cure fraction
+    parts: Parts
+
+
 @dataclass(frozen=True)
 class Refit:
-    """Draws patients with replacement and fits afresh, giving the cure fraction last.
+    """Draws patients with replacement and fits afresh.
 
     `contrasts` take the trailing parameters of the solver to the coefficients that are wanted. A
     tree's own parameters lead, and differ in number from one resample to the next.
@@ -21,7 +30,7 @@ class Refit:
     problem: Problem
     contrasts: Floats
 
-    def __call__(self, rng: np.random.Generator) -> Floats:
+    def __call__(self, rng: np.random.Generator) -> Replicate:
         everyone = self.problem.rows
         total = everyone.weight.sum()
         counts = np.empty(len(everyone.time))
@@ -31,7 +40,7 @@ class Refit:
             raise ResampleFailed("had no events")
         if rows.event.all():
             raise ResampleFailed("had no censored rows")
-        estimate = self.problem.solve(rows, resampled=True)
+        estimate = self.problem.solve(rows, resampled=True, seed=int(rng.integers(2**32)))
         if not estimate.converged:
             raise ResampleFailed("did not converge")
         params = estimate.params
@@ -39,4 +48,6 @@ class Refit:
         contrasts[:, len(params) - self.contrasts.shape[1] :] = self.contrasts
         if invert_information(estimate).unsettled(contrasts).any():
             raise ResampleFailed("lost a level or had an infinite coefficient")
-        return np.append(contrasts @ params, cure_fraction(rows, estimate.fit))
+        fit = estimate.fit
+        parts = Parts(fit.incidence.without_rows(), fit.latency.without_rows())
+        return Replicate(np.append(contrasts @ params, cure_fraction(rows, fit)), parts)

@@ -1,18 +1,19 @@
 """Errors and intervals for predictions: by the delta method, or from a bootstrap's refits.
 
-Intervals are formed on a scale with no bounds: the log-odds for a probability, and the log of the
-cumulative hazard for a curve.
+The delta method works on a scale with no bounds: the log-odds for a probability, and the log of
+the cumulative hazard for a curve.
 """
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import expit, ndtri
 
 from _modelkit.compiled import Floats
 from _modelkit.intervals import Prediction
-from _modelkit.resampling import percentile_limits
+from _modelkit.resampling import percentile_limits, t_multiplier
 from curetree.prediction import PROBABILITIES, Ingredients, Parts, Query, curve
 from curetree.solver.followup import FollowUp
 from curetree.solver.newton import expand
@@ -26,28 +27,59 @@ _BLOCK = 4_000_000  # resampled predictions held at once
 BaselineCovariance = Callable[[Floats, Floats, Floats], Floats]
 
 
-def by_delta_method(
-    query: Query, rows: FollowUp, fit: Fit, spread: Spread, cov_type: str
-) -> Prediction:
+class Errors(NamedTuple):
+    """Standard errors shaped like a query's answer, and its two limits for any alpha."""
+
+    se: Floats
+    limits: Callable[[float], Floats]
+
+
+def by_delta_method(query: Query, rows: FollowUp, fit: Fit, spread: Spread) -> Errors:
     """The variance is that of the parameters, with the baseline following, plus the baseline's."""
-    ingredients = query.ingredients(fit)
-    centre = _unbounded(query, ingredients)
+    centre = _unbounded(query, query.ingredients(fit))
     error = np.full(centre.shape, np.nan)
-    if np.isfinite(spread.root).all():
+    if spread.has_errors:
         error = np.sqrt(_variance(query, rows, fit, spread))
-    slope = _difference(*(_bounded(query, centre + step) for step in (_STEP, -_STEP)))
-    limits = functools.partial(_normal_limits, query, centre, error)
-    return Prediction(
-        query.answer(ingredients), np.abs(slope) * error, limits, query.label, cov_type
-    )
+    slope = _difference(_bounded(query, centre + _STEP), _bounded(query, centre - _STEP))
+    return Errors(np.abs(slope) * error, functools.partial(_normal_limits, query, centre, error))
 
 
-def from_resamples(query: Query, fit: Fit, refits: Sequence[Parts], cov_type: str) -> Prediction:
-    """The standard deviation and the percentiles of the refits' predictions."""
+def from_resamples(query: Query, fit: Fit, refits: Sequence[Parts], widened: bool) -> Errors:
+    """The standard deviation and the percentiles of the refits' predictions.
+
+    A flexible incidence is biased, in the resamples as in the sample, so percentiles cover too
+    seldom. If `widened`, each limit goes at least as far as the normal one about the estimate.
+    """
     predicted = query.answer(query.ingredients(fit))
-    se = _over_refits(query, refits, _deviation)
-    limits = functools.partial(_resampled_limits, query, refits)
-    return Prediction(predicted, se, limits, query.label, cov_type)
+    se = _over_refits(query, refits, lambda draws: draws.std(axis=0, ddof=1))
+
+    def limits(alpha: float) -> Floats:
+        lower, upper = _over_refits(query, refits, lambda draws: percentile_limits(draws, alpha))
+        if widened:
+            margin = t_multiplier(len(refits), alpha) * se
+            lower, upper = (
+                np.minimum(lower, predicted - margin),
+                np.maximum(upper, predicted + margin),
+            )
+        return np.clip([lower, upper], 0.0, np.inf if query.which == "cumhaz" else 1.0)
+
+    return Errors(se, limits)
+
+
+def assemble(query: Query, fit: Fit, spread: Spread, errors: Errors, cov_type: str) -> Prediction:
+    """A prediction that rests on a parameter with no finite estimate has no error or limits."""
+    predicted, split = query.answer(query.ingredients(fit)), len(fit.incidence.params)
+
+    def moved(step: Floats) -> Floats:
+        incidence = fit.incidence.at(fit.incidence.params + _STEP * step[:split])
+        latency = fit.latency.at(fit.latency.params + _STEP * step[split:])
+        return _unbounded(query, query.ingredients(Parts(incidence, latency)))
+
+    blank = np.zeros(predicted.shape)
+    for step in spread.flat.T:
+        blank[np.abs(_difference(moved(step), moved(-step))) > _LEANING] = np.nan
+    se = errors.se + blank
+    return Prediction(predicted, se, lambda a: errors.limits(a) + blank, query.label, cov_type)
 
 
 def _unbounded(query: Query, ingredients: Ingredients) -> Floats:
@@ -73,12 +105,9 @@ def _difference(above: Floats, below: Floats) -> Floats:
     return np.subtract(above, below, out=np.zeros(finite.shape), where=finite) / (2 * _STEP)
 
 
-def _normal_limits(
-    query: Query, centre: Floats, error: Floats, alpha: float
-) -> tuple[Floats, Floats]:
+def _normal_limits(query: Query, centre: Floats, error: Floats, alpha: float) -> Floats:
     margin = ndtri(alpha / 2) * error
-    one, other = _bounded(query, centre - margin), _bounded(query, centre + margin)
-    return np.minimum(one, other), np.maximum(one, other)
+    return np.sort([_bounded(query, centre - margin), _bounded(query, centre + margin)], axis=0)
 
 
 def _variance(query: Query, rows: FollowUp, fit: Fit, spread: Spread) -> Floats:
@@ -93,8 +122,6 @@ def _variance(query: Query, rows: FollowUp, fit: Fit, spread: Spread) -> Floats:
     variance = _baseline_variance(query, query.ingredients(fit), profiled.baseline_covariance)
     for step in spread.root.T:
         variance += _difference(moved(step), moved(-step)) ** 2
-    for step in spread.flat.T:
-        variance[np.abs(_difference(moved(step), moved(-step))) > _LEANING] = np.nan
     return variance
 
 
@@ -118,15 +145,6 @@ def _baseline_variance(
         for other, t in slopes:
             variance += one * other * covariance(query.x, np.minimum(s, t), np.maximum(s, t))
     return np.maximum(variance, 0.0)
-
-
-def _resampled_limits(query: Query, refits: Sequence[Parts], alpha: float) -> tuple[Floats, Floats]:
-    lower, upper = _over_refits(query, refits, lambda draws: percentile_limits(draws, alpha))
-    return lower, upper
-
-
-def _deviation(draws: Floats) -> Floats:
-    return draws.std(axis=0, ddof=1)
 
 
 def _over_refits(

@@ -8,14 +8,18 @@ import pandas as pd
 
 from _modelkit.collinearity import left_out_note
 from _modelkit.summary import Report, Section, section
+from curetree.plateau import followup_test
 from curetree.problem import Problem
+from curetree.selection import selection_notes
 from curetree.solver.kaplan_meier import kaplan_meier
+from curetree.solver.sparsity import Path
 from curetree.solver.uncertainty import cure_fraction
 
 if TYPE_CHECKING:
     from curetree.results import MixtureCureResults
 
-_FEW_ON_PLATEAU = 10
+NO_ERRORS = "none: use bootstrap()"
+
 _FEW_EVENTS_A_PARAMETER = 10
 _FAR_FROM_PLATEAU = 0.05
 _VISIBLE_GAIN = 0.01  # in the log-likelihood, as it is printed
@@ -23,6 +27,7 @@ _VISIBLE_GAIN = 0.01  # in the log-likelihood, as it is printed
 _TAIL_RULES = {
     "zero": "The zero tail counts them all as cured, as smcure does.",
     "soft": "The soft tail counts them as likely cured, less so if their hazard is low.",
+    "parametric": "The fitted distribution says how many of them may still have an event.",
 }
 
 
@@ -36,26 +41,31 @@ def unsettled_note(names: list[str]) -> str:
 
 
 def summarise(
-    results: "MixtureCureResults", problem: Problem, common_notes: list[str], alpha: float
+    results: "MixtureCureResults",
+    problem: Problem,
+    path: Path | None,
+    common_notes: list[str],
+    alpha: float,
 ) -> Report:
     """`common_notes` lead the notes, since they include a failure to converge."""
     plateau = float(kaplan_meier(problem.rows).survival[-1])
     coefficients = _coefficients(results, alpha)
-    sections = [_cure_fraction(results, plateau, alpha)]
-    if results.tree is None:
-        title = "Incidence: odds of being UNCURED (a ratio over 1 means less chance of cure)"
-        sections.append(_part(title, coefficients, "incidence:", "odds ratio"))
-    else:
-        sections.append(_rules(results.tree.rules()))
-    if len(results.latency_params):
-        title = "Latency: hazard among the uncured (a ratio over 1 means earlier events)"
-        sections.append(_part(title, coefficients, "latency:", "hazard ratio"))
+    if path is not None:
+        coefficients = coefficients[~coefficients.index.isin(results.params.index[path.dropped])]
+    sections = [
+        _cure_fraction(results, plateau, alpha),
+        *_incidence(results, problem, coefficients, alpha),
+        *_latency(problem, coefficients),
+    ]
     notes = [
         *common_notes,
         *_summit_notes(results, problem),
         *_follow_up_notes(results, problem, plateau),
         *_estimate_notes(results, problem),
         *_tree_notes(results),
+        *([] if path is None else selection_notes(problem, path, results.replicates is not None)),
+        *_error_notes(results, problem),
+        *problem.latency.notes,
         *problem.outcome.notes,
     ]
     facts = _facts(results, problem)
@@ -67,20 +77,30 @@ def _facts(results: "MixtureCureResults", problem: Problem) -> dict[str, Any]:
     errors = results.cov_type
     if results.replicates is not None:
         errors += f" ({len(results.replicates)} resamples)"
+    criteria = {
+        "Log-likelihood": results.llf,
+        "AIC": results.aic,
+        "BIC": results.bic,
+        "ICQ": results.icq,
+    }
     return {
         "Incidence": problem.incidence.title,
         "Latency": problem.latency.title,
         "Tail": results.tail,
-        "Method": f"{'maximum' if results.tree is None else 'penalized'} likelihood, by EM",
+        "Method": _method(results, problem),
         "Errors": errors,
         "Converged": "yes" if results.converged else "NO",
         "Patients": f"{results.nobs:,}",
         "Events": f"{events:,}",
-        "Log-likelihood": f"{results.llf:.2f}",
-        "AIC": f"{results.aic:.2f}",
-        "BIC": f"{results.bic:.2f}",
-        "ICQ": f"{results.icq:.2f}",
+        **{name: f"{value:.2f}" for name, value in criteria.items() if not np.isnan(value)},
     }
+
+
+def _method(results: "MixtureCureResults", problem: Problem) -> str:
+    if np.isnan(results.aic):
+        return "EM, with a learner" if problem.latency.has_likelihood else "EM"
+    is_penalized = results.tree is not None or results.selected is not None
+    return f"{'penalized' if is_penalized else 'maximum'} likelihood, by EM"
 
 
 def _cure_fraction(results: "MixtureCureResults", plateau: float, alpha: float) -> Section:
@@ -100,10 +120,31 @@ def _coefficients(results: "MixtureCureResults", alpha: float) -> pd.DataFrame:
     return results.summary_frame(alpha=alpha).iloc[:, :4].join(ratios)
 
 
-def _part(title: str, coefficients: pd.DataFrame, prefix: str, ratio: str) -> Section:
-    table = coefficients[coefficients.index.str.startswith(prefix)]
-    table = table.set_axis(table.index.str.removeprefix(prefix))
-    return section(title, table.rename(columns={"exp(coef)": ratio}))
+def _part(coefficients: pd.DataFrame, prefix: str) -> pd.DataFrame:
+    table = coefficients[[name.startswith(prefix) for name in coefficients.index]]
+    return table.rename(index=lambda name: name.removeprefix(prefix))
+
+
+def _incidence(
+    results: "MixtureCureResults", problem: Problem, coefficients: pd.DataFrame, alpha: float
+) -> Iterator[Section]:
+    table, link = _part(coefficients, "incidence:"), problem.incidence.title
+    if results.tree is not None:
+        yield _rules(results.tree.rules())
+    elif len(table) and link == "logistic":
+        title = "Incidence: odds of being UNCURED (a ratio over 1 means less chance of cure)"
+        yield section(title, table.rename(columns={"exp(coef)": "odds ratio"}))
+    elif len(table):
+        title = f"Incidence: {link} of being UNCURED (a positive coef means less chance of cure)"
+        plain = _part(results.summary_frame(alpha=alpha), "incidence:")
+        yield section(title, plain.loc[table.index])
+
+
+def _latency(problem: Problem, coefficients: pd.DataFrame) -> Iterator[Section]:
+    latency, table = problem.latency, _part(coefficients, "latency:")
+    table.loc[table.index.isin(latency.not_ratios), table.columns[4:]] = np.nan
+    if len(table):
+        yield section(latency.heading, table.rename(columns={"exp(coef)": latency.ratio}))
 
 
 def _rules(rules: pd.DataFrame) -> Section:
@@ -142,9 +183,9 @@ def _follow_up_notes(
     were = "1 patient was" if count == 1 else f"{count:,} patients were"
     yield (
         f"{were} followed beyond the last event (at {last:g}), up to {rows.time[-1]:g}. "
-        + ("So few make a thin plateau to rest a cure fraction on. " * (count < _FEW_ON_PLATEAU))
         + _TAIL_RULES[results.tail]
     )
+    yield followup_test(rows).verdict
     if results.tail == "zero":
         uncured = results.predict(which="uncured", given=last).to_numpy()[rows.source]
         if doubtful := int(rows.weight[late & (uncured > 0.5)].sum()):
@@ -166,11 +207,6 @@ def _estimate_notes(results: "MixtureCureResults", problem: Problem) -> Iterator
         yield unsettled_note(results.unsettled)
     if left_out := [*problem.incidence.columns.left_out, *problem.latency.columns.left_out]:
         yield left_out_note(left_out)
-    if results.replicates is not None:
-        yield (
-            "Intervals are percentiles of the resamples, while z and P rest on their standard "
-            "deviation. Where the two disagree the resamples are skewed: go by the interval."
-        )
     events = int(problem.rows.weight @ problem.rows.event)
     if events < _FEW_EVENTS_A_PARAMETER * results.df_model:
         yield (
@@ -179,20 +215,27 @@ def _estimate_notes(results: "MixtureCureResults", problem: Problem) -> Iterator
         )
 
 
+def _error_notes(results: "MixtureCureResults", problem: Problem) -> Iterator[str]:
+    if results.tree is None and not problem.incidence.is_regression:
+        yield (
+            "This incidence has no coefficients: read it through importance(), "
+            "partial_dependence() and plot_cure(), and judge it by cross_validate()."
+        )
+    if results.cov_type == NO_ERRORS:
+        yield (
+            "No formula gives honest standard errors for this model, so none are shown. "
+            "bootstrap() repeats the whole fit on resamples, and gives errors and intervals."
+        )
+
+
 def _tree_notes(results: "MixtureCureResults") -> Iterator[str]:
     if results.tree is None:
         return
-    if results.tree.n_leaves == 1:
-        yield (
-            "The tree makes no split: no covariate improves the fit enough to pay for one, so all "
-            "patients get the same probability of cure."
-        )
-    else:
-        yield (
-            "Numeric splits are soft: a patient near a threshold is shared between both sides, so "
-            "predict() varies within a leaf. print(results.tree) shows how soft."
-        )
-    if results.replicates is None:
+    yield from results.tree.notes
+    for leaf, within in results.tree.rules()["within"].items():
+        if within:
+            yield f"Within leaf {leaf}: {within}."
+    if results.replicates is None and results.cov_type != NO_ERRORS:
         yield (
             "Errors, AIC, BIC and ICQ take the tree as given, though the same data chose it. "
             "bootstrap() regrows the tree, and gives errors that allow for that."

@@ -10,24 +10,27 @@ import pandas as pd
 from scipy import special
 from statsmodels.tools.sm_exceptions import PerfectSeparationWarning
 
-from _modelkit.resampling import resample
+from _modelkit.intervals import Prediction
+from _modelkit.model import check_alpha
+from _modelkit.resampling import resample, t_multiplier
 from _modelkit.results import Results
 from _modelkit.summary import Report
-from curetree import prediction, report
+from _modelkit.table import caller_scope
+from curetree import intervals, prediction, report, selection, simulation
 from curetree.bootstrap import Refit
+from curetree.judging import Judging
 from curetree.problem import Problem, Solution
 from curetree.solver import uncertainty
+from curetree.solver.learned import Learned
+from curetree.updating import updated_formula
 
 if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
-
     from curetree.model import MixtureCure
 
 _CURE_FRACTION = "cure_fraction"
 
 
-class MixtureCureResults(Results):
+class MixtureCureResults(Judging, Results):
     """A fitted mixture cure model.
 
     Attributes
@@ -52,17 +55,29 @@ class MixtureCureResults(Results):
         problem, (estimate, names, units, tree) = model.problem, solution
         self._problem: Problem = problem
         self._fit, self._units = estimate.fit, units
-        spread = uncertainty.invert_information(estimate)
+        self._path = path = estimate.path
+        self._is_learned = isinstance(estimate.fit.incidence, Learned)
+        self._refits: list[prediction.Parts] = []
+        self._spread = spread = uncertainty.invert_information(estimate)
+        has_likelihood = problem.latency.has_likelihood
+        has_errors = has_likelihood and path is None and not self._is_learned
+        if not has_errors:
+            self._spread = spread = spread.without_errors()
         conditional = "" if tree is None else ", given the tree"
+        n_params: float = len(names) - (0 if path is None else int(path.dropped.sum()))
+        n_params = math.nan if self._is_learned else n_params
+        constants = (tree is not None or problem.incidence.columns.has_intercept) + len(
+            problem.latency.not_ratios
+        )
         super().__init__(
             model,
-            pd.Series(units @ estimate.params, names),
+            pd.Series(units @ estimate.params, pd.Index(names, dtype=str)),
             spread.covariance(units),
-            cov_type="observed information" + conditional,
-            llf=estimate.fit.posterior.loglik,
+            cov_type="observed information" + conditional if has_errors else report.NO_ERRORS,
+            llf=estimate.fit.posterior.loglik if has_likelihood else math.nan,
             nobs=int(problem.rows.weight.sum()),
-            n_params=len(names),
-            df_model=len(names) - (tree is not None or problem.incidence.columns.has_intercept),
+            n_params=n_params,
+            df_model=n_params - constants,
             converged=estimate.converged,
             fit_history={
                 "iterations": len(estimate.objectives) - 1,
@@ -80,13 +95,39 @@ class MixtureCureResults(Results):
 
     @property
     def incidence_params(self) -> pd.Series:
-        """Effects on the log-odds of being uncured. Read a tree through `tree` instead."""
+        """Effects on being uncured, on the link's scale. Read a tree through `tree` instead."""
         return self._part("incidence:")
 
     @property
     def latency_params(self) -> pd.Series:
-        """Log hazard ratios among the uncured."""
+        """Log hazard ratios among the uncured, or log time ratios: the summary says which."""
         return self._part("latency:")
+
+    @property
+    def selected(self) -> list[str] | None:
+        """For a penalized fit, the penalized entries of `params` that are not 0."""
+        path = self._path
+        return None if path is None else list(self.params.index[path.penalized & ~path.dropped])
+
+    @property
+    def selection_frequency(self) -> pd.Series | None:
+        """After `bootstrap` of a penalized fit, the share of resamples that kept each candidate."""
+        if self._path is None or self.replicates is None:
+            return None
+        candidates = self.replicates.columns.intersection(self.params.index[self._path.penalized])
+        return (self.replicates[candidates] != 0).mean().rename("selection_frequency")
+
+    @property
+    def path(self) -> pd.DataFrame | None:
+        """For a penalized fit, one row for each point of the path."""
+        return None if self._path is None else selection.path_table(self._path)
+
+    @property
+    def path_params(self) -> pd.DataFrame | None:
+        """For a penalized fit, `params` at each point of the path."""
+        if self._path is None:
+            return None
+        return pd.DataFrame(self._path.params @ self._units.T, columns=self.params.index)
 
     @property
     def posterior_uncured(self) -> pd.Series:
@@ -96,13 +137,12 @@ class MixtureCureResults(Results):
         return pd.Series(uncured, self._problem.frame.index, name="posterior_uncured")
 
     @property
-    def baseline_survival(self) -> pd.Series:
-        """The survival of the uncured at each event time, with every latency covariate at 0."""
-        rows, latency = self._problem.rows, self._problem.latency
-        times = np.unique(rows.time[rows.event > 0])
-        origin = latency.prepare(np.zeros((1, len(latency.columns.names))))
-        survival = np.exp(-self._fit.latency.predict(origin, times)[0])
-        return pd.Series(survival, pd.Index(times, name="time"), name="baseline_survival")
+    def baseline_survival(self) -> pd.Series | pd.DataFrame:
+        """The survival of the uncured at each event time, with every latency covariate at 0.
+
+        With strata, it has a column for each.
+        """
+        return prediction.baseline_survival(self._problem, self._fit)
 
     @property
     def icq(self) -> float:
@@ -115,16 +155,13 @@ class MixtureCureResults(Results):
         return self.bic + 2 * float(entropy)
 
     def cure_fraction_conf_int(self, alpha: float = 0.05) -> tuple[float, float]:
-        """Limits for `cure_fraction`: Wald's on the logit scale, or the bootstrap's."""
-        if not 0 < alpha < 1:
-            raise ValueError(f"alpha must lie between 0 and 1 (0.05 for 95%), not {alpha!r}.")
-        if self.replicates is not None:
-            lower, upper = self._bootstrap_limits(self.replicates, alpha).loc[_CURE_FRACTION]
-            return lower, upper
+        """Limits for `cure_fraction`: normal on the logit scale, from `cure_fraction_se`."""
+        check_alpha(alpha)
         fraction = self.cure_fraction
-        if math.isnan(self.cure_fraction_se):
+        if math.isnan(self.cure_fraction_se) or not 1e-6 < fraction < 1 - 1e-6:
             return math.nan, math.nan
-        margin = -special.ndtri(alpha / 2) * self.cure_fraction_se / (fraction * (1 - fraction))
+        multiplier = t_multiplier(len(self._refits) or math.inf, alpha)
+        margin = multiplier * self.cure_fraction_se / (fraction * (1 - fraction))
         lower, upper = special.expit(special.logit(fraction) + np.array([-margin, margin]))
         return float(lower), float(upper)
 
@@ -164,6 +201,39 @@ class MixtureCureResults(Results):
         request = prediction.Request(exog, exog_incidence, which, times, given)
         return prediction.predict(self._problem, self._fit, request)
 
+    def get_prediction(
+        self,
+        exog: Any = None,
+        which: str = "cure",
+        times: Any = None,
+        given: Any = None,
+        *,
+        exog_incidence: Any = None,
+    ) -> Prediction:
+        """Predictions with errors and pointwise intervals, from the same source as `bse`.
+
+        The delta method allows for the uncertainty in both parts and in the baseline hazard, but
+        takes a tree's structure as given. After `bootstrap`, each resample's fit predicts.
+
+        Parameters
+        ----------
+        exog, which, times, given, exog_incidence
+            As in `predict`.
+
+        Returns
+        -------
+        Prediction
+            With `predicted`, `se`, `limits(alpha)` and `summary_frame(alpha)`.
+        """
+        request = prediction.Request(exog, exog_incidence, which, times, given)
+        query, fit = prediction.read(self._problem, request), self._fit
+        if self._refits:
+            widened = not self._problem.incidence.is_regression
+            errors = intervals.from_resamples(query, fit, self._refits, widened)
+        else:
+            errors = intervals.by_delta_method(query, self._problem.rows, fit, self._spread)
+        return intervals.assemble(query, fit, self._spread, errors, self.cov_type)
+
     def bootstrap(
         self,
         n: int = 200,
@@ -171,7 +241,7 @@ class MixtureCureResults(Results):
         n_jobs: int | None = None,
         progress: bool | None = None,
     ) -> Self:
-        """Resample patients and refit, growing any tree afresh each time.
+        """Resample patients and refit, repeating every choice that the data made.
 
         Parameters
         ----------
@@ -187,8 +257,9 @@ class MixtureCureResults(Results):
         Returns
         -------
         MixtureCureResults
-            With errors and percentile intervals for the coefficients and the cure fraction, whose
-            values are in `replicates`. A tree's own parameters have none: each tree is different.
+            With errors and intervals for the coefficients and the cure fraction, whose values
+            are in `replicates`, and for `get_prediction`. A tree's own parameters have none: each
+            tree is different.
         """
         skipped = 0 if self.tree is None else len(self.incidence_params)
         wanted = ~self.params.index.isin(self.unsettled)
@@ -196,14 +267,63 @@ class MixtureCureResults(Results):
         refit = Refit(self._problem, self._units[wanted, skipped:])
         values, failures = resample(refit, n, rng=rng, n_jobs=n_jobs, progress=progress)
         replicates = pd.DataFrame(
-            np.array(list(values.values())),
+            np.array([replicate.values for replicate in values.values()]),
             pd.Index(values, name="resample"),
             [*self.params.index[wanted], _CURE_FRACTION],
         )
         regrown = "" if self.tree is None else ", tree regrown"
         resampled = self._with_replicates(replicates, failures, "bootstrap" + regrown)
         resampled.cure_fraction_se = float(replicates[_CURE_FRACTION].std())
+        resampled._refits = [replicate.parts for replicate in values.values()]
         return resampled
+
+    def simulate(self, n: int = 1, rng: Any = None) -> pd.DataFrame:
+        """Draw new follow-up for the fitted patients from the fit.
+
+        A censored patient keeps their censoring time. For the others it is drawn from the
+        Kaplan–Meier curve of censoring, beyond their event. Events that a Cox latency leaves to
+        its tail fall on the last event time.
+
+        Parameters
+        ----------
+        n : int
+            The number of data sets.
+        rng : numpy.random.Generator or int, optional
+
+        Returns
+        -------
+        pandas.DataFrame
+            `time`, `event` and `cured`, indexed by simulation and then by the fitted rows, so that
+            `.loc[0]` is the first data set. A row appears as often as `freq_weights` says.
+        """
+        return simulation.simulate(self._problem, self._fit, n, np.random.default_rng(rng))
+
+    def update(
+        self, formula: str = ". ~ .", *, rng: Any = None, eval_env: Any = 0, **changes: Any
+    ) -> "MixtureCureResults":
+        """Refit with a changed formula, on the table as it was when the model was built.
+
+        Parameters
+        ----------
+        formula : str
+            A dot stands for what was there: `". ~ . + age | ."` adds to the incidence, and
+            `". ~ . - age"`, with no bar, changes both parts. A part keeps its kind and settings
+            unless it names another, as in `". ~ tree(.) | weibull(.)"`.
+        rng : numpy.random.Generator or int, optional
+            As in `MixtureCure.fit`.
+        eval_env : int or dict
+            Where to look for variables that the old formula did not name.
+        **changes
+            Other arguments of `from_formula`, such as `tail` or `data`.
+
+        Returns
+        -------
+        MixtureCureResults
+        """
+        scope = caller_scope(eval_env)
+        old, source = self.model.recall(changes)
+        new = updated_formula(old, formula, source, scope)
+        return source.rebuild(type(self.model).from_formula, new, scope, changes).fit(rng=rng)
 
     def summary(self, alpha: float = 0.05) -> Report:
         """The cure fraction, both parts of the model, and what is doubtful about the fit.
@@ -213,26 +333,17 @@ class MixtureCureResults(Results):
         alpha : float
             One minus the coverage of the intervals.
         """
-        return report.summarise(self, self._problem, self._common_notes(), alpha)
+        return report.summarise(self, self._problem, self._path, self._common_notes(), alpha)
 
-    def plot_tree(self, ax: "Axes | None" = None) -> "Figure":
-        """Draw the tree's rules, with each leaf's size and cure rate, and return the figure."""
-        if self.tree is None:
-            raise ValueError("This model has no tree. Fit one with '~ tree(...) | ...'.")
-        return self.tree.plot(ax)
+    def _bootstrap_limits(self, replicates: pd.DataFrame, alpha: float) -> pd.DataFrame:
+        """Normal limits, since percentiles double the estimates' bias and cover less often.
 
-    def plot_fit(self, ax: "Axes | None" = None, by: Any = None) -> "Figure":
-        """Draw the mean fitted survival over the Kaplan–Meier curve, and return the figure.
-
-        Parameters
-        ----------
-        ax : matplotlib.axes.Axes, optional
-        by : str or array_like, optional
-            One pair of curves for each group: a column of the formula, or a label for each row.
+        A penalized coefficient is far from normal, and keeps its percentiles.
         """
-        from curetree.plots import plot_fit
-
-        return plot_fit(self._problem, self._fit, ax, by)
+        if self._path is not None:
+            return super()._bootstrap_limits(replicates, alpha)
+        margin = t_multiplier(len(replicates), alpha) * replicates.std()
+        return pd.DataFrame({0: self.params - margin, 1: self.params + margin})
 
     def _part(self, prefix: str) -> pd.Series:
         part = self.params[self.params.index.str.startswith(prefix)]

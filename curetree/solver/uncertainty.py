@@ -17,10 +17,18 @@ class Spread(NamedTuple):
     root: Floats  # covariance = root rootᵀ
     flat: Floats  # orthonormal columns along which the likelihood does not fall
 
+    @property
+    def has_errors(self) -> bool:
+        return bool(len(self.root) and np.isfinite(self.root).all())
+
     def unsettled(self, contrasts: Floats) -> Bools:
         """Which contrasts have no finite estimate, or no single one."""
         leaning = np.linalg.norm(contrasts @ self.flat, axis=1)
         return leaning > 1e-5 * np.linalg.norm(contrasts, axis=1)
+
+    def without_errors(self) -> "Spread":
+        """For a fit whose information understates the doubt. What is unsettled stays so."""
+        return self._replace(root=np.full((len(self.root), 1), np.nan))
 
     def covariance(self, contrasts: Floats) -> Floats:
         """Of `contrasts @ params`, with NaN for the unsettled."""
@@ -31,8 +39,11 @@ class Spread(NamedTuple):
 def invert_information(estimate: Estimate) -> Spread:
     """Away from an optimum the information says nothing of errors, and they are NaN."""
     size = len(estimate.score)
-    if not estimate.converged:
-        return Spread(np.full((size, size), np.nan), np.zeros((size, 0)))
+    unknown = np.full((size, 1), np.nan)
+    if estimate.path is not None:
+        return Spread(unknown, estimate.path.flat)
+    if not (estimate.converged and np.isfinite(estimate.information).all()):
+        return Spread(unknown, np.zeros((size, 0)))
     values, vectors = np.linalg.eigh(estimate.information)
     curved = values > FLAT
     return Spread(vectors[:, curved] / np.sqrt(values[curved]), vectors[:, ~curved])
@@ -46,7 +57,7 @@ def cure_fraction(rows: FollowUp, fit: Fit) -> float:
 def cure_fraction_error(rows: FollowUp, fit: Fit, spread: Spread) -> float:
     """By the delta method, plus the chance in which patients were sampled. NaN at 0 or 1."""
     fraction = cure_fraction(rows, fit)
-    if not 1e-6 < fraction < 1 - 1e-6:
+    if not (1e-6 < fraction < 1 - 1e-6 and spread.has_errors):
         return np.nan
     prior, total = fit.posterior.prior, rows.weight.sum()
     jacobian = fit.incidence.derivatives(np.zeros(len(prior))).jacobian

@@ -1,0 +1,65 @@
+"""Information criteria and likelihood-ratio tests for fits to the same rows."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import numpy as np
+import pandas as pd
+from scipy import special
+
+from _modelkit.compiled import Floats
+from _modelkit.results import Results
+
+Fitted = TypeVar("Fitted", bound=Results)
+
+_ROUNDING = 1e-6  # in a log-likelihood, and in a share of a column's length
+
+
+def comparison_table(
+    fits: Sequence[Fitted], objection: Callable[[Fitted, Fitted], str | None]
+) -> pd.DataFrame:
+    """One row for each fit, in order. Each is tested against the fit above it.
+
+    `objection(smaller, larger)` says why two fits have no chi-squared test, if they have none.
+    """
+    criteria = ("n_params", "llf", "aic", "bic")
+    table = pd.DataFrame(
+        {name: [getattr(fit, name) for fit in fits] for name in criteria},
+        pd.Index(
+            [fit.model.formula or f"model {i}" for i, fit in enumerate(fits, 1)], name="model"
+        ),
+    )
+    tests = [(np.nan, np.nan, np.nan, "")]
+    for pair in itertools.pairwise(fits):
+        smaller, larger = sorted(pair, key=lambda fit: fit.n_params)
+        reason = _common_objection(smaller, larger, objection)
+        statistic, df = max(2 * (larger.llf - smaller.llf), 0.0), larger.n_params - smaller.n_params
+        tests.append(
+            (np.nan, np.nan, np.nan, f"no test: {reason}")
+            if reason
+            else (statistic, df, special.chdtrc(df, statistic), "")
+        )
+    tested = pd.DataFrame(tests, table.index, ["chi2", "df", "pvalue", "note"])
+    return pd.concat((table, tested), axis=1)
+
+
+def spans(larger: Floats, smaller: Floats) -> bool:
+    """Whether each column of `smaller` is a combination of the columns of `larger`."""
+    basis, _ = np.linalg.qr(larger)
+    left = smaller - basis @ (basis.T @ smaller)
+    return bool((np.linalg.norm(left, axis=0) <= _ROUNDING * np.linalg.norm(smaller, axis=0)).all())
+
+
+def _common_objection(
+    smaller: Fitted, larger: Fitted, objection: Callable[[Fitted, Fitted], str | None]
+) -> str | None:
+    if not (smaller.converged and larger.converged):
+        return "a fit did not converge"
+    if reason := objection(smaller, larger):
+        return reason
+    if smaller.n_params == larger.n_params:
+        return "the same model"
+    if larger.llf < smaller.llf - _ROUNDING:
+        return "the larger model is at a lower, local maximum"
+    return None

@@ -1,0 +1,124 @@
+"""Cure models side by side."""
+
+import numpy as np
+import pandas as pd
+
+from _modelkit.comparison import comparison_table, spans
+from _modelkit.compiled import Floats
+from curetree.columns import Columns
+from curetree.problem import Problem
+from curetree.results import MixtureCureResults
+
+
+def compare(*results: MixtureCureResults) -> pd.DataFrame:
+    """Information criteria, and a likelihood-ratio test of each fit against the one before it.
+
+    A test needs two nested regressions without penalties. Any other pair gets a `note` instead.
+
+    Parameters
+    ----------
+    *results : MixtureCureResults
+        Two or more fits to the same rows, whose likelihoods are of one kind: all Cox, with the same
+        `tail`, `ties` and strata, or all parametric. To compare any others, use `cross_validate`.
+
+    Returns
+    -------
+    pandas.DataFrame
+        By formula: `n_params`, `llf`, `aic`, `bic`, `icq`, `chi2`, `df`, `pvalue` and `note`.
+    """
+    if len(results) < 2 or not all(isinstance(fit, MixtureCureResults) for fit in results):
+        raise TypeError("compare takes two or more fitted cure models: compare(first, second).")
+    for fit in results:
+        if np.isnan(fit.aic):
+            raise ValueError(
+                f"The fit with a {fit.model.problem.incidence.title} incidence and a "
+                f"{fit.model.problem.latency.title} latency maximises no likelihood, so it has no "
+                "criteria. Compare it by cross_validate()."
+            )
+        _check_rows(results[0].model.problem, fit.model.problem)
+        _check_likelihood(results[0], fit)
+    table = comparison_table(results, _objection)
+    table.insert(4, "icq", [fit.icq for fit in results])
+    return table
+
+
+def _follow_up(problem: Problem) -> pd.DataFrame:
+    """Each row's response and weight, in an order that does not depend on the caller's."""
+    rows = problem.rows
+    entry = 0.0 if rows.entry is None else rows.entry
+    columns = {"time": rows.time, "event": rows.event, "weight": rows.weight, "entry": entry}
+    labels = pd.util.hash_pandas_object(problem.frame.index[rows.source]).to_numpy()
+    table = pd.DataFrame({**columns, "label": labels}, rows.source)
+    return table.sort_values(list(table))
+
+
+def _check_rows(one: Problem, other: Problem) -> None:
+    first, second = _follow_up(one), _follow_up(other)
+    if len(first) != len(second) or set(first.label) != set(second.label):
+        raise ValueError(
+            f"The fits use different rows ({len(first):,} and {len(second):,}), so their "
+            "likelihoods cannot be compared. Usually a covariate has missing values: drop those "
+            "rows first, and fit both models to what is left."
+        )
+    if not np.array_equal(first, second):
+        raise ValueError(
+            "The fits have different times, events or weights, so their likelihoods cannot be "
+            "compared. Give them the same Surv(...) and the same rows."
+        )
+
+
+def _check_likelihood(one: MixtureCureResults, other: MixtureCureResults) -> None:
+    first, second = one.model.problem, other.model.problem
+    if (one.tail == "parametric") != (other.tail == "parametric"):
+        raise ValueError(
+            "A Cox latency's likelihood holds jumps and a parametric one's holds densities, so "
+            "they cannot be compared. Use cross_validate()."
+        )
+    if one.tail != other.tail:
+        raise ValueError(
+            f"The fits have different tails ({one.tail!r} and {other.tail!r}), so their "
+            f"likelihoods cannot be compared. Refit one with update(tail={one.tail!r})."
+        )
+    if one.tail != "parametric" and (
+        first.latency.ties != second.latency.ties
+        or not np.array_equal(_strata(first), _strata(second))
+    ):
+        raise ValueError(
+            "The fits differ in ties or strata, so their baselines differ in size and their "
+            "likelihoods cannot be compared. Make those the same, or use cross_validate()."
+        )
+
+
+def _strata(problem: Problem) -> Floats:
+    """Codes in order of appearance, so that equal partitions are equal."""
+    order = _follow_up(problem).index
+    stratified = problem.latency.columns.strata is not None
+    return pd.factorize(problem.x[order, -1] if stratified else np.zeros(len(order)))[0]
+
+
+def _objection(smaller: MixtureCureResults, larger: MixtureCureResults) -> str | None:
+    small, large = smaller.model.problem, larger.model.problem
+    if not (small.incidence.is_regression and large.incidence.is_regression):
+        return "the data chose the incidence's form"
+    if smaller.path is not None or larger.path is not None:
+        return "a fit is penalized"
+    if smaller.unsettled or larger.unsettled:
+        return "a coefficient is infinite"
+    one_rate = small.incidence.columns.has_intercept and len(small.incidence.columns.names) == 1
+    nested = (
+        (one_rate or small.incidence.title == large.incidence.title)
+        and small.latency.title == large.latency.title
+        and spans(_matrix(large, large.incidence.columns), _matrix(small, small.incidence.columns))
+        and spans(_latency_matrix(large), _latency_matrix(small))
+    )
+    return None if nested else "not nested"
+
+
+def _matrix(problem: Problem, columns: Columns) -> Floats:
+    return columns.matrix[_follow_up(problem).index]
+
+
+def _latency_matrix(problem: Problem) -> Floats:
+    """A latency's baseline takes up any constant."""
+    matrix = _matrix(problem, problem.latency.columns)
+    return matrix - matrix.mean(axis=0)

@@ -1,0 +1,171 @@
+"""A cure model as a scikit-learn estimator, by scikit-survival's conventions."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from sklearn.base import BaseEstimator
+from sklearn.utils import Tags
+from sklearn.utils.validation import check_consistent_length, check_is_fitted, validate_data
+
+from _modelkit.compiled import Bools, Floats, floats
+from _modelkit.table import as_dataframe
+from curetree.incidences import INCIDENCES
+from curetree.latencies import LATENCIES
+from curetree.model import MixtureCure
+from curetree.solver.followup import sort_rows
+from curetree.solver.scoring import concordant_pairs
+
+_OUTCOME = "Surv(_time, _event)"
+_RISK_TIMES = 100
+
+
+class MixtureCureEstimator(BaseEstimator):
+    """A mixture cure model for `Pipeline`, `GridSearchCV` and `cross_val_score`.
+
+    Parameters
+    ----------
+    incidence, latency : str
+        The two parts of a formula, in which `.` stands for all columns of `X`, as in
+        `"tree(., max_leaves=8)"` and `"weibull(age)"`. A kind alone, such as `"tree"`, takes all
+        columns. The columns of an array are named `x0`, `x1` and so on.
+    tail : {"zero", "soft"}, optional
+        As in `MixtureCure.from_formula`.
+    random_state : int or numpy.random.Generator, optional
+        For the incidences that use random numbers.
+
+    Attributes
+    ----------
+    results_ : MixtureCureResults
+    unique_times_ : ndarray
+        The event times.
+    n_features_in_, feature_names_in_
+        As in scikit-learn.
+
+    Examples
+    --------
+    >>> import curetree
+    >>> bmt = curetree.datasets.load_bmt()
+    >>> y = bmt.assign(d=bmt.d == 1)[["d", "t"]].to_records(index=False)
+    >>> model = curetree.sklearn.MixtureCureEstimator("logit").fit(bmt[["age", "mtx"]], y)
+    >>> model.predict_cure_probability(bmt[["age", "mtx"]]).shape
+    (137,)
+    """
+
+    def __init__(
+        self,
+        incidence: str = "tree",
+        latency: str = "cox",
+        *,
+        tail: str | None = None,
+        random_state: Any = None,
+    ) -> None:
+        self.incidence, self.latency = incidence, latency
+        self.tail, self.random_state = tail, random_state
+
+    def fit(self, X: Any, y: Any) -> Self:
+        """Fit to complete covariates.
+
+        Parameters
+        ----------
+        X : DataFrame or array_like
+        y : structured array
+            Its first field is True for an event, and its second is the time.
+        """
+        event, time = _outcome(X, y)
+        table = self._table(X, reset=True).assign(_time=time, _event=event)
+        parts = _written(self.incidence, INCIDENCES), _written(self.latency, LATENCIES)
+        formula = f"{_OUTCOME} ~ {parts[0]} | {parts[1]}"
+        model = MixtureCure.from_formula(
+            formula, table, missing="raise", tail=self.tail, eval_env={}
+        )
+        self.results_ = model.fit(rng=self.random_state)
+        self.unique_times_ = np.unique(time[event])
+        self._risk_times = np.quantile(time[event], np.linspace(0, 1, _RISK_TIMES), method="lower")
+        return self
+
+    def predict(self, X: Any) -> Floats:
+        """A risk score: the probability of an event by each event time, averaged over those times.
+
+        It is higher for patients who are less often cured, or whose events come sooner.
+        """
+        check_is_fitted(self)
+        return 1 - self._predict(X, "survival", self._risk_times).mean(axis=1)
+
+    def predict_cure_probability(self, X: Any) -> Floats:
+        """The probability of being cured."""
+        return self._predict(X, "cure")
+
+    def predict_survival_function(self, X: Any, return_array: bool = False) -> np.ndarray:
+        """A function of time for each row, or with `return_array` its values at `unique_times_`."""
+        return self._curves(X, "survival", return_array)
+
+    def predict_cumulative_hazard_function(self, X: Any, return_array: bool = False) -> np.ndarray:
+        """Minus the log of `predict_survival_function`."""
+        return self._curves(X, "cumhaz", return_array)
+
+    def score(self, X: Any, y: Any) -> float:
+        """Harrell's concordance of `predict` with the observed times."""
+        event, time = _outcome(X, y)
+        rows = sort_rows(time, event)
+        concordant, pairs = concordant_pairs(rows, self.predict(X)[rows.source])
+        if not pairs:
+            raise ValueError("Concordance needs an event that comes before another row's time.")
+        return float(concordant / pairs)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.required = True
+        return tags
+
+    def _table(self, X: Any, reset: bool) -> pd.DataFrame:
+        """A table keeps its types, so that its categorical columns stay so."""
+        is_table = hasattr(X, "columns")
+        X = validate_data(self, X, reset=reset, skip_check_array=is_table)
+        table = as_dataframe(X) if is_table else pd.DataFrame(X)
+        names = getattr(self, "feature_names_in_", [f"x{j}" for j in range(self.n_features_in_)])
+        return table.set_axis(list(names), axis=1)
+
+    def _predict(self, X: Any, which: str, times: Floats | None = None) -> Floats:
+        check_is_fitted(self)
+        predicted = self.results_.predict(self._table(X, reset=False), which, times).to_numpy()
+        if np.isnan(predicted).any():
+            raise ValueError("X has missing values (NaN). Impute them first, as in a Pipeline.")
+        return predicted
+
+    def _curves(self, X: Any, which: str, return_array: bool) -> np.ndarray:
+        check_is_fitted(self)
+        values = self._predict(X, which, self.unique_times_)
+        if return_array:
+            return values
+        start = float(which == "survival")
+        return np.array([StepFunction(self.unique_times_, row, start) for row in values])
+
+
+@dataclass(frozen=True, eq=False)
+class StepFunction:
+    """A curve that is `start` before the times `x`, and steps to `y` at each of them."""
+
+    x: Floats
+    y: Floats
+    start: float
+
+    def __call__(self, times: Any) -> Any:
+        return np.append(self.start, self.y)[self.x.searchsorted(times, "right")]
+
+
+def _written(part: str, kinds: Collection[str]) -> str:
+    return f"{part}(.)" if part in kinds else part
+
+
+def _outcome(X: Any, y: Any) -> tuple[Bools, Floats]:
+    fields = y.dtype.names if isinstance(y, np.ndarray) else None
+    if fields is None or len(fields) != 2 or y.dtype[0].kind != "b":
+        raise ValueError(
+            "y must be a structured array of two fields: True or False for an event, then the "
+            "time. Make one with np.rec.fromarrays([status == 1, time])."
+        )
+    check_consistent_length(X, y)
+    return np.asarray(y[fields[0]]), floats(y[fields[1]])

@@ -1,0 +1,43 @@
+"""R's `. ~ . + x` for a formula with two parts."""
+
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from _modelkit.syntax import formula_error, sides, split_call, split_parts
+from _modelkit.table import Table
+from _modelkit.updating import Source, updated_terms
+from curetree.formula import Part, parse
+from curetree.incidences import INCIDENCES
+from curetree.latencies import LATENCIES
+
+
+def updated_formula(old: str, new: str, source: Source, scope: Mapping[str, Any]) -> str:
+    """`new`, with each dot written out. A right side with no bar applies to both parts."""
+    if isinstance(new, str):
+        new = re.sub(r"^\s*~", ". ~", new)
+    left, right = sides(new)
+    texts = split_parts(right)
+    if len(texts) > 2:
+        raise formula_error("The right side has at most one bar: incidence | latency.", new, right)
+    variables = source.over(scope)
+    parsed, table = parse(old, variables), Table(source.data, old, variables)
+    used = table.columns_of(code for code in (parsed.entry, parsed.time, parsed.event) if code)
+    if isinstance(weights := source.keywords["freq_weights"], str):
+        used.append(weights)
+    incidence = _updated_part(texts[0], parsed.incidence, INCIDENCES, table, used)
+    latency = _updated_part(texts[-1], parsed.latency, LATENCIES, table, used)
+    return f"{sides(old)[0] if left == '.' else left} ~ {incidence} | {latency}"
+
+
+def _updated_part(
+    text: str, old: Part, kinds: Collection[str], table: Table, used: list[str]
+) -> str:
+    """A part keeps its kind and settings unless `text` names another kind."""
+    call = split_call(text)
+    if call is None or call.name not in kinds:
+        call = split_call(f"{old.kind}({text})")
+    assert call is not None
+    settings = (old.options if call.name == old.kind else {}) | call.keywords
+    terms = updated_terms(" + ".join(call.args) or "1", table.terms(old.terms, used), table)
+    return f"{call.name}({', '.join([terms, *(f'{k}={v}' for k, v in settings.items())])})"
