@@ -39,6 +39,30 @@ def glmm_pairs(table):
     return {"seconds": statistics.mean(fit["seconds"] for fit in fits)}
 
 
+def weibull_cure(table, time_name, event_name, covariates, repeats=5):
+    """A logistic incidence and a Weibull proportional hazards latency, on the same covariates."""
+    import autograd.numpy as anp
+    import pandas as pd
+    from lifelines.fitters import ParametricRegressionFitter
+
+    class WeibullCure(ParametricRegressionFitter):
+        _fitted_parameter_names = ["incidence_", "latency_", "shape_"]  # noqa: RUF012
+
+        def _cumulative_hazard(self, params, times, designs):
+            odds, risk, shape = (
+                anp.exp(anp.dot(designs[name], params[name]))
+                for name in self._fitted_parameter_names
+            )
+            return anp.log1p(odds) - anp.log1p(odds * anp.exp(-(times**shape) * risk))
+
+    frame, terms = pd.DataFrame(table), " + ".join(covariates)
+    parts = {"incidence_": terms, "latency_": terms, "shape_": "1"}
+    seconds, fit = _timed(
+        lambda: WeibullCure().fit(frame, time_name, event_name, regressors=parts), repeats
+    )
+    return {"seconds": seconds, "loglik": float(fit.log_likelihood_)}
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     task, path, settings = sys.argv[1:]

@@ -5,7 +5,7 @@ fits. β minimises Gehan's rank loss with each row weighted by its chance of bei
 and Peng, 2007). That loss is no likelihood, so `settle` alternates between the two.
 """
 
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, cast
 
 import numpy as np
 
@@ -16,7 +16,10 @@ from curetree.solver.followup import FollowUp
 from curetree.solver.gehan import minimize_gehan
 from curetree.solver.parts import Entrants, Profiled
 
-_DECIMALS = 6  # The minimiser makes some residuals tie, and rounding error must not part them.
+# The minimiser sits where some residuals tie, so rounding error would decide their order. They are
+# ordered as for a slightly smaller β instead, and rounded so that true ties stay ties.
+_SHRINK = 1 - 1e-4
+_DECIMALS = 6
 _ROUNDS = 60
 _TOLERANCE = 1e-5  # of a move in β, in rough standard errors
 _LARGEST_GAP = 0.25  # between β and the minimiser that it implies, in the same units
@@ -50,9 +53,8 @@ class Aft(NamedTuple):
 
     def at(self, params: Floats) -> Self:
         """The residuals change order, so their law starts afresh."""
-        return self._replace(
-            params=params, errors=_errors(self.rows, self.x @ params + self.centre, self.tail)
-        )
+        residuals = _residuals(self.rows.time, self.x @ params, self.centre)
+        return self._replace(params=params, errors=_errors(self.rows, residuals, self.tail))
 
     def profile(
         self,
@@ -66,11 +68,11 @@ class Aft(NamedTuple):
         inner = self.errors.profile(rows, uncured, variance, jacobian)
         if inner is None:
             return None
+        split, size = len(inner.score), len(inner.score) + len(self.params)
 
         def move(step: Floats, fraction: float) -> Aft:
-            return self._replace(errors=inner.move(step[: len(inner.score)], fraction))  # type: ignore[arg-type]
+            return self._replace(errors=cast(Cox, inner.move(step[:split], fraction)))
 
-        split, size = len(inner.score), len(inner.score) + len(self.params)
         information = np.zeros((size, size))
         information[:split, :split] = inner.information
         information[split:, split:] = self.scatter()
@@ -84,7 +86,7 @@ class Aft(NamedTuple):
         return (centred.T * events) @ centred
 
     def predict(self, x: Floats, times: Floats) -> Floats:
-        residuals = _residuals(times, (x @ self.params + self.centre)[:, None])
+        residuals = _residuals(times, (x @ self.params)[:, None], self.centre)
         return self.errors.predict(x[:, :0], residuals)
 
     def without_rows(self) -> Self:
@@ -98,7 +100,8 @@ def start_aft(rows: FollowUp, x: Floats, tail: str) -> Aft:
     events = rows.event > 0
     centre = float(np.average(np.log(rows.time[events]), weights=rows.weight[events]))
     params = minimize_gehan(rows, x, rows.event, np.zeros(x.shape[1]))
-    return Aft(rows, x, tail, centre, params, _errors(rows, x @ params + centre, tail))
+    errors = _errors(rows, _residuals(rows.time, x @ params, centre), tail)
+    return Aft(rows, x, tail, centre, params, errors)
 
 
 def settle(rows: FollowUp, estimate: Estimate) -> Estimate:
@@ -109,7 +112,7 @@ def settle(rows: FollowUp, estimate: Estimate) -> Estimate:
     """
     latency = estimate.fit.latency
     assert isinstance(latency, Aft)
-    residuals = _residuals(rows.time, latency.x @ latency.params + latency.centre)
+    residuals = _residuals(rows.time, latency.x @ latency.params, latency.centre)
     events = rows.event > 0
     variance = np.cov(residuals[events], aweights=rows.weight[events], bias=True)
     metric = latency.scatter() / max(float(variance), 1e-6)
@@ -130,11 +133,10 @@ def settle(rows: FollowUp, estimate: Estimate) -> Estimate:
     return estimate._replace(converged=False, objectives=objectives)
 
 
-def _residuals(times: Floats, location: Floats) -> Floats:
+def _residuals(times: Floats, linear: Floats, centre: float) -> Floats:
     with np.errstate(divide="ignore"):
-        return np.round(np.log(times) - location, _DECIMALS)
+        return np.round(np.log(times) - centre - _SHRINK * linear, _DECIMALS)
 
 
-def _errors(rows: FollowUp, location: Floats, tail: str) -> Cox:
-    residual_rows = rows._replace(time=_residuals(rows.time, location))
-    return start_cox(residual_rows, np.empty((len(location), 0)), tail)
+def _errors(rows: FollowUp, residuals: Floats, tail: str) -> Cox:
+    return start_cox(rows._replace(time=residuals), np.empty((len(residuals), 0)), tail)

@@ -15,7 +15,6 @@ from _modelkit.compiled import Floats, Ints, ints, kernel
 from _modelkit.linalg import cholesky, cholesky_solve
 from curetree.solver.followup import FollowUp
 
-
 # Under delayed entry a risk set is a difference, which can vanish far from the optimum. Newton's
 # step counts it as at least this share of the one that the jump implies.
 _LEAST_RISK = 0.2
