@@ -6,19 +6,19 @@ uncured. Its variance comes from the hazard that is actually observed, w(t) λ(t
 not knowing who is cured, and for a drift that the incidence could mimic.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.linalg import block_diag
 from scipy.special import expit
 
-from _modelkit.compiled import Floats
+from _modelkit.compiled import Floats, Ints
 from curetree.solver.followup import FollowUp
 from curetree.solver.scoring import entry_times, mid_ranks
 
 # The baseline is a nuisance in a few pieces. Centring x on the risk sets takes care of the rest.
 _MOST_PIECES = 10
 _EVENTS_A_PIECE = 25
+_NODES = 100  # times at which the information is summed over the risk set
 
 
 class Stratum(NamedTuple):
@@ -36,48 +36,84 @@ class Stratum(NamedTuple):
 
 def drift_score(strata: list[Stratum]) -> tuple[Floats, Floats]:
     """The score for θ and its variance, with every other parameter projected out."""
-    score, shared, pieces, weight = zip(*map(_expand, strata), strict=True)
-    root = np.sqrt(np.concatenate(weight))[:, None]
-    gradient = root * np.hstack((np.vstack(shared), block_diag(*pieces)))
-    total = np.pad(np.sum(score, axis=0), (0, sum(part.shape[1] for part in pieces)))
-    size = strata[0].x.shape[1]
-    drift, nuisance = gradient[:, :size], gradient[:, size:]
-    projection = np.linalg.lstsq(nuisance, drift, rcond=1e-5)[0]
-    residual = drift - nuisance @ projection
-    return total[:size] - total[size:] @ projection, residual.T @ residual
+    scores, informations = [], []
+    for stratum in strata:
+        clock = _Clock.of(stratum)
+        scores.append(_score(stratum, clock))
+        informations.append(_eliminate(_information(stratum, clock), len(scores[0]))[0])
+    score, size = np.sum(scores, axis=0), strata[0].x.shape[1]
+    variance, projection = _eliminate(np.sum(informations, axis=0), size)
+    return score[:size] - score[size:] @ projection, variance
 
 
-def _expand(stratum: Stratum) -> tuple[Floats, Floats, Floats, Floats]:
-    """The score in θ, β and the incidence; and at each event, the log hazard's gradient in those,
-    its gradient in the pieces of the baseline, and the event's weight."""
-    rows, x, risk, log_odds, jacobian, uncured, times, baseline = stratum
-    cumhaz, jumps = np.append(0.0, baseline), np.diff(baseline, prepend=0.0)[:, None]
-    entered = times.searchsorted(entry_times(rows), "right")
-    left = times.searchsorted(rows.time, "right")
-    at_entry = expit(log_odds - risk * cumhaz[entered])
-    terms = np.column_stack((np.ones(len(x)), x)) * (rows.weight * risk)[:, None]
-    ends = np.zeros((len(cumhaz), terms.shape[1]))
-    np.add.at(ends, left, terms * uncured[:, None])
-    np.subtract.at(ends, entered, terms * at_entry[:, None])
-    sums = ends[:0:-1].cumsum(axis=0)[::-1]
-    mean = sums[:, 1:] / sums[:, :1]
+class _Clock(NamedTuple):
+    """A stratum, step by step. Steps are its event times."""
 
-    events = rows.event > 0
-    step, weight, x, risk = left[events] - 1, rows.weight[events], x[events], risk[events, None]
-    rank = np.zeros((len(times), 1))
-    rank[step, 0] = mid_ranks(step, weight)
-    count = int(np.clip(weight.sum() // _EVENTS_A_PIECE, 1, _MOST_PIECES))
-    piece = (rank * count).astype(int) == np.arange(count)
+    entered: Ints  # the steps before each row's entry
+    left: Ints  # the steps up to each row's exit
+    at_entry: Floats  # each row's chance of being uncured when it entered
+    events: Floats
+    rank: Floats
+    mean: Floats  # of x over the uncured at risk
 
-    def so_far(values: Floats) -> Floats:
-        """The integral of `values` over each event's own hazard, to the middle of its step."""
-        increments = values * jumps
-        return risk * (increments.cumsum(axis=0) - increments / 2)[step]
+    @classmethod
+    def of(cls, stratum: Stratum) -> "_Clock":
+        rows, x, risk, log_odds, _, uncured, times, baseline = stratum
+        entered = times.searchsorted(entry_times(rows), "right")
+        left = times.searchsorted(rows.time, "right")
+        at_entry = expit(log_odds - risk * np.append(0.0, baseline)[entered])
+        terms = np.column_stack((np.ones(len(x)), x)) * (rows.weight * risk)[:, None]
+        ends = np.zeros((len(times) + 1, terms.shape[1]))
+        np.add.at(ends, left, terms * uncured[:, None])
+        np.subtract.at(ends, entered, terms * at_entry[:, None])
+        sums = ends[:0:-1].cumsum(axis=0)[::-1]
+        events = np.bincount(left, rows.weight * rows.event)[1:]
+        rank = mid_ranks(times, events)[:, None]
+        return cls(entered, left, at_entry, events, rank, sums[:, 1:] / sums[:, :1])
 
-    shapes = rank - 0.5, np.ones_like(rank)
-    direct = np.hstack([shape[step] * (x - mean[step]) for shape in shapes])
-    spent = np.hstack([x * so_far(shape) - so_far(shape * mean) for shape in shapes])
-    cured = expit(so_far(shapes[1]) - log_odds[events, None])
-    score = np.append(weight @ direct, (rows.weight * (uncured - at_entry)) @ jacobian)
-    shared = np.hstack((direct - cured * spent, cured * jacobian[events]))
-    return score, shared, piece[step] - cured * so_far(piece), weight
+
+def _score(stratum: Stratum, clock: _Clock) -> Floats:
+    """In θ, β and the incidence's parameters. The baseline's is 0."""
+    rows, step = stratum.rows, clock.left - 1
+    residual = (rows.weight * rows.event)[:, None] * (stratum.x - clock.mean[step])
+    incidence = (rows.weight * (stratum.uncured - clock.at_entry)) @ stratum.jacobian
+    return np.concatenate(((clock.rank[step, 0] - 0.5) @ residual, residual.sum(axis=0), incidence))
+
+
+def _information(stratum: Stratum, clock: _Clock) -> Floats:
+    """The expected square of the log hazard's gradient, with the baseline's pieces last."""
+    count = int(np.clip(clock.events.sum() // _EVENTS_A_PIECE, 1, _MOST_PIECES))
+    piece = (clock.rank * count).astype(int) == np.arange(count)
+    shape = np.column_stack((clock.rank - 0.5, np.ones(len(piece))))
+    # A direction moves the log hazard of the uncured by slope(t) · x + level(t).
+    slope = np.column_stack((shape.repeat(stratum.x.shape[1], axis=1), np.zeros(piece.shape)))
+    level = np.column_stack((-shape[:, :1] * clock.mean, -clock.mean, piece))
+    x = np.column_stack((stratum.x, stratum.x, np.zeros((len(stratum.x), count))))
+    jumps = np.diff(stratum.baseline, prepend=0.0)[:, None]
+    slope_so_far, level_so_far = (
+        (values * jumps).cumsum(axis=0) - values * jumps / 2 for values in (slope, level)
+    )
+    nodes = clock.events.cumsum().searchsorted(
+        (np.arange(_NODES) + 0.5) / _NODES * clock.events.sum()
+    )
+    information: Any = 0.0
+    for step, share in zip(*np.unique(nodes, return_counts=True), strict=True):
+        among = (clock.entered <= step) & (step < clock.left)
+        risk, own = stratum.risk[among, None], x[among]
+        log_odds = stratum.log_odds[among, None] - risk * (stratum.baseline[step] - jumps[step] / 2)
+        cured = expit(-log_odds)
+        spent = risk * (own * slope_so_far[step] + level_so_far[step])
+        latency = own * slope[step] + level[step] - cured * spent
+        gradient = np.hstack(
+            (latency[:, :-count], cured * stratum.jacobian[among], latency[:, -count:])
+        )
+        hazard = stratum.rows.weight[among] * (risk * expit(log_odds))[:, 0]
+        information += (gradient.T * (share * hazard / hazard.sum())) @ gradient
+    return information * clock.events.sum() / _NODES
+
+
+def _eliminate(information: Floats, size: int) -> tuple[Floats, Floats]:
+    """What is left for the first `size` parameters, and their regression on the others."""
+    cross = information[size:, :size]
+    projection = np.linalg.lstsq(information[size:, size:], cross, rcond=1e-10)[0]
+    return information[:size, :size] - cross.T @ projection, projection
