@@ -1,7 +1,7 @@
 """Penalized fits: the bridge to the solver's path, and what results say about it."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -47,7 +47,7 @@ def select(problem: "Problem", rows: FollowUp, resampled: bool, seed: int = 0) -
 
 def path_table(path: Path) -> pd.DataFrame:
     """One row for each fit on the path."""
-    table = {}
+    table: dict[str, Any] = {}
     for part, role in enumerate(_ROLES):
         if not np.isnan(path.lams[0, part]):
             table |= {f"lam_{role}": path.lams[:, part], f"n_{role}": path.sizes[:, part]}
@@ -60,16 +60,9 @@ def selection_notes(problem: "Problem", path: Path, resampled: bool) -> Iterator
     """What the penalties did, and how far the estimates can be trusted."""
     for part, (role, sparsity) in enumerate(zip(_ROLES, sparsities(problem), strict=True)):
         if sparsity is not None:
-            name = sparsity.shape.name
-            yield (
-                f"The {name if name == 'lasso' else name.upper()} penalty keeps "
-                f"{path.sizes[path.best, part]:,} of {sparsity.penalized.sum():,} candidates in "
-                f"the {role}, at lam = {path.lams[path.best, part]:.3g} "
-                f"({'tuned by extended BIC' if sparsity.lam is None else 'as given'}). The others "
-                "are exactly 0 and are not shown."
-                + " The lasso also shrinks those that it keeps towards 0."
-                * (name == "lasso")
-            )
+            size = len(sparsity.penalized)
+            dropped = path.dropped[-size:] if part else path.dropped[:size]
+            yield _account(role, sparsity, dropped.sum(), path.lams[path.best, part])
     if path.cut_short:
         yield (
             "The path ended at the largest model that these events can support, while BIC was "
@@ -80,8 +73,15 @@ def selection_notes(problem: "Problem", path: Path, resampled: bool) -> Iterator
             "Each resample selected afresh, and counts a dropped coefficient as 0. The intervals "
             "show how stable the selection is; they are not exact tests of the chosen covariates."
         )
-    else:
-        yield (
-            "The same data chose the covariates, so there are no standard errors. bootstrap() "
-            "repeats the whole selection in each resample, and gives errors that allow for it."
-        )
+
+
+def _account(role: str, sparsity: Sparsity, dropped: int, lam: float) -> str:
+    name, candidates, tuned = sparsity.shape.name, sparsity.penalized.sum(), sparsity.lam is None
+    refitted = tuned and name != "lasso"
+    return (
+        f"The {name if name == 'lasso' else name.upper()} penalty keeps {candidates - dropped:,} "
+        f"of {candidates:,} candidates in the {role}, at lam = {lam:.3g} "
+        f"({'tuned by extended BIC' if tuned else 'as given'}). The others are exactly 0 and are "
+        "not shown. Those kept are "
+        + ("refitted without the penalty." if refitted else "shrunk towards 0 by the penalty.")
+    )

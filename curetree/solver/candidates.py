@@ -112,10 +112,13 @@ class Candidates(NamedTuple):
             if settled:  # Columns only join from here on, so that the loop must end.
                 in_use = point.in_use.copy()
             in_use[entrants] = True
-            split = int(in_use[: self.split].sum())
-            cost = Cost(penalties, self.spread[in_use], split, self.rows.weight.sum())
-            point = Point(maximize_penalized(self.rows, self.narrow(point, in_use), cost), in_use)
-            settled = True
+            point, settled = self.solve_on(point, penalties, in_use), True
+
+    def solve_on(self, point: Point, penalties: tuple[Penalty, Penalty], in_use: Bools) -> Point:
+        """The optimum among the columns `in_use`."""
+        split = int(in_use[: self.split].sum())
+        cost = Cost(penalties, self.spread[in_use], split, self.rows.weight.sum())
+        return Point(maximize_penalized(self.rows, self.narrow(point, in_use), cost), in_use)
 
 
 def narrow_cox(latency: Any, data: Any, columns: Bools, params: Floats) -> Any:

@@ -96,6 +96,11 @@ class _Search:
         self.charges = log_p + np.maximum(log_p, math.log(self.patients))
         if resampled:  # A resample adds as much noise again, which doubles that 2 log p.
             self.charges += 2 * log_p
+        # What is left of a tuned λ once the covariates are chosen. It had to be large to keep out
+        # noise, and would bias MCP and SCAD, which promise not to shrink. The lasso's is kept, less
+        # the factor by which a resample's noise raised it.
+        self.lasso = np.array([s is not None and s.shape.name == "lasso" for s in sparsities])
+        self.retained = np.where(self.tuned, self.lasso / math.sqrt(1 + resampled), 1.0)
         self.bics: dict[bytes, float] = {}
 
     def run(self, empty: Point) -> Estimate:
@@ -117,7 +122,7 @@ class _Search:
         """Each pair of λ with its fit, which is None where the model would be too large."""
         point = self._at_given(empty)
         tops = self._tops(point, self.tuned)
-        most = self.events / _EVENTS_A_COVARIATE + self._count(point.params != 0).sum()
+        most = self.events / _EVENTS_A_COVARIATE + int(self._count(point.params != 0).sum())
         # The first fit is known; solving for it could let the rounding of `tops` select.
         yield np.where(self.tuned, tops, self.given), point
         for level in _LEVELS[1:] if self.tuned.any() else ():
@@ -177,6 +182,10 @@ class _Search:
         converged = np.array([point.estimate.converged for point in points])
         best = len(steps) - 1 - int(np.where(converged, bic, np.inf)[::-1].argmin())
         params = np.array([point.params for point in points])
+        final, lams = points[best], self.retained * steps[best].lams
+        if (self.retained < 1).any():
+            kept = (final.params != 0) | ~self.candidates.penalized
+            final = self.candidates.solve_on(final, self._penalties(lams), kept)
         path = Path(
             lams=np.array([step.lams for step in steps]),
             sizes=np.array([self._count(row != 0) for row in params]),
@@ -186,18 +195,18 @@ class _Search:
             params=params,
             best=best,
             penalized=self.candidates.penalized,
+            dropped=self.candidates.penalized & (final.params == 0),
             cut_short=cut_short,
-            flat=self._flat(points[best]),
+            flat=self._flat(final, self.lasso & (lams > 0)),
         )
-        estimate, size = points[best].estimate, params.shape[1]
-        fit = self.candidates.narrow(points[best], np.ones(size, dtype=bool))
+        estimate, size = final.estimate, params.shape[1]
+        fit = self.candidates.narrow(final, np.ones(size, dtype=bool))
         score = np.full(size, np.nan)
         information = np.broadcast_to(np.nan, (size, size))
         return Estimate(fit, estimate.converged, score, information, estimate.objectives, path=path)
 
-    def _flat(self, point: Point) -> Floats:
+    def _flat(self, point: Point, lasso: Bools) -> Floats:
         """Directions in which the likelihood does not fall, and which no lasso holds back."""
-        lasso = [s is not None and s.shape.name == "lasso" and s.lam != 0 for s in self.sparsities]
         size = len(point.in_use)
         held = np.where(np.arange(size) < self.candidates.split, *lasso) | (point.params == 0)
         loose = ~(held & self.candidates.penalized) & point.estimate.converged

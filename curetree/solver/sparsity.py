@@ -25,10 +25,6 @@ class Path(NamedTuple):
     params: Floats  # on the solver's scale
     best: int
     penalized: Bools  # for each parameter
+    dropped: Bools  # the parameters that the final fit holds at zero
     cut_short: bool  # whether the limit on the model's size came while BIC was still falling
     flat: Floats  # orthonormal columns along which the chosen fit has no finite optimum
-
-    @property
-    def dropped(self) -> Bools:
-        """Which parameters the chosen fit holds at zero."""
-        return self.penalized & (self.params[self.best] == 0)
