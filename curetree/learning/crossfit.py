@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from scipy.linalg import block_diag
 from scipy.optimize import minimize
 from scipy.special import expit, logit
 
@@ -20,7 +21,9 @@ from curetree.solver.parts import Fit, Posterior
 FOLDS = 5
 _MOST_COPIES = 10  # a resample draws one patient more often than this once in 10⁸
 _SURE = 1e-4  # bounds the say of any one member
-_WEIGHT_SD, _SHIFT_SD = 0.5, 5.0
+# Prior SDs in a blend. Similar members are hard to tell apart, so their shares are held closest.
+_SHIFT_SD, _TOTAL_SD, _SHARE_SD = 5.0, 0.5, 0.1
+_TAILS = 4.0  # the prior on shares has heavy tails, so that a plainly better member takes over
 
 
 def deal(event: Floats, weight: Floats, resampled: bool, rng: np.random.Generator) -> Floats:
@@ -55,19 +58,22 @@ def _votes(uncured: Sequence[Floats]) -> Floats:
     return logit(np.clip(uncured, _SURE, 1 - _SURE))
 
 
-def weigh(votes: Floats, target: Target) -> tuple[float, Floats]:
+def weigh(votes: Floats, shares: Floats, target: Target) -> tuple[float, Floats]:
     """The shift and weights under which held-out votes are most likely.
 
     The weights need not sum to 1: more sharpens a timid mean, and less shrinks an overfitted one.
     """
     design = np.vstack((np.ones(votes.shape[1]), votes))
-    centre = np.append(0.0, np.full(len(votes), 1 / len(votes)))
-    precision = np.append(_SHIFT_SD, np.full(len(votes), _WEIGHT_SD)) ** -2.0
+    centre = np.append(0.0, shares)
+    precision = block_diag(_SHIFT_SD**-2, np.full((len(shares), len(shares)), _TOTAL_SD**-2))
+    uneven = block_diag(0.0, np.eye(len(shares)) - shares[:, None]) / _SHARE_SD
 
     def loss(point: Floats) -> tuple[float, Floats]:
         loglik, score, _ = target.expand(point @ design)
-        pull = precision * (point - centre)
-        return pull @ (point - centre) / 2 - loglik, pull - design @ score
+        pull, departure = precision @ (point - centre), uneven @ point
+        spread = 1 + departure @ departure / _TAILS
+        value = pull @ (point - centre) / 2 + _TAILS / 2 * np.log(spread) - loglik
+        return value, pull + departure @ uneven / spread - design @ score
 
     bounds = [(None, None)] + [(0.0, None)] * len(votes)
     best = minimize(loss, centre, jac=True, method="L-BFGS-B", bounds=bounds, tol=1e-12).x
@@ -97,7 +103,7 @@ class CrossFit:
         order = self.order
         target = Target.of(self.rows, posterior).take(order)
         votes = _votes([self._refit(m, target) for m in range(len(self.members))])
-        shift, weights = weigh(votes, target)
+        shift, weights = weigh(votes, np.array([one.share for one in self.members]), target)
         uncured = np.empty(len(order))
         uncured[order] = expit(shift + weights @ votes)
         inputs = tuple(member.inputs for member in self.members)

@@ -161,9 +161,9 @@ class StackMethod(LearnedMethod):
     def members(self, coding: Coding, z: Floats, weight: Floats) -> list[Member]:
         basis, leaves = Basis.learn(coding, z, weight), TreeSettings().max_leaves
         return [
-            Member(basis, Splines(basis.blocks(), interactions=True)),
-            Member(np.asarray, Trees(self.variables, coding, leaves, products=False)),
-            Member(np.asarray, Trees(self.variables, coding, leaves, products=True)),
+            Member(basis, Splines(basis.blocks(), interactions=True), share=0.6),
+            Member(np.asarray, Trees(self.variables, coding, leaves, products=False), share=0.15),
+            Member(np.asarray, Trees(self.variables, coding, leaves, products=True), share=0.25),
         ]
 
 

@@ -9,14 +9,15 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from scipy.special import expit
+from scipy.special import expit, ndtr
 
 from _modelkit.compiled import Floats, Ints
 from curetree.learning.target import Target
 from curetree.tree.covariates import Coding
 
-KNOTS = 8
-CURVES, PAIRED_CURVES = 6, 3  # the smoothest shapes kept for a column, alone and in an interaction
+# Quantiles: evenly spaced for a normal covariate, and closer where a skewed one is dense.
+KNOTS = ndtr(np.linspace(-2.33, 2.33, 10))
+CURVES, PAIRED_CURVES = 7, 3  # the smoothest shapes kept for a column, alone and in an interaction
 PASSES, PAIRS_PER_PASS = 2, 3
 _LARGEST_VARIANCE, _VANISHED = 400.0, 1e-3
 _FAR = 5.0  # standard deviations; an outlier has no more leverage than a value this far out
@@ -64,8 +65,7 @@ class Basis(NamedTuple):
     def learn(cls, coding: Coding, z: Floats, weight: Floats) -> Self:
         features, curves = cls(coding, ())(z), []
         for j in np.flatnonzero(coding.numeric).tolist():
-            shares = np.linspace(0.01, 0.99, KNOTS)
-            knots = np.quantile(features[:, j], shares, method="inverted_cdf", weights=weight)
+            knots = np.quantile(features[:, j], KNOTS, method="inverted_cdf", weights=weight)
             if len(knots := np.unique(knots)) > 2:
                 curves.append(Curves.learn(j, features[:, j], knots, weight))
         return cls(coding, tuple(curves))
@@ -159,10 +159,13 @@ class Splines(NamedTuple):
         if previous is not None:
             return _climb(previous, x, target, tune=False)
         mains: list[Term] = [(block,) for column in self.blocks for block in column]
-        surface = _climb(Surface([], np.empty(0), np.zeros(1)).adding(mains), x, target, tune=True)
+        level = _climb(Surface([], np.empty(0), np.zeros(1)), x, target, tune=False)
+        surface = _climb(level.adding(mains), x, target, tune=True)
         taken: list[tuple[int, int]] = []
         for _ in range(PASSES * self.interactions):
             pairs = self._promising(surface, x, target, taken)
+            if not taken:  # main effects can mimic a strong interaction well enough to hide it
+                pairs += self._promising(level, x, target, pairs)
             if not pairs:
                 break
             taken += pairs

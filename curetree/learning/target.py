@@ -66,3 +66,4 @@ class Member(NamedTuple):
 
     inputs: Callable[[Floats], Floats]
     learner: Learner
+    share: float = 1.0  # of a blend, before the data speak
