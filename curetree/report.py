@@ -133,18 +133,23 @@ def _incidence(
         yield _rules(results.tree.rules())
     elif len(table) and link == "logistic":
         title = "Incidence: odds of being UNCURED (a ratio over 1 means less chance of cure)"
-        yield section(title, table.rename(columns={"exp(coef)": "odds ratio"}))
+        yield _filled(title, table.rename(columns={"exp(coef)": "odds ratio"}))
     elif len(table):
         title = f"Incidence: {link} of being UNCURED (a positive coef means less chance of cure)"
         plain = _part(results.summary_frame(alpha=alpha), "incidence:")
-        yield section(title, plain.loc[table.index])
+        yield _filled(title, plain.loc[table.index])
 
 
 def _latency(problem: Problem, coefficients: pd.DataFrame) -> Iterator[Section]:
     latency, table = problem.latency, _part(coefficients, "latency:")
     table.loc[table.index.isin(latency.not_ratios), table.columns[4:]] = np.nan
     if len(table):
-        yield section(latency.heading, table.rename(columns={"exp(coef)": latency.ratio}))
+        yield _filled(latency.heading, table.rename(columns={"exp(coef)": latency.ratio}))
+
+
+def _filled(title: str, table: pd.DataFrame) -> Section:
+    """Without the columns of errors, if there are none."""
+    return section(title, table.dropna(axis=1, how="all"))
 
 
 def _rules(rules: pd.DataFrame) -> Section:
@@ -183,10 +188,10 @@ def _follow_up_notes(
     were = "1 patient was" if count == 1 else f"{count:,} patients were"
     yield (
         f"{were} followed beyond the last event (at {last:g}), up to {rows.time[-1]:g}. "
-        + _TAIL_RULES[results.tail]
+        + (_TAIL_RULES[results.tail] if problem.latency.has_likelihood else "")
     )
     yield followup_test(rows).verdict
-    if results.tail == "zero":
+    if results.tail == "zero" and problem.latency.has_likelihood:
         uncured = results.predict(which="uncured", given=last).to_numpy()[rows.source]
         if doubtful := int(rows.weight[late & (uncured > 0.5)].sum()):
             yield (

@@ -282,7 +282,7 @@ class MixtureCureResults(Judging, Results):
 
         A censored patient keeps their censoring time. For the others it is drawn from the
         Kaplan–Meier curve of censoring, beyond their event. Events that a Cox latency leaves to
-        its tail fall on the last event time.
+        its tail come just after the last observed event.
 
         Parameters
         ----------
@@ -348,6 +348,10 @@ class MixtureCureResults(Judging, Results):
     def _part(self, prefix: str) -> pd.Series:
         part = self.params[self.params.index.str.startswith(prefix)]
         return part.set_axis(part.index.str.removeprefix(prefix))
+
+    def _coefficient_names(self) -> list[str]:
+        latency = [f"latency:{name}" for name in self._problem.latency.names]
+        return [*(self.params.index if self._problem.incidence.is_regression else latency)]
 
     def _term_columns(self) -> Mapping[str, Sequence[str]]:
         incidence, latency = self._problem.incidence, self._problem.latency

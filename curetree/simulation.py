@@ -25,13 +25,11 @@ def simulate(problem: Problem, fit: Fit, n: int, rng: np.random.Generator) -> pd
         survived = fit.latency.predict(x, rows.entry[patients, None])[:, 0]
     uncured = expit(log_odds - survived)
     censoring = kaplan_meier(rows._replace(event=1 - rows.event))
-    last_event = rows.time[rows.event > 0][-1]
     tables = []
     for _ in range(n):
         cured = rng.random(len(x)) >= uncured
         end = _end_of_follow_up(rows, patients, censoring, rng)
         onset = _first_time(fit.latency, x, survived + rng.exponential(size=len(x)), end)
-        onset[onset == np.nextafter(last_event, np.inf)] = last_event  # the tail's jump
         event = ~cured & (onset <= end)
         columns = {"time": np.where(event, onset, end), "event": event.astype(int), "cured": cured}
         tables.append(pd.DataFrame(columns, problem.frame.index[source]))

@@ -1,7 +1,7 @@
 """R's `. ~ . + x` for a formula with two parts."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from _modelkit.syntax import formula_error, sides, split_call, split_parts
@@ -31,13 +31,18 @@ def updated_formula(old: str, new: str, source: Source, scope: Mapping[str, Any]
 
 
 def _updated_part(
-    text: str, old: Part, kinds: Collection[str], table: Table, used: list[str]
+    text: str, old: Part, kinds: Mapping[str, Any], table: Table, used: list[str]
 ) -> str:
     """A part keeps its kind and settings unless `text` names another kind."""
     call = split_call(text)
+    named = call is not None and call.name in kinds and bool(call.args)
     if call is None or call.name not in kinds:
         call = split_call(f"{old.kind}({text})")
     assert call is not None
     settings = (old.options if call.name == old.kind else {}) | call.keywords
-    terms = updated_terms(" + ".join(call.args) or "1", table.terms(old.terms, used), table)
+    args = list(call.args)
+    if "estimator" in kinds[call.name].settings and "estimator" not in call.keywords and named:
+        settings["estimator"] = args.pop(0)
+    before = table.terms(" + ".join([old.terms, *(f"strata({code})" for code in old.strata)]), used)
+    terms = updated_terms(" + ".join(args) or "1", before, table)
     return f"{call.name}({', '.join([terms, *(f'{k}={v}' for k, v in settings.items())])})"

@@ -127,6 +127,25 @@ def test_fits_without_an_information_have_bootstrap_errors_only(right):
     assert boot.bse["latency:mtx"] > 0 and (boot.get_prediction(PATIENT).se > 0).all()
 
 
+def test_a_parametric_summary_shows_the_baselines_parameters():
+    res = fit("probit(age) | weibull(mtx)")
+    assert list(res.summary_frame().index) == list(res.params.index)
+    text = res.summary().as_text()
+    assert "log_shape" in text and "odds ratio" not in text
+
+
+def test_bootstrap_limits_are_students_about_the_estimate_and_widened_for_a_tree():
+    table = simulate(2, 200, rng=0).assign(site=["rare"] + ["a", "b"] * 99 + ["a"])
+    res = mixture_cure("Surv(time, event) ~ tree(z1, z2, site) | z1", table).fit()
+    boot, multiplier = res.bootstrap(12, rng=0), stats.t.ppf(0.975, 11)
+    margin = multiplier * boot.replicates["latency:z1"].std()
+    assert_allclose(boot.conf_int().iloc[-1], res.params.iloc[-1] + [-margin, margin])
+    frame = boot.get_prediction(table).summary_frame()  # some resamples lack the rare site
+    assert (frame.ci_lower <= (frame.predicted - multiplier * frame.se).clip(0) + 1e-12).all()
+    assert (frame.ci_upper >= (frame.predicted + multiplier * frame.se).clip(0, 1) - 1e-12).all()
+    assert frame.min(axis=None) >= 0 and frame.max(axis=None) <= 1
+
+
 def test_compare_tests_nested_regressions_in_either_order(res):
     small = fit("I(2 * age + 1) | 1", BMT[::-1])
     table = compare(small, res, small)
@@ -172,6 +191,8 @@ def test_compare_refuses_unlike_likelihoods(res, right, keywords, message):
         ("age | mtx", "~ . + I(fab * 0.5)", "logit(age + I(fab * 0.5)) | cox(mtx + I(fab * 0.5))"),
         ("age + fab | age", ". ~ . - age", "logit(fab) | cox(1)"),
         ("1 | mtx", ". ~ . + age | . * fab", "logit(age) | cox(mtx + fab + mtx:fab)"),
+        ("1 | strata(fab)", ". ~ . | . + age", "logit(1) | cox(strata(fab) + age)"),
+        ("1 | age + strata(fab)", ". ~ . - strata(fab)", "logit(1) | cox(age)"),
         ("0 + C(fab) | 1", ". ~ . + age | .", "logit(0 + C(fab) + age) | cox(1)"),
         ("age | cox(mtx, ties='efron')", ". ~ tree(.) | fab", "tree(age) | cox(fab, ties='efron')"),
     ],
