@@ -83,7 +83,8 @@ def _part(
     args, options = list(call.args), dict(call.keywords)
     if "estimator" in kinds[call.name].settings and "estimator" not in options and args:
         options["estimator"] = args.pop(0)
-    terms, strata = " + ".join(args) or "1", []
+    terms = " + ".join(args) or "1"
+    strata: list[str] = []
     if call.name == "cox":
         terms, strata = _without_strata(terms, formula)
     for code in factors_in(terms):

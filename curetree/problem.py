@@ -29,6 +29,8 @@ class Problem(NamedTuple):
     def of(cls, frame: Frame, outcome: Outcome, incidence: Method, latency: LatencyMethod) -> Self:
         if latency.logs_time:
             refuse_instant_events(outcome, frame.index)
+        if strata := latency.columns.strata:
+            outcome = outcome._replace(notes=[*outcome.notes, *strata.notes(outcome.event)])
         rows = sort_rows(outcome.time, outcome.event, frame.freq_weights, outcome.entry)
         z, x = incidence.prepare(incidence.columns.matrix), latency.prepare(latency.columns.coded)
         problem = cls(frame, outcome, rows, incidence, latency, z, x)

@@ -60,6 +60,16 @@ class Strata(NamedTuple):
             )
         return floats(codes)
 
+    def notes(self, event: Floats) -> list[str]:
+        """What a summary says of strata without events."""
+        events = np.bincount(self.codes, event)
+        empty = [label for label, count in zip(self.labels, events, strict=True) if not count]
+        note = (
+            f"There are no events where {self.name} = {listing(empty)}. The uncured there get no "
+            "hazard until the last event of all, so those curves mean little. Merge strata."
+        )
+        return [note] if empty else []
+
     def _label(self, codes: tuple[int, ...]) -> Hashable:
         levels = [(v.levels or ())[code] for v, code in zip(self.variables, codes, strict=True)]
         return levels[0] if len(levels) == 1 else ", ".join(map(str, levels))

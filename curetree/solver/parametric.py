@@ -17,7 +17,7 @@ from scipy import special
 from _modelkit.compiled import Floats
 from curetree.solver.cox import bounded_exp
 from curetree.solver.followup import FollowUp
-from curetree.solver.newton import ascent_direction
+from curetree.solver.newton import FLAT, ascent_direction
 from curetree.solver.parts import Entrants, Profiled
 
 _HALVINGS = 20
@@ -92,7 +92,9 @@ class Parametric(NamedTuple):
         weight, none = rows.weight * uncured, np.zeros(len(uncured))
         entrants = None if rows.entry is None else Entrants(weight, none)
         profiled = self.profile(rows, uncured, none, np.empty((len(none), 0)), entrants)
-        step, _ = ascent_direction(profiled.information, profiled.score)
+        # A level whose rows all have weight 0 has no information, and must stay where it is.
+        ridge = FLAT * np.eye(len(self.params))
+        step, _ = ascent_direction(profiled.information + ridge, profiled.score)
         start = self._expected_loglik(weight)
         for halvings in range(_HALVINGS):
             trial = self._moved(step * 0.5**halvings)

@@ -13,6 +13,7 @@ from scipy import optimize, special, stats
 from statsmodels.duration.hazard_regression import PHReg
 from statsmodels.duration.survfunc import SurvfuncRight
 from statsmodels.tools.numdiff import approx_fprime, approx_hess
+from statsmodels.tools.sm_exceptions import PerfectSeparationWarning
 
 from curetree import MixtureCure, mixture_cure
 from curetree.datasets import load_bmt
@@ -246,6 +247,12 @@ def test_misplaced_strata_are_refused(right):
         mixture_cure(f"Surv(t, d) ~ {right}", DATA)
 
 
+def test_a_stratum_without_events_is_named():
+    data = DATA.assign(d=DATA.d & (DATA.site != "b"))
+    res = mixture_cure("Surv(t, d) ~ z | x + strata(site)", data).fit()
+    assert res.converged and "no events where site = 'b'" in res.summary().as_text()
+
+
 def test_impossible_models_are_refused():
     with pytest.raises(ValueError, match="neither delayed entry"):
         mixture_cure("Surv(entry, t, d) ~ z | aft(x)", LATE)
@@ -325,6 +332,11 @@ class TestEveryLatency:
         assert_allclose(posterior, res.posterior_uncured[censored.index], atol=1e-9)
         with pytest.raises(ValueError, match="'site' holds 'q'"):
             res.predict(new.assign(site="q"), "survival", [1])
+
+    def test_a_level_without_events_is_named(self, kind):
+        with pytest.warns(PerfectSeparationWarning, match="site"):
+            res = self.fit(kind, DATA.assign(d=DATA.d & (DATA.site != "b")), "x, site")
+        assert res.unsettled == ["latency:site[T.b]"] and res.params.abs().max() < 100
 
     def test_the_summary_says_what_a_ratio_means(self, kind):
         ratio = "hazard ratio" if kind in ("cox", "weibull") else "time ratio"
