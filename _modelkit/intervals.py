@@ -1,6 +1,7 @@
 """Predictions with their errors and intervals."""
 
 from collections.abc import Callable
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -8,7 +9,7 @@ import pandas as pd
 from _modelkit.compiled import Floats
 from _modelkit.model import check_alpha
 
-Labelled = pd.Series | pd.DataFrame
+Labelled: TypeAlias = pd.Series | pd.DataFrame
 
 
 class Prediction:

@@ -109,7 +109,7 @@ class MixtureCureEstimator(BaseEstimator):
     def score(self, X: Any, y: Any) -> float:
         """Harrell's concordance of `predict` with the observed times."""
         event, time = _outcome(X, y)
-        rows = sort_rows(time, event)
+        rows = sort_rows(time, floats(event))
         concordant, pairs = concordant_pairs(rows, self.predict(X)[rows.source])
         if not pairs:
             raise ValueError("Concordance needs an event that comes before another row's time.")
