@@ -84,7 +84,7 @@ class _Search:
     def __init__(self, candidates: Candidates, sparsities: Sparsities, resampled: bool) -> None:
         self.candidates, self.sparsities = candidates, sparsities
         rows = candidates.rows
-        self.patients, self.events = rows.weight.sum(), rows.weight @ rows.event
+        self.patients, self.events = float(rows.weight.sum()), float(rows.weight @ rows.event)
         share = self.events / self.patients
         # Roughly one patient's information on a standardized coefficient.
         self.curvatures = np.array([max(share * (1 - share), 1e-3), share])
