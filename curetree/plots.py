@@ -28,9 +28,12 @@ MOST_CURVES = 12
 _GRID = 200
 
 
-def legend(ax: Axes, handles: Iterable[Artist], **options: Any) -> None:
+def legend(ax: Axes, handles: Iterable[Artist], below: bool = False, **options: Any) -> None:
     """Show every label as it is: matplotlib would hide one that starts with an underscore."""
     handles = list(handles)
+    if below:  # wide bands leave no clear corner
+        short = max(len(str(handle.get_label())) for handle in handles) <= 40
+        options |= {"loc": "upper center", "bbox_to_anchor": (0.5, -0.16), "ncols": 1 + short}
     box = ax.legend(handles, [" "] * len(handles), frameon=False, fontsize="small", **options)
     box.get_title().set_fontsize("small")
     for text, handle in zip(box.get_texts(), handles, strict=True):

@@ -69,7 +69,7 @@ def plot_survival(
     for (label, colour, dashes), curve, lower, upper in zip(styles, *values, strict=True):
         lines += ax.step(times, curve, where="post", color=colour, linestyle=dashes, label=label)
         ax.fill_between(times, lower, upper, step="post", color=colour, alpha=0.15, linewidth=0)
-    legend(ax, [*lines, *_band_key(values[1], alpha)])
+    legend(ax, [*lines, *_band_key(values[1], alpha)], below=True)
     condition = f", given none by {given:g}" if isinstance(given, int | float) else ""
     ax.set(xlim=(0, times[-1]), ylim=(0, None if which == "cumhaz" else 1.02))
     ax.set(xlabel=f"Time ({literal(problem.outcome.time_name)})", ylabel=_CURVES[which] + condition)
@@ -174,7 +174,7 @@ def _draw_curves(ax: Axes, cut: Slice, values: Floats, title: str, alpha: float)
         ax.set_xlim(-0.5, size - 0.5)
     else:
         ax.set_xlim(grid.iloc[0], grid.iloc[-1])
-    legend(ax, [*handles, *_band_key(values[1], alpha, discrete)])
+    legend(ax, [*handles, *_band_key(values[1], alpha, discrete)], below=True)
     ax.set(ylim=(0, 1.02), xlabel=literal(name), ylabel=title)
     return ax
 
@@ -192,10 +192,11 @@ def _draw_surface(ax: Any, cut: Slice, values: Floats, title: str, alpha: float)
     # Look from the lowest corner, so that the surface rises away from the eye.
     corners = estimate[[0, 0, -1, -1], [0, -1, -1, 0]]
     ax.view_init(elev=22, azim=-125 + 90 * corners.argmin())
+    ax.grid(False)  # its lines would pass for limits
     ax.set_box_aspect((1, 1, 0.75), zoom=0.9)
     ax.set(xlabel=literal(cut.names[1]), ylabel=literal(cut.names[0]), zlim=(0, 1), zlabel=title)
     for axis in ax.xaxis, ax.yaxis, ax.zaxis:
-        axis.set_pane_color("white")
+        axis.set_pane_color("0.96")
     if np.isfinite(lower).any():
         key = Line2D([], [], color="0.35", linewidth=0.5, label=f"{100 - 100 * alpha:g}% limits")
         legend(ax, [key], loc="upper right")

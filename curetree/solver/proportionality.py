@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import expit
 
-from _modelkit.compiled import Floats, Ints
+from _modelkit.compiled import Floats, Ints, floats
 from curetree.solver.followup import FollowUp
 from curetree.solver.scoring import entry_times, mid_ranks
 
@@ -67,7 +67,7 @@ class _Clock(NamedTuple):
         np.add.at(ends, left, terms * uncured[:, None])
         np.subtract.at(ends, entered, terms * at_entry[:, None])
         sums = ends[:0:-1].cumsum(axis=0)[::-1]
-        events = np.bincount(left, rows.weight * rows.event)[1:]
+        events = floats(np.bincount(left, rows.weight * rows.event)[1:])
         rank = mid_ranks(times, events)[:, None]
         return cls(entered, left, at_entry, events, rank, sums[:, 1:] / sums[:, :1])
 
@@ -115,5 +115,5 @@ def _information(stratum: Stratum, clock: _Clock) -> Floats:
 def _eliminate(information: Floats, size: int) -> tuple[Floats, Floats]:
     """What is left for the first `size` parameters, and their regression on the others."""
     cross = information[size:, :size]
-    projection = np.linalg.lstsq(information[size:, size:], cross, rcond=1e-10)[0]
+    projection = floats(np.linalg.lstsq(information[size:, size:], cross, rcond=1e-10)[0])
     return information[:size, :size] - cross.T @ projection, projection

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from matplotlib import pyplot
+from matplotlib.text import Text
 from numpy.testing import assert_allclose
 
 from curetree import MixtureCure, cross_validate, mixture_cure
@@ -102,4 +103,4 @@ def test_names_stay_text_in_every_plot():
     ]
     for figure in figures:
         figure.draw_without_rendering()  # raises if a name is read as mathematics
-        assert figure.findobj(lambda a: r"_a \$\oops\$" in getattr(a, "get_text", str)())
+        assert any(r"_a \$\oops\$" in text.get_text() for text in figure.findobj(Text))

@@ -193,3 +193,30 @@ def test_check_ph_counts_weights_as_rows_and_levels_as_one_term():
     assert weighted["df"].to_dict() == {"disease_group": 2, "age": 1, "GLOBAL": 3}
     with pytest.raises(ValueError, match="no covariates"):
         mixture_cure("Surv(t, d) ~ fab | 1", BMT).fit().check_ph()
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        "Surv(t, d) ~ spline(x, arm) | x + strata(arm)",
+        "Surv(t, d) ~ logit(x, arm, noise, penalty='mcp') | cox(x, arm, noise, penalty='mcp')",
+        "Surv(t, d) ~ probit(x, arm) | weibull(x)",
+        "Surv(t, d) ~ x + arm | aft(x)",
+        "Surv(entry, t, d) ~ x + arm | x + arm",
+    ],
+)
+def test_every_kind_of_model_can_be_judged(model):
+    rng = np.random.default_rng(6)
+    patients = trial(rng, 600).assign(noise=rng.normal(size=600), entry=rng.uniform(0, 0.3, 600))
+    if "entry" in model:
+        patients = patients[patients.entry < patients.t]
+    scores = cross_validate(model, patients, cv=3, rng=0).scores.iloc[0]
+    assert scores["auc"] > 0.65
+    assert abs(scores["calibration_ratio"] - 1) < 0.1
+    fit = mixture_cure(model, patients).fit()
+    assert fit.importance().index[0] == "x"
+    if "weibull" in model or "aft" in model:
+        with pytest.raises(ValueError, match="Cox latency"):
+            fit.check_ph()
+    else:
+        assert fit.check_ph().pvalue["GLOBAL"] > 0.001
