@@ -67,7 +67,7 @@ def partial_likelihood(data: CoxData, risk: Floats) -> Partial:
         sums -= before.sums(data.x, risk)
     loglik = risksets.breslow_jumps(sums, data.steps.mass, jumps, information)
     if data.tail < np.inf:
-        loglik -= risk @ (tails - before.row_tail if before else tails)
+        loglik -= float(risk @ (tails - before.row_tail if before else tails))
     exposure = hazard = data.hazards(jumps)
     if before:
         exposure = hazard - np.where(risk > 0, before.hazards(jumps), 0.0)

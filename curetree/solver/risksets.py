@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from _modelkit.compiled import Floats, Ints, ints, kernel
+from _modelkit.compiled import Floats, Ints, floats, ints, kernel
 from _modelkit.linalg import cholesky, cholesky_solve
 from curetree.solver.followup import FollowUp
 
@@ -44,7 +44,7 @@ def baseline_steps(rows: FollowUp, ties: str, stratum: Ints | int = 0, n_strata:
     width, weight = len(grid) + 1, rows.weight[events]
     keys = (stratum if isinstance(stratum, int) else stratum[events]) * width + place + 1
     key, group = np.unique(np.append(keys, width * np.arange(n_strata)), return_inverse=True)
-    mass = np.bincount(group[: len(events)], weight, len(key))
+    mass = floats(np.bincount(group[: len(events)], weight, len(key)))
     if ties == "breslow":
         counts = np.ones(len(key), dtype=np.int64)
     elif np.all(weight == np.round(weight)):
