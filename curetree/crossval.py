@@ -185,7 +185,8 @@ def _on_shared_rows(
     for j, text in enumerate(formulas):
         if len(problems[j].frame) > shared.sum():
             problems[j] = MixtureCure.from_formula(text, data, **options).problem
-        if not all(map(np.array_equal, problems[j].rows, problems[0].rows)):
+        pairs: Any = zip(problems[j].rows, problems[0].rows, strict=True)
+        if not all(np.array_equal(own, first) for own, first in pairs):
             raise ValueError(
                 f"Scores compare only on one response, but {text!r} and {formulas[0]!r} have "
                 "different ones. Give every formula the same Surv(...)."
@@ -213,6 +214,6 @@ def _other_scores(held: HeldOut, folds: Folds, status: scoring.Status) -> dict[s
     return {
         "concordance": concordant / pairs if pairs else np.nan,
         "auc": scoring.roc_curve(ranks, status, folds.weight).auc,
-        "calibration_ratio": folds.weight @ status.case / np.average(risk, weights=everyone),
+        "calibration_ratio": float(folds.weight @ status.case / np.average(risk, weights=everyone)),
         "calibration_slope": slope,
     }

@@ -1,13 +1,15 @@
 """Checks of one fit: discrimination, calibration and proportional hazards."""
 
+import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from scipy import special
+from statsmodels.tools.sm_exceptions import ConvergenceWarning
 
-from _modelkit.compiled import Floats, Ints
+from _modelkit.compiled import Floats, Ints, floats
 from _modelkit.model import check_count
 from curetree.folds import Folds, HeldOut, cross_fit
 from curetree.problem import Problem
@@ -84,7 +86,7 @@ def calibration(problem: Problem, folding: Folding, groups: int) -> tuple[pd.Dat
     table = []
     for number in np.unique(group):
         weight = folds.weight * (group == number)
-        curve = kaplan_meier(folds.rows.reweighted(np.bincount(folds.source, weight)))
+        curve = kaplan_meier(folds.rows.reweighted(floats(np.bincount(folds.source, weight))))
         step = curve.time.searchsorted(horizon, "right")
         observed = [1 - np.append(1.0, values)[step] for values in curve[1:]]
         table.append([np.average(risk, weights=weight), *observed])
@@ -100,7 +102,7 @@ def check_ph(problem: Problem, fit: Fit) -> pd.DataFrame:
         raise ValueError("The latency has no covariates, so there is no hazard ratio to check.")
     score, variance = drift_score(list(_strata(problem, fit, used)))
     columns = problem.latency.columns
-    names = np.array([f"latency:{columns.names[j]}" for j in used])
+    names = [f"latency:{columns.names[j]}" for j in used]
     terms = [*columns.term_columns("latency").items(), ("GLOBAL", names)]
     tests = []
     for term, owned in terms:
@@ -118,6 +120,9 @@ def _hold_out(
     censoring = scoring.Censoring(problem.rows)
     horizon = censoring.horizon(folding.horizon)
     (held,) = cross_fit([problem], folds, np.array([horizon]), folding.n_jobs, folding.progress)
+    if held.unconverged:
+        note = f"{held.unconverged} of {folding.cv} folds did NOT converge, and count as they are."
+        warnings.warn(note, ConvergenceWarning, stacklevel=4)
     return folds, held, censoring, horizon
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from _modelkit.compiled import Floats, Ints
+from _modelkit.compiled import Floats, Ints, floats
 from _modelkit.values import Values, find_levels, listing
 from curetree.problem import Problem
 from curetree.solver.parts import Fit
@@ -89,7 +89,8 @@ class Variables:
         for name in self._active.intersection(self.table.columns):
             values = self._values(name)
             if self.is_discrete(name):
-                grid, shares = self.grid(name, 0), np.bincount(find_levels(values)[0], self.weight)
+                grid = self.grid(name, 0)
+                shares = floats(np.bincount(find_levels(values)[0], self.weight))
             else:
                 grid = self.quantiles(name, (np.arange(_QUANTILES) + 0.5) / _QUANTILES)
                 shares = np.ones(_QUANTILES)

@@ -101,8 +101,8 @@ def _patient_labels(problem: Problem, exog: Any, index: pd.Index) -> list[str]:
         return [str(label) for label in index]
     if problem.incidence.columns.design is not None:
         table = as_dataframe(exog)
-        parts = problem.incidence.columns.design, problem.latency.columns.design
-        used = {name for part in parts if part for e in part.expressions for name in e.columns}
+        parts = problem.incidence.columns, problem.latency.columns
+        used = {name for part in parts for e in part.expressions for name in e.columns}
         names = [n for n in table if n in used and (len(table) == 1 or table[n].nunique() > 1)]
         if 0 < len(names) <= _MOST_NAMED:
             return [_described(row) for row in table[names].to_dict("records")]
