@@ -3,6 +3,7 @@
 import copy
 import threading
 import warnings
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +16,8 @@ from curetree.tree.covariates import Coding
 _FILTERS = threading.Lock()  # warning filters are shared by all threads
 
 
-class Indicators(NamedTuple):
+@dataclass(frozen=True)
+class Indicators:
     """Numeric columns as they are or standardised, and a column for each level of the others."""
 
     coding: Coding
@@ -69,7 +71,7 @@ class Classifier(NamedTuple):
             rng = np.random.default_rng(seed)
             copies = target.weight * target.multiple + rng.random(len(x))
             index = np.repeat(np.arange(len(x)), copies.astype(int))
-            label = rng.random(len(index)) < target.uncured[index]
+            label = (rng.random(len(index)) < target.uncured[index]).astype(int)
             keywords = {}
         else:
             weight = target.class_weights
@@ -78,7 +80,7 @@ class Classifier(NamedTuple):
         if label.min() == label.max():
             return Constant(float(label[0]))
         estimator = _seeded_clone(self.estimator, seed)
-        return Classified(estimator.fit(x[index], label.astype(int), **keywords))
+        return Classified(estimator.fit(x[index], label, **keywords))
 
 
 class Network(NamedTuple):

@@ -80,11 +80,19 @@ def weigh(votes: Floats, shares: Floats, target: Target) -> tuple[float, Floats]
     return best[0], best[1:]
 
 
+class Plan(NamedTuple):
+    """How to draw the folds."""
+
+    repeats: int
+    resampled: bool
+    seed: int
+
+
 class CrossFit:
     """The M-step of a learned incidence. Its folds and seeds are the same in every round."""
 
     def __init__(
-        self, members: Sequence[Member], rows: FollowUp, z: Floats, start: Fit, plan: "Plan"
+        self, members: Sequence[Member], rows: FollowUp, z: Floats, start: Fit, plan: Plan
     ) -> None:
         rng = np.random.default_rng(plan.seed)
         # Tied times are put in an order of their own, so that the caller's order decides nothing.
@@ -121,11 +129,3 @@ class CrossFit:
             total[test] += held[test] * model.uncured(x[test])
             self.models[m].append(model)
         return total / self.held.sum(axis=0)
-
-
-class Plan(NamedTuple):
-    """How to draw the folds."""
-
-    repeats: int
-    resampled: bool
-    seed: int

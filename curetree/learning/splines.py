@@ -6,6 +6,7 @@ approximation to the marginal likelihood. A term that explains nothing shrinks a
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -55,7 +56,8 @@ class Curves(NamedTuple):
         return np.column_stack((basis, np.vander(values, 2))) @ self.mixing
 
 
-class Basis(NamedTuple):
+@dataclass(frozen=True)
+class Basis:
     """The constant, each column's line or levels, and then the curves."""
 
     coding: Coding
