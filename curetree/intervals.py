@@ -44,11 +44,14 @@ def by_delta_method(query: Query, rows: FollowUp, fit: Fit, spread: Spread) -> E
     return Errors(np.abs(slope) * error, functools.partial(_normal_limits, query, centre, error))
 
 
-def from_resamples(query: Query, fit: Fit, refits: Sequence[Parts], widened: bool) -> Errors:
+def from_resamples(
+    query: Query, rows: FollowUp, fit: Fit, refits: Sequence[Parts], widened: bool
+) -> Errors:
     """The standard deviation and the percentiles of the refits' predictions.
 
     A flexible incidence is biased, in the resamples as in the sample, so percentiles cover too
-    seldom. If `widened`, each limit goes at least as far as the normal one about the estimate.
+    seldom. If `widened`, each limit goes at least as far as the normal one about the estimate,
+    plus z²/n: Wilson's limit for none of n, closer than which no sample tells a rate from 0 or 1.
     """
     predicted = query.answer(query.ingredients(fit))
     se = _over_refits(query, refits, lambda draws: draws.std(axis=0, ddof=1))
@@ -56,7 +59,8 @@ def from_resamples(query: Query, fit: Fit, refits: Sequence[Parts], widened: boo
     def limits(alpha: float) -> Floats:
         lower, upper = _over_refits(query, refits, lambda draws: percentile_limits(draws, alpha))
         if widened:
-            margin = t_multiplier(len(refits), alpha) * se
+            resolution = ndtri(alpha / 2) ** 2 / rows.weight.sum()
+            margin = t_multiplier(len(refits), alpha) * se + resolution * (se > 0)
             lower, upper = (
                 np.minimum(lower, predicted - margin),
                 np.maximum(upper, predicted + margin),

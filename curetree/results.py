@@ -226,12 +226,12 @@ class MixtureCureResults(Judging, Results):
             With `predicted`, `se`, `limits(alpha)` and `summary_frame(alpha)`.
         """
         request = prediction.Request(exog, exog_incidence, which, times, given)
-        query, fit = prediction.read(self._problem, request), self._fit
+        query, rows, fit = prediction.read(self._problem, request), self._problem.rows, self._fit
         if self._refits:
             widened = not self._problem.incidence.is_regression
-            errors = intervals.from_resamples(query, fit, self._refits, widened)
+            errors = intervals.from_resamples(query, rows, fit, self._refits, widened)
         else:
-            errors = intervals.by_delta_method(query, self._problem.rows, fit, self._spread)
+            errors = intervals.by_delta_method(query, rows, fit, self._spread)
         return intervals.assemble(query, fit, self._spread, errors, self.cov_type)
 
     def bootstrap(
