@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from _modelkit.collinearity import independent_columns
 from _modelkit.compiled import Floats
 from _modelkit.model import check_count
 from curetree.columns import Columns
@@ -16,18 +17,20 @@ from curetree.learning.crossfit import FOLDS, CrossFit, Plan
 from curetree.learning.forest import Trees
 from curetree.learning.splines import Basis, Splines
 from curetree.learning.target import Member
-from curetree.solver.em import Estimate
+from curetree.solver.em import Estimate, maximize
 from curetree.solver.followup import FollowUp
 from curetree.solver.learned import alternate
-from curetree.solver.parts import Incidence, Latency
+from curetree.solver.logit import start_logit
+from curetree.solver.parts import Fit, Incidence, Latency
 from curetree.tree import TreeSettings, Variable, fit_tree
 from curetree.tree.covariates import Coding, prepare_covariates
 
+_DECISIVE = 10.0  # in log-likelihood, after a charge of 1 for each parameter
 _NOISY_WINDOW = 3  # rounds of EM averaged for a classifier, whose fit jumps as the weights move
 
 
 class LearnedMethod(ABC):
-    """A cross-fitted blend of one or more learners, started from the default tree."""
+    """A cross-fitted blend of one or more learners."""
 
     title: ClassVar[str]
     settings: ClassVar[tuple[str, ...]] = ()
@@ -59,9 +62,10 @@ class LearnedMethod(ABC):
                 f"The incidence ({self.title}) is cross-fitted, and needs at least {2 * FOLDS} "
                 "patients. With so few, use logit()."
             )
-        start = fit_tree(rows, z, self.variables, latency, TreeSettings(), resampled).fit
-        coding = prepare_covariates(z, self.variables, rows.weight).coding
-        members = self.members(coding, z, rows.weight)
+        covariates = prepare_covariates(z, self.variables, rows.weight)
+        tree = fit_tree(rows, z, self.variables, latency, TreeSettings(), resampled).fit
+        start = _choose_start(rows, covariates.features.T, latency, tree)
+        members = self.members(covariates.coding, z, rows.weight)
         learn = CrossFit(members, rows, z, start, Plan(self.repeats, resampled, seed))
         return alternate(rows, start, learn, window=self.window)
 
@@ -183,6 +187,20 @@ class ClassifierMethod(LearnedMethod):
 
     def members(self, coding: Coding, z: Floats, weight: Floats) -> list[Member]:
         return [Member(Indicators(coding, standardised=False), Classifier(self.estimator))]
+
+
+def _choose_start(rows: FollowUp, features: Floats, latency: Latency, tree: Fit) -> Fit:
+    """The logistic fit, unless the tree is decisively better.
+
+    Where hazards are low the data barely tell cure from a late event. A tree can settle on the
+    wrong side there, with a slightly higher likelihood, and EM would stay on that side.
+    """
+    z = features[:, independent_columns(features, beside_constant=False)]
+    linear = maximize(rows, start_logit(rows, z, latency), max_iterations=30, tolerance=0.01).fit
+    tree_merit, linear_merit = (
+        fit.posterior.loglik - len(fit.incidence.params) for fit in (tree, linear)
+    )
+    return linear if linear_merit > tree_merit - _DECISIVE else tree
 
 
 def _check_positive(name: str, value: Any) -> None:
