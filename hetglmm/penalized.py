@@ -19,8 +19,9 @@ from hetglmm.model import MixedModel
 from hetglmm.penalized_results import PenalizedGLMMResults
 from hetglmm.response import read_family
 from hetglmm.selection.criteria import CRITERIA
-from hetglmm.selection.path import SelectionPath, selection_path
-from hetglmm.selection.problem import original_loadings, standardise
+from hetglmm.selection.path import checked_lambdas, diagonal_path
+from hetglmm.selection.points import SelectionPath
+from hetglmm.selection.problem import Problem, original_loadings, standardise
 
 
 class PenalizedGLMM(MixedModel):
@@ -107,7 +108,7 @@ class PenalizedGLMM(MixedModel):
         )
 
     def fit(
-        self, criterion: str = "ebic", lam: tuple[float, float] | None = None
+        self, criterion: str = "ebic", lam: float | tuple[float, float] | None = None
     ) -> PenalizedGLMMResults:
         """Fit over a grid of penalties and keep the best point.
 
@@ -115,13 +116,24 @@ class PenalizedGLMM(MixedModel):
         ----------
         criterion : {"ebic", "icq", "bic", "bich"}
         lam : (float, float), optional
-            Fit only this strength of penalty on the (fixed, random) effects.
+            Fit only this strength of penalty on the (fixed, random) effects. One number will do
+            for a model with no random slopes.
         """
         check_choice("criterion", criterion, CRITERIA)
-        return PenalizedGLMMResults(self, self._path(self.matrices, lam), criterion)
+        pair = None
+        if lam is not None:
+            is_single = np.ndim(lam) == 0 and not np.ptp(self.matrices.random.values, axis=0).any()
+            pair = checked_lambdas((lam, 0.0) if is_single else lam)
+        return PenalizedGLMMResults(self, self._path(self.matrices, pair), criterion)
 
     def _path(self, matrices: Matrices, lam: tuple[float, float] | None) -> SelectionPath:
-        return selection_path(
+        return self._solve(self._problem(matrices), lam)
+
+    def _solve(self, problem: Problem, lam: tuple[float, float] | None) -> SelectionPath:
+        return diagonal_path(problem, lam)
+
+    def _problem(self, matrices: Matrices) -> Problem:
+        return standardise(
             matrices.grouped(),
             self._shape,
             fixed_of_random=matrices.fixed_of_random,
@@ -129,7 +141,6 @@ class PenalizedGLMM(MixedModel):
             screened_from=[
                 self.unscreened.n_pairs_screened * bool(c.pair) for c in matrices.fixed.about
             ],
-            lam=lam,
         )
 
     def _is_unpenalized(self, matrices: Matrices) -> list[bool]:

@@ -16,9 +16,7 @@ from hetglmm.matrices import Matrices
 from hetglmm.prediction import Effects
 from hetglmm.response import GAUSSIAN
 from hetglmm.results import MixedResults
-from hetglmm.selection import objective
-from hetglmm.selection.path import PathPoint, SelectionPath
-from hetglmm.selection.problem import original_loadings
+from hetglmm.selection.points import PathPoint, SelectionPath
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -50,18 +48,16 @@ class PenalizedGLMMResults(MixedResults):
         self._path, self._point = path, point
         self.criterion, self.lam, self.ebic = criterion, point.lam, point.ebic
         self.selection_frequency: pd.Series | None = None
-        loadings = original_loadings(path.problem, point.state.random, point.state.sds)
-        modes = objective.evaluate(path.problem, point.state).modes
         params = _parameters(model.matrices, point)
         super().__init__(
             model,
-            Effects(point.beta, loadings, modes @ loadings.T, point.scale),
+            Effects(point.beta, point.loadings, point.modes @ point.loadings.T, point.scale),
             params,
             _wald_covariance(model, params),
             separating=tuple(point.separated),
             cov_type="information, ignoring selection",
             llf=point.loglik,
-            n_params=point.state.params.size,
+            n_params=point.n_params,
             converged=point.converged,
             fit_history={
                 "points": len(path.points),
@@ -104,6 +100,7 @@ class PenalizedGLMMResults(MixedResults):
                 "lam_random": [point.lam[1] for point in points],
                 **{name: [getattr(point, name) for point in points] for name in fields},
                 "icq": self._path.icq(points),
+                **self._path.scores,
                 "converged": [point.converged for point in points],
                 "chosen": [point is self._point for point in points],
             }
@@ -142,8 +139,7 @@ class PenalizedGLMMResults(MixedResults):
         point = path.best(self.criterion)
         if not point.converged:
             raise ResampleFailed("did not converge")
-        loadings = original_loadings(path.problem, point.state.random, point.state.sds)
-        return self._replicate(matrices, _parameters(matrices, point), loadings)
+        return self._replicate(matrices, _parameters(matrices, point), point.loadings)
 
     def _with_replicates(
         self, replicates: pd.DataFrame, failures: dict[str, int], cov_type: str

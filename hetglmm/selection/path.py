@@ -2,20 +2,20 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import takewhile
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from _modelkit.compiled import Floats, Ints
+from _modelkit.compiled import Floats
 from _modelkit.penalties import PenaltyShape
 from hetglmm.engine.data import GroupedData
 from hetglmm.selection import criteria, grid
 from hetglmm.selection.descent import Descent
-from hetglmm.selection.objective import Fit, Objective, Settled, State
+from hetglmm.selection.objective import Fit, Objective, Settled
+from hetglmm.selection.points import PathPoint, SelectionPath
 from hetglmm.selection.problem import (
     Problem,
     original_coefficients,
@@ -24,52 +24,17 @@ from hetglmm.selection.problem import (
 )
 
 
-class PathPoint(NamedTuple):
-    """The estimate at one pair of λ, on the data's scale. Effects left out are exactly zero."""
-
-    lam: tuple[float, float]
-    beta: Floats
-    sds: Floats  # of each random effect; the intercept's is at the centre of the data
-    scale: float  # the residual variance, or 1
-    loglik: float
-    n_fixed: int  # nonzero fixed effects, unpenalized ones included
-    n_random: int  # nonzero standard deviations, the intercept's included
-    ebic: float
-    bic: float
-    bich: float
-    converged: bool
-    separated: Ints  # columns of X whose coefficients would be infinite without their bound
-    state: State
-
-
-@dataclass(frozen=True)
-class SelectionPath:
-    """Every point tried, in the order of fitting."""
-
-    problem: Problem
-    points: tuple[PathPoint, ...]
-    tuned: bool
-
-    def best(self, criterion: str) -> PathPoint:
-        """The converged point with the lowest criterion; among equals, the most penalized."""
-        if criterion not in criteria.CRITERIA:
-            choices = ", ".join(map(repr, criteria.CRITERIA))
-            raise ValueError(f"criterion must be one of {choices}, not {criterion!r}.")
-        points = [point for point in self.points if point.converged] or self.points
-        if len(points) == 1:
-            return points[0]
-        values = self.icq(points) if criterion == "icq" else [getattr(p, criterion) for p in points]
-        return points[int(np.argmax(values <= np.min(values) + 1e-6))]
+class DiagonalPath(SelectionPath):
+    """A path with independent random effects, whose points hold a `State`."""
 
     def icq(self, points: Sequence[PathPoint]) -> Floats:
-        """ICQ of each of `points`, computed on request: it takes a quadrature for each row."""
         states = {id(point.state): point.state for point in points}
         values = {key: criteria.icq(self.problem, s, self._posterior) for key, s in states.items()}
         return np.array([values[id(point.state)] for point in points])
 
     def gamma(self, point: PathPoint) -> Floats:
         """The lower-triangular Γ on the data's scale, with ΓΓᵀ the random effects' covariance."""
-        loadings = original_loadings(self.problem, point.state.random, point.state.sds)
+        loadings = point.loadings
         rows = np.flatnonzero(loadings.any(axis=1))
         factor = np.linalg.qr(loadings[rows].T)[1].T
         gamma = np.zeros((len(loadings), len(loadings)))
@@ -93,7 +58,7 @@ def selection_path(
     unpenalized: ArrayLike = (),
     screened_from: ArrayLike = 0.0,
     lam: tuple[float, float] | None = None,
-) -> SelectionPath:
+) -> DiagonalPath:
     """Fit a penalized mixed model with independent random effects over a grid of λ.
 
     Parameters
@@ -112,13 +77,23 @@ def selection_path(
         The one pair (fixed, random) to fit, in place of the grid.
     """
     problem = standardise(data, shape, fixed_of_random, unpenalized, screened_from)
-    if lam is None:
-        if shape.l1_ratio == 0.0:
-            raise ValueError("A ridge penalty selects nothing, so it needs lam=(fixed, random).")
-        return SelectionPath(problem, _tune(problem), tuned=True)
+    return diagonal_path(problem, None if lam is None else checked_lambdas(lam))
+
+
+def checked_lambdas(lam: Any) -> tuple[float, float]:
+    """A user's `lam` as two floats."""
     if np.shape(lam) != (2,) or not all(0.0 <= value < math.inf for value in lam):
         raise ValueError(f"lam must be two finite numbers (fixed, random), 0 or more, not {lam}.")
-    return SelectionPath(problem, (_fit_one(problem, lam),), tuned=False)
+    return float(lam[0]), float(lam[1])
+
+
+def diagonal_path(problem: Problem, lam: tuple[float, float] | None) -> DiagonalPath:
+    """The tuned path with independent random effects, or its one point at `lam`."""
+    if lam is not None:
+        return DiagonalPath(problem, (_fit_one(problem, lam),), tuned=False)
+    if problem.shape.l1_ratio == 0.0:
+        raise ValueError("A ridge penalty selects nothing, so it needs lam=(fixed, random).")
+    return DiagonalPath(problem, _tune(problem), tuned=True)
 
 
 def _tune(problem: Problem) -> tuple[PathPoint, ...]:
@@ -192,10 +167,13 @@ def _describe(objective: Objective, settled: Settled, lam: tuple[float, float]) 
         lam=lam,
         beta=original_coefficients(problem, state.fixed, state.coefficients),
         sds=problem.unit * sds,
+        loadings=original_loadings(problem, state.random, state.sds),
+        modes=settled.fit.modes,
         scale=state.dispersion * problem.unit**2,
         loglik=loglik,
         n_fixed=state.fixed.size,
         n_random=state.random.size,
+        n_params=state.params.size,
         **criteria.likelihood_criteria(problem, state, loglik)._asdict(),
         converged=settled.stationary,
         separated=objective.held_finite(settled.fit),

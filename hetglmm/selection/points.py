@@ -1,0 +1,63 @@
+"""What every solver hands to the results: a path of estimates on the data's scale."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from _modelkit.compiled import Floats, Ints
+from hetglmm.selection.criteria import CRITERIA
+from hetglmm.selection.problem import Problem
+
+
+class PathPoint(NamedTuple):
+    """The estimate at one pair of λ, on the data's scale. Effects left out are exactly zero."""
+
+    lam: tuple[float, float]
+    beta: Floats
+    sds: Floats  # of each random effect; the intercept's is at the centre of the data
+    loadings: Floats  # Γ, a row for each column of Z, with ΓΓᵀ the random effects' covariance
+    modes: Floats  # α, groups by columns of Γ
+    scale: float  # the residual variance, or 1
+    loglik: float
+    n_fixed: int  # nonzero fixed effects, unpenalized ones included
+    n_random: int  # nonzero standard deviations, the intercept's included
+    n_params: float
+    ebic: float
+    bic: float
+    bich: float
+    converged: bool
+    separated: Ints  # columns of X whose coefficients would be infinite without their bound
+    state: Any  # the solver's own form of the estimate
+
+
+@dataclass(frozen=True)
+class SelectionPath:
+    """Every point tried, in the order of fitting. Each solver says how ICQ is found."""
+
+    problem: Problem
+    points: tuple[PathPoint, ...]
+    tuned: bool
+    scores: Mapping[str, Floats] = field(default_factory=dict)  # further criteria, for each point
+
+    def best(self, criterion: str) -> PathPoint:
+        """The converged point with the lowest criterion; among equals, the most penalized."""
+        if criterion not in (known := dict.fromkeys([*CRITERIA, *self.scores])):
+            choices = ", ".join(map(repr, known))
+            raise ValueError(f"criterion must be one of {choices}, not {criterion!r}.")
+        usable = [i for i, p in enumerate(self.points) if p.converged] or range(len(self.points))
+        points = [self.points[i] for i in usable]
+        if len(points) == 1:
+            return points[0]
+        if criterion in self.scores:
+            values = self.scores[criterion][usable]
+        elif criterion == "icq":
+            values = self.icq(points)
+        else:
+            values = np.array([getattr(point, criterion) for point in points])
+        return points[int(np.argmax(values <= values.min() + 1e-6))]
+
+    def icq(self, points: Sequence[PathPoint]) -> Floats:
+        """ICQ of each of `points`, computed on request: it takes a quadrature for each row."""
+        raise NotImplementedError
