@@ -10,7 +10,7 @@ from _modelkit.compiled import Floats
 from curetree.tree.covariates import Covariates
 from curetree.tree.criterion import Charges
 from curetree.tree.fitting import Fitted, Rows, fit_nodes
-from curetree.tree.proposals import Proposal, propose_branches, propose_terms
+from curetree.tree.proposals import Proposal, Shape, propose_branches, propose_terms
 from curetree.tree.pruning import propose_cuts
 from curetree.tree.structure import LEAF, Nodes, flow_through
 from curetree.tree.thresholds import fit_thresholds
@@ -45,9 +45,10 @@ def grow(current: Fitted, rows: Rows, search: Search) -> Fitted | None:
     flow = flow_through(nodes, rows.features)
     proposals: list[Proposal] = []
     if room := search.max_leaves - nodes.n_leaves:
+        shape = Shape(room, search.hard, search.oblique)
         for leaf in np.flatnonzero(nodes.kind == LEAF).tolist():
             proposals += propose_branches(
-                nodes, leaf, flow, rows, search.covariates, search.charges, room, search.hard
+                nodes, leaf, flow, rows, search.covariates, search.charges, shape
             )
     if search.oblique:
         proposals += propose_terms(nodes, flow, rows, search.charges)

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from _modelkit.compiled import Floats, Ints
+from _modelkit.compiled import Bools, Floats, Ints
 from curetree.tree.covariates import N_BINS, Covariates
-from curetree.tree.criterion import Charges
+from curetree.tree.criterion import SMALL_TREE, Charges
 from curetree.tree.fitting import BIAS_SD, LEAF_SD, SLOPE_SD, Rows, fit_nodes, score_and_information
 from curetree.tree.lookahead import MIN_LEAF, best_stump, best_subtree
 from curetree.tree.structure import LEAF, SOFT, STEP, Flow, Nodes
@@ -19,6 +19,8 @@ DEEP_WEIGHT = 100.0  # of a leaf, to look three splits ahead
 PAIR_COLUMNS, TRIPLE_COLUMNS = 64, 6  # the most columns searched two and three splits ahead
 PROMISE = 0.3  # the share of its charge that a proposal must seem to gain to be refitted
 TESTED_TERMS = 8
+CORNER = 2.0  # a gate on two features must seem to gain this many times a plain split's charge
+MIN_CORNER = 2.0  # patients beyond a proposed oblique gate, which the refit is free to move
 
 
 class Proposal(NamedTuple):
@@ -29,11 +31,19 @@ class Proposal(NamedTuple):
     charge: float  # for what it adds; negative for a cut
 
 
+class Shape(NamedTuple):
+    """What a new branch may look like."""
+
+    room: int  # for more leaves
+    hard: bool
+    oblique: bool
+
+
 def propose_branches(
     nodes: Nodes, leaf: int, flow: Flow, rows: Rows, covariates: Covariates, charges: Charges,
-    room: int, hard: bool,
+    shape: Shape,
 ) -> Iterator[Proposal]:  # fmt: skip
-    """Subtrees for a leaf, adding `room` leaves at most, each fitted with the other nodes held."""
+    """Subtrees for a leaf, each fitted with the other nodes held."""
     near = (flow.reach[leaf] > MIN_REACH).nonzero()[0]
     share, weight = flow.reach[leaf][near], rows.weight[near]
     mass = weight * share
@@ -55,12 +65,18 @@ def propose_branches(
     bins, n_levels = covariates.bins.take(near, 1), covariates.coding.n_levels
     # On the scale of squared error this is half the charge: the refit has the last word.
     lenient = squares / total * charges.split
-    for plan, order in _plans(bins, n_levels, mass, mass * residual, lenient):
-        branch = _build(plan, order, covariates, min(max(logit, -1.5), 1.5), room, hard)
+    start, numeric = min(max(logit, -1.5), 1.5), covariates.coding.numeric
+    plans = _plans(bins, n_levels, mass, mass * residual, lenient)
+    branches = [_build(plan, order, covariates, start, shape) for plan, order in plans]
+    if shape.oblique and not shape.hard and nodes.n_leaves > SMALL_TREE + 1:
+        branches += _corner(
+            local.features, numeric, mass, mass * residual, start, CORNER * lenient.max()
+        )
+    for branch in branches:
         charge = charges.by_node(branch).sum() - charges.coefficient[0]
         floor = before + PROMISE * charge
-        if hard:
-            fitted = fit_thresholds(branch, local, covariates.coding.numeric)
+        if shape.hard:
+            fitted = fit_thresholds(branch, local, numeric)
         else:
             fitted = fit_nodes(branch, local, floor, tolerance=0.1, max_steps=10)
         if fitted.objective > floor:
@@ -90,13 +106,39 @@ def _plans(
             yield plan, order
 
 
-def _build(
-    plan: Ints, order: Ints, covariates: Covariates, logit: float, room: int, hard: bool
-) -> Nodes:
-    """The nodes of a plan, cut short to its first `room` gates, with every leaf at `logit`."""
+def _corner(
+    features: Floats, numeric: Bools, mass: Floats, residual: Floats, logit: float, least: float
+) -> Iterator[Nodes]:
+    """A gate on the two features that lean most with the residuals, if it gains over `least`.
+
+    It finds a corner of the leaf that no split on one feature sets apart.
+    """
+    if numeric.sum() < 2:
+        return
+    total, sums = mass.sum(), features @ mass
+    score, spread = features @ residual, features**2 @ mass - sums**2 / total + 1.0
+    pair = np.where(numeric, -(score**2) / spread, 1.0).round(9).argsort(kind="stable")[:2]
+    slopes = score[pair] / spread[pair]
+    slopes *= START_SLOPE / (np.hypot(*slopes) + 1e-300)
+    position = slopes @ features[pair]
+    order = position.argsort()
+    position, below = position[order], mass[order].cumsum()[:-1]
+    gaps = (np.diff(position) > 1e-9) & (np.minimum(below, total - below) > MIN_CORNER - 1e-9)
+    gains = gaps * residual[order].cumsum()[:-1] ** 2 * total / (below * (total - below))
+    if len(gains) == 0 or gains.max() <= least:
+        return
+    best = gains.round(9).argmax()
+    coef, free = np.zeros((3, len(features))), np.zeros((3, len(features)), bool)
+    coef[:, 0], coef[0, pair] = (-position[best : best + 2].mean(), logit, logit), slopes
+    free[:, 0] = free[0, pair] = True
+    yield Nodes(np.array([SOFT, LEAF, LEAF]), coef, free)
+
+
+def _build(plan: Ints, order: Ints, covariates: Covariates, logit: float, shape: Shape) -> Nodes:
+    """The nodes of a plan, cut short to the gates that have room, with every leaf at `logit`."""
     coding = covariates.coding
     steps = plan.tolist()
-    gates = [k for k in range(7) if steps[k][0] >= 0][:room]
+    gates = [k for k in range(7) if steps[k][0] >= 0][: shape.room]
     size = 2 * len(gates) + 1
     kind, coef = np.full(size, LEAF), np.zeros((size, len(coding.centre)))
     free = np.zeros(coef.shape, bool)
@@ -115,7 +157,7 @@ def _build(
             coef[node, feature + order[column, :count]] = signs
         elif coding.discrete[column]:
             kind[node], coef[node, feature] = STEP, 1.0
-        elif hard:
+        elif shape.hard:
             kind[node], coef[node, feature] = STEP, 1.0
             coef[node, 0] = -covariates.cuts[column, cut]
         else:

@@ -18,7 +18,7 @@ from curetree.solver.em import Estimate, evaluate, latency_step, maximize
 from curetree.solver.followup import FollowUp
 from curetree.solver.parts import Fit, Latency
 from curetree.tree.covariates import Variable, prepare_covariates
-from curetree.tree.criterion import set_charges
+from curetree.tree.criterion import discount, set_charges
 from curetree.tree.fitting import Rows, group_by_leaf
 from curetree.tree.growth import Search, cheap_cuts, grow, prune
 from curetree.tree.incidence import SoftTree
@@ -28,6 +28,7 @@ RESAMPLE_STRICTNESS = 1.5  # grows trees of about the same size on resamples as 
 # A larger sample's first growth uses this many patients, and its charges rise as √n, which keeps
 # trifling effects out of the tree.
 LARGE_SAMPLE = 10_000
+LARGE_ROUNDS = 3  # of pruning and addition on all its rows, for what those patients did not show
 LATENCY_STEPS = 2  # EM steps after each addition
 DOUBT, DOUBTFUL_CUTS = 4.0, 3  # so many cuts that lose under so many charges get a joint refit
 ROUNDS_PER_LEAF, MAX_PASSES = 3, 20  # bound the search, were additions and cuts to undo each other
@@ -73,12 +74,14 @@ def fit_tree(
     early = search = Search(
         covariates, rows.weight, charges, settings.max_leaves, settings.oblique, hard
     )
-    if size > 2.0:
+    if is_large := size > 2.0:
         early = search._replace(weight=_thin(rows, z), charges=set_charges(coding, strictness))
     for _ in range(2):
         latency = latency.update(rows, rows.event)
     fit = _join(rows, Nodes.leaf(0.0, len(covariates.features)), latency, search)
     fit = _settle(rows, _revise(rows, fit, early) or fit)
+    if is_large:
+        return maximize(rows, _revise(rows, fit, search, LARGE_ROUNDS) or fit)
     for _ in range(MAX_PASSES):
         revised = _revise(rows, fit, search)
         better = _settle(rows, revised) if revised else _cut_jointly(rows, fit, search)
@@ -103,7 +106,7 @@ def _join(rows: FollowUp, nodes: Nodes, latency: Latency, search: Search) -> Fit
 
 
 def _hold_latency(rows: FollowUp, fit: Fit, search: Search) -> tuple[Nodes, Rows, Search]:
-    """The tree, with its rows and the search in whichever order of rows is quickest."""
+    """The tree, its rows in whichever order is quickest, and the search at its present charges."""
     tree, covariates = fit.incidence, search.covariates
     assert isinstance(tree, SoftTree)
     held = Rows.whole(
@@ -114,7 +117,8 @@ def _hold_latency(rows: FollowUp, fit: Fit, search: Search) -> tuple[Nodes, Rows
         index = index[group_by_leaf(tree.nodes, tree.features.take(index, 1))]
         held, bins = held.take(index), covariates.bins.take(index, 1)
         search = search._replace(covariates=covariates._replace(features=held.features, bins=bins))
-    return tree.nodes, held, search
+    share = discount(tree.nodes.n_leaves, fit.posterior.prior, rows.weight)
+    return tree.nodes, held, search._replace(charges=search.charges.times(share))
 
 
 def _settle(rows: FollowUp, fit: Fit) -> Fit:
@@ -122,13 +126,13 @@ def _settle(rows: FollowUp, fit: Fit) -> Fit:
     return maximize(rows, fit, max_iterations=8, tolerance=0.1).fit
 
 
-def _revise(rows: FollowUp, fit: Fit, search: Search) -> Fit | None:
+def _revise(rows: FollowUp, fit: Fit, search: Search, rounds: int | None = None) -> Fit | None:
     """Prune, make one addition and nudge the latency, while that changes the structure.
 
     None if the structure needed no change.
     """
     revised = None
-    for _ in range(ROUNDS_PER_LEAF * (search.max_leaves + len(search.covariates.bins))):
+    for _ in range(rounds or ROUNDS_PER_LEAF * (search.max_leaves + len(search.covariates.bins))):
         nodes, held, local = _hold_latency(rows, fit, search)
         pruned = prune(local.refit(nodes, held), held, local)
         grown = grow(pruned, held, local)
