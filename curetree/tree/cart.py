@@ -28,7 +28,7 @@ class Labelled(NamedTuple):
     group: Ints
 
     def take(self, chosen: Bools) -> "Labelled":
-        return Labelled(*[array[chosen] for array in self])
+        return Labelled(self.values[chosen], self.uncured[chosen], self.group[chosen])
 
     def folds(self, count: int, rng: np.random.Generator) -> list[Bools]:
         fold = rng.permutation(self.group.max() + 1)[self.group] % count

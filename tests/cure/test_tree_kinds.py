@@ -19,8 +19,8 @@ from curetree.tree.structure import Nodes
 @pytest.fixture(scope="module")
 def box():
     rng, n = np.random.default_rng(0), 1200
-    age, site = rng.integers(20, 80, n), rng.choice(list("abcd"), n)
-    uncured = np.where(np.isin(site, ["a", "c"]), 0.9, np.where(age > 63, 0.85, 0.1))
+    age, site = 5 * rng.integers(4, 16, n), rng.choice(list("abcd"), n)
+    uncured = np.where(np.isin(site, ["a", "c"]), 0.9, np.where(age > 63, 0.6, 0.05))
     onset = np.where(rng.random(n) < uncured, rng.exponential(size=n), np.inf)
     end = rng.uniform(0, 20, n)
     columns = {"age": age, "site": site, "uncured": uncured}
@@ -34,8 +34,8 @@ def test_yes_no_rules_find_a_set_of_levels_and_a_threshold(box, splits):
     assert fit.converged
     assert list(rules.rule) == [
         "site in {a, c}",
-        "site in {b, d} and age <= 63",
-        "site in {b, d} and age > 63",
+        "site in {b, d} and age <= 62",
+        "site in {b, d} and age > 62",
     ]
     assert np.mean((uncured - box.uncured) ** 2) < 0.002
     assert rules.cure_rate[1] == pytest.approx(1 - uncured[box.site.isin(["a", "c"])].mean())
