@@ -33,6 +33,7 @@ def resample(
     rng: Any = None,
     n_jobs: int | None = None,
     progress: bool | None = None,
+    prefer: str = "threads",
 ) -> Resamples[Replicate]:
     """Call `refit` once for each of `n` independent generators. A failure is never redrawn."""
     check_count("n", n, least=2)
@@ -41,7 +42,9 @@ def resample(
     seeds = np.random.SeedSequence(entropy.tolist()).spawn(n)
     attempt = functools.partial(_attempt, refit)
     outcomes = list(
-        parallel_map(attempt, seeds, label="Bootstrap", n_jobs=n_jobs, progress=progress)
+        parallel_map(
+            attempt, seeds, label="Bootstrap", n_jobs=n_jobs, progress=progress, prefer=prefer
+        )
     )
     failures = Counter(str(item) for item in outcomes if isinstance(item, ResampleFailed))
     replicates = {

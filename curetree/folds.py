@@ -81,8 +81,8 @@ def cross_fit(
 ) -> list[HeldOut]:
     """Fit each problem from scratch without each fold. All must have the rows of `folds`."""
 
-    def refit(task: tuple[Problem, slice]) -> HeldOut:
-        problem, part = task
+    def refit(task: tuple[int, slice]) -> HeldOut:
+        problem, part = problems[task[0]], task[1]
         training, held = folds.split(part)
         estimate = problem.solve(training)
 
@@ -93,7 +93,7 @@ def cross_fit(
 
         return HeldOut(predict("cure", None), predict("survival", times), not estimate.converged)
 
-    tasks = [(problem, part) for problem in problems for part in folds.parts]
+    tasks = [(number, part) for number in range(len(problems)) for part in folds.parts]
     done = list(parallel_map(refit, tasks, label="Folds", n_jobs=n_jobs, progress=progress))
     joined = []
     for first in range(0, len(done), len(folds.parts)):
