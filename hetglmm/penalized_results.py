@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -17,6 +17,7 @@ from hetglmm.prediction import Effects
 from hetglmm.response import GAUSSIAN
 from hetglmm.results import MixedResults
 from hetglmm.selection.points import PathPoint, SelectionPath
+from hetglmm.selection.ridge import RidgePath
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -37,8 +38,6 @@ class PenalizedGLMMResults(MixedResults):
     lam : (float, float)
         The strength of the penalty on the fixed and on the random effects.
     ebic : float
-    selection_frequency : pandas.Series or None
-        After `bootstrap`, the share of resamples that selected each variable.
     """
 
     model: "PenalizedGLMM"
@@ -47,15 +46,18 @@ class PenalizedGLMMResults(MixedResults):
         point = path.best(criterion)
         self._path, self._point = path, point
         self.criterion, self.lam, self.ebic = criterion, point.lam, point.ebic
-        self.selection_frequency: pd.Series | None = None
         params = _parameters(model.matrices, point)
+        if isinstance(path, RidgePath):
+            covariance, cov_type = path.covariance(len(params)), "posterior, given the variances"
+        else:
+            covariance, cov_type = _wald_covariance(model, params), "information, ignoring selection"
         super().__init__(
             model,
             Effects(point.beta, point.loadings, point.modes @ point.loadings.T, point.scale),
             params,
-            _wald_covariance(model, params),
+            covariance,
             separating=tuple(point.separated),
-            cov_type="information, ignoring selection",
+            cov_type=cov_type,
             llf=point.loglik,
             n_params=point.n_params,
             converged=point.converged,
@@ -140,18 +142,6 @@ class PenalizedGLMMResults(MixedResults):
         if not point.converged:
             raise ResampleFailed("did not converge")
         return self._replicate(matrices, _parameters(matrices, point), point.loadings)
-
-    def _with_replicates(
-        self, replicates: pd.DataFrame, failures: dict[str, int], cov_type: str
-    ) -> Self:
-        resampled = super()._with_replicates(replicates, failures, cov_type)
-        # A resample can screen in pairs that the fit itself never saw.
-        names = [n for n in replicates if n in self.fe_params or not n.startswith("sd(")]
-        frequency = (replicates[names] != 0).mean()
-        intercept = self._path.problem.intercept
-        frequency = frequency.drop(self.fe_params.index[intercept]) if intercept >= 0 else frequency
-        resampled.selection_frequency = frequency.sort_values(ascending=False, kind="stable")
-        return resampled
 
 
 def _parameters(matrices: Matrices, point: PathPoint) -> Floats:

@@ -7,6 +7,7 @@ import pandas as pd
 
 from _modelkit.summary import Report, Section, section
 from hetglmm.model import RESIDUAL_SD
+from hetglmm.resamples import SUBSAMPLED
 from hetglmm.response import BINOMIAL, GAUSSIAN
 
 if TYPE_CHECKING:
@@ -18,6 +19,7 @@ EXTREME_VARIANCE = (
     "deviation over 10. Laplace's approximation fails there, so do not rely on these estimates."
 )
 _FEW_GROUPS = 10
+_FORMATS = {"t": ".3f", "df": ".0f", "selected": ".0%"}
 _SCALES = {"logit": "log-odds", "log": "log scale", "identity": "the response's units"}
 
 
@@ -43,7 +45,7 @@ def glmm_summary(results: "MixedResults", alpha: float) -> Report:
         notes.append(_selection_note(results, "the screening of pairs"))
     kind = "Linear" if model.family == GAUSSIAN else "Generalized linear"
     title = f"{kind} mixed model" if model.grouping else f"{kind} model"
-    fixed = section(_fixed_title(results), _fixed_table(results, alpha))
+    fixed = section(_fixed_title(results), _fixed_table(results, alpha), _FORMATS)
     return Report(title, model.formula, facts, [fixed, *_random_section(results, alpha)], notes)
 
 
@@ -69,8 +71,6 @@ def penalized_summary(results: "PenalizedGLMMResults", alpha: float) -> Report:
     table = _fixed_table(results, alpha)
     steps = "screening and selection" if model.unscreened.screens else "selection"
     notes = [*_notes(results), _selection_note(results, steps)]
-    if results.selection_frequency is not None:
-        table["selected"] = results.selection_frequency
     if results.selected_random and results._path.problem.random_intercept >= 0:
         notes.append("The random intercept is that of a row with average values of the predictors.")
     if results.is_singular:
@@ -82,7 +82,7 @@ def penalized_summary(results: "PenalizedGLMMResults", alpha: float) -> Report:
             "An effect with a random slope differs between groups. It replicates only as far as "
             "its coefficient is large beside its standard deviation."
         )
-    fixed = section(_fixed_title(results), table, {"selected": ".0%"})
+    fixed = section(_fixed_title(results), table, _FORMATS)
     random = _random_section(results, alpha, results._point.sds)
     title = "Penalized generalized linear " + ("mixed model" if model.grouping else "model")
     return Report(title, model.formula, facts, [fixed, *random], notes)
@@ -121,8 +121,11 @@ def _fixed_title(results: "MixedResults") -> str:
 
 def _fixed_table(results: "MixedResults", alpha: float) -> pd.DataFrame:
     table = results.summary_frame(alpha=alpha).loc[results._shown]
-    if results.replicates is not None and results._selects:
-        return table.drop(columns="z").rename(columns={"P>|z|": "p"})
+    if results.replicates is not None:
+        table = table.rename(columns={"z": "t", "P>|z|": "P>|t|"})
+        table.insert(3, "df", results.bootstrap_df)
+    if results.selection_frequency is not None:
+        table["selected"] = results.selection_frequency
     return table
 
 
@@ -177,17 +180,25 @@ def _notes(results: "MixedResults") -> list[str]:
                 f" The best {len(model.pairs)} pairs of {len(term.genes):,} genes were candidates."
             )
         notes.append(note)
-    if model.unscreened.screens and results.replicates is not None:
-        notes.append(
-            "A pair that gives way to a similar one in a resample counts as absent. So a large p "
-            "doubts that exact pair, not that the signature predicts."
-        )
+    if results.gene_frequency is not None:
+        genes = results.gene_frequency[results.gene_frequency > 0].head(8)
+        shares = ", ".join(f"{gene} {share:.0%}" for gene, share in genes.items())
+        notes.append(f"Genes selected most often, in any pair: {shares or 'none'}.")
     if model.grouping and (n_groups := len(model.grouping.combinations)) < _FEW_GROUPS:
-        notes.append(
-            f"With only {n_groups} groups the variation between them is poorly known and tends to "
-            "be underestimated, so intervals for the effects that vary may be too narrow."
-        )
+        notes.append(_few_groups_note(results, n_groups))
     return notes
+
+
+def _few_groups_note(results: "MixedResults", n_groups: int) -> str:
+    known = f"With only {n_groups} groups the variation between them is poorly known"
+    if results.replicates is None:
+        return (
+            f"{known} and tends to be underestimated, so intervals for the effects that vary may "
+            "be too narrow. Those of bootstrap() allow for it."
+        )
+    if results.cov_type.startswith("within"):
+        return f"{known}. These errors leave it out, so they hold for these groups only."
+    return f"{known}, so an effect that may vary has few degrees of freedom (df)."
 
 
 def _selection_note(results: "MixedResults", steps: str) -> str:
@@ -196,8 +207,13 @@ def _selection_note(results: "MixedResults", steps: str) -> str:
             f"Errors, p-values and intervals ignore {steps} on these same data, so they overstate "
             "the evidence. bootstrap() repeats every step."
         )
+    note = f"Each resample repeated {steps}. An error is the typical distance of the resamples "
+    note += "from the estimate, where an effect that was left out counts as 0"
+    if results.model.unscreened.screens:
+        note += ", or as the part of it that similar pairs took over"
+    if results.selections is None:
+        return f"{note}. No subsample could be fitted, so there are no selection frequencies."
     return (
-        f"Each resample repeated {steps}, and an effect that it left out counts as 0. So p is "
-        "twice the share of resamples in which the effect was absent or reversed, and "
-        f"cannot be below {2 / (len(results.replicates) + 1):.2g} with this many."
+        f"{note}. 'selected' is the share of {len(results.selections)} subsamples, each "
+        f"{SUBSAMPLED:.0%} of every group's rows, that chose it."
     )

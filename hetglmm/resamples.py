@@ -1,4 +1,4 @@
-"""Three ways to draw another data set like the fitted one, before any screening."""
+"""Ways to draw another data set like the fitted one, before any screening."""
 
 import dataclasses
 
@@ -10,13 +10,17 @@ from hetglmm.matrices import Matrices
 from hetglmm.model import MixedModel
 from hetglmm.prediction import Effects, predict_rows
 
+# The share of the rows that a bootstrap resample contains at least once.
+SUBSAMPLED = 0.632
+
 
 def parametric(model: MixedModel, effects: Effects, rng: np.random.Generator) -> Matrices:
     """The same predictors, with new group effects and responses from the fit."""
     fitted, source = model.matrices, _source(model)
-    modes = (
-        rng.standard_normal((len(effects.modes), effects.loadings.shape[1])) @ effects.loadings.T
-    )
+    n_groups = len(effects.modes)
+    # Maximum likelihood divides by the number of groups, though their mean was estimated.
+    loadings = effects.loadings * np.sqrt(n_groups / max(n_groups - 1, 1))
+    modes = rng.standard_normal((n_groups, loadings.shape[1])) @ loadings.T
     columns = fitted.fixed.values, fitted.random.values, fitted.groups, fitted.offset
     eta = predict_rows(model.family, effects._replace(modes=modes), *columns, "linear")
     if (source.frequencies != 1).any():
@@ -47,6 +51,18 @@ def within_groups(model: MixedModel, effects: Effects, rng: np.random.Generator)
 
 
 SCHEMES = {"parametric": parametric, "groups": whole_groups, "within": within_groups}
+
+
+def subsample(model: MixedModel, rng: np.random.Generator) -> Matrices:
+    """Some rows of each group, without replacement: repeated rows make noise look like signal."""
+    source = _source(model)
+    counts = np.zeros_like(source.frequencies)
+    for rows in _members(source.groups):
+        available = source.frequencies[rows].astype(np.int64)
+        size = int(SUBSAMPLED * available.sum() + rng.random())
+        counts[rows] = rng.multivariate_hypergeometric(available, size)
+    drawn = dataclasses.replace(source, frequencies=counts).take(np.flatnonzero(counts))
+    return dataclasses.replace(drawn, groups=np.unique(drawn.groups, return_inverse=True)[1])
 
 
 def _source(model: MixedModel) -> Matrices:

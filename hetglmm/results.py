@@ -1,21 +1,22 @@
 """What every fitted mixed model offers: effects, predictions, the bootstrap and plots."""
 
-import functools
 import warnings
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pandas as pd
+from scipy import special
+from statsmodels.stats.contrast import ContrastResults
 from statsmodels.tools.sm_exceptions import PerfectSeparationWarning
 
 from _modelkit.compiled import Floats
 from _modelkit.model import check_choice
-from _modelkit.resampling import ResampleFailed, resample
+from _modelkit.resampling import resample
 from _modelkit.results import Results
 from _modelkit.summary import Report
-from hetglmm import report
-from hetglmm.matrices import Matrices
-from hetglmm.model import MixedModel
+from hetglmm import bootstrap, intervals, report
+from hetglmm.matrices import Column, Matrices
+from hetglmm.model import RESIDUAL_SD, MixedModel
 from hetglmm.prediction import KINDS, Effects, predict_new_rows, predict_rows
 from hetglmm.resamples import SCHEMES
 
@@ -34,9 +35,19 @@ class MixedResults(Results):
         The residual variance of a Gaussian model, and otherwise 1.
     pairs : pandas.DataFrame or None
         The pairs of a ``tsp`` term with their screening scores, best first.
+    selection_frequency, gene_frequency : pandas.Series or None
+        After `bootstrap` of a fit that screens or selects, the share of subsamples that selected
+        each variable, and some pair with each gene.
+    selections : pandas.DataFrame or None
+        What each of those subsamples selected.
+    bootstrap_df : pandas.Series
+        After `bootstrap`, the degrees of freedom of each parameter's test and interval.
     """
 
     model: MixedModel
+    selections: pd.DataFrame | None = None
+    selection_frequency: pd.Series | None = None
+    gene_frequency: pd.Series | None = None
 
     def __init__(
         self,
@@ -73,13 +84,18 @@ class MixedResults(Results):
 
     @property
     def pvalues(self) -> pd.Series:
-        """Two-sided p-values: Wald's, or the bootstrap's own if it repeated a selection."""
-        if self.replicates is None or not self._selects:
+        """Two-sided p-values: of z, or after `bootstrap` of t on `bootstrap_df`."""
+        if self.replicates is None:
             return super().pvalues
-        # An effect that is seldom selected has a small spread, so z would call it certain.
-        draws = self.replicates[self.params.index]
-        crossings = (draws * np.sign(self.params) <= 0).sum()
-        return (2 * (crossings + 1) / (len(draws) + 1)).clip(upper=1.0)
+        return 2 * special.stdtr(self.bootstrap_df, -self.tvalues.abs())
+
+    def t_test(self, r_matrix: Any, cov_p: Any = None) -> ContrastResults:
+        """Tests of linear hypotheses: z, or after `bootstrap` t on the fewest `bootstrap_df`."""
+        test = super().t_test(r_matrix, cov_p)
+        if self.replicates is None:
+            return test
+        df = self.bootstrap_df[self._hypotheses(r_matrix)[0].any(axis=0)].min()
+        return ContrastResults(effect=test.effect, t=test.statistic, sd=test.sd, df_denom=df)
 
     @property
     def is_singular(self) -> bool:
@@ -157,10 +173,10 @@ class MixedResults(Results):
         method: str = "parametric",
         progress: bool | None = None,
     ) -> Self:
-        """New results whose errors and percentile intervals come from refitting resamples.
+        """New results whose errors and intervals come from refitting resamples.
 
-        Screening and tuning are repeated in each. An effect that a resample leaves out counts
-        as zero there.
+        Screening and tuning are repeated in each. Intervals are Student's, on the degrees of
+        freedom in `bootstrap_df`, which are few for an effect that varies between few groups.
 
         Parameters
         ----------
@@ -180,15 +196,14 @@ class MixedResults(Results):
             raise ValueError("The fit did not converge, so there is no estimate to resample.")
         if method == "groups" and not self.model.grouping:
             raise ValueError("The model has no groups to resample. Use method='within'.")
-        refit = functools.partial(self._resample_once, method)
-        done = resample(refit, n, rng=rng, n_jobs=n_jobs, progress=progress)
-        table = pd.DataFrame(list(done.replicates.values()), index=list(done.replicates))
+        refit = bootstrap.Refit(self.model, self._effects, self._refit, method, self._selects)
+        done = resample(refit, n, rng=rng, n_jobs=n_jobs, progress=progress, prefer="processes")
+        table = pd.DataFrame([r.values for r in done.replicates.values()], list(done.replicates))
         table = table.reindex(columns=self.params.index.union(table.columns, sort=False))
-        table = table.fillna(0.0)
-        resampled = self._with_replicates(table, done.failures, f"{method} bootstrap")
-        # An error of zero would call certain an estimate that no resample found again.
-        never = ((self.params != 0) & ~table[self.params.index].any()).to_numpy()
-        resampled._covariance[never] = resampled._covariance[:, never] = np.nan
+        resampled = self._with_replicates(table.fillna(0.0), done.failures, f"{method} bootstrap")
+        resampled._allow_for_groups(len(table), across=method != "within")
+        if choices := {i: r.chosen for i, r in done.replicates.items() if r.chosen is not None}:
+            resampled._count_selections(choices)
         return resampled
 
     def summary(self, alpha: float = 0.05) -> Report:
@@ -222,11 +237,50 @@ class MixedResults(Results):
     def _coefficient_names(self) -> list[str]:
         return list(self.fe_params.index)
 
-    def _resample_once(self, method: str, rng: np.random.Generator) -> pd.Series:
-        matrices = SCHEMES[method](self.model, self._effects, rng)
-        if not matrices.response.varies:
-            raise ResampleFailed("had only one outcome")
-        return self._refit(matrices.screened(n_jobs=1)[0])
+    def _with_replicates(
+        self, replicates: pd.DataFrame, failures: dict[str, int], cov_type: str
+    ) -> Self:
+        resampled = super()._with_replicates(replicates, failures, cov_type)
+        resampled.selections = resampled.selection_frequency = resampled.gene_frequency = None
+        if self._selects:
+            # About the estimate: an effect that resamples seldom find has a small spread about 0.
+            misses = (replicates[self.params.index] - self.params).to_numpy()
+            kept = np.where(self.params != 0, 1.0, np.nan)
+            resampled._covariance = misses.T @ misses / len(misses) * np.outer(kept, kept)
+        return resampled
+
+    def _allow_for_groups(self, n_resamples: int, across: bool) -> None:
+        """Set the degrees of freedom, which the groups limit if the errors are `across` them."""
+        model, effects, matrices = self.model, self._effects, self.model.matrices
+        n_groups = len(effects.modes) if across and model.grouping else np.inf
+        sds, kept = np.linalg.norm(effects.loadings, axis=1), effects.beta != 0
+        df = np.full(len(self.params), max(n_groups - 1.0, 1.0))
+        df[: len(kept)] = np.inf
+        if np.isfinite(n_groups):
+            df[np.flatnonzero(kept)] = intervals.between_group_df(matrices, kept, sds > 0)
+        self.bootstrap_df = pd.Series(np.minimum(df, n_resamples - 1), self.params.index)
+        noise = intervals.group_noise(matrices, self.fittedvalues.to_numpy(), effects.dispersion)
+        self._spreads = {RESIDUAL_SD: intervals.Spread(np.sqrt(effects.dispersion))}
+        for name, sd, variance in zip(matrices.random.names, sds, noise, strict=True):
+            label = model._label("sd", name)
+            self._spreads[label] = intervals.Spread(
+                self.params.get(label, sd), variance, max(n_groups, 2)
+            )
+
+    def _count_selections(self, choices: dict[int, list[Column]]) -> None:
+        fixed = self.model.matrices.fixed
+        self.selections = bootstrap.selections(choices, fixed)
+        frequency = self.selections.mean()
+        self.selection_frequency = frequency.sort_values(ascending=False, kind="stable")
+        if self.pairs is not None:
+            self.gene_frequency = bootstrap.gene_frequency(list(choices.values()), fixed)
+
+    def _bootstrap_limits(self, replicates: pd.DataFrame, alpha: float) -> pd.DataFrame:
+        limits = intervals.t_limits(self.params, self.bse, self.bootstrap_df, alpha)
+        limits = limits.reindex(replicates.columns)
+        for name in replicates.columns.intersection(list(self._spreads)):
+            limits.loc[name] = self._spreads[name].limits(replicates[name].to_numpy(), alpha)
+        return limits
 
     def _refit(self, matrices: Matrices) -> pd.Series:
         """One replicate, or `ResampleFailed`."""
