@@ -1,0 +1,117 @@
+"""A fit as a rule that can be applied by hand."""
+
+import html
+import textwrap
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from _modelkit.values import listing, match_levels, plain_values
+from hetglmm.response import BINOMIAL, POISSON
+
+# Weights and variances of three normal distributions whose mixture is within 0.00005 of the
+# logistic one everywhere. A normal random effect only adds to each variance, so the bound holds.
+_MIXTURE = ((0.2522, 1.213), (0.5852, 2.995), (0.1626, 7.546))
+_NEGLIGIBLE = 1e-9
+
+
+class Signature(pd.DataFrame):
+    """A table of effects that prints with `rule`, the steps from a sample to its prediction."""
+
+    _metadata = ["rule"]  # noqa: RUF012
+    rule: str
+
+    def __repr__(self) -> str:
+        return f"{self.to_string(na_rep='')}\n\n{self.rule}"
+
+    def _repr_html_(self) -> str:
+        return f"{self.to_html(na_rep='')}<pre>{html.escape(self.rule)}</pre>"
+
+
+def signature(results: Any, group: Any) -> Signature:
+    """The rule for a sample from `group`, or from a new group if that is None."""
+    matrices = results.model.matrices
+    covariance = next(iter(results.cov_re.values()), pd.DataFrame())
+    varying = covariance.index[np.diag(covariance) > 0]
+    names = results.fe_params.index.union(varying, sort=False)
+    effects = results.fe_params.reindex(names, fill_value=0.0)
+    table = effects[(effects != 0) | names.isin(varying)].to_frame("effect")
+    if group is None:
+        table["se"] = results.bse_fe
+        constant = matrices.random.where((matrices.random.values == 1).all(axis=0)).names
+        table = table.join(_spread(covariance.loc[varying, varying], constant, table.index))
+    else:
+        table["effect"] += _deviations(results, group).reindex(table.index, fill_value=0.0)
+    pairs = {c.name: c.pair for c in (*matrices.fixed.about, *matrices.random.about) if c.pair}
+    if any(name in pairs for name in table.index):
+        for place, label in enumerate(["first", "second"]):
+            genes = pd.Series({name: pair[place] for name, pair in pairs.items()})
+            table.insert(place, label, genes)
+    signed = Signature(table)
+    steps = [*_score_steps(table, matrices.offset.any()), *_mean_steps(table, results.model.family)]
+    signed.rule = "\n".join(
+        textwrap.fill(f"{number}. {step}", 100, subsequent_indent="   ")
+        for number, step in enumerate(steps, start=1)
+    )
+    return signed
+
+
+def _spread(covariance: pd.DataFrame, constant: list[str], rows: pd.Index) -> pd.DataFrame:
+    """Each effect's SD, about the centre at which the intercept is uncorrelated with the slopes."""
+    table = pd.DataFrame({"sd": 0.0, "centre": 0.0}, index=rows)
+    intercept = [name for name in constant if name in covariance][:1]
+    slopes = covariance.index.drop(intercept)
+    sd = np.sqrt(np.diag(covariance.loc[slopes, slopes]))
+    correlation = covariance.loc[slopes, slopes] / np.outer(sd, sd)
+    table.loc[slopes, "sd"] = sd
+    for name in intercept:
+        shared = covariance.loc[slopes, name].to_numpy() / sd
+        weights = np.linalg.pinv(correlation.to_numpy(), 1e-12, hermitian=True) @ shared
+        table.loc[slopes, "centre"] = 0.0 - weights / sd
+        table.loc[name, "sd"] = np.sqrt(max(covariance.loc[name, name] - shared @ weights, 0.0))
+    is_correlated = (correlation.abs() > _NEGLIGIBLE).sum() > 1
+    correlated = correlation.loc[:, is_correlated].reindex(rows, fill_value=0.0)
+    return table.join(correlated.rename(columns="corr({})".format))
+
+
+def _deviations(results: Any, group: Any) -> pd.Series:
+    if not results.random_effects:
+        raise ValueError("The model has no groups, so leave group= out.")
+    ((factor, deviations),) = results.random_effects.items()
+    wanted = plain_values(np.array([group], dtype=object))
+    (place,) = match_levels(wanted, list(deviations.index), factor)
+    if place < 0:
+        raise ValueError(
+            f"The fit knows {factor} {listing(deviations.index)}, not {group!r}. Leave group= out "
+            "for a new one."
+        )
+    return deviations.iloc[place]
+
+
+def _score_steps(table: pd.DataFrame, has_offset: bool) -> list[str]:
+    pair = " For a pair, x is 1 if gene first is above gene second, and 0 if equal or below."
+    return [
+        "For each row, x is the sample's value; it is 1 for the intercept."
+        + pair * ("first" in table),
+        f"The score is s = sum of effect * x{', plus the offset' * bool(has_offset)}.",
+    ]
+
+
+def _mean_steps(table: pd.DataFrame, family: Any) -> list[str]:
+    if family not in (BINOMIAL, POISSON):
+        return ["The predicted mean is s."]
+    if "sd" not in table or not table["sd"].any():
+        exact = "probability is 1 / (1 + exp(-s))" if family == BINOMIAL else "mean is exp(s)"
+        return [f"The predicted {exact}."]
+    variance = "With d = sd * (x - centre), its variance between groups is v = sum of d^2"
+    if table.columns.str.startswith("corr(").any():
+        variance += ", plus 2 * corr * d * d' for every two rows that have a correlation"
+    if family == POISSON:
+        return [f"{variance}.", "The predicted mean is exp(s + v / 2)."]
+    terms = " + ".join(f"{weight} * Phi(s / sqrt({own} + v))" for weight, own in _MIXTURE)
+    return [
+        f"{variance}.",
+        "With Phi the standard normal distribution function, the predicted probability is, to "
+        f"within 0.0001, {terms}.",
+    ]
