@@ -1,6 +1,10 @@
 """Generalized linear mixed models that find predictors which replicate across studies."""
 
+import importlib
+from types import ModuleType
+
 from hetglmm import datasets
+from hetglmm.combining import combine_studies
 from hetglmm.pairs import screen_pairs
 from hetglmm.penalized import PenalizedGLMM
 from hetglmm.penalized_results import PenalizedGLMMResults
@@ -14,8 +18,15 @@ __all__ = [
     "GLMMResults",
     "PenalizedGLMM",
     "PenalizedGLMMResults",
+    "combine_studies",
     "datasets",
     "glmm",
     "penalized_glmm",
     "screen_pairs",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name == "sklearn":  # on first use, since scikit-learn is slow to import
+        return importlib.import_module("hetglmm.sklearn")
+    raise AttributeError(f"module 'hetglmm' has no attribute {name!r}")

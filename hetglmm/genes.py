@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,6 +11,13 @@ from statsmodels.tools.sm_exceptions import SpecificationWarning
 from _modelkit.compiled import Bools, Ints
 from _modelkit.table import Table
 from _modelkit.values import as_numbers, is_missing, listing, plain_values
+
+
+class Names(tuple):
+    """A tuple of names that pandas, which deep-copies `attrs` at every step, need not walk."""
+
+    def __deepcopy__(self, memo: dict) -> "Names":
+        return self
 
 
 def read_genes(table: Table, names: Iterable[str]) -> pd.DataFrame:
@@ -27,6 +35,18 @@ def read_genes(table: Table, names: Iterable[str]) -> pd.DataFrame:
             plain_values(column[present]), names[j], chosen.index[present]
         )
     return pd.DataFrame(values, columns=pd.Index(names, dtype=object), copy=False)
+
+
+def refuse_genes_in_rows(genes: Any, samples: pd.Index, name: str) -> None:
+    """Refuse a table or array whose columns, and not its rows, match the samples."""
+    on_its_side = len(genes) != len(samples) and genes.shape[1:] == (len(samples),)
+    if isinstance(genes, pd.DataFrame):
+        by_label = samples.isin(genes.columns).all()
+        on_its_side = (on_its_side or by_label) and not samples.isin(genes.index).all()
+    if on_its_side:
+        raise ValueError(
+            f"{name!r} seems to have genes in rows and samples in columns. Transpose it: {name}.T"
+        )
 
 
 def usable_genes(

@@ -14,7 +14,7 @@ from _modelkit.syntax import formula_error
 from _modelkit.table import Table
 from _modelkit.values import is_missing, listing, match_levels, plain_values
 from hetglmm.formula import MixedFormula, pair_arguments, read_formula
-from hetglmm.genes import read_genes, usable_genes, warn_of_absent_genes
+from hetglmm.genes import read_genes, refuse_genes_in_rows, usable_genes, warn_of_absent_genes
 from hetglmm.grouping import Grouping, learn_grouping
 from hetglmm.matrices import Column, Columns, Matrices
 from hetglmm.pairs import pair_term, read_pairs
@@ -236,13 +236,5 @@ def _pair_settings(
 
 
 def _expression_table(genes: Any, name: str, table: Table) -> Table:
-    samples = table.data.index
-    on_its_side = len(genes) != len(samples) and genes.shape[1] == len(samples)
-    if isinstance(genes, pd.DataFrame):
-        by_label = samples.isin(genes.columns).all()
-        on_its_side = (on_its_side or by_label) and not samples.isin(genes.index).all()
-    if on_its_side:
-        raise ValueError(
-            f"{name!r} seems to have genes in rows and samples in columns. Transpose it: {name}.T"
-        )
+    refuse_genes_in_rows(genes, table.data.index, name)
     return Table(table.aligned(genes, name), table.formula)

@@ -10,7 +10,7 @@ from _modelkit.arrays import shared_index
 from _modelkit.compiled import Bools, Floats, Ints
 from _modelkit.model import check_count
 from _modelkit.table import Table
-from hetglmm.genes import read_genes, usable_genes, warn_of_absent_genes
+from hetglmm.genes import read_genes, refuse_genes_in_rows, usable_genes, warn_of_absent_genes
 from hetglmm.response import BINOMIAL, Response, read_response
 from hetglmm.screening import best_pairs, rank_samples, score_pairs
 
@@ -144,8 +144,12 @@ def screen_pairs(
         `first`, `second` and `loglik`, best first. The pair's column is ``first > second``.
     """
     if isinstance(expression, np.ndarray):
+        refuse_genes_in_rows(expression, pd.RangeIndex(np.size(y)), "expression")
         expression = pd.DataFrame(expression, index=shared_index(y=y, study=study))
     table = Table(expression)
+    refuse_genes_in_rows(
+        table.data, y.index if isinstance(y, pd.Series) else pd.RangeIndex(np.size(y)), "expression"
+    )
     labels = Table({"y": table.aligned(y, "y"), "study": table.aligned(study, "study")})
     genes = read_genes(table, [str(name) for name in table.data.columns])
     frame = labels.frame(["y", "study"])

@@ -12,13 +12,12 @@ from _modelkit.plotting import COLOURS, axes, literal
 if TYPE_CHECKING:
     from hetglmm.results import MixedResults
 
-_AXIS_LABELS = {"logit": "Log odds ratio", "log": "Log rate ratio", "identity": "Effect"}
+AXIS_LABELS = {"logit": "Log odds ratio", "log": "Log rate ratio", "identity": "Effect"}
 
 
 def effects(results: "MixedResults", ax: Axes | None) -> Any:
     """A forest plot, with a dot for each group's own effect."""
-    names = results._shown
-    names = names[results.model.k_constant :] or names
+    names = shown_slopes(results)
     ax = axes(ax, (6.4, 1.5 + 0.32 * len(names)))
     estimate, limits = results.fe_params[names], results.conf_int().loc[names]
     places = np.arange(len(names))
@@ -31,19 +30,15 @@ def effects(results: "MixedResults", ax: Axes | None) -> Any:
         heights = np.array([names.index(name) for name in varying]) + 0.25
         if varying and len(by_group) < len(COLOURS):
             for (level, row), colour in zip(by_group.iterrows(), COLOURS, strict=False):
-                ax.plot(row, heights, "o", color=colour, markersize=4, label=literal(level))
+                ax.plot(row, heights, "o", color=colour, markersize=4, label=str(level))
         elif varying:
             dots = by_group.to_numpy().ravel(), np.tile(heights, len(by_group))
-            label = f"Each {literal(factor)}"
+            label = f"Each {factor}"
             ax.plot(*dots, "o", color=COLOURS[0], markersize=3, alpha=0.5, label=label)
     ax.set_yticks(places, list(map(literal, names)))
-    ax.set(ylim=(len(names) - 0.4, -0.6), xlabel=_AXIS_LABELS[results.model.family.link])
-    # Passed outright, because matplotlib would hide a label that starts with an underscore.
+    ax.set(ylim=(len(names) - 0.4, -0.6), xlabel=AXIS_LABELS[results.model.family.link])
     lines = ax.get_lines()[1:]
-    labels = [str(line.get_label()) for line in lines]
-    ax.legend(
-        lines, labels, loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize="small"
-    )
+    legend_beside(ax, lines, [line.get_label() for line in lines])
     return ax.figure
 
 
@@ -63,13 +58,37 @@ def coefficient_path(
         for j, name in enumerate(named)
     ]
     lines.append(ax.axvline(chosen, color="black", linestyle=":"))
-    labels = [*map(literal, named), "Chosen penalty"]
-    ax.legend(
-        lines, labels, loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize="small"
-    )
-    ax.set(xscale="log", xlabel="Penalty on fixed effects, λ", ylabel="Coefficient")
+    legend_beside(ax, lines, [*named, "Chosen penalty"])
+    ax.set(xlabel="Penalty on fixed effects, λ", ylabel="Coefficient")
+    log_penalty_axis(ax)
+    ax.invert_xaxis()
+    return ax.figure
+
+
+def log_penalty_axis(ax: Axes) -> None:
+    """A logarithmic x axis with plain numbers."""
+    ax.set_xscale("log")
     ax.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     ax.xaxis.set_major_formatter("{x:g}")
     ax.xaxis.set_minor_formatter(NullFormatter())
-    ax.invert_xaxis()
-    return ax.figure
+
+
+def legend_beside(ax: Axes, marks: list[Any], names: list[Any]) -> None:
+    """Names are passed outright, because matplotlib would hide one that starts with `_`."""
+    labels = list(map(literal, names))
+    ax.legend(
+        marks, labels, loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize="small"
+    )
+
+
+def shown_slopes(results: "MixedResults") -> list[str]:
+    """The fixed effects to draw: without the intercept, unless it stands alone."""
+    names = results._shown
+    return names[results.model.k_constant :] or names
+
+
+def group_deviations(results: "MixedResults") -> tuple[str, pd.DataFrame]:
+    """The grouping factor and its random effects."""
+    if not results.random_effects:
+        raise ValueError("The model has no groups to compare. Add a term such as (1 | study).")
+    return next(iter(results.random_effects.items()))

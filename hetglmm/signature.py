@@ -10,7 +10,7 @@ import pandas as pd
 from _modelkit.values import listing, match_levels, plain_values
 from hetglmm.response import BINOMIAL, POISSON
 
-# Weights and variances of three normal distributions whose mixture is within 0.00005 of the
+# Weights and variances of three normal distributions whose mixture is within 0.00006 of the
 # logistic one everywhere. A normal random effect only adds to each variance, so the bound holds.
 _MIXTURE = ((0.2522, 1.213), (0.5852, 2.995), (0.1626, 7.546))
 _NEGLIGIBLE = 1e-9

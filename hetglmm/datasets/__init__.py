@@ -1,6 +1,7 @@
-"""Simulated multi-study data, with the true values."""
+"""Multi-study data: the basal tumours, and simulations with their true values."""
 
+from hetglmm.datasets.basal import load_basal
 from hetglmm.datasets.expression import simulate_expression
 from hetglmm.datasets.studies import simulate_studies
 
-__all__ = ["simulate_expression", "simulate_studies"]
+__all__ = ["load_basal", "simulate_expression", "simulate_studies"]

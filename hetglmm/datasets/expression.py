@@ -5,13 +5,7 @@ import pandas as pd
 from scipy.special import expit
 
 from _modelkit.compiled import Floats
-
-
-class _Names(tuple):
-    """A tuple of names that pandas, which deep-copies `attrs` at every step, need not walk."""
-
-    def __deepcopy__(self, memo: dict) -> "_Names":
-        return self
+from hetglmm.genes import Names
 
 
 def simulate_expression(
@@ -80,7 +74,7 @@ def simulate_expression(
     for k in range(n_studies):
         levels[study == k] = _measure(levels[study == k], k, rng)
 
-    genes = _Names(f"G{j + 1:0{len(str(n_genes))}d}" for j in range(n_genes))
+    genes = Names(f"G{j + 1:0{len(str(n_genes))}d}" for j in range(n_genes))
     names = np.array([f"study{k + 1:0{len(str(n_studies))}d}" for k in range(n_studies)])
     table = pd.DataFrame(levels, columns=list(genes), copy=False)
     table.insert(0, "study", names[study])

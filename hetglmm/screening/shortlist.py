@@ -100,10 +100,12 @@ def shortlist_pairs(scan: Scan, genes: Ints, depth: int, cutoff: np.complex128) 
     # Tiles read the cutoff as it rises. A stale one costs time but changes nothing.
     latest = [cutoff]
 
-    def scan_tile(tile: tuple[_Block, _Block]) -> tuple[Keys, Narrow]:
-        return _scan_tile(*tile, cells, depth, Shortlist(capacity, latest[0]))
+    def scan_tile(tile: tuple[int, int, list[np.complex128]]) -> tuple[Keys, Narrow]:
+        i, j, cutoffs = tile
+        return _scan_tile(blocks[i], blocks[j], cells, depth, Shortlist(capacity, cutoffs[0]))
 
-    tiles = list(combinations_with_replacement(blocks, 2))
+    # On a cluster the ranks travel once, with `scan_tile`, and the cutoff with each tile.
+    tiles = [(i, j, latest) for i, j in combinations_with_replacement(range(len(blocks)), 2)]
     for keys, counts in parallel_map(
         scan_tile, tiles, label="Screening pairs", n_jobs=scan.n_jobs, progress=scan.progress
     ):

@@ -1,0 +1,166 @@
+"""Heat maps of a fitted mixed model: pairs by sample, effects by group, the criterion."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.colors import CenteredNorm, SymLogNorm, to_rgb, to_rgba_array
+from matplotlib.patches import Patch
+
+from _modelkit.compiled import Floats
+from _modelkit.model import check_choice
+from _modelkit.plotting import COLOURS, axes, literal
+from hetglmm.plots import (
+    AXIS_LABELS,
+    group_deviations,
+    legend_beside,
+    log_penalty_axis,
+    shown_slopes,
+)
+from hetglmm.response import BINOMIAL
+
+_ABOVE, _NOT_ABOVE, _SUCCESS, _FAILURE = "#33415C", "#ECEFF4", "#B2182B", "#FDDBC7"
+_MOST_NUMBERED_GROUPS = 12
+_CRITERIA = {"ebic": "EBIC", "icq": "ICQ", "bic": "BIC", "bich": "BICh", "cv": "Held-out loss"}
+
+
+def pairs(results: Any, screened: bool, ax: Axes | None) -> Any:
+    """Samples are sorted by study, then outcome, then fitted value."""
+    indicators, matrices = _indicators(results, screened), results.model.matrices
+    response, grouping = matrices.response, results.model.grouping
+    ax = axes(ax, (8.0, 1.7 + 0.17 * indicators.shape[1]))
+    tracks, key = {}, {}
+    if grouping:
+        colours = _group_colours(len(grouping.levels))
+        tracks[grouping.name] = colours[matrices.groups]
+        if len(colours) <= _MOST_NUMBERED_GROUPS:
+            key = dict(zip(map(str, grouping.levels), colours, strict=True))
+    low, high = (0, 1) if response.family == BINOMIAL else (response.y.min(), response.y.max())
+    tracks[response.name] = _blend((response.y - low) / (high - low), _FAILURE, _SUCCESS)
+    ends = [f"{response.name} = {end:.3g}" for end in (high, low)]
+    entries = [
+        *key.items(),
+        *zip(
+            [response.success, "Other"] if response.success else ends,
+            (_SUCCESS, _FAILURE),
+            strict=True,
+        ),
+        ("First gene higher", _ABOVE),
+        ("Equal or lower", _NOT_ABOVE),
+    ]
+    rows = [*tracks.values(), *(_blend(v, _NOT_ABOVE, _ABOVE) for v in indicators.to_numpy().T)]
+    order = np.lexsort((results.fittedvalues, response.y, matrices.groups))
+    ax.imshow(np.array(rows)[:, order], aspect="auto", interpolation="none")
+    for boundary in np.flatnonzero(np.diff(matrices.groups[order])) if key else ():
+        ax.axvline(boundary + 0.5, color="white", linewidth=1.5)
+    for row in range(len(rows) - 1):
+        ax.axhline(row + 0.5, color="white", linewidth=4 if row == len(tracks) - 1 else 0.8)
+    _label_rows(ax, [*tracks, *indicators])
+    ax.set(xticks=[], xlabel=f"Samples (n = {len(order):,})")
+    legend_beside(ax, [Patch(color=c) for _, c in entries], [label for label, _ in entries])
+    return ax.figure
+
+
+def effects_by_group(results: Any, ax: Axes | None) -> Any:
+    """The fixed effects plus each group's deviations."""
+    factor, deviations = group_deviations(results)
+    names = shown_slopes(results)
+    mean = results.fe_params[names]
+    own = deviations.reindex(columns=names, fill_value=0.0) + mean
+    values = np.column_stack([own.T, mean])
+    is_numbered = len(own) <= _MOST_NUMBERED_GROUPS
+    ax = axes(ax, (3.2 + 0.55 * min(len(own), _MOST_NUMBERED_GROUPS), 1.6 + 0.28 * len(names)))
+    image = ax.imshow(values, cmap="RdBu_r", norm=CenteredNorm(), aspect="auto")
+    for place, value in np.ndenumerate(values) if is_numbered else ():
+        colour = "white" if abs(value) > 0.6 * np.abs(values).max() else "black"
+        text = f"{value:#.3g}" if abs(value) >= 1 else f"{value:#.2g}"
+        text = text.rstrip(".").replace("-", "−")
+        ax.text(place[1], place[0], text, ha="center", va="center", color=colour, size="small")
+    ax.axvline(len(own) - 0.5, color="white", linewidth=4)
+    labels = [*map(literal, own.index), "Mean"]
+    ticks = np.arange(len(own), -1, -1 - len(own) // 40)
+    ax.set_xticks(ticks, [labels[j] for j in ticks], rotation=45, ha="right", size="small")
+    ax.set_xlabel(literal(factor))
+    _label_rows(ax, names)
+    ax.figure.colorbar(image, ax=ax, label=AXIS_LABELS[results.model.family.link], aspect=12)
+    return ax.figure
+
+
+def criterion_surface(results: Any, criterion: str | None, ax: Axes | None) -> Any:
+    """A surface over both penalties, or a curve if only one varies."""
+    path, criterion = results.path, criterion or results.criterion
+    check_choice("criterion", criterion, [c for c in path if c in (*_CRITERIA, results.criterion)])
+    if len(path) < 2:
+        raise ValueError("There is no surface to draw, since only one penalty was fitted.")
+    values = path[criterion].where(path["converged"] & np.isfinite(path[criterion]))
+    path = path.assign(excess=values - values.min())
+    label = f"{_CRITERIA.get(criterion, criterion)} above its minimum"
+    ax = axes(ax)
+    varying = [name for name in ("lam_fixed", "lam_random") if path[name].nunique() > 1]
+    if len(varying) == 2:
+        chosen = _draw_surface(ax, path, label)
+    else:
+        curve = path.set_index(varying[0])["excess"].sort_index()
+        ax.plot(curve, "o-", color=COLOURS[0], markersize=3)
+        ax.set(xlabel=_penalty_label(varying[0]), ylabel=label)
+        log_penalty_axis(ax)
+        chosen = path.loc[path["chosen"], [varying[0], "excess"]].to_numpy()[0]
+    ax.invert_xaxis()
+    star = ax.plot(
+        *chosen, "*", color=COLOURS[1], markersize=14, markeredgecolor="white", clip_on=False
+    )
+    ax.legend(star, ["Chosen"], loc="lower right", bbox_to_anchor=(1, 1), frameon=False)
+    return ax.figure
+
+
+def _draw_surface(ax: Axes, path: pd.DataFrame, label: str) -> Any:
+    """One cell for each point, blank if it was not fitted. Returns the chosen cell."""
+    grid = path.groupby(["lam_random", "lam_fixed"])["excess"].min().unstack()
+    # Differences of a few units decide, while the corners lie hundreds above.
+    norm = SymLogNorm(np.nanmax(grid) / 100 or 1.0, vmin=0)
+    image = ax.imshow(grid, cmap="viridis_r", norm=norm, aspect="auto", origin="lower")
+    ax.figure.colorbar(image, ax=ax, label=label, format="{x:g}")
+    for axis, lams in ((ax.xaxis, grid.columns), (ax.yaxis, grid.index)):
+        ticks = np.arange(0, len(lams), 1 + len(lams) // 8)
+        axis.set_ticks(ticks, [f"{lam:.2g}".replace("inf", "∞") for lam in lams[ticks]])
+        axis.set_label_text(_penalty_label(lams.name))
+    point = path[path["chosen"]].iloc[0]
+    return grid.columns.get_loc(point["lam_fixed"]), grid.index.get_loc(point["lam_random"])
+
+
+def _penalty_label(column: str) -> str:
+    return f"Penalty on {column.removeprefix('lam_')} effects"
+
+
+def _indicators(results: Any, screened: bool) -> pd.DataFrame:
+    """The pairs to draw as 0/1 columns: by effect, or if `screened` by score."""
+    if results.pairs is None:
+        raise ValueError("The model has no gene pairs to draw. They come from a tsp(...) term.")
+    genes = zip(results.pairs["first"], results.pairs["second"], strict=True)
+    names = dict(zip(genes, results.pairs.index, strict=True))
+    if not screened:
+        effects = zip(results.fe_params, results.model.matrices.fixed.about, strict=True)
+        used = sorted((-effect, c.pair) for effect, c in effects if effect and c.pair)
+        names = {pair: names[pair] for _, pair in used}
+    if not names:
+        raise ValueError("No pair was selected. To draw the screened ones, pass screened=True.")
+    values = results.model.unscreened.pair_term.indicators(list(names))
+    return pd.DataFrame(values, columns=list(names.values()), dtype=float)
+
+
+def _group_colours(n_groups: int) -> Floats:
+    if n_groups <= len(COLOURS):
+        return to_rgba_array(COLOURS[:n_groups])[:, :3]
+    return colormaps["tab20"](np.arange(n_groups) % 20)[:, :3]
+
+
+def _blend(shares: Floats, low: str, high: str) -> Floats:
+    return (np.outer(1 - shares, to_rgb(low)) + np.outer(shares, to_rgb(high))).clip(0, 1)
+
+
+def _label_rows(ax: Axes, names: list[str]) -> None:
+    ax.set_yticks(range(len(names)), list(map(literal, names)), size="small")
+    ax.tick_params(length=0)
+    ax.spines[:].set_visible(False)

@@ -1,0 +1,131 @@
+"""Separate study tables become one, or the message names what is wrong with them."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import hetglmm
+from hetglmm import combine_studies
+from hetglmm.datasets import load_basal, simulate_expression
+from tests.data import EXTRA_DATA, extra_data
+
+GENES = ["G1", "G2", "G3", "G4", "G5", "G6"]
+
+
+@pytest.fixture
+def whole():
+    table = simulate_expression(30, 6, 3, 1, rng=0)
+    return table.set_axis([f"s{i}" for i in range(30)])
+
+
+@pytest.fixture
+def parts(whole):
+    return {name: part.drop(columns="study") for name, part in whole.groupby("study")}
+
+
+@pytest.mark.parametrize("outcome", ["basal", None])
+def test_untidy_tables_give_the_table_they_came_from(outcome, whole, parts):
+    parts["study1"] = parts["study1"].iloc[:, ::-1].assign(EXTRA=np.arange(10.0))
+    parts["study2"] = parts["study2"].rename(columns={"G1": "g1", "G2": " G2 "})
+    parts["study3"] = parts["study3"].astype({"basal": bool}).assign(G6=np.nan)
+    before = {name: part.copy() for name, part in parts.items()}
+    table = combine_studies(parts, outcome)
+    expected = whole[["study", "basal", *GENES[:5]]]
+    pd.testing.assert_frame_equal(table, expected, check_names=False)
+    assert list(table.attrs["genes"]) == GENES[:5]
+    assert dict(table.attrs["left_out"]) == {
+        "EXTRA": "not measured in 'study2', 'study3'",
+        "G6": "not measured in 'study3'",
+    }
+    assert "'g1', ' G2 '" in table.attrs["account"]
+    assert all(parts[name].equals(part) for name, part in before.items())
+
+
+@pytest.mark.parametrize(("rule", "added"), [("mean", 1), ("max", 2)])
+def test_repeated_genes_are_merged_on_request(rule, added, whole, parts):
+    parts["study1"] = parts["study1"].assign(g3=lambda t: t.G3 + 2)
+    table = combine_studies(parts, "basal", repeated=rule)
+    np.testing.assert_allclose(table.G3, whole.G3 + added * (whole.study == "study1"))
+    assert f"by their {rule}: 'G3'" in table.attrs["account"]
+
+
+def test_covariates_and_text_are_kept_but_are_not_genes(parts):
+    parts = {name: part.assign(platform=name.upper()) for name, part in parts.items()}
+    parts["study1"] = parts["study1"].assign(age=np.arange(10))
+    table = combine_studies(parts, "basal", covariates=["age"])
+    assert list(table) == ["study", "basal", "age", "platform", *GENES]
+    assert list(table.attrs["genes"]) == GENES
+    assert table.age.isna().sum() == 20
+
+
+def test_row_numbers_are_not_repeated_samples(parts):
+    table = combine_studies({name: part.reset_index(drop=True) for name, part in parts.items()})
+    assert list(table.index[9:11]) == ["study1:9", "study2:0"]
+
+
+@pytest.mark.parametrize("outcome", ["basal", None])
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda t: t.T, "genes in rows"),
+        (lambda t: t.T.reset_index(), "genes in rows"),
+        (lambda t: pd.concat([t, t[["G2"]]], axis=1), "'study2' has repeated columns: 'G2'"),
+        (lambda t: t.rename(index={"s10": "s0"}), "'s0' are repeated.*'study1', 'study2'"),
+        (lambda t: t.rename(index={"s10": "s11"}), "'s11' are repeated"),
+        (lambda t: t.assign(basal=t.basal + 1), "code 'basal' differently.*1, 2 in 'study2'"),
+        (lambda t: t.assign(basal=t.basal.map({0: "no", 1: "yes"})), "code 'basal' differently"),
+        (lambda t: t.astype({"G4": str}), "numbers stored as text"),
+        (lambda t: t.assign(G4=t.G4 * np.inf), "G4.*study2.*infinite"),
+        (lambda t: t.rename(columns=lambda c: c.replace("G", "ENSG")), "share 0 genes"),
+        (lambda t: t.iloc[:0], "'study2' is empty"),
+    ],
+)
+def test_the_message_names_the_cause(spoil, message, outcome, parts):
+    with pytest.raises(ValueError, match=message):
+        combine_studies({**parts, "study2": spoil(parts["study2"])}, outcome)
+
+
+def test_tables_that_all_have_genes_in_rows_are_refused(parts):
+    with pytest.raises(ValueError, match="genes in rows"):
+        combine_studies({name: part.T for name, part in parts.items()})
+
+
+@pytest.mark.parametrize("convert", [pd.DataFrame, np.asarray])
+def test_screening_refuses_genes_in_rows(convert, whole):
+    with pytest.raises(ValueError, match="genes in rows"):
+        hetglmm.screen_pairs(convert(whole[GENES].T), whole.basal, whole.study)
+
+
+def test_tied_zeros_count_as_not_above_in_any_column_order():
+    table = simulate_expression(200, 8, 3, 1, rng=1)
+    ranks = table.iloc[:, 2:].rank(axis=1)
+    counts = (ranks - 4).clip(lower=0)
+    forward, backward = (
+        hetglmm.penalized_glmm("basal ~ tsp(g) + (1 | study)", table, eval_env={"g": g}).fit()
+        for g in (counts, counts.iloc[:, ::-1])
+    )
+    pd.testing.assert_frame_equal(forward.pairs, backward.pairs)
+    pd.testing.assert_series_equal(forward.predict(counts), backward.predict(counts))
+    all_tied = forward.predict(0 * counts.head(1), "linear")
+    assert forward.selected
+    assert all_tied.item() == forward.fe_params["Intercept"]
+
+
+def test_awkward_gene_names_work_from_screening_to_prediction():
+    table = simulate_expression(300, 6, 3, 3, rng=2)
+    genes = ["1-Mar", "C", "HLA-A", "class", "donor age", "tsp"]
+    awkward = table.set_axis(["basal", "study", *genes], axis=1)
+    formula = "basal ~ tsp(g) + (tsp | study)"
+    plain = hetglmm.penalized_glmm(formula, table, eval_env={"g": GENES}).fit()
+    fit = hetglmm.penalized_glmm(formula, awkward, eval_env={"g": genes}).fit()
+    pd.testing.assert_series_equal(fit.predict(awkward[genes]), plain.predict(table[GENES]))
+    assert set(fit.signature()[["first", "second"]].iloc[1:].to_numpy().ravel()) == set(genes)
+    with pytest.raises(ValueError, match="More than one column is named 'C'"):
+        fit.predict(pd.concat([awkward, awkward[["C"]]], axis=1))
+
+
+def test_the_basal_file_equals_the_table_written_by_r():
+    expected = extra_data("basal.csv")
+    if not (EXTRA_DATA / "basal.RData").exists():
+        pytest.skip("set EXTRA_DATA to a folder that holds glmmPen's basal.RData")
+    pd.testing.assert_frame_equal(load_basal(EXTRA_DATA / "basal.RData"), expected)
