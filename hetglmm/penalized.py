@@ -1,27 +1,35 @@
 """`PenalizedGLMM`: selection of fixed and random effects along a tuned path."""
 
+import copy
 import functools
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 
 from _modelkit.compiled import Floats, floats
-from _modelkit.model import check_choice
+from _modelkit.model import check_choice, parameter_vector
 from _modelkit.penalties import penalty_shape
 from _modelkit.table import Table, caller_scope
 from _modelkit.values import listing
 from hetglmm import identifiability
+from hetglmm.cholesky import Entries, nonzero_entries
 from hetglmm.engine.data import GroupedData
+from hetglmm.engine.estimate import evaluate
 from hetglmm.intake import Intake, from_arrays, from_table
 from hetglmm.matrices import Matrices
 from hetglmm.model import MixedModel
 from hetglmm.penalized_results import PenalizedGLMMResults
 from hetglmm.response import read_family
+from hetglmm.selection.correlated import CORRELATED, correlated_path
 from hetglmm.selection.criteria import CRITERIA
+from hetglmm.selection.mcecm import mcecm_path
 from hetglmm.selection.path import checked_lambdas, diagonal_path
-from hetglmm.selection.points import SelectionPath
+from hetglmm.selection.points import PathPoint, SelectionPath
 from hetglmm.selection.problem import Problem, original_loadings, standardise
+from hetglmm.selection.ridge import ridge_path
+from hetglmm.selection.shared import SharedDescent
 
 
 class PenalizedGLMM(MixedModel):
@@ -34,6 +42,8 @@ class PenalizedGLMM(MixedModel):
     penalty, cov, unpenalized, l1_ratio, concavity
         As for `from_formula`.
     """
+
+    _entries: Entries | None = None
 
     def __init__(
         self,
@@ -52,7 +62,7 @@ class PenalizedGLMM(MixedModel):
         freq_weights: Any = None,
         missing: str = "drop",
     ) -> None:
-        check_choice("cov", cov, ["diagonal"])
+        check_choice("cov", cov, ["diagonal", *CORRELATED, "shared"])
         self._shape = penalty_shape(penalty, l1_ratio, concavity)
         self.penalty, self.cov = penalty, cov
         self.unpenalized = (unpenalized,) if isinstance(unpenalized, str) else tuple(unpenalized)
@@ -87,7 +97,7 @@ class PenalizedGLMM(MixedModel):
         formula, data, subset, missing, freq_weights, family, n_jobs, progress, eval_env
             As for `GLMM.from_formula`.
         penalty : {"mcp", "scad", "lasso", "ridge"}
-        cov : {"diagonal"}
+        cov : {"diagonal", "unstructured", "factor", "shared"}
             The form of the random effects' covariance, whichever bar the formula uses.
         unpenalized : list of str
             Terms or columns whose fixed effects are always kept. Intercepts always are.
@@ -108,7 +118,11 @@ class PenalizedGLMM(MixedModel):
         )
 
     def fit(
-        self, criterion: str = "ebic", lam: float | tuple[float, float] | None = None
+        self,
+        criterion: str = "ebic",
+        lam: float | tuple[float, float] | None = None,
+        method: str = "laplace",
+        rng: int | np.random.Generator | None = None,
     ) -> PenalizedGLMMResults:
         """Fit over a grid of penalties and keep the best point.
 
@@ -118,18 +132,44 @@ class PenalizedGLMM(MixedModel):
         lam : (float, float), optional
             Fit only this strength of penalty on the (fixed, random) effects. One number will do
             for a model with no random slopes.
+        method : {"laplace", "mcecm"}
+            Monte Carlo ECM replaces the Laplace approximation by sampling, and is slower.
+        rng : int or numpy.random.Generator, optional
+            For the draws of "mcecm". By default a fixed seed.
         """
         check_choice("criterion", criterion, CRITERIA)
+        seed = self._seed(method, rng)
         pair = None
         if lam is not None:
             is_single = np.ndim(lam) == 0 and not np.ptp(self.matrices.random.values, axis=0).any()
             pair = checked_lambdas((lam, 0.0) if is_single else lam)
-        return PenalizedGLMMResults(self, self._path(self.matrices, pair), criterion)
+        return PenalizedGLMMResults(self, self._path(self.matrices, pair, seed), criterion)
 
-    def _path(self, matrices: Matrices, lam: tuple[float, float] | None) -> SelectionPath:
-        return self._solve(self._problem(matrices), lam)
+    def _seed(self, method: str, rng: int | np.random.Generator | None) -> int | None:
+        """The seed of the Monte Carlo method, or None for the deterministic one."""
+        check_choice("method", method, ["laplace", "mcecm"])
+        if method == "laplace":
+            return None
+        if self.cov != "diagonal" or self._shape.l1_ratio == 0.0:
+            raise ValueError(
+                "method='mcecm' needs cov='diagonal' and a penalty that selects, not "
+                f"cov={self.cov!r} with penalty={self.penalty!r}. Use method='laplace'."
+            )
+        return int(np.random.default_rng(0 if rng is None else rng).integers(2**63))
+
+    def _path(
+        self, matrices: Matrices, lam: tuple[float, float] | None, seed: int | None = None
+    ) -> SelectionPath:
+        path = self._solve(self._problem(matrices), lam)
+        return path if seed is None else mcecm_path(path, seed)
 
     def _solve(self, problem: Problem, lam: tuple[float, float] | None) -> SelectionPath:
+        if self._is_correlated:
+            return correlated_path(problem, lam, self.cov)
+        if problem.shape.l1_ratio == 0.0:
+            return ridge_path(problem, lam, shared=self.cov == "shared")
+        if self.cov == "shared":
+            return diagonal_path(problem, lam, SharedDescent)
         return diagonal_path(problem, lam)
 
     def _problem(self, matrices: Matrices) -> Problem:
@@ -160,6 +200,44 @@ class PenalizedGLMM(MixedModel):
 
     def _covariance_names(self, matrices: Matrices) -> list[str]:
         return [self._label("sd", name) for name in matrices.random.names]
+
+    @property
+    def _is_correlated(self) -> bool:
+        return self.cov in CORRELATED and len(self.matrices.random.names) > 1
+
+    def _entry_names(self, matrices: Matrices, entries: Entries) -> list[str]:
+        names = matrices.random.names
+        return [self._label("chol", names[i], names[j]) for i, j in zip(*entries, strict=True)]
+
+    def _names_with(self, entries: Entries) -> list[str]:
+        """The parameters' names, with `entries` of the Cholesky factor for the covariance."""
+        names, p = self._parameter_names(self.matrices), len(self.matrices.fixed.names)
+        rest = names[p + len(self.matrices.random.names) :]
+        return [*names[:p], *self._entry_names(self.matrices, entries), *rest]
+
+    def _at(self, point: PathPoint) -> Self:
+        """The model whose parameters are those of `point`.
+
+        The whole Cholesky factor of 500 effects has 125,000 entries, so only the nonzero count.
+        """
+        if not self._is_correlated:
+            return self
+        model = copy.copy(self)
+        model.data, model._entries = copy.copy(self.data), nonzero_entries(point.loadings)[0]
+        model.param_names = model.data.param_names = self._names_with(model._entries)
+        return model
+
+    def _evaluate(self, params: Any, hessian: bool = False) -> tuple[float, Floats, Floats]:
+        entries = self._entries
+        if self._is_correlated and isinstance(params, pd.Series):
+            # Labels say which entries are meant, so the model can take those of any of its fits.
+            triangle = Entries(*np.tril_indices(len(self.matrices.random.names)))
+            named = pd.Index(self._entry_names(self.matrices, triangle)).isin(params.index)
+            entries = Entries(*np.array(triangle)[:, named]) if named.any() else entries
+        if entries is None:
+            return super()._evaluate(params, hessian)
+        data, vector = self.matrices.grouped(), parameter_vector(params, self._names_with(entries))
+        return evaluate(data, entries.layout(np.arange(len(data.Xt))), vector, hessian=hessian)
 
     @functools.cached_property
     def _engine_input(self) -> tuple[GroupedData, list[int]]:

@@ -7,15 +7,18 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from _modelkit.compiled import Floats, floats
+from _modelkit.compiled import Floats
 from _modelkit.resampling import ResampleFailed
 from _modelkit.summary import Report
 from hetglmm import report
+from hetglmm.cholesky import Entries, nonzero_entries
 from hetglmm.engine.estimate import evaluate
 from hetglmm.matrices import Matrices
 from hetglmm.prediction import Effects
+from hetglmm.presenting import PresentingPath
 from hetglmm.response import GAUSSIAN
 from hetglmm.results import MixedResults
+from hetglmm.selection.mcecm import MonteCarloPath
 from hetglmm.selection.points import PathPoint, SelectionPath
 from hetglmm.selection.ridge import RidgePath
 
@@ -25,19 +28,22 @@ if TYPE_CHECKING:
     from hetglmm.penalized import PenalizedGLMM
 
 
-class PenalizedGLMMResults(MixedResults):
+class PenalizedGLMMResults(PresentingPath, MixedResults):
     """A fitted `PenalizedGLMM`.
 
     `params` holds the fixed effects, then each random effect's standard deviation (the
     intercept's at the mean of the other columns), then the residual one of a Gaussian model.
-    What was not selected is exactly zero, and has no standard error.
+    What was not selected is exactly zero, and has no standard error. With correlated effects,
+    the nonzero entries of their Cholesky factor stand in place of the standard deviations.
 
     Attributes
     ----------
-    criterion : str
+    criterion, method : str
     lam : (float, float)
         The strength of the penalty on the fixed and on the random effects.
     ebic : float
+    n_factors : int or None
+        The rank of the random effects' covariance, if they are correlated.
     """
 
     model: "PenalizedGLMM"
@@ -46,11 +52,17 @@ class PenalizedGLMMResults(MixedResults):
         point = path.best(criterion)
         self._path, self._point = path, point
         self.criterion, self.lam, self.ebic = criterion, point.lam, point.ebic
-        params = _parameters(model.matrices, point)
+        model, spread, self.n_factors = model._at(point), point.sds, None
+        if model._is_correlated:
+            spread, self.n_factors = nonzero_entries(point.loadings)[1], point.loadings.shape[1]
+        params = _parameters(model.matrices, point, spread)
         if isinstance(path, RidgePath):
             covariance, cov_type = path.covariance(len(params)), "posterior, given the variances"
         else:
-            covariance, cov_type = _wald_covariance(model, params), "information, ignoring selection"
+            covariance, cov_type = (
+                _wald_covariance(model, params),
+                "information, ignoring selection",
+            )
         super().__init__(
             model,
             Effects(point.beta, point.loadings, point.modes @ point.loadings.T, point.scale),
@@ -96,6 +108,7 @@ class PenalizedGLMMResults(MixedResults):
         """One row for each pair of penalties tried, with its size and criteria."""
         points = self._path.points
         fields = ["n_fixed", "n_random", "loglik", "ebic", "bic", "bich"]
+        fields = ["factors"] * bool(self._point.factors) + fields
         return pd.DataFrame(
             {
                 "lam_fixed": [point.lam[0] for point in points],
@@ -121,6 +134,7 @@ class PenalizedGLMMResults(MixedResults):
         from hetglmm import plots
 
         row = [point for point in self._path.points if point.lam[1] == self.lam[1]]
+        row = [point for point in row if point.factors == self._point.factors]
         path = pd.DataFrame(
             [point.beta for point in row], [point.lam[0] for point in row], self.fe_params.index
         )
@@ -137,25 +151,35 @@ class PenalizedGLMMResults(MixedResults):
         return True
 
     def _refit(self, matrices: Matrices) -> pd.Series:
-        path = self.model._path(matrices, None if self._path.tuned else self.lam)
+        path = self.model._path(matrices, None if self._path.tuned else self.lam, self._seed)
         point = path.best(self.criterion)
         if not point.converged:
             raise ResampleFailed("did not converge")
-        return self._replicate(matrices, _parameters(matrices, point), point.loadings)
+        model, loadings = self.model, point.loadings
+        sds = np.linalg.norm(loadings, axis=1) if model._is_correlated else point.sds
+        values = self._replicate(matrices, _parameters(matrices, point, sds), loadings)
+        if not model._is_correlated:
+            return values
+        entries, factor = nonzero_entries(loadings)
+        return pd.concat([values, pd.Series(factor, model._entry_names(matrices, entries))])
 
 
-def _parameters(matrices: Matrices, point: PathPoint) -> Floats:
+def _parameters(matrices: Matrices, point: PathPoint, spread: Floats) -> Floats:
     residual = [np.sqrt(point.scale)] if matrices.response.family == GAUSSIAN else []
-    return np.concatenate([point.beta, point.sds, residual])
+    return np.concatenate([point.beta, spread, residual])
 
 
 def _wald_covariance(model: "PenalizedGLMM", params: Floats) -> Floats:
     """The inverse information of the selected model, as though it had been chosen beforehand."""
-    data, _ = model._engine_input
-    kept = params != 0
-    fixed, random = kept[: len(data.Xt)], kept[len(data.Xt) :][: len(data.Zt)]
-    selected = data._replace(Xt=floats(data.Xt[fixed]), Zt=floats(data.Zt[random]))
-    information = -evaluate(selected, [1] * random.sum(), params[kept], hessian=True)[2]
+    kept, p = params != 0, len(model.matrices.fixed.names)
+    if model._entries is None:
+        data = model._engine_input[0]
+        entries = Entries(*[np.flatnonzero(kept[p:][: len(data.Zt)])] * 2)
+    else:
+        data, entries = model.matrices.grouped(), model._entries
+    fixed = kept[:p]
+    layout = entries.layout(np.flatnonzero(fixed))
+    information = -evaluate(data, layout, params[kept], hessian=True)[2]
     covariance = np.full((len(params), len(params)), np.nan)
     # A shrunken SD is no maximum of the likelihood; if that shows, the SDs are taken as known.
     for size in (len(information), fixed.sum()):

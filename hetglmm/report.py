@@ -19,6 +19,7 @@ EXTREME_VARIANCE = (
     "deviation over 10. Laplace's approximation fails there, so do not rely on these estimates."
 )
 _FEW_GROUPS = 10
+_CORRELATIONS_ACROSS = 8
 _FORMATS = {"t": ".3f", "df": ".0f", "selected": ".0%"}
 _SCALES = {"logit": "log-odds", "log": "log scale", "identity": "the response's units"}
 
@@ -55,9 +56,11 @@ def penalized_summary(results: "PenalizedGLMMResults", alpha: float) -> Report:
     name = model.penalty.upper() if model.penalty in ("mcp", "scad") else model.penalty
     candidates = len(results.fe_params) - (results._path.problem.intercept >= 0)
     selected = f"{len(results.selected)} of {candidates}"
+    is_ridge = results._path.problem.shape.l1_ratio == 0.0
+    tuner = "marginal likelihood" if is_ridge else results.criterion.upper()
     facts = {
         **_data_facts(results),
-        "Method": name + (f", tuned by {results.criterion.upper()}" if tuned else ""),
+        "Method": name + ", MCECM" * (results.method == "mcecm") + f", tuned by {tuner}" * tuned,
         "Lambda": f"{results.lam[0]:.3g}",
         "Selected": selected,
         "Log-likelihood": results.llf,
@@ -71,7 +74,18 @@ def penalized_summary(results: "PenalizedGLMMResults", alpha: float) -> Report:
     table = _fixed_table(results, alpha)
     steps = "screening and selection" if model.unscreened.screens else "selection"
     notes = [*_notes(results), _selection_note(results, steps)]
-    if results.selected_random and results._path.problem.random_intercept >= 0:
+    if is_ridge and results.replicates is None:
+        notes[-1] = (
+            f"Ridge shrinks every effect toward 0, leaving {results._point.n_params:.1f} effective "
+            "parameters. Errors are posterior ones that take the shrinkage"
+            + " and the screening" * bool(model.unscreened.screens)
+            + " as given, so they are no test of an effect. bootstrap() repeats every step."
+        )
+    sds = results._point.sds
+    if results.n_factors is not None:
+        sds = np.linalg.norm(results._effects.loadings, axis=1)
+        facts["Covariance"] = f"{model.cov}, of rank {results.n_factors}"
+    elif results.selected_random and results._path.problem.random_intercept >= 0:
         notes.append("The random intercept is that of a row with average values of the predictors.")
     if results.is_singular:
         notes.append("The fit is singular: the random intercept's variance is estimated as 0.")
@@ -83,7 +97,8 @@ def penalized_summary(results: "PenalizedGLMMResults", alpha: float) -> Report:
             "its coefficient is large beside its standard deviation."
         )
     fixed = section(_fixed_title(results), table, _FORMATS)
-    random = _random_section(results, alpha, results._point.sds)
+    random = _random_section(results, alpha, sds)
+    random += [] if results.n_factors is None else _correlation_sections(results, sds)
     title = "Penalized generalized linear " + ("mixed model" if model.grouping else "model")
     return Report(title, model.formula, facts, [fixed, *random], notes)
 
@@ -132,7 +147,7 @@ def _fixed_table(results: "MixedResults", alpha: float) -> pd.DataFrame:
 def _random_section(
     results: "MixedResults", alpha: float, independent_sds: np.ndarray | None = None
 ) -> list[Section]:
-    """lme4's table. A penalized fit has no correlations, and lists only the slopes it kept."""
+    """lme4's table. A penalized fit lists only the slopes it kept, and its correlations apart."""
     model, rows = results.model, {}
     title = "Random effects"
     for factor, covariance in results.cov_re.items():
@@ -166,6 +181,20 @@ def _random_section(
     if not any(table["corr"]):
         del table["corr"]
     return [section(title, table.set_index("name").rename_axis(None))]
+
+
+def _correlation_sections(results: "MixedResults", sds: np.ndarray) -> list[Section]:
+    """The lower triangle for the effects that vary, a few numbered columns at a time."""
+    (covariance,), kept = results.cov_re.values(), np.flatnonzero(sds)
+    values = covariance.to_numpy()[np.ix_(kept, kept)] / np.outer(sds[kept], sds[kept])
+    numbers = [f"({place})" for place in range(1, kept.size + 1)]
+    names = [f"{n} {name}" for n, name in zip(numbers, covariance.index[kept], strict=True)]
+    table = pd.DataFrame(values, names, numbers).where(np.tri(kept.size, dtype=bool))
+    title, formats = "Correlations of the random effects", dict.fromkeys(numbers, ".2f")
+    return [
+        section(title, table.iloc[first:, first : first + _CORRELATIONS_ACROSS], formats)
+        for first in range(0, kept.size - 1, _CORRELATIONS_ACROSS)
+    ]
 
 
 def _notes(results: "MixedResults") -> list[str]:

@@ -10,7 +10,7 @@ from scipy.linalg import block_diag
 from _modelkit.compiled import Bools, Floats
 from hetglmm.engine.conditioning import condition
 from hetglmm.engine.covariance import block_layout, gamma_entries, triangulate, unpack_gamma
-from hetglmm.engine.data import GroupedData, count_params, workspace
+from hetglmm.engine.data import GroupedData, Layout, count_params, workspace
 from hetglmm.engine.families import BINOMIAL, GAUSSIAN
 from hetglmm.engine.laplace import laplace
 from hetglmm.engine.optimum import Optimum, highest_maximum, residual_sd
@@ -148,13 +148,14 @@ def _given_variances(information: Floats, inverse: Floats, p: int) -> Floats:
 
 
 def evaluate(
-    data: GroupedData, blocks: Sequence[int], params: ArrayLike, *, hessian: bool = False
+    data: GroupedData, blocks: Sequence[int] | Layout, params: ArrayLike, *, hessian: bool = False
 ) -> tuple[float, Floats, Floats]:
     """The log-likelihood, gradient and Hessian at a vector laid out as `GLMMEstimate.params`.
 
+    In place of `blocks`, a layout can name any free entries of Γ.
     The Hessian is empty unless asked for. Where the likelihood is zero, the derivatives are NaN.
     """
-    layout = block_layout(len(data.Xt), blocks)
+    layout = blocks if isinstance(blocks, Layout) else block_layout(len(data.Xt), blocks)
     point, size = np.array(params, dtype=float), count_params(data, layout)
     if point.shape != (size,):
         raise ValueError(f"Expected a vector of {size} parameters, not shape {point.shape}.")

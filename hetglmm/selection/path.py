@@ -1,18 +1,19 @@
 """The selection path over the two λ, and its points on the data's scale."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
-from itertools import takewhile
+from itertools import islice, takewhile
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from _modelkit.compiled import Floats
+from _modelkit.compiled import Floats, Ints
 from _modelkit.penalties import PenaltyShape
+from hetglmm.cholesky import cholesky_factor
 from hetglmm.engine.data import GroupedData
-from hetglmm.selection import criteria, grid
+from hetglmm.selection import criteria, grid, redundancy
 from hetglmm.selection.descent import Descent
 from hetglmm.selection.objective import Fit, Objective, Settled
 from hetglmm.selection.points import PathPoint, SelectionPath
@@ -22,6 +23,8 @@ from hetglmm.selection.problem import (
     original_loadings,
     standardise,
 )
+
+Describe = Callable[[Objective, Settled, tuple[float, float]], PathPoint]
 
 
 class DiagonalPath(SelectionPath):
@@ -34,12 +37,7 @@ class DiagonalPath(SelectionPath):
 
     def gamma(self, point: PathPoint) -> Floats:
         """The lower-triangular Γ on the data's scale, with ΓΓᵀ the random effects' covariance."""
-        loadings = point.loadings
-        rows = np.flatnonzero(loadings.any(axis=1))
-        factor = np.linalg.qr(loadings[rows].T)[1].T
-        gamma = np.zeros((len(loadings), len(loadings)))
-        gamma[np.ix_(rows, rows[: factor.shape[1]])] = factor * np.copysign(1.0, factor.diagonal())
-        return gamma + 0.0
+        return cholesky_factor(point.loadings)
 
     @cached_property
     def _posterior(self) -> criteria.Posterior:
@@ -87,34 +85,61 @@ def checked_lambdas(lam: Any) -> tuple[float, float]:
     return float(lam[0]), float(lam[1])
 
 
-def diagonal_path(problem: Problem, lam: tuple[float, float] | None) -> DiagonalPath:
+def diagonal_path(
+    problem: Problem, lam: tuple[float, float] | None, search: type[Descent] = Descent
+) -> DiagonalPath:
     """The tuned path with independent random effects, or its one point at `lam`."""
     if lam is not None:
-        return DiagonalPath(problem, (_fit_one(problem, lam),), tuned=False)
+        return DiagonalPath(problem, (approach(search(problem), lam, describe),), tuned=False)
     if problem.shape.l1_ratio == 0.0:
         raise ValueError("A ridge penalty selects nothing, so it needs lam=(fixed, random).")
-    return DiagonalPath(problem, _tune(problem), tuned=True)
+    return DiagonalPath(problem, _tune(problem, search), tuned=True)
 
 
-def _tune(problem: Problem) -> tuple[PathPoint, ...]:
+def _tune(problem: Problem, search: type[Descent] = Descent) -> tuple[PathPoint, ...]:
     """One row of falling fixed λ for each random λ, every row starting from the null model."""
-    descent = Descent(problem)
+    descent = search(problem)
     null = descent.null_fit()
     largest, first_random = grid.largest_lambdas(descent, null)
     random: float | None = first_random
     points: list[PathPoint] = []
-    best, lowest = null, math.inf
+    best, lowest, best_random = null, math.inf, first_random
     while random is not None:
-        row, fit = _trace_row(descent, null, largest, random)
+        row, fit = trace_row(descent, null, largest, random, describe)
         points += row
         if row and min(point.ebic for point in row) < lowest:
-            best, lowest = fit, min(point.ebic for point in row)
+            best, lowest, best_random = fit, min(point.ebic for point in row), random
         random = grid.next_random_lambda(descent, best, random)
+    # The lasso and an elastic net already shrink what they keep.
+    if search is Descent and problem.shape.l1_ratio == 1.0 and math.isfinite(problem.shape.concavity):
+        prior = redundancy.shared_signal(descent, null, best, best_random)
+        points += _trace_shrunken_row(prior, largest, best_random) if prior else []
     return tuple(points)
 
 
-def _trace_row(
-    descent: Descent, null: Fit, largest: float, random: float
+def _trace_shrunken_row(prior: redundancy.Prior, largest: float, random: float) -> list[PathPoint]:
+    """The points at one random λ under the prior, found by thinning the whole pool."""
+    problem, fit = prior.problem, prior.whole
+    descent = Descent(problem)
+    rungs = takewhile(
+        lambda rung: not grid.is_exhausted(descent, Objective(problem, (rung, random)), fit),
+        islice(grid.fixed_lambdas(largest), 0, None, 2),
+    )
+    row: list[PathPoint] = []
+    for fixed in reversed(list(rungs)):
+        objective = Objective(problem, (fixed, random), prior.ridge)
+        settled = descent.minimise(objective, fit)
+        fit = settled.fit
+        point = _describe(objective, settled, (fixed * problem.unit, random * problem.unit))
+        prior_sd = problem.unit / math.sqrt(fit.strength * prior.ridge)
+        row.append(point._replace(ebic=prior.ebic(fit), prior_sd=prior_sd))
+        if row[-1].ebic > min(point.ebic for point in row) + math.log(problem.data.nobs):
+            break
+    return row[::-1]
+
+
+def trace_row(
+    descent: Descent, null: Fit, largest: float, random: float, describe: Describe
 ) -> tuple[list[PathPoint], Fit]:
     """The points at one random λ, and the fit with the lowest EBIC among them."""
     problem, fit, best = descent.problem, null, null
@@ -128,7 +153,7 @@ def _trace_row(
         if row and settled.fit is fit:
             point = row[-1]._replace(lam=lam, converged=settled.stationary)
         else:
-            point = _describe(objective, settled, lam)
+            point = describe(objective, settled, lam)
             if row and grid.is_saturated(problem, settled.fit, point.separated.size > 0):
                 break
         fit = settled.fit
@@ -143,10 +168,10 @@ def _trace_row(
     return row, best
 
 
-def _fit_one(problem: Problem, lam: tuple[float, float]) -> PathPoint:
+def approach(descent: Descent, lam: tuple[float, float], describe: Describe) -> PathPoint:
     """Approach `lam` as the grid would, since a concave penalty has many local minima."""
+    problem = descent.problem
     fixed, random = (value / problem.unit for value in lam)
-    descent = Descent(problem)
     fit = descent.null_fit()
     largest = grid.largest_lambdas(descent, fit)[0]
     for rung in takewhile(lambda rung: rung > fixed * 1.001, grid.fixed_lambdas(largest)):
@@ -155,10 +180,13 @@ def _fit_one(problem: Problem, lam: tuple[float, float]) -> PathPoint:
         if grid.is_exhausted(descent, objective, fit):
             break
     objective = Objective(problem, (fixed, random))
-    return _describe(objective, descent.minimise(objective, fit), (float(lam[0]), float(lam[1])))
+    return describe(objective, descent.minimise(objective, fit), (float(lam[0]), float(lam[1])))
 
 
-def _describe(objective: Objective, settled: Settled, lam: tuple[float, float]) -> PathPoint:
+def describe(
+    objective: Objective, settled: Settled, lam: tuple[float, float], separated: Ints | None = None
+) -> PathPoint:
+    """The point of a fit with independent effects."""
     problem, state = objective.problem, settled.fit.state
     loglik = settled.fit.loglik - problem.data.nobs * math.log(problem.unit)
     sds = np.zeros(problem.random_columns.size)
@@ -176,6 +204,6 @@ def _describe(objective: Objective, settled: Settled, lam: tuple[float, float]) 
         n_params=state.params.size,
         **criteria.likelihood_criteria(problem, state, loglik)._asdict(),
         converged=settled.stationary,
-        separated=objective.held_finite(settled.fit),
+        separated=objective.held_finite(settled.fit) if separated is None else separated,
         state=state,
     )

@@ -30,6 +30,8 @@ class PathPoint(NamedTuple):
     converged: bool
     separated: Ints  # columns of X whose coefficients would be infinite without their bound
     state: Any  # the solver's own form of the estimate
+    factors: int = 0  # the limit on the rank of Γ, in a factor model
+    prior_sd: float = np.inf  # of the standardised fixed effects, where they share a normal prior
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,196 @@
+"""Jumps between models with correlated effects: a variable, a row of Γ or a factor comes or goes.
+
+A row can enter on the factors that are there or, while the rank allows, on a new one of its own.
+"""
+
+import math
+from collections.abc import Iterator
+from itertools import chain, islice
+from typing import NamedTuple
+
+import numpy as np
+
+from _modelkit.compiled import Floats, floats, ints
+from _modelkit.penalties import penalty_terms
+from hetglmm.engine.data import Layout, workspace
+from hetglmm.engine.laplace import laplace
+from hetglmm.selection import moves
+from hetglmm.selection.descent import Descent
+from hetglmm.selection.kernels import heterogeneity_profile, working_model
+from hetglmm.selection.loadings import Rows, arrange, by_rows, residual_part, settle
+from hetglmm.selection.moves import Move, Profile
+from hetglmm.selection.objective import SMALLEST_GAIN, Fit, Objective, Settled, State, evaluate
+from hetglmm.selection.problem import Problem
+
+_MOVES_TRIED = 4
+# The lengths tried for a row on the present factors, relative to the unpenalized one.
+_LENGTHS = np.geomspace(1e-3, 1.0, 24)
+# The share of a row's worth that is expected to be left once the other effects make up for it.
+_WORTH_LEFT = 0.6
+# The size of the columns added to Γ to find the likelihood's gradient in the covariance.
+_PROBE = 1e-6
+
+
+class _Survey(NamedTuple):
+    """What the jumps from one fit need, whatever the λ."""
+
+    fit: Fit
+    view: Fit  # the same, by rows
+    profile: Profile  # its last standard deviations are lengths along `directions`
+    directions: Floats  # for each row, the steepest way out of zero
+    informations: Floats  # effects by groups
+    covariance_score: Floats  # 2 ∂ℓ/∂(ΓΓᵀ) over the rows in the model; empty at the highest rank
+
+
+class CorrelatedDescent(Descent):
+    """Minimises objectives over every Γ of rank `most_factors` or less."""
+
+    def __init__(self, problem: Problem, most_factors: int) -> None:
+        super().__init__(problem)
+        self.most_factors = most_factors
+        self._surveys: dict[tuple[bytes, bytes], _Survey] = {}
+
+    def profile(self, fit: Fit) -> Profile:
+        return self._survey(fit).profile
+
+    def _survey(self, fit: Fit) -> _Survey:
+        known = self._surveys.get(fit.state.support)
+        if known is None or known.fit is not fit:
+            known = self._surveys[fit.state.support] = _survey(self.problem, fit, self.most_factors)
+            self._forget_oldest(self._surveys)
+        return known
+
+    def _settle(self, objective: Objective, start: Fit) -> Settled:
+        settled = settle(objective, start)
+        self._fits[settled.fit.state.support] = settled.fit
+        self._forget_oldest(self._fits)
+        return settled
+
+    def _jump(self, objective: Objective, best: Settled, visited: set) -> Settled | None:
+        """The first promising move that lowers the true objective."""
+        fit, survey = best.fit, self._survey(best.fit)
+        promising = moves.promising_moves(objective, survey.view, survey.profile)
+        ends = ((_after(self.problem, survey, m), m.cost) for m in islice(promising, _MOVES_TRIED))
+        for (state, modes), cost in chain(_new_factor(objective, survey), ends):
+            known = self._fits.get(state.support) if state.support != fit.state.support else None
+            start = known or evaluate(self.problem, state, modes)
+            if not math.isfinite(start.loglik):
+                continue
+            trial = self._settle(objective, start)
+            if known:
+                self._fits[state.support] = trial.fit
+            circular = objective.convex and trial.fit.state.support in visited
+            cost *= np.unique(trial.fit.state.random).size != survey.view.state.random.size
+            if trial.value + cost < best.value - 1e-7 / fit.strength and not circular:
+                return trial
+        return None
+
+
+def _survey(problem: Problem, fit: Fit, most_factors: int) -> _Survey:
+    data, design, state = problem.data, problem.design, fit.state
+    rows, weights = Rows.of(state, fit.modes), moves.working_weights(problem, fit)
+    precise, scores, informations = working_model(
+        design, rows.columns(problem), weights, fit.residual, data.starts
+    )
+    score, alone = scores.sum(axis=1), informations.sum(axis=1)
+    curvature, knock_on = moves._refit_others(precise @ design[state.fixed].T, alone, state)
+    curvature *= problem.usable & (curvature > moves._COLLINEAR * alone)
+    curvature[len(data.Xt) :] = 0.0
+    present = np.zeros(len(design))
+    present[state.fixed] = state.coefficients
+    free = present + np.divide(score, curvature, np.zeros(len(design)), where=curvature > 0.0)
+
+    columns, view = problem.random_columns, by_rows(fit)
+    scores, informations = scores[columns], informations[columns]
+    can_grow = rows.gamma.shape[1] < most_factors
+    sds = floats(
+        moves._trial_sds(problem, view.state, scores, informations)[:, : 99 * can_grow + 1]
+    )
+    gains, shifts = heterogeneity_profile(scores, informations, floats(curvature[columns] > 0), sds)
+    gains[rows.effects, 0] = _WORTH_LEFT * _worth(problem, fit, rows)
+    directions, lengths, rises = _on_present_factors(problem, fit, rows, informations)
+    means = np.hstack(
+        [present[columns, None] + shifts, np.tile(free[columns, None], _LENGTHS.size)]
+    )
+    profile = Profile(
+        score, free, curvature, knock_on, np.hstack([sds, lengths]), np.hstack([gains, rises]),
+        means, float(weights.sum()),
+    )  # fmt: skip
+    has_room = can_grow and rows.gamma.shape[1] < rows.effects.size
+    covariance_score = _covariance_score(problem, fit, rows) if has_room else np.empty((0, 0))
+    return _Survey(fit, view, profile, directions, informations, covariance_score)
+
+
+def _likelihood(problem: Problem, state: State, rows: Rows) -> tuple[float, Floats]:
+    """The log-likelihood with `rows` for Γ, and its gradient in every entry of them."""
+    places, cols = np.indices(rows.gamma.shape).reshape(2, -1)
+    layout = Layout(state.fixed, rows.effects[places], ints(cols), rows.gamma.shape[1])
+    work = workspace(problem.data, layout, hessian=False)
+    work.modes[:] = rows.modes
+    params = np.concatenate([state.coefficients, rows.gamma.ravel(), residual_part(state)])
+    loglik = laplace(problem.data, layout, params, work)
+    return loglik, work.gradient[state.fixed.size :][: cols.size].reshape(rows.gamma.shape)
+
+
+def _worth(problem: Problem, fit: Fit, rows: Rows) -> Floats:
+    """The log-likelihood lost by clearing each row and changing nothing else."""
+    others = [rows._replace(gamma=rows.gamma * kept[:, None]) for kept in 1 - np.eye(len(rows.sds))]
+    return fit.loglik - np.array([_likelihood(problem, fit.state, other)[0] for other in others])
+
+
+def _on_present_factors(
+    problem: Problem, fit: Fit, rows: Rows, informations: Floats
+) -> tuple[Floats, Floats, Floats]:
+    """For each row at zero: its best direction, some lengths, and what each would gain."""
+    gamma = np.zeros((len(informations), rows.gamma.shape[1]))
+    gamma[rows.effects] = rows.gamma
+    gradient = _likelihood(problem, fit.state, Rows(np.arange(len(gamma)), gamma, rows.modes))[1]
+    steepness = np.linalg.norm(gradient, axis=1, keepdims=True)
+    directions = gradient / np.maximum(steepness, 1e-100)
+    curvature = np.sum(informations * (directions @ rows.modes.T) ** 2, axis=1, keepdims=True)
+    longest = steepness / np.maximum(curvature, 1e-100)
+    lengths = np.minimum(longest, problem.bounds[problem.random_columns, None]) * _LENGTHS
+    return directions, lengths, lengths * (steepness - 0.5 * curvature * lengths)
+
+
+def _covariance_score(problem: Problem, fit: Fit, rows: Rows) -> Floats:
+    size, probe = rows.effects.size, _PROBE * math.sqrt(fit.state.dispersion)
+    probed = _widened(rows, probe * np.eye(size))
+    return _likelihood(problem, fit.state, probed)[1][:, -size:] / probe
+
+
+def _widened(rows: Rows, columns: Floats) -> Rows:
+    modes = np.hstack([rows.modes, np.zeros((len(rows.modes), columns.shape[1]))])
+    return Rows(rows.effects, np.hstack([rows.gamma, columns]), modes)
+
+
+def _new_factor(
+    objective: Objective, survey: _Survey
+) -> Iterator[tuple[tuple[State, Floats], float]]:
+    """A further column for the rows in the model, if any would lower the objective."""
+    if survey.covariance_score.size == 0:
+        return
+    fit = survey.fit
+    rows = Rows.of(fit.state, fit.modes)
+    pull = np.array([penalty_terms(objective.random, sd)[1] / sd for sd in rows.sds])
+    pull *= fit.strength * objective.problem.penalized_random[rows.effects]
+    values, vectors = np.linalg.eigh(survey.covariance_score - np.diag(pull))
+    variance = values[-1] / np.sum((vectors[:, -1] ** 2 @ survey.informations[rows.effects]) ** 2)
+    if variance > 0.0 and 0.25 * variance * values[-1] > 0.1 * SMALLEST_GAIN:
+        column = math.sqrt(min(variance, 4.0)) * vectors[:, -1:]
+        yield arrange(fit.state, _widened(rows, column)), 0.0
+
+
+def _after(problem: Problem, survey: _Survey, move: Move) -> tuple[State, Floats]:
+    """The state that `move` leads to, and a start for its modes."""
+    state = moves.after_move(problem, survey.view, survey.profile, move)[0]
+    rows = Rows.of(survey.fit.state, survey.fit.modes)
+    gamma = np.zeros(survey.directions.shape)
+    gamma[rows.effects] = rows.gamma
+    rows = Rows(np.arange(len(gamma)), gamma, rows.modes)
+    if move.effect < 0:
+        return arrange(state, rows)
+    if move.sd in (0.0, *survey.profile.sds[move.effect, -_LENGTHS.size :]):
+        gamma[move.effect] = move.sd * survey.directions[move.effect]
+        return arrange(state, rows)
+    return arrange(state, _widened(rows, move.sd * (rows.effects == move.effect)[:, None]))
