@@ -28,11 +28,16 @@ def likelihood_criteria(problem: Problem, state: State, loglik: float) -> Criter
     n_random, selected = state.random.size, state.fixed[problem.penalized[state.fixed]]
     without_random = -2.0 * loglik + log_n * (state.params.size - n_random)
     bich = without_random + log_k * n_random
+    search = float(search_charges(problem)[selected].sum())
+    return Criteria(bich + search, without_random + log_n * n_random, bich)
+
+
+def search_charges(problem: Problem) -> Floats:
+    """What EBIC adds to log N for each column of X, as the price of having been chosen."""
     # The best of p useless variables lowers the deviance by about 2 log p. Once p exceeds N,
     # log N + log p no longer outweighs that, so the charge grows to match it.
-    log_p = np.log(np.maximum(problem.screened_from[selected], max(problem.n_candidates, 1)))
-    search = float(np.sum(log_p + np.maximum(log_p - log_n, 0.0)))
-    return Criteria(bich + search, without_random + log_n * n_random, bich)
+    log_p = np.log(np.maximum(problem.screened_from, max(problem.n_candidates, 1)))
+    return log_p + np.maximum(log_p - math.log(problem.data.nobs), 0.0)
 
 
 class Posterior(NamedTuple):

@@ -56,7 +56,7 @@ class Descent:
             if better is None and entrants.size == 0:
                 return best
             if better is None:
-                better = self._settle(objective, self._admit(best.fit, entrants))
+                better = self._settle(objective, admit(self.problem, best.fit, entrants))
                 if (
                     better.fit.state.support == best.fit.state.support
                     and better.value >= best.value
@@ -110,10 +110,13 @@ class Descent:
         found = np.flatnonzero((excess > margin) & problem.usable[: excess.size])
         return found[np.argsort(-excess[found])[: _ENTRANTS if objective.convex else 1]]
 
-    def _admit(self, fit: Fit, entrants: Ints) -> Fit:
-        """The same fit, with `entrants` in the model at zero."""
-        fixed, random, params = fit.state
-        entrants = np.sort(entrants)
-        places = np.searchsorted(fixed, entrants)
-        state = State(np.insert(fixed, places, entrants), random, np.insert(params, places, 0.0))
-        return evaluate(self.problem, state, fit.modes)
+
+def admit(problem: Problem, fit: Fit, entrants: Ints) -> Fit:
+    """The same fit, with `entrants` in the model at zero."""
+    fixed, params = fit.state.fixed, fit.state.params
+    entrants = np.sort(entrants)
+    places = np.searchsorted(fixed, entrants)
+    state = fit.state._replace(
+        fixed=np.insert(fixed, places, entrants), params=np.insert(params, places, 0.0)
+    )
+    return evaluate(problem, state, fit.modes)

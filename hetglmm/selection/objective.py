@@ -48,6 +48,10 @@ class State(NamedTuple):
         return math.exp(2.0 * self.params[self.fixed.size + self.random.size :].sum())
 
     @property
+    def layout(self) -> Layout:
+        return Layout(self.fixed, self.random, np.arange(self.random.size), self.random.size)
+
+    @property
     def support(self) -> tuple[bytes, bytes]:
         return self.fixed.tobytes(), self.random.tobytes()
 
@@ -73,8 +77,7 @@ def evaluate(
 
     The information costs several gradients, so it is updated from that of `nearby` if given.
     """
-    data, rank = problem.data, state.random.size
-    layout = Layout(state.fixed, state.random, np.arange(rank), rank)
+    data, layout = problem.data, state.layout
     work = workspace(data, layout, hessian=nearby is None)
     if modes is not None:
         work.modes[:] = modes
@@ -116,12 +119,14 @@ class Objective:
     """Loss plus penalties at one pair of λ, on the standardised scale.
 
     A variable with a random slope keeps its fixed effect unshrunk. Under MCP and SCAD it pays
-    their ceiling, or else a vanishing slope would buy any coefficient its freedom.
+    their ceiling, or else a vanishing slope would buy any coefficient its freedom. `ridge` is a
+    further ridge on the penalized fixed effects.
     """
 
-    def __init__(self, problem: Problem, lam: tuple[float, float]) -> None:
+    def __init__(self, problem: Problem, lam: tuple[float, float], ridge: float = 0.0) -> None:
         self.problem = problem
-        self.fixed = problem.shape.at(lam[0], problem.curvature)
+        fixed = problem.shape.at(lam[0], problem.curvature)
+        self.fixed = fixed._replace(ridge=fixed.ridge + ridge)
         self.random = problem.shape.at(lam[1], problem.curvature)
         self.convex = math.isinf(self.fixed.end)
         free = Penalty(0.0, 0.0, 0.0, 0.0)
@@ -146,7 +151,7 @@ class Objective:
             if fit.state.dispersion < math.exp(2.0 * EXACT_FIT):
                 break
             params = fit.state.params
-            step = newton_target(fit.information, bend, gradient, params, roles.signs) - params
+            step = self._newton_step(fit, bend, gradient, roles.signs)
             slope = float(gradient @ step) / fit.strength
             rounding = 1e-13 * abs(value) + 1e-10 / fit.strength
             length = self._longest_step(fit, step)
@@ -179,6 +184,10 @@ class Objective:
         variances = np.linalg.pinv(hessian, hermitian=True).diagonal()
         share = (2.0 * _WALL / roles.bounds**2 * variances)[:size]
         return fit.state.fixed[beyond & (share > 0.02)]
+
+    def _newton_step(self, fit: Fit, bend: Floats, gradient: Floats, signs: Floats) -> Floats:
+        params = fit.state.params
+        return newton_target(fit.information, bend, gradient, params, signs) - params
 
     def _roles(self, fit: Fit) -> _Roles:
         problem, (fixed, random, params) = self.problem, fit.state

@@ -130,7 +130,7 @@ def _trace_shrunken_row(prior: redundancy.Prior, largest: float, random: float) 
         objective = Objective(problem, (fixed, random), prior.ridge)
         settled = descent.minimise(objective, fit)
         fit = settled.fit
-        point = _describe(objective, settled, (fixed * problem.unit, random * problem.unit))
+        point = describe(objective, settled, (fixed * problem.unit, random * problem.unit))
         prior_sd = problem.unit / math.sqrt(fit.strength * prior.ridge)
         row.append(point._replace(ebic=prior.ebic(fit), prior_sd=prior_sd))
         if row[-1].ebic > min(point.ebic for point in row) + math.log(problem.data.nobs):
