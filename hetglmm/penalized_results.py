@@ -51,6 +51,8 @@ class PenalizedGLMMResults(PresentingPath, MixedResults):
     def __init__(self, model: "PenalizedGLMM", path: SelectionPath, criterion: str) -> None:
         point = path.best(criterion)
         self._path, self._point = path, point
+        self._seed = path.seed if isinstance(path, MonteCarloPath) else None
+        self.method = "laplace" if self._seed is None else "mcecm"
         self.criterion, self.lam, self.ebic = criterion, point.lam, point.ebic
         model, spread, self.n_factors = model._at(point), point.sds, None
         if model._is_correlated:

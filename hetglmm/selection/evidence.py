@@ -1,0 +1,197 @@
+"""The variances of a ridge model, from the likelihood with the coefficients integrated out.
+
+Ridge is the prior β ~ N(0, τ²). A vector of variances holds τ², then the variance of each random
+effect, then the dispersion. In the working Gaussian model, V is the covariance of the response
+given β, and P is its precision once β is integrated out.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from scipy import linalg
+
+from _modelkit.compiled import Bools, Floats, floats
+from hetglmm.engine.data import GroupedData, Layout, workspace
+from hetglmm.engine.families import GAUSSIAN
+from hetglmm.engine.laplace import laplace
+from hetglmm.engine.responses import inverse_link
+from hetglmm.selection.kernels import density_and_weight, newton_target, working_model
+from hetglmm.selection.problem import null_intercept
+
+# On the squared length of a Newton step, in standard errors.
+_TOLERANCE = 1e-10
+_STEPS = 200
+# The precision of an unpenalized coefficient, which matters only under separation or collinearity.
+_FLAT = 1e-9
+
+
+class Components(NamedTuple):
+    """A ridge model. Its variances are `held + ties @ free`, with `free` between its bounds."""
+
+    data: GroupedData
+    penalized: Bools  # for each column of X
+    held: Floats
+    ties: Floats
+    lowest: Floats
+    highest: Floats
+    charges: Floats  # the penalty is `charges @ variances`, over the dispersion
+
+    def variances(self, free: Floats) -> Floats:
+        return self.held + self.ties @ free
+
+    def precisions(self, variances: Floats) -> Floats:
+        return np.where(self.penalized, 1.0 / variances[0], _FLAT)
+
+
+class Mode(NamedTuple):
+    """The most probable coefficients at given variances, and the working model there."""
+
+    beta: Floats
+    variances: Floats
+    loglik: float
+    alpha: Floats  # groups by columns of Z
+    eta: Floats
+    residual: Floats  # the engine's: the score of a column x is xᵀ residual
+    weights: Floats
+    precise: Floats  # V⁻¹x for each column of X
+    covariance: Floats  # of β
+    stationary: bool
+
+
+def maximise_evidence(model: Components, free: Floats) -> Mode:
+    """Newton's method on the variances from `free`, with the average information."""
+    data = model.data
+    beta = np.zeros(len(data.Xt))
+    for j in np.flatnonzero(~model.penalized & (data.Xt == 1.0).all(axis=1))[:1]:
+        beta[j] = null_intercept(data)
+    alpha = np.zeros((len(data.starts) - 1, len(data.Zt)))
+    mode = _find_mode(model, model.variances(free), beta, alpha, 1e-3 if free.size else 0.0)
+    if free.size == 0:
+        return mode
+    gradient, information = _score(model, mode)
+    for _ in range(_STEPS):
+        step = _step(model, free, gradient, information)
+        promise = float(gradient @ step)
+        if promise < _TOLERANCE:
+            mode = _find_mode(model, mode.variances, mode.beta, mode.alpha, 0.0)
+            return mode._replace(stationary=mode.stationary and bool((free < model.highest).all()))
+        for _ in range(8):
+            trial = np.clip(free + step, model.lowest, model.highest)
+            tolerance = min(1e-3 * promise, 1e-3)
+            mode = _find_mode(model, model.variances(trial), mode.beta, mode.alpha, tolerance)
+            slope = float(gradient @ step)
+            arrival = _score(model, mode)
+            overshoot = -float(arrival[0] @ step) / slope
+            if overshoot < 0.5:
+                break
+            step *= max(1.0 / (1.0 + overshoot), 0.2)
+        free, (gradient, information) = trial, arrival
+    return mode._replace(stationary=False)
+
+
+def _step(model: Components, free: Floats, gradient: Floats, information: Floats) -> Floats:
+    """A Newton step within the bounds, on which no variance grows or collapses abruptly."""
+    floor = model.lowest.copy()
+    is_dispersion = model.ties[-1] > 0.0
+    floor[is_dispersion] = np.maximum(floor, 0.1 * free)[is_dispersion]
+    moving = np.where(gradient > 0.0, free < model.highest, free > floor)
+    block = floats(information[np.ix_(moving, moving)])
+    room, size = (free - floor)[moving], np.count_nonzero(moving)
+    bend = 1e-9 * block.diagonal() + 1e-12
+    step = np.zeros(free.size)
+    step[moving] = newton_target(block, bend, -gradient[moving], room, np.ones(size)) - room
+    return step / max(1.0, (step / (4.0 * free + 0.25)).max())
+
+
+def _find_mode(
+    model: Components, variances: Floats, beta: Floats, alpha: Floats, tolerance: float
+) -> Mode:
+    """Maximise the Laplace likelihood times the prior over β, by guarded Newton steps."""
+    data, precisions = model.data, model.precisions(variances)
+    effects = np.flatnonzero(variances[1:-1])
+    sds = np.sqrt(variances[1 + effects])
+    layout = Layout(np.arange(beta.size), effects, np.arange(effects.size), effects.size)
+    rest = np.append(sds, [0.5 * math.log(variances[-1])] * (data.family == GAUSSIAN))
+    loaded = data.Zt[effects] * sds[:, None]
+    work = workspace(data, layout, hessian=False)
+    work.modes[:] = alpha[:, effects]
+    loglik, stationary = laplace(data, layout, np.append(beta, rest), work), False
+    decrement = previous = math.inf
+    for _ in range(_STEPS):
+        # Close to the mode the information hardly changes, and it is the costly part.
+        if decrement > 1e-4 or decrement > 0.2 * previous:
+            weights = density_and_weight(data.family, data.y, work.eta)[1]
+            weights *= data.weights / variances[-1]
+            precise = working_model(data.Xt, loaded, weights, work.residual, data.starts)[0]
+            covariance = _inverse(precise @ data.Xt.T + np.diag(precisions))
+        gradient = work.gradient[: beta.size] - precisions * beta
+        step = covariance @ gradient
+        previous, decrement = decrement, float(gradient @ step)
+        if decrement < max(tolerance, 1e-16) or 0.9 * previous < decrement < _TOLERANCE:
+            stationary = True
+            break
+        value = loglik - 0.5 * precisions @ beta**2
+        for _ in range(40):
+            loglik = laplace(data, layout, np.append(beta + step, rest), work)
+            gain = loglik - 0.5 * precisions @ (beta + step) ** 2 - value
+            if gain > 0.1 * gradient @ step or (decrement < 1e-7 and math.isfinite(gain)):
+                break
+            step *= 0.5
+        beta = beta + step
+    alpha = np.zeros(alpha.shape)
+    alpha[:, effects] = work.modes
+    return Mode(
+        beta, variances, loglik, alpha, work.eta, work.residual, weights, precise, covariance,
+        stationary,
+    )  # fmt: skip
+
+
+def _inverse(matrix: Floats) -> Floats:
+    matrix.flat[:: len(matrix) + 1] *= 1.0 + 1e-13
+    return linalg.lu_solve(linalg.lu_factor(matrix), np.eye(len(matrix)))
+
+
+def degrees_of_freedom(model: Components, mode: Mode) -> Floats:
+    """For each coefficient, the share of its precision that comes from the data."""
+    return 1.0 - model.precisions(mode.variances) * mode.covariance.diagonal()
+
+
+def _score(model: Components, mode: Mode) -> tuple[Floats, Floats]:
+    """The gradient of the evidence in the free variances, and their average information.
+
+    The Laplace likelihood is differentiated exactly. The determinant that comes of integrating β
+    out is differentiated with the working weights held, which is exact for a Gaussian response.
+    """
+    data, variances = model.data, mode.variances
+    dispersion, sizes = variances[-1], np.diff(data.starts)
+    raw = data.y - inverse_link(data.family, mode.eta)
+    residual = floats(data.weights * raw / dispersion)
+    effects = np.flatnonzero(variances[1:-1])
+    loaded = data.Zt[effects] * np.sqrt(variances[1 + effects, None])
+    _, scores, informations = working_model(data.Zt, loaded, mode.weights, residual, data.starts)
+
+    # Twice the gradient is a quadratic form less a trace, tr(P ∂V).
+    quadratic, traces = np.zeros(variances.size), np.zeros(variances.size)
+    traces[1:-1] = informations.sum(axis=1)
+    for k in np.flatnonzero(sizes):
+        rows = slice(data.starts[k], data.starts[k + 1])
+        cross = data.Zt[:, rows] @ mode.precise[:, rows].T
+        traces[1:-1] -= np.einsum("tj,tj->t", cross @ mode.covariance, cross)
+        exact = data.Zt[:, rows] @ mode.residual[rows]
+        quadratic[1:-1] += scores[:, k] * (2.0 * exact - scores[:, k])
+    shares = degrees_of_freedom(model, mode)
+    pull = (data.Xt @ mode.residual) * model.penalized
+    quadratic[0], traces[0] = pull @ pull, shares[model.penalized].sum() / variances[0]
+    quadratic[-1] = residual @ raw / dispersion
+    traces[-1] = (data.nobs - shares[~model.penalized].sum() - variances @ traces) / dispersion
+    gradient = 0.5 * (quadratic - traces) - model.charges / dispersion
+    gradient[-1] += model.charges @ variances / dispersion**2
+
+    moved = np.vstack(
+        [pull @ data.Xt, data.Zt * np.repeat(scores, sizes, axis=1), raw / dispersion]
+    )
+    moved = floats(model.ties.T @ moved)
+    precise = working_model(moved, loaded, mode.weights, residual, data.starts)[0]
+    cross = precise @ data.Xt.T
+    return gradient @ model.ties, 0.5 * (precise @ moved.T - cross @ mode.covariance @ cross.T)

@@ -1,0 +1,103 @@
+"""The compiled steps of Monte Carlo ECM: drawing the random effects, and coordinate descent."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from _modelkit.compiled import Floats, Ints, kernel
+from _modelkit.penalties import Penalty, penalized_minimum
+from hetglmm.engine.data import GroupedData
+from hetglmm.engine.families import row_terms
+
+
+class Chain(NamedTuple):
+    """Where the sampler stands, and its sums over sweeps. Effects run along the last axis of α."""
+
+    alpha: Floats  # groups by effects
+    eta: Floats
+    loaded: Floats  # each effect's column times its standard deviation
+    reach: Floats  # of each candidate, from 0 (stay) to 1 (a fresh draw from N(0, 1))
+    first: Floats  # Σ α
+    second: Floats  # Σ α²
+    scores: Floats  # Σ α uᵀs, with u the loaded column and s the rows' scores
+    rows: Floats  # three rows: Σ log density, Σ score and Σ working weight
+
+
+@kernel
+def sweep(
+    data: GroupedData, dispersion: float, chain: Chain, normal: Floats, log_u: Floats
+) -> None:
+    """Coordinate-wise Metropolis, with noise laid out as groups by sweeps by effects.
+
+    A candidate √(1 − h²) α + h ξ leaves N(0, 1) invariant, so it is accepted on the likelihood
+    ratio alone. With reach h = 1 it is the paper's independent N(0, 1) candidate.
+    """
+    terms = np.empty((2, 3, data.y.size))
+    for k in range(data.starts.size - 1):
+        first, last = np.uint64(data.starts[k]), np.uint64(data.starts[k + 1])
+        now, current = 0, -math.inf
+        for m in range(normal.shape[1]):
+            for t in range(normal.shape[2]):
+                h, alpha = chain.reach[k, t], chain.alpha[k, t]
+                change = (math.sqrt(1.0 - h * h) - 1.0) * alpha + h * normal[k, m, t]
+                # The first candidate is the present state, which fills in its terms.
+                change *= m + t > 0
+                proposed = 0.0
+                for i in range(first, last):
+                    eta = chain.eta[i] + change * chain.loaded[t, i]
+                    density, score, weight, _, _ = row_terms(data.family, data.y[i], eta)
+                    terms[1 - now, 0, i], terms[1 - now, 1, i] = density, score
+                    terms[1 - now, 2, i] = weight
+                    proposed += data.weights[i] * density
+                if proposed - current > dispersion * log_u[k, m, t]:
+                    now, current = 1 - now, proposed
+                    chain.alpha[k, t] += change
+                    for i in range(first, last):
+                        chain.eta[i] += change * chain.loaded[t, i]
+            for t in range(normal.shape[2]):
+                total, alpha = 0.0, chain.alpha[k, t]
+                for i in range(first, last):
+                    total += chain.loaded[t, i] * data.weights[i] * terms[now, 1, i]
+                chain.first[k, t] += alpha
+                chain.second[k, t] += alpha * alpha
+                chain.scores[k, t] += alpha * total
+            for row in range(3):
+                for i in range(first, last):
+                    chain.rows[row, i] += terms[now, row, i]
+
+
+@kernel
+def coordinate_descent(
+    columns: Floats,
+    weights: Floats,
+    scores: Floats,
+    curvatures: Floats,
+    values: Floats,
+    penalties: Floats,
+    order: Ints,
+) -> Floats:
+    """Minimise a penalized quadratic over `values`, one coordinate of `order` at a time.
+
+    At the start it falls at the rate `scores`. Its Hessian is the weighted cross-product of
+    `columns`, with `curvatures` on the diagonal. Row j of `penalties` is the penalty on value j.
+    """
+    target, shift = values.copy(), np.zeros(weights.size)
+    for _ in range(100):
+        largest = 0.0
+        for j in order:
+            crossed, own = 0.0, 0.0
+            for i in range(weights.size):
+                crossed += columns[j, i] * weights[i] * shift[i]
+                own += columns[j, i] * weights[i] * columns[j, i]
+            linear = scores[j] - crossed + own * (target[j] - values[j]) + curvatures[j] * values[j]
+            penalty = Penalty(penalties[j, 0], penalties[j, 1], penalties[j, 2], penalties[j, 3])
+            change = penalized_minimum(penalty, linear, curvatures[j])[0] - target[j]
+            if change != 0.0:
+                target[j] += change
+                largest = max(largest, change * change * curvatures[j])
+                for i in range(weights.size):
+                    shift[i] += change * columns[j, i]
+        if largest < 1e-10:
+            break
+    return target

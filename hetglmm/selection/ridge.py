@@ -1,0 +1,189 @@
+"""The ridge fit: nothing is selected, and the data choose how much to shrink."""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from _modelkit.compiled import Bools, Floats, Ints, floats
+from hetglmm.engine.families import GAUSSIAN
+from hetglmm.selection import criteria
+from hetglmm.selection.evidence import Components, Mode, degrees_of_freedom, maximise_evidence
+from hetglmm.selection.objective import State
+from hetglmm.selection.points import PathPoint, SelectionPath
+from hetglmm.selection.problem import Problem, original_coefficients, original_loadings
+
+# τ² for a response that no column predicts, and for no penalty at all.
+_TIGHTEST, _LOOSEST = 1e-8, 1e9
+
+
+class RidgeState(NamedTuple):
+    """A ridge estimate on the standardised scale."""
+
+    state: State
+    root: Floats  # R, such that the coefficients' covariance is RRᵀ + `unseen` (I − BBᵀ)
+    basis: Floats  # B, whose columns span the combinations of coefficients that the data inform
+    unseen: float
+
+
+class RidgePath(SelectionPath):
+    """The one point of a ridge fit."""
+
+    def icq(self, points: Sequence[PathPoint]) -> Floats:
+        (point,) = points
+        state = point.state.state
+        value = criteria.icq(
+            self.problem, state, criteria.posterior(self.problem, state, state.random)
+        )
+        spared = state.params.size - point.n_params
+        return np.array([value - spared * math.log(self.problem.data.nobs)])
+
+    def covariance(self, size: int) -> Floats:
+        """The posterior covariance of `size` parameters that β leads. The rest are held."""
+        problem, (state, root, basis, unseen) = self.problem, self.points[0].state
+
+        def outer(columns: Floats) -> Floats:
+            moved = np.zeros((len(problem.data.Xt), columns.shape[1]))
+            for j, column in enumerate(columns.T):
+                moved[:, j] = original_coefficients(problem, state.fixed, column)
+            return moved @ moved.T
+
+        block = outer(root)
+        if basis.shape[1] < state.fixed.size:
+            block += unseen * (outer(np.eye(state.fixed.size)) - outer(basis))
+        covariance, places = np.full((size, size), np.nan), np.ix_(state.fixed, state.fixed)
+        covariance[places] = block[places]
+        return covariance
+
+
+def ridge_path(problem: Problem, lam: tuple[float, float] | None, shared: bool) -> RidgePath:
+    """The ridge fit at `lam`, or at the λ of highest marginal likelihood."""
+    data = problem.data
+    fixed = np.flatnonzero(problem.usable[: len(data.Xt)])
+    random = np.flatnonzero(problem.usable[problem.random_columns])
+    penalized, is_slope = problem.penalized[fixed], problem.penalized_random[random]
+    Xt, (basis,) = _compress(data.Xt[fixed], penalized, np.array([0, len(data.y)]))
+    Zt, group_bases = _compress(data.Zt[random], is_slope & shared, data.starts)
+    # Compression leaves the other columns first, in their order.
+    penalized = np.arange(len(Xt)) >= np.count_nonzero(~penalized)
+    order = np.argsort(is_slope & shared, kind="stable")[: len(Zt)]
+
+    reduced = problem._replace(data=data._replace(Xt=Xt, Zt=Zt))
+    model, start = _components(reduced, penalized, random[order], lam, shared)
+    mode = maximise_evidence(model, start)
+
+    sds = np.full(random.size, math.sqrt(mode.variances[-2]))
+    sds[order] = np.sqrt(mode.variances[1:-1])
+    modes = np.array([B @ alpha for B, alpha in zip(group_bases, mode.alpha, strict=True)])
+    rest = [0.5 * math.log(mode.variances[-1])] * (data.family == GAUSSIAN)
+    varies = sds > 0.0
+    state = State(fixed, random[varies], np.concatenate([basis @ mode.beta, sds[varies], rest]))
+    values, vectors = np.linalg.eigh(mode.covariance)
+    root = basis @ (vectors * np.sqrt(np.maximum(values, 0.0)))
+    estimate = RidgeState(state, root, basis, mode.variances[0])
+    chosen = float(mode.variances[-1] / mode.variances[0] / data.nobs)
+    pair = lam or (chosen * bool(penalized.any()), 0.0)
+    point = _describe(problem, model, mode, estimate, modes[:, varies], pair)
+    return RidgePath(problem, (point,), tuned=lam is None)
+
+
+def _compress(columns: Floats, alike: Bools, starts: Ints) -> tuple[Floats, list[Floats]]:
+    """Replace the `alike` columns by no more of them than the longest block has rows.
+
+    Coefficients with one variance may be rotated freely, block by block. Also returns, for each
+    block, the matrix that takes the new coefficients back to the old.
+    """
+    order, longest = np.argsort(alike, kind="stable"), int(np.diff(starts).max())
+    kept = np.count_nonzero(~alike)
+    size = min(len(columns), kept + longest)
+    basis = np.zeros((len(columns), size))
+    basis[order[:size], np.arange(size)] = 1.0
+    if size == len(columns):
+        return floats(columns[order]), [basis] * (len(starts) - 1)
+    reduced, bases = np.zeros((size, columns.shape[1])), []
+    reduced[:kept], basis[:, kept:] = columns[~alike], 0.0
+    for first, last in pairwise(starts):
+        bases.append(basis.copy())
+        places = slice(kept, kept + last - first)
+        bases[-1][alike, places], reduced[places, first:last] = np.linalg.qr(
+            columns[alike, first:last]
+        )
+    return reduced, bases
+
+
+def _components(
+    problem: Problem,
+    penalized: Bools,
+    effects: Ints,
+    lam: tuple[float, float] | None,
+    shared: bool,
+) -> tuple[Components, Floats]:
+    """Which variances are free and which are tied, with a start for the free ones."""
+    data, is_slope = problem.data, problem.penalized_random[effects]
+    is_gaussian, size = data.family == GAUSSIAN, effects.size + 2
+    # Variances with the same label are equal. Those labelled -1 are not free.
+    labels = np.arange(size)
+    labels[1:-1][is_slope & shared] = size - 2
+    labels[0] = 0 if lam is None and penalized.any() else -1
+    labels[-1] = size - 1 if is_gaussian else -1
+    free = np.unique(labels[labels >= 0])
+    ties = floats(labels[:, None] == free)
+    held, charges = np.zeros(size), np.zeros(size)
+    held[-1] = not is_gaussian
+    if labels[0] < 0:
+        ratio = min(1.0 / (data.nobs * lam[0]), _LOOSEST) if lam and lam[0] else _LOOSEST
+        held[0], ties[0] = ratio * held[-1], ratio * ties[-1]
+    if lam:
+        weight = np.count_nonzero(problem.penalized_random & problem.usable[problem.random_columns])
+        charges[1:-1][is_slope] = 0.5 * data.nobs * lam[1] * weight / max(is_slope.sum(), 1)
+
+    # With as many columns as rows, a Gaussian response can be best explained with no noise.
+    least_noise = 1e-6 if len(data.Xt) + 1 >= len(data.y) else 1e-12
+    lowest = np.array([_TIGHTEST, *np.zeros(effects.size), least_noise])
+    highest = np.array([np.inf, *problem.bounds[problem.random_columns[effects]] ** 2, np.inf])
+    each = 0.3 / max(np.count_nonzero(is_slope), 1) / problem.curvature
+    start = np.array([1.0 / max(problem.n_candidates, 1), *np.where(is_slope, each, 0.3), 0.5])
+    return Components(data, penalized, held, ties, lowest[free], highest[free], charges), start[
+        free
+    ]
+
+
+def _describe(
+    problem: Problem,
+    model: Components,
+    mode: Mode,
+    estimate: RidgeState,
+    modes: Floats,
+    lam: tuple[float, float],
+) -> PathPoint:
+    """The point, with criteria that count effective degrees of freedom."""
+    data, state = problem.data, estimate.state
+    loglik = mode.loglik - data.nobs * math.log(problem.unit)
+    n_sds = int(np.count_nonzero(mode.variances[1:-1] @ model.ties[1:-1]))
+    n_others = float(degrees_of_freedom(model, mode).sum()) + (data.family == GAUSSIAN)
+    without_random = -2.0 * loglik + math.log(data.nobs) * n_others
+    bich = without_random + math.log(problem.n_groups) * n_sds
+    sds = np.zeros(problem.random_columns.size)
+    sds[state.random] = state.sds / np.abs(problem.scales[problem.random_columns[state.random]])
+    is_free = ~problem.penalized[state.fixed] | (lam[0] == 0.0)
+    is_huge = np.abs(state.coefficients) > problem.bounds[state.fixed]
+    return PathPoint(
+        lam=lam,
+        beta=original_coefficients(problem, state.fixed, state.coefficients),
+        sds=problem.unit * sds,
+        loadings=original_loadings(problem, state.random, state.sds),
+        modes=modes,
+        scale=state.dispersion * problem.unit**2,
+        loglik=loglik,
+        n_fixed=state.fixed.size,
+        n_random=state.random.size,
+        n_params=n_others + n_sds,
+        ebic=bich,  # nothing was searched for, so there is no search to charge
+        bic=without_random + math.log(data.nobs) * n_sds,
+        bich=bich,
+        converged=mode.stationary,
+        separated=state.fixed[is_free & is_huge & (state.fixed != problem.intercept)],
+        state=estimate,
+    )
