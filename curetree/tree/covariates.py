@@ -41,16 +41,12 @@ class Coding(NamedTuple):
     first: Ints  # column j owns the features from first[j] up to first[j + 1]
     centre: Floats  # by feature
     scale: Floats
+    numeric: Bools  # by feature: does it take more than two values?
 
     @property
     def column_of(self) -> Ints:
         """By feature; −1 for the constant."""
         return np.searchsorted(self.first, np.arange(len(self.centre)), side="right") - 1
-
-    @property
-    def numeric(self) -> Bools:
-        """By feature: does it take more than two values?"""
-        return np.append(False, np.repeat(~self.discrete, np.diff(self.first)))
 
     def features(self, exog: Floats) -> Floats:
         """Features by rows."""
@@ -93,7 +89,8 @@ def prepare_covariates(exog: Floats, variables: Sequence[Variable], weight: Floa
         bins[j] = np.searchsorted(last, np.arange(len(values)))[position]
         between = (values[last] + values[last + 1]) / 2
         cuts[j, : len(last)] = (between - centre[first[j]]) / scale[first[j]]
-    coding = Coding(levels, discrete, first, centre, scale)
+    numeric = np.append(False, np.repeat(~discrete, np.diff(first)))
+    coding = Coding(levels, discrete, first, centre, scale, numeric)
     return Covariates(coding, coding.features(exog), bins, cuts)
 
 

@@ -10,9 +10,9 @@ from _modelkit.compiled import Floats
 from curetree.tree.covariates import Covariates
 from curetree.tree.criterion import Charges
 from curetree.tree.fitting import Fitted, Rows, fit_nodes
-from curetree.tree.proposals import Proposal, Shape, propose_branches, propose_terms
+from curetree.tree.proposals import Proposal, Shape, Standing, propose_branches, propose_terms
 from curetree.tree.pruning import propose_cuts
-from curetree.tree.structure import LEAF, Nodes, flow_through
+from curetree.tree.structure import LEAF, Nodes
 from curetree.tree.thresholds import fit_thresholds
 
 ADDITIONS, CUTS = 3, 2  # the proposals refitted in a round
@@ -42,16 +42,16 @@ def _merit(gain: float, charge: float) -> float:
 def grow(current: Fitted, rows: Rows, search: Search) -> Fitted | None:
     """The tree after the best addition that pays for itself, if there is one."""
     nodes = current.nodes
-    flow = flow_through(nodes, rows.features)
+    standing = Standing.of(nodes, rows)
     proposals: list[Proposal] = []
     if room := search.max_leaves - nodes.n_leaves:
         shape = Shape(room, search.hard, search.oblique)
         for leaf in np.flatnonzero(nodes.kind == LEAF).tolist():
             proposals += propose_branches(
-                nodes, leaf, flow, rows, search.covariates, search.charges, shape
+                nodes, leaf, standing, rows, search.covariates, search.charges, shape
             )
     if search.oblique:
-        proposals += propose_terms(nodes, flow, rows, search.charges)
+        proposals += propose_terms(nodes, standing, rows, search.charges)
     # Rounded, so that the order of the rows never decides between equal proposals.
     proposals.sort(key=lambda proposal: -round(_merit(proposal.gain, proposal.charge), 6))
     best, best_merit = None, 0.0

@@ -4,12 +4,14 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from _modelkit.compiled import Floats
+from _modelkit.compiled import Floats, Ints, floats, kernel
 from curetree.solver.followup import FollowUp
 from curetree.solver.parts import Derivatives, Posterior
 from curetree.tree.covariates import Coding
 from curetree.tree.fitting import Rows, fit_nodes, prior_precision
-from curetree.tree.structure import Nodes, flow_through, subtree_ends, uncured_probability
+from curetree.tree.structure import BLOCK, Nodes, route, subtree_ends, uncured_probability
+
+_STRIDE = 2 * BLOCK
 
 
 class SoftTree(NamedTuple):
@@ -44,33 +46,76 @@ class SoftTree(NamedTuple):
         return self._replace(nodes=nodes, log_odds=_log_odds(nodes, self.features))
 
     def derivatives(self, residual: Floats) -> Derivatives:
-        flow = flow_through(self.nodes, self.features)
-        node, feature = np.nonzero(self.nodes.free)
-        uncured, inputs = flow.value[0], self.features[feature]
-        jacobian = flow.slope[node]
-        jacobian *= inputs
-        jacobian /= uncured * (1.0 - uncured)
-        weighted = jacobian * residual
-        # ∂²π/∂η_m ∂η_k is ∂π/∂η_m times 1 − s_k if m lies on the "yes" side of gate k, times
-        # −s_k on its "no" side, and times 1 − 2 s_k if m is k, where s_k = expit(η_k).
-        ends = np.append(subtree_ends(self.nodes.kind), 0)
-        lower, same = node[:, None], node[:, None] == node
-        under = (lower >= node) & (lower < ends[node])
-        yes = under & ~same & (lower >= ends[node + 1])
-        half = (yes + 0.5 * same) * (weighted @ inputs.T)
-        inputs *= flow.opening[node]
-        half -= under * (weighted @ inputs.T)
-        weighted *= 1.0 - 2.0 * uncured
-        second = half + half.T - weighted @ jacobian.T
-        return Derivatives(
-            jacobian.T, self.precision * self.params, np.diag(self.precision) - second
-        )
+        nodes, features, n_rows = self.nodes, self.features, len(residual)
+        where, ends = nodes.free.ravel().nonzero()[0], subtree_ends(nodes.kind)
+        jacobian, curvature = np.empty((n_rows, len(where))), np.diag(self.precision)
+        work = np.empty((4, len(nodes.kind), min(n_rows, _STRIDE)))
+        for start in range(0, n_rows, _STRIDE):
+            block = slice(start, start + _STRIDE)
+            route(nodes.kind, nodes.coef, features, start, len(residual[block]), work)
+            _differentiate(
+                ends,
+                where,
+                features,
+                start,
+                work,
+                floats(residual[block]),
+                jacobian[block],
+                curvature,
+            )
+        return Derivatives(jacobian, self.precision * self.params, curvature)
 
     def without_rows(self) -> Self:
         return self._replace(features=np.empty((0, 0)), log_odds=np.empty(0))
 
     def predict(self, z: Floats) -> Floats:
         return _log_odds(self.nodes, self.coding.features(z))
+
+
+@kernel
+def _differentiate(
+    ends: Ints,
+    where: Ints,
+    features: Floats,
+    start: int,
+    flow: Floats,
+    residual: Floats,
+    jacobian: Floats,
+    curvature: Floats,
+) -> None:
+    """Write the log-odds' first derivatives for a block of rows that begins at `start`.
+
+    Their second derivatives, summed with the weights `residual`, are taken from `curvature`.
+    """
+    size, width, uncured = len(residual), len(features), flow[2, 0]
+    first, scratch = np.empty((len(where), size)), np.empty((3, size))
+    inverse, weighted, skewed = scratch[0], scratch[1], scratch[2]
+    for i in range(size):
+        inverse[i] = 1.0 / (uncured[i] * (1.0 - uncured[i]))
+    for a in range(len(where)):
+        node, own = where[a] // width, first[a]
+        slope, column = flow[3, node], features[where[a] % width, start:]
+        for i in range(size):
+            own[i] = slope[i] * column[i] * inverse[i]
+            weighted[i] = own[i] * residual[i]
+            skewed[i] = weighted[i] * (1.0 - 2.0 * uncured[i])
+        for b in range(a + 1):
+            above, other, total = where[b] // width, first[b], 0.0
+            for i in range(size):
+                total += skewed[i] * other[i]
+            if node < ends[above]:
+                # ∂²π/∂η_m ∂η_k is ∂π/∂η_m times 1 − s_k if m lies on the "yes" side of gate k,
+                # times −s_k on its "no" side, and times 1 − 2 s_k if m is k; s_k = expit(η_k).
+                level = 1.0 if node == above or node >= ends[above + 1] else 0.0
+                times = 2.0 if node == above else 1.0
+                opening, column = flow[0, above], features[where[b] % width, start:]
+                for i in range(size):
+                    total -= weighted[i] * column[i] * (level - times * opening[i])
+            curvature[a, b] += total
+            curvature[b, a] = curvature[a, b]
+    for i in range(size):
+        for a in range(len(where)):
+            jacobian[i, a] = first[a, i]
 
 
 def _log_odds(nodes: Nodes, features: Floats) -> Floats:
