@@ -12,6 +12,7 @@ from _modelkit.collinearity import independent_columns
 from _modelkit.compiled import Floats
 from _modelkit.model import check_count
 from curetree.columns import Columns
+from curetree.learning.boosting import Booster
 from curetree.learning.classifiers import Classifier, Indicators, Network, check_classifier
 from curetree.learning.crossfit import FOLDS, CrossFit, Plan
 from curetree.learning.forest import Trees
@@ -108,7 +109,6 @@ class BoostMethod(LearnedMethod):
 
     title: ClassVar[str] = "gradient boosting"
     settings: ClassVar[tuple[str, ...]] = ("n_trees", "max_leaves", "learning_rate")
-    window = _NOISY_WINDOW
 
     def __init__(
         self, columns: Columns, n_trees: int = 60, max_leaves: int = 6, learning_rate: float = 0.1
@@ -130,7 +130,7 @@ class BoostMethod(LearnedMethod):
         booster = GradientBoostingClassifier(
             max_depth=None, min_weight_fraction_leaf=least, **self.options
         )
-        return [Member(Indicators(coding, standardised=True), Classifier(booster))]
+        return [Member(Indicators(coding, standardised=True), Booster(booster))]
 
 
 class NetworkMethod(LearnedMethod):
