@@ -14,6 +14,7 @@ from curetree.solver.cox import Cox, start_cox
 from curetree.solver.em import Estimate, evaluate, maximize
 from curetree.solver.followup import FollowUp
 from curetree.solver.gehan import minimize_gehan
+from curetree.solver.learned import with_verdict_of
 from curetree.solver.parts import Entrants, Profiled
 
 # The minimiser sits where some residuals tie, so rounding error would decide their order. They are
@@ -116,7 +117,7 @@ def settle(rows: FollowUp, estimate: Estimate) -> Estimate:
     events = rows.event > 0
     variance = np.cov(residuals[events], aweights=rows.weight[events], bias=True)
     metric = latency.scatter() / max(float(variance), 1e-6)
-    learned = estimate.converged or bool(len(estimate.fit.incidence.params))  # held from here on
+    start = estimate
     share, previous, objectives = 1.0, np.zeros(len(latency.params)), estimate.objectives
     for _ in range(_ROUNDS):
         fit = estimate.fit
@@ -125,8 +126,9 @@ def settle(rows: FollowUp, estimate: Estimate) -> Estimate:
         share /= 2 if step @ metric @ previous < 0 else 1
         gap, previous = np.sqrt(abs(step @ metric @ step)), step
         if share * gap < _TOLERANCE:
-            converged = bool(learned and estimate.converged and gap < _LARGEST_GAP)
-            return estimate._replace(converged=converged, objectives=objectives)
+            converged = bool(estimate.converged and gap < _LARGEST_GAP)
+            estimate = estimate._replace(converged=converged, objectives=objectives)
+            return with_verdict_of(start, estimate)
         moved = latency.at(params + share * step).update(rows, uncured)
         estimate = maximize(rows, evaluate(rows, fit.incidence, moved))
         objectives = objectives + estimate.objectives[1:]

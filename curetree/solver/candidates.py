@@ -84,6 +84,11 @@ class Candidates(NamedTuple):
 
     def pulls(self, fit: Fit) -> Floats:
         """The size of each penalized column's score, per patient and standard deviation."""
+        scale = np.where(self.spread > 0, self.spread * self.rows.weight.sum(), np.inf)
+        return np.abs(self.score(fit)) / scale
+
+    def score(self, fit: Fit) -> Floats:
+        """The log-likelihood's slope in every column of a penalized part, in use or not."""
         weight, (uncured, prior, *_) = self.rows.weight, fit.posterior
         expected = _expected_events(uncured, fit.latency.cumhaz)
         if self.rows.entry is not None:
@@ -93,8 +98,8 @@ class Candidates(NamedTuple):
         if self.z is not None:
             score[: self.split] = (weight * (uncured - prior)) @ self.z
         if self.cox_data is not None:  # Its columns sum to zero over the events.
-            score[self.split :] = (weight * expected) @ self.cox_data.x
-        return np.abs(score) / np.where(self.spread > 0, self.spread * weight.sum(), np.inf)
+            score[self.split :] = -(weight * expected) @ self.cox_data.x
+        return score
 
     def solve(self, point: Point, penalties: tuple[Penalty, Penalty], most: float) -> Point | None:
         """The optimum that is reached from `point`. None if it selects more than `most` columns."""

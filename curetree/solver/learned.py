@@ -110,6 +110,13 @@ def alternate(
     return estimate._replace(converged=steady and estimate.converged, objectives=objectives)
 
 
+def with_verdict_of(start: Estimate, estimate: Estimate) -> Estimate:
+    """`estimate` went on from `start` with any learned incidence held, and so no more settled."""
+    if isinstance(start.fit.incidence, Learned) and not start.converged:
+        return estimate._replace(converged=False)
+    return estimate
+
+
 def _drift(rows: FollowUp, rounds: Sequence[_Round]) -> float:
     """The change in a round, in rough standard errors: ½/√patients for π, 1/√events for S_u."""
     window, total = len(rounds) // 2, rows.weight.sum()

@@ -16,6 +16,7 @@ from _modelkit.penalties import Penalty
 from curetree.solver.candidates import Candidates, Point, narrow_cox
 from curetree.solver.em import Estimate, maximize
 from curetree.solver.followup import FollowUp
+from curetree.solver.learned import with_verdict_of
 from curetree.solver.newton import FLAT
 from curetree.solver.parts import Latency
 from curetree.solver.sparsity import Path, Sparsity
@@ -61,14 +62,16 @@ def follow_path(
     candidates = Candidates.of(rows, z, latency, sparsities, len(start.fit.incidence.params))
     estimate = _Search(candidates, sparsities, resampled).run(Point(start, ~candidates.penalized))
     assert estimate.path is not None
-    if not regrow or not estimate.path.sizes[estimate.path.best].any():
-        return estimate
-    kept = ~estimate.path.dropped[candidates.split :]
-    start = fit_incidence(z, _only(latency, kept))
-    candidates = Candidates.of(rows, z, latency, sparsities, len(start.fit.incidence.params))
-    grown = Point(start, np.concatenate((np.ones(candidates.split, dtype=bool), kept)))
-    empty = maximize(rows, candidates.narrow(grown, ~candidates.penalized))
-    return _Search(candidates, sparsities, resampled).run(Point(empty, ~candidates.penalized))
+    if regrow and estimate.path.sizes[estimate.path.best].any():
+        kept = ~estimate.path.dropped[candidates.split :]
+        start = fit_incidence(z, _only(latency, kept))
+        candidates = Candidates.of(rows, z, latency, sparsities, len(start.fit.incidence.params))
+        grown = Point(start, np.concatenate((np.ones(candidates.split, dtype=bool), kept)))
+        empty = maximize(rows, candidates.narrow(grown, ~candidates.penalized))
+        estimate = _Search(candidates, sparsities, resampled).run(
+            Point(empty, ~candidates.penalized)
+        )
+    return with_verdict_of(start, estimate)
 
 
 def _only(latency: Latency, columns: Bools | None) -> Latency:
@@ -201,7 +204,8 @@ class _Search:
         )
         estimate, size = final.estimate, params.shape[1]
         fit = self.candidates.narrow(final, np.ones(size, dtype=bool))
-        score = np.full(size, np.nan)
+        score = self.candidates.score(estimate.fit)
+        score[final.in_use] = estimate.score
         information = np.broadcast_to(np.nan, (size, size))
         return Estimate(fit, estimate.converged, score, information, estimate.objectives, path=path)
 
