@@ -2,7 +2,7 @@
 
 import builtins
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from _modelkit.functions import KNOWN
@@ -10,7 +10,13 @@ from _modelkit.syntax import factors_in, formula_error, sides, split_call, split
 from curetree.incidences import INCIDENCES
 from curetree.latencies import LATENCIES
 
-_SURV_ARGUMENTS = ("entry", "time", "event")
+_REMEDIES = {
+    "entry": "Without delayed entry, write Surv(time, event).",
+    "time": "Name the column of follow-up times.",
+    "event": "Name the column that tells events from censoring, as in Surv(days, status == 1).",
+}
+_SURV_ARGUMENTS = tuple(_REMEDIES)
+_CONSTANT = re.compile(r"-?\.?\d[\d.]*|True|False|TRUE|FALSE|None|'[^']*'|\"[^\"]*\"")
 
 
 class Part(NamedTuple):
@@ -61,6 +67,10 @@ def _response(left: str, formula: str) -> tuple[str | None, str, str]:
         )
     unnamed = [name for name in names if name not in call.keywords]
     arguments = {**dict(zip(unnamed, call.args, strict=True)), **call.keywords}
+    for name, code in arguments.items():
+        if _CONSTANT.fullmatch(code):
+            problem = f"Surv's {name} is the constant {code}, but must differ between patients. "
+            raise formula_error(problem + _REMEDIES[name], formula, left)
     return arguments.get("entry"), arguments["time"], arguments["event"]
 
 
@@ -83,25 +93,45 @@ def _part(
     args, options = list(call.args), dict(call.keywords)
     if "estimator" in kinds[call.name].settings and "estimator" not in options and args:
         options["estimator"] = args.pop(0)
+    for option, code in options.items():
+        _check_setting(option, code, formula, scope)
     terms = " + ".join(args) or "1"
     strata: list[str] = []
     if call.name == "cox":
-        terms, strata = _without_strata(terms, formula)
+        terms, strata = _without_strata(terms)
     for code in factors_in(terms):
         _check_function(code, role, kinds, formula, scope)
     return Part(call.name, terms, options, strata)
 
 
-def _without_strata(terms: str, formula: str) -> tuple[str, list[str]]:
-    """The other terms, and the arguments of each `strata()` that is added to them."""
-    strata = []
+def _check_setting(option: str, code: str, formula: str, scope: Collection[str]) -> None:
+    """A bare word must be a variable of the caller's."""
+    if not code.isidentifier() or code in scope or code in KNOWN or _CONSTANT.fullmatch(code):
+        return
+    remedy = f"If you mean the word itself, put it in quotes: {option}={code!r}."
+    if code.capitalize() in ("True", "False", "None"):
+        remedy = f"Write {option}={code.capitalize()}."
+    elif option == "estimator":
+        remedy = "learner() takes a scikit-learn classifier, and then the terms."
+    raise formula_error(f"No variable {code!r} is defined. {remedy}", formula, code)
+
+
+def strata_calls(terms: str) -> Iterator[tuple[str, list[str]]]:
+    """For each `strata(a, b)` in `terms`, a pattern for it in any spacing, and its arguments."""
     for code in factors_in(terms):
         call = split_call(code)
         if call is not None and call.name == "strata":
             if call.keywords or not call.args:
-                raise formula_error("strata() takes variables, as in strata(site).", formula, code)
-            strata += call.args
-            terms = re.sub(rf"(^|\+)\s*{re.escape(code)}\s*(?=$|[-+])", r"\1 1 ", terms)
+                raise formula_error("strata() takes variables, as in strata(site).", terms, code)
+            yield r"\b" + r"\s*".join(map(re.escape, "".join(code.split()))), call.args
+
+
+def _without_strata(terms: str) -> tuple[str, list[str]]:
+    """The other terms, and the arguments of each `strata()` that is added to them."""
+    strata = []
+    for pattern, args in strata_calls(terms):
+        strata += args
+        terms = re.sub(rf"(^|\+)\s*{pattern}\s*(?=$|[-+])", r"\1 1 ", terms)
     return terms, list(dict.fromkeys(strata))
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from _modelkit.syntax import formula_error, sides, split_call, split_parts
 from _modelkit.table import Table
 from _modelkit.updating import Source, updated_terms
-from curetree.formula import Part, parse
+from curetree.formula import Part, parse, strata_calls
 from curetree.incidences import INCIDENCES
 from curetree.latencies import LATENCIES
 
@@ -44,5 +44,13 @@ def _updated_part(
     if "estimator" in kinds[call.name].settings and "estimator" not in call.keywords and named:
         settings["estimator"] = args.pop(0)
     before = table.terms(" + ".join([old.terms, *(f"strata({code})" for code in old.strata)]), used)
-    terms = updated_terms(" + ".join(args) or "1", before, table)
+    terms = updated_terms(_strata_apart(" + ".join(args) or "1"), before, table)
     return f"{call.name}({', '.join([terms, *(f'{k}={v}' for k, v in settings.items())])})"
+
+
+def _strata_apart(terms: str) -> str:
+    """`strata(a, b)` as a sum, which is how the old terms hold it."""
+    for pattern, args in strata_calls(terms):
+        apart = " + ".join(f"strata({arg})" for arg in args)
+        terms = f"({apart})".join(re.split(pattern, terms))
+    return terms
