@@ -28,12 +28,11 @@ def compare(*results: MixtureCureResults) -> pd.DataFrame:
     """
     if len(results) < 2 or not all(isinstance(fit, MixtureCureResults) for fit in results):
         raise TypeError("compare takes two or more fitted cure models: compare(first, second).")
-    for fit in results:
+    for number, fit in enumerate(results, 1):
         if np.isnan(fit.aic):
             raise ValueError(
-                f"The fit with a {fit.model.problem.incidence.title} incidence and a "
-                f"{fit.model.problem.latency.title} latency maximises no likelihood, so it has no "
-                "criteria. Compare it by cross_validate()."
+                f"Fit {number} maximises no likelihood, as its incidence is learned or its latency "
+                "is aft(), so it has no criteria. Compare it by cross_validate()."
             )
         _check_rows(results[0].model.problem, fit.model.problem)
         _check_likelihood(results[0], fit)

@@ -8,12 +8,13 @@ import pandas as pd
 
 from _modelkit.collinearity import left_out_note
 from _modelkit.summary import Report, Section, section
-from curetree.plateau import followup_test
 from curetree.problem import Problem
 from curetree.selection import selection_notes
 from curetree.solver.kaplan_meier import kaplan_meier
+from curetree.solver.parts import Fit
 from curetree.solver.sparsity import Path
 from curetree.solver.uncertainty import cure_fraction
+from curetree.tail_notes import tail_notes
 
 if TYPE_CHECKING:
     from curetree.results import MixtureCureResults
@@ -23,12 +24,6 @@ NO_ERRORS = "none: use bootstrap()"
 _FEW_EVENTS_A_PARAMETER = 10
 _FAR_FROM_PLATEAU = 0.05
 _VISIBLE_GAIN = 0.01  # in the log-likelihood, as it is printed
-
-_TAIL_RULES = {
-    "zero": "The zero tail counts them all as cured, as smcure does.",
-    "soft": "The soft tail counts them as likely cured, less so if their hazard is low.",
-    "parametric": "The fitted distribution says how many of them may still have an event.",
-}
 
 
 def unsettled_note(names: list[str]) -> str:
@@ -43,6 +38,7 @@ def unsettled_note(names: list[str]) -> str:
 def summarise(
     results: "MixtureCureResults",
     problem: Problem,
+    fit: Fit,
     path: Path | None,
     common_notes: list[str],
     alpha: float,
@@ -60,7 +56,8 @@ def summarise(
     notes = [
         *common_notes,
         *_summit_notes(results, problem),
-        *_follow_up_notes(results, problem, plateau),
+        *tail_notes(problem, fit),
+        *_plateau_notes(results, problem, plateau),
         *_estimate_notes(results, problem),
         *_tree_notes(results),
         *([] if path is None else selection_notes(problem, path, results.replicates is not None)),
@@ -129,13 +126,16 @@ def _incidence(
     results: "MixtureCureResults", problem: Problem, coefficients: pd.DataFrame, alpha: float
 ) -> Iterator[Section]:
     table, link = _part(coefficients, "incidence:"), problem.incidence.title
+    has_intercept = problem.incidence.columns.has_intercept
     if results.tree is not None:
         yield _rules(results.tree.rules())
-    elif len(table) and link == "logistic":
+    elif link == "logistic" and has_intercept and len(table) > 1:  # Otherwise there are no ratios.
+        table.iloc[0, 4:] = np.nan
         title = "Incidence: odds of being UNCURED (a ratio over 1 means less chance of cure)"
         yield _filled(title, table.rename(columns={"exp(coef)": "odds ratio"}))
     elif len(table):
-        title = f"Incidence: {link} of being UNCURED (a positive coef means less chance of cure)"
+        scale = "log-odds" if link == "logistic" else link
+        title = f"Incidence: {scale} of being UNCURED (a positive coef means less chance of cure)"
         plain = _part(results.summary_frame(alpha=alpha), "incidence:")
         yield _filled(title, plain.loc[table.index])
 
@@ -171,39 +171,15 @@ def _summit_notes(results: "MixtureCureResults", problem: Problem) -> Iterator[s
         )
 
 
-def _follow_up_notes(
+def _plateau_notes(
     results: "MixtureCureResults", problem: Problem, plateau: float
 ) -> Iterator[str]:
-    rows = problem.rows
-    last = rows.time[rows.event > 0][-1]
-    late = rows.time > last
-    count = int(rows.weight[late].sum())
-    if not count:
+    rows, gap = problem.rows, abs(results.cure_fraction - plateau)
+    if rows.time[rows.event > 0][-1] < rows.time[-1] and gap > _FAR_FROM_PLATEAU:
         yield (
-            f"The cure fraction is not identified: the longest follow-up ({last:g}) ends in an "
-            "event, so the Kaplan-Meier curve has no plateau, and cure cannot be told from a late "
-            "event. Do not report the cure fraction or the incidence without longer follow-up."
-        )
-        return
-    were = "1 patient was" if count == 1 else f"{count:,} patients were"
-    yield (
-        f"{were} followed beyond the last event (at {last:g}), up to {rows.time[-1]:g}. "
-        + (_TAIL_RULES[results.tail] if problem.latency.has_likelihood else "")
-    )
-    yield followup_test(rows).verdict
-    if results.tail == "zero" and problem.latency.has_likelihood:
-        uncured = results.predict(which="uncured", given=last).to_numpy()[rows.source]
-        if doubtful := int(rows.weight[late & (uncured > 0.5)].sum()):
-            yield (
-                f"The covariates make {doubtful:,} of those patients more likely uncured "
-                "than cured at the last event, so the zero tail may bias the incidence. Compare "
-                "with tail='soft'."
-            )
-    if abs(results.cure_fraction - plateau) > _FAR_FROM_PLATEAU:
-        yield (
-            f"The cure fraction is {abs(results.cure_fraction - plateau):.2f} away from the end of "
-            "the Kaplan-Meier curve, so it leans on the model as well as on the plateau. Check "
-            "plot_fit(), and whether follow-up is long enough for low-risk patients."
+            f"The cure fraction is {gap:.2f} away from the end of the Kaplan-Meier curve, so it "
+            "leans on the model as well as on the plateau. Check plot_fit(), and whether "
+            "follow-up is long enough for low-risk patients."
         )
 
 

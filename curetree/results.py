@@ -333,7 +333,8 @@ class MixtureCureResults(Judging, Results):
         alpha : float
             One minus the coverage of the intervals.
         """
-        return report.summarise(self, self._problem, self._path, self._common_notes(), alpha)
+        notes = self._common_notes()
+        return report.summarise(self, self._problem, self._fit, self._path, notes, alpha)
 
     def _bootstrap_limits(self, replicates: pd.DataFrame, alpha: float) -> pd.DataFrame:
         """Normal limits, since percentiles double the estimates' bias and cover less often.

@@ -81,7 +81,8 @@ def _account(role: str, sparsity: Sparsity, dropped: int, lam: float) -> str:
     return (
         f"The {name if name == 'lasso' else name.upper()} penalty keeps {candidates - dropped:,} "
         f"of {candidates:,} candidates in the {role}, at lam = {lam:.3g} "
-        f"({'tuned by extended BIC' if tuned else 'as given'}). The others are exactly 0 and are "
-        "not shown. Those kept are "
+        f"({'tuned by extended BIC' if tuned else 'as given'}). "
+        + ("The others are exactly 0 and are not shown. " if dropped else "")
+        + "Those kept are "
         + ("refitted without the penalty." if refitted else "shrunk towards 0 by the penalty.")
     )

@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from _modelkit.compiled import Floats, Ints, floats, ints
+from _modelkit.compiled import Bools, Floats, Ints, floats, ints
 from curetree.solver import risksets
 from curetree.solver.followup import FollowUp
 from curetree.solver.parts import Entrants, Profiled
@@ -92,6 +92,11 @@ class Cox(NamedTuple):
     def log_hazard(self) -> float:
         mass = self.data.steps.mass
         return float(mass @ np.log(np.where(mass > 0, self.jumps, 1.0)))
+
+    def tail_start(self) -> tuple[Bools, Floats]:
+        """Which rows are censored in the tail, and each row's cumulative hazard without it."""
+        data = self.data._replace(row_tail=np.zeros(len(self.cumhaz)))
+        return self.data.row_tail > 0, data.hazards(self.jumps) * self.relative_risk
 
     def update(self, rows: FollowUp, uncured: Floats) -> Self:
         """One Newton step on the weighted partial likelihood, then the baseline."""
