@@ -9,6 +9,7 @@ from hetglmm.pairs import screen_pairs
 from hetglmm.penalized import PenalizedGLMM
 from hetglmm.penalized_results import PenalizedGLMMResults
 from hetglmm.unpenalized import GLMM, GLMMResults
+from hetglmm.validation import StudyValidation, leave_one_study_out
 
 glmm = GLMM.from_formula
 penalized_glmm = PenalizedGLMM.from_formula
@@ -18,9 +19,11 @@ __all__ = [
     "GLMMResults",
     "PenalizedGLMM",
     "PenalizedGLMMResults",
+    "StudyValidation",
     "combine_studies",
     "datasets",
     "glmm",
+    "leave_one_study_out",
     "penalized_glmm",
     "screen_pairs",
 ]

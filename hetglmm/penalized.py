@@ -1,6 +1,7 @@
 """`PenalizedGLMM`: selection of fixed and random effects along a tuned path."""
 
 import copy
+import dataclasses
 import functools
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
@@ -17,6 +18,7 @@ from hetglmm import identifiability
 from hetglmm.cholesky import Entries, nonzero_entries
 from hetglmm.engine.data import GroupedData
 from hetglmm.engine.estimate import evaluate
+from hetglmm.folds import cross_validated
 from hetglmm.intake import Intake, from_arrays, from_table
 from hetglmm.matrices import Matrices
 from hetglmm.model import MixedModel
@@ -128,7 +130,8 @@ class PenalizedGLMM(MixedModel):
 
         Parameters
         ----------
-        criterion : {"ebic", "icq", "bic", "bich"}
+        criterion : {"ebic", "icq", "bic", "bich", "cv"}
+            "cv" leaves out whole groups, and repeats any screening without them.
         lam : (float, float), optional
             Fit only this strength of penalty on the (fixed, random) effects. One number will do
             for a model with no random slopes.
@@ -137,7 +140,7 @@ class PenalizedGLMM(MixedModel):
         rng : int or numpy.random.Generator, optional
             For the draws of "mcecm". By default a fixed seed.
         """
-        check_choice("criterion", criterion, CRITERIA)
+        check_choice("criterion", criterion, [*CRITERIA, "cv"])
         seed = self._seed(method, rng)
         pair = None
         if lam is not None:
@@ -162,6 +165,17 @@ class PenalizedGLMM(MixedModel):
     ) -> SelectionPath:
         path = self._solve(self._problem(matrices), lam)
         return path if seed is None else mcecm_path(path, seed)
+
+    def _scored(
+        self, path: SelectionPath, criterion: str, unscreened: Matrices, seed: int | None
+    ) -> SelectionPath:
+        """`path`, cross-validated on its rows `unscreened` if `criterion` needs that."""
+        if criterion != "cv" or "cv" in path.scores:
+            return path
+        if len(path.points) == 1:
+            return dataclasses.replace(path, scores={"cv": np.full(1, np.nan)})
+        lam = None if path.tuned else path.points[0].lam
+        return cross_validated(path, unscreened, lambda rows: self._path(rows, lam, seed))
 
     def _solve(self, problem: Problem, lam: tuple[float, float] | None) -> SelectionPath:
         if self._is_correlated:

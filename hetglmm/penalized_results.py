@@ -42,6 +42,9 @@ class PenalizedGLMMResults(PresentingPath, MixedResults):
     lam : (float, float)
         The strength of the penalty on the fixed and on the random effects.
     ebic : float
+    prior_sd : float
+        Where correlated variables share a signal, the standard deviation of the normal prior that
+        tuning put on their standardised effects. Otherwise infinite.
     n_factors : int or None
         The rank of the random effects' covariance, if they are correlated.
     """
@@ -49,11 +52,13 @@ class PenalizedGLMMResults(PresentingPath, MixedResults):
     model: "PenalizedGLMM"
 
     def __init__(self, model: "PenalizedGLMM", path: SelectionPath, criterion: str) -> None:
+        path = model._scored(path, criterion, model.unscreened, getattr(path, "seed", None))
         point = path.best(criterion)
         self._path, self._point = path, point
         self._seed = path.seed if isinstance(path, MonteCarloPath) else None
         self.method = "laplace" if self._seed is None else "mcecm"
         self.criterion, self.lam, self.ebic = criterion, point.lam, point.ebic
+        self.prior_sd = point.prior_sd
         model, spread, self.n_factors = model._at(point), point.sds, None
         if model._is_correlated:
             spread, self.n_factors = nonzero_entries(point.loadings)[1], point.loadings.shape[1]
@@ -111,6 +116,7 @@ class PenalizedGLMMResults(PresentingPath, MixedResults):
         points = self._path.points
         fields = ["n_fixed", "n_random", "loglik", "ebic", "bic", "bich"]
         fields = ["factors"] * bool(self._point.factors) + fields
+        fields += ["prior_sd"] * any(np.isfinite(point.prior_sd) for point in points)
         return pd.DataFrame(
             {
                 "lam_fixed": [point.lam[0] for point in points],
@@ -136,7 +142,7 @@ class PenalizedGLMMResults(PresentingPath, MixedResults):
         from hetglmm import plots
 
         row = [point for point in self._path.points if point.lam[1] == self.lam[1]]
-        row = [point for point in row if point.factors == self._point.factors]
+        row = [point for point in row if point.kind == self._point.kind]
         path = pd.DataFrame(
             [point.beta for point in row], [point.lam[0] for point in row], self.fe_params.index
         )

@@ -89,6 +89,12 @@ def penalized_summary(results: "PenalizedGLMMResults", alpha: float) -> Report:
         notes.append("The random intercept is that of a row with average values of the predictors.")
     if results.is_singular:
         notes.append("The fit is singular: the random intercept's variance is estimated as 0.")
+    if np.isfinite(results.prior_sd):
+        notes.append(
+            "Correlated predictors share the signal, so their effects are shrunk by a normal prior "
+            f"(SD {results.prior_sd:.3g} for each SD of a predictor). Read them as one score: "
+            "a kept predictor need not matter once the others are known."
+        )
     if not results.selected:
         notes.append("No predictor was selected.")
     if results.selected_random:

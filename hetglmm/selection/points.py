@@ -33,6 +33,11 @@ class PathPoint(NamedTuple):
     factors: int = 0  # the limit on the rank of Γ, in a factor model
     prior_sd: float = np.inf  # of the standardised fixed effects, where they share a normal prior
 
+    @property
+    def kind(self) -> tuple[int, bool]:
+        """What tells apart two points at the same λ."""
+        return self.factors, bool(np.isfinite(self.prior_sd))
+
 
 @dataclass(frozen=True)
 class SelectionPath:

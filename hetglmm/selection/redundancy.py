@@ -57,8 +57,13 @@ def shared_signal(descent: Descent, null: Fit, sparse: Fit, random: float) -> Pr
     charges[alone] = 0.0
     prior = _pooled(problem, sparse, alone, charges, random)
     # The whole pool involves no choice, while the sparse fit pays for choosing within it.
-    choice = chosen.size * math.log(prior.problem.n_candidates)
-    if prior.ebic(prior.whole) >= _bich(problem, sparse) + charges[chosen].sum() + choice:
+    size = prior.problem.n_candidates
+    rival = _bich(problem, sparse) + charges[chosen].sum() + chosen.size * math.log(size)
+    if chosen.size:
+        # Nor may the pool win only because a prior suits the chosen effects too.
+        few = _pooled(problem, sparse, chosen, charges, random)
+        rival = min(rival, few.ebic(few.whole) + 2.0 * math.log(math.comb(size, chosen.size)))
+    if prior.ebic(prior.whole) >= rival:
         return None
     # With so many real signals, a lower bar lets in only a small share of false ones.
     searched = np.maximum(problem.screened_from, problem.n_candidates)

@@ -1,0 +1,109 @@
+"""Leaving whole groups out, and the criterion that tunes a path by doing so."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import xlog1py, xlogy
+
+from _modelkit.compiled import Bools, Floats, Ints
+from hetglmm.matrices import Matrices
+from hetglmm.prediction import Effects, predict_rows
+from hetglmm.response import BINOMIAL, GAUSSIAN
+from hetglmm.selection.points import PathPoint, SelectionPath
+
+_MOST_FOLDS = 10
+
+
+class Fold(NamedTuple):
+    """Training and held-out rows, both with the pairs that the training rows chose."""
+
+    unscreened: Matrices  # the training rows
+    training: Matrices
+    held_out: Matrices
+
+    def predict(self, point: PathPoint) -> Floats:
+        """The mean of each held-out row, averaged over the effects of its unseen group."""
+        rows, loadings = self.held_out, point.loadings
+        effects = Effects(point.beta, loadings, np.empty((0, len(loadings))), point.scale)
+        Z, unseen = rows.random.values[:, : len(loadings)], np.full(len(rows.groups), -1)
+        return predict_rows(
+            rows.response.family, effects, rows.fixed.values, Z, unseen, rows.offset, "marginal"
+        )
+
+
+def split(matrices: Matrices, held: Bools) -> Fold:
+    """Screen without the rows `held`."""
+    unscreened, held_out = renumbered(matrices, ~held), matrices.take(np.flatnonzero(held))
+    if not unscreened.response.varies:
+        raise ValueError(
+            f"{matrices.response.name!r} varies only within one group, so nothing can be learnt "
+            "when that group is left out."
+        )
+    training, table = unscreened.screened(1)
+    if table is not None and (term := held_out.pair_term):
+        pairs = list(zip(table["first"], table["second"], strict=True))
+        fixed, random = (part.with_pairs(term, pairs) for part in (held_out.fixed, held_out.random))
+        held_out = dataclasses.replace(held_out, fixed=fixed, random=random, pair_term=None)
+    return Fold(unscreened, training, held_out)
+
+
+def renumbered(matrices: Matrices, kept: Bools) -> Matrices:
+    """The rows `kept`, with their groups numbered from 0."""
+    rows = matrices.take(np.flatnonzero(kept))
+    return dataclasses.replace(rows, groups=np.unique(rows.groups, return_inverse=True)[1])
+
+
+def cross_validated(
+    path: SelectionPath, matrices: Matrices, tune: Callable[[Matrices], SelectionPath]
+) -> SelectionPath:
+    """`path` with the criterion "cv": the deviance of groups that were left out.
+
+    `matrices` are unscreened. Each fold screens and traces a path of its own, and a point is
+    judged by its counterpart there.
+    """
+    if np.unique(matrices.groups).size < 3:
+        raise ValueError(
+            "criterion='cv' leaves out whole groups, so it needs a grouping factor with at least "
+            "three levels. Use criterion='ebic'."
+        )
+    folds, deviances = _assign_folds(matrices), np.zeros(len(path.points))
+    for number in np.unique(folds):
+        fold = split(matrices, folds == number)
+        own = tune(fold.training)
+        for i, point in enumerate(path.points):
+            deviances[i] += _deviance(fold.held_out, fold.predict(_counterpart(point, own)))
+    return dataclasses.replace(path, scores={**path.scores, "cv": deviances})
+
+
+def _assign_folds(matrices: Matrices) -> Ints:
+    """Deal out the groups in order of size and response, so that their labels do not matter."""
+    weights = matrices.frequencies
+    keys = [matrices.fixed.values.sum(axis=1), matrices.response.y, 1.0]
+    order = np.lexsort([np.bincount(matrices.groups, weights * key).round(8) for key in keys])
+    return np.argsort(order)[matrices.groups] % _MOST_FOLDS
+
+
+def _counterpart(point: PathPoint, path: SelectionPath) -> PathPoint:
+    """The point of `path` nearest in λ, among those of the same kind."""
+    alike = [p for p in path.points if p.kind == point.kind]
+    if not alike:
+        return path.best("ebic")
+    alike = [p for p in alike if p.converged] or alike
+    logs = np.log(np.maximum([p.lam for p in (point, *alike)], 1e-300))
+    # The two λ move in separate ladders, so the row is found first.
+    return alike[np.lexsort(np.abs(logs[1:] - logs[0]).T)[0]]
+
+
+def _deviance(rows: Matrices, mean: Floats) -> float:
+    y, family = rows.response.y, rows.response.family
+    if family == GAUSSIAN:
+        each = (y - mean) ** 2
+    elif family == BINOMIAL:
+        mean = np.clip(mean, 1e-15, 1.0 - 1e-15)
+        each = 2.0 * (xlogy(y, y / mean) + xlogy(1.0 - y, 1.0 - y) - xlog1py(1.0 - y, -mean))
+    else:
+        mean = np.clip(mean, 1e-100, 1e100)
+        each = 2.0 * (xlogy(y, y / mean) - y + mean)
+    return float((rows.frequencies * rows.response.trials) @ each)
