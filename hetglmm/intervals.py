@@ -8,6 +8,7 @@ from scipy import sparse, special
 
 from _modelkit.compiled import Bools, Floats
 from hetglmm.matrices import Matrices
+from hetglmm.prediction import Effects
 from hetglmm.response import BINOMIAL, GAUSSIAN
 
 
@@ -51,16 +52,52 @@ def between_group_df(matrices: Matrices, kept: Bools, varying: Bools) -> Floats:
 
 def group_noise(matrices: Matrices, mean: Floats, dispersion: float) -> Floats:
     """For each random effect, the variance of its estimate from a typical group by itself."""
-    family, Z = matrices.response.family, matrices.random.values
-    variance = mean * (1 - mean) if family == BINOMIAL else 1.0 if family == GAUSSIAN else mean
-    weights = matrices.frequencies * matrices.response.trials * variance / dispersion
-    by_group = _group_sums(matrices)
-    information = weights @ Z**2
+    information = _group_scores(matrices, mean, dispersion)[1].mean(axis=0)
+    return 1 / np.where(information > 0, information, np.inf)
+
+
+def with_dropped_slopes(matrices: Matrices, effects: Effects, mean: Floats) -> Effects:
+    """Give back to each selected effect any variation between groups that selection removed.
+
+    Variation too slight to be selected still adds to the effect's error. Its variance is estimated
+    by the moments of DerSimonian and Laird (1986).
+    """
+    Z, n_groups = matrices.random.values, len(effects.modes)
     is_intercept = np.ptp(Z, axis=0) == 0
-    if is_intercept.any():
-        sums, totals = by_group @ (weights[:, None] * Z), (by_group @ weights).clip(min=1e-300)
-        information = information - ~is_intercept * ((1 / totals) @ sums**2)
-    return by_group.shape[0] / np.where(information > 0, information, np.inf)
+    is_selected = np.append(effects.beta != 0, False)[matrices.fixed_of_random]
+    scores, information = _group_scores(matrices, mean, effects.dispersion)
+    dropped = is_selected & ~is_intercept & ~effects.loadings.any(axis=1)
+    columns = [effects.loadings]
+    for j in np.flatnonzero(dropped):
+        seen = information[:, j] > 1e-10 * information[:, j].max()
+        if seen.sum() < 2:
+            continue
+        u, weights = scores[seen, j], information[seen, j]
+        excess = (u**2 / weights).sum() - u.sum() ** 2 / weights.sum() - (seen.sum() - 1)
+        variance = max(excess, 0.0) / (weights.sum() - weights @ weights / weights.sum())
+        # The slope turns about the data's centre, and is put on the footing of maximum likelihood.
+        column = np.zeros(Z.shape[1])
+        column[is_intercept] = (
+            -np.average(Z[:, j], weights=matrices.frequencies) / Z[0, is_intercept]
+        )
+        column[j] = 1.0
+        columns.append(column[:, None] * np.sqrt(variance * (1 - 1 / n_groups)))
+    return effects._replace(loadings=np.hstack(columns))
+
+
+def _group_scores(matrices: Matrices, mean: Floats, dispersion: float) -> tuple[Floats, Floats]:
+    """Each group's score and information for each random effect, given the group's intercept."""
+    response, Z, by_group = matrices.response, matrices.random.values, _group_sums(matrices)
+    family = response.family
+    variance = mean * (1 - mean) if family == BINOMIAL else 1.0 if family == GAUSSIAN else mean
+    sizes = matrices.frequencies * response.trials / dispersion
+    weights = (sizes * variance)[:, None]
+    if (is_intercept := np.ptp(Z, axis=0) == 0).any():
+        centres = (by_group @ (weights * Z)) / (by_group @ weights).clip(min=1e-300)
+        centred = Z - ~is_intercept * centres[matrices.groups]
+        # A column that is constant within a group must not leave rounding error as information.
+        Z = np.where(np.abs(centred) > 1e-12 * np.abs(Z), centred, 0.0)
+    return by_group @ ((sizes * (response.y - mean))[:, None] * Z), by_group @ (weights * Z**2)
 
 
 def t_limits(estimates: pd.Series, errors: pd.Series, df: pd.Series, alpha: float) -> pd.DataFrame:

@@ -18,13 +18,14 @@ from hetglmm import bootstrap, intervals, report
 from hetglmm.matrices import Column, Matrices
 from hetglmm.model import RESIDUAL_SD, MixedModel
 from hetglmm.prediction import KINDS, Effects, predict_new_rows, predict_rows
+from hetglmm.presenting import Presenting
 from hetglmm.resamples import SCHEMES
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-class MixedResults(Results):
+class MixedResults(Presenting, Results):
     """A fitted mixed model.
 
     Attributes
@@ -196,12 +197,15 @@ class MixedResults(Results):
             raise ValueError("The fit did not converge, so there is no estimate to resample.")
         if method == "groups" and not self.model.grouping:
             raise ValueError("The model has no groups to resample. Use method='within'.")
-        refit = bootstrap.Refit(self.model, self._effects, self._refit, method, self._selects)
+        effects, mean = self._effects, self.fittedvalues.to_numpy()
+        if self._selects and self.model.grouping:
+            effects = intervals.with_dropped_slopes(self.model.matrices, effects, mean)
+        refit = bootstrap.Refit(self.model, effects, self._refit, method, self._selects)
         done = resample(refit, n, rng=rng, n_jobs=n_jobs, progress=progress, prefer="processes")
         table = pd.DataFrame([r.values for r in done.replicates.values()], list(done.replicates))
         table = table.reindex(columns=self.params.index.union(table.columns, sort=False))
         resampled = self._with_replicates(table.fillna(0.0), done.failures, f"{method} bootstrap")
-        resampled._allow_for_groups(len(table), across=method != "within")
+        resampled._allow_for_groups(mean, len(table), across=method != "within")
         if choices := {i: r.chosen for i, r in done.replicates.items() if r.chosen is not None}:
             resampled._count_selections(choices)
         return resampled
@@ -249,7 +253,7 @@ class MixedResults(Results):
             resampled._covariance = misses.T @ misses / len(misses) * np.outer(kept, kept)
         return resampled
 
-    def _allow_for_groups(self, n_resamples: int, across: bool) -> None:
+    def _allow_for_groups(self, mean: Floats, n_resamples: int, across: bool) -> None:
         """Set the degrees of freedom, which the groups limit if the errors are `across` them."""
         model, effects, matrices = self.model, self._effects, self.model.matrices
         n_groups = len(effects.modes) if across and model.grouping else np.inf
@@ -259,7 +263,7 @@ class MixedResults(Results):
         if np.isfinite(n_groups):
             df[np.flatnonzero(kept)] = intervals.between_group_df(matrices, kept, sds > 0)
         self.bootstrap_df = pd.Series(np.minimum(df, n_resamples - 1), self.params.index)
-        noise = intervals.group_noise(matrices, self.fittedvalues.to_numpy(), effects.dispersion)
+        noise = intervals.group_noise(matrices, mean, effects.dispersion)
         self._spreads = {RESIDUAL_SD: intervals.Spread(np.sqrt(effects.dispersion))}
         for name, sd, variance in zip(matrices.random.names, sds, noise, strict=True):
             label = model._label("sd", name)
