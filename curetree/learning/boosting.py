@@ -48,7 +48,7 @@ def _leaves(estimator: Any, x: Floats) -> Ints:
 def _fit_leaves(estimator: Any, x: Floats, target: Target) -> tuple[float, Floats]:
     """One shrunken Newton step in each leaf of each tree in turn, as when they were grown."""
     leaves, weight = _leaves(estimator, x), target.weight * target.multiple
-    level = float(bounded_logit(np.average(target.uncured, weights=weight)))
+    level = bounded_logit(np.average(target.uncured, weights=weight, keepdims=True)).item()
     size = 2 * estimator.max_leaf_nodes
     values, log_odds = np.empty((len(leaves), size)), np.full(len(x), level)
     for value, leaf in zip(values, leaves, strict=True):
