@@ -92,6 +92,11 @@ def criterion_surface(results: Any, criterion: str | None, ax: Axes | None) -> A
     """A surface over both penalties, or a curve if only one varies."""
     path, criterion = results.path, criterion or results.criterion
     check_choice("criterion", criterion, [c for c in path if c in (*_CRITERIA, results.criterion)])
+    if "prior_sd" in path:  # points with and without a ridge can share their penalties
+        has_ridge = np.isfinite(path["prior_sd"])
+        path = path[has_ridge == has_ridge[path["chosen"]].item()]
+    if "factors" in path:
+        path = path[path["factors"] == path.loc[path["chosen"], "factors"].item()]
     if len(path) < 2:
         raise ValueError("There is no surface to draw, since only one penalty was fitted.")
     values = path[criterion].where(path["converged"] & np.isfinite(path[criterion]))

@@ -56,7 +56,7 @@ class Presenting:
         return spread_plots.random_effects(self, ax)
 
     def plot_heterogeneity(self, ax: "Axes | None" = None) -> "Figure":
-        """Each effect against its SD between groups, and where a new group may reverse it."""
+        """Each effect with its SD between groups, and the range of 95% of groups' effects."""
         from hetglmm import spread_plots
 
         return spread_plots.heterogeneity(self, ax)

@@ -51,7 +51,8 @@ def signature(results: Any, group: Any) -> Signature:
     signed = Signature(table)
     steps = [*_score_steps(table, matrices.offset.any()), *_mean_steps(table, results.model.family)]
     signed.rule = "\n".join(
-        textwrap.fill(f"{number}. {step}", 100, subsequent_indent="   ")
+        f"{number}.  "
+        + "\n    ".join(line for part in step.splitlines() for line in textwrap.wrap(part, 96))
         for number, step in enumerate(steps, start=1)
     )
     return signed
@@ -109,9 +110,9 @@ def _mean_steps(table: pd.DataFrame, family: Any) -> list[str]:
         variance += ", plus 2 * corr * d * d' for every two rows that have a correlation"
     if family == POISSON:
         return [f"{variance}.", "The predicted mean is exp(s + v / 2)."]
-    terms = " + ".join(f"{weight} * Phi(s / sqrt({own} + v))" for weight, own in _MIXTURE)
+    terms = "\n+ ".join(f"{weight} * Phi(s / sqrt({own} + v))" for weight, own in _MIXTURE)
     return [
         f"{variance}.",
-        "With Phi the standard normal distribution function, the predicted probability is, to "
-        f"within 0.0001, {terms}.",
+        "With Phi the standard normal distribution function, the predicted probability, to within "
+        f"0.0001, is\n{terms}.",
     ]

@@ -203,7 +203,7 @@ class _MixedEstimator(_Grouped):
             self.results_ = GLMM(*rows, independent=self.cov == "diagonal").fit()
         else:
             model = PenalizedGLMM(*rows, penalty=self.penalty, cov=self.cov, l1_ratio=self.l1_ratio)
-            tuning = {} if self.criterion is None else {"criterion": self.criterion}
+            tuning: dict[str, Any] = {} if self.criterion is None else {"criterion": self.criterion}
             self.results_ = model.fit(lam=self.lam, **tuning)
         effects = self.results_.fe_params.reindex(exog.columns, fill_value=0.0).to_numpy()
         self.intercept_, self.coef_ = effects[0], effects[1:]

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.patches import Patch
 from scipy.special import ndtri
 
 from _modelkit.plotting import COLOURS, axes, literal
@@ -12,7 +13,7 @@ from hetglmm.plots import AXIS_LABELS, group_deviations, legend_beside, shown_sl
 from hetglmm.response import BINOMIAL, POISSON
 
 _Z = ndtri(0.975)
-_MOST_NAMED = 15
+_HOLDS, _REVERSES = "#A6CEE9", "#F3C09B"
 
 
 def random_effects(results: Any, ax: Axes | None) -> Any:
@@ -21,19 +22,23 @@ def random_effects(results: Any, ax: Axes | None) -> Any:
     errors = conditional_sds(results)
     if errors.empty:
         raise ValueError(f"No effect varies with {factor}: every fitted variance is zero.")
+    levels = deviations.index
     deviations = deviations[errors.columns].sort_values(errors.columns[0])
     errors = errors.loc[deviations.index]
     if deviations.shape[1] > len(deviations):
-        deviations, errors = deviations.T, errors.T
+        # Groups keep the colours that they have in the other plots.
+        deviations, errors = deviations.loc[levels].T, errors.loc[levels].T
     n_rows, n_series = deviations.shape
     ax = axes(ax, (6.4, min(1.5 + n_rows * (0.1 + 0.09 * n_series), 10)))
     ax.axvline(0, color="0.7", linewidth=0.8)
     places, marks = np.arange(n_rows), []
     for j, name in enumerate(deviations):
         heights = places + 0.7 * ((j + 0.5) / n_series - 0.5)
-        style = {"color": COLOURS[j % len(COLOURS)], "fmt": "os^Dv"[j // len(COLOURS) % 5]}
+        colour, marker = COLOURS[j % len(COLOURS)], "os^Dv"[j // len(COLOURS) % 5]
         bars = _Z * errors[name]
-        marks.append(ax.errorbar(deviations[name], heights, xerr=bars, ms=3.5, lw=1, **style))
+        marks.append(
+            ax.errorbar(deviations[name], heights, xerr=bars, fmt=marker, c=colour, ms=3.5, lw=1)
+        )
     step = 1 + n_rows // 60
     ax.set_yticks(places[::step], list(map(literal, deviations.index[::step])), size="small")
     ax.set(ylim=(n_rows - 0.4, -0.6), ylabel=literal(deviations.index.name or ""))
@@ -62,43 +67,33 @@ def conditional_sds(results: Any) -> pd.DataFrame:
 
 
 def heterogeneity(results: Any, ax: Axes | None) -> Any:
-    """Inside the shaded wedge, more than 2.5% of groups have an effect of the opposite sign."""
+    """A row for each effect, steadiest first. A band that crosses zero is coloured apart."""
     factor, _ = group_deviations(results)
-    names, covariance = shown_slopes(results), results.cov_re[factor]
-    effect, limits = results.fe_params[names], results.conf_int().loc[names]
-    sd = pd.Series(np.sqrt(np.diag(covariance)), covariance.index).reindex(names, fill_value=0.0)
-    ax = axes(ax)
-    reach = 1.1 * np.nanmax(np.abs([effect, limits[0], limits[1]]))
-    top = 1.3 * sd.max() or reach / _Z
-    wedge = ax.fill([0, _Z * top, -_Z * top], [0, top, top], color="0.92", linewidth=0)
-    ax.hlines(sd, limits[0], limits[1], color=COLOURS[0], linewidth=0.8, alpha=0.6)
-    dots = ax.plot(effect, sd, "o", color=COLOURS[0], markersize=5)
-    # Effects that do not vary share one line, so their names hang below it.
-    steady, varying = effect[sd == 0].abs().nlargest(_MOST_NAMED), sd[sd > 0].nlargest(_MOST_NAMED)
-    for name in [*varying.index, *steady.index]:
-        below = {"rotation": 90, "va": "top", "xytext": (0, -6)}
-        placing = below if name in steady else {"xytext": (0, 5)}
-        ax.annotate(
-            literal(name),
-            (effect[name], sd[name]),
-            textcoords="offset points",
-            ha="center",
-            size="x-small",
-            **placing,
-        )
-    depth = 0.05 + 0.025 * min(max(map(len, steady.index), default=0), 24)
-    ax.set(xlim=(-reach, reach), ylim=(-depth * top, top))
-    ax.set_yticks([tick for tick in ax.get_yticks() if 0 <= tick <= top])
-    ax.set_xlabel(f"{AXIS_LABELS[results.model.family.link]}, with 95% interval")
-    ax.set_ylabel(f"SD between levels of {literal(factor)}")
-    labels = ["Mean effect", "Opposite sign in over 2.5% of groups"]
+    covariance = results.cov_re[factor]
+    table = results.fe_params[shown_slopes(results)].to_frame("effect")
+    sds = pd.Series(np.sqrt(np.diag(covariance)), covariance.index)
+    table = table.assign(sd=sds.reindex(table.index, fill_value=0.0)).sort_values(["sd", "effect"])
+    ax = axes(ax, (6.4, 1.7 + 0.22 * len(table)))
+    places, reach = np.arange(len(table)), _Z * table["sd"]
+    colours = np.where(reach > table["effect"].abs(), _REVERSES, _HOLDS)
+    ax.axvline(0, color="0.5", linewidth=0.8)
+    ax.barh(places, 2 * reach, 0.7, table["effect"] - reach, color=colours)
+    limits = results.conf_int().loc[table.index]
+    ax.hlines(places, limits[0], limits[1], color="black", linewidth=1)
+    means = ax.plot(table["effect"], places, "s", color="black", markersize=4)
+    ax.use_sticky_edges = False
+    ax.set_yticks(places, list(map(literal, table.index)), size="small")
+    ax.set(ylim=(len(table) - 0.4, -0.6), xlabel=AXIS_LABELS[results.model.family.link])
+    right = ax.secondary_yaxis("right")
+    right.set_yticks(places, [f"{sd:.3g}" for sd in table["sd"]], size="small")
+    right.set_ylabel(f"SD by {literal(factor)}")
     ax.legend(
-        dots + wedge,
-        labels,
+        [*means, Patch(color=_HOLDS), Patch(color=_REVERSES)],
+        ["Mean and 95% interval", "95% of groups: one sign", "Both signs"],
         loc="lower center",
         bbox_to_anchor=(0.5, 1),
-        ncols=2,
+        ncols=3,
         frameon=False,
-        fontsize="small",
+        fontsize="x-small",
     )
     return ax.figure

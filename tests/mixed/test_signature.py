@@ -111,8 +111,10 @@ def test_the_heat_map_shows_each_pair_by_study_and_outcome(fit, tumours):
 def test_the_figures_show_the_fitted_effects(fit):
     own = fit.random_effects["study"][fit.selected] + fit.fe_params[fit.selected]
     assert_allclose(fit.plot_effects_by_group().axes[0].images[0].get_array()[:, :-1], own.T)
-    points = fit.plot_heterogeneity().axes[0].lines[0].get_xydata()
-    assert_allclose(points, fit.signature().loc[fit.selected, ["effect", "sd"]])
+    ax = fit.plot_heterogeneity().axes[0]
+    rows = fit.signature().loc[[label.get_text() for label in ax.get_yticklabels()]]
+    bands = [(bar.get_center()[0], bar.get_width() / 3.92) for bar in ax.patches]
+    assert_allclose(bands, rows[["effect", "sd"]], rtol=1e-4)
     drawn = [bars.lines[0].get_xdata() for bars in fit.plot_random_effects().axes[0].containers]
     deviations = fit.random_effects["study"].to_numpy()
     assert_allclose(np.sort(np.ravel(drawn).astype(float)), np.sort(deviations[deviations != 0]))
