@@ -21,13 +21,20 @@ class Spread(NamedTuple):
 
     def limits(self, draws: Floats, alpha: float) -> tuple[float, float]:
         """From the scaled chi-squared law of the variance plus the noise, fitted to the draws."""
-        totals = draws**2 + self.noise
-        with np.errstate(divide="ignore", invalid="ignore"):
-            df = np.fmin(2 * totals.mean() ** 2 / totals.var(ddof=1), min(self.n_groups - 1, 1e12))
-            unbiased = (self.estimate**2 + self.noise) / (1 - 1 / np.float64(self.n_groups))
-            variances = unbiased * df / special.chdtri(df, [alpha / 2, 1 - alpha / 2]) - self.noise
+        df = self._df(draws**2 + self.noise)
+        unbiased = (self.estimate**2 + self.noise) / (1 - 1 / self.n_groups)
+        variances = unbiased * df / special.chdtri(df, [alpha / 2, 1 - alpha / 2]) - self.noise
         lower, upper = np.sqrt(variances.clip(min=0.0))
         return min(lower, self.estimate), max(upper, self.estimate)
+
+    def _df(self, totals: Floats) -> float:
+        """Satterthwaite's, where it is below the groups' by over two Monte Carlo errors."""
+        most = min(self.n_groups - 1, 1e12)
+        if np.ptp(totals) == 0:
+            return most
+        df = 2 * totals.mean() ** 2 / totals.var(ddof=1)
+        error = np.sqrt((2 + 4 / most) / len(totals))
+        return most if df * np.exp(2 * error) > most else max(df, 1.0)
 
 
 def between_group_df(matrices: Matrices, kept: Bools, varying: Bools) -> Floats:

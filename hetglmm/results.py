@@ -205,7 +205,7 @@ class MixedResults(Presenting, Results):
         table = pd.DataFrame([r.values for r in done.replicates.values()], list(done.replicates))
         table = table.reindex(columns=self.params.index.union(table.columns, sort=False))
         resampled = self._with_replicates(table.fillna(0.0), done.failures, f"{method} bootstrap")
-        resampled._allow_for_groups(mean, len(table), across=method != "within")
+        resampled._allow_for_groups(effects, mean, len(table), across=method != "within")
         if choices := {i: r.chosen for i, r in done.replicates.items() if r.chosen is not None}:
             resampled._count_selections(choices)
         return resampled
@@ -253,7 +253,9 @@ class MixedResults(Presenting, Results):
             resampled._covariance = misses.T @ misses / len(misses) * np.outer(kept, kept)
         return resampled
 
-    def _allow_for_groups(self, mean: Floats, n_resamples: int, across: bool) -> None:
+    def _allow_for_groups(
+        self, drawn: Effects, mean: Floats, n_resamples: int, across: bool
+    ) -> None:
         """Set the degrees of freedom, which the groups limit if the errors are `across` them."""
         model, effects, matrices = self.model, self._effects, self.model.matrices
         n_groups = len(effects.modes) if across and model.grouping else np.inf
@@ -261,7 +263,8 @@ class MixedResults(Presenting, Results):
         df = np.full(len(self.params), max(n_groups - 1.0, 1.0))
         df[: len(kept)] = np.inf
         if np.isfinite(n_groups):
-            df[np.flatnonzero(kept)] = intervals.between_group_df(matrices, kept, sds > 0)
+            varying = drawn.loadings.any(axis=1)
+            df[np.flatnonzero(kept)] = intervals.between_group_df(matrices, kept, varying)
         self.bootstrap_df = pd.Series(np.minimum(df, n_resamples - 1), self.params.index)
         noise = intervals.group_noise(matrices, mean, effects.dispersion)
         self._spreads = {RESIDUAL_SD: intervals.Spread(np.sqrt(effects.dispersion))}

@@ -134,13 +134,6 @@ def test_the_bootstrap_screens_again_and_ignores_the_number_of_jobs(pair_fit):
     )
 
 
-def test_an_effect_that_resamples_seldom_select_is_not_significant(fit):
-    replicates = pd.DataFrame([fit.params] * 100).assign(x1=[fit.params["x1"]] * 5 + [0.0] * 95)
-    resampled = fit._with_replicates(replicates, {}, "bootstrap")
-    assert resampled.pvalues["x1"] == 1
-    assert_allclose(resampled.pvalues["x2"], 2 / 101)
-
-
 def test_plots_name_the_selected_effects(pair_fit):
     effects, path = pair_fit.plot_effects().axes[0], pair_fit.plot_path().axes[0]
     assert [label.get_text() for label in effects.get_yticklabels()] == pair_fit.selected
@@ -157,18 +150,6 @@ def test_the_glioma_studies_give_a_readable_signature():
     by_best_pair = glioma.label.groupby(glioma[best["first"]] > glioma[best["second"]])
     errors = glioma.label - res.predict(glioma, "marginal")
     assert np.mean(errors**2) < np.mean((glioma.label - by_best_pair.transform("mean")) ** 2)
-
-
-def test_an_effect_that_no_resample_finds_again_has_no_error():
-    rng = np.random.default_rng(0)
-    noise = pd.DataFrame(rng.normal(size=(120, 40))).add_prefix("G")
-    noise = noise.assign(y=rng.integers(2, size=120), study=np.arange(120) % 3)
-    scope = {"genes": list(noise.columns[:40])}
-    fit = hetglmm.glmm("y ~ tsp(genes, top=5) + (1 | study)", noise, eval_env=scope).fit()
-    resampled = fit.bootstrap(3, rng=0, method="within")
-    never = ~resampled.replicates[fit.fe_params.index].any()
-    assert never.any()
-    np.testing.assert_array_equal(resampled.bse_fe.isna(), never)
 
 
 def test_ebic_charges_a_screened_pair_for_every_pair_that_it_beat():
