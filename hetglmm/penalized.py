@@ -153,10 +153,10 @@ class PenalizedGLMM(MixedModel):
         check_choice("method", method, ["laplace", "mcecm"])
         if method == "laplace":
             return None
-        if self.cov != "diagonal" or self._shape.l1_ratio == 0.0:
+        if self.cov == "shared" or self._shape.l1_ratio == 0.0:
             raise ValueError(
-                "method='mcecm' needs cov='diagonal' and a penalty that selects, not "
-                f"cov={self.cov!r} with penalty={self.penalty!r}. Use method='laplace'."
+                "method='mcecm' fits neither a pure ridge penalty nor cov='shared'. "
+                "Use method='laplace'."
             )
         return int(np.random.default_rng(0 if rng is None else rng).integers(2**63))
 

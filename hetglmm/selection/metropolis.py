@@ -12,15 +12,15 @@ from hetglmm.engine.families import row_terms
 
 
 class Chain(NamedTuple):
-    """Where the sampler stands, and its sums over sweeps. Effects run along the last axis of α."""
+    """Where the sampler stands, and its sums over sweeps."""
 
-    alpha: Floats  # groups by effects
+    alpha: Floats  # groups by columns of Γ
     eta: Floats
-    loaded: Floats  # each effect's column times its standard deviation
+    loaded: Floats  # (ZΓ)ᵀ
     reach: Floats  # of each candidate, from 0 (stay) to 1 (a fresh draw from N(0, 1))
-    first: Floats  # Σ α
-    second: Floats  # Σ α²
-    scores: Floats  # Σ α uᵀs, with u the loaded column and s the rows' scores
+    first: Floats  # Σ α, for each group
+    second: Floats  # Σ ααᵀ, for each group
+    scores: Floats  # Σ Zᵀs αᵀ, with s the rows' scores: the gradient in Γ
     rows: Floats  # three rows: Σ log density, Σ score and Σ working weight
 
 
@@ -56,12 +56,15 @@ def sweep(
                     for i in range(first, last):
                         chain.eta[i] += change * chain.loaded[t, i]
             for t in range(normal.shape[2]):
-                total, alpha = 0.0, chain.alpha[k, t]
+                chain.first[k, t] += chain.alpha[k, t]
+                for u in range(normal.shape[2]):
+                    chain.second[k, t, u] += chain.alpha[k, t] * chain.alpha[k, u]
+            for j in range(data.Zt.shape[0]):
+                total = 0.0
                 for i in range(first, last):
-                    total += chain.loaded[t, i] * data.weights[i] * terms[now, 1, i]
-                chain.first[k, t] += alpha
-                chain.second[k, t] += alpha * alpha
-                chain.scores[k, t] += alpha * total
+                    total += data.Zt[j, i] * data.weights[i] * terms[now, 1, i]
+                for t in range(normal.shape[2]):
+                    chain.scores[j, t] += total * chain.alpha[k, t]
             for row in range(3):
                 for i in range(first, last):
                     chain.rows[row, i] += terms[now, row, i]
@@ -72,7 +75,7 @@ def coordinate_descent(
     columns: Floats,
     weights: Floats,
     scores: Floats,
-    curvatures: Floats,
+    extra: Floats,
     values: Floats,
     penalties: Floats,
     order: Ints,
@@ -80,22 +83,27 @@ def coordinate_descent(
     """Minimise a penalized quadratic over `values`, one coordinate of `order` at a time.
 
     At the start it falls at the rate `scores`. Its Hessian is the weighted cross-product of
-    `columns`, with `curvatures` on the diagonal. Row j of `penalties` is the penalty on value j.
+    `columns`, plus `extra` for the last values. Row j of `penalties` is the penalty on value j.
     """
     target, shift = values.copy(), np.zeros(weights.size)
+    lead = values.size - extra.shape[0]
     for _ in range(100):
         largest = 0.0
         for j in order:
-            crossed, own = 0.0, 0.0
+            crossed, own = 0.0, 1e-100
             for i in range(weights.size):
                 crossed += columns[j, i] * weights[i] * shift[i]
                 own += columns[j, i] * weights[i] * columns[j, i]
-            linear = scores[j] - crossed + own * (target[j] - values[j]) + curvatures[j] * values[j]
+            if j >= lead:
+                own += extra[j - lead, j - lead]
+                for other in range(lead, values.size):
+                    crossed += extra[j - lead, other - lead] * (target[other] - values[other])
+            linear = scores[j] - crossed + own * target[j]
             penalty = Penalty(penalties[j, 0], penalties[j, 1], penalties[j, 2], penalties[j, 3])
-            change = penalized_minimum(penalty, linear, curvatures[j])[0] - target[j]
+            change = penalized_minimum(penalty, linear, own)[0] - target[j]
             if change != 0.0:
                 target[j] += change
-                largest = max(largest, change * change * curvatures[j])
+                largest = max(largest, change * change * own)
                 for i in range(weights.size):
                     shift[i] += change * columns[j, i]
         if largest < 1e-10:

@@ -143,11 +143,10 @@ def _components(
     least_noise = 1e-6 if len(data.Xt) + 1 >= len(data.y) else 1e-12
     lowest = np.array([_TIGHTEST, *np.zeros(effects.size), least_noise])
     highest = np.array([np.inf, *problem.bounds[problem.random_columns[effects]] ** 2, np.inf])
-    each = 0.3 / max(np.count_nonzero(is_slope), 1) / problem.curvature
+    each = 0.3 / max(int(is_slope.sum()), 1) / problem.curvature
     start = np.array([1.0 / max(problem.n_candidates, 1), *np.where(is_slope, each, 0.3), 0.5])
-    return Components(data, penalized, held, ties, lowest[free], highest[free], charges), start[
-        free
-    ]
+    model = Components(data, penalized, held, ties, lowest[free], highest[free], charges)
+    return model, start[free]
 
 
 def _describe(

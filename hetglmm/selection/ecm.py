@@ -1,0 +1,136 @@
+"""One iteration of Monte Carlo ECM: the E-step, and the CM-steps on its draws."""
+
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from _modelkit.compiled import Floats, Ints, floats
+from _modelkit.penalties import penalty_terms
+from hetglmm.engine.data import GroupedData
+from hetglmm.engine.families import GAUSSIAN
+from hetglmm.selection.kernels import density_and_weight
+from hetglmm.selection.metropolis import Chain, coordinate_descent, sweep
+from hetglmm.selection.objective import Objective
+
+# Rows times effects times sweeps in one call of the sampler.
+_WORK = 10_000_000
+
+
+class Iterate(NamedTuple):
+    """Standardised parameters, zeros included, and the last draw of α."""
+
+    beta: Floats
+    effects: Ints  # the column of Z for each row of Γ
+    gamma: Floats  # an entry that is zero stays so
+    dispersion: float
+    alpha: Floats
+
+
+def iterate(
+    objective: Objective, current: Iterate, strength: float, draws: int, rng: np.random.Generator
+) -> Iterate:
+    """The next iterate. `strength` is the log-likelihood that one unit of penalty costs."""
+    data = objective.problem.data
+    data = data._replace(Zt=data.Zt[current.effects])
+    chain = _draw(data, current, draws, rng)
+    moved = _descend(objective, data, current, chain, strength)
+    if data.family == GAUSSIAN:
+        moved = moved._replace(dispersion=-2.0 * float(data.weights @ chain.rows[0]) / data.nobs)
+    return _recentre(objective, moved, chain, strength)
+
+
+def _draw(data: GroupedData, current: Iterate, draws: int, rng: np.random.Generator) -> Chain:
+    """The E-step: the chain after `draws` sweeps, with its sums turned into means."""
+    alpha, loaded = floats(current.alpha.copy()), floats(current.gamma.T @ data.Zt)
+    eta = data.offset + current.beta @ data.Xt
+    eta += np.einsum("ti,it->i", loaded, np.repeat(alpha, np.diff(data.starts), axis=0))
+    # N(0, 1) candidates are almost never accepted in a large group, so there they stay closer.
+    weights = data.weights * density_and_weight(data.family, data.y, eta)[1] / current.dispersion
+    totals = np.cumsum(np.pad(loaded**2 * weights, ((0, 0), (1, 0))), axis=1)
+    information = np.diff(totals[:, data.starts], axis=1).T
+    reach = floats(np.minimum(2.4 / np.sqrt(1.0 + information), 1.0))
+    shapes = [alpha.shape, (*alpha.shape, len(loaded)), current.gamma.shape, (3, eta.size)]
+    sums = [np.zeros(shape) for shape in shapes]
+    chain = Chain(alpha, eta, loaded, reach, *sums)
+    batch = max(_WORK // loaded.size, 2)
+    for done in range(0, draws, batch):
+        shape = (len(alpha), min(batch, draws - done), len(loaded))
+        noise = rng.standard_normal(shape), -rng.standard_exponential(shape)
+        sweep(data, current.dispersion, chain, *noise)
+    for total in sums:
+        total /= draws
+    return chain
+
+
+def _row_ridges(objective: Objective, current: Iterate) -> Floats:
+    """For each row of Γ, the ridge that touches its penalty from above at its present length."""
+    lengths = np.linalg.norm(current.gamma, axis=1)
+    slopes = np.array([penalty_terms(objective.random, length)[1] for length in lengths])
+    is_charged = objective.problem.penalized_random[current.effects] & (lengths > 0.0)
+    return np.divide(slopes, lengths, np.zeros(lengths.size), where=is_charged)
+
+
+def _descend(
+    objective: Objective, data: GroupedData, current: Iterate, chain: Chain, strength: float
+) -> Iterate:
+    """The CM-steps for β and Γ, on a quadratic expansion of Q."""
+    problem, p, (rows, cols) = objective.problem, len(data.Xt), np.nonzero(current.gamma)
+    scale = 1.0 / (current.dispersion * strength)
+    weights, Zt = scale * data.weights * chain.rows[2], data.Zt[rows]
+    means = np.repeat(chain.first[:, cols].T, np.diff(data.starts), axis=1)
+    columns = floats(np.vstack([data.Xt, Zt * means]))
+    spread = (chain.second - chain.first[:, :, None] * chain.first[:, None])[:, cols][:, :, cols]
+    weighted, extra = Zt * weights, np.zeros(spread.shape[1:])
+    for k, (first, last) in enumerate(pairwise(data.starts)):
+        extra += weighted[:, first:last] @ Zt[:, first:last].T * spread[k]
+    scores = scale * np.append(data.Xt @ (data.weights * chain.rows[1]), chain.scores[rows, cols])
+
+    penalties = np.zeros((len(columns), 4))
+    penalties[:p][problem.penalized[:p]] = objective.fixed
+    sloped = problem.random_columns[current.effects[rows]]
+    penalties[sloped[sloped < p], :3] = 0.0  # the hierarchy: only the ridge part shrinks these
+    penalties[p:, 3] = _row_ridges(objective, current)[rows]
+    order = np.flatnonzero(np.append(problem.usable[:p], np.ones(rows.size, dtype=bool)))
+    values = np.append(current.beta, current.gamma[rows, cols])
+    target = coordinate_descent(columns, weights, scores, extra, values, penalties, order)
+
+    # A row leaves when zero is a minimum for it, and a lower one than where it stands.
+    hessian = (columns[p:] * weights @ columns[p:].T + extra) * (rows[:, None] == rows)
+    pulls, size = scores[p:] + hessian @ values[p:], len(current.gamma)
+    gains = np.bincount(rows, 0.5 * (pulls + scores[p:]) * values[p:], size)
+    stays = np.sqrt(np.bincount(rows, pulls**2, size)) > objective.random.slope
+    stays |= gains > objective.random_penalties(np.linalg.norm(current.gamma, axis=1))
+    gamma = np.zeros(current.gamma.shape)
+    gamma[rows, cols] = target[p:] * (stays | ~problem.penalized_random[current.effects])[rows]
+    return current._replace(beta=target[:p], gamma=gamma, alpha=chain.alpha)
+
+
+def _recentre(objective: Objective, moved: Iterate, chain: Chain, strength: float) -> Iterate:
+    """A further CM-step, which holds each group's own coefficients β + Γα in place of α.
+
+    Without it EM crawls when groups are large, because the draws then pin β and Γ where they are.
+    """
+    problem, gamma, beta = objective.problem, moved.gamma, moved.beta.copy()
+    size, rank = chain.first.shape
+    columns = problem.random_columns[moved.effects]
+    has_mean = columns < beta.size
+    columns, free = columns[has_mean], ~gamma[~has_mean].any(axis=0)
+    ridges = strength * objective.fixed.ridge * problem.penalized[columns]
+    movable, total = gamma[has_mean] * free, chain.first.sum(axis=0)
+    stiffness = size * np.eye(rank) + movable.T * ridges @ movable
+    shift = np.linalg.solve(stiffness, total * free - (ridges * beta[columns]) @ movable)
+    beta[columns] += movable @ shift
+
+    cross = np.outer(total, shift)
+    scatter = chain.second.sum(axis=0) - cross - cross.T + size * np.outer(shift, shift)
+    if np.count_nonzero(gamma, axis=1).max() <= 1:  # independent effects must stay so
+        scatter = np.diag(scatter.diagonal())
+    # The new covariance S of α solves size·S + S A S = scatter, with A from the rows' ridges.
+    root = np.linalg.cholesky(scatter + 1e-12 * np.eye(rank))
+    turned = gamma @ root
+    values, axes = np.linalg.eigh(strength * turned.T * _row_ridges(objective, moved) @ turned)
+    half = root @ axes * np.sqrt(2.0 / (size + np.sqrt(size**2 + 4.0 * np.abs(values))))
+    stretch = np.linalg.cholesky(half @ half.T)
+    alpha = np.linalg.solve(stretch, (moved.alpha - shift).T).T
+    return moved._replace(beta=beta, gamma=gamma @ stretch * (gamma != 0.0), alpha=alpha)
