@@ -160,6 +160,12 @@ class PenalizedGLMMResults(PresentingPath, MixedResults):
 
     def _refit(self, matrices: Matrices) -> pd.Series:
         path = self.model._path(matrices, None if self._path.tuned else self.lam, self._seed)
+        if self.criterion == "cv" and self.model.unscreened.screens:
+            raise ValueError(
+                "bootstrap cannot repeat screening inside the folds of criterion='cv'. "
+                "Use select('ebic').bootstrap()."
+            )
+        path = self.model._scored(path, self.criterion, matrices, self._seed)
         point = path.best(self.criterion)
         if not point.converged:
             raise ResampleFailed("did not converge")

@@ -26,6 +26,9 @@ from hetglmm.selection.problem import (
 
 Describe = Callable[[Objective, Settled, tuple[float, float]], PathPoint]
 
+# Kass and Raftery (1995) count a smaller difference as no evidence worth mentioning.
+_NEGLIGIBLE_EBIC = 2.0
+
 
 class DiagonalPath(SelectionPath):
     """A path with independent random effects, whose points hold a `State`."""
@@ -111,7 +114,11 @@ def _tune(problem: Problem, search: type[Descent] = Descent) -> tuple[PathPoint,
             best, lowest, best_random = fit, min(point.ebic for point in row), random
         random = grid.next_random_lambda(descent, best, random)
     # The lasso and an elastic net already shrink what they keep.
-    if search is Descent and problem.shape.l1_ratio == 1.0 and math.isfinite(problem.shape.concavity):
+    if (
+        search is Descent
+        and problem.shape.l1_ratio == 1.0
+        and math.isfinite(problem.shape.concavity)
+    ):
         prior = redundancy.shared_signal(descent, null, best, best_random)
         points += _trace_shrunken_row(prior, largest, best_random) if prior else []
     return tuple(points)
@@ -135,13 +142,24 @@ def _trace_shrunken_row(prior: redundancy.Prior, largest: float, random: float) 
         row.append(point._replace(ebic=prior.ebic(fit), prior_sd=prior_sd))
         if row[-1].ebic > min(point.ebic for point in row) + math.log(problem.data.nobs):
             break
-    return row[::-1]
+    # Each variable spreads the risk, so thinning ends where more of it would gain next to nothing.
+    enough = min((point.ebic for point in row), default=0.0) + _NEGLIGIBLE_EBIC
+    last = next((i for i, point in enumerate(row) if point.ebic <= enough), 0)
+    return row[last::-1]
 
 
 def trace_row(
-    descent: Descent, null: Fit, largest: float, random: float, describe: Describe
+    descent: Descent,
+    null: Fit,
+    largest: float,
+    random: float,
+    describe: Describe,
+    patience: float = math.inf,
 ) -> tuple[list[PathPoint], Fit]:
-    """The points at one random λ, and the fit with the lowest EBIC among them."""
+    """The points at one random λ, and the fit with the lowest EBIC among them.
+
+    The row ends at the latest when EBIC is `patience` times log N above its lowest.
+    """
     problem, fit, best = descent.problem, null, null
     most_fixed = grid.most_fixed_effects(problem)
     row: list[PathPoint] = []
@@ -160,6 +178,8 @@ def trace_row(
         row.append(point)
         if point.ebic < lowest_ebic:
             best, lowest_ebic = fit, point.ebic
+        if point.ebic > lowest_ebic + patience * math.log(problem.data.nobs):
+            break
         lowest_bich = min(lowest_bich, point.bich)
         if grid.is_past_best(descent, objective, fit, point.bich - lowest_bich):
             break

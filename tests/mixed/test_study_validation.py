@@ -1,0 +1,152 @@
+"""Leaving studies out: the scores, the comparators, and tuning by it."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from matplotlib import pyplot
+from scipy.special import expit
+from sklearn import metrics
+
+import hetglmm
+from hetglmm import leave_one_study_out, penalized_glmm
+from hetglmm.datasets import simulate_expression, simulate_studies
+from hetglmm.selection.meta_lasso import fit_meta_lasso
+
+FORMULA = "y ~ x1 + x2 + x3 + (x1 + x2 + x3 | study)"
+PAIRS = "basal ~ tsp(genes, top=10) + (tsp | study)"
+
+
+@pytest.fixture(scope="module")
+def studies():
+    return simulate_studies(300, 3, 3, sd=0.5, rng=1).sample(frac=1.0, random_state=0)
+
+
+@pytest.fixture(scope="module")
+def validation(studies):
+    return leave_one_study_out(FORMULA, studies)
+
+
+def test_predictions_are_those_of_fits_without_the_study(studies, validation):
+    rest, held = studies[studies.study != 2], studies[studies.study == 2]
+
+    def lasso(rows):
+        return penalized_glmm("y ~ x1 + x2 + x3", rows, penalty="lasso").fit("bic").predict(held)
+
+    expected = {
+        "glmm": penalized_glmm(FORMULA, rest).fit().predict(held),
+        "glmm_ridge": penalized_glmm(FORMULA, rest, penalty="ridge", cov="shared")
+        .fit()
+        .predict(held),
+        "pooled": lasso(rest),
+        "per_study": sum(lasso(rows) for _, rows in rest.groupby("study")) / 2,
+    }
+    for method, values in expected.items():
+        np.testing.assert_allclose(validation.predictions.loc[held.index, method], values, 1e-6)
+
+
+def test_scores_match_scikit_learn(validation):
+    assert len(validation.scores) == 15
+    for (method, study), scores in validation.scores.iterrows():
+        rows = validation.predictions[validation.predictions.study == study]
+        peers = [metrics.brier_score_loss, metrics.log_loss, metrics.roc_auc_score]
+        peers.append(metrics.median_absolute_error)
+        np.testing.assert_allclose(scores, [peer(rows.observed, rows[method]) for peer in peers])
+
+
+def test_plot_has_a_box_for_each_study_and_method(validation):
+    figure = validation.plot()
+    assert len(figure.axes[0].patches) == 15
+    pyplot.close(figure)
+
+
+def test_weights_equal_repeated_rows_in_any_process(studies):
+    counts = 1 + np.arange(len(studies)) % 2
+    repeated = studies.iloc[np.repeat(np.arange(len(studies)), counts)]
+    methods = ["pooled", "meta_lasso"]
+    weighted = leave_one_study_out(FORMULA, studies, methods, freq_weights=counts, n_jobs=2)
+    expected = leave_one_study_out(FORMULA, repeated, methods)
+    pd.testing.assert_frame_equal(weighted.scores, expected.scores, atol=1e-4)
+
+
+def test_degenerate_studies_fit_and_their_auc_is_undefined(studies):
+    odd = pd.concat([studies[:1].assign(study=8), studies[:12].assign(study=9, y=1)])
+    table = pd.concat([studies, odd], ignore_index=True)
+    table.loc[table.study == 1, "x3"] = 1.0
+    result = leave_one_study_out(FORMULA, table)
+    assert set(result.scores.index[result.scores.auc.isna()].unique("study")) == {8, 9}
+    assert result.scores.drop(columns="auc").notna().all(axis=None)
+    assert "over 3 of 5 studies" in " ".join(result.summary().notes)
+
+
+def test_screening_does_not_leak_into_the_held_out_study():
+    table = simulate_expression(300, 60, 3, rng=0)
+    table["basal"] = table.groupby("study").basal.transform(np.random.default_rng(0).permutation)
+    scope = {"genes": table.attrs["genes"]}
+    honest = leave_one_study_out(PAIRS, table, eval_env=scope).scores.auc
+    assert (honest.groupby("method").mean() - 0.5).abs().max() < 0.1
+
+    # Pairs screened on all studies look predictive, so the check above can fail.
+    scope["pairs"] = hetglmm.screen_pairs(table[list(scope["genes"])], table.basal, table.study, 10)
+    leaky = PAIRS.replace("top=10", "pairs=pairs")
+    assert leave_one_study_out(leaky, table, "glmm_ridge", eval_env=scope).scores.auc.mean() > 0.6
+    tuned = penalized_glmm(PAIRS, table, eval_env=scope).fit("cv")
+    assert tuned.path.cv[tuned.path.n_fixed.idxmax()] > tuned.path.cv[0]
+
+
+def test_cv_is_the_deviance_of_groups_left_out(studies):
+    result = penalized_glmm(FORMULA, studies).fit("cv")
+    assert {"x1", "x2"} <= set(result.selected)
+    assert result.select("ebic").select("cv").lam == result.lam
+    deviance = 0.0
+    for study, held in studies.groupby("study"):
+        fit = penalized_glmm(FORMULA, studies[studies.study != study]).fit(lam=result.lam)
+        deviance += 2 * metrics.log_loss(held.y, fit.predict(held), normalize=False)
+    assert result.path.cv.min() == pytest.approx(deviance, rel=0.02)
+
+
+def test_meta_lasso_satisfies_its_optimality_conditions(studies):
+    model = penalized_glmm(FORMULA, studies)
+    problem, lam = model._problem(model.matrices), 6.0
+    beta, converged = fit_meta_lasso(problem, lam)
+    data, sizes = problem.data, np.abs(beta).sum(axis=0)
+    assert converged
+    kept = sizes > 0
+    assert kept[1]
+    assert not kept[3]
+    slopes = np.array([0.0, *lam / np.sqrt(sizes[kept][1:])])
+    for row, first, last in zip(beta[:, kept], data.starts, data.starts[1:], strict=False):
+        X = data.Xt[kept, first:last]
+        score = X @ (data.y[first:last] - expit(row @ X))
+        expected = np.where(row != 0, slopes * np.sign(row), score.clip(-slopes, slopes))
+        np.testing.assert_allclose(score, expected, atol=0.01)
+
+
+@pytest.mark.parametrize(
+    ("formula", "methods", "message"),
+    [
+        ("y ~ x1", "glmm", "name the studies"),
+        ("x2 ~ x1 + (1 | study)", "glmm", "not binary"),
+        (FORMULA, ["forest"], "meta_lasso"),
+    ],
+)
+def test_bad_input_is_explained(studies, formula, methods, message):
+    with pytest.raises(ValueError, match=message):
+        leave_one_study_out(formula, studies, methods)
+
+
+def test_correlated_markers_share_the_weight_and_predict_better():
+    rng = np.random.default_rng(0)
+    y = rng.binomial(1, 0.5, 3000)
+    markers = 0.45 * y[:, None] + rng.normal(size=(3000, 30))
+    table = pd.DataFrame(markers).add_prefix("x").assign(y=y, study=np.arange(3000) // 100)
+    formula, scope = "y ~ cols(names) + (1 | study)", {"names": table.columns[:30]}
+    model = penalized_glmm(formula, table[:300], eval_env=scope)
+    result = model.fit()
+    assert np.isfinite(result.prior_sd)
+    assert "normal prior" in " ".join(result.summary().notes)
+    assert model.loglike(result.params) == pytest.approx(result.llf)
+    plain = result.path[np.isinf(result.path.prior_sd)].nsmallest(1, "ebic").iloc[0]
+    sparse = model.fit(lam=(plain.lam_fixed, plain.lam_random))
+    assert np.isinf(sparse.prior_sd)
+    errors = [np.mean((fit.predict(table[300:]) - y[300:]) ** 2) for fit in (result, sparse)]
+    assert errors[0] < errors[1]
