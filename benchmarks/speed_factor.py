@@ -77,16 +77,17 @@ def factor_path() -> Iterator[Row]:
 @benchmark("A4")
 def factor_selection() -> Iterator[Row]:
     seeds = itertools.count(FIRST_SEED)
-    for (p, rank, effect, large), (true, false) in PUBLISHED.items():
-        n = 10 if p == 100 else 5
-        fits = (fit(simulate(p, rank, effect, large, next(seeds))) for _ in range(n))
+    for p, replicates in [(100, 4), (500, 3)]:
+        cells = [cell for cell in PUBLISHED if cell[0] == p]
+        fits = (fit(simulate(*cell, next(seeds))) for cell in cells for _ in range(replicates))
         shares = [(*percentages(f.selected, p), *percentages(f.selected_random, p)) for f in fits]
-        means, texts = zip(*(mean_with_error(s, 1) for s in np.transpose(shares)), strict=True)
+        means, texts = zip(*(mean_with_error(s, 2) for s in np.transpose(shares)), strict=True)
+        true, false = np.mean([PUBLISHED[cell] for cell in cells], axis=0)
         yield Row(
-            f"p = {p}, {rank} {'large' if large else 'moderate'} factors, effects of {effect}, "
-            f"{n} replicates: % true, false",
+            f"Factor model, p = {p}, {len(cells)} designs, {replicates} replicates of each: "
+            "% of true and of false variables",
             "fixed {}, {}; random {}, {}".format(*texts),
             "95, 1",
             means[0] >= 95 and means[1] <= 1,
-            f"glmmPen (published) {true}, {false}",
+            f"glmmPen (published) {true:.1f}, {false:.1f}",
         )

@@ -9,7 +9,7 @@ import numpy as np
 from _modelkit.compiled import Floats, floats
 from hetglmm.selection import criteria, grid
 from hetglmm.selection.loadings import Rows, by_rows, held_finite, residual_part
-from hetglmm.selection.objective import Objective, Settled, State
+from hetglmm.selection.objective import Fit, Objective, Settled, State
 from hetglmm.selection.path import approach, describe, trace_row
 from hetglmm.selection.points import PathPoint, SelectionPath
 from hetglmm.selection.problem import Problem, original_loadings
@@ -19,6 +19,9 @@ from hetglmm.selection.row_moves import CorrelatedDescent
 CORRELATED = ("unstructured", "factor")
 # The row of the grid, counted from 0, on which numbers of factors are compared.
 _TRIAL_ROW = 2
+# How many times log N above its lowest EBIC may rise, on that row and on the others. Among
+# hundreds of variables the other criteria go on admitting noise, and each step costs more.
+_TRIAL_PATIENCE, _PATIENCE = 2.0, 4.0
 _COMPARED = ("ebic", "bic", "bich")
 
 
@@ -70,60 +73,77 @@ def _as_independent(problem: Problem, state: State, columns: Floats) -> tuple[Pr
 
 def correlated_path(problem: Problem, lam: tuple[float, float] | None, cov: str) -> CorrelatedPath:
     """The tuned path, or the points at `lam`: for "factor", one for each number of factors."""
-    tuned = lam is None
-    if tuned and problem.shape.l1_ratio == 0.0:
-        # Ridge selects nothing, so no criterion can tune it. The marginal likelihood does.
-        lam = ridge_path(problem, None, shared=True).points[0].lam
     highest = max(min(len(problem.data.Zt), problem.n_groups), 1)
-    if cov == "unstructured":
-        searches = [_Search(problem, highest, 0, lam)]
-    else:
-        searches = _compare_ranks(problem, highest, lam)
-    if lam is None:
-        for search in {min(searches, key=lambda s: s.lowest(name)) for name in _COMPARED}:
-            search.complete()
+    ranks = range(1, highest + 1) if cov == "factor" else range(highest, highest + 1)
+    is_ridge = problem.shape.l1_ratio == 0.0
+    pair = lam or (_ridge_lambdas(problem) if is_ridge else None)
+    searches: list[_Search] = []
+    for rank in ranks:
+        search = _Search(CorrelatedDescent(problem, rank), rank if cov == "factor" else 0)
+        if pair is None:
+            search.try_out(searches[-1] if searches else None)
+        else:
+            search.fit_at(pair, problem.unit if is_ridge else 1.0)
+        searches.append(search)
+        if rank > ranks[0] and search not in _winners(searches):
+            break
+    for search in _winners(searches) if pair is None else ():
+        search.complete()
     points = tuple(point for search in searches for point in search.points)
-    return CorrelatedPath(problem, points, tuned)
+    return CorrelatedPath(problem, points, tuned=lam is None)
+
+
+def _ridge_lambdas(problem: Problem) -> tuple[float, float]:
+    """Priors for the coefficients and the loadings, from the model with one variance for slopes."""
+    point = ridge_path(problem, None, shared=True).points[0]
+    sds = (point.sds * problem.scales[problem.random_columns])[problem.penalized_random]
+    variance = max(float(np.max(sds**2, initial=0.0)) / point.scale, 1e-10)
+    return point.lam[0], 1.0 / (problem.data.nobs * variance)
 
 
 class _Search:
     """The rows of the grid traced so far under one limit on the rank."""
 
-    def __init__(
-        self, problem: Problem, rank: int, factors: int, lam: tuple[float, float] | None
-    ) -> None:
-        self.descent, self.factors = CorrelatedDescent(problem, rank), factors
+    def __init__(self, descent: CorrelatedDescent, factors: int) -> None:
+        self.descent, self.factors = descent, factors
         self.rows: dict[float, list[PathPoint]] = {}
-        if lam is not None:
-            self.rows[lam[1]] = [approach(self.descent, lam, self._describe)]
-            return
-        self.null = self.descent.null_fit()
-        self.largest, first = grid.largest_lambdas(self.descent, self.null)
-        self.lambdas = [first]
-        while following := grid.next_random_lambda(self.descent, self.null, self.lambdas[-1]):
-            self.lambdas.append(following)
-        self._trace(self.lambdas[: _TRIAL_ROW + 1][-1])
 
     @property
     def points(self) -> list[PathPoint]:
         return [point for lam in sorted(self.rows, reverse=True) for point in self.rows[lam]]
 
-    def lowest(self, criterion: str) -> float:
-        return min((getattr(p, criterion) for p in self.points if p.converged), default=math.inf)
+    def fit_at(self, lam: tuple[float, float], unit: float) -> None:
+        """Fit one point, whose λ times `unit` is in the units of the response."""
+        point = approach(self.descent, (lam[0] * unit, lam[1] * unit), self._describe)
+        self.rows[lam[1]] = [point._replace(lam=lam)]
+
+    def try_out(self, previous: "_Search | None") -> None:
+        """Trace one row, from the best point with a factor fewer if there is one."""
+        self.null = self.descent.null_fit()
+        self.largest, first = grid.largest_lambdas(self.descent, self.null)
+        self.lambdas = [first]
+        while following := grid.next_random_lambda(self.descent, self.null, self.lambdas[-1]):
+            self.lambdas.append(following)
+        start, largest = previous.best if previous else (self.null, self.largest)
+        lam = self.lambdas[: _TRIAL_ROW + 1][-1]
+        self.rows[lam], fit = trace_row(
+            self.descent, start, largest, lam, self._describe, _TRIAL_PATIENCE
+        )
+        at = min(self.rows[lam], key=lambda point: point.ebic).lam[0]
+        self.best: tuple[Fit, float] = fit, at / self.descent.problem.unit
 
     def complete(self) -> None:
-        """Lower the random λ until even the most lenient criterion finds too many slopes."""
-        margin = math.log(self.descent.problem.data.nobs)
-        for place, lam in enumerate(self.lambdas):
-            if lam not in self.rows:
-                self._trace(lam)
-            lowest_here = min(point.bich for point in self.rows[lam])
-            above = [p.bich for earlier in self.lambdas[:place] for p in self.rows[earlier]]
-            if lowest_here > min(above, default=math.inf) + margin:
+        """Trace whole rows, while they ask of a slope at least half of what EBIC does."""
+        log_k = math.log(self.descent.problem.n_groups)
+        for lam in self.lambdas:
+            rank = min(self.points, key=lambda point: point.ebic).modes.shape[1]
+            if lam < min(self.rows) and grid._toll(self.descent, self.null, lam) < rank * log_k / 4:
                 break
-
-    def _trace(self, lam: float) -> None:
-        self.rows[lam] = trace_row(self.descent, self.null, self.largest, lam, self._describe)[0]
+            row = trace_row(self.descent, self.null, self.largest, lam, self._describe, _PATIENCE)[
+                0
+            ]
+            trial = self.rows.get(lam, row)
+            self.rows[lam] = row if _lowest(row, "ebic") <= _lowest(trial, "ebic") + 1e-6 else trial
 
     def _describe(
         self, objective: Objective, settled: Settled, lam: tuple[float, float]
@@ -141,18 +161,12 @@ class _Search:
         )
 
 
-def _compare_ranks(
-    problem: Problem, highest: int, lam: tuple[float, float] | None
-) -> list[_Search]:
-    """Add factors until one more lowers no criterion."""
-    searches = [_Search(problem, 1, 1, lam)]
-    for rank in range(2, highest + 1):
-        latest = _Search(problem, rank, rank, lam)
-        helps = any(
-            latest.lowest(name) < min(search.lowest(name) for search in searches) - 1e-6
-            for name in _COMPARED
-        )
-        searches.append(latest)
-        if not helps:
-            break
-    return searches
+def _lowest(points: Sequence[PathPoint], criterion: str) -> float:
+    return min((getattr(point, criterion) for point in points if point.converged), default=math.inf)
+
+
+def _winners(searches: Sequence[_Search]) -> list[_Search]:
+    """Those that some criterion prefers at their points of lowest EBIC. Ties go to the first."""
+    best = [min(s.points, key=lambda point: (not point.converged, point.ebic)) for s in searches]
+    table = np.array([[_lowest([point], name) for name in _COMPARED] for point in best])
+    return [searches[i] for i in np.unique(np.argmax(table <= table.min(axis=0) + 1e-6, axis=0))]

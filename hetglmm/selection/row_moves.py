@@ -27,6 +27,8 @@ _MOVES_TRIED = 4
 _LENGTHS = np.geomspace(1e-3, 1.0, 24)
 # The share of a row's worth that is expected to be left once the other effects make up for it.
 _WORTH_LEFT = 0.6
+# A row worth this much log-likelihood is not in doubt.
+_SECURE = 16.0
 # The size of the columns added to Γ to find the likelihood's gradient in the covariance.
 _PROBE = 1e-6
 
@@ -103,11 +105,10 @@ def _survey(problem: Problem, fit: Fit, most_factors: int) -> _Survey:
     columns, view = problem.random_columns, by_rows(fit)
     scores, informations = scores[columns], informations[columns]
     can_grow = rows.gamma.shape[1] < most_factors
-    sds = floats(
-        moves._trial_sds(problem, view.state, scores, informations)[:, : 99 * can_grow + 1]
-    )
+    sds = moves._trial_sds(problem, view.state, scores, informations)
+    sds = sds if can_grow else floats(sds[:, :1])
     gains, shifts = heterogeneity_profile(scores, informations, floats(curvature[columns] > 0), sds)
-    gains[rows.effects, 0] = _WORTH_LEFT * _worth(problem, fit, rows)
+    gains[rows.effects, 0] = _worth(problem, fit, rows, informations[rows.effects])
     directions, lengths, rises = _on_present_factors(problem, fit, rows, informations)
     means = np.hstack(
         [present[columns, None] + shifts, np.tile(free[columns, None], _LENGTHS.size)]
@@ -132,10 +133,16 @@ def _likelihood(problem: Problem, state: State, rows: Rows) -> tuple[float, Floa
     return loglik, work.gradient[state.fixed.size :][: cols.size].reshape(rows.gamma.shape)
 
 
-def _worth(problem: Problem, fit: Fit, rows: Rows) -> Floats:
-    """The log-likelihood lost by clearing each row and changing nothing else."""
-    others = [rows._replace(gamma=rows.gamma * kept[:, None]) for kept in 1 - np.eye(len(rows.sds))]
-    return fit.loglik - np.array([_likelihood(problem, fit.state, other)[0] for other in others])
+def _worth(problem: Problem, fit: Fit, rows: Rows, informations: Floats) -> Floats:
+    """About how much log-likelihood is lost by clearing each row."""
+    slope = Rows.of(fit.state._replace(params=fit.score), fit.modes).gamma
+    worth = 0.5 * np.sum(informations * (rows.gamma @ rows.modes.T) ** 2, axis=1)
+    worth += np.sum(slope * rows.gamma, axis=1)
+    # The working model underrates a row that has a factor to itself.
+    for t in np.flatnonzero(worth < _SECURE):
+        cleared = rows._replace(gamma=rows.gamma * (np.arange(len(worth)) != t)[:, None])
+        worth[t] = _WORTH_LEFT * (fit.loglik - _likelihood(problem, fit.state, cleared)[0])
+    return worth
 
 
 def _on_present_factors(

@@ -19,7 +19,7 @@ WHOLE = "y ~ x0 + x1 + x2 + x3 + x4 + (x0 + x1 + x2 + x3 + x4 | g)"
 LOADINGS = np.array([[0.8, 0.0], [0.6, 0.6], [-0.6, 0.6], [0.0, -0.8]])
 
 
-def simulate(family, seed=0, n=1200, groups=20, p=5):
+def simulate(family, seed=0, n=600, groups=15, p=5):
     rng = np.random.default_rng(seed)
     x, g = rng.normal(size=(n, p)), np.arange(n) % groups
     own = (rng.normal(size=(groups, 2)) @ LOADINGS.T)[g]
@@ -138,7 +138,7 @@ def test_each_criterion_selects_its_lowest_point(tuned, criterion):
 def test_bic_counts_the_free_loadings(tuned):
     rank = tuned.n_factors
     count = 4 + 4 * rank - rank * (rank - 1) / 2
-    assert tuned.bic == pytest.approx(-2 * tuned.llf + np.log(1200) * count)
+    assert tuned.bic == pytest.approx(-2 * tuned.llf + np.log(600) * count)
 
 
 def test_the_chosen_penalty_gives_the_same_fit(tuned):
@@ -159,6 +159,17 @@ def test_units_and_order_do_not_matter(tuned):
     formula = "y ~ x4 + x3 + x2 + x1 + x0 + (x2 + x4 + x0 + x3 + x1 | g)"
     other = hetglmm.penalized_glmm(formula, table, cov=tuned.model.cov).fit()
     np.testing.assert_allclose(other.predict().sort_index(), tuned.predict(), atol=1e-5)
+
+
+def test_tuned_ridge_keeps_every_slope_whatever_the_units():
+    formula, table = "y ~ x0 + x3 + (x0 + x3 | g)", simulate("gaussian")
+    first, second = (
+        hetglmm.penalized_glmm(formula, rows, penalty="ridge", cov="factor").fit()
+        for rows in (table, table.assign(y=100.0 * table.y))
+    )
+    assert first.selected_random == ["x0", "x3"]
+    np.testing.assert_allclose(second.params, 100.0 * first.params, rtol=1e-3)
+    assert first.model.fit(lam=first.lam).llf == pytest.approx(first.llf)
 
 
 def test_the_bootstrap_repeats_the_fit():
