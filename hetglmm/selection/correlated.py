@@ -148,17 +148,24 @@ class _Search:
     def _describe(
         self, objective: Objective, settled: Settled, lam: tuple[float, float]
     ) -> PathPoint:
-        problem, fit = objective.problem, settled.fit
-        rows, separated = Rows.of(fit.state, fit.modes), held_finite(objective, fit)
-        point = describe(objective, settled._replace(fit=by_rows(fit)), lam, separated)
-        return point._replace(
-            loadings=original_loadings(problem, rows.effects, np.ones(len(rows.sds))) @ rows.gamma,
-            modes=fit.modes,
-            n_params=fit.state.params.size,
-            **criteria.likelihood_criteria(problem, fit.state, point.loglik)._asdict(),
-            state=fit.state,
-            factors=self.factors,
-        )
+        return describe_correlated(objective, settled, lam, self.factors)
+
+
+def describe_correlated(
+    objective: Objective, settled: Settled, lam: tuple[float, float], factors: int
+) -> PathPoint:
+    """The point of a fit with correlated effects."""
+    problem, fit = objective.problem, settled.fit
+    rows, separated = Rows.of(fit.state, fit.modes), held_finite(objective, fit)
+    point = describe(objective, settled._replace(fit=by_rows(fit)), lam, separated)
+    return point._replace(
+        loadings=original_loadings(problem, rows.effects, np.ones(len(rows.sds))) @ rows.gamma,
+        modes=fit.modes,
+        n_params=fit.state.params.size,
+        **criteria.likelihood_criteria(problem, fit.state, point.loglik)._asdict(),
+        state=fit.state,
+        factors=factors,
+    )
 
 
 def _lowest(points: Sequence[PathPoint], criterion: str) -> float:
