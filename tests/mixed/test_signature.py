@@ -136,3 +136,14 @@ def test_a_random_intercepts_error_is_the_textbook_one():
 def test_a_plot_says_what_the_model_lacks(plot, tumours):
     with pytest.raises(ValueError, match="The model has no"):
         getattr(hetglmm.glmm("basal ~ I(G01 > G02)", tumours).fit(), f"plot_{plot}")()
+
+
+@pytest.mark.parametrize(
+    "settings", [{"cov": "unstructured"}, {"cov": "factor"}, {"cov": "shared", "penalty": "ridge"}]
+)
+def test_the_rule_holds_for_every_covariance(settings):
+    data = simulate_studies(600, 3, 10, rng=6)
+    res = hetglmm.penalized_glmm("y ~ . + (. | study)", data, **settings).fit()
+    table, new = res.signature(), data.drop(columns="study").head(20)
+    assert res.selected_random
+    assert_allclose([by_hand(table, s) for _, s in new.iterrows()], res.predict(new), atol=1e-4)
