@@ -92,7 +92,9 @@ def test_a_pairs_column_is_the_order_of_its_genes(pair_fit, tumours):
         name: (tumours[a] > tumours[b]) * 1.0 for name, a, b, _ in pair_fit.pairs.itertuples()
     }
     table = tumours.assign(**columns)
-    by_hand = fit_pairs(table, list(columns), "basal ~ cols(genes) + (cols(genes) | study)")
+    formula, scope = "basal ~ cols(genes) + (cols(genes) | study)", {"genes": list(columns)}
+    # Columns made by hand owe nothing for screening, so they would be tuned differently.
+    by_hand = hetglmm.penalized_glmm(formula, table, eval_env=scope).fit(lam=pair_fit.lam)
     pd.testing.assert_series_equal(by_hand.params, pair_fit.params)
     assert_allclose(pair_fit.predict(tumours), by_hand.fittedvalues)
 
