@@ -1,6 +1,7 @@
 """Monte Carlo ECM: its time, and how closely it agrees with the default."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -11,16 +12,22 @@ from benchmarks.speed_selection import paper_design
 from hetglmm.datasets import simulate_studies
 
 
-def model(table: pd.DataFrame, **options: str) -> hetglmm.PenalizedGLMM:
+def model(table: pd.DataFrame, family: str = "binomial") -> hetglmm.PenalizedGLMM:
     formula = "y ~ cols(names) + (cols(names) | study)"
-    return hetglmm.penalized_glmm(formula, table, eval_env={"names": table.columns[2:]}, **options)
+    return hetglmm.penalized_glmm(
+        formula, table, family=family, eval_env={"names": table.columns[2:]}
+    )
+
+
+def sampled_path(table: pd.DataFrame) -> hetglmm.PenalizedGLMMResults:
+    return model(table).fit(method="mcecm", rng=FIRST_SEED)
 
 
 @benchmark("S5")
 def monte_carlo_path() -> Iterator[Row]:
     for k, glmmpen in [(5, 236), (10, 443)]:
         table, name = paper_design(10, k)
-        seconds, fit = timed(lambda t=table: model(t).fit(method="mcecm", rng=FIRST_SEED), 3)
+        seconds, fit = timed(partial(sampled_path, table), 3)
         assert fit.converged
         yield speed_row(f"MCECM path, {name}", seconds, 12.0, {"glmmPen (recorded)": glmmpen})
     for family in ("gaussian", "binomial"):

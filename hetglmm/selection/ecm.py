@@ -132,5 +132,5 @@ def _recentre(objective: Objective, moved: Iterate, chain: Chain, strength: floa
     values, axes = np.linalg.eigh(strength * turned.T * _row_ridges(objective, moved) @ turned)
     half = root @ axes * np.sqrt(2.0 / (size + np.sqrt(size**2 + 4.0 * np.abs(values))))
     stretch = np.linalg.cholesky(half @ half.T)
-    alpha = np.linalg.solve(stretch, (moved.alpha - shift).T).T
+    alpha = floats(np.linalg.solve(stretch, (moved.alpha - shift).T).T)
     return moved._replace(beta=beta, gamma=gamma @ stretch * (gamma != 0.0), alpha=alpha)

@@ -96,7 +96,7 @@ def _compress(columns: Floats, alike: Bools, starts: Ints) -> tuple[Floats, list
     block, the matrix that takes the new coefficients back to the old.
     """
     order, longest = np.argsort(alike, kind="stable"), int(np.diff(starts).max())
-    kept = np.count_nonzero(~alike)
+    kept = int(np.count_nonzero(~alike))
     size = min(len(columns), kept + longest)
     basis = np.zeros((len(columns), size))
     basis[order[:size], np.arange(size)] = 1.0
