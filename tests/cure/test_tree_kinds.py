@@ -83,3 +83,16 @@ def test_the_rules_show_that_stage_matters_with_favourable_histology():
     assert (rules.rule + rules.within).str.contains("stage").all()
     assert rules["size"].min() > 0
     assert "C(stage)" not in str(tree)
+
+
+@pytest.mark.parametrize("splits", ["soft", "hard"])
+def test_a_tree_allows_for_those_who_failed_before_they_could_enter(splits):
+    rng, n = np.random.default_rng(0), 5000
+    z, entry = rng.normal(size=n), rng.uniform(0, 1.2, n) * (rng.random(n) < 0.8)
+    onset = np.where(rng.random(n) < np.where(z > 0, 0.8, 0.3), rng.exponential(size=n), np.inf)
+    end = entry + rng.uniform(0, 20, n)
+    table = pd.DataFrame({"entry": entry, "t": np.minimum(onset, end), "d": onset <= end, "z": z})
+    formula = f"Surv(entry, t, d) ~ tree(z, splits='{splits}') | cox(z)"
+    fit = mixture_cure(formula, table[onset > entry]).fit()
+    uncured = fit.predict(pd.DataFrame({"z": [-1.0, 1.0]}), which="uncured")
+    assert_allclose(uncured, [0.3, 0.8], atol=0.04)  # ignoring entry gives about 0.22 and 0.72
