@@ -23,7 +23,7 @@ from hetglmm.intake import Intake, from_arrays, from_table
 from hetglmm.matrices import Matrices
 from hetglmm.model import MixedModel
 from hetglmm.penalized_results import PenalizedGLMMResults
-from hetglmm.response import read_family
+from hetglmm.response import BINOMIAL, GAUSSIAN, POISSON, read_family
 from hetglmm.selection.correlated import CORRELATED, correlated_path
 from hetglmm.selection.criteria import CRITERIA
 from hetglmm.selection.mcecm import mcecm_path
@@ -71,6 +71,12 @@ class PenalizedGLMM(MixedModel):
         if not isinstance(endog, Intake):
             rows = {"offset": offset, "freq_weights": freq_weights, "missing": missing}
             endog = from_arrays(endog, exog, groups, exog_re, read_family(family), True, **rows)
+        known = endog.matrices.response.family
+        if known not in (BINOMIAL, POISSON, GAUSSIAN):
+            raise ValueError(
+                "PenalizedGLMM fits logistic, Poisson and linear models, not the "
+                f"{known.name} family with the {known.link} link. Use GLMM for that."
+            )
         super().__init__(endog)
 
     @classmethod

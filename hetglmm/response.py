@@ -1,11 +1,12 @@
 """The response and its family, from what the user wrote."""
 
+import re
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from _modelkit.compiled import Floats
+from _modelkit.compiled import Floats, floats
 from _modelkit.values import (
     Values,
     as_numbers,
@@ -24,11 +25,42 @@ class Family(NamedTuple):
     link: str
     code: int
 
+    @property
+    def is_binomial(self) -> bool:
+        return self.code in families.BINOMIALS
+
+    @property
+    def is_scaled(self) -> bool:
+        """Whether the last parameter is σ."""
+        return self.code in families.SCALED
+
+    @property
+    def is_dispersed(self) -> bool:
+        """Whether the last parameter is σ, or the negative binomial's alpha."""
+        return self.code in families.DISPERSED
+
 
 BINOMIAL = Family("binomial", "logit", families.BINOMIAL)
 POISSON = Family("poisson", "log", families.POISSON)
 GAUSSIAN = Family("gaussian", "identity", families.GAUSSIAN)
-_FAMILIES = {family.name: family for family in (BINOMIAL, POISSON, GAUSSIAN)}
+NEGATIVE_BINOMIAL = Family("negativebinomial", "log", families.NEGATIVE_BINOMIAL)
+# The first link of each family is its default, as in R and statsmodels.
+_FAMILIES = (
+    BINOMIAL,
+    Family("binomial", "probit", families.PROBIT),
+    Family("binomial", "cloglog", families.CLOGLOG),
+    POISSON,
+    GAUSSIAN,
+    Family("gaussian", "log", families.GAUSSIAN_LOG),
+    Family("gamma", "inverse", families.GAMMA_INVERSE),
+    Family("gamma", "log", families.GAMMA_LOG),
+    NEGATIVE_BINOMIAL,
+)
+_ALIASES = {"nbinom2": "negativebinomial", "inversepower": "inverse"}
+_LOG_BINOMIAL = (
+    " Under a log link, normal random effects give probabilities above 1. For risk ratios, divide "
+    "the marginal predictions of a logit model; for a rare outcome, cloglog is nearly the log."
+)
 
 
 class Response(NamedTuple):
@@ -49,28 +81,89 @@ class Response(NamedTuple):
         seen = self.y[self.trials > 0]
         if not len(seen):
             return False
-        if self.family == GAUSSIAN:
+        if self.family.is_scaled:
             return bool(seen.min() < seen.max())
-        return bool(seen.max() > 0 and (self.family == POISSON or seen.min() < 1))
+        return bool(seen.max() > 0 and (not self.family.is_binomial or seen.min() < 1))
 
 
-def read_family(family: Any) -> Family | None:
-    """A name, or a statsmodels family, which serves as a specification only."""
+def read_family(family: Any, link: Any = None) -> Family | None:
+    """A name, or a statsmodels family, which serves as a specification only; likewise a link."""
     if family is None:
+        if link is not None:
+            raise ValueError("link= needs family= too, as in family='binomial', link='probit'.")
         return None
-    spec = family() if isinstance(family, type) else family
-    name = (spec if isinstance(spec, str) else type(spec).__name__).strip().lower()
-    if name not in _FAMILIES:
-        raise ValueError(f"family must be one of {listing(_FAMILIES)}, not {name!r}.")
-    known = _FAMILIES[name]
-    link = known.link if isinstance(spec, str) else type(spec.link).__name__.lower()
-    if link != known.link:
-        raise ValueError(f"The {name} family takes the {known.link} link, not {link}.")
-    return known
+    if isinstance(family, Family):
+        name, own = family.name, family.link
+    elif isinstance(family, str | type):
+        name, own = _name_of(family), None
+    else:
+        name, own = _name_of(family), _name_of(getattr(family, "link", None))
+    links = {known.link: known for known in _FAMILIES if known.name == _ALIASES.get(name, name)}
+    if not links:
+        names = list(dict.fromkeys(known.name for known in _FAMILIES))
+        raise ValueError(f"family must be one of {listing(names)}, not {name!r}.")
+    chosen = _name_of(link) if link is not None else own or next(iter(links))
+    chosen = _ALIASES.get(chosen, chosen)
+    if chosen not in links:
+        raise ValueError(
+            f"The {name} family takes the {' or '.join(links)} link, not {chosen}."
+            + _LOG_BINOMIAL * ((name, chosen) == ("binomial", "log"))
+        )
+    return links[chosen]
 
 
-def read_response(values: Values, name: str, index: pd.Index, family: Family | None) -> Response:
-    """One column. Without a family, two values mean binomial and more mean Gaussian."""
+def _name_of(spec: Any) -> str:
+    name = spec if isinstance(spec, str) else getattr(spec, "__name__", type(spec).__name__)
+    return re.sub(r"[\s_.-]", "", name).lower()
+
+
+def read_response(
+    values: Values, name: str, index: pd.Index, family: Family | None, weights: Floats | None = None
+) -> Response:
+    """One column. Without a family, two values mean binomial and more mean Gaussian.
+
+    `weights` are prior weights: for the binomial, the trials behind each proportion.
+    """
+    if weights is None:
+        return _read_column(values, name, index, family)
+    bad = ~(np.isfinite(weights) & (weights >= 0))
+    if bad.any():
+        raise ValueError(
+            f"weights must be finite and not negative, but rows {listing(index[bad])} have "
+            f"{listing(weights[bad])}."
+        )
+    response = None
+    if family is not None and family.is_binomial and not is_text(values):
+        y = as_numbers(values, name, index)
+        if y.min() >= 0 and y.max() <= 1 and np.any((y > 0) & (y < 1)):
+            response = Response(name, family, y, weights, name)
+    response = (response or _read_column(values, name, index, family))._replace(trials=weights)
+    if response.family.is_binomial:
+        response = _with_whole_successes(response, index)
+    if not response.varies:
+        raise ValueError(f"The response {name!r} does not vary among the rows of positive weight.")
+    return response
+
+
+def _with_whole_successes(response: Response, index: pd.Index) -> Response:
+    """Undo the rounding of printed proportions, and refuse what cannot be counts."""
+    trials = np.round(response.trials)
+    successes = np.round(response.y * trials)
+    slack = np.minimum(0.005 * trials + 1e-8, 0.25)
+    bad = (np.abs(response.trials - trials) > 1e-8) | (
+        np.abs(response.y * trials - successes) > slack
+    )
+    if bad.any():
+        raise ValueError(
+            f"Binomial weights are numbers of trials, so they and {response.name!r} times them "
+            f"must be whole, but in rows {listing(index[bad])} they are not. Give the counts as "
+            "cbind(successes, failures)."
+        )
+    y = np.where(trials > 0, successes / np.maximum(trials, 1), response.y)
+    return response._replace(y=y, trials=trials)
+
+
+def _read_column(values: Values, name: str, index: pd.Index, family: Family | None) -> Response:
     if is_text(values):
         refuse_lookalike_labels(values, name)
     else:
@@ -84,31 +177,46 @@ def read_response(values: Values, name: str, index: pd.Index, family: Family | N
             "model. It needs at least two different outcomes."
         )
     ones = np.ones(len(index))
-    if family == BINOMIAL or (family is None and len(levels) == 2):
+    if family.is_binomial if family else len(levels) == 2:
         _check_binary(levels, name)
         if _sorted_by_case(values, levels):
             codes, levels = 1 - codes, levels[::-1]
-        return Response(name, BINOMIAL, codes.astype(float), ones, f"{name} = {levels[1]}")
+        return Response(name, family or BINOMIAL, floats(codes), ones, f"{name} = {levels[1]}")
     declared = isinstance(values, pd.Categorical)
     if family is None and is_text(values) and (declared or len(levels) <= 10):
         _check_binary(levels, name)
     y = as_numbers(values, name, index)
-    if family == POISSON:
+    if family in (POISSON, NEGATIVE_BINOMIAL):
         _check_counts(y, name, index)
+    elif family is not None and family.code in families.GAMMAS and y.min() <= 0:
+        raise ValueError(
+            f"A gamma response must be positive, but {name!r} has {listing(y[y <= 0])} in rows "
+            f"{listing(index[y <= 0])}. Model zeros apart, or use family='gaussian', link='log'."
+        )
     return Response(name, family or GAUSSIAN, y, ones)
 
 
 def read_counts(
-    counts: dict[str, Floats], name: str, index: pd.Index, family: Family | None
+    counts: dict[str, Floats],
+    name: str,
+    index: pd.Index,
+    family: Family | None,
+    weights: Floats | None = None,
 ) -> Response:
     """Successes and failures, each under its own name."""
-    if family not in (None, BINOMIAL):
+    if weights is not None:
+        raise ValueError(
+            f"{name} already gives the trials, so leave out weights=. To repeat rows, use "
+            "freq_weights=."
+        )
+    family = family or BINOMIAL
+    if not family.is_binomial:
         raise ValueError(f"{name} gives successes and failures, so the family must be binomial.")
     for column, values in counts.items():
         _check_counts(values, column, index)
     (success, successes), (_, failures) = counts.items()
     trials = successes + failures
-    response = Response(name, BINOMIAL, successes / np.maximum(trials, 1), trials, success)
+    response = Response(name, family, successes / np.maximum(trials, 1), trials, success)
     if not response.varies:
         raise ValueError(f"{name} has only one outcome class; it needs successes and failures.")
     return response
@@ -125,7 +233,8 @@ def _check_binary(levels: tuple[Any, ...], name: str) -> None:
     if numeric and all(0 <= level <= 1 for level in levels) and set(levels) != {0, 1}:
         raise ValueError(
             f"The response {name!r} holds proportions such as {listing(levels, 3)}, which need "
-            "their numbers of trials. Write cbind(successes, failures)."
+            "their numbers of trials. Write cbind(successes, failures), or give the trials as "
+            "weights= with family='binomial'."
         )
     if len(levels) > 2:
         raise ValueError(

@@ -6,13 +6,23 @@ from typing import NamedTuple
 import numpy as np
 
 from _modelkit.compiled import Bools, Floats, floats
-from hetglmm.engine.covariance import block_layout, block_slices, gamma_entries, unpack_gamma
+from hetglmm.engine.covariance import (
+    block_layout,
+    block_slices,
+    gamma_entries,
+    triangulate,
+    unpack_gamma,
+)
 from hetglmm.engine.data import GroupedData, Layout
-from hetglmm.engine.families import GAUSSIAN
-from hetglmm.engine.responses import starting_eta
+from hetglmm.engine.families import GAMMA_INVERSE, GAMMAS, GAUSSIAN, NEGATIVE_BINOMIAL, SCALED
+from hetglmm.engine.responses import inverse_link, starting_eta, variance, working_weights
 
 # The share of a column's length below which it counts as a combination of the earlier ones.
 _DEPENDENT = 1e-11
+_EXACT = (
+    "The fixed effects reproduce the response exactly, so there is no variance to estimate. "
+    "Check that the response varies and is not among the predictors."
+)
 
 
 class Frame(NamedTuple):
@@ -31,7 +41,8 @@ class Frame(NamedTuple):
 def condition(data: GroupedData, blocks: Sequence[int]) -> Frame:
     """Whiten X and each block of Z, and move β = 0 to a least-squares start.
 
-    A Gaussian response becomes its least-squares residual, of unit variance.
+    A linear model's response becomes its least-squares residual. Wherever there is a σ, it
+    starts at one, and the columns are in units of about one residual.
     """
     share = data.weights / data.weights.sum()
     fixed_map = _whitening(data.Xt, share)
@@ -50,6 +61,8 @@ def condition(data: GroupedData, blocks: Sequence[int]) -> Frame:
     unit = sd_unit = 1.0
     if data.family == GAUSSIAN:
         white, unit, sd_unit = _standardise_response(white, share)
+    elif data.family in SCALED:
+        white, unit, sd_unit = _standardise_scale(white, share)
     return Frame(
         data=white,
         layout=block_layout(len(Xt), blocks),
@@ -82,16 +95,38 @@ def _standardise_response(data: GroupedData, share: Floats) -> tuple[GroupedData
     residual = data.y - data.offset
     unit = float(np.sqrt(share @ residual**2))
     if unit <= 1e-14 * np.abs(data.y).max():
-        raise ValueError(
-            "The fixed effects reproduce the response exactly, so there is no variance to "
-            "estimate. Check that the response varies and is not among the predictors."
-        )
+        raise ValueError(_EXACT)
     mean_weight = data.weights.sum() / data.nobs
     sd_unit = unit * float(np.sqrt(mean_weight))
     standard = data._replace(
         y=residual / unit,
         weights=data.weights / mean_weight,
         offset=np.zeros_like(residual),
+        constant=data.constant - data.nobs * float(np.log(sd_unit)),
+    )
+    return standard, unit, sd_unit
+
+
+def _standardise_scale(data: GroupedData, share: Floats) -> tuple[GroupedData, float, float]:
+    """As `_standardise_response` under a curved link, where the response must stay as it is."""
+    if data.family == GAMMA_INVERSE and data.offset.min() <= 0.0:
+        raise ValueError(
+            "The inverse link needs a positive linear predictor, and these terms and offsets give "
+            "none to start from. Add an intercept, or use link='log'."
+        )
+    mean = inverse_link(data.family, data.offset)
+    spread = float(np.sqrt(share @ ((data.y - mean) ** 2 / variance(data.family, mean, 1.0))))
+    whole = float(np.sqrt(share @ working_weights(data.family, mean, 1.0)))
+    size = 1.0 if data.family in GAMMAS else whole
+    if spread <= 1e-13 * size:
+        raise ValueError(_EXACT)
+    spread = min(spread, size)
+    unit, sd_unit = spread / whole, spread * float(np.sqrt(data.weights.sum() / data.nobs))
+    standard = data._replace(
+        Xt=unit * data.Xt,
+        Zt=unit * data.Zt,
+        weights=data.weights / sd_unit**2,
+        tally=data.tally / [[sd_unit**2], [1.0]],
         constant=data.constant - data.nobs * float(np.log(sd_unit)),
     )
     return standard, unit, sd_unit
@@ -106,8 +141,27 @@ def principal_axes(frame: Frame, gamma: Floats) -> tuple[Frame, Floats]:
     rotation, sds = np.zeros_like(gamma), np.zeros(len(gamma))
     for block in frame.blocks:
         rotation[block, block], sds[block], _ = np.linalg.svd(gamma[block, block])
+    return _turned(frame, rotation), sds
+
+
+def triangular_axes(frame: Frame, params: Floats) -> tuple[Frame, Floats]:
+    """The same point on axes where α is that of the data's own triangular Γ, up to signs.
+
+    A grid of quadrature nodes is not round, so its sum depends slightly on the axes.
+    """
+    rotation, gamma = np.zeros_like(frame.random_map), unpack_gamma(frame.layout, params)
+    for block in frame.blocks:
+        rotation[block, block] = np.linalg.qr(frame.random_map[block, block].T)[0]
+        factor = rotation[block, block].T @ gamma[block, block]
+        gamma[block, block] = triangulate(factor, np.empty((0, *factor.shape)))[0]
+    changed = params.copy()
+    changed[gamma_entries(frame.layout)] = gamma[frame.layout.rows, frame.layout.cols]
+    return _turned(frame, rotation), changed
+
+
+def _turned(frame: Frame, rotation: Floats) -> Frame:
     data = frame.data._replace(Zt=floats(rotation.T @ frame.data.Zt))
-    return frame._replace(data=data, random_map=frame.random_map @ rotation), sds
+    return frame._replace(data=data, random_map=frame.random_map @ rotation)
 
 
 def diagonal_params(frame: Frame, params: Floats, sds: Floats) -> Floats:
@@ -124,6 +178,8 @@ def from_data_scale(frame: Frame, params: Floats) -> tuple[Frame, Floats, Floats
     frame, sds = principal_axes(frame, gamma)
     image = diagonal_params(frame, params, sds)
     image[:p] = np.linalg.solve(frame.fixed_map, params[:p] - frame.origin)
-    if frame.data.family == GAUSSIAN:
+    if frame.data.family in SCALED:
         image[-1] = np.log(params[-1] / frame.sd_unit)
+    elif frame.data.family == NEGATIVE_BINOMIAL:
+        image[-1] = np.sqrt(params[-1])
     return frame, image, sds

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from _modelkit.compiled import Floats, Ints, floats, ints
-from hetglmm.engine.families import GAUSSIAN, log_constants
+from hetglmm.engine.families import DISPERSED, GAMMAS, NEGATIVE_BINOMIAL, log_constants
 
 
 class GroupedData(NamedTuple):
@@ -21,6 +21,7 @@ class GroupedData(NamedTuple):
     family: int
     constant: float  # the part of the log-likelihood that no parameter enters
     nobs: float  # the sum of the frequency weights
+    tally: Floats  # distinct gamma weights or negative binomial counts, over how often each occurs
 
 
 def group_rows(
@@ -53,13 +54,22 @@ def group_rows(
         family=int(family),
         constant=float(frequencies @ log_constants(family, y, trials)),
         nobs=float(frequencies.sum()),
+        tally=_tally(family, y, trials, frequencies),
     )
+
+
+def _tally(family: int, y: Floats, trials: Floats, frequencies: Floats) -> Floats:
+    if family not in (*GAMMAS, NEGATIVE_BINOMIAL):
+        return np.zeros((2, 0))
+    values, counts = (trials, frequencies) if family in GAMMAS else (y, trials * frequencies)
+    distinct, codes = np.unique(values, return_inverse=True)
+    return np.array([distinct, np.bincount(codes, counts)])
 
 
 class Layout(NamedTuple):
     """Which coefficients are free. All others are zero.
 
-    A parameter vector holds β[fixed], then Γ[rows, cols], then log σ for the Gaussian family.
+    A parameter vector holds β[fixed], then Γ[rows, cols], then the family's log σ or alpha, if any.
     Γ has a row for each column of Z, and `rank` columns.
     """
 
@@ -71,7 +81,7 @@ class Layout(NamedTuple):
 
 def count_params(data: GroupedData, layout: Layout) -> int:
     """The length of a parameter vector."""
-    return len(layout.fixed) + len(layout.rows) + (data.family == GAUSSIAN)
+    return len(layout.fixed) + len(layout.rows) + (data.family in DISPERSED)
 
 
 class Scratch(NamedTuple):

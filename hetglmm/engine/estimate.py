@@ -1,6 +1,7 @@
 """Maximum-likelihood estimates of a mixed model with one grouping factor, on the data's scale."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -10,10 +11,11 @@ from scipy.linalg import block_diag
 from _modelkit.compiled import Bools, Floats
 from hetglmm.engine.conditioning import condition
 from hetglmm.engine.covariance import block_layout, gamma_entries, triangulate, unpack_gamma
-from hetglmm.engine.data import GroupedData, Layout, count_params, workspace
-from hetglmm.engine.families import BINOMIAL, GAUSSIAN
-from hetglmm.engine.laplace import laplace
-from hetglmm.engine.optimum import Optimum, highest_maximum, residual_sd
+from hetglmm.engine.data import GroupedData, Layout, Workspace, count_params, workspace
+from hetglmm.engine.families import BINOMIAL, BINOMIALS, GAUSSIAN, NEGATIVE_BINOMIAL, SCALED
+from hetglmm.engine.likelihood import change_last, difference_hessian, log_likelihood
+from hetglmm.engine.optimum import Optimum, by_quadrature, highest_maximum, residual_sd
+from hetglmm.engine.quadrature import points_needed
 from hetglmm.engine.separation import separating_columns
 
 # Beyond this SD of the log odds, a maximum is an artefact of the Laplace approximation.
@@ -31,14 +33,14 @@ class FitRecord(NamedTuple):
 class GLMMEstimate(NamedTuple):
     """A fitted model, on the data's own scale."""
 
-    params: Floats  # β, the entries of Γ in the order of `block_layout`, and σ if Gaussian
+    params: Floats  # β, the entries of Γ in the order of `block_layout`, and σ or alpha if any
     beta: Floats
     gamma: Floats  # lower triangular; a singular block has columns of exact zeros
     covariance: Floats  # of the random effects: ΓΓᵀ
-    dispersion: float  # σ², or 1
+    dispersion: float  # σ², the negative binomial's alpha = 1/θ, or 1
     effects: Floats  # conditional modes, groups by columns of Z
     loglik: float
-    cov_params: Floats | None  # zero for the entries of Γ that lie on the boundary
+    cov_params: Floats | None  # zero for the parameters that lie on the boundary
     singular: bool
     converged: bool  # never under separation, where there is no maximum
     separating: tuple[int, ...]  # columns of X
@@ -52,17 +54,21 @@ def fit_glmm(
     start: GLMMEstimate | None = None,
     *,
     errors: bool = True,
+    n_quad: int = 1,
 ) -> GLMMEstimate:
-    """Maximise the Laplace likelihood.
+    """Maximise the likelihood: Laplace's, or by quadrature with `n_quad` points for each effect.
 
     `blocks` are the sizes of the runs of correlated columns along Z. `start` is a fit of the same
     model to similar data. The columns of X must be linearly independent.
     """
+    n_quad = points_needed(n_quad, data.family, sum(blocks))
     frame = condition(data, blocks)
     layout = block_layout(len(data.Xt), blocks)
     present = np.ones(count_params(data, layout), dtype=bool)
     present[gamma_entries(layout)] = frame.kept[layout.rows] & frame.kept[layout.cols]
     optimum, starts = highest_maximum(frame, None if start is None else start.params[present])
+    if n_quad > 1 and frame.layout.rank:
+        optimum = by_quadrature(optimum, n_quad)
     estimate = _on_data_scale(data, optimum, starts, errors)
     return estimate if present.all() else _pad(estimate, frame.kept, present)
 
@@ -86,34 +92,48 @@ def _on_data_scale(data: GroupedData, optimum: Optimum, starts: int, errors: boo
     inner_gamma = unpack_gamma(layout, optimum.params)
     beta = frame.origin + frame.fixed_map @ optimum.params[: len(frame.origin)]
     gamma, gamma_jacobian = _gamma_on_data_scale(optimum, inner_gamma, errors)
-    sigma = frame.sd_unit * residual_sd(frame, optimum.params)
-    sigmas = [sigma] if data.family == GAUSSIAN else []
+    dispersion, last, last_slope = _dispersion(optimum)
 
     free = np.ones(len(optimum.params), dtype=bool)
     free[gamma_entries(layout)] = inner_gamma[:, layout.cols].any(axis=0)
+    free[-1:] &= dispersion > 0.0
     information, gradient = -optimum.work.hessian, optimum.work.gradient
     inverse = _invert(information, free)
     cov_params = None
     if errors:
-        jacobian = block_diag(frame.fixed_map, gamma_jacobian, np.diag(sigmas))
-        inner = _given_variances(information, inverse, len(beta)) if sigmas else inverse
+        jacobian = block_diag(frame.fixed_map, gamma_jacobian, np.diag(last_slope))
+        is_linear = data.family == GAUSSIAN
+        inner = _given_variances(information, inverse, len(beta)) if is_linear else inverse
         cov_params = jacobian @ inner @ jacobian.T
     separating = separating_columns(data, beta, optimum.work.eta)
+    log_odds_sd = np.linalg.norm(inner_gamma).item() * (1.0 if data.family == BINOMIAL else 1.7)
     return GLMMEstimate(
-        params=np.concatenate([beta, gamma[layout.rows, layout.cols], sigmas]),
+        params=np.concatenate([beta, gamma[layout.rows, layout.cols], last]),
         beta=beta,
         gamma=gamma,
         covariance=gamma @ gamma.T,
-        dispersion=sigma**2,
+        dispersion=dispersion,
         effects=optimum.work.modes @ (frame.random_map @ inner_gamma).T,
         loglik=optimum.loglik,
         cov_params=cov_params,
         singular=not gamma.any(axis=0).all(),
         converged=optimum.converged and not separating,
         separating=separating,
-        extreme_variance=data.family == BINOMIAL and np.linalg.norm(inner_gamma).item() > _VAST_SD,
+        extreme_variance=data.family in BINOMIALS and log_odds_sd > _VAST_SD,
         record=FitRecord(optimum.evaluations, starts, float(gradient @ inverse @ gradient)),
     )
+
+
+def _dispersion(optimum: Optimum) -> tuple[float, list[float], list[float]]:
+    """The dispersion; its parameter, if any; and that one's slope in the conditioned parameter."""
+    frame = optimum.frame
+    if frame.data.family in SCALED:
+        sigma = frame.sd_unit * residual_sd(frame, optimum.params)
+        return sigma**2, [sigma], [sigma]
+    if frame.data.family == NEGATIVE_BINOMIAL:
+        root = float(optimum.params[-1])
+        return root**2, [root**2], [2.0 * root]
+    return 1.0, [], []
 
 
 def _gamma_on_data_scale(optimum: Optimum, inner: Floats, errors: bool) -> tuple[Floats, Floats]:
@@ -148,7 +168,12 @@ def _given_variances(information: Floats, inverse: Floats, p: int) -> Floats:
 
 
 def evaluate(
-    data: GroupedData, blocks: Sequence[int] | Layout, params: ArrayLike, *, hessian: bool = False
+    data: GroupedData,
+    blocks: Sequence[int] | Layout,
+    params: ArrayLike,
+    *,
+    hessian: bool = False,
+    n_quad: int = 1,
 ) -> tuple[float, Floats, Floats]:
     """The log-likelihood, gradient and Hessian at a vector laid out as `GLMMEstimate.params`.
 
@@ -160,16 +185,29 @@ def evaluate(
     if point.shape != (size,):
         raise ValueError(f"Expected a vector of {size} parameters, not shape {point.shape}.")
     work = workspace(data, layout, hessian=hessian)
-    sigma = point[-1] if data.family == GAUSSIAN else 1.0
-    if data.family == GAUSSIAN and sigma > 0.0:
-        point[-1] = np.log(sigma)
-    loglik = laplace(data, layout, point, work) if sigma > 0.0 else -np.inf
-    if not np.isfinite(loglik):
-        return loglik, np.full_like(work.gradient, np.nan), np.full_like(work.hessian, np.nan)
-    if data.family == GAUSSIAN:
-        if hessian:
-            work.hessian[-1, -1] -= work.gradient[-1]
-            work.hessian[-1] /= sigma
-            work.hessian[:, -1] /= sigma
-        work.gradient[-1] /= sigma
+    n_quad = points_needed(n_quad, data.family, layout.rank)
+    height = partial(_natural_likelihood, data, layout, work)
+    loglik = height(n_quad if not hessian else 1, point)
+    if hessian and n_quad > 1 and np.isfinite(loglik):
+        # A small part of a standard error, whatever the units.
+        steps = 1e-4 / np.sqrt(np.abs(work.hessian.diagonal()).clip(min=1e-300))
+        steps = np.minimum(steps, 1e-2 * np.abs(point).max())
+        loglik = difference_hessian(partial(height, n_quad), point, steps, work)
+    if not np.isfinite(loglik) or (data.family == NEGATIVE_BINOMIAL and point[-1] < 0.0):
+        return -np.inf, np.full_like(work.gradient, np.nan), np.full_like(work.hessian, np.nan)
     return loglik, work.gradient, work.hessian
+
+
+def _natural_likelihood(
+    data: GroupedData, layout: Layout, work: Workspace, n_quad: int, params: Floats
+) -> float:
+    """`log_likelihood` in σ rather than its log."""
+    if data.family not in SCALED:
+        return log_likelihood(data, layout, params, work, n_quad)
+    sigma = params[-1]
+    if not sigma > 0.0:
+        return -np.inf
+    loglik = log_likelihood(data, layout, np.append(params[:-1], np.log(sigma)), work, n_quad)
+    if np.isfinite(loglik):
+        change_last(work, 1.0 / sigma, -1.0 / sigma**2)
+    return loglik

@@ -8,7 +8,14 @@ import math
 from _modelkit.compiled import Floats
 from _modelkit.linalg import cholesky, cholesky_inverse, cholesky_solve
 from hetglmm.engine.data import GroupedData, Layout, Workspace
-from hetglmm.engine.families import GAUSSIAN, row_terms
+from hetglmm.engine.families import (
+    GAUSSIAN,
+    GAUSSIAN_LOG,
+    NEGATIVE_BINOMIAL,
+    alpha_terms,
+    family_terms,
+    row_terms,
+)
 from hetglmm.engine.vectors import (
     add_scaled,
     clear,
@@ -31,22 +38,26 @@ _MODE_EVALUATIONS = 200
 def laplace(data: GroupedData, layout: Layout, params: Floats, work: Workspace) -> float:
     """The log-likelihood, constants included. Derivatives, modes and η are left in `work`.
 
-    Returns −inf, and leaves nothing of use, where the likelihood overflows.
+    Returns −inf, and leaves nothing of use, where the likelihood overflows. For the gamma and
+    negative binomial families, `likelihood.normalizer` is yet to be added.
     """
     size = len(layout.fixed) + len(layout.rows)
     second_order = len(work.hessian) > 0
-    log_sd = params[size] if data.family == GAUSSIAN else 0.0
+    is_scaled = data.family == GAUSSIAN or data.family >= GAUSSIAN_LOG
+    has_alpha = data.family == NEGATIVE_BINOMIAL
+    log_sd = params[size] if is_scaled else 0.0
+    excess = params[size] if has_alpha else 0.0
     precision = math.exp(-2.0 * log_sd)
-    clear(work.gradient, size)
+    clear(work.gradient, size + has_alpha)
     clear(work.scratch.joint_gradient, size)
     for j in range(len(work.hessian)):
-        clear(work.hessian[j], size)
+        clear(work.hessian[j], size + has_alpha)
 
     joint = penalty = log_det = 0.0
     for k in range(len(data.starts) - 1):
         for _ in range(2):  # from the warm start, and from zero if that fails
-            _load_group(data, layout, params, work, k)
-            peak = _find_mode(data, layout.rank, precision, work, k)
+            load_group(data, layout, params, work, k)
+            peak = find_mode(data, layout.rank, precision, excess, work, k)
             if math.isfinite(peak):
                 break
             clear(work.modes[k], layout.rank)
@@ -58,12 +69,14 @@ def laplace(data: GroupedData, layout: Layout, params: Floats, work: Workspace) 
         if second_order:
             _differentiate_mode(data, layout, work, k)
             _add_hessian(data, layout, work, k)
+        if has_alpha:
+            _add_alpha(data, layout, excess, work, k)
 
     if second_order:
-        for j in range(size):
+        for j in range(size + has_alpha):
             for i in range(j + 1):
                 work.hessian[i, j] = work.hessian[j, i] = work.hessian[i, j] + work.hessian[j, i]
-    if data.family == GAUSSIAN:
+    if is_scaled:
         _differentiate_scale(
             layout, params, work, -2.0 * joint - data.nobs, 4 * joint + 2 * penalty
         )
@@ -71,7 +84,7 @@ def laplace(data: GroupedData, layout: Layout, params: Floats, work: Workspace) 
 
 
 @lean_kernel
-def _load_group(data: GroupedData, layout: Layout, params: Floats, work: Workspace, k: int) -> None:
+def load_group(data: GroupedData, layout: Layout, params: Floats, work: Workspace, k: int) -> None:
     """Form U = ZΓ, and η at the warm start."""
     first, n = data.starts[k], data.starts[k + 1] - data.starts[k]
     p, U, eta = len(layout.fixed), work.scratch.U, work.eta[first:]
@@ -87,10 +100,13 @@ def _load_group(data: GroupedData, layout: Layout, params: Floats, work: Workspa
 
 
 @lean_kernel
-def _find_mode(data: GroupedData, rank: int, precision: float, work: Workspace, k: int) -> float:
+def find_mode(
+    data: GroupedData, rank: int, precision: float, excess: float, work: Workspace, k: int
+) -> float:
     """Maximise Σ log f − ½‖α‖² by Newton steps, halved until they climb. Returns the maximum.
 
     Leaves the row terms, the factor of H, and a last tiny step that is yet to be taken.
+    `excess` is the negative binomial's alpha.
     """
     first, n = data.starts[k], data.starts[k + 1] - data.starts[k]
     y, weights, eta = data.y[first:], data.weights[first:], work.eta[first:]
@@ -99,23 +115,31 @@ def _find_mode(data: GroupedData, rank: int, precision: float, work: Workspace, 
     for _ in range(_MODE_EVALUATIONS):
         value = -0.5 * dot(alpha, alpha, rank)
         for i in range(n):
-            log_density, s, w, w1, w2 = row_terms(data.family, y[i], eta[i])
+            if data.family <= GAUSSIAN:  # These are small enough for the compiler to inline.
+                log_density, s, w, w1, w2 = row_terms(data.family, y[i], eta[i])
+            else:
+                log_density, s, w, w1, w2 = family_terms(data.family, y[i], eta[i], excess)
             weight = weights[i] * precision
             value += weight * log_density
             b.s[i], b.w[i], b.w1[i], b.w2[i] = weight * s, weight * w, weight * w1, weight * w2
         direction = 1.0
         if value > best - 1e-14 * abs(best) or decrement < _MODE_NEARBY:
-            for c in range(rank):
-                b.a[c] = b.step[c] = dot(b.U[c], b.s, n) - alpha[c]
-                for d in range(c + 1):
-                    b.factor[c, d] = weighted_dot(b.U[c], b.w, b.U[d], n)
-                b.factor[c, c] += 1.0
-            if not cholesky(b.factor, rank):
+            for attempt in range(2):  # noqa: B007
+                for c in range(rank):
+                    b.a[c] = b.step[c] = dot(b.U[c], b.s, n) - alpha[c]
+                    for d in range(c + 1):
+                        b.factor[c, d] = weighted_dot(b.U[c], b.w, b.U[d], n)
+                    b.factor[c, c] += 1.0
+                if cholesky(b.factor, rank):
+                    break
+                for i in range(n):  # Far below a Gaussian response, a log link curves upwards.
+                    b.w[i] = abs(b.w[i])
+            else:
                 break
             cholesky_solve(b.factor, b.step, rank)
             best, previous, decrement = value, decrement, dot(b.a, b.step, rank)
             if decrement < _MODE_TOLERANCE or 0.5 * previous < decrement < _MODE_NEARBY:
-                return value + 0.5 * decrement
+                return value + 0.5 * decrement if attempt == 0 else -math.inf
         elif best == -math.inf:
             break
         else:
@@ -160,7 +184,10 @@ def _add_gradient(data: GroupedData, layout: Layout, work: Workspace, k: int) ->
         e[i] = b.s[i] - 0.5 * b.w1[i] * b.h[i] + b.w[i] * b.m[i]
 
     for j in range(p):
-        work.gradient[j] += dot(data.Xt[layout.fixed[j]][first:], e, n)
+        x = data.Xt[layout.fixed[j]][first:]
+        work.gradient[j] += dot(x, e, n)
+        if data.family >= GAUSSIAN:  # Only the derivatives in σ read it.
+            b.joint_gradient[j] += dot(x, b.s, n)
     for j in range(len(layout.rows)):
         z, c = data.Zt[layout.rows[j]][first:], layout.cols[j]
         zs = dot(z, b.s, n)
@@ -240,6 +267,59 @@ def _add_hessian(data: GroupedData, layout: Layout, work: Workspace, k: int) -> 
 
 
 @lean_kernel
+def _add_alpha(data: GroupedData, layout: Layout, excess: float, work: Workspace, k: int) -> None:
+    """Add the derivatives in the negative binomial's alpha, once all the others are in."""
+    first, n = data.starts[k], data.starts[k + 1] - data.starts[k]
+    b, p, rank = work.scratch, len(layout.fixed), layout.rank
+    size = p + len(layout.rows)
+    # The row terms that are no longer needed give up their buffers.
+    s_a, w_a, mixed = b.s, b.spare, b.scaled
+    curvature = 0.0
+    for i in range(n):
+        t, weight = (
+            alpha_terms(data.y[first + i], work.eta[first + i], excess),
+            data.weights[first + i],
+        )
+        half, m = 0.5 * b.h[i], b.m[i]
+        work.gradient[size] += weight * (t[0] - half * t[2] - m * t[1])
+        curvature += weight * (t[4] - half * t[6] - m * t[5])
+        s_a[i], w_a[i], mixed[i] = (
+            weight * t[1],
+            weight * t[2],
+            weight * (t[1] - half * t[3] + m * t[2]),
+        )
+    if len(work.hessian) == 0:
+        return
+
+    D, slope, H_slope, row = b.D[size], b.mode_slopes[size], b.H_slopes[size], work.hessian[size]
+    for c in range(rank):
+        slope[c] = dot(b.U[c], s_a, n)
+    cholesky_solve(b.factor, slope, rank)
+    clear(D, n)
+    for c in range(rank):
+        add_scaled(D, slope[c], b.U[c], n)
+    row[size] += 0.5 * (curvature + dot(mixed, D, n))
+    for i in range(n):
+        mixed[i] += (b.m[i] * b.w1[i] - b.w[i] - 0.5 * b.w2[i] * b.h[i]) * D[i]
+        s_a[i] -= b.w[i] * D[i]
+        w_a[i] += b.w1[i] * D[i]
+    for c in range(rank):
+        for d in range(rank):
+            H_slope[c, d] = weighted_dot(b.U[c], w_a, b.V[d], n)
+    for j in range(size + 1):
+        term = dot(mixed, b.D[j], n)
+        for c in range(rank):
+            term -= slope[c] * b.mode_slopes[j, c]
+            for d in range(rank):
+                term += 0.5 * H_slope[c, d] * b.H_slopes[j, d, c]
+        if p <= j < size:
+            z, c = data.Zt[layout.rows[j - p]][first:], layout.cols[j - p]
+            term += dot(z, work.residual[first:], n) * slope[c] - b.a[c] * dot(z, s_a, n)
+            term -= weighted_dot(z, w_a, b.V[c], n)
+        row[j] += term if j < size else 0.5 * term
+
+
+@lean_kernel
 def _differentiate_scale(
     layout: Layout, params: Floats, work: Workspace, slope: float, curvature: float
 ) -> None:
@@ -255,10 +335,8 @@ def _differentiate_scale(
     if len(work.hessian) == 0:
         return
     for j in range(size):
-        mixed = -dot(gamma, work.hessian[j][p:], entries)
-        if j < p:
-            mixed -= 2.0 * work.gradient[j]
-        else:
-            mixed -= 2.0 * work.scratch.joint_gradient[j] + work.gradient[j]
+        mixed = -dot(gamma, work.hessian[j][p:], entries) - 2.0 * work.scratch.joint_gradient[j]
+        if j >= p:
+            mixed -= work.gradient[j]
         work.hessian[j, size] = work.hessian[size, j] = mixed
     work.hessian[size, size] = curvature - dot(gamma, work.hessian[size][p:], entries)

@@ -1,6 +1,7 @@
 """Newton's method in a trust region, on the exact Hessian of the Laplace log-likelihood."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -9,10 +10,11 @@ from _modelkit.compiled import Floats
 from _modelkit.linalg import cholesky, cholesky_solve
 from hetglmm.engine.data import GroupedData, Layout, Workspace
 from hetglmm.engine.laplace import laplace
-from hetglmm.engine.vectors import add_scaled, clear, dot, lean_kernel, set_scaled
+from hetglmm.engine.vectors import add_scaled, dot, lean_kernel, set_scaled
 
 # Curvature of either sign below this counts as none, so that a flat ridge can be a maximum.
 _FLAT = 1e-8
+_CLIMBING, _ARRIVED, _STUCK = 0, 1, 2
 
 
 class Search(NamedTuple):
@@ -25,14 +27,14 @@ class Search(NamedTuple):
     step: Floats
     trial: Floats
     spare: Floats
+    state: Floats  # the best value, the gain that the step promises, and the trust radius
 
 
 def search_space(work: Workspace) -> Search:
     """Allocate for `climb`, beside a workspace that holds a Hessian."""
     vector, matrix = work.gradient, work.hessian
-    return Search._make(
-        np.zeros_like(like) for like in (vector, matrix, work.modes, matrix, vector, vector, vector)
-    )
+    likes = vector, matrix, work.modes, matrix, vector, vector, vector
+    return Search._make([*(np.zeros(like.shape) for like in likes), np.zeros(3)])
 
 
 @lean_kernel
@@ -51,33 +53,69 @@ def climb(
     that is merely stationary, and that gᵀ(−Hessian)⁻¹g is below `tolerance`. Only then does
     `work` describe `params`. The columns should be of order one.
     """
-    size = len(params)
-    best, predicted, radius = -math.inf, 0.0, 1.0
-    clear(search.step, size)
+    _begin(search, params)
     for evaluations in range(1, max_evaluations + 1):
-        for j in range(size):
-            search.trial[j] = params[j] + search.step[j]
         value = laplace(data, layout, search.trial, work)
-        rounding = 1e-9 + 1e-14 * abs(value - data.constant)
-        gain = value - best + rounding
-        length = math.sqrt(dot(search.step, search.step, size))
-        if gain > 0.0:
-            best = value
-            set_scaled(params, 1.0, search.trial, size)
-            _remember(work, search, size)
-            if _solve(search, _FLAT, size) and dot(search.gradient, search.step, size) < tolerance:
-                return best, True, evaluations
-        elif evaluations == 1 or length < 1e-12:
-            return best, False, evaluations
-        else:
-            for k in range(len(work.modes)):
-                set_scaled(work.modes[k], 1.0, search.modes[k], layout.rank)
-        if not gain > 0.2 * predicted:
-            radius = 0.3 * length
-        elif gain > 0.7 * predicted:
-            radius = max(radius, 2.5 * length)
-        predicted = _trust_step(search, radius, size)
-    return best, False, max_evaluations
+        outcome = _advance(search, params, work, value, data.constant, tolerance)
+        if outcome != _CLIMBING:
+            return search.state[0], outcome == _ARRIVED, evaluations
+    return search.state[0], False, max_evaluations
+
+
+def climb_by(
+    objective: Callable[[Floats], float],
+    params: Floats,
+    work: Workspace,
+    search: Search,
+    tolerance: float,
+    max_evaluations: int,
+    constant: float,
+) -> tuple[float, bool, int]:
+    """`climb` on any log-likelihood that leaves its derivatives in `work` and has this constant."""
+    _begin(search, params)
+    outcome, evaluations = _CLIMBING, 0
+    while outcome == _CLIMBING and evaluations < max_evaluations:
+        outcome = _advance(search, params, work, objective(search.trial), constant, tolerance)
+        evaluations += 1
+    return float(search.state[0]), outcome == _ARRIVED, evaluations
+
+
+@lean_kernel
+def _begin(search: Search, params: Floats) -> None:
+    search.state[0], search.state[1], search.state[2] = -math.inf, 0.0, 1.0
+    for j in range(len(params)):
+        search.step[j], search.trial[j] = 0.0, params[j]
+
+
+@lean_kernel
+def _advance(
+    search: Search, params: Floats, work: Workspace, value: float, constant: float, tolerance: float
+) -> int:
+    """Accept or reject the trial point, whose log-likelihood is `value`, and choose the next."""
+    size, state = len(params), search.state
+    best, predicted, radius = state[0], state[1], state[2]
+    rounding = 1e-9 + 1e-14 * abs(value - constant)
+    gain = value - best + rounding
+    length = math.sqrt(dot(search.step, search.step, size))
+    if gain > 0.0:
+        state[0] = value
+        set_scaled(params, 1.0, search.trial, size)
+        _remember(work, search, size)
+        if _solve(search, _FLAT, size) and dot(search.gradient, search.step, size) < tolerance:
+            return _ARRIVED
+    elif length < 1e-12:
+        return _STUCK
+    else:
+        for k in range(len(work.modes)):
+            set_scaled(work.modes[k], 1.0, search.modes[k], work.modes.shape[1])
+    if not gain > 0.2 * predicted:
+        radius = 0.3 * length
+    elif gain > 0.7 * predicted:
+        radius = max(radius, 2.5 * length)
+    state[1], state[2] = _trust_step(search, radius, size), radius
+    for j in range(size):
+        search.trial[j] = params[j] + search.step[j]
+    return _CLIMBING
 
 
 @lean_kernel

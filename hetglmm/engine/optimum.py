@@ -1,16 +1,23 @@
 """The search for the highest maximum, with variances on the boundary set to exactly zero."""
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from _modelkit.compiled import Floats
-from hetglmm.engine.conditioning import Frame, diagonal_params, from_data_scale, principal_axes
+from hetglmm.engine.conditioning import (
+    Frame,
+    diagonal_params,
+    from_data_scale,
+    principal_axes,
+    triangular_axes,
+)
 from hetglmm.engine.covariance import unpack_gamma
 from hetglmm.engine.data import Workspace, count_params, workspace
-from hetglmm.engine.families import GAUSSIAN
-from hetglmm.engine.laplace import laplace
-from hetglmm.engine.maximize import climb, search_space
+from hetglmm.engine.families import NEGATIVE_BINOMIAL, SCALED
+from hetglmm.engine.likelihood import objective
+from hetglmm.engine.maximize import climb, climb_by, search_space
 
 # On the squared distance to the maximum, in standard errors.
 _TOLERANCE = 1e-10
@@ -42,10 +49,10 @@ class Optimum(NamedTuple):
 
 def residual_sd(frame: Frame, params: Floats) -> float:
     """σ in the frame's units, or 1 for a family without it."""
-    return float(np.exp(params[-1])) if frame.data.family == GAUSSIAN else 1.0
+    return float(np.exp(params[-1])) if frame.data.family in SCALED else 1.0
 
 
-def ascend(frame: Frame, params: Floats) -> Optimum:
+def ascend(frame: Frame, params: Floats, n_quad: int = 1) -> Optimum:
     """Climb to a local maximum. Near the boundary, confirm it on the principal axes."""
     layout, params = frame.layout, params.copy()
     work = workspace(frame.data, layout, hessian=True)
@@ -54,38 +61,64 @@ def ascend(frame: Frame, params: Floats) -> Optimum:
     budget = int(np.clip(_ROUND_WORK / cost, 5, _ROUND_EVALUATIONS))
     total, turned = 0, False
     while True:
-        loglik, converged, used = climb(
-            frame.data, layout, params, work, search, _TOLERANCE, budget
-        )
+        data = frame.data
+        if n_quad == 1 and not data.tally.size:
+            loglik, converged, used = climb(data, layout, params, work, search, _TOLERANCE, budget)
+        else:
+            height = partial(objective, data, layout, work, n_quad)
+            loglik, converged, used = climb_by(
+                height, params, work, search, _TOLERANCE, _ROUND_EVALUATIONS, data.constant
+            )
         total += used
         gamma = unpack_gamma(layout, params)
         small = _SMALL_SD * residual_sd(frame, params)
         if converged and np.all(np.linalg.svd(gamma, compute_uv=False) > small):
-            return Optimum(frame, params, work, loglik, True, total)
+            return _zero_small_alpha(Optimum(frame, params, work, loglik, True, total), n_quad)
         frame, sds = principal_axes(frame, gamma)
         params = diagonal_params(frame, params, sds)
         work.modes[:] = 0.0
         if (converged and turned) or total >= _MAX_EVALUATIONS or not np.isfinite(loglik):
             reached = Optimum(frame, params, work, loglik, converged, total)
-            return _zero_small_sds(reached, sds, small)
+            return _zero_small_alpha(_zero_small_sds(reached, sds, small, n_quad), n_quad)
         turned, budget = converged, min(budget + 1, _ROUND_EVALUATIONS)
 
 
-def _zero_small_sds(optimum: Optimum, sds: Floats, small: float) -> Optimum:
+def _zero_small_sds(optimum: Optimum, sds: Floats, small: float, n_quad: int) -> Optimum:
     """Set to zero every principal SD that the likelihood cannot tell from zero."""
     frame, params, work = optimum[:3]
+    height = partial(objective, frame.data, frame.layout, work, n_quad)
     for axis in np.argsort(sds):
         if sds[axis] < small:
             fewer = np.where(np.arange(len(sds)) == axis, 0.0, sds)
             trial = diagonal_params(frame, params, fewer)
-            if laplace(frame.data, frame.layout, trial, work) > optimum.loglik - _NO_LOSS:
+            if height(trial) > optimum.loglik - _NO_LOSS:
                 params, sds = trial, fewer
-    return optimum._replace(params=params, loglik=laplace(frame.data, frame.layout, params, work))
+    return optimum._replace(params=params, loglik=height(params))
+
+
+def _zero_small_alpha(optimum: Optimum, n_quad: int) -> Optimum:
+    """Make a negative binomial exactly Poisson if the likelihood cannot tell them apart."""
+    frame, params, work = optimum[:3]
+    if frame.data.family != NEGATIVE_BINOMIAL or abs(params[-1]) >= _SMALL_SD:
+        return optimum
+    height = partial(objective, frame.data, frame.layout, work, n_quad)
+    poisson = np.append(params[:-1], 0.0)
+    if height(poisson) > optimum.loglik - _NO_LOSS:
+        params = poisson
+    return optimum._replace(params=params, loglik=height(params))
+
+
+def by_quadrature(start: Optimum, n_quad: int) -> Optimum:
+    """Climb on from a maximum of Laplace's approximation."""
+    reached = ascend(*triangular_axes(start.frame, start.params), n_quad)
+    return reached._replace(evaluations=start.evaluations + reached.evaluations)
 
 
 def cold_start(frame: Frame, sd: float) -> Floats:
     """The least-squares β, and independent effects of one SD."""
     params = np.zeros(count_params(frame.data, frame.layout))
+    if frame.data.family == NEGATIVE_BINOMIAL:
+        params[-1] = 0.6
     return diagonal_params(frame, params, np.full(frame.layout.rank, sd))
 
 
