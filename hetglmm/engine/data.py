@@ -41,8 +41,7 @@ def group_rows(
     """
     groups = ints(groups)
     per_row = [np.broadcast_to(floats(v), groups.shape) for v in (y, trials, frequencies, offset)]
-    kept = np.flatnonzero(per_row[1] * per_row[2] > 0.0)
-    order = kept[np.argsort(groups[kept], kind="stable")]
+    order = row_order(groups, per_row[1] * per_row[2])
     y, trials, frequencies, offset = (values[order] for values in per_row)
     return GroupedData(
         y=y,
@@ -56,6 +55,12 @@ def group_rows(
         nobs=float(frequencies.sum()),
         tally=_tally(family, y, trials, frequencies),
     )
+
+
+def row_order(groups: Ints, weights: Floats) -> Ints:
+    """The rows that have weight, group by group."""
+    kept = np.flatnonzero(weights > 0.0)
+    return kept[np.argsort(groups[kept], kind="stable")]
 
 
 def _tally(family: int, y: Floats, trials: Floats, frequencies: Floats) -> Floats:

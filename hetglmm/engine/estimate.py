@@ -1,6 +1,6 @@
-"""Maximum-likelihood estimates of a mixed model with one grouping factor, on the data's scale."""
+"""Maximum-likelihood estimates of a mixed model, on the data's scale."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -9,12 +9,19 @@ from numpy.typing import ArrayLike
 from scipy.linalg import block_diag
 
 from _modelkit.compiled import Bools, Floats
-from hetglmm.engine.conditioning import condition
+from hetglmm.engine.conditioning import Frame, condition
 from hetglmm.engine.covariance import block_layout, gamma_entries, triangulate, unpack_gamma
 from hetglmm.engine.data import GroupedData, Layout, Workspace, count_params, workspace
 from hetglmm.engine.families import BINOMIAL, BINOMIALS, GAUSSIAN, NEGATIVE_BINOMIAL, SCALED
 from hetglmm.engine.likelihood import change_last, difference_hessian, log_likelihood
-from hetglmm.engine.optimum import Optimum, by_quadrature, highest_maximum, residual_sd
+from hetglmm.engine.optimum import (
+    LAPLACE,
+    Climber,
+    Optimum,
+    by_quadrature,
+    highest_maximum,
+    residual_sd,
+)
 from hetglmm.engine.quadrature import points_needed
 from hetglmm.engine.separation import separating_columns
 
@@ -55,18 +62,21 @@ def fit_glmm(
     *,
     errors: bool = True,
     n_quad: int = 1,
+    climber: Callable[[Frame], Climber] = lambda _: LAPLACE,
 ) -> GLMMEstimate:
     """Maximise the likelihood: Laplace's, or by quadrature with `n_quad` points for each effect.
 
     `blocks` are the sizes of the runs of correlated columns along Z. `start` is a fit of the same
-    model to similar data. The columns of X must be linearly independent.
+    model to similar data. The columns of X must be linearly independent. `climber` can put
+    another likelihood of the same rows in place of that of one factor.
     """
     n_quad = points_needed(n_quad, data.family, sum(blocks))
     frame = condition(data, blocks)
     layout = block_layout(len(data.Xt), blocks)
     present = np.ones(count_params(data, layout), dtype=bool)
     present[gamma_entries(layout)] = frame.kept[layout.rows] & frame.kept[layout.cols]
-    optimum, starts = highest_maximum(frame, None if start is None else start.params[present])
+    warm = None if start is None else start.params[present]
+    optimum, starts = highest_maximum(frame, warm, climber(frame))
     if n_quad > 1 and frame.layout.rank:
         optimum = by_quadrature(optimum, n_quad)
     estimate = _on_data_scale(data, optimum, starts, errors)
@@ -98,7 +108,7 @@ def _on_data_scale(data: GroupedData, optimum: Optimum, starts: int, errors: boo
     free[gamma_entries(layout)] = inner_gamma[:, layout.cols].any(axis=0)
     free[-1:] &= dispersion > 0.0
     information, gradient = -optimum.work.hessian, optimum.work.gradient
-    inverse = _invert(information, free)
+    inverse = invert_information(information, free)
     cov_params = None
     if errors:
         jacobian = block_diag(frame.fixed_map, gamma_jacobian, np.diag(last_slope))
@@ -150,7 +160,7 @@ def _gamma_on_data_scale(optimum: Optimum, inner: Floats, errors: bool) -> tuple
     return gamma, changes[:, layout.rows, layout.cols].T
 
 
-def _invert(information: Floats, free: Bools) -> Floats:
+def invert_information(information: Floats, free: Bools) -> Floats:
     """The inverse over the free parameters. A flat direction gets a vast variance, never a NaN."""
     inverse, part = np.zeros_like(information), np.ix_(free, free)
     scale = 1.0 / np.sqrt(np.abs(information.diagonal()[free]) + 1e-8)
@@ -162,7 +172,7 @@ def _invert(information: Floats, free: Bools) -> Floats:
 
 def _given_variances(information: Floats, inverse: Floats, p: int) -> Floats:
     """The covariance of a linear mixed model, where β is estimated apart from the variances."""
-    apart = _invert(information, np.arange(len(information)) < p)
+    apart = invert_information(information, np.arange(len(information)) < p)
     apart[p:, p:] = inverse[p:, p:]
     return apart
 

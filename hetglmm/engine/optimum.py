@@ -20,7 +20,7 @@ from hetglmm.engine.likelihood import objective
 from hetglmm.engine.maximize import climb, climb_by, search_space
 
 # On the squared distance to the maximum, in standard errors.
-_TOLERANCE = 1e-10
+TOLERANCE = 1e-10
 _MAX_EVALUATIONS = 300
 # A climb returns to Python after this many evaluations, or multiplications, to turn the axes.
 _ROUND_EVALUATIONS = 25
@@ -47,46 +47,65 @@ class Optimum(NamedTuple):
     evaluations: int
 
 
+class Climber:
+    """The likelihood of one grouping factor, and the way up it."""
+
+    def __init__(self, n_quad: int = 1) -> None:
+        self.n_quad = n_quad
+
+    def workspace(self, frame: Frame) -> Workspace:
+        return workspace(frame.data, frame.layout, hessian=True)
+
+    def height(self, frame: Frame, work: Workspace, params: Floats) -> float:
+        """The log-likelihood, with its derivatives and modes left in `work`."""
+        return objective(frame.data, frame.layout, work, self.n_quad, params)
+
+    def climb(
+        self, frame: Frame, params: Floats, work: Workspace, budget: int
+    ) -> tuple[float, bool, int]:
+        """As `maximize.climb`. `budget` limits the evaluations that one kernel call makes."""
+        data, search = frame.data, search_space(work)
+        if self.n_quad == 1 and not data.tally.size:
+            return climb(data, frame.layout, params, work, search, TOLERANCE, budget)
+        height = partial(self.height, frame, work)
+        return climb_by(height, params, work, search, TOLERANCE, _ROUND_EVALUATIONS, data.constant)
+
+
+LAPLACE = Climber()
+
+
 def residual_sd(frame: Frame, params: Floats) -> float:
     """σ in the frame's units, or 1 for a family without it."""
     return float(np.exp(params[-1])) if frame.data.family in SCALED else 1.0
 
 
-def ascend(frame: Frame, params: Floats, n_quad: int = 1) -> Optimum:
+def ascend(frame: Frame, params: Floats, climber: Climber = LAPLACE) -> Optimum:
     """Climb to a local maximum. Near the boundary, confirm it on the principal axes."""
     layout, params = frame.layout, params.copy()
-    work = workspace(frame.data, layout, hessian=True)
-    search = search_space(work)
+    work = climber.workspace(frame)
     cost = len(frame.data.y) * (100 + len(params) * (len(params) + layout.rank**2))
     budget = int(np.clip(_ROUND_WORK / cost, 5, _ROUND_EVALUATIONS))
     total, turned = 0, False
     while True:
-        data = frame.data
-        if n_quad == 1 and not data.tally.size:
-            loglik, converged, used = climb(data, layout, params, work, search, _TOLERANCE, budget)
-        else:
-            height = partial(objective, data, layout, work, n_quad)
-            loglik, converged, used = climb_by(
-                height, params, work, search, _TOLERANCE, _ROUND_EVALUATIONS, data.constant
-            )
+        loglik, converged, used = climber.climb(frame, params, work, budget)
         total += used
         gamma = unpack_gamma(layout, params)
         small = _SMALL_SD * residual_sd(frame, params)
         if converged and np.all(np.linalg.svd(gamma, compute_uv=False) > small):
-            return _zero_small_alpha(Optimum(frame, params, work, loglik, True, total), n_quad)
+            return _zero_small_alpha(Optimum(frame, params, work, loglik, True, total), climber)
         frame, sds = principal_axes(frame, gamma)
         params = diagonal_params(frame, params, sds)
         work.modes[:] = 0.0
         if (converged and turned) or total >= _MAX_EVALUATIONS or not np.isfinite(loglik):
             reached = Optimum(frame, params, work, loglik, converged, total)
-            return _zero_small_alpha(_zero_small_sds(reached, sds, small, n_quad), n_quad)
+            return _zero_small_alpha(_zero_small_sds(reached, sds, small, climber), climber)
         turned, budget = converged, min(budget + 1, _ROUND_EVALUATIONS)
 
 
-def _zero_small_sds(optimum: Optimum, sds: Floats, small: float, n_quad: int) -> Optimum:
+def _zero_small_sds(optimum: Optimum, sds: Floats, small: float, climber: Climber) -> Optimum:
     """Set to zero every principal SD that the likelihood cannot tell from zero."""
     frame, params, work = optimum[:3]
-    height = partial(objective, frame.data, frame.layout, work, n_quad)
+    height = partial(climber.height, frame, work)
     for axis in np.argsort(sds):
         if sds[axis] < small:
             fewer = np.where(np.arange(len(sds)) == axis, 0.0, sds)
@@ -96,12 +115,12 @@ def _zero_small_sds(optimum: Optimum, sds: Floats, small: float, n_quad: int) ->
     return optimum._replace(params=params, loglik=height(params))
 
 
-def _zero_small_alpha(optimum: Optimum, n_quad: int) -> Optimum:
+def _zero_small_alpha(optimum: Optimum, climber: Climber) -> Optimum:
     """Make a negative binomial exactly Poisson if the likelihood cannot tell them apart."""
     frame, params, work = optimum[:3]
     if frame.data.family != NEGATIVE_BINOMIAL or abs(params[-1]) >= _SMALL_SD:
         return optimum
-    height = partial(objective, frame.data, frame.layout, work, n_quad)
+    height = partial(climber.height, frame, work)
     poisson = np.append(params[:-1], 0.0)
     if height(poisson) > optimum.loglik - _NO_LOSS:
         params = poisson
@@ -110,7 +129,7 @@ def _zero_small_alpha(optimum: Optimum, n_quad: int) -> Optimum:
 
 def by_quadrature(start: Optimum, n_quad: int) -> Optimum:
     """Climb on from a maximum of Laplace's approximation."""
-    reached = ascend(*triangular_axes(start.frame, start.params), n_quad)
+    reached = ascend(*triangular_axes(start.frame, start.params), Climber(n_quad))
     return reached._replace(evaluations=start.evaluations + reached.evaluations)
 
 
@@ -122,20 +141,22 @@ def cold_start(frame: Frame, sd: float) -> Floats:
     return diagonal_params(frame, params, np.full(frame.layout.rank, sd))
 
 
-def highest_maximum(frame: Frame, start: Floats | None) -> tuple[Optimum, int]:
+def highest_maximum(
+    frame: Frame, start: Floats | None, climber: Climber = LAPLACE
+) -> tuple[Optimum, int]:
     """The best maximum found, and the number of starts. `start` is on the data's scale."""
     if start is None:
-        best = ascend(frame, cold_start(frame, 0.6))
+        best = ascend(frame, cold_start(frame, 0.6), climber)
     else:
         turned, params, sds = from_data_scale(frame, start)
         floor = _SMALL_SD * residual_sd(turned, params)
-        best = ascend(turned, diagonal_params(turned, params, sds.clip(min=floor)))
+        best = ascend(turned, diagonal_params(turned, params, sds.clip(min=floor)), climber)
     if not _may_have_rivals(best):
         return best, 1
     starts = [(frame, cold_start(frame, 0.1)), (frame, cold_start(frame, 3.0))]
     starts += _without_weakest_axis(best)
     evaluations = best.evaluations
-    for rival in (ascend(*start) for start in starts):
+    for rival in (ascend(*start, climber) for start in starts):
         evaluations += rival.evaluations
         # Between equals, keep the earlier unless only the later passed the test.
         margin = -_SAME_HEIGHT if rival.converged > best.converged else _SAME_HEIGHT

@@ -1,0 +1,71 @@
+"""The rows of a mixed model with any number of grouping factors."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from _modelkit.compiled import Floats, Ints, ints
+from hetglmm.engine.covariance import block_slices
+from hetglmm.engine.data import GroupedData, group_rows, row_order
+
+
+class Factor(NamedTuple):
+    """A grouping factor with the random effects that vary over its levels."""
+
+    codes: ArrayLike  # each row's level: 0, 1, ...
+    Z: ArrayLike  # rows by columns
+    blocks: Sequence[int]  # the sizes of the runs of correlated columns
+
+
+class Levels(NamedTuple):
+    """Which level each row has in each factor, and which factor each column of Z belongs to."""
+
+    codes: Ints  # factors by rows
+    counts: list[int]  # of levels, empty ones included
+    owners: Ints
+
+    @property
+    def spans(self) -> list[slice]:
+        """Each factor's rows in a table that lists the levels of one factor after another."""
+        return block_slices(self.counts)
+
+
+class MixedData(NamedTuple):
+    """Rows sorted by the factor with most levels. Z holds the factors' columns side by side."""
+
+    rows: GroupedData
+    levels: Levels
+    blocks: list[int]
+
+    def split(self, effects: Floats) -> list[Floats]:
+        """Each factor's own levels and columns, from the effects of an estimate."""
+        owners = self.levels.owners
+        return [effects[span][:, owners == f] for f, span in enumerate(self.levels.spans)]
+
+
+def mixed_data(
+    y: ArrayLike,
+    X: ArrayLike,
+    factors: Sequence[Factor],
+    family: int,
+    *,
+    trials: ArrayLike = 1.0,
+    frequencies: ArrayLike = 1.0,
+    offset: ArrayLike = 0.0,
+) -> MixedData:
+    """Gather the rows as `group_rows` does for one factor."""
+    n = np.shape(y)[0]
+    factors = factors or [Factor(np.zeros(n), np.zeros((n, 0)), [])]
+    codes = ints([factor.codes for factor in factors])
+    counts = (codes.max(axis=1) + 1).tolist()
+    largest = codes[np.argmax(counts)]
+    Z = np.hstack([factor.Z for factor in factors])
+    rows = group_rows(
+        y, X, Z, largest, family, trials=trials, frequencies=frequencies, offset=offset
+    )
+    order = row_order(largest, np.broadcast_to(np.multiply(trials, frequencies), n))
+    owners = np.repeat(np.arange(len(factors)), [sum(factor.blocks) for factor in factors])
+    blocks = [size for factor in factors for size in factor.blocks]
+    return MixedData(rows, Levels(codes[:, order], counts, owners), blocks)

@@ -1,0 +1,57 @@
+"""Satterthwaite's degrees of freedom for the fixed effects of a linear mixed model."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from _modelkit.compiled import Floats
+from hetglmm.engine.conditioning import condition, from_data_scale
+from hetglmm.engine.covariance import gamma_entries
+from hetglmm.engine.estimate import GLMMEstimate, invert_information
+from hetglmm.factors.climber import SparseClimber
+from hetglmm.factors.curvature import difference_steps, differenced_hessian
+from hetglmm.factors.data import MixedData
+
+
+class Satterthwaite:
+    """How well the covariance of β is known. Variances on the boundary count as known."""
+
+    def __init__(self, data: MixedData, estimate: GLMMEstimate, reml: bool = False) -> None:
+        frame = condition(data.rows, data.blocks)
+        layout, p = frame.layout, len(estimate.beta)
+        gamma = estimate.gamma[np.ix_(frame.kept, frame.kept)]
+        params = np.r_[estimate.beta, gamma[layout.rows, layout.cols], estimate.params[-1]]
+        frame, params, sds = from_data_scale(frame, params)
+        climber = SparseClimber(data.levels, reml, frame)
+        gradient = climber.slope(params)[1]
+        self._fixed_map, self._cov_beta = frame.fixed_map, climber.point.cov_beta
+        free = np.arange(len(params)) >= p
+        free[gamma_entries(layout)] = sds[layout.cols] > 1e-10
+        steps, moved = free * difference_steps(climber.point), []
+
+        def slope(point: Floats) -> tuple[float, Floats]:
+            found = climber.slope(point)
+            moved.append(climber.point.cov_beta)
+            return found
+
+        information = -differenced_hessian(slope, params, gradient, steps)
+        self._cov_variances = invert_information(information, free)[np.ix_(free, free)]
+        self._slopes = (np.array(moved) - self._cov_beta) / steps[free, None, None]
+
+    def df(self, contrast: ArrayLike) -> float:
+        """For the t test of a vector, or the denominator of the F test of a matrix's rows.
+
+        Several rows are turned into independent contrasts and pooled as Fai and Cornelius do.
+        """
+        rows = np.atleast_2d(np.asarray(contrast, dtype=float)) @ self._fixed_map
+        rows = rows[rows.any(axis=1)]
+        if not len(rows):
+            return np.nan
+        root = np.linalg.cholesky(self._cov_beta)
+        rank = np.linalg.matrix_rank(rows / np.linalg.norm(rows, axis=1, keepdims=True))
+        rows = np.linalg.svd(rows @ root, full_matrices=False)[0][:, :rank].T @ rows
+        variances = ((rows @ root) ** 2).sum(axis=1)
+        slopes = np.einsum("ki,jil,kl->kj", rows, self._slopes, rows) / variances[:, None]
+        each = 2.0 / ((slopes @ self._cov_variances) * slopes).sum(axis=1)
+        if each.min() <= 2.0:
+            return float(min(each.max(), 2.0))
+        return float(2.0 + len(each) / (1.0 / (each - 2.0)).sum())
