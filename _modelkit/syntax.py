@@ -3,6 +3,7 @@
 Every use of patsy's half-public parser is in this file.
 """
 
+import functools
 import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -64,7 +65,7 @@ def sides(formula: str) -> tuple[str, str]:
         raise TypeError(f"The formula must be text such as 'y ~ x', not {type(formula).__name__}.")
     text = re.sub(f"{QUOTED}|`([^`]+)`|\\s+|!(?!=)", _in_patsy_spelling, formula).strip()
     _check_brackets(text)
-    tree = parse_formula(text, _OPERATORS)
+    tree = _tree(text)
     if len(tree.args) != 2:
         raise formula_error("The formula needs a response, as in 'y ~ x'.", text, text)
     for side in tree.args:
@@ -238,8 +239,14 @@ def _summands(node: ParseNode) -> list[tuple[str, ParseNode]]:
     return [first, *reversed(found)]
 
 
+@functools.lru_cache(maxsize=32)
+def _tree(text: str) -> ParseNode:
+    """Cached, because parsing is a fifth of a small fit and loops refit one formula."""
+    return parse_formula(text, _OPERATORS)
+
+
 def _parse(text: str) -> ParseNode:
-    tree = parse_formula(text, _OPERATORS)
+    tree = _tree(text)
     if tree.token is not None:
         raise PatsyError("A formula has one '~'.", tree.token)
     return tree.args[0]
