@@ -7,7 +7,7 @@ from hetglmm.engine.estimate import GLMMEstimate
 from hetglmm.factors.data import MixedData
 from hetglmm.factors.elimination import Precision, gather
 from hetglmm.factors.fit import Likelihood, with_log_sd
-from hetglmm.factors.pattern import find_pattern, number_effects
+from hetglmm.factors.pattern import find_pattern, number_effects, unsigned
 
 
 class Conditional:
@@ -48,7 +48,7 @@ class Conditional:
     def fixed_slopes(self, codes: Ints, Z: Floats) -> Floats:
         """How the mode of each row's zᵀb moves with β: rows by fixed columns."""
         index, known, _ = self._read(codes, Z)
-        return gather(known, index, self._mode_slopes).T
+        return gather(known, unsigned(index), self._mode_slopes).T
 
     def _read(self, codes: Ints, Z: Floats) -> tuple[Ints, Floats, Floats]:
         """Each row's unknowns, and its part of U for known levels and for new ones."""

@@ -24,7 +24,8 @@ def average_information(point: SparseLaplace) -> Floats:
     variates[:p] = data.Xt
     scores = H.scatter(np.ascontiguousarray(data.Zt.T), point.s)
     for j, (r, c) in enumerate(zip(layout.rows, layout.cols, strict=True)):
-        variates[p + j] = data.Zt[r] * point.modes[index[c]] + point.U[:, c] * scores[index[r]]
+        variates[p + j] = data.Zt[r] * point.modes.take(index[c])
+        variates[p + j] += point.U[:, c] * scores.take(index[r])
     if data.family == GAUSSIAN:
         variates[-1] = 2.0 * point.s / w
     products = point.regress(variates, w)[2]

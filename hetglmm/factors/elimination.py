@@ -5,9 +5,9 @@ import math
 import numpy as np
 from scipy.linalg import lapack
 
-from _modelkit.compiled import Floats, Ints, floats
+from _modelkit.compiled import Floats, floats
 from hetglmm.engine.vectors import lean_kernel
-from hetglmm.factors.pattern import Pattern
+from hetglmm.factors.pattern import Pattern, Places
 
 
 class Precision:
@@ -74,7 +74,7 @@ class Precision:
         return gather(U, self.pattern.index, effects)
 
 
-def gather(U: Floats, index: Ints, effects: Floats) -> Floats:
+def gather(U: Floats, index: Places, effects: Floats) -> Floats:
     """U times a vector or each row of a matrix, where row i of U lies at `index[i]`."""
     out = np.zeros((*effects.shape[:-1], len(U)))
     _gather(U, index, np.atleast_2d(effects), np.atleast_2d(out))
@@ -82,7 +82,7 @@ def gather(U: Floats, index: Ints, effects: Floats) -> Floats:
 
 
 @lean_kernel
-def _scatter(U: Floats, index: Ints, by_row: Floats, out: Floats) -> None:
+def _scatter(U: Floats, index: Places, by_row: Floats, out: Floats) -> None:
     for k in range(len(out)):
         for i in range(len(U)):
             for c in range(U.shape[1]):
@@ -90,7 +90,7 @@ def _scatter(U: Floats, index: Ints, by_row: Floats, out: Floats) -> None:
 
 
 @lean_kernel
-def _gather(U: Floats, index: Ints, effects: Floats, out: Floats) -> None:
+def _gather(U: Floats, index: Places, effects: Floats, out: Floats) -> None:
     for k in range(len(out)):
         for c in range(U.shape[1]):
             for i in range(len(U)):
@@ -98,7 +98,7 @@ def _gather(U: Floats, index: Ints, effects: Floats, out: Floats) -> None:
 
 
 @lean_kernel
-def _assemble(U: Floats, w: Floats, slots: Ints, values: Floats) -> None:
+def _assemble(U: Floats, w: Floats, slots: Places, values: Floats) -> None:
     for i in range(len(U)):
         pair = 0
         for c in range(U.shape[1]):
@@ -109,7 +109,7 @@ def _assemble(U: Floats, w: Floats, slots: Ints, values: Floats) -> None:
 
 
 @lean_kernel
-def _multiply_rows(U: Floats, slots: Ints, inverse: Floats, V: Floats) -> None:
+def _multiply_rows(U: Floats, slots: Places, inverse: Floats, V: Floats) -> None:
     for i in range(len(U)):
         pair = 0
         for c in range(U.shape[1]):
@@ -122,32 +122,34 @@ def _multiply_rows(U: Floats, slots: Ints, inverse: Floats, V: Floats) -> None:
 
 
 @lean_kernel
-def _eliminate(starts: Ints, rows: Ints, n_sparse: int, values: Floats) -> bool:
+def _eliminate(starts: Places, rows: Places, n_sparse: int, values: Floats) -> bool:
     """Factor the sparse columns in place, and leave their Schur complement in the dense ones."""
     for j in range(n_sparse):
         first, end = starts[j], starts[j + 1]
         if not 0.0 < values[first] < math.inf:
             return False
-        pivot = math.sqrt(values[first])
+        scale = 1.0 / math.sqrt(values[first])
         for a in range(first, end):
-            values[a] /= pivot
+            values[a] *= scale
         for a in range(first + 1, end):
-            r, entry = rows[a], values[a]
-            slot = starts[r]
-            if r >= n_sparse:
-                for b in range(a, end):
-                    values[slot + rows[b] - r] -= entry * values[b]
-            else:
-                for b in range(a, end):
-                    while rows[slot] < rows[b]:
+            r, below, column = rows[a], rows[a:end], values[a:end]
+            entry = column[0]
+            if r < n_sparse:
+                slot = np.int64(starts[r])
+                for b in range(len(below)):
+                    while rows[slot] < below[b]:
                         slot += 1
-                    values[slot] -= entry * values[b]
+                    values[slot] -= entry * column[b]
+            else:
+                target = values[starts[r] - r :]
+                for b in range(len(below)):
+                    target[below[b]] -= entry * column[b]
     return True
 
 
 @lean_kernel
 def _invert_sparse(
-    starts: Ints, rows: Ints, n_sparse: int, values: Floats, inverse: Floats
+    starts: Places, rows: Places, n_sparse: int, values: Floats, inverse: Floats
 ) -> None:
     """Takahashi's recurrence, which extends the inverse of the dense part column by column."""
     for j in range(n_sparse - 1, -1, -1):
@@ -157,23 +159,27 @@ def _invert_sparse(
         diagonal = 1.0
         for a in range(first + 1, end):
             r, entry = rows[a], values[a]
-            slot = starts[r]
-            total = inverse[a] + inverse[slot] * entry
-            for b in range(a + 1, end):
-                if r >= n_sparse:
-                    slot = starts[r] + rows[b] - r
-                else:
-                    while rows[slot] < rows[b]:
+            below, column, sums = rows[a + 1 : end], values[a + 1 : end], inverse[a + 1 : end]
+            total = inverse[a] + inverse[starts[r]] * entry
+            if r < n_sparse:
+                slot = np.int64(starts[r])
+                for b in range(len(below)):
+                    while rows[slot] < below[b]:
                         slot += 1
-                total += inverse[slot] * values[b]
-                inverse[b] += inverse[slot] * entry
+                    total += inverse[slot] * column[b]
+                    sums[b] += inverse[slot] * entry
+            else:
+                source = inverse[starts[r] - r :]
+                for b in range(len(below)):
+                    total += source[below[b]] * column[b]
+                    sums[b] += source[below[b]] * entry
             diagonal += total * entry
             inverse[a] = -total / values[first]
         inverse[first] = diagonal / values[first] ** 2
 
 
 @lean_kernel
-def _solve_down(starts: Ints, rows: Ints, n_sparse: int, values: Floats, stack: Floats) -> None:
+def _solve_down(starts: Places, rows: Places, n_sparse: int, values: Floats, stack: Floats) -> None:
     for k in range(len(stack)):
         for j in range(n_sparse):
             solved = stack[k, j] / values[starts[j]]
@@ -183,7 +189,7 @@ def _solve_down(starts: Ints, rows: Ints, n_sparse: int, values: Floats, stack: 
 
 
 @lean_kernel
-def _solve_up(starts: Ints, rows: Ints, n_sparse: int, values: Floats, stack: Floats) -> None:
+def _solve_up(starts: Places, rows: Places, n_sparse: int, values: Floats, stack: Floats) -> None:
     for k in range(len(stack)):
         for j in range(n_sparse - 1, -1, -1):
             rest = stack[k, j]

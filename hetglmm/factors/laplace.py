@@ -66,8 +66,7 @@ class SparseLaplace:
         if not math.isfinite(fit):
             return -math.inf
         value = data.constant - data.nobs * log_sd + fit
-        value -= 0.5 * (self.modes @ self.modes + self.H.log_det())
-        self._differentiate(fit)
+        value -= 0.5 * (self.modes @ self.modes + self._differentiate(fit))
         if self.reml:
             value += self._restrict()
         if data.tally.size:
@@ -139,31 +138,37 @@ class SparseLaplace:
             score = H.scatter(U, self.s) - self.modes
             step, previous = H.solve(score), decrement
             best, decrement, borrowed = value, float(score @ step) if exact else math.inf, False
-            if decrement < _MODE_TOLERANCE or 0.5 * previous < decrement < _MODE_NEARBY:
-                return fit
             self.modes += step
+            if decrement < _MODE_TOLERANCE or 0.5 * previous < decrement < _MODE_NEARBY:
+                # The last step is taken to first order, which saves a pass of exponentials.
+                self._last_move = H.gather(U, step)
+                fit += float(self.s @ self._last_move)
+                self.s -= self.w * self._last_move
+                return fit
         return -math.inf
 
-    def _differentiate(self, fit: float) -> None:
-        """Fill in the gradient, and `slopes`: that in every entry of Γ."""
+    def _differentiate(self, fit: float) -> float:
+        """Fill in the gradient, and `slopes`: that in every entry of Γ. Returns log det H."""
         data, H, U, s, w = self.data, self.H, self.U, self.s, self.w
         index = H.pattern.index
         V = H.times_inverse(U)
         self.h = h = np.einsum("ic,ic->i", U, V)
         self.slopes = -(data.Zt * w) @ V
-        e, m = s, self.w1
+        e, m, log_det = s, np.zeros_like(s), H.log_det()
         if data.family != GAUSSIAN:
             skew = 0.5 * self.w1 * h
+            log_det += 2.0 * float(skew @ self._last_move)
             a = H.solve(H.scatter(U, skew))
             m = H.gather(U, a)
             e = s - skew + w * m
-            self.slopes -= (data.Zt * s) @ a[index]
-        self.slopes += (data.Zt * e) @ self.modes[index]
+            self.slopes -= (data.Zt * s) @ a.take(index)
+        self.slopes += (data.Zt * e) @ self.modes.take(index)
         self.gradient[: len(data.Xt)] = 0.0 if self.profile else data.Xt @ e
         if data.family in SCALED:
             self.gradient[-1] = h @ w + 2.0 * (m @ s - fit) - data.nobs
         elif data.family == NEGATIVE_BINOMIAL:
             self.gradient[-1] = _alpha_slope(data.y, self.weights, self.eta, self.alpha, h, m)
+        return log_det
 
     def _restrict(self) -> float:
         """What integrating β out adds to the log-likelihood. Adds its derivatives too."""
@@ -172,7 +177,7 @@ class SparseLaplace:
         residuals = self._root @ self._fixed_residuals
         weighted = residuals * self.w
         for modes, scores in zip(self._root @ self._fixed_modes, weighted, strict=True):
-            self.slopes += (self.data.Zt * scores) @ modes[self.H.pattern.index]
+            self.slopes += (self.data.Zt * scores) @ modes.take(self.H.pattern.index)
         self.gradient[-1] += np.vdot(weighted, residuals)
         return float(np.log(math.sqrt(2.0 * math.pi) * self._root.diagonal()).sum())
 

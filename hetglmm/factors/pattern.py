@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from _modelkit.compiled import Ints, ints
 from hetglmm.engine.vectors import lean_kernel
@@ -10,6 +11,9 @@ from hetglmm.factors.data import Levels
 
 # Once a column fills this share of what remains, LAPACK is quicker on all the rest.
 _DENSE = 0.1
+
+# Unsigned, so that kernels need not check each use for counting from the end.
+Places = NDArray[np.uint32]
 
 
 class Numbering(NamedTuple):
@@ -46,11 +50,11 @@ class Pattern(NamedTuple):
     (r, j) of a dense column lies at `starts[j] + r - j`.
     """
 
-    starts: Ints
-    rows: Ints
+    starts: Places
+    rows: Places
     n_sparse: int
-    index: Ints  # the unknowns of each row of data
-    slots: Ints  # where each pair of them lies, in the order of `np.tril_indices`
+    index: Places  # the unknowns of each row of data
+    slots: Places  # where each pair of them lies, in the order of `np.tril_indices`
 
 
 def find_pattern(numbering: Numbering, index: Ints) -> Pattern:
@@ -70,17 +74,26 @@ def find_pattern(numbering: Numbering, index: Ints) -> Pattern:
     n_sparse = int(np.append(dense, True).argmax())
     counts[n_sparse:] = size - n_sparse + 1
     starts = ints(np.append(0, counts.cumsum()))
+    if starts[-1] >= 2**32:
+        raise MemoryError(
+            f"The grouping factors are crossed so widely that {size - n_sparse:,} random effects "
+            "all depend on each other. Leave out a factor, or use fewer levels."
+        )
     rows = np.zeros(starts[n_sparse], dtype=np.int64)
     trace(starts.copy(), rows, n_sparse)
 
     keys = np.repeat(columns[:n_sparse], counts[:n_sparse]) * size + rows
-    slots = np.zeros((n, q * (q + 1) // 2), dtype=np.int64)
+    slots = np.zeros((n, q * (q + 1) // 2), dtype=np.uint32)
     for pair, (c, d) in enumerate(zip(*np.tril_indices(q), strict=True)):
         j, r = np.minimum(index[:, c], index[:, d]), np.maximum(index[:, c], index[:, d])
         slots[:, pair] = starts[j] + r - j
         sought = (j < n_sparse) & (r > j)
         slots[sought, pair] = np.searchsorted(keys, (j * size + r)[sought])
-    return Pattern(starts, rows, n_sparse, index, slots)
+    return Pattern(unsigned(starts), unsigned(rows), n_sparse, unsigned(index), slots)
+
+
+def unsigned(values: Ints) -> Places:
+    return values.astype(np.uint32, order="C")
 
 
 @lean_kernel

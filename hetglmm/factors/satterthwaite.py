@@ -33,9 +33,11 @@ class Satterthwaite:
             moved.append(climber.point.cov_beta)
             return found
 
-        information = -differenced_hessian(slope, params, gradient, steps)
+        hessians = [differenced_hessian(slope, params, gradient, side * steps) for side in (1, -1)]
+        information = -0.5 * (hessians[0] + hessians[1])
         self._cov_variances = invert_information(information, free)[np.ix_(free, free)]
-        self._slopes = (np.array(moved) - self._cov_beta) / steps[free, None, None]
+        above, below = np.split(np.array(moved), 2)
+        self._slopes = (above - below) / (2.0 * steps[free, None, None])
 
     def df(self, contrast: ArrayLike) -> float:
         """For the t test of a vector, or the denominator of the F test of a matrix's rows.
