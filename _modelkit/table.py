@@ -188,7 +188,7 @@ class Table:
         columns, gaps = self._read(expressions.values())
         gaps.update(also_missing or {})
         if freq_weights is not None:
-            counts = self._vector(freq_weights, "freq_weights")
+            counts = self.vector(freq_weights, "freq_weights")
             gaps["freq_weights"] = is_missing(counts)
         chosen = self.chosen_rows(subset)
         incomplete = chosen & _any_of(gaps, len(chosen))
@@ -224,7 +224,7 @@ class Table:
         if isinstance(subset, str) or np.ndim(subset) != 1:
             raise TypeError("subset must be a boolean mask or a list of index labels.")
         if pd.api.types.infer_dtype(pd.Series(subset)) == "boolean":
-            mask = pd.array(self._vector(subset, "subset"), dtype="boolean")
+            mask = pd.array(self.vector(subset, "subset"), dtype="boolean")
             return mask.to_numpy(dtype=bool, na_value=False)
         labels = pd.Index(subset)
         if not labels.isin(self.data.index).all():
@@ -242,7 +242,8 @@ class Table:
             return self.adopted[name]
         return _unlabelled(self.data[self.data.columns[self.position(name)]])
 
-    def _vector(self, given: Any, name: str) -> Any:
+    def vector(self, given: Any, name: str) -> Any:
+        """The argument `name`, given as a column's name or as one value for each row."""
         if isinstance(given, str):
             return self._column(given)
         return _unlabelled(self.aligned(given, name))

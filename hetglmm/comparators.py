@@ -33,11 +33,11 @@ class Trial(NamedTuple):
 
     def model(self, rows: Matrices, penalty: str, cov: str = "diagonal") -> PenalizedGLMM:
         """A model of rows that are screened already. One study has no random effects."""
-        grouping = self.intake.grouping if rows.groups.any() and rows.random.about else None
-        if grouping is None:
+        groupings = self.intake.groupings if rows.groups.any() and rows.random.about else ()
+        if not groupings:
             rows = _fixed_part(rows)
         index = pd.RangeIndex(len(rows.groups))
-        intake = self.intake._replace(matrices=rows, index=index, grouping=grouping)
+        intake = self.intake._replace(matrices=rows, index=index, groupings=groupings)
         model = PenalizedGLMM(intake, penalty=penalty, cov=cov, unpenalized=self.unpenalized)
         model.unscreened = self.fold.unscreened  # so that EBIC charges for the screening
         return model

@@ -9,7 +9,7 @@ from scipy.special import xlog1py, xlogy
 
 from _modelkit.compiled import Bools, Floats, Ints
 from hetglmm.matrices import Matrices
-from hetglmm.prediction import Effects, predict_rows
+from hetglmm.prediction import Effects, Rows, predict_rows
 from hetglmm.response import BINOMIAL, GAUSSIAN
 from hetglmm.selection.points import PathPoint, SelectionPath
 
@@ -27,10 +27,9 @@ class Fold(NamedTuple):
         """The mean of each held-out row, averaged over the effects of its unseen group."""
         rows, loadings = self.held_out, point.loadings
         effects = Effects(point.beta, loadings, np.empty((0, len(loadings))), point.scale)
-        Z, unseen = rows.random.values[:, : len(loadings)], np.full(len(rows.groups), -1)
-        return predict_rows(
-            rows.response.family, effects, rows.fixed.values, Z, unseen, rows.offset, "marginal"
-        )
+        unseen = np.full((min(len(loadings), 1), len(rows.groups)), -1)
+        new = Rows(rows.fixed.values, rows.random.values, unseen, rows.offset)
+        return predict_rows(rows.response.family, effects, new, "marginal")
 
 
 def split(matrices: Matrices, held: Bools) -> Fold:

@@ -1,5 +1,6 @@
 """A mixed-model formula as terms: the response, fixed effects, bars, offsets and `tsp`."""
 
+import itertools
 from typing import NamedTuple
 
 from _modelkit.syntax import (
@@ -20,6 +21,7 @@ class RandomTerms(NamedTuple):
 
     terms: Terms
     independent: bool
+    factor: str  # the name of its grouping factor
 
 
 class MixedFormula(NamedTuple):
@@ -30,9 +32,14 @@ class MixedFormula(NamedTuple):
     fixed: Terms
     offsets: tuple[str, ...]
     bars: tuple[RandomTerms, ...]
-    group: tuple[str, ...]  # the parts of the grouping factor; empty without a bar
+    factors: dict[str, tuple[str, ...]]  # the parts of each grouping factor, by its name
     pairs: str | None  # the tsp(...) factor, under which a bare `tsp` is also filed
     genes: list[str] | None  # the table's own columns that it reads, unless it brings a table
+
+    @property
+    def group(self) -> list[str]:
+        """Every part of a grouping factor."""
+        return _parts(self.factors)
 
     @property
     def codes(self) -> list[str]:
@@ -48,7 +55,8 @@ def read_formula(table: Table, also_used: list[str]) -> MixedFormula:
     response, right = sides(formula)
     fixed_text, bars = split_bars(right)
     counts = _counts(response, formula)
-    group = _grouping_factor([bar.group for bar in bars], formula)
+    factors, factors_of_bars = _grouping_factors([bar.group for bar in bars], formula)
+    group = tuple(_parts(factors))
     texts = [fixed_text, *(bar.effects for bar in bars)]
     pairs = _pair_factor(texts, formula)
     outcome = table.columns_of(counts or [response])
@@ -64,8 +72,12 @@ def read_formula(table: Table, also_used: list[str]) -> MixedFormula:
     for terms, bar in zip(effects, bars, strict=True):
         if not (terms.intercept or terms.terms):
             raise formula_error("This bar has no effects; write (1 | group).", formula, bar.effects)
-    random = tuple(RandomTerms(t, bar.independent) for t, bar in zip(effects, bars, strict=True))
-    return MixedFormula(response, counts, fixed, offsets, random, group, pairs, genes)
+    random = tuple(
+        RandomTerms(terms, bar.independent, name)
+        for terms, bar, names in zip(effects, bars, factors_of_bars, strict=True)
+        for name in names
+    )
+    return MixedFormula(response, counts, fixed, offsets, random, factors, pairs, genes)
 
 
 def pair_arguments(code: str, formula: str) -> dict[str, str]:
@@ -103,21 +115,33 @@ def _counts(response: str, formula: str) -> tuple[str, ...]:
     return tuple(call.args) if call else ()
 
 
-def _grouping_factor(groups: list[str], formula: str) -> tuple[str, ...]:
-    factors: dict[frozenset[str], tuple[str, ...]] = {}
+def _grouping_factors(
+    groups: list[str], formula: str
+) -> tuple[dict[str, tuple[str, ...]], list[list[str]]]:
+    """The parts of each factor by its name, and the names of the factors after each bar."""
+    factors: dict[str, tuple[str, ...]] = {}
+    names: dict[frozenset[str], str] = {}  # `a:b` and `b:a` are one factor
+    of_bars = []
     for group in groups:
         terms = read_terms(group).terms
         if not terms:
             raise formula_error("Name a grouping column after the bar.", formula, f"|{group}")
-        factors.update({frozenset(term): term for term in terms})
-        if len(factors) > 1:
-            raise formula_error(
-                "All random effects must share one grouping factor; crossed and nested factors "
-                "are not supported.",
-                formula,
-                group,
-            )
-    return next(iter(factors.values()), ())
+        # lme4 writes a/b/c out as c:(b:a), b:a and a.
+        is_nested = len(terms) > 1 and all(a == b[:-1] for a, b in itertools.pairwise(terms))
+        for term in terms[::-1] if is_nested else terms:
+            name = _nested_name(term) if is_nested else ":".join(term)
+            if names.setdefault(frozenset(term), name) == name:
+                factors[name] = term[::-1] if is_nested else term
+        of_bars.append([names[frozenset(term)] for term in terms])
+    return factors, of_bars
+
+
+def _nested_name(term: tuple[str, ...]) -> str:
+    return ":".join(term[::-1]) if len(term) < 3 else f"{term[-1]}:({_nested_name(term[:-1])})"
+
+
+def _parts(factors: dict[str, tuple[str, ...]]) -> list[str]:
+    return list(dict.fromkeys(part for parts in factors.values() for part in parts))
 
 
 def _pair_factor(texts: list[str], formula: str) -> str | None:

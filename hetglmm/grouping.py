@@ -1,4 +1,4 @@
-"""A grouping factor: its levels in the fitted rows, and which of them new rows belong to."""
+"""Grouping factors: their levels in the fitted rows, and which of them new rows belong to."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -13,13 +13,10 @@ from _modelkit.values import Values, find_levels, listing, match_levels
 class Grouping(NamedTuple):
     """`a:b` has two parts, and its levels are the combinations that occur."""
 
+    name: str
     parts: tuple[str, ...]
     part_levels: tuple[tuple, ...]
     combinations: Ints  # sorted positions in the full grid of the parts' levels
-
-    @property
-    def name(self) -> str:
-        return ":".join(self.parts)
 
     @property
     def levels(self) -> pd.Index:
@@ -42,20 +39,44 @@ class Grouping(NamedTuple):
         return ints(np.where((matched >= 0).all(axis=0), codes, -1))
 
 
-def learn_grouping(parts: dict[str, Values]) -> tuple[Grouping, Ints]:
-    """The factor, and the level of each fitted row."""
+def learn_groupings(
+    factors: dict[str, dict[str, Values]],
+) -> tuple[tuple[Grouping, ...], tuple[Ints, ...]]:
+    """The factors, those with most levels first as in lme4, and each row's level in each."""
+    learned = [_learn_grouping(name, parts) for name, parts in factors.items()]
+    learned.sort(key=lambda pair: -len(pair[0].combinations))
+    return tuple(grouping for grouping, _ in learned), tuple(codes for _, codes in learned)
+
+
+def is_nested(inner: Ints, outer: Ints) -> bool:
+    """Whether all rows of each inner level share one outer level."""
+    parent = np.empty(inner.max() + 1, dtype=outer.dtype)
+    parent[inner] = outer
+    return np.array_equal(parent[inner], outer)
+
+
+def require_one_factor(groupings: Sequence[Grouping], method: str) -> None:
+    """Refuse several factors, on behalf of a `method` that takes one."""
+    if len(groupings) > 1:
+        raise ValueError(
+            f"{method} takes one grouping factor, but the model has "
+            f"{listing(grouping.name for grouping in groupings)}. Keep one of them. GLMM fits "
+            "crossed and nested factors, with any gene pairs given by pairs=."
+        )
+
+
+def _learn_grouping(name: str, parts: dict[str, Values]) -> tuple[Grouping, Ints]:
     part_codes, part_levels = zip(*map(find_levels, parts.values()), strict=True)
-    name = ":".join(parts)
     if any((codes < 0).any() for codes in part_codes):
         raise ValueError(f"The grouping factor {name!r} is undefined in some rows.")
     if any(level in (np.inf, -np.inf) for levels in part_levels for level in levels):
         raise ValueError(f"The grouping factor {name!r} is infinite in some rows. Correct them.")
     cells = np.ravel_multi_index(part_codes, tuple(map(len, part_levels)))
     codes, combinations = pd.factorize(cells, sort=True)
-    grouping = Grouping(tuple(parts), part_levels, ints(combinations))
+    grouping = Grouping(name, tuple(parts), part_levels, ints(combinations))
     if len(combinations) < 2:
         raise ValueError(
             f"The grouping factor {name!r} has one level, {listing(grouping.levels)}, and "
-            "variation between groups needs at least two. Leave the random effects out."
+            "variation between groups needs at least two. Leave its random effects out."
         )
     return grouping, ints(codes)

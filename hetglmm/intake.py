@@ -1,25 +1,26 @@
 """From a formula and a table, or from arrays, to a model's matrices and the recipe for new rows."""
 
+from collections import Counter
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from _modelkit.arrays import named_matrix, shared_index, vector_table
-from _modelkit.compiled import Floats
+from _modelkit.compiled import Floats, Ints
 from _modelkit.design import Design, learn_design
 from _modelkit.frame import Frame
 from _modelkit.functions import Factor
 from _modelkit.syntax import formula_error
 from _modelkit.table import Table
-from _modelkit.values import is_missing, listing, match_levels, plain_values
+from _modelkit.values import as_numbers, is_missing, match_levels, plain_values
 from hetglmm.formula import MixedFormula, pair_arguments, read_formula
 from hetglmm.genes import read_genes, refuse_genes_in_rows, usable_genes, warn_of_absent_genes
-from hetglmm.grouping import Grouping, learn_grouping
+from hetglmm.grouping import Grouping, learn_groupings, require_one_factor
 from hetglmm.matrices import Column, Columns, Matrices
 from hetglmm.pairs import pair_term, read_pairs
-from hetglmm.recipe import ArrayRecipe, FormulaRecipe
-from hetglmm.response import Family, read_counts, read_response
+from hetglmm.recipe import ArrayRecipe, FormulaRecipe, by_factor_name, group_columns
+from hetglmm.response import Family, Response, read_counts, read_response
 
 
 class Intake(NamedTuple):
@@ -27,7 +28,7 @@ class Intake(NamedTuple):
 
     matrices: Matrices
     index: pd.Index
-    grouping: Grouping | None
+    groupings: tuple[Grouping, ...]
     recipe: FormulaRecipe | ArrayRecipe
     n_incomplete: int
     formula: str | None = None
@@ -37,46 +38,55 @@ class Intake(NamedTuple):
 
 
 def from_table(
-    table: Table, family: Family | None, n_jobs: int | None, progress: bool | None, **rows: Any
+    table: Table,
+    family: Family | None,
+    n_jobs: int | None,
+    progress: bool | None,
+    weights: Any = None,
+    **rows: Any,
 ) -> Intake:
     """Read the table's formula. `rows` are `subset`, `missing` and `freq_weights`."""
-    weights = rows["freq_weights"]
-    formula = read_formula(table, [weights] if isinstance(weights, str) else [])
-    frame = table.frame(formula.codes, **rows)
+    formula = read_formula(
+        table, [w for w in (weights, rows["freq_weights"]) if isinstance(w, str)]
+    )
+    gaps = {}
+    if weights is not None:
+        weights = table.vector(weights, "weights")
+        gaps["weights"] = is_missing(weights)
+    frame = table.frame(formula.codes, **rows, also_missing=gaps)
     term, notes = None, []
     if formula.pairs:
         genes, settings = _pair_settings(formula, formula.pairs, table)
         incomplete = genes.isna().to_numpy().any(axis=1)
-        if settings.get("pairs") is None and incomplete.any():
-            genes, incomplete, absent = usable_genes(genes, frame.kept, _groups(formula, frame)[1])
-            notes = warn_of_absent_genes(absent)
+        if settings.get("pairs") is None:
+            groupings, (groups, *_) = _groups(formula, frame)
+            require_one_factor(groupings, "Screening for pairs")
+            if incomplete.any():
+                genes, incomplete, absent = usable_genes(genes, frame.kept, groups)
+                notes = warn_of_absent_genes(absent)
         if incomplete.any():
-            frame = table.frame(formula.codes, **rows, also_missing={formula.pairs: incomplete})
+            gaps[formula.pairs] = incomplete
+            frame = table.frame(formula.codes, **rows, also_missing=gaps)
         term = pair_term(
             formula.pairs, genes if frame.kept.all() else genes[frame.kept], **settings
         )
 
-    if formula.counts:
-        counts = {code: frame.numbers(code) for code in formula.counts}
-        response = read_counts(counts, formula.response, frame.index, family)
-    else:
-        values, written = frame.values(formula.response), frame.learn(formula.response)[1]
-        if isinstance(written, Factor):
-            values = _as_categorical(written, formula.response)
-        response = read_response(values, formula.response, frame.index, family)
-    designs, fixed, random = _columns(formula, frame)
-    grouping, groups = _groups(formula, frame)
+    if weights is not None:
+        weights = as_numbers(plain_values(weights[frame.kept]), "weights", frame.index)
+    response = _response(formula, frame, family, weights)
+    groupings, (groups, *others) = _groups(formula, frame)
+    designs, fixed, random = _columns(formula, frame, [g.name for g in groupings])
     offset = sum(map(frame.numbers, formula.offsets), np.zeros(len(frame)))
-    matrices = Matrices(response, fixed, random, groups, offset, _frequencies(frame), term)
     recipe = FormulaRecipe(
         designs,
         tuple(frame.learn(code)[0] for code in formula.offsets),
-        tuple(frame.learn(code)[0] for code in formula.group),
+        {code: frame.learn(code)[0] for code in formula.group},
+        formula.factors,
     )
     return Intake(
-        matrices,
+        Matrices(response, fixed, random, groups, offset, _frequencies(frame), term, (*others,)),
         frame.index,
-        grouping,
+        groupings,
         recipe,
         frame.n_incomplete,
         table.formula,
@@ -93,55 +103,78 @@ def from_arrays(
     exog_re: Any,
     family: Family | None,
     independent: bool,
-    offset: Any,
-    freq_weights: Any,
     missing: str,
+    **vectors: Any,
 ) -> Intake:
-    """Read arrays. A random column that equals a fixed one takes its name."""
+    """Read arrays. `vectors` are `offset`, `freq_weights` and `weights`, any of them None."""
     if exog is None:
         raise TypeError("exog is required; for an intercept alone, give a column of ones.")
     if groups is None and exog_re is not None:
         raise ValueError("exog_re needs groups, the label of each row's group.")
-    vectors = {"groups": groups, "offset": offset, "freq_weights": freq_weights}
-    index = shared_index(endog=endog, exog=exog, exog_re=exog_re, **vectors)
-    X, fixed_names = named_matrix(exog, "exog", "x")
-    if exog_re is None:
-        Z, random_names = np.ones((len(X), int(groups is not None))), ["Intercept"]
-    else:
-        Z, random_names = named_matrix(exog_re, "exog_re", "z")
-    outcomes = _outcome_columns(endog)
-    given = {name: value for name, value in {**outcomes, **vectors}.items() if value is not None}
-    table = vector_table(given, index)
-    frame = table.frame(
-        [name for name in given if name != "freq_weights"],
-        missing=missing,
-        freq_weights=None if freq_weights is None else "freq_weights",
-        also_missing={"exog": is_missing(X), "exog_re": is_missing(Z)},
+    labels = group_columns(groups)
+    effects = by_factor_name(exog_re, list(labels))
+    keys = {name: "groups" + f"_{k + 1}" * (len(labels) > 1) for k, name in enumerate(labels)}
+    vectors = {name: values for name, values in vectors.items() if values is not None}
+    vectors |= {keys[name]: values for name, values in labels.items()}
+    re_keys = {name: keys[name].replace("groups", "exog_re") for name in effects}
+    index = shared_index(
+        endog=endog, exog=exog, **{re_keys[name]: Z for name, Z in effects.items()}, **vectors
     )
-    if not frame.kept.all():
-        X, Z = X[frame.kept], Z[frame.kept]
+    X, fixed_names = named_matrix(exog, "exog", "x")
+    named = {name: named_matrix(Z, "exog_re", "z") for name, Z in effects.items()}
+    outcomes = _outcome_columns(endog)
+    frame = vector_table(outcomes | vectors, index).frame(
+        [name for name in outcomes | vectors if name != "freq_weights"],
+        missing=missing,
+        freq_weights="freq_weights" if "freq_weights" in vectors else None,
+        also_missing={"exog": is_missing(X)}
+        | {re_keys[name]: is_missing(Z) for name, (Z, _) in named.items()},
+    )
+    kept = slice(None) if frame.kept.all() else frame.kept
     name = str(getattr(endog, "name", None) or "y")
+    weights = frame.numbers("weights") if "weights" in vectors else None
     if len(outcomes) == 2:
-        response = read_counts({k: frame.numbers(k) for k in outcomes}, name, frame.index, family)
+        counts = {key: frame.numbers(key) for key in outcomes}
+        response = read_counts(counts, name, frame.index, family, weights)
     else:
-        response = read_response(frame.values("endog"), name, frame.index, family)
-    grouping, codes = None, np.zeros(len(frame), dtype=np.int64)
-    if groups is not None:
-        label = str(getattr(groups, "name", None) or "group")
-        grouping, codes = learn_grouping({label: frame.values("groups")})
-    names = [_twin(z, own, X, fixed_names) for z, own in zip(Z.T, random_names, strict=False)]
+        response = read_response(frame.values("endog"), name, frame.index, family, weights)
+    groupings, codes = learn_groupings({n: {n: frame.values(key)} for n, key in keys.items()})
+    fixed = Columns(X[kept], tuple(Column(name, name, name) for name in fixed_names))
+    parts = []
+    for k, grouping in enumerate(groupings):
+        Z, own = named.get(grouping.name, (np.ones((len(X), 1)), ["Intercept"]))
+        names = [_twin(z, name, fixed) for z, name in zip(Z[kept].T, own, strict=True)]
+        about = tuple(Column(name, name, name, k, independent, factor=k) for name in names)
+        parts.append(Columns(Z[kept], about))
     matrices = Matrices(
         response,
-        Columns(X, tuple(Column(name, name, name) for name in fixed_names)),
-        Columns(Z, tuple(Column(name, name, name, 0, independent) for name in names)),
-        codes,
-        np.zeros(len(frame)) if offset is None else frame.numbers("offset"),
+        fixed,
+        _side_by_side(parts, len(frame)),
+        codes[0] if codes else np.zeros(len(frame), dtype=np.int64),
+        frame.numbers("offset") if "offset" in vectors else np.zeros(len(frame)),
         _frequencies(frame),
+        other_groups=codes[1:],
     )
     recipe = ArrayRecipe(
-        fixed_names, names, None if exog_re is None else random_names, offset is not None
+        fixed_names,
+        list(labels),
+        {grouping.name: part.names for grouping, part in zip(groupings, parts, strict=True)},
+        {name: own for name, (_, own) in named.items()},
+        "offset" in vectors,
     )
-    return Intake(matrices, frame.index, grouping, recipe, frame.n_incomplete)
+    return Intake(matrices, frame.index, groupings, recipe, frame.n_incomplete)
+
+
+def _response(
+    formula: MixedFormula, frame: Frame, family: Family | None, weights: Floats | None
+) -> Response:
+    if formula.counts:
+        counts = {code: frame.numbers(code) for code in formula.counts}
+        return read_counts(counts, formula.response, frame.index, family, weights)
+    values, written = frame.values(formula.response), frame.learn(formula.response)[1]
+    if isinstance(written, Factor):
+        values = _as_categorical(written, formula.response)
+    return read_response(values, formula.response, frame.index, family, weights)
 
 
 def _as_categorical(factor: Factor, code: str) -> pd.Categorical:
@@ -167,7 +200,9 @@ def _outcome_columns(endog: Any) -> dict[str, Any]:
     return dict(zip(names, columns, strict=True))
 
 
-def _twin(column: Floats, own_name: str, X: Floats, names: list[str]) -> str:
+def _twin(column: Floats, own_name: str, fixed: Columns) -> str:
+    """A random column that equals a fixed one takes its name."""
+    X, names = fixed.values, fixed.names
     for j in np.flatnonzero(X[0] == column[0]):
         if np.array_equal(X[:, j], column):
             return names[j]
@@ -178,36 +213,46 @@ def _frequencies(frame: Frame) -> Floats:
     return np.ones(len(frame)) if frame.freq_weights is None else frame.freq_weights
 
 
-def _groups(formula: MixedFormula, frame: Frame) -> tuple[Grouping | None, np.ndarray]:
-    if not formula.group:
-        return None, np.zeros(len(frame), dtype=np.int64)
-    return learn_grouping({code: frame.values(code) for code in formula.group})
+def _groups(formula: MixedFormula, frame: Frame) -> tuple[tuple[Grouping, ...], tuple[Ints, ...]]:
+    """Without a factor, all rows are in one group."""
+    values = {code: frame.values(code) for code in formula.group}
+    groupings, codes = learn_groupings(
+        {name: {code: values[code] for code in parts} for name, parts in formula.factors.items()}
+    )
+    return groupings, codes or (np.zeros(len(frame), dtype=np.int64),)
 
 
-def _columns(formula: MixedFormula, frame: Frame) -> tuple[dict[int, Design], Columns, Columns]:
+def _columns(
+    formula: MixedFormula, frame: Frame, factors: list[str]
+) -> tuple[dict[int, Design], Columns, Columns]:
     """The design of the fixed part (under -1) and of each bar, and the columns of X and Z."""
     deferred = frozenset([formula.pairs] if formula.pairs else [])
+    bars = [(factors.index(bar.factor), bar.terms, bar.independent) for bar in formula.bars]
+    bars.sort(key=lambda bar: bar[0])
     designs, parts = {}, []
-    for bar, (terms, independent) in enumerate([(formula.fixed, False), *formula.bars], start=-1):
+    for bar, (k, terms, independent) in enumerate([(0, formula.fixed, False), *bars], start=-1):
         designs[bar], values = learn_design(terms, frame, deferred=deferred)
         about = tuple(
-            Column(name, name, block.label, bar, independent, formula.pairs in block.term)
+            Column(name, name, block.label, bar, independent, formula.pairs in block.term, factor=k)
             for block in designs[bar].blocks
             for name in block.names
         )
         parts.append(Columns(values, about))
-    fixed, *bars = parts
-    random = Columns(
-        np.hstack([np.empty((len(frame), 0)), *(part.values for part in bars)]),
-        tuple(column for part in bars for column in part.about),
+    random = _side_by_side(parts[1:], len(frame))
+    for (k, name), count in Counter((c.factor, c.name) for c in random.about).items():
+        if count > 1:
+            raise ValueError(
+                f"More than one bar has the effect {name!r} for {factors[k]!r}. Each bar has an "
+                "intercept unless it starts with 0, as in (1 | g) + (0 + x | g)."
+            )
+    return designs, parts[0], random
+
+
+def _side_by_side(parts: list[Columns], n_rows: int) -> Columns:
+    return Columns(
+        np.hstack([np.empty((n_rows, 0)), *(part.values for part in parts)]),
+        tuple(column for part in parts for column in part.about),
     )
-    repeated = pd.Index(random.names)[pd.Index(random.names).duplicated()]
-    if len(repeated):
-        raise ValueError(
-            f"More than one bar has the effect {listing(repeated)}. Each bar has an intercept "
-            "unless it starts with 0, as in (1 | g) + (0 + x | g)."
-        )
-    return designs, fixed, random
 
 
 def _pair_settings(

@@ -7,9 +7,10 @@ import pandas as pd
 from scipy import sparse, special
 
 from _modelkit.compiled import Bools, Floats
+from hetglmm.engine.responses import working_weights
+from hetglmm.grouping import is_nested
 from hetglmm.matrices import Matrices
 from hetglmm.prediction import Effects
-from hetglmm.response import BINOMIAL, GAUSSIAN
 
 
 class Spread(NamedTuple):
@@ -18,11 +19,12 @@ class Spread(NamedTuple):
     estimate: float
     noise: float = 0.0  # the sampling variance of one group's own effect
     n_groups: float = np.inf  # infinite where their number is no limit to precision
+    reml: bool = False
 
     def limits(self, draws: Floats, alpha: float) -> tuple[float, float]:
         """From the scaled chi-squared law of the variance plus the noise, fitted to the draws."""
         df = self._df(draws**2 + self.noise)
-        unbiased = (self.estimate**2 + self.noise) / (1 - 1 / self.n_groups)
+        unbiased = (self.estimate**2 + self.noise) / (1 - (not self.reml) / self.n_groups)
         variances = unbiased * df / special.chdtri(df, [alpha / 2, 1 - alpha / 2]) - self.noise
         lower, upper = np.sqrt(variances.clip(min=0.0))
         return min(lower, self.estimate), max(upper, self.estimate)
@@ -57,10 +59,21 @@ def between_group_df(matrices: Matrices, kept: Bools, varying: Bools) -> Floats:
     return df
 
 
-def group_noise(matrices: Matrices, mean: Floats, dispersion: float) -> Floats:
+def group_noise(matrices: Matrices, mean: Floats, effects: Effects) -> Floats:
     """For each random effect, the variance of its estimate from a typical group by itself."""
-    information = _group_scores(matrices, mean, dispersion)[1].mean(axis=0)
-    return 1 / np.where(information > 0, information, np.inf)
+    factors, noise = matrices.by_factor(), []
+    variances = [(share.loadings**2).sum(axis=1) for share in effects.by_factor()]
+    for k, own in enumerate(factors):
+        information = _group_scores(own, mean, effects.dispersion)[1].mean(axis=0)
+        variance = pd.Series(1 / np.where(information > 0, information, np.inf), own.random.names)
+        for inner, between in zip(factors[:k], variances, strict=False):
+            if is_nested(inner.groups, own.groups):
+                # The average effect of its few inner groups passes for a group's own.
+                share = (own.groups.max() + 1) / (inner.groups.max() + 1)
+                added = pd.Series(share * between, inner.random.names)
+                variance += added.reindex(variance.index, fill_value=0.0)
+        noise.extend(variance)
+    return np.array(noise)
 
 
 def with_dropped_slopes(matrices: Matrices, effects: Effects, mean: Floats) -> Effects:
@@ -93,12 +106,14 @@ def with_dropped_slopes(matrices: Matrices, effects: Effects, mean: Floats) -> E
 
 
 def _group_scores(matrices: Matrices, mean: Floats, dispersion: float) -> tuple[Floats, Floats]:
-    """Each group's score and information for each random effect, given the group's intercept."""
+    """Each group's score and information for each random effect, given the group's intercept.
+
+    The scores are those of a canonical link.
+    """
     response, Z, by_group = matrices.response, matrices.random.values, _group_sums(matrices)
-    family = response.family
-    variance = mean * (1 - mean) if family == BINOMIAL else 1.0 if family == GAUSSIAN else mean
-    sizes = matrices.frequencies * response.trials / dispersion
-    weights = (sizes * variance)[:, None]
+    sizes = matrices.frequencies * response.trials
+    weights = (sizes * working_weights(response.family.code, mean, dispersion))[:, None]
+    sizes = sizes / (dispersion if response.family.is_scaled else 1.0)
     if (is_intercept := np.ptp(Z, axis=0) == 0).any():
         centres = (by_group @ (weights * Z)) / (by_group @ weights).clip(min=1e-300)
         centred = Z - ~is_intercept * centres[matrices.groups]

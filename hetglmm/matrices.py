@@ -1,8 +1,10 @@
 """A model's rows as arrays: where solvers, tuning and resampling start."""
 
+import collections
 import dataclasses
 import itertools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +12,7 @@ import pandas as pd
 
 from _modelkit.compiled import Floats, Ints
 from hetglmm.engine.data import GroupedData, group_rows
+from hetglmm.factors.data import Factor, MixedData, mixed_data
 from hetglmm.pairs import Pair, PairTerm, pair_name
 from hetglmm.response import Response
 
@@ -24,6 +27,7 @@ class Column(NamedTuple):
     independent: bool = False  # of the other columns of its bar
     awaits_pairs: bool = False
     pair: Pair | None = None
+    factor: int = 0  # which grouping factor a column of Z varies by
 
 
 class Columns(NamedTuple):
@@ -59,7 +63,11 @@ class Columns(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Matrices:
-    """The rows in the caller's order. With a `pair_term`, `screened` gives the final columns."""
+    """The rows in the caller's order. With a `pair_term`, `screened` gives the final columns.
+
+    `random` has the grouping factors' columns side by side. `groups` is each row's level of the
+    first factor, and `other_groups` of the rest.
+    """
 
     response: Response
     fixed: Columns
@@ -68,10 +76,40 @@ class Matrices:
     offset: Floats
     frequencies: Floats
     pair_term: PairTerm | None = None
+    other_groups: tuple[Ints, ...] = ()
 
     @property
     def nobs(self) -> int:
-        return int(self.frequencies.sum())
+        """The rows with their frequencies, but for those that a prior weight of zero removes."""
+        counted = self.response.family.is_binomial | (self.response.trials > 0)
+        return int(self.frequencies @ counted)
+
+    @property
+    def codes(self) -> Ints:
+        """Each row's levels, as factors by rows."""
+        return np.array([self.groups, *self.other_groups])[: len(self.factor_columns)]
+
+    @property
+    def factor_columns(self) -> list[slice]:
+        """Each grouping factor's columns of Z."""
+        sizes = collections.Counter(column.factor for column in self.random.about).values()
+        ends = itertools.accumulate(sizes, initial=0)
+        return [slice(*limits) for limits in itertools.pairwise(ends)]
+
+    def by_factor(self) -> list["Matrices"]:
+        """For each grouping factor, the model that has its random effects alone."""
+        values, about = self.random
+        return [
+            dataclasses.replace(
+                self, random=Columns(values[:, own], about[own]), groups=codes, other_groups=()
+            )
+            for own, codes in zip(self.factor_columns, self.codes, strict=True)
+        ]
+
+    def with_codes(self, codes: Sequence[Ints]) -> "Matrices":
+        """The same rows in other groups, numbered from 0 without gaps."""
+        first, *others = (np.unique(levels, return_inverse=True)[1] for levels in codes)
+        return dataclasses.replace(self, groups=first, other_groups=tuple(others))
 
     @property
     def blocks(self) -> list[int]:
@@ -104,6 +142,7 @@ class Matrices:
             self.offset[rows],
             self.frequencies[rows],
             self.pair_term and self.pair_term.take(rows),
+            tuple(codes[rows] for codes in self.other_groups),
         )
 
     def screened(
@@ -118,8 +157,20 @@ class Matrices:
         fixed, random = self.fixed.with_pairs(term, pairs), self.random.with_pairs(term, pairs)
         return dataclasses.replace(self, fixed=fixed, random=random, pair_term=None), table
 
+    def mixed(self) -> MixedData:
+        """The same rows as the solver for any number of factors takes them."""
+        return mixed_data(
+            self.response.y,
+            self.fixed.values,
+            [Factor(own.groups, own.random.values, own.blocks) for own in self.by_factor()],
+            self.response.family.code,
+            trials=self.response.trials,
+            frequencies=self.frequencies,
+            offset=self.offset,
+        )
+
     def grouped(self) -> GroupedData:
-        """The same rows as the likelihood engine takes them."""
+        """The same rows as the engine for one factor takes them."""
         return group_rows(
             self.response.y,
             self.fixed.values,

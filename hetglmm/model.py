@@ -1,28 +1,35 @@
 """What `GLMM` and `PenalizedGLMM` share: their rows, and the likelihood as a function."""
 
-import functools
 from typing import Any
 
 import pandas as pd
 
 from _modelkit.compiled import Floats
-from _modelkit.model import Model, parameter_vector
-from hetglmm.engine.data import GroupedData
-from hetglmm.engine.estimate import evaluate
+from _modelkit.model import Model
+from hetglmm.grouping import Grouping
 from hetglmm.intake import Intake
 from hetglmm.matrices import Matrices
-from hetglmm.response import GAUSSIAN
+from hetglmm.response import Family
 
 RESIDUAL_SD = "sd(Residual)"
+
+
+def dispersion_names(family: Family) -> list[str]:
+    """The name of the last parameter, if the family has a dispersion."""
+    return [RESIDUAL_SD if family.is_scaled else "alpha"] * family.is_dispersed
 
 
 class MixedModel(Model):
     """Rows, pairs and likelihood. Subclasses say how the covariance is parameterised."""
 
+    reml = False
+    n_quad = 1
+
     def __init__(self, intake: Intake) -> None:
         self.unscreened = intake.matrices
         screened, self.pairs = intake.matrices.screened(intake.n_jobs, intake.progress)
-        self.grouping, self.recipe, self.notes = intake.grouping, intake.recipe, list(intake.notes)
+        self.groupings, self.recipe = intake.groupings, intake.recipe
+        self.notes = list(intake.notes)
         self.formula, self.n_incomplete = intake.formula, intake.n_incomplete
         self.matrices = self._usable(screened)
         response, fixed = self.matrices.response, self.matrices.fixed
@@ -33,8 +40,16 @@ class MixedModel(Model):
         )
         self.param_names = self.data.param_names = self._parameter_names(self.matrices)
 
+    @property
+    def grouping(self) -> Grouping | None:
+        """The first grouping factor, if there is one."""
+        return self.groupings[0] if self.groupings else None
+
     def loglike(self, params: Any) -> float:
-        """The marginal log-likelihood, by Laplace's approximation, which is exact if Gaussian."""
+        """The marginal log-likelihood, by Laplace's approximation, which is exact if Gaussian.
+
+        The `model` of a fit by quadrature or REML evaluates that fit's own likelihood.
+        """
         return float(self._evaluate(params)[0])
 
     def score(self, params: Any) -> Floats:
@@ -45,26 +60,22 @@ class MixedModel(Model):
         """The second derivatives of `loglike`."""
         return self._evaluate(params, hessian=True)[2]
 
-    @functools.cached_property
-    def _engine_input(self) -> tuple[GroupedData, list[int]]:
-        """The rows and the correlated blocks for which `params` are the engine's parameters."""
-        return self.matrices.grouped(), self.matrices.blocks
-
     def _evaluate(self, params: Any, hessian: bool = False) -> tuple[float, Floats, Floats]:
-        vector = parameter_vector(params, self.param_names)
-        return evaluate(*self._engine_input, vector, hessian=hessian)
+        raise NotImplementedError
 
     def _usable(self, matrices: Matrices) -> Matrices:
         """The matrices to fit, or an error if the rows cannot support them."""
         return matrices
 
     def _parameter_names(self, matrices: Matrices) -> list[str]:
-        residual = [RESIDUAL_SD] if matrices.response.family == GAUSSIAN else []
-        return [*matrices.fixed.names, *self._covariance_names(matrices), *residual]
+        fixed = matrices.fixed.names
+        last = [n + " (dispersion)" * (n in fixed) for n in dispersion_names(self.family)]
+        return [*fixed, *self._covariance_names(matrices), *last]
 
     def _covariance_names(self, matrices: Matrices) -> list[str]:
         raise NotImplementedError
 
-    def _label(self, kind: str, *effects: str) -> str:
+    def _label(self, kind: str, *effects: str, factor: int = 0) -> str:
         """The name of a covariance parameter, such as `sd(x | study)`."""
-        return f"{kind}({', '.join(effects)} | {self.grouping.name if self.grouping else ''})"
+        name = self.groupings[factor].name if self.groupings else ""
+        return f"{kind}({', '.join(effects)} | {name})"

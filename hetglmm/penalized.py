@@ -13,12 +13,14 @@ from _modelkit.compiled import Floats, floats
 from _modelkit.model import check_choice, parameter_vector
 from _modelkit.penalties import penalty_shape
 from _modelkit.table import Table, caller_scope
+from _modelkit.updating import Source
 from _modelkit.values import listing
 from hetglmm import identifiability
 from hetglmm.cholesky import Entries, nonzero_entries
 from hetglmm.engine.data import GroupedData
 from hetglmm.engine.estimate import evaluate
 from hetglmm.folds import cross_validated
+from hetglmm.grouping import require_one_factor
 from hetglmm.intake import Intake, from_arrays, from_table
 from hetglmm.matrices import Matrices
 from hetglmm.model import MixedModel
@@ -116,14 +118,17 @@ class PenalizedGLMM(MixedModel):
         """
         table = Table(data, formula, caller_scope(eval_env))
         rows = {"subset": subset, "missing": missing, "freq_weights": freq_weights}
-        return cls(
-            from_table(table, read_family(family), n_jobs, progress, **rows),
-            penalty=penalty,
-            cov=cov,
-            unpenalized=unpenalized,
-            l1_ratio=l1_ratio,
-            concavity=concavity,
-        )
+        settings: dict[str, Any] = {
+            "penalty": penalty,
+            "cov": cov,
+            "l1_ratio": l1_ratio,
+            "concavity": concavity,
+        }
+        intake = from_table(table, read_family(family), n_jobs, progress, **rows)
+        model = cls(intake, unpenalized=unpenalized, **settings)
+        settings |= {"family": family, "unpenalized": model.unpenalized}
+        model.source = Source.of(table, **rows, **settings)
+        return model
 
     def fit(
         self,
@@ -208,6 +213,7 @@ class PenalizedGLMM(MixedModel):
         return [bool(wanted & {_squeezed(c.name), _squeezed(c.term)}) for c in matrices.fixed.about]
 
     def _usable(self, matrices: Matrices) -> Matrices:
+        require_one_factor(self.groupings, "PenalizedGLMM")
         terms = list(dict.fromkeys(column.term for column in matrices.fixed.about))
         known = set(map(_squeezed, [*terms, *matrices.fixed.names]))
         if unknown := [name for name in self.unpenalized if _squeezed(name) not in known]:
@@ -243,6 +249,7 @@ class PenalizedGLMM(MixedModel):
         if not self._is_correlated:
             return self
         model = copy.copy(self)
+        model.source = self.source
         model.data, model._entries = copy.copy(self.data), nonzero_entries(point.loadings)[0]
         model.param_names = model.data.param_names = self._names_with(model._entries)
         return model
@@ -255,7 +262,8 @@ class PenalizedGLMM(MixedModel):
             named = pd.Index(self._entry_names(self.matrices, triangle)).isin(params.index)
             entries = Entries(*np.array(triangle)[:, named]) if named.any() else entries
         if entries is None:
-            return super()._evaluate(params, hessian)
+            vector = parameter_vector(params, self.param_names)
+            return evaluate(*self._engine_input, vector, hessian=hessian)
         data, vector = self.matrices.grouped(), parameter_vector(params, self._names_with(entries))
         return evaluate(data, entries.layout(np.arange(len(data.Xt))), vector, hessian=hessian)
 

@@ -4,14 +4,23 @@ import itertools
 from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 
-from _modelkit.compiled import Floats, Ints
+from _modelkit.compiled import Bools, Floats, Ints
+from _modelkit.frame import Frame
 from hetglmm.engine.responses import inverse_link, marginal_mean
+from hetglmm.matrices import Matrices
 from hetglmm.model import MixedModel
 from hetglmm.response import Family
 
 KINDS = ("mean", "marginal", "fixed", "linear")
+
+
+class FactorEffects(NamedTuple):
+    """One grouping factor's share of the effects."""
+
+    columns: slice  # of Z
+    loadings: Floats  # the rows of Γ for those columns
+    modes: Floats  # its levels by those columns
 
 
 class Effects(NamedTuple):
@@ -19,43 +28,85 @@ class Effects(NamedTuple):
 
     beta: Floats
     loadings: Floats  # Γ, with ΓΓᵀ the covariance of the random effects
-    modes: Floats  # groups by random effects
+    modes: Floats  # the levels of each factor in turn, by the columns of Z
     dispersion: float
+    shapes: tuple[tuple[int, int], ...] = ()  # each factor's levels and columns, if several
+
+    def by_factor(self) -> list[FactorEffects]:
+        """Views of each factor's loadings and modes."""
+        shapes = self.shapes or [self.modes.shape] * bool(len(self.loadings))
+        shares, level, column = [], 0, 0
+        for n_levels, n_columns in shapes:
+            own = slice(column, column + n_columns)
+            modes = self.modes[level : level + n_levels, own]
+            shares.append(FactorEffects(own, self.loadings[own], modes))
+            level, column = level + n_levels, own.stop
+        return shares
 
 
-def predict_rows(
-    family: Family, effects: Effects, X: Floats, Z: Floats, groups: Ints, offset: Floats, which: str
-) -> Floats:
-    """`groups` is -1 for a row whose group the fit has not seen."""
-    eta = offset + X @ effects.beta
-    known = (groups >= 0) & (which in ("mean", "linear"))
-    eta[known] += np.einsum("ij,ij->i", Z[known], effects.modes[groups[known]])
+class Rows(NamedTuple):
+    """The rows to predict."""
+
+    X: Floats
+    Z: Floats
+    codes: Ints  # factors by rows; -1 for a level that the fit has not seen
+    offset: Floats
+
+
+def fitted_rows(matrices: Matrices) -> Rows:
+    """The rows of the fit."""
+    return Rows(matrices.fixed.values, matrices.random.values, matrices.codes, matrices.offset)
+
+
+def predict_rows(family: Family, effects: Effects, rows: Rows, which: str) -> Floats:
+    """Use the effects of a row's known levels, and average over those of its new ones."""
+    if which in ("marginal", "fixed"):
+        rows = rows._replace(codes=np.full_like(rows.codes, -1))
+    eta = rows.offset + rows.X @ effects.beta
+    for factor, codes in zip(effects.by_factor(), rows.codes, strict=True):
+        known = codes >= 0
+        eta[known] += np.einsum(
+            "ij,ij->i", rows.Z[known, factor.columns], factor.modes[codes[known]]
+        )
     if which == "linear":
         return eta
     mean = inverse_link(family.code, eta)
-    if which != "fixed" and effects.loadings.any():
-        sd = np.linalg.norm(Z[~known] @ effects.loadings, axis=1)
-        mean[~known] = marginal_mean(family.code, eta[~known], sd)
+    if which != "fixed":
+        variance = unknown_variance(effects, rows)
+        if (varies := variance > 0).any():
+            mean[varies] = marginal_mean(family.code, eta[varies], np.sqrt(variance[varies]))
     return mean
 
 
-def predict_new_rows(
-    model: MixedModel, effects: Effects, exog: Any, which: str, arrays: dict[str, Any]
-) -> pd.Series:
-    """Build only the columns whose effects are not zero, and predict from them."""
-    fixed = effects.beta != 0
-    random = (np.count_nonzero(effects.loadings, axis=1) > 0) & (which != "fixed")
-    wanted = [
-        *itertools.compress(model.matrices.fixed.about, fixed),
-        *itertools.compress(model.matrices.random.about, random),
-    ]
-    rows = model.recipe.new_rows(exog, wanted, which in ("mean", "linear"), arrays)
-    groups = np.full(len(rows.frame), -1)
-    if model.grouping and rows.groups:
-        groups = model.grouping.codes(rows.groups)
-    used = effects._replace(
-        beta=effects.beta[fixed], loadings=effects.loadings[random], modes=effects.modes[:, random]
-    )
-    X, Z = np.hsplit(rows.columns, [np.count_nonzero(fixed)])
-    values = predict_rows(model.family, used, X, Z, groups, rows.offset, which)
-    return rows.frame.spread(values, which)
+def unknown_variance(effects: Effects, rows: Rows) -> Floats:
+    """The variance that the effects of each row's new levels add to its linear predictor."""
+    variance = np.zeros(len(rows.offset))
+    for factor, codes in zip(effects.by_factor(), rows.codes, strict=True):
+        new = codes < 0
+        variance[new] += ((rows.Z[new, factor.columns] @ factor.loadings) ** 2).sum(axis=1)
+    return variance
+
+
+def read_rows(
+    model: MixedModel,
+    exog: Any,
+    which: str,
+    arrays: dict[str, Any],
+    fixed: Bools | None = None,
+    random: Bools | None = None,
+) -> tuple[Frame, Rows]:
+    """The complete rows of `exog`. Columns outside the masks are not read, and hold zeros."""
+    matrices = model.matrices
+    n_fixed, about = len(matrices.fixed.about), matrices.fixed.about + matrices.random.about
+    read = np.ones(len(about), dtype=bool)
+    read[:n_fixed] = True if fixed is None else fixed
+    read[n_fixed:] = (True if random is None else random) & (which != "fixed")
+    wanted = list(itertools.compress(about, read))
+    new = model.recipe.new_rows(exog, wanted, which in ("mean", "linear"), arrays)
+    columns = np.zeros((len(new.frame), len(about)), order="F")
+    columns[:, read] = new.columns
+    codes = np.full((len(model.groupings), len(new.frame)), -1)
+    for k, grouping in enumerate(model.groupings):
+        if grouping.name in new.groups:
+            codes[k] = grouping.codes(new.groups[grouping.name])
+    return new.frame, Rows(columns[:, :n_fixed], columns[:, n_fixed:], codes, new.offset)

@@ -1,6 +1,6 @@
 """How a fitted model builds its columns from new rows."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,12 +18,12 @@ from hetglmm.matrices import Column
 
 
 class NewRows(NamedTuple):
-    """The complete rows. `groups` has the grouping factor's parts, if they were given."""
+    """The complete rows. `groups` has the parts of each grouping factor that was given."""
 
     frame: Frame
     columns: Floats
     offset: Floats
-    groups: list[Values] | None
+    groups: dict[str, list[Values]]
 
 
 class FormulaRecipe(NamedTuple):
@@ -31,7 +31,8 @@ class FormulaRecipe(NamedTuple):
 
     designs: dict[int, Design]  # by `Column.bar`
     offsets: tuple[Expression, ...]
-    group: tuple[Expression, ...]
+    parts: dict[str, Expression]  # of the grouping factors, by their code
+    factors: dict[str, tuple[str, ...]]
 
     def new_rows(
         self, exog: Any, wanted: Sequence[Column], with_groups: bool, arrays: dict[str, Any]
@@ -44,14 +45,15 @@ class FormulaRecipe(NamedTuple):
             bar: design.narrowed({column.source for column in wanted if column.bar == bar})
             for bar, design in self.designs.items()
         }
-        group = self.group if with_groups and self._has_group_columns(table) else ()
+        factors = self._factors_in(table) if with_groups else {}
+        group = {code: self.parts[code] for parts in factors.values() for code in parts}
         genes = read_genes(table, {gene for column in wanted for gene in column.pair or ()})
         needed = [e for design in designs.values() for e in design.expressions]
         frame = table.new_rows(
-            [*needed, *self.offsets, *group], genes.isna().to_numpy().any(axis=1)
+            [*needed, *self.offsets, *group.values()], genes.isna().to_numpy().any(axis=1)
         )
         if not len(frame):
-            return NewRows(frame, np.empty((0, len(wanted))), np.empty(0), None)
+            return NewRows(frame, np.empty((0, len(wanted))), np.empty(0), {})
 
         sources = {
             (bar, name): values
@@ -65,22 +67,34 @@ class FormulaRecipe(NamedTuple):
                 first, second = (genes[gene].to_numpy()[frame.kept] for gene in column.pair)
                 columns[:, j] *= first > second
         offsets = (as_numbers(frame.evaluate(e), e.code, frame.index) for e in self.offsets)
-        groups = [bare(frame.evaluate(expression)) for expression in group]
-        return NewRows(frame, columns, sum(offsets, np.zeros(len(frame))), groups or None)
+        labels = {code: bare(frame.evaluate(expression)) for code, expression in group.items()}
+        groups = {name: [labels[code] for code in parts] for name, parts in factors.items()}
+        return NewRows(frame, columns, sum(offsets, np.zeros(len(frame))), groups)
 
-    def _has_group_columns(self, table: Table) -> bool:
-        names = [name for expression in self.group for name in expression.columns]
+    def _factors_in(self, table: Table) -> dict[str, tuple[str, ...]]:
+        """The factors to read. Half of one is an error, unless that half is a factor itself."""
         # `Study` for `study` is a slip to report, not a wish to integrate over the groups.
-        present = {str(name).strip().casefold() for name in table.data.columns}
-        return any(name.strip().casefold() in present for name in names)
+        columns = {str(name).strip().casefold() for name in table.data.columns}
+        present = {
+            code
+            for code, expression in self.parts.items()
+            if any(name.strip().casefold() in columns for name in expression.columns)
+        }
+        strays = present.difference(*filter(present.issuperset, self.factors.values()))
+        return {
+            name: parts
+            for name, parts in self.factors.items()
+            if present.issuperset(parts) or strays.intersection(parts)
+        }
 
 
 class ArrayRecipe(NamedTuple):
     """For a model built from arrays."""
 
     fixed_names: list[str]
-    random_names: list[str]
-    exog_re_names: list[str] | None  # as the caller named them; None for a random intercept
+    factors: list[str]  # in the caller's order
+    random_names: dict[str, list[str]]  # in the model's order
+    exog_re_names: dict[str, list[str]]  # as the caller named them; absent for a random intercept
     has_offset: bool
 
     def new_rows(
@@ -89,27 +103,100 @@ class ArrayRecipe(NamedTuple):
         """The `wanted` columns, from `exog` and any of `groups`, `exog_re` and `offset`."""
         if np.shape(exog) == (len(self.fixed_names),) and len(self.fixed_names) > 1:
             exog = as_dataframe(exog) if isinstance(exog, pd.Series) else np.atleast_2d(exog)
-        index = shared_index(exog=exog, **arrays)
         if self.has_offset and "offset" not in arrays:
             raise ValueError("This model was fitted with an offset, so give offset= for new rows.")
-        sources = _by_name(exog, "exog", self.fixed_names, self.fixed_names)
-        if self.exog_re_names is None:
-            sources |= dict.fromkeys(self.random_names, np.ones(len(index)))
-        elif "exog_re" in arrays:
-            sources |= _by_name(arrays["exog_re"], "exog_re", self.exog_re_names, self.random_names)
-        if any(column.source not in sources for column in wanted):
+        labels = self._labels(arrays.get("groups")) if with_groups else {}
+        keys = {name: "groups" + f"_{k + 1}" * (len(labels) > 1) for k, name in enumerate(labels)}
+        vectors = {keys[name]: values for name, values in labels.items()}
+        vectors |= {"offset": arrays["offset"]} if "offset" in arrays else {}
+        effects = by_factor_name(arrays.get("exog_re"), self.factors)
+        index = shared_index(
+            exog=exog, **vectors, **{f"exog_re of {n}": effects[n] for n in effects}
+        )
+        sources = self._sources(exog, effects, len(index))
+        if any(column.source not in sources[column.bar] for column in wanted):
             raise ValueError("Give exog_re= for the new rows: exog lacks some random columns.")
-        columns = np.array([sources[c.source] for c in wanted]).reshape(len(wanted), len(index)).T
+        columns = np.array([sources[column.bar][column.source] for column in wanted])
+        columns = columns.reshape(len(wanted), len(index)).T
 
-        used = {"offset", "groups"} if with_groups else {"offset"}
-        vectors = {name: values for name, values in arrays.items() if name in used}
         table = vector_table(vectors, index)
         frame = table.new_rows(map(table.expression, vectors), np.isnan(columns).any(axis=1))
         offset = frame.columns.get("offset", np.zeros(len(frame)))
-        groups = [frame.columns["groups"]] if "groups" in vectors else None
+        groups = {name: [frame.columns[key]] for name, key in keys.items()}
         return NewRows(
             frame, columns[frame.kept], as_numbers(offset, "offset", frame.index), groups
         )
+
+    def _labels(self, groups: Any) -> dict[str, Any]:
+        """Each given factor's labels, matched by name, or by position if there are no names."""
+        labels = group_columns(groups)
+        if len(labels) == len(self.factors) and (
+            len(labels) == 1 or list(labels) == _unnamed(len(labels))
+        ):
+            return dict(zip(self.factors, labels.values(), strict=True))
+        if not set(labels) <= set(self.factors):
+            raise ValueError(
+                f"groups has {listing(labels)}, but the grouping factors are "
+                f"{listing(self.factors) or 'none'}. Name them as in the fit."
+            )
+        return labels
+
+    def _sources(
+        self, exog: Any, effects: dict[str, Any], n_rows: int
+    ) -> dict[int, dict[str, Floats]]:
+        """The columns that are at hand for each `Column.bar`."""
+        sources = {-1: _by_name(exog, "exog", self.fixed_names, self.fixed_names)}
+        for bar, (factor, names) in enumerate(self.random_names.items()):
+            if factor not in self.exog_re_names:
+                sources[bar] = dict.fromkeys(names, np.ones(n_rows))
+            elif factor in effects:
+                sources[bar] = _by_name(
+                    effects[factor], "exog_re", self.exog_re_names[factor], names
+                )
+            else:
+                sources[bar] = sources[-1]
+        return sources
+
+
+def group_columns(groups: Any) -> dict[str, Any]:
+    """The argument `groups` as each factor's labels under its name."""
+    if groups is None:
+        return {}
+    if isinstance(groups, Mapping) or hasattr(groups, "columns"):
+        named = groups if isinstance(groups, Mapping) else as_dataframe(groups)
+        columns = [(name, values) for name, values in named.items()]
+    elif isinstance(groups, list | tuple) and groups and getattr(groups[0], "ndim", 0) == 1:
+        columns = [(getattr(values, "name", None), values) for values in groups]
+    elif np.ndim(groups) == 2:
+        columns = [(None, values) for values in np.asarray(groups).T]
+    else:
+        columns = [(getattr(groups, "name", None), groups)]
+    labels = {
+        name if isinstance(name, str) and name else default: values
+        for (name, values), default in zip(columns, _unnamed(len(columns)), strict=True)
+    }
+    if len(labels) < len(columns):
+        raise ValueError("groups has more than one factor of the same name. Rename them.")
+    return labels
+
+
+def by_factor_name(exog_re: Any, factors: list[str]) -> dict[str, Any]:
+    """The argument `exog_re` as the random-effect columns of each factor that has any given."""
+    if exog_re is None:
+        return {}
+    if not isinstance(exog_re, Mapping) and len(factors) == 1:
+        return {factors[0]: exog_re}
+    if not isinstance(exog_re, Mapping) or not set(exog_re) <= set(factors):
+        raise ValueError(
+            "exog_re must be a dict from the names of grouping factors "
+            f"({listing(factors) or 'none'}) to their columns. A factor that it leaves out has a "
+            "random intercept."
+        )
+    return {name: values for name, values in exog_re.items() if values is not None}
+
+
+def _unnamed(n_factors: int) -> list[str]:
+    return ["group"] if n_factors == 1 else [f"group{k + 1}" for k in range(n_factors)]
 
 
 def _by_name(

@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 
 from _modelkit.summary import Report, Section, section
-from hetglmm.model import RESIDUAL_SD
+from hetglmm.model import RESIDUAL_SD, MixedModel
 from hetglmm.resamples import SUBSAMPLED
-from hetglmm.response import BINOMIAL, GAUSSIAN
+from hetglmm.response import GAUSSIAN
 
 if TYPE_CHECKING:
     from hetglmm.penalized_results import PenalizedGLMMResults
@@ -20,23 +20,38 @@ EXTREME_VARIANCE = (
 )
 _FEW_GROUPS = 10
 _CORRELATIONS_ACROSS = 8
-_FORMATS = {"t": ".3f", "df": ".0f", "selected": ".0%"}
-_SCALES = {"logit": "log-odds", "log": "log scale", "identity": "the response's units"}
+_FORMATS = {"t": ".3f", "df": ".1f", "selected": ".0%"}
+_SCALES = {"logit": "log-odds", "identity": "the response's units"}
 
 
 def glmm_summary(results: "MixedResults", alpha: float) -> Report:
     """The summary of an unpenalized fit."""
     model = results.model
-    is_exact = model.family == GAUSSIAN or not model.grouping
     facts = {
         **_data_facts(results),
-        "Method": "maximum likelihood" + ("" if is_exact else " (Laplace)"),
+        "Method": _method(model),
         "Log-likelihood": results.llf,
+        **({"REML criterion": -2 * results.llf} if model.reml else {}),
         "AIC": results.aic,
         "BIC": results.bic,
         **_fit_facts(results),
     }
+    if model.family.name == "negativebinomial":
+        alpha_hat = results._effects.dispersion
+        theta = 1 / alpha_hat if alpha_hat else np.inf
+        facts["Dispersion"] = f"alpha {alpha_hat:.4g} (theta {theta:.4g})"
     notes = _notes(results)
+    if model.family == GAUSSIAN and results.replicates is None:
+        facts["Tests"] = "t, on Satterthwaite's df"
+        if model.grouping and not model.reml:
+            notes.append(
+                "fit(reml=True) gives less biased variances, and is what lmer does by default."
+            )
+    if model.reml:
+        notes.append(
+            "The likelihood, AIC and BIC are restricted ones, so they compare only models with "
+            "the same fixed effects."
+        )
     if results.is_singular:
         notes.append(
             "The fit is singular: a variance is 0 or a correlation is ±1, so the data support "
@@ -48,6 +63,15 @@ def glmm_summary(results: "MixedResults", alpha: float) -> Report:
     title = f"{kind} mixed model" if model.grouping else f"{kind} model"
     fixed = section(_fixed_title(results), _fixed_table(results, alpha), _FORMATS)
     return Report(title, model.formula, facts, [fixed, *_random_section(results, alpha)], notes)
+
+
+def _method(model: MixedModel) -> str:
+    if model.reml:
+        return "REML"
+    if model.n_quad > 1:
+        return f"maximum likelihood ({model.n_quad}-node quadrature)"
+    is_exact = model.family == GAUSSIAN or not model.grouping
+    return "maximum likelihood" + ("" if is_exact else " (Laplace)")
 
 
 def penalized_summary(results: "PenalizedGLMMResults", alpha: float) -> Report:
@@ -121,13 +145,13 @@ def separation_note(names: list[str]) -> str:
 def _data_facts(results: "MixedResults") -> dict[str, Any]:
     model, response = results.model, results.model.matrices.response
     facts: dict[str, Any] = {"Family": f"{model.family.name} ({model.family.link} link)"}
-    if model.family == BINOMIAL:
+    if model.family.is_binomial:
         facts["Success"] = response.success
     else:
         facts["Response"] = response.name
     facts["Observations"] = f"{results.nobs:,}"
     if model.grouping:
-        facts["Groups"] = f"{len(model.grouping.combinations):,} ({model.grouping.name})"
+        facts["Groups"] = ", ".join(f"{len(g.combinations):,} ({g.name})" for g in model.groupings)
     return facts
 
 
@@ -137,14 +161,12 @@ def _fit_facts(results: "MixedResults") -> dict[str, Any]:
 
 
 def _fixed_title(results: "MixedResults") -> str:
-    return f"Fixed effects ({_SCALES[results.model.family.link]})"
+    link = results.model.family.link
+    return f"Fixed effects ({_SCALES.get(link, f'{link} scale')})"
 
 
 def _fixed_table(results: "MixedResults", alpha: float) -> pd.DataFrame:
     table = results.summary_frame(alpha=alpha).loc[results._shown]
-    if results.replicates is not None:
-        table = table.rename(columns={"z": "t", "P>|z|": "P>|t|"})
-        table.insert(3, "df", results.bootstrap_df)
     if results.selection_frequency is not None:
         table["selected"] = results.selection_frequency
     return table
@@ -155,10 +177,9 @@ def _random_section(
 ) -> list[Section]:
     """lme4's table. A penalized fit lists only the slopes it kept, and its correlations apart."""
     model, rows = results.model, {}
-    title = "Random effects"
-    for factor, covariance in results.cov_re.items():
-        about, sds = model.matrices.random.about, np.sqrt(np.diag(covariance))
-        title = f"Random effects (between levels of {factor})"
+    for k, (factor, covariance) in enumerate(results.cov_re.items()):
+        about = model.matrices.random.about[model.matrices.factor_columns[k]]
+        sds = np.sqrt(np.diag(covariance))
         for i, column in enumerate(about):
             sd = sds[i] if independent_sds is None else independent_sds[i]
             if independent_sds is not None and sd == 0 and i > 0:
@@ -169,24 +190,21 @@ def _random_section(
             with np.errstate(invalid="ignore"):
                 correlations = covariance.to_numpy()[i, partners] / (sds[i] * sds[partners])
             text = " ".join("    -" if np.isnan(r) else f"{r:5.2f}" for r in correlations)
-            rows[model._label("sd", column.name)] = (
-                column.name,
-                sd,
-                text * (independent_sds is None),
-            )
-    if model.family == GAUSSIAN:
-        rows[RESIDUAL_SD] = "Residual", np.sqrt(results.scale), ""
+            label = model._label("sd", column.name, factor=k)
+            rows[label] = "" if i else factor, column.name, sd, text * (independent_sds is None)
+    if model.family.is_scaled:
+        rows[RESIDUAL_SD] = "Residual", "", np.sqrt(results.scale), ""
     if not rows:
         return []
-    table = pd.DataFrame(rows.values(), index=list(rows), columns=["name", "std dev", "corr"])
-    table.insert(1, "variance", table["std dev"] ** 2)
+    table = pd.DataFrame(rows.values(), list(rows), ["groups", "name", "std dev", "corr"])
+    table.insert(2, "variance", table["std dev"] ** 2)
     if results.replicates is not None:
         limits = results._bootstrap_limits(results.replicates[table.index], alpha)
-        table.insert(3, f"[{alpha / 2:g}", limits[0])
-        table.insert(4, f"{1 - alpha / 2:g}]", limits[1])
+        table.insert(4, f"[{alpha / 2:g}", limits[0])
+        table.insert(5, f"{1 - alpha / 2:g}]", limits[1])
     if not any(table["corr"]):
         del table["corr"]
-    return [section(title, table.set_index("name").rename_axis(None))]
+    return [section("Random effects", table.set_index("groups"))]
 
 
 def _correlation_sections(results: "MixedResults", sds: np.ndarray) -> list[Section]:
@@ -219,14 +237,19 @@ def _notes(results: "MixedResults") -> list[str]:
         genes = results.gene_frequency[results.gene_frequency > 0].head(8)
         shares = ", ".join(f"{gene} {share:.0%}" for gene, share in genes.items())
         notes.append(f"Genes selected most often, in any pair: {shares or 'none'}.")
-    if model.grouping and (n_groups := len(model.grouping.combinations)) < _FEW_GROUPS:
-        notes.append(_few_groups_note(results, n_groups))
+    few = [g for g in model.groupings if len(g.combinations) < _FEW_GROUPS]
+    if few:
+        sizes = [
+            f"{len(g.combinations)} groups" + f" of {g.name}" * (len(model.groupings) > 1)
+            for g in few
+        ]
+        notes.append(_few_groups_note(results, " and ".join(sizes)))
     return notes
 
 
-def _few_groups_note(results: "MixedResults", n_groups: int) -> str:
-    known = f"With only {n_groups} groups the variation between them is poorly known"
-    if results.replicates is None:
+def _few_groups_note(results: "MixedResults", groups: str) -> str:
+    known = f"With only {groups} the variation between them is poorly known"
+    if results.replicates is None and not results.model.reml:
         return (
             f"{known} and tends to be underestimated, so intervals for the effects that vary may "
             "be too narrow. Those of bootstrap() allow for it."

@@ -5,43 +5,54 @@ import dataclasses
 import numpy as np
 
 from _modelkit.compiled import Ints
+from _modelkit.resampling import ResampleFailed
 from hetglmm.engine.responses import draw_responses
+from hetglmm.grouping import is_nested
 from hetglmm.matrices import Matrices
 from hetglmm.model import MixedModel
-from hetglmm.prediction import Effects, predict_rows
+from hetglmm.prediction import Effects, fitted_rows, predict_rows
 
 # The share of the rows that a bootstrap resample contains at least once.
 SUBSAMPLED = 0.632
 
 
+def draw_modes(effects: Effects, rng: np.random.Generator) -> Effects:
+    """New effects for every level of every factor."""
+    drawn = effects._replace(modes=np.zeros_like(effects.modes))
+    for own in drawn.by_factor():
+        own.modes[:] = rng.standard_normal((len(own.modes), own.loadings.shape[1])) @ own.loadings.T
+    return drawn
+
+
 def parametric(model: MixedModel, effects: Effects, rng: np.random.Generator) -> Matrices:
     """The same predictors, with new group effects and responses from the fit."""
-    fitted, source = model.matrices, _source(model)
-    n_groups = len(effects.modes)
-    # Maximum likelihood divides by the number of groups, though their mean was estimated.
-    loadings = effects.loadings * np.sqrt(n_groups / max(n_groups - 1, 1))
-    modes = rng.standard_normal((n_groups, loadings.shape[1])) @ loadings.T
-    columns = fitted.fixed.values, fitted.random.values, fitted.groups, fitted.offset
-    eta = predict_rows(model.family, effects._replace(modes=modes), *columns, "linear")
+    source, drawn = _source(model), draw_modes(effects, rng)
+    for own in [] if model.reml else drawn.by_factor():
+        # Maximum likelihood divides by the number of groups, though their mean was estimated.
+        own.modes[:] *= np.sqrt(len(own.modes) / max(len(own.modes) - 1, 1))
+    eta = predict_rows(model.family, drawn, fitted_rows(model.matrices), "linear")
     if (source.frequencies != 1).any():
         rows = np.repeat(np.arange(len(eta)), source.frequencies.astype(np.int64))
         source = dataclasses.replace(source.take(rows), frequencies=np.ones(len(rows)))
         eta = eta[rows]
     y = draw_responses(model.family.code, eta, source.response.trials, effects.dispersion, rng)
+    if np.isnan(y).any():
+        raise ResampleFailed("drew group effects for which the link has no mean")
     return dataclasses.replace(source, response=source.response._replace(y=y))
 
 
 def whole_groups(model: MixedModel, effects: Effects, rng: np.random.Generator) -> Matrices:
-    """Groups drawn with replacement. One drawn twice counts as two groups."""
+    """The outermost groups, drawn with replacement. One drawn twice counts as two groups."""
     source = _source(model)
-    members = _members(source.groups)
+    members = _members(source.codes[-1])
     drawn = [members[k] for k in rng.integers(len(members), size=len(members))]
-    groups = np.repeat(np.arange(len(drawn)), [len(rows) for rows in drawn])
-    return dataclasses.replace(source.take(np.concatenate(drawn)), groups=groups)
+    copies = np.repeat(np.arange(len(drawn)), [len(rows) for rows in drawn])
+    taken = source.take(np.concatenate(drawn))
+    return taken.with_codes([copies * len(source.groups) + codes for codes in taken.codes])
 
 
 def within_groups(model: MixedModel, effects: Effects, rng: np.random.Generator) -> Matrices:
-    """Rows drawn with replacement inside each group."""
+    """Rows drawn with replacement inside each of the innermost groups."""
     source = _source(model)
     counts = np.zeros_like(source.frequencies)
     for rows in _members(source.groups):
@@ -53,6 +64,25 @@ def within_groups(model: MixedModel, effects: Effects, rng: np.random.Generator)
 SCHEMES = {"parametric": parametric, "groups": whole_groups, "within": within_groups}
 
 
+def check_scheme(method: str, model: MixedModel) -> None:
+    """Refuse a way of resampling that would break up the model's groups, or change nothing."""
+    matrices, codes = model.matrices, model.matrices.codes
+    if method == "groups" and not len(codes):
+        raise ValueError("The model has no groups to resample. Use method='within'.")
+    if method == "within" and matrices.frequencies.sum() == matrices.groups.max() + 1:
+        raise ValueError(
+            "Each group has one row, so there is nothing to resample within it. Use "
+            "method='parametric'."
+        )
+    if (method == "groups" and not all(is_nested(own, codes[-1]) for own in codes)) or (
+        method == "within" and not all(is_nested(codes[0], own) for own in codes)
+    ):
+        raise ValueError(
+            f"method={method!r} needs nested grouping factors, and these are crossed. Use "
+            "method='parametric'."
+        )
+
+
 def subsample(model: MixedModel, rng: np.random.Generator) -> Matrices:
     """Some rows of each group, without replacement: repeated rows make noise look like signal."""
     source = _source(model)
@@ -62,7 +92,7 @@ def subsample(model: MixedModel, rng: np.random.Generator) -> Matrices:
         size = int(SUBSAMPLED * available.sum() + rng.random())
         counts[rows] = rng.multivariate_hypergeometric(available, size)
     drawn = dataclasses.replace(source, frequencies=counts).take(np.flatnonzero(counts))
-    return dataclasses.replace(drawn, groups=np.unique(drawn.groups, return_inverse=True)[1])
+    return drawn.with_codes([drawn.groups, *drawn.other_groups])
 
 
 def _source(model: MixedModel) -> Matrices:

@@ -5,27 +5,26 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pandas as pd
-from scipy import special
-from statsmodels.stats.contrast import ContrastResults
 from statsmodels.tools.sm_exceptions import PerfectSeparationWarning
 
 from _modelkit.compiled import Floats
+from _modelkit.frame import Frame
 from _modelkit.model import check_choice
 from _modelkit.resampling import resample
-from _modelkit.results import Results
 from _modelkit.summary import Report
 from hetglmm import bootstrap, intervals, report
 from hetglmm.matrices import Column, Matrices
 from hetglmm.model import RESIDUAL_SD, MixedModel
-from hetglmm.prediction import KINDS, Effects, predict_new_rows, predict_rows
+from hetglmm.prediction import KINDS, Effects, Rows, fitted_rows, predict_rows, read_rows
 from hetglmm.presenting import Presenting
-from hetglmm.resamples import SCHEMES
+from hetglmm.resamples import SCHEMES, check_scheme
+from hetglmm.student import StudentResults
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-class MixedResults(Presenting, Results):
+class MixedResults(Presenting, StudentResults):
     """A fitted mixed model.
 
     Attributes
@@ -33,7 +32,8 @@ class MixedResults(Presenting, Results):
     fe_params : pandas.Series
         The fixed effects, on the data's own scale.
     scale : float
-        The residual variance of a Gaussian model, and otherwise 1.
+        The residual variance of a Gaussian model, the squared coefficient of variation of a gamma
+        one, and otherwise 1.
     pairs : pandas.DataFrame or None
         The pairs of a ``tsp`` term with their screening scores, best first.
     selection_frequency, gene_frequency : pandas.Series or None
@@ -74,7 +74,7 @@ class MixedResults(Presenting, Results):
             covariance,
             nobs=model.matrices.nobs,
             df_model=np.count_nonzero(effects.beta) - model.k_constant,
-            scale=effects.dispersion,
+            scale=effects.dispersion if model.family.is_scaled else 1.0,
             **facts,
         )
 
@@ -84,21 +84,6 @@ class MixedResults(Presenting, Results):
         return self.bse.iloc[: len(self.fe_params)]
 
     @property
-    def pvalues(self) -> pd.Series:
-        """Two-sided p-values: of z, or after `bootstrap` of t on `bootstrap_df`."""
-        if self.replicates is None:
-            return super().pvalues
-        return 2 * special.stdtr(self.bootstrap_df, -self.tvalues.abs())
-
-    def t_test(self, r_matrix: Any, cov_p: Any = None) -> ContrastResults:
-        """Tests of linear hypotheses: z, or after `bootstrap` t on the fewest `bootstrap_df`."""
-        test = super().t_test(r_matrix, cov_p)
-        if self.replicates is None:
-            return test
-        df = self.bootstrap_df[self._hypotheses(r_matrix)[0].any(axis=0)].min()
-        return ContrastResults(effect=test.effect, t=test.statistic, sd=test.sd, df_denom=df)
-
-    @property
     def is_singular(self) -> bool:
         """Whether the random effects' covariance lies on its boundary."""
         raise NotImplementedError
@@ -106,19 +91,20 @@ class MixedResults(Presenting, Results):
     @property
     def cov_re(self) -> dict[str, pd.DataFrame]:
         """The covariance of the random effects, for each grouping factor."""
-        names, loadings = self.model.matrices.random.names, self._effects.loadings
-        grouping = self.model.grouping
-        return (
-            {grouping.name: pd.DataFrame(loadings @ loadings.T, names, names)} if grouping else {}
-        )
+        names, tables = self.model.matrices.random.names, {}
+        for grouping, own in zip(self.model.groupings, self._effects.by_factor(), strict=True):
+            labels = names[own.columns]
+            tables[grouping.name] = pd.DataFrame(own.loadings @ own.loadings.T, labels, labels)
+        return tables
 
     @property
     def random_effects(self) -> dict[str, pd.DataFrame]:
         """Each group's deviations from the fixed effects: their conditional modes."""
-        names, grouping = self.model.matrices.random.names, self.model.grouping
-        if not grouping:
-            return {}
-        return {grouping.name: pd.DataFrame(self._effects.modes, grouping.levels, names, copy=True)}
+        names = self.model.matrices.random.names
+        return {
+            grouping.name: pd.DataFrame(own.modes, grouping.levels, names[own.columns], copy=True)
+            for grouping, own in zip(self.model.groupings, self._effects.by_factor(), strict=True)
+        }
 
     @property
     def fittedvalues(self) -> pd.Series:
@@ -147,23 +133,16 @@ class MixedResults(Presenting, Results):
             New rows, which need only the variables in use. The default is the fitted rows.
         which : {"mean", "marginal", "fixed", "linear"}
             "mean" uses a known group's effects, and averages over the effects for a new group
-            or if there is no group column. "marginal" always averages. "fixed" sets the effects
-            to zero. "linear" is the linear predictor, with a known group's effects.
+            or if there is no group column, factor by factor. "marginal" always averages. "fixed"
+            sets the effects to zero. "linear" is the linear predictor, with a known group's.
         groups, exog_re, offset : array_like, optional
             For a model built from arrays.
         """
-        check_choice("which", which, KINDS)
-        model = self.model
-        given = {"groups": groups, "exog_re": exog_re, "offset": offset}
-        arrays = {name: value for name, value in given.items() if value is not None}
-        if exog is not None:
-            return predict_new_rows(model, self._effects, exog, which, arrays)
-        if arrays:
-            raise ValueError(f"{next(iter(arrays))}= describes new rows, so give exog too.")
-        m = model.matrices
-        rows = m.fixed.values, m.random.values, m.groups, m.offset
-        values = predict_rows(model.family, self._effects, *rows, which)
-        return pd.Series(values, index=model.data.row_labels, name=which)
+        frame, rows = self._rows(exog, which, groups=groups, exog_re=exog_re, offset=offset)
+        values = predict_rows(self.model.family, self._effects, rows, which)
+        if frame is None:
+            return pd.Series(values, index=self.model.data.row_labels, name=which)
+        return frame.spread(values, which)
 
     def bootstrap(
         self,
@@ -189,14 +168,14 @@ class MixedResults(Presenting, Results):
         method : {"parametric", "groups", "within"}
             "parametric" draws new group effects and responses from the fit. "groups" resamples
             whole groups, and needs dozens of them. "within" resamples rows inside each group,
-            so its errors hold for these groups only.
+            so its errors hold for these groups only. With nested factors, those two take the
+            outermost and the innermost groups. Crossed factors need "parametric".
         progress : bool, optional
         """
         check_choice("method", method, SCHEMES)
         if not self.converged:
             raise ValueError("The fit did not converge, so there is no estimate to resample.")
-        if method == "groups" and not self.model.grouping:
-            raise ValueError("The model has no groups to resample. Use method='within'.")
+        check_scheme(method, self.model)
         effects, mean = self._effects, self.fittedvalues.to_numpy()
         if self._selects and self.model.grouping:
             effects = intervals.with_dropped_slopes(self.model.matrices, effects, mean)
@@ -219,6 +198,17 @@ class MixedResults(Presenting, Results):
         from hetglmm import plots
 
         return plots.effects(self, ax)
+
+    def _rows(self, exog: Any, which: str, **given: Any) -> tuple[Frame | None, Rows]:
+        """The rows that `predict`'s arguments describe. The fitted ones have no frame."""
+        check_choice("which", which, KINDS)
+        arrays = {name: value for name, value in given.items() if value is not None}
+        if exog is not None:
+            in_use = self._effects.beta != 0, self._effects.loadings.any(axis=1)
+            return read_rows(self.model, exog, which, arrays, *in_use)
+        if arrays:
+            raise ValueError(f"{next(iter(arrays))}= describes new rows, so give exog too.")
+        return None, fitted_rows(self.model.matrices)
 
     @property
     def _shown(self) -> list[str]:
@@ -258,21 +248,24 @@ class MixedResults(Presenting, Results):
     ) -> None:
         """Set the degrees of freedom, which the groups limit if the errors are `across` them."""
         model, effects, matrices = self.model, self._effects, self.model.matrices
-        n_groups = len(effects.modes) if across and model.grouping else np.inf
-        sds, kept = np.linalg.norm(effects.loadings, axis=1), effects.beta != 0
-        df = np.full(len(self.params), max(n_groups - 1.0, 1.0))
-        df[: len(kept)] = np.inf
-        if np.isfinite(n_groups):
-            varying = drawn.loadings.any(axis=1)
-            df[np.flatnonzero(kept)] = intervals.between_group_df(matrices, kept, varying)
-        self.bootstrap_df = pd.Series(np.minimum(df, n_resamples - 1), self.params.index)
-        noise = intervals.group_noise(matrices, mean, effects.dispersion)
+        kept, df = effects.beta != 0, pd.Series(n_resamples - 1.0, self.params.index)
+        sds = np.linalg.norm(effects.loadings, axis=1)
+        noise = intervals.group_noise(matrices, mean, effects)
         self._spreads = {RESIDUAL_SD: intervals.Spread(np.sqrt(effects.dispersion))}
-        for name, sd, variance in zip(matrices.random.names, sds, noise, strict=True):
-            label = model._label("sd", name)
-            self._spreads[label] = intervals.Spread(
-                self.params.get(label, sd), variance, max(n_groups, 2)
-            )
+        for k, (own, share) in enumerate(zip(matrices.by_factor(), drawn.by_factor(), strict=True)):
+            n_groups = len(share.modes) if across else np.inf
+            if across:
+                limit = np.full(len(df), np.inf)
+                limit[df.index.str.endswith(f" | {model.groupings[k].name})")] = n_groups - 1
+                varying = share.loadings.any(axis=1)
+                limit[np.flatnonzero(kept)] = intervals.between_group_df(own, kept, varying)
+                df = df.clip(upper=limit)
+            for j, name in enumerate(own.random.names, start=share.columns.start):
+                label = model._label("sd", name, factor=k)
+                self._spreads[label] = intervals.Spread(
+                    self.params.get(label, sds[j]), noise[j], n_groups, model.reml
+                )
+        self.bootstrap_df = df
 
     def _count_selections(self, choices: dict[int, list[Column]]) -> None:
         fixed = self.model.matrices.fixed
@@ -287,6 +280,8 @@ class MixedResults(Presenting, Results):
         limits = limits.reindex(replicates.columns)
         for name in replicates.columns.intersection(list(self._spreads)):
             limits.loc[name] = self._spreads[name].limits(replicates[name].to_numpy(), alpha)
+        if self.model.family.is_dispersed and (last := self.params.index[-1]) in limits.index:
+            limits.loc[last] = limits.loc[last].clip(lower=0.0)
         return limits
 
     def _refit(self, matrices: Matrices) -> pd.Series:
@@ -296,6 +291,6 @@ class MixedResults(Presenting, Results):
     def _replicate(self, matrices: Matrices, params: Floats, loadings: Floats) -> pd.Series:
         """`params` by name, and the standard deviation of each effect that has none among them."""
         values = dict(zip(self.model._parameter_names(matrices), params, strict=True))
-        for name, sd in zip(matrices.random.names, np.linalg.norm(loadings, axis=1), strict=True):
-            values.setdefault(self.model._label("sd", name), sd)
+        for column, sd in zip(matrices.random.about, np.linalg.norm(loadings, axis=1), strict=True):
+            values.setdefault(self.model._label("sd", column.name, factor=column.factor), sd)
         return pd.Series(values)

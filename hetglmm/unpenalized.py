@@ -1,18 +1,27 @@
-"""`GLMM`: the generalized linear mixed model by maximum likelihood."""
+"""`GLMM`: the generalized linear mixed model by maximum likelihood or REML."""
 
+import copy
+import functools
 import warnings
 from collections.abc import Mapping
 from typing import Any, Self
 
+import numpy as np
 import pandas as pd
 from statsmodels.tools.sm_exceptions import CollinearityWarning, ConvergenceWarning
 
 from _modelkit.collinearity import left_out_note
+from _modelkit.compiled import Floats
+from _modelkit.model import check_count, parameter_vector
 from _modelkit.resampling import ResampleFailed
 from _modelkit.table import Table, caller_scope
+from _modelkit.updating import Source
 from hetglmm import identifiability
 from hetglmm.engine.covariance import block_layout
-from hetglmm.engine.estimate import GLMMEstimate, fit_glmm
+from hetglmm.engine.estimate import GLMMEstimate
+from hetglmm.factors.data import MixedData
+from hetglmm.factors.fit import Likelihood, fit_mixed
+from hetglmm.factors.satterthwaite import Satterthwaite
 from hetglmm.intake import Intake, from_arrays, from_table
 from hetglmm.matrices import Matrices
 from hetglmm.model import MixedModel
@@ -31,16 +40,17 @@ class GLMM(MixedModel):
         The response, or two columns that count successes and failures.
     exog : array_like
         The fixed-effect columns. No intercept is added.
-    groups : array_like, optional
-        Each row's group.
-    exog_re : array_like, optional
-        The random-effect columns. The default is a random intercept.
-    family : str or statsmodels family, optional
-        "binomial", "poisson" or "gaussian". The default is binomial for a two-valued response
-        or two columns, and otherwise Gaussian.
+    groups : array_like, DataFrame or dict, optional
+        Each row's group, with a column or entry for each grouping factor. The labels of a nested
+        factor must differ between the groups that hold them.
+    exog_re : array_like or dict, optional
+        The random-effect columns; with several factors, a dict by their names. The default for
+        each is a random intercept.
+    family, link
+        As for `from_formula`.
     independent : bool
         Leave the random effects uncorrelated, as ``||`` does in a formula.
-    offset, freq_weights : array_like, optional
+    offset, weights, freq_weights : array_like, optional
     missing : {"drop", "raise"}
     """
 
@@ -52,15 +62,18 @@ class GLMM(MixedModel):
         exog_re: Any = None,
         family: Any = None,
         *,
+        link: str | None = None,
         independent: bool = False,
         offset: Any = None,
+        weights: Any = None,
         freq_weights: Any = None,
         missing: str = "drop",
     ) -> None:
         if not isinstance(endog, Intake):
-            rows = {"offset": offset, "freq_weights": freq_weights, "missing": missing}
+            vectors = {"offset": offset, "weights": weights, "freq_weights": freq_weights}
+            known = read_family(family, link)
             endog = from_arrays(
-                endog, exog, groups, exog_re, read_family(family), independent, **rows
+                endog, exog, groups, exog_re, known, independent, missing, **vectors
             )
         super().__init__(endog)
 
@@ -74,6 +87,8 @@ class GLMM(MixedModel):
         freq_weights: Any = None,
         family: Any = None,
         *,
+        link: str | None = None,
+        weights: Any = None,
         n_jobs: int | None = None,
         progress: bool | None = None,
         eval_env: int | Mapping[str, Any] = 0,
@@ -92,8 +107,14 @@ class GLMM(MixedModel):
         freq_weights : str or array_like, optional
             How many times each row occurs.
         family : str or statsmodels family, optional
-            "binomial", "poisson" or "gaussian". The default is binomial for a two-valued or
-            ``cbind`` response, and otherwise Gaussian.
+            "binomial", "poisson", "gaussian", "gamma" or "negativebinomial". The default is
+            binomial for a two-valued or ``cbind`` response, and otherwise Gaussian.
+        link : str, optional
+            In place of the family's own: "probit" or "cloglog" for the binomial, and "log" for
+            the Gaussian and the gamma.
+        weights : str or array_like, optional
+            Prior weights, as in lme4: the trials of a binomial proportion, or what the residual
+            variance of each row is divided by.
         n_jobs, progress : optional
             For the screening that a ``tsp`` term does.
         eval_env : int or mapping
@@ -101,35 +122,78 @@ class GLMM(MixedModel):
         """
         table = Table(data, formula, caller_scope(eval_env))
         rows = {"subset": subset, "missing": missing, "freq_weights": freq_weights}
-        return cls(from_table(table, read_family(family), n_jobs, progress, **rows))
+        model = cls(from_table(table, read_family(family, link), n_jobs, progress, weights, **rows))
+        if not (weights is None or isinstance(weights, str)):
+            weights = np.array(table.vector(weights, "weights"))
+        model.source = Source.of(table, **rows, family=family, link=link, weights=weights)
+        return model
 
-    def fit(self) -> "GLMMResults":
-        """Maximise the likelihood, integrating over random effects by Laplace's approximation."""
-        return GLMMResults(self, fit_glmm(*self._engine_input))
+    def fit(self, n_quad: int = 1, reml: bool = False) -> "GLMMResults":
+        """Maximise the likelihood.
+
+        Parameters
+        ----------
+        n_quad : int
+            The nodes of adaptive Gauss-Hermite quadrature for each random effect, as lme4's
+            ``nAGQ``. One node is Laplace's approximation, and more need a single grouping factor.
+        reml : bool
+            Maximise the restricted likelihood of a Gaussian model, as ``lmer`` does by default.
+        """
+        check_count("n_quad", n_quad, 1)
+        if not isinstance(reml, bool | np.bool_):
+            raise TypeError(f"reml must be True or False, not {reml!r}.")
+        if self.family == GAUSSIAN or not self.groupings:
+            n_quad = 1  # There is no integral to approximate.
+        model = self
+        if (n_quad, reml) != (self.n_quad, self.reml):
+            # Earlier results keep the likelihood that they were fitted by.
+            model = copy.copy(self)
+            model.n_quad, model.reml, model.source = int(n_quad), bool(reml), self.source
+        return GLMMResults(model, model._solve(model.matrices))
+
+    def __getstate__(self) -> dict[str, Any]:
+        cached = ("_engine_data", "_likelihood")
+        return {name: value for name, value in super().__getstate__().items() if name not in cached}
+
+    @functools.cached_property
+    def _engine_data(self) -> MixedData:
+        return self.matrices.mixed()
+
+    @functools.cached_property
+    def _likelihood(self) -> Likelihood:
+        return Likelihood(self._engine_data, reml=self.reml, n_quad=self.n_quad)
+
+    def _evaluate(self, params: Any, hessian: bool = False) -> tuple[float, Floats, Floats]:
+        return self._likelihood(parameter_vector(params, self.param_names), hessian=hessian)
+
+    def _solve(
+        self, matrices: Matrices, start: GLMMEstimate | None = None, errors: bool = True
+    ) -> GLMMEstimate:
+        """Fit these or similar rows by the model's method."""
+        data = self._engine_data if matrices is self.matrices else matrices.mixed()
+        return fit_mixed(data, start, errors=errors, reml=self.reml, n_quad=self.n_quad)
 
     def _usable(self, matrices: Matrices) -> Matrices:
         identifiability.check_enough_rows(matrices)
-        if self.grouping:
-            identifiability.check_enough_groups(matrices, self.grouping.name)
+        for grouping, own in zip(self.groupings, matrices.by_factor(), strict=True):
+            identifiability.check_enough_groups(own, grouping.name)
         matrices, redundant = identifiability.without_redundant_columns(matrices)
-        if self.grouping:
-            largest = max(matrices.blocks, default=0)
-            identifiability.check_replication(matrices, self.grouping.name, largest)
+        identifiability.check_factors(matrices, self.groupings)
         if redundant:
             self.notes.append(left_out_note(redundant))
             warnings.warn(self.notes[-1], CollinearityWarning, stacklevel=5)
         return matrices
 
     def _covariance_names(self, matrices: Matrices) -> list[str]:
-        layout, names = block_layout(0, matrices.blocks), matrices.random.names
+        layout, about = block_layout(0, matrices.blocks), matrices.random.about
         correlated = {
             *layout.rows[layout.rows != layout.cols],
             *layout.cols[layout.rows != layout.cols],
         }
         return [
-            self._label("chol", names[row], names[col])
+            self._label("chol", about[row].name, about[col].name, factor=about[row].factor)
             if row in correlated
-            else self._label("sd", names[row])
+            else self._label("sd", about[row].name, factor=about[row].factor)
             for row, col in zip(layout.rows, layout.cols, strict=True)
         ]
 
@@ -138,20 +202,31 @@ class GLMMResults(MixedResults):
     """A fitted `GLMM`.
 
     `params` holds the fixed effects, then the standard deviation of each independent random
-    effect or the Cholesky factor of each correlated block, then the residual standard deviation
-    of a Gaussian model. `cov_re` is easier to read.
+    effect or the Cholesky factor of each correlated block, then any dispersion:
+    ``sd(Residual)``, which for the gamma is the coefficient of variation, or the negative
+    binomial's ``alpha``, which is R's 1/theta. `cov_re` is easier to read.
+
+    Attributes
+    ----------
+    reml : bool
+    n_quad : int
+        How the fit was made. With `reml`, `llf` is the restricted log-likelihood.
     """
 
     model: GLMM
 
     def __init__(self, model: GLMM, estimate: GLMMEstimate) -> None:
-        self._estimate = estimate
+        self._estimate, self.reml, self.n_quad = estimate, model.reml, model.n_quad
         if estimate.extreme_variance:
             warnings.warn(EXTREME_VARIANCE, ConvergenceWarning, stacklevel=3)
         is_gaussian = model.family == GAUSSIAN
+        shapes = tuple(
+            (len(grouping.combinations), own.stop - own.start)
+            for grouping, own in zip(model.groupings, model.matrices.factor_columns, strict=True)
+        )
         super().__init__(
             model,
-            Effects(estimate.beta, estimate.gamma, estimate.effects, estimate.dispersion),
+            Effects(estimate.beta, estimate.gamma, estimate.effects, estimate.dispersion, shapes),
             estimate.params,
             estimate.cov_params,
             separating=estimate.separating,
@@ -167,18 +242,37 @@ class GLMMResults(MixedResults):
         """Whether a variance is zero, or a correlation ±1."""
         return self._estimate.singular
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_satterthwaite"}
+
+    @property
+    def _uses_t(self) -> bool:
+        return super()._uses_t or self.model.family == GAUSSIAN
+
+    @functools.cached_property
+    def _satterthwaite(self) -> Satterthwaite:
+        return Satterthwaite(self.model._engine_data, self._estimate, self.reml)
+
+    def _df(self, contrast: Floats) -> float:
+        p = len(self.fe_params)
+        is_fixed = contrast[..., :p].any() and not contrast[..., p:].any()
+        if self.replicates is None and self.model.family == GAUSSIAN and is_fixed:
+            return self._satterthwaite.df(contrast[..., :p])
+        return super()._df(contrast)
+
     def _common_notes(self) -> list[str]:
         return super()._common_notes() + [EXTREME_VARIANCE] * self._estimate.extreme_variance
 
     def _refit(self, matrices: Matrices) -> pd.Series:
         usable, redundant = identifiability.without_redundant_columns(matrices)
         same_columns = usable.fixed.names == self.model.matrices.fixed.names
-        if redundant and self.model.pairs is None:
+        lost_factor = len(usable.factor_columns) < len(matrices.factor_columns)
+        if lost_factor or (redundant and self.model.pairs is None):
             raise ResampleFailed("lost a level or made a column redundant")
         start = (
             self._estimate if same_columns and usable.blocks == self.model.matrices.blocks else None
         )
-        estimate = fit_glmm(usable.grouped(), usable.blocks, start, errors=False)
+        estimate = self.model._solve(usable, start, errors=False)
         if not estimate.converged:
             raise ResampleFailed("had separation" if estimate.separating else "did not converge")
         return self._replicate(usable, estimate.params, estimate.gamma)

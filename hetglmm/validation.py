@@ -19,6 +19,7 @@ from _modelkit.table import Table, caller_scope
 from _modelkit.values import listing
 from hetglmm.comparators import METHODS, Forecast, Trial
 from hetglmm.folds import split
+from hetglmm.grouping import require_one_factor
 from hetglmm.intake import Intake, from_table
 from hetglmm.matrices import Matrices
 from hetglmm.response import BINOMIAL
@@ -130,7 +131,8 @@ def leave_one_study_out(
     rows = {"subset": subset, "missing": missing, "freq_weights": freq_weights}
     intake = from_table(Table(data, formula, caller_scope(eval_env)), None, 1, False, **rows)
     matrices = intake.matrices
-    if intake.grouping is None:
+    require_one_factor(intake.groupings, "leave_one_study_out")
+    if not intake.groupings:
         raise ValueError("The formula must name the studies in a bar, such as (1 | study).")
     if matrices.response.family != BINOMIAL:
         raise ValueError(
@@ -138,7 +140,7 @@ def leave_one_study_out(
             "binary. For other responses, tune with PenalizedGLMM.fit(criterion='cv')."
         )
     kept = (unpenalized,) if isinstance(unpenalized, str) else tuple(unpenalized)
-    levels = intake.grouping.levels
+    levels = intake.groupings[0].levels
     work = functools.partial(_forecast_study, intake, names, kept)
     folds = parallel_map(
         work, range(len(levels)), label="Studies", n_jobs=n_jobs, progress=progress
