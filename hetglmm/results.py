@@ -204,7 +204,7 @@ class MixedResults(Presenting, StudentResults):
         check_choice("which", which, KINDS)
         arrays = {name: value for name, value in given.items() if value is not None}
         if exog is not None:
-            in_use = self._effects.beta != 0, self._effects.loadings.any(axis=1)
+            in_use = self._effects.beta != 0, np.count_nonzero(self._effects.loadings, axis=1) > 0
             return read_rows(self.model, exog, which, arrays, *in_use)
         if arrays:
             raise ValueError(f"{next(iter(arrays))}= describes new rows, so give exog too.")
@@ -257,7 +257,7 @@ class MixedResults(Presenting, StudentResults):
             if across:
                 limit = np.full(len(df), np.inf)
                 limit[df.index.str.endswith(f" | {model.groupings[k].name})")] = n_groups - 1
-                varying = share.loadings.any(axis=1)
+                varying = np.count_nonzero(share.loadings, axis=1) > 0
                 limit[np.flatnonzero(kept)] = intervals.between_group_df(own, kept, varying)
                 df = df.clip(upper=limit)
             for j, name in enumerate(own.random.names, start=share.columns.start):

@@ -189,8 +189,8 @@ def _single_outcomes(matrices: Matrices) -> tuple[np.ndarray, Floats]:
     """The row and the 0 or 1 of each trial, since counts and weights stand for several."""
     y, n = matrices.response.y, len(matrices.groups)
     counts = np.outer([0.0, 1.0], y) + np.outer([1.0, 0.0], 1.0 - y)
-    counts = np.rint(counts * matrices.response.trials * matrices.frequencies).astype(np.int64)
-    outcomes, rows = np.divmod(np.repeat(np.arange(2 * n), counts.ravel()), n)
+    repeats = np.rint(counts * matrices.response.trials * matrices.frequencies).astype(np.int64)
+    outcomes, rows = np.divmod(np.repeat(np.arange(2 * n), repeats.ravel()), n)
     return rows, outcomes.astype(float)
 
 

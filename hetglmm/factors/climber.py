@@ -30,10 +30,14 @@ class SparseClimber(Climber):
     A linear model's β is profiled out.
     """
 
+    _beta: Floats
+    _hessian: Floats
+    _information: Floats
+
     def __init__(self, levels: Levels, reml: bool, frame: Frame) -> None:
         super().__init__()
         self._numbering = number_effects(levels._replace(owners=levels.owners[frame.kept]))
-        self._H = Precision(find_pattern(self._numbering, self._numbering.index(levels.codes)))
+        self._H = Precision(find_pattern(self._numbering, self._numbering.unknowns(levels.codes)))
         self._reml = reml
         self.move_to(frame)
 

@@ -22,7 +22,7 @@ class Conditional:
         self._levels, self._numbering = data.levels, number_effects(data.levels)
         self._gamma, self._U = estimate.gamma, point.U
         self._w = point.w if is_finite else np.full_like(point.w, np.nan)
-        self._fitted = point.H.pattern.index
+        self._fitted = point.H.pattern.unknowns
         self._mode_slopes = -point.regress(data.rows.Xt, self._w)[0]
 
     def covariances(self) -> list[Floats]:
@@ -54,7 +54,7 @@ class Conditional:
         """Each row's unknowns, and its part of U for known levels and for new ones."""
         codes, U = ints(codes), floats(Z) @ self._gamma
         is_known = codes[self._levels.owners].T >= 0
-        index = np.where(is_known, self._numbering.index(codes.clip(min=0)), -1)
+        index = np.where(is_known, self._numbering.unknowns(codes.clip(min=0)), -1)
         return _fill_gaps(index), floats(U * is_known), U * ~is_known
 
     def _extended(self, index: Ints) -> Precision:

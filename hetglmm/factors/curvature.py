@@ -19,7 +19,7 @@ def average_information(point: SparseLaplace) -> Floats:
     It needs solves with H, but no entry of its inverse. The entry of alpha is that of √alpha.
     """
     data, layout, H, w = point.data, point.layout, point.H, np.abs(point.w)
-    p, entries, index = len(data.Xt), gamma_entries(layout), H.pattern.index.T
+    p, entries, index = len(data.Xt), gamma_entries(layout), H.pattern.unknowns.T
     variates = np.empty((entries.stop + (data.family == GAUSSIAN), len(w)))
     variates[:p] = data.Xt
     scores = H.scatter(np.ascontiguousarray(data.Zt.T), point.s)

@@ -58,7 +58,7 @@ def mixed_data(
     """Gather the rows as `group_rows` does for one factor."""
     n = np.shape(y)[0]
     factors = factors or [Factor(np.zeros(n), np.zeros((n, 0)), [])]
-    codes = ints([factor.codes for factor in factors])
+    codes = ints([np.asarray(factor.codes) for factor in factors])
     counts = (codes.max(axis=1) + 1).tolist()
     largest = codes[np.argmax(counts)]
     Z = np.hstack([factor.Z for factor in factors])

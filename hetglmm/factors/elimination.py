@@ -66,12 +66,12 @@ class Precision:
     def scatter(self, U: Floats, by_row: Floats) -> Floats:
         """Uᵀ times a vector, or times each row of a matrix."""
         out = np.zeros((*by_row.shape[:-1], self.size))
-        _scatter(U, self.pattern.index, floats(np.atleast_2d(by_row)), np.atleast_2d(out))
+        _scatter(U, self.pattern.unknowns, floats(np.atleast_2d(by_row)), np.atleast_2d(out))
         return out
 
     def gather(self, U: Floats, effects: Floats) -> Floats:
         """U times a vector, or times each row of a matrix."""
-        return gather(U, self.pattern.index, effects)
+        return gather(U, self.pattern.unknowns, effects)
 
 
 def gather(U: Floats, index: Places, effects: Floats) -> Floats:

@@ -85,7 +85,7 @@ class Likelihood:
         if self._point is None:
             rows, levels, blocks = self._data
             numbering = number_effects(levels)
-            H = Precision(find_pattern(numbering, numbering.index(levels.codes)))
+            H = Precision(find_pattern(numbering, numbering.unknowns(levels.codes)))
             self._point = SparseLaplace(
                 rows, block_layout(len(rows.Xt), blocks), H, reml=self._reml
             )

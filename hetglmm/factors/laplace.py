@@ -66,7 +66,7 @@ class SparseLaplace:
         if not math.isfinite(fit):
             return -math.inf
         value = data.constant - data.nobs * log_sd + fit
-        value -= 0.5 * (self.modes @ self.modes + self._differentiate(fit))
+        value -= 0.5 * (float(self.modes @ self.modes) + self._differentiate(fit))
         if self.reml:
             value += self._restrict()
         if data.tally.size:
@@ -150,7 +150,7 @@ class SparseLaplace:
     def _differentiate(self, fit: float) -> float:
         """Fill in the gradient, and `slopes`: that in every entry of Γ. Returns log det H."""
         data, H, U, s, w = self.data, self.H, self.U, self.s, self.w
-        index = H.pattern.index
+        index = H.pattern.unknowns
         V = H.times_inverse(U)
         self.h = h = np.einsum("ic,ic->i", U, V)
         self.slopes = -(data.Zt * w) @ V
@@ -177,7 +177,7 @@ class SparseLaplace:
         residuals = self._root @ self._fixed_residuals
         weighted = residuals * self.w
         for modes, scores in zip(self._root @ self._fixed_modes, weighted, strict=True):
-            self.slopes += (self.data.Zt * scores) @ modes.take(self.H.pattern.index)
+            self.slopes += (self.data.Zt * scores) @ modes.take(self.H.pattern.unknowns)
         self.gradient[-1] += np.vdot(weighted, residuals)
         return float(np.log(math.sqrt(2.0 * math.pi) * self._root.diagonal()).sum())
 

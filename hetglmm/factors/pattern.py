@@ -25,7 +25,7 @@ class Numbering(NamedTuple):
     size: int
     leading: int  # the effects of the first factor, which are never treated as dense
 
-    def index(self, codes: Ints) -> Ints:
+    def unknowns(self, codes: Ints) -> Ints:
         """The unknowns that each row involves: rows by columns of Z."""
         return ints(self.places[codes[self.owners].T + self.firsts, np.arange(len(self.owners))])
 
@@ -53,7 +53,7 @@ class Pattern(NamedTuple):
     starts: Places
     rows: Places
     n_sparse: int
-    index: Places  # the unknowns of each row of data
+    unknowns: Places  # of each row of data
     slots: Places  # where each pair of them lies, in the order of `np.tril_indices`
 
 

@@ -86,7 +86,7 @@ def _associated(descent: Descent, null: Fit, price: Floats) -> Ints:
         fit = free.settle(admit(problem, null, np.array([j]))).fit
         return bool(2.0 * (fit.loglik - null.loglik) > price[j])
 
-    return ints([j for j in found if not problem.screened_from[j] or is_confirmed(j)])
+    return ints([j for j in found if not problem.screened_from[j] or is_confirmed(int(j))])
 
 
 def _pooled(problem: Problem, start: Fit, others: Ints, charges: Floats, random: float) -> Prior:

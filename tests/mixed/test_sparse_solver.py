@@ -86,7 +86,8 @@ def tangled(family, seed=0, n=400, sd=0.3):
     for codes, Z, _ in factors:
         eta += (Z * rng.normal(0.0, sd, (120, Z.shape[1]))[codes]).sum(axis=1)
     y = draw_responses(family, eta, trials, 0.2, rng)
-    return dict(y=y, X=X, factors=factors, family=family, trials=trials, offset=offset)
+    rows = {"y": y, "X": X, "trials": trials, "offset": offset}
+    return {**rows, "factors": factors, "family": family}
 
 
 def somewhere(family):
@@ -206,7 +207,7 @@ def test_nested_factors_do_not_fill_in():
     factors = [intercepts(unit // size) for size in (16, 1, 4)]
     levels = mixed_data(unit, np.ones((8000, 1)), factors, GAUSSIAN).levels
     numbering = number_effects(levels)
-    pattern = find_pattern(numbering, numbering.index(levels.codes))
+    pattern = find_pattern(numbering, numbering.unknowns(levels.codes))
     assert pattern.starts[-1] <= 3 * 4000 + 2 * 1000 + 250 + 10**2
 
 
