@@ -1,0 +1,50 @@
+"""How the time and memory of a call grow when its input is ten times as large."""
+
+import gc
+import time
+import tracemalloc
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from benchmarks.harness import Row, duration
+
+TIME_GROWTH, MEMORY_GROWTH = 13, 10
+# Quick calls are repeated for this long, and the quickest counts.
+PATIENCE = 0.2
+
+
+class Cost(NamedTuple):
+    seconds: float
+    megabytes: float
+
+
+def cost(call: Callable[[], Any]) -> Cost:
+    """Processor time, and the peak of what Python, NumPy and the compiled kernels allocate."""
+    gc.collect()
+    tracemalloc.start()
+    try:
+        call()
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    seconds: list[float] = []
+    while sum(seconds) < PATIENCE:
+        start = time.process_time()
+        call()
+        seconds.append(time.process_time() - start)
+    return Cost(min(seconds), peak / 2**20)
+
+
+def growth_row(task: str, usual: Callable[[], Any], tenfold: Callable[[], Any]) -> Row:
+    """The same call at a usual size and at ten times it, against the rule for growth."""
+    usual()  # Compiling and importing are not part of the cost.
+    small, large = cost(usual), cost(tenfold)
+    slower, bigger = large.seconds / small.seconds, large.megabytes / small.megabytes
+    return Row(
+        task,
+        f"{slower:.1f}x time, {bigger:.1f}x memory",
+        f"{TIME_GROWTH}x, {MEMORY_GROWTH}x",
+        round(slower, 1) <= TIME_GROWTH and round(bigger, 1) <= MEMORY_GROWTH,
+        f"{duration(small.seconds)} to {duration(large.seconds)}; "
+        f"{small.megabytes:.3g} to {large.megabytes:.3g} MB",
+    )
