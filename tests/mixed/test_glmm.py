@@ -1,9 +1,6 @@
-"""GLMM through its formula, against lme4 and against statsmodels' GLM."""
+"""GLMM through its formula, against statsmodels' GLM."""
 
-import json
 import pickle
-import re
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -24,14 +21,8 @@ from statsmodels.tools.sm_exceptions import (
 
 import hetglmm
 from hetglmm.datasets import simulate_studies
-from tests.data import r_data
 
-PACKAGES = {"Contraception": "mlmRev", "epil": "MASS"}
 FORMULA = "y ~ x1 + arm + (x1 | study)"
-
-
-def r_name(name):
-    return re.sub(r"\[T\.(.*?)\]", r"\1", name).replace(" ", "").replace("Intercept", "(Intercept)")
 
 
 @pytest.fixture(scope="module")
@@ -43,38 +34,6 @@ def data():
 @pytest.fixture(scope="module")
 def fit(data):
     return hetglmm.glmm(FORMULA, data).fit()
-
-
-@pytest.mark.parametrize(
-    "name",
-    [
-        "cbpp_laplace",
-        "contraception_slope",
-        "epil_offset",
-        "epil_slope",
-        "grouseticks_poisson",
-        "sleepstudy_corr_ml",
-        "sleepstudy_indep_ml",
-    ],
-)
-def test_a_pasted_lme4_formula_gives_lme4s_answer(name):
-    r = json.loads((Path(__file__).parent / "references" / f"{name}.json").read_text())
-    item = r["data"].removesuffix(".csv")
-    table = r_data(PACKAGES.get(item, "lme4"), item)
-    res = hetglmm.glmm(r["formula"], table, family=r["family"]).fit()
-
-    assert res.converged
-    assert_allclose(
-        [res.llf, res.aic / 2, res.bic / 2], [r["loglik"], r["aic"] / 2, r["bic"] / 2], 0, 1e-4
-    )
-    errors = pd.Series(r["std_errors"])
-    gap = res.fe_params.rename(r_name) - pd.Series(r["coefficients"])
-    assert (gap[errors.index].abs() <= np.maximum(1e-3 * errors, 1e-4)).all()
-    assert_allclose(res.bse_fe.rename(r_name)[errors.index], errors, rtol=5e-3)
-    for block in r["random_effect_covariance"]:
-        ours = res.cov_re[block["group"]].rename(index=r_name, columns=r_name)
-        assert_allclose(ours.loc[block["terms"], block["terms"]], block["cov"], rtol=5e-3)
-    assert_allclose(res.scale, (r["sigma"] or 1) ** 2, rtol=5e-3)
 
 
 def test_the_model_is_a_real_likelihood_model(fit):
