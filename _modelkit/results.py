@@ -1,6 +1,7 @@
 """What all results share: labelled estimates, Wald tests, intervals and bootstrap errors."""
 
 import copy
+import importlib.util
 import math
 import warnings
 from collections.abc import Mapping, Sequence
@@ -71,6 +72,13 @@ class Results(LikelihoodModelResults):
         self.failed_resamples: dict[str, int] = {}
         if not converged:
             warnings.warn(NOT_CONVERGED, ConvergenceWarning, stacklevel=4)
+
+    def __repr__(self) -> str:
+        state = "" if self.converged else ", NOT converged"
+        return f"<{type(self).__name__}: {self.nobs:,} rows, log-likelihood {self.llf:.2f}{state}>"
+
+    def _repr_html_(self) -> str:
+        return self.summary().as_html()
 
     @property
     def llf(self) -> float:
@@ -219,6 +227,11 @@ class Results(LikelihoodModelResults):
         """The entries of `params` that `summary_frame` shows."""
         return [name for names in self._term_columns().values() for name in names]
 
+    @property
+    def _shown(self) -> list[str]:
+        """The coefficients that summaries, plots and tables for papers show."""
+        return self._coefficient_names()
+
     def _bootstrap_limits(self, replicates: pd.DataFrame, alpha: float) -> pd.DataFrame:
         """Percentile limits for each column of `replicates`."""
         return pd.DataFrame(percentile_limits(replicates, alpha).T, index=replicates.columns)
@@ -251,3 +264,8 @@ class Results(LikelihoodModelResults):
     def _hypotheses(self, r_matrix: Any) -> tuple[Floats, Floats]:
         parsed = DesignInfo(list(self.params.index)).linear_constraint(r_matrix)
         return parsed.coefs, parsed.constants.ravel()
+
+
+if importlib.util.find_spec("stargazer"):
+    # It looks results up in a register, which must know ours before any table is made.
+    importlib.import_module("_modelkit.stargazing").register(Results)

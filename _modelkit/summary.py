@@ -87,22 +87,22 @@ class Section(SimpleTable):
         def line(row: list[str], tag: str) -> str:
             sides = ["left" if j in self.left else "right" for j in range(len(row))]
             cells = [
-                f'<{tag} style="text-align:{side}">{_html(cell)}</{tag}>'
+                f'<{tag} style="text-align:{side}">{escape_html(cell)}</{tag}>'
                 for cell, side in zip(row, sides, strict=True)
             ]
             return f"<tr>{''.join(cells)}</tr>"
 
-        caption = [f"<caption>{_html(self.title)}</caption>"] if self.title else []
+        caption = [f"<caption>{escape_html(self.title)}</caption>"] if self.title else []
         rows = [line(row, "th" if row is self.header else "td") for row in self.lines]
         return "\n".join(['<table class="simpletable">', *caption, *rows, "</table>"])
 
     def as_latex_tabular(self) -> str:
         n_columns = len(self.lines[0])
         alignment = "".join("l" if j in self.left else "r" for j in range(n_columns))
-        rows = [" & ".join(cell.translate(_LATEX) for cell in row) + r" \\" for row in self.lines]
+        rows = [" & ".join(escape_latex(cell) for cell in row) + r" \\" for row in self.lines]
         if self.header:
             rows.insert(1, r"\midrule")
-        title = [rf"\textbf{{{self.title.translate(_LATEX)}}}", ""] if self.title else []
+        title = [rf"\textbf{{{escape_latex(self.title)}}}", ""] if self.title else []
         table = [rf"\begin{{tabular}}{{{alignment}}}", r"\toprule", *rows, r"\bottomrule"]
         return "\n".join([r"\begin{center}", *title, *table, r"\end{tabular}", r"\end{center}"])
 
@@ -183,15 +183,18 @@ class Report(Summary):
         return "\n".join(lines)
 
     def as_html(self) -> str:
-        parts = [f"<h4>{_html(self.title)}</h4>", *(f"<p>{_html(p)}</p>" for p in self._preamble)]
+        parts = [
+            f"<h4>{escape_html(self.title)}</h4>",
+            *(f"<p>{escape_html(p)}</p>" for p in self._preamble),
+        ]
         parts += [table.as_html() for table in self.tables]
-        return "\n".join(parts + [f"<p>{_html(note)}</p>" for note in self.notes])
+        return "\n".join(parts + [f"<p>{escape_html(note)}</p>" for note in self.notes])
 
     def as_latex(self) -> str:
-        parts = [rf"\textbf{{{self.title.translate(_LATEX)}}}"]
-        parts += [line.translate(_LATEX) for line in self._preamble]
+        parts = [rf"\textbf{{{escape_latex(self.title)}}}"]
+        parts += [escape_latex(line) for line in self._preamble]
         parts += [table.as_latex_tabular() for table in self.tables]
-        return "\n\n".join(parts + [note.translate(_LATEX) for note in self.notes])
+        return "\n\n".join(parts + [escape_latex(note) for note in self.notes])
 
     def as_csv(self) -> str:
         parts = [_csv([line] for line in [self.title, *self._preamble])]
@@ -199,7 +202,13 @@ class Report(Summary):
         return "\n".join([*parts, _csv([note] for note in self.notes)])
 
 
-def _html(text: str) -> str:
+def escape_latex(text: str) -> str:
+    """`text` as LaTeX that prints it."""
+    return text.translate(_LATEX)
+
+
+def escape_html(text: str) -> str:
+    """`text` as HTML that shows it."""
     # Notebooks read a pair of dollar signs in one text node as mathematics.
     return html.escape(text).replace("$", "<span>$</span>")
 
