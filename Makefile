@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PACKAGES := _modelkit curetree hetglmm
 
-.PHONY: demo test bench
+.PHONY: demo test test-oldest test-install bench
 
 demo: .venv/.data .venv/.kernels
 	MPLBACKEND=Agg $(BIN)/python examples/demo.py
@@ -11,7 +11,18 @@ test: .venv/.test .venv/.kernels
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
+
+# The tests again, with each dependency at the lower bound that setup.cfg gives it.
+test-oldest:
+	$(PYTHON) -m venv --clear .venv-oldest
+	sed -nE 's/^ +([a-z-]+)(\[.*\])?>=/\1==/p' setup.cfg > .venv-oldest/bounds.txt
+	.venv-oldest/bin/python -m pip install --quiet --constraint .venv-oldest/bounds.txt -e ".[test]"
+	NUMBA_CACHE_DIR=.venv-oldest/kernels OPENBLAS_NUM_THREADS=1 .venv-oldest/bin/pytest -n 2 --dist loadfile
+
+test-install:
+	.ci/check-install
 
 # `make bench ROWS="S1 A6"` prints some rows only.
 bench: .venv/.data .venv/.kernels .venv-peers/.installed

@@ -106,7 +106,9 @@ class Judging:
         """Draw the tree's rules, with each leaf's size and cure rate."""
         if self.tree is None:
             raise ValueError("This model has no tree. Fit one with '~ tree(...) | ...'.")
-        return self.tree.plot(ax)
+        from curetree.tree.plot import draw_tree
+
+        return draw_tree(self.tree, ax)
 
     def plot_fit(self, ax: "Axes | None" = None, by: Any = None) -> "Figure":
         """Draw the mean fitted survival over the Kaplan–Meier curve.

@@ -4,7 +4,7 @@ import math
 import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -18,10 +18,6 @@ from curetree.tree.covariates import Variable
 from curetree.tree.incidence import SoftTree
 from curetree.tree.structure import LEAF, SOFT, subtree_ends
 from curetree.tree.trends import trends
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
 
 EVERYONE = "all patients"
 _LABEL_WIDTH = 66  # leaves room for the figures within 100 columns
@@ -87,22 +83,6 @@ class Tree:
         index = pd.RangeIndex(1, len(rows) + 1, name="leaf")
         table = pd.DataFrame(rows, index, ["rule", "size", "cure_rate", "cure_limit", "within"])
         return table if (table["size"] % 1).any() else table.astype({"size": int})
-
-    def plot(self, ax: "Axes | None" = None) -> "Figure":
-        """Draw the rules, with each leaf's size and average fitted cure rate.
-
-        Parameters
-        ----------
-        ax : matplotlib.axes.Axes, optional
-            Where to draw; the text shrinks to fit. By default, a new figure of the right size.
-
-        Returns
-        -------
-        matplotlib.figure.Figure
-        """
-        from curetree.tree.plot import draw_tree
-
-        return draw_tree(self, ax)
 
     def __repr__(self) -> str:
         notes = [line for note in self.notes for line in textwrap.wrap(note, 100)]

@@ -12,6 +12,7 @@ from curetree.solver.cox import start_cox
 from curetree.solver.followup import sort_rows
 from curetree.tree import TreeSettings, Variable, describe, fit_tree
 from curetree.tree.conditions import Range
+from curetree.tree.plot import draw_tree
 from tests.data import extra_data
 
 
@@ -195,7 +196,7 @@ def test_print_and_plot_keep_long_and_odd_names_as_text(limit):
     _, view = grow(*scenario(4, 1500, 0), names, max_leaves=limit)
     assert max(map(len, str(view).splitlines())) <= 100
     for ax in None, plt.subplots()[1]:
-        figure = view.plot(ax)
+        figure = draw_tree(view, ax)
         figure.canvas.draw()  # raises if a name is read as mathematics
         boxes = [text.get_window_extent() for text in figure.axes[0].texts]
         assert all(box.count_overlaps(boxes) == 1 for box in boxes)
