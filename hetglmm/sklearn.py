@@ -1,6 +1,5 @@
 """Pair screening and mixed models as scikit-learn estimators."""
 
-import warnings
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -9,7 +8,6 @@ from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin, Transfo
 from sklearn.utils import ClassifierTags, Tags
 from sklearn.utils.multiclass import type_of_target
 from sklearn.utils.validation import check_consistent_length, check_is_fitted, validate_data
-from statsmodels.tools.sm_exceptions import SpecificationWarning
 
 from _modelkit.compiled import Floats
 from _modelkit.model import check_choice
@@ -46,12 +44,7 @@ class _Grouped(BaseEstimator):
         values, y = validate_data(recorder, predictors, y, ensure_min_samples=2, **checks)
         names = getattr(recorder, "feature_names_in_", None)
         if groups is None and self.group is not False:
-            # scikit-learn requires that fit(X, y) works on a bare array.
-            if names is not None:
-                raise ValueError(_NO_GROUPS.format(type(self).__name__))
-            warnings.warn(
-                _NO_GROUPS.format(type(self).__name__), SpecificationWarning, stacklevel=3
-            )
+            raise ValueError(_NO_GROUPS.format(type(self).__name__))
         if groups is not None:
             check_consistent_length(values, groups)
             if is_missing(groups.array).any():
@@ -227,8 +220,7 @@ class GLMMClassifier(ClassifierMixin, _MixedEstimator):
         None fits a `GLMM`, and the others a `PenalizedGLMM`.
     group : str, int or False, optional
         The name or position of the column of `X` that holds the groups. By default they come from
-        ``fit(X, y, groups)``. If they do not arrive, a table with named columns is refused, and a
-        bare array is pooled with a warning. False pools all rows on purpose.
+        ``fit(X, y, groups)``, and it is an error if none arrive. False pools all rows on purpose.
     random_slopes : bool
         Whether every effect may vary between groups, or only the intercept.
     cov, l1_ratio, criterion, lam

@@ -7,7 +7,6 @@ from numpy.testing import assert_allclose
 from sklearn.model_selection import LeaveOneGroupOut, cross_val_predict
 from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import check_estimator
-from statsmodels.tools.sm_exceptions import SpecificationWarning
 
 import hetglmm
 from hetglmm.sklearn import GLMMClassifier, GLMMRegressor, TopScoringPairs
@@ -21,7 +20,7 @@ X, Y, STUDY = TUMOURS.iloc[:, 2:], TUMOURS.basal, TUMOURS.study
 @pytest.mark.filterwarnings("ignore::statsmodels.tools.sm_exceptions.ModelWarning")
 @pytest.mark.parametrize("estimator", ESTIMATORS)
 def test_scikit_learns_checks(estimator):
-    check_estimator(estimator(), on_skip=None)
+    check_estimator(estimator(group=False), on_skip=None)
 
 
 @pytest.fixture(scope="module")
@@ -64,7 +63,7 @@ def test_groups_never_go_missing_in_silence(estimator):
             groups=STUDY,
             cv=LeaveOneGroupOut(),
         )
-    with pytest.warns(SpecificationWarning, match="got no groups"):
+    with pytest.raises(ValueError, match="got no groups"):
         estimator().fit(X.to_numpy(), Y)
     with pytest.raises(ValueError, match="no column of X"):
         estimator(group="study").fit(X, Y)
