@@ -3,6 +3,10 @@
 Ridge is the prior β ~ N(0, τ²). A vector of variances holds τ², then the variance of each random
 effect, then the dispersion. In the working Gaussian model, V is the covariance of the response
 given β, and P is its precision once β is integrated out.
+
+The likelihood alone often peaks at τ² = 0 when few studies disagree, which would claim that every
+effect is known to be zero. So it is multiplied by √(τ² / (τ² + dispersion)): near zero, that is the
+boundary-avoiding prior of Chung, Rabe-Hesketh, Dorie, Gelman and Liu (2013).
 """
 
 import math
@@ -93,8 +97,8 @@ def maximise_evidence(model: Components, free: Floats) -> Mode:
 def _step(model: Components, free: Floats, gradient: Floats, information: Floats) -> Floats:
     """A Newton step within the bounds, on which no variance grows or collapses abruptly."""
     floor = model.lowest.copy()
-    is_dispersion = model.ties[-1] > 0.0
-    floor[is_dispersion] = np.maximum(floor, 0.1 * free)[is_dispersion]
+    is_positive = model.ties[0] + model.ties[-1] > 0.0
+    floor[is_positive] = np.maximum(floor, 0.1 * free)[is_positive]
     moving = np.where(gradient > 0.0, free < model.highest, free > floor)
     block = floats(information[np.ix_(moving, moving)])
     room, size = (free - floor)[moving], np.count_nonzero(moving)
@@ -194,4 +198,7 @@ def _score(model: Components, mode: Mode) -> tuple[Floats, Floats]:
     moved = floats(model.ties.T @ moved)
     precise = working_model(moved, loaded, mode.weights, residual, data.starts)[0]
     cross = precise @ data.Xt.T
-    return gradient @ model.ties, 0.5 * (precise @ moved.T - cross @ mode.covariance @ cross.T)
+    information = 0.5 * (precise @ moved.T - cross @ mode.covariance @ cross.T)
+    prior = np.array([dispersion / variances[0], -1.0]) @ model.ties[[0, -1]]
+    prior *= 0.5 / (variances[0] + dispersion)
+    return gradient @ model.ties + prior, information + 2.0 * np.outer(prior, prior)

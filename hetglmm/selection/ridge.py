@@ -15,7 +15,7 @@ from hetglmm.selection.objective import State
 from hetglmm.selection.points import PathPoint, SelectionPath
 from hetglmm.selection.problem import Problem, original_coefficients, original_loadings
 
-# τ² for a response that no column predicts, and for no penalty at all.
+# The least τ², and that for no penalty at all.
 _TIGHTEST, _LOOSEST = 1e-8, 1e9
 
 

@@ -20,7 +20,7 @@ def standardised(table):
 
 
 def dense_fit(table, kernels):
-    """Variances by REML on the full covariance matrix, and the precision they give."""
+    """Variances by REML on the full covariance matrix, with the prior, and their precision."""
     y = table.y.to_numpy()
 
     def precision(variances):
@@ -32,7 +32,10 @@ def dense_fit(table, kernels):
 
     def deviance(variances):
         P, log_det = precision(variances)
-        return log_det + y @ P @ y, [np.sum(P * k) - y @ P @ k @ P @ y for k in kernels]
+        gradient = np.array([np.sum(P * k) - y @ P @ k @ P @ y for k in kernels])
+        total = variances[0] + variances[-1]
+        gradient[[0, -1]] += 1 / total - np.array([1 / variances[0], 0])
+        return log_det + y @ P @ y - np.log(variances[0] / total), gradient
 
     bounds, options = [(1e-9, None)] * len(kernels), {"ftol": 1e-15, "gtol": 1e-8}
     start = np.append(np.full(len(kernels) - 1, 0.05), 1.0)
@@ -91,6 +94,18 @@ def test_the_tuned_lambda_gives_the_same_fit_in_any_units_and_order(family):
     assert np.isfinite(fit.path.icq).all()
     stiff = model(table, **options).fit(lam=(fit.lam[0], 5.0))
     assert stiff.params["sd(x1 | study)"] < fit.params["sd(x1 | study)"]
+
+
+@pytest.mark.parametrize("p", [1, 6])
+@pytest.mark.parametrize("family", ["binomial", "gaussian"])
+def test_studies_that_disagree_leave_the_effects_uncertain(family, p):
+    for seed in range(5):
+        table = simulate_studies(400, p, 3, effects=[0.0] * p, sd=1.0, family=family, rng=seed)
+        fit = model(table, penalty="ridge", cov="shared", family=family).fit()
+        # The error of the mean of three studies' slopes, were those known exactly.
+        unshrunk = fit.params["sd(x1 | study)"] / np.sqrt(3)
+        assert fit.converged
+        assert fit.bse["x1"] > 0.25 * unshrunk > 0
 
 
 def test_unpenalized_terms_are_not_shrunk():
