@@ -137,11 +137,11 @@ class _Search:
         log_k = math.log(self.descent.problem.n_groups)
         for lam in self.lambdas:
             rank = min(self.points, key=lambda point: point.ebic).modes.shape[1]
-            if lam < min(self.rows) and grid._toll(self.descent, self.null, lam) < rank * log_k / 4:
+            toll = grid.slope_toll(self.descent, self.null, lam)
+            if lam < min(self.rows) and toll < rank * log_k / 4:
                 break
-            row = trace_row(self.descent, self.null, self.largest, lam, self._describe, _PATIENCE)[
-                0
-            ]
+            start = self.descent, self.null, self.largest
+            row = trace_row(*start, lam, self._describe, _PATIENCE)[0]
             trial = self.rows.get(lam, row)
             self.rows[lam] = row if _lowest(row, "ebic") <= _lowest(trial, "ebic") + 1e-6 else trial
 

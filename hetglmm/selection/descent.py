@@ -7,7 +7,7 @@ import numpy as np
 
 from _modelkit.compiled import Floats, Ints
 from hetglmm.engine.families import GAUSSIAN
-from hetglmm.selection.moves import Profile, after_move, profile, promising_moves
+from hetglmm.selection.moves import Profile, after_move, information_after, profile, promising_moves
 from hetglmm.selection.objective import TOLERANCE, Fit, Objective, Settled, State, evaluate
 from hetglmm.selection.problem import Problem, null_intercept
 
@@ -45,7 +45,7 @@ class Descent:
         The result is stationary only if the effects left at zero satisfy their conditions too.
         """
         best = self._settle(objective, start)
-        visited = {best.fit.state.support}
+        visited, is_rough = {best.fit.state.support}, False
         for _ in range(50 + 4 * len(self.problem.design)):
             if best.fit.state.fixed.size > most_fixed:
                 break
@@ -53,6 +53,11 @@ class Descent:
             better = None
             if not (objective.convex and entrants.size):
                 better = self._jump(objective, best, visited)
+            if better is None and is_rough:
+                best, is_rough = self._settle(objective, best.fit), False
+                visited.add(best.fit.state.support)
+                continue
+            is_rough = better is not None and not better.stationary
             if better is None and entrants.size == 0:
                 return best
             if better is None:
@@ -73,8 +78,8 @@ class Descent:
             self._forget_oldest(self._profiles)
         return known[1]
 
-    def _settle(self, objective: Objective, start: Fit) -> Settled:
-        settled = objective.settle(start)
+    def _settle(self, objective: Objective, start: Fit, rival: float = math.nan) -> Settled:
+        settled = objective.settle(start, rival)
         self._fits[settled.fit.state.support] = settled.fit
         self._forget_oldest(self._fits)
         return settled
@@ -88,11 +93,14 @@ class Descent:
         fit, profiled = best.fit, self.profile(best.fit)
         for move in islice(promising_moves(objective, fit, profiled), _MOVES_TRIED):
             state, modes = after_move(self.problem, fit, profiled, move)
-            start = self._fits.get(state.support) if state.support != fit.state.support else None
-            start = start or evaluate(self.problem, state, modes)
+            is_new = state.support != fit.state.support
+            start = self._fits.get(state.support) if is_new else None
+            start = start or evaluate(
+                self.problem, state, modes, information_after(fit, profiled, move, state)
+            )
             if not math.isfinite(start.loglik):
                 continue
-            trial = self._settle(objective, start)
+            trial = self._settle(objective, start, best.value - move.cost)
             # The lasso's cost of a slope changes from move to move, so it could cycle.
             circular = objective.convex and trial.fit.state.support in visited
             cost = move.cost * (trial.fit.state.random.size != fit.state.random.size)

@@ -53,11 +53,11 @@ def fixed_lambdas(largest: float) -> Iterator[float]:
 
 def next_random_lambda(descent: Descent, best: Fit, previous: float) -> float | None:
     """The λ after `previous`, judged at the best fit so far. None when the grid is complete."""
-    toll = min(_TOLL_RATIO * _toll(descent, best, previous), _HIGHEST_TOLL)
+    toll = min(_TOLL_RATIO * slope_toll(descent, best, previous), _HIGHEST_TOLL)
     return _lambda_for_toll(descent, best, toll) if toll >= _LOWEST_TOLL else None
 
 
-def _toll(descent: Descent, fit: Fit, lam: float) -> float:
+def slope_toll(descent: Descent, fit: Fit, lam: float) -> float:
     """The penalty on a slope whose SD is twice the error of a group's own estimate."""
     problem = descent.problem
     sd = 2.0 * math.sqrt(problem.n_groups / descent.profile(fit).row_information)
@@ -65,7 +65,7 @@ def _toll(descent: Descent, fit: Fit, lam: float) -> float:
 
 
 def _lambda_for_toll(descent: Descent, fit: Fit, toll: float) -> float:
-    return math.exp(brentq(lambda x: _toll(descent, fit, math.exp(x)) - toll, -60.0, 60.0))
+    return math.exp(brentq(lambda x: slope_toll(descent, fit, math.exp(x)) - toll, -60.0, 60.0))
 
 
 def is_exhausted(descent: Descent, objective: Objective, fit: Fit) -> bool:

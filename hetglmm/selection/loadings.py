@@ -123,10 +123,10 @@ class _Polar:
             score=axes @ fit.score,
             information=axes @ fit.information @ axes.T,
         )
-        roles = objective._roles(self.fit)
+        roles = objective.roles(self.fit)
         roles.kinds[entries] *= along
         roles.signs[entries] = along
-        self.value, self.gradient, self.bend = objective._expand(self.fit, roles)
+        self.value, self.gradient, self.bend = objective.expand(self.fit, roles)
         pull = (self.gradient + self.fit.score)[entries][first]
         self.bend[entries] += ~along * pull / lengths
         # Only where the penalty has a corner need a row stop at zero.

@@ -13,14 +13,14 @@ import numpy as np
 
 from _modelkit.compiled import Floats
 from hetglmm.engine.families import GAUSSIAN
-from hetglmm.selection.criteria import likelihood_criteria
+from hetglmm.selection.correlated import describe_correlated
 from hetglmm.selection.ecm import Iterate, iterate
 from hetglmm.selection.kernels import penalty_table
-from hetglmm.selection.loadings import Loaded, Rows, arrange, by_rows, held_finite
+from hetglmm.selection.loadings import Loaded, Rows, arrange, by_rows
 from hetglmm.selection.objective import Fit, Objective, Settled, evaluate
 from hetglmm.selection.path import describe
 from hetglmm.selection.points import PathPoint, SelectionPath
-from hetglmm.selection.problem import Problem, original_loadings
+from hetglmm.selection.problem import Problem
 
 # A stage averages this many iterations, and the next stage doubles their draws.
 _ITERATIONS = 8
@@ -71,12 +71,7 @@ def _refit(problem: Problem, point: PathPoint, rng: np.random.Generator) -> Path
         return describe(objective, settled, point.lam)
     state = settled.fit.state
     fit = evaluate(problem, *arrange(state, Rows.of(state, settled.fit.modes)))
-    rows, separated = Rows.of(fit.state, fit.modes), held_finite(objective, fit)
-    refit = describe(objective, settled._replace(fit=by_rows(fit)), point.lam, separated)
-    units = original_loadings(problem, rows.effects, np.ones(rows.effects.size))
-    refit = refit._replace(**likelihood_criteria(problem, fit.state, refit.loglik)._asdict())
-    refit = refit._replace(state=fit.state, n_params=fit.state.params.size, factors=point.factors)
-    return refit._replace(loadings=units @ rows.gamma, modes=fit.modes)
+    return describe_correlated(objective, settled._replace(fit=fit), point.lam, point.factors)
 
 
 def _still_holds(problem: Problem, point: PathPoint, lam: tuple[float, float]) -> bool:
@@ -84,8 +79,8 @@ def _still_holds(problem: Problem, point: PathPoint, lam: tuple[float, float]) -
     fit = by_rows(evaluate(problem, point.state, point.modes))
     before, after = _objective(problem, point.lam), _objective(problem, lam)
     params = fit.state.params
-    kinds = after._roles(fit._replace(score=params)).kinds
-    old, new = (penalty_table(each._table, kinds, params)[1] for each in (before, after))
+    kinds = after.roles(fit._replace(score=params)).kinds
+    old, new = (penalty_table(each.table, kinds, params)[1] for each in (before, after))
     outside = np.abs(problem.data.Xt @ fit.residual) * problem.usable[: len(problem.data.Xt)]
     outside[fit.state.fixed] = 0.0
     return np.array_equal(old, new) and outside.max(initial=0.0) <= fit.strength * after.fixed.slope

@@ -22,7 +22,7 @@ from hetglmm.selection.problem import Problem
 # The standard deviations tried for a random effect, relative to the spread of its group estimates.
 _SD_GRID = np.geomspace(0.02, 2.0, 20)
 # A column is a combination of those in the model if they leave it this share of its information.
-_COLLINEAR = 1e-9
+COLLINEAR = 1e-9
 
 
 class Profile(NamedTuple):
@@ -67,8 +67,8 @@ def profile(problem: Problem, fit: Fit) -> Profile:
         design, effects, weights, fit.residual, data.starts
     )
     score, alone = scores.sum(axis=1), informations.sum(axis=1)
-    curvature, knock_on = _refit_others(precise @ design[state.fixed].T, alone, state)
-    enters = problem.usable & (curvature > _COLLINEAR * alone)
+    curvature, knock_on = refit_others(precise @ design[state.fixed].T, alone, state)
+    enters = problem.usable & (curvature > COLLINEAR * alone)
     enters[len(data.Xt) :] = False
     curvature *= enters
     present = np.zeros(len(design))
@@ -81,7 +81,7 @@ def profile(problem: Problem, fit: Fit) -> Profile:
     left = np.maximum(1.0 - state.sds[:, None] ** 2 * informations[state.random], 1e-12)
     scores[state.random] /= left
     informations[state.random] /= left
-    sds = _trial_sds(problem, state, scores, informations)
+    sds = trial_sds(problem, state, scores, informations)
     gains, shifts = heterogeneity_profile(scores, informations, floats(enters[columns]), sds)
     for_slopes = state.random[enters[columns[state.random]]]
     sloped, pooled = columns[for_slopes], informations[for_slopes].sum(axis=1)
@@ -91,7 +91,7 @@ def profile(problem: Problem, fit: Fit) -> Profile:
     return Profile(score, free, curvature, knock_on, sds, gains, means, float(weights.sum()))
 
 
-def _refit_others(cross: Floats, alone: Floats, state: State) -> tuple[Floats, Floats]:
+def refit_others(cross: Floats, alone: Floats, state: State) -> tuple[Floats, Floats]:
     """Each column's information given the others in the model, and its effect on them."""
     if state.fixed.size == 0:
         return alone.copy(), cross
@@ -105,7 +105,7 @@ def _refit_others(cross: Floats, alone: Floats, state: State) -> tuple[Floats, F
     return curvature, knock_on
 
 
-def _trial_sds(problem: Problem, state: State, scores: Floats, informations: Floats) -> Floats:
+def trial_sds(problem: Problem, state: State, scores: Floats, informations: Floats) -> Floats:
     """For each random effect: its present standard deviation, then others to try."""
     sds = np.zeros((len(scores), 1 + _SD_GRID.size))
     sds[state.random, 0] = state.sds
@@ -179,3 +179,24 @@ def after_move(problem: Problem, fit: Fit, profiled: Profile, move: Move) -> tup
     modes = np.zeros((len(fit.modes), random.size))
     modes[:, random != move.effect] = fit.modes[:, state.random != move.effect]
     return State(fixed, random, np.concatenate([beta[fixed], sds[random], rest])), modes
+
+
+def information_after(fit: Fit, profiled: Profile, move: Move, state: State) -> Floats | None:
+    """A guess at the information of the `state` after `move`, unless that adds a random effect."""
+    if move.sd:
+        return None
+    (fixed, random, params), information = fit.state, fit.information
+    if state.fixed.size > fixed.size:
+        # The entrant is a combination of the columns in the model, and a part that is its own.
+        weights, place = -profiled.knock_on[move.column], np.searchsorted(fixed, move.column)
+        row = weights @ information[: fixed.size]
+        own = profiled.curvature[move.column] + row[: fixed.size] @ weights
+        order = np.r_[:place, params.size, place : params.size]
+        information = np.vstack([np.column_stack([information, row]), np.append(row, own)])
+    else:
+        kept = np.ones(params.size, dtype=bool)
+        if state.fixed.size < fixed.size:
+            kept[: fixed.size] = fixed != move.column
+        kept[fixed.size : fixed.size + random.size] = random != move.effect
+        order = np.flatnonzero(kept)
+    return information.take(order, axis=0).take(order, axis=1)

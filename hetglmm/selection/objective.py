@@ -25,6 +25,8 @@ _WALL, _SD_WALL = 0.005, 50.0
 _NEWTON_STEPS = 100
 # A step that promises less log-likelihood than this changes the information little.
 _NEARBY = 0.3
+# When a step promises less than the first, a lead of the second is safe. Both are log-likelihoods.
+_ROUGH, _CLEAR_LEAD = 1e-3, 0.05
 _FREE, _FIXED, _RANDOM, _RIDGE = range(4)
 
 
@@ -71,11 +73,12 @@ class Fit(NamedTuple):
 
 
 def evaluate(
-    problem: Problem, state: State, modes: Floats | None = None, nearby: Fit | None = None
+    problem: Problem, state: State, modes: Floats | None = None, nearby: Fit | Floats | None = None
 ) -> Fit:
     """The Laplace likelihood at `state`, searching for the random effects from `modes`.
 
-    The information costs several gradients, so it is updated from that of `nearby` if given.
+    The information costs several gradients, so it is updated from that of the fit `nearby`.
+    `nearby` may also be a guess at the information itself.
     """
     data, layout = problem.data, state.layout
     work = workspace(data, layout, hessian=nearby is None)
@@ -89,7 +92,9 @@ def evaluate(
         strength = data.nobs / (2.0 * loss)
         if nearby is None and math.isfinite(loglik):
             information += np.outer(work.gradient, work.gradient * (2.0 / data.nobs))
-    if nearby is not None:
+    if isinstance(nearby, np.ndarray):
+        information = nearby
+    elif nearby is not None:
         fall = nearby.score * (strength / nearby.strength) - work.gradient
         information = secant_update(nearby.information, state.params - nearby.state.params, fall)
     return Fit(
@@ -106,7 +111,7 @@ class Settled(NamedTuple):
     stationary: bool
 
 
-class _Roles(NamedTuple):
+class Roles(NamedTuple):
     """How the objective treats each parameter of a state."""
 
     kinds: Ints
@@ -130,19 +135,22 @@ class Objective:
         self.random = problem.shape.at(lam[1], problem.curvature)
         self.convex = math.isinf(self.fixed.end)
         free = Penalty(0.0, 0.0, 0.0, 0.0)
-        self._table = np.array([free, self.fixed, self.random, (*free[:3], self.fixed.ridge)])
+        self.table = np.array([free, self.fixed, self.random, (*free[:3], self.fixed.ridge)])
 
     def fixed_penalties(self, coefficients: Floats) -> Floats:
-        return penalty_table(self._table, np.full(coefficients.size, _FIXED), coefficients)[0]
+        return penalty_table(self.table, np.full(coefficients.size, _FIXED), coefficients)[0]
 
     def random_penalties(self, sds: Floats) -> Floats:
         kinds = np.full(sds.size, _RANDOM)
-        return penalty_table(self._table, kinds, sds.ravel())[0].reshape(sds.shape)
+        return penalty_table(self.table, kinds, sds.ravel())[0].reshape(sds.shape)
 
-    def settle(self, fit: Fit) -> Settled:
-        """Descend by guarded Newton steps. Effects that reach zero leave, and none enter."""
-        roles = self._roles(fit)
-        value, gradient, bend = self._expand(fit, roles)
+    def settle(self, fit: Fit, rival: float = math.nan) -> Settled:
+        """Descend by guarded Newton steps. Effects that reach zero leave, and none enter.
+
+        Given the value of a `rival`, it stops short once it is clear which of the two is lower.
+        """
+        roles = self.roles(fit)
+        value, gradient, bend = self.expand(fit, roles)
         previous = -math.inf
         for _ in range(_NEWTON_STEPS):
             spread = np.abs(fit.information.diagonal()) + np.abs(bend)
@@ -153,15 +161,18 @@ class Objective:
             params = fit.state.params
             step = self._newton_step(fit, bend, gradient, roles.signs)
             slope = float(gradient @ step) / fit.strength
+            lead, promised = abs(value - rival) * fit.strength, -slope * fit.strength
+            if promised < _ROUGH and lead > _CLEAR_LEAD and not _has_zeros(fit, roles):
+                break
             rounding = 1e-13 * abs(value) + 1e-10 / fit.strength
             length = self._longest_step(fit, step)
-            closing_in = -slope * fit.strength < _NEARBY and slope > 0.1 * previous
+            closing_in = promised < _NEARBY and slope > 0.1 * previous
             nearby, previous = fit if closing_in else None, slope
             for _ in range(30):
                 state = fit.state._replace(params=params + length * step)
                 trial = evaluate(self.problem, state, fit.modes, nearby)
                 if math.isfinite(trial.loglik):
-                    expansion = self._expand(trial, roles)
+                    expansion = self.expand(trial, roles)
                     if expansion[0] <= value + 1e-4 * length * slope + rounding:
                         break
                 length *= 0.4
@@ -170,17 +181,17 @@ class Objective:
             fit, (value, gradient, bend) = trial, expansion
             if _has_zeros(fit, roles):
                 fit = _without(fit, (fit.state.params == 0.0) & (roles.signs != 0.0))
-                roles = self._roles(fit)
-                value, gradient, bend = self._expand(fit, roles)
+                roles = self.roles(fit)
+                value, gradient, bend = self.expand(fit, roles)
         return Settled(fit, value, False)
 
     def held_finite(self, fit: Fit) -> Ints:
         """The fixed effects that only their bound keeps from growing without limit."""
-        roles, size = self._roles(fit), fit.state.fixed.size
+        roles, size = self.roles(fit), fit.state.fixed.size
         beyond = (np.abs(fit.state.params) > roles.bounds)[:size]
         if not beyond.any():
             return fit.state.fixed[beyond]
-        hessian = fit.information + np.diag(self._expand(fit, roles)[2])
+        hessian = fit.information + np.diag(self.expand(fit, roles)[2])
         variances = np.linalg.pinv(hessian, hermitian=True).diagonal()
         share = (2.0 * _WALL / roles.bounds**2 * variances)[:size]
         return fit.state.fixed[beyond & (share > 0.02)]
@@ -189,7 +200,7 @@ class Objective:
         params = fit.state.params
         return newton_target(fit.information, bend, gradient, params, signs) - params
 
-    def _roles(self, fit: Fit) -> _Roles:
+    def roles(self, fit: Fit) -> Roles:
         problem, (fixed, random, params) = self.problem, fit.state
         columns = problem.random_columns[random]
         has_slope = np.zeros(len(problem.design), dtype=bool)
@@ -208,12 +219,12 @@ class Objective:
         bounds[: fixed.size], bounds[sds] = problem.bounds[fixed], problem.bounds[columns]
         bounds[: fixed.size][fixed == problem.intercept] = np.inf
         ceiling = 0.0 if self.convex else self.fixed.ceiling
-        return _Roles(kinds, signs, bounds, ceiling * np.count_nonzero(kinds == _RIDGE))
+        return Roles(kinds, signs, bounds, ceiling * np.count_nonzero(kinds == _RIDGE))
 
-    def _expand(self, fit: Fit, roles: _Roles) -> tuple[float, Floats, Floats]:
+    def expand(self, fit: Fit, roles: Roles) -> tuple[float, Floats, Floats]:
         """The value; and the gradient and the penalty's curvature, in units of log-likelihood."""
         params = fit.state.params
-        table = penalty_table(self._table, roles.kinds, params)
+        table = penalty_table(self.table, roles.kinds, params)
         directions = np.where(params == 0.0, roles.signs, np.sign(params))
         value = fit.loss + float(table[0].sum()) + roles.entry_costs
         gradient = fit.strength * table[1] * directions - fit.score
@@ -239,7 +250,7 @@ class Objective:
         return length
 
 
-def _has_zeros(fit: Fit, roles: _Roles) -> bool:
+def _has_zeros(fit: Fit, roles: Roles) -> bool:
     params = fit.state.params
     return not params.all() and bool(roles.signs[params == 0.0].any())
 

@@ -62,7 +62,7 @@ class CorrelatedDescent(Descent):
             self._forget_oldest(self._surveys)
         return known
 
-    def _settle(self, objective: Objective, start: Fit) -> Settled:
+    def _settle(self, objective: Objective, start: Fit, rival: float = math.nan) -> Settled:
         settled = settle(objective, start)
         self._fits[settled.fit.state.support] = settled.fit
         self._forget_oldest(self._fits)
@@ -95,8 +95,8 @@ def _survey(problem: Problem, fit: Fit, most_factors: int) -> _Survey:
         design, rows.columns(problem), weights, fit.residual, data.starts
     )
     score, alone = scores.sum(axis=1), informations.sum(axis=1)
-    curvature, knock_on = moves._refit_others(precise @ design[state.fixed].T, alone, state)
-    curvature *= problem.usable & (curvature > moves._COLLINEAR * alone)
+    curvature, knock_on = moves.refit_others(precise @ design[state.fixed].T, alone, state)
+    curvature *= problem.usable & (curvature > moves.COLLINEAR * alone)
     curvature[len(data.Xt) :] = 0.0
     present = np.zeros(len(design))
     present[state.fixed] = state.coefficients
@@ -105,7 +105,7 @@ def _survey(problem: Problem, fit: Fit, most_factors: int) -> _Survey:
     columns, view = problem.random_columns, by_rows(fit)
     scores, informations = scores[columns], informations[columns]
     can_grow = rows.gamma.shape[1] < most_factors
-    sds = moves._trial_sds(problem, view.state, scores, informations)
+    sds = moves.trial_sds(problem, view.state, scores, informations)
     sds = sds if can_grow else floats(sds[:, :1])
     gains, shifts = heterogeneity_profile(scores, informations, floats(curvature[columns] > 0), sds)
     gains[rows.effects, 0] = _worth(problem, fit, rows, informations[rows.effects])

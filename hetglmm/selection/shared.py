@@ -1,23 +1,25 @@
 """Selection when the random slopes that are kept share one standard deviation."""
 
+import math
+
 import numpy as np
 
 from _modelkit.compiled import Floats, Ints, floats
 from hetglmm.selection.descent import Descent
 from hetglmm.selection.kernels import newton_target
-from hetglmm.selection.objective import Fit, Objective, Settled, _Roles, evaluate
+from hetglmm.selection.objective import Fit, Objective, Roles, Settled, evaluate
 
 
 class SharedDescent(Descent):
     """Slopes enter and leave one by one, and each model is then fitted with their SDs tied."""
 
-    def _settle(self, objective: Objective, start: Fit) -> Settled:
+    def _settle(self, objective: Objective, start: Fit, rival: float = math.nan) -> Settled:
         tied = _TiedObjective(objective)
         slopes, params = tied.slopes(start), start.state.params.copy()
         if slopes.size and np.ptp(params[slopes]) > 0.0:
             params[slopes] = np.sqrt(np.mean(params[slopes] ** 2))
             start = evaluate(self.problem, start.state._replace(params=params), start.modes)
-        return super()._settle(tied, start)
+        return super()._settle(tied, start, rival)
 
 
 class _TiedObjective(Objective):
@@ -31,8 +33,8 @@ class _TiedObjective(Objective):
         state = fit.state
         return state.fixed.size + np.flatnonzero(self.problem.penalized_random[state.random])
 
-    def _expand(self, fit: Fit, roles: _Roles) -> tuple[float, Floats, Floats]:
-        value, gradient, bend = super()._expand(fit, roles)
+    def expand(self, fit: Fit, roles: Roles) -> tuple[float, Floats, Floats]:
+        value, gradient, bend = super().expand(fit, roles)
         if (slopes := self.slopes(fit)).size:
             gradient[slopes] = gradient[slopes].mean()
         return value, gradient, bend
