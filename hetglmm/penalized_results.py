@@ -20,6 +20,7 @@ from hetglmm.response import GAUSSIAN
 from hetglmm.results import MixedResults
 from hetglmm.selection.mcecm import MonteCarloPath
 from hetglmm.selection.points import PathPoint, SelectionPath
+from hetglmm.selection.problem import Problem
 from hetglmm.selection.ridge import RidgePath
 
 if TYPE_CHECKING:
@@ -44,7 +45,8 @@ class PenalizedGLMMResults(PresentingPath, MixedResults):
     ebic : float
     prior_sd : float
         Where correlated variables share a signal, the standard deviation of the normal prior that
-        tuning put on their standardised effects. Otherwise infinite.
+        tuning put on their standardised effects. Otherwise infinite. The errors allow for that
+        prior. ``fit(lam=results.lam)`` has none, and so gives a different fit.
     n_factors : int or None
         The rank of the random effects' covariance, if they are correlated.
     """
@@ -66,10 +68,9 @@ class PenalizedGLMMResults(PresentingPath, MixedResults):
         if isinstance(path, RidgePath):
             covariance, cov_type = path.covariance(len(params)), "posterior, given the variances"
         else:
-            covariance, cov_type = (
-                _wald_covariance(model, params),
-                "information, ignoring selection",
-            )
+            covariance = _wald_covariance(model, params, _prior_precisions(path.problem, point))
+            source = "posterior" if np.isfinite(point.prior_sd) else "information"
+            cov_type = f"{source}, ignoring selection"
         super().__init__(
             model,
             Effects(point.beta, point.loadings, point.modes @ point.loadings.T, point.scale),
@@ -183,8 +184,13 @@ def _parameters(matrices: Matrices, point: PathPoint, spread: Floats) -> Floats:
     return np.concatenate([point.beta, spread, residual])
 
 
-def _wald_covariance(model: "PenalizedGLMM", params: Floats) -> Floats:
-    """The inverse information of the selected model, as though it had been chosen beforehand."""
+def _prior_precisions(problem: Problem, point: PathPoint) -> Floats:
+    """The curvature that a normal prior adds for each fixed effect, on the data's scale."""
+    return (problem.penalized * (problem.scales / point.prior_sd) ** 2)[: point.beta.size]
+
+
+def _wald_covariance(model: "PenalizedGLMM", params: Floats, precisions: Floats) -> Floats:
+    """The inverse curvature in the selected model, as though it had been chosen beforehand."""
     kept, p = params != 0, len(model.matrices.fixed.names)
     if model._entries is None:
         data = model._engine_input[0]
@@ -194,6 +200,7 @@ def _wald_covariance(model: "PenalizedGLMM", params: Floats) -> Floats:
     fixed = kept[:p]
     layout = entries.layout(np.flatnonzero(fixed))
     information = -evaluate(data, layout, params[kept], hessian=True)[2]
+    information[np.diag_indices(fixed.sum())] += precisions[fixed]
     covariance = np.full((len(params), len(params)), np.nan)
     # A shrunken SD is no maximum of the likelihood; if that shows, the SDs are taken as known.
     for size in (len(information), fixed.sum()):

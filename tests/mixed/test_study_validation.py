@@ -145,6 +145,11 @@ def test_correlated_markers_share_the_weight_and_predict_better():
     assert np.isfinite(result.prior_sd)
     assert "normal prior" in " ".join(result.summary().notes)
     assert model.loglike(result.params) == pytest.approx(result.llf)
+    kept = result.params.index[result.params != 0]
+    precision = -pd.DataFrame(model.hessian(result.params), *[result.params.index] * 2)
+    prior = table[:300][result.selected].var(ddof=0) / result.prior_sd**2
+    precision = precision.loc[kept, kept] + np.diag(prior.reindex(kept, fill_value=0.0))
+    np.testing.assert_allclose(result.bse[kept] ** 2, np.diag(np.linalg.inv(precision)), rtol=1e-6)
     plain = result.path[np.isinf(result.path.prior_sd)].nsmallest(1, "ebic").iloc[0]
     sparse = model.fit(lam=(plain.lam_fixed, plain.lam_random))
     assert np.isinf(sparse.prior_sd)
