@@ -8,12 +8,20 @@ import numpy as np
 import pandas as pd
 
 from _modelkit.values import listing, match_levels, plain_values
-from hetglmm.response import BINOMIAL, POISSON
+from hetglmm.response import Family
 
 # Weights and variances of three normal distributions whose mixture is within 0.00006 of the
 # logistic one everywhere. A normal random effect only adds to each variance, so the bound holds.
 _MIXTURE = ((0.2522, 1.213), (0.5852, 2.995), (0.1626, 7.546))
 _NEGLIGIBLE = 1e-9
+_INVERSE_LINKS = {
+    "identity": "s",
+    "log": "exp(s)",
+    "inverse": "1 / s",
+    "logit": "1 / (1 + exp(-s))",
+    "probit": "Phi(s), with Phi the standard normal distribution function",
+    "cloglog": "1 - exp(-exp(s))",
+}
 
 
 class Signature(pd.DataFrame):
@@ -31,6 +39,11 @@ class Signature(pd.DataFrame):
 
 def signature(results: Any, group: Any) -> Signature:
     """The rule for a sample from `group`, or from a new group if that is None."""
+    if len(results.cov_re) > 1:
+        raise ValueError(
+            f"signature() takes one grouping factor, but the model has {listing(results.cov_re)}. "
+            "Use predict()."
+        )
     matrices = results.model.matrices
     covariance = next(iter(results.cov_re.values()), pd.DataFrame())
     varying = covariance.index[np.diag(covariance) > 0]
@@ -99,20 +112,26 @@ def _score_steps(table: pd.DataFrame, has_offset: bool) -> list[str]:
     ]
 
 
-def _mean_steps(table: pd.DataFrame, family: Any) -> list[str]:
-    if family not in (BINOMIAL, POISSON):
-        return ["The predicted mean is s."]
-    if "sd" not in table or not table["sd"].any():
-        exact = "probability is 1 / (1 + exp(-s))" if family == BINOMIAL else "mean is exp(s)"
-        return [f"The predicted {exact}."]
+def _mean_steps(table: pd.DataFrame, family: Family) -> list[str]:
+    if family.link == "identity" or "sd" not in table or not table["sd"].any():
+        kind = "probability" if family.is_binomial else "mean"
+        return [f"The predicted {kind} is {_INVERSE_LINKS[family.link]}."]
     variance = "With d = sd * (x - centre), its variance between groups is v = sum of d^2"
     if table.columns.str.startswith("corr(").any():
         variance += ", plus 2 * corr * d * d' for every two rows that have a correlation"
-    if family == POISSON:
-        return [f"{variance}.", "The predicted mean is exp(s + v / 2)."]
-    terms = "\n+ ".join(f"{weight} * Phi(s / sqrt({own} + v))" for weight, own in _MIXTURE)
-    return [
-        f"{variance}.",
-        "With Phi the standard normal distribution function, the predicted probability, to within "
-        f"0.0001, is\n{terms}.",
-    ]
+    return [f"{variance}.", _averaging_step(family.link)]
+
+
+def _averaging_step(link: str) -> str:
+    normal = "With Phi the standard normal distribution function, the predicted probability"
+    if link == "log":
+        return "The predicted mean is exp(s + v / 2)."
+    if link == "probit":
+        return f"{normal} is Phi(s / sqrt(1 + v))."
+    if link == "logit":
+        terms = "\n+ ".join(f"{weight} * Phi(s / sqrt({own} + v))" for weight, own in _MIXTURE)
+        return f"{normal}, to within 0.0001, is\n{terms}."
+    raise ValueError(
+        f"Under the {link} link, the average over groups has no formula to apply by hand. Use "
+        "predict(), or signature(group) for a group in the fit."
+    )

@@ -16,6 +16,8 @@ from hetglmm.datasets import simulate_expression, simulate_studies
 from hetglmm.spread_plots import conditional_sds
 from tests.data import r_data
 
+NORMAL = ", with Phi the standard normal distribution function"
+
 
 @pytest.fixture(autouse=True)
 def close_figures():
@@ -51,9 +53,8 @@ def by_hand(table, sample):
         v += 2 * table.loc[a].get(f"corr({b})", 0) * d[a] * d[b]
     if terms := re.findall(r"([\d.]+) \* Phi\(s / sqrt\(([\d.]+) \+ v\)\)", rule):
         return sum(float(w) * NormalDist().cdf(s / math.sqrt(float(a) + v)) for w, a in terms)
-    if "exp(s + v / 2)" in rule:
-        return math.exp(s + v / 2)
-    return 1 / (1 + math.exp(-s)) if "1 / (1 + exp(-s))" in rule else s
+    last = rule.rpartition(" is ")[2].rstrip(".").removesuffix(NORMAL)
+    return eval(last, {"s": s, "v": v, "Phi": NormalDist().cdf, **vars(math)})
 
 
 def test_a_new_studys_samples_are_scored_by_hand(fit, tumours):
@@ -94,6 +95,39 @@ def test_the_rule_holds_for_every_model_and_far_from_the_data(formula, family):
     table = res.signature()
     limits = {"atol": 1e-4, "rtol": 0} if family == "binomial" else {"rtol": 1e-6}
     assert_allclose([by_hand(table, s) for _, s in new.iterrows()], res.predict(new), **limits)
+
+
+@pytest.mark.parametrize(
+    ("family", "link"),
+    [
+        ("binomial", "probit"),
+        ("binomial", "cloglog"),
+        ("negativebinomial", "log"),
+        ("gamma", "log"),
+        ("gamma", "inverse"),
+    ],
+)
+def test_the_rule_follows_the_link(family, link):
+    kind = "binomial" if family == "binomial" else "poisson"
+    data = simulate_studies(600, 2, 8, effects=[0.2, 0.2], sd=0.25, family=kind, rng=4)
+    data["y"] += family == "gamma"
+    res = hetglmm.glmm("y ~ x1 + (1 | study)", data, family=family, link=link).fit()
+    known, new = data.head(5), data[["x1"]].head(5)
+    table = res.signature(1)
+    assert_allclose([by_hand(table, s) for _, s in known.iterrows()], res.predict(known))
+    if link in ("cloglog", "inverse"):
+        with pytest.raises(ValueError, match="no formula"):
+            res.signature()
+    else:
+        table = res.signature()
+        assert_allclose([by_hand(table, s) for _, s in new.iterrows()], res.predict(new))
+
+
+def test_there_is_no_rule_for_several_factors():
+    plates = r_data("lme4", "Penicillin")
+    res = hetglmm.glmm("diameter ~ (1 | plate) + (1 | sample)", plates).fit()
+    with pytest.raises(ValueError, match="one grouping factor"):
+        res.signature()
 
 
 def test_the_heat_map_shows_each_pair_by_study_and_outcome(fit, tumours):
