@@ -76,7 +76,7 @@ def _check_likelihood(one: MixtureCureResults, other: MixtureCureResults) -> Non
     if one.tail != other.tail:
         raise ValueError(
             f"The fits have different tails ({one.tail!r} and {other.tail!r}), so their "
-            f"likelihoods cannot be compared. Refit one with update(tail={one.tail!r})."
+            "likelihoods cannot be compared. Give both one tail, as by update(tail='soft')."
         )
     if one.tail != "parametric" and (
         first.latency.ties != second.latency.ties

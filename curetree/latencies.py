@@ -10,10 +10,11 @@ from scipy.linalg import block_diag
 from _modelkit.compiled import Floats
 from _modelkit.design import INTERCEPT
 from _modelkit.model import check_choice
+from curetree import tails
 from curetree.columns import Columns
 from curetree.penalty import PENALTY_SETTINGS, read_penalty
 from curetree.solver import aft, parametric
-from curetree.solver.cox import TAILS, start_cox
+from curetree.solver.cox import start_cox
 from curetree.solver.em import Estimate
 from curetree.solver.followup import FollowUp
 from curetree.solver.parts import Latency
@@ -71,7 +72,7 @@ class CoxMethod(LatencyMethod):
     logs_time = False
 
     def __init__(self, columns: Columns, tail: str, ties: str = "breslow", **penalty: Any) -> None:
-        check_choice("tail", tail, TAILS)
+        check_choice("tail", tail, tails.CHOICES)
         check_choice("ties", ties, ("breslow", "efron"))
         columns, self.sparsity = read_penalty(columns, "latency", **penalty)
         super().__init__(columns, tail)
@@ -105,7 +106,7 @@ class AftMethod(LatencyMethod):
     )
 
     def __init__(self, columns: Columns, tail: str) -> None:
-        check_choice("tail", tail, TAILS)
+        check_choice("tail", tail, tails.CHOICES)
         super().__init__(columns.independent("latency", beside_constant=True), tail)
 
     def start(self, rows: FollowUp, x: Floats) -> Latency:

@@ -131,12 +131,13 @@ class MixtureCure(Model):
             What to do with rows that lack a value which the formula needs.
         freq_weights : str or array_like, optional
             How many patients each row stands for.
-        tail : {"zero", "soft"}, optional
+        tail : {"auto", "zero", "soft"}, optional
             What happens to the uncured after the last event. Under `"zero"`, as in smcure, none
             stay event-free, so every longer follow-up counts as a cure. Under `"soft"` the
             cumulative hazard rises by one more unit, scaled by the patient's relative risk, so a
-            low-risk patient may still be uncured. The default is `"zero"` for a regression and
-            `"soft"` for any other incidence. A parametric latency has its own tail, and takes none.
+            low-risk patient may still be uncured. `"auto"` is the zero tail unless the data reject
+            it, and then the soft one. The default is `"auto"` for a regression and `"soft"` for
+            any other incidence. A parametric latency has its own tail, and takes none.
         eval_env : int or dict
             How many calls up to look for the caller's variables, or the variables themselves.
 
@@ -164,7 +165,7 @@ class MixtureCure(Model):
     ) -> None:
         frame, outcome = sample.frame, sample.outcome
         kind = INCIDENCES[incidence.kind]
-        default = "zero" if kind.is_regression else "soft"
+        default = "auto" if kind.is_regression else "soft"
         if issubclass(LATENCIES[latency.kind], ParametricMethod):
             default = "parametric"
         self.tail = default if tail is None else tail

@@ -1,5 +1,6 @@
 """A model as matrices: where every fit and every resample starts."""
 
+import copy
 from typing import NamedTuple, Self
 
 from _modelkit.compiled import Floats
@@ -11,6 +12,7 @@ from curetree.selection import select, sparsities
 from curetree.solver.em import Estimate
 from curetree.solver.followup import FollowUp, sort_rows
 from curetree.solver.parts import Latency
+from curetree.tails import rejects_zero_tail
 from curetree.tree import Tree
 
 
@@ -43,6 +45,11 @@ class Problem(NamedTuple):
 
     def solve(self, rows: FollowUp, resampled: bool = False, seed: int = 0) -> Estimate:
         """Fit from scratch to `rows`, which are this problem's under any weights."""
+        if self.latency.tail == "auto":
+            estimate = self.with_tail("zero").solve(rows, resampled, seed)
+            if not rejects_zero_tail(rows, estimate.fit):
+                return estimate
+            return self.with_tail("soft").solve(rows, resampled, seed)
         if any(sparsities(self)):
             return select(self, rows, resampled, seed)
 
@@ -51,6 +58,12 @@ class Problem(NamedTuple):
 
         regrow = not self.incidence.is_regression
         return self.latency.fit(rows, self.x[rows.source], fit_beside, regrow)
+
+    def with_tail(self, tail: str) -> Self:
+        """The same problem under another rule for the tail."""
+        latency = copy.copy(self.latency)
+        latency.tail = tail
+        return self._replace(latency=latency)
 
     def rival(self) -> Estimate | None:
         """Fit from a distant start, if the incidence has one and likelihoods can be compared."""

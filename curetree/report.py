@@ -160,7 +160,7 @@ def _rules(rules: pd.DataFrame) -> Section:
 
 
 def _summit_notes(results: "MixtureCureResults", problem: Problem) -> Iterator[str]:
-    rival = problem.rival() if results.converged else None
+    rival = problem.with_tail(results.tail).rival() if results.converged else None
     if rival is not None and rival.fit.posterior.loglik > results.llf + _VISIBLE_GAIN:
         yield (
             "These estimates are a local maximum, reached from smcure's start. The log-likelihood "

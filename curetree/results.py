@@ -22,6 +22,7 @@ from curetree.judging import Judging
 from curetree.problem import Problem, Solution
 from curetree.solver import uncertainty
 from curetree.solver.learned import Learned
+from curetree.tails import tail_of
 from curetree.updating import updated_formula
 
 if TYPE_CHECKING:
@@ -45,7 +46,7 @@ class MixtureCureResults(Judging, Results):
     tree : Tree or None
         The rules of a tree incidence.
     tail : str
-        The rule for the uncured after the last event.
+        The rule for the uncured after the last event: `"zero"`, `"soft"` or `"parametric"`.
     unsettled : list of str
         The parameters that have no finite estimate, as when a subgroup has no events. They have
         no standard errors.
@@ -85,7 +86,7 @@ class MixtureCureResults(Judging, Results):
                 "score": pd.Series(np.linalg.solve(units.T, estimate.score), names),
             },
         )
-        self.tree, self.tail = tree, model.tail
+        self.tree, self.tail = tree, tail_of(estimate.fit)
         self.cure_fraction = uncertainty.cure_fraction(problem.rows, estimate.fit)
         self.cure_fraction_se = uncertainty.cure_fraction_error(problem.rows, estimate.fit, spread)
         self.unsettled = list(self.params.index[spread.unsettled(units)])

@@ -9,8 +9,8 @@ from _modelkit.values import listing
 from curetree.plateau import followup_test
 from curetree.problem import Problem
 from curetree.solver.aft import Aft
-from curetree.solver.cox import Cox
 from curetree.solver.parts import Fit
+from curetree.tails import baseline_of, rejects_zero_tail, tail_of
 
 _TAIL_RULES = {
     "zero": "The zero tail counts them all as cured, as smcure does.",
@@ -21,7 +21,7 @@ _TAIL_RULES = {
 
 def tail_notes(problem: Problem, fit: Fit) -> Iterator[str]:
     """How many are in the latency's tail, what it makes of them, and whether that is safe."""
-    rows, tail, strata = problem.rows, problem.latency.tail, problem.latency.columns.strata
+    rows, tail, strata = problem.rows, tail_of(fit), problem.latency.columns.strata
     last = rows.time[rows.event > 0][-1]
     if last == rows.time[-1]:
         yield (
@@ -30,12 +30,12 @@ def tail_notes(problem: Problem, fit: Fit) -> Iterator[str]:
             "event. Do not report the cure fraction or the incidence without longer follow-up."
         )
         return
-    baseline, start = fit.latency, f"the last event (at {last:g})"
-    if isinstance(baseline, Aft):
-        baseline, start = baseline.errors, "the last event on their own accelerated clock"
+    baseline, start = baseline_of(fit), f"the last event (at {last:g})"
+    if isinstance(fit.latency, Aft):
+        start = "the last event on their own accelerated clock"
     elif strata:
         start = "the last event of their stratum"
-    late, cumhaz = baseline.tail_start() if isinstance(baseline, Cox) else (rows.time > last, 0.0)
+    late = rows.time > last if baseline is None else baseline.tail_start()[0]
     if count := int(rows.weight[late].sum()):
         were = "1 patient was" if count == 1 else f"{count:,} patients were"
         yield f"{were} followed beyond {start}, up to {rows.time[late][-1]:g}. {_TAIL_RULES[tail]}"
@@ -43,12 +43,16 @@ def tail_notes(problem: Problem, fit: Fit) -> Iterator[str]:
         yield f"The cure fraction is not identified: nobody was followed beyond {start}."
     yield from _strata_notes(problem, late)
     yield followup_test(rows).verdict
-    doubtful = int(rows.weight[late & (fit.incidence.log_odds > cumhaz)].sum())
-    if tail == "zero" and doubtful:
+    if tail == "soft" and problem.latency.tail == "auto":
         yield (
-            f"The covariates make {doubtful:,} of the patients in the tail more likely uncured "
-            "than cured at its start, so the zero tail may bias the incidence. Compare with "
-            "tail='soft'."
+            "The data reject the zero tail: it would call patients cured whose covariates say "
+            "that they are uncured and slow to have an event. So the soft tail is used. For "
+            "smcure's estimates, give tail='zero'."
+        )
+    elif tail == "zero" and rejects_zero_tail(rows, fit):
+        yield (
+            "The data reject the zero tail: it calls patients cured whose covariates say that they "
+            "are uncured and slow to have an event, which biases the incidence. Use tail='soft'."
         )
 
 

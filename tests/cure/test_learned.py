@@ -89,7 +89,7 @@ def test_a_logistic_learner_is_close_to_the_logit_model():
         make_pipeline(StandardScaler(), LogisticRegression(C=1e6)),
     )
     res = fit("learner(own, z1, z2)", table, scope={"own": pipeline}, tail="zero")
-    logit = fit("logit(z1, z2)", table)
+    logit = fit("logit(z1, z2)", table, tail="zero")
     assert_allclose(res.predict(NEW), logit.predict(NEW), atol=0.05)
     assert (
         abs(res.latency_params - logit.latency_params) < 0.5 * logit.bse.iloc[-2:].to_numpy()

@@ -143,7 +143,7 @@ def test_the_soft_tail_recovers_an_incidence_that_the_zero_tail_flattens():
             res = mixture_cure("Surv(time, event) ~ z1 + z2 | z1 + z2", patients, tail=tail).fit()
             miss = res.predict(which="uncured") - patients.uncured_probability
             errors[tail] += (miss**2).mean()
-            warned += "zero tail may bias" in words(res)
+            warned += "data reject the zero tail" in words(res)
     assert errors["soft"] < errors["zero"] / 4
     assert 5 < warned <= 10
 
@@ -212,7 +212,7 @@ def test_data_sets_have_their_published_counts():
 
 def test_the_summary_tells_of_a_higher_summit():
     formula = "Surv(time, event) ~ z1 + z2 | z1 + z2"
-    res = mixture_cure(formula, simulate(3, 100, rng=7)).fit()
+    res = mixture_cure(formula, simulate(3, 100, rng=7), tail="zero").fit()
     # Another optimizer, started near that summit, finds the height that the summary gives.
     start = [2.0, 2.0, -1.0, -0.0, 1.0]
     other = minimize(lambda p: -res.model.loglike(p), start, jac=lambda p: -res.model.score(p))

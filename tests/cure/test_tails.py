@@ -1,0 +1,48 @@
+"""The default tail of a regression: smcure's, unless the data reject it."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+from curetree import compare, mixture_cure
+from curetree.datasets import load_bmt, simulate
+
+FORMULA = "Surv(time, event) ~ z1 + z2 | z1 + z2"
+# The uncured have low hazards, and many outlive the study.
+SHORT = simulate(1, 400, rng=0)
+
+
+def words(results):
+    return " ".join(results.summary().as_text().split())
+
+
+def test_long_follow_up_keeps_the_zero_tail():
+    res = mixture_cure("Surv(t, d) ~ age + mtx | age + mtx", load_bmt()).fit()
+    assert res.tail == "zero" and "reject" not in words(res)
+    assert_array_equal(res.params, res.update(tail="zero").params)
+
+
+@pytest.mark.parametrize(
+    "incidence", ["logit(z1, z2)", "probit(z1, z2)", "logit(z1, z2, penalty='mcp')"]
+)
+def test_short_follow_up_gets_the_soft_tail(incidence):
+    res = mixture_cure(f"Surv(time, event) ~ {incidence} | z1 + z2", SHORT).fit()
+    assert res.tail == "soft" and "So the soft tail is used" in words(res)
+    assert_array_equal(res.params, res.update(tail="soft").params)
+    assert res.model.loglike(res.params) == pytest.approx(res.llf)
+
+
+def test_a_zero_tail_that_was_asked_for_is_kept_and_doubted():
+    res = mixture_cure(FORMULA, SHORT, tail="zero").fit()
+    assert res.tail == "zero" and "biases the incidence" in words(res)
+    with pytest.raises(ValueError, match="different tails"):
+        compare(res, res.update(tail="auto"))
+
+
+def test_default_intervals_cover_under_short_follow_up():
+    covered = []
+    for seed in range(40):
+        table = simulate(1, 600, seed)
+        lower, upper = mixture_cure(FORMULA, table).fit().get_prediction(which="uncured").limits()
+        covered.append(table.uncured_probability.between(lower, upper).mean())
+    assert np.mean(covered) > 0.85  # 0.15 under the zero tail
