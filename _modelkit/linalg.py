@@ -1,11 +1,22 @@
-"""Cholesky routines for small matrices inside kernels, where `np.linalg` takes seconds to compile.
+"""Factors of small matrices, mostly for kernels, where `np.linalg` takes seconds to compile.
 
-Each works in place on the leading `size` rows and columns, so that one buffer serves every size.
+Each kernel works in place on the leading `size` rows and columns: one buffer serves every size.
 """
 
 import math
 
+import numpy as np
+from scipy.linalg import lapack
+
 from _modelkit.compiled import Floats, kernel
+
+
+def triangle(matrix: Floats) -> Floats:
+    """The R of a QR decomposition, without the overhead that `np.linalg` has on small ones."""
+    if not matrix.size:
+        return np.zeros((0, matrix.shape[1]))
+    upper = lapack.dgeqrf(matrix, lwork=64 * matrix.shape[1])[0][: matrix.shape[1]]
+    return upper * (np.arange(len(upper))[:, None] <= np.arange(matrix.shape[1]))
 
 
 @kernel

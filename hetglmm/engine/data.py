@@ -34,21 +34,26 @@ def group_rows(
     trials: ArrayLike = 1.0,
     frequencies: ArrayLike = 1.0,
     offset: ArrayLike = 0.0,
+    order: Ints | None = None,
 ) -> GroupedData:
     """Sort rows stably by their group codes 0, 1, ..., and leave out those of zero weight.
 
-    X and Z are rows by columns. `trials` are prior weights outside the binomial family.
+    X and Z are rows by columns. `trials` are prior weights outside the binomial family. `order`
+    is a `row_order` that also sorts within the groups.
     """
     groups = ints(groups)
-    per_row = [np.broadcast_to(floats(v), groups.shape) for v in (y, trials, frequencies, offset)]
-    order = row_order(groups, per_row[1] * per_row[2])
-    y, trials, frequencies, offset = (values[order] for values in per_row)
+    per_row = [np.asarray(v, dtype=float) for v in (y, trials, frequencies, offset)]
+    if order is None:
+        order = row_order(groups[None], np.broadcast_to(per_row[1] * per_row[2], groups.shape))
+    y, trials, frequencies, offset = (
+        values.take(order) if values.ndim else np.full(len(order), values) for values in per_row
+    )
     return GroupedData(
         y=y,
         weights=trials * frequencies,
         offset=offset,
-        Xt=floats(np.asarray(X)[order].T),
-        Zt=floats(np.asarray(Z)[order].T),
+        Xt=floats(np.asarray(X).take(order, axis=0).T),
+        Zt=floats(np.asarray(Z).take(order, axis=0).T),
         starts=ints(np.searchsorted(groups[order], np.arange(groups.max() + 2))),
         family=int(family),
         constant=float(frequencies @ log_constants(family, y, trials)),
@@ -57,10 +62,11 @@ def group_rows(
     )
 
 
-def row_order(groups: Ints, weights: Floats) -> Ints:
-    """The rows that have weight, group by group."""
-    kept = np.flatnonzero(weights > 0.0)
-    return kept[np.argsort(groups[kept], kind="stable")]
+def row_order(keys: Ints, weights: Floats) -> Ints:
+    """The rows that have weight, sorted by the last row of `keys`, then by those before it."""
+    # NumPy sorts narrow integers by radix, in linear time.
+    order = np.lexsort(keys.astype(np.min_scalar_type(keys.max())))
+    return order if weights.min() > 0.0 else order[weights[order] > 0.0]
 
 
 def _tally(family: int, y: Floats, trials: Floats, frequencies: Floats) -> Floats:

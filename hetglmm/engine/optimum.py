@@ -31,7 +31,7 @@ _NO_LOSS = 1e-8
 # Other starts are tried if few groups inform a variance, or one is zero without many groups.
 _FEW_GROUPS = 4.0
 _MANY_GROUPS = 50
-_SAME_HEIGHT = 1e-6
+SAME_HEIGHT = 1e-6
 # A climb that gets this far is heading for infinity, and other starts would follow it.
 _RUNAWAY = 1e3
 
@@ -61,9 +61,12 @@ class Climber:
         return objective(frame.data, frame.layout, work, self.n_quad, params)
 
     def climb(
-        self, frame: Frame, params: Floats, work: Workspace, budget: int
+        self, frame: Frame, params: Floats, work: Workspace, budget: int, known: float
     ) -> tuple[float, bool, int]:
-        """As `maximize.climb`. `budget` limits the evaluations that one kernel call makes."""
+        """As `maximize.climb`. `budget` limits the evaluations that one kernel call makes.
+
+        A climb that arrives at the height `known` is of no further use, and need not confirm it.
+        """
         data, search = frame.data, search_space(work)
         if self.n_quad == 1 and not data.tally.size:
             return climb(data, frame.layout, params, work, search, TOLERANCE, budget)
@@ -79,16 +82,23 @@ def residual_sd(frame: Frame, params: Floats) -> float:
     return float(np.exp(params[-1])) if frame.data.family in SCALED else 1.0
 
 
-def ascend(frame: Frame, params: Floats, climber: Climber = LAPLACE) -> Optimum:
-    """Climb to a local maximum. Near the boundary, confirm it on the principal axes."""
+def ascend(
+    frame: Frame, params: Floats, climber: Climber = LAPLACE, known: float = np.inf
+) -> Optimum:
+    """Climb to a local maximum. Near the boundary, confirm it on the principal axes.
+
+    A climb that returns to the height of a `known` maximum stops there, as not converged.
+    """
     layout, params = frame.layout, params.copy()
     work = climber.workspace(frame)
     cost = len(frame.data.y) * (100 + len(params) * (len(params) + layout.rank**2))
     budget = int(np.clip(_ROUND_WORK / cost, 5, _ROUND_EVALUATIONS))
     total, turned = 0, False
     while True:
-        loglik, converged, used = climber.climb(frame, params, work, budget)
+        loglik, converged, used = climber.climb(frame, params, work, budget, known)
         total += used
+        if converged and abs(loglik - known) < SAME_HEIGHT:
+            return Optimum(frame, params, work, known, False, total)
         gamma = unpack_gamma(layout, params)
         small = _SMALL_SD * residual_sd(frame, params)
         if converged and np.all(np.linalg.svd(gamma, compute_uv=False) > small):
@@ -156,10 +166,11 @@ def highest_maximum(
     starts = [(frame, cold_start(frame, 0.1)), (frame, cold_start(frame, 3.0))]
     starts += _without_weakest_axis(best)
     evaluations = best.evaluations
-    for rival in (ascend(*start, climber) for start in starts):
+    for place in starts:
+        rival = ascend(*place, climber, best.loglik if best.converged else np.inf)
         evaluations += rival.evaluations
         # Between equals, keep the earlier unless only the later passed the test.
-        margin = -_SAME_HEIGHT if rival.converged > best.converged else _SAME_HEIGHT
+        margin = -SAME_HEIGHT if rival.converged > best.converged else SAME_HEIGHT
         if rival.loglik > best.loglik + margin:
             best = rival
     return best._replace(evaluations=evaluations), 1 + len(starts)

@@ -1,5 +1,6 @@
 """How the search for a maximum climbs the sparse likelihood."""
 
+import math
 from functools import partial
 
 import numpy as np
@@ -9,17 +10,18 @@ from hetglmm.engine.conditioning import Frame
 from hetglmm.engine.data import Workspace, workspace
 from hetglmm.engine.families import GAUSSIAN, NEGATIVE_BINOMIAL
 from hetglmm.engine.maximize import climb_by, search_space
-from hetglmm.engine.optimum import TOLERANCE, Climber
-from hetglmm.factors.curvature import average_information, difference_steps, differenced_hessian
+from hetglmm.engine.optimum import SAME_HEIGHT, TOLERANCE, Climber
+from hetglmm.factors.curvature import difference_steps, differenced_hessian
 from hetglmm.factors.data import Levels
-from hetglmm.factors.elimination import Precision
-from hetglmm.factors.laplace import SparseLaplace
+from hetglmm.factors.elimination import precision
+from hetglmm.factors.guess import Guess, average_information, corrected_hessian, first_guess
 from hetglmm.factors.pattern import find_pattern, number_effects
+from hetglmm.factors.point import SparseLaplace
 
 _GUESSED_STEPS = 30
 _EXACT_STEPS = 8
-# Only steps shorter than this say something about the curvature at their end.
-_LOCAL = 0.3
+# A gain beyond this, after the guesses had arrived, means that they had stopped at a saddle.
+_ESCAPED = 1e-2
 # The noise of a differenced Hessian must not make a flat ridge look like a saddle.
 _NOISE = 1e-5
 
@@ -31,24 +33,22 @@ class SparseClimber(Climber):
     """
 
     _beta: Floats
+    _gradient: Floats
     _hessian: Floats
-    _information: Floats
 
     def __init__(self, levels: Levels, reml: bool, frame: Frame) -> None:
         super().__init__()
         self._numbering = number_effects(levels._replace(owners=levels.owners[frame.kept]))
-        self._H = Precision(find_pattern(self._numbering, self._numbering.unknowns(levels.codes)))
-        self._reml = reml
+        self._H = precision(find_pattern(self._numbering, self._numbering.unknowns(levels.codes)))
+        # The restricted likelihood integrates over β in the data's own units.
+        self._reml, self._shift = reml, np.linalg.slogdet(frame.fixed_map)[1] if reml else 0.0
         self.move_to(frame)
 
     def move_to(self, frame: Frame) -> None:
         """Start afresh on this frame's axes."""
-        data, self._H.is_factored = frame.data, False
-        profile = data.family == GAUSSIAN
+        data, profile = frame.data, frame.data.family == GAUSSIAN
         self.point = SparseLaplace(data, frame.layout, self._H, profile=profile, reml=self._reml)
-        # The restricted likelihood integrates over β in the data's own units.
-        self._shift = np.linalg.slogdet(frame.fixed_map)[1] if self._reml else 0.0
-        self._last: tuple[Floats, float, Floats] = np.zeros(0), 0.0, np.zeros(0)
+        self._last: tuple[bytes | None, float, Floats] = None, 0.0, np.zeros(0)
         self._exact: tuple[Floats, float, Workspace] | None = None
 
     def workspace(self, frame: Frame) -> Workspace:
@@ -58,51 +58,70 @@ class SparseClimber(Climber):
         return work._replace(modes=np.zeros(self._numbering.places.shape))
 
     def climb(
-        self, frame: Frame, params: Floats, work: Workspace, budget: int
+        self, frame: Frame, params: Floats, work: Workspace, budget: int, known: float
     ) -> tuple[float, bool, int]:
         self.move_to(frame)
-        search, constant = search_space(work), frame.data.constant
-        self._correction, self._previous = np.zeros_like(work.hessian), (params + np.inf, params)
-        guess, confirm = partial(self._guess, work), partial(self._confirm, frame, work)
-        guessed = climb_by(guess, params, work, search, 0.1 * TOLERANCE, _GUESSED_STEPS, constant)
-        loglik, converged, used = climb_by(
-            confirm, params, work, search, TOLERANCE, _EXACT_STEPS, constant
-        )
-        if np.isfinite(loglik):
+        search, total = search_space(work), 0
+
+        def climb(objective: partial[float], tolerance: float, steps: int) -> tuple[float, bool]:
+            nonlocal total
+            *reached, used = climb_by(
+                objective, params, work, search, tolerance, steps, frame.data.constant
+            )
+            total += used
+            return reached[0], bool(reached[1])
+
+        guess = partial(self._guess, first_guess(len(params), frame.layout.rank), work)
+        confirm = partial(self._confirm, frame, work)
+        loglik, arrived = climb(guess, 0.1 * TOLERANCE, _GUESSED_STEPS)
+        if arrived and abs(loglik - known) >= SAME_HEIGHT:
+            # Only the Hessian sees the way off a saddle, but the guesses can do the rest.
+            ceiling = loglik + _ESCAPED
+            either = partial(lambda at: (guess if self.slope(at)[0] > ceiling else confirm)(at))
+            loglik, arrived = climb(either, TOLERANCE, 2 * _EXACT_STEPS)
+            is_confirmed = arrived and loglik <= ceiling
+        else:
+            is_confirmed = False
+        if arrived and abs(loglik - known) < SAME_HEIGHT:
+            return loglik, True, total
+        if not is_confirmed:
+            loglik, arrived = climb(confirm, TOLERANCE, _EXACT_STEPS)
+        if math.isfinite(loglik):
             self.height(frame, work, params)
             params[: len(self._beta)] = self._beta
-        return loglik, converged, guessed[2] + used
+        return loglik, arrived, total
 
     def height(self, frame: Frame, work: Workspace, params: Floats) -> float:
         if frame.data is not self.point.data:
             self.move_to(frame)
-        p = len(frame.origin) * self.point.profile
+        p = len(frame.origin) * self.point.state.profile
         if self._exact and self._exact[2] is work and np.array_equal(self._exact[0], params[p:]):
-            work.hessian[:] = self._hessian
+            work.gradient[:], work.hessian[:] = self._gradient, self._hessian
             return self._exact[1]
         value, gradient = self.slope(params)
-        self._exact, point = None, self.point
-        if not np.isfinite(value):
+        self._exact, state = None, self.point.state
+        if not math.isfinite(value):
             return value
-        work.gradient[:], work.eta[:], self._beta = gradient, point.eta, point.beta
-        work.modes[:] = np.append(point.modes, 0.0)[self._numbering.places]
-        steps, fixed_information = difference_steps(point), point.fixed_information
+        work.gradient[:], work.eta[:], self._beta = gradient, state.eta, state.beta.copy()
+        work.modes[:] = np.append(state.effects[0], 0.0)[self._numbering.places]
+        steps, fixed_information = difference_steps(self.point), state.fixed_information.copy()
         steps[:p] = 0.0
         self._hessian = differenced_hessian(self.slope, params, gradient, steps)
         if not np.isfinite(self._hessian).all():
             return -np.inf
-        self._hessian[:p, :p] = -fixed_information
+        self._gradient, self._hessian[:p, :p] = gradient, -fixed_information
         work.hessian[:], self._exact = self._hessian, (params[p:].copy(), value, work)
         return value
 
     def slope(self, params: Floats) -> tuple[float, Floats]:
         """The value and gradient. As for one factor, the negative binomial is climbed in √alpha."""
-        if not np.array_equal(params, self._last[0]):
-            point, chain = params.copy(), np.ones(len(params))
-            if self.point.data.family == NEGATIVE_BINOMIAL:
-                point[-1], chain[-1] = params[-1] ** 2, 2.0 * params[-1]
-            value = float(self.point(point) + self._shift)
-            self._last = params.copy(), value, chain * self.point.gradient
+        if params.tobytes() != self._last[0]:
+            by_root = self.point.data.family == NEGATIVE_BINOMIAL
+            value = self.point(np.append(params[:-1], params[-1] ** 2) if by_root else params)
+            gradient = self.point.state.gradient.copy()
+            if by_root:
+                gradient[-1] *= 2.0 * params[-1]
+            self._last = params.tobytes(), float(value + self._shift), gradient
         return self._last[1:]
 
     def _confirm(self, frame: Frame, work: Workspace, params: Floats) -> float:
@@ -111,23 +130,11 @@ class SparseClimber(Climber):
         np.fill_diagonal(work.hessian, diagonal - _NOISE * (np.abs(diagonal) + 1.0))
         return value
 
-    def _guess(self, work: Workspace, params: Floats) -> float:
-        """The value and gradient, with a Hessian that symmetric rank-one updates improve."""
-        value, gradient = self.slope(params)
-        if not np.isfinite(value):
-            return value
-        information = average_information(self.point)
-        step = params - self._previous[0]
-        if np.linalg.norm(step) < _LOCAL:
-            # The change in the gradient reflects the information halfway along the step.
-            miss = self._previous[1] - gradient
-            miss -= (0.5 * (information + self._information) + self._correction) @ step
-            if abs(miss @ step) > 0.02 * np.linalg.norm(miss) * np.linalg.norm(step):
-                self._correction += np.outer(miss, miss) / (miss @ step)
-        else:
-            self._correction[:] = 0.0
-        if np.linalg.eigvalsh(0.8 * information + self._correction)[0] <= 0.0:
-            self._correction[:] = 0.0
-        self._previous, self._information = (params.copy(), gradient), information
-        work.gradient[:], work.hessian[:] = gradient, -information - self._correction
+    def _guess(self, guess: Guess, work: Workspace, params: Floats) -> float:
+        """The value and gradient, with a stand-in for the Hessian."""
+        (value, gradient), point = self.slope(params), self.point
+        if math.isfinite(value):
+            average_information(point.data, point.layout, point.H, point.state, params, guess)
+            corrected_hessian(guess, params, gradient, work.hessian)
+            work.gradient[:] = gradient
         return value

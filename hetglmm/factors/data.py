@@ -60,12 +60,12 @@ def mixed_data(
     factors = factors or [Factor(np.zeros(n), np.zeros((n, 0)), [])]
     codes = ints([np.asarray(factor.codes) for factor in factors])
     counts = (codes.max(axis=1) + 1).tolist()
-    largest = codes[np.argmax(counts)]
+    # Rows that share all their levels end up side by side.
+    keys = codes[np.argsort(counts, kind="stable")]
+    order = row_order(keys, np.broadcast_to(np.multiply(trials, frequencies), n))
     Z = np.hstack([factor.Z for factor in factors])
-    rows = group_rows(
-        y, X, Z, largest, family, trials=trials, frequencies=frequencies, offset=offset
-    )
-    order = row_order(largest, np.broadcast_to(np.multiply(trials, frequencies), n))
+    per_row = {"trials": trials, "frequencies": frequencies, "offset": offset}
+    rows = group_rows(y, X, Z, keys[-1], family, **per_row, order=order)
     owners = np.repeat(np.arange(len(factors)), [sum(factor.blocks) for factor in factors])
     blocks = [size for factor in factors for size in factor.blocks]
-    return MixedData(rows, Levels(codes[:, order], counts, owners), blocks)
+    return MixedData(rows, Levels(codes.take(order, axis=1), counts, owners), blocks)

@@ -1,104 +1,50 @@
-"""H = I + UᵀWU on a sparse pattern: its Cholesky factor, solves, and entries of its inverse."""
+"""H = I + UᵀWU on a sparse pattern: its Cholesky factor, solves, and entries of its inverse.
+
+U is rows by columns of Z, and its row i lies at the unknowns `index[i]`.
+"""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import lapack
 
 from _modelkit.compiled import Floats, floats
-from hetglmm.engine.vectors import lean_kernel
+from hetglmm.engine.vectors import add_scaled, clear, dot, lean_kernel, set_scaled
+from hetglmm.factors.lapack import Sizes, factor_square, invert_square
 from hetglmm.factors.pattern import Pattern, Places
 
 
-class Precision:
-    """The conditional precision H of the standardised effects. U is rows by columns of Z."""
+class Precision(NamedTuple):
+    """The conditional precision H of the standardised effects."""
 
-    def __init__(self, pattern: Pattern) -> None:
-        self.pattern = pattern
-        self.size = len(pattern.starts) - 1
-        self.is_factored = False
-        self._diagonal = pattern.starts[:-1]
-        self._sparse = pattern.starts, pattern.rows, pattern.n_sparse
-        self._values, self._inverse = np.zeros((2, pattern.starts[-1]))
-        width, first = self.size - pattern.n_sparse, len(pattern.rows)
-        self._dense, self._dense_inverse = (
-            values[first : first + width**2].reshape(width, width).T
-            for values in (self._values, self._inverse)
-        )
-
-    def factor(self, U: Floats, w: Floats) -> bool:
-        """Form H and factor it. False if it is not positive definite."""
-        self._values.fill(0.0)
-        self._values[self._diagonal] = 1.0
-        _assemble(U, w, self.pattern.slots, self._values)
-        self.is_factored = _eliminate(*self._sparse, self._values)
-        if self.is_factored and self._dense.size:
-            self.is_factored = lapack.dpotrf(self._dense, 1, 0, 1)[1] == 0
-        return self.is_factored
-
-    def log_det(self) -> float:
-        return 2.0 * float(np.log(self._values[self._diagonal]).sum())
-
-    def solve(self, right: Floats) -> Floats:
-        """H⁻¹ times a vector, or times each row of a matrix."""
-        solved = right.copy()
-        stack, n_sparse = np.atleast_2d(solved), self.pattern.n_sparse
-        _solve_down(*self._sparse, self._values, stack)
-        if self._dense.size and len(stack):
-            stack[:, n_sparse:] = lapack.dpotrs(self._dense, stack[:, n_sparse:].T, 1)[0].T
-        _solve_up(*self._sparse, self._values, stack)
-        return solved
-
-    def inverse(self) -> Floats:
-        """The entries of H⁻¹ on the pattern. The next call overwrites them."""
-        if self._dense.size:
-            self._dense_inverse[:] = self._dense
-            lapack.dpotri(self._dense_inverse, 1, 1)
-        _invert_sparse(*self._sparse, self._values, self._inverse)
-        return self._inverse
-
-    def times_inverse(self, U: Floats) -> Floats:
-        """U H⁻¹, at the entries where U is not zero."""
-        V = np.zeros_like(U)
-        _multiply_rows(U, self.pattern.slots, self.inverse(), V)
-        return V
-
-    def scatter(self, U: Floats, by_row: Floats) -> Floats:
-        """Uᵀ times a vector, or times each row of a matrix."""
-        out = np.zeros((*by_row.shape[:-1], self.size))
-        _scatter(U, self.pattern.unknowns, floats(np.atleast_2d(by_row)), np.atleast_2d(out))
-        return out
-
-    def gather(self, U: Floats, effects: Floats) -> Floats:
-        """U times a vector, or times each row of a matrix."""
-        return gather(U, self.pattern.unknowns, effects)
+    pattern: Pattern
+    factor: Floats
+    inverse: Floats  # on the pattern alone
+    sizes: Sizes
 
 
-def gather(U: Floats, index: Places, effects: Floats) -> Floats:
-    """U times a vector or each row of a matrix, where row i of U lies at `index[i]`."""
-    out = np.zeros((*effects.shape[:-1], len(U)))
-    _gather(U, index, np.atleast_2d(effects), np.atleast_2d(out))
+def precision(pattern: Pattern) -> Precision:
+    """Allocate for `factorize`."""
+    length = pattern.starts[-1]
+    return Precision(pattern, np.zeros(length), np.zeros(length), np.zeros(4, dtype=np.int32))
+
+
+def gathered(U: Floats, index: Places, effects: Floats) -> Floats:
+    """U times each row of `effects`."""
+    out = np.zeros((len(effects), len(U)))
+    for row, target in zip(floats(effects), out, strict=True):
+        gather(U, index, row, target)
     return out
 
 
 @lean_kernel
-def _scatter(U: Floats, index: Places, by_row: Floats, out: Floats) -> None:
-    for k in range(len(out)):
-        for i in range(len(U)):
-            for c in range(U.shape[1]):
-                out[k, index[i, c]] += U[i, c] * by_row[k, i]
-
-
-@lean_kernel
-def _gather(U: Floats, index: Places, effects: Floats, out: Floats) -> None:
-    for k in range(len(out)):
-        for c in range(U.shape[1]):
-            for i in range(len(U)):
-                out[k, i] += U[i, c] * effects[k, index[i, c]]
-
-
-@lean_kernel
-def _assemble(U: Floats, w: Floats, slots: Places, values: Floats) -> None:
+def factorize(H: Precision, U: Floats, w: Floats) -> bool:
+    """Form H and factor it. False if it is not positive definite."""
+    starts, rows, n_sparse, _, slots = H.pattern
+    values, width = H.factor, len(starts) - 1 - n_sparse
+    clear(values, len(values))
+    for j in range(len(starts) - 1):
+        values[starts[j]] = 1.0
     for i in range(len(U)):
         pair = 0
         for c in range(U.shape[1]):
@@ -106,19 +52,71 @@ def _assemble(U: Floats, w: Floats, slots: Places, values: Floats) -> None:
             for d in range(c + 1):
                 values[slots[i, pair]] += weighted * U[i, d]
                 pair += 1
+    if not _eliminate(starts, rows, n_sparse, values):
+        return False
+    return width == 0 or factor_square(values[len(rows) :], width, H.sizes)
 
 
 @lean_kernel
-def _multiply_rows(U: Floats, slots: Places, inverse: Floats, V: Floats) -> None:
+def solve(H: Precision, vector: Floats) -> None:
+    """Overwrite a vector with H⁻¹ times it."""
+    starts, rows, n_sparse = H.pattern.starts, H.pattern.rows, H.pattern.n_sparse
+    values, size = H.factor, len(starts) - 1
+    for j in range(n_sparse):
+        solved = vector[j] = vector[j] / values[starts[j]]
+        for a in range(starts[j] + 1, starts[j + 1]):
+            vector[rows[a]] -= values[a] * solved
+    for j in range(n_sparse, size):
+        vector[j] /= values[starts[j]]
+        add_scaled(vector[j + 1 :], -vector[j], values[starts[j] + 1 :], size - j - 1)
+    for j in range(size - 1, n_sparse - 1, -1):
+        known = dot(vector[j + 1 :], values[starts[j] + 1 :], size - j - 1)
+        vector[j] = (vector[j] - known) / values[starts[j]]
+    for j in range(n_sparse - 1, -1, -1):
+        rest = vector[j]
+        for a in range(starts[j] + 1, starts[j + 1]):
+            rest -= values[a] * vector[rows[a]]
+        vector[j] = rest / values[starts[j]]
+
+
+@lean_kernel
+def invert(H: Precision, U: Floats, V: Floats) -> None:
+    """Fill in `H.inverse`, and set V to U H⁻¹ at the entries where U is not zero."""
+    starts, rows, n_sparse, _, slots = H.pattern
+    inverse, width = H.inverse, len(starts) - 1 - n_sparse
+    if width:
+        set_scaled(inverse[len(rows) :], 1.0, H.factor[len(rows) :], width * width)
+        invert_square(inverse[len(rows) :], width, H.sizes)
+    _invert_sparse(starts, rows, n_sparse, H.factor, inverse)
     for i in range(len(U)):
         pair = 0
         for c in range(U.shape[1]):
-            for d in range(c + 1):
-                entry = inverse[slots[i, pair]]
-                pair += 1
-                V[i, c] += entry * U[i, d]
-                if d < c:
-                    V[i, d] += entry * U[i, c]
+            total = 0.0
+            for d in range(c):
+                entry = inverse[slots[i, pair + d]]
+                total += entry * U[i, d]
+                V[i, d] += entry * U[i, c]
+            V[i, c] = total + inverse[slots[i, pair + c]] * U[i, c]
+            pair += c + 1
+
+
+@lean_kernel
+def scatter(U: Floats, index: Places, by_row: Floats, out: Floats) -> None:
+    """Set `out` to Uᵀ times a vector."""
+    clear(out, len(out))
+    for i in range(len(U)):
+        value = by_row[i]
+        for c in range(U.shape[1]):
+            out[index[i, c]] += U[i, c] * value
+
+
+@lean_kernel
+def gather(U: Floats, index: Places, effects: Floats, out: Floats) -> None:
+    """Set `out` to U times a vector."""
+    clear(out, len(U))
+    for c in range(U.shape[1]):
+        for i in range(len(U)):
+            out[i] += U[i, c] * effects[index[i, c]]
 
 
 @lean_kernel
@@ -176,23 +174,3 @@ def _invert_sparse(
             diagonal += total * entry
             inverse[a] = -total / values[first]
         inverse[first] = diagonal / values[first] ** 2
-
-
-@lean_kernel
-def _solve_down(starts: Places, rows: Places, n_sparse: int, values: Floats, stack: Floats) -> None:
-    for k in range(len(stack)):
-        for j in range(n_sparse):
-            solved = stack[k, j] / values[starts[j]]
-            stack[k, j] = solved
-            for a in range(starts[j] + 1, starts[j + 1]):
-                stack[k, rows[a]] -= values[a] * solved
-
-
-@lean_kernel
-def _solve_up(starts: Places, rows: Places, n_sparse: int, values: Floats, stack: Floats) -> None:
-    for k in range(len(stack)):
-        for j in range(n_sparse - 1, -1, -1):
-            rest = stack[k, j]
-            for a in range(starts[j] + 1, starts[j + 1]):
-                rest -= values[a] * stack[k, rows[a]]
-            stack[k, j] = rest / values[starts[j]]

@@ -11,11 +11,12 @@ from hetglmm.engine.data import count_params
 from hetglmm.engine.estimate import GLMMEstimate, evaluate, fit_glmm
 from hetglmm.engine.families import GAUSSIAN, NEGATIVE_BINOMIAL, SCALED
 from hetglmm.factors.climber import SparseClimber
+from hetglmm.factors.condensing import condensed
 from hetglmm.factors.curvature import difference_steps, differenced_hessian
 from hetglmm.factors.data import MixedData
-from hetglmm.factors.elimination import Precision
-from hetglmm.factors.laplace import SparseLaplace
+from hetglmm.factors.elimination import precision
 from hetglmm.factors.pattern import find_pattern, number_effects
+from hetglmm.factors.point import SparseLaplace
 
 
 def fit_mixed(
@@ -30,6 +31,7 @@ def fit_mixed(
 
     The estimate's effects list the levels of one factor after another: see `MixedData.split`.
     """
+    data = condensed(data)
     if not _is_sparse(data, reml, n_quad):
         return fit_glmm(data.rows, data.blocks, start, errors=errors, n_quad=n_quad)
     climber = partial(SparseClimber, data.levels, reml)
@@ -53,17 +55,17 @@ class Likelihood:
     """The log-likelihood of fixed data, for many calls at nearby parameters."""
 
     def __init__(self, data: MixedData, *, reml: bool = False, n_quad: int = 1) -> None:
-        self._data, self._n_quad = data, n_quad
+        self.data, self._n_quad = condensed(data), n_quad
         self._is_sparse, self._reml = _is_sparse(data, reml, n_quad), reml
         self._point: SparseLaplace | None = None
 
     def __reduce__(self) -> tuple[partial["Likelihood"], tuple[MixedData]]:
         """The buffers are views of each other, so a copy makes its own."""
-        return partial(Likelihood, reml=self._reml, n_quad=self._n_quad), (self._data,)
+        return partial(Likelihood, reml=self._reml, n_quad=self._n_quad), (self.data,)
 
     def __call__(self, params: ArrayLike, hessian: bool = False) -> tuple[float, Floats, Floats]:
         """As `engine.estimate.evaluate`. The restricted likelihood does not depend on β."""
-        rows, blocks = self._data.rows, self._data.blocks
+        rows, blocks = self.data.rows, self.data.blocks
         if not self._is_sparse:
             return evaluate(rows, blocks, params, hessian=hessian, n_quad=self._n_quad)
         params = np.array(params, dtype=float)
@@ -83,21 +85,21 @@ class Likelihood:
     def point(self) -> SparseLaplace:
         """What the last call found, if the likelihood is sparse."""
         if self._point is None:
-            rows, levels, blocks = self._data
+            rows, levels, blocks = self.data
             numbering = number_effects(levels)
-            H = Precision(find_pattern(numbering, numbering.unknowns(levels.codes)))
+            H = precision(find_pattern(numbering, numbering.unknowns(levels.codes)))
             self._point = SparseLaplace(
                 rows, block_layout(len(rows.Xt), blocks), H, reml=self._reml
             )
         return self._point
 
     def _slope(self, params: Floats) -> tuple[float, Floats]:
-        family, last = self._data.rows.family, params[-1]
+        family, last = self.data.rows.family, params[-1]
         outside = last <= 0.0 if family in SCALED else family == NEGATIVE_BINOMIAL and last < 0.0
         value = -np.inf if outside else self.point(with_log_sd(family, params))
         if not np.isfinite(value):
             return value, np.full(len(params), np.nan)
-        gradient = self.point.gradient.copy()
+        gradient = self.point.state.gradient.copy()
         if family in SCALED:
             gradient[-1] /= last
         return value, gradient

@@ -4,17 +4,24 @@ docs/crossed-method.md gives the formulas, in the symbols used here.
 """
 
 import math
+from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import lapack
 
 from _modelkit.compiled import Floats
-from hetglmm.engine.covariance import gamma_entries, unpack_gamma
+from _modelkit.linalg import cholesky, cholesky_solve
 from hetglmm.engine.data import GroupedData, Layout, count_params
-from hetglmm.engine.families import GAUSSIAN, NEGATIVE_BINOMIAL, SCALED, alpha_terms, family_terms
-from hetglmm.engine.likelihood import normalizer
-from hetglmm.engine.vectors import lean_kernel
-from hetglmm.factors.elimination import Precision
+from hetglmm.engine.families import (
+    GAUSSIAN,
+    GAUSSIAN_LOG,
+    NEGATIVE_BINOMIAL,
+    alpha_terms,
+    family_terms,
+    row_terms,
+)
+from hetglmm.engine.vectors import add_scaled, clear, dot, lean_kernel, multiply, set_scaled
+from hetglmm.factors.elimination import Precision, factorize, gather, invert, scatter, solve
+from hetglmm.factors.lapack import row_products
 
 # On the squared length of the Newton step, in posterior standard deviations.
 _MODE_TOLERANCE = 1e-18
@@ -23,190 +30,236 @@ _MODE_NEARBY = 1e-6
 _MODE_EVALUATIONS = 200
 
 
-class SparseLaplace:
-    """Called with β, the entries of Γ, and log σ or alpha; keeps what it found at that point.
+class State(NamedTuple):
+    """What an evaluation leaves behind, and its buffers."""
 
-    With `profile` or `reml`, for linear models, β is replaced by its best value, left in `beta`.
+    profile: bool
+    reml: bool
+    beta: Floats
+    gradient: Floats
+    slopes: Floats  # the gradient in every entry of Γ, free or not
+    fixed_information: Floats  # XᵀV⁻¹X, if β is profiled
+    U: Floats
+    V: Floats
+    T: Floats  # such that slopes = ZᵀT
+    effects: Floats  # rows: the modes, their last step, and a spare
+    fixed: Floats
+    eta: Floats
+    s: Floats
+    w: Floats
+    w1: Floats
+    h: Floats
+    move: Floats  # of η in the modes' last step, and later U a
+    stack: Floats  # of columns, each followed by its modes
+    products: Floats
+
+
+def sparse_state(
+    data: GroupedData, layout: Layout, H: Precision, profile: bool, reml: bool
+) -> State:
+    """Allocate, with all modes at zero."""
+    (p, n), q, size = data.Xt.shape, layout.rank, count_params(data, layout)
+    m = len(H.pattern.starts) - 1
+    shapes = [p, size, (q, q), (p * profile,) * 2, (n, q), (n, q), (q, n), (3, m), *[n] * 7]
+    return State(profile, reml, *map(np.zeros, [*shapes, (size, n + m), (size, size)]))
+
+
+@lean_kernel
+def sparse_laplace(
+    data: GroupedData, layout: Layout, H: Precision, b: State, params: Floats, is_warm: bool
+) -> float:
+    """The log-likelihood but for `likelihood.normalizer`, or −inf.
+
+    `is_warm` says that H and the modes are those of an earlier point.
     """
+    p, n, modes = len(data.Xt), len(data.y), b.effects[0]
+    is_scaled = data.family == GAUSSIAN or data.family >= GAUSSIAN_LOG
+    log_sd = params[-1] if is_scaled else 0.0
+    excess = params[-1] if data.family == NEGATIVE_BINOMIAL else 0.0
+    precision = math.exp(-2.0 * log_sd)
+    set_scaled(b.fixed, 1.0, data.offset, n)
+    for j in range(0 if b.profile else p):
+        b.beta[j] = params[j]
+        add_scaled(b.fixed, params[j], data.Xt[j], n)
+    for j in range(len(layout.rows)):
+        z, c, entry = data.Zt[layout.rows[j]], layout.cols[j], params[p + j]
+        for i in range(n):  # The diagonal entry of a column comes first.
+            b.U[i, c] = entry * z[i] + (b.U[i, c] if layout.rows[j] > c else 0.0)
 
-    def __init__(
-        self,
-        data: GroupedData,
-        layout: Layout,
-        H: Precision,
-        *,
-        profile: bool = False,
-        reml: bool = False,
-    ) -> None:
-        self.data, self.layout, self.H = data, layout, H
-        self.profile, self.reml = profile or reml, reml
-        self.modes = np.zeros(H.size)
-        self.gradient = np.zeros(count_params(data, layout))
-        self.s, self.w, self.w1 = np.zeros((3, len(data.y)))
-        # Those of a profiled β, given the variances.
-        self.fixed_information = self.cov_beta = np.zeros((0, 0))
-
-    def __call__(self, params: Floats) -> float:
-        """The log-likelihood, or −inf where it overflows."""
-        with np.errstate(all="ignore"):
-            value = self._evaluate(params)
-        if math.isfinite(value) and np.isfinite(self.gradient).all():
-            return value
-        self.modes, self.H.is_factored = np.zeros(self.H.size), False
-        return -math.inf
-
-    def _evaluate(self, params: Floats) -> float:
-        data = self.data
-        log_sd = params[-1] if data.family in SCALED else 0.0
-        self.alpha = float(params[-1]) if data.family == NEGATIVE_BINOMIAL else 0.0
-        self.weights = data.weights * np.exp(-2.0 * log_sd)
-        self.beta, self.gamma = params[: len(data.Xt)].copy(), unpack_gamma(self.layout, params)
-        self.U = data.Zt.T @ self.gamma
-        fit = self._solve_linear() if data.family == GAUSSIAN else self._find_modes()
-        if not math.isfinite(fit):
-            return -math.inf
-        value = data.constant - data.nobs * log_sd + fit
-        value -= 0.5 * (float(self.modes @ self.modes) + self._differentiate(fit))
-        if self.reml:
-            value += self._restrict()
-        if data.tally.size:
-            extra, slope, _ = normalizer(data, params[-1])
-            value += extra
-            self.gradient[-1] += slope
-        self.gradient[gamma_entries(self.layout)] = self.slopes[self.layout.rows, self.layout.cols]
-        return float(value)
-
-    def regress(self, columns: Floats, w: Floats) -> tuple[Floats, Floats, Floats]:
-        """For columns C: their modes B = H⁻¹UᵀWC, their residuals C − UB, and CᵀV⁻¹C."""
-        modes = self.H.solve(self.H.scatter(self.U, columns * w))
-        residuals = columns - self.H.gather(self.U, modes)
-        return modes, residuals, (residuals * w) @ residuals.T + modes @ modes.T
-
-    def _solve_linear(self) -> float:
-        """The modes of a linear model, which one solve finds. Returns Σ log f there."""
-        data, self.w = self.data, self.weights
-        if not self.H.factor(self.U, self.w):
-            return -math.inf
-        target = data.y - data.offset
-        if self.profile and len(data.Xt):
-            modes, residuals, products = self.regress(np.vstack([data.Xt, target]), self.w)
-            self.fixed_information = products[:-1, :-1]
-            lower, failed = lapack.dpotrf(self.fixed_information, 1)
-            if failed:
-                return -math.inf
-            self._root = lapack.dtrtri(lower, 1)[0]
-            self._fixed_modes, self._fixed_residuals = modes[:-1], residuals[:-1]
-            self.cov_beta = self._root.T @ self._root
-            self.beta = self.cov_beta @ products[-1, :-1]
-            contrast = np.append(-self.beta, 1.0)
-            self.modes, residual = contrast @ modes, contrast @ residuals
-        else:
-            self.modes, residual, _ = self.regress(target - self.beta @ data.Xt, self.w)
-        self.s, self.eta = self.w * residual, data.y - residual
-        return -0.5 * float(self.s @ residual)
-
-    def _find_modes(self) -> float:
-        """From the last modes, and from zero if that fails. Returns Σ log f at the maximum."""
-        fixed = self.data.offset + self.beta @ self.data.Xt
-        fit = self._climb(fixed)
-        if not math.isfinite(fit):
-            self.modes, self.H.is_factored = np.zeros(self.H.size), False
-            fit = self._climb(fixed)
-        return fit
-
-    def _climb(self, fixed: Floats) -> float:
-        """Newton steps, halved until they climb. The first borrows the last point's factor."""
-        data, H, U = self.data, self.H, self.U
-        best, decrement, borrowed = -math.inf, math.inf, H.is_factored
-        step = np.zeros(H.size)
-        for _ in range(_MODE_EVALUATIONS):
-            self.eta = fixed + H.gather(U, self.modes)
-            fit = _fill_rows(
-                data.family, data.y, self.weights, self.eta, self.alpha, self.s, self.w, self.w1
-            )
-            value = fit - 0.5 * float(self.modes @ self.modes)
-            if not (value > best - 1e-14 * abs(best) or decrement < _MODE_NEARBY):
-                if best == -math.inf:
-                    break
-                step *= 0.5
-                self.modes -= step
-                continue
-            exact = not borrowed and H.factor(U, self.w)
-            # Away from the mode, some links give rows a negative curvature.
-            if not (borrowed or exact or H.factor(U, np.abs(self.w))):
+    fit = -math.inf
+    if data.family == GAUSSIAN:
+        fit = _solve_linear(data, H, b, precision)
+    else:
+        for attempt in range(0 if is_warm else 1, 2):  # from the last modes, then from zero
+            clear(modes, attempt * len(modes))
+            fit = _find_modes(data, H, b, precision, excess, attempt == 0)
+            if math.isfinite(fit):
                 break
-            score = H.scatter(U, self.s) - self.modes
-            step, previous = H.solve(score), decrement
-            best, decrement, borrowed = value, float(score @ step) if exact else math.inf, False
-            self.modes += step
-            if decrement < _MODE_TOLERANCE or 0.5 * previous < decrement < _MODE_NEARBY:
-                # The last step is taken to first order, which saves a pass of exponentials.
-                self._last_move = H.gather(U, step)
-                fit += float(self.s @ self._last_move)
-                self.s -= self.w * self._last_move
-                return fit
+    if not math.isfinite(fit):
         return -math.inf
-
-    def _differentiate(self, fit: float) -> float:
-        """Fill in the gradient, and `slopes`: that in every entry of Γ. Returns log det H."""
-        data, H, U, s, w = self.data, self.H, self.U, self.s, self.w
-        index = H.pattern.unknowns
-        V = H.times_inverse(U)
-        self.h = h = np.einsum("ic,ic->i", U, V)
-        self.slopes = -(data.Zt * w) @ V
-        e, m, log_det = s, np.zeros_like(s), H.log_det()
-        if data.family != GAUSSIAN:
-            skew = 0.5 * self.w1 * h
-            log_det += 2.0 * float(skew @ self._last_move)
-            a = H.solve(H.scatter(U, skew))
-            m = H.gather(U, a)
-            e = s - skew + w * m
-            self.slopes -= (data.Zt * s) @ a.take(index)
-        self.slopes += (data.Zt * e) @ self.modes.take(index)
-        self.gradient[: len(data.Xt)] = 0.0 if self.profile else data.Xt @ e
-        if data.family in SCALED:
-            self.gradient[-1] = h @ w + 2.0 * (m @ s - fit) - data.nobs
-        elif data.family == NEGATIVE_BINOMIAL:
-            self.gradient[-1] = _alpha_slope(data.y, self.weights, self.eta, self.alpha, h, m)
-        return log_det
-
-    def _restrict(self) -> float:
-        """What integrating β out adds to the log-likelihood. Adds its derivatives too."""
-        if not len(self.beta):
-            return 0.0
-        residuals = self._root @ self._fixed_residuals
-        weighted = residuals * self.w
-        for modes, scores in zip(self._root @ self._fixed_modes, weighted, strict=True):
-            self.slopes += (self.data.Zt * scores) @ modes.take(self.H.pattern.unknowns)
-        self.gradient[-1] += np.vdot(weighted, residuals)
-        return float(np.log(math.sqrt(2.0 * math.pi) * self._root.diagonal()).sum())
+    value = data.constant - data.nobs * log_sd + fit
+    value -= 0.5 * (dot(modes, modes, len(modes)) + _differentiate(data, H, b, excess))
+    if is_scaled:
+        b.gradient[-1] = dot(b.h, b.w, n) + 2.0 * (dot(b.move, b.s, n) - fit) - data.nobs
+    if b.reml:
+        value += _restrict(H, b)
+    for j in range(len(layout.rows)):
+        r, c = layout.rows[j], layout.cols[j]
+        b.slopes[c, r] = dot(data.Zt[c], b.T[r], n)
+        b.gradient[p + j] = b.slopes[r, c] = dot(data.Zt[r], b.T[c], n)
+    for slope in b.gradient:
+        if not math.isfinite(slope):
+            return -math.inf
+    return value
 
 
 @lean_kernel
-def _fill_rows(
-    family: int,
-    y: Floats,
-    weights: Floats,
-    eta: Floats,
-    alpha: float,
-    s: Floats,
-    w: Floats,
-    w1: Floats,
-) -> float:
-    total = 0.0
-    for i in range(len(y)):
-        terms = family_terms(family, y[i], eta[i], alpha)
-        total += weights[i] * terms[0]
-        s[i], w[i], w1[i] = weights[i] * terms[1], weights[i] * terms[2], weights[i] * terms[3]
-    return total
+def regress(H: Precision, U: Floats, w: Floats, row: Floats, spare: Floats) -> None:
+    """Turn a column c into √|W|(c − UB), followed by its modes B = H⁻¹UᵀWc.
+
+    The inner products of such rows are those of the columns under V⁻¹.
+    """
+    n = len(U)
+    multiply(spare, row, w, n)
+    scatter(U, H.pattern.unknowns, spare, row[n:])
+    solve(H, row[n:])
+    gather(U, H.pattern.unknowns, row[n:], spare)
+    for i in range(n):
+        row[i] = (row[i] - spare[i]) * math.sqrt(abs(w[i]))
 
 
 @lean_kernel
-def _alpha_slope(
-    y: Floats, weights: Floats, eta: Floats, alpha: float, h: Floats, m: Floats
+def _solve_linear(data: GroupedData, H: Precision, b: State, precision: float) -> float:
+    """The modes of a linear model, which one solve finds. Returns Σ log f there."""
+    n, p = len(data.y), len(b.fixed_information)
+    set_scaled(b.w, precision, data.weights, n)
+    if not factorize(H, b.U, b.w):
+        return -math.inf
+    target = b.stack[p]
+    for j in range(p + 1):
+        set_scaled(b.stack[j], 1.0, data.Xt[j] if j < p else data.y, n)
+        add_scaled(b.stack[j], -1.0, b.fixed, n if j == p else 0)
+        regress(H, b.U, b.w, b.stack[j], b.move)
+    row_products(b.stack, p + 1, b.products, H.sizes)
+    for j in range(p):
+        b.beta[j] = b.products[p, j]
+        for k in range(j + 1):
+            b.fixed_information[j, k] = b.fixed_information[k, j] = b.products[j, k]
+    if not cholesky(b.products, p):
+        return -math.inf
+    cholesky_solve(b.products, b.beta, p)
+    for j in range(p):
+        add_scaled(target, -b.beta[j], b.stack[j], len(target))
+    set_scaled(b.effects[0], 1.0, target[n:], len(target) - n)
+    for i in range(n):
+        b.s[i], b.move[i] = target[i] * math.sqrt(b.w[i]), 0.0
+    return -0.5 * dot(target, target, n)
+
+
+@lean_kernel
+def _find_modes(
+    data: GroupedData, H: Precision, b: State, precision: float, excess: float, borrowed: bool
 ) -> float:
-    total = 0.0
-    for i in range(len(y)):
-        terms = alpha_terms(y[i], eta[i], alpha)
-        total += weights[i] * (terms[0] - m[i] * terms[1] - 0.5 * h[i] * terms[2])
-    return total
+    """Newton steps, halved until they climb. Returns Σ log f at the maximum.
+
+    The first step may borrow the last point's factor of H.
+    """
+    modes, step, score, index = b.effects[0], b.effects[1], b.effects[2], H.pattern.unknowns
+    n, m, best, decrement = len(data.y), len(modes), -math.inf, math.inf
+    for _ in range(_MODE_EVALUATIONS):
+        gather(b.U, index, modes, b.eta)
+        fit = 0.0
+        for i in range(n):
+            eta = b.eta[i] = b.eta[i] + b.fixed[i]
+            if data.family <= GAUSSIAN:  # These are small enough for the compiler to inline.
+                terms = row_terms(data.family, data.y[i], eta)
+            else:
+                terms = family_terms(data.family, data.y[i], eta, excess)
+            weight = data.weights[i] * precision
+            fit += weight * terms[0]
+            b.s[i], b.w[i], b.w1[i] = weight * terms[1], weight * terms[2], weight * terms[3]
+        value = fit - 0.5 * dot(modes, modes, m)
+        if not (value > best - 1e-14 * abs(best) or decrement < _MODE_NEARBY):
+            if best == -math.inf:
+                break
+            set_scaled(step, 0.5, step, m)
+            add_scaled(modes, -1.0, step, m)
+            continue
+        exact = not borrowed and factorize(H, b.U, b.w)
+        if not (borrowed or exact):
+            for i in range(n):  # Away from the mode, some links give rows a negative curvature.
+                b.w[i] = abs(b.w[i])
+            if not factorize(H, b.U, b.w):
+                break
+        scatter(b.U, index, b.s, score)
+        for j in range(m):
+            step[j] = score[j] = score[j] - modes[j]
+        solve(H, step)
+        best, previous, borrowed = value, decrement, False
+        decrement = dot(score, step, m) if exact else math.inf
+        add_scaled(modes, 1.0, step, m)
+        if decrement < _MODE_TOLERANCE or 0.5 * previous < decrement < _MODE_NEARBY:
+            # The last step is taken to first order, which saves a pass of exponentials.
+            gather(b.U, index, step, b.move)
+            for i in range(n):
+                fit += b.s[i] * b.move[i]
+                b.s[i] -= b.w[i] * b.move[i]
+            return fit
+    return -math.inf
+
+
+@lean_kernel
+def _differentiate(data: GroupedData, H: Precision, b: State, excess: float) -> float:
+    """Fill in T, and the gradient in β and alpha. Returns log det H."""
+    (n, q), index = b.U.shape, H.pattern.unknowns
+    modes, a, e = b.effects[0], b.effects[2], b.fixed
+    log_det = 0.0
+    for j in range(len(modes)):
+        log_det += 2.0 * math.log(H.factor[H.pattern.starts[j]])
+    invert(H, b.U, b.V)
+    clear(b.h, n)
+    for c in range(q):
+        for i in range(n):
+            b.h[i] += b.U[i, c] * b.V[i, c]
+    for i in range(n):
+        e[i] = 0.5 * b.w1[i] * b.h[i]
+    if data.family == GAUSSIAN:
+        clear(a, len(a))
+    else:
+        log_det += 2.0 * dot(e, b.move, n)
+        scatter(b.U, index, e, a)
+        solve(H, a)
+        gather(b.U, index, a, b.move)
+    for i in range(n):
+        e[i] = b.s[i] - e[i] + b.w[i] * b.move[i]
+    for c in range(q):
+        for i in range(n):
+            b.T[c, i] = e[i] * modes[index[i, c]] - b.s[i] * a[index[i, c]] - b.w[i] * b.V[i, c]
+    for j in range(0 if b.profile else len(data.Xt)):
+        b.gradient[j] = dot(data.Xt[j], e, n)
+    if data.family == NEGATIVE_BINOMIAL:
+        slope = 0.0
+        for i in range(n):
+            terms = alpha_terms(data.y[i], b.eta[i], excess)
+            slope += data.weights[i] * (terms[0] - b.move[i] * terms[1] - 0.5 * b.h[i] * terms[2])
+        b.gradient[-1] = slope
+    return log_det
+
+
+@lean_kernel
+def _restrict(H: Precision, b: State) -> float:
+    """What integrating β out adds to the log-likelihood. Adds its derivatives too."""
+    (n, q), index, lower, value = b.U.shape, H.pattern.unknowns, b.products, 0.0
+    for j in range(len(b.beta)):
+        row = b.stack[j]
+        for k in range(j):
+            add_scaled(row, -lower[j, k], b.stack[k], len(row))
+        set_scaled(row, 1.0 / lower[j, j], row, len(row))
+        value += math.log(math.sqrt(2.0 * math.pi) / lower[j, j])
+        b.gradient[-1] += dot(row, row, n)
+        modes = row[n:]
+        for i in range(n):
+            score = row[i] * math.sqrt(b.w[i])
+            for c in range(q):
+                b.T[c, i] += score * modes[index[i, c]]
+    return value

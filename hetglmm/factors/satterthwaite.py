@@ -8,6 +8,7 @@ from hetglmm.engine.conditioning import condition, from_data_scale
 from hetglmm.engine.covariance import gamma_entries
 from hetglmm.engine.estimate import GLMMEstimate, invert_information
 from hetglmm.factors.climber import SparseClimber
+from hetglmm.factors.condensing import condensed
 from hetglmm.factors.curvature import difference_steps, differenced_hessian
 from hetglmm.factors.data import MixedData
 
@@ -16,6 +17,7 @@ class Satterthwaite:
     """How well the covariance of β is known. Variances on the boundary count as known."""
 
     def __init__(self, data: MixedData, estimate: GLMMEstimate, reml: bool = False) -> None:
+        data = condensed(data)
         frame = condition(data.rows, data.blocks)
         layout, p = frame.layout, len(estimate.beta)
         gamma = estimate.gamma[np.ix_(frame.kept, frame.kept)]
@@ -23,14 +25,15 @@ class Satterthwaite:
         frame, params, sds = from_data_scale(frame, params)
         climber = SparseClimber(data.levels, reml, frame)
         gradient = climber.slope(params)[1]
-        self._fixed_map, self._cov_beta = frame.fixed_map, climber.point.cov_beta
+        fixed_information = climber.point.state.fixed_information
+        self._fixed_map, self._cov_beta = frame.fixed_map, np.linalg.inv(fixed_information)
         free = np.arange(len(params)) >= p
         free[gamma_entries(layout)] = sds[layout.cols] > 1e-10
         steps, moved = free * difference_steps(climber.point), []
 
         def slope(point: Floats) -> tuple[float, Floats]:
             found = climber.slope(point)
-            moved.append(climber.point.cov_beta)
+            moved.append(np.linalg.inv(fixed_information))
             return found
 
         hessians = [differenced_hessian(slope, params, gradient, side * steps) for side in (1, -1)]

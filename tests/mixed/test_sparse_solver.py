@@ -217,7 +217,7 @@ def test_conditional_variances_are_those_of_the_dense_posterior():
     fit = fit_mixed(data, reml=True)
     Z, prior = dense(factors, fit.covariance)
     gain = prior @ Z.T @ np.linalg.inv(Z @ prior @ Z.T + np.diag(fit.dispersion / rows["trials"]))
-    posterior, conditional = prior - gain @ Z @ prior, Conditional(data, fit)
+    posterior, conditional = prior - gain @ Z @ prior, Conditional(data, fit.params)
     blocks = [block for factor in conditional.covariances() for block in factor]
     within = linalg.block_diag(*map(np.ones_like, blocks))
     assert_allclose(linalg.block_diag(*blocks), within * posterior, atol=1e-10)

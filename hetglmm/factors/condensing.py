@@ -1,0 +1,77 @@
+"""Fewer rows with the same likelihood, for linear models."""
+
+import math
+
+import numpy as np
+
+from _modelkit.compiled import Bools, Floats, Ints
+from _modelkit.linalg import triangle
+from hetglmm.engine.families import GAUSSIAN
+from hetglmm.engine.vectors import add_scaled, clear, dot, lean_kernel
+from hetglmm.factors.data import MixedData
+
+# The work repays itself if it can remove this many rows, and half of all.
+_WORTHWHILE = 200
+# The share of its length that a column keeps when earlier ones span it.
+_ROUNDING = 1e-13
+
+
+def condensed(data: MixedData) -> MixedData:
+    """Rows whose weighted cross-products are those of `data` for any values of the effects.
+
+    Rows that share all their levels are rotated so that as few as possible involve Z. What is
+    left of all such cells is reduced to one triangle.
+    """
+    rows, codes = data.rows, data.levels.codes
+    if rows.family != GAUSSIAN or len(rows.y) < _WORTHWHILE:
+        return data
+    n, q = len(rows.y), len(rows.Zt)
+    changes = np.flatnonzero((codes[:, 1:] != codes[:, :-1]).any(axis=0)) + 1
+    if n - len(changes) < max(_WORTHWHILE, n / 2):
+        return data
+    columns = np.concatenate([rows.Zt, rows.Xt, [rows.y - rows.offset]])
+    columns *= np.sqrt(rows.weights)
+    involved = np.zeros(n, dtype=bool)
+    _rotate_cells(columns, q, np.concatenate([[0], changes, [n]]), involved)
+    kept = np.flatnonzero(involved)
+    leading = columns.take(kept, axis=1)
+    columns[q:, kept] = 0.0
+    rest = triangle(columns[q:].T).T
+    size = len(kept) + rest.shape[1]
+    short = np.zeros((len(columns), size))
+    short[:, : len(kept)], short[q:, len(kept) :] = leading, rest
+    # The weights keep their sum, so that weighted means of squares stay as they were.
+    weight = rows.weights.sum() / size
+    short /= math.sqrt(weight)
+    origins = np.concatenate([kept, np.full(rest.shape[1], n - 1)])
+    fewer = rows._replace(
+        y=short[-1],
+        weights=np.full(size, weight),
+        offset=np.zeros(size),
+        Xt=short[q:-1],
+        Zt=short[:q],
+        starts=np.searchsorted(origins, rows.starts),
+    )
+    return MixedData(fewer, data.levels._replace(codes=codes.take(origins, axis=1)), data.blocks)
+
+
+@lean_kernel
+def _rotate_cells(columns: Floats, q: int, bounds: Ints, involved: Bools) -> None:
+    """Make the first `q` columns triangular within each cell, by Householder's reflections."""
+    for cell in range(len(bounds) - 1):
+        first, end = bounds[cell], bounds[cell + 1]
+        top = first
+        for c in range(q):
+            pivot, n = columns[c][top:], end - top
+            square, whole = dot(pivot, pivot, n), columns[c][first:]
+            if square > _ROUNDING * _ROUNDING * dot(whole, whole, end - first):
+                length = math.copysign(math.sqrt(square), pivot[0])
+                pivot[0] += length
+                for d in range(c + 1, len(columns)):
+                    other = columns[d][top:]
+                    add_scaled(other, -dot(pivot, other, n) / (length * pivot[0]), pivot, n)
+                clear(pivot, n)
+                pivot[0], involved[top] = -length, True
+                top += 1
+            else:
+                clear(pivot, n)
