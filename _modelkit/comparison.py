@@ -17,11 +17,14 @@ _ROUNDING = 1e-6  # in a log-likelihood, and in a share of a column's length
 
 
 def comparison_table(
-    fits: Sequence[Fitted], objection: Callable[[Fitted, Fitted], str | None]
+    fits: Sequence[Fitted],
+    objection: Callable[[Fitted, Fitted], str | None],
+    on_boundary: Callable[[Fitted, Fitted], int] = lambda *_: 0,
 ) -> pd.DataFrame:
     """One row for each fit, in order. Each is tested against the fit above it.
 
     `objection(smaller, larger)` says why two fits have no chi-squared test, if they have none.
+    `on_boundary(smaller, larger)` counts the variances of the larger that are zero in the smaller.
     """
     criteria = ("n_params", "llf", "aic", "bic")
     table = pd.DataFrame(
@@ -38,7 +41,7 @@ def comparison_table(
         tests.append(
             (np.nan, np.nan, np.nan, f"no test: {reason}")
             if reason
-            else (statistic, df, special.chdtrc(df, statistic), "")
+            else (statistic, df, *_pvalue(statistic, df, on_boundary(smaller, larger)))
         )
     tested = pd.DataFrame(tests, table.index, ["chi2", "df", "pvalue", "note"])
     return pd.concat((table, tested), axis=1)
@@ -49,6 +52,20 @@ def spans(larger: Floats, smaller: Floats) -> bool:
     basis, _ = np.linalg.qr(larger)
     left = smaller - basis @ (basis.T @ smaller)
     return bool((np.linalg.norm(left, axis=0) <= _ROUNDING * np.linalg.norm(smaller, axis=0)).all())
+
+
+def _pvalue(statistic: float, df: float, on_boundary: int) -> tuple[float, str]:
+    """With a note on the reference distribution, unless it is the plain chi-squared.
+
+    The equal mixture is the limit for one variance (Stram and Lee 1994). For several, the weights
+    depend on the design, and no other mixture has a heavier tail (Kodde and Palm 1986).
+    """
+    if not on_boundary:
+        return special.chdtrc(df, statistic), ""
+    fewer = special.chdtrc(df - 1, statistic) if df > 1 else 0.0
+    pvalue = 0.5 * (fewer + special.chdtrc(df, statistic)) if statistic > _ROUNDING else 1.0
+    bound = ", an upper bound" * (on_boundary > 1)
+    return pvalue, f"boundary: mixture of chi2({df - 1:g}) and chi2({df:g}){bound}"
 
 
 def _common_objection(

@@ -32,10 +32,11 @@ class Prediction:
         limits: Callable[[float], Floats],
         label: Callable[[Floats], Labelled],
         cov_type: str,
+        response_limits: Callable[[float], Floats] | None = None,
     ) -> None:
-        """`limits` takes alpha to both limits; `label` puts an array on the caller's rows."""
+        """Each `limits` takes alpha to both limits; `label` puts an array on the caller's rows."""
         self.predicted, self.se, self.cov_type = label(predicted), label(se), cov_type
-        self._limits, self._label = limits, label
+        self._limits, self._response_limits, self._label = limits, response_limits, label
 
     def limits(self, alpha: float = 0.05) -> tuple[Labelled, Labelled]:
         """The lower and the upper pointwise confidence limits, each shaped like `predicted`."""
@@ -46,6 +47,7 @@ class Prediction:
     def summary_frame(self, alpha: float = 0.05) -> pd.DataFrame:
         """The columns `predicted`, `se`, `ci_lower` and `ci_upper`.
 
+        A linear mixed model adds `pi_lower` and `pi_upper`, the limits for one new response.
         Curves have one row for each patient and time, with the time as the last index level.
 
         Parameters
@@ -55,6 +57,8 @@ class Prediction:
         """
         lower, upper = self.limits(alpha)
         parts = {"predicted": self.predicted, "se": self.se, "ci_lower": lower, "ci_upper": upper}
+        if self._response_limits is not None:
+            parts["pi_lower"], parts["pi_upper"] = map(self._label, self._response_limits(alpha))
         index = self.predicted.index
         if isinstance(self.predicted, pd.DataFrame):
             times = self.predicted.columns

@@ -106,6 +106,11 @@ def split_bars(right: str) -> tuple[str, list[Bar]]:
     return " ".join(["1", *fixed]), bars
 
 
+def summands(right: str) -> list[tuple[str, str]]:
+    """The sign and the text of each part of a sum."""
+    return [(sign, _text(node)) for sign, node in _summands(_parse(right))]
+
+
 def split_call(code: str) -> Call | None:
     """The pieces of `name(...)`, or None for any other code. Arguments need not be Python."""
     if not re.fullmatch(r"\w+\s*\(.*\)", code):

@@ -41,8 +41,8 @@ class Source(NamedTuple):
         """On another table, if one is given, whose rows the old subset and weights do not fit."""
         if data is None:
             return self
-        for name in ("subset", "freq_weights"):
-            if isinstance(self.keywords[name], np.ndarray):
+        for name in ("subset", "freq_weights", "weights"):
+            if isinstance(self.keywords.get(name), np.ndarray):
                 raise ValueError(
                     f"The model's {name} belongs to the old rows, so update takes no new data. "
                     "Build the model again with from_formula."
@@ -65,11 +65,21 @@ class Source(NamedTuple):
         return from_formula(formula, **arguments, eval_env=self.over(scope))
 
 
+def has_dot(text: str) -> bool:
+    """Whether a `.` stands as a term."""
+    return any(not match[1] for match in _LONE_DOT.finditer(text))
+
+
+def with_dots_as(text: str, meaning: str) -> str:
+    """`text`, with `meaning` in place of each `.` that stands as a term."""
+    return _LONE_DOT.sub(lambda match: match[1] or meaning, text)
+
+
 def updated_terms(new: str, old: Terms, table: Table) -> str:
     """The sum `new`, simplified, with each `.` standing for the `old` terms."""
     # Without the intercept, which patsy refuses in a product. `_ - _` is an empty sum.
     written = " + ".join(_written(old, table)) or "_ - _"
-    text = _LONE_DOT.sub(lambda match: match[1] or f"({written})", new)
+    text = with_dots_as(new, f"({written})")
     terms = table.terms(text if old.intercept or text == new else f"0 + {text}")
     return " + ".join(["0"] * (not terms.intercept) + _written(terms, table)) or "1"
 

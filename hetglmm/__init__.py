@@ -5,6 +5,7 @@ from types import ModuleType
 
 from hetglmm import datasets
 from hetglmm.combining import combine_studies
+from hetglmm.comparison import compare
 from hetglmm.pairs import screen_pairs
 from hetglmm.penalized import PenalizedGLMM
 from hetglmm.penalized_results import PenalizedGLMMResults
@@ -21,6 +22,7 @@ __all__ = [
     "PenalizedGLMMResults",
     "StudyValidation",
     "combine_studies",
+    "compare",
     "datasets",
     "glmm",
     "leave_one_study_out",

@@ -68,8 +68,8 @@ class PenalizedGLMMResults(PresentingPath, MixedResults):
         if isinstance(path, RidgePath):
             covariance, cov_type = path.covariance(len(params)), "posterior, given the variances"
         else:
-            covariance = _wald_covariance(model, params, _prior_precisions(path.problem, point))
-            source = "posterior" if np.isfinite(point.prior_sd) else "information"
+            covariance = _wald_covariance(model, params, path.problem, point)
+            source = "posterior" if _prior_precisions(path.problem, point).any() else "information"
             cov_type = f"{source}, ignoring selection"
         super().__init__(
             model,
@@ -159,6 +159,11 @@ class PenalizedGLMMResults(PresentingPath, MixedResults):
     def _selects(self) -> bool:
         return True
 
+    @property
+    def _fit_settings(self) -> dict[str, Any]:
+        lam = None if self._path.tuned else self.lam
+        return {"criterion": self.criterion, "lam": lam, "method": self.method, "rng": self._seed}
+
     def _refit(self, matrices: Matrices) -> pd.Series:
         path = self.model._path(matrices, None if self._path.tuned else self.lam, self._seed)
         if self.criterion == "cv" and self.model.unscreened.screens:
@@ -185,11 +190,15 @@ def _parameters(matrices: Matrices, point: PathPoint, spread: Floats) -> Floats:
 
 
 def _prior_precisions(problem: Problem, point: PathPoint) -> Floats:
-    """The curvature that a normal prior adds for each fixed effect, on the data's scale."""
-    return (problem.penalized * (problem.scales / point.prior_sd) ** 2)[: point.beta.size]
+    """The curvature that a learnt prior or a ridge adds to each fixed effect, on its own scale."""
+    ridge = problem.data.nobs * problem.shape.at(point.lam[0]).ridge / point.scale
+    ridge /= problem.unit if problem.shape.l1_ratio > 0.0 else 1.0
+    return (problem.penalized * problem.scales**2)[: point.beta.size] * (ridge + point.prior_sd**-2)
 
 
-def _wald_covariance(model: "PenalizedGLMM", params: Floats, precisions: Floats) -> Floats:
+def _wald_covariance(
+    model: "PenalizedGLMM", params: Floats, problem: Problem, point: PathPoint
+) -> Floats:
     """The inverse curvature in the selected model, as though it had been chosen beforehand."""
     kept, p = params != 0, len(model.matrices.fixed.names)
     if model._entries is None:
@@ -200,13 +209,19 @@ def _wald_covariance(model: "PenalizedGLMM", params: Floats, precisions: Floats)
     fixed = kept[:p]
     layout = entries.layout(np.flatnonzero(fixed))
     information = -evaluate(data, layout, params[kept], hessian=True)[2]
-    information[np.diag_indices(fixed.sum())] += precisions[fixed]
+    information[np.diag_indices(fixed.sum())] += _prior_precisions(problem, point)[fixed]
+    free = np.eye(len(information))
+    if model.cov == "shared":
+        tied = fixed.sum() + np.flatnonzero(problem.penalized_random[entries[0]])
+        free[tied, tied[:1]] = params[kept][tied]
+        free = np.delete(free, tied[1:], axis=1)
     covariance = np.full((len(params), len(params)), np.nan)
     # A shrunken SD is no maximum of the likelihood; if that shows, the SDs are taken as known.
-    for size in (len(information), fixed.sum()):
-        block, places = information[:size, :size], np.flatnonzero(kept)[:size]
+    for directions in (free, free[:, : fixed.sum()]):
+        block, moved = directions.T @ information @ directions, directions.any(axis=1)
         scale = np.sqrt(np.abs(np.outer(block.diagonal(), block.diagonal())))
-        if size and scale.all() and np.linalg.eigvalsh(block / scale)[0] > 1e-13:
-            covariance[np.ix_(places, places)] = np.linalg.inv(block / scale) / scale
+        if block.size and scale.all() and np.linalg.eigvalsh(block / scale)[0] > 1e-13:
+            places, inverse = np.flatnonzero(kept)[moved], np.linalg.inv(block / scale) / scale
+            covariance[np.ix_(places, places)] = directions[moved] @ inverse @ directions[moved].T
             break
     return covariance

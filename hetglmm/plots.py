@@ -12,7 +12,14 @@ from _modelkit.plotting import COLOURS, axes, literal
 if TYPE_CHECKING:
     from hetglmm.results import MixedResults
 
-AXIS_LABELS = {"logit": "Log odds ratio", "log": "Log rate ratio", "identity": "Effect"}
+AXIS_LABELS = {
+    "logit": "Log odds ratio",
+    "probit": "Effect on the probit",
+    "cloglog": "Log hazard ratio",
+    "log": "Log ratio of means",
+    "inverse": "Effect on the reciprocal of the mean",
+    "identity": "Effect",
+}
 
 
 def effects(results: "MixedResults", ax: Axes | None) -> Any:

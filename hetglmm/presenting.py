@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from hetglmm.signature import Signature, signature
 
 if TYPE_CHECKING:
@@ -49,11 +51,35 @@ class Presenting:
 
         return heatmaps.effects_by_group(self, ax)
 
-    def plot_random_effects(self, ax: "Axes | None" = None) -> "Figure":
-        """Each group's deviations, with 95% intervals given the fitted parameters."""
+    def plot_random_effects(
+        self, ax: "Axes | None" = None, *, factor: str | None = None
+    ) -> "Figure":
+        """Each group's deviations, with 95% intervals given the fitted parameters.
+
+        Parameters
+        ----------
+        ax : matplotlib.axes.Axes, optional
+        factor : str, optional
+            The default is every grouping factor, or on a given `ax` the first that varies.
+        """
         from hetglmm import spread_plots
 
-        return spread_plots.random_effects(self, ax)
+        return spread_plots.random_effects(self, factor, ax)
+
+    def plot_diagnostics(self, ax: Any = None, *, rng: Any = 0) -> "Figure":
+        """Residuals against the fit, their normality and spread, and the random effects' normality.
+
+        Parameters
+        ----------
+        ax : matplotlib.axes.Axes or a list of up to four, optional
+            They get the panels in that order.
+        rng : int or numpy.random.Generator
+            Counts and binary responses get randomised quantile residuals, which are normal if the
+            model holds. A real pattern stays when the seed changes.
+        """
+        from hetglmm.inference import diagnostic_plots
+
+        return diagnostic_plots.diagnostics(self, ax, np.random.default_rng(rng))
 
     def plot_heterogeneity(self, ax: "Axes | None" = None) -> "Figure":
         """Each effect with its SD between groups, and the range of 95% of groups' effects."""

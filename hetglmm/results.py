@@ -13,6 +13,7 @@ from _modelkit.model import check_choice
 from _modelkit.resampling import resample
 from _modelkit.summary import Report
 from hetglmm import bootstrap, intervals, report
+from hetglmm.inference.results import Inference
 from hetglmm.matrices import Column, Matrices
 from hetglmm.model import RESIDUAL_SD, MixedModel
 from hetglmm.prediction import KINDS, Effects, Rows, fitted_rows, predict_rows, read_rows
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-class MixedResults(Presenting, StudentResults):
+class MixedResults(Presenting, Inference, StudentResults):
     """A fitted mixed model.
 
     Attributes
@@ -209,11 +210,6 @@ class MixedResults(Presenting, StudentResults):
         if arrays:
             raise ValueError(f"{next(iter(arrays))}= describes new rows, so give exog too.")
         return None, fitted_rows(self.model.matrices)
-
-    @property
-    def _shown(self) -> list[str]:
-        """The fixed effects that summaries and plots show."""
-        return list(self.fe_params.index)
 
     @property
     def _selects(self) -> bool:

@@ -4,66 +4,101 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from matplotlib import pyplot
 from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 from scipy.special import ndtri
 
+from _modelkit.model import check_choice
 from _modelkit.plotting import COLOURS, axes, literal
 from hetglmm.plots import AXIS_LABELS, group_deviations, legend_beside, shown_slopes
-from hetglmm.response import BINOMIAL, POISSON
 
 _Z = ndtri(0.975)
 _HOLDS, _REVERSES = "#A6CEE9", "#F3C09B"
+_MOST_PANELS, _MOST_LABELS = 3, 60
+_DEVIATION = "Deviation from the mean effect, with 95% interval"
 
 
-def random_effects(results: Any, ax: Axes | None) -> Any:
-    """A caterpillar plot: a row for each group, or for each effect if they outnumber the groups."""
-    factor, deviations = group_deviations(results)
-    errors = conditional_sds(results)
-    if errors.empty:
-        raise ValueError(f"No effect varies with {factor}: every fitted variance is zero.")
-    levels = deviations.index
-    deviations = deviations[errors.columns].sort_values(errors.columns[0])
-    errors = errors.loc[deviations.index]
-    if deviations.shape[1] > len(deviations):
-        # Groups keep the colours that they have in the other plots.
-        deviations, errors = deviations.loc[levels].T, errors.loc[levels].T
+def random_effects(results: Any, factor: str | None, ax: Axes | None) -> Any:
+    """Caterpillar plots: a band of the figure for each factor, or one factor on the given axes."""
+    first, _ = group_deviations(results)
+    deviations, errors = results.random_effects, results.random_effects_se
+    if factor is not None:
+        check_choice("factor", factor, deviations)
+    factors = list(deviations) if factor is None else [factor]
+    errors = {name: errors[name].loc[:, errors[name].any()] for name in factors}
+    errors = {name: table for name, table in errors.items() if not table.empty}
+    if not errors:
+        raise ValueError(f"No effect varies with {factor or first}: every fitted variance is zero.")
+    if ax is not None:
+        name = next(iter(errors))
+        _caterpillar(ax, deviations[name], errors[name])
+        return ax.figure
+    # Effects have units of their own, so a few get a panel each.
+    apart = {name: t.shape[1] <= min(len(t), _MOST_PANELS) for name, t in errors.items()}
+    heights = [
+        _height(len(table), 1) if apart[name] else _height(max(table.shape), min(table.shape))
+        for name, table in errors.items()
+    ]
+    figure = pyplot.figure(figsize=(6.4, sum(heights)), layout="constrained")
+    bands = figure.add_gridspec(len(errors), height_ratios=heights)
+    for band, (name, table) in zip(bands, errors.items(), strict=True):
+        parts = [table[[effect]] for effect in table] if apart[name] else [table]
+        order = deviations[name][table.columns[0]].sort_values().index
+        panels = band.subgridspec(1, len(parts)).subplots(sharey=True, squeeze=False)[0]
+        for panel, part in zip(panels, parts, strict=True):
+            _caterpillar(panel, deviations[name], part, order)
+            panel.spines[["top", "right"]].set_visible(False)
+        for panel in panels[1:]:
+            panel.set_ylabel("")
+    if any(apart.values()) and len(figure.axes) > 1:
+        for panel in figure.axes:
+            panel.set_xlabel("")
+        figure.supxlabel(_DEVIATION, fontsize="medium")
+    return figure
+
+
+def _height(n_rows: int, n_series: int) -> float:
+    if n_rows > _MOST_LABELS and n_series == 1:
+        return 3.2
+    return min(1.2 + n_rows * (0.07 + 0.09 * n_series), 10)
+
+
+def _caterpillar(
+    ax: Axes, deviations: pd.DataFrame, errors: pd.DataFrame, order: pd.Index | None = None
+) -> None:
+    """A row for each group, or for each effect if they outnumber the groups."""
+    deviations = deviations[errors.columns]
+    if errors.shape[1] > len(errors):
+        deviations, errors = deviations.T, errors.T  # Groups keep their colours of other plots.
+    else:
+        order = deviations.iloc[:, 0].sort_values().index if order is None else order
+        deviations, errors = deviations.loc[order], errors.loc[order]
     n_rows, n_series = deviations.shape
-    ax = axes(ax, (6.4, min(1.5 + n_rows * (0.1 + 0.09 * n_series), 10)))
+    is_crowded = n_rows > _MOST_LABELS
     ax.axvline(0, color="0.7", linewidth=0.8)
     places, marks = np.arange(n_rows), []
     for j, name in enumerate(deviations):
         heights = places + 0.7 * ((j + 0.5) / n_series - 0.5)
         colour, marker = COLOURS[j % len(COLOURS)], "os^Dv"[j // len(COLOURS) % 5]
-        bars = _Z * errors[name]
-        marks.append(
-            ax.errorbar(deviations[name], heights, xerr=bars, fmt=marker, c=colour, ms=3.5, lw=1)
+        style: dict[str, Any] = {"fmt": marker, "c": colour, "ms": 3.5, "lw": 1}
+        if is_crowded:
+            style |= {"ms": 1.5, "lw": 0.5, "ecolor": (colour, 0.3)}
+        marks.append(ax.errorbar(deviations[name], heights, xerr=_Z * errors[name], **style))
+    label = literal(deviations.index.name or "")
+    if is_crowded and label:
+        ax.set(
+            yticks=[], ylabel=f"{label} ({n_rows:,} levels)", ylim=(1.02 * n_rows, -0.02 * n_rows)
         )
-    step = 1 + n_rows // 60
-    ax.set_yticks(places[::step], list(map(literal, deviations.index[::step])), size="small")
-    ax.set(ylim=(n_rows - 0.4, -0.6), ylabel=literal(deviations.index.name or ""))
-    ax.set_xlabel("Deviation from the mean effect, with 95% interval")
-    legend_beside(ax, marks, list(deviations))
-    return ax.figure
-
-
-def conditional_sds(results: Any) -> pd.DataFrame:
-    """The SD of each varying effect of each group, given its rows and the fitted parameters."""
-    factor, deviations = group_deviations(results)
-    matrices, mean = results.model.matrices, results.fittedvalues.to_numpy()
-    covariance = results.cov_re[factor].to_numpy()
-    varies = covariance.diagonal() > 0
-    covariance, Z = covariance[np.ix_(varies, varies)], matrices.random.values[:, varies]
-    by_family = {BINOMIAL: mean * (1 - mean), POISSON: mean}
-    weights = by_family.get(results.model.family, 1 / results.scale)
-    weights = weights * matrices.response.trials * matrices.frequencies
-    variances = []
-    for _, rows in sorted(pd.Series(weights).groupby(matrices.groups).indices.items()):
-        information = Z[rows].T @ (weights[rows, None] * Z[rows])
-        # This form needs no inverse of the covariance, which may be singular.
-        shrink = np.eye(len(covariance)) + covariance @ information
-        variances.append(np.linalg.solve(shrink, covariance).diagonal())
-    return pd.DataFrame(np.sqrt(variances), deviations.index, deviations.columns[varies])
+    else:
+        step = 1 + (n_rows - 1) // _MOST_LABELS
+        ax.set_yticks(places[::step], list(map(literal, deviations.index[::step])), size="small")
+        ax.set(ylim=(n_rows - 0.4, -0.6), ylabel=label)
+    ax.set_xlabel(_DEVIATION)
+    if n_series == 1:
+        ax.set_title(literal(deviations.columns[0]), fontsize="medium")
+    else:
+        legend_beside(ax, marks, list(deviations))
 
 
 def heterogeneity(results: Any, ax: Axes | None) -> Any:

@@ -3,7 +3,7 @@
 import copy
 import functools
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -17,11 +17,12 @@ from _modelkit.resampling import ResampleFailed
 from _modelkit.table import Table, caller_scope
 from _modelkit.updating import Source
 from hetglmm import identifiability
-from hetglmm.engine.covariance import block_layout
+from hetglmm.engine.covariance import block_layout, unpack_gamma
 from hetglmm.engine.estimate import GLMMEstimate
 from hetglmm.factors.data import MixedData
 from hetglmm.factors.fit import Likelihood, fit_mixed
 from hetglmm.factors.satterthwaite import Satterthwaite
+from hetglmm.inference.profile import profile_limits
 from hetglmm.intake import Intake, from_arrays, from_table
 from hetglmm.matrices import Matrices
 from hetglmm.model import MixedModel
@@ -242,6 +243,31 @@ class GLMMResults(MixedResults):
         """Whether a variance is zero, or a correlation ±1."""
         return self._estimate.singular
 
+    def profile_conf_int(
+        self,
+        alpha: float = 0.05,
+        names: Sequence[str] | None = None,
+        *,
+        n_jobs: int | None = None,
+        progress: bool | None = None,
+    ) -> pd.DataFrame:
+        """Limits from the profile likelihood, in columns 0 and 1, as lme4's ``confint``.
+
+        They stop at a standard deviation of 0 and a correlation of ±1. A REML fit is refitted by
+        maximum likelihood first.
+
+        Parameters
+        ----------
+        alpha : float
+            One minus the coverage.
+        names : list of str, optional
+            Some of the labels of `fe_params` and `variance_components`. The default is all.
+        n_jobs, progress : optional
+        """
+        return profile_limits(
+            self.model.fit() if self.reml else self, names, alpha, n_jobs, progress
+        )
+
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_satterthwaite"}
 
@@ -259,6 +285,24 @@ class GLMMResults(MixedResults):
         if self.replicates is None and self.model.family == GAUSSIAN and is_fixed:
             return self._satterthwaite.df(contrast[..., :p])
         return super()._df(contrast)
+
+    @property
+    def _fit_settings(self) -> dict[str, Any]:
+        return {"n_quad": self.n_quad, "reml": self.reml}
+
+    @property
+    def _variance_places(self) -> range:
+        return range(len(self.fe_params), len(self.params))
+
+    def _effects_at(self, params: Floats) -> Effects:
+        layout = block_layout(len(self.fe_params), self.model.matrices.blocks)
+        effects, family = (
+            self._effects._replace(loadings=unpack_gamma(layout, params)),
+            self.model.family,
+        )
+        if not family.is_dispersed:
+            return effects
+        return effects._replace(dispersion=params[-1] ** (2 if family.is_scaled else 1))
 
     def _common_notes(self) -> list[str]:
         return super()._common_notes() + [EXTREME_VARIANCE] * self._estimate.extreme_variance

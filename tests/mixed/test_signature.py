@@ -13,7 +13,6 @@ from numpy.testing import assert_allclose
 
 import hetglmm
 from hetglmm.datasets import simulate_expression, simulate_studies
-from hetglmm.spread_plots import conditional_sds
 from tests.data import r_data
 
 NORMAL = ", with Phi the standard normal distribution function"
@@ -163,7 +162,7 @@ def test_the_star_marks_the_lowest_criterion(fit):
 def test_a_random_intercepts_error_is_the_textbook_one():
     res = hetglmm.glmm("Reaction ~ Days + (1 | Subject)", r_data("lme4", "sleepstudy")).fit()
     precision = 1 / res.cov_re["Subject"].iloc[0, 0] + 10 / res.scale
-    assert_allclose(conditional_sds(res), precision**-0.5)
+    assert_allclose(res.random_effects_se["Subject"], precision**-0.5)
 
 
 @pytest.mark.parametrize("plot", ["pairs", "random_effects", "heterogeneity", "effects_by_group"])

@@ -1,0 +1,130 @@
+"""Plots that check a mixed model's assumptions."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from matplotlib import pyplot
+from matplotlib.axes import Axes
+from scipy import special
+from statsmodels.nonparametric.smoothers_lowess import lowess
+
+from _modelkit.compiled import Floats
+from _modelkit.plotting import COLOURS, literal
+from hetglmm.engine.families import GAUSSIAN_LOG
+from hetglmm.inference.residuals import quantile_residuals
+from hetglmm.response import GAUSSIAN
+
+if TYPE_CHECKING:
+    from hetglmm.results import MixedResults
+
+_MOST_REPEATS = 100_000  # rows that frequency weights may add before a sample is drawn instead
+_MEAN_ROOT = 0.8222  # of the root of a standard normal's size
+
+
+def diagnostics(results: "MixedResults", ax: Any, rng: np.random.Generator) -> Any:
+    """Up to four panels, as many as there are axes."""
+    scores = _effect_scores(results)
+    if ax is None:
+        shape, size = ((2, 2), (7.2, 6.0)) if scores else ((1, 3), (9.6, 3.2))
+        _, ax = pyplot.subplots(*shape, figsize=size, layout="constrained")
+        for panel in ax.flat:
+            panel.spines[["top", "right"]].set_visible(False)
+    panels: Sequence[Axes] = list(np.ravel(ax))
+    if not 1 <= len(panels) <= 4:
+        raise ValueError(f"plot_diagnostics draws on one to four axes, not {len(panels)}.")
+    eta, residuals = _residuals(results, rng)
+    family = results.model.family
+    is_normal = family.code in (GAUSSIAN.code, GAUSSIAN_LOG)
+    name = "Standardised residual" if is_normal else "Quantile residual"
+    fitted = "Fitted value" if family == GAUSSIAN else f"Linear predictor ({family.link})"
+    drawings = {
+        "Residuals against the fit": lambda on: _trend(on, eta, residuals, 0.0, fitted, name),
+        "Normality of residuals": lambda on: _quantiles(on, {name: residuals}, name),
+        "Spread against the fit": lambda on: _trend(
+            on, eta, np.sqrt(np.abs(residuals)), _MEAN_ROOT, fitted, f"√|{name.lower()}|"
+        ),
+    }
+    if scores:
+        drawings["Normality of random effects"] = lambda on: _effects(on, scores)
+    for panel, (title, draw) in zip(panels, drawings.items(), strict=False):
+        draw(panel)
+        panel.set_title(title, loc="left", fontsize="medium")
+    return panels[0].figure
+
+
+def _residuals(results: "MixedResults", rng: np.random.Generator) -> tuple[Floats, Floats]:
+    """The linear predictor and a standard normal residual, for each observation."""
+    matrices = results.model.matrices
+    counts = (matrices.frequencies * (matrices.response.trials > 0)).astype(np.int64)
+    if counts.sum() > len(counts) + _MOST_REPEATS:
+        counts = rng.multinomial(len(counts) + _MOST_REPEATS, counts / counts.sum())
+    rows = np.repeat(np.arange(len(counts)), counts)
+    response, mean = matrices.response.take(rows), results.fittedvalues.to_numpy()[rows]
+    residuals = quantile_residuals(response, mean, results._effects.dispersion, rng)
+    if results.model.family == GAUSSIAN:
+        # A row pulls the fit towards itself, which shrinks its residual by its leverage.
+        errors = results.get_prediction().se.to_numpy()[rows]
+        free = 1 - np.nan_to_num(errors) ** 2 * response.trials / results.scale
+        residuals = residuals / np.sqrt(np.where(free > 1e-8, free, np.inf))
+    return results.predict(which="linear").to_numpy()[rows], residuals
+
+
+def _effect_scores(results: "MixedResults") -> dict[str, Floats]:
+    """Each varying effect's modes, over the spread that shrinkage leaves them."""
+    scores, modes, covariances = {}, results.random_effects, results.cov_re
+    for factor, errors in results.random_effects_se.items():
+        for name, error in errors.items():
+            prior = covariances[factor].loc[name, name]
+            spread = prior - error**2
+            if (informed := spread > 1e-8 * prior).any():
+                values = modes[factor][name][informed] / np.sqrt(spread[informed])
+                scores[f"{name} | {factor}"] = values.to_numpy()
+    if len(scores) >= len(COLOURS):
+        return {f"All {len(scores)} effects": np.concatenate(list(scores.values()))}
+    return scores
+
+
+def _dots(ax: Axes, x: Floats, y: Floats, colour: str = COLOURS[0]) -> Any:
+    many = len(x) > 2000
+    style = {"ms": 1.5 if many else 3.5, "mew": 0, "alpha": 0.3 if many else 0.7}
+    return ax.plot(x, y, "o", color=colour, rasterized=many, **style)[0]
+
+
+def _trend(ax: Axes, x: Floats, y: Floats, level: float, xlabel: str, ylabel: str) -> None:
+    """A scatter with its smooth, which should follow the line at `level`."""
+    _dots(ax, x, y)
+    ax.axhline(level, color="0.4", linewidth=0.8, linestyle="--")
+    if len(np.unique(x)) > 5:
+        with np.errstate(invalid="ignore", divide="ignore"):
+            smooth = lowess(y, x, it=0, delta=0.01 * np.ptp(x))
+        ax.plot(*smooth.T, color=COLOURS[1], linewidth=1.5)
+    ax.set(xlabel=xlabel, ylabel=ylabel)
+
+
+def _quantiles(ax: Axes, samples: dict[str, Floats], ylabel: str) -> list[Any]:
+    """Normal quantile plots, in the pointwise 95% band of the smallest sample."""
+    marks = []
+    for values, colour in zip(samples.values(), COLOURS, strict=False):
+        marks.append(
+            _dots(ax, _expected(np.arange(len(values)) + 1, len(values)), np.sort(values), colour)
+        )
+    n = min(map(len, samples.values()))
+    low = np.unique(np.geomspace(1, (n + 1) / 2, 100))
+    ranks = np.r_[low, n + 1 - low[::-1]]
+    band = special.ndtri(special.betaincinv(ranks, n + 1 - ranks, [[0.025], [0.975]]))
+    ax.fill_between(_expected(ranks, n), *band, color="0.9", linewidth=0, zorder=0)
+    ax.axline((0, 0), slope=1, color="0.4", linewidth=0.8, linestyle="--")
+    ax.set(xlabel="Normal quantile", ylabel=ylabel)
+    return marks
+
+
+def _expected(ranks: Any, n: int) -> Floats:
+    """Blom's approximation to the normal order statistics."""
+    return special.ndtri((ranks - 0.375) / (n + 0.25))
+
+
+def _effects(ax: Axes, scores: dict[str, Floats]) -> None:
+    marks = _quantiles(ax, scores, "Standardised random effect")
+    names = list(map(literal, scores))
+    ax.legend(marks, names, loc="upper left", frameon=False, fontsize="small", handletextpad=0)

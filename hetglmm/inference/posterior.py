@@ -1,0 +1,93 @@
+"""What the data leave unknown about each group's effects, for any fit."""
+
+import numpy as np
+import pandas as pd
+
+from _modelkit.compiled import Floats
+from hetglmm.factors.conditional import Conditional
+from hetglmm.factors.data import Factor, mixed_data
+from hetglmm.matrices import Matrices
+from hetglmm.model import MixedModel
+from hetglmm.prediction import Effects, Rows
+
+
+def dispersion_parameter(matrices: Matrices, effects: Effects) -> list[float]:
+    """σ or alpha, if the family has one."""
+    family = matrices.response.family
+    return [effects.dispersion ** (0.5 if family.is_scaled else 1.0)] * family.is_dispersed
+
+
+class Posterior:
+    """The effects given the parameters.
+
+    It works on the columns ZΓ, whose effects are standard normal. So every form of covariance is
+    treated alike, and what a fit left at zero costs nothing.
+    """
+
+    def __init__(self, matrices: Matrices, effects: Effects) -> None:
+        self._shares = [
+            own._replace(loadings=own.loadings[:, own.loadings.any(axis=0)])
+            for own in effects.by_factor()
+        ]
+        self._varying = [k for k, own in enumerate(self._shares) if own.loadings.size]
+        columns, response = self._columns(matrices.random.values), matrices.response
+        data = mixed_data(
+            response.y,
+            matrices.fixed.values,
+            [
+                Factor(codes, U, [1] * U.shape[1])
+                for codes, U in zip(matrices.codes[self._varying], columns, strict=True)
+            ],
+            response.family.code,
+            trials=response.trials,
+            frequencies=matrices.frequencies,
+            offset=matrices.offset,
+        )
+        last = dispersion_parameter(matrices, effects)
+        self._conditional = Conditional(data, np.r_[effects.beta, np.ones(sum(data.blocks)), last])
+        self.fixed_information = self._conditional.fixed_information
+
+    def covariances(self) -> list[Floats]:
+        """For each factor: levels by columns by columns."""
+        standard = self._conditional.covariances() if self._varying else []
+        inner = dict(zip(self._varying, standard, strict=True))
+        return [
+            own.loadings @ inner.get(k, np.zeros((len(own.modes), 0, 0))) @ own.loadings.T
+            for k, own in enumerate(self._shares)
+        ]
+
+    def of_rows(self, rows: Rows) -> tuple[Floats, Floats]:
+        """The variance of each row's zᵀb, and how its linear predictor moves with β."""
+        if not (self._varying and len(rows.X)):
+            return np.zeros(len(rows.X)), rows.X
+        asked = rows.codes[self._varying], np.hstack(self._columns(rows.Z))
+        conditional = self._conditional
+        return conditional.row_variances(*asked), rows.X + conditional.fixed_slopes(*asked)
+
+    def _columns(self, Z: Floats) -> list[Floats]:
+        return [Z[:, self._shares[k].columns] @ self._shares[k].loadings for k in self._varying]
+
+
+def covariance_tables(model: MixedModel, effects: Effects) -> dict[str, pd.DataFrame]:
+    """For each factor, the levels' covariance matrices one below another."""
+    tables, covariances = {}, Posterior(model.matrices, effects).covariances()
+    for grouping, own, stack in zip(model.groupings, effects.by_factor(), covariances, strict=True):
+        names = model.matrices.random.names[own.columns]
+        index = pd.MultiIndex.from_product([grouping.levels, names])
+        tables[grouping.name] = pd.DataFrame(stack.reshape(-1, len(names)), index, names)
+    return tables
+
+
+def error_tables(model: MixedModel, effects: Effects) -> dict[str, pd.DataFrame]:
+    """For each factor, the standard deviations as levels by columns."""
+    covariances = Posterior(model.matrices, effects).covariances()
+    return {
+        grouping.name: pd.DataFrame(
+            np.sqrt(stack.diagonal(axis1=1, axis2=2).clip(min=0.0)),
+            grouping.levels,
+            model.matrices.random.names[own.columns],
+        )
+        for grouping, own, stack in zip(
+            model.groupings, effects.by_factor(), covariances, strict=True
+        )
+    }

@@ -1,0 +1,168 @@
+"""Errors and intervals of predictions. docs/mixed-inference.md says what each one covers."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy import special
+
+from _modelkit.compiled import Floats
+from _modelkit.intervals import Prediction
+from hetglmm.engine.responses import inverse_link, marginal_mean, mean_slope
+from hetglmm.inference.posterior import Posterior
+from hetglmm.prediction import Effects, Rows, predict_rows, unknown_variance
+from hetglmm.response import GAUSSIAN, Family
+
+if TYPE_CHECKING:
+    from hetglmm.results import MixedResults
+
+_STEP = 1e-5  # of differences in a variance parameter, in standard errors
+
+
+class Uncertain(NamedTuple):
+    """A variance for each row, with the degrees of freedom on which it is known."""
+
+    variance: Floats
+    df: Floats
+
+    def reach(self, alpha: float) -> Floats:
+        """How far the lower and the upper limit lie from the centre."""
+        return np.outer([1, -1], special.stdtrit(self.df, alpha / 2) * np.sqrt(self.variance))
+
+
+class Parts(NamedTuple):
+    """What adds to the variance of a prediction, on the scale of the link."""
+
+    fixed: Floats  # from the errors of the parameters
+    groups: Floats  # from the groups' effects, known or new
+    residual: Floats  # from one observation of a linear model
+
+    def total(self, with_groups: bool, with_residual: bool) -> Floats:
+        return self.fixed + with_groups * self.groups + (self.residual if with_residual else 0.0)
+
+
+def prediction(
+    results: "MixedResults",
+    rows: Rows,
+    which: str,
+    weights: Floats,
+    label: Callable[[Floats], pd.Series],
+) -> Prediction:
+    """`weights` divide the residual variance of each row."""
+    family, effects = results.model.family, results._effects
+    own_group = which in ("mean", "linear")
+    if not own_group:
+        rows = rows._replace(codes=np.full_like(rows.codes, -1))
+    eta = predict_rows(family, effects, rows, "linear")
+    errors = _Errors(results, rows, weights)
+    to_mean: Callable[[Floats], Floats] = partial(inverse_link, family.code)
+    slope = mean_slope(family.code, eta)
+    if which == "linear":
+        to_mean, slope = np.asarray, np.ones(len(eta))
+    elif which == "marginal" and family != GAUSSIAN:
+        to_mean = partial(marginal_mean, family.code, sd=np.sqrt(unknown_variance(effects, rows)))
+        slope, shift = _marginal_slopes(family, to_mean, eta)
+        errors.include_variances(shift)
+    of_mean = errors.pooled(own_group, with_residual=False)
+
+    def limits(alpha: float) -> Floats:
+        ends = np.array([to_mean(eta + reach) for reach in of_mean.reach(alpha)])
+        if family.link != "inverse" or which == "linear":
+            return ends
+        # The mean falls as η rises, and has no bound once η can reach zero.
+        return np.array(
+            [ends[1], np.where(np.isnan(ends[0]) & np.isfinite(slope), np.inf, ends[0])]
+        )
+
+    of_response = errors.pooled(with_groups=True, with_residual=True)
+    has_response = family == GAUSSIAN and which != "fixed"
+    return Prediction(
+        predict_rows(family, effects, rows, which),
+        np.abs(slope) * np.sqrt(of_mean.variance),
+        limits,
+        label,
+        results.cov_type,
+        (lambda alpha: eta + of_response.reach(alpha)) if has_response else None,
+    )
+
+
+def _marginal_slopes(
+    family: Family, to_mean: Callable[[Floats], Floats], eta: Floats
+) -> tuple[Floats, Floats]:
+    """The slope of the marginal mean in η, and the shift of η that a unit of variance is worth.
+
+    An average over a normal law has half its second derivative in η as its slope in the variance.
+    """
+    step = 1e-3 * (np.abs(eta) if family.link == "inverse" else 1.0)
+    below, at, above = to_mean(eta - step), to_mean(eta), to_mean(eta + step)
+    rise = above - below
+    return rise / (2 * step), (above - 2 * at + below) / (step * np.where(rise != 0, rise, np.inf))
+
+
+class _Errors:
+    """The variances of some rows' predictions, at the estimates and a step from them."""
+
+    def __init__(self, results: "MixedResults", rows: Rows, weights: Floats) -> None:
+        self._results, self._rows, self._weights = results, rows, weights
+        self._kept = np.flatnonzero(results._effects.beta)
+        # A linear model's errors are a known function of its variances, unless they are resampled.
+        self._is_exact = results._uses_t and results.replicates is None
+        errors, params = results.bse.to_numpy(), results.params.to_numpy()
+        self._places = [k for k in results._variance_places if errors[k] > 0]
+        self._steps = _STEP * errors[self._places]
+        self._nearby = [
+            results._effects_at(params + step * (np.arange(len(params)) == k))
+            for k, step in zip(self._places, self._steps, strict=True)
+        ]
+        self._at = self._parts(results._effects)
+        self._moved = [self._parts(effects) for effects in self._nearby]
+
+    def include_variances(self, shift: Floats) -> None:
+        """For a prediction that depends on the variance between groups, by `shift` in η."""
+        between = [unknown_variance(effects, self._rows) for effects in self._nearby]
+        slopes = shift[:, None] * self._slopes(between, self._at.groups)
+        gradient = np.hstack([self._rows.X[:, self._kept], slopes])
+        fixed = _quadratic(gradient, self._covariance([*self._kept, *self._places]))
+        self._at = self._at._replace(fixed=fixed)
+        self._moved = [parts._replace(fixed=fixed) for parts in self._moved]
+
+    def pooled(self, with_groups: bool, with_residual: bool) -> Uncertain:
+        """The sum, with Satterthwaite's degrees of freedom."""
+        results, total = self._results, self._at.total(with_groups, with_residual)
+        moved = [parts.total(with_groups, with_residual) for parts in self._moved]
+        doubt = np.sqrt(_quadratic(self._slopes(moved, total), self._covariance(self._places)))
+        if with_groups and not self._places and results.model.groupings:
+            # Where the variances have no errors, the number of groups still limits their precision.
+            between = unknown_variance(results._effects, self._rows)
+            doubt = between * np.sqrt(2 / (len(results._effects.modes) - 1))
+        if results.replicates is not None:
+            each = results.bootstrap_df.to_numpy()[self._kept]
+            used = np.where(self._rows.X[:, self._kept] != 0, each, np.inf)
+            doubt += self._at.fixed * np.sqrt(2 / used.min(axis=1, initial=np.inf))
+        with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
+            df = np.where(doubt > 0, 2 * (total / doubt) ** 2, np.inf)
+        return Uncertain(total, df.clip(min=1.0))
+
+    def _parts(self, effects: Effects) -> Parts:
+        rows, covariance = self._rows, self._covariance(self._kept)
+        groups, slopes = unknown_variance(effects, rows), rows.X
+        if self._is_exact or (rows.codes >= 0).any():
+            posterior = Posterior(self._results.model.matrices, effects)
+            groups, slopes = posterior.of_rows(rows)
+            if self._is_exact:
+                covariance = np.linalg.inv(posterior.fixed_information)
+        fixed = _quadratic(slopes if self._is_exact else slopes[:, self._kept], covariance)
+        weights = self._weights
+        return Parts(fixed, groups, effects.dispersion / np.where(weights > 0, weights, np.nan))
+
+    def _slopes(self, moved: list[Floats], at: Floats) -> Floats:
+        return (np.reshape(moved, (len(moved), len(at))) - at).T / self._steps
+
+    def _covariance(self, places: list[int] | np.ndarray) -> Floats:
+        return self._results._covariance[np.ix_(places, places)]
+
+
+def _quadratic(rows: Floats, matrix: Floats) -> Floats:
+    return ((rows @ matrix) * rows).sum(axis=1).clip(min=0.0)

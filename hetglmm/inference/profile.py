@@ -1,0 +1,255 @@
+"""Confidence limits from the profile likelihood, for standard deviations and correlations too.
+
+Each parameter is made one coordinate of an otherwise unconstrained vector. For that, its random
+effects are moved to the front of their block: the first diagonal entry of a Cholesky factor is a
+standard deviation, and the angle of its second row gives a correlation.
+"""
+
+import itertools
+import warnings
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy import optimize, special
+from statsmodels.tools.sm_exceptions import ConvergenceWarning
+
+from _modelkit.compiled import Floats, floats
+from _modelkit.model import check_alpha
+from _modelkit.parallel import parallel_map
+from _modelkit.values import listing
+from hetglmm.engine.covariance import block_layout, block_slices
+from hetglmm.engine.estimate import GLMMEstimate
+from hetglmm.engine.families import DISPERSED, SCALED
+from hetglmm.engine.responses import working_weights
+from hetglmm.factors.data import MixedData
+from hetglmm.factors.fit import Likelihood
+
+if TYPE_CHECKING:
+    from hetglmm.unpenalized import GLMMResults
+
+_DOUBLINGS = 20  # of the Wald margin, after which a limit counts as infinite
+_SLACK = 1e-3  # in the log-likelihood
+
+
+class Target(NamedTuple):
+    """An entry of `params`, the SD of one column of Z, or the correlation of two."""
+
+    place: int = -1
+    columns: tuple[int, ...] = ()
+
+
+class Peak(NamedTuple):
+    """The maximum from which every profile descends."""
+
+    data: MixedData
+    estimate: GLMMEstimate
+    n_quad: int
+    noise: Floats  # for each column of Z, roughly the error of one group's own effect
+
+
+class _LostProfile(Exception):
+    """A constrained maximum was not found, or lay above the fit."""
+
+
+def profile_limits(
+    results: "GLMMResults",
+    names: Sequence[str] | None,
+    alpha: float,
+    n_jobs: int | None,
+    progress: bool | None,
+) -> pd.DataFrame:
+    """The limits of a maximum-likelihood fit, in columns 0 and 1."""
+    check_alpha(alpha)
+    if not results.converged:
+        raise ValueError("The fit did not converge, so its likelihood has no maximum to profile.")
+    targets = _targets(results)
+    names = list(targets) if names is None else [names] if isinstance(names, str) else list(names)
+    if unknown := [name for name in names if name not in targets]:
+        raise ValueError(f"There is no {listing(unknown)} to profile, only {listing(targets, 30)}.")
+    peak = Peak(results.model._engine_data, results._estimate, results.n_quad, _noise(results))
+    found = parallel_map(
+        partial(_limits, peak, -special.ndtri(alpha / 2)),
+        [targets[name] for name in names],
+        label="Profiling",
+        n_jobs=n_jobs,
+        progress=progress,
+        prefer="processes",
+    )
+    table = pd.DataFrame(list(found), names, [0, 1], dtype=float)
+    if lost := list(table.index[table.isna().any(axis=1)]):
+        warnings.warn(
+            f"The profile of {listing(lost)} could not be followed, so a limit is NaN. The "
+            "likelihood is flat or has several peaks: simplify the model, or use bootstrap().",
+            ConvergenceWarning,
+            stacklevel=3,
+        )
+    return table
+
+
+def _targets(results: "GLMMResults") -> dict[str, Target]:
+    model, about = results.model, results.model.matrices.random.about
+    targets = {name: Target(j) for j, name in enumerate(results.fe_params.index)}
+    blocks = [range(block.start, block.stop) for block in block_slices(model.matrices.blocks)]
+    for kind, size in (("sd", 1), ("corr", 2)):
+        for columns in (c for block in blocks for c in itertools.combinations(block, size)):
+            names = (about[j].name for j in columns)
+            label = model._label(kind, *names, factor=about[columns[0]].factor)
+            targets[label] = Target(columns=columns)
+    if model.family.is_dispersed:
+        targets[results.params.index[-1]] = Target(len(results.params) - 1)
+    return targets
+
+
+def _noise(results: "GLMMResults") -> Floats:
+    matrices, effects = results.model.matrices, results._effects
+    mean, Z = results.fittedvalues.to_numpy(), matrices.random.values
+    weights = working_weights(results.model.family.code, mean, effects.dispersion)
+    information = weights @ (matrices.frequencies * matrices.response.trials)
+    levels = [len(own.modes) for own in effects.by_factor() for _ in own.loadings]
+    squares = np.where(np.ptp(Z, axis=0) > 0, Z.var(axis=0), Z[0] ** 2)
+    return np.sqrt(levels / (information * np.where(squares > 0, squares, 1.0)))
+
+
+def _limits(peak: Peak, z: float, target: Target) -> list[float]:
+    if len(target.columns) == 2:
+        # Where either variance may be zero, every correlation fits as well as any other.
+        sds = (_Profile(peak, Target(columns=(j,))) for j in target.columns)
+        if any(sd.limit(-1, z) == 0.0 for sd in sds):
+            return [-1.0, 1.0]
+    profile = _Profile(peak, target)
+    return [profile.limit(side, z) for side in (-1, 1)]
+
+
+class _Profile:
+    """The likelihood along one coordinate, at its maximum over the others.
+
+    The coordinates are the parameters, but for log σ, the root of alpha and, when the target is a
+    correlation, its arcsine and the roots of the two standard deviations.
+    """
+
+    def __init__(self, peak: Peak, target: Target) -> None:
+        data, estimate, p = peak.data, peak.estimate, len(peak.estimate.beta)
+        layout, order = block_layout(p, data.blocks), np.arange(len(estimate.gamma))
+        gamma, self._place, self._corner = estimate.gamma.copy(), target.place, None
+        self._bounds, self._family, self._top = (-np.inf, np.inf), data.rows.family, estimate.loglik
+        if target.columns:
+            block = next(b for b in block_slices(data.blocks) if target.columns[0] < b.stop)
+            order[block] = [*target.columns, *(j for j in order[block] if j not in target.columns)]
+            upper = np.linalg.qr(gamma[order[block], block].T, mode="r")
+            gamma[block, block] = upper.T * np.where(upper.diagonal() < 0, -1, 1)
+            self._place = p + int(np.argmax(layout.rows == block.start))
+            self._bounds = (0.0, np.inf)
+        rows = data.rows._replace(Zt=floats(data.rows.Zt[order]))
+        self._likelihood = Likelihood(data._replace(rows=rows), n_quad=peak.n_quad)
+
+        x, entries = estimate.params.copy(), slice(p, p + len(layout.rows))
+        x[entries] = gamma[layout.rows, layout.cols]
+        # Zero is a stationary point of each diagonal entry, so no search starts too close to it.
+        self._least, reach = np.zeros(len(x)), np.full(len(x), np.inf)
+        noise = peak.noise[order][layout.rows]
+        self._least[entries] = 0.2 * noise * (layout.rows == layout.cols)
+        reach[entries] = np.hypot(np.linalg.norm(gamma, axis=1)[layout.rows], noise)
+        if self._family in SCALED:
+            x[-1], reach[-1] = np.log(x[-1]), 1.0
+        elif self._family in DISPERSED:
+            x[-1], self._least[-1], reach[-1] = np.sqrt(x[-1]), 0.05, 1.0
+            self._bounds = (0.0, np.inf) if self._place == len(x) - 1 else self._bounds
+        if len(target.columns) == 2:
+            self._corner = corner = slice(self._place, self._place + 3)
+            first, along, across = x[corner]
+            x[corner] = np.sqrt(first), np.arctan2(along, across), np.hypot(along, across) ** 0.5
+            self._least[corner], reach[corner] = np.sqrt(self._least[corner]), reach[corner] ** 0.5
+            self._place, self._bounds = self._place + 1, (-np.pi / 2, np.pi / 2)
+            reach[self._place] = 1.0
+        self._centre, self._others = x, np.arange(len(x)) != self._place
+        self._measure(reach)
+
+    def limit(self, side: int, z: float) -> float:
+        """Where the log-likelihood has fallen by z²/2, or else the end of the parameter's range."""
+        near = centre = self._centre[self._place]
+        bound, solved = self._bounds[side > 0], {centre: (0.0, self._centre)}
+
+        def excess(value: float) -> float:
+            if value not in solved:
+                nearest = min(solved, key=lambda known: abs(known - value))
+                solved[value] = self._fall(value, solved[nearest][1])
+            return np.sqrt(2 * solved[value][0]) - z
+
+        try:
+            for doubling in range(_DOUBLINGS):
+                far = np.clip(centre + side * z * self._error * 2**doubling, *self._bounds)
+                if excess(far) > 0:
+                    return self._shown(optimize.brentq(excess, near, far, xtol=1e-5 * self._error))
+                if (near := far) == bound:
+                    break
+        except _LostProfile:
+            return np.nan
+        return self._shown(bound)
+
+    def _shown(self, value: float) -> float:
+        if self._corner:
+            return float(np.sin(value))
+        if self._place == len(self._centre) - 1 and self._family in DISPERSED:
+            return float(np.exp(value) if self._family in SCALED else value**2)
+        return float(value)
+
+    def _measure(self, reach: Floats) -> None:
+        """Find units in which the other coordinates are of order one, and the way they follow."""
+        params, jacobian = self._parameters(self._lifted(self._centre))
+        information = -jacobian.T @ self._likelihood(params, hessian=True)[2] @ jacobian
+        scale = 1 / np.sqrt(np.abs(information.diagonal()) + reach**-2)
+        values, vectors = np.linalg.eigh(information * np.outer(scale, scale))
+        # `reach` bounds the steps in a flat direction, as a singular fit has.
+        scaled = (vectors * np.abs(values).clip(min=1e-14)) @ vectors.T + np.diag(
+            scale / reach
+        ) ** 2
+        column = scale * np.linalg.inv(scaled)[self._place] * scale[self._place]
+        self._error, self._trend = np.sqrt(column[self._place]), column / column[self._place]
+        values, vectors = np.linalg.eigh(scaled[np.ix_(self._others, self._others)])
+        self._basis = np.zeros((len(scale), len(values)))
+        self._basis[self._others] = scale[self._others, None] * vectors / np.sqrt(values)
+
+    def _fall(self, value: float, solved: Floats) -> tuple[float, Floats]:
+        """How far the profile at `value` lies below the peak, and where, from a nearby point."""
+        guesses = [solved, solved + self._trend * (value - solved[self._place])]
+        guesses = [np.where(self._others, self._lifted(guess), value) for guess in guesses]
+        origin = np.zeros(self._basis.shape[1])
+        start = min(guesses, key=lambda guess: self._depth(origin, guess)[0])
+        if not len(origin):
+            return max(self._depth(origin, start)[0], 0.0), start
+        with np.errstate(all="ignore"):
+            found = optimize.minimize(self._depth, origin, (start,), "BFGS", jac=True, tol=1e-5)
+        if not (found.fun > -_SLACK and found.jac @ found.jac < _SLACK):
+            raise _LostProfile
+        return max(found.fun, 0.0), start + self._basis @ found.x
+
+    def _depth(self, step: Floats, start: Floats) -> tuple[float, Floats]:
+        params, jacobian = self._parameters(start + self._basis @ step)
+        value, gradient, _ = self._likelihood(params)
+        if not np.isfinite(value):
+            return 1e10, np.ones(len(step))
+        return self._top - value, -gradient @ jacobian @ self._basis
+
+    def _lifted(self, x: Floats) -> Floats:
+        return np.where(np.abs(x) < self._least, self._least, x)
+
+    def _parameters(self, x: Floats) -> tuple[Floats, Floats]:
+        """The likelihood's parameters at these coordinates, and their Jacobian."""
+        params, jacobian = x.copy(), np.eye(len(x))
+        if self._family in SCALED:
+            params[-1] = jacobian[-1, -1] = np.exp(x[-1])
+        elif self._family in DISPERSED:
+            params[-1], jacobian[-1, -1] = x[-1] ** 2, 2 * x[-1]
+        if corner := self._corner:
+            first, angle, second = x[corner]
+            sin, cos = np.sin(angle), np.cos(angle)
+            params[corner] = first**2, second**2 * sin, second**2 * cos
+            jacobian[corner, corner] = [
+                [2 * first, 0, 0],
+                [0, second**2 * cos, 2 * second * sin],
+                [0, -(second**2) * sin, 2 * second * cos],
+            ]
+        return params, jacobian

@@ -1,0 +1,29 @@
+"""New responses for the fitted rows, drawn from a fit."""
+
+import numpy as np
+import pandas as pd
+
+from _modelkit.model import check_count
+from hetglmm.engine.responses import draw_responses
+from hetglmm.model import MixedModel
+from hetglmm.prediction import Effects, fitted_rows, predict_rows
+from hetglmm.resamples import draw_modes
+
+
+def simulate(
+    model: MixedModel, effects: Effects, n: int, rng: np.random.Generator, conditional: bool
+) -> pd.DataFrame:
+    """A column for each data set. A row appears as often as its frequency says."""
+    check_count("n", n, least=1)
+    family, matrices = model.family, model.matrices
+    rows = np.repeat(np.arange(len(matrices.offset)), matrices.frequencies.astype(np.int64))
+    trials, fitted = matrices.response.trials[rows], fitted_rows(matrices)
+    draws = np.empty((len(rows), n), order="F")
+    for column in draws.T:
+        drawn = effects if conditional else draw_modes(effects, rng)
+        eta = predict_rows(family, drawn, fitted, "linear")[rows]
+        column[:] = draw_responses(family.code, eta, trials, effects.dispersion, rng)
+    if family.is_binomial:
+        draws = np.rint(draws * trials[:, None])
+    table = pd.DataFrame(draws, model.data.row_labels[rows], pd.RangeIndex(n, name="simulation"))
+    return table if family.is_scaled else table.astype(np.int64)
