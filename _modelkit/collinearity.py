@@ -3,6 +3,7 @@
 import numpy as np
 
 from _modelkit.compiled import Bools, Floats
+from _modelkit.linalg import triangle
 
 # R's lm and lme4 draw the line at the same relative size.
 _TOLERANCE = 1e-7
@@ -18,14 +19,20 @@ def independent_columns(matrix: Floats, *, beside_constant: bool = False) -> Boo
     keep = np.zeros(matrix.shape[1], dtype=bool)
     if not matrix.size:
         return keep
-    if matrix[0, 0] != 0 and (matrix[:, 0] == matrix[0, 0]).all():
+    if matrix.shape[1] == 1:
+        return matrix.any(axis=0)
+    columns = np.array(matrix.T, dtype=float, order="C")
+    if columns[0, 0] != 0 and (columns[0] == columns[0, 0]).all():
         # A shift by one row changes no span, and a column far from zero keeps its precision.
-        origin = np.concatenate([[0.0], matrix[0, 1:]])
-        matrix = matrix - origin
-        matrix[:, np.abs(matrix).max(axis=0) <= 1e-13 * np.abs(origin)] = 0.0
-    triangle = np.asarray(np.linalg.qr(matrix, mode="r"))
-    basis = np.empty((len(triangle), 0))
-    for j, column in enumerate(triangle.T):
+        others, origin = columns[1:], columns[1:, 0].copy()
+        others -= origin[:, None]
+        others[np.abs(others).max(axis=1) <= 1e-13 * np.abs(origin)] = 0.0
+    upper = triangle(columns.T)
+    lengths = np.sqrt((upper * upper).sum(axis=0))
+    if len(upper) == len(keep) and (np.abs(upper.diagonal()) > _TOLERANCE * lengths).all():
+        return ~keep
+    basis = np.empty((len(upper), 0))
+    for j, column in enumerate(upper.T):
         rest = column - basis @ (basis.T @ column)
         rest -= basis @ (basis.T @ rest)
         if np.linalg.norm(rest) > _TOLERANCE * np.linalg.norm(column):

@@ -1,6 +1,7 @@
 """Terms to a design matrix, with patsy's names and contrasts, by a recipe that can be pickled."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Container, Hashable, Mapping
 from typing import Any, NamedTuple
@@ -82,12 +83,14 @@ class Design:
         matrix = np.empty((n_rows, n_columns))
         start = 0
         for block in self.blocks:
-            product = np.ones((1, 1))
+            product: Any = 1.0
             for code, contrast in block.contrasts.items():
                 if code in data:
-                    columns = data[code] if contrast is None else contrast[data[code]]
-                    # The first factor varies fastest, as in patsy and R.
-                    product = (columns[:, :, None] * product[:, None, :]).reshape(n_rows, -1)
+                    columns = data[code] if contrast is None else contrast.take(data[code], axis=0)
+                    if isinstance(product, np.ndarray):
+                        # The first factor varies fastest, as in patsy and R.
+                        columns = (columns[:, :, None] * product[:, None, :]).reshape(n_rows, -1)
+                    product = columns
             matrix[:, start : start + len(block.names)] = product
             start += len(block.names)
         return matrix
@@ -121,7 +124,7 @@ def learn_design(
         return np.arange(len(levels), dtype=float)[:, None], ("",)
 
     blocks = []
-    for term, full_rank in codings(terms, numeric):
+    for term, full_rank in _codings(terms, frozenset(numeric)):
         present = [code for code in term if code in numeric or code in full_rank]
         coded = {code: code_factor(code, term, full_rank.get(code, False)) for code in present}
         labels = [[code + suffix for suffix in coded[code][1]] for code in reversed(present)]
@@ -131,6 +134,13 @@ def learn_design(
     if terms.intercept and INTERCEPT in variables:
         raise ValueError(f"A column named {INTERCEPT!r} clashes with the model's own. Rename it.")
     return design, design._build(data, len(frame))
+
+
+@functools.lru_cache(maxsize=64)
+def _codings(
+    terms: Terms, numeric: frozenset[str]
+) -> list[tuple[tuple[str, ...], dict[str, bool]]]:
+    return list(codings(terms, set(numeric)))
 
 
 def _contrast(

@@ -9,7 +9,7 @@ import pandas as pd
 from _modelkit.compiled import Bools, Floats
 from _modelkit.expression import Expression
 from _modelkit.functions import Factor
-from _modelkit.values import Values, as_numbers, plain_values
+from _modelkit.values import Text, Values, as_numbers, plain_values
 
 MAX_REPEATED_ROWS = 50_000_000
 
@@ -38,23 +38,30 @@ class Frame:
         freq_weights: Floats | None,
         n_incomplete: int,
     ) -> None:
-        self.columns = {name: plain_values(values[kept]) for name, values in columns.items()}
+        whole = bool(kept.all())
+        self.columns = {
+            name: plain_values(values if whole and isinstance(values, Text) else values[kept])
+            for name, values in columns.items()
+        }
         self.kept, self.full_index = kept, full_index
-        self.index = full_index if kept.all() else full_index[kept]
+        self.index = full_index if whole else full_index[kept]
         self.freq_weights = freq_weights
         self.n_incomplete = n_incomplete
         self._expressions = expressions
+        self._learned: dict[str, tuple[Expression, Any]] = {}
 
     def __len__(self) -> int:
         return len(self.index)
 
     def learn(self, code: str) -> tuple[Expression, Any]:
         """The factor with what it learned from these rows, and its values or `Factor`."""
+        if code in self._learned:
+            return self._learned[code]
         expression, value = self._expressions[code].learn(self.columns)
         if expression.learned and self.freq_weights is not None:
             expression, _ = expression.learn(self._repeated(expression, self.freq_weights))
             value = expression.evaluate(self.columns)
-        return expression, self._checked(code, value)
+        return self._learned.setdefault(code, (expression, self._checked(code, value)))
 
     def evaluate(self, expression: Expression) -> Any:
         """The values, or `Factor`, of a learned expression on these rows."""

@@ -1,10 +1,12 @@
 """What every model has, on top of statsmodels' base class."""
 
+import functools
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from statsmodels.base.data import PandasData
 from statsmodels.base.model import LikelihoodModel
 
 from _modelkit.compiled import Floats, floats
@@ -18,10 +20,29 @@ class Model(LikelihoodModel):
     source: Source | None = None  # for `update`
     n_incomplete = 0
 
-    def __init__(self, endog: pd.Series | pd.DataFrame, exog: pd.DataFrame) -> None:
+    def __init__(
+        self, endog: Floats, exog: Floats, index: pd.Index, ynames: list[str], xnames: list[str]
+    ) -> None:
+        """Sets what statsmodels' constructor does, but leaves the labelled tables until needed."""
+        self.endog, self.exog = endog, exog if xnames else None
+        self.k_constant = int(bool(xnames) and (exog[:, 0] == 1).all())
+        self._labels = index, ynames, xnames
+        self._data_attr = ["exog", "endog", "data.exog", "data.endog"]
+        self._data_attr += ["data.orig_endog", "data.orig_exog"]
+        self._init_keys = ["hasconst"]
+
+    @functools.cached_property
+    def data(self) -> PandasData:
+        """statsmodels' record of the rows and their labels."""
+        index, ynames, xnames = self._labels
+        endog = pd.DataFrame(self.endog, index, ynames, copy=False)
+        exog = pd.DataFrame(self.exog, index, xnames, copy=False) if xnames else None
         # Saying whether there is a constant spares statsmodels a rank computation.
-        has_constant = bool(exog.shape[1]) and bool((exog.iloc[:, 0] == 1).all())
-        super().__init__(endog, exog if exog.shape[1] else None, hasconst=has_constant)
+        data = PandasData(
+            endog if self.endog.ndim == 2 else endog.iloc[:, 0], exog, hasconst=self.k_constant > 0
+        )
+        data.param_names = getattr(self, "param_names", None)
+        return data
 
     def __getstate__(self) -> dict[str, Any]:
         # The caller's whole table may hold names and other columns that the model never read.

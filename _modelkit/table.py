@@ -1,6 +1,7 @@
 """The caller's table and variables, and the choice of rows that a model may use."""
 
 import difflib
+import functools
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -13,7 +14,10 @@ from _modelkit.compiled import Bools, Floats
 from _modelkit.expression import Expression, resolve
 from _modelkit.frame import Frame
 from _modelkit.syntax import Terms, factors_in, formula_error, read_terms, split_call
-from _modelkit.values import as_numbers, is_missing, listing, plain_values
+from _modelkit.values import as_numbers, is_missing, listing, plain_values, read_text
+
+# Simulations and resampling read one formula many times.
+plain_terms = functools.lru_cache(maxsize=64)(read_terms)
 
 
 def caller_scope(eval_env: int | EvalEnvironment | Mapping[str, Any]) -> Mapping[str, Any]:
@@ -50,7 +54,8 @@ class Table:
         self.formula = formula
         self.scope: Mapping[str, Any] = {} if scope is None else scope
         self._has_labels = isinstance(data, pd.DataFrame)
-        names = [str(name) for name in self.data.columns.tolist()]
+        self._labels = self.data.columns.tolist()
+        names = [str(name) for name in self._labels]
         self._positions = {name: position for position, name in enumerate(names)}
         self._repeated = {name for name, count in Counter(names).items() if count > 1}
         self.adopted: dict[str, Any] = {}
@@ -162,7 +167,7 @@ class Table:
                 raise formula_error("cols() takes one list of column names.", self.formula, code)
             return self.column_names(call.args[0], code)
 
-        return read_terms(text, expand)
+        return read_terms(text, expand) if "." in text or "cols" in text else plain_terms(text)
 
     def _transformed_in(self, text: str) -> list[str]:
         calls = [code for code in factors_in(text) if "(" in code]
@@ -192,8 +197,8 @@ class Table:
             gaps["freq_weights"] = is_missing(counts)
         chosen = self.chosen_rows(subset)
         incomplete = chosen & _any_of(gaps, len(chosen))
-        gappy = [name for name, gap in gaps.items() if gap.any() and gap[chosen].any()]
-        if missing == "raise" and gappy:
+        if missing == "raise" and incomplete.any():
+            gappy = [name for name, gap in gaps.items() if gap[chosen].any()]
             raise ValueError(
                 f"Values are missing from {listing(gappy)} in rows "
                 f"{listing(self.data.index[incomplete])}. Fill them in, or use missing='drop'."
@@ -240,7 +245,7 @@ class Table:
     def _column(self, name: str) -> Any:
         if name in self.adopted:
             return self.adopted[name]
-        return _unlabelled(self.data[self.data.columns[self.position(name)]])
+        return _unlabelled(self.data[self._labels[self.position(name)]])
 
     def vector(self, given: Any, name: str) -> Any:
         """The argument `name`, given as a column's name or as one value for each row."""
@@ -253,7 +258,7 @@ class Table:
         for expression in expressions:
             for name in expression.columns:
                 if name not in columns:
-                    columns[name] = self._column(name)
+                    columns[name] = read_text(self._column(name))
                 if name not in gaps and name not in expression.may_be_missing:
                     gaps[name] = is_missing(columns[name])
         return columns, gaps
@@ -294,7 +299,7 @@ def _unlabelled(values: Any) -> Any:
     if np.ndim(values) == 2:
         return pd.DataFrame(values).to_numpy(dtype=float, na_value=np.nan)
     series = values if isinstance(values, pd.Series) else pd.Series(values)
-    return series.to_numpy() if isinstance(series.dtype, np.dtype) else series.array
+    return series.values if isinstance(series.dtype, np.dtype) else series.array
 
 
 def _from_polars(column: Any) -> Any:

@@ -1,5 +1,6 @@
 """The values of one column: what counts as missing, plain types, and levels."""
 
+import functools
 import re
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
@@ -24,6 +25,39 @@ _PLAIN_TYPES = {
 }
 
 
+class Text(np.ndarray):
+    """An array of strings that is hashed only once. Nothing may write to it."""
+
+    @functools.cached_property
+    def coded(self) -> tuple[Ints, list[str]]:
+        """Each row's position among the distinct strings, or -1; and those strings."""
+        return _factorized(np.asarray(self))
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        """What is computed from text is a plain array."""
+        return array[()] if return_scalar else np.asarray(array)
+
+
+def read_text(values: Any) -> Any:
+    """A column of strings as `Text`, with NaN where one is absent. Others stay as they are."""
+    if not isinstance(values.dtype, pd.StringDtype):
+        is_objects = isinstance(values, np.ndarray) and values.dtype.kind == "O"
+        holds_text = is_objects and pd.api.types.infer_dtype(values) == "string"
+        return values.copy().view(Text) if holds_text else values
+    codes, levels = _factorized(values)
+    text = np.array([*levels, np.nan], dtype=object).take(codes).view(Text)
+    text.coded = codes, levels
+    return text
+
+
+def _factorized(values: Any) -> tuple[Ints, list[Any]]:
+    if isinstance(values, Text):
+        return values.coded
+    codes, levels = pd.factorize(values)
+    is_objects = levels.dtype.kind == "O" and not isinstance(levels, pd.Categorical)
+    return ints(codes), list(np.asarray(levels, dtype=object) if is_objects else levels)
+
+
 def listing(items: Iterable[Any], most: int = 6) -> str:
     """`'a', 'b' and 3 more`, for messages."""
     shown = [repr(plain_level(item)) for item in items]
@@ -37,7 +71,9 @@ def is_missing(values: Any) -> Bools:
     if isinstance(values, np.ndarray) and values.dtype.kind != "O":
         absent = pd.isna(values)
         return absent.any(axis=1) if absent.ndim == 2 else absent
-    codes, levels = pd.factorize(values)
+    codes, levels = _factorized(values)
+    if isinstance(values, Text) and all(map(str.strip, levels)):
+        return codes < 0
     # Arrow floats can hold NaN beside their own null, so the levels are checked too.
     blank = [not level.strip() if isinstance(level, str) else level != level for level in levels]
     return np.array([*blank, True])[codes]
@@ -47,8 +83,10 @@ def plain_values(values: Any) -> Values:
     """Nullable, Arrow, narrow and object columns as the few types that other code meets."""
     if isinstance(values, pd.Categorical):
         return values.remove_unused_categories()
+    if isinstance(values, Text) and values.coded[1]:
+        return values
     kind = values.dtype.kind
-    if kind in "mM":
+    if kind in "mM" or (type(values) is np.ndarray and values.dtype in (np.float64, np.int64)):
         return values
     if kind in "bif" or (kind == "u" and values.dtype.itemsize < 8):
         wanted = np.float64 if pd.isna(values).any() else {"b": bool, "f": np.float64}.get(kind)
@@ -112,13 +150,22 @@ def plain_level(level: Any) -> Hashable:
 
 def find_levels(values: Values) -> tuple[Ints, tuple[Hashable, ...]]:
     """Codes, and the levels present: in a Categorical's own order, and otherwise sorted."""
+    if isinstance(values, Text):
+        codes, texts = values.coded
+        order = sorted(range(len(texts)), key=texts.__getitem__)
+        ranks = np.full(len(texts) + 1, -1)
+        ranks[order] = np.arange(len(texts))
+        return ints(ranks.take(codes)), tuple(map(str, map(texts.__getitem__, order)))
+    if isinstance(values, np.ndarray) and values.dtype.kind in "bi":
+        levels, codes = np.unique(values, return_inverse=True)
+        return ints(codes), tuple(levels.tolist())
     codes, levels = pd.factorize(values, sort=True)
     return ints(codes), tuple(map(plain_level, levels))
 
 
 def match_levels(values: Values, levels: Sequence[Hashable], name: str) -> Ints:
     """Each value's position in `levels`, or -1. The labels 1, 1.0 and "1" are the same."""
-    codes, present = pd.factorize(values)
+    codes, present = _factorized(values)
     known = {_spelling(level): position for position, level in enumerate(levels)}
     positions = [known.get(_spelling(level), -1) for level in present]
     folded = {_folded(level): level for level in levels}
@@ -133,10 +180,14 @@ def match_levels(values: Values, levels: Sequence[Hashable], name: str) -> Ints:
 
 def refuse_lookalike_labels(values: Values, name: str) -> None:
     """Labels that differ only by letter case or outer spaces are nearly always typing slips."""
+    texts = _factorized(values)[1]
+    if not isinstance(values, Text):
+        texts = [level for level in texts if isinstance(level, str)]
+    if len(set(map(str.casefold, map(str.strip, texts)))) == len(texts):
+        return
     spellings: dict[str, list[str]] = {}
-    for level in pd.unique(values):
-        if isinstance(level, str):
-            spellings.setdefault(level.strip().casefold(), []).append(level)
+    for level in texts:
+        spellings.setdefault(level.strip().casefold(), []).append(level)
     clashes = [level for same in spellings.values() if len(same) > 1 for level in sorted(same)]
     if clashes:
         raise ValueError(

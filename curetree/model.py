@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-import pandas as pd
 from scipy.linalg import block_diag
 
 from _modelkit.compiled import Floats
@@ -179,10 +178,8 @@ class MixtureCure(Model):
         self._solution: Solution | None = None
         response = np.column_stack((outcome.time, outcome.event))
         columns = self.problem.latency.columns
-        super().__init__(
-            pd.DataFrame(response, frame.index, [outcome.time_name, outcome.event_name]),
-            pd.DataFrame(columns.matrix, frame.index, columns.names),
-        )
+        names = [outcome.time_name, outcome.event_name]
+        super().__init__(response, columns.matrix, frame.index, names, list(columns.names))
 
     def fit(self, rng: Any = None) -> MixtureCureResults:
         """Maximise the likelihood by accelerated EM, growing the tree if there is one.

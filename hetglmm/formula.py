@@ -8,12 +8,11 @@ from _modelkit.syntax import (
     Terms,
     factors_in,
     formula_error,
-    read_terms,
     sides,
     split_bars,
     split_call,
 )
-from _modelkit.table import Table
+from _modelkit.table import Table, plain_terms
 
 
 class RandomTerms(NamedTuple):
@@ -123,7 +122,7 @@ def _grouping_factors(
     names: dict[frozenset[str], str] = {}  # `a:b` and `b:a` are one factor
     of_bars = []
     for group in groups:
-        terms = read_terms(group).terms
+        terms = plain_terms(group).terms
         if not terms:
             raise formula_error("Name a grouping column after the bar.", formula, f"|{group}")
         # lme4 writes a/b/c out as c:(b:a), b:a and a.

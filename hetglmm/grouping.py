@@ -69,10 +69,12 @@ def _learn_grouping(name: str, parts: dict[str, Values]) -> tuple[Grouping, Ints
     part_codes, part_levels = zip(*map(find_levels, parts.values()), strict=True)
     if any((codes < 0).any() for codes in part_codes):
         raise ValueError(f"The grouping factor {name!r} is undefined in some rows.")
-    if any(level in (np.inf, -np.inf) for levels in part_levels for level in levels):
+    if any(np.inf in levels or -np.inf in levels for levels in part_levels):
         raise ValueError(f"The grouping factor {name!r} is infinite in some rows. Correct them.")
-    cells = np.ravel_multi_index(part_codes, tuple(map(len, part_levels)))
-    codes, combinations = pd.factorize(cells, sort=True)
+    codes, combinations = part_codes[0], np.arange(len(part_levels[0]))
+    if len(parts) > 1:
+        cells = np.ravel_multi_index(part_codes, tuple(map(len, part_levels)))
+        combinations, codes = np.unique(cells, return_inverse=True)
     grouping = Grouping(name, tuple(parts), part_levels, ints(combinations))
     if len(combinations) < 2:
         raise ValueError(

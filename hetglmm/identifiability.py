@@ -21,9 +21,11 @@ def without_redundant_columns(matrices: Matrices) -> tuple[Matrices, list[str]]:
     rows = slice(None) if informative.all() else informative
     keep_fixed = independent_columns(fixed.values[rows])
     keep_random = np.ones(len(random.about), dtype=bool)
-    bars = np.array([column.bar for column in random.about])
-    for bar in np.unique(bars):
-        keep_random[bars == bar] = independent_columns(random.values[rows][:, bars == bar])
+    for bar in {column.bar for column in random.about}:
+        own = [j for j, column in enumerate(random.about) if column.bar == bar]
+        keep_random[own] = independent_columns(random.values[rows][:, own])
+    if keep_fixed.all() and keep_random.all():
+        return matrices, []
     names = [*fixed.where(~keep_fixed).names, *random.where(~keep_random).names]
     kept = dataclasses.replace(
         matrices, fixed=fixed.where(keep_fixed), random=random.where(keep_random)

@@ -99,11 +99,15 @@ class Matrices:
     def by_factor(self) -> list["Matrices"]:
         """For each grouping factor, the model that has its random effects alone."""
         values, about = self.random
+        if not self.other_groups:
+            return [self] * bool(about)
         return [
             dataclasses.replace(
                 self, random=Columns(values[:, own], about[own]), groups=codes, other_groups=()
             )
-            for own, codes in zip(self.factor_columns, self.codes, strict=True)
+            for own, codes in zip(
+                self.factor_columns, (self.groups, *self.other_groups), strict=False
+            )
         ]
 
     def with_codes(self, codes: Sequence[Ints]) -> "Matrices":

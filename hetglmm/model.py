@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import pandas as pd
-
 from _modelkit.compiled import Floats
 from _modelkit.model import Model
 from hetglmm.grouping import Grouping
@@ -34,11 +32,8 @@ class MixedModel(Model):
         self.matrices = self._usable(screened)
         response, fixed = self.matrices.response, self.matrices.fixed
         self.family = response.family
-        super().__init__(
-            pd.Series(response.y, index=intake.index, name=response.name),
-            pd.DataFrame(fixed.values, index=intake.index, columns=fixed.names, copy=False),
-        )
-        self.param_names = self.data.param_names = self._parameter_names(self.matrices)
+        super().__init__(response.y, fixed.values, intake.index, [response.name], fixed.names)
+        self.param_names = self._parameter_names(self.matrices)
 
     @property
     def grouping(self) -> Grouping | None:

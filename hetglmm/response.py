@@ -166,6 +166,10 @@ def _with_whole_successes(response: Response, index: pd.Index) -> Response:
 def _read_column(values: Values, name: str, index: pd.Index, family: Family | None) -> Response:
     if is_text(values):
         refuse_lookalike_labels(values, name)
+    elif not (family and family.is_binomial):
+        y = as_numbers(values, name, index)
+        if ((y > y.min()) & (y < y.max())).any():
+            return _measured(y, name, index, family or GAUSSIAN)
     else:
         as_numbers(values, name, index)
     codes, levels = find_levels(values)
@@ -185,15 +189,19 @@ def _read_column(values: Values, name: str, index: pd.Index, family: Family | No
     declared = isinstance(values, pd.Categorical)
     if family is None and is_text(values) and (declared or len(levels) <= 10):
         _check_binary(levels, name)
-    y = as_numbers(values, name, index)
+    return _measured(as_numbers(values, name, index), name, index, family or GAUSSIAN)
+
+
+def _measured(y: Floats, name: str, index: pd.Index, family: Family) -> Response:
+    """A response of counts or measurements."""
     if family in (POISSON, NEGATIVE_BINOMIAL):
         _check_counts(y, name, index)
-    elif family is not None and family.code in families.GAMMAS and y.min() <= 0:
+    elif family.code in families.GAMMAS and y.min() <= 0:
         raise ValueError(
             f"A gamma response must be positive, but {name!r} has {listing(y[y <= 0])} in rows "
             f"{listing(index[y <= 0])}. Model zeros apart, or use family='gaussian', link='log'."
         )
-    return Response(name, family or GAUSSIAN, y, ones)
+    return Response(name, family, y, np.ones(len(y)))
 
 
 def read_counts(

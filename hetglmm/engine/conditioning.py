@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from _modelkit.compiled import Bools, Floats, floats
+from _modelkit.linalg import triangle
 from hetglmm.engine.covariance import (
     block_layout,
     block_slices,
@@ -78,10 +79,12 @@ def condition(data: GroupedData, blocks: Sequence[int]) -> Frame:
 def _whitening(columns: Floats, share: Floats) -> Floats:
     """An upper-triangular map to orthonormal columns. Dependent columns map to zero."""
     size = len(columns)
-    weighted = columns * np.sqrt(share)
+    if size == 1:
+        length = np.sqrt(share @ np.square(columns[0]))
+        return np.array([[1.0 / length if length else 0.0]])
     upper = np.zeros((size, size))
-    upper[: len(share)] = np.linalg.qr(weighted.T, mode="r")
-    dependent = np.abs(upper.diagonal()) <= _DEPENDENT * np.linalg.norm(upper, axis=0)
+    upper[: len(share)] = triangle((columns * np.sqrt(share)).T)
+    dependent = np.abs(upper.diagonal()) <= _DEPENDENT * np.sqrt((upper * upper).sum(axis=0))
     if not dependent.any():
         return floats(np.linalg.inv(upper))
     others = np.arange(size) != dependent.argmax()

@@ -22,8 +22,8 @@ def block_layout(n_fixed: int, blocks: Sequence[int]) -> Layout:
         for row in range(block.start, block.stop)
         for col in range(block.start, row + 1)
     ]
-    rows, cols = np.reshape(entries, (-1, 2)).T
-    return Layout(ints(np.arange(n_fixed)), ints(rows), ints(cols), int(sum(blocks)))
+    rows, cols = np.array(entries, dtype=np.int64).reshape(-1, 2).T.copy()
+    return Layout(ints(np.arange(n_fixed)), rows, cols, int(sum(blocks)))
 
 
 def gamma_entries(layout: Layout) -> slice:
@@ -44,6 +44,8 @@ def triangulate(factor: Floats, changes: Floats) -> tuple[Floats, Floats]:
     The nonzero columns of F must be independent. L keeps as many, first, with a nonnegative
     diagonal; its other columns are exactly zero and do not move.
     """
+    if len(factor) == 1:
+        return np.abs(factor), np.sign(factor) * changes
     kept = factor.any(axis=0)
     rank = int(kept.sum())
     lower, slopes = np.zeros_like(factor), np.zeros_like(changes)

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.linalg import block_diag
 
 from _modelkit.compiled import Bools, Floats
 from hetglmm.engine.conditioning import Frame, condition
@@ -111,9 +110,11 @@ def _on_data_scale(data: GroupedData, optimum: Optimum, starts: int, errors: boo
     inverse = invert_information(information, free)
     cov_params = None
     if errors:
-        jacobian = block_diag(frame.fixed_map, gamma_jacobian, np.diag(last_slope))
+        p, entries, jacobian = len(beta), gamma_entries(layout), np.zeros(inverse.shape)
+        jacobian[:p, :p], jacobian[entries, entries] = frame.fixed_map, gamma_jacobian
+        jacobian[entries.stop :, entries.stop :] = last_slope
         is_linear = data.family == GAUSSIAN
-        inner = _given_variances(information, inverse, len(beta)) if is_linear else inverse
+        inner = _given_variances(information, inverse, p) if is_linear else inverse
         cov_params = jacobian @ inner @ jacobian.T
     separating = separating_columns(data, beta, optimum.work.eta)
     log_odds_sd = np.linalg.norm(inner_gamma).item() * (1.0 if data.family == BINOMIAL else 1.7)
@@ -162,17 +163,20 @@ def _gamma_on_data_scale(optimum: Optimum, inner: Floats, errors: bool) -> tuple
 
 def invert_information(information: Floats, free: Bools) -> Floats:
     """The inverse over the free parameters. A flat direction gets a vast variance, never a NaN."""
-    inverse, part = np.zeros_like(information), np.ix_(free, free)
-    scale = 1.0 / np.sqrt(np.abs(information.diagonal()[free]) + 1e-8)
-    values, vectors = np.linalg.eigh(information[part] * np.outer(scale, scale))
-    root = scale[:, None] * vectors / np.sqrt(np.abs(values).clip(min=1e-14))
-    inverse[part] = root @ root.T
-    return inverse
+    if not free.all():
+        inverse, part = np.zeros(information.shape), np.outer(free, free)
+        inverse[part] = invert_information(information[free][:, free], free[free]).ravel()
+        return inverse
+    scale = 1.0 / np.sqrt(np.abs(information.diagonal()[:, None]) + 1e-8)
+    values, vectors = np.linalg.eigh(information * scale * scale.T)
+    root = scale * vectors / np.sqrt(np.maximum(np.abs(values), 1e-14))
+    return root @ root.T
 
 
 def _given_variances(information: Floats, inverse: Floats, p: int) -> Floats:
     """The covariance of a linear mixed model, where β is estimated apart from the variances."""
-    apart = invert_information(information, np.arange(len(information)) < p)
+    apart = np.zeros(inverse.shape)
+    apart[:p, :p] = invert_information(information[:p, :p], np.ones(p, dtype=bool))
     apart[p:, p:] = inverse[p:, p:]
     return apart
 

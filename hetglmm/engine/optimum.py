@@ -92,7 +92,7 @@ def ascend(
     layout, params = frame.layout, params.copy()
     work = climber.workspace(frame)
     cost = len(frame.data.y) * (100 + len(params) * (len(params) + layout.rank**2))
-    budget = int(np.clip(_ROUND_WORK / cost, 5, _ROUND_EVALUATIONS))
+    budget = int(min(max(_ROUND_WORK / cost, 5), _ROUND_EVALUATIONS))
     total, turned = 0, False
     while True:
         loglik, converged, used = climber.climb(frame, params, work, budget, known)
