@@ -35,7 +35,7 @@ def tail_notes(problem: Problem, fit: Fit) -> Iterator[str]:
         start = "the last event on their own accelerated clock"
     elif strata:
         start = "the last event of their stratum"
-    late = rows.time > last if baseline is None else baseline.tail_start()[0]
+    late = rows.time > last if baseline is None else baseline.data.row_tail > 0
     if count := int(rows.weight[late].sum()):
         were = "1 patient was" if count == 1 else f"{count:,} patients were"
         yield f"{were} followed beyond {start}, up to {rows.time[late][-1]:g}. {_TAIL_RULES[tail]}"

@@ -1,9 +1,8 @@
 """Which tail a fit has, and whether the data reject the zero tail."""
 
-import numpy as np
-
 from curetree.solver.aft import Aft
 from curetree.solver.cox import TAILS, Cox
+from curetree.solver.em import expectation
 from curetree.solver.followup import FollowUp
 from curetree.solver.parts import Fit
 
@@ -26,14 +25,8 @@ def tail_of(fit: Fit) -> str:
 
 
 def rejects_zero_tail(rows: FollowUp, fit: Fit) -> bool:
-    """Whether a zero-tail fit's own estimates make the data clearly likelier under the soft tail.
-
-    Only the patients in the tail differ: each has probability 1 − π, or else 1 − π + π Sᵤ.
-    """
+    """Whether the data are clearly likelier, at the same estimates, under the soft tail."""
     baseline = baseline_of(fit)
     assert baseline is not None
-    late, cumhaz = baseline.tail_start()
-    if rows.entry is not None:  # Those who entered in the tail say nothing under either rule.
-        late = late & np.isfinite(baseline.entry_cumhaz)
-    log_odds = fit.incidence.log_odds - cumhaz - TAILS["soft"] * baseline.relative_risk
-    return bool(rows.weight[late] @ np.logaddexp(0.0, log_odds[late]) > _TOLERATED_GAIN)
+    softened = expectation(rows, fit.incidence.log_odds, baseline.with_tail(TAILS["soft"]))
+    return softened.loglik - fit.posterior.loglik > _TOLERATED_GAIN

@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from _modelkit.compiled import Bools, Floats, Ints, floats, ints
+from _modelkit.compiled import Floats, Ints, floats, ints
 from curetree.solver import risksets
 from curetree.solver.followup import FollowUp
 from curetree.solver.parts import Entrants, Profiled
@@ -93,10 +93,14 @@ class Cox(NamedTuple):
         mass = self.data.steps.mass
         return float(mass @ np.log(np.where(mass > 0, self.jumps, 1.0)))
 
-    def tail_start(self) -> tuple[Bools, Floats]:
-        """Which rows are censored in the tail, and each row's cumulative hazard without it."""
-        data = self.data._replace(row_tail=np.zeros(len(self.cumhaz)))
-        return self.data.row_tail > 0, data.hazards(self.jumps) * self.relative_risk
+    def with_tail(self, added: float) -> Self:
+        """The same coefficients and jumps, with `added` as the cumulative hazard of the tail."""
+        data = self.data
+        entry = data.entry and (data.entry[0], np.where(data.entry[1] > 0, added, 0.0))
+        data = data._replace(
+            tail=added, row_tail=np.where(data.row_tail > 0, added, 0.0), entry=entry
+        )
+        return self._replace(data=data).at(self.params)
 
     def update(self, rows: FollowUp, uncured: Floats) -> Self:
         """One Newton step on the weighted partial likelihood, then the baseline."""

@@ -14,6 +14,7 @@ from numbers import Integral
 import numpy as np
 
 from _modelkit.compiled import Floats
+from curetree.solver.cox import TAILS, Cox
 from curetree.solver.em import Estimate, evaluate, latency_step, maximize
 from curetree.solver.followup import FollowUp
 from curetree.solver.parts import Fit, Latency
@@ -29,6 +30,9 @@ RESAMPLE_STRICTNESS = 1.5  # grows trees of about the same size on resamples as 
 # trifling effects out of the tree.
 LARGE_SAMPLE = 10_000
 LARGE_ROUNDS = 3  # of pruning and addition on all its rows, for what those patients did not show
+# The soft tail's hazard while the structure is chosen. At its full size it can pay for a leaf that
+# calls low-risk patients cured, though no event speaks for one.
+SEARCH_TAIL = 0.25
 LATENCY_STEPS = 2  # EM steps after each addition
 DOUBT, DOUBTFUL_CUTS = 4.0, 3  # so many cuts that lose under so many charges get a joint refit
 ROUNDS_PER_LEAF, MAX_PASSES = 3, 20  # bound the search, were additions and cuts to undo each other
@@ -66,6 +70,21 @@ def fit_tree(
     are a bootstrap's counts: a resample repeats the sample's noise and adds its own, so the usual
     charges would grow a larger tree on it.
     """
+    if not (isinstance(latency, Cox) and latency.data.tail == TAILS["soft"]):
+        return maximize(rows, _search(rows, z, variables, latency, settings, resampled))
+    fit = _search(rows, z, variables, latency.with_tail(SEARCH_TAIL), settings, resampled)
+    assert isinstance(fit.latency, Cox)
+    return maximize(rows, evaluate(rows, fit.incidence, fit.latency.with_tail(TAILS["soft"])))
+
+
+def _search(
+    rows: FollowUp,
+    z: Floats,
+    variables: Sequence[Variable],
+    latency: Latency,
+    settings: TreeSettings,
+    resampled: bool,
+) -> Fit:
     covariates = prepare_covariates(z, variables, rows.weight)
     coding, size = covariates.coding, rows.weight.sum() / LARGE_SAMPLE
     strictness = RESAMPLE_STRICTNESS if resampled else 1.0
@@ -81,14 +100,14 @@ def fit_tree(
     fit = _join(rows, Nodes.leaf(0.0, len(covariates.features)), latency, search)
     fit = _settle(rows, _revise(rows, fit, early) or fit)
     if is_large:
-        return maximize(rows, _revise(rows, fit, search, LARGE_ROUNDS) or fit)
+        return _revise(rows, fit, search, LARGE_ROUNDS) or fit
     for _ in range(MAX_PASSES):
         revised = _revise(rows, fit, search)
         better = _settle(rows, revised) if revised else _cut_jointly(rows, fit, search)
         if better is None:
             break
         fit = better
-    return maximize(rows, fit)
+    return fit
 
 
 def _thin(rows: FollowUp, z: Floats) -> Floats:

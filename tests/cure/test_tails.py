@@ -46,3 +46,12 @@ def test_default_intervals_cover_under_short_follow_up():
         lower, upper = mixture_cure(FORMULA, table).fit().get_prediction(which="uncured").limits()
         covered.append(table.uncured_probability.between(lower, upper).mean())
     assert np.mean(covered) > 0.85  # 0.15 under the zero tail
+
+
+@pytest.mark.parametrize("seed", [13, 127, 177])
+def test_the_tail_does_not_buy_a_leaf_that_cures_low_risk_patients(seed):
+    # Searched under the full soft tail, these grow such a leaf, and their errors are over 0.04.
+    table = simulate(1, 600, seed)
+    res = mixture_cure("Surv(time, event) ~ tree(z1, z2) | z1 + z2", table).fit()
+    assert res.tail == "soft" and res.converged
+    assert ((res.predict(which="uncured") - table.uncured_probability) ** 2).mean() < 0.03
