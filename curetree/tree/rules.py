@@ -188,7 +188,9 @@ def describe(
         return node, None
 
     visit(0, 0, EVERYONE, math.nan, {}, np.ones(len(z), bool))
-    return Tree(tuple(branches), _parameter_names(tree, branches, variables), average is not None)
+    if average is not None:  # an average of trees has no parameters of its own
+        return Tree(tuple(branches), (), is_typical=True)
+    return Tree(tuple(branches), _parameter_names(tree, branches, variables))
 
 
 def _parameter_names(

@@ -96,3 +96,11 @@ def test_a_tree_allows_for_those_who_failed_before_they_could_enter(splits):
     fit = mixture_cure(formula, table[onset > entry]).fit()
     uncured = fit.predict(pd.DataFrame({"z": [-1.0, 1.0]}), which="uncured")
     assert_allclose(uncured, [0.3, 0.8], atol=0.04)  # ignoring entry gives about 0.22 and 0.72
+
+
+def test_carts_that_find_no_split_give_one_cure_rate():
+    bmt = datasets.load_bmt()
+    fit = mixture_cure("Surv(t, d) ~ tree(male, splits='cart') | cox(age)", bmt).fit(rng=0)
+    assert fit.tree.n_leaves == 1
+    assert list(fit.params.index) == ["latency:age"]
+    assert fit.cure_fraction == pytest.approx(0.35, abs=0.05)  # Kaplan–Meier ends at 0.35
