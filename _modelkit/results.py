@@ -3,9 +3,11 @@
 import copy
 import importlib.util
 import math
+import os
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from types import ModuleType
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
@@ -39,6 +41,8 @@ class Results(LikelihoodModelResults):
     failed_resamples : dict
         After `bootstrap`, how many resamples failed for each reason.
     """
+
+    _package: ClassVar[str]  # whose `saving` module knows these results
 
     def __init__(
         self,
@@ -218,6 +222,35 @@ class Results(LikelihoodModelResults):
                 frame[ratios] = np.exp(frame[ratios])
             frame = frame.rename(columns={"coef": "exp(coef)"})
         return frame
+
+    def save(self, path: str | os.PathLike[str], *, rows: bool = False) -> None:
+        """Write a file of plain data, which `load` opens in this and every later release.
+
+        A failure leaves any earlier file at `path` whole.
+
+        Parameters
+        ----------
+        path : str or pathlib.Path
+        rows : bool
+            Keep the patients' rows too, for resampling, residuals and plots of the data.
+        """
+        self._saving().write(self, path, rows)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], **options: Any) -> "Results":
+        """The same as the package's `load`."""
+        return cls._saving().load(path, **options)
+
+    def remove_data(self) -> None:
+        """Drop the patients' rows, and keep what `save` would. Other results are not affected."""
+        saving = self._saving()
+        rowless = saving.restore(saving.describe(self, rows=False))
+        self.__class__, self.__dict__ = type(rowless), vars(rowless)
+
+    @classmethod
+    def _saving(cls) -> ModuleType:
+        # It builds on the classes of results, so it is looked up only when they are complete.
+        return importlib.import_module(f"{cls._package}.saving")
 
     def _term_columns(self) -> Mapping[str, Sequence[str]]:
         """The entries of `params` that each term of the formula owns."""

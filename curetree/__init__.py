@@ -8,6 +8,7 @@ from curetree.comparison import compare
 from curetree.crossval import CrossValidation, cross_validate
 from curetree.model import MixtureCure
 from curetree.results import MixtureCureResults
+from curetree.saving import load
 from curetree.tree import Tree
 
 mixture_cure = MixtureCure.from_formula
@@ -20,6 +21,7 @@ __all__ = [
     "compare",
     "cross_validate",
     "datasets",
+    "load",
     "mixture_cure",
 ]
 

@@ -17,6 +17,7 @@ from _modelkit.resampling import percentile_limits, t_multiplier
 from curetree.prediction import PROBABILITIES, Ingredients, Parts, Query, curve
 from curetree.solver.followup import FollowUp
 from curetree.solver.newton import expand
+from curetree.solver.parametric import Parametric
 from curetree.solver.parts import Fit
 from curetree.solver.uncertainty import Spread
 
@@ -45,7 +46,7 @@ def by_delta_method(query: Query, rows: FollowUp, fit: Fit, spread: Spread) -> E
 
 
 def from_resamples(
-    query: Query, rows: FollowUp, fit: Fit, refits: Sequence[Parts], widened: bool
+    query: Query, nobs: int, fit: Fit, refits: Sequence[Parts], widened: bool
 ) -> Errors:
     """The standard deviation and the percentiles of the refits' predictions.
 
@@ -59,7 +60,7 @@ def from_resamples(
     def limits(alpha: float) -> Floats:
         lower, upper = _over_refits(query, refits, lambda draws: percentile_limits(draws, alpha))
         if widened:
-            resolution = ndtri(alpha / 2) ** 2 / rows.weight.sum()
+            resolution = ndtri(alpha / 2) ** 2 / nobs
             margin = t_multiplier(len(refits), alpha) * se + resolution * (se > 0)
             lower, upper = (
                 np.minimum(lower, predicted - margin),
@@ -76,7 +77,9 @@ def assemble(query: Query, fit: Fit, spread: Spread, errors: Errors, cov_type: s
 
     def moved(step: Floats) -> Floats:
         incidence = fit.incidence.at(fit.incidence.params + _STEP * step[:split])
-        latency = fit.latency.at(fit.latency.params + _STEP * step[split:])
+        latency = fit.latency
+        if query.x is not None:
+            latency = latency.at(latency.params + _STEP * step[split:])
         return _unbounded(query, query.ingredients(Parts(incidence, latency)))
 
     blank = np.zeros(predicted.shape)
@@ -115,15 +118,24 @@ def _normal_limits(query: Query, centre: Floats, error: Floats, alpha: float) ->
 
 
 def _variance(query: Query, rows: FollowUp, fit: Fit, spread: Spread) -> Floats:
-    quadratic = expand(rows, fit)
-    assert quadratic is not None  # it gave the information
-    profiled, params = quadratic.profiled, fit.incidence.params
+    params, profiled = fit.incidence.params, None
+    if query.x is not None and not isinstance(fit.latency, Parametric):
+        # Only a baseline needs the rows, to tell how it follows the parameters.
+        quadratic = expand(rows, fit)
+        assert quadratic is not None  # it gave the information
+        profiled = quadratic.profiled
 
     def moved(step: Floats) -> Floats:
         incidence = fit.incidence.at(params + _STEP * step[: len(params)])
-        return _unbounded(query, query.ingredients(Parts(incidence, profiled.move(step, _STEP))))
+        latency = fit.latency
+        if profiled is not None:
+            latency = profiled.move(step, _STEP)
+        elif query.x is not None:
+            latency = latency.at(latency.params + _STEP * step[len(params) :])
+        return _unbounded(query, query.ingredients(Parts(incidence, latency)))
 
-    variance = _baseline_variance(query, query.ingredients(fit), profiled.baseline_covariance)
+    covariance = None if profiled is None else profiled.baseline_covariance
+    variance = _baseline_variance(query, query.ingredients(fit), covariance)
     for step in spread.root.T:
         variance += _difference(moved(step), moved(-step)) ** 2
     return variance

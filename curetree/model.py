@@ -20,17 +20,19 @@ from curetree.solver.learned import Learned
 from curetree.solver.profile import Profile, profile_likelihood
 
 
-class _Choice(NamedTuple):
+class Choice(NamedTuple):
+    """One part's kind, with its keywords."""
+
     kind: str
     settings: Mapping[str, Any]
 
 
-def _choose(role: str, kinds: Mapping[str, Any], kind: str, settings: Mapping[str, Any]) -> _Choice:
+def _choose(role: str, kinds: Mapping[str, Any], kind: str, settings: Mapping[str, Any]) -> Choice:
     check_choice(role, kind, kinds)
     for option in settings:
         if option not in kinds[kind].settings:
             raise ValueError(f"{kind} has no setting {option!r}: only {kinds[kind].settings}.")
-    return _Choice(kind, settings)
+    return Choice(kind, settings)
 
 
 class MixtureCure(Model):
@@ -148,7 +150,7 @@ class MixtureCure(Model):
         parsed = parse(formula, scope)
         table = Table(data, formula, scope)
         incidence, latency = (
-            _Choice(part.kind, {name: table.option(code) for name, code in part.options.items()})
+            Choice(part.kind, {name: table.option(code) for name, code in part.options.items()})
             for part in (parsed.incidence, parsed.latency)
         )
         rows = {"subset": subset, "missing": missing, "freq_weights": freq_weights}
@@ -160,7 +162,7 @@ class MixtureCure(Model):
         return model
 
     def _set_up(
-        self, sample: samples.Sample, incidence: _Choice, latency: _Choice, tail: str | None
+        self, sample: samples.Sample, incidence: Choice, latency: Choice, tail: str | None
     ) -> None:
         frame, outcome = sample.frame, sample.outcome
         kind = INCIDENCES[incidence.kind]
@@ -168,6 +170,7 @@ class MixtureCure(Model):
         if issubclass(LATENCIES[latency.kind], ParametricMethod):
             default = "parametric"
         self.tail = default if tail is None else tail
+        self.choices = incidence, latency
         self.problem = Problem.of(
             frame,
             outcome,

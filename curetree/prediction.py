@@ -13,6 +13,7 @@ from _modelkit.frame import Frame
 from _modelkit.model import check_choice
 from _modelkit.table import Table, as_dataframe
 from _modelkit.values import as_numbers, listing, plain_values
+from curetree import limits
 from curetree.columns import Columns
 from curetree.problem import Problem
 from curetree.solver.parts import Fit, Incidence, Latency
@@ -64,6 +65,9 @@ class Query(NamedTuple):
         return self._replace(z=z, x=x, given=given, n_rows=len(range(self.n_rows)[block]))
 
     def ingredients(self, fit: Fit | Parts) -> Ingredients:
+        cells = self.n_rows * (1 if self.times is None else len(self.times))
+        remedy = "Ask for fewer times, or for some of the rows at a time."
+        limits.refuse_over(limits.PREDICTED_CELLS, cells, "predictions", remedy)
         log_odds = survived = reached = np.zeros((self.n_rows, 1))
         if self.z is not None:
             log_odds = fit.incidence.predict(self.z)[:, None]
@@ -129,11 +133,12 @@ def read(problem: Problem, request: Request) -> Query:
 
 def baseline_survival(problem: Problem, fit: Fit) -> pd.Series | pd.DataFrame:
     """Of the uncured with every covariate at 0, at each event time; a column for each stratum."""
-    rows, columns = problem.rows, problem.latency.columns
-    times = np.unique(rows.time[rows.event > 0])
+    times, columns = problem.event_times, problem.latency.columns
     index, origin = pd.Index(times, name="time"), np.zeros((1, len(columns.names)))
     if strata := columns.strata:
         codes = np.arange(len(strata.labels))
+        cells, remedy = len(codes) * len(times), "Use predict(which='latency', times=...)."
+        limits.refuse_over(limits.PREDICTED_CELLS, cells, "strata by event times", remedy)
         origin = np.column_stack((origin.repeat(len(codes), axis=0), codes))
     survival = np.exp(-fit.latency.predict(problem.latency.prepare(origin), times))
     if strata:
@@ -225,6 +230,6 @@ def _times(values: Any, name: str = "times") -> Floats:
 
 
 def _default_times(problem: Problem) -> Floats:
-    times = np.unique(problem.rows.time[problem.rows.event > 0])
+    times = problem.event_times
     positions = np.linspace(0, len(times) - 1, min(len(times), _DEFAULT_TIMES))
     return floats(times[positions.round().astype(int)])

@@ -3,6 +3,8 @@
 import copy
 from typing import NamedTuple, Self
 
+import numpy as np
+
 from _modelkit.compiled import Floats
 from _modelkit.frame import Frame
 from curetree.incidences import Method
@@ -26,6 +28,7 @@ class Problem(NamedTuple):
     latency: LatencyMethod
     z: Floats
     x: Floats
+    event_times: Floats  # distinct and in order
 
     @classmethod
     def of(cls, frame: Frame, outcome: Outcome, incidence: Method, latency: LatencyMethod) -> Self:
@@ -35,7 +38,8 @@ class Problem(NamedTuple):
             outcome = outcome._replace(notes=[*outcome.notes, *strata.notes(outcome.event)])
         rows = sort_rows(outcome.time, outcome.event, frame.freq_weights, outcome.entry)
         z, x = incidence.prepare(incidence.columns.matrix), latency.prepare(latency.columns.coded)
-        problem = cls(frame, outcome, rows, incidence, latency, z, x)
+        event_times = np.unique(rows.time[rows.event > 0])
+        problem = cls(frame, outcome, rows, incidence, latency, z, x, event_times)
         if not latency.has_likelihood and (rows.entry is not None or any(sparsities(problem))):
             raise ValueError(
                 "aft() has no likelihood, so it takes neither delayed entry nor a penalized "

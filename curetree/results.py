@@ -52,6 +52,8 @@ class MixtureCureResults(Judging, Results):
         no standard errors.
     """
 
+    _package = "curetree"
+
     def __init__(self, model: "MixtureCure", solution: Solution) -> None:
         problem, (estimate, names, units, tree) = model.problem, solution
         self._problem: Problem = problem
@@ -230,7 +232,7 @@ class MixtureCureResults(Judging, Results):
         query, rows, fit = prediction.read(self._problem, request), self._problem.rows, self._fit
         if self._refits:
             widened = not self._problem.incidence.is_regression
-            errors = intervals.from_resamples(query, rows, fit, self._refits, widened)
+            errors = intervals.from_resamples(query, self.nobs, fit, self._refits, widened)
         else:
             errors = intervals.by_delta_method(query, rows, fit, self._spread)
         return intervals.assemble(query, fit, self._spread, errors, self.cov_type)

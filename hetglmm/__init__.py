@@ -9,6 +9,7 @@ from hetglmm.comparison import compare
 from hetglmm.pairs import screen_pairs
 from hetglmm.penalized import PenalizedGLMM
 from hetglmm.penalized_results import PenalizedGLMMResults
+from hetglmm.saving import load
 from hetglmm.unpenalized import GLMM, GLMMResults
 from hetglmm.validation import StudyValidation, leave_one_study_out
 
@@ -26,6 +27,7 @@ __all__ = [
     "datasets",
     "glmm",
     "leave_one_study_out",
+    "load",
     "penalized_glmm",
     "screen_pairs",
 ]

@@ -1,5 +1,6 @@
 """What `GLMM` and `PenalizedGLMM` share: their rows, and the likelihood as a function."""
 
+import functools
 from typing import Any
 
 from _modelkit.compiled import Floats
@@ -39,6 +40,17 @@ class MixedModel(Model):
     def grouping(self) -> Grouping | None:
         """The first grouping factor, if there is one."""
         return self.groupings[0] if self.groupings else None
+
+    @functools.cached_property
+    def random_intercepts(self) -> list[str]:
+        """The columns of Z that are 1 in every row."""
+        random = self.matrices.random
+        return random.where((random.values == 1).all(axis=0)).names
+
+    @functools.cached_property
+    def has_offset(self) -> bool:
+        """Whether any row has an offset."""
+        return bool(self.matrices.offset.any())
 
     def loglike(self, params: Any) -> float:
         """The marginal log-likelihood, by Laplace's approximation, which is exact if Gaussian.

@@ -1,5 +1,6 @@
 """What every fitted mixed model offers: effects, predictions, the bootstrap and plots."""
 
+import os
 import warnings
 from typing import TYPE_CHECKING, Any, Self
 
@@ -46,6 +47,7 @@ class MixedResults(Presenting, Inference, StudentResults):
         After `bootstrap`, the degrees of freedom of each parameter's test and interval.
     """
 
+    _package = "hetglmm"
     model: MixedModel
     selections: pd.DataFrame | None = None
     selection_frequency: pd.Series | None = None
@@ -193,6 +195,24 @@ class MixedResults(Presenting, Inference, StudentResults):
     def summary(self, alpha: float = 0.05) -> Report:
         """The fixed and random effects, and what is doubtful about them."""
         return report.glmm_summary(self, alpha)
+
+    def save(
+        self, path: str | os.PathLike[str], *, rows: bool = False, group_effects: bool = True
+    ) -> None:
+        """Write a file of plain data, which `hetglmm.load` opens in this and every later release.
+
+        A failure leaves any earlier file at `path` whole.
+
+        Parameters
+        ----------
+        path : str or pathlib.Path
+        rows : bool
+            Keep the patients' rows too, for resampling, residuals and plots of the data.
+        group_effects : bool
+            Keep the groups' labels and effects, which predictions for known groups need. Turn
+            this off to share a model whose groups are patients.
+        """
+        self._saving().write(self, path, rows, group_effects)
 
     def plot_effects(self, ax: Any = None) -> "Figure":
         """Each fixed effect with its 95% interval, and the groups' own effects where it varies."""

@@ -52,7 +52,7 @@ def signature(results: Any, group: Any) -> Signature:
     table = effects[(effects != 0) | names.isin(varying)].to_frame("effect")
     if group is None:
         table["se"] = results.bse_fe
-        constant = matrices.random.where((matrices.random.values == 1).all(axis=0)).names
+        constant = results.model.random_intercepts
         table = table.join(_spread(covariance.loc[varying, varying], constant, table.index))
     else:
         table["effect"] += _deviations(results, group).reindex(table.index, fill_value=0.0)
@@ -62,7 +62,10 @@ def signature(results: Any, group: Any) -> Signature:
             genes = pd.Series({name: pair[place] for name, pair in pairs.items()})
             table.insert(place, label, genes)
     signed = Signature(table)
-    steps = [*_score_steps(table, matrices.offset.any()), *_mean_steps(table, results.model.family)]
+    steps = [
+        *_score_steps(table, results.model.has_offset),
+        *_mean_steps(table, results.model.family),
+    ]
     signed.rule = "\n".join(
         f"{number}.  "
         + "\n    ".join(line for part in step.splitlines() for line in textwrap.wrap(part, 96))

@@ -27,6 +27,13 @@ _FAR = 5.0  # standard deviations; an outlier has no more leverage than a value 
 Term = tuple[Ints, ...]
 
 
+def cubic_splines(knots: Floats) -> Any:
+    """B-splines on these knots, which go on in straight lines beyond them."""
+    from sklearn.preprocessing import SplineTransformer
+
+    return SplineTransformer(knots=knots[:, None], extrapolation="linear").fit(knots[:, None])
+
+
 class Curves(NamedTuple):
     """What a column's cubic B-splines add to a line, with a ridge for their roughness penalty."""
 
@@ -36,10 +43,8 @@ class Curves(NamedTuple):
 
     @classmethod
     def learn(cls, feature: int, values: Floats, knots: Floats, weight: Floats) -> Self:
-        from sklearn.preprocessing import SplineTransformer
-
-        splines = SplineTransformer(knots=knots[:, None], extrapolation="linear")
-        basis = splines.fit_transform(values[:, None])
+        splines = cubic_splines(knots)
+        basis = splines.transform(values[:, None])
         size = basis.shape[1]
         rough = np.linalg.pinv(np.diff(np.eye(size), 2, axis=0))
         # With uneven knots, coefficients in a straight line are a curve too.

@@ -1,0 +1,1 @@
+"""Saved results: the file, the values in it, and what both packages' records share."""

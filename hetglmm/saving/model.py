@@ -1,0 +1,118 @@
+"""A mixed model as a record: its columns, its groups and how it reads new rows."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from _modelkit.model import Model
+from _modelkit.saving.checks import positions, require
+from _modelkit.saving.designs import design_record, read_design
+from _modelkit.saving.rowless import NO_ROWS, Absent, label_without_rows
+from _modelkit.saving.values import Record
+from hetglmm.grouping import Grouping
+from hetglmm.matrices import Columns, Matrices
+from hetglmm.model import MixedModel
+from hetglmm.recipe import ArrayRecipe, FormulaRecipe
+from hetglmm.response import Response, read_family
+from hetglmm.saving.rows import column_records, read_columns, read_rows
+
+
+def model_record(model: MixedModel) -> Record:
+    matrices = model.matrices
+    return {
+        "family": model.family.name,
+        "link": model.family.link,
+        "response": matrices.response.name,
+        "success": matrices.response.success,
+        "fixed": column_records(matrices.fixed),
+        "random": column_records(matrices.random),
+        "has_intercept": bool(model.k_constant),
+        "random_intercepts": model.random_intercepts,
+        "has_offset": model.has_offset,
+        "pairs": model.pairs,
+        "notes": model.notes,
+        "recipe": _recipe_record(model.recipe),
+    }
+
+
+def fill_model(model: MixedModel, record: Record) -> None:
+    """Set what `MixedModel`'s constructor would, without screening or checking the rows again."""
+    own, rows = record["model"], record["rows"]
+    family = read_family(own["family"], own["link"])
+    assert family is not None
+    model.family, model.pairs, model.notes = family, own["pairs"], own["notes"]
+    model.random_intercepts, model.has_offset = own["random_intercepts"], own["has_offset"]
+    model.recipe = _read_recipe(own["recipe"])
+    model.groupings = tuple(map(_read_grouping, record["factors"]))
+    response = Response(own["response"], family, NO_ROWS, NO_ROWS, own["success"])
+    fixed, random = (Columns(NO_ROWS, read_columns(own[part])) for part in ("fixed", "random"))
+    owners = [column.factor for column in random.about]
+    require(owners == sorted(owners) and set(owners) == {*range(len(model.groupings))}, "a factor")
+    model.matrices = Matrices(response, fixed, random, NO_ROWS, NO_ROWS, NO_ROWS)
+    if rows is None:
+        model.unscreened = NO_ROWS
+        label_without_rows(model, response.name, fixed.names, int(own["has_intercept"]))
+    else:
+        counts = [len(grouping.combinations) for grouping in model.groupings]
+        model.matrices, model.unscreened = read_rows(rows, model.matrices, counts)
+        y, X = model.matrices.response.y, model.matrices.fixed.values
+        Model.__init__(model, y, X, rows["index"], [response.name], fixed.names)
+    model.param_names = model.data.param_names = list(record["params"].index)
+
+
+def groups_record(grouping: Grouping) -> Record:
+    """Each part's labels, and each group's position among them."""
+    shape = tuple(map(len, grouping.part_levels))
+    return {
+        "labels": [list(levels) for levels in grouping.part_levels],
+        "positions": np.array(np.unravel_index(grouping.combinations, shape)),
+    }
+
+
+def _read_grouping(record: Record) -> Grouping:
+    name, parts, groups = record["name"], tuple(record["parts"]), record["groups"]
+    if groups is None:
+        withheld: Any = Absent(
+            f"The labels and effects of {name!r} were left out of these results, as patients' "
+            f"data. To predict for a new group, leave {name!r} out of the new rows. To keep them, "
+            "use save(path, rows=True)."
+        )
+        return Grouping(name, parts, withheld, withheld)
+    shape = tuple(map(len, groups["labels"]))
+    places = positions(groups["positions"], math.prod(shape), len(parts), record["n_groups"])
+    labels = tuple(map(tuple, groups["labels"]))
+    return Grouping(name, parts, labels, np.ravel_multi_index(tuple(places), shape))
+
+
+def _recipe_record(recipe: FormulaRecipe | ArrayRecipe) -> Record:
+    if isinstance(recipe, ArrayRecipe):
+        return {
+            "kind": "arrays",
+            "exog": recipe.fixed_names,
+            "groups": recipe.factors,
+            "random": recipe.random_names,
+            "exog_re": recipe.exog_re_names,
+            "takes_offset": recipe.has_offset,
+        }
+    fixed, *bars = (design_record(design) for _, design in sorted(recipe.designs.items()))
+    return {
+        "kind": "formula",
+        "fixed": fixed,
+        "bars": bars,
+        "offsets": list(recipe.offsets),
+        "parts": recipe.parts,
+        "factors": {name: list(parts) for name, parts in recipe.factors.items()},
+    }
+
+
+def _read_recipe(record: Record) -> FormulaRecipe | ArrayRecipe:
+    if record["kind"] == "arrays":
+        names = record["exog"], record["groups"], record["random"], record["exog_re"]
+        return ArrayRecipe(*names, record["takes_offset"])
+    return FormulaRecipe(
+        dict(enumerate(map(read_design, [record["fixed"], *record["bars"]]), start=-1)),
+        tuple(record["offsets"]),
+        record["parts"],
+        {name: tuple(parts) for name, parts in record["factors"].items()},
+    )

@@ -1,0 +1,257 @@
+"""The results of a mixed model as a record, and the results that a record gives back."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy.linalg import block_diag
+
+from _modelkit.penalties import penalty_shape
+from _modelkit.saving.checks import numbers, positions
+from _modelkit.saving.results import Saved, common_record
+from _modelkit.saving.rowless import NO_ROWS, Absent
+from _modelkit.saving.values import Record
+from hetglmm.cholesky import Entries
+from hetglmm.engine.estimate import GLMMEstimate
+from hetglmm.factors.satterthwaite import Satterthwaite
+from hetglmm.intervals import Spread
+from hetglmm.model import MixedModel
+from hetglmm.penalized import PenalizedGLMM
+from hetglmm.penalized_results import PenalizedGLMMResults
+from hetglmm.prediction import Effects
+from hetglmm.response import GAUSSIAN
+from hetglmm.results import MixedResults
+from hetglmm.saving.model import fill_model, groups_record, model_record
+from hetglmm.saving.rows import rows_record
+from hetglmm.selection.points import PathPoint, SelectionPath
+from hetglmm.unpenalized import GLMM, GLMMResults
+
+
+def describe(results: MixedResults, rows: bool, group_effects: bool = True) -> Record:
+    """All that `restore` needs."""
+    if rows and not group_effects:
+        raise ValueError("The rows name their groups, so rows=True needs group_effects=True.")
+    model, effects = results.model, results._effects
+    factors = []
+    for grouping, own in zip(model.groupings, effects.by_factor(), strict=True):
+        # With a group for each row, the labels and effects are the rows' own.
+        is_kept = rows or (group_effects and len(own.modes) < results.nobs)
+        groups = None
+        if is_kept and not isinstance(grouping.combinations, Absent):
+            groups = groups_record(grouping) | {"effects": own.modes}
+        about = {"name": grouping.name, "parts": list(grouping.parts), "n_groups": len(own.modes)}
+        factors.append(about | {"groups": groups})
+    if isinstance(results, PenalizedGLMMResults):
+        kind = _penalized_record(results)
+    else:
+        assert isinstance(results, GLMMResults)
+        kind = _unpenalized_record(results)
+    return {
+        "rows": rows_record(model) if rows else None,
+        **common_record(results),
+        **kind,
+        "model": model_record(model),
+        "fe_params": effects.beta,
+        "loadings": effects.loadings,
+        "dispersion": effects.dispersion,
+        "factors": factors,
+        "is_singular": results.is_singular,
+        "separating": results._separating,
+        "selects": results._selects,
+        "bootstrap": None if results.replicates is None else _bootstrap_record(results),
+    }
+
+
+def restore(record: Record) -> MixedResults:
+    """The results that `describe` was given."""
+    return {"glmm": SavedGLMMResults, "penalized": SavedPenalizedResults}[record["kind"]](record)
+
+
+def _bootstrap_record(results: MixedResults) -> Record:
+    return {
+        "df": results.bootstrap_df,
+        "sds": {
+            name: {"estimate": s.estimate, "noise": s.noise, "n_groups": s.n_groups, "reml": s.reml}
+            for name, s in results._spreads.items()
+        },
+        "selections": results.selections,
+        "selection_frequency": results.selection_frequency,
+        "gene_frequency": results.gene_frequency,
+    }
+
+
+class _SavedMixed(Saved, MixedResults):
+    def __init__(self, model: MixedModel, record: Record) -> None:
+        fill_model(model, record)
+        super().__init__(model, record)
+        self._effects = _read_effects(model, record)
+        self.fe_params = pd.Series(self._effects.beta, model.matrices.fixed.names, copy=True)
+        self.pairs, self._separating = model.pairs, record["separating"]
+        self._is_singular, self._did_select = record["is_singular"], record["selects"]
+        if (bootstrap := record["bootstrap"]) is not None:
+            self.bootstrap_df, self.selections = bootstrap["df"], bootstrap["selections"]
+            self.selection_frequency = bootstrap["selection_frequency"]
+            self.gene_frequency = bootstrap["gene_frequency"]
+            self._spreads = {
+                name: Spread(sd["estimate"], sd["noise"], sd["n_groups"], sd["reml"])
+                for name, sd in bootstrap["sds"].items()
+            }
+
+    @property
+    def is_singular(self) -> bool:
+        """Whether the random effects' covariance lies on its boundary."""
+        return self._is_singular
+
+    @property
+    def _selects(self) -> bool:
+        return self._did_select
+
+
+def _read_effects(model: MixedModel, record: Record) -> Effects:
+    matrices, modes = model.matrices, []
+    for factor, columns in zip(record["factors"], matrices.factor_columns, strict=True):
+        shape = factor["n_groups"], columns.stop - columns.start
+        groups = factor["groups"]
+        # No row can reach these zeros, since the groups' labels are absent too.
+        modes.append(np.zeros(shape) if groups is None else _estimates(groups["effects"], *shape))
+    return Effects(
+        _estimates(record["fe_params"], len(matrices.fixed.about)),
+        _estimates(record["loadings"], len(matrices.random.about), None),
+        block_diag(*modes) if modes else np.empty((1, 0)),
+        float(record["dispersion"]),
+        tuple(own.shape for own in modes),
+    )
+
+
+_estimates = functools.partial(numbers, finite=False)  # A fit that failed may hold anything.
+
+
+def _unpenalized_record(results: GLMMResults) -> Record:
+    satterthwaite = None
+    if results.model.family == GAUSSIAN and results.replicates is None:
+        own = results._satterthwaite
+        satterthwaite = {
+            "basis": own._fixed_map,
+            "cov_fixed": own._cov_beta,
+            "cov_variances": own._cov_variances,
+            "slopes": own._slopes,
+        }
+    return {
+        "kind": "glmm",
+        "reml": results.reml,
+        "n_quad": results.n_quad,
+        "extreme_variance": results._estimate.extreme_variance,
+        "satterthwaite": satterthwaite,
+    }
+
+
+class SavedGLMMResults(_SavedMixed, GLMMResults):
+    """`GLMMResults` from a file, or after `remove_data`."""
+
+    def __init__(self, record: Record) -> None:
+        model = GLMM.__new__(GLMM)
+        model.reml, model.n_quad = self.reml, self.n_quad = record["reml"], record["n_quad"]
+        super().__init__(model, record)
+        effects, n_random = self._effects, len(model.matrices.random.about)
+        self._estimate = GLMMEstimate(
+            params=_estimates(self.params, len(model._parameter_names(model.matrices))),
+            beta=effects.beta,
+            gamma=_estimates(effects.loadings, n_random, n_random),
+            covariance=effects.loadings @ effects.loadings.T,
+            dispersion=effects.dispersion,
+            effects=effects.modes,
+            loglik=self.llf,
+            cov_params=None,
+            singular=self.is_singular,
+            converged=self.converged,
+            separating=tuple(map(self.fe_params.index.get_loc, self._separating)),
+            extreme_variance=record["extreme_variance"],
+            record=NO_ROWS,
+        )
+        self._saved_satterthwaite = record["satterthwaite"]
+
+    @functools.cached_property
+    def _satterthwaite(self) -> Satterthwaite:
+        own, saved = Satterthwaite.__new__(Satterthwaite), self._saved_satterthwaite
+        own._fixed_map, own._cov_beta = saved["basis"], saved["cov_fixed"]
+        own._cov_variances, own._slopes = saved["cov_variances"], saved["slopes"]
+        return own
+
+
+def _penalized_record(results: PenalizedGLMMResults) -> Record:
+    model, shape, entries = results.model, results.model._shape, results.model._entries
+    return {
+        "kind": "penalized",
+        "penalty": model.penalty,
+        "l1_ratio": shape.l1_ratio,
+        "concavity": shape.concavity if math.isfinite(shape.concavity) else None,
+        "cov": model.cov,
+        "unpenalized": list(model.unpenalized),
+        "criterion": results.criterion,
+        "method": results.method,
+        "seed": results._seed,
+        "tuned": results._fit_settings["lam"] is None,
+        "lam": list(results.lam),
+        "prior_sd": results.prior_sd,
+        "ebic": results.ebic,
+        "icq": results.icq,
+        "sds": results._point.sds,
+        "rank": results.n_factors,
+        "rank_limit": results._point.factors,
+        "cholesky_entries": None if entries is None else np.array(entries),
+        "selected": results.selected,
+        "selected_random": results.selected_random,
+        "path": results.path,
+    }
+
+
+class SavedPenalizedResults(_SavedMixed, PenalizedGLMMResults):
+    """`PenalizedGLMMResults` from a file, or after `remove_data`."""
+
+    def __init__(self, record: Record) -> None:
+        model = PenalizedGLMM.__new__(PenalizedGLMM)
+        model._shape = penalty_shape(record["penalty"], record["l1_ratio"], record["concavity"])
+        model.penalty, model.cov = record["penalty"], record["cov"]
+        model.unpenalized = tuple(record["unpenalized"])
+        super().__init__(model, record)
+        effects, n_random = self._effects, len(model.matrices.random.about)
+        if (entries := record["cholesky_entries"]) is not None:
+            model._entries = Entries(*positions(entries, n_random, 2, None))
+        self.criterion, self.method = record["criterion"], record["method"]
+        self._seed, self._was_tuned = record["seed"], record["tuned"]
+        self.lam, self.prior_sd = tuple(record["lam"]), record["prior_sd"]
+        self.ebic, self.icq, self.path = record["ebic"], record["icq"], record["path"]
+        self.n_factors = record["rank"]
+        self._selected = record["selected"], record["selected_random"]
+        of_the_solver: dict[str, Any] = dict.fromkeys(PathPoint._fields, NO_ROWS)
+        self._point = PathPoint(**of_the_solver)._replace(
+            lam=self.lam,
+            beta=effects.beta,
+            sds=_estimates(record["sds"], n_random),
+            loadings=effects.loadings,
+            n_params=self.n_params,
+            factors=record["rank_limit"],
+            prior_sd=self.prior_sd,
+        )
+
+    @property
+    def selected(self) -> list[str]:
+        """The fixed effects that were kept, without the intercept."""
+        return list(self._selected[0])
+
+    @property
+    def selected_random(self) -> list[str]:
+        """The columns whose effect varies between groups, without the intercept."""
+        return list(self._selected[1])
+
+    @property
+    def _fit_settings(self) -> dict[str, Any]:
+        lam = None if self._was_tuned else self.lam
+        return {"criterion": self.criterion, "lam": lam, "method": self.method, "rng": self._seed}
+
+    @functools.cached_property
+    def _path(self) -> SelectionPath:  # type: ignore[override]
+        """The solver's states are not saved, so the path is fitted again from the rows."""
+        return self.model._path(self.model.matrices, self._fit_settings["lam"], self._seed)
