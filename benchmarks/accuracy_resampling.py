@@ -23,8 +23,8 @@ class Case(NamedTuple):
 CASES = [
     Case(False, 4, 400, 1.0, 100, 20),
     Case(False, 50, 1000, 1.0, 100, 20),
-    Case(True, 4, 400, 1.0, 40, 10),
-    Case(True, 50, 1000, 1.0, 20, 10),
+    Case(True, 4, 400, 1.0, 100, 20),
+    Case(True, 50, 1000, 1.0, 100, 20),
 ]
 
 

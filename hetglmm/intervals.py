@@ -12,6 +12,9 @@ from hetglmm.grouping import is_nested
 from hetglmm.matrices import Matrices
 from hetglmm.prediction import Effects
 
+# Below this, the Monte Carlo error in the degrees of freedom would multiply an upper limit tenfold.
+_FEWEST_DF = 3.0
+
 
 class Spread(NamedTuple):
     """A standard deviation, with what its interval needs besides the replicates."""
@@ -30,13 +33,12 @@ class Spread(NamedTuple):
         return min(lower, self.estimate), max(upper, self.estimate)
 
     def _df(self, totals: Floats) -> float:
-        """Satterthwaite's, where it is below the groups' by over two Monte Carlo errors."""
+        """Satterthwaite's, up to the groups'."""
         most = min(self.n_groups - 1, 1e12)
         if np.ptp(totals) == 0:
             return most
         df = 2 * totals.mean() ** 2 / totals.var(ddof=1)
-        error = np.sqrt((2 + 4 / most) / len(totals))
-        return most if df * np.exp(2 * error) > most else max(df, 1.0)
+        return min(max(df, _FEWEST_DF), most)
 
 
 def between_group_df(matrices: Matrices, kept: Bools, varying: Bools) -> Floats:

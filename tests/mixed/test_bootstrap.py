@@ -8,6 +8,7 @@ from scipy import stats
 
 import hetglmm
 from hetglmm.datasets import simulate_expression, simulate_studies
+from hetglmm.intervals import Spread
 from hetglmm.resamples import subsample
 
 
@@ -91,3 +92,33 @@ def test_a_penalized_resample_that_loses_a_level_or_a_class_is_counted():
     text = " ".join(res.summary().as_text().split())
     assert "lost a level" in text
     assert "only one outcome" in text
+
+
+@pytest.mark.parametrize(("true_df", "groups", "df"), [(25, 50, 25), (80, 50, 49), (1, 8, 3)])
+def test_an_sds_interval_follows_the_spread_of_even_a_few_replicates(true_df, groups, df):
+    variances = stats.norm.ppf((np.arange(20) + 0.5) / 20)
+    variances = np.exp(variances) if true_df == 1 else 1 + variances * np.sqrt(2 / true_df)
+    limits = Spread(1.0, 0.0, groups, reml=True).limits(np.sqrt(variances), 0.05)
+    assert_allclose(limits, np.sqrt(df / stats.chi2.ppf([0.975, 0.025], df)), rtol=0.01)
+
+
+@pytest.mark.parametrize(
+    ("settings", "method"),
+    [
+        ({"cov": "unstructured"}, "laplace"),
+        ({"cov": "factor"}, "laplace"),
+        ({"cov": "shared"}, "laplace"),
+        ({"cov": "shared", "penalty": "ridge"}, "laplace"),
+        ({"cov": "unstructured"}, "mcecm"),
+    ],
+)
+def test_every_kind_of_penalized_fit_has_errors_like_the_glmms(settings, method):
+    table = simulate_studies(300, 1, 12, effects=[2.0], family="gaussian", rng=0)
+    formula = "y ~ x1 + (x1 | study)"
+    fit = hetglmm.penalized_glmm(formula, table, **settings).fit(lam=(0.01, 0.01), method=method)
+    res = fit.bootstrap(20, rng=0)
+    assert len(res.replicates) == 20
+    # Three Monte Carlo errors of a standard deviation from 20 draws.
+    assert_allclose(res.bse_fe, hetglmm.glmm(formula, table).fit().bse_fe, rtol=0.5)
+    assert np.isfinite(res.conf_int()).all(axis=None)
+    assert "parametric bootstrap (20)" in str(res.summary())
