@@ -25,7 +25,7 @@ from hetglmm.intake import Intake, from_arrays, from_table
 from hetglmm.matrices import Matrices
 from hetglmm.model import MixedModel
 from hetglmm.penalized_results import PenalizedGLMMResults
-from hetglmm.response import BINOMIAL, GAUSSIAN, POISSON, read_family
+from hetglmm.response import BINOMIAL, GAUSSIAN, POISSON, Response, read_family
 from hetglmm.selection.correlated import CORRELATED, correlated_path
 from hetglmm.selection.criteria import CRITERIA
 from hetglmm.selection.mcecm import mcecm_path
@@ -41,7 +41,7 @@ class PenalizedGLMM(MixedModel):
 
     Parameters
     ----------
-    endog, exog, groups, exog_re, family, offset, freq_weights, missing
+    endog, exog, groups, exog_re, family, link, offset, weights, freq_weights, missing
         As for `GLMM`. Without `groups` the model is a penalized GLM.
     penalty, cov, unpenalized, l1_ratio, concavity
         As for `from_formula`.
@@ -62,7 +62,9 @@ class PenalizedGLMM(MixedModel):
         unpenalized: Iterable[str] = (),
         l1_ratio: float = 1.0,
         concavity: float | None = None,
+        link: str | None = None,
         offset: Any = None,
+        weights: Any = None,
         freq_weights: Any = None,
         missing: str = "drop",
     ) -> None:
@@ -72,13 +74,9 @@ class PenalizedGLMM(MixedModel):
         self.unpenalized = (unpenalized,) if isinstance(unpenalized, str) else tuple(unpenalized)
         if not isinstance(endog, Intake):
             rows = {"offset": offset, "freq_weights": freq_weights, "missing": missing}
-            endog = from_arrays(endog, exog, groups, exog_re, read_family(family), True, **rows)
-        known = endog.matrices.response.family
-        if known not in (BINOMIAL, POISSON, GAUSSIAN):
-            raise ValueError(
-                "PenalizedGLMM fits logistic, Poisson and linear models, not the "
-                f"{known.name} family with the {known.link} link. Use GLMM for that."
-            )
+            known = read_family(family, link)
+            endog = from_arrays(endog, exog, groups, exog_re, known, True, weights=weights, **rows)
+        _check_response(endog.matrices.response)
         super().__init__(endog)
 
     @classmethod
@@ -96,6 +94,8 @@ class PenalizedGLMM(MixedModel):
         unpenalized: Iterable[str] = (),
         l1_ratio: float = 1.0,
         concavity: float | None = None,
+        link: str | None = None,
+        weights: Any = None,
         n_jobs: int | None = None,
         progress: bool | None = None,
         eval_env: int | Mapping[str, Any] = 0,
@@ -115,6 +115,9 @@ class PenalizedGLMM(MixedModel):
             The share of the penalty that selects; the rest is ridge.
         concavity : float, optional
             3 for MCP and 3.7 for SCAD by default.
+        link, weights
+            As for `GLMM.from_formula`, but only canonical links, and only weights that are the
+            trials behind binomial proportions.
         """
         table = Table(data, formula, caller_scope(eval_env))
         rows = {"subset": subset, "missing": missing, "freq_weights": freq_weights}
@@ -124,10 +127,12 @@ class PenalizedGLMM(MixedModel):
             "l1_ratio": l1_ratio,
             "concavity": concavity,
         }
-        intake = from_table(table, read_family(family), n_jobs, progress, **rows)
+        intake = from_table(table, read_family(family, link), n_jobs, progress, weights, **rows)
         model = cls(intake, unpenalized=unpenalized, **settings)
-        settings |= {"family": family, "unpenalized": model.unpenalized}
-        model.source = Source.of(table, **rows, **settings)
+        settings |= {"family": family, "link": link, "unpenalized": model.unpenalized}
+        if not (weights is None or isinstance(weights, str)):
+            weights = np.array(table.vector(weights, "weights"))
+        model.source = Source.of(table, **rows, **settings, weights=weights)
         return model
 
     def fit(
@@ -276,6 +281,20 @@ class PenalizedGLMM(MixedModel):
         unit_sds: Floats = problem.scales[problem.random_columns] / problem.unit
         shift = original_loadings(problem, np.arange(len(unit_sds)), unit_sds)
         return data._replace(Zt=floats(shift.T @ data.Zt)), [1] * len(unit_sds)
+
+
+def _check_response(response: Response) -> None:
+    family = response.family
+    if family not in (BINOMIAL, POISSON, GAUSSIAN):
+        raise ValueError(
+            "PenalizedGLMM fits logistic, Poisson and linear models, not the "
+            f"{family.name} family with the {family.link} link. Use GLMM for that."
+        )
+    if family != BINOMIAL and (response.trials != 1).any():
+        raise ValueError(
+            "PenalizedGLMM takes weights= only as the trials of a binomial response. Use "
+            "freq_weights= for repeated rows, offset() for exposures, or GLMM."
+        )
 
 
 def _squeezed(name: str) -> str:

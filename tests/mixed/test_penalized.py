@@ -161,3 +161,26 @@ def test_ebic_charges_a_screened_pair_for_every_pair_that_it_beat():
     n_variances = np.count_nonzero(res.params.iloc[-1:])
     assert_allclose(res.ebic, -2 * res.llf + np.log(500) + np.log(4) * n_variances + for_pairs)
     assert sorted(res.selected) == [">".join(pair) for pair in table.attrs["pairs"]]
+
+
+def test_binomial_weights_are_trials(studies):
+    rows = studies.assign(n=1 + np.arange(len(studies)) % 3).eval("p = y / n")
+    terms = " ~ x1 + x2 + x3 + (x1 | study)"
+    counts = hetglmm.penalized_glmm("cbind(y, n - y)" + terms, rows).fit()
+    shares = hetglmm.penalized_glmm("p" + terms, rows, family="binomial", weights="n").fit()
+    assert_allclose(shares.params, counts.params)
+
+
+@pytest.mark.parametrize(
+    ("formula", "settings", "message"),
+    [
+        ("y ~ x1 + (1 | study) + (1 | n)", {}, "one grouping factor"),
+        ("y ~ x1 + (1 | study)", {"family": "binomial", "link": "probit"}, "probit link"),
+        ("n ~ x1 + (1 | study)", {"family": "negativebinomial"}, "negativebinomial family"),
+        ("x2 ~ x1 + (1 | study)", {"weights": "n"}, "trials of a binomial"),
+    ],
+)
+def test_what_only_the_glmm_fits_is_refused(formula, settings, message, studies):
+    rows = studies.assign(n=1 + np.arange(len(studies)) % 3)
+    with pytest.raises(ValueError, match=message):
+        hetglmm.penalized_glmm(formula, rows, **settings)
