@@ -178,10 +178,12 @@ def _score(model: Components, mode: Mode) -> tuple[Floats, Floats]:
     # Twice the gradient is a quadratic form less a trace, tr(P ∂V).
     quadratic, traces = np.zeros(variances.size), np.zeros(variances.size)
     traces[1:-1] = informations.sum(axis=1)
+    explained = mode.covariance @ mode.precise
     for k in np.flatnonzero(sizes):
         rows = slice(data.starts[k], data.starts[k + 1])
-        cross = data.Zt[:, rows] @ mode.precise[:, rows].T
-        traces[1:-1] -= np.einsum("tj,tj->t", cross @ mode.covariance, cross)
+        Z, precise = data.Zt[:, rows], mode.precise[:, rows]
+        spread = np.linalg.multi_dot([Z, precise.T, explained[:, rows]])
+        traces[1:-1] -= np.einsum("ti,ti->t", spread, Z)
         exact = data.Zt[:, rows] @ mode.residual[rows]
         quadratic[1:-1] += scores[:, k] * (2.0 * exact - scores[:, k])
     shares = degrees_of_freedom(model, mode)
@@ -195,10 +197,16 @@ def _score(model: Components, mode: Mode) -> tuple[Floats, Floats]:
     moved = np.vstack(
         [pull @ data.Xt, data.Zt * np.repeat(scores, sizes, axis=1), raw / dispersion]
     )
-    moved = floats(model.ties.T @ moved)
-    precise = working_model(moved, loaded, mode.weights, residual, data.starts)[0]
-    cross = precise @ data.Xt.T
-    information = 0.5 * (precise @ moved.T - cross @ mode.covariance @ cross.T)
     prior = np.array([dispersion / variances[0], -1.0]) @ model.ties[[0, -1]]
     prior *= 0.5 / (variances[0] + dispersion)
-    return gradient @ model.ties + prior, information + 2.0 * np.outer(prior, prior)
+    gradient = gradient @ model.ties + prior
+    # A variance that stays at zero needs no information, and among many slopes most do.
+    active = (gradient > 0.0) | (variances @ model.ties > 0.0)
+    moved = floats(model.ties.T[active] @ moved)
+    precise = working_model(moved, loaded, mode.weights, residual, data.starts)[0]
+    cross = precise @ data.Xt.T
+    information = 2.0 * np.outer(prior, prior)
+    information[np.ix_(active, active)] += 0.5 * (
+        precise @ moved.T - cross @ mode.covariance @ cross.T
+    )
+    return gradient, information

@@ -139,3 +139,26 @@ def test_with_no_penalty_a_shared_sd_maximises_the_likelihood():
     fit = model(table, cov="shared", family="gaussian").fit(lam=(0.0, 0.0))
     assert fit.llf == pytest.approx(-0.5 * best.fun, abs=1e-5)
     assert fit.params["sd(x2 | study)"] * scales[1] == pytest.approx(abs(best.x[4]), abs=1e-3)
+
+
+def test_slopes_that_share_an_sd_share_its_error():
+    table = simulate_studies(600, 2, 10, family="gaussian", rng=1)
+    fit = model(table, cov="shared", family="gaussian").fit(lam=(0.0, 0.0))
+    apart = model(table, family="gaussian").fit(lam=(0.0, 0.0))
+    sds = ["sd(x1 | study)", "sd(x2 | study)"]
+    # Twenty slopes inform the shared SD, and ten each separate one.
+    np.testing.assert_allclose((fit.bse / fit.params)[sds], 1 / np.sqrt(2 * 20), rtol=0.1)
+    np.testing.assert_allclose((apart.bse / apart.params)[sds], 1 / np.sqrt(2 * 10), rtol=0.1)
+
+
+def test_the_errors_of_an_elastic_net_allow_for_its_ridge():
+    table = simulate_studies(200, 2, 1, sd=0.0, family="gaussian", rng=1).eval("y = 5 * y")
+    fit = model(table, bar=False, l1_ratio=0.01, family="gaussian").fit(lam=2.0)
+    x, scales = standardised(table)
+    ridge = 200 * 0.99 * 2.0 / table.y.std(ddof=0)
+    information = -fit.model.hessian(fit.params)[1:3, 1:3]
+    bare = np.sqrt(np.diag(np.linalg.inv(information)))
+    assert fit.cov_type.startswith("posterior")
+    assert (fit.bse_fe[1:] < bare).all()
+    exact = np.sqrt(fit.scale * np.diag(np.linalg.inv(x.T @ x + ridge * np.eye(2)))) / scales
+    np.testing.assert_allclose(fit.bse_fe[1:], exact, rtol=0.1)
