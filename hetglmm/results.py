@@ -76,7 +76,7 @@ class MixedResults(Presenting, Inference, StudentResults):
             pd.Series(params, index=model.param_names, copy=True),
             covariance,
             nobs=model.matrices.nobs,
-            df_model=np.count_nonzero(effects.beta) - model.k_constant,
+            df_model=int(np.count_nonzero(effects.beta)) - model.k_constant,
             scale=effects.dispersion if model.family.is_scaled else 1.0,
             **facts,
         )

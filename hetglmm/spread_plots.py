@@ -42,10 +42,10 @@ def random_effects(results: Any, factor: str | None, ax: Axes | None) -> Any:
     ]
     figure = pyplot.figure(figsize=(6.4, sum(heights)), layout="constrained")
     bands = figure.add_gridspec(len(errors), height_ratios=heights)
-    for band, (name, table) in zip(bands, errors.items(), strict=True):
+    for k, (name, table) in enumerate(errors.items()):
         parts = [table[[effect]] for effect in table] if apart[name] else [table]
         order = deviations[name][table.columns[0]].sort_values().index
-        panels = band.subgridspec(1, len(parts)).subplots(sharey=True, squeeze=False)[0]
+        panels = bands[k].subgridspec(1, len(parts)).subplots(sharey=True, squeeze=False)[0]
         for panel, part in zip(panels, parts, strict=True):
             _caterpillar(panel, deviations[name], part, order)
             panel.spines[["top", "right"]].set_visible(False)

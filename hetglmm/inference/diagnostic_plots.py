@@ -22,7 +22,7 @@ _MOST_REPEATS = 100_000  # rows that frequency weights may add before a sample i
 _MEAN_ROOT = 0.8222  # of the root of a standard normal's size
 
 
-def diagnostics(results: "MixedResults", ax: Any, rng: np.random.Generator) -> Any:
+def diagnostics(results: Any, ax: Any, rng: np.random.Generator) -> Any:
     """Up to four panels, as many as there are axes."""
     scores = _effect_scores(results)
     if ax is None:
@@ -87,7 +87,7 @@ def _effect_scores(results: "MixedResults") -> dict[str, Floats]:
 
 def _dots(ax: Axes, x: Floats, y: Floats, colour: str = COLOURS[0]) -> Any:
     many = len(x) > 2000
-    style = {"ms": 1.5 if many else 3.5, "mew": 0, "alpha": 0.3 if many else 0.7}
+    style: dict[str, Any] = {"ms": 1.5 if many else 3.5, "mew": 0, "alpha": 0.3 if many else 0.7}
     return ax.plot(x, y, "o", color=colour, rasterized=many, **style)[0]
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from _modelkit.compiled import Floats
+from _modelkit.compiled import Floats, floats
 from _modelkit.intervals import Prediction
 from hetglmm.engine.responses import inverse_link, marginal_mean, mean_slope
 from hetglmm.inference.posterior import Posterior
@@ -101,6 +101,25 @@ def _marginal_slopes(
     return rise / (2 * step), (above - 2 * at + below) / (step * np.where(rise != 0, rise, np.inf))
 
 
+def fixed_covariances(results: "MixedResults") -> list[Floats]:
+    """A linear model's covariance of β: at the estimates, then a step along each variance."""
+    points = [results._effects, *_neighbourhood(results)[2]]
+    posteriors = (Posterior(results.model.matrices, effects) for effects in points)
+    return [floats(np.linalg.inv(own.fixed_information)) for own in posteriors]
+
+
+def _neighbourhood(results: "MixedResults") -> tuple[list[int], Floats, list[Effects]]:
+    """The variance parameters that have errors, a step in each, and the effects after it."""
+    errors, params = results.bse.to_numpy(), results.params.to_numpy()
+    places = [k for k in results._variance_places if errors[k] > 0]
+    steps = _STEP * errors[places]
+    nearby = [
+        results._effects_at(params + step * (np.arange(len(params)) == k))
+        for k, step in zip(places, steps, strict=True)
+    ]
+    return places, steps, nearby
+
+
 class _Errors:
     """The variances of some rows' predictions, at the estimates and a step from them."""
 
@@ -108,16 +127,13 @@ class _Errors:
         self._results, self._rows, self._weights = results, rows, weights
         self._kept = np.flatnonzero(results._effects.beta)
         # A linear model's errors are a known function of its variances, unless they are resampled.
-        self._is_exact = results._uses_t and results.replicates is None
-        errors, params = results.bse.to_numpy(), results.params.to_numpy()
-        self._places = [k for k in results._variance_places if errors[k] > 0]
-        self._steps = _STEP * errors[self._places]
-        self._nearby = [
-            results._effects_at(params + step * (np.arange(len(params)) == k))
-            for k, step in zip(self._places, self._steps, strict=True)
-        ]
-        self._at = self._parts(results._effects)
-        self._moved = [self._parts(effects) for effects in self._nearby]
+        is_exact = results._uses_t and results.replicates is None
+        self._places, self._steps, self._nearby = _neighbourhood(results)
+        points = [results._effects, *self._nearby]
+        covariances = [self._covariance(self._kept)] * len(points)
+        if is_exact:
+            self._kept, covariances = np.arange(len(results.fe_params)), results._fixed_covariances
+        self._at, *self._moved = map(self._parts, points, covariances)
 
     def include_variances(self, shift: Floats) -> None:
         """For a prediction that depends on the variance between groups, by `shift` in η."""
@@ -145,15 +161,12 @@ class _Errors:
             df = np.where(doubt > 0, 2 * (total / doubt) ** 2, np.inf)
         return Uncertain(total, df.clip(min=1.0))
 
-    def _parts(self, effects: Effects) -> Parts:
-        rows, covariance = self._rows, self._covariance(self._kept)
+    def _parts(self, effects: Effects, covariance: Floats) -> Parts:
+        rows = self._rows
         groups, slopes = unknown_variance(effects, rows), rows.X
-        if self._is_exact or (rows.codes >= 0).any():
-            posterior = Posterior(self._results.model.matrices, effects)
-            groups, slopes = posterior.of_rows(rows)
-            if self._is_exact:
-                covariance = np.linalg.inv(posterior.fixed_information)
-        fixed = _quadratic(slopes if self._is_exact else slopes[:, self._kept], covariance)
+        if (rows.codes >= 0).any():
+            groups, slopes = Posterior(self._results.model.matrices, effects).of_rows(rows)
+        fixed = _quadratic(slopes[:, self._kept], covariance)
         weights = self._weights
         return Parts(fixed, groups, effects.dispersion / np.where(weights > 0, weights, np.nan))
 
@@ -161,7 +174,7 @@ class _Errors:
         return (np.reshape(moved, (len(moved), len(at))) - at).T / self._steps
 
     def _covariance(self, places: list[int] | np.ndarray) -> Floats:
-        return self._results._covariance[np.ix_(places, places)]
+        return self._results._covariance[places][:, places]
 
 
 def _quadratic(rows: Floats, matrix: Floats) -> Floats:

@@ -138,7 +138,7 @@ class _Profile:
         if target.columns:
             block = next(b for b in block_slices(data.blocks) if target.columns[0] < b.stop)
             order[block] = [*target.columns, *(j for j in order[block] if j not in target.columns)]
-            upper = np.linalg.qr(gamma[order[block], block].T, mode="r")
+            upper = np.linalg.qr(gamma[order[block], block].T)[1]
             gamma[block, block] = upper.T * np.where(upper.diagonal() < 0, -1, 1)
             self._place = p + int(np.argmax(layout.rows == block.start))
             self._bounds = (0.0, np.inf)

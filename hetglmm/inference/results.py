@@ -11,7 +11,7 @@ from _modelkit.intervals import Prediction
 from _modelkit.table import caller_scope
 from hetglmm.engine.responses import deviance_residuals
 from hetglmm.inference import components, posterior
-from hetglmm.inference.prediction_errors import prediction
+from hetglmm.inference.prediction_errors import fixed_covariances, prediction
 from hetglmm.inference.residuals import pearson_residuals
 from hetglmm.inference.simulation import simulate
 from hetglmm.inference.updating import updated_formula
@@ -162,6 +162,11 @@ class Inference:
     def _variance_places(self) -> range:
         """The entries of `params` that `_effects_at` reads. Predictions allow for their errors."""
         return range(0)
+
+    @property
+    def _fixed_covariances(self) -> list[Floats]:
+        """All that a linear model's intervals for new groups need of the fitted rows."""
+        return fixed_covariances(self._whole)
 
     def _effects_at(self, params: Floats) -> Effects:
         """The effects with the variances of other `params`."""

@@ -24,9 +24,11 @@ def updated_formula(old: str, new: str, source: Source, scope: Mapping[str, Any]
     before = parsed.fixed._replace(terms=(*parsed.fixed.terms, *((c,) for c in parsed.offsets)))
     fixed, bars = [], split_bars(old_right)[1]
     for sign, text in summands(right):
-        named = split_bars(_enclosed(text, right))[1]
+        rest, named = split_bars(_enclosed(text, right))
         if not named:
             fixed.append(f"{sign} {text}")
+        elif rest != "1" or len(named) > 1:
+            raise formula_error("Add or subtract each random-effect term by itself.", new, text)
         elif sign == "-":
             bars = _without(bars, named[0], new)
         elif not _keys(named[0]).keys() <= {key for bar in bars for key in _keys(bar)}:

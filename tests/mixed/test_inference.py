@@ -214,6 +214,8 @@ def test_update_keeps_the_method_unless_told_otherwise(herds, penalized):
     assert (at.lam, at.model.penalty, "x4" in at.params) == ((0.05, 0.05), "lasso", True)
     with pytest.raises(PatsyError, match=r"no term \(1 \| period\)"):
         herds.update(". ~ . - (1 | period)")
+    with pytest.raises(PatsyError, match="by itself"):
+        herds.update(". ~ . + (size + (1 | period))")
 
 
 def test_a_variance_is_tested_against_a_mixture(sleep):
@@ -306,10 +308,10 @@ def test_the_likelihood_falls_by_the_critical_value_at_each_limit(case):
     limits = res.profile_conf_int(0.1)
     if case == "zero variance":
         assert limits.loc["sd(Intercept | Batch)", 0] == 0
-    for j in (0, -2, -1):
+    for j in (0, len(limits) - 2, len(limits) - 1):
         for value in filter(None, limits.iloc[j]):
 
-            def fall(others, j=j % len(limits), value=value):
+            def fall(others, j=j, value=value):
                 return res.llf - res.model.loglike(np.insert(others, j, value))
 
             start = np.delete(res.params.to_numpy(), j) + 0.1
