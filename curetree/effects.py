@@ -1,5 +1,6 @@
 """How the probability of cure depends on the caller's own variables, whatever the incidence."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import pandas as pd
 
 from _modelkit.compiled import Floats, Ints, floats
 from _modelkit.values import Values, find_levels, listing
+from curetree import limits
 from curetree.problem import Problem
 from curetree.solver.parts import Fit
 
@@ -115,6 +117,8 @@ class Variables:
         points = points or (50 if len(names) == 1 else 20)
         own = {name: self.grid(name, points) for name in names}
         axes = [np.atleast_1d(grid[name]) if name in grid else own[name] for name in names]
+        remedy = "Name fewer variables, or give a grid with fewer values."
+        limits.refuse_over(limits.GRID_POINTS, math.prod(map(len, axes)), "combinations", remedy)
         return pd.MultiIndex.from_product(axes, names=names).to_frame(index=False)
 
     def _values(self, name: str) -> Values:

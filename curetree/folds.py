@@ -8,7 +8,7 @@ import numpy as np
 from _modelkit.compiled import Floats, Ints
 from _modelkit.model import check_count
 from _modelkit.parallel import parallel_map
-from curetree import prediction
+from curetree import limits, prediction
 from curetree.problem import Problem
 from curetree.solver.followup import FollowUp
 from curetree.solver.scoring import Status, mid_ranks
@@ -28,6 +28,7 @@ class Folds(NamedTuple):
     def deal(cls, rows: FollowUp, cv: int, rng: Any) -> Self:
         """Deal the patients at random, with the events spread evenly."""
         check_count("cv", cv, least=2)
+        limits.refuse_over(limits.FOLDS, cv, "folds", "Five or ten are usual.")
         rng = np.random.default_rng(rng)
         counts = np.zeros((cv, len(rows.time)))
         for event, kind in enumerate(("censored patients", "events")):

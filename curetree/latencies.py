@@ -10,7 +10,7 @@ from scipy.linalg import block_diag
 from _modelkit.compiled import Floats
 from _modelkit.design import INTERCEPT
 from _modelkit.model import check_choice
-from curetree import tails
+from curetree import limits, tails
 from curetree.columns import Columns
 from curetree.penalty import PENALTY_SETTINGS, read_penalty
 from curetree.solver import aft, parametric
@@ -90,6 +90,9 @@ class CoxMethod(LatencyMethod):
         return np.column_stack((super().prepare(matrix[:, :-1]), matrix[:, -1]))
 
     def start(self, rows: FollowUp, x: Floats) -> Latency:
+        if self.ties == "efron":
+            events, remedy = rows.weight @ rows.event, "Use ties='breslow'."
+            limits.refuse_over(limits.EFRON_EVENTS, events, "events under Efron's rule", remedy)
         strata = self.columns.strata
         return start_cox(rows, x, self.tail, self.ties, len(strata.labels) if strata else 0)
 

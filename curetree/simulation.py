@@ -6,6 +6,7 @@ from scipy.special import expit
 
 from _modelkit.compiled import Bools, Floats, Ints
 from _modelkit.model import check_count
+from curetree import limits
 from curetree.problem import Problem
 from curetree.solver.followup import FollowUp
 from curetree.solver.kaplan_meier import KaplanMeier, kaplan_meier
@@ -16,6 +17,8 @@ def simulate(problem: Problem, fit: Fit, n: int, rng: np.random.Generator) -> pd
     """`n` data sets, one after another, each with the patients in the caller's order."""
     check_count("n", n, least=1)
     rows = problem.rows
+    remedy = "Lower n, and call simulate() again for more."
+    limits.refuse_over(limits.SIMULATED_ROWS, n * rows.weight.sum(), "simulated patients", remedy)
     order = np.argsort(rows.source)
     patients = order.repeat(rows.weight[order].astype(np.int64))  # positions in `rows`
     source = rows.source[patients]

@@ -11,6 +11,7 @@ import numpy as np
 from _modelkit.collinearity import independent_columns
 from _modelkit.compiled import Floats
 from _modelkit.model import check_count
+from curetree import limits
 from curetree.columns import Columns
 from curetree.learning.boosting import Booster
 from curetree.learning.classifiers import Classifier, Indicators, Network, check_classifier
@@ -98,6 +99,7 @@ class ForestMethod(LearnedMethod):
         super().__init__(columns)
         check_count("n_trees", n_trees, 1)
         check_count("max_leaves", max_leaves, 1)
+        limits.refuse_over(limits.FOREST_TREES, n_trees, "trees", "Lower n_trees.")
         self.repeats, self.max_leaves = math.ceil(n_trees / FOLDS), max_leaves
 
     def members(self, coding: Coding, z: Floats, weight: Floats) -> list[Member]:
@@ -116,6 +118,7 @@ class BoostMethod(LearnedMethod):
         super().__init__(columns)
         check_count("n_trees", n_trees, 1)
         check_count("max_leaves", max_leaves, 2)
+        limits.refuse_over(limits.BOOSTED_TREES, n_trees, "trees", "Lower n_trees.")
         _check_positive("learning_rate", learning_rate)
         self.options = {
             "n_estimators": n_trees,
@@ -147,6 +150,7 @@ class NetworkMethod(LearnedMethod):
         self.layers, self.alpha = tuple(np.ravel(layers).tolist()), alpha
         for size in self.layers:
             check_count("Each of layers", size, 1)
+        limits.refuse_over(limits.HIDDEN_UNITS, sum(self.layers), "units", "Use smaller layers.")
         _check_positive("alpha", alpha)
 
     def members(self, coding: Coding, z: Floats, weight: Floats) -> list[Member]:
