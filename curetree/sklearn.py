@@ -1,7 +1,7 @@
 """A cure model as a scikit-learn estimator, by scikit-survival's conventions."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
@@ -15,7 +15,9 @@ from _modelkit.table import as_dataframe
 from curetree.incidences import INCIDENCES
 from curetree.latencies import LATENCIES
 from curetree.model import MixtureCure
+from curetree.prediction import Query, Request, read
 from curetree.solver.followup import sort_rows
+from curetree.solver.parts import Fit
 from curetree.solver.scoring import concordant_pairs
 
 _OUTCOME = "Surv(_time, _event)"
@@ -96,7 +98,7 @@ class MixtureCureEstimator(BaseEstimator):
 
     def predict_cure_probability(self, X: Any) -> Floats:
         """The probability of being cured."""
-        return self._predict(X, "cure")
+        return self._predict(X, "cure")[:, 0]
 
     def predict_survival_function(self, X: Any, return_array: bool = False) -> np.ndarray:
         """A function of time for each row, or with `return_array` its values at `unique_times_`."""
@@ -128,32 +130,50 @@ class MixtureCureEstimator(BaseEstimator):
         names = getattr(self, "feature_names_in_", [f"x{j}" for j in range(self.n_features_in_)])
         return table.set_axis(list(names), axis=1)
 
-    def _predict(self, X: Any, which: str, times: Floats | None = None) -> Floats:
+    def _query(self, X: Any, which: str, times: Floats | None = None) -> Query:
         check_is_fitted(self)
-        predicted = self.results_.predict(self._table(X, reset=False), which, times).to_numpy()
-        if np.isnan(predicted).any():
+        request = Request(self._table(X, reset=False), None, which, times, None)
+        query = read(self.results_.model.problem, request)
+        if query.n_rows < len(request.exog):
             raise ValueError("X has missing values (NaN). Impute them first, as in a Pipeline.")
-        return predicted
+        return query
+
+    def _predict(self, X: Any, which: str, times: Floats | None = None) -> Floats:
+        query = self._query(X, which, times)
+        return query.answer(query.ingredients(self.results_._fit))
 
     def _curves(self, X: Any, which: str, return_array: bool) -> np.ndarray:
         check_is_fitted(self)
-        values = self._predict(X, which, self.unique_times_)
         if return_array:
-            return values
-        start = float(which == "survival")
-        return np.array([StepFunction(self.unique_times_, row, start) for row in values])
+            return self._predict(X, which, self.unique_times_)
+        query, fit = self._query(X, which, self.unique_times_), self.results_._fit
+        return np.array(
+            [StepFunction(self.unique_times_, query, fit, row) for row in range(query.n_rows)]
+        )
 
 
 @dataclass(frozen=True, eq=False)
 class StepFunction:
-    """A curve that is `start` before the times `x`, and steps to `y` at each of them."""
+    """One patient's curve, which steps to `y` at each of the times `x`.
+
+    Values are worked out when asked for: stored, they would fill a table of rows by event times.
+    """
 
     x: Floats
-    y: Floats
-    start: float
+    _query: Query = field(repr=False)
+    _fit: Fit = field(repr=False)
+    _row: int = field(repr=False)
+
+    @property
+    def y(self) -> Floats:
+        return self(self.x)
 
     def __call__(self, times: Any) -> Any:
-        return np.append(self.start, self.y)[self.x.searchsorted(times, "right")]
+        reached = self.x.searchsorted(times, "right")
+        query = self._query.take(slice(self._row, self._row + 1))
+        query = query._replace(times=self.x[np.ravel(reached) - 1])
+        values = query.answer(query.ingredients(self._fit)).reshape(np.shape(reached))
+        return np.where(reached > 0, values, float(query.which == "survival"))[()]
 
 
 def _written(part: str, kinds: Collection[str]) -> str:

@@ -35,8 +35,12 @@ class Saturated(Exception):
 
 
 class _Step(NamedTuple):
+    """What is kept of each fit on the path: nothing as long as the rows."""
+
     lams: Floats
-    point: Point
+    params: Floats
+    loglik: float
+    converged: bool
     bic: float
 
 
@@ -109,17 +113,20 @@ class _Search:
     def run(self, empty: Point) -> Estimate:
         """Walk from the fit without any penalized column, and widen the best fit to all columns."""
         steps: list[_Step] = []
-        cut_short, least = False, math.inf
+        cut_short, least, best, chosen = False, math.inf, 0, empty
         for lams, point in self._fits(empty):
             if point is None:
                 cut_short = steps[-1].bic == least
                 break
-            steps.append(_Step(lams, point, self._bic(point)))
-            if point.estimate.converged:
-                least = min(least, steps[-1].bic)
-            if steps[-1].bic > least + _HOPELESS * self.charges.max():
+            converged, bic = point.estimate.converged, self._bic(point)
+            loglik = point.estimate.fit.posterior.loglik
+            steps.append(_Step(lams, point.params, loglik, converged, bic))
+            # Of fits with the same covariates, the last is shrunk the least.
+            if (merit := bic if converged else math.inf) <= least:
+                least, best, chosen = merit, len(steps) - 1, point
+            if bic > least + _HOPELESS * self.charges.max():
                 break
-        return self._chosen(steps, cut_short)
+        return self._finish(steps, best, chosen, cut_short)
 
     def _fits(self, empty: Point) -> Iterator[tuple[Floats, Point | None]]:
         """Each pair of λ with its fit, which is None where the model would be too large."""
@@ -178,23 +185,19 @@ class _Search:
             self.bics[key] = charge - 2 * refit.fit.objective
         return self.bics[key]
 
-    def _chosen(self, steps: list[_Step], cut_short: bool) -> Estimate:
-        """Of fits with the same covariates, the last is shrunk the least."""
-        points = [step.point for step in steps]
-        bic = np.array([step.bic for step in steps])
-        converged = np.array([point.estimate.converged for point in points])
-        best = len(steps) - 1 - int(np.where(converged, bic, np.inf)[::-1].argmin())
-        params = np.array([point.params for point in points])
-        final, lams = points[best], self.retained * steps[best].lams
+    def _finish(self, steps: list[_Step], best: int, final: Point, cut_short: bool) -> Estimate:
+        """`final` is the fit at step `best`."""
+        params = np.array([step.params for step in steps])
+        lams = self.retained * steps[best].lams
         if (self.retained < 1).any():
             kept = (final.params != 0) | ~self.candidates.penalized
             final = self.candidates.solve_on(final, self._penalties(lams), kept)
         path = Path(
             lams=np.array([step.lams for step in steps]),
             sizes=np.array([self._count(row != 0) for row in params]),
-            loglik=np.array([point.estimate.fit.posterior.loglik for point in points]),
-            bic=bic,
-            converged=converged,
+            loglik=np.array([step.loglik for step in steps]),
+            bic=np.array([step.bic for step in steps]),
+            converged=np.array([step.converged for step in steps]),
             params=params,
             best=best,
             penalized=self.candidates.penalized,

@@ -30,6 +30,13 @@ def test_it_is_the_formulas_model():
     )
 
 
+def test_a_step_function_has_its_steps_and_takes_one_time():
+    model = Estimator("logit").fit(X, Y)
+    curve = model.predict_survival_function(X)[7]
+    assert_allclose(curve.y, model.predict_survival_function(X, return_array=True)[7])
+    assert curve(-1) == 1 and curve(curve.x[3]) == curve.y[3] and curve(1e9) == curve.y[-1]
+
+
 def test_the_score_counts_concordant_pairs():
     model = Estimator().fit(X, Y)
     risk, time = model.predict(X), TABLE.time.to_numpy()
