@@ -103,7 +103,11 @@ class Judging:
         return self._variables().partial_dependence(names, grid or {})
 
     def plot_tree(self, ax: "Axes | None" = None) -> "Figure":
-        """Draw the tree's rules, with each leaf's size and cure rate."""
+        """Draw the tree's rules, with each leaf's size and cure rate.
+
+        A new figure is as large as the tree needs. On an `ax` too small to read it, the details
+        within leaves are left out, and then the deepest splits.
+        """
         if self.tree is None:
             raise ValueError("This model has no tree. Fit one with '~ tree(...) | ...'.")
         from curetree.tree.plot import draw_tree

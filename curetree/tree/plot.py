@@ -16,67 +16,101 @@ from curetree.tree.rules import Branch, Tree
 
 # Lengths are in points, at full size.
 _FONT, _LINE, _PAD = 9.0, 11.0, 5.0
+_SMALLEST_FONT = 6.0
 _BAR, _HEADER, _FOOTER = 90.0, 24.0, 30.0
 _INK, _FAINT, _FILL = "#222222", "#b0b0b0", COLOURS[0]
 _WITHIN = "Within the leaf"
 
 
+class _Layout:
+    """Where everything goes, in points at full size."""
+
+    def __init__(self, branches: Sequence[Branch]) -> None:
+        self.branches, self.parents = branches, _parents(branches)
+        self.labels = [_label(branch) for branch in branches]
+        self.within = [_within(branch) for branch in branches]
+        row = _LINE * max(map(len, self.labels + self.within)) + 2 * _PAD
+        self.x, self.y = _positions(branches, self.labels, self.parents, row)
+        self.sizes_end = max(self.x) + 3 * _PAD + _width(["Patients"])
+        self.bars = self.sizes_end + 3 * _PAD
+        self.aside, depth = self.bars + _BAR + 8 * _PAD, _LINE * max(map(len, self.within)) / 2
+        asides = _width([_WITHIN, *chain(*self.within)]) * 1.04 + 2 * _PAD if depth else 0.0
+        self.bottom = max(self.y) + max(2 * _PAD, depth)
+        self.heading = -max(_HEADER - _LINE + 2, depth + _LINE)
+        self.top = min(self.heading - _LINE, -row)
+        self.width, self.height = self.aside + asides, self.bottom + _FOOTER - self.top
+
+    def scale(self, ax: Axes) -> float:
+        """How far text and lines must shrink to fit `ax`."""
+        box = ax.get_window_extent()
+        return min(1.0, 72 / ax.figure.dpi * min(box.width / self.width, box.height / self.height))
+
+
+def _legible(tree: Tree, ax: Axes) -> _Layout:
+    """As much of the tree as can be read on `ax`: leaves' details go first, then deep splits."""
+    layout = _Layout(tree.branches)
+    for depth in range(max(branch.depth for branch in tree.branches), 0, -1):
+        if layout.scale(ax) * _FONT >= _SMALLEST_FONT:
+            break
+        kept = (branch._replace(within=()) for branch in tree.branches if branch.depth <= depth)
+        layout = _Layout([b._replace(limit=b.cure) if b.depth == depth else b for b in kept])
+    return layout
+
+
 def draw_tree(tree: Tree, ax: Axes | None = None) -> Figure:
     """Each branch with its condition, and each leaf with its size and average cure rate."""
-    branches = tree.branches
-    labels = [_label(branch) for branch in branches]
-    parents = _parents(branches)
-    within = [_within(branch) for branch in branches]
-    row = _LINE * max(map(len, labels + within)) + 2 * _PAD
-    x, y = _positions(branches, labels, parents, row)
-    sizes_end = max(x) + 3 * _PAD + _width(["Patients"])
-    bars = sizes_end + 3 * _PAD
-    aside, depth = bars + _BAR + 8 * _PAD, _LINE * max(map(len, within)) / 2
-    width = aside + (_width([_WITHIN, *chain(*within)]) * 1.04 + 2 * _PAD if depth else 0.0)
-    bottom = row * (tree.n_leaves - 1) + max(2 * _PAD, depth)
-    heading = -max(_HEADER - _LINE + 2, depth + _LINE)
-    top = min(heading - _LINE, -row)
+    layout = _Layout(tree.branches) if ax is None else _legible(tree, ax)
     if ax is None:
-        ax = plt.figure(figsize=(width / 72, (bottom + _FOOTER - top) / 72)).add_axes((0, 0, 1, 1))
-    ax.set(xlim=(-_PAD, width - _PAD), ylim=(bottom + _FOOTER, top))
+        ax = plt.figure(figsize=(layout.width / 72, layout.height / 72)).add_axes((0, 0, 1, 1))
+    ax.set(xlim=(-_PAD, layout.width - _PAD), ylim=(layout.bottom + _FOOTER, layout.top))
     ax.set_axis_off()
-    pen = _Pen(ax, width, bottom + _FOOTER - top)
-
-    for k, (branch, parent) in enumerate(zip(branches, parents, strict=True)):
-        left, above = (x[parent], y[parent]) if k else (0.0, y[k])
-        pen.line([left, left, x[k]], [above, y[k], y[k]])
-        pen.text(left + _PAD, y[k] - 2.0, "\n".join(labels[k]), va="bottom")
-        if branch.is_leaf:
-            pen.line([x[k], max(x) + 2 * _PAD], [y[k], y[k]], color=_FAINT, linestyle=":")
-            pen.text(sizes_end, y[k], f"{branch.size:,.0f}", ha="right")
-            _draw_rate(pen, bars, y[k], branch.cure)
-            if branch.within:
-                pen.text(aside, y[k], "\n".join(within[k]), va="center")
-        elif branches[k + 1].blend > 0:
-            pen.line([x[k]], [y[k]], marker="o", markersize=4 * pen.scale, mfc="white", zorder=3)
-    pen.text(sizes_end, heading, "Patients", ha="right")
-    pen.text(bars, heading, "Average cure rate")
-    if depth:
-        pen.text(aside, heading, _WITHIN)
-    pen.line([bars, bars + _BAR], [bottom, bottom])
-    for tick in 0.0, 0.5, 1.0:
-        pen.line([bars + _BAR * tick] * 2, [bottom, bottom + 3.0])
-        pen.text(bars + _BAR * tick, bottom + _PAD, f"{tick:g}", ha="center", va="top")
-    if any(branch.blend > 0 for branch in branches):
-        pen.line([_PAD], [bottom + _LINE], marker="o", markersize=4 * pen.scale, mfc="white")
-        pen.text(2.5 * _PAD, bottom + _LINE, "gradual split")
+    pen = _Pen(ax, layout.scale(ax))
+    _draw_branches(pen, layout)
+    _draw_headings(pen, layout)
+    if (shown := sum(branch.is_leaf for branch in layout.branches)) < tree.n_leaves:
+        pen.text(0.0, layout.bottom + 2 * _LINE, f"{tree.n_leaves} leaves, shown as {shown}")
     figure = ax.figure.figure
     assert isinstance(figure, Figure)
     return figure
 
 
+def _draw_branches(pen: "_Pen", layout: _Layout) -> None:
+    branches, x, y = layout.branches, layout.x, layout.y
+    for k, (branch, parent) in enumerate(zip(branches, layout.parents, strict=True)):
+        left, above = (x[parent], y[parent]) if k else (0.0, y[k])
+        pen.line([left, left, x[k]], [above, y[k], y[k]])
+        pen.text(left + _PAD, y[k] - 2.0, "\n".join(layout.labels[k]), va="bottom")
+        if branch.is_leaf:
+            pen.line([x[k], max(x) + 2 * _PAD], [y[k], y[k]], color=_FAINT, linestyle=":")
+            pen.text(layout.sizes_end, y[k], f"{branch.size:,.0f}", ha="right")
+            _draw_rate(pen, layout.bars, y[k], branch.cure)
+            if branch.within:
+                pen.text(layout.aside, y[k], "\n".join(layout.within[k]), va="center")
+        elif branches[k + 1].blend > 0:
+            pen.line([x[k]], [y[k]], marker="o", markersize=4 * pen.scale, mfc="white", zorder=3)
+
+
+def _draw_headings(pen: "_Pen", layout: _Layout) -> None:
+    """With the bars' axis, and the key."""
+    bars, heading, bottom = layout.bars, layout.heading, layout.bottom
+    pen.text(layout.sizes_end, heading, "Patients", ha="right")
+    pen.text(bars, heading, "Average cure rate")
+    if any(layout.within):
+        pen.text(layout.aside, heading, _WITHIN)
+    pen.line([bars, bars + _BAR], [bottom, bottom])
+    for tick in 0.0, 0.5, 1.0:
+        pen.line([bars + _BAR * tick] * 2, [bottom, bottom + 3.0])
+        pen.text(bars + _BAR * tick, bottom + _PAD, f"{tick:g}", ha="center", va="top")
+    if any(branch.blend > 0 for branch in layout.branches):
+        pen.line([_PAD], [bottom + _LINE], marker="o", markersize=4 * pen.scale, mfc="white")
+        pen.text(2.5 * _PAD, bottom + _LINE, "gradual split")
+
+
 class _Pen:
     """Draws in the layout's points, shrinking text and lines to fit the axes."""
 
-    def __init__(self, ax: Axes, width: float, height: float) -> None:
-        box = ax.get_window_extent()
-        self.ax = ax
-        self.scale = min(1.0, 72 / ax.figure.dpi * min(box.width / width, box.height / height))
+    def __init__(self, ax: Axes, scale: float) -> None:
+        self.ax, self.scale = ax, scale
 
     def line(self, x: Sequence[float], y: Sequence[float], **style: Any) -> None:
         self.ax.plot(x, y, linewidth=0.8 * self.scale, color=style.pop("color", _INK), **style)

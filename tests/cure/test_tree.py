@@ -202,3 +202,14 @@ def test_print_and_plot_keep_long_and_odd_names_as_text(limit):
         assert all(box.count_overlaps(boxes) == 1 for box in boxes)
         assert all(figure.bbox.contains(*corner) for box in boxes for corner in box.corners())
         plt.close(figure)
+
+
+def test_a_small_plot_stays_legible_and_says_what_it_merged():
+    _, view = grow(*scenario(4, 1500, 0), [Variable(f"z{j}") for j in range(5)], max_leaves=12)
+    figure = draw_tree(view, plt.subplots(figsize=(4.5, 3))[1])
+    texts = figure.axes[0].texts
+    assert min(text.get_fontsize() for text in texts) >= 6
+    assert any(f"{view.n_leaves} leaves, shown as" in text.get_text() for text in texts)
+    sizes = [text.get_text() for text in texts if text.get_ha() == "right"]
+    assert sum(int(size.replace(",", "")) for size in sizes if size != "Patients") == 1500
+    plt.close(figure)
