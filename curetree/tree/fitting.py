@@ -17,7 +17,7 @@ from curetree.tree.structure import BLOCK, LEAF, Nodes, flow_through, route
 # Normal priors, on standardised features, keep the fit finite where a leaf or a gate separates.
 LEAF_SD, SLOPE_SD, BIAS_SD = 5.0, 10.0, 20.0
 _NEGLIGIBLE = 1e-4  # information in a block; leaving it out changes steps, but not the optimum
-_WORK_PER_CALL = 2e10  # multiplications in one kernel call, which cannot be interrupted
+_WORK_PER_CALL = 2e9  # multiplications in one kernel call, which cannot be interrupted
 
 
 class Rows(NamedTuple):
@@ -72,13 +72,14 @@ def fit_nodes(
 ) -> Fitted:
     """Climb until a step would gain under `tolerance`, or until `floor` is plainly out of reach."""
     coef = nodes.coef.copy()
-    steps_per_call = 8 + int(_WORK_PER_CALL / (len(rows.event) * (3 * len(coef) + 10) ** 2))
-    while True:
-        steps = min(max_steps, steps_per_call)
-        objective, done = _climb(nodes.kind, coef, nodes.free, *rows, tolerance, steps, floor)
-        max_steps -= steps
-        if done or max_steps == 0:
-            return Fitted(Nodes(nodes.kind, coef, nodes.free), objective)
+    count = np.count_nonzero(nodes.free)
+    state = np.array([-math.inf, 0.05]), np.empty((4, count)), np.empty((3, count, count))
+    per_call = 1 + int(_WORK_PER_CALL / (len(rows.event) * (3 * len(coef) + 10) ** 2))
+    for first in range(0, max_steps + 1, per_call):
+        steps = first, first + per_call, max_steps
+        if _climb(nodes.kind, coef, nodes.free, *rows, *state, *steps, tolerance, floor):
+            break
+    return Fitted(Nodes(nodes.kind, coef, nodes.free), float(state[0][0]))
 
 
 def group_by_leaf(nodes: Nodes, features: Floats) -> Ints:
@@ -206,11 +207,19 @@ def _climb(
     rest: Floats,
     share: Floats,
     missed: Floats,
-    tolerance: float,
+    state: Floats,
+    scores: Floats,
+    informations: Floats,
+    first: int,
+    stop: int,
     max_steps: int,
+    tolerance: float,
     floor: float,
-) -> tuple[float, bool]:
-    """Levenberg–Marquardt on `coef`, in place. Returns the objective, and whether it is done."""
+) -> bool:
+    """Steps `first` to `stop` of Levenberg–Marquardt on `coef`, in place. True once it is done.
+
+    `state` holds the objective and the damping, so that the next call goes on where this one ends.
+    """
     width = len(features)
     where, count = np.empty(coef.size, np.int64), 0
     for k in range(coef.size):
@@ -219,10 +228,9 @@ def _climb(
             count += 1
     where = where[:count]
     # Slot 0 is for the point being tried, slot 1 for the best so far, and the rest are scratch.
-    scores, informations = np.empty((4, count)), np.empty((3, count, count))
     step, point, factor = scores[2], scores[3], informations[2]
-    objective, damping, done = -math.inf, 0.05, False
-    for steps in range(max_steps + 1):
+    objective, damping, last = state[0], state[1], False
+    for steps in range(first, stop):
         tried = _evaluate(
             kind, coef, where, features, event, failed, weight, rest, share, missed,
             scores[0], informations[0],
@@ -247,10 +255,10 @@ def _climb(
         for a in range(count):
             expected += 0.5 * step[a] * scores[1, a]
         hopeless = steps >= 2 and gain >= 0.0 and objective + 3.0 * (gain + expected) < floor
-        done = hopeless or not expected > tolerance
-        last = done or steps == max_steps
+        last = hopeless or not expected > tolerance or steps == max_steps
         for a in range(count):
             coef[where[a] // width, where[a] % width] = point[a] + (0.0 if last else step[a])
         if last:
             break
-    return objective, done
+    state[0], state[1] = objective, damping
+    return last
