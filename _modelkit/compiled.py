@@ -34,14 +34,22 @@ def kernel(function: Function) -> Function:
     return compiled
 
 
+def inlined(compiled: Function) -> Function:
+    """Copy a kernel into its callers. For short loops, passing the arrays is most of the work."""
+    compiled.targetoptions["forceinline"] = True  # type: ignore[attr-defined]
+    return compiled
+
+
 def floats(values: ArrayLike) -> Floats:
     """The one float layout kernels take: read-only or strided arrays would compile again."""
-    return np.require(values, np.float64, ["C", "W", "E"])
+    array = np.asarray(values, np.float64, order="C")
+    return array if array.flags.writeable else array.copy()
 
 
 def ints(values: ArrayLike) -> Ints:
     """The one integer layout kernels take."""
-    return np.require(values, np.int64, ["C", "W", "E"])
+    array = np.asarray(values, np.int64, order="C")
+    return array if array.flags.writeable else array.copy()
 
 
 class _CompileNotice(event.Listener):

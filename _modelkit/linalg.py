@@ -8,17 +8,20 @@ import math
 import numpy as np
 from scipy.linalg import lapack
 
-from _modelkit.compiled import Floats, kernel
+from _modelkit.compiled import Floats, inlined, kernel
 
 
 def triangle(matrix: Floats) -> Floats:
     """The R of a QR decomposition, without the overhead that `np.linalg` has on small ones."""
     if not matrix.size:
         return np.zeros((0, matrix.shape[1]))
-    upper = lapack.dgeqrf(matrix, lwork=64 * matrix.shape[1])[0][: matrix.shape[1]]
-    return upper * (np.arange(len(upper))[:, None] <= np.arange(matrix.shape[1]))
+    upper = lapack.dgeqrf(matrix, lwork=64 * matrix.shape[1])[0][: matrix.shape[1]].copy()
+    for row in range(1, len(upper)):
+        upper[row, :row] = 0.0
+    return upper
 
 
+@inlined
 @kernel
 def cholesky(matrix: Floats, size: int) -> bool:
     """Overwrite the lower triangle with L, where matrix = L Lᵀ. False if not positive definite."""
@@ -36,6 +39,7 @@ def cholesky(matrix: Floats, size: int) -> bool:
     return True
 
 
+@inlined
 @kernel
 def cholesky_solve(factor: Floats, vector: Floats, size: int) -> None:
     """Overwrite `vector` with (L Lᵀ)⁻¹ vector."""
@@ -51,6 +55,7 @@ def cholesky_solve(factor: Floats, vector: Floats, size: int) -> None:
             vector[k] -= factor[i, k] * solved
 
 
+@inlined
 @kernel
 def cholesky_inverse(factor: Floats, inverse: Floats, size: int) -> None:
     """Write (L Lᵀ)⁻¹ to `inverse`."""

@@ -49,12 +49,14 @@ class Table:
     """The caller's data, read but never changed, with the variables in their scope."""
 
     def __init__(self, data: Any, formula: str = "", scope: Mapping[str, Any] | None = None):
-        # A new frame sheds `attrs`, which pandas would deep-copy for every column read.
-        self.data = pd.DataFrame(as_dataframe(data), copy=False)
+        self.data = as_dataframe(data)
+        if self.data.attrs or type(self.data) is not pd.DataFrame:
+            # A new frame sheds `attrs`, which pandas would deep-copy for every column read.
+            self.data = pd.DataFrame(self.data, copy=False)
         self.formula = formula
         self.scope: Mapping[str, Any] = {} if scope is None else scope
         self._has_labels = isinstance(data, pd.DataFrame)
-        self._labels = self.data.columns.tolist()
+        self._labels = np.asarray(self.data.columns, dtype=object).tolist()
         names = [str(name) for name in self._labels]
         self._positions = {name: position for position, name in enumerate(names)}
         self._repeated = {name for name, count in Counter(names).items() if count > 1}
@@ -296,10 +298,11 @@ def _why_empty(chosen: Bools, incomplete: Bools, gaps: Mapping[str, Bools]) -> s
 
 
 def _unlabelled(values: Any) -> Any:
-    if np.ndim(values) == 2:
-        return pd.DataFrame(values).to_numpy(dtype=float, na_value=np.nan)
-    series = values if isinstance(values, pd.Series) else pd.Series(values)
-    return series.values if isinstance(series.dtype, np.dtype) else series.array
+    if not isinstance(values, pd.Series):
+        if np.ndim(values) == 2:
+            return pd.DataFrame(values).to_numpy(dtype=float, na_value=np.nan)
+        values = pd.Series(values)
+    return values.values if isinstance(values.dtype, np.dtype) else values.array
 
 
 def _from_polars(column: Any) -> Any:

@@ -40,13 +40,16 @@ class Text(np.ndarray):
 
 def read_text(values: Any) -> Any:
     """A column of strings as `Text`, with NaN where one is absent. Others stay as they are."""
+    if isinstance(values, Text):
+        return values
     if not isinstance(values.dtype, pd.StringDtype):
         is_objects = isinstance(values, np.ndarray) and values.dtype.kind == "O"
         holds_text = is_objects and pd.api.types.infer_dtype(values) == "string"
         return values.copy().view(Text) if holds_text else values
-    codes, levels = _factorized(values)
+    codes, distinct = values.factorize()
+    levels = np.asarray(distinct, dtype=object).tolist()
     text = np.array([*levels, np.nan], dtype=object).take(codes).view(Text)
-    text.coded = codes, levels
+    text.coded = ints(codes), levels
     return text
 
 
@@ -54,8 +57,7 @@ def _factorized(values: Any) -> tuple[Ints, list[Any]]:
     if isinstance(values, Text):
         return values.coded
     codes, levels = pd.factorize(values)
-    is_objects = levels.dtype.kind == "O" and not isinstance(levels, pd.Categorical)
-    return ints(codes), list(np.asarray(levels, dtype=object) if is_objects else levels)
+    return ints(codes), list(levels)
 
 
 def listing(items: Iterable[Any], most: int = 6) -> str:
@@ -69,7 +71,7 @@ def listing(items: Iterable[Any], most: int = 6) -> str:
 def is_missing(values: Any) -> Bools:
     """Which rows are NaN, None or blank text, as an empty spreadsheet cell is."""
     if isinstance(values, np.ndarray) and values.dtype.kind != "O":
-        absent = pd.isna(values)
+        absent = values != values  # NaN and NaT
         return absent.any(axis=1) if absent.ndim == 2 else absent
     codes, levels = _factorized(values)
     if isinstance(values, Text) and all(map(str.strip, levels)):

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from _modelkit.arrays import named_matrix, shared_index, vector_table
-from _modelkit.compiled import Floats, Ints
+from _modelkit.compiled import Floats, Ints, floats
 from _modelkit.design import Design, learn_design
 from _modelkit.frame import Frame
 from _modelkit.functions import Factor
@@ -249,6 +249,8 @@ def _columns(
 
 
 def _side_by_side(parts: list[Columns], n_rows: int) -> Columns:
+    if len(parts) == 1:
+        return Columns(floats(parts[0].values), parts[0].about)
     return Columns(
         np.hstack([np.empty((n_rows, 0)), *(part.values for part in parts)]),
         tuple(column for part in parts for column in part.about),

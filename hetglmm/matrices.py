@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -78,18 +79,19 @@ class Matrices:
     pair_term: PairTerm | None = None
     other_groups: tuple[Ints, ...] = ()
 
-    @property
+    @functools.cached_property
     def nobs(self) -> int:
         """The rows with their frequencies, but for those that a prior weight of zero removes."""
-        counted = self.response.family.is_binomial | (self.response.trials > 0)
-        return int(self.frequencies @ counted)
+        if self.response.family.is_binomial:
+            return int(self.frequencies.sum())
+        return int(self.frequencies.sum(where=self.response.trials > 0))
 
     @property
     def codes(self) -> Ints:
         """Each row's levels, as factors by rows."""
         return np.array([self.groups, *self.other_groups])[: len(self.factor_columns)]
 
-    @property
+    @functools.cached_property
     def factor_columns(self) -> list[slice]:
         """Each grouping factor's columns of Z."""
         sizes = collections.Counter(column.factor for column in self.random.about).values()

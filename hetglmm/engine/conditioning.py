@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from scipy.linalg import lapack
 
 from _modelkit.compiled import Bools, Floats, floats
 from _modelkit.linalg import triangle
@@ -45,7 +46,10 @@ def condition(data: GroupedData, blocks: Sequence[int]) -> Frame:
     A linear model's response becomes its least-squares residual. Wherever there is a σ, it
     starts at one, and the columns are in units of about one residual.
     """
-    share = data.weights / data.weights.sum()
+    share = data.weights
+    if len(data.repeats):
+        share = share * data.repeats.repeat(np.diff(data.starts))
+    share = share / share.sum()
     fixed_map = _whitening(data.Xt, share)
     if not fixed_map.diagonal().all():
         column = np.flatnonzero(fixed_map.diagonal() == 0.0)[0]
@@ -54,8 +58,10 @@ def condition(data: GroupedData, blocks: Sequence[int]) -> Frame:
     for block in block_slices(blocks):
         random_map[block, block] = _whitening(data.Zt[block], share)
     kept = random_map.diagonal() != 0.0
-    blocks = [int(kept[block].sum()) for block in block_slices(blocks) if kept[block].any()]
-    Zt = floats(random_map[:, kept].T @ data.Zt)
+    is_kept = kept.tolist()
+    blocks = [sum(is_kept[block]) for block in block_slices(blocks) if any(is_kept[block])]
+    random_map = random_map.compress(kept, axis=1)
+    Zt = floats(random_map.T @ data.Zt)
     Xt = floats(fixed_map.T @ data.Xt)
     start = Xt @ (share * (starting_eta(data.family, data.y, data.weights) - data.offset))
     white = data._replace(Xt=Xt, Zt=Zt, offset=data.offset + start @ Xt)
@@ -70,7 +76,7 @@ def condition(data: GroupedData, blocks: Sequence[int]) -> Frame:
         blocks=block_slices(blocks),
         origin=fixed_map @ start,
         fixed_map=unit * fixed_map,
-        random_map=unit * random_map[kept][:, kept],
+        random_map=unit * random_map.compress(kept, axis=0),
         sd_unit=sd_unit,
         kept=kept,
     )
@@ -86,7 +92,7 @@ def _whitening(columns: Floats, share: Floats) -> Floats:
     upper[: len(share)] = triangle((columns * np.sqrt(share)).T)
     dependent = np.abs(upper.diagonal()) <= _DEPENDENT * np.sqrt((upper * upper).sum(axis=0))
     if not dependent.any():
-        return floats(np.linalg.inv(upper))
+        return floats(lapack.dtrtri(upper)[0]) if size else upper
     others = np.arange(size) != dependent.argmax()
     whitening = np.zeros((size, size))
     whitening[np.ix_(others, others)] = _whitening(columns[others], share)

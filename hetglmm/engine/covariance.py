@@ -5,7 +5,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from _modelkit.compiled import Floats, ints
+from _modelkit.compiled import Floats
 from hetglmm.engine.data import Layout
 
 
@@ -23,7 +23,7 @@ def block_layout(n_fixed: int, blocks: Sequence[int]) -> Layout:
         for col in range(block.start, row + 1)
     ]
     rows, cols = np.array(entries, dtype=np.int64).reshape(-1, 2).T.copy()
-    return Layout(ints(np.arange(n_fixed)), rows, cols, int(sum(blocks)))
+    return Layout(np.arange(n_fixed, dtype=np.int64), rows, cols, int(sum(blocks)))
 
 
 def gamma_entries(layout: Layout) -> slice:

@@ -22,6 +22,7 @@ class GroupedData(NamedTuple):
     constant: float  # the part of the log-likelihood that no parameter enters
     nobs: float  # the sum of the frequency weights
     tally: Floats  # distinct gamma weights or negative binomial counts, over how often each occurs
+    repeats: Floats  # of each group, or empty; not for quadrature or families with a dispersion
 
 
 def group_rows(
@@ -44,7 +45,7 @@ def group_rows(
     groups = ints(groups)
     per_row = [np.asarray(v, dtype=float) for v in (y, trials, frequencies, offset)]
     if order is None:
-        order = row_order(groups[None], np.broadcast_to(per_row[1] * per_row[2], groups.shape))
+        order = row_order(groups[None], per_row[1] * per_row[2])
     y, trials, frequencies, offset = (
         values.take(order) if values.ndim else np.full(len(order), values) for values in per_row
     )
@@ -54,11 +55,12 @@ def group_rows(
         offset=offset,
         Xt=floats(np.asarray(X).take(order, axis=0).T),
         Zt=floats(np.asarray(Z).take(order, axis=0).T),
-        starts=ints(np.searchsorted(groups[order], np.arange(groups.max() + 2))),
+        starts=groups.take(order).searchsorted(np.arange(groups.max() + 2)),
         family=int(family),
         constant=float(frequencies @ log_constants(family, y, trials)),
         nobs=float(frequencies.sum()),
         tally=_tally(family, y, trials, frequencies),
+        repeats=np.zeros(0),
     )
 
 
@@ -66,7 +68,9 @@ def row_order(keys: Ints, weights: Floats) -> Ints:
     """The rows that have weight, sorted by the last row of `keys`, then by those before it."""
     # NumPy sorts narrow integers by radix, in linear time.
     order = np.lexsort(keys.astype(np.min_scalar_type(keys.max())))
-    return order if weights.min() > 0.0 else order[weights[order] > 0.0]
+    return (
+        order if weights.min() > 0.0 else order[np.broadcast_to(weights, order.shape)[order] > 0.0]
+    )
 
 
 def _tally(family: int, y: Floats, trials: Floats, frequencies: Floats) -> Floats:
@@ -134,14 +138,13 @@ def workspace(data: GroupedData, layout: Layout, *, hessian: bool) -> Workspace:
     """Allocate for evaluations with or without second derivatives, with all modes at zero."""
     size, rank = count_params(data, layout), layout.rank
     second = size if hessian else 0
-    longest = int(np.diff(data.starts).max())
-    scratch = Scratch._make(
-        np.zeros(shape)
-        for shape in [longest] * 8
-        + [(rank, longest)] * 2
-        + [(rank, rank)] * 2
-        + [rank] * 2
-        + [(second, longest), (second, rank), (second, rank, rank), size, size]
+    longest = int((data.starts[1:] - data.starts[:-1]).max())
+    scratch = Scratch(
+        *np.zeros((8, longest)),
+        *np.zeros((2, rank, longest)),
+        *np.zeros((2, rank, rank)),
+        *np.zeros((2, rank)),
+        *map(np.zeros, [(second, longest), (second, rank), (second, rank, rank), size, size]),
     )
     return Workspace(
         modes=np.zeros((len(data.starts) - 1, rank)),

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from scipy import special
 
-from _modelkit.compiled import Floats, kernel
+from _modelkit.compiled import Floats, inlined, kernel
 
 BINOMIAL = 0
 POISSON = 1
@@ -31,6 +31,7 @@ Terms = tuple[float, float, float, float, float]
 _LARGE_COUNT = 1000.0
 
 
+@inlined
 @kernel
 def row_terms(family: int, y: float, eta: float) -> Terms:
     """`family_terms` for the logit, Poisson and linear models alone."""

@@ -5,7 +5,7 @@ docs/glmm-method.md derives the formulas, in the symbols used here.
 
 import math
 
-from _modelkit.compiled import Floats
+from _modelkit.compiled import Floats, inlined
 from _modelkit.linalg import cholesky, cholesky_inverse, cholesky_solve
 from hetglmm.engine.data import GroupedData, Layout, Workspace
 from hetglmm.engine.families import (
@@ -54,7 +54,11 @@ def laplace(data: GroupedData, layout: Layout, params: Floats, work: Workspace) 
         clear(work.hessian[j], size + has_alpha)
 
     joint = penalty = log_det = 0.0
+    repeats = 1.0  # The derivatives are summed in units of the current group's repeats.
     for k in range(len(data.starts) - 1):
+        if len(data.repeats):
+            _scale_derivatives(work.gradient, work.hessian, repeats / data.repeats[k], size)
+            repeats = data.repeats[k]
         for _ in range(2):  # from the warm start, and from zero if that fails
             load_group(data, layout, params, work, k)
             peak = find_mode(data, layout.rank, precision, excess, work, k)
@@ -63,8 +67,8 @@ def laplace(data: GroupedData, layout: Layout, params: Floats, work: Workspace) 
             clear(work.modes[k], layout.rank)
         else:
             return -math.inf
-        joint += peak
-        log_det += _add_gradient(data, layout, work, k)
+        joint += repeats * peak
+        log_det += repeats * _add_gradient(data, layout, work, k)
         penalty += dot(work.modes[k], work.modes[k], layout.rank)
         if second_order:
             _differentiate_mode(data, layout, work, k)
@@ -72,6 +76,7 @@ def laplace(data: GroupedData, layout: Layout, params: Floats, work: Workspace) 
         if has_alpha:
             _add_alpha(data, layout, excess, work, k)
 
+    _scale_derivatives(work.gradient, work.hessian, repeats, size)
     if second_order:
         for j in range(size + has_alpha):
             for i in range(j + 1):
@@ -83,6 +88,14 @@ def laplace(data: GroupedData, layout: Layout, params: Floats, work: Workspace) 
     return data.constant - data.nobs * log_sd + joint - 0.5 * log_det
 
 
+@lean_kernel
+def _scale_derivatives(gradient: Floats, hessian: Floats, scale: float, size: int) -> None:
+    set_scaled(gradient, scale, gradient, size)
+    for j in range(min(size, len(hessian))):
+        set_scaled(hessian[j], scale, hessian[j], size)
+
+
+@inlined
 @lean_kernel
 def load_group(data: GroupedData, layout: Layout, params: Floats, work: Workspace, k: int) -> None:
     """Form U = ZΓ, and η at the warm start."""
@@ -99,6 +112,7 @@ def load_group(data: GroupedData, layout: Layout, params: Floats, work: Workspac
         add_scaled(eta, work.modes[k, c], U[c], n)
 
 
+@inlined
 @lean_kernel
 def find_mode(
     data: GroupedData, rank: int, precision: float, excess: float, work: Workspace, k: int
@@ -152,6 +166,7 @@ def find_mode(
     return -math.inf
 
 
+@inlined
 @lean_kernel
 def _add_gradient(data: GroupedData, layout: Layout, work: Workspace, k: int) -> float:
     """Add the group's gradient, and return log det H.
@@ -198,6 +213,7 @@ def _add_gradient(data: GroupedData, layout: Layout, work: Workspace, k: int) ->
     return log_det
 
 
+@inlined
 @lean_kernel
 def _differentiate_mode(data: GroupedData, layout: Layout, work: Workspace, k: int) -> None:
     """Find how α, η and H move with each parameter."""
@@ -233,6 +249,7 @@ def _differentiate_mode(data: GroupedData, layout: Layout, work: Workspace, k: i
             cholesky_solve(b.factor, H_slope[c], rank)
 
 
+@inlined
 @lean_kernel
 def _add_hessian(data: GroupedData, layout: Layout, work: Workspace, k: int) -> None:
     """Add to `work.hessian` a matrix that, with its transpose, sums to the group's Hessian."""

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from _modelkit.compiled import Floats
+from _modelkit.linalg import cholesky
 from hetglmm.engine.conditioning import (
     Frame,
     diagonal_params,
@@ -101,7 +102,7 @@ def ascend(
             return Optimum(frame, params, work, known, False, total)
         gamma = unpack_gamma(layout, params)
         small = _SMALL_SD * residual_sd(frame, params)
-        if converged and np.all(np.linalg.svd(gamma, compute_uv=False) > small):
+        if converged and _exceeds(gamma @ gamma.T, small * small):
             return _zero_small_alpha(Optimum(frame, params, work, loglik, True, total), climber)
         frame, sds = principal_axes(frame, gamma)
         params = diagonal_params(frame, params, sds)
@@ -181,10 +182,17 @@ def _may_have_rivals(optimum: Optimum) -> bool:
     if not optimum.converged:
         return bool(np.all(np.abs(optimum.params) < _RUNAWAY))
     # At a maximum, the eigenvalues of Σααᵀ count the groups that inform each direction.
-    modes = optimum.work.modes
-    if len(modes) >= _MANY_GROUPS:
+    modes, repeats = optimum.work.modes, optimum.frame.data.repeats
+    if len(repeats):
+        modes = modes * np.sqrt(repeats)[:, None]
+    if max(len(modes), repeats.sum()) >= _MANY_GROUPS:
         modes = modes[:, unpack_gamma(optimum.frame.layout, optimum.params).any(axis=0)]
-    return bool(np.any(np.linalg.eigvalsh(modes.T @ modes) < _FEW_GROUPS))
+    return not _exceeds(modes.T @ modes, _FEW_GROUPS)
+
+
+def _exceeds(symmetric: Floats, least: float) -> bool:
+    """Whether every eigenvalue is above `least`."""
+    return cholesky(symmetric - least * np.eye(len(symmetric)), len(symmetric))
 
 
 def _without_weakest_axis(optimum: Optimum) -> list[tuple[Frame, Floats]]:

@@ -1,6 +1,6 @@
 """Loops over the first `n` entries of vectors, in the form that the compiler vectorises."""
 
-from _modelkit.compiled import Floats, Function, kernel
+from _modelkit.compiled import Floats, Function, inlined, kernel
 
 
 def lean_kernel(function: Function) -> Function:
@@ -13,6 +13,7 @@ def lean_kernel(function: Function) -> Function:
     return compiled
 
 
+@inlined
 @lean_kernel
 def dot(left: Floats, right: Floats, n: int) -> float:
     total = 0.0
@@ -21,6 +22,7 @@ def dot(left: Floats, right: Floats, n: int) -> float:
     return total
 
 
+@inlined
 @lean_kernel
 def weighted_dot(left: Floats, weights: Floats, right: Floats, n: int) -> float:
     total = 0.0
@@ -29,24 +31,28 @@ def weighted_dot(left: Floats, weights: Floats, right: Floats, n: int) -> float:
     return total
 
 
+@inlined
 @lean_kernel
 def add_scaled(target: Floats, scale: float, source: Floats, n: int) -> None:
     for i in range(n):
         target[i] += scale * source[i]
 
 
+@inlined
 @lean_kernel
 def set_scaled(target: Floats, scale: float, source: Floats, n: int) -> None:
     for i in range(n):
         target[i] = scale * source[i]
 
 
+@inlined
 @lean_kernel
 def clear(target: Floats, n: int) -> None:
     for i in range(n):
         target[i] = 0.0
 
 
+@inlined
 @lean_kernel
 def row_dots(rows: Floats, count: int, vector: Floats, n: int, out: Floats) -> None:
     """Write the products of `vector` with the first `count` rows, four at a time to save loads."""
@@ -63,6 +69,7 @@ def row_dots(rows: Floats, count: int, vector: Floats, n: int, out: Floats) -> N
         out[j], out[j1], out[j2], out[j3] = sum0, sum1, sum2, sum3
 
 
+@inlined
 @lean_kernel
 def multiply(target: Floats, left: Floats, right: Floats, n: int) -> None:
     for i in range(n):

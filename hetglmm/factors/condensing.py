@@ -1,4 +1,4 @@
-"""Fewer rows with the same likelihood, for linear models."""
+"""Fewer rows with the same likelihood."""
 
 import math
 
@@ -6,7 +6,8 @@ import numpy as np
 
 from _modelkit.compiled import Bools, Floats, Ints
 from _modelkit.linalg import triangle
-from hetglmm.engine.families import GAUSSIAN
+from hetglmm.engine.data import GroupedData
+from hetglmm.engine.families import DISPERSED, GAUSSIAN
 from hetglmm.engine.vectors import add_scaled, clear, dot, lean_kernel
 from hetglmm.factors.data import MixedData
 
@@ -14,10 +15,47 @@ from hetglmm.factors.data import MixedData
 _WORTHWHILE = 200
 # The share of its length that a column keeps when earlier ones span it.
 _ROUNDING = 1e-13
+# Longer groups are seldom alike.
+_SHORT = 20
+
+
+def distinct_groups(rows: GroupedData) -> tuple[GroupedData, Ints | slice]:
+    """One copy of each group that has the same rows as others, and which copy each group is.
+
+    Panels of discrete responses and predictors have far fewer patterns than subjects.
+    """
+    n, firsts, sizes = len(rows.y), rows.starts[:-1], np.diff(rows.starts)
+    if rows.family in DISPERSED or not _WORTHWHILE <= n <= _SHORT * len(sizes) or not sizes.all():
+        return rows, slice(None)
+    columns = np.concatenate([[rows.y, rows.weights, rows.offset], rows.Xt, rows.Zt])
+    places = np.arange(n) - firsts.repeat(sizes)
+    # Any irregular weights serve, since the groups that they match are compared in full.
+    by_row = np.sin(np.arange(1.0, len(columns) + 1.0)) @ columns / (places + math.pi)
+    _, kept, copies, repeats = np.unique(
+        np.add.reduceat(by_row, firsts), return_index=True, return_inverse=True, return_counts=True
+    )
+    twins = kept[copies]
+    if 2 * len(kept) > len(sizes) or (sizes[twins] != sizes).any():
+        return rows, slice(None)
+    if (columns.take(firsts[twins].repeat(sizes) + places, axis=1) != columns).any():
+        return rows, slice(None)
+    starts = np.concatenate([[0], sizes[kept].cumsum()])
+    shifts = (firsts[kept] - starts[:-1]).repeat(sizes[kept])
+    short = columns.take(np.arange(starts[-1]) + shifts, axis=1)
+    fewer = rows._replace(
+        y=short[0],
+        weights=short[1],
+        offset=short[2],
+        Xt=short[3 : 3 + len(rows.Xt)],
+        Zt=short[3 + len(rows.Xt) :],
+        starts=starts,
+        repeats=repeats.astype(float),
+    )
+    return fewer, copies
 
 
 def condensed(data: MixedData) -> MixedData:
-    """Rows whose weighted cross-products are those of `data` for any values of the effects.
+    """For a linear model, rows with the same weighted cross-products whatever the effects.
 
     Rows that share all their levels are rotated so that as few as possible involve Z. What is
     left of all such cells is reduced to one triangle.

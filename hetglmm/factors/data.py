@@ -61,11 +61,11 @@ def mixed_data(
     codes = ints([np.asarray(factor.codes) for factor in factors])
     counts = (codes.max(axis=1) + 1).tolist()
     # Rows that share all their levels end up side by side.
-    keys = codes[np.argsort(counts, kind="stable")]
-    order = row_order(keys, np.broadcast_to(np.multiply(trials, frequencies), n))
-    Z = np.hstack([factor.Z for factor in factors])
+    keys = codes.take(sorted(range(len(counts)), key=counts.__getitem__), axis=0)
+    order = row_order(keys, np.multiply(trials, frequencies))
+    Z = np.concatenate([factor.Z for factor in factors], axis=1)
     per_row = {"trials": trials, "frequencies": frequencies, "offset": offset}
     rows = group_rows(y, X, Z, keys[-1], family, **per_row, order=order)
-    owners = np.repeat(np.arange(len(factors)), [sum(factor.blocks) for factor in factors])
+    owners = np.arange(len(factors)).repeat([sum(factor.blocks) for factor in factors])
     blocks = [size for factor in factors for size in factor.blocks]
     return MixedData(rows, Levels(codes.take(order, axis=1), counts, owners), blocks)

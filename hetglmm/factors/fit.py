@@ -11,7 +11,7 @@ from hetglmm.engine.data import count_params
 from hetglmm.engine.estimate import GLMMEstimate, evaluate, fit_glmm
 from hetglmm.engine.families import GAUSSIAN, NEGATIVE_BINOMIAL, SCALED
 from hetglmm.factors.climber import SparseClimber
-from hetglmm.factors.condensing import condensed
+from hetglmm.factors.condensing import condensed, distinct_groups
 from hetglmm.factors.curvature import difference_steps, differenced_hessian
 from hetglmm.factors.data import MixedData
 from hetglmm.factors.elimination import precision
@@ -33,7 +33,9 @@ def fit_mixed(
     """
     data = condensed(data)
     if not _is_sparse(data, reml, n_quad):
-        return fit_glmm(data.rows, data.blocks, start, errors=errors, n_quad=n_quad)
+        rows, copies = distinct_groups(data.rows) if n_quad == 1 else (data.rows, slice(None))
+        estimate = fit_glmm(rows, data.blocks, start, errors=errors, n_quad=n_quad)
+        return estimate._replace(effects=estimate.effects[copies])
     climber = partial(SparseClimber, data.levels, reml)
     return fit_glmm(data.rows, data.blocks, start, errors=errors, climber=climber)
 

@@ -60,8 +60,8 @@ class Pattern(NamedTuple):
 def find_pattern(numbering: Numbering, index: Ints) -> Pattern:
     """The nonzeros of the Cholesky factor of I + UᵀWU, where row i of U fills `index[i]`."""
     size, (n, q) = numbering.size, index.shape
-    order = np.argsort(index.ravel(), kind="stable")
-    lowest = ints(index.min(axis=1, initial=size)[order // max(q, 1)])
+    order = index.ravel().astype(np.min_scalar_type(size)).argsort(kind="stable")
+    lowest = ints(index.T.copy().min(axis=0, initial=size)[order // max(q, 1)])
     bounds = ints(np.append(0, np.bincount(index.ravel(), minlength=size).cumsum()))
 
     def trace(cursors: Ints, rows: Ints, n_sparse: int) -> None:
@@ -82,18 +82,29 @@ def find_pattern(numbering: Numbering, index: Ints) -> Pattern:
     rows = np.zeros(starts[n_sparse], dtype=np.int64)
     trace(starts.copy(), rows, n_sparse)
 
-    keys = np.repeat(columns[:n_sparse], counts[:n_sparse]) * size + rows
     slots = np.zeros((n, q * (q + 1) // 2), dtype=np.uint32)
-    for pair, (c, d) in enumerate(zip(*np.tril_indices(q), strict=True)):
-        j, r = np.minimum(index[:, c], index[:, d]), np.maximum(index[:, c], index[:, d])
-        slots[:, pair] = starts[j] + r - j
-        sought = (j < n_sparse) & (r > j)
-        slots[sought, pair] = np.searchsorted(keys, (j * size + r)[sought])
+    _find_slots(ints(index), starts, rows, n_sparse, slots)
     return Pattern(unsigned(starts), unsigned(rows), n_sparse, unsigned(index), slots)
 
 
 def unsigned(values: Ints) -> Places:
     return values.astype(np.uint32, order="C")
+
+
+@lean_kernel
+def _find_slots(index: Ints, starts: Ints, rows: Ints, n_sparse: int, slots: Places) -> None:
+    for i in range(len(index)):
+        pair = 0
+        for c in range(index.shape[1]):
+            for d in range(c + 1):
+                j, r = min(index[i, c], index[i, d]), max(index[i, c], index[i, d])
+                low = starts[j] + (r - j if j >= n_sparse else 0)
+                high = starts[j + 1] - 1 if j < min(n_sparse, r) else low
+                while low < high:
+                    middle = (low + high) // 2
+                    low, high = (middle + 1, high) if rows[middle] < r else (low, middle)
+                slots[i, pair] = low
+                pair += 1
 
 
 @lean_kernel
