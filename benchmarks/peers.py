@@ -18,11 +18,40 @@ def _timed(call, repeats):
     return statistics.median(seconds), result
 
 
-def glmm_fit(table, formula, repeats=3, **options):
+def glmm_fit(table, formula, repeats=3, as_frame=False, **options):
+    """Without the tests that hetglmm leaves until they are asked for."""
     import glmm
+    import pandas as pd
 
-    seconds, fit = _timed(lambda: glmm.fit(table, formula, anova_test="Wald", **options), repeats)
+    data = pd.DataFrame(table) if as_frame else table
+    options |= {"anova_test": "Wald", "satterthwaite": False}
+    seconds, fit = _timed(lambda: glmm.fit(data, formula, **options), repeats)
     return {"seconds": seconds, "loglik": fit.loglik}
+
+
+def gpboost_fit(table, response, fixed, groups, inversion):
+    """A linear model with an intercept for each factor, and the errors of its fixed effects."""
+    import gpboost
+
+    codes = np.column_stack([np.unique(table[name], return_inverse=True)[1] for name in groups])
+    X = np.column_stack([np.ones(len(codes)), *(table[name] for name in fixed)])
+
+    def fit():
+        model = gpboost.GPModel(
+            group_data=codes, matrix_inversion_method=inversion, num_parallel_threads=1
+        )
+        model.fit(y=table[response].astype(float), X=X)
+        model.get_coef(std_err=True)
+        return model
+
+    seconds, model = _timed(fit, 1)
+    # The iterative method only estimates its likelihood, so each fit is scored by Cholesky's.
+    exact = gpboost.GPModel(
+        group_data=codes, matrix_inversion_method="cholesky", num_parallel_threads=1
+    )
+    residuals = table[response] - X @ np.ravel(model.get_coef())
+    loss = exact.neg_log_likelihood(cov_pars=np.ravel(model.get_cov_pars()), y=residuals)
+    return {"seconds": seconds, "loglik": -float(loss)}
 
 
 def glmm_pairs(table):
