@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PACKAGES := _modelkit curetree hetglmm
 
-.PHONY: demo test test-oldest test-install bench
+.PHONY: demo test test-oldest test-install bench reproduce
 
 demo: .venv/.data .venv/.kernels
 	MPLBACKEND=Agg $(BIN)/python examples/demo.py
@@ -27,6 +27,10 @@ test-install:
 # `make bench ROWS="S1 A6"` prints some rows only.
 bench: .venv/.data .venv/.kernels .venv-peers/.installed
 	$(BIN)/python -m benchmarks $(ROWS)
+
+# `make reproduce OPTIONS=--quick` only checks that every study runs.
+reproduce: .venv/.data .venv/.kernels
+	$(BIN)/python -m benchmarks.reproduction $(OPTIONS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -1,47 +1,38 @@
 """What the default penalized fit selects, and how well it predicts a study it has not seen."""
 
 import functools
-import itertools
 from collections.abc import Iterator
 
 import pandas as pd
 
 import hetglmm
 from benchmarks.harness import FIRST_SEED, Row, benchmark, extra_data, mean_with_error, seeds
+from benchmarks.reproduction.published import published
+from benchmarks.reproduction.rashid import unknown_variables
 from benchmarks.speed_selection import basal
-from hetglmm.datasets import simulate_expression, simulate_studies
+from hetglmm.datasets import simulate_expression
 
-# Effect, predictors, studies and SD, in the order of Tables 4 and 5 of Rashid et al. (2020).
-CELLS = list(itertools.product((1.0, 2.0), (10, 50), (5, 10), (1.0, 2.0)))
-PAPER_TRUE = [1.80, 1.44, 1.96, 1.71, 1.82, 1.47, 1.86, 1.51, 2, 1.88, 2, 1.97, 2, 1.94, 2, 1.97]
-PAPER_MEAN_FALSE = 0.66
+# By effect, predictors, studies and SD.
+PAPER = pd.concat(map(published, ["rashid-4", "rashid-5"])).astype(float)
 
 
 @functools.cache
-def selections(cell: int) -> pd.DataFrame:
+def selections(cell: tuple) -> pd.DataFrame:
     """For each replicate: true and false variables, and the percentage of false slopes."""
-    effect, p, k, sd = CELLS[cell]
-    counts, true = [], {"x1", "x2"}
-    for seed in seeds():
-        table = simulate_studies(500, p, k, effects=[effect] * 2, sd=sd, rng=seed + 1000 * cell)
-        scope = {"names": table.attrs["predictors"]}
-        formula = "y ~ cols(names) + (cols(names) | study)"
-        fit = hetglmm.penalized_glmm(formula, table, eval_env=scope).fit()
-        kept, slopes = set(fit.selected), set(fit.selected_random)
-        counts.append((len(kept & true), len(kept - true), 100 * len(slopes - true) / (p - 2)))
-    return pd.DataFrame(counts, columns=["true", "false", "slopes"])
+    scores = pd.DataFrame(unknown_variables("glmm", cell, seed) for seed in seeds())
+    return scores.assign(slopes=100 * scores.false_slopes / (cell[1] - 2))
 
 
 def overall(column: str) -> tuple[float, str]:
-    return mean_with_error(pd.concat(map(selections, range(len(CELLS))))[column], 3)
+    return mean_with_error(pd.concat(map(selections, PAPER.index))[column], 3)
 
 
 @benchmark("A1")
 def true_variables() -> Iterator[Row]:
-    for cell, paper in enumerate(PAPER_TRUE):
+    for cell, paper in PAPER["true mcecm"].items():
         found = selections(cell)["true"]
         mean, text = mean_with_error(found, 2)
-        task = "True variables of 2: effect {:g}, p = {}, K = {}, SD {:g}".format(*CELLS[cell])
+        task = "True variables of 2: effect {:g}, p = {}, K = {}, SD {:g}".format(*cell)
         yield Row(task, text, f"{paper:.2f}", bool(mean + 2 * found.sem() >= paper), "the paper")
     mean, text = overall("true")
     yield Row("True variables of 2, all cells", text, "1.9", mean >= 1.9)
@@ -50,8 +41,8 @@ def true_variables() -> Iterator[Row]:
 @benchmark("A2")
 def false_variables() -> Iterator[Row]:
     mean, text = overall("false")
-    limit = PAPER_MEAN_FALSE / 2
-    peers = f"the paper {PAPER_MEAN_FALSE}"
+    paper = round(PAPER["false mcecm"].mean(), 2)
+    limit, peers = paper / 2, f"the paper {paper}"
     yield Row("False variables, all cells", text, f"{limit}", mean <= limit, peers)
 
 

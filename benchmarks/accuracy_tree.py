@@ -6,10 +6,11 @@ from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
-from sklearn.metrics import roc_auc_score
 
 import curetree
 from benchmarks.harness import FIRST_SEED, Row, benchmark, mean_with_error, seeds, speed_row
+from benchmarks.reproduction.aselisewine import accuracy
+from benchmarks.reproduction.published import published
 from benchmarks.speed_cure import tree_formula
 from curetree.datasets import simulate
 
@@ -17,35 +18,27 @@ REPLICATES = 200
 
 
 @functools.cache
-def held_out_scores(scenario: int) -> np.ndarray:
-    """MSE and AUC for each replicate: 600 rows to fit, and 300 to test."""
-    scores = []
-    for seed in seeds(REPLICATES):
-        table = simulate(scenario, 900, seed)
-        test = table[600:]
-        fit = curetree.mixture_cure(tree_formula(table), table[:600]).fit()
-        uncured = fit.predict(test, which="uncured")
-        error = np.mean((uncured - test.uncured_probability) ** 2)
-        scores.append((error, roc_auc_score(1 - test.cured, uncured)))
-    return np.transpose(scores)
+def held_out_scores(scenario: int) -> pd.DataFrame:
+    """Each replicate has 600 rows to fit, and 300 to test."""
+    return pd.DataFrame(accuracy("tree", (scenario, 900), seed) for seed in seeds(REPLICATES))
 
 
 @benchmark("A6")
 def squared_error() -> Iterator[Row]:
-    cases = [(1, 0.009, 0.0675), (2, 0.011, 0.0357), (3, 0.022, 0.0651), (4, 0.062, 0.0620)]
-    for scenario, target, paper in cases:
-        mean, text = mean_with_error(held_out_scores(scenario)[0])
-        task = f"Tree, test MSE, scenario {scenario}"
-        yield Row(task, text, str(target), mean <= target, f"the paper's tree {paper:.4f}")
+    paper = published("aselisewine-1")["uncured_mse cart"]
+    for scenario, target in enumerate([0.009, 0.011, 0.022, 0.062], 1):
+        mean, text = mean_with_error(held_out_scores(scenario).test_mse)
+        task, peer = f"Tree, test MSE, scenario {scenario}", paper[scenario, 900]
+        yield Row(task, text, str(target), mean <= target, f"the paper's tree {peer}")
 
 
 @benchmark("A7")
 def discrimination() -> Iterator[Row]:
-    cases = [(1, 0.965, 0.903), (2, 0.93, 0.884), (3, 0.93, 0.872), (4, 0.925, 0.876)]
-    for scenario, target, paper in cases:
-        mean, text = mean_with_error(held_out_scores(scenario)[1])
-        task = f"Tree, test AUC, scenario {scenario}"
-        yield Row(task, text, str(target), mean >= target, f"the paper's tree {paper}")
+    paper = published("aselisewine-2")["test_auc cart"]
+    for scenario, target in enumerate([0.965, 0.93, 0.93, 0.925], 1):
+        mean, text = mean_with_error(held_out_scores(scenario).test_auc)
+        task, peer = f"Tree, test AUC, scenario {scenario}", paper[scenario, 900]
+        yield Row(task, text, str(target), mean >= target, f"the paper's tree {peer}")
 
 
 def noise_table(columns: int, seed: int) -> pd.DataFrame:

@@ -1,0 +1,1 @@
+"""The studies of both papers, rerun beside their published figures. Run `make reproduce`."""
