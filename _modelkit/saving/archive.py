@@ -1,6 +1,5 @@
 """The file: a zip of a header, a JSON document and the bytes of its arrays."""
 
-import importlib.metadata
 import json
 import os
 import secrets
@@ -20,8 +19,7 @@ FilePath = str | os.PathLike[str]
 
 def write_archive(path: FilePath, package: str, document: bytes, arrays: bytes) -> None:
     """Write beside `path` and then rename, so that a failure leaves any earlier file whole."""
-    release = importlib.metadata.version("hetglmm-curetree")
-    header = json.dumps({"package": package, "format": FORMAT, "release": release}).encode()
+    header = json.dumps({"package": package, "format": FORMAT}).encode()
     members = {HEADER: header, DOCUMENT: document, ARRAYS: arrays}
     for name, content in members.items():
         if len(content) > LIMITS[name]:
@@ -97,8 +95,8 @@ def _check_header(header: dict, package: str, source: Path) -> None:
         )
     if header["format"] > FORMAT:
         raise ValueError(
-            f"{source} is in format {header['format']}, from release {header['release']}, and "
-            f"this release reads formats up to {FORMAT}. Upgrade hetglmm-curetree."
+            f"{source} is in format {header['format']}, and this release reads formats up to "
+            f"{FORMAT}. Upgrade hetglmm-curetree."
         )
 
 

@@ -25,7 +25,7 @@ _TRUSTED = {
     "sklearn.utils._bunch.Bunch",
 }
 _FEED_OTHER_COLUMNS = ("Pipeline", "StackingClassifier")
-# Attributes with an entry for each training row: those that prediction needs, and those it does not.
+# Attributes with an entry for each training row, which prediction does and does not need.
 _ROWS = ("_fit_X", "support_vectors_", "X_train_", "X_fit_", "X_", "component_indices_")
 _TRACES = ("_sample_weight", "oob_decision_function_", "labels_")
 

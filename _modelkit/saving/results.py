@@ -11,6 +11,7 @@ from _modelkit.model import Model, check_alpha
 from _modelkit.results import Results
 from _modelkit.saving.archive import FilePath, read_archive, write_archive
 from _modelkit.saving.checks import Refused, Trust, numbers, positions
+from _modelkit.saving.terms import refuse_rows_in_terms
 from _modelkit.saving.values import Encoder, Record, decode
 from _modelkit.summary import Report, Section
 
@@ -45,13 +46,17 @@ def load_results(
         ) from error
 
 
-def common_record(results: Results) -> Record:
-    """The estimates, their errors and the summary."""
+def common_record(results: Results, model: Record, rows: Record | None) -> Record:
+    """The estimates, their errors and the summary, with the records of the model and its rows."""
+    if rows is None:
+        refuse_rows_in_terms(model, results.nobs)
     covariance = results._covariance
     # Only the few that have errors: a penalized fit may have thousands that do not.
     known = np.flatnonzero(~np.isnan(covariance).all(axis=0))
     summary: Any = results.summary
     return {
+        "model": model,
+        "rows": rows,
         "formula": results.model.formula,
         "n_incomplete": results.model.n_incomplete,
         "params": results.params,
@@ -79,7 +84,7 @@ def _summary_record(report: Report, alpha: float) -> Record:
 
 
 class Saved(Results):
-    """Results rebuilt from a record. Their summary is the one that was printed when they were saved.
+    """Results rebuilt from a record. Their summary is the one that they had when saved.
 
     Subclasses put this first, and set their own fields without the constructor of a new fit.
     """

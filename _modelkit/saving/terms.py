@@ -5,8 +5,8 @@ These lists may grow, but never shrink: saved files rely on them.
 
 import ast
 import dataclasses
+import importlib
 import math
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -52,6 +52,8 @@ _SYNTAX = (
     *(ast.Load, ast.Set, ast.Slice, ast.Subscript, ast.Tuple, ast.UnaryOp, ast.keyword),
     *(ast.boolop, ast.cmpop, ast.operator, ast.unaryop),
 )
+_COLLECTIONS = (list, tuple, set, frozenset, dict, np.ndarray, pd.Index, pd.Series, pd.DataFrame)
+_FEW_ENTRIES = 20
 # What the transforms call their state, and what the file calls it.
 _STATE = {
     "_sum": "sum",
@@ -69,9 +71,25 @@ _STATE = {
 }
 
 
+def refuse_rows_in_terms(record: Any, nobs: int) -> None:
+    """A term keeps the caller's variables that it names, and those may be patients' data too."""
+    if isinstance(record, dict | list):
+        for item in record.values() if isinstance(record, dict) else record:
+            refuse_rows_in_terms(item, nobs)
+    elif isinstance(record, Expression):
+        for name, value in record.constants.items():
+            most = _FEW_ENTRIES if isinstance(value, pd.DataFrame) else max(_FEW_ENTRIES, nobs / 2)
+            if isinstance(value, _COLLECTIONS) and getattr(value, "ndim", 1) and len(value) > most:
+                raise ValueError(
+                    f"The term {record.code} keeps your variable {name}, whose {len(value):,} "
+                    "entries look like patients' rows. Compute what it needs beforehand, or use "
+                    "save(path, rows=True)."
+                )
+
+
 def term_record(expression: Expression, is_savable: Callable[[Any], bool]) -> dict[str, Any]:
     """The caller's variables are saved as data, named as a known object, or left for `load`."""
-    modules = {name: sys.modules[module] for name, module in expression.modules.items()}
+    modules = {name: importlib.import_module(own) for name, own in expression.modules.items()}
     known_as = {id(value): name for name, value in _OBJECTS.items()}
     constants, known, supplied = {}, {}, []
     for name, value in (expression.constants | modules).items():

@@ -1,4 +1,4 @@
-"""Values to JSON and back. What JSON lacks is an object whose `$` names one of a fixed few types."""
+"""Values to JSON and back. What JSON lacks is an object whose `$` names one of a few types."""
 
 import datetime
 import json

@@ -40,9 +40,7 @@ def describe(results: MixtureCureResults, rows: bool) -> Record:
         log_odds[problem.rows.source] = fit.incidence.log_odds
         kept = rows_record(model) | {"log_odds": log_odds}
     return {
-        "rows": kept,
-        **common_record(results),
-        "model": model_record(model),
+        **common_record(results, model_record(model), kept),
         "fit": parts_record(fit),
         "refits": list(map(parts_record, results._refits)),
         "covariance_root": results._spread.root,

@@ -1,5 +1,6 @@
 """A mixed model as a record: its columns, its groups and how it reads new rows."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -18,7 +19,8 @@ from hetglmm.response import Response, read_family
 from hetglmm.saving.rows import column_records, read_columns, read_rows
 
 
-def model_record(model: MixedModel) -> Record:
+def model_record(model: MixedModel, labelled: set[str]) -> Record:
+    """Only the `labelled` parts of the grouping factors keep any of their labels."""
     matrices = model.matrices
     return {
         "family": model.family.name,
@@ -32,7 +34,7 @@ def model_record(model: MixedModel) -> Record:
         "has_offset": model.has_offset,
         "pairs": model.pairs,
         "notes": model.notes,
-        "recipe": _recipe_record(model.recipe),
+        "recipe": _recipe_record(model.recipe, labelled),
     }
 
 
@@ -85,7 +87,7 @@ def _read_grouping(record: Record) -> Grouping:
     return Grouping(name, parts, labels, np.ravel_multi_index(tuple(places), shape))
 
 
-def _recipe_record(recipe: FormulaRecipe | ArrayRecipe) -> Record:
+def _recipe_record(recipe: FormulaRecipe | ArrayRecipe, labelled: set[str]) -> Record:
     if isinstance(recipe, ArrayRecipe):
         return {
             "kind": "arrays",
@@ -101,7 +103,10 @@ def _recipe_record(recipe: FormulaRecipe | ArrayRecipe) -> Record:
         "fixed": fixed,
         "bars": bars,
         "offsets": list(recipe.offsets),
-        "parts": recipe.parts,
+        "parts": {
+            code: term if code in labelled else dataclasses.replace(term, categories={})
+            for code, term in recipe.parts.items()
+        },
         "factors": {name: list(parts) for name, parts in recipe.factors.items()},
     }
 

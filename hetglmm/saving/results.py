@@ -34,7 +34,7 @@ def describe(results: MixedResults, rows: bool, group_effects: bool = True) -> R
     if rows and not group_effects:
         raise ValueError("The rows name their groups, so rows=True needs group_effects=True.")
     model, effects = results.model, results._effects
-    factors = []
+    factors: list[Record] = []
     for grouping, own in zip(model.groupings, effects.by_factor(), strict=True):
         # With a group for each row, the labels and effects are the rows' own.
         is_kept = rows or (group_effects and len(own.modes) < results.nobs)
@@ -43,16 +43,16 @@ def describe(results: MixedResults, rows: bool, group_effects: bool = True) -> R
             groups = groups_record(grouping) | {"effects": own.modes}
         about = {"name": grouping.name, "parts": list(grouping.parts), "n_groups": len(own.modes)}
         factors.append(about | {"groups": groups})
+    kept = rows_record(model) if rows else None
+    labelled = {part for factor in factors if factor["groups"] for part in factor["parts"]}
     if isinstance(results, PenalizedGLMMResults):
         kind = _penalized_record(results)
     else:
         assert isinstance(results, GLMMResults)
         kind = _unpenalized_record(results)
     return {
-        "rows": rows_record(model) if rows else None,
-        **common_record(results),
+        **common_record(results, model_record(model, labelled), kept),
         **kind,
-        "model": model_record(model),
         "fe_params": effects.beta,
         "loadings": effects.loadings,
         "dispersion": effects.dispersion,

@@ -1,0 +1,195 @@
+"""One small fit of each kind on simulated patients, and the questions to ask of it."""
+
+import functools
+
+import numpy as np
+import pandas as pd
+from sklearn.linear_model import LogisticRegression
+
+import curetree
+import hetglmm
+
+GENES = ["KRT5", "GATA6", "HLA-A", "TP53", "EGFR", "MYC"]
+START = pd.Timestamp("2020-09-01")
+
+
+def patients(n=160, seed=1):
+    rng = np.random.default_rng(seed)
+    table = pd.DataFrame(rng.normal(size=(n, 8)), columns=["x", "w", *GENES])
+    table.index = [f"patient-{seed}-{i}" for i in range(n)]
+    study, site = rng.integers(6, size=n), rng.integers(9, size=n)
+    table["study"], table["site"] = np.array(list("ABCDEF"))[study], site
+    table["age"], table["dose"] = rng.uniform(20, 80, n), rng.uniform(1, 3, n)
+    table["stage"] = pd.Categorical.from_codes(rng.integers(3, size=n), ["I", "II", "III"], True)
+    x, w = table["x"], table["w"]
+    shift = np.linspace(-1, 1, 6)[study] + x * np.cos(study) + 0.7 * np.sin(site)
+    table["basal"] = 3 * (table["KRT5"] > table["GATA6"]) + shift + rng.logistic(size=n) > 1.5
+    table["size"] = 1 + 2 * x + shift + rng.normal(size=n)
+    table["count"] = rng.poisson(table["dose"] * np.exp(shift / 2) * rng.gamma(3, 1 / 3, n))
+    uncured = rng.random(n) < np.where(x > 0, 0.85, 0.25)
+    onset = np.where(uncured, rng.exponential(np.exp(-0.5 * w)), np.inf)
+    censoring = rng.uniform(3, 12, n)
+    table["t"], table["d"] = np.ceil(20 * np.minimum(onset, censoring)) / 20, onset < censoring
+    table["entry"] = table["t"] * rng.uniform(0, 0.3, n)
+    return _with_dates(table)
+
+
+def new_patients():
+    """With a new study and an incomplete row. Saved answers rest on these: never edit them."""
+    waves = np.sin(np.arange(64).reshape(8, 8) ** 2)
+    table = pd.DataFrame(waves, list("abcdefgh"), ["x", "w", *GENES])
+    table.loc["b", "x"] = np.nan
+    table["study"], table["site"] = ["elsewhere", *"ABCDEFA"], np.arange(8)
+    table["age"], table["dose"] = np.linspace(30, 70, 8), np.linspace(1, 3, 8)
+    table["stage"] = ["I", "II", "III", "I", "II", "III", "I", "II"]
+    return _with_dates(table)
+
+
+def _with_dates(table):
+    visit = START + pd.to_timedelta(40 * table["site"], "D")
+    day = (START + pd.to_timedelta(1 * (table["w"] > 0), "D")).dt.date
+    return table.assign(visit=visit, day=day, year=visit.dt.to_period("Y"))
+
+
+_SCOPE = {
+    "genes": GENES,
+    "cuts": (0, 40, 60, 100),
+    "pd": pd,
+    "ln": np.log,
+    "start": START,
+    "week": pd.Timedelta(days=7),
+    "early": {"A", "B"},
+    "scores": {site: site**2 for site in range(9)},
+    "logistic": LogisticRegression(),
+}
+
+
+def _fitter(build):
+    def fit(formula, settings=None, **options):
+        return build(formula, patients(), eval_env=_SCOPE, **options).fit(**(settings or {}))
+
+    return fit
+
+
+def _mixed_arrays():
+    table = patients().assign(const=1.0)
+    return hetglmm.GLMM(
+        table["count"],
+        table[["const", "x"]],
+        table["study"],
+        table[["const", "x"]],
+        "poisson",
+        offset=np.log(table["dose"]),
+    ).fit()
+
+
+def _cure_arrays():
+    table = patients()
+    return curetree.MixtureCure(table["t"], table[["w"]], table["d"], table[["x", "age"]]).fit()
+
+
+glmm, penalized = _fitter(hetglmm.glmm), _fitter(hetglmm.penalized_glmm)
+cure = _fitter(curetree.mixture_cure)
+_TRANSFORMS = (
+    "center(x) + standardize(w) + bs(age, df=4) + poly(KRT5, 2) + cr(MYC, df=3, "
+    "constraints='center') + C(stage, Sum) + np.log(dose) + I(TP53 > TP53.median())"
+)
+MIXED = {
+    "glmm": lambda: glmm("basal ~ x + stage + (x | study)"),
+    "glmm_transforms": lambda: glmm(f"size ~ {_TRANSFORMS} + (1 | study)"),
+    "glmm_crossed_reml": lambda: glmm(
+        "size ~ x + pd.cut(age, cuts) + (x || study) + (1 | site)", {"reml": True}
+    ),
+    "glmm_nested": lambda: glmm(
+        "count ~ x + offset(log(dose)) + (1 | study/stage)", family="negativebinomial"
+    ),
+    "glmm_quadrature": lambda: glmm(
+        "basal ~ x * I(stage > 'I') + (1 | site)", {"n_quad": 5}, family="binomial", link="probit"
+    ),
+    "glmm_dates": lambda: glmm(
+        "size ~ I((visit - start) / week) + C(day) + C(year) + ln(dose) + site.map(scores) "
+        "+ study.isin(early) + (1 | visit)"
+    ),
+    "glm": lambda: glmm("dose ~ x", family="gamma", link="log"),
+    "glmm_arrays": _mixed_arrays,
+    "glmm_bootstrap": lambda: fitted("glmm").bootstrap(6, rng=0),
+    "penalized_pairs": lambda: penalized("basal ~ tsp(genes, top=3) + (tsp | study)"),
+    "penalized_correlated": lambda: penalized("size ~ x + w + (x + w | study)", cov="unstructured"),
+    "penalized_ridge": lambda: penalized("basal ~ cols(genes) + (1 | study)", penalty="ridge"),
+    "penalized_glm": lambda: penalized("count ~ x + w + dose", family="poisson", penalty="lasso"),
+    "penalized_cv": lambda: penalized(
+        "size ~ x + w + (x + w | study)", {"criterion": "cv"}, cov="shared", unpenalized=["w"]
+    ),
+    "penalized_mcecm": lambda: penalized(
+        "basal ~ x + (x | study)", {"method": "mcecm", "lam": (0.01, 0.01)}
+    ),
+    "penalized_bootstrap": lambda: fitted("penalized_pairs").bootstrap(4, rng=0),
+}
+CURE = {
+    "logit_cox": lambda: cure("Surv(t, d) ~ x + stage | w"),
+    "probit_strata": lambda: cure(
+        "Surv(entry, t, d) ~ probit(x) | cox(w, strata(stage), ties='efron')", tail="soft"
+    ),
+    "cloglog_weibull": lambda: cure("Surv(t, d) ~ cloglog(x) | weibull(w)"),
+    "logit_aft": lambda: cure("Surv(t, d) ~ x | aft(w)"),
+    "logit_lasso": lambda: cure("Surv(t, d) ~ logit(x, w, age, penalty='lasso') | cox(w)"),
+    "cure_arrays": _cure_arrays,
+    "tree": lambda: cure("Surv(t, d) ~ tree(x, age, stage) | cox(w)"),
+    "tree_hard": lambda: cure("Surv(t, d) ~ tree(x, stage, splits='hard') | lognormal(w)"),
+    "tree_cart": lambda: cure("Surv(t, d) ~ tree(x, splits='cart') | loglogistic(w)"),
+    "tree_bootstrap": lambda: fitted("tree").bootstrap(4, rng=0),
+    "spline": lambda: cure("Surv(t, d) ~ spline(x, stage) | cox(w)"),
+    "forest": lambda: cure("Surv(t, d) ~ forest(x, age, n_trees=5) | cox()"),
+    "boost": lambda: cure("Surv(t, d) ~ boost(x, stage, n_trees=5) | cox(w)"),
+    "nn": lambda: cure("Surv(t, d) ~ nn(x, stage, layers=(3, 2)) | cox(w)"),
+    "stack": lambda: cure("Surv(t, d) ~ stack(x, age) | cox(w)"),
+    "learner": lambda: cure("Surv(t, d) ~ learner(logistic, x, stage) | cox(w)"),
+}
+CASES = MIXED | CURE
+
+
+@functools.cache
+def fitted(name):
+    return CASES[name]()
+
+
+def answers(name, results):
+    """What a saved model must go on saying, as lists of numbers and lines of text."""
+    new = new_patients()
+    numbers = {
+        "params": results.params,
+        "bse": results.bse,
+        "pvalues": results.pvalues,
+        "limits": results.conf_int(0.2),
+        "criteria": [results.llf, results.aic, results.bic, results.nobs],
+    }
+    if name in MIXED:
+        given = {}
+        if name == "glmm_arrays":
+            given = {"groups": new["study"], "offset": np.log(new["dose"])}
+            new = new.assign(const=1.0)[["const", "x"]]
+        for which in ("mean", "marginal", "fixed", "linear"):
+            numbers[which] = results.predict(new, which, **given)
+    else:
+        numbers["cure"] = results.get_prediction(new).summary_frame()
+        numbers["survival"] = results.predict(new, "survival", times=[0.1, 1, 3, 50])
+        numbers["given"] = results.predict(new, given=1.0)
+        numbers["baseline"] = results.baseline_survival.iloc[::10]
+    found = {key: np.asarray(values, float).ravel().tolist() for key, values in numbers.items()}
+    return found | {"summary": _words(results.summary())}
+
+
+def _words(summary):
+    """Without the layout, which later releases may change."""
+    tables = [[table.title or "", *table.lines] for table in summary.tables]
+    return [summary.title, summary.formula, tables, summary.notes]
+
+
+def assert_same(found, expected):
+    assert found["summary"] == expected["summary"]
+    for key in expected.keys() - {"summary"}:
+        np.testing.assert_allclose(found[key], expected[key], rtol=1e-7, atol=1e-10, err_msg=key)
+
+
+def package(name):
+    return hetglmm if name in MIXED else curetree
