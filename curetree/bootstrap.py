@@ -40,7 +40,12 @@ class Refit:
             raise ResampleFailed("had no events")
         if rows.event.all():
             raise ResampleFailed("had no censored rows")
-        estimate = self.problem.solve(rows, resampled=True, seed=int(rng.integers(2**32)))
+        problem, seed = self.problem, int(rng.integers(2**32))
+        if not problem.incidence.is_regression:
+            # A flexible incidence bends to the soft tail, which is the jump of one supposed event.
+            # Such a jump has an exponential error, and resampling the rows does not show it.
+            problem = problem.with_tail(problem.latency.tail, rng.exponential())
+        estimate = problem.solve(rows, resampled=True, seed=seed)
         if not estimate.converged:
             raise ResampleFailed("did not converge")
         params = estimate.params

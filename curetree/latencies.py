@@ -35,6 +35,7 @@ class LatencyMethod(ABC):
     notes: tuple[str, ...] = ()
     has_likelihood = True  # if not, errors come from the bootstrap alone
     logs_time = True
+    tail_scale = 1.0  # of a Cox latency's soft tail; only a resample has another
 
     def __init__(self, columns: Columns, tail: str) -> None:
         self.columns, self.tail = columns, tail
@@ -94,7 +95,8 @@ class CoxMethod(LatencyMethod):
             events, remedy = rows.weight @ rows.event, "Use ties='breslow'."
             limits.refuse_over(limits.EFRON_EVENTS, events, "events under Efron's rule", remedy)
         strata = self.columns.strata
-        return start_cox(rows, x, self.tail, self.ties, len(strata.labels) if strata else 0)
+        cox = start_cox(rows, x, self.tail, self.ties, len(strata.labels) if strata else 0)
+        return cox if self.tail_scale == 1 else cox.with_tail(self.tail_scale * cox.data.tail)
 
 
 class AftMethod(LatencyMethod):

@@ -63,10 +63,10 @@ class Problem(NamedTuple):
         regrow = not self.incidence.is_regression
         return self.latency.fit(rows, self.x[rows.source], fit_beside, regrow)
 
-    def with_tail(self, tail: str) -> Self:
-        """The same problem under another rule for the tail."""
+    def with_tail(self, tail: str, scale: float = 1.0) -> Self:
+        """The same problem under another rule for the tail, whose hazard is times `scale`."""
         latency = copy.copy(self.latency)
-        latency.tail = tail
+        latency.tail, latency.tail_scale = tail, scale
         return self._replace(latency=latency)
 
     def rival(self) -> Estimate | None:

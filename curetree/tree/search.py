@@ -14,7 +14,7 @@ from numbers import Integral
 import numpy as np
 
 from _modelkit.compiled import Floats
-from curetree.solver.cox import TAILS, Cox
+from curetree.solver.cox import Cox
 from curetree.solver.em import Estimate, evaluate, latency_step, maximize
 from curetree.solver.followup import FollowUp
 from curetree.solver.parts import Fit, Latency
@@ -30,7 +30,7 @@ RESAMPLE_STRICTNESS = 1.5  # grows trees of about the same size on resamples as 
 # trifling effects out of the tree.
 LARGE_SAMPLE = 10_000
 LARGE_ROUNDS = 3  # of pruning and addition on all its rows, for what those patients did not show
-# The soft tail's hazard while the structure is chosen. At its full size it can pay for a leaf that
+# The share of the tail's hazard while the structure is chosen. The whole can pay for a leaf that
 # calls low-risk patients cured, though no event speaks for one.
 SEARCH_TAIL = 0.25
 LATENCY_STEPS = 2  # EM steps after each addition
@@ -70,11 +70,12 @@ def fit_tree(
     are a bootstrap's counts: a resample repeats the sample's noise and adds its own, so the usual
     charges would grow a larger tree on it.
     """
-    if not (isinstance(latency, Cox) and latency.data.tail == TAILS["soft"]):
+    if not isinstance(latency, Cox):
         return maximize(rows, _search(rows, z, variables, latency, settings, resampled))
-    fit = _search(rows, z, variables, latency.with_tail(SEARCH_TAIL), settings, resampled)
+    tail = latency.data.tail
+    fit = _search(rows, z, variables, latency.with_tail(SEARCH_TAIL * tail), settings, resampled)
     assert isinstance(fit.latency, Cox)
-    return maximize(rows, evaluate(rows, fit.incidence, fit.latency.with_tail(TAILS["soft"])))
+    return maximize(rows, evaluate(rows, fit.incidence, fit.latency.with_tail(tail)))
 
 
 def _search(

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
+from scipy import stats
 
 from curetree import compare, mixture_cure
 from curetree.datasets import load_bmt, simulate
@@ -55,3 +56,13 @@ def test_the_tail_does_not_buy_a_leaf_that_cures_low_risk_patients(seed):
     res = mixture_cure("Surv(time, event) ~ tree(z1, z2) | z1 + z2", table).fit()
     assert res.tail == "soft" and res.converged
     assert ((res.predict(which="uncured") - table.uncured_probability) ** 2).mean() < 0.03
+
+
+def test_only_a_flexible_incidences_resamples_vary_the_tail():
+    def tails(formula):
+        resampled = mixture_cure(formula, SHORT, tail="soft").fit().bootstrap(30, rng=0)
+        return np.array([refit.latency.data.tail for refit in resampled._refits])
+
+    drawn = tails("Surv(time, event) ~ tree(z1, z2) | z1 + z2")
+    assert stats.kstest(drawn, "expon").pvalue > 0.01
+    assert (tails(FORMULA) == 1).all()
