@@ -1,6 +1,7 @@
 """How the search for a maximum climbs the sparse likelihood."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -20,8 +21,8 @@ from hetglmm.factors.point import SparseLaplace
 
 _GUESSED_STEPS = 30
 _EXACT_STEPS = 8
-# A gain beyond this, after the guesses had arrived, means that they had stopped at a saddle.
-_ESCAPED = 1e-2
+# A change in the log-likelihood that takes a climb away from where the guesses had arrived.
+_CLEARLY = 1e-2
 # The noise of a differenced Hessian must not make a flat ridge look like a saddle.
 _NOISE = 1e-5
 
@@ -39,52 +40,64 @@ class SparseClimber(Climber):
     def __init__(self, levels: Levels, reml: bool, frame: Frame) -> None:
         super().__init__()
         self._numbering = number_effects(levels._replace(owners=levels.owners[frame.kept]))
-        self._H = precision(find_pattern(self._numbering, self._numbering.unknowns(levels.codes)))
+        H = precision(find_pattern(self._numbering, self._numbering.unknowns(levels.codes)))
         # The restricted likelihood integrates over β in the data's own units.
-        self._reml, self._shift = reml, np.linalg.slogdet(frame.fixed_map)[1] if reml else 0.0
+        self._shift = np.linalg.slogdet(frame.fixed_map)[1] if reml else 0.0
+        # The search reads a workspace, though none of its buffers for single groups.
+        rowless = frame.data._replace(starts=np.zeros(2, dtype=np.int64))
+        self._blank = workspace(rowless, frame.layout, hessian=False)
+        profile = frame.data.family == GAUSSIAN
+        self.point = SparseLaplace(frame.data, frame.layout, H, profile=profile, reml=reml)
         self.move_to(frame)
 
     def move_to(self, frame: Frame) -> None:
         """Start afresh on this frame's axes."""
-        data, profile = frame.data, frame.data.family == GAUSSIAN
-        self.point = SparseLaplace(data, frame.layout, self._H, profile=profile, reml=self._reml)
+        self.point.move_to(frame.data)
         self._last: tuple[bytes | None, float, Floats] = None, 0.0, np.zeros(0)
         self._exact: tuple[Floats, float, Workspace] | None = None
 
     def workspace(self, frame: Frame) -> Workspace:
         """The modes of all factors share one table, as in `Numbering.places`."""
-        rowless = frame.data._replace(starts=np.zeros(2, dtype=np.int64))
-        work = workspace(rowless, frame.layout, hessian=True)
-        return work._replace(modes=np.zeros(self._numbering.places.shape))
+        size, modes = len(self.point.state.gradient), np.zeros(self._numbering.places.shape)
+        eta, gradient, hessian = np.zeros(len(frame.data.y)), np.zeros(size), np.zeros((size, size))
+        return self._blank._replace(modes=modes, eta=eta, gradient=gradient, hessian=hessian)
 
     def climb(
         self, frame: Frame, params: Floats, work: Workspace, budget: int, known: float
     ) -> tuple[float, bool, int]:
         self.move_to(frame)
-        search, total = search_space(work), 0
+        search, constant, total = search_space(work), frame.data.constant, 0
 
-        def climb(objective: partial[float], tolerance: float, steps: int) -> tuple[float, bool]:
+        def climb(
+            objective: Callable[[Floats], float], tolerance: float, steps: int
+        ) -> tuple[float, bool]:
             nonlocal total
-            *reached, used = climb_by(
-                objective, params, work, search, tolerance, steps, frame.data.constant
+            value, arrived, used = climb_by(
+                objective, params, work, search, tolerance, steps, constant
             )
             total += used
-            return reached[0], bool(reached[1])
+            return value, arrived
 
         guess = partial(self._guess, first_guess(len(params), frame.layout.rank), work)
         confirm = partial(self._confirm, frame, work)
-        loglik, arrived = climb(guess, 0.1 * TOLERANCE, _GUESSED_STEPS)
-        if arrived and abs(loglik - known) >= SAME_HEIGHT:
-            # Only the Hessian sees the way off a saddle, but the guesses can do the rest.
-            ceiling = loglik + _ESCAPED
-            either = partial(lambda at: (guess if self.slope(at)[0] > ceiling else confirm)(at))
-            loglik, arrived = climb(either, TOLERANCE, 2 * _EXACT_STEPS)
-            is_confirmed = arrived and loglik <= ceiling
-        else:
-            is_confirmed = False
-        if arrived and abs(loglik - known) < SAME_HEIGHT:
-            return loglik, True, total
-        if not is_confirmed:
+
+        def leave(level: float, point: Floats) -> float:
+            """Only the Hessian sees the way off a saddle, but the guesses can do the rest."""
+            value = self.slope(point)[0]
+            if value < level - _CLEARLY:
+                return value  # The step will be rejected.
+            return guess(point) if value > level + _CLEARLY else confirm(point)
+
+        for tolerance in [SAME_HEIGHT] * math.isfinite(known) + [0.1 * TOLERANCE]:
+            loglik, arrived = climb(guess, tolerance, _GUESSED_STEPS)
+            if arrived and abs(loglik - known) < SAME_HEIGHT:
+                return loglik, True, total
+        level = loglik
+        if arrived:
+            loglik, arrived = climb(partial(leave, level), TOLERANCE, 2 * _EXACT_STEPS)
+            if arrived and abs(loglik - known) < SAME_HEIGHT:
+                return loglik, True, total
+        if not arrived or loglik > level + _CLEARLY:
             loglik, arrived = climb(confirm, TOLERANCE, _EXACT_STEPS)
         if math.isfinite(loglik):
             self.height(frame, work, params)

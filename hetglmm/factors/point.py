@@ -41,6 +41,10 @@ class SparseLaplace:
         self._is_warm = math.isfinite(value)
         return value if self._is_warm else -math.inf
 
+    def move_to(self, data: GroupedData) -> None:
+        """Start afresh on rows of the same shape and levels."""
+        self.data, self._is_warm = data, False
+
     def regress(self, columns: Floats) -> tuple[Floats, Floats]:
         """For a stack of columns C: their modes H⁻¹UᵀWC, and CᵀV⁻¹C."""
         n, state = len(self.data.y), self.state
