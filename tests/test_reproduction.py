@@ -84,12 +84,12 @@ def test_figures_beyond_monte_carlo_error_are_marked_and_failures_are_counted():
     # Published: 0.0862 and 0.0312. With 4 replicates of SD 0.01155, the margin is 0.0339.
     centres = {"cart": 0.0862 + 0.035, "tree": 0.02, "logit": 0.0312 + 0.033}
     rows = [
-        (method, (1, 300), "uncured_mse", centre + step)
+        (method, (1, 300), seed, "uncured_mse", centre + step)
         for method, centre in centres.items()
-        for step in (-0.01, -0.01, 0.01, 0.01)
+        for seed, step in enumerate([-0.01, -0.01, 0.01, 0.01])
     ]
-    rows.append(("spline", (1, 300), "failed", 1.0))
-    scores = pd.DataFrame(rows, columns=["method", "cell", "measure", "value"])
+    rows.append(("spline", (1, 300), 0, "failed", 1.0))
+    scores = pd.DataFrame(rows, columns=["method", "cell", "seed", "measure", "value"])
     table = BY_NAME["aselisewine-1"]._replace(measures=["uncured_mse"])
     figures = compare(table, scores)
     text = every_cell(table, figures, scores)
@@ -98,4 +98,5 @@ def test_figures_beyond_monte_carlo_error_are_marked_and_failures_are_counted():
     )
     assert f"| 1 | 300 | {cells} |" in text
     assert "Failed, and left out: Spline 1 of 1." in text
-    assert overview([(table, figures)]).endswith("| 0 of 1 | 1 of 1 |")
+    ending = "| 0.0862 | 0.1212 ± 0.0058 | 0.0200 ± 0.0058 | 0 of 1 | 1 of 1 |"
+    assert overview([(table, figures, scores)]).endswith(ending)

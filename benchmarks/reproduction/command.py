@@ -17,16 +17,15 @@ def main(arguments: Sequence[str] | None = None) -> None:
     output = options.output or ROOT / ("build/quick-tables" if options.quick else "docs/tables")
     output.mkdir(parents=True, exist_ok=True)
     for paper, tables in itertools.groupby(TABLES, lambda table: table.paper):
-        compared, details, skipped = [], [], []
+        compared, skipped = [], []
         for table in tables:
             if reason := _why_not(table, options.quick):
                 skipped.append(f"{table.title}. Skipped: {reason}")
                 continue
             label = f"{table.name} ({TABLES.index(table) + 1} of {len(TABLES)})"
             scores = run(table.planned(options.quick), options.cache, options.jobs, label)
-            figures = compare(table, scores)
-            compared.append((table, figures))
-            details.append(writing.every_cell(table, figures, scores))
+            compared.append((table, compare(table, scores), scores))
+        details = itertools.starmap(writing.every_cell, compared)
         text = "\n\n".join([writing.overview(compared), *skipped, *details]) + "\n"
         (output / f"{paper}.md").write_text(text, encoding="utf-8")
         print(text, flush=True)

@@ -32,7 +32,7 @@ class Replicate(NamedTuple):
 
 
 def run(replicates: list[Replicate], cache: Path, n_jobs: int, label: str) -> pd.DataFrame:
-    """A row for each score of each replicate: `method`, `cell`, `measure` and `value`."""
+    """A row for each score of each replicate: `method`, `cell`, `seed`, `measure` and `value`."""
     studies = {replicate.study for replicate in replicates}
     memories = {study: _memory(study, cache).cache(_attempt) for study in studies}
     for memory in memories.values():
@@ -43,11 +43,11 @@ def run(replicates: list[Replicate], cache: Path, n_jobs: int, label: str) -> pd
         work, replicates, label=label, n_jobs=n_jobs, progress=True, prefer="processes"
     )
     rows = [
-        (replicate.method, replicate.cell, measure, float(value))
+        (replicate.method, replicate.cell, replicate.seed, measure, float(value))
         for scores, replicate in zip(outcomes, replicates, strict=True)
         for measure, value in scores.items()
     ]
-    return pd.DataFrame(rows, columns=["method", "cell", "measure", "value"])
+    return pd.DataFrame(rows, columns=["method", "cell", "seed", "measure", "value"])
 
 
 def _memory(study: Study, cache: Path) -> joblib.Memory:

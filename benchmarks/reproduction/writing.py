@@ -49,10 +49,10 @@ _MEASURES = {
 _OVERVIEW = ["Table", "Measure", "Published", "Rerun", "Default", "Agree", "Comparators agree"]
 
 
-def overview(compared: list[tuple[Table, pd.DataFrame]]) -> str:
+def overview(compared: list[tuple[Table, pd.DataFrame, pd.DataFrame]]) -> str:
     """The paper's method and the default, averaged over the cells of each table."""
     rows = []
-    for table, figures in compared:
+    for table, figures, scores in compared:
         own, default = table.methods[:2]
         for place, measure in enumerate(table.measures):
             heading, form = _MEASURES[measure]
@@ -63,7 +63,7 @@ def overview(compared: list[tuple[Table, pd.DataFrame]]) -> str:
                     "" if place else table.title,
                     heading,
                     "" if np.isnan(printed) else format(printed, form),
-                    *(_mean_over_cells(block.loc[method], form) for method in (own, default)),
+                    *(_mean_over_cells(scores, measure, method) for method in (own, default)),
                     _agreement(block.differs[own]),
                     _agreement(block.differs.drop(own, level="method")),
                 ]
@@ -121,9 +121,11 @@ def _by_method(values: pd.Series) -> str:
     return ", ".join(f"{_METHODS[method]} {value}" for method, value in values.items())
 
 
-def _mean_over_cells(figures: pd.DataFrame, form: str) -> str:
-    error = np.sqrt((figures.error**2).sum(skipna=False)) / len(figures)
-    return _with_error(figures["mean"].mean(skipna=False), error, form)
+def _mean_over_cells(scores: pd.DataFrame, measure: str, method: str) -> str:
+    # Cells can share a seed's random numbers, so the error comes from the spread between seeds.
+    chosen = scores[(scores.measure == measure) & (scores.method == method)]
+    by_seed = chosen.groupby("seed").value.mean()
+    return _with_error(by_seed.mean(), by_seed.sem(), _MEASURES[measure][1])
 
 
 def _agreement(differs: pd.Series) -> str:
