@@ -28,6 +28,8 @@ def write_archive(path: FilePath, package: str, document: bytes, arrays: bytes) 
                 "without rows, or with fewer resamples."
             )
     target = Path(path).resolve()
+    if target.is_dir():
+        raise IsADirectoryError(f"{target} is a folder. Give the name of a file in it.")
     if not target.parent.is_dir():
         raise FileNotFoundError(f"There is no folder {target.parent} to save {target.name} in.")
     draft = target.with_name(f".{secrets.token_hex(8)}.saving")

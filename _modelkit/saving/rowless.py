@@ -37,6 +37,6 @@ NO_ROWS: Any = Absent(
 
 def label_without_rows(model: Model, response: Any, columns: list[str], k_constant: int) -> None:
     """In place of statsmodels' constructor, which needs rows. It too removes them as None."""
-    model.endog = model.exog = None
+    model.__dict__.update(endog=None, exog=None)
     model.k_constant = k_constant
     model.data = SimpleNamespace(ynames=response, xnames=columns, row_labels=NO_ROWS)

@@ -79,12 +79,17 @@ def refuse_rows_in_terms(record: Any, nobs: int) -> None:
     elif isinstance(record, Expression):
         for name, value in record.constants.items():
             most = _FEW_ENTRIES if isinstance(value, pd.DataFrame) else max(_FEW_ENTRIES, nobs / 2)
-            if isinstance(value, _COLLECTIONS) and getattr(value, "ndim", 1) and len(value) > most:
+            if _length(value) > most:
                 raise ValueError(
                     f"The term {record.code} keeps your variable {name}, whose {len(value):,} "
                     "entries look like patients' rows. Compute what it needs beforehand, or use "
                     "save(path, rows=True)."
                 )
+
+
+def _length(value: Any) -> int:
+    is_scalar = isinstance(value, np.ndarray) and value.ndim == 0
+    return len(value) if isinstance(value, _COLLECTIONS) and not is_scalar else 0
 
 
 def term_record(expression: Expression, is_savable: Callable[[Any], bool]) -> dict[str, Any]:

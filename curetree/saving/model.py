@@ -136,7 +136,8 @@ def _set_up_with_rows(model: MixtureCure, record: Record, rows: Record) -> None:
     frame = Frame({}, rows["used"], rows["index"], {}, weights, 0)
     frame.columns = rows["variables"]
     event = numbers(positions(rows["event"], 2, n), n)
-    outcome = Outcome(numbers(rows["time"], n), event, *record["response"], [], entry)
+    time_name, event_name = record["response"]
+    outcome = Outcome(numbers(rows["time"], n), event, time_name, event_name, [], entry)
     stratum = None
     if (strata := record["latency"]["strata"]) is not None:
         stratum = positions(rows["stratum"], len(strata["combinations"]), n)

@@ -52,6 +52,7 @@ def read_incidence(record: Record, z: Floats, log_odds: Floats = _EMPTY) -> Inci
 
 
 def latency_record(latency: Latency) -> Record:
+    about: Record
     if isinstance(latency, Cox):
         about = {"kind": "cox", "centre": latency.data.centre, "baseline": _baseline(latency)}
     elif isinstance(latency, Aft):

@@ -79,7 +79,7 @@ class Describer(NamedTuple):
     def __call__(self, predictor: Any) -> Record:
         match predictor:
             case Average(members):
-                return {"kind": "mean", "members": list(map(self, members))}
+                return {"kind": "mean", "members": [self(member) for member in members]}
             case Blend(inputs, members, weights, shift):
                 parts = list(map(self._member, inputs, members))
                 return {"kind": "blend", "members": parts, "weights": weights, "shift": shift}

@@ -103,12 +103,12 @@ def _marginal_slopes(
 
 def fixed_covariances(results: "MixedResults") -> list[Floats]:
     """A linear model's covariance of β: at the estimates, then a step along each variance."""
-    points = [results._effects, *_neighbourhood(results)[2]]
+    points = [results._effects, *neighbourhood(results)[2]]
     posteriors = (Posterior(results.model.matrices, effects) for effects in points)
     return [floats(np.linalg.inv(own.fixed_information)) for own in posteriors]
 
 
-def _neighbourhood(results: "MixedResults") -> tuple[list[int], Floats, list[Effects]]:
+def neighbourhood(results: "MixedResults") -> tuple[list[int], Floats, list[Effects]]:
     """The variance parameters that have errors, a step in each, and the effects after it."""
     errors, params = results.bse.to_numpy(), results.params.to_numpy()
     places = [k for k in results._variance_places if errors[k] > 0]
@@ -128,7 +128,7 @@ class _Errors:
         self._kept = np.flatnonzero(results._effects.beta)
         # A linear model's errors are a known function of its variances, unless they are resampled.
         is_exact = results._uses_t and results.replicates is None
-        self._places, self._steps, self._nearby = _neighbourhood(results)
+        self._places, self._steps, self._nearby = neighbourhood(results)
         points = [results._effects, *self._nearby]
         covariances = [self._covariance(self._kept)] * len(points)
         if is_exact:

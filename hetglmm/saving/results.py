@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy.linalg import block_diag
 
+from _modelkit.compiled import Floats
 from _modelkit.penalties import penalty_shape
 from _modelkit.saving.checks import numbers, positions
 from _modelkit.saving.results import Saved, common_record
@@ -16,6 +17,7 @@ from _modelkit.saving.values import Record
 from hetglmm.cholesky import Entries
 from hetglmm.engine.estimate import GLMMEstimate
 from hetglmm.factors.satterthwaite import Satterthwaite
+from hetglmm.inference.prediction_errors import neighbourhood
 from hetglmm.intervals import Spread
 from hetglmm.model import MixedModel
 from hetglmm.penalized import PenalizedGLMM
@@ -58,6 +60,8 @@ def describe(results: MixedResults, rows: bool, group_effects: bool = True) -> R
         "dispersion": effects.dispersion,
         "factors": factors,
         "is_singular": results.is_singular,
+        "icc": results.icc,
+        "r_squared": results.r_squared,
         "separating": results._separating,
         "selects": results._selects,
         "bootstrap": None if results.replicates is None else _bootstrap_record(results),
@@ -90,6 +94,7 @@ class _SavedMixed(Saved, MixedResults):
         self.fe_params = pd.Series(self._effects.beta, model.matrices.fixed.names, copy=True)
         self.pairs, self._separating = model.pairs, record["separating"]
         self._is_singular, self._did_select = record["is_singular"], record["selects"]
+        self._icc, self._r_squared = record["icc"], record["r_squared"]
         if (bootstrap := record["bootstrap"]) is not None:
             self.bootstrap_df, self.selections = bootstrap["df"], bootstrap["selections"]
             self.selection_frequency = bootstrap["selection_frequency"]
@@ -103,6 +108,16 @@ class _SavedMixed(Saved, MixedResults):
     def is_singular(self) -> bool:
         """Whether the random effects' covariance lies on its boundary."""
         return self._is_singular
+
+    @property
+    def icc(self) -> pd.Series:
+        """Each factor's share of the variance that the fixed effects leave."""
+        return self._icc.copy()
+
+    @property
+    def r_squared(self) -> pd.Series:
+        """Nakagawa's R²: `marginal` for the fixed effects, and `conditional` for all effects."""
+        return self._r_squared.copy()
 
     @property
     def _selects(self) -> bool:
@@ -129,7 +144,7 @@ _estimates = functools.partial(numbers, finite=False)  # A fit that failed may h
 
 
 def _unpenalized_record(results: GLMMResults) -> Record:
-    satterthwaite = None
+    satterthwaite = fixed_covariance = None
     if results.model.family == GAUSSIAN and results.replicates is None:
         own = results._satterthwaite
         satterthwaite = {
@@ -138,12 +153,18 @@ def _unpenalized_record(results: GLMMResults) -> Record:
             "cov_variances": own._cov_variances,
             "slopes": own._slopes,
         }
+        (places, steps, _), (at, *moved) = neighbourhood(results), results._fixed_covariances
+        slopes = np.zeros((len(results.params) - len(at), *at.shape))
+        for place, step, after in zip(places, steps, moved, strict=True):
+            slopes[place - len(at)] = (after - at) / step
+        fixed_covariance = {"value": at, "slopes": slopes}
     return {
         "kind": "glmm",
         "reml": results.reml,
         "n_quad": results.n_quad,
         "extreme_variance": results._estimate.extreme_variance,
         "satterthwaite": satterthwaite,
+        "fixed_covariance": fixed_covariance,
     }
 
 
@@ -171,6 +192,16 @@ class SavedGLMMResults(_SavedMixed, GLMMResults):
             record=NO_ROWS,
         )
         self._saved_satterthwaite = record["satterthwaite"]
+        self._saved_covariance = record["fixed_covariance"]
+
+    @property
+    def _fixed_covariances(self) -> list[Floats]:
+        at, slopes = self._saved_covariance["value"], self._saved_covariance["slopes"]
+        places, steps, _ = neighbourhood(self)
+        return [
+            at,
+            *(at + step * slopes[k - len(at)] for k, step in zip(places, steps, strict=True)),
+        ]
 
     @functools.cached_property
     def _satterthwaite(self) -> Satterthwaite:

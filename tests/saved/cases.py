@@ -170,10 +170,19 @@ def answers(name, results):
             new = new.assign(const=1.0)[["const", "x"]]
         for which in ("mean", "marginal", "fixed", "linear"):
             numbers[which] = results.predict(new, which, **given)
+        numbers["bands"] = results.get_prediction(new, "marginal", **given).summary_frame()
+        numbers["variances"] = results.variance_components()
+        numbers["shares"] = [*results.icc, *results.r_squared]
+        for factor, effects in results.random_effects.items():
+            numbers[f"effects of {factor}"] = effects
     else:
         numbers["cure"] = results.get_prediction(new).summary_frame()
         numbers["survival"] = results.predict(new, "survival", times=[0.1, 1, 3, 50])
         numbers["given"] = results.predict(new, given=1.0)
+        if results.tree is not None:
+            numbers["leaves"] = results.tree.rules()[["size", "cure_rate", "cure_limit"]]
+        if results.path is not None:
+            numbers["path"] = results.path.join(results.path_params)
         numbers["baseline"] = results.baseline_survival.iloc[::10]
     found = {key: np.asarray(values, float).ravel().tolist() for key, values in numbers.items()}
     return found | {"summary": _words(results.summary())}

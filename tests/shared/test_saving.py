@@ -92,7 +92,7 @@ def test_without_rows_everything_is_the_same_or_asks_for_them(name, tmp_path):
 
 NEED_ROWS = {
     *("predict", "get_prediction", "fittedvalues", "resid", "resid_pearson", "resid_deviance"),
-    *("random_effects_cov", "random_effects_se", "icc", "r_squared"),
+    *("random_effects_cov", "random_effects_se"),
     *("posterior_uncured", "importance", "check_ph", "followup_test"),
 }
 
@@ -153,6 +153,7 @@ def test_removing_the_data_then_pickling_and_saving_changes_no_answer(name, tmp_
     ("name", "question"),
     [
         ("glmm", {"which": "marginal"}),
+        ("glmm_crossed_reml", {"which": "marginal"}),
         ("penalized_bootstrap", {"which": "fixed"}),
         ("cloglog_weibull", {"which": "survival", "given": 0.5}),
         ("tree_bootstrap", {"which": "survival"}),

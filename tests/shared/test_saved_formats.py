@@ -1,0 +1,62 @@
+"""Files of every format go on opening, with the answers that they gave when they were saved."""
+
+import copy
+import json
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from _modelkit.saving.archive import FORMAT
+from tests.saved.cases import CASES, answers, assert_same, fitted, package
+
+ROOT = Path(__file__).parents[2]
+FILES = sorted(f for f in ROOT.glob("tests/saved/format-*/*") if f.suffix != ".json")
+ELSEWHERE = """
+import json, pickle, sys
+from pathlib import Path
+from tests.saved import cases
+
+found = {}
+for file in Path(sys.argv[1]).iterdir():
+    load = cases.package(file.stem).load if file.suffix == ".saved" else None
+    results = load(file) if load else pickle.loads(file.read_bytes())
+    found[file.name] = cases.answers(file.stem, results)
+print(json.dumps(found))
+"""
+
+
+def test_the_current_format_has_a_file_for_every_kind_of_result():
+    saved = {file.stem for file in FILES if file.parent.name == f"format-{FORMAT}"}
+    assert saved >= set(CASES)
+
+
+@pytest.mark.parametrize("file", FILES, ids=lambda file: f"{file.parent.name}/{file.name}")
+def test_an_old_file_gives_its_answers_and_can_be_saved_again(file, tmp_path):
+    name, has_rows = file.name.partition(".")[0], ".rows" in file.suffixes
+    expected = json.loads(file.with_name(f"{name}.json").read_text())
+    of_rows = expected.pop("fitted", None)
+    results = package(name).load(file)
+    assert_same(answers(name, results), expected)
+    if has_rows:
+        np.testing.assert_allclose(results.predict(), of_rows, rtol=1e-7)
+        assert "[0.1" in str(results.summary(alpha=0.2))
+    results.save(tmp_path / "again", rows=has_rows)
+    assert_same(answers(name, package(name).load(tmp_path / "again")), expected)
+
+
+def test_files_and_pickles_answer_in_another_process(tmp_path):
+    for name in ("penalized_bootstrap", "glmm_transforms", "tree_bootstrap", "learner"):
+        results = copy.copy(fitted(name))
+        results.save(tmp_path / f"{name}.saved")
+        (tmp_path / f"{name}.pickled").write_bytes(pickle.dumps(results))
+        results.remove_data()
+        (tmp_path / f"{name}.rowless").write_bytes(pickle.dumps(results))
+    command = [sys.executable, "-c", ELSEWHERE, tmp_path]
+    found = json.loads(subprocess.run(command, cwd=ROOT, check=True, capture_output=True).stdout)
+    assert len(found) == 12
+    for file, said in found.items():
+        assert_same(said, answers(Path(file).stem, fitted(Path(file).stem)))
