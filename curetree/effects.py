@@ -12,6 +12,7 @@ from _modelkit.values import Values, find_levels, listing
 from curetree import limits
 from curetree.problem import Problem
 from curetree.solver.parts import Fit
+from curetree.tree import SoftTree
 
 _MOST_PATIENTS = 1000  # averages over more patients use an evenly spread sample of this size
 _QUANTILES = 20
@@ -30,6 +31,8 @@ class Variables:
         active = set(columns.names)
         if problem.incidence.is_regression:
             active = {columns.names[j] for j in np.flatnonzero(fit.incidence.params)}
+        elif isinstance(fit.incidence, SoftTree):
+            active = {columns.names[j] for j in fit.incidence.used_columns}
         if columns.design is None:
             table = pd.DataFrame(columns.matrix, columns=columns.names)
             self.table = table.reindex(columns=columns.offered, fill_value=0.0)

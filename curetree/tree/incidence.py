@@ -35,6 +35,11 @@ class SoftTree(NamedTuple):
     def penalty(self) -> float:
         return float(0.5 * self.precision @ self.params**2)
 
+    @property
+    def used_columns(self) -> Ints:
+        """The covariates that some gate reads."""
+        return np.unique(self.coding.column_of[1:][self.nodes.coef[:, 1:].any(axis=0)])
+
     def update(self, rows: FollowUp, posterior: Posterior) -> Self:
         held = Rows.whole(
             self.features, rows.event, posterior.detection, rows.weight, posterior.missed
