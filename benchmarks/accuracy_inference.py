@@ -1,5 +1,6 @@
 """How often 95% intervals of cure models hold the truth, and how often default fits converge."""
 
+import functools
 import warnings
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -28,20 +29,23 @@ class Case(NamedTuple):
     design: Design
     replicates: int
     resampled: bool
-    tail: str | None = None
 
 
-def long_follow_up(n: int, seed: int) -> pd.DataFrame:
-    """A logistic incidence, with nearly all events of the uncured before follow-up ends."""
+def logistic_study(longest: float, n: int, seed: int) -> pd.DataFrame:
+    """A logistic incidence. A typical uncured patient has the event by time 3, 98 times in 100."""
     rng, shape, coefficients = np.random.default_rng(seed), 1.2, {"z1": 0.5, "z2": -0.3}
     table = pd.DataFrame(rng.standard_normal((n, 2)), columns=list(coefficients))
     uncured, risk = expit(0.4 + table.z1 - table.z2), np.exp(table @ pd.Series(coefficients))
     onset = (rng.exponential(size=n) / risk) ** (1 / shape)
-    onset, end = np.where(rng.random(n) < uncured, onset, np.inf), rng.uniform(0, 15, n)
+    onset, end = np.where(rng.random(n) < uncured, onset, np.inf), rng.uniform(0, longest, n)
     table = table.assign(time=np.minimum(onset, end), event=onset <= end)
     table = table.assign(uncured_probability=uncured)
     table.attrs = {"latency_params": coefficients, "shape": shape}
     return table
+
+
+def follow_up(longest: float) -> Design:
+    return functools.partial(logistic_study, longest)
 
 
 def scenario(number: int) -> Design:
@@ -51,7 +55,7 @@ def scenario(number: int) -> Design:
 def covered(case: Case, seed: int) -> list[float]:
     """The share of intervals that hold the truth: for β, and for new patients' π and survival."""
     table = case.design(PATIENTS + NEW_PATIENTS, seed)
-    fit = curetree.mixture_cure(case.formula, table[:PATIENTS], tail=case.tail).fit()
+    fit = curetree.mixture_cure(case.formula, table[:PATIENTS]).fit()
     new = table[PATIENTS:]
     fit = fit.bootstrap(RESAMPLES, rng=seed, progress=False) if case.resampled else fit
     beta, uncured = pd.Series(table.attrs["latency_params"]), new.uncured_probability
@@ -73,13 +77,14 @@ def covered(case: Case, seed: int) -> list[float]:
 @benchmark("A11-cure")
 def coverage() -> Iterator[Row]:
     cases = [
-        Case("Logit, Wald, long follow-up", LOGIT, long_follow_up, 300, False),
-        Case("Logit, bootstrap, long follow-up", LOGIT, long_follow_up, 100, True),
+        Case("Logit, Wald, long follow-up", LOGIT, follow_up(15), 300, False),
+        Case("Logit, bootstrap, long follow-up", LOGIT, follow_up(15), 100, True),
         Case("Logit, Wald, scenario 1", LOGIT, scenario(1), 300, False),
         Case("Logit, bootstrap, scenario 1", LOGIT, scenario(1), 100, True),
-        Case("Logit, Wald, scenario 1, soft tail", LOGIT, scenario(1), 300, False, "soft"),
+        Case("Logit, Wald, follow-up of 6", LOGIT, follow_up(6), 300, False),
+        Case("Logit, Wald, follow-up of 3", LOGIT, follow_up(3), 300, False),
         Case("Logit and Weibull, Wald, scenario 1", WEIBULL, scenario(1), 300, False),
-        *(Case(f"Tree, bootstrap, scenario {k}", TREE, scenario(k), 60, True) for k in (1, 2, 3)),
+        *(Case(f"Tree, bootstrap, scenario {k}", TREE, scenario(k), 100, True) for k in (1, 2, 3)),
     ]
     for case in cases:
         shares = 100 * np.array([covered(case, seed) for seed in seeds(case.replicates)])

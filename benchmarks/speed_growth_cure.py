@@ -1,8 +1,10 @@
 """Time and memory of every public call of curetree, at ten times the rows and the columns."""
 
 import functools
+import tempfile
 import warnings
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import matplotlib.pyplot as plt
@@ -15,7 +17,7 @@ import curetree
 from benchmarks.growth import growth_row
 from benchmarks.harness import FIRST_SEED, Row, benchmark
 
-ROWS, LEARNER_ROWS, COLUMNS = 2000, 500, 5
+ROWS, LEARNER_ROWS, COLUMNS = 2000, 200, 5
 TIMES = [0.5, 1.0, 2.0]
 
 MODELS = [
@@ -72,6 +74,12 @@ def with_scikit_learn(table: pd.DataFrame) -> float:
     return estimator.score(x, y)
 
 
+def saved_and_loaded(results: Any) -> Any:
+    with tempfile.TemporaryDirectory() as folder:
+        results.save(path := Path(folder) / "model")
+        return curetree.load(path)
+
+
 def drawn(figure: Any) -> None:
     figure.canvas.draw()
     plt.close(figure)
@@ -90,6 +98,7 @@ CALLS: dict[str, Callable[[Any, pd.DataFrame], Any]] = {
     "get_prediction": lambda res, table: res.get_prediction(table, "survival", TIMES).limits(),
     "bootstrap, then limits": lambda res, t: res.bootstrap(5, rng=0).get_prediction(t).limits(),
     "summary": lambda res, _: res.summary().as_text(),
+    "save and load": lambda res, _: saved_and_loaded(res),
     "roc": lambda res, _: res.roc(cv=2, rng=0),
     "importance": lambda res, _: res.importance(),
     "plot_cure": lambda res, _: drawn(res.plot_cure("z1")),
