@@ -20,7 +20,7 @@ def independent_columns(matrix: Floats, *, beside_constant: bool = False) -> Boo
     if not matrix.size:
         return keep
     if matrix.shape[1] == 1:
-        return matrix.any(axis=0)
+        return np.array([matrix.any()])
     columns = np.array(matrix.T, dtype=float, order="C")
     if columns[0, 0] != 0 and (columns[0] == columns[0, 0]).all():
         # A shift by one row changes no span, and a column far from zero keeps its precision.

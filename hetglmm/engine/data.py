@@ -144,7 +144,8 @@ def workspace(data: GroupedData, layout: Layout, *, hessian: bool) -> Workspace:
         *np.zeros((2, rank, longest)),
         *np.zeros((2, rank, rank)),
         *np.zeros((2, rank)),
-        *map(np.zeros, [(second, longest), (second, rank), (second, rank, rank), size, size]),
+        *(np.zeros((second, *shape)) for shape in [[longest], [rank], [rank, rank]]),
+        *np.zeros((2, size)),
     )
     return Workspace(
         modes=np.zeros((len(data.starts) - 1, rank)),

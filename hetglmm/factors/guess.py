@@ -33,8 +33,8 @@ class Guess(NamedTuple):
 
 def first_guess(size: int, rank: int) -> Guess:
     """Allocate, as if the last point were far away."""
-    shapes = size, *[(size, size)] * 3, (rank, rank), (rank, rank), 4 * rank
-    return Guess(np.full(size, np.inf), *map(np.zeros, shapes))
+    far, squares = np.full(size, np.inf), [*np.zeros((3, size, size)), *np.zeros((2, rank, rank))]
+    return Guess._make([far, np.zeros(size), *squares, np.zeros(4 * rank)])
 
 
 @lean_kernel
