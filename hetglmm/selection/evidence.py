@@ -28,6 +28,8 @@ _TOLERANCE = 1e-10
 _STEPS = 200
 # The precision of an unpenalized coefficient, which matters only under separation or collinearity.
 _FLAT = 1e-9
+# A variance of the linear predictor between groups at which the Laplace approximation is useless.
+_RUNAWAY = 400.0
 
 
 class Components(NamedTuple):
@@ -75,6 +77,9 @@ def maximise_evidence(model: Components, free: Floats) -> Mode:
         return mode
     gradient, information = _score(model, mode)
     for _ in range(_STEPS):
+        # Near separation the variances run away, and each further step is slower than the last.
+        if data.family != GAUSSIAN and mode.variances[1:-1].sum() > _RUNAWAY:
+            break
         step = _step(model, free, gradient, information)
         promise = float(gradient @ step)
         if promise < _TOLERANCE:

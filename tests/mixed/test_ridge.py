@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from scipy.optimize import minimize
 from sklearn.linear_model import LogisticRegression
+from statsmodels.tools.sm_exceptions import ConvergenceWarning
 
 import hetglmm
 from hetglmm.datasets import simulate_studies
@@ -162,3 +163,9 @@ def test_the_errors_of_an_elastic_net_allow_for_its_ridge():
     assert (fit.bse_fe[1:] < bare).all()
     exact = np.sqrt(fit.scale * np.diag(np.linalg.inv(x.T @ x + ridge * np.eye(2)))) / scales
     np.testing.assert_allclose(fit.bse_fe[1:], exact, rtol=0.1)
+
+
+def test_variances_that_run_away_end_the_fit_as_not_converged():
+    table = simulate_studies(500, 300, 5, effects=[0.5] * 10, sd=0.5, rng=3)
+    with pytest.warns(ConvergenceWarning):
+        assert not model(table, penalty="ridge").fit().converged
