@@ -68,7 +68,7 @@ def combine_studies(
     >>> a = pd.DataFrame({"y": [0, 1], "KRT5": [1.5, 2.5], "GATA6": [3.5, 0.5], "TP63": [1, 2]})
     >>> b = pd.DataFrame({"y": [1, 0], "Krt5 ": [90, 20], "GATA6": [40, 70]})
     >>> combine_studies({"a": a, "b": b}, "y").attrs["left_out"]
-    (('TP63', "not measured in 'b'"),)
+    [('TP63', "not measured in 'b'")]
     """
     check_choice("repeated", repeated, ("raise", "mean", "max"))
     if not isinstance(studies, Mapping) or not studies:

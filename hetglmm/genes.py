@@ -13,11 +13,11 @@ from _modelkit.table import Table
 from _modelkit.values import as_numbers, is_missing, listing, plain_values
 
 
-class Names(tuple):
-    """A tuple of names that pandas, which deep-copies `attrs` at every step, need not walk."""
+class Names(list):
+    """A list of names that pandas, which deep-copies `attrs` at every step, need not walk."""
 
     def __deepcopy__(self, memo: dict) -> "Names":
-        return self
+        return Names(self)
 
 
 def read_genes(table: Table, names: Iterable[str]) -> pd.DataFrame:

@@ -54,7 +54,7 @@ def test_covariates_and_text_are_kept_but_are_not_genes(parts):
     parts["study1"] = parts["study1"].assign(age=np.arange(10))
     table = combine_studies(parts, "basal", covariates=["age"])
     assert list(table) == ["study", "basal", "age", "platform", *GENES]
-    assert list(table.attrs["genes"]) == GENES
+    assert list(table[table.attrs["genes"]]) == GENES
     assert table.age.isna().sum() == 20
 
 
