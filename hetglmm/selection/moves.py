@@ -199,4 +199,4 @@ def information_after(fit: Fit, profiled: Profile, move: Move, state: State) -> 
             kept[: fixed.size] = fixed != move.column
         kept[fixed.size : fixed.size + random.size] = random != move.effect
         order = np.flatnonzero(kept)
-    return information.take(order, axis=0).take(order, axis=1)
+    return information[np.ix_(order, order)]
