@@ -132,13 +132,13 @@ class MixtureCure(Model):
             What to do with rows that lack a value which the formula needs.
         freq_weights : str or array_like, optional
             How many patients each row stands for.
-        tail : {"auto", "zero", "soft"}, optional
+        tail : {"auto", "zero", "soft", "light"}, optional
             What happens to the uncured after the last event. Under `"zero"`, as in smcure, none
             stay event-free, so every longer follow-up counts as a cure. Under `"soft"` the
             cumulative hazard rises by one more unit, scaled by the patient's relative risk, so a
-            low-risk patient may still be uncured. `"auto"` is the zero tail unless the data reject
-            it, and then the soft one. The default is `"auto"` for a regression and `"soft"` for
-            any other incidence. A parametric latency has its own tail, and takes none.
+            low-risk patient may still be uncured. `"light"` adds a quarter of that unit. `"auto"`
+            is the first of these three that the data do not reject. The default is `"auto"` for a
+            regression and `"soft"` for any other incidence. A parametric latency takes no tail.
         eval_env : int or dict
             How many calls up to look for the caller's variables, or the variables themselves.
 

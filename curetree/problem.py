@@ -14,7 +14,7 @@ from curetree.selection import select, sparsities
 from curetree.solver.em import Estimate
 from curetree.solver.followup import FollowUp, sort_rows
 from curetree.solver.parts import Latency
-from curetree.tails import rejects_zero_tail
+from curetree.tails import gentler_tail
 from curetree.tree import Tree
 
 
@@ -51,9 +51,9 @@ class Problem(NamedTuple):
         """Fit from scratch to `rows`, which are this problem's under any weights."""
         if self.latency.tail == "auto":
             estimate = self.with_tail("zero").solve(rows, resampled, seed)
-            if not rejects_zero_tail(rows, estimate.fit):
-                return estimate
-            return self.with_tail("soft").solve(rows, resampled, seed)
+            while tail := gentler_tail(rows, estimate.fit):
+                estimate = self.with_tail(tail).solve(rows, resampled, seed)
+            return estimate
         if any(sparsities(self)):
             return select(self, rows, resampled, seed)
 

@@ -46,7 +46,7 @@ class MixtureCureResults(Judging, Results):
     tree : Tree or None
         The rules of a tree incidence.
     tail : str
-        The rule for the uncured after the last event: `"zero"`, `"soft"` or `"parametric"`.
+        The rule in use after the last event: `"zero"`, `"soft"`, `"light"` or `"parametric"`.
     unsettled : list of str
         The parameters that have no finite estimate, as when a subgroup has no events. They have
         no standard errors.

@@ -10,11 +10,12 @@ from curetree.plateau import followup_test
 from curetree.problem import Problem
 from curetree.solver.aft import Aft
 from curetree.solver.parts import Fit
-from curetree.tails import baseline_of, rejects_zero_tail, tail_of
+from curetree.tails import baseline_of, gentler_tail, tail_of
 
 _TAIL_RULES = {
     "zero": "The zero tail counts them all as cured, as smcure does.",
     "soft": "The soft tail counts them as likely cured, less so if their hazard is low.",
+    "light": "The light tail leaves it mostly to their covariates and follow-up who is cured.",
     "parametric": "The fitted distribution says how many of them may still have an event.",
 }
 
@@ -43,16 +44,16 @@ def tail_notes(problem: Problem, fit: Fit) -> Iterator[str]:
         yield f"The cure fraction is not identified: nobody was followed beyond {start}."
     yield from _strata_notes(problem, late)
     yield followup_test(rows).verdict
-    if tail == "soft" and problem.latency.tail == "auto":
+    if tail != "zero" and problem.latency.tail == "auto":
         yield (
             "The data reject the zero tail: it would call patients cured whose covariates say "
-            "that they are uncured and slow to have an event. So the soft tail is used. For "
+            f"that they are uncured and slow to have an event. So the {tail} tail is used. For "
             "smcure's estimates, give tail='zero'."
         )
-    elif tail == "zero" and rejects_zero_tail(rows, fit):
+    elif tail == "zero" and gentler_tail(rows, fit):
         yield (
             "The data reject the zero tail: it calls patients cured whose covariates say that they "
-            "are uncured and slow to have an event, which biases the incidence. Use tail='soft'."
+            "are uncured and slow to have an event, which biases the incidence. Use tail='auto'."
         )
 
 

@@ -16,6 +16,7 @@ from curetree.solver.learned import Learned
 from curetree.solver.logit import Logit
 from curetree.solver.parts import Incidence, Latency
 from curetree.solver.risksets import baseline_steps
+from curetree.tails import tail_name
 from curetree.tree import SoftTree
 
 _LINKS = {"probit": links.probit, "cloglog": links.cloglog}
@@ -82,7 +83,7 @@ def read_latency(record: Record) -> Latency:
         return _read_cox(record["baseline"], coef, numbers(centre, len(coef)))
     if record["kind"] == "aft":
         errors = _read_cox(record["baseline"], _EMPTY, _EMPTY)
-        tail = _tail_name(errors)
+        tail = tail_name(errors)
         return Aft(_NOBODY, np.empty((0, len(coef))), tail, centre, coef, errors)
     family, x = _FAMILIES[record["kind"]], np.empty((0, len(coef) - 1))
     return parametric.Parametric(family, _NOBODY, x, centre, coef, _EMPTY, 0.0)
@@ -106,7 +107,7 @@ def with_rows(latency: Latency, rows: FollowUp, x: Floats, ties: str) -> Latency
     """The latency from `read_latency`, on the rows that it was fitted to."""
     if isinstance(latency, Cox):
         n_strata = len(latency.data.steps.end) if x.shape[1] > len(latency.params) else 0
-        return _placed(start_cox(rows, x, _tail_name(latency), ties, n_strata), latency)
+        return _placed(start_cox(rows, x, tail_name(latency), ties, n_strata), latency)
     if isinstance(latency, Aft):
         moved = latency._replace(rows=rows, x=floats(x)).at(latency.params)
         return moved._replace(errors=_placed(moved.errors, latency.errors))
@@ -118,10 +119,6 @@ def _placed(start: Cox, saved: Cox) -> Cox:
     jumps = np.zeros(len(start.jumps))
     jumps[start.data.steps.mass > 0] = saved.jumps[saved.data.steps.mass > 0]
     return start._placed(saved.params, jumps)
-
-
-def _tail_name(cox: Cox) -> str:
-    return "zero" if np.isinf(cox.data.tail) else "soft"
 
 
 def _name(value: Any, known: dict[str, Any]) -> str:

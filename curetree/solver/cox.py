@@ -11,7 +11,7 @@ from curetree.solver.followup import FollowUp
 from curetree.solver.parts import Entrants, Profiled
 
 # The cumulative hazard added after the last event, for a patient with the events' mean covariates.
-TAILS = {"zero": np.inf, "soft": 1.0}
+TAILS = {"zero": np.inf, "soft": 1.0, "light": 0.25}
 
 _HALVINGS = 20
 _LARGEST_EXPONENT = 150.0  # products of a few relative risks must stay finite

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_array_equal
 from scipy import stats
 
-from curetree import compare, mixture_cure
+from curetree import compare, load, mixture_cure
 from curetree.datasets import load_bmt, simulate
 
 FORMULA = "Surv(time, event) ~ z1 + z2 | z1 + z2"
@@ -26,11 +26,21 @@ def test_long_follow_up_keeps_the_zero_tail():
 @pytest.mark.parametrize(
     "incidence", ["logit(z1, z2)", "probit(z1, z2)", "logit(z1, z2, penalty='mcp')"]
 )
-def test_short_follow_up_gets_the_soft_tail(incidence):
+def test_short_follow_up_gets_a_gentler_tail(incidence):
     res = mixture_cure(f"Surv(time, event) ~ {incidence} | z1 + z2", SHORT).fit()
-    assert res.tail == "soft" and "So the soft tail is used" in words(res)
-    assert_array_equal(res.params, res.update(tail="soft").params)
+    assert res.tail != "zero" and f"So the {res.tail} tail is used" in words(res)
+    assert_array_equal(res.params, res.update(tail=res.tail).params)
     assert res.model.loglike(res.params) == pytest.approx(res.llf)
+
+
+def test_the_light_tail_adds_a_quarter_and_is_saved(tmp_path):
+    res = mixture_cure(FORMULA, simulate(1, 2000, rng=0)).fit()
+    res.save(tmp_path / "model", rows=True)
+    last = res.baseline_survival.index[-1]
+    for fit in res, load(tmp_path / "model"):
+        added = -np.log(fit.predict(None, "latency", [99], given=last)[99])
+        assert fit.tail == "light"
+        assert np.exp(np.log(added[res.model.endog[:, 1] == 1]).mean()) == pytest.approx(0.25)
 
 
 def test_a_zero_tail_that_was_asked_for_is_kept_and_doubted():
@@ -46,7 +56,7 @@ def test_default_intervals_cover_under_short_follow_up():
         table = simulate(1, 600, seed)
         lower, upper = mixture_cure(FORMULA, table).fit().get_prediction(which="uncured").limits()
         covered.append(table.uncured_probability.between(lower, upper).mean())
-    assert np.mean(covered) > 0.85  # 0.15 under the zero tail
+    assert np.mean(covered) > 0.9  # 0.15 under the zero tail
 
 
 @pytest.mark.parametrize("seed", [13, 127, 177])
