@@ -57,6 +57,10 @@ class Climber:
     def workspace(self, frame: Frame) -> Workspace:
         return workspace(frame.data, frame.layout, hessian=True)
 
+    def start(self, frame: Frame) -> Floats:
+        """Where the first climb begins."""
+        return cold_start(frame, 0.6)
+
     def height(self, frame: Frame, work: Workspace, params: Floats) -> float:
         """The log-likelihood, with its derivatives and modes left in `work`."""
         return objective(frame.data, frame.layout, work, self.n_quad, params)
@@ -157,7 +161,7 @@ def highest_maximum(
 ) -> tuple[Optimum, int]:
     """The best maximum found, and the number of starts. `start` is on the data's scale."""
     if start is None:
-        best = ascend(frame, cold_start(frame, 0.6), climber)
+        best = ascend(frame, climber.start(frame), climber)
     else:
         turned, params, sds = from_data_scale(frame, start)
         floor = _SMALL_SD * residual_sd(turned, params)

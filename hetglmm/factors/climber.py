@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from _modelkit.compiled import Floats
-from hetglmm.engine.conditioning import Frame
+from hetglmm.engine.conditioning import Frame, diagonal_params
 from hetglmm.engine.data import Workspace, workspace
 from hetglmm.engine.families import GAUSSIAN, NEGATIVE_BINOMIAL
 from hetglmm.engine.maximize import climb_by, search_space
@@ -23,6 +23,8 @@ _GUESSED_STEPS = 30
 _EXACT_STEPS = 8
 # A change in the log-likelihood that takes a climb away from where the guesses had arrived.
 _CLEARLY = 1e-2
+# Zero is a stationary point, so no variance starts below this share of the response's.
+_LEAST_START = 0.003
 # The noise of a differenced Hessian must not make a flat ridge look like a saddle.
 _NOISE = 1e-5
 
@@ -61,6 +63,23 @@ class SparseClimber(Climber):
         size, modes = len(self.point.state.gradient), np.zeros(self._numbering.places.shape)
         eta, gradient, hessian = np.zeros(len(frame.data.y)), np.zeros(size), np.zeros((size, size))
         return self._blank._replace(modes=modes, eta=eta, gradient=gradient, hessian=hessian)
+
+    def start(self, frame: Frame) -> Floats:
+        """For a linear model, each column's variance from its own one-way analysis of variance."""
+        data, params = frame.data, super().start(frame)
+        if data.family != GAUSSIAN:
+            return params
+        moments = np.zeros((3, len(data.Zt)))
+        for c, (z, levels) in enumerate(zip(data.Zt, self.point.H.pattern.unknowns.T, strict=True)):
+            sizes, sums = (np.bincount(levels, data.weights * z * other) for other in (z, data.y))
+            seen = sizes > 0.0
+            moments[:, c] = sums[seen] @ (sums[seen] / sizes[seen]), seen.sum(), sizes.sum()
+        noise = 1.0  # The response has unit variance.
+        for _ in range(3):
+            variances = np.maximum((moments[0] - noise * moments[1]) / moments[2], _LEAST_START)
+            noise = max(1.0 - variances.sum(), 0.1)
+        params[-1] = 0.5 * math.log(noise)
+        return diagonal_params(frame, params, np.sqrt(variances))
 
     def climb(
         self, frame: Frame, params: Floats, work: Workspace, budget: int, known: float
@@ -119,7 +138,11 @@ class SparseClimber(Climber):
         work.modes[:] = np.append(state.effects[0], 0.0)[self._numbering.places]
         steps, fixed_information = difference_steps(self.point), state.fixed_information.copy()
         steps[:p] = 0.0
-        self._hessian = differenced_hessian(self.slope, params, gradient, steps)
+        if state.profile:
+            steps[-1] = 0.0
+        self._hessian = differenced_hessian(self.slope, params, gradient, steps, state.profile)
+        if state.profile:
+            self._hessian[-1, -1] = self._scale_curvature(params, gradient)
         if not np.isfinite(self._hessian).all():
             return -np.inf
         self._gradient, self._hessian[:p, :p] = gradient, -fixed_information
@@ -136,6 +159,16 @@ class SparseClimber(Climber):
                 gradient[-1] *= 2.0 * params[-1]
             self._last = params.tobytes(), float(value + self._shift), gradient
         return self._last[1:]
+
+    def _scale_curvature(self, params: Floats, gradient: Floats) -> float:
+        """The last entry of a linear model's Hessian, from the others while it is still zero.
+
+        With σ and Γ both times t, the log-likelihood is −ν log t − ½ Q/t² and a constant.
+        """
+        p, state = len(self._beta), self.point.state
+        ray = np.append(params[p:-1], 1.0)
+        squares = gradient[p:] @ ray + self.point.data.nobs - p * state.reml
+        return -2.0 * squares - gradient[p:-1] @ ray[:-1] - ray @ self._hessian[p:, p:] @ ray
 
     def _confirm(self, frame: Frame, work: Workspace, params: Floats) -> float:
         value = self.height(frame, work, params)

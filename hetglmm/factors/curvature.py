@@ -30,13 +30,19 @@ def differenced_hessian(
     params: Floats,
     gradient: Floats,
     steps: Floats,
+    beside_last: bool = False,
 ) -> Floats:
-    """Forward differences of the gradient. A parameter whose step is zero is left out."""
+    """Forward differences of the gradient. A parameter whose step is zero is left out.
+
+    With `beside_last`, the last is such a parameter, but only its own curvature is left out.
+    """
     hessian, moved = np.zeros((len(params), len(params))), steps != 0.0
     for j in moved.nonzero()[0].tolist():
         point = params.copy()
         point[j] += steps[j]
         value, slope = height(point)
         hessian[j] = (slope - gradient) / steps[j] if math.isfinite(value) else np.nan
+    if beside_last:
+        hessian[-1], moved[-1] = hessian[:, -1], True
     hessian[:, ~moved] = 0.0
     return 0.5 * (hessian + hessian.T)

@@ -65,7 +65,7 @@ def average_information(
         else:
             for i in range(n):
                 row[i] = 2.0 * b.s[i] / w[i]
-        regress(H, b.U, w, row, b.move)
+        regress(H, b.U, w, row, b.move, b.effects[1])
     row_products(b.stack, count - known, b.products, H.sizes)
     for j in range(len(information)):
         for k in range(j + 1):

@@ -28,6 +28,8 @@ _MODE_TOLERANCE = 1e-18
 # Below this the gain of a step is lost in the rounding of the objective, and no guard is needed.
 _MODE_NEARBY = 1e-6
 _MODE_EVALUATIONS = 200
+# A residual with less than this share of its squared length has lost digits, and is refined.
+_CANCELLED = 1e-5
 
 
 class State(NamedTuple):
@@ -114,18 +116,26 @@ def sparse_laplace(
 
 
 @lean_kernel
-def regress(H: Precision, U: Floats, w: Floats, row: Floats, spare: Floats) -> None:
+def regress(H: Precision, U: Floats, w: Floats, row: Floats, spare: Floats, step: Floats) -> None:
     """Turn a column c into √|W|(c − UB), followed by its modes B = H⁻¹UᵀWc.
 
     The inner products of such rows are those of the columns under V⁻¹.
     """
-    n = len(U)
-    multiply(spare, row, w, n)
-    scatter(U, H.pattern.unknowns, spare, row[n:])
-    solve(H, row[n:])
-    gather(U, H.pattern.unknowns, row[n:], spare)
+    n, m = len(U), len(step)
+    modes, whole = row[n:], dot(row, row, n)
+    clear(modes, m)
+    for _ in range(2):
+        multiply(spare, row, w, n)
+        scatter(U, H.pattern.unknowns, spare, step)
+        add_scaled(step, -1.0, modes, m)
+        solve(H, step)
+        gather(U, H.pattern.unknowns, step, spare)
+        add_scaled(modes, 1.0, step, m)
+        add_scaled(row, -1.0, spare, n)
+        if dot(row, row, n) > _CANCELLED * whole:
+            break
     for i in range(n):
-        row[i] = (row[i] - spare[i]) * math.sqrt(abs(w[i]))
+        row[i] *= math.sqrt(abs(w[i]))
 
 
 @lean_kernel
@@ -139,7 +149,7 @@ def _solve_linear(data: GroupedData, H: Precision, b: State, precision: float) -
     for j in range(p + 1):
         set_scaled(b.stack[j], 1.0, data.Xt[j] if j < p else data.y, n)
         add_scaled(b.stack[j], -1.0, b.fixed, n if j == p else 0)
-        regress(H, b.U, b.w, b.stack[j], b.move)
+        regress(H, b.U, b.w, b.stack[j], b.move, b.effects[1])
     row_products(b.stack, p + 1, b.products, H.sizes)
     for j in range(p):
         b.beta[j] = b.products[p, j]

@@ -51,6 +51,6 @@ class SparseLaplace:
         stack = np.zeros((len(columns), state.stack.shape[1]))
         stack[:, :n] = columns
         for row in stack:
-            regress(self.H, state.U, state.w, row, state.move)
+            regress(self.H, state.U, state.w, row, state.move, state.effects[1])
         residuals, modes = stack[:, :n], stack[:, n:]
         return modes, (residuals * np.sign(state.w)) @ residuals.T + modes @ modes.T

@@ -244,6 +244,20 @@ def test_degrees_of_freedom_of_a_split_plot_are_those_of_its_anova():
     assert_allclose([df(contrast) for contrast in contrasts], [5, 10, 10, 45, 45, 10], rtol=1e-4)
 
 
+@pytest.mark.parametrize("between", [0.5, 30.0, 1e4])
+def test_reml_of_a_balanced_one_way_layout_has_its_closed_form(between):
+    rng = np.random.default_rng(0)
+    y = between * rng.normal(size=(12, 1)) + rng.normal(size=(12, 40))
+    data = mixed_data(y.ravel(), np.ones((480, 1)), [intercepts(np.arange(480) // 40)], GAUSSIAN)
+    fit = fit_mixed(data, reml=True)
+    within, of_means = y.var(axis=1, ddof=1).mean(), y.mean(axis=1).var(ddof=1)
+    assert fit.converged
+    assert_allclose(fit.params[1:] ** 2, [of_means - within / 40, within], rtol=1e-4)
+    assert fit.cov_params[-1, -1] == pytest.approx(within / (2 * 468), rel=1e-4)
+    variance = (of_means**2 / 11 + (within / 40) ** 2 / 468) / (2 * fit.params[1] ** 2)
+    assert fit.cov_params[1, 1] == pytest.approx(variance, rel=1e-3)
+
+
 def test_with_no_variance_between_groups_reml_is_least_squares():
     rng, groups = np.random.default_rng(0), np.arange(60) // 6
     X = np.column_stack([np.ones(60), np.arange(60) % 2])
