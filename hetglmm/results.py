@@ -69,11 +69,12 @@ class MixedResults(Presenting, Inference, StudentResults):
         if separating:
             note = report.separation_note(self._separating)
             warnings.warn(note, PerfectSeparationWarning, stacklevel=4)
-        self.fe_params = pd.Series(effects.beta, index=fixed.names, copy=True)
+        labels = pd.Index(model.param_names)
+        self.fe_params = pd.Series(effects.beta, index=labels[: len(fixed.about)], copy=True)
         self.pairs = model.pairs
         super().__init__(
             model,
-            pd.Series(params, index=model.param_names, copy=True),
+            pd.Series(params, index=labels, copy=True),
             covariance,
             nobs=model.matrices.nobs,
             df_model=int(np.count_nonzero(effects.beta)) - model.k_constant,
