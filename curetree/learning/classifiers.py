@@ -84,22 +84,30 @@ class Classifier(NamedTuple):
 
 
 class Network(NamedTuple):
-    """A learner whose later rounds take a few more steps from the last round's weights."""
+    """A learner whose later rounds refit only the output layer.
+
+    Trained further in every round, the hidden layers would keep learning noise and never settle.
+    """
 
     estimator: Any
 
     def fit(self, x: Floats, target: Target, seed: int, previous: Any) -> Predictor:
         from sklearn.exceptions import ConvergenceWarning
+        from sklearn.linear_model import LogisticRegression
 
-        # The limit on steps is meant; whether the fit has settled is judged by EM.
-        with _FILTERS, warnings.catch_warnings():
-            warnings.simplefilter("ignore", ConvergenceWarning)
-            if not isinstance(previous, Classified):
+        if not isinstance(previous, Classified):
+            with _FILTERS, warnings.catch_warnings():  # The limit on steps is meant.
+                warnings.simplefilter("ignore", ConvergenceWarning)
                 return Classifier(self.estimator).fit(x, target, seed, None)
-            estimator = copy.deepcopy(previous.estimator).set_params(warm_start=True, max_iter=20)
-            weight = target.class_weights
-            label, index = np.indices(weight.shape).reshape(2, -1)
-            return Classified(estimator.fit(x[index], label, sample_weight=weight.ravel()))
+        network = copy.deepcopy(previous.estimator)
+        for coefs, intercepts in zip(network.coefs_[:-1], network.intercepts_[:-1], strict=True):
+            x = np.tanh(x @ coefs + intercepts)
+        weight = target.class_weights
+        label, index = np.indices(weight.shape).reshape(2, -1)
+        output = LogisticRegression(C=1 / network.alpha, solver="newton-cholesky", tol=1e-8)
+        output.fit(x[index], label, sample_weight=weight.ravel())
+        network.coefs_[-1], network.intercepts_[-1] = output.coef_.T, output.intercept_
+        return Classified(network)
 
 
 def _seeded_clone(estimator: Any, seed: int) -> Any:

@@ -183,3 +183,10 @@ def test_products_are_found_off_centre_and_not_in_noise():
 def test_bad_settings_are_named(incidence, message):
     with pytest.raises((ValueError, TypeError), match=message):
         fit(incidence, scope={"own": LinearSVC()})
+
+
+def test_a_network_settles_beside_noise_covariates():
+    table = simulate(1, 1000, rng=0)
+    table[["u", "v", "w"]] = np.random.default_rng(1).standard_normal((1000, 3))
+    res = fit("nn(z1, z2, u, v, w)", table)
+    assert res.converged and res.fit_history["iterations"] < 20
