@@ -92,7 +92,7 @@ class CoxMethod(LatencyMethod):
 
     def start(self, rows: FollowUp, x: Floats) -> Latency:
         if self.ties == "efron":
-            events, remedy = rows.weight @ rows.event, "Use ties='breslow'."
+            events, remedy = float(rows.weight @ rows.event), "Use ties='breslow'."
             limits.refuse_over(limits.EFRON_EVENTS, events, "events under Efron's rule", remedy)
         strata = self.columns.strata
         cox = start_cox(rows, x, self.tail, self.ties, len(strata.labels) if strata else 0)

@@ -9,6 +9,8 @@ from scipy.optimize import minimize
 from scipy.special import expit
 from statsmodels.tools.numdiff import approx_fprime, approx_hess3
 
+from curetree import mixture_cure
+from curetree.datasets import simulate
 from curetree.tree import SoftTree, Variable
 from curetree.tree.covariates import prepare_covariates
 from curetree.tree.fitting import Rows, fit_nodes, score_and_information
@@ -129,3 +131,11 @@ def test_lookahead_matches_exhaustive_search(depth):
     cells = [residual[cell == k] for k in np.unique(cell)]
     fall = sum(r.sum() ** 2 / len(r) for r in cells) - residual.sum() ** 2 / len(z)
     assert gain == pytest.approx(fall - 0.5 * (len(cells) - 1))
+
+
+def test_a_climb_that_returns_after_every_step_ends_at_the_same_place(monkeypatch):
+    # Between calls Python can take Ctrl-C. On very many rows, a call is one step.
+    table, formula = simulate(2, 300, rng=0), "Surv(time, event) ~ tree(z1, z2) | z1"
+    whole = mixture_cure(formula, table).fit()
+    monkeypatch.setattr("curetree.tree.fitting._WORK_PER_CALL", 0)
+    assert mixture_cure(formula, table).fit().params.equals(whole.params)
