@@ -1,4 +1,4 @@
-"""Bootstrap intervals that allow for how little a few groups say about their own variance."""
+"""Intervals that allow for how little a few groups say about their own variance."""
 
 from typing import NamedTuple
 
@@ -39,6 +39,14 @@ class Spread(NamedTuple):
             return most
         df = 2 * totals.mean() ** 2 / totals.var(ddof=1)
         return min(max(df, _FEWEST_DF), most)
+
+
+def fixed_df(matrices: Matrices, effects: Effects, kept: Bools) -> Floats:
+    """For each of the `kept` fixed effects, the least `between_group_df` of any factor."""
+    df = np.full(np.count_nonzero(kept), np.inf)
+    for own, share in zip(matrices.by_factor(), effects.by_factor(), strict=True):
+        df = np.minimum(df, between_group_df(own, kept, share.loadings.any(axis=1)))
+    return df
 
 
 def between_group_df(matrices: Matrices, kept: Bools, varying: Bools) -> Floats:

@@ -22,8 +22,9 @@ class StudentResults(Results):
     def df(self) -> pd.Series:
         """The degrees of freedom of each parameter's test and interval; infinite for a z test.
 
-        They are Satterthwaite's for the fixed effects of a Gaussian `GLMM`, and after `bootstrap`
-        they are `bootstrap_df`.
+        For the fixed effects of a linear `GLMM` they are Satterthwaite's. In other families, an
+        effect that is learned from the groups has their number less that of such effects. After
+        `bootstrap` they are `bootstrap_df`.
         """
         if self.replicates is not None:
             return self.bootstrap_df
@@ -69,8 +70,10 @@ class StudentResults(Results):
         for term, names in self._term_columns().items():
             if len(names) > skip_single:
                 contrasts = np.array([self.params.index == name for name in names], dtype=float)
-                test = self.wald_test(contrasts, use_f=True, scalar=scalar)
-                rows[term] = test.statistic, test.pvalue[()], int(test.df_num), test.df_denom
+                test, df = self.wald_test(contrasts, scalar=scalar), self._df(contrasts)
+                # On infinite degrees of freedom, F is chi-squared over its own.
+                statistic = test.statistic / (len(names) if np.isinf(df) else 1)
+                rows[term] = statistic, test.pvalue[()], len(names), df
         columns = ["statistic", "pvalue", "df_constraint", "df_denom"]
         table = pd.DataFrame(list(rows.values()), index=list(rows), columns=columns)
         return WaldTestResults(None, "F", None, table=table)

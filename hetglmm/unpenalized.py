@@ -24,6 +24,7 @@ from hetglmm.factors.fit import Likelihood, fit_mixed
 from hetglmm.factors.satterthwaite import Satterthwaite
 from hetglmm.inference.profile import profile_limits
 from hetglmm.intake import Intake, from_arrays, from_table
+from hetglmm.intervals import fixed_df
 from hetglmm.matrices import Matrices
 from hetglmm.model import MixedModel
 from hetglmm.prediction import Effects
@@ -273,7 +274,13 @@ class GLMMResults(MixedResults):
 
     @property
     def _uses_t(self) -> bool:
-        return super()._uses_t or self.model.family == GAUSSIAN
+        if super()._uses_t or self.model.family == GAUSSIAN:
+            return True
+        return bool(np.isfinite(self._between_df).any())
+
+    @functools.cached_property
+    def _between_df(self) -> Floats:
+        return fixed_df(self.model.matrices, self._effects, np.ones(len(self.fe_params), bool))
 
     @functools.cached_property
     def _satterthwaite(self) -> Satterthwaite:
@@ -282,9 +289,11 @@ class GLMMResults(MixedResults):
     def _df(self, contrast: Floats) -> float:
         p = len(self.fe_params)
         is_fixed = contrast[..., :p].any() and not contrast[..., p:].any()
-        if self.replicates is None and self.model.family == GAUSSIAN and is_fixed:
+        if self.replicates is not None or not is_fixed:
+            return super()._df(contrast)
+        if self.model.family == GAUSSIAN:
             return self._satterthwaite.df(contrast[..., :p])
-        return super()._df(contrast)
+        return self._between_df[np.atleast_2d(contrast)[:, :p].any(axis=0)].min()
 
     @property
     def _fit_settings(self) -> dict[str, Any]:

@@ -127,7 +127,9 @@ class _Errors:
         self._results, self._rows, self._weights = results, rows, weights
         self._kept = np.flatnonzero(results._effects.beta)
         # A linear model's errors are a known function of its variances, unless they are resampled.
-        is_exact = results._uses_t and results.replicates is None
+        self._is_exact = is_exact = (
+            results._uses_t and results.replicates is None and results.model.family == GAUSSIAN
+        )
         self._places, self._steps, self._nearby = neighbourhood(results)
         points = [results._effects, *self._nearby]
         covariances = [self._covariance(self._kept)] * len(points)
@@ -153,8 +155,8 @@ class _Errors:
             # Where the variances have no errors, the number of groups still limits their precision.
             between = unknown_variance(results._effects, self._rows)
             doubt = between * np.sqrt(2 / (len(results._effects.modes) - 1))
-        if results.replicates is not None:
-            each = results.bootstrap_df.to_numpy()[self._kept]
+        if not self._is_exact:
+            each = results.df.to_numpy()[self._kept]
             used = np.where(self._rows.X[:, self._kept] != 0, each, np.inf)
             doubt += self._at.fixed * np.sqrt(2 / used.min(axis=1, initial=np.inf))
         with np.errstate(divide="ignore", invalid="ignore", over="ignore"):

@@ -145,6 +145,7 @@ _estimates = functools.partial(numbers, finite=False)  # A fit that failed may h
 
 def _unpenalized_record(results: GLMMResults) -> Record:
     satterthwaite = fixed_covariance = None
+    between = {} if results.model.family == GAUSSIAN else {"between_df": results._between_df}
     if results.model.family == GAUSSIAN and results.replicates is None:
         own = results._satterthwaite
         satterthwaite = {
@@ -165,6 +166,7 @@ def _unpenalized_record(results: GLMMResults) -> Record:
         "extreme_variance": results._estimate.extreme_variance,
         "satterthwaite": satterthwaite,
         "fixed_covariance": fixed_covariance,
+        **between,
     }
 
 
@@ -193,6 +195,9 @@ class SavedGLMMResults(_SavedMixed, GLMMResults):
         )
         self._saved_satterthwaite = record["satterthwaite"]
         self._saved_covariance = record["fixed_covariance"]
+        # A file without degrees of freedom was saved with z tests.
+        p = len(effects.beta)
+        self._between_df = _estimates(record.get("between_df", np.full(p, np.inf)), p)
 
     @property
     def _fixed_covariances(self) -> list[Floats]:

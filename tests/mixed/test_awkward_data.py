@@ -92,7 +92,7 @@ def test_identical_groups_give_the_glm_and_a_singular_fit(response, family, bars
     assert_allclose([res.fe_params, res.bse_fe], [glm.params, glm.bse], rtol=1e-5)
     joint = "Intercept = 0, x = 0"
     expected = glm.wald_test(joint, scalar=True).statistic
-    assert res.wald_test(joint).statistic == pytest.approx(expected, rel=1e-4)
+    assert res.wald_test(joint, use_f=False).statistic == pytest.approx(expected, rel=1e-4)
 
 
 @pytest.mark.parametrize("kind", ["slopes", "quadrature", "crossed"])

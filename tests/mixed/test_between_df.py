@@ -1,0 +1,37 @@
+"""Outside linear models, effects that are learned from the groups get t tests."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy import stats
+
+import hetglmm
+from tests.data import r_data
+
+
+@pytest.fixture(scope="module")
+def ticks():
+    """403 chicks in 118 broods at 63 locations. Height is a location's, and year a brood's."""
+    table = r_data("lme4", "grouseticks").assign(x=np.sin(np.arange(403)))
+    formula = "TICKS ~ factor(YEAR) + HEIGHT + x + (1 | LOCATION/BROOD)"
+    return hetglmm.glmm(formula, table, family="poisson").fit()
+
+
+def test_each_effect_counts_the_groups_that_it_varies_between(ticks):
+    df = ticks.df[ticks.fe_params.index]
+    assert list(df) == [63 - 2, 118 - 4, 118 - 4, 63 - 2, np.inf]
+    row = ticks.summary_frame().loc["HEIGHT"]
+    limits = stats.t.interval(0.95, 61, row["coef"], row["std err"])
+    assert_allclose(ticks.conf_int().loc["HEIGHT"], limits)
+    assert_allclose(
+        ticks.wald_test_terms().table.pvalue[["HEIGHT", "x"]], ticks.pvalues[["HEIGHT", "x"]]
+    )
+    assert_allclose(ticks.t_test("x = 0").pvalue, 2 * stats.norm.sf(abs(ticks.tvalues["x"])))
+    assert_allclose(
+        ticks.wald_test("HEIGHT = 0", use_f=False).pvalue, 2 * stats.norm.sf(abs(row["t"]))
+    )
+
+
+def test_a_saved_fit_keeps_them(ticks, tmp_path):
+    ticks.save(tmp_path / "fit")
+    assert_allclose(hetglmm.load(tmp_path / "fit").conf_int(), ticks.conf_int())
