@@ -31,13 +31,15 @@ def independent_columns(matrix: Floats, *, beside_constant: bool = False) -> Boo
     lengths = np.sqrt((upper * upper).sum(axis=0))
     if len(upper) == len(keep) and (np.abs(upper.diagonal()) > _TOLERANCE * lengths).all():
         return ~keep
-    basis = np.empty((len(upper), 0))
+    found, rank = np.empty((len(keep), len(upper))), 0
     for j, column in enumerate(upper.T):
-        rest = column - basis @ (basis.T @ column)
-        rest -= basis @ (basis.T @ rest)
+        basis = found[:rank]
+        rest = column - (basis @ column) @ basis
+        rest -= (basis @ rest) @ basis
         if np.linalg.norm(rest) > _TOLERANCE * np.linalg.norm(column):
             keep[j] = True
-            basis = np.column_stack([basis, rest / np.linalg.norm(rest)])
+            found[rank] = rest / np.linalg.norm(rest)
+            rank += 1
     return keep
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Container, Hashable, Mapping
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ import numpy as np
 from patsy import PatsyError, Treatment
 from patsy.contrasts import code_contrast_matrix
 
+from _modelkit import limits
 from _modelkit.compiled import Floats
 from _modelkit.expression import Expression
 from _modelkit.frame import Frame
@@ -17,7 +19,6 @@ from _modelkit.syntax import Terms, codings
 from _modelkit.variable import Variable, learn_variable
 
 INTERCEPT = "Intercept"
-MAX_CELLS = 2_000_000_000
 
 
 class Block(NamedTuple):
@@ -75,11 +76,7 @@ class Design:
 
     def _build(self, data: Mapping[str, np.ndarray], n_rows: int) -> Floats:
         n_columns = len(self.names)
-        if n_rows * n_columns > MAX_CELLS:
-            raise ValueError(
-                f"The terms make {n_columns:,} columns of {n_rows:,} rows, which is over "
-                f"{MAX_CELLS:,} numbers. Use fewer levels or interactions."
-            )
+        _check_size(n_rows, n_columns)
         matrix = np.empty((n_rows, n_columns))
         start = 0
         for block in self.blocks:
@@ -110,6 +107,7 @@ def learn_design(
             variables[code], data[code], asked[code] = learn_variable(code, frame)
     categorical = {code for code, variable in variables.items() if variable.levels is not None}
     numeric = set(terms.codes) - (set() if level_codes else categorical)
+    contrasts: dict[tuple[str, bool], tuple[Floats, list[str]]] = {}
 
     def code_factor(code: str, term: tuple[str, ...], full_rank: bool) -> tuple[Any, Any]:
         if code in deferred:
@@ -118,22 +116,35 @@ def learn_design(
         if levels is None:
             return None, variables[code].suffixes
         if not level_codes:
-            return _contrast(code, levels, asked[code], full_rank)
+            if (code, full_rank) not in contrasts:  # one copy, however many terms use it
+                contrasts[code, full_rank] = _contrast(code, levels, asked[code], full_rank)
+            return contrasts[code, full_rank]
         if len(term) > 1:
             raise PatsyError(f"Give {code} by itself here, not in {':'.join(term)}.")
         return np.arange(len(levels), dtype=float)[:, None], ("",)
 
-    blocks = []
+    planned, n_columns = [], 0
     for term, full_rank in _codings(terms, frozenset(numeric)):
         present = [code for code in term if code in numeric or code in full_rank]
         coded = {code: code_factor(code, term, full_rank.get(code, False)) for code in present}
-        labels = [[code + suffix for suffix in coded[code][1]] for code in reversed(present)]
+        planned.append((term, coded))
+        n_columns += math.prod(len(suffixes) for _, suffixes in coded.values())
+    _check_size(len(frame), n_columns)
+    blocks = []
+    for term, coded in planned:
+        labels = [[code + suffix for suffix in coded[code][1]] for code in reversed(coded)]
         names = [":".join(reversed(parts)) or INTERCEPT for parts in itertools.product(*labels)]
-        blocks.append(Block(term, {code: coded[code][0] for code in present}, names))
+        blocks.append(Block(term, {code: coded[code][0] for code in coded}, names))
     design = Design(variables, blocks)
     if terms.intercept and INTERCEPT in variables:
         raise ValueError(f"A column named {INTERCEPT!r} clashes with the model's own. Rename it.")
     return design, design._build(data, len(frame))
+
+
+def _check_size(n_rows: int, n_columns: int) -> None:
+    remedy = "Use fewer levels or interactions, or fewer rows at a time."
+    limits.refuse_over(limits.COLUMNS, n_columns, "columns of predictors", remedy)
+    limits.refuse_over(limits.CELLS, n_rows * n_columns, "numbers (rows times columns)", remedy)
 
 
 @functools.lru_cache(maxsize=64)
@@ -149,7 +160,7 @@ def _contrast(
     # A lone level makes a constant column, which the model then names and leaves out.
     try:
         coded = code_contrast_matrix(full_rank or len(levels) == 1, list(levels), asked, Treatment)
-    except (AttributeError, TypeError, PatsyError) as error:
+    except (AttributeError, LookupError, TypeError, ValueError, PatsyError) as error:
         raise PatsyError(f"The contrast of {code} does not suit its levels: {error}") from error
     if len(coded.matrix) != len(levels):
         raise PatsyError(f"The contrast of {code} needs a row for each of {len(levels)} levels.")

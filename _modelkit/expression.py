@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import importlib
 import re
+import unicodedata
 from collections.abc import Callable, Mapping
 from types import BuiltinFunctionType, ModuleType
 from typing import Any, Protocol
@@ -15,7 +16,8 @@ import numpy as np
 import pandas as pd
 from patsy import PatsyError
 
-from _modelkit.functions import KNOWN, RESERVED, Factor
+from _modelkit import limits
+from _modelkit.functions import KNOWN, RESERVED, Factor, check_basis, power
 from _modelkit.syntax import QUOTED, formula_error
 from _modelkit.values import (
     Values,
@@ -88,24 +90,26 @@ class Expression:
             "_call": call,
             "_np": np,
             "_counted": _counted,
+            "_power": power,
         }
         try:
             # Infinite and undefined values are reported afterwards, with their rows.
             with np.errstate(all="ignore"):
                 value = eval(str(self.python), namespace)
+            if not self.columns:
+                return value
+            if isinstance(value, Factor):
+                return value._replace(values=_from_user_code(value.values))
+            return _from_user_code(value)
         except Exception as error:
             raise PatsyError(
                 f"{self.code} could not be evaluated. {type(error).__name__}: {error}"
                 + _text_hint(self.columns, columns)
             ) from error
-        if not self.columns:
-            return value
-        if isinstance(value, Factor):
-            return value._replace(values=_from_user_code(value.values))
-        return _from_user_code(value)
 
     def _learning_call(self, number: int, function: Any, /, *args: Any, **keywords: Any) -> Any:
         if hasattr(function, "__patsy_stateful_transform__"):
+            check_basis(function, args, keywords)
             transform = function.__patsy_stateful_transform__()
             transform.memorize_chunk(*args, **keywords)
             transform.memorize_finish()
@@ -137,6 +141,8 @@ def resolve(code: str, names: Names, rows: bool = True) -> Expression:
         return Expression(code, (code,))
     try:
         tree = ast.parse(_R_SPELLING.sub(_in_python_spelling, code).strip(), mode="eval")
+    except (MemoryError, RecursionError):  # how Python's parser says that it is too deep
+        raise _too_deep(code, names.formula) from None
     except (SyntaxError, ValueError):
         if rows and code.isidentifier():
             raise names.unknown(code) from None
@@ -146,7 +152,9 @@ def resolve(code: str, names: Names, rows: bool = True) -> Expression:
             names.formula,
             code,
         ) from None
-    resolver = _Resolver(names, rows)
+    if len(code) > limits.EXPRESSION_DEPTH and _depth(tree.body) > limits.EXPRESSION_DEPTH:
+        raise _too_deep(code, names.formula)
+    resolver = _Resolver(names, rows, code)
     body = resolver.visit(tree.body)
     if rows and not resolver.columns:
         raise names.unknown(next(reversed(resolver.outside), code))
@@ -162,11 +170,35 @@ def resolve(code: str, names: Names, rows: bool = True) -> Expression:
     )
 
 
+def _depth(root: ast.AST) -> int:
+    """The longest chain of operations. `a and b and c` is a chain, as `a + b + c` is."""
+    deepest, nodes = 0, [(root, 0)]
+    while nodes:
+        node, depth = nodes.pop()
+        deepest = max(deepest, depth)
+        step = len(node.values) - 1 if isinstance(node, ast.BoolOp) else 1
+        nodes += [(child, depth + step) for child in ast.iter_child_nodes(node)]
+    return deepest
+
+
+def _too_deep(code: str, formula: str) -> PatsyError:
+    return formula_error(
+        f"This term chains more operations than the limit of {limits.EXPRESSION_DEPTH}. Compute "
+        "it as a column beforehand.",
+        formula,
+        code,
+    )
+
+
 class _Resolver(ast.NodeTransformer):
     """Rewrites columns as `_column(name)` and calls as `_call(number, function, ...)`."""
 
-    def __init__(self, names: Names, rows: bool) -> None:
+    def __init__(self, names: Names, rows: bool, code: str) -> None:
         self.names, self.rows = names, rows
+        # Python's parser respells some letters, such as the micro sign of a column `µg`.
+        words = [] if code.isascii() else re.findall(r"[\w.]+", code)
+        words += [word.partition(".")[0] for word in words]
+        self.written = {unicodedata.normalize("NFKC", w): w for w in words if rows and w in names}
         self.columns: dict[str, bool] = {}  # whether a row needs a value there
         self.constants: dict[str, Any] = {}
         self.modules: dict[str, str] = {}
@@ -186,7 +218,7 @@ class _Resolver(ast.NodeTransformer):
             self.constants[name] = value if callable(value) else copy.deepcopy(value)
 
     def visit_Name(self, node: ast.Name) -> ast.expr:
-        name = node.id
+        name = self.written.get(node.id, node.id)
         if self.rows and (name in self.names or (self.adopting and self.names.adopt(name))):
             return self.column(name)
         self.outside.append(name)
@@ -198,10 +230,13 @@ class _Resolver(ast.NodeTransformer):
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
         dotted = ast.unparse(node)  # R's column names hold dots
+        dotted = self.written.get(dotted, dotted)
+        owner = dotted.rpartition(".")[0]
+        owner = self.written.get(owner, owner)
         if self.rows and dotted in self.names:
             return self.column(dotted)
-        if node.attr in _HANDLES_MISSING and self.rows and ast.unparse(node.value) in self.names:
-            return ast.Attribute(self.column(ast.unparse(node.value), needed=False), node.attr)
+        if node.attr in _HANDLES_MISSING and self.rows and owner in self.names:
+            return ast.Attribute(self.column(owner, needed=False), node.attr)
         return self.generic_visit(node)
 
     def visit_Call(self, node: ast.Call) -> ast.expr:
@@ -239,13 +274,16 @@ class _Resolver(ast.NodeTransformer):
         if len(node.args) != 1 or not isinstance(node.args[0], ast.Constant):
             raise formula_error("Q() takes one column name in quotes.", self.names.formula, "Q")
         name = str(node.args[0].value)
+        if not self.rows:
+            problem = f"A setting cannot read a column. To give its name, write {name!r}."
+            raise formula_error(problem, self.names.formula, name)
         if name not in self.names:
             raise self.names.unknown(name)
         return self.column(name)
 
     def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
-        if self.rows and isinstance(node.op, ast.Pow):  # integer powers overflow silently
-            return _numpy("float_power", self.visit(node.left), self.visit(node.right))
+        if isinstance(node.op, ast.Pow):
+            return ast.Call(ast.Name("_power"), [self.visit(node.left), self.visit(node.right)], [])
         if self.rows and isinstance(node.op, ast.Add | ast.Sub):  # NumPy's True + True is True
             left = ast.Call(ast.Name("_counted"), [self.visit(node.left)], [])
             return ast.BinOp(left, node.op, self.visit(node.right))
@@ -299,10 +337,13 @@ def _as_fitted(values: Values, dtype: pd.CategoricalDtype | None, name: str) -> 
 
 
 def _for_user_code(values: Values) -> Any:
-    return pd.Series(values) if values.ndim == 1 else values
+    """A copy, since other terms read the same column and a user's function may write to it."""
+    return pd.Series(values, copy=True) if values.ndim == 1 else values.copy()
 
 
 def _from_user_code(value: Any) -> Values:
+    if np.ndim(value) not in (1, 2):
+        raise ValueError("A term must give one value for each row of the data.")
     if isinstance(value, pd.Series):
         value = value.array
     if isinstance(value, pd.arrays.NumpyExtensionArray) or not hasattr(value, "take"):

@@ -6,12 +6,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from _modelkit import limits
 from _modelkit.compiled import Bools, Floats
 from _modelkit.expression import Expression
 from _modelkit.functions import Factor
 from _modelkit.values import Text, Values, as_numbers, plain_values
-
-MAX_REPEATED_ROWS = 50_000_000
 
 
 class Frame:
@@ -43,6 +42,7 @@ class Frame:
             name: plain_values(values if whole and isinstance(values, Text) else values[kept])
             for name, values in columns.items()
         }
+        full_index = full_index.view()  # the caller may rename theirs
         self.kept, self.full_index = kept, full_index
         self.index = full_index if whole else full_index[kept]
         self.freq_weights = freq_weights
@@ -95,10 +95,10 @@ class Frame:
         return value
 
     def _repeated(self, expression: Expression, counts: Floats) -> dict[str, Values]:
-        if counts.sum() > MAX_REPEATED_ROWS:
+        if counts.sum() > limits.REPEATED_ROWS:
             raise ValueError(
                 f"{expression.code} learns from the rows, and freq_weights makes over "
-                f"{MAX_REPEATED_ROWS:,} of them. Compute that column beforehand."
+                f"{limits.REPEATED_ROWS:,} of them. Compute that column beforehand."
             )
         rows = np.repeat(np.arange(len(self)), counts.astype(np.int64))
         return {name: self.columns[name][rows] for name in expression.columns}

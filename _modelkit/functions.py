@@ -1,10 +1,14 @@
 """The functions that every formula knows: patsy's, and the R spellings that users paste."""
 
-from collections.abc import Sequence
+import math
+import operator
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import patsy.builtins
+
+from _modelkit import limits
 
 
 class Factor(NamedTuple):
@@ -16,6 +20,9 @@ class Factor(NamedTuple):
 
 
 def _factor(data: Any, contrast: Any = None, levels: Sequence[Any] | None = None) -> Factor:
+    n_listed = operator.length_hint(levels)
+    limits.refuse_over(limits.COLUMNS, n_listed, "levels", "List only those that occur.")
+    levels = None if levels is None else list(levels)
     if isinstance(data, Factor):
         contrast = data.contrast if contrast is None else contrast
         return Factor(data.values, contrast, data.levels if levels is None else levels)
@@ -50,6 +57,28 @@ class _Polynomial:
         for centre, lag, norm in self.steps:
             columns.append(((x - centre) * columns[-1] - lag * columns[-2]) / norm)
         return np.column_stack(columns[2:])
+
+
+def check_basis(function: Any, args: Sequence[Any], keywords: Mapping[str, Any]) -> None:
+    """Refuse a spline or polynomial with a vast number of columns, before it is computed."""
+    if function is KNOWN["te"]:
+        sizes = [math.prod(np.shape(basis)[1] for basis in args if np.ndim(basis) == 2)]
+    elif any(function is KNOWN[name] for name in ("bs", "cr", "cc", "poly")):
+        names = ("df", "knots", "degree")[: 2 + (function is KNOWN["bs"])]
+        given = {**dict(zip(names, args[1:], strict=False)), **keywords}
+        sizes = [given.get("df") or 0, given.get("degree", 0)]
+        sizes.append(operator.length_hint(given.get("knots")))
+    else:
+        return
+    remedy = "Lower df or the degree, or give fewer knots."
+    limits.refuse_over(limits.BASIS_COLUMNS, max(sizes), "columns of a curve", remedy)
+
+
+def power(base: Any, exponent: Any) -> Any:
+    """In floats, since integer columns overflow silently; but a setting like 2**3 stays whole."""
+    value = np.float_power(base, exponent)
+    is_whole = type(base) is int and type(exponent) is int and exponent >= 0
+    return base**exponent if is_whole and abs(value) < 2**53 else value
 
 
 # The caller's own `C` or `factor` never replaces these.

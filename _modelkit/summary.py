@@ -49,6 +49,8 @@ class Section(SimpleTable):
     def __init__(
         self, title: str, header: list[str], rows: list[list[str]], left: set[int]
     ) -> None:
+        # A spreadsheet's heading may hold line breaks, which would end a row of text or LaTeX.
+        rows = [[" ".join(cell.splitlines()) for cell in row] for row in rows]
         super().__init__(rows, headers=header or None, title=title or None)
         self.header, self.cells, self.left = header, rows, left
         self.lines = [header, *rows] if header else rows
@@ -209,8 +211,12 @@ def escape_latex(text: str) -> str:
 
 def escape_html(text: str) -> str:
     """`text` as HTML that shows it."""
-    # Notebooks read a pair of dollar signs in one text node as mathematics.
-    return html.escape(text).replace("$", "<span>$</span>")
+    return without_mathematics(html.escape(text))
+
+
+def without_mathematics(markup: str) -> str:
+    """Notebooks read a pair of dollar signs in one text node as mathematics."""
+    return markup.replace("$", "<span>$</span>")
 
 
 def _csv(rows: Iterable[Sequence[str]]) -> str:

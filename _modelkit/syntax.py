@@ -15,12 +15,13 @@ from patsy.parse_formula import parse_formula
 from patsy.redundancy import pick_contrasts_for_term
 from patsy.tokens import python_tokenize
 
-MAX_NESTING = 50
-MAX_TERMS = 100_000
+from _modelkit import limits
 
 # `||` is a binary bar followed by a unary one. `^` is R's spelling of `**`.
 _OPERATORS = [Operator("|", 2, 50), Operator("|", 1, 50), Operator("^", 2, 500)]
 QUOTED = r"\"(?:[^\"\\]|\\.)*\"|'(?:[^'\\]|\\.)*'"
+_MOST_UNDERLINED = 200
+_TOO_DEEP = f"This nests deeper than the limit of {limits.NESTING}. Write it in fewer steps."
 _OPENER = {")": "(", "]": "[", "}": "{"}
 
 
@@ -54,8 +55,10 @@ class Call(NamedTuple):
 
 def formula_error(message: str, formula: str, culprit: str) -> PatsyError:
     """An error that underlines the first place where `culprit` stands in the formula."""
-    spaced = r"\s*".join(map(re.escape, "".join(culprit.split())))
-    found = re.search(rf"(?<!\w){spaced}(?!\w)", formula)
+    letters = "".join(culprit.split())
+    spaced = r"\s*".join(map(re.escape, letters[:_MOST_UNDERLINED]))
+    end = r"(?!\w)" * (len(letters) <= _MOST_UNDERLINED)
+    found = re.search(rf"(?<!\w){spaced}{end}", formula)
     return PatsyError(message, Origin(formula, *found.span()) if found else None)
 
 
@@ -63,7 +66,9 @@ def sides(formula: str) -> tuple[str, str]:
     """The text to the left and to the right of `~`."""
     if not isinstance(formula, str):
         raise TypeError(f"The formula must be text such as 'y ~ x', not {type(formula).__name__}.")
-    text = re.sub(f"{QUOTED}|`([^`]+)`|\\s+|!(?!=)", _in_patsy_spelling, formula).strip()
+    remedy = "Put the columns' names in a list, and write cols(names)."
+    limits.refuse_over(limits.FORMULA_LENGTH, len(formula), "characters of formula", remedy)
+    text = re.sub(rf"{QUOTED}|`([^`]+)`|\s+|!(?!=)|\\.", _in_patsy_spelling, formula).strip()
     _check_brackets(text)
     tree = _tree(text)
     if len(tree.args) != 2:
@@ -159,6 +164,12 @@ def codings(terms: Terms, numeric: set[str]) -> Iterator[tuple[tuple[str, ...], 
     """
     buckets: dict[frozenset[str], list[tuple[str, ...]]] = {frozenset(): [()] * terms.intercept}
     for term in terms.terms:
+        count = sum(code not in numeric for code in term)
+        if count > limits.CATEGORICALS_IN_A_TERM:
+            raise PatsyError(
+                f"{':'.join(term)} crosses {count} categorical variables, but the limit is "
+                f"{limits.CATEGORICALS_IN_A_TERM}. Join them in one column, or cross fewer."
+            )
         buckets.setdefault(frozenset(numeric.intersection(term)), []).append(term)
     for bucket in buckets.values():
         spanned: set[object] = set()
@@ -173,6 +184,7 @@ class _TermAlgebra(Evaluator):
     def __init__(self, expand: Callable[[str], list[str]]) -> None:
         super().__init__()
         self.expand = expand
+        self.n_products = 0
         self.patsy = dict(self._evaluators)
         self.add_op("PYTHON_EXPR", 0, _TermAlgebra.factor)
         for operator in "+-":
@@ -205,9 +217,20 @@ class _TermAlgebra(Evaluator):
 
     def product(self, node: ParseNode) -> IntermediateExpr:
         left, right = map(self.eval, node.args)
-        _check_size(len(left.terms) * len(right.terms), node)
-        operands = [_evaluated(left, node), _evaluated(right, node)]
-        return self.patsy[node.type, 2](self, ParseNode(node.type, None, operands, node.origin))
+        return self.cross(node.type, left, right, node)
+
+    def cross(
+        self, operator: str, left: IntermediateExpr, right: IntermediateExpr, node: ParseNode
+    ) -> IntermediateExpr:
+        self.n_products += len(left.terms) * len(right.terms)
+        if self.n_products > limits.CROSSED_TERMS:
+            raise PatsyError(
+                f"This multiplies out to more terms than the limit of {limits.CROSSED_TERMS:,}. "
+                "Cross fewer variables.",
+                node,
+            )
+        operands = [ParseNode("VALUE", value, [], node.origin) for value in (left, right)]
+        return self.patsy[operator, 2](self, ParseNode(operator, None, operands, node.origin))
 
     def power(self, node: ParseNode) -> IntermediateExpr:
         base, exponent = self.eval(node.args[0]), node.args[1]
@@ -217,22 +240,19 @@ class _TermAlgebra(Evaluator):
                 f"For a power write I({_text(node)}).",
                 node,
             )
-        if exponent.type == "NUMBER" and exponent.token.extra.isdigit():
-            _check_size(len(base.terms) ** min(len(base.terms), int(exponent.token.extra)), node)
-        operands = [_evaluated(base, node), exponent]
-        return self.patsy["**", 2](self, ParseNode("**", None, operands, node.origin))
+        written = _text(exponent).strip("() ")
+        if not re.fullmatch(r"[1-9][0-9]*", written):
+            raise PatsyError(f"'{node.type}' takes a whole number from 1 up.", exponent)
+        crossed, terms = base, base.terms
+        for _ in range(1, int(min(len(base.terms), float(written)))):
+            crossed = self.cross(":", base, crossed, node)
+            terms += crossed.terms
+        if base.intercept:
+            raise PatsyError("The intercept cannot be crossed with other terms.", node)
+        return IntermediateExpr(False, None, False, terms)
 
     def misplaced_bar(self, node: ParseNode) -> IntermediateExpr:
         raise PatsyError("A bar cannot be part of an interaction or stand inside a term.", node)
-
-
-def _evaluated(value: IntermediateExpr, parent: ParseNode) -> ParseNode:
-    return ParseNode("VALUE", value, [], parent.origin)
-
-
-def _check_size(n_terms: int, node: ParseNode) -> None:
-    if n_terms > MAX_TERMS:
-        raise PatsyError(f"This makes over {MAX_TERMS:,} terms. Cross fewer variables.", node)
 
 
 def _summands(node: ParseNode) -> list[tuple[str, ParseNode]]:
@@ -247,7 +267,15 @@ def _summands(node: ParseNode) -> list[tuple[str, ParseNode]]:
 @functools.lru_cache(maxsize=32)
 def _tree(text: str) -> ParseNode:
     """Cached, because parsing is a fifth of a small fit and loops refit one formula."""
-    return parse_formula(text, _OPERATORS)
+    tree = parse_formula(text, _OPERATORS)
+    nodes = [(tree, -1)]
+    while nodes:
+        node, depth = nodes.pop()
+        if depth > limits.NESTING + 1:  # the whole side is one more sum
+            raise PatsyError(_TOO_DEEP, node)
+        is_sum = node.type in ("+", "-") and len(node.args) == 2
+        nodes += [(arg, depth + (k > 0 or not is_sum)) for k, arg in enumerate(node.args)]
+    return tree
 
 
 def _parse(text: str) -> ParseNode:
@@ -278,8 +306,8 @@ def _check_brackets(text: str) -> None:
         place = Origin(text, *mark.span())
         if mark[0] in _OPENER.values():
             opened.append(mark)
-            if len(opened) > MAX_NESTING:
-                raise PatsyError(f"Brackets nest over {MAX_NESTING} deep; simplify.", place)
+            if len(opened) > limits.NESTING:
+                raise PatsyError(_TOO_DEEP, place)
         elif mark[0] in _OPENER:
             if not opened or opened.pop()[0] != _OPENER[mark[0]]:
                 raise PatsyError(f"This '{mark[0]}' has no '{_OPENER[mark[0]]}' to match.", place)

@@ -3,7 +3,7 @@
 import difflib
 import functools
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -45,6 +45,11 @@ def as_dataframe(data: Any) -> pd.DataFrame:
     )
 
 
+def is_heading(name: str) -> bool:
+    """False for what pandas and polars call a blank heading, such as that of R's row names."""
+    return bool(name) and not name.startswith("Unnamed: ")
+
+
 class Table:
     """The caller's data, read but never changed, with the variables in their scope."""
 
@@ -66,6 +71,11 @@ class Table:
     def __contains__(self, name: str) -> bool:
         return name in self._positions or name in self.adopted
 
+    @property
+    def headings(self) -> list[str]:
+        """The columns that are variables, for whatever takes all of them."""
+        return list(filter(is_heading, self._positions))
+
     def position(self, name: str) -> int:
         """Where a column stands, or an error if it is absent or there twice."""
         if name not in self._positions:
@@ -84,10 +94,16 @@ class Table:
             hint = f"Write the column {whole[0]!r} as Q({whole[0]!r})."
         elif name in self.data.index.names:
             hint = "It is in the index; make it a column with reset_index()."
+        elif separator := _unsplit_separator(self._positions):
+            hint = f"Its heading is one piece of text, so read the file with sep={separator!r}."
         elif near:
             hint = f"Did you mean {by_folded[near[0]]!r}?"
         else:
             hint = f"Its columns are {listing(self._positions, 12)}."
+            if not all(map(is_heading, list(self._positions)[1:])):
+                hint += " If a title stands above the headings, read the file with skiprows=."
+        if isinstance(self.scope.get(name), pd.DataFrame):
+            hint += f" Your variable {name} is a whole table; name its columns by themselves."
         return formula_error(f"The data has no column {name!r}. {hint}", self.formula, name)
 
     def adopt(self, name: str) -> bool:
@@ -100,9 +116,16 @@ class Table:
                 hasattr(value, "__array__") and np.ndim(value) > 0
             )
             fits = is_vector and len(value) == len(self.data)
+        if fits and isinstance(value, pd.DataFrame) and not self._is_a_matrix(value):
+            raise self.unknown(name)
         if fits:
             self.adopted[name] = _unlabelled(self.aligned(value, name))
         return bool(fits)
+
+    def _is_a_matrix(self, table: pd.DataFrame) -> bool:
+        """Whether `table` can be a block of predictors, as the data itself cannot."""
+        is_numeric = all(dtype.kind in "biuf" for dtype in table.dtypes)
+        return is_numeric and not table.columns.equals(self.data.columns)
 
     def aligned(self, values: Any, name: str) -> Any:
         """`values` in the order of the table's rows: by index if both have one."""
@@ -143,13 +166,14 @@ class Table:
         value = self.option(code)
         if isinstance(value, str | pd.DataFrame) or not isinstance(value, Iterable):
             raise TypeError(f"{term} takes a list of column names, not {type(value).__name__}.")
-        names = [str(name) for name in value]
+        names = []
+        for name in map(str, value):
+            self.position(name)
+            names.append(name)
         if isinstance(value, set | frozenset):
             names.sort()
         if not names:
             raise ValueError(f"{term} was given an empty list of columns.")
-        for name in names:
-            self.position(name)
         return list(dict.fromkeys(names))
 
     def terms(self, text: str, used: Iterable[str] = ()) -> Terms:
@@ -161,7 +185,7 @@ class Table:
         def expand(code: str) -> list[str]:
             if code == ".":
                 taken = {*used, *self._transformed_in(text)}
-                return [name for name in self._positions if name not in taken]
+                return [name for name in self.headings if name not in taken]
             call = split_call(code) if code.startswith("cols") else None
             if call is None or call.name != "cols":
                 return [code]
@@ -276,6 +300,11 @@ def frequencies(values: Any, index: pd.Index) -> Floats:
             f"but rows {listing(index[bad])} have {listing(weights[bad])}."
         )
     return weights
+
+
+def _unsplit_separator(names: Collection[str]) -> str | None:
+    """The separator of a file that was read as a single column."""
+    return next((s for name in names for s in ";\t,|" if len(names) == 1 and s in name), None)
 
 
 def _any_of(gaps: Mapping[str, Bools], n_rows: int) -> Bools:

@@ -2,6 +2,7 @@
 
 import functools
 import re
+import unicodedata
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
@@ -13,8 +14,12 @@ from _modelkit.compiled import Bools, Floats, Ints, floats, ints
 # A NumPy array of numbers, booleans, times or text, or a pandas Categorical.
 Values = Any
 
-_NUMBER_LIKE = re.compile(r"\s*[-+−]?[$€£]?(\d[\d.,' \xa0]*|[.,]\d+)([eE][-+]?\d+)?\s*%?\s*")
-_MISSING_MARKS = {".", "-", "--", "?", "na", "n/a", "#n/a", "nan", "null", "none", "missing"}
+_NUMBER_LIKE = re.compile(r"\s*[-+−]?[$€£]?(\d[\d.,'’\s]*|[.,]\d+)([eE][-+]?\d+)?[\s%€]*")
+_PLAIN_NUMBER = re.compile(r"-?[0-9]*\.?[0-9]+")
+_MISSING_MARKS = {".", "-", "--", "–", "—", "?", "na", "n/a", "n.a.", "<na>", "nan", "nd", "n.d."}
+_MISSING_MARKS |= {"null", "none", "missing"}
+_FAILED_CELLS = {"#div/0!", "#n/a", "#name?", "#null!", "#num!", "#ref!", "#spill!", "#value!"}
+_INVISIBLE = dict.fromkeys(map(ord, "\u00ad\u200b\u200e\u200f\u2060\ufeff"))
 _PLAIN_TYPES = {
     "boolean": bool,
     "integer": np.int64,
@@ -140,6 +145,8 @@ def as_numbers(values: Values, name: str, index: pd.Index) -> Floats:
 
 def plain_level(level: Any) -> Hashable:
     """A Python scalar, with 1.0 as 1, so that a label does not depend on its column's type."""
+    if isinstance(level, np.datetime64 | np.timedelta64):  # In nanoseconds, item() is an integer.
+        return pd.Index([level])[0]
     if isinstance(level, np.generic):
         level = level.item()
     if not isinstance(level, float):
@@ -181,21 +188,28 @@ def match_levels(values: Values, levels: Sequence[Hashable], name: str) -> Ints:
 
 
 def refuse_lookalike_labels(values: Values, name: str) -> None:
-    """Labels that differ only by letter case or outer spaces are nearly always typing slips."""
+    """Labels that differ only by letter case or spacing are nearly always typing slips."""
     texts = _factorized(values)[1]
     if not isinstance(values, Text):
         texts = [level for level in texts if isinstance(level, str)]
-    if len(set(map(str.casefold, map(str.strip, texts)))) == len(texts):
+    looks = set(map(_look, texts))
+    if not looks.isdisjoint(_FAILED_CELLS):
+        raise ValueError(
+            f"{name!r} holds a spreadsheet's error, "
+            f"{listing(text for text in texts if _look(text) in _FAILED_CELLS)}. Repair those "
+            "cells, or read the file with them in na_values=[...]."
+        )
+    if len(looks) == len(texts):
         return
     spellings: dict[str, list[str]] = {}
     for level in texts:
-        spellings.setdefault(level.strip().casefold(), []).append(level)
+        spellings.setdefault(_look(level), []).append(level)
     clashes = [level for same in spellings.values() if len(same) > 1 for level in sorted(same)]
     if clashes:
         raise ValueError(
-            f"{name!r} has labels that differ only by letter case or outer spaces: "
-            f"{listing(clashes)}. Merge them with .str.strip().str.lower(), or, if they truly "
-            f"differ, list them in C({name}, levels=[...])."
+            f"{name!r} has labels that differ only by letter case, spaces or hidden characters: "
+            f"{listing(clashes)}. Merge them, as with .str.strip().str.lower() or .replace(), or, "
+            f"if they truly differ, list them in C({name}, levels=[...])."
         )
 
 
@@ -206,11 +220,12 @@ def refuse_numbers_as_text(levels: Sequence[Hashable], name: str) -> None:
     others = sorted(set(texts).difference(numbers))
     only_marks = all(_folded(text) in _MISSING_MARKS for text in others)
     if numbers and (only_marks or len(numbers) > max(10, len(others))):
+        numbers.sort(key=lambda text: bool(_PLAIN_NUMBER.fullmatch(text)))  # the causes first
         strays = f", beside {listing(others)}" if others else ""
         raise ValueError(
             f"{name!r} holds numbers stored as text: {listing(numbers, 4)}{strays}. Convert it "
-            "with pd.to_numeric, or read the file with decimal=',' or na_values=[...]. If these "
-            f"are the labels of a predictor, write C({name})."
+            "with pd.to_numeric, or read the file with decimal=',', thousands=',' or "
+            f"na_values=[...]. If these are the labels of a predictor, write C({name})."
         )
 
 
@@ -219,6 +234,13 @@ def _spelling(level: Hashable) -> str:
     return str(int(level) if isinstance(level, bool) else level).removesuffix(" 00:00:00")
 
 
+def _look(text: str) -> str:
+    """`text` without what a reader would not notice."""
+    if not text.isascii():
+        text = unicodedata.normalize("NFKC", text.translate(_INVISIBLE))
+    return " ".join(text.casefold().split())
+
+
 def _folded(level: Hashable) -> str:
-    text = str(plain_level(level)).strip().casefold().removesuffix(".0")
+    text = _look(str(plain_level(level))).removesuffix(".0")
     return text.lstrip("0") if text.isdigit() else text

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from patsy import PatsyError
 
+from _modelkit import limits
 from _modelkit.expression import Expression
 from _modelkit.frame import Frame, bare
 from _modelkit.functions import Factor
@@ -20,8 +21,6 @@ from _modelkit.values import (
     plain_level,
     refuse_numbers_as_text,
 )
-
-MAX_LEVELS = 2_000
 
 
 class Variable(NamedTuple):
@@ -70,11 +69,8 @@ def learn_variable(code: str, frame: Frame) -> tuple[Variable, np.ndarray, Any]:
         levels = tuple(listed[position] for position in used)
     elif not declared:
         _refuse_accidental_categories(values, levels, code)
-    if len(levels) > MAX_LEVELS:
-        raise ValueError(
-            f"{code} has {len(levels):,} levels, and a predictor may have {MAX_LEVELS:,}. Merge "
-            "levels, or use it as a grouping factor."
-        )
+    remedy = "Merge levels, or use it as a grouping factor."
+    limits.refuse_over(limits.LEVELS, len(levels), f"levels of {code}", remedy)
     return Variable(expression, levels, (), row_by_row), codes, value.contrast if declared else None
 
 

@@ -1,5 +1,7 @@
 """The largest requests that are carried out. Each is far above what a study needs."""
 
+from _modelkit.limits import refuse_over as refuse_over
+
 PREDICTED_CELLS = 200_000_000  # rows times times, in one answer
 SIMULATED_ROWS = 50_000_000
 GRID_POINTS = 50_000  # of a partial dependence
@@ -7,9 +9,3 @@ FOLDS = 200
 FOREST_TREES, BOOSTED_TREES = 1_000, 10_000
 HIDDEN_UNITS = 4_096  # of a network, over all its layers
 EFRON_EVENTS = 10_000_000  # Efron's rule takes a step for each, however few the rows
-
-
-def refuse_over(limit: int, count: float, what: str, remedy: str) -> None:
-    """Stop before any work is done on `count` of `what`."""
-    if count > limit:
-        raise ValueError(f"That is {count:,.0f} {what}, but the limit is {limit:,}. {remedy}")

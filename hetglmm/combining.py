@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from _modelkit.model import check_choice
-from _modelkit.table import Table, as_dataframe
+from _modelkit.table import Table, as_dataframe, is_heading
 from _modelkit.values import (
     is_missing,
     listing,
@@ -83,7 +83,8 @@ def combine_studies(
     lacking = _lacking(parts)
     shared = [key for key, names in lacking.items() if not names and key not in named]
     binary = _two_valued(parts, shared) if outcome is None else []
-    others = list(dict.fromkeys([*named, *binary, *_text_columns(parts, shared)]))
+    row_names = [key for key in shared if not is_heading(spelling[key])]
+    others = list(dict.fromkeys([*named, *binary, *row_names, *_text_columns(parts, shared)]))
     genes = sorted(set(shared).difference(others), key=spelling.__getitem__)
     if len(genes) < 2:
         raise ValueError(_too_few_genes(parts, len(genes)))

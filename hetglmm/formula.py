@@ -3,6 +3,7 @@
 import itertools
 from typing import NamedTuple
 
+from _modelkit.limits import refuse_over
 from _modelkit.syntax import (
     Call,
     Terms,
@@ -13,6 +14,8 @@ from _modelkit.syntax import (
     split_call,
 )
 from _modelkit.table import Table, plain_terms
+
+MAX_FACTORS = 50
 
 
 class RandomTerms(NamedTuple):
@@ -132,6 +135,7 @@ def _grouping_factors(
             if names.setdefault(frozenset(term), name) == name:
                 factors[name] = term[::-1] if is_nested else term
         of_bars.append([names[frozenset(term)] for term in terms])
+    refuse_over(MAX_FACTORS, len(factors), "grouping factors", "Group by fewer variables.")
     return factors, of_bars
 
 

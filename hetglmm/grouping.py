@@ -1,5 +1,6 @@
 """Grouping factors: their levels in the fitted rows, and which of them new rows belong to."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -72,6 +73,11 @@ def _learn_grouping(name: str, parts: dict[str, Values]) -> tuple[Grouping, Ints
     if any(np.inf in levels or -np.inf in levels for levels in part_levels):
         raise ValueError(f"The grouping factor {name!r} is infinite in some rows. Correct them.")
     codes, combinations = part_codes[0], np.arange(len(part_levels[0]))
+    if math.prod(map(len, part_levels)) >= 2**63:
+        raise ValueError(
+            f"The levels in {name!r} can combine in more ways than the limit of 2^63. Make one "
+            "column that names each group, and use that."
+        )
     if len(parts) > 1:
         cells = np.ravel_multi_index(part_codes, tuple(map(len, part_levels)))
         combinations, codes = np.unique(cells, return_inverse=True)

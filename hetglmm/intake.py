@@ -268,7 +268,7 @@ def _pair_settings(
         names = formula.genes
     elif "genes" in arguments:
         source = _expression_table(table.option(arguments["genes"]), arguments["genes"], table)
-        names = [str(name) for name in source.data.columns]
+        names = source.headings
     if settings.get("pairs") is not None:
         settings["pairs"] = read_pairs(settings["pairs"])
         names = list({gene for pair in settings["pairs"] for gene in pair})

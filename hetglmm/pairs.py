@@ -151,7 +151,7 @@ def screen_pairs(
         table.data, y.index if isinstance(y, pd.Series) else pd.RangeIndex(np.size(y)), "expression"
     )
     labels = Table({"y": table.aligned(y, "y"), "study": table.aligned(study, "study")})
-    genes = read_genes(table, [str(name) for name in table.data.columns])
+    genes = read_genes(table, table.headings)
     frame = labels.frame(["y", "study"])
     genes, incomplete, absent = usable_genes(
         genes, frame.kept, pd.factorize(frame.values("study"))[0]

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from _modelkit.summary import without_mathematics
 from _modelkit.values import listing, match_levels, plain_values
 from hetglmm.response import Family
 
@@ -34,7 +35,7 @@ class Signature(pd.DataFrame):
         return f"{self.to_string(na_rep='')}\n\n{self.rule}"
 
     def _repr_html_(self) -> str:
-        return f"{self.to_html(na_rep='')}<pre>{html.escape(self.rule)}</pre>"
+        return f"{without_mathematics(self.to_html(na_rep=''))}<pre>{html.escape(self.rule)}</pre>"
 
 
 def signature(results: Any, group: Any) -> Signature:

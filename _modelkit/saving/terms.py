@@ -45,7 +45,7 @@ _OBJECTS = {library: module for library, (module, _) in _LIBRARIES.items()} | {
 }
 _ATTRIBUTES = {*_METHODS.split(), *" ".join(names for _, names in _LIBRARIES.values()).split()}
 _BUILTINS = {"bool", "float", "int", "len", "list", "max", "min", "pow", "range", "str", "sum"}
-_REWRITTEN = {"_call", "_column", "_counted", "_np"}
+_REWRITTEN = {"_call", "_column", "_counted", "_np", "_power"}
 _NAMES = {*KNOWN, *_BUILTINS, *_REWRITTEN}
 _SYNTAX = (
     *(ast.BinOp, ast.BoolOp, ast.Call, ast.Compare, ast.Constant, ast.Dict, ast.IfExp, ast.List),
