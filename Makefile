@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PACKAGES := _modelkit curetree hetglmm
 
-.PHONY: demo test test-oldest test-install bench reproduce
+.PHONY: demo docs test test-oldest test-install bench reproduce
 
 demo: .venv/.data .venv/.kernels
 	MPLBACKEND=Agg $(BIN)/python examples/demo.py
@@ -13,6 +13,12 @@ test: .venv/.test .venv/.kernels
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
+	$(MAKE) docs
+
+# Runs every example. The manual opens at build/manual/index.html.
+docs: .venv/.docs .venv/.kernels
+	OPENBLAS_NUM_THREADS=1 $(BIN)/sphinx-build --fail-on-warning --fresh-env --quiet --jobs 2 \
+		--doctree-dir build/doctrees docs build/manual
 
 # The tests again, with each dependency at the lower bound that setup.cfg gives it.
 test-oldest:
@@ -35,7 +41,7 @@ reproduce: .venv/.data .venv/.kernels
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-.venv/.data .venv/.test: .venv/.%: setup.cfg | $(BIN)/python
+.venv/.data .venv/.docs .venv/.test: .venv/.%: setup.cfg | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	touch $@
 

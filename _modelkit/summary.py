@@ -170,6 +170,7 @@ class Report(Summary):
         return [f"Formula: {self.formula}"] if self.formula else []
 
     def as_text(self) -> str:
+        """The summary as it is printed."""
         needed = [sum(w := table.widths()) + len(_GAP) * (len(w) - 1) for table in self.tables]
         width = min(max(_MIN_WIDTH, *needed), MAX_WIDTH)
         lines = [self.title.center(width).rstrip(), "=" * width]
@@ -185,6 +186,7 @@ class Report(Summary):
         return "\n".join(lines)
 
     def as_html(self) -> str:
+        """The summary as HTML."""
         parts = [
             f"<h4>{escape_html(self.title)}</h4>",
             *(f"<p>{escape_html(p)}</p>" for p in self._preamble),
@@ -193,12 +195,14 @@ class Report(Summary):
         return "\n".join(parts + [f"<p>{escape_html(note)}</p>" for note in self.notes])
 
     def as_latex(self) -> str:
+        """The summary as LaTeX, for a document that loads booktabs."""
         parts = [rf"\textbf{{{escape_latex(self.title)}}}"]
         parts += [escape_latex(line) for line in self._preamble]
         parts += [table.as_latex_tabular() for table in self.tables]
         return "\n\n".join(parts + [escape_latex(note) for note in self.notes])
 
     def as_csv(self) -> str:
+        """The summary as comma-separated text."""
         parts = [_csv([line] for line in [self.title, *self._preamble])]
         parts += [table.as_csv() for table in self.tables]
         return "\n".join([*parts, _csv([note] for note in self.notes)])

@@ -1,25 +1,21 @@
-"""Every example in the README, the manual and examples/ runs."""
+"""The README's examples and the demo run. `make docs` runs the manual's."""
 
 import re
 import runpy
 from pathlib import Path
 
-import pytest
 from matplotlib import pyplot
 
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
-PAGES = [
-    page
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    if BLOCK.search(page.read_text())
-]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
+def test_the_readmes_examples_run_in_order(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    exec(compile("\n".join(BLOCK.findall(page.read_text())), page, "exec"), {})
+    readme = ROOT / "README.md"
+    blocks = BLOCK.findall(readme.read_text(encoding="utf-8"))
+    assert blocks
+    exec(compile("\n".join(blocks), readme, "exec"), {})
     pyplot.close("all")
 
 
