@@ -142,8 +142,9 @@ def learn_design(
 
 
 def _check_size(n_rows: int, n_columns: int) -> None:
-    remedy = "Use fewer levels or interactions, or fewer rows at a time."
+    remedy = "Use fewer levels or interactions, or keep the variables that vary most."
     limits.refuse_over(limits.COLUMNS, n_columns, "columns of predictors", remedy)
+    remedy = "Use fewer levels or interactions, or fewer rows at a time."
     limits.refuse_over(limits.CELLS, n_rows * n_columns, "numbers (rows times columns)", remedy)
 
 

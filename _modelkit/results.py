@@ -20,6 +20,7 @@ from statsmodels.tools.sm_exceptions import ConvergenceWarning
 from _modelkit.compiled import Floats
 from _modelkit.model import Model, check_alpha
 from _modelkit.resampling import failure_account, percentile_limits
+from _modelkit.summary import incomplete_notes
 
 NOT_CONVERGED = "The fit did NOT converge. Do not report these estimates."
 
@@ -64,8 +65,7 @@ class Results(LikelihoodModelResults):
         `n_params` is what AIC and BIC charge for. A fit that did not converge warns here.
         """
         super().__init__(model, params, scale=scale)
-        no_errors = np.full((len(params), len(params)), np.nan)
-        self._covariance = no_errors if covariance is None else covariance
+        self._covariance = np.full((len(params),) * 2, np.nan) if covariance is None else covariance
         self._llf = float(llf)
         self.cov_type = cov_type
         self.nobs, self.n_params, self.df_model = nobs, n_params, df_model
@@ -283,9 +283,7 @@ class Results(LikelihoodModelResults):
     def _common_notes(self) -> list[str]:
         """What every summary says about convergence, dropped rows and failed resamples."""
         notes = [] if self.converged else [NOT_CONVERGED]
-        if count := self.model.n_incomplete:
-            rows = "1 row was" if count == 1 else f"{count:,} rows were"
-            notes.append(f"{rows} dropped for missing values.")
+        notes += incomplete_notes(self.model.n_incomplete)
         if self.replicates is not None and self.failed_resamples:
             failed = sum(self.failed_resamples.values())
             notes.append(

@@ -208,6 +208,12 @@ class Report(Summary):
         return "\n".join([*parts, _csv([note] for note in self.notes)])
 
 
+def incomplete_notes(count: int) -> list[str]:
+    """What a summary says of the rows that lacked a value, if any did."""
+    rows = "1 row was" if count == 1 else f"{count:,} rows were"
+    return [f"{rows} dropped for missing values."] if count else []
+
+
 def escape_latex(text: str) -> str:
     """`text` as LaTeX that prints it."""
     return text.translate(_LATEX)

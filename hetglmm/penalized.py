@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
+from _modelkit import limits
 from _modelkit.compiled import Floats, floats
 from _modelkit.model import check_choice, parameter_vector
 from _modelkit.penalties import penalty_shape
@@ -220,6 +221,9 @@ class PenalizedGLMM(MixedModel):
 
     def _usable(self, matrices: Matrices) -> Matrices:
         require_one_factor(self.groupings, "PenalizedGLMM")
+        n_effects = len(matrices.fixed.about) + len(matrices.random.about)
+        remedy = "Keep the columns that vary most, or screen genes with tsp()."
+        limits.refuse_over(limits.COLUMNS, n_effects, "fixed and random columns", remedy)
         terms = list(dict.fromkeys(column.term for column in matrices.fixed.about))
         known = set(map(_squeezed, [*terms, *matrices.fixed.names]))
         if unknown := [name for name in self.unpenalized if _squeezed(name) not in known]:

@@ -14,7 +14,7 @@ from statsmodels.tools.sm_exceptions import ConvergenceWarning
 from _modelkit.compiled import Floats
 from _modelkit.model import check_choice
 from _modelkit.parallel import parallel_map
-from _modelkit.summary import Report, section
+from _modelkit.summary import Report, incomplete_notes, section
 from _modelkit.table import Table, caller_scope
 from _modelkit.values import listing
 from hetglmm.comparators import METHODS, Forecast, Trial
@@ -181,7 +181,7 @@ def _collect(
         pd.DataFrame(fits, index, ["n_selected", "converged"]),
         str(intake.formula),
         pd.DataFrame(errors, levels[groups[rows]], methods),
-        intake.notes,
+        (*intake.notes, *incomplete_notes(intake.n_incomplete)),
     )
 
 

@@ -70,7 +70,8 @@ def test_a_spline_names_its_range(data):
 def test_groups_stay_known_when_their_type_changes(data):
     expected = fit("x", data).predict()
     days = pd.Timestamp("2020-01-01") + pd.to_timedelta(data.g, "D")
-    for fitted, new in [((data.g / 10).astype("float32"), data.g / 10), (days, days.astype(str))]:
+    dates = [(days.dt.as_unit(unit), days.astype(str)) for unit in ("s", "ns")]
+    for fitted, new in [((data.g / 10).astype("float32"), data.g / 10), *dates]:
         predicted = fit("x", data.assign(g=fitted)).predict(data.assign(g=new))
         np.testing.assert_allclose(predicted, expected)
     with pytest.raises(ValueError, match="the model knows '0"):
