@@ -11,6 +11,7 @@ import pandas as pd
 
 from _modelkit import limits
 from _modelkit.compiled import Floats, floats
+from _modelkit.interrupts import plain_interrupts
 from _modelkit.model import check_choice, parameter_vector
 from _modelkit.penalties import penalty_shape
 from _modelkit.table import Table, caller_scope
@@ -178,6 +179,7 @@ class PenalizedGLMM(MixedModel):
             )
         return int(np.random.default_rng(0 if rng is None else rng).integers(2**63))
 
+    @plain_interrupts()
     def _path(
         self, matrices: Matrices, lam: tuple[float, float] | None, seed: int | None = None
     ) -> SelectionPath:

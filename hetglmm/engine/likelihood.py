@@ -7,6 +7,7 @@ import numpy as np
 from scipy import special
 
 from _modelkit.compiled import Floats
+from _modelkit.interrupts import interruptibly
 from hetglmm.engine.data import GroupedData, Layout, Workspace
 from hetglmm.engine.families import GAMMAS, NEGATIVE_BINOMIAL
 from hetglmm.engine.laplace import laplace
@@ -27,7 +28,8 @@ def log_likelihood(
     if n_quad == 1:
         value = laplace(data, layout, params, work)
     else:
-        value = integrate(data, layout, params, work, n_quad)
+        cost = 50 * len(data.y) * n_quad**layout.rank
+        value = interruptibly(cost, integrate, data, layout, params, work, n_quad)
     if data.tally.size and np.isfinite(value):
         extra, slope, curvature = normalizer(data, params[-1])
         value += extra

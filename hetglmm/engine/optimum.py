@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from _modelkit.compiled import Floats
+from _modelkit.interrupts import interruptibly
 from _modelkit.linalg import cholesky
 from hetglmm.engine.conditioning import (
     Frame,
@@ -74,12 +75,19 @@ class Climber:
         """
         data, search = frame.data, search_space(work)
         if self.n_quad == 1 and not data.tally.size:
-            return climb(data, frame.layout, params, work, search, TOLERANCE, budget)
+            arguments = data, frame.layout, params, work, search, TOLERANCE, budget
+            return interruptibly(budget * _cost(frame), climb, *arguments)
         height = partial(self.height, frame, work)
         return climb_by(height, params, work, search, TOLERANCE, _ROUND_EVALUATIONS, data.constant)
 
 
 LAPLACE = Climber()
+
+
+def _cost(frame: Frame) -> int:
+    """Roughly the multiplications of one evaluation with its Hessian."""
+    size = count_params(frame.data, frame.layout)
+    return len(frame.data.y) * (100 + size * (size + frame.layout.rank**2))
 
 
 def residual_sd(frame: Frame, params: Floats) -> float:
@@ -96,8 +104,7 @@ def ascend(
     """
     layout, params = frame.layout, params.copy()
     work = climber.workspace(frame)
-    cost = len(frame.data.y) * (100 + len(params) * (len(params) + layout.rank**2))
-    budget = int(min(max(_ROUND_WORK / cost, 5), _ROUND_EVALUATIONS))
+    budget = int(min(max(_ROUND_WORK / _cost(frame), 5), _ROUND_EVALUATIONS))
     total, turned = 0, False
     while True:
         loglik, converged, used = climber.climb(frame, params, work, budget, known)

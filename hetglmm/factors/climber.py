@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 
 from _modelkit.compiled import Floats
+from _modelkit.interrupts import interruptibly
 from hetglmm.engine.conditioning import Frame, diagonal_params
 from hetglmm.engine.data import Workspace, workspace
 from hetglmm.engine.families import GAUSSIAN, NEGATIVE_BINOMIAL
@@ -50,6 +51,7 @@ class SparseClimber(Climber):
         self._blank = workspace(rowless, frame.layout, hessian=False)
         profile = frame.data.family == GAUSSIAN
         self.point = SparseLaplace(frame.data, frame.layout, H, profile=profile, reml=reml)
+        self._cost = len(H.factor) ** 1.5 + 100 * self.point.state.U.size
         self.move_to(frame)
 
     def move_to(self, frame: Frame) -> None:
@@ -153,7 +155,8 @@ class SparseClimber(Climber):
         """The value and gradient. As for one factor, the negative binomial is climbed in √alpha."""
         if params.tobytes() != self._last[0]:
             by_root = self.point.data.family == NEGATIVE_BINOMIAL
-            value = self.point(np.append(params[:-1], params[-1] ** 2) if by_root else params)
+            natural = np.append(params[:-1], params[-1] ** 2) if by_root else params
+            value = interruptibly(self._cost, self.point, natural)
             gradient = self.point.state.gradient.copy()
             if by_root:
                 gradient[-1] *= 2.0 * params[-1]

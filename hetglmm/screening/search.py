@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from _modelkit.compiled import Bools, Floats, Ints, ints
+from _modelkit.interrupts import plain_interrupts
 from hetglmm.screening.bounds import table_bounds, xlogx_table
 from hetglmm.screening.counts import Narrow, count_above, gather, sort_into_cells
 from hetglmm.screening.shortlist import (
@@ -38,6 +39,7 @@ class ScoredPairs(NamedTuple):
     loglik: Floats
 
 
+@plain_interrupts()
 def best_pairs(
     ranks: Narrow,
     successes: ArrayLike,
