@@ -1,10 +1,13 @@
 """How the time and memory of a call grow when its input is ten times as large."""
 
+import functools
 import gc
 import time
 import tracemalloc
 from collections.abc import Callable
 from typing import Any, NamedTuple
+
+import matplotlib.pyplot as plt
 
 from benchmarks.harness import Row, duration
 
@@ -18,6 +21,7 @@ class Cost(NamedTuple):
     megabytes: float
 
 
+@functools.cache
 def cost(call: Callable[[], Any]) -> Cost:
     """Processor time, and the peak of what Python, NumPy and the compiled kernels allocate."""
     gc.collect()
@@ -35,16 +39,27 @@ def cost(call: Callable[[], Any]) -> Cost:
     return Cost(min(seconds), peak / 2**20)
 
 
-def growth_row(task: str, usual: Callable[[], Any], tenfold: Callable[[], Any]) -> Row:
-    """The same call at a usual size and at ten times it, against the rule for growth."""
+def drawn(figure: Any) -> None:
+    figure.canvas.draw()
+    plt.close(figure)
+
+
+def growth_row(
+    task: str, usual: Callable[[], Any], tenfold: Callable[[], Any], *, power: int = 1
+) -> Row:
+    """The same call at a usual size and at ten times it, against the rule for growth.
+
+    The job itself needs work that grows as this `power` of the size.
+    """
+    most_time, most_memory = (limit * 10 ** (power - 1) for limit in (TIME_GROWTH, MEMORY_GROWTH))
     usual()  # Compiling and importing are not part of the cost.
     small, large = cost(usual), cost(tenfold)
     slower, bigger = large.seconds / small.seconds, large.megabytes / small.megabytes
     return Row(
         task,
         f"{slower:.1f}x time, {bigger:.1f}x memory",
-        f"{TIME_GROWTH}x, {MEMORY_GROWTH}x",
-        round(slower, 1) <= TIME_GROWTH and round(bigger, 1) <= MEMORY_GROWTH,
+        f"{most_time}x, {most_memory}x",
+        round(slower, 1) <= most_time and round(bigger, 1) <= most_memory,
         f"{duration(small.seconds)} to {duration(large.seconds)}; "
         f"{small.megabytes:.3g} to {large.megabytes:.3g} MB",
     )

@@ -7,14 +7,13 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 from scipy.special import expit
 from sklearn.linear_model import LogisticRegression
 
 import curetree
-from benchmarks.growth import growth_row
+from benchmarks.growth import drawn, growth_row
 from benchmarks.harness import FIRST_SEED, Row, benchmark
 
 ROWS, LEARNER_ROWS, COLUMNS = 2000, 200, 5
@@ -78,11 +77,6 @@ def saved_and_loaded(results: Any) -> Any:
     with tempfile.TemporaryDirectory() as folder:
         results.save(path := Path(folder) / "model")
         return curetree.load(path)
-
-
-def drawn(figure: Any) -> None:
-    figure.canvas.draw()
-    plt.close(figure)
 
 
 FITS: dict[str, Callable[[pd.DataFrame], Any]] = {
