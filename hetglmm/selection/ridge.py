@@ -71,7 +71,8 @@ def ridge_path(problem: Problem, lam: tuple[float, float] | None, shared: bool) 
     order = np.argsort(is_slope & shared, kind="stable")[: len(Zt)]
 
     reduced = problem._replace(data=data._replace(Xt=Xt, Zt=Zt))
-    model, start = _components(reduced, penalized, random[order], lam, shared)
+    lam_random = lam[1] if lam else 0.0 if shared else _default_lam_random(problem, is_slope.sum())
+    model, start = _components(reduced, penalized, random[order], lam, lam_random, shared)
     mode = maximise_evidence(model, start)
 
     sds = np.full(random.size, math.sqrt(mode.variances[-2]))
@@ -84,9 +85,20 @@ def ridge_path(problem: Problem, lam: tuple[float, float] | None, shared: bool) 
     root = basis @ (vectors * np.sqrt(np.maximum(values, 0.0)))
     estimate = RidgeState(state, root, basis, mode.variances[0])
     chosen = float(mode.variances[-1] / mode.variances[0] / data.nobs)
-    pair = lam or (chosen * bool(penalized.any()), 0.0)
+    pair = lam or (chosen * bool(penalized.any()), lam_random)
     point = _describe(problem, model, mode, estimate, modes[:, varies], pair)
     return RidgePath(problem, (point,), tuned=lam is None)
+
+
+def _default_lam_random(problem: Problem, n_slopes: int) -> float:
+    """Zero, until a group has under four rows for each slope that has a variance of its own.
+
+    Near there the slopes can separate the outcomes, and Laplace's approximation rewards ever larger
+    variances. The penalty is an exponential prior on each, whose rate grows with the excess.
+    """
+    data = problem.data
+    excess = max(4.0 * n_slopes * problem.n_groups / data.nobs - 1.0, 0.0)
+    return 0.0 if data.family == GAUSSIAN else float(2.0 * excess / data.nobs)
 
 
 def _compress(columns: Floats, alike: Bools, starts: Ints) -> tuple[Floats, list[Floats]]:
@@ -118,6 +130,7 @@ def _components(
     penalized: Bools,
     effects: Ints,
     lam: tuple[float, float] | None,
+    lam_random: float,
     shared: bool,
 ) -> tuple[Components, Floats]:
     """Which variances are free and which are tied, with a start for the free ones."""
@@ -135,9 +148,8 @@ def _components(
     if labels[0] < 0:
         ratio = min(1.0 / (data.nobs * lam[0]), _LOOSEST) if lam and lam[0] else _LOOSEST
         held[0], ties[0] = ratio * held[-1], ratio * ties[-1]
-    if lam:
-        weight = np.count_nonzero(problem.penalized_random & problem.usable[problem.random_columns])
-        charges[1:-1][is_slope] = 0.5 * data.nobs * lam[1] * weight / max(is_slope.sum(), 1)
+    weight = np.count_nonzero(problem.penalized_random & problem.usable[problem.random_columns])
+    charges[1:-1][is_slope] = 0.5 * data.nobs * lam_random * weight / max(is_slope.sum(), 1)
 
     # With as many columns as rows, a Gaussian response can be best explained with no noise.
     least_noise = 1e-6 if len(data.Xt) + 1 >= len(data.y) else 1e-12

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from scipy.optimize import minimize
 from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import log_loss
 from statsmodels.tools.sm_exceptions import ConvergenceWarning
 
 import hetglmm
@@ -165,7 +166,18 @@ def test_the_errors_of_an_elastic_net_allow_for_its_ridge():
     np.testing.assert_allclose(fit.bse_fe[1:], exact, rtol=0.1)
 
 
-def test_variances_that_run_away_end_the_fit_as_not_converged():
+def test_variances_that_run_away_end_the_fit_as_not_converged(monkeypatch):
+    monkeypatch.setattr("hetglmm.selection.ridge._default_lam_random", lambda *_: 0.0)
     table = simulate_studies(500, 300, 5, effects=[0.5] * 10, sd=0.5, rng=3)
     with pytest.warns(ConvergenceWarning):
         assert not model(table, penalty="ridge").fit().converged
+
+
+def test_more_slopes_than_a_group_has_rows_do_not_overfit_by_default():
+    table = simulate_studies(900, 100, 5, rng=2)
+    new = table.drop(table.index[::3])
+    fit = model(table[::3], penalty="ridge").fit()
+    assert fit.converged
+    assert 1.5 < np.trace(fit.cov_re["study"]) < 6  # three effects vary, each with variance 1
+    assert log_loss(new.y, fit.predict(new)) < 0.85 * np.log(2)
+    assert fit.model.fit(lam=fit.lam).llf == pytest.approx(fit.llf, abs=1e-3)
