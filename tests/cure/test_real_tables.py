@@ -156,3 +156,32 @@ def test_a_fold_that_lacks_a_rare_level_still_predicts_it(incidence):
     table = BMT.assign(disease_group=BMT.disease_group.mask(BMT.index == 5, "rare"))
     scored = cross_validate(f"Surv(t, d) ~ {incidence}(disease_group) | age", table, rng=0)
     assert scored.predictions.notna().all(axis=None) and scored.scores.brier.between(0, 0.3).all()
+
+
+def test_names_stay_text_in_a_validation_and_on_every_axis():
+    odd = r"=<script>_$\bad$%&"
+    table = simulate(1, 300, rng=0).rename(
+        columns={name: odd + name for name in ("time", "z1", "z2")}
+    )
+    time, z1, z2 = (f"Q({odd + name!r})" for name in ("time", "z1", "z2"))
+    formula = f"Surv({time}, event) ~ {z1} + {z2} | 1"
+    validation, res = (
+        cross_validate({odd: formula}, table, cv=2, rng=0),
+        mixture_cure(formula, table).fit(),
+    )
+    report = validation.summary()
+    assert "<script>" not in report.as_html() and "&lt;script&gt;" in report.as_html()
+    assert r"\bad" not in report.as_latex()
+    assert not any(
+        cell.startswith("=") for row in csv.reader(io.StringIO(report.as_csv())) for cell in row
+    )
+    surface = res.plot_cure(odd + "z1", odd + "z2")
+    for figure in (
+        validation.plot(),
+        res.plot_roc(),
+        res.plot_calibration(),
+        res.plot_fit(),
+        surface,
+    ):
+        figure.canvas.draw()  # raises if a name is read as mathematics
+        plt.close(figure)
