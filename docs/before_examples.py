@@ -6,12 +6,10 @@ import matplotlib
 import pandas
 from IPython import get_ipython
 from IPython.core.pylabtools import select_figure_formats
-from tqdm import TqdmWarning
 
 for category in (FutureWarning, RuntimeWarning, UserWarning):
     warnings.simplefilter("error", category)
 warnings.filterwarnings("error", category=DeprecationWarning, module="__main__")
-warnings.simplefilter("ignore", TqdmWarning)  # it would like notebook widgets
 
 # Show the value of every line. A plot is such a value, so no backend may show it again.
 get_ipython().ast_node_interactivity = "all"
