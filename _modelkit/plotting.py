@@ -1,9 +1,11 @@
 """What all plots share. Import it on first use: matplotlib is slow to load."""
 
+import functools
 from typing import Any
 
 from matplotlib import pyplot
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
@@ -15,6 +17,22 @@ def axes(ax: Axes | None, size: tuple[float, float] = (6.4, 4.2)) -> Axes:
         _, ax = pyplot.subplots(figsize=size, layout="constrained")
         ax.spines[["top", "right"]].set_visible(False)
     return ax
+
+
+def finished(ax: Axes) -> Figure:
+    """The figure of `ax`, for a plot to return.
+
+    A notebook shows a cell's last value, and then every figure that is still open. So showing this
+    one as a value closes it, as the end of the cell would.
+    """
+    figure = ax.figure.figure
+    figure._repr_mimebundle_ = functools.partial(_close_inline, figure)  # type: ignore[attr-defined]
+    return figure
+
+
+def _close_inline(figure: Figure, **formats: Any) -> None:
+    if "inline" in pyplot.get_backend():
+        pyplot.close(figure)
 
 
 def literal(text: Any) -> str:

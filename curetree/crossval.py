@@ -154,7 +154,7 @@ class CrossValidation:
 
     def plot(self, ax: "Axes | None" = None) -> "Figure":
         """Draw each formula's Brier score over time, and return the figure."""
-        from curetree.validation_plots import plot_brier
+        from curetree.plots.validation import plot_brier
 
         return plot_brier(self.brier_curve, self._time_name, ax)
 

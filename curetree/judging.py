@@ -110,7 +110,7 @@ class Judging:
         """
         if self.tree is None:
             raise ValueError("This model has no tree. Fit one with '~ tree(...) | ...'.")
-        from curetree.tree.plot import draw_tree
+        from curetree.plots.tree import draw_tree
 
         return draw_tree(self.tree, ax)
 
@@ -122,7 +122,7 @@ class Judging:
         by : str or array_like, optional
             One pair of curves for each group: a column of the formula, or a label for each row.
         """
-        from curetree.plots import plot_fit
+        from curetree.plots.fit import plot_fit
 
         return plot_fit(self._problem, self._fit, ax, by)
 
@@ -149,7 +149,7 @@ class Judging:
         alpha : float
             One minus the coverage of the bands.
         """
-        from curetree.prediction_plots import Patients, plot_survival
+        from curetree.plots.predictions import Patients, plot_survival
 
         patients = Patients(exog, exog_incidence, given)
         return plot_survival(self, self._problem, patients, which, alpha, ax)
@@ -176,19 +176,19 @@ class Judging:
         alpha : float
             One minus the coverage of the bands. They are left out if the fit has no errors.
         """
-        from curetree.prediction_plots import Slice, plot_cure
+        from curetree.plots.predictions import Slice, plot_cure
 
         return plot_cure(self, Slice.of(self._variables(), names, at or {}), which, alpha, ax)
 
     def plot_roc(self, ax: "Axes | None" = None, **options: Any) -> "Figure":
         """Draw `roc(**options)`."""
-        from curetree.validation_plots import plot_roc
+        from curetree.plots.validation import plot_roc
 
         return plot_roc(self.roc(**options), ax)
 
     def plot_importance(self, ax: "Axes | None" = None, top: int = 20) -> "Figure":
         """Draw the `top` largest values of `importance()`."""
-        from curetree.validation_plots import plot_importance
+        from curetree.plots.validation import plot_importance
 
         return plot_importance(self.importance().head(top), ax)
 
@@ -212,7 +212,7 @@ class Judging:
         cv, rng, horizon, n_jobs, progress
             As in `cross_validate`.
         """
-        from curetree.validation_plots import plot_calibration
+        from curetree.plots.validation import plot_calibration
 
         folding = diagnostics.Folding(cv, rng, horizon, n_jobs, progress)
         table, horizon = diagnostics.calibration(self._problem, folding, groups)

@@ -8,11 +8,11 @@ from numpy.testing import assert_allclose
 from scipy.special import expit
 
 from curetree import datasets, mixture_cure
+from curetree.plots.tree import draw_tree
 from curetree.solver.cox import start_cox
 from curetree.solver.followup import sort_rows
 from curetree.tree import TreeSettings, Variable, describe, fit_tree
 from curetree.tree.conditions import Range
-from curetree.tree.plot import draw_tree
 from tests.data import extra_data
 
 

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties
 from matplotlib.textpath import text_to_path
 
-from _modelkit.plotting import COLOURS
+from _modelkit.plotting import COLOURS, finished
 from curetree.tree.rules import Branch, Tree
 
 # Lengths are in points, at full size.
@@ -69,7 +69,7 @@ def draw_tree(tree: Tree, ax: Axes | None = None) -> Figure:
     _draw_headings(pen, layout)
     if (shown := sum(branch.is_leaf for branch in layout.branches)) < tree.n_leaves:
         pen.text(0.0, layout.bottom + 2 * _LINE, f"{tree.n_leaves} leaves, shown as {shown}")
-    figure = ax.figure.figure
+    figure = finished(ax)
     assert isinstance(figure, Figure)
     return figure
 

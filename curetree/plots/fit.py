@@ -1,49 +1,26 @@
-"""The fit against the Kaplan–Meier curve, and what the cure model's plots share."""
+"""The fit against the Kaplan–Meier curve."""
 
 import itertools
-from collections.abc import Iterable
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import pandas as pd
-from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from scipy.special import expit
 
 from _modelkit.compiled import Floats
-from _modelkit.plotting import COLOURS, axes, literal
+from _modelkit.plotting import COLOURS, axes, finished, literal
 from _modelkit.table import Table
 from _modelkit.values import find_levels, plain_values
+from curetree.plots.common import MOST_CURVES, legend, time_grid
 from curetree.prediction import curve
 from curetree.problem import Problem
 from curetree.solver.followup import FollowUp
 from curetree.solver.kaplan_meier import kaplan_meier
 from curetree.solver.parts import Fit
 from curetree.solver.scoring import entry_times
-
-DASHES = ("-", "--", "-.", ":")  # so that curves can be told apart in black and white
-MOST_CURVES = 12
-_GRID = 200
-
-
-def legend(ax: Axes, handles: Iterable[Artist], below: bool = False, **options: Any) -> None:
-    """Show every label as it is: matplotlib would hide one that starts with an underscore."""
-    handles = list(handles)
-    if below:  # wide bands leave no clear corner
-        short = max(len(str(handle.get_label())) for handle in handles) <= 40
-        options |= {"loc": "upper center", "bbox_to_anchor": (0.5, -0.16), "ncols": 1 + short}
-    box = ax.legend(handles, [" "] * len(handles), frameon=False, fontsize="small", **options)
-    box.get_title().set_fontsize("small")
-    for text, handle in zip(box.get_texts(), handles, strict=True):
-        text.set_text(literal(handle.get_label()))
-
-
-def time_grid(rows: FollowUp) -> Floats:
-    """Times over all of follow-up, dense where the rows end."""
-    steep = np.quantile(rows.time, np.linspace(0, 1, _GRID), method="nearest")
-    return np.union1d(np.linspace(0, rows.time[-1], _GRID), steep)
 
 
 def plot_fit(problem: Problem, fit: Fit, ax: Axes | None, by: Any) -> Figure:
@@ -72,7 +49,7 @@ def plot_fit(problem: Problem, fit: Fit, ax: Axes | None, by: Any) -> Figure:
     legend(ax, handles)
     ax.set(xlim=(0, problem.rows.time[-1]), ylim=(0, 1.02), ylabel="Probability of no event")
     ax.set_xlabel(f"Time ({literal(problem.outcome.time_name)})")
-    return cast(Figure, ax.figure)
+    return finished(ax)
 
 
 def _groups(problem: Problem, by: Any) -> dict[str, FollowUp]:

@@ -15,11 +15,11 @@ from matplotlib.patches import Patch
 
 from _modelkit.compiled import Floats
 from _modelkit.model import check_choice
-from _modelkit.plotting import COLOURS, axes, literal
+from _modelkit.plotting import COLOURS, axes, finished, literal
 from _modelkit.table import as_dataframe
 from _modelkit.values import listing
 from curetree.effects import Variables
-from curetree.plots import DASHES, MOST_CURVES, legend, time_grid
+from curetree.plots.common import DASHES, MOST_CURVES, legend, time_grid
 from curetree.problem import Problem
 
 if TYPE_CHECKING:
@@ -73,7 +73,7 @@ def plot_survival(
     condition = f", given none by {given:g}" if isinstance(given, int | float) else ""
     ax.set(xlim=(0, times[-1]), ylim=(0, None if which == "cumhaz" else 1.02))
     ax.set(xlabel=f"Time ({literal(problem.outcome.time_name)})", ylabel=_CURVES[which] + condition)
-    return cast(Figure, ax.figure)
+    return finished(ax)
 
 
 def _spread_of_risk(results: "Judging", problem: Problem, given: Any) -> tuple[Patients, list[str]]:
@@ -150,7 +150,7 @@ def plot_cure(results: "Judging", cut: Slice, which: str, alpha: float, ax: Axes
     if cut.held:
         held = _described(cut.held) if len(cut.held) <= _MOST_NAMED else "fixed other covariates"
         ax.set_title(literal(textwrap.fill(f"At {held}", 80)), fontsize="small", loc="left")
-    return cast(Figure, ax.figure)
+    return finished(ax)
 
 
 def _draw_curves(ax: Axes, cut: Slice, values: Floats, title: str, alpha: float) -> Axes:

@@ -2,16 +2,15 @@
 
 import itertools
 import textwrap
-from typing import cast
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from _modelkit.plotting import COLOURS, axes, literal
+from _modelkit.plotting import COLOURS, axes, finished, literal
 from curetree.diagnostics import ROC
-from curetree.plots import DASHES, legend
+from curetree.plots.common import DASHES, legend
 
 _SQUARE = (4.4, 4.4)
 
@@ -26,7 +25,7 @@ def plot_brier(curves: pd.DataFrame, time_name: str, ax: Axes | None) -> Figure:
     legend(ax, ax.lines, title="Model (mean Brier score)")
     ax.set(xlim=(0, curves.index[-1]), xlabel=f"Time ({literal(time_name)})")
     ax.set_ylabel("Held-out Brier score (lower is better)")
-    return cast(Figure, ax.figure)
+    return finished(ax)
 
 
 def plot_roc(roc: ROC, ax: Axes | None) -> Figure:
@@ -41,7 +40,7 @@ def plot_roc(roc: ROC, ax: Axes | None) -> Figure:
     drawn = ax.plot(roc.curve["fpr"], roc.curve["tpr"], color=colour, label=label, clip_on=False)
     legend(ax, earlier + drawn, loc="lower right")
     ax.set(xlabel="1 − specificity", ylabel="Sensitivity for being uncured")
-    return cast(Figure, ax.figure)
+    return finished(ax)
 
 
 def plot_calibration(table: pd.DataFrame, horizon: float, ax: Axes | None) -> Figure:
@@ -53,7 +52,7 @@ def plot_calibration(table: pd.DataFrame, horizon: float, ax: Axes | None) -> Fi
     ax.errorbar(table["predicted"], observed, errors, fmt="o", color=COLOURS[0], capsize=3)
     ax.set_xlabel(f"Held-out predicted risk of an event by {horizon:g}")
     ax.set_ylabel("Observed risk (Kaplan–Meier, 95% interval)")
-    return cast(Figure, ax.figure)
+    return finished(ax)
 
 
 def plot_importance(importance: pd.Series, ax: Axes | None) -> Figure:
@@ -68,7 +67,7 @@ def plot_importance(importance: pd.Series, ax: Axes | None) -> Figure:
     ax.tick_params(axis="y", length=0)
     ax.set_xlim(0, 1.15 * importance.max() or 1.0)
     ax.set_xlabel("Standard deviation of the probability of cure")
-    return cast(Figure, ax.figure)
+    return finished(ax)
 
 
 def _diagonal(ax: Axes, top: float) -> None:
