@@ -32,7 +32,7 @@ def fit_mixed(
     The estimate's effects list the levels of one factor after another: see `MixedData.split`.
     """
     data = condensed(data)
-    if not _is_sparse(data, reml, n_quad):
+    if not is_sparse(data, reml, n_quad):
         rows, copies = distinct_groups(data.rows) if n_quad == 1 else (data.rows, slice(None))
         estimate = fit_glmm(rows, data.blocks, start, errors=errors, n_quad=n_quad)
         return estimate._replace(effects=estimate.effects[copies])
@@ -40,17 +40,17 @@ def fit_mixed(
     return fit_glmm(data.rows, data.blocks, start, errors=errors, climber=climber)
 
 
-def _is_sparse(data: MixedData, reml: bool, n_quad: int) -> bool:
+def is_sparse(data: MixedData, reml: bool, n_quad: int) -> bool:
     """Whether the likelihood does not fall apart into a sum over groups."""
     if reml and data.rows.family != GAUSSIAN:
         raise ValueError(
             "REML is defined only for the Gaussian family with the identity link. Use reml=False."
         )
-    is_sparse = reml or len(data.levels.counts) > 1
-    if is_sparse and n_quad != 1:
+    is_joint = reml or len(data.levels.counts) > 1
+    if is_joint and n_quad != 1:
         cause = "REML is exact" if reml else "Quadrature needs a single grouping factor"
         raise ValueError(f"{cause}, so n_quad={n_quad!r} cannot be used. Use n_quad=1.")
-    return is_sparse
+    return is_joint
 
 
 class Likelihood:
@@ -58,7 +58,7 @@ class Likelihood:
 
     def __init__(self, data: MixedData, *, reml: bool = False, n_quad: int = 1) -> None:
         self.data, self._n_quad = condensed(data), n_quad
-        self._is_sparse, self._reml = _is_sparse(data, reml, n_quad), reml
+        self._is_sparse, self._reml = is_sparse(data, reml, n_quad), reml
         self._point: SparseLaplace | None = None
 
     def __reduce__(self) -> tuple[partial["Likelihood"], tuple[MixedData]]:

@@ -1,16 +1,29 @@
 """Satterthwaite's degrees of freedom for the fixed effects of a linear mixed model."""
 
+from typing import NamedTuple
+
 import numpy as np
 from numpy.typing import ArrayLike
 
-from _modelkit.compiled import Floats
-from hetglmm.engine.conditioning import condition, from_data_scale
+from _modelkit.compiled import Bools, Floats
+from hetglmm.engine.conditioning import Frame, condition, from_data_scale
 from hetglmm.engine.covariance import gamma_entries
 from hetglmm.engine.estimate import GLMMEstimate, invert_information
+from hetglmm.engine.optimum import LAPLACE, residual_sd
 from hetglmm.factors.climber import SparseClimber
 from hetglmm.factors.condensing import condensed
 from hetglmm.factors.curvature import difference_steps, differenced_hessian
 from hetglmm.factors.data import MixedData
+from hetglmm.factors.fit import is_sparse
+
+_DIFFERENCE = 1e-4
+
+
+class _Curvatures(NamedTuple):
+    fixed_information: Floats
+    covariance: Floats  # of the parameters; only the free variances are read
+    steps: Floats  # in each of those
+    moved: Floats  # the fixed information after each step up, then after each step down
 
 
 class Satterthwaite:
@@ -23,24 +36,17 @@ class Satterthwaite:
         gamma = estimate.gamma[np.ix_(frame.kept, frame.kept)]
         params = np.r_[estimate.beta, gamma[layout.rows, layout.cols], estimate.params[-1]]
         frame, params, sds = from_data_scale(frame, params)
-        climber = SparseClimber(data.levels, reml, frame)
-        gradient = climber.slope(params)[1]
-        fixed_information = climber.point.state.fixed_information
-        self._fixed_map, self._cov_beta = frame.fixed_map, np.linalg.inv(fixed_information)
         free = np.arange(len(params)) >= p
         free[gamma_entries(layout)] = sds[layout.cols] > 1e-10
-        steps, moved = free * difference_steps(climber.point), []
-
-        def slope(point: Floats) -> tuple[float, Floats]:
-            found = climber.slope(point)
-            moved.append(np.linalg.inv(fixed_information))
-            return found
-
-        hessians = [differenced_hessian(slope, params, gradient, side * steps) for side in (1, -1)]
-        information = -0.5 * (hessians[0] + hessians[1])
-        self._cov_variances = invert_information(information, free)[np.ix_(free, free)]
-        above, below = np.split(np.array(moved), 2)
-        self._slopes = (above - below) / (2.0 * steps[free, None, None])
+        # The solver that made the fit, since the other would have to be compiled.
+        if is_sparse(data, reml, n_quad=1):
+            found = _sparse_curvatures(SparseClimber(data.levels, reml, frame), params, free)
+        else:
+            found = _grouped_curvatures(frame, params, free)
+        self._fixed_map, self._cov_beta = frame.fixed_map, np.linalg.inv(found.fixed_information)
+        self._cov_variances = found.covariance[np.ix_(free, free)]
+        above, below = np.split(np.linalg.inv(found.moved), 2)
+        self._slopes = (above - below) / (2.0 * found.steps[:, None, None])
 
     def df(self, contrast: ArrayLike) -> float:
         """For the t test of a vector, or the denominator of the F test of a matrix's rows.
@@ -60,3 +66,34 @@ class Satterthwaite:
         if each.min() <= 2.0:
             return float(min(each.max(), 2.0))
         return float(2.0 + len(each) / (1.0 / (each - 2.0)).sum())
+
+
+def _sparse_curvatures(climber: SparseClimber, params: Floats, free: Bools) -> _Curvatures:
+    gradient, current = climber.slope(params)[1], climber.point.state.fixed_information
+    at, steps, moved = current.copy(), free * difference_steps(climber.point), []
+
+    def slope(point: Floats) -> tuple[float, Floats]:
+        found = climber.slope(point)
+        moved.append(current.copy())
+        return found
+
+    hessians = [differenced_hessian(slope, params, gradient, side * steps) for side in (1, -1)]
+    covariance = invert_information(-0.5 * (hessians[0] + hessians[1]), free)
+    return _Curvatures(at, covariance, steps[free], np.array(moved))
+
+
+def _grouped_curvatures(frame: Frame, params: Floats, free: Bools) -> _Curvatures:
+    work, p = LAPLACE.workspace(frame), len(frame.origin)
+
+    def information(point: Floats) -> Floats:
+        LAPLACE.height(frame, work, point)
+        return -work.hessian
+
+    at, sizes = information(params), np.abs(params) + residual_sd(frame, params)
+    sizes[-1] = 1.0  # It is log σ.
+    steps = _DIFFERENCE * sizes
+    moved = [
+        information(params + s * move)[:p, :p] for s in (1, -1) for move in np.diag(steps)[free]
+    ]
+    covariance = invert_information(at, free | (np.arange(len(params)) < p))
+    return _Curvatures(at[:p, :p], covariance, steps[free], np.array(moved))

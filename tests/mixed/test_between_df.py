@@ -1,4 +1,4 @@
-"""Outside linear models, effects that are learned from the groups get t tests."""
+"""Effects that are learned from the groups get t tests on few degrees of freedom."""
 
 import numpy as np
 import pytest
@@ -35,3 +35,13 @@ def test_each_effect_counts_the_groups_that_it_varies_between(ticks):
 def test_a_saved_fit_keeps_them(ticks, tmp_path):
     ticks.save(tmp_path / "fit")
     assert_allclose(hetglmm.load(tmp_path / "fit").conf_int(), ticks.conf_int())
+
+
+@pytest.mark.parametrize("noise", [1.0, 1e-2, 1e-4])
+def test_a_balanced_linear_model_has_its_exact_degrees_of_freedom(noise):
+    """By maximum likelihood: the groups between them, and the other rows within."""
+    rng, g, x = np.random.default_rng(0), np.repeat(np.arange(12), 30), np.tile(np.arange(30), 12)
+    y = rng.normal(size=12)[g] + noise * rng.normal(size=360)
+    table = {"y": y, "x": x - 14.5, "arm": g % 2, "g": g}
+    res = hetglmm.glmm("y ~ arm + x + (1 | g)", table).fit()
+    assert_allclose(res.df[:3], [12, 12, 360 - 12], rtol=1e-3)
