@@ -10,7 +10,9 @@ import pandas as pd
 from _modelkit.compiled import Floats, Ints, floats
 from _modelkit.values import Values, find_levels, listing
 from curetree import limits
+from curetree.incidences import LogitMethod
 from curetree.problem import Problem
+from curetree.redrawing import RedrawnRegression, with_settings
 from curetree.solver.parts import Fit
 from curetree.tree import SoftTree
 
@@ -18,7 +20,6 @@ _MOST_PATIENTS = 1000  # averages over more patients use an evenly spread sample
 _QUANTILES = 20
 _FEW_VALUES = 10
 _RANGE = (0.01, 0.99)
-_CELLS_AT_ONCE = 2_000_000
 
 
 class Variables:
@@ -27,6 +28,7 @@ class Variables:
     def __init__(self, problem: Problem, fit: Fit, predict: Callable[..., Any]) -> None:
         columns, frame = problem.incidence.columns, problem.frame
         self._predict, self._design = predict, columns.design
+        self._method, self._incidence = problem.incidence, fit.incidence
         self.weight = np.ones(len(frame)) if frame.freq_weights is None else frame.freq_weights
         active = set(columns.names)
         if problem.incidence.is_regression:
@@ -91,6 +93,7 @@ class Variables:
     def importance(self) -> pd.Series:
         """The root mean variance of the cure probability as one variable alone is redrawn."""
         spreads = pd.Series(0.0, pd.Index(self.table.columns, name="variable"), name="importance")
+        redrawn = self._redrawn()
         for name in self._active.intersection(self.table.columns):
             values = self._values(name)
             if self.is_discrete(name):
@@ -99,7 +102,7 @@ class Variables:
             else:
                 grid = self.quantiles(name, (np.arange(_QUANTILES) + 0.5) / _QUANTILES)
                 shares = np.ones(_QUANTILES)
-            cure, shares = self._cure(pd.DataFrame({name: grid})), shares / shares.sum()
+            cure, shares = redrawn(name, grid), shares / shares.sum()
             cure = cure - cure[0]  # so that no effect is exactly 0
             spreads[name] = np.sqrt(shares @ (cure - shares @ cure) ** 2 @ self._shares)
         return spreads.sort_values(ascending=False, kind="stable")
@@ -138,15 +141,15 @@ class Variables:
 
     def _cure(self, settings: pd.DataFrame) -> Floats:
         """Settings by sampled patients."""
-        size, cure = len(self._sample), []
-        step = max(1, _CELLS_AT_ONCE // (size * self.table.shape[1]))
-        for first in range(0, len(settings), step):
-            some = settings.iloc[first : first + step]
-            table = self.table.take(np.tile(self._sample, len(some))).reset_index(drop=True)
-            for name, values in some.items():
-                table[name] = values.array.repeat(size)
-            cure.append(self._predict(**self.argument(table)).to_numpy().reshape(-1, size))
-        return np.concatenate(cure)
+        tables = with_settings(self.table.take(self._sample), settings, self.table.shape[1])
+        cure = [self._predict(**self.argument(table)).to_numpy() for table in tables]
+        return np.concatenate(cure).reshape(len(settings), len(self._sample))
+
+    def _redrawn(self) -> Callable[[str, Values], Floats]:
+        """`_cure` for the values of one variable."""
+        if isinstance(self._method, LogitMethod):
+            return RedrawnRegression(self._method, self._incidence, self.table, self._sample).cure
+        return lambda name, values: self._cure(pd.DataFrame({name: values}))
 
 
 def _spread(order: Ints, weight: Floats, most: int) -> tuple[Ints, Floats]:

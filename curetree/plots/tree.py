@@ -69,9 +69,7 @@ def draw_tree(tree: Tree, ax: Axes | None = None) -> Figure:
     _draw_headings(pen, layout)
     if (shown := sum(branch.is_leaf for branch in layout.branches)) < tree.n_leaves:
         pen.text(0.0, layout.bottom + 2 * _LINE, f"{tree.n_leaves} leaves, shown as {shown}")
-    figure = finished(ax)
-    assert isinstance(figure, Figure)
-    return figure
+    return finished(ax)
 
 
 def _draw_branches(pen: "_Pen", layout: _Layout) -> None:

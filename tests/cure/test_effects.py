@@ -5,6 +5,7 @@ import pytest
 from matplotlib import pyplot
 from matplotlib.text import Text
 from numpy.testing import assert_allclose
+from statsmodels.tools.sm_exceptions import CollinearityWarning
 
 from curetree import MixtureCure, cross_validate, mixture_cure
 from curetree.datasets import load_bmt
@@ -41,6 +42,18 @@ def test_importance_is_the_spread_over_every_patients_value(res):
         cure = [res.predict(BMT.assign(**{name: value})) for value in counts.index]
         spread = np.sqrt(np.repeat(cure, counts, axis=0).var(axis=0).mean())
         assert_allclose(importance[name], spread, rtol=tolerance)
+
+
+@pytest.mark.parametrize("link", ["logit", "probit", "cloglog"])
+def test_importance_follows_a_variable_through_all_of_its_terms(link):
+    table = BMT.assign(decade=BMT.age // 10 + 1)
+    terms = "log(decade), disease_group, fab, fab:decade, I(decade * mtx), I(2 * fab)"
+    with pytest.warns(CollinearityWarning):
+        fit = mixture_cure(f"Surv(t, d) ~ {link}({terms}) | 1", table).fit()
+    for name, importance in fit.importance().items():
+        counts = table[name].value_counts()
+        cure = [fit.predict(table.assign(**{name: value})) for value in counts.index]
+        assert_allclose(importance, np.sqrt(np.repeat(cure, counts, axis=0).var(axis=0).mean()))
 
 
 def test_a_tree_without_splits_has_no_important_variable():
