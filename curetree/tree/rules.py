@@ -1,5 +1,6 @@
 """A fitted tree as its user sees it."""
 
+import itertools
 import math
 import textwrap
 from collections.abc import Iterator, Sequence
@@ -85,7 +86,7 @@ class Tree:
         return table if (table["size"] % 1).any() else table.astype({"size": int})
 
     def __repr__(self) -> str:
-        notes = [line for note in self.notes for line in textwrap.wrap(note, 100)]
+        notes = [line for note in self._notes(_SOFT, _TREND) for line in textwrap.wrap(note, 100)]
         if self.n_leaves == 1:
             root = self.branches[0]
             rate = f"All {root.size:,.0f} patients: a cure rate of {root.cure:.3f}."
@@ -98,13 +99,22 @@ class Tree:
 
     @property
     def notes(self) -> list[str]:
-        """What a reader of these rules needs to know."""
+        """What a reader of `rules` needs to know, with the splits that are not yes or no."""
+        # A node's first side comes straight after it.
+        splits = [b for parent, b in itertools.pairwise(self.branches) if b.depth > parent.depth]
+        soft = "; ".join(
+            f"{b.condition} ({_distance(b)})" for b in splits if math.isfinite(b.blend)
+        )
+        gradual = "; ".join(b.condition for b in splits if b.blend == math.inf)
+        return self._notes(f"Soft splits: {soft}. {_SOFT}", f"Trends: {gradual}. {_TREND}")
+
+    def _notes(self, soft: str, trend: str) -> list[str]:
         blends = [branch.blend for branch in self.branches]
         notes = {
             _TYPICAL: self.is_typical,
             _NO_SPLIT: self.n_leaves == 1,
-            _SOFT: any(map(math.isfinite, blends)),
-            _TREND: math.inf in blends,
+            soft: any(map(math.isfinite, blends)),
+            trend: math.inf in blends,
             _WITHIN: any(branch.within for branch in self.branches),
         }
         return [note for note, applies in notes.items() if applies]
@@ -118,7 +128,7 @@ class Tree:
             pending = [*pending[: branch.depth - 1], is_first] if branch.depth else []
             bars = ["|  " if waiting else "   " for waiting in pending[-16:]]
             start = "".join(bars[:-1]) + ("|- " if is_first else "`- ") if bars else ""
-            soft = f" (soft +/-{float(f'{branch.blend:.2g}'):g})" if branch.blend > 0 else ""
+            soft = f" (soft {_distance(branch)})" if branch.blend > 0 else ""
             soft = " (trend)" if branch.blend == math.inf else soft
             label = textwrap.wrap(
                 branch.condition + (soft if is_first else ""),
@@ -137,6 +147,10 @@ class Tree:
             for trend in branch.within:
                 for line in textwrap.wrap(f"within: {trend}", 100 - len(indent)):
                     yield indent + line, ""
+
+
+def _distance(branch: Branch) -> str:
+    return f"+/-{float(f'{branch.blend:.2g}'):g}"
 
 
 def describe(

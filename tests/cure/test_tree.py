@@ -13,6 +13,7 @@ from curetree.solver.cox import start_cox
 from curetree.solver.followup import sort_rows
 from curetree.tree import TreeSettings, Variable, describe, fit_tree
 from curetree.tree.conditions import Range
+from curetree.tree.rules import Branch, Tree
 from tests.data import extra_data
 
 
@@ -213,3 +214,19 @@ def test_a_small_plot_stays_legible_and_says_what_it_merged():
     sizes = [text.get_text() for text in texts if text.get_ha() == "right"]
     assert sum(int(size.replace(",", "")) for size in sizes if size != "Patients") == 1500
     plt.close(figure)
+
+
+def test_the_notes_beside_the_rules_name_the_splits_that_are_not_yes_or_no():
+    def branch(depth, condition, blend, limit=0.5):
+        return Branch(0, depth, condition, condition, blend, 10.0, 0.5, limit, ())
+
+    branches = (
+        branch(0, "all patients", np.nan, np.nan),
+        branch(1, "age <= 40", np.inf),
+        branch(1, "age > 40", np.inf, np.nan),
+        branch(2, "size <= 2", 0.314),
+        branch(2, "size > 2", 0.314),
+    )
+    soft, trend = Tree(branches, ()).notes
+    assert soft.startswith("Soft splits: size <= 2 (+/-0.31). ")
+    assert trend.startswith("Trends: age <= 40. ")
