@@ -1,7 +1,9 @@
 """The caller's scikit-learn estimator in a file, by skops."""
 
 import copy
+import importlib.metadata
 import io
+import json
 import zipfile
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -82,10 +84,29 @@ def load(content: np.ndarray, trust: Trust) -> Any:
             "The learner is built from types that a saved file may not use unasked. If you know "
             f"and trust them: load(path, trusted={unknown!r})."
         )
-    estimator = skops.io.loads(data, trusted=needed)
-    for part, n_features in _parts(estimator):
-        _check_tree(part, n_features)
+    try:
+        estimator = skops.io.loads(data, trusted=needed)
+        for part, n_features in _parts(estimator):
+            _check_tree(part, n_features)
+    except Exception as error:
+        saved, installed = _release_of(data), importlib.metadata.version("scikit-learn")
+        if saved in (None, installed):
+            raise
+        raise Refused(
+            f"The learner was saved under scikit-learn {saved}, and scikit-learn {installed} "
+            f"cannot read it ({type(error).__name__}: {error}). Load it where "
+            f"scikit-learn=={saved} is installed, or fit the model again."
+        ) from error
     return estimator
+
+
+def _release_of(data: bytes) -> str | None:
+    """The release of scikit-learn, which each of its estimators notes in its own state."""
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        schema = json.loads(archive.read("schema.json"))
+    states = (part for part, _ in _parts(schema) if isinstance(part, dict))
+    noted = (state["_sklearn_version"] for state in states if "_sklearn_version" in state)
+    return next((json.loads(node["content"]) for node in noted), None)
 
 
 def _check_tree(part: Any, n_features: int | None) -> None:

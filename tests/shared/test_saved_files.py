@@ -9,6 +9,7 @@ import zipfile
 import numpy as np
 import pandas as pd
 import pytest
+import sklearn.base
 import skops.io
 from scipy import special, stats
 from sklearn.base import BaseEstimator, ClassifierMixin
@@ -161,6 +162,20 @@ def test_ensembles_of_trees_load_unasked_and_hold_no_weights_of_rows(estimator, 
         arrays = [np.load(io.BytesIO(inner[name])) for name in inner if name.endswith(".npy")]
         # Each fold's 128 patients make over 128 weighted rows. Bins have up to 127 edges.
         assert max(array.size for array in arrays if array.dtype.kind == "f") < 128
+
+
+def test_a_learner_that_this_scikit_learn_cannot_read_names_both_releases(path, monkeypatch):
+    def changed_layout(self, state):
+        raise KeyError("nodes")
+
+    results = cure_with(DecisionTreeClassifier(max_depth=1))
+    with monkeypatch.context() as earlier:
+        earlier.setattr(sklearn.base, "__version__", "1.0.2")
+        results.save(path)
+    monkeypatch.setattr(DecisionTreeClassifier, "__setstate__", changed_layout)
+    both = f"saved under scikit-learn 1.0.2, and scikit-learn {sklearn.__version__} cannot read"
+    with pytest.raises(ValueError, match=both):
+        curetree.load(path)
 
 
 def test_a_learners_tree_that_points_outside_itself_is_refused(path, monkeypatch):
