@@ -1,0 +1,26 @@
+"""What a notebook shows."""
+
+import pytest
+
+nbclient = pytest.importorskip("nbclient", reason="needs the docs extra")
+nbformat = pytest.importorskip("nbformat", reason="needs the docs extra")
+
+SETUP = """
+import curetree, hetglmm
+from matplotlib import pyplot
+res = curetree.mixture_cure("Surv(t, d) ~ age | 1", curetree.datasets.load_bmt()).fit()
+"""
+PLOTS = [
+    "res.plot_importance()",
+    "figure = res.plot_importance()",
+    "res.plot_importance(pyplot.subplots()[1])",
+]
+
+
+def test_importing_says_nothing_and_each_plot_shows_once(monkeypatch):
+    monkeypatch.delenv("MPLBACKEND", raising=False)
+    cells = [nbformat.v4.new_code_cell(code) for code in (SETUP, *PLOTS)]
+    setup, *plots = nbclient.execute(nbformat.v4.new_notebook(cells=cells)).cells
+    assert not any("Warning" in output.get("text", "") for output in setup.outputs)
+    for cell in plots:
+        assert sum("image/png" in output.get("data", {}) for output in cell.outputs) == 1
