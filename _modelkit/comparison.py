@@ -47,6 +47,16 @@ def comparison_table(
     return pd.concat((table, tested), axis=1)
 
 
+def check_same_rows(first: pd.Series, second: pd.Series) -> None:
+    """Refuse two fits whose rows have different labels, in whatever order."""
+    if not np.array_equal(np.sort(first), np.sort(second)):
+        raise ValueError(
+            f"The fits use different rows ({len(first):,} and {len(second):,}), so their "
+            "likelihoods cannot be compared. Usually a variable has missing values: drop those "
+            "rows first, and fit both models to what is left."
+        )
+
+
 def spans(larger: Floats, smaller: Floats) -> bool:
     """Whether each column of `smaller` is a combination of the columns of `larger`."""
     basis, _ = np.linalg.qr(larger)

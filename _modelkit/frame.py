@@ -53,6 +53,11 @@ class Frame:
     def __len__(self) -> int:
         return len(self.index)
 
+    @property
+    def frequencies(self) -> Floats:
+        """How many patients each row stands for."""
+        return np.ones(len(self)) if self.freq_weights is None else self.freq_weights
+
     def learn(self, code: str) -> tuple[Expression, Any]:
         """The factor with what it learned from these rows, and its values or `Factor`."""
         if code in self._learned:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import pandas as pd
 
-from _modelkit.syntax import QUOTED, Terms
+from _modelkit.syntax import QUOTED, Terms, sides
 from _modelkit.table import Table
 
 _COPIES_ON_WRITE = int(pd.__version__.partition(".")[0]) >= 3
@@ -63,6 +63,11 @@ class Source(NamedTuple):
         """The model of another formula."""
         arguments = {"data": self.data, **self.keywords, **changes}
         return from_formula(formula, **arguments, eval_env=self.over(scope))
+
+
+def new_sides(formula: str) -> tuple[str, str]:
+    """The sides of a new formula, in which nothing before the `~` stands for a dot."""
+    return sides(re.sub(r"^\s*~", ". ~", formula) if isinstance(formula, str) else formula)
 
 
 def has_dot(text: str) -> bool:

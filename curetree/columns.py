@@ -11,7 +11,7 @@ from statsmodels.tools.sm_exceptions import CollinearityWarning
 
 from _modelkit.arrays import named_matrix
 from _modelkit.collinearity import independent_columns, left_out_note
-from _modelkit.compiled import Floats
+from _modelkit.compiled import Bools, Floats
 from _modelkit.design import INTERCEPT, Design, learn_design
 from _modelkit.expression import Expression
 from _modelkit.frame import Frame
@@ -86,9 +86,14 @@ class Columns:
         keep = independent_columns(matrix, beside_constant=beside_constant)
         if keep.all():
             return self
+        kept = self.only(keep, role)
+        warnings.warn(left_out_note(list(kept.left_out)), CollinearityWarning, stacklevel=6)
+        return kept
+
+    def only(self, keep: Bools, role: str) -> Self:
+        """The columns in `keep`, with the others named in `left_out`."""
         names = np.array(self.names, dtype=object)
         left_out = tuple(f"{role}:{name}" for name in names[~keep])
-        warnings.warn(left_out_note(list(left_out)), CollinearityWarning, stacklevel=6)
         return dataclasses.replace(
             self, matrix=self.matrix[:, keep], names=list(names[keep]), left_out=left_out
         )

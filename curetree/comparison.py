@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from _modelkit.comparison import comparison_table, spans
+from _modelkit.comparison import check_same_rows, comparison_table, spans
 from _modelkit.compiled import Floats
 from curetree.columns import Columns
 from curetree.problem import Problem
@@ -53,12 +53,7 @@ def _follow_up(problem: Problem) -> pd.DataFrame:
 
 def _check_rows(one: Problem, other: Problem) -> None:
     first, second = _follow_up(one), _follow_up(other)
-    if len(first) != len(second) or set(first.label) != set(second.label):
-        raise ValueError(
-            f"The fits use different rows ({len(first):,} and {len(second):,}), so their "
-            "likelihoods cannot be compared. Usually a covariate has missing values: drop those "
-            "rows first, and fit both models to what is left."
-        )
+    check_same_rows(first["label"], second["label"])
     if not np.array_equal(first, second):
         raise ValueError(
             "The fits have different times, events or weights, so their likelihoods cannot be "

@@ -29,7 +29,7 @@ class Variables:
         columns, frame = problem.incidence.columns, problem.frame
         self._predict, self._design = predict, columns.design
         self._method, self._incidence = problem.incidence, fit.incidence
-        self.weight = np.ones(len(frame)) if frame.freq_weights is None else frame.freq_weights
+        self.weight = frame.frequencies
         active = set(columns.names)
         if problem.incidence.is_regression:
             active = {columns.names[j] for j in np.flatnonzero(fit.incidence.params)}

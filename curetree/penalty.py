@@ -1,6 +1,5 @@
 """The `penalty=` setting of a part of the formula."""
 
-import dataclasses
 import math
 from collections.abc import Sequence
 from numbers import Real
@@ -48,13 +47,7 @@ def read_penalty(
     keep[free] = independent_columns(columns.matrix[:, free], beside_constant=beside_constant)
     if not (keep & ~free).any():
         raise ValueError(f"The {role} has no covariate to penalize. Add some, or remove penalty=.")
-    names = np.array(columns.names, dtype=object)
-    usable = dataclasses.replace(
-        columns,
-        matrix=columns.matrix[:, keep],
-        names=list(names[keep]),
-        left_out=tuple(f"{role}:{name}" for name in names[~keep]),
-    )
+    usable = columns.only(keep, role)
     return usable, Sparsity(penalty_shape(penalty, concavity=concavity), ~free[keep], lam)
 
 

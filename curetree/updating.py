@@ -6,7 +6,7 @@ from typing import Any
 
 from _modelkit.syntax import formula_error, sides, split_call, split_parts
 from _modelkit.table import Table
-from _modelkit.updating import Source, updated_terms
+from _modelkit.updating import Source, new_sides, updated_terms
 from curetree.formula import Part, parse, strata_calls
 from curetree.incidences import INCIDENCES
 from curetree.latencies import LATENCIES
@@ -14,9 +14,7 @@ from curetree.latencies import LATENCIES
 
 def updated_formula(old: str, new: str, source: Source, scope: Mapping[str, Any]) -> str:
     """`new`, with each dot written out. A right side with no bar applies to both parts."""
-    if isinstance(new, str):
-        new = re.sub(r"^\s*~", ". ~", new)
-    left, right = sides(new)
+    left, right = new_sides(new)
     texts = split_parts(right)
     if len(texts) > 2:
         raise formula_error("The right side has at most one bar: incidence | latency.", new, right)

@@ -71,10 +71,10 @@ def _groups(problem: Problem, by: Any) -> dict[str, FollowUp]:
     codes, levels = find_levels(values)
     if len(levels) > MOST_CURVES:
         raise ValueError(f"by makes {len(levels)} groups. Cut it into a few, as pd.qcut does.")
-    weight = np.ones(len(frame)) if frame.freq_weights is None else frame.freq_weights
+    titles = [f"{name} = {level}" if name else str(level) for level in levels]
     return {
-        f"{name} = {level}" if name else str(level): rows.reweighted(weight * (codes == code))
-        for code, level in enumerate(levels)
+        title: rows.reweighted(frame.frequencies * (codes == code))
+        for code, title in enumerate(titles)
     }
 
 
