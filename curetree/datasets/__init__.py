@@ -1,6 +1,6 @@
 """Simulated and public data sets for cure models."""
 
-from curetree.datasets._scenarios import simulate
-from curetree.datasets._trials import load_bmt, load_colon, load_nwtco
+from curetree.datasets.scenarios import simulate
+from curetree.datasets.trials import load_bmt, load_colon, load_nwtco
 
 __all__ = ["load_bmt", "load_colon", "load_nwtco", "simulate"]
