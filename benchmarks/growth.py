@@ -2,9 +2,11 @@
 
 import functools
 import gc
+import tempfile
 import time
 import tracemalloc
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import matplotlib.pyplot as plt
@@ -42,6 +44,12 @@ def cost(call: Callable[[], Any]) -> Cost:
 def drawn(figure: Any) -> None:
     figure.canvas.draw()
     plt.close(figure)
+
+
+def saved_and_loaded(results: Any) -> Any:
+    with tempfile.TemporaryDirectory() as folder:
+        results.save(path := Path(folder) / "model")
+        return results.load(path)
 
 
 def growth_row(

@@ -1,10 +1,8 @@
 """Time and memory of every public call of curetree, at ten times the rows and the columns."""
 
 import functools
-import tempfile
 import warnings
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,7 +11,7 @@ from scipy.special import expit
 from sklearn.linear_model import LogisticRegression
 
 import curetree
-from benchmarks.growth import drawn, growth_row
+from benchmarks.growth import drawn, growth_row, saved_and_loaded
 from benchmarks.harness import FIRST_SEED, Row, benchmark
 
 ROWS, LEARNER_ROWS, COLUMNS = 2000, 200, 5
@@ -71,12 +69,6 @@ def with_scikit_learn(table: pd.DataFrame) -> float:
     estimator = curetree.sklearn.MixtureCureEstimator().fit(x, y)
     estimator.predict_survival_function(x)
     return estimator.score(x, y)
-
-
-def saved_and_loaded(results: Any) -> Any:
-    with tempfile.TemporaryDirectory() as folder:
-        results.save(path := Path(folder) / "model")
-        return curetree.load(path)
 
 
 FITS: dict[str, Callable[[pd.DataFrame], Any]] = {

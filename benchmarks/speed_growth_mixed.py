@@ -2,10 +2,8 @@
 
 import copy
 import functools
-import tempfile
 import warnings
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,7 +11,7 @@ import pandas as pd
 from scipy.special import expit
 
 import hetglmm
-from benchmarks.growth import drawn, growth_row
+from benchmarks.growth import drawn, growth_row, saved_and_loaded
 from benchmarks.harness import FIRST_SEED, Row, benchmark
 
 ROWS, GROUPS, COLUMNS = 2000, 10, 5
@@ -63,12 +61,6 @@ def with_scikit_learn(table: pd.DataFrame) -> Any:
     classifier = hetglmm.sklearn.GLMMClassifier(random_slopes=False)
     classifier.fit(predictors(table), table.event, table.g)
     return classifier.predict_proba(predictors(table), table.g)
-
-
-def saved_and_loaded(results: Any) -> Any:
-    with tempfile.TemporaryDirectory() as folder:
-        results.save(path := Path(folder) / "model")
-        return hetglmm.load(path)
 
 
 FITS: dict[str, Callable[[pd.DataFrame], Any]] = {
