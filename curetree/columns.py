@@ -2,7 +2,6 @@
 
 import dataclasses
 import warnings
-from collections.abc import Hashable
 from typing import Any, Self
 
 import numpy as np
@@ -17,6 +16,7 @@ from _modelkit.expression import Expression
 from _modelkit.frame import Frame
 from _modelkit.syntax import Terms
 from curetree.strata import Strata
+from curetree.tree import Variable
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,8 +55,11 @@ class Columns:
         return bool(self.names) and bool((self.matrix[:, 0] == 1).all())
 
     @property
-    def levels(self) -> dict[str, tuple[Hashable, ...]]:
-        return {} if self.design is None else self.design.levels
+    def variables(self) -> list[Variable]:
+        """The columns as a tree knows them, with the levels that any codes stand for."""
+        known = {} if self.design is None else self.design.levels
+        levels = {name: tuple(map(str, values)) for name, values in known.items()}
+        return [Variable(name, levels.get(name)) for name in self.names]
 
     @property
     def coded(self) -> Floats:

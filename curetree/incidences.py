@@ -19,7 +19,6 @@ from curetree.tree import (
     SoftTree,
     Tree,
     TreeSettings,
-    Variable,
     describe,
     fit_cart,
     fit_tree,
@@ -131,8 +130,7 @@ class TreeMethod:
             raise ValueError(f"oblique=True needs soft splits: {splits!r} ones use one covariate.")
         if splits == "cart" and self.cart_leaves == 1:
             raise ValueError("max_leaves must be at least 2 for splits='cart'.")
-        levels = {name: tuple(map(str, values)) for name, values in columns.levels.items()}
-        self.variables = [Variable(name, levels.get(name)) for name in columns.names]
+        self.variables = columns.variables
 
     def prepare(self, matrix: Floats) -> Floats:
         return np.ascontiguousarray(matrix)

@@ -24,7 +24,7 @@ from curetree.solver.followup import FollowUp
 from curetree.solver.learned import alternate
 from curetree.solver.logit import start_logit
 from curetree.solver.parts import Fit, Incidence, Latency
-from curetree.tree import TreeSettings, Variable, fit_tree
+from curetree.tree import TreeSettings, fit_tree
 from curetree.tree.covariates import Coding, prepare_covariates
 
 _DECISIVE = 10.0  # in log-likelihood, after a charge of 1 for each parameter
@@ -46,8 +46,7 @@ class LearnedMethod(ABC):
                 f"The incidence ({self.title}) needs covariates. For a single cure rate, write 1."
             )
         self.columns = columns
-        levels = {name: tuple(map(str, values)) for name, values in columns.levels.items()}
-        self.variables = [Variable(name, levels.get(name)) for name in columns.names]
+        self.variables = columns.variables
 
     @abstractmethod
     def members(self, coding: Coding, z: Floats, weight: Floats) -> list[Member]:
