@@ -19,12 +19,6 @@ def res():
     return mixture_cure(formula, BMT).fit()
 
 
-@pytest.fixture(autouse=True)
-def _close_figures():
-    yield
-    pyplot.close("all")
-
-
 def test_partial_dependence_is_the_mean_prediction(res):
     table = res.partial_dependence("age", "disease_group", grid={"age": [40, 20]})
     assert len(table) == 6

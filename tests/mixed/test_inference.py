@@ -20,12 +20,6 @@ HERDS = "cbind(incidence, size - incidence) ~ factor(period) + (1 | herd)"
 CI, PI = ["ci_lower", "ci_upper"], ["pi_lower", "pi_upper"]
 
 
-@pytest.fixture(autouse=True)
-def close_figures():
-    yield
-    pyplot.close("all")
-
-
 @pytest.fixture(scope="module")
 def sleep():
     return glmm("Reaction ~ Days + (Days | Subject)", SLEEP).fit(reml=True)

@@ -7,7 +7,6 @@ from statistics import NormalDist
 
 import numpy as np
 import pytest
-from matplotlib import pyplot
 from matplotlib.colors import to_rgb
 from numpy.testing import assert_allclose
 
@@ -16,12 +15,6 @@ from hetglmm.datasets import simulate_expression, simulate_studies
 from tests.data import r_data
 
 NORMAL = ", with Phi the standard normal distribution function"
-
-
-@pytest.fixture(autouse=True)
-def close_figures():
-    yield
-    pyplot.close("all")
 
 
 @pytest.fixture(scope="module")
