@@ -2,6 +2,7 @@
 
 import dataclasses
 import warnings
+from collections.abc import Hashable
 from typing import Any, Self
 
 import numpy as np
@@ -55,10 +56,13 @@ class Columns:
         return bool(self.names) and bool((self.matrix[:, 0] == 1).all())
 
     @property
+    def levels(self) -> dict[str, tuple[Hashable, ...]]:
+        return {} if self.design is None else self.design.levels
+
+    @property
     def variables(self) -> list[Variable]:
         """The columns as a tree knows them, with the levels that any codes stand for."""
-        known = {} if self.design is None else self.design.levels
-        levels = {name: tuple(map(str, values)) for name, values in known.items()}
+        levels = {name: tuple(map(str, values)) for name, values in self.levels.items()}
         return [Variable(name, levels.get(name)) for name in self.names]
 
     @property
