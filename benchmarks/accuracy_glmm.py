@@ -114,6 +114,10 @@ def convergence_row(model: str, count: int) -> Row:
 def convergence() -> Iterator[Row]:
     for kind in KINDS:
         yield convergence_row(str(kind), int(outcomes(kind).converged.sum()))
+
+
+@benchmark("A12-penalized")
+def penalized_convergence() -> Iterator[Row]:
     for model in PENALIZED:
         count = sum(penalized_fit_converges(*model, seed) for seed in seeds(1000))
         yield convergence_row(", ".join(model), count)
