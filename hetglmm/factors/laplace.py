@@ -28,6 +28,8 @@ _MODE_TOLERANCE = 1e-18
 # Below this the gain of a step is lost in the rounding of the objective, and no guard is needed.
 _MODE_NEARBY = 1e-6
 _MODE_EVALUATIONS = 200
+# The last point's slopes and curvatures are trusted for a move of this much in any row's η.
+_FORESEEABLE = 1.0
 # A residual with less than this share of its squared length has lost digits, and is refined.
 _CANCELLED = 1e-5
 
@@ -92,9 +94,11 @@ def sparse_laplace(
     if data.family == GAUSSIAN:
         fit = _solve_linear(data, H, b, precision)
     else:
+        if is_warm:
+            _foresee_modes(H, b)
         for attempt in range(0 if is_warm else 1, 2):  # from the last modes, then from zero
             clear(modes, attempt * len(modes))
-            fit = _find_modes(data, H, b, precision, excess, attempt == 0)
+            fit = _find_modes(data, H, b, precision, excess)
             if math.isfinite(fit):
                 break
     if not math.isfinite(fit):
@@ -167,13 +171,28 @@ def _solve_linear(data: GroupedData, H: Precision, b: State, precision: float) -
 
 
 @lean_kernel
-def _find_modes(
-    data: GroupedData, H: Precision, b: State, precision: float, excess: float, borrowed: bool
-) -> float:
-    """Newton steps, halved until they climb. Returns Σ log f at the maximum.
+def _foresee_modes(H: Precision, b: State) -> None:
+    """A Newton step from the last point's row terms and H, with no exponential or factoring."""
+    modes, step, index = b.effects[0], b.effects[1], H.pattern.unknowns
+    gather(b.U, index, modes, b.move)
+    for i in range(len(b.move)):
+        shift = b.fixed[i] + b.move[i] - b.eta[i]
+        b.move[i] = b.s[i] - shift * (b.w[i] + 0.5 * b.w1[i] * shift)
+    scatter(b.U, index, b.move, step)
+    add_scaled(step, -1.0, modes, len(modes))
+    solve(H, step)
+    gather(b.U, index, step, b.move)
+    for i in range(len(b.move)):
+        if not abs(b.move[i]) < _FORESEEABLE:
+            return
+    add_scaled(modes, 1.0, step, len(modes))
 
-    The first step may borrow the last point's factor of H.
-    """
+
+@lean_kernel
+def _find_modes(
+    data: GroupedData, H: Precision, b: State, precision: float, excess: float
+) -> float:
+    """Newton steps, halved until they climb. Returns Σ log f at the maximum."""
     modes, step, score, index = b.effects[0], b.effects[1], b.effects[2], H.pattern.unknowns
     n, m, best, decrement = len(data.y), len(modes), -math.inf, math.inf
     for _ in range(_MODE_EVALUATIONS):
@@ -195,8 +214,8 @@ def _find_modes(
             set_scaled(step, 0.5, step, m)
             add_scaled(modes, -1.0, step, m)
             continue
-        exact = not borrowed and factorize(H, b.U, b.w)
-        if not (borrowed or exact):
+        exact = factorize(H, b.U, b.w)
+        if not exact:
             for i in range(n):  # Away from the mode, some links give rows a negative curvature.
                 b.w[i] = abs(b.w[i])
             if not factorize(H, b.U, b.w):
@@ -205,7 +224,7 @@ def _find_modes(
         for j in range(m):
             step[j] = score[j] = score[j] - modes[j]
         solve(H, step)
-        best, previous, borrowed = value, decrement, False
+        best, previous = value, decrement
         decrement = dot(score, step, m) if exact else math.inf
         add_scaled(modes, 1.0, step, m)
         if decrement < _MODE_TOLERANCE or 0.5 * previous < decrement < _MODE_NEARBY:
@@ -214,6 +233,7 @@ def _find_modes(
             for i in range(n):
                 fit += b.s[i] * b.move[i]
                 b.s[i] -= b.w[i] * b.move[i]
+                b.eta[i] += b.move[i]
             return fit
     return -math.inf
 
