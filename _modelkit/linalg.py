@@ -12,10 +12,11 @@ from _modelkit.compiled import Floats, inlined, kernel
 
 
 def triangle(matrix: Floats) -> Floats:
-    """The R of a QR decomposition, without the overhead that `np.linalg` has on small ones."""
+    """The R of a QR decomposition, without the overhead of `np.linalg`. Overwrites `matrix`."""
     if not matrix.size:
         return np.zeros((0, matrix.shape[1]))
-    upper = lapack.dgeqrf(matrix, lwork=64 * matrix.shape[1])[0][: matrix.shape[1]].copy()
+    size = matrix.shape[1]
+    upper = lapack.dgeqrf(matrix, lwork=64 * size, overwrite_a=True)[0][:size].copy()
     for row in range(1, len(upper)):
         upper[row, :row] = 0.0
     return upper

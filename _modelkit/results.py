@@ -48,7 +48,7 @@ class Results(LikelihoodModelResults):
     def __init__(
         self,
         model: Model,
-        params: pd.Series,
+        params: pd.Series | Floats,
         covariance: Floats | None,
         *,
         cov_type: str,

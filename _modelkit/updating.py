@@ -28,8 +28,8 @@ class Source(NamedTuple):
     @classmethod
     def of(cls, table: Table, subset: Any, freq_weights: Any, **keywords: Any) -> Self:
         """`keywords` are the other arguments of `from_formula`."""
-        named = {name for name in re.findall(r"\w+", table.formula) if name in table.scope}
-        variables = {name: _detached(table.scope[name]) for name in named if name not in table}
+        named = {name for name in re.findall(r"\w+", table.formula) if name not in table}
+        variables = {name: _detached(table.scope[name]) for name in named if name in table.scope}
         variables |= {name: _detached(values) for name, values in table.adopted.items()}
         if not (freq_weights is None or isinstance(freq_weights, str)):
             freq_weights = np.array(table.aligned(freq_weights, "freq_weights"))

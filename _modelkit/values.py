@@ -162,9 +162,9 @@ def find_levels(values: Values) -> tuple[Ints, tuple[Hashable, ...]]:
     if isinstance(values, Text):
         codes, texts = values.coded
         order = sorted(range(len(texts)), key=texts.__getitem__)
-        ranks = np.full(len(texts) + 1, -1)
-        ranks[order] = np.arange(len(texts))
-        return ints(ranks.take(codes)), tuple(map(str, map(texts.__getitem__, order)))
+        ranks = np.empty(len(texts) + 1, dtype=np.int64)
+        ranks[order], ranks[-1] = np.arange(len(texts)), -1
+        return ranks.take(codes), tuple([str(texts[k]) for k in order])
     if isinstance(values, np.ndarray) and values.dtype.kind in "bi":
         levels, codes = np.unique(values, return_inverse=True)
         return ints(codes), tuple(levels.tolist())
@@ -192,15 +192,15 @@ def refuse_lookalike_labels(values: Values, name: str) -> None:
     texts = _factorized(values)[1]
     if not isinstance(values, Text):
         texts = [level for level in texts if isinstance(level, str)]
-    looks = set(map(_look, texts))
-    if not looks.isdisjoint(_FAILED_CELLS):
-        raise ValueError(
-            f"{name!r} holds a spreadsheet's error, "
-            f"{listing(text for text in texts if _look(text) in _FAILED_CELLS)}. Repair those "
-            "cells, or read the file with them in na_values=[...]."
-        )
-    if len(looks) == len(texts):
+    # All at once, since a grouping factor may have thousands.
+    looks = list(map(str.strip, _look("\0".join(texts)).split("\0")))
+    if len(_FAILED_CELLS.union(looks)) == len(_FAILED_CELLS) + len(looks):
         return
+    if failed := [text for text in texts if _look(text) in _FAILED_CELLS]:
+        raise ValueError(
+            f"{name!r} holds a spreadsheet's error, {listing(failed)}. Repair those cells, or read "
+            "the file with them in na_values=[...]."
+        )
     spellings: dict[str, list[str]] = {}
     for level in texts:
         spellings.setdefault(_look(level), []).append(level)

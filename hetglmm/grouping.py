@@ -10,6 +10,8 @@ import pandas as pd
 from _modelkit.compiled import Ints, ints
 from _modelkit.values import Values, find_levels, listing, match_levels
 
+_INFINITE = frozenset([np.inf, -np.inf])
+
 
 class Grouping(NamedTuple):
     """`a:b` has two parts, and its levels are the combinations that occur."""
@@ -70,7 +72,7 @@ def _learn_grouping(name: str, parts: dict[str, Values]) -> tuple[Grouping, Ints
     part_codes, part_levels = zip(*map(find_levels, parts.values()), strict=True)
     if any((codes < 0).any() for codes in part_codes):
         raise ValueError(f"The grouping factor {name!r} is undefined in some rows.")
-    if any(np.inf in levels or -np.inf in levels for levels in part_levels):
+    if not all(map(_INFINITE.isdisjoint, part_levels)):
         raise ValueError(f"The grouping factor {name!r} is infinite in some rows. Correct them.")
     codes, combinations = part_codes[0], np.arange(len(part_levels[0]))
     if math.prod(map(len, part_levels)) >= 2**63:

@@ -2,11 +2,13 @@
 
 import dataclasses
 import itertools
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
 
 from _modelkit.collinearity import independent_columns
+from hetglmm.engine.covariance import block_slices
 from hetglmm.grouping import Grouping, is_nested
 from hetglmm.matrices import Matrices
 
@@ -21,9 +23,8 @@ def without_redundant_columns(matrices: Matrices) -> tuple[Matrices, list[str]]:
     rows = slice(None) if informative.all() else informative
     keep_fixed = independent_columns(fixed.values[rows])
     keep_random = np.ones(len(random.about), dtype=bool)
-    for bar in {column.bar for column in random.about}:
-        own = [j for j, column in enumerate(random.about) if column.bar == bar]
-        keep_random[own] = independent_columns(random.values[rows][:, own])
+    for own in block_slices(list(Counter(column.bar for column in random.about).values())):
+        keep_random[own] = independent_columns(random.values[rows, own])
     if keep_fixed.all() and keep_random.all():
         return matrices, []
     names = [*fixed.where(~keep_fixed).names, *random.where(~keep_random).names]

@@ -84,7 +84,7 @@ class Matrices:
         """The rows with their frequencies, but for those that a prior weight of zero removes."""
         if self.response.family.is_binomial:
             return int(self.frequencies.sum())
-        return int(self.frequencies.sum(where=self.response.trials > 0))
+        return int(self.frequencies @ (self.response.trials > 0))
 
     @property
     def codes(self) -> Ints:

@@ -1,5 +1,6 @@
 """What every fitted mixed model offers: effects, predictions, the bootstrap and plots."""
 
+import functools
 import os
 import warnings
 from typing import TYPE_CHECKING, Any, Self
@@ -31,8 +32,6 @@ class MixedResults(Presenting, Inference, StudentResults):
 
     Attributes
     ----------
-    fe_params : pandas.Series
-        The fixed effects, on the data's own scale.
     scale : float
         The residual variance of a Gaussian model, the squared coefficient of variation of a gamma
         one, and otherwise 1.
@@ -69,18 +68,30 @@ class MixedResults(Presenting, Inference, StudentResults):
         if separating:
             note = report.separation_note(self._separating)
             warnings.warn(note, PerfectSeparationWarning, stacklevel=4)
-        labels = pd.Index(model.param_names)
-        self.fe_params = pd.Series(effects.beta, index=labels[: len(fixed.about)], copy=True)
         self.pairs = model.pairs
         super().__init__(
             model,
-            pd.Series(params, index=labels, copy=True),
+            params,
             covariance,
             nobs=model.matrices.nobs,
             df_model=int(np.count_nonzero(effects.beta)) - model.k_constant,
             scale=effects.dispersion if model.family.is_scaled else 1.0,
             **facts,
         )
+
+    def initialize(self, model: MixedModel, params: Floats | pd.Series, **kwargs: Any) -> None:
+        """statsmodels' hook. Labels cost a tenth of a small fit, so they wait until needed."""
+        self.model, self.k_constant, self._values = model, model.k_constant, np.array(params)
+
+    @functools.cached_property
+    def params(self) -> pd.Series:
+        """The fixed effects, the parameters of the covariance, and any dispersion."""
+        return pd.Series(self._values, self.model.param_names, copy=True)
+
+    @functools.cached_property
+    def fe_params(self) -> pd.Series:
+        """The fixed effects, on the data's own scale."""
+        return pd.Series(self._effects.beta, self.model.matrices.fixed.names, copy=True)
 
     @property
     def bse_fe(self) -> pd.Series:

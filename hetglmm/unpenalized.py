@@ -17,7 +17,7 @@ from _modelkit.resampling import ResampleFailed
 from _modelkit.table import Table, caller_scope
 from _modelkit.updating import Source
 from hetglmm import identifiability
-from hetglmm.engine.covariance import block_layout, unpack_gamma
+from hetglmm.engine.covariance import block_entries, block_layout, unpack_gamma
 from hetglmm.engine.estimate import GLMMEstimate
 from hetglmm.factors.data import MixedData
 from hetglmm.factors.fit import Likelihood, fit_mixed
@@ -187,16 +187,13 @@ class GLMM(MixedModel):
         return matrices
 
     def _covariance_names(self, matrices: Matrices) -> list[str]:
-        layout, about = block_layout(0, matrices.blocks), matrices.random.about
-        correlated = {
-            *layout.rows[layout.rows != layout.cols],
-            *layout.cols[layout.rows != layout.cols],
-        }
+        entries, about = block_entries(matrices.blocks), matrices.random.about
+        correlated = {k for row, col in entries if row != col for k in (row, col)}
         return [
             self._label("chol", about[row].name, about[col].name, factor=about[row].factor)
             if row in correlated
             else self._label("sd", about[row].name, factor=about[row].factor)
-            for row, col in zip(layout.rows, layout.cols, strict=True)
+            for row, col in entries
         ]
 
 

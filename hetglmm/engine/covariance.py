@@ -5,7 +5,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from _modelkit.compiled import Floats
+from _modelkit.compiled import Floats, ints
 from hetglmm.engine.data import Layout
 
 
@@ -14,15 +14,20 @@ def block_slices(blocks: Sequence[int]) -> list[slice]:
     return [slice(end - size, end) for size, end in zip(blocks, accumulate(blocks), strict=True)]
 
 
-def block_layout(n_fixed: int, blocks: Sequence[int]) -> Layout:
-    """Every fixed effect, then the lower triangle of each block, row by row."""
-    entries = [
+def block_entries(blocks: Sequence[int]) -> list[tuple[int, int]]:
+    """The row and column of each entry in the lower triangle of each block, row by row."""
+    return [
         (row, col)
         for block in block_slices(blocks)
         for row in range(block.start, block.stop)
         for col in range(block.start, row + 1)
     ]
-    rows, cols = np.array(entries, dtype=np.int64).reshape(-1, 2).T.copy()
+
+
+def block_layout(n_fixed: int, blocks: Sequence[int]) -> Layout:
+    """Every fixed effect, then the `block_entries`."""
+    entries = block_entries(blocks)
+    rows, cols = ints([row for row, _ in entries]), ints([col for _, col in entries])
     return Layout(np.arange(n_fixed, dtype=np.int64), rows, cols, int(sum(blocks)))
 
 

@@ -1,11 +1,13 @@
 """Maximum-likelihood estimates of a mixed model, on the data's scale."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy.linalg import lapack
 
 from _modelkit.compiled import Bools, Floats
 from hetglmm.engine.conditioning import Frame, condition
@@ -71,15 +73,21 @@ def fit_glmm(
     """
     n_quad = points_needed(n_quad, data.family, sum(blocks))
     frame = condition(data, blocks)
-    layout = block_layout(len(data.Xt), blocks)
-    present = np.ones(count_params(data, layout), dtype=bool)
-    present[gamma_entries(layout)] = frame.kept[layout.rows] & frame.kept[layout.cols]
-    warm = None if start is None else start.params[present]
+    present = None if frame.kept.all() else _present(data, blocks, frame.kept)
+    warm = None if start is None else start.params if present is None else start.params[present]
     optimum, starts = highest_maximum(frame, warm, climber(frame))
     if n_quad > 1 and frame.layout.rank:
         optimum = by_quadrature(optimum, n_quad)
     estimate = _on_data_scale(data, optimum, starts, errors)
-    return estimate if present.all() else _pad(estimate, frame.kept, present)
+    return estimate if present is None else _pad(estimate, frame.kept, present)
+
+
+def _present(data: GroupedData, blocks: Sequence[int], kept: Bools) -> Bools:
+    """Which parameters remain when only these columns of Z are kept."""
+    layout = block_layout(len(data.Xt), blocks)
+    present = np.ones(count_params(data, layout), dtype=bool)
+    present[gamma_entries(layout)] = kept[layout.rows] & kept[layout.cols]
+    return present
 
 
 def _pad(estimate: GLMMEstimate, kept: Bools, present: Bools) -> GLMMEstimate:
@@ -117,7 +125,7 @@ def _on_data_scale(data: GroupedData, optimum: Optimum, starts: int, errors: boo
         inner = _given_variances(information, inverse, p) if is_linear else inverse
         cov_params = jacobian @ inner @ jacobian.T
     separating = separating_columns(data, beta, optimum.work.eta)
-    log_odds_sd = np.linalg.norm(inner_gamma).item() * (1.0 if data.family == BINOMIAL else 1.7)
+    log_odds_sd = math.hypot(*inner_gamma.flat) * (1.0 if data.family == BINOMIAL else 1.7)
     return GLMMEstimate(
         params=np.concatenate([beta, gamma[layout.rows, layout.cols], last]),
         beta=beta,
@@ -168,7 +176,7 @@ def invert_information(information: Floats, free: Bools) -> Floats:
         inverse[part] = invert_information(information[free][:, free], free[free]).ravel()
         return inverse
     scale = 1.0 / np.sqrt(np.abs(information.diagonal()[:, None]) + 1e-8)
-    values, vectors = np.linalg.eigh(information * scale * scale.T)
+    values, vectors, _ = lapack.dsyevd(information * scale * scale.T, lower=True)
     root = scale * vectors / np.sqrt(np.maximum(np.abs(values), 1e-14))
     return root @ root.T
 

@@ -91,7 +91,6 @@ class _SavedMixed(Saved, MixedResults):
         fill_model(model, record)
         super().__init__(model, record)
         self._effects = _read_effects(model, record)
-        self.fe_params = pd.Series(self._effects.beta, model.matrices.fixed.names, copy=True)
         self.pairs, self._separating = model.pairs, record["separating"]
         self._is_singular, self._did_select = record["is_singular"], record["selects"]
         self._icc, self._r_squared = record["icc"], record["r_squared"]
