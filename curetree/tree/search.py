@@ -9,11 +9,11 @@ and adapts slowly. That errs towards too many splits, and those are cut once bot
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from numbers import Integral
 
 import numpy as np
 
 from _modelkit.compiled import Floats
+from _modelkit.model import check_count
 from curetree.solver.cox import Cox
 from curetree.solver.em import Estimate, evaluate, latency_step, maximize
 from curetree.solver.followup import FollowUp
@@ -47,9 +47,7 @@ class TreeSettings:
     splits: str = "soft"
 
     def __post_init__(self) -> None:
-        count = self.max_leaves
-        if isinstance(count, bool) or not isinstance(count, Integral) or count < 1:
-            raise ValueError(f"max_leaves must be a whole number of at least 1, not {count!r}.")
+        check_count("max_leaves", self.max_leaves, least=1)
         if not isinstance(self.oblique, bool | np.bool_):
             raise ValueError(f"oblique must be True or False, not {self.oblique!r}.")
         if self.splits not in ("soft", "hard", "cart"):
