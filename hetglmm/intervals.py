@@ -45,7 +45,8 @@ def fixed_df(matrices: Matrices, effects: Effects, kept: Bools) -> Floats:
     """For each of the `kept` fixed effects, the least `between_group_df` of any factor."""
     df = np.full(np.count_nonzero(kept), np.inf)
     for own, share in zip(matrices.by_factor(), effects.by_factor(), strict=True):
-        df = np.minimum(df, between_group_df(own, kept, share.loadings.any(axis=1)))
+        varying = np.count_nonzero(share.loadings, axis=1) > 0
+        df = np.minimum(df, between_group_df(own, kept, varying))
     return df
 
 
