@@ -140,7 +140,7 @@ class PenalizedGLMMResults(PresentingPath, MixedResults):
 
     def plot_path(self, ax: Any = None) -> "Figure":
         """Each fixed effect as its penalty relaxes, at the chosen penalty on the random effects."""
-        from hetglmm import plots
+        from hetglmm.plots.effects import coefficient_path
 
         row = [point for point in self._path.points if point.lam[1] == self.lam[1]]
         row = [point for point in row if point.kind == self._point.kind]
@@ -149,7 +149,7 @@ class PenalizedGLMMResults(PresentingPath, MixedResults):
         )
         intercept = self._path.problem.intercept
         slopes = path.drop(columns=path.columns[intercept]) if intercept >= 0 else path
-        return plots.coefficient_path(slopes, self.selected, self.lam[0], ax)
+        return coefficient_path(slopes, self.selected, self.lam[0], ax)
 
     @property
     def _shown(self) -> list[str]:

@@ -41,13 +41,13 @@ class Presenting:
         screened : bool
             Show all screened pairs, best first, and not only those with an effect.
         """
-        from hetglmm import heatmaps
+        from hetglmm.plots import heatmaps
 
         return heatmaps.pairs(self, screened, ax)
 
     def plot_effects_by_group(self, ax: "Axes | None" = None) -> "Figure":
         """A heat map of each group's own effects, beside their mean."""
-        from hetglmm import heatmaps
+        from hetglmm.plots import heatmaps
 
         return heatmaps.effects_by_group(self, ax)
 
@@ -62,9 +62,9 @@ class Presenting:
         factor : str, optional
             The default is every grouping factor, or on a given `ax` the first that varies.
         """
-        from hetglmm import spread_plots
+        from hetglmm.plots import spread
 
-        return spread_plots.random_effects(self, factor, ax)
+        return spread.random_effects(self, factor, ax)
 
     def plot_diagnostics(self, ax: Any = None, *, rng: Any = 0) -> "Figure":
         """Residuals against the fit, their normality and spread, and the random effects' normality.
@@ -77,15 +77,15 @@ class Presenting:
             Counts and binary responses get randomised quantile residuals, which are normal if the
             model holds. A real pattern stays when the seed changes.
         """
-        from hetglmm.inference import diagnostic_plots
+        from hetglmm.plots.diagnostics import diagnostics
 
-        return diagnostic_plots.diagnostics(self, ax, np.random.default_rng(rng))
+        return diagnostics(self, ax, np.random.default_rng(rng))
 
     def plot_heterogeneity(self, ax: "Axes | None" = None) -> "Figure":
         """Each effect with its SD between groups, and the range of 95% of groups' effects."""
-        from hetglmm import spread_plots
+        from hetglmm.plots import spread
 
-        return spread_plots.heterogeneity(self, ax)
+        return spread.heterogeneity(self, ax)
 
 
 class PresentingPath:
@@ -100,6 +100,6 @@ class PresentingPath:
         criterion : str, optional
             A column of `path`. The default is the criterion that chose the fit.
         """
-        from hetglmm import heatmaps
+        from hetglmm.plots import heatmaps
 
         return heatmaps.criterion_surface(self, criterion, ax)

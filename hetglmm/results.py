@@ -228,9 +228,9 @@ class MixedResults(Presenting, Inference, StudentResults):
 
     def plot_effects(self, ax: Any = None) -> "Figure":
         """Each fixed effect with its 95% interval, and the groups' own effects where it varies."""
-        from hetglmm import plots
+        from hetglmm.plots.effects import effects
 
-        return plots.effects(self, ax)
+        return effects(self, ax)
 
     def _rows(self, exog: Any, which: str, **given: Any) -> tuple[Frame | None, Rows]:
         """The rows that `predict`'s arguments describe. The fitted ones have no frame."""

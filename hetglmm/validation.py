@@ -85,7 +85,7 @@ class StudyValidation:
 
     def plot(self, ax: Any = None) -> "Figure":
         """Box plots of the held-out absolute errors, by study and method."""
-        from hetglmm.validation_plots import held_out_errors
+        from hetglmm.plots.validation import held_out_errors
 
         return held_out_errors(self._errors, list(self.scores.index.unique("study")), ax)
 

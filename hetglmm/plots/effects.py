@@ -1,28 +1,20 @@
-"""Plots of fitted mixed models."""
+"""Plots of the fixed effects: at the fit, and along the path of penalties."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.ticker import LogLocator, NullFormatter
+from matplotlib.figure import Figure
 
-from _modelkit.plotting import COLOURS, axes, literal
+from _modelkit.plotting import COLOURS, axes, finished, literal
+from hetglmm.plots.common import AXIS_LABELS, legend_beside, log_penalty_axis, shown_slopes
 
 if TYPE_CHECKING:
     from hetglmm.results import MixedResults
 
-AXIS_LABELS = {
-    "logit": "Log odds ratio",
-    "probit": "Effect on the probit",
-    "cloglog": "Log hazard ratio",
-    "log": "Log ratio of means",
-    "inverse": "Effect on the reciprocal of the mean",
-    "identity": "Effect",
-}
 
-
-def effects(results: "MixedResults", ax: Axes | None) -> Any:
+def effects(results: "MixedResults", ax: Axes | None) -> Figure:
     """A forest plot, with a dot for each group's own effect."""
     names = shown_slopes(results)
     ax = axes(ax, (6.4, 1.5 + 0.32 * len(names)))
@@ -46,12 +38,12 @@ def effects(results: "MixedResults", ax: Axes | None) -> Any:
     ax.set(ylim=(len(names) - 0.4, -0.6), xlabel=AXIS_LABELS[results.model.family.link])
     lines = ax.get_lines()[1:]
     legend_beside(ax, lines, [line.get_label() for line in lines])
-    return ax.figure
+    return finished(ax)
 
 
 def coefficient_path(
     path: pd.DataFrame, selected: list[str], chosen: float, ax: Axes | None
-) -> Any:
+) -> Figure:
     """`path` has a row for each penalty, largest first, and a column for each effect."""
     if len(path) < 2:
         raise ValueError("There is no path to draw, since only one penalty was fitted.")
@@ -69,33 +61,4 @@ def coefficient_path(
     ax.set(xlabel="Penalty on fixed effects, λ", ylabel="Coefficient")
     log_penalty_axis(ax)
     ax.invert_xaxis()
-    return ax.figure
-
-
-def log_penalty_axis(ax: Axes) -> None:
-    """A logarithmic x axis with plain numbers."""
-    ax.set_xscale("log")
-    ax.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
-    ax.xaxis.set_major_formatter("{x:g}")
-    ax.xaxis.set_minor_formatter(NullFormatter())
-
-
-def legend_beside(ax: Axes, marks: list[Any], names: list[Any]) -> None:
-    """Names are passed outright, because matplotlib would hide one that starts with `_`."""
-    labels = list(map(literal, names))
-    ax.legend(
-        marks, labels, loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize="small"
-    )
-
-
-def shown_slopes(results: "MixedResults") -> list[str]:
-    """The fixed effects to draw: without the intercept, unless it stands alone."""
-    names = results._shown
-    return names[results.model.k_constant :] or names
-
-
-def group_deviations(results: "MixedResults") -> tuple[str, pd.DataFrame]:
-    """The grouping factor and its random effects."""
-    if not results.random_effects:
-        raise ValueError("The model has no groups to compare. Add a term such as (1 | study).")
-    return next(iter(results.random_effects.items()))
+    return finished(ax)

@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from matplotlib import pyplot
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 from scipy import special
 from statsmodels.nonparametric.smoothers_lowess import lowess
 
 from _modelkit.compiled import Floats
-from _modelkit.plotting import COLOURS, literal
+from _modelkit.plotting import COLOURS, finished, literal
 from hetglmm.engine.families import GAUSSIAN_LOG
 from hetglmm.inference.residuals import quantile_residuals
 from hetglmm.response import GAUSSIAN
@@ -22,7 +23,7 @@ _MOST_REPEATS = 100_000  # rows that frequency weights may add before a sample i
 _MEAN_ROOT = 0.8222  # of the root of a standard normal's size
 
 
-def diagnostics(results: Any, ax: Any, rng: np.random.Generator) -> Any:
+def diagnostics(results: Any, ax: Any, rng: np.random.Generator) -> Figure:
     """Up to four panels, as many as there are axes."""
     scores = _effect_scores(results)
     if ax is None:
@@ -50,7 +51,7 @@ def diagnostics(results: Any, ax: Any, rng: np.random.Generator) -> Any:
     for panel, (title, draw) in zip(panels, drawings.items(), strict=False):
         draw(panel)
         panel.set_title(title, loc="left", fontsize="medium")
-    return panels[0].figure
+    return finished(panels[0])
 
 
 def _residuals(results: "MixedResults", rng: np.random.Generator) -> tuple[Floats, Floats]:

@@ -1,15 +1,14 @@
 """The plot of a leave-one-study-out validation."""
 
-from typing import Any
-
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
-from _modelkit.plotting import COLOURS, axes, literal
+from _modelkit.plotting import COLOURS, axes, finished, literal
 
 
-def held_out_errors(errors: pd.DataFrame, studies: list, ax: Axes | None) -> Any:
+def held_out_errors(errors: pd.DataFrame, studies: list, ax: Axes | None) -> Figure:
     """A box for each study and method. `errors` is indexed by study, with a column a method."""
     n_methods = errors.shape[1]
     ax = axes(ax, (min(max(6.4, 1.5 + 0.3 * len(studies) * n_methods), 16.0), 4.2))
@@ -30,4 +29,4 @@ def held_out_errors(errors: pd.DataFrame, studies: list, ax: Axes | None) -> Any
     ax.set_xticks(places, list(map(literal, studies)), rotation=90 * (len(studies) > 8))
     ax.set(xlabel="Held-out study", ylabel="Absolute error of the probability", ylim=(-0.02, 1.02))
     ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1.0), ncols=n_methods, frameon=False)
-    return ax.figure
+    return finished(ax)

@@ -7,12 +7,13 @@ import pandas as pd
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.colors import CenteredNorm, SymLogNorm, to_rgb, to_rgba_array
+from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from _modelkit.compiled import Floats
 from _modelkit.model import check_choice
-from _modelkit.plotting import COLOURS, axes, literal
-from hetglmm.plots import (
+from _modelkit.plotting import COLOURS, axes, finished, literal
+from hetglmm.plots.common import (
     AXIS_LABELS,
     group_deviations,
     legend_beside,
@@ -26,7 +27,7 @@ _MOST_NUMBERED_GROUPS = 12
 _CRITERIA = {"ebic": "EBIC", "icq": "ICQ", "bic": "BIC", "bich": "BICh", "cv": "Held-out loss"}
 
 
-def pairs(results: Any, screened: bool, ax: Axes | None) -> Any:
+def pairs(results: Any, screened: bool, ax: Axes | None) -> Figure:
     """Samples are sorted by study, then outcome, then fitted value."""
     indicators, matrices = _indicators(results, screened), results.model.matrices
     response, grouping = matrices.response, results.model.grouping
@@ -60,10 +61,10 @@ def pairs(results: Any, screened: bool, ax: Axes | None) -> Any:
     _label_rows(ax, [*tracks, *indicators])
     ax.set(xticks=[], xlabel=f"Samples (n = {len(order):,})")
     legend_beside(ax, [Patch(color=c) for _, c in entries], [label for label, _ in entries])
-    return ax.figure
+    return finished(ax)
 
 
-def effects_by_group(results: Any, ax: Axes | None) -> Any:
+def effects_by_group(results: Any, ax: Axes | None) -> Figure:
     """The fixed effects plus each group's deviations."""
     factor, deviations = group_deviations(results)
     names = shown_slopes(results)
@@ -85,10 +86,10 @@ def effects_by_group(results: Any, ax: Axes | None) -> Any:
     ax.set_xlabel(literal(factor))
     _label_rows(ax, names)
     ax.figure.colorbar(image, ax=ax, label=AXIS_LABELS[results.model.family.link], aspect=12)
-    return ax.figure
+    return finished(ax)
 
 
-def criterion_surface(results: Any, criterion: str | None, ax: Axes | None) -> Any:
+def criterion_surface(results: Any, criterion: str | None, ax: Axes | None) -> Figure:
     """A surface over both penalties, or a curve if only one varies."""
     path, criterion = results.path, criterion or results.criterion
     check_choice("criterion", criterion, [c for c in path if c in (*_CRITERIA, results.criterion)])
@@ -117,7 +118,7 @@ def criterion_surface(results: Any, criterion: str | None, ax: Axes | None) -> A
         *chosen, "*", color=COLOURS[1], markersize=14, markeredgecolor="white", clip_on=False
     )
     ax.legend(star, ["Chosen"], loc="lower right", bbox_to_anchor=(1, 1), frameon=False)
-    return ax.figure
+    return finished(ax)
 
 
 def _draw_surface(ax: Axes, path: pd.DataFrame, label: str) -> Any:

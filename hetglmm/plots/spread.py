@@ -6,12 +6,13 @@ import numpy as np
 import pandas as pd
 from matplotlib import pyplot
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from scipy.special import ndtri
 
 from _modelkit.model import check_choice
-from _modelkit.plotting import COLOURS, axes, literal
-from hetglmm.plots import AXIS_LABELS, group_deviations, legend_beside, shown_slopes
+from _modelkit.plotting import COLOURS, axes, finished, literal
+from hetglmm.plots.common import AXIS_LABELS, group_deviations, legend_beside, shown_slopes
 
 _Z = ndtri(0.975)
 _HOLDS, _REVERSES = "#A6CEE9", "#F3C09B"
@@ -19,7 +20,7 @@ _MOST_PANELS, _MOST_LABELS = 3, 60
 _DEVIATION = "Deviation from the mean effect, with 95% interval"
 
 
-def random_effects(results: Any, factor: str | None, ax: Axes | None) -> Any:
+def random_effects(results: Any, factor: str | None, ax: Axes | None) -> Figure:
     """Caterpillar plots: a band of the figure for each factor, or one factor on the given axes."""
     first, _ = group_deviations(results)
     deviations, errors = results.random_effects, results.random_effects_se
@@ -33,7 +34,7 @@ def random_effects(results: Any, factor: str | None, ax: Axes | None) -> Any:
     if ax is not None:
         name = next(iter(errors))
         _caterpillar(ax, deviations[name], errors[name])
-        return ax.figure
+        return finished(ax)
     # Effects have units of their own, so a few get a panel each.
     apart = {name: t.shape[1] <= min(len(t), _MOST_PANELS) for name, t in errors.items()}
     heights = [
@@ -55,7 +56,7 @@ def random_effects(results: Any, factor: str | None, ax: Axes | None) -> Any:
         for panel in figure.axes:
             panel.set_xlabel("")
         figure.supxlabel(_DEVIATION, fontsize="medium")
-    return figure
+    return finished(figure.axes[0])
 
 
 def _height(n_rows: int, n_series: int) -> float:
@@ -101,7 +102,7 @@ def _caterpillar(
         legend_beside(ax, marks, list(deviations))
 
 
-def heterogeneity(results: Any, ax: Axes | None) -> Any:
+def heterogeneity(results: Any, ax: Axes | None) -> Figure:
     """A row for each effect, steadiest first. A band that crosses zero is coloured apart."""
     factor, _ = group_deviations(results)
     covariance = results.cov_re[factor]
@@ -131,4 +132,4 @@ def heterogeneity(results: Any, ax: Axes | None) -> Any:
         frameon=False,
         fontsize="x-small",
     )
-    return ax.figure
+    return finished(ax)

@@ -1,0 +1,1 @@
+"""The plots of mixed models. Import them on first use: matplotlib is slow to load."""
