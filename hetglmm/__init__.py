@@ -4,14 +4,14 @@ import importlib
 from types import ModuleType
 
 from hetglmm import datasets
-from hetglmm.combining import combine_studies
 from hetglmm.comparison import compare
 from hetglmm.pairs import screen_pairs
 from hetglmm.penalized import PenalizedGLMM
 from hetglmm.penalized_results import PenalizedGLMMResults
 from hetglmm.saving import load
+from hetglmm.studies.combining import combine_studies
+from hetglmm.studies.validation import StudyValidation, leave_one_study_out
 from hetglmm.unpenalized import GLMM, GLMMResults
-from hetglmm.validation import StudyValidation, leave_one_study_out
 
 glmm = GLMM.from_formula
 penalized_glmm = PenalizedGLMM.from_formula

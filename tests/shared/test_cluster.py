@@ -13,7 +13,7 @@ import hetglmm
 from _modelkit.parallel import parallel_map
 from curetree.datasets import simulate
 from hetglmm.datasets import simulate_expression
-from hetglmm.validation import leave_one_study_out
+from hetglmm.studies.validation import leave_one_study_out
 
 distributed = pytest.importorskip("distributed")
 

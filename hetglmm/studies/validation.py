@@ -17,12 +17,12 @@ from _modelkit.parallel import parallel_map
 from _modelkit.summary import Report, incomplete_notes, section
 from _modelkit.table import Table, caller_scope
 from _modelkit.values import listing
-from hetglmm.comparators import METHODS, Forecast, Trial
 from hetglmm.folds import split
 from hetglmm.grouping import require_one_factor
 from hetglmm.intake import Intake, from_table
 from hetglmm.matrices import Matrices
 from hetglmm.response import BINOMIAL
+from hetglmm.studies.comparators import METHODS, Forecast, Trial
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
