@@ -9,11 +9,17 @@ SETUP = """
 import curetree, hetglmm
 from matplotlib import pyplot
 res = curetree.mixture_cure("Surv(t, d) ~ age | 1", curetree.datasets.load_bmt()).fit()
+studies = hetglmm.datasets.simulate_studies(200, 2, 5, sd=1.0, rng=0)
+mixed = hetglmm.glmm("y ~ x1 + (1 | study)", studies).fit()
 """
 PLOTS = [
     "res.plot_importance()",
     "figure = res.plot_importance()",
     "res.plot_importance(pyplot.subplots()[1])",
+    "res.plot_fit()",
+    "mixed.plot_effects()",
+    "mixed.plot_random_effects()",
+    "mixed.plot_diagnostics()",
 ]
 
 
