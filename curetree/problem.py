@@ -6,6 +6,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from _modelkit.compiled import Floats
+from _modelkit.interrupts import plain_interrupts
 from _modelkit.frame import Frame
 from curetree.incidences import Method
 from curetree.latencies import LatencyMethod
@@ -47,6 +48,7 @@ class Problem(NamedTuple):
             )
         return problem
 
+    @plain_interrupts()
     def solve(self, rows: FollowUp, resampled: bool = False, seed: int = 0) -> Estimate:
         """Fit from scratch to `rows`, which are this problem's under any weights."""
         if self.latency.tail == "auto":
