@@ -78,9 +78,9 @@ def covered(case: Case, seed: int) -> list[float]:
 def coverage() -> Iterator[Row]:
     cases = [
         Case("Logit, Wald, long follow-up", LOGIT, follow_up(15), 300, False),
-        Case("Logit, bootstrap, long follow-up", LOGIT, follow_up(15), 100, True),
+        Case("Logit, bootstrap, long follow-up", LOGIT, follow_up(15), 300, True),
         Case("Logit, Wald, scenario 1", LOGIT, scenario(1), 300, False),
-        Case("Logit, bootstrap, scenario 1", LOGIT, scenario(1), 100, True),
+        Case("Logit, bootstrap, scenario 1", LOGIT, scenario(1), 300, True),
         Case("Logit, Wald, follow-up of 6", LOGIT, follow_up(6), 300, False),
         Case("Logit, Wald, follow-up of 3", LOGIT, follow_up(3), 300, False),
         Case("Logit and Weibull, Wald, scenario 1", WEIBULL, scenario(1), 300, False),
