@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from _modelkit.comparison import comparison_table, spans
+from _modelkit.comparison import check_same_rows, comparison_table, spans
 from _modelkit.compiled import Floats, Ints
 from hetglmm.engine.covariance import block_slices
 from hetglmm.grouping import is_nested
@@ -70,12 +70,7 @@ def _aligned(fit: MixedResults) -> Matrices:
 
 def _check_rows(one: MixedResults, other: MixedResults) -> None:
     first, second = _outcomes(one), _outcomes(other)
-    if not np.array_equal(first["label"], second["label"]):
-        raise ValueError(
-            f"The fits use different rows ({len(first):,} and {len(second):,}), so their "
-            "likelihoods cannot be compared. Usually a variable has missing values: drop those "
-            "rows first, and fit both models to what is left."
-        )
+    check_same_rows(first["label"], second["label"])
     if one.model.family.is_scaled != other.model.family.is_scaled:
         raise ValueError(
             f"A {one.model.family.name} and a {other.model.family.name} likelihood cannot be "

@@ -1,20 +1,17 @@
 """R's `. ~ . + x - (1 | g)` for a formula with bars."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
 from _modelkit.syntax import Bar, formula_error, read_terms, sides, split_bars, summands
 from _modelkit.table import Table
-from _modelkit.updating import Source, has_dot, updated_terms, with_dots_as
+from _modelkit.updating import Source, has_dot, new_sides, updated_terms, with_dots_as
 from hetglmm.formula import read_formula
 
 
 def updated_formula(old: str, new: str, source: Source, scope: Mapping[str, Any]) -> str:
     """`new`, with each dot written out."""
-    if isinstance(new, str):
-        new = re.sub(r"^\s*~", ". ~", new)
-    (old_left, old_right), (left, right) = sides(old), sides(new)
+    (old_left, old_right), (left, right) = sides(old), new_sides(new)
     left = with_dots_as(left, old_left)
     if right == "." or not has_dot(right):
         return f"{left} ~ {with_dots_as(right, old_right)}"
