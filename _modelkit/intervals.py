@@ -6,8 +6,8 @@ from typing import TypeAlias
 import numpy as np
 import pandas as pd
 
+from _modelkit.arguments import check_alpha
 from _modelkit.compiled import Floats
-from _modelkit.model import check_alpha
 
 Labelled: TypeAlias = pd.Series | pd.DataFrame
 

@@ -1,7 +1,7 @@
 """What every model has, on top of statsmodels' base class."""
 
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -71,21 +71,3 @@ def parameter_vector(params: Any, names: Sequence[str]) -> Floats:
     if np.shape(params) != (len(names),):
         raise ValueError(f"params needs {len(names)} values, one for each of {list(names)}.")
     return floats(params)
-
-
-def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
-    """Refuse a setting that is not one of `choices`."""
-    if not isinstance(value, str) or value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
-
-
-def check_alpha(alpha: float) -> None:
-    """Refuse a level that is not a probability."""
-    if not 0 < alpha < 1:
-        raise ValueError(f"alpha must lie between 0 and 1 (0.05 for 95%), not {alpha!r}.")
-
-
-def check_count(name: str, value: Any, least: int) -> None:
-    """Refuse a setting that is not a whole number of at least `least`."""
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
-        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")

@@ -8,8 +8,8 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 from scipy import special
 
+from _modelkit.arguments import check_count
 from _modelkit.compiled import Floats
-from _modelkit.model import check_count
 from _modelkit.parallel import parallel_map
 
 Replicate = TypeVar("Replicate")

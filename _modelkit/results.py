@@ -17,8 +17,9 @@ from statsmodels.base.model import LikelihoodModelResults
 from statsmodels.stats.contrast import ContrastResults, WaldTestResults
 from statsmodels.tools.sm_exceptions import ConvergenceWarning
 
+from _modelkit.arguments import check_alpha
 from _modelkit.compiled import Floats
-from _modelkit.model import Model, check_alpha
+from _modelkit.model import Model
 from _modelkit.resampling import failure_account, percentile_limits
 from _modelkit.summary import incomplete_notes
 

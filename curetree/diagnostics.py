@@ -9,8 +9,8 @@ import pandas as pd
 from scipy import special
 from statsmodels.tools.sm_exceptions import ConvergenceWarning
 
+from _modelkit.arguments import check_count
 from _modelkit.compiled import Floats, Ints, floats
-from _modelkit.model import check_count
 from curetree.folds import Folds, HeldOut, cross_fit
 from curetree.problem import Problem
 from curetree.solver import scoring

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from _modelkit.arguments import check_count
 from _modelkit.compiled import Floats, Ints
-from _modelkit.model import check_count
 from _modelkit.parallel import parallel_map
 from curetree import limits, prediction
 from curetree.problem import Problem

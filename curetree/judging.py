@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from _modelkit.model import check_choice
+from _modelkit.arguments import check_choice
 from curetree import diagnostics, plateau
 from curetree.effects import Variables
 from curetree.problem import Problem

@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 import numpy as np
 from scipy.linalg import block_diag
 
+from _modelkit.arguments import check_choice
 from _modelkit.compiled import Floats
 from _modelkit.design import INTERCEPT
-from _modelkit.model import check_choice
 from curetree import limits, tails
 from curetree.columns import Columns
 from curetree.penalty import PENALTY_SETTINGS, read_penalty

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from scipy.linalg import block_diag
 
+from _modelkit.arguments import check_choice
 from _modelkit.compiled import Floats
-from _modelkit.model import Model, check_choice, parameter_vector
+from _modelkit.model import Model, parameter_vector
 from _modelkit.table import Table, caller_scope
 from _modelkit.updating import Source
 from curetree import sample as samples

@@ -6,9 +6,9 @@ from numbers import Real
 
 import numpy as np
 
+from _modelkit.arguments import check_choice
 from _modelkit.collinearity import independent_columns
 from _modelkit.compiled import Bools
-from _modelkit.model import check_choice
 from _modelkit.penalties import penalty_shape
 from curetree.columns import Columns
 from curetree.solver.sparsity import Sparsity

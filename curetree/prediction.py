@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 from scipy.special import expit
 
+from _modelkit.arguments import check_choice
 from _modelkit.arrays import shared_index
 from _modelkit.compiled import Floats, floats
 from _modelkit.frame import Frame
-from _modelkit.model import check_choice
 from _modelkit.table import Table, as_dataframe
 from _modelkit.values import as_numbers, listing, plain_values
 from curetree import limits

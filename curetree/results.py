@@ -10,8 +10,8 @@ import pandas as pd
 from scipy import special
 from statsmodels.tools.sm_exceptions import PerfectSeparationWarning
 
+from _modelkit.arguments import check_alpha
 from _modelkit.intervals import Prediction
-from _modelkit.model import check_alpha
 from _modelkit.resampling import resample, t_multiplier
 from _modelkit.results import Results
 from _modelkit.summary import Report

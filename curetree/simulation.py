@@ -4,8 +4,8 @@ import numpy as np
 import pandas as pd
 from scipy.special import expit
 
+from _modelkit.arguments import check_count
 from _modelkit.compiled import Bools, Floats, Ints
-from _modelkit.model import check_count
 from curetree import limits
 from curetree.problem import Problem
 from curetree.solver.followup import FollowUp

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from _modelkit.arguments import check_count
 from _modelkit.arrays import shared_index
 from _modelkit.compiled import Bools, Floats, Ints
-from _modelkit.model import check_count
 from _modelkit.table import Table
 from hetglmm.genes import read_genes, refuse_genes_in_rows, usable_genes, warn_of_absent_genes
 from hetglmm.response import BINOMIAL, Response, read_response

@@ -10,9 +10,10 @@ import numpy as np
 import pandas as pd
 
 from _modelkit import limits
+from _modelkit.arguments import check_choice
 from _modelkit.compiled import Floats, floats
 from _modelkit.interrupts import plain_interrupts
-from _modelkit.model import check_choice, parameter_vector
+from _modelkit.model import parameter_vector
 from _modelkit.penalties import penalty_shape
 from _modelkit.table import Table, caller_scope
 from _modelkit.updating import Source

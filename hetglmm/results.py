@@ -9,9 +9,9 @@ import numpy as np
 import pandas as pd
 from statsmodels.tools.sm_exceptions import PerfectSeparationWarning
 
+from _modelkit.arguments import check_choice
 from _modelkit.compiled import Floats
 from _modelkit.frame import Frame
-from _modelkit.model import check_choice
 from _modelkit.resampling import resample
 from _modelkit.summary import Report
 from hetglmm import bootstrap, intervals, report

@@ -9,8 +9,8 @@ from sklearn.utils import ClassifierTags, Tags
 from sklearn.utils.multiclass import type_of_target
 from sklearn.utils.validation import check_consistent_length, check_is_fitted, validate_data
 
+from _modelkit.arguments import check_choice
 from _modelkit.compiled import Floats
-from _modelkit.model import check_choice
 from _modelkit.table import as_dataframe
 from _modelkit.values import is_missing
 from hetglmm.pairs import screen_pairs

@@ -7,8 +7,8 @@ import pandas as pd
 from scipy import special
 from statsmodels.stats.contrast import ContrastResults, WaldTestResults
 
+from _modelkit.arguments import check_alpha
 from _modelkit.compiled import Floats
-from _modelkit.model import check_alpha
 from _modelkit.results import Results
 from hetglmm.intervals import t_limits
 

@@ -10,9 +10,10 @@ import numpy as np
 import pandas as pd
 from statsmodels.tools.sm_exceptions import CollinearityWarning, ConvergenceWarning
 
+from _modelkit.arguments import check_count
 from _modelkit.collinearity import left_out_note
 from _modelkit.compiled import Floats
-from _modelkit.model import check_count, parameter_vector
+from _modelkit.model import parameter_vector
 from _modelkit.resampling import ResampleFailed
 from _modelkit.table import Table, caller_scope
 from _modelkit.updating import Source

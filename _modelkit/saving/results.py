@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 from statsmodels.base.model import LikelihoodModelResults
 
-from _modelkit.model import Model, check_alpha
+from _modelkit.arguments import check_alpha
+from _modelkit.model import Model
 from _modelkit.results import Results
 from _modelkit.saving.archive import FilePath, read_archive, write_archive
 from _modelkit.saving.checks import Refused, Trust, numbers, positions

@@ -8,9 +8,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from _modelkit.arguments import check_count
 from _modelkit.collinearity import independent_columns
 from _modelkit.compiled import Floats
-from _modelkit.model import check_count
 from curetree import limits
 from curetree.columns import Columns
 from curetree.learning.boosting import Booster

@@ -13,8 +13,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
+from _modelkit.arguments import check_choice
 from _modelkit.compiled import Floats
-from _modelkit.model import check_choice
 from _modelkit.plotting import COLOURS, axes, finished, literal
 from _modelkit.table import as_dataframe
 from _modelkit.values import listing

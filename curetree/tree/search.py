@@ -12,8 +12,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from _modelkit.arguments import check_count
 from _modelkit.compiled import Floats
-from _modelkit.model import check_count
 from curetree.solver.cox import Cox
 from curetree.solver.em import Estimate, evaluate, latency_step, maximize
 from curetree.solver.followup import FollowUp

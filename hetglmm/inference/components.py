@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
+from _modelkit.arguments import check_alpha
 from _modelkit.compiled import Floats
-from _modelkit.model import check_alpha
 from hetglmm.engine.responses import variance, working_weights
 from hetglmm.matrices import Matrices
 from hetglmm.model import MixedModel

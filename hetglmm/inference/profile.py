@@ -16,8 +16,8 @@ import pandas as pd
 from scipy import optimize, special
 from statsmodels.tools.sm_exceptions import ConvergenceWarning
 
+from _modelkit.arguments import check_alpha
 from _modelkit.compiled import Floats, floats
-from _modelkit.model import check_alpha
 from _modelkit.parallel import parallel_map
 from _modelkit.values import listing
 from hetglmm.engine.covariance import block_layout, block_slices

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from _modelkit.model import check_count
+from _modelkit.arguments import check_count
 from hetglmm.engine.responses import draw_responses
 from hetglmm.model import MixedModel
 from hetglmm.prediction import Effects, fitted_rows, predict_rows

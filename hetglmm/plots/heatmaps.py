@@ -10,8 +10,8 @@ from matplotlib.colors import CenteredNorm, SymLogNorm, to_rgb, to_rgba_array
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
+from _modelkit.arguments import check_choice
 from _modelkit.compiled import Floats
-from _modelkit.model import check_choice
 from _modelkit.plotting import COLOURS, axes, finished, literal
 from hetglmm.plots.common import (
     AXIS_LABELS,

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from scipy.special import ndtri
 
-from _modelkit.model import check_choice
+from _modelkit.arguments import check_choice
 from _modelkit.plotting import COLOURS, axes, finished, literal
 from hetglmm.plots.common import AXIS_LABELS, group_deviations, legend_beside, shown_slopes
 

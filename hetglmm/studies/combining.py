@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from _modelkit.model import check_choice
+from _modelkit.arguments import check_choice
 from _modelkit.table import Table, as_dataframe, is_heading
 from _modelkit.values import (
     is_missing,

@@ -11,8 +11,8 @@ import pandas as pd
 from scipy.stats import rankdata
 from statsmodels.tools.sm_exceptions import ConvergenceWarning
 
+from _modelkit.arguments import check_choice
 from _modelkit.compiled import Floats
-from _modelkit.model import check_choice
 from _modelkit.parallel import parallel_map
 from _modelkit.summary import Report, incomplete_notes, section
 from _modelkit.table import Table, caller_scope
