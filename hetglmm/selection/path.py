@@ -7,12 +7,9 @@ from itertools import islice, takewhile
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from _modelkit.compiled import Floats, Ints
-from _modelkit.penalties import PenaltyShape
 from hetglmm.cholesky import cholesky_factor
-from hetglmm.engine.data import GroupedData
 from hetglmm.selection import criteria, grid, redundancy
 from hetglmm.selection.descent import Descent
 from hetglmm.selection.objective import Fit, Objective, Settled
@@ -21,7 +18,6 @@ from hetglmm.selection.problem import (
     Problem,
     original_coefficients,
     original_loadings,
-    standardise,
 )
 
 Describe = Callable[[Objective, Settled, tuple[float, float]], PathPoint]
@@ -49,36 +45,6 @@ class DiagonalPath(SelectionPath):
         reference = max(points, key=lambda point: (point.converged, point.loglik))
         effects = np.unique(np.concatenate([p.state.random for p in (*points, *self.points)]))
         return criteria.posterior(self.problem, reference.state, effects)
-
-
-def selection_path(
-    data: GroupedData,
-    shape: PenaltyShape,
-    *,
-    fixed_of_random: ArrayLike = (),
-    unpenalized: ArrayLike = (),
-    screened_from: ArrayLike = 0.0,
-    lam: tuple[float, float] | None = None,
-) -> DiagonalPath:
-    """Fit a penalized mixed model with independent random effects over a grid of λ.
-
-    Parameters
-    ----------
-    data : GroupedData
-        On its own scale. With no columns in Z, the model is a penalized GLM.
-    shape : PenaltyShape
-        The penalty, for both fixed effects and standard deviations.
-    fixed_of_random : array_like of int
-        For each column of Z, the column of X that it equals, or -1.
-    unpenalized : array_like of int
-        Columns of X that are always kept. Intercepts are recognised and need not be listed.
-    screened_from : array_like
-        For each column of X that screening chose, how many it was chosen from. EBIC charges for it.
-    lam : (float, float), optional
-        The one pair (fixed, random) to fit, in place of the grid.
-    """
-    problem = standardise(data, shape, fixed_of_random, unpenalized, screened_from)
-    return diagonal_path(problem, None if lam is None else checked_lambdas(lam))
 
 
 def checked_lambdas(lam: Any) -> tuple[float, float]:

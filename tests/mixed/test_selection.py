@@ -10,7 +10,8 @@ from hetglmm.datasets.studies import simulate_studies
 from hetglmm.engine.data import Layout, group_rows, workspace
 from hetglmm.engine.families import BINOMIAL, GAUSSIAN, POISSON
 from hetglmm.engine.laplace import laplace
-from hetglmm.selection.path import selection_path
+from hetglmm.selection.path import checked_lambdas, diagonal_path
+from hetglmm.selection.problem import standardise
 from tests.data import extra_data
 
 FAMILIES = {"binomial": BINOMIAL, "poisson": POISSON, "gaussian": GAUSSIAN}
@@ -49,6 +50,11 @@ NCVREG_AT_5_PERCENT = {
     "MPZL2_HPGD": 0.0709648,
     "ATP8B3_ATP7B": 0.0158876,
 }
+
+
+def selection_path(data, shape, lam=None, **roles):
+    problem = standardise(data, shape, **roles)
+    return diagonal_path(problem, None if lam is None else checked_lambdas(lam))
 
 
 def studies(family="binomial", rng=0, n=500, p=8, **design):
