@@ -6,8 +6,8 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from _modelkit.compiled import Floats
-from _modelkit.interrupts import plain_interrupts
 from _modelkit.frame import Frame
+from _modelkit.interrupts import plain_interrupts
 from curetree.incidences import Method
 from curetree.latencies import LatencyMethod
 from curetree.outcome import Outcome, refuse_instant_events
