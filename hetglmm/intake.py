@@ -84,7 +84,7 @@ def from_table(
         formula.factors,
     )
     return Intake(
-        Matrices(response, fixed, random, groups, offset, _frequencies(frame), term, (*others,)),
+        Matrices(response, fixed, random, groups, offset, frame.frequencies, term, (*others,)),
         frame.index,
         groupings,
         recipe,
@@ -152,7 +152,7 @@ def from_arrays(
         _side_by_side(parts, len(frame)),
         codes[0] if codes else np.zeros(len(frame), dtype=np.int64),
         frame.numbers("offset") if "offset" in vectors else np.zeros(len(frame)),
-        _frequencies(frame),
+        frame.frequencies,
         other_groups=codes[1:],
     )
     recipe = ArrayRecipe(
@@ -207,10 +207,6 @@ def _twin(column: Floats, own_name: str, fixed: Columns) -> str:
         if np.array_equal(X[:, j], column):
             return names[j]
     return f"{own_name} (random)" if own_name in names else own_name
-
-
-def _frequencies(frame: Frame) -> Floats:
-    return np.ones(len(frame)) if frame.freq_weights is None else frame.freq_weights
 
 
 def _groups(formula: MixedFormula, frame: Frame) -> tuple[tuple[Grouping, ...], tuple[Ints, ...]]:

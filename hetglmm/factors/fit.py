@@ -110,15 +110,3 @@ class Likelihood:
 def with_log_sd(family: int, params: Floats) -> Floats:
     """An estimate's parameters as `SparseLaplace` takes them."""
     return np.append(params[:-1], np.log(params[-1])) if family in SCALED else params
-
-
-def evaluate_mixed(
-    data: MixedData,
-    params: ArrayLike,
-    *,
-    hessian: bool = False,
-    reml: bool = False,
-    n_quad: int = 1,
-) -> tuple[float, Floats, Floats]:
-    """The log-likelihood, gradient and Hessian at a vector laid out as `GLMMEstimate.params`."""
-    return Likelihood(data, reml=reml, n_quad=n_quad)(params, hessian)

@@ -10,7 +10,7 @@ from hetglmm.engine.families import BINOMIAL, GAUSSIAN, POISSON
 from hetglmm.engine.responses import draw_responses
 from hetglmm.factors.condensing import condensed, distinct_groups
 from hetglmm.factors.data import Factor, mixed_data
-from hetglmm.factors.fit import evaluate_mixed, fit_mixed
+from hetglmm.factors.fit import Likelihood, fit_mixed
 
 
 def assert_same_fit(short, full):
@@ -32,7 +32,7 @@ def test_condensed_crossed_rows_have_the_dense_normal_likelihood():
     U = X[:, :2] @ [[0.5, 0.0], [0.2, 0.3]]
     V = 0.16 * (b[:, None] == b) + U @ U.T * (a[:, None] == a) + np.diag(0.81 / weights)
     expected = stats.multivariate_normal(offset + X @ [0.1, 0.2, 0.3], V).logpdf(y)
-    value = evaluate_mixed(data, [0.1, 0.2, 0.3, 0.4, 0.5, 0.2, 0.3, 0.9])[0]
+    value = Likelihood(data)([0.1, 0.2, 0.3, 0.4, 0.5, 0.2, 0.3, 0.9])[0]
     assert value == pytest.approx(expected, abs=1e-8)
 
 

@@ -14,7 +14,7 @@ from hetglmm.engine.families import BINOMIAL, GAUSSIAN, POISSON
 from hetglmm.engine.responses import draw_responses
 from hetglmm.factors.conditional import Conditional
 from hetglmm.factors.data import Factor, mixed_data
-from hetglmm.factors.fit import Likelihood, evaluate_mixed, fit_mixed
+from hetglmm.factors.fit import Likelihood, fit_mixed
 from hetglmm.factors.pattern import find_pattern, number_effects
 from hetglmm.factors.satterthwaite import Satterthwaite
 from tests.data import r_data
@@ -118,11 +118,11 @@ def test_linear_likelihoods_are_those_of_the_dense_normal():
     Z, prior = dense(rows["factors"], dense_covariance())
     V = Z @ prior @ Z.T + np.diag(0.25 / rows["trials"])
     normal = stats.multivariate_normal(cov=V)
-    assert evaluate_mixed(data, params)[0] == pytest.approx(normal.logpdf(y - X @ params[:3]))
+    assert Likelihood(data)(params)[0] == pytest.approx(normal.logpdf(y - X @ params[:3]))
     information = X.T @ np.linalg.solve(V, X)
     beta = np.linalg.solve(information, X.T @ np.linalg.solve(V, y))
     restricted = normal.logpdf(y - X @ beta) - 0.5 * np.linalg.slogdet(information / 2 / np.pi)[1]
-    assert evaluate_mixed(data, params, reml=True)[0] == pytest.approx(restricted, abs=1e-8)
+    assert Likelihood(data, reml=True)(params)[0] == pytest.approx(restricted, abs=1e-8)
 
 
 def test_poisson_likelihood_is_the_dense_laplace_approximation():
@@ -136,7 +136,7 @@ def test_poisson_likelihood_is_the_dense_laplace_approximation():
         modes += np.linalg.solve(H, U.T @ (rows["y"] - mean) - modes)
     joint = stats.poisson.logpmf(rows["y"], mean).sum() - 0.5 * modes @ modes
     expected = joint - 0.5 * np.linalg.slogdet(H)[1]
-    assert evaluate_mixed(mixed_data(**rows), params)[0] == pytest.approx(expected, abs=1e-8)
+    assert Likelihood(mixed_data(**rows))(params)[0] == pytest.approx(expected, abs=1e-8)
 
 
 @pytest.mark.parametrize(("family", "reml"), [*((f, False) for f in FAMILIES), (GAUSSIAN, True)])
