@@ -143,13 +143,16 @@ class PenalizedGLMMResults(PresentingPath, MixedResults):
         from hetglmm.plots.effects import coefficient_path
 
         row = [point for point in self._path.points if point.lam[1] == self.lam[1]]
-        row = [point for point in row if point.kind == self._point.kind]
+        alike = [point for point in row if point.kind == self._point.kind]
+        # A point with a ridge or with factors may be the only one of its kind.
+        on_path = len(alike) > 1
+        row = alike if on_path else [point for point in row if point.kind == row[0].kind]
         path = pd.DataFrame(
             [point.beta for point in row], [point.lam[0] for point in row], self.fe_params.index
         )
         intercept = self._path.problem.intercept
         slopes = path.drop(columns=path.columns[intercept]) if intercept >= 0 else path
-        return coefficient_path(slopes, self.selected, self.lam[0], ax)
+        return coefficient_path(slopes, self.fe_params[self.selected], self.lam[0], ax, on_path)
 
     @property
     def _shown(self) -> list[str]:

@@ -115,10 +115,19 @@ class MixedResults(Presenting, Inference, StudentResults):
     @property
     def random_effects(self) -> dict[str, pd.DataFrame]:
         """Each group's deviations from the fixed effects: their conditional modes."""
+        return self._effects_of([grouping.name for grouping in self.model.groupings])
+
+    @property
+    def _labelled_factors(self) -> list[str]:
+        """The factors whose groups are known. A saved file may leave some out."""
+        return [grouping.name for grouping in self.model.groupings]
+
+    def _effects_of(self, factors: list[str]) -> dict[str, pd.DataFrame]:
         names = self.model.matrices.random.names
         return {
             grouping.name: pd.DataFrame(own.modes, grouping.levels, names[own.columns], copy=True)
             for grouping, own in zip(self.model.groupings, self._effects.by_factor(), strict=True)
+            if grouping.name in factors
         }
 
     @property
@@ -237,7 +246,7 @@ class MixedResults(Presenting, Inference, StudentResults):
         check_choice("which", which, KINDS)
         arrays = {name: value for name, value in given.items() if value is not None}
         if exog is not None:
-            in_use = self._effects.beta != 0, np.count_nonzero(self._effects.loadings, axis=1) > 0
+            in_use = self._in_model, np.count_nonzero(self._effects.loadings, axis=1) > 0
             return read_rows(self.model, exog, which, arrays, *in_use)
         if arrays:
             raise ValueError(f"{next(iter(arrays))}= describes new rows, so give exog too.")
@@ -276,7 +285,7 @@ class MixedResults(Presenting, Inference, StudentResults):
     ) -> None:
         """Set the degrees of freedom, which the groups limit if the errors are `across` them."""
         model, effects, matrices = self.model, self._effects, self.model.matrices
-        kept, df = effects.beta != 0, pd.Series(n_resamples - 1.0, self.params.index)
+        kept, df = self._in_model, pd.Series(n_resamples - 1.0, self.params.index)
         sds = np.linalg.norm(effects.loadings, axis=1)
         noise = intervals.group_noise(matrices, mean, effects)
         between = intervals.fixed_df(matrices, drawn, kept)

@@ -23,7 +23,7 @@ def effects(results: "MixedResults", ax: Axes | None) -> Figure:
     ax.axvline(0, color="0.7", linewidth=0.8)
     ax.hlines(places, limits[0], limits[1], color="black")
     ax.plot(estimate, places, "s", color="black", markersize=5, label="Mean and 95% interval")
-    for factor, deviations in results.random_effects.items():
+    for factor, deviations in results._effects_of(results._labelled_factors).items():
         varying = [name for name in names if name in deviations and deviations[name].any()]
         by_group = deviations[varying] + estimate[varying]
         heights = np.array([names.index(name) for name in varying]) + 0.25
@@ -42,13 +42,16 @@ def effects(results: "MixedResults", ax: Axes | None) -> Figure:
 
 
 def coefficient_path(
-    path: pd.DataFrame, selected: list[str], chosen: float, ax: Axes | None
+    path: pd.DataFrame, selected: pd.Series, chosen: float, ax: Axes | None, on_path: bool = True
 ) -> Figure:
-    """`path` has a row for each penalty, largest first, and a column for each effect."""
+    """`path` has a row for each penalty, largest first, and a column for each effect.
+
+    The `selected` effects of a fit that is not `on_path` are drawn as dots.
+    """
     if len(path) < 2:
         raise ValueError("There is no path to draw, since only one penalty was fitted.")
     ax = axes(ax)
-    named = path.loc[chosen, selected].abs().nlargest(2 * len(COLOURS)).index
+    named = selected.abs().nlargest(2 * len(COLOURS)).index
     others = path.loc[:, path.any() & ~path.columns.isin(named)]
     if others.shape[1]:
         ax.plot(path.index, others, color="0.8", linewidth=0.8)
@@ -56,8 +59,11 @@ def coefficient_path(
         ax.plot(path[name], "--" if j >= len(COLOURS) else "-", color=COLOURS[j % len(COLOURS)])[0]
         for j, name in enumerate(named)
     ]
+    if not on_path:
+        colours = [line.get_color() for line in lines]
+        ax.scatter(np.full(len(named), chosen), selected[named], c=colours or None, zorder=3)
     lines.append(ax.axvline(chosen, color="black", linestyle=":"))
-    legend_beside(ax, lines, [*named, "Chosen penalty"])
+    legend_beside(ax, lines, [*named, "Chosen penalty" if on_path else "Chosen fit (dots)"])
     ax.set(xlabel="Penalty on fixed effects, λ", ylabel="Coefficient")
     log_penalty_axis(ax)
     ax.invert_xaxis()

@@ -98,6 +98,9 @@ def criterion_surface(results: Any, criterion: str | None, ax: Axes | None) -> F
         path = path[has_ridge == has_ridge[path["chosen"]].item()]
     if "factors" in path:
         path = path[path["factors"] == path.loc[path["chosen"], "factors"].item()]
+    if len(path) < 2:  # the only one of its kind: show the best point at each pair of penalties
+        ranked = results.path.sort_values(["chosen", criterion], ascending=[False, True])
+        path = ranked.drop_duplicates(["lam_fixed", "lam_random"]).sort_index()
     if len(path) < 2:
         raise ValueError("There is no surface to draw, since only one penalty was fitted.")
     values = path[criterion].where(path["converged"] & np.isfinite(path[criterion]))

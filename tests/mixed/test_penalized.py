@@ -184,3 +184,16 @@ def test_what_only_the_glmm_fits_is_refused(formula, settings, message, studies)
     rows = studies.assign(n=1 + np.arange(len(studies)) % 3)
     with pytest.raises(ValueError, match=message):
         hetglmm.penalized_glmm(formula, rows, **settings)
+
+
+def test_a_choice_that_is_the_only_point_with_a_ridge_is_drawn_beside_the_path():
+    rng = np.random.default_rng(1)
+    shared = rng.normal(size=400)
+    table = pd.DataFrame({f"x{j}": shared + rng.normal(size=400) for j in range(6)})
+    table["y"] = rng.random(400) < 1 / (1 + np.exp(-0.2 * table.sum(axis=1)))
+    table["study"] = np.arange(400) % 4
+    fit = hetglmm.penalized_glmm("y ~ x0 + x1 + x2 + x3 + x4 + x5 + (1 | study)", table).fit()
+    assert np.isfinite(fit.path["prior_sd"]).equals(fit.path["chosen"])
+    (dots,) = fit.plot_path().axes[0].collections
+    assert_allclose(np.sort(dots.get_offsets()[:, 1]), np.sort(fit.fe_params[fit.selected]))
+    assert fit.plot_criterion().axes[0].get_legend().get_texts()[0].get_text() == "Chosen"
