@@ -27,7 +27,7 @@ def write_archive(path: FilePath, package: str, document: bytes, arrays: bytes) 
                 f"The results are too large to save: {_over_limit(name, len(content))}. Save them "
                 "without rows, or with fewer resamples."
             )
-    target = Path(path).resolve()
+    target = Path(path).expanduser().resolve()
     if target.is_dir():
         raise IsADirectoryError(f"{target} is a folder. Give the name of a file in it.")
     if not target.parent.is_dir():
@@ -50,7 +50,7 @@ def write_archive(path: FilePath, package: str, document: bytes, arrays: bytes) 
 
 def read_archive(path: FilePath, package: str) -> tuple[bytes, bytes]:
     """The document and the arrays, once the header, the sizes and the checksums have passed."""
-    source = Path(path)
+    source = Path(path).expanduser()
     if (size := source.stat().st_size) > _MAX_FILE:
         raise ValueError(f"{source} has {size:,} bytes, and no saved model has over {_MAX_FILE:,}.")
     with source.open("rb") as file:

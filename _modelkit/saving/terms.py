@@ -7,6 +7,7 @@ import ast
 import dataclasses
 import importlib
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -85,6 +86,19 @@ def refuse_rows_in_terms(record: Any, nobs: int) -> None:
                     "entries look like patients' rows. Compute what it needs beforehand, or use "
                     "save(path, rows=True)."
                 )
+        for name, dtype in _needed_categories(record).items():
+            if len(dtype.categories) > max(_FEW_ENTRIES, nobs / 2):
+                raise ValueError(
+                    f"The term {record.code} keeps the {len(dtype.categories):,} categories of "
+                    f"{name!r}, which look like patients' identifiers. Fit with that column as "
+                    "text, or use save(path, rows=True)."
+                )
+
+
+def _needed_categories(expression: Expression) -> dict[str, pd.CategoricalDtype]:
+    """A plain `C(x)` is matched by its labels, so the unused ones need not be given away."""
+    is_plain = re.fullmatch(r"(C|factor)\([\w.]+\)", expression.code)
+    return {name: t for name, t in expression.categories.items() if t.ordered or not is_plain}
 
 
 def _length(value: Any) -> int:
@@ -112,7 +126,8 @@ def term_record(expression: Expression, is_savable: Callable[[Any], bool]) -> di
         "supplied": supplied,
         "learned": [_learned_record(call, value) for call, value in expression.learned.items()],
         "categories": {
-            name: pd.Categorical([], dtype=dtype) for name, dtype in expression.categories.items()
+            name: pd.Categorical([], dtype=dtype)
+            for name, dtype in _needed_categories(expression).items()
         },
     }
 

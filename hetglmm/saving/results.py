@@ -37,9 +37,10 @@ def describe(results: MixedResults, rows: bool, group_effects: bool = True) -> R
         raise ValueError("The rows name their groups, so rows=True needs group_effects=True.")
     model, effects = results.model, results._effects
     factors: list[Record] = []
+    n_rows = math.inf if model.endog is None else len(model.endog)  # `nobs` sums the weights
     for grouping, own in zip(model.groupings, effects.by_factor(), strict=True):
         # With a group for each row, the labels and effects are the rows' own.
-        is_kept = rows or (group_effects and len(own.modes) < results.nobs)
+        is_kept = rows or (group_effects and len(own.modes) < n_rows)
         groups = None
         if is_kept and not isinstance(grouping.combinations, Absent):
             groups = groups_record(grouping) | {"effects": own.modes}
@@ -102,6 +103,16 @@ class _SavedMixed(Saved, MixedResults):
                 name: Spread(sd["estimate"], sd["noise"], sd["n_groups"], sd["reml"])
                 for name, sd in bootstrap["sds"].items()
             }
+
+    @property
+    def random_effects(self) -> dict[str, pd.DataFrame]:
+        """Each group's deviations from the fixed effects, for the factors that were saved."""
+        # With none saved this says why, where an empty dict would read as "no groups".
+        return self._effects_of(self._labelled_factors) or super().random_effects
+
+    @property
+    def _labelled_factors(self) -> list[str]:
+        return [g.name for g in self.model.groupings if not isinstance(g.combinations, Absent)]
 
     @property
     def is_singular(self) -> bool:

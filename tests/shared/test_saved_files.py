@@ -95,7 +95,41 @@ def test_an_effect_for_each_row_counts_as_rows(path):
     results.save(path)
     assert b"patient-1-" not in members(path)["model.json"]
     new = table.drop(columns="id")
-    assert np.allclose(hetglmm.load(path).predict(new), results.predict(new))
+    loaded = hetglmm.load(path)
+    assert np.allclose(loaded.predict(new), results.predict(new))
+    assert list(loaded.random_effects) == ["study"]
+    assert np.allclose(loaded.random_effects["study"], results.random_effects["study"])
+
+
+def test_an_effect_for_each_weighted_row_counts_as_rows(path):
+    table = patients().rename_axis("id").reset_index().assign(copies=2)
+    model = hetglmm.glmm("count ~ x + (1 | id)", table, family="poisson", freq_weights="copies")
+    results = model.fit()
+    results.save(path)
+    assert b"patient-1-" not in members(path)["model.json"]
+    (marks,) = hetglmm.load(path).plot_effects().axes[0].get_lines()[1:]
+    assert np.allclose(marks.get_xdata(), results.fe_params["x"])
+
+
+def test_the_categories_of_a_column_do_not_give_away_identifiers(path):
+    table = patients().rename_axis("id").reset_index().astype({"id": "category"})
+    results = hetglmm.glmm(f"size ~ x + I(id == {table['id'][0]!r})", table).fit()
+    with pytest.raises(ValueError, match="categories of 'id'"):
+        results.save(path)
+    table["person"] = pd.Categorical(table["site"].astype(str)).add_categories("elsewhere")
+    results = hetglmm.glmm("size ~ x + (1 | factor(person))", table).fit()
+    results.save(path)
+    assert b"elsewhere" not in members(path)["model.json"]
+    assert np.allclose(hetglmm.load(path).predict(table), results.predict(table))
+
+
+def test_a_tilde_means_the_home_folder(tmp_path, monkeypatch):
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path))
+    results = hetglmm.glmm("size ~ x", patients()).fit()
+    results.save("~/model")
+    assert (tmp_path / "model").is_file()
+    assert np.allclose(hetglmm.load("~/model").params, results.params)
 
 
 def test_a_variable_of_the_callers_that_holds_rows_is_saved_only_with_them(path):
