@@ -17,10 +17,9 @@ from _modelkit.values import find_levels, plain_values
 from curetree.plots.common import MOST_CURVES, legend, time_grid
 from curetree.prediction import curve
 from curetree.problem import Problem
-from curetree.solver.followup import FollowUp
+from curetree.solver.followup import FollowUp, entry_times
 from curetree.solver.kaplan_meier import kaplan_meier
 from curetree.solver.parts import Fit
-from curetree.solver.scoring import entry_times
 
 
 def plot_fit(problem: Problem, fit: Fit, ax: Axes | None, by: Any) -> Figure:

@@ -12,7 +12,7 @@ import numpy as np
 from _modelkit.compiled import Floats
 from curetree.solver.cox import Cox, start_cox
 from curetree.solver.em import Estimate, evaluate, maximize
-from curetree.solver.followup import FollowUp
+from curetree.solver.followup import NO_ROWS, FollowUp
 from curetree.solver.gehan import minimize_gehan
 from curetree.solver.learned import with_verdict_of
 from curetree.solver.parts import Entrants, Profiled
@@ -91,9 +91,7 @@ class Aft(NamedTuple):
         return self.errors.predict(x[:, :0], residuals)
 
     def without_rows(self) -> Self:
-        empty = np.empty(0)
-        rows = FollowUp(empty, empty, empty, np.empty(0, dtype=np.int64))
-        return self._replace(rows=rows, x=np.empty((0, 0)), errors=self.errors.without_rows())
+        return self._replace(rows=NO_ROWS, x=np.empty((0, 0)), errors=self.errors.without_rows())
 
 
 def start_aft(rows: FollowUp, x: Floats, tail: str) -> Aft:

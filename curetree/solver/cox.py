@@ -7,14 +7,14 @@ import numpy as np
 
 from _modelkit.compiled import Floats, Ints, floats, ints
 from curetree.solver import risksets
-from curetree.solver.followup import FollowUp
+from curetree.solver.followup import FollowUp, entry_times
 from curetree.solver.parts import Entrants, Profiled
 
 # The cumulative hazard added after the last event, for a patient with the events' mean covariates.
 TAILS = {"zero": np.inf, "soft": 1.0, "light": 0.25}
 
 _HALVINGS = 20
-_LARGEST_EXPONENT = 150.0  # products of a few relative risks must stay finite
+LARGEST_EXPONENT = 150.0  # products of a few relative risks must stay finite
 
 
 class CoxData(NamedTuple):
@@ -226,11 +226,11 @@ def start_cox(
     sums = data.sums(np.empty((len(x), 0)), events)
     risksets.breslow_jumps(sums, steps.mass, jumps, np.empty((0, 0)))
     if rows.entry is not None:
-        entry = np.where(rows.entry > 0, rows.entry, -np.inf)  # in time for an event at 0
+        entry = entry_times(rows)
         data = data._replace(entry=(steps.locate(entry, stratum), tails(entry)))
     return Cox(data, np.zeros(x.shape[1]), jumps, np.ones(len(x)), data.hazards(jumps))
 
 
 def bounded_exp(linear: Floats) -> Floats:
     """A relative risk that cannot overflow."""
-    return np.exp(np.maximum(np.minimum(linear, _LARGEST_EXPONENT), -_LARGEST_EXPONENT))
+    return np.exp(np.maximum(np.minimum(linear, LARGEST_EXPONENT), -LARGEST_EXPONENT))

@@ -36,7 +36,13 @@ class Estimate(NamedTuple):
 
     @property
     def params(self) -> Floats:
-        return np.concatenate((self.fit.incidence.params, self.fit.latency.params))
+        return self.fit.params
+
+    @classmethod
+    def abandoned(cls, fit: Fit, objectives: list[float]) -> "Estimate":
+        """Where a loop gave up, with no derivatives to report."""
+        unknown = np.full(len(fit.params), np.nan)
+        return cls(fit, False, unknown, np.outer(unknown, unknown), objectives)
 
 
 @kernel
@@ -100,7 +106,7 @@ def maximize(
     With `baseline_only`, all parameters are held, which gives the profile likelihood.
     """
     objectives = [fit.objective]
-    size = len(fit.incidence.params) + len(fit.latency.params)
+    size = len(fit.params)
     # A wild trial step may overflow. Its objective is then not a number, and it is rejected.
     with np.errstate(over="ignore", invalid="ignore", divide="ignore"):
         while (quadratic := expand(rows, fit)) is not None:
@@ -118,20 +124,26 @@ def maximize(
                 break
             fit = better or em_step(rows, fit)
             objectives.append(fit.objective)
-    unknown = np.full(size, np.nan)
-    return Estimate(fit, False, unknown, np.outer(unknown, unknown), objectives)
+    return Estimate.abandoned(fit, objectives)
 
 
 def _newton_step(rows: FollowUp, fit: Fit, profiled: Profiled, step: Floats) -> Fit | None:
     """The longest of a few fractions of `step` that does not lower the objective."""
-    params, log_odds = fit.incidence.params, fit.incidence.log_odds
     floor = fit.objective - 1e-13 * abs(fit.objective)  # allows for rounding in a long sum
     for fraction in _FRACTIONS:
-        incidence = fit.incidence.at(params + fraction * step[: len(params)])
-        # A leap onto the plateau at π = 0 or 1 can gain, and yet leave no gradient to return by.
-        if (np.abs(incidence.log_odds - log_odds) - np.abs(log_odds)).max() > _LARGEST_MOVE:
-            continue
-        trial = evaluate(rows, incidence, profiled.move(step, fraction))
-        if floor <= trial.objective < np.inf:
+        trial = try_step(rows, fit, profiled, step, fraction)
+        if trial is not None and floor <= trial.objective < np.inf:
             return trial
+    return None
+
+
+def try_step(
+    rows: FollowUp, fit: Fit, profiled: Profiled, step: Floats, fraction: float
+) -> Fit | None:
+    """The fit after a `fraction` of `step`. None if that moves some row's log-odds too far."""
+    params, log_odds = fit.incidence.params, fit.incidence.log_odds
+    incidence = fit.incidence.at(params + fraction * step[: len(params)])
+    # A leap onto the plateau at π = 0 or 1 can gain, and yet leave no gradient to return by.
+    if (np.abs(incidence.log_odds - log_odds) - np.abs(log_odds)).max() <= _LARGEST_MOVE:
+        return evaluate(rows, incidence, profiled.move(step, fraction))
     return None

@@ -24,6 +24,15 @@ class FollowUp(NamedTuple):
         return FollowUp(self.time[kept], self.event[kept], weight[kept], self.source[kept], entry)
 
 
+NO_ROWS = FollowUp(np.empty(0), np.empty(0), np.empty(0), np.empty(0, dtype=np.int64))
+
+
+def entry_times(rows: FollowUp) -> Floats:
+    """When each row came under observation: −∞ unless delayed, so in time for an event at 0."""
+    entry = np.zeros(len(rows.time)) if rows.entry is None else rows.entry
+    return np.where(entry > 0, entry, -np.inf)
+
+
 def sort_rows(
     time: Floats, event: Floats, weight: Floats | None = None, entry: Floats | None = None
 ) -> FollowUp:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from _modelkit.compiled import Floats
-from curetree.solver.followup import FollowUp
+from curetree.solver.followup import FollowUp, entry_times
 from curetree.solver.risksets import baseline_steps
 
 _Z_95 = 1.959963984540054
@@ -28,7 +28,7 @@ def kaplan_meier(rows: FollowUp) -> KaplanMeier:
     events = steps.mass[1:]
     at_risk = rows.weight[::-1].cumsum()[::-1][rows.time.searchsorted(steps.time[1:])]
     if rows.entry is not None:
-        entry = np.where(rows.entry > 0, rows.entry, -np.inf)
+        entry = entry_times(rows)
         order = entry.argsort()
         waiting = np.append(rows.weight[order][::-1].cumsum()[::-1], 0.0)
         at_risk = at_risk - waiting[entry[order].searchsorted(steps.time[1:])]

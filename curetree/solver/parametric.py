@@ -15,8 +15,8 @@ import numpy as np
 from scipy import special
 
 from _modelkit.compiled import Floats
-from curetree.solver.cox import bounded_exp
-from curetree.solver.followup import FollowUp
+from curetree.solver.cox import LARGEST_EXPONENT, bounded_exp
+from curetree.solver.followup import NO_ROWS, FollowUp
 from curetree.solver.newton import FLAT, ascent_direction
 from curetree.solver.parts import Entrants, Profiled
 
@@ -33,7 +33,7 @@ class Shape(NamedTuple):
 
 
 def _extreme_value(u: Floats) -> Shape:
-    return Shape(bounded_exp(u), u.clip(max=150.0), 1.0, 0.0)
+    return Shape(bounded_exp(u), u.clip(max=LARGEST_EXPONENT), 1.0, 0.0)
 
 
 def _normal(u: Floats) -> Shape:
@@ -171,9 +171,7 @@ class Parametric(NamedTuple):
         return self.family.shape(slope * _log(times) + level[:, None]).cumhaz * (times > 0)
 
     def without_rows(self) -> Self:
-        empty = np.empty(0)
-        rows = FollowUp(empty, empty, empty, np.empty(0, dtype=np.int64))
-        return self._replace(rows=rows, x=np.empty((0, self.x.shape[1])), cumhaz=empty)
+        return self._replace(rows=NO_ROWS, x=np.empty((0, self.x.shape[1])), cumhaz=np.empty(0))
 
 
 def start_parametric(rows: FollowUp, x: Floats, family: Family) -> Parametric:

@@ -7,6 +7,8 @@ new object, so a rejected step needs no undoing and threads can share a fit.
 from collections.abc import Callable
 from typing import NamedTuple, Protocol, Self
 
+import numpy as np
+
 from _modelkit.compiled import Floats
 from curetree.solver.followup import FollowUp
 
@@ -135,6 +137,11 @@ class Fit(NamedTuple):
     incidence: Incidence
     latency: Latency
     posterior: Posterior
+
+    @property
+    def params(self) -> Floats:
+        """The incidence's, then the latency's."""
+        return np.concatenate((self.incidence.params, self.latency.params))
 
     @property
     def objective(self) -> float:

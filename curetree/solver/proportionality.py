@@ -12,8 +12,8 @@ import numpy as np
 from scipy.special import expit
 
 from _modelkit.compiled import Floats, Ints, floats
-from curetree.solver.followup import FollowUp
-from curetree.solver.scoring import entry_times, mid_ranks
+from curetree.solver.followup import FollowUp, entry_times
+from curetree.solver.scoring import mid_ranks
 
 # The baseline is a nuisance in a few pieces. Centring x on the risk sets takes care of the rest.
 _MOST_PIECES = 10

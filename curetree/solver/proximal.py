@@ -11,7 +11,7 @@ from scipy.linalg.lapack import dposv
 
 from _modelkit.compiled import Floats, floats, kernel
 from _modelkit.penalties import Penalty, penalty_terms
-from curetree.solver.em import TOLERANCE, Estimate, evaluate
+from curetree.solver.em import TOLERANCE, Estimate, try_step
 from curetree.solver.followup import FollowUp
 from curetree.solver.newton import FLAT, expand
 from curetree.solver.parts import Fit, Profiled
@@ -19,7 +19,6 @@ from curetree.solver.parts import Fit, Profiled
 _MAX_ITERATIONS = 100
 _MAX_SWEEPS = 500
 _FRACTIONS = (1.0, 0.5, 0.25, 0.1, 0.03, 0.01, 0.001)
-_LARGEST_MOVE = 5.0  # of any row's log-odds in one step, unless it is that extreme already
 
 # A score must pass its threshold by this factor, so that rounding never selects a covariate.
 MARGIN = 1 + 1e-7
@@ -69,17 +68,12 @@ def _lasso(information: Floats, score: Floats, threshold: Floats, params: Floats
             break
 
 
-def parameters(fit: Fit) -> Floats:
-    """The incidence's, then the latency's."""
-    return np.concatenate((fit.incidence.params, fit.latency.params))
-
-
 def maximize_penalized(rows: FollowUp, fit: Fit, cost: Cost) -> Estimate:
     """Climb until the optimality conditions hold. The score is that of the smooth part alone."""
-    objectives = [fit.objective - cost.terms(parameters(fit))[0]]
+    objectives = [fit.objective - cost.terms(fit.params)[0]]
     with np.errstate(over="ignore", invalid="ignore", divide="ignore"):
         while len(objectives) <= _MAX_ITERATIONS and (quadratic := expand(rows, fit)) is not None:
-            profiled, params = quadratic.profiled, parameters(fit)
+            profiled, params = quadratic.profiled, fit.params
             _, threshold, bend = cost.terms(params)
             information = _definite(profiled.information)
             target = params.copy()
@@ -97,9 +91,8 @@ def maximize_penalized(rows: FollowUp, fit: Fit, cost: Cost) -> Estimate:
             if (better := _first_gain(rows, fit, profiled, cost, trials, floor)) is None:
                 break
             fit = better
-            objectives.append(fit.objective - cost.terms(parameters(fit))[0])
-    unknown = np.full(len(cost.spread), np.nan)
-    return Estimate(fit, False, unknown, np.outer(unknown, unknown), objectives)
+            objectives.append(fit.objective - cost.terms(fit.params)[0])
+    return Estimate.abandoned(fit, objectives)
 
 
 def _definite(information: Floats) -> Floats:
@@ -132,11 +125,8 @@ def _first_gain(
     floor: float,
 ) -> Fit | None:
     """The first of `trials`, each a step and a fraction of it, whose objective reaches `floor`."""
-    params, log_odds = fit.incidence.params, fit.incidence.log_odds
     for step, fraction in trials:
-        incidence = fit.incidence.at(params + fraction * step[: len(params)])
-        if (np.abs(incidence.log_odds - log_odds) - np.abs(log_odds)).max() <= _LARGEST_MOVE:
-            trial = evaluate(rows, incidence, profiled.move(step, fraction))
-            if floor <= trial.objective - cost.terms(parameters(trial))[0] < np.inf:
-                return trial
+        trial = try_step(rows, fit, profiled, step, fraction)
+        if trial is not None and floor <= trial.objective - cost.terms(trial.params)[0] < np.inf:
+            return trial
     return None

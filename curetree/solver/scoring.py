@@ -6,19 +6,13 @@ import numpy as np
 from scipy.special import logit
 
 from _modelkit.compiled import Floats, Ints, floats, ints, kernel
-from curetree.solver.followup import FollowUp
+from curetree.solver.followup import FollowUp, entry_times
 from curetree.solver.kaplan_meier import kaplan_meier
 
 # By default, predictions are judged no later than this many, and this share, are still followed.
 _FEWEST_FOLLOWED = 10
 _LEAST_SHARE_FOLLOWED = 0.2
 _EDGE = 1e-6
-
-
-def entry_times(rows: FollowUp) -> Floats:
-    """When each row came under observation: −∞ unless entry is delayed."""
-    entry = np.zeros(len(rows.time)) if rows.entry is None else rows.entry
-    return np.where(entry > 0, entry, -np.inf)
 
 
 class Status(NamedTuple):

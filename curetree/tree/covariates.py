@@ -63,9 +63,7 @@ class Covariates(NamedTuple):
     coding: Coding
     features: Floats
     bins: Ints  # columns by rows; a categorical column's bins are its levels
-    cuts: (
-        Floats  # cuts[j, b] parts bin b of a numeric column from bin b + 1, on the feature's scale
-    )
+    cuts: Floats  # [j, b] parts bin b of a numeric column from the next, on the feature's scale
 
 
 def prepare_covariates(exog: Floats, variables: Sequence[Variable], weight: Floats) -> Covariates:

@@ -8,7 +8,7 @@ import numpy as np
 
 from _modelkit.compiled import Floats, floats
 from hetglmm.selection import criteria, grid
-from hetglmm.selection.loadings import Rows, by_rows, held_finite, residual_part
+from hetglmm.selection.loadings import Rows, by_rows, held_finite
 from hetglmm.selection.objective import Fit, Objective, Settled, State
 from hetglmm.selection.path import approach, describe, trace_row
 from hetglmm.selection.points import PathPoint, SelectionPath
@@ -66,7 +66,7 @@ def _padded(problem: Problem, point: PathPoint, rank: int) -> Floats:
 
 def _as_independent(problem: Problem, state: State, columns: Floats) -> tuple[Problem, State]:
     """The same model, with `columns` as independent effects of unit variance."""
-    params = np.concatenate([state.coefficients, np.ones(len(columns)), residual_part(state)])
+    params = np.concatenate([state.coefficients, np.ones(len(columns)), state.log_sigma])
     data = problem.data._replace(Zt=floats(columns))
     return problem._replace(data=data), State(state.fixed, np.arange(len(columns)), params)
 

@@ -10,7 +10,7 @@ from _modelkit.penalties import penalized_minimum, penalty_terms
 from hetglmm.engine.families import BINOMIAL, GAUSSIAN
 from hetglmm.selection.descent import Descent
 from hetglmm.selection.moves import promising_moves
-from hetglmm.selection.objective import EXACT_FIT, Fit, Objective
+from hetglmm.selection.objective import Fit, Objective
 from hetglmm.selection.problem import Problem
 
 _RATIO = 0.9
@@ -70,11 +70,8 @@ def _lambda_for_toll(descent: Descent, fit: Fit, toll: float) -> float:
 
 def is_exhausted(descent: Descent, objective: Objective, fit: Fit) -> bool:
     """Whether the fixed penalty has become too light to matter, or the fit leaves nothing over."""
-    problem = descent.problem
-    if problem.data.family == GAUSSIAN:
-        exact = fit.state.dispersion < math.exp(2.0 * EXACT_FIT)
-    else:
-        exact = fit.loglik > -0.1
+    is_gaussian = descent.problem.data.family == GAUSSIAN
+    exact = fit.state.fits_exactly if is_gaussian else fit.loglik > -0.1
     return exact or _admits(descent, objective, fit, _WEAKEST_EFFECT)
 
 

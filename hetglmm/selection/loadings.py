@@ -14,7 +14,7 @@ from _modelkit.compiled import Floats, Ints, floats, ints
 from hetglmm.engine.data import Layout
 from hetglmm.selection.kernels import newton_target
 from hetglmm.selection.objective import (
-    EXACT_FIT,
+    NEARBY,
     TOLERANCE,
     Fit,
     Objective,
@@ -27,8 +27,6 @@ from hetglmm.selection.problem import Problem
 # A direction with less spread than this, on the standardised scale, has none.
 _NEGLIGIBLE = 1e-5
 _NEWTON_STEPS = 150
-# A step that promises less log-likelihood than this changes the information little.
-_NEARBY = 0.3
 
 
 class Loaded(State):
@@ -70,15 +68,10 @@ class Rows(NamedTuple):
         return floats(self.gamma.T @ problem.data.Zt[self.effects])
 
 
-def residual_part(state: State) -> Floats:
-    """The log residual SD, if the family has one."""
-    return state.params[state.fixed.size + state.random.size :]
-
-
 def by_rows(fit: Fit) -> Fit:
     """`fit` with one standard deviation for each row of Γ. Its derivatives no longer apply."""
     state, rows = fit.state, Rows.of(fit.state, fit.modes)
-    params = np.concatenate([state.coefficients, rows.sds, residual_part(state)])
+    params = np.concatenate([state.coefficients, rows.sds, state.log_sigma])
     modes = fit.modes @ rows.gamma.T / rows.sds
     return fit._replace(state=State(state.fixed, rows.effects, params), modes=modes)
 
@@ -91,7 +84,7 @@ def arrange(state: State, rows: Rows) -> tuple[Loaded, Floats]:
     signs = np.sign(upper.diagonal()[np.abs(upper.diagonal()) > least])
     places, cols = np.nonzero(np.tri(order.size, signs.size))
     entries = upper[cols, places] * signs[cols]
-    params = np.concatenate([state.coefficients, entries, residual_part(state)])
+    params = np.concatenate([state.coefficients, entries, state.log_sigma])
     loaded = Loaded(state.fixed, ints(rows.effects[kept][order][places]), params)
     return loaded, rows.modes @ rotation[:, : signs.size] * signs
 
@@ -158,12 +151,12 @@ def settle(objective: Objective, fit: Fit) -> Settled:
     for _ in range(_NEWTON_STEPS):
         if here.is_stationary:
             return Settled(fit, here.value, True)
-        if fit.state.dispersion < math.exp(2.0 * EXACT_FIT):
+        if fit.state.fits_exactly:
             break
         step, end, slope = here.newton_step()
         reach = max(2.0, np.abs(fit.state.coefficients).max(initial=0.0))
         length = reach / max(reach, np.abs(step).max())
-        nearby, previous = fit if max(-_NEARBY, 0.1 * previous) < slope else None, slope
+        nearby, previous = fit if max(-NEARBY, 0.1 * previous) < slope else None, slope
         for _ in range(30):
             params = end if length == 1.0 else fit.state.params + length * step
             trial = _moved(objective.problem, fit, params, here.signs, nearby)

@@ -22,7 +22,7 @@ from hetglmm.selection.problem import Problem
 # The standard deviations tried for a random effect, relative to the spread of its group estimates.
 _SD_GRID = np.geomspace(0.02, 2.0, 20)
 # A column is a combination of those in the model if they leave it this share of its information.
-COLLINEAR = 1e-9
+_COLLINEAR = 1e-9
 
 
 class Profile(NamedTuple):
@@ -58,22 +58,44 @@ def working_weights(problem: Problem, fit: Fit) -> Floats:
     return data.weights * density_and_weight(data.family, data.y, fit.eta)[1] / fit.state.dispersion
 
 
-def profile(problem: Problem, fit: Fit) -> Profile:
-    """Profile every variable at `fit`. The result serves every λ."""
+class Candidates(NamedTuple):
+    """Each row of the design in the working model, with the random effects as they are."""
+
+    scores: Floats  # by group
+    informations: Floats  # by group
+    present: Floats  # its coefficient, or 0
+    free: Floats  # this and the next two are as in `Profile`
+    curvature: Floats
+    knock_on: Floats
+    row_information: float
+
+
+def candidates(problem: Problem, fit: Fit, effects: Floats) -> Candidates:
+    """`effects` is (ZΓ)ᵀ at `fit`."""
     data, design, state = problem.data, problem.design, fit.state
     weights = working_weights(problem, fit)
-    effects = data.Zt[state.random] * state.sds[:, None]
     precise, scores, informations = working_model(
         design, effects, weights, fit.residual, data.starts
     )
-    score, alone = scores.sum(axis=1), informations.sum(axis=1)
-    curvature, knock_on = refit_others(precise @ design[state.fixed].T, alone, state)
-    enters = problem.usable & (curvature > COLLINEAR * alone)
-    enters[len(data.Xt) :] = False
-    curvature *= enters
+    alone = informations.sum(axis=1)
+    curvature, knock_on = _refit_others(precise @ design[state.fixed].T, alone, state)
+    curvature *= problem.usable & (curvature > _COLLINEAR * alone)
+    curvature[len(data.Xt) :] = 0.0
     present = np.zeros(len(design))
     present[state.fixed] = state.coefficients
-    free = present + np.divide(score, curvature, np.zeros(len(design)), where=enters)
+    step = np.divide(scores.sum(axis=1), curvature, np.zeros(len(design)), where=curvature > 0.0)
+    return Candidates(
+        scores, informations, present, present + step, curvature, knock_on, float(weights.sum())
+    )
+
+
+def profile(problem: Problem, fit: Fit) -> Profile:
+    """Profile every variable at `fit`. The result serves every λ."""
+    state = fit.state
+    scores, informations, present, free, curvature, knock_on, row_information = candidates(
+        problem, fit, problem.data.Zt[state.random] * state.sds[:, None]
+    )
+    score, alone, enters = scores.sum(axis=1), informations.sum(axis=1), curvature > 0.0
 
     columns = problem.random_columns
     scores, informations = scores[columns], informations[columns]
@@ -88,10 +110,10 @@ def profile(problem: Problem, fit: Fit) -> Profile:
     free[sloped] = present[sloped] + scores[for_slopes].sum(axis=1) / pooled
     curvature[sloped] *= pooled / alone[sloped]
     means = present[columns, None] + shifts
-    return Profile(score, free, curvature, knock_on, sds, gains, means, float(weights.sum()))
+    return Profile(score, free, curvature, knock_on, sds, gains, means, row_information)
 
 
-def refit_others(cross: Floats, alone: Floats, state: State) -> tuple[Floats, Floats]:
+def _refit_others(cross: Floats, alone: Floats, state: State) -> tuple[Floats, Floats]:
     """Each column's information given the others in the model, and its effect on them."""
     if state.fixed.size == 0:
         return alone.copy(), cross
@@ -175,10 +197,9 @@ def after_move(problem: Problem, fit: Fit, profiled: Profile, move: Move) -> tup
         beta[move.column] = move.coefficient
         kept[move.column] = bool(move.coefficient or move.sd or not problem.penalized[move.column])
     fixed, random = np.flatnonzero(kept), np.flatnonzero(sds)
-    rest = state.params[state.fixed.size + state.random.size :]
     modes = np.zeros((len(fit.modes), random.size))
     modes[:, random != move.effect] = fit.modes[:, state.random != move.effect]
-    return State(fixed, random, np.concatenate([beta[fixed], sds[random], rest])), modes
+    return State(fixed, random, np.concatenate([beta[fixed], sds[random], state.log_sigma])), modes
 
 
 def information_after(fit: Fit, profiled: Profile, move: Move, state: State) -> Floats | None:

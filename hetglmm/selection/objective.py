@@ -18,13 +18,13 @@ TOLERANCE = 1e-6
 # What a random effect must add to the log-likelihood to count as more than rounding.
 SMALLEST_GAIN = 1e-5
 # The log residual SD of a standardised Gaussian response that is fitted exactly.
-EXACT_FIT = -12.0
+_EXACT_FIT = -12.0
 # The log-likelihood lost at twice a bound. So little holds a coefficient only under separation.
 # An SD needs more, as near separation the Laplace approximation rewards absurdly large ones.
 _WALL, _SD_WALL = 0.005, 50.0
 _NEWTON_STEPS = 100
 # A step that promises less log-likelihood than this changes the information little.
-_NEARBY = 0.3
+NEARBY = 0.3
 # When a step promises less than the first, a lead of the second is safe. Both are log-likelihoods.
 _ROUGH, _CLEAR_LEAD = 1e-3, 0.05
 _FREE, _FIXED, _RANDOM, _RIDGE = range(4)
@@ -46,8 +46,18 @@ class State(NamedTuple):
         return self.params[self.fixed.size : self.fixed.size + self.random.size]
 
     @property
+    def log_sigma(self) -> Floats:
+        """The log residual SD, or nothing if the family has none."""
+        return self.params[self.fixed.size + self.random.size :]
+
+    @property
     def dispersion(self) -> float:
-        return math.exp(2.0 * self.params[self.fixed.size + self.random.size :].sum())
+        return math.exp(2.0 * self.log_sigma.sum())
+
+    @property
+    def fits_exactly(self) -> bool:
+        """Whether a Gaussian response has no noise left."""
+        return self.dispersion < math.exp(2.0 * _EXACT_FIT)
 
     @property
     def layout(self) -> Layout:
@@ -156,7 +166,7 @@ class Objective:
             spread = np.abs(fit.information.diagonal()) + np.abs(bend)
             if (gradient * gradient <= TOLERANCE**2 * spread).all() and not _has_zeros(fit, roles):
                 return Settled(fit, value, True)
-            if fit.state.dispersion < math.exp(2.0 * EXACT_FIT):
+            if fit.state.fits_exactly:
                 break
             params = fit.state.params
             step = self._newton_step(fit, bend, gradient, roles.signs)
@@ -166,7 +176,7 @@ class Objective:
                 break
             rounding = 1e-13 * abs(value) + 1e-10 / fit.strength
             length = self._longest_step(fit, step)
-            closing_in = promised < _NEARBY and slope > 0.1 * previous
+            closing_in = promised < NEARBY and slope > 0.1 * previous
             nearby, previous = fit if closing_in else None, slope
             for _ in range(30):
                 state = fit.state._replace(params=params + length * step)

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from _modelkit.compiled import Floats, Ints
-from hetglmm.cholesky import cholesky_factor
 from hetglmm.selection import criteria, grid, redundancy
 from hetglmm.selection.descent import Descent
 from hetglmm.selection.objective import Fit, Objective, Settled
@@ -18,6 +17,7 @@ from hetglmm.selection.problem import (
     Problem,
     original_coefficients,
     original_loadings,
+    original_sds,
 )
 
 Describe = Callable[[Objective, Settled, tuple[float, float]], PathPoint]
@@ -34,13 +34,9 @@ class DiagonalPath(SelectionPath):
         values = {key: criteria.icq(self.problem, s, self._posterior) for key, s in states.items()}
         return np.array([values[id(point.state)] for point in points])
 
-    def gamma(self, point: PathPoint) -> Floats:
-        """The lower-triangular Γ on the data's scale, with ΓΓᵀ the random effects' covariance."""
-        return cholesky_factor(point.loadings)
-
     @cached_property
     def _posterior(self) -> criteria.Posterior:
-        """That of the least penalized point of the tuned path, so that all ICQs are comparable."""
+        """That of the best-fitting point of the tuned path, so that all ICQs are comparable."""
         points = self.points if self.tuned else _tune(self.problem)
         reference = max(points, key=lambda point: (point.converged, point.loglik))
         effects = np.unique(np.concatenate([p.state.random for p in (*points, *self.points)]))
@@ -116,7 +112,7 @@ def _trace_shrunken_row(prior: redundancy.Prior, largest: float, random: float) 
 
 def trace_row(
     descent: Descent,
-    null: Fit,
+    start: Fit,
     largest: float,
     random: float,
     describe: Describe,
@@ -126,7 +122,7 @@ def trace_row(
 
     The row ends at the latest when EBIC is `patience` times log N above its lowest.
     """
-    problem, fit, best = descent.problem, null, null
+    problem, fit, best = descent.problem, start, start
     most_fixed = grid.most_fixed_effects(problem)
     row: list[PathPoint] = []
     lowest_ebic = lowest_bich = math.inf
@@ -175,12 +171,10 @@ def describe(
     """The point of a fit with independent effects."""
     problem, state = objective.problem, settled.fit.state
     loglik = settled.fit.loglik - problem.data.nobs * math.log(problem.unit)
-    sds = np.zeros(problem.random_columns.size)
-    sds[state.random] = state.sds / np.abs(problem.scales[problem.random_columns[state.random]])
     return PathPoint(
         lam=lam,
         beta=original_coefficients(problem, state.fixed, state.coefficients),
-        sds=problem.unit * sds,
+        sds=original_sds(problem, state.random, state.sds),
         loadings=original_loadings(problem, state.random, state.sds),
         modes=settled.fit.modes,
         scale=state.dispersion * problem.unit**2,

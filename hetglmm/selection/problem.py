@@ -171,6 +171,13 @@ def original_coefficients(problem: Problem, fixed: Ints, values: Floats) -> Floa
     return beta
 
 
+def original_sds(problem: Problem, random: Ints, values: Floats) -> Floats:
+    """Every random effect's SD on the data's scale, from the standardised `values` of `random`."""
+    sds = np.zeros(problem.random_columns.size)
+    sds[random] = values / np.abs(problem.scales[problem.random_columns[random]])
+    return problem.unit * sds
+
+
 def original_loadings(problem: Problem, random: Ints, sds: Floats) -> Floats:
     """Γ on the data's scale, with a column for each effect in `random`.
 

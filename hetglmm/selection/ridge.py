@@ -13,7 +13,12 @@ from hetglmm.selection import criteria
 from hetglmm.selection.evidence import Components, Mode, degrees_of_freedom, maximise_evidence
 from hetglmm.selection.objective import State
 from hetglmm.selection.points import PathPoint, SelectionPath
-from hetglmm.selection.problem import Problem, original_coefficients, original_loadings
+from hetglmm.selection.problem import (
+    Problem,
+    original_coefficients,
+    original_loadings,
+    original_sds,
+)
 
 # The least τ², and that for no penalty at all.
 _TIGHTEST, _LOOSEST = 1e-8, 1e9
@@ -176,14 +181,12 @@ def _describe(
     n_others = float(degrees_of_freedom(model, mode).sum()) + (data.family == GAUSSIAN)
     without_random = -2.0 * loglik + math.log(data.nobs) * n_others
     bich = without_random + math.log(problem.n_groups) * n_sds
-    sds = np.zeros(problem.random_columns.size)
-    sds[state.random] = state.sds / np.abs(problem.scales[problem.random_columns[state.random]])
     is_free = ~problem.penalized[state.fixed] | (lam[0] == 0.0)
     is_huge = np.abs(state.coefficients) > problem.bounds[state.fixed]
     return PathPoint(
         lam=lam,
         beta=original_coefficients(problem, state.fixed, state.coefficients),
-        sds=problem.unit * sds,
+        sds=original_sds(problem, state.random, state.sds),
         loadings=original_loadings(problem, state.random, state.sds),
         modes=modes,
         scale=state.dispersion * problem.unit**2,

@@ -16,8 +16,8 @@ from hetglmm.engine.data import Layout, workspace
 from hetglmm.engine.laplace import laplace
 from hetglmm.selection import moves
 from hetglmm.selection.descent import Descent
-from hetglmm.selection.kernels import heterogeneity_profile, working_model
-from hetglmm.selection.loadings import Rows, arrange, by_rows, residual_part, settle
+from hetglmm.selection.kernels import heterogeneity_profile
+from hetglmm.selection.loadings import Rows, arrange, by_rows, settle
 from hetglmm.selection.moves import Move, Profile
 from hetglmm.selection.objective import SMALLEST_GAIN, Fit, Objective, Settled, State, evaluate
 from hetglmm.selection.problem import Problem
@@ -89,18 +89,11 @@ class CorrelatedDescent(Descent):
 
 
 def _survey(problem: Problem, fit: Fit, most_factors: int) -> _Survey:
-    data, design, state = problem.data, problem.design, fit.state
-    rows, weights = Rows.of(state, fit.modes), moves.working_weights(problem, fit)
-    precise, scores, informations = working_model(
-        design, rows.columns(problem), weights, fit.residual, data.starts
+    rows = Rows.of(fit.state, fit.modes)
+    scores, informations, present, free, curvature, knock_on, row_information = moves.candidates(
+        problem, fit, rows.columns(problem)
     )
-    score, alone = scores.sum(axis=1), informations.sum(axis=1)
-    curvature, knock_on = moves.refit_others(precise @ design[state.fixed].T, alone, state)
-    curvature *= problem.usable & (curvature > moves.COLLINEAR * alone)
-    curvature[len(data.Xt) :] = 0.0
-    present = np.zeros(len(design))
-    present[state.fixed] = state.coefficients
-    free = present + np.divide(score, curvature, np.zeros(len(design)), where=curvature > 0.0)
+    score = scores.sum(axis=1)
 
     columns, view = problem.random_columns, by_rows(fit)
     scores, informations = scores[columns], informations[columns]
@@ -115,7 +108,7 @@ def _survey(problem: Problem, fit: Fit, most_factors: int) -> _Survey:
     )
     profile = Profile(
         score, free, curvature, knock_on, np.hstack([sds, lengths]), np.hstack([gains, rises]),
-        means, float(weights.sum()),
+        means, row_information,
     )  # fmt: skip
     has_room = can_grow and rows.gamma.shape[1] < rows.effects.size
     covariance_score = _covariance_score(problem, fit, rows) if has_room else np.empty((0, 0))
@@ -128,7 +121,7 @@ def _likelihood(problem: Problem, state: State, rows: Rows) -> tuple[float, Floa
     layout = Layout(state.fixed, rows.effects[places], ints(cols), rows.gamma.shape[1])
     work = workspace(problem.data, layout, hessian=False)
     work.modes[:] = rows.modes
-    params = np.concatenate([state.coefficients, rows.gamma.ravel(), residual_part(state)])
+    params = np.concatenate([state.coefficients, rows.gamma.ravel(), state.log_sigma])
     loglik = laplace(problem.data, layout, params, work)
     return loglik, work.gradient[state.fixed.size :][: cols.size].reshape(rows.gamma.shape)
 

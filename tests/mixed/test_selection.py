@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import optimize, special, stats
 
 from _modelkit.penalties import penalty_shape, penalty_terms
+from hetglmm.cholesky import cholesky_factor
 from hetglmm.datasets.studies import simulate_studies
 from hetglmm.engine.data import Layout, group_rows, workspace
 from hetglmm.engine.families import BINOMIAL, GAUSSIAN, POISSON
@@ -109,7 +110,7 @@ def test_reported_estimates_have_the_reported_likelihood(family):
     path = trace(y, X, groups, family)
     data = group_rows(y, X, X, groups, FAMILIES[family])
     for point in path.points[::10]:
-        gamma = path.gamma(point)
+        gamma = cholesky_factor(point.loadings)
         assert_array_equal(gamma, np.tril(gamma))
         assert_allclose(np.linalg.norm(gamma[1:], axis=1), point.sds[1:])
         assert loglik(data, point.beta, gamma, point.scale) == pytest.approx(point.loglik, abs=1e-6)
@@ -229,7 +230,9 @@ def test_slope_without_a_fixed_effect():
     path = selection_path(data, penalty_shape(), fixed_of_random=[0, 1, -1, -1, -1])
     best = path.best("bic")
     assert kept(best.sds) == [0, 1, 2]
-    assert loglik(data, best.beta, path.gamma(best)) == pytest.approx(best.loglik, abs=1e-6)
+    assert loglik(data, best.beta, cholesky_factor(best.loadings)) == pytest.approx(
+        best.loglik, abs=1e-6
+    )
 
 
 @pytest.mark.parametrize("binary", [False, True])
@@ -324,5 +327,5 @@ def test_bad_arguments_are_named():
 def test_no_random_part_has_an_empty_gamma():
     y, X, _ = studies()
     path = trace(y, X)
-    assert path.gamma(path.best("icq")).shape == (0, 0)
+    assert cholesky_factor(path.best("icq").loadings).shape == (0, 0)
     assert {point.lam[1] for point in path.points} == {0.0}
