@@ -12,7 +12,7 @@ from statsmodels.tools.sm_exceptions import CollinearityWarning, ConvergenceWarn
 
 from _modelkit.arguments import check_count
 from _modelkit.collinearity import left_out_note
-from _modelkit.compiled import Floats
+from _modelkit.compiled import Bools, Floats
 from _modelkit.model import parameter_vector
 from _modelkit.resampling import ResampleFailed
 from _modelkit.table import Table, caller_scope
@@ -296,6 +296,10 @@ class GLMMResults(MixedResults):
     @property
     def _fit_settings(self) -> dict[str, Any]:
         return {"n_quad": self.n_quad, "reml": self.reml}
+
+    @property
+    def _in_model(self) -> Bools:
+        return np.ones(len(self._effects.beta), dtype=bool)  # even one estimated at exactly 0
 
     @property
     def _variance_places(self) -> range:

@@ -125,7 +125,7 @@ class _Errors:
 
     def __init__(self, results: "MixedResults", rows: Rows, weights: Floats) -> None:
         self._results, self._rows, self._weights = results, rows, weights
-        self._kept = np.flatnonzero(results._effects.beta)
+        self._kept = np.flatnonzero(results._in_model)
         # A linear model's errors are a known function of its variances, unless they are resampled.
         self._is_exact = is_exact = (
             results._uses_t and results.replicates is None and results.model.family == GAUSSIAN

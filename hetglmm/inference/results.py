@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Self, cast
 import numpy as np
 import pandas as pd
 
-from _modelkit.compiled import Floats
+from _modelkit.compiled import Bools, Floats
 from _modelkit.intervals import Prediction
 from _modelkit.table import caller_scope
 from hetglmm.engine.responses import deviance_residuals
@@ -157,6 +157,11 @@ class Inference:
     def _fit_settings(self) -> dict[str, Any]:
         """The arguments of `fit` that made these results."""
         raise NotImplementedError
+
+    @property
+    def _in_model(self) -> Bools:
+        """Which fixed effects were estimated. Where a penalty selects, those that are not 0."""
+        return self._effects.beta != 0
 
     @property
     def _variance_places(self) -> range:

@@ -353,3 +353,10 @@ def test_the_diagnostics_of_a_regression_show_studentised_residuals():
     assert glmm("Reaction ~ Days", SLEEP).fit(reml=True).plot_diagnostics(ax) is ax.figure
     influence = smf.ols("Reaction ~ Days", SLEEP).fit().get_influence()
     assert_allclose(ax.lines[0].get_ydata(), influence.resid_studentized_internal)
+
+
+def test_an_effect_estimated_at_exactly_zero_keeps_its_error_in_predictions():
+    table = pd.DataFrame({"g": np.repeat(range(10), 8), "x": [0, 0, 1, 1] * 20, "y": [0, 1] * 40})
+    res = glmm("y ~ x + (1 | g)", table, family="binomial").fit()
+    errors = res.get_prediction(pd.DataFrame({"x": [0, 1]}), "fixed").summary_frame()["se"]
+    assert_allclose(errors, np.sqrt(0.5 * 0.5 / 40), rtol=1e-6)  # a proportion of 40 in each arm
