@@ -13,6 +13,7 @@ from _modelkit.arguments import check_count
 from _modelkit.compiled import Floats, Ints, floats
 from curetree.folds import Folds, HeldOut, cross_fit
 from curetree.problem import Problem
+from curetree.selection import sparsities
 from curetree.solver import scoring
 from curetree.solver.cox import Cox
 from curetree.solver.followup import FollowUp
@@ -97,7 +98,7 @@ def check_ph(problem: Problem, fit: Fit) -> pd.DataFrame:
     """A test for each term of the latency, and one for all."""
     if not isinstance(fit.latency, Cox):
         raise ValueError("check_ph() tests a Cox latency. Fit the same terms in cox(...).")
-    used = np.flatnonzero(fit.latency.params)  # a penalty drops the others
+    used = np.flatnonzero((fit.latency.params != 0) | (sparsities(problem)[1] is None))
     if not len(used):
         raise ValueError("The latency has no covariates, so there is no hazard ratio to check.")
     score, variance = drift_score(list(_strata(problem, fit, used)))

@@ -185,6 +185,12 @@ def test_check_ph_is_uniform_under_the_null_and_finds_the_drifting_term():
     assert drifting.pvalue["arm"] < 1e-4 < drifting.pvalue["x"]
 
 
+def test_check_ph_tests_a_term_whose_estimate_is_zero():
+    twins = pd.concat([BMT.assign(arm=0), BMT.assign(arm=1)])
+    table = mixture_cure("Surv(t, d) ~ 1 | arm", twins).fit().check_ph()
+    assert table.chi2["arm"] == pytest.approx(0, abs=1e-12)
+
+
 def test_check_ph_counts_weights_as_rows_and_levels_as_one_term():
     formula, counts = "Surv(t, d) ~ fab | disease_group + age", 1 + BMT.index % 3
     weighted = mixture_cure(formula, BMT, freq_weights=counts).fit().check_ph()
