@@ -77,7 +77,7 @@ def factor_path() -> Iterator[Row]:
 @benchmark("A4")
 def factor_selection() -> Iterator[Row]:
     seeds = itertools.count(FIRST_SEED)
-    for p, replicates in [(100, 4), (500, 3)]:
+    for p, replicates in [(100, 17), (500, 50)]:
         cells = [cell for cell in PUBLISHED if cell[0] == p]
         fits = (fit(simulate(*cell, next(seeds))) for cell in cells for _ in range(replicates))
         shares = [(*percentages(f.selected, p), *percentages(f.selected_random, p)) for f in fits]
