@@ -7,7 +7,7 @@ PACKAGES := _modelkit curetree hetglmm
 demo: .venv/.data .venv/.kernels
 	MPLBACKEND=Agg $(BIN)/python examples/demo.py
 
-test: .venv/.test .venv/.kernels
+test: .venv/.test .venv/.docs .venv/.kernels
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
