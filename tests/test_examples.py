@@ -4,18 +4,25 @@ import re
 import runpy
 from pathlib import Path
 
+import pytest
 from matplotlib import pyplot
 
 ROOT = Path(__file__).parents[1]
-BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+EXAMPLE = re.compile(r"^```python\n(.*?)^```\s*^```text\n(.*?)^```", re.MULTILINE | re.DOTALL)
+NUMBER = re.compile(r"-?\d+\.\d+")
 
 
-def test_the_readmes_examples_run_in_order(tmp_path, monkeypatch):
+def test_the_readmes_examples_print_what_it_shows(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    readme = ROOT / "README.md"
-    blocks = BLOCK.findall(readme.read_text(encoding="utf-8"))
-    assert blocks
-    exec(compile("\n".join(blocks), readme, "exec"), {})
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    examples = EXAMPLE.findall(readme)
+    assert len(examples) == readme.count("```python") > 0
+    for code, shown in examples:
+        exec(code, {})
+        printed = capsys.readouterr().out[: len(shown)]
+        assert NUMBER.sub("", printed) == NUMBER.sub("", shown)
+        ours, theirs = ([*map(float, NUMBER.findall(text))] for text in (printed, shown))
+        assert ours == pytest.approx(theirs, abs=2e-3)
     pyplot.close("all")
 
 
