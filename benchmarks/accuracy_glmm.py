@@ -24,9 +24,7 @@ class Kind(NamedTuple):
     reml: bool = False
 
     def __str__(self) -> str:
-        return (
-            f"{self.family} ({self.link}), {self.bars}".replace("|", r"\|") + ", REML" * self.reml
-        )
+        return f"{self.family} ({self.link}), {self.bars}" + ", REML" * self.reml
 
 
 KINDS = [
