@@ -65,7 +65,7 @@ def test_constant_and_collinear_columns_are_named_and_left_out(kind, data):
     with pytest.warns(CollinearityWarning, match="five.*total"):
         res = fit(kind, padded, "x + z + five + total")
     assert_allclose(res.params, fit(kind, data).params)
-    assert "total" in res.summary().as_text().split("Notes")[-1]
+    assert any("total" in note for note in res.summary().notes)
     assert_allclose(res.predict(padded), res.fittedvalues)
 
 
