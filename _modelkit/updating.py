@@ -15,6 +15,7 @@ from _modelkit.table import Table
 _COPIES_ON_WRITE = int(pd.__version__.partition(".")[0]) >= 3
 # Outside quotes, and no part of a number or of an attribute.
 _LONE_DOT = re.compile(rf"({QUOTED})|(?<![\w)\].])\.(?![\w.])")
+_WEIGHTS = ("freq_weights", "weights")
 _MUTABLE = (list, set, dict, np.ndarray, pd.Series, pd.DataFrame, pd.Categorical)
 
 
@@ -31,17 +32,18 @@ class Source(NamedTuple):
         named = {name for name in re.findall(r"\w+", table.formula) if name not in table}
         variables = {name: _detached(table.scope[name]) for name in named if name in table.scope}
         variables |= {name: _detached(values) for name, values in table.adopted.items()}
-        if not (freq_weights is None or isinstance(freq_weights, str)):
-            freq_weights = np.array(table.aligned(freq_weights, "freq_weights"))
         rows = None if subset is None else table.chosen_rows(subset).copy()
         keywords |= {"subset": rows, "freq_weights": freq_weights}
+        for name in _WEIGHTS:
+            if not isinstance(keywords.get(name), str | None):
+                keywords[name] = np.array(table.vector(keywords[name], name))
         return cls(table.data.copy(deep=not _COPIES_ON_WRITE), variables, keywords)
 
     def with_data(self, data: Any) -> Self:
         """On another table, if one is given, whose rows the old subset and weights do not fit."""
         if data is None:
             return self
-        for name in ("subset", "freq_weights", "weights"):
+        for name in ("subset", *_WEIGHTS):
             if isinstance(self.keywords.get(name), np.ndarray):
                 raise ValueError(
                     f"The model's {name} belongs to the old rows, so update takes no new data. "

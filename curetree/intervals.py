@@ -18,7 +18,7 @@ from curetree.prediction import PROBABILITIES, Ingredients, Parts, Query, curve
 from curetree.solver.followup import FollowUp
 from curetree.solver.newton import expand
 from curetree.solver.parametric import Parametric
-from curetree.solver.parts import Fit
+from curetree.solver.parts import Fit, Profiled
 from curetree.solver.uncertainty import Spread
 
 _STEP = 1e-4  # of central differences: in standard errors, or as a share of a hazard
@@ -73,18 +73,10 @@ def from_resamples(
 
 def assemble(query: Query, fit: Fit, spread: Spread, errors: Errors, cov_type: str) -> Prediction:
     """A prediction that rests on a parameter with no finite estimate has no error or limits."""
-    predicted, split = query.answer(query.ingredients(fit)), len(fit.incidence.params)
-
-    def moved(step: Floats) -> Floats:
-        incidence = fit.incidence.at(fit.incidence.params + _STEP * step[:split])
-        latency = fit.latency
-        if query.x is not None:
-            latency = latency.at(latency.params + _STEP * step[split:])
-        return _unbounded(query, query.ingredients(Parts(incidence, latency)))
-
+    predicted = query.answer(query.ingredients(fit))
     blank = np.zeros(predicted.shape)
     for step in spread.flat.T:
-        blank[np.abs(_difference(moved(step), moved(-step))) > _LEANING] = np.nan
+        blank[np.abs(_slope_along(step, query, fit)) > _LEANING] = np.nan
     se = errors.se + blank
     return Prediction(predicted, se, lambda a: errors.limits(a) + blank, query.label, cov_type)
 
@@ -118,12 +110,22 @@ def _normal_limits(query: Query, centre: Floats, error: Floats, alpha: float) ->
 
 
 def _variance(query: Query, rows: FollowUp, fit: Fit, spread: Spread) -> Floats:
-    params, profiled = fit.incidence.params, None
+    profiled = None
     if query.x is not None and not isinstance(fit.latency, Parametric):
         # Only a baseline needs the rows, to tell how it follows the parameters.
         quadratic = expand(rows, fit)
         assert quadratic is not None  # it gave the information
         profiled = quadratic.profiled
+    covariance = None if profiled is None else profiled.baseline_covariance
+    variance = _baseline_variance(query, query.ingredients(fit), covariance)
+    for step in spread.root.T:
+        variance += _slope_along(step, query, fit, profiled) ** 2
+    return variance
+
+
+def _slope_along(step: Floats, query: Query, fit: Fit, profiled: Profiled | None = None) -> Floats:
+    """How the unbounded prediction moves with the parameters. A `profiled` baseline follows."""
+    params = fit.incidence.params
 
     def moved(step: Floats) -> Floats:
         incidence = fit.incidence.at(params + _STEP * step[: len(params)])
@@ -134,11 +136,7 @@ def _variance(query: Query, rows: FollowUp, fit: Fit, spread: Spread) -> Floats:
             latency = latency.at(latency.params + _STEP * step[len(params) :])
         return _unbounded(query, query.ingredients(Parts(incidence, latency)))
 
-    covariance = None if profiled is None else profiled.baseline_covariance
-    variance = _baseline_variance(query, query.ingredients(fit), covariance)
-    for step in spread.root.T:
-        variance += _difference(moved(step), moved(-step)) ** 2
-    return variance
+    return _difference(moved(step), moved(-step))
 
 
 def _baseline_variance(

@@ -133,8 +133,6 @@ class PenalizedGLMM(MixedModel):
         intake = from_table(table, read_family(family, link), n_jobs, progress, weights, **rows)
         model = cls(intake, unpenalized=unpenalized, **settings)
         settings |= {"family": family, "link": link, "unpenalized": model.unpenalized}
-        if not (weights is None or isinstance(weights, str)):
-            weights = np.array(table.vector(weights, "weights"))
         model.source = Source.of(table, **rows, **settings, weights=weights)
         return model
 

@@ -163,12 +163,17 @@ class PenalizedGLMMResults(PresentingPath, MixedResults):
         return True
 
     @property
+    def _given_lam(self) -> tuple[float, float] | None:
+        """The penalties that `fit` was given, or None if it tuned them."""
+        return None if self._path.tuned else self.lam
+
+    @property
     def _fit_settings(self) -> dict[str, Any]:
-        lam = None if self._path.tuned else self.lam
+        lam = self._given_lam
         return {"criterion": self.criterion, "lam": lam, "method": self.method, "rng": self._seed}
 
     def _refit(self, matrices: Matrices) -> pd.Series:
-        path = self.model._path(matrices, None if self._path.tuned else self.lam, self._seed)
+        path = self.model._path(matrices, self._given_lam, self._seed)
         if self.criterion == "cv" and self.model.unscreened.screens:
             raise ValueError(
                 "bootstrap cannot repeat screening inside the folds of criterion='cv'. "

@@ -166,12 +166,10 @@ def _with_whole_successes(response: Response, index: pd.Index) -> Response:
 def _read_column(values: Values, name: str, index: pd.Index, family: Family | None) -> Response:
     if is_text(values):
         refuse_lookalike_labels(values, name)
-    elif not (family and family.is_binomial):
-        y = as_numbers(values, name, index)
-        if ((y > y.min()) & (y < y.max())).any():
-            return _measured(y, name, index, family or GAUSSIAN)
     else:
-        as_numbers(values, name, index)
+        y = as_numbers(values, name, index)
+        if not (family and family.is_binomial) and ((y > y.min()) & (y < y.max())).any():
+            return _measured(y, name, index, family or GAUSSIAN)
     codes, levels = find_levels(values)
     if (codes < 0).any():
         raise ValueError(f"The response {name!r} is undefined in rows {listing(index[codes < 0])}.")

@@ -288,15 +288,16 @@ class MixedResults(Presenting, Inference, StudentResults):
         kept, df = self._in_model, pd.Series(n_resamples - 1.0, self.params.index)
         sds = np.linalg.norm(effects.loadings, axis=1)
         noise = intervals.group_noise(matrices, mean, effects)
-        between = intervals.fixed_df(matrices, drawn, kept)
+        if across:
+            limit = np.full(len(df), np.inf)
+            limit[np.flatnonzero(kept)] = intervals.fixed_df(matrices, drawn, kept)
+            for grouping, share in zip(model.groupings, drawn.by_factor(), strict=True):
+                is_its_own = df.index.str.endswith(f" | {grouping.name})")
+                limit[is_its_own] = len(share.modes) - 1
+            df = df.clip(upper=limit)
         self._spreads = {RESIDUAL_SD: intervals.Spread(np.sqrt(effects.dispersion))}
         for k, (own, share) in enumerate(zip(matrices.by_factor(), drawn.by_factor(), strict=True)):
             n_groups = len(share.modes) if across else np.inf
-            if across:
-                limit = np.full(len(df), np.inf)
-                limit[df.index.str.endswith(f" | {model.groupings[k].name})")] = n_groups - 1
-                limit[np.flatnonzero(kept)] = between
-                df = df.clip(upper=limit)
             for j, name in enumerate(own.random.names, start=share.columns.start):
                 label = model._label("sd", name, factor=k)
                 self._spreads[label] = intervals.Spread(

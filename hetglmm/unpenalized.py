@@ -126,8 +126,6 @@ class GLMM(MixedModel):
         table = Table(data, formula, caller_scope(eval_env))
         rows = {"subset": subset, "missing": missing, "freq_weights": freq_weights}
         model = cls(from_table(table, read_family(family, link), n_jobs, progress, weights, **rows))
-        if not (weights is None or isinstance(weights, str)):
-            weights = np.array(table.vector(weights, "weights"))
         model.source = Source.of(table, **rows, family=family, link=link, weights=weights)
         return model
 

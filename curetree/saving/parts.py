@@ -11,7 +11,7 @@ from curetree.saving.predictors import Describer, read_predictor, read_tree, tre
 from curetree.solver import links, parametric
 from curetree.solver.aft import Aft
 from curetree.solver.cox import Cox, CoxData, start_cox
-from curetree.solver.followup import FollowUp
+from curetree.solver.followup import NO_ROWS, FollowUp
 from curetree.solver.learned import Learned
 from curetree.solver.logit import Logit
 from curetree.solver.parts import Incidence, Latency
@@ -26,7 +26,6 @@ _FAMILIES = {
     "loglogistic": parametric.LOGLOGISTIC,
 }
 _EMPTY = np.empty(0)
-_NOBODY = FollowUp(_EMPTY, _EMPTY, _EMPTY, ints(_EMPTY))
 
 
 def incidence_record(incidence: Incidence, describer: Describer) -> Record:
@@ -84,9 +83,9 @@ def read_latency(record: Record) -> Latency:
     if record["kind"] == "aft":
         errors = _read_cox(record["baseline"], _EMPTY, _EMPTY)
         tail = tail_name(errors)
-        return Aft(_NOBODY, np.empty((0, len(coef))), tail, centre, coef, errors)
+        return Aft(NO_ROWS, np.empty((0, len(coef))), tail, centre, coef, errors)
     family, x = _FAMILIES[record["kind"]], np.empty((0, len(coef) - 1))
-    return parametric.Parametric(family, _NOBODY, x, centre, coef, _EMPTY, 0.0)
+    return parametric.Parametric(family, NO_ROWS, x, centre, coef, _EMPTY, 0.0)
 
 
 def _read_cox(baseline: Record, coef: Floats, centre: Floats) -> Cox:

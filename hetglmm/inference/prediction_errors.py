@@ -76,15 +76,15 @@ def prediction(
             [ends[1], np.where(np.isnan(ends[0]) & np.isfinite(slope), np.inf, ends[0])]
         )
 
-    of_response = errors.pooled(with_groups=True, with_residual=True)
     has_response = family == GAUSSIAN and which != "fixed"
+    of_response = errors.pooled(with_groups=True, with_residual=True) if has_response else None
     return Prediction(
         predict_rows(family, effects, rows, which),
         np.abs(slope) * np.sqrt(of_mean.variance),
         limits,
         label,
         results.cov_type,
-        (lambda alpha: eta + of_response.reach(alpha)) if has_response else None,
+        None if of_response is None else lambda alpha: eta + of_response.reach(alpha),
     )
 
 

@@ -238,7 +238,7 @@ def _penalized_record(results: PenalizedGLMMResults) -> Record:
         "criterion": results.criterion,
         "method": results.method,
         "seed": results._seed,
-        "tuned": results._fit_settings["lam"] is None,
+        "tuned": results._given_lam is None,
         "lam": list(results.lam),
         "prior_sd": results.prior_sd,
         "ebic": results.ebic,
@@ -293,11 +293,10 @@ class SavedPenalizedResults(_SavedMixed, PenalizedGLMMResults):
         return list(self._selected[1])
 
     @property
-    def _fit_settings(self) -> dict[str, Any]:
-        lam = None if self._was_tuned else self.lam
-        return {"criterion": self.criterion, "lam": lam, "method": self.method, "rng": self._seed}
+    def _given_lam(self) -> tuple[float, float] | None:
+        return None if self._was_tuned else self.lam
 
     @functools.cached_property
     def _path(self) -> SelectionPath:  # type: ignore[override]
         """The solver's states are not saved, so the path is fitted again from the rows."""
-        return self.model._path(self.model.matrices, self._fit_settings["lam"], self._seed)
+        return self.model._path(self.model.matrices, self._given_lam, self._seed)
