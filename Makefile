@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PACKAGES := _modelkit curetree hetglmm
 
-.PHONY: demo docs test test-oldest test-install bench reproduce
+.PHONY: demo docs test test-oldest test-install bench calibrate reproduce
 
 demo: .venv/.data .venv/.kernels
 	MPLBACKEND=Agg $(BIN)/python examples/demo.py
@@ -33,6 +33,10 @@ test-install:
 # `make bench ROWS="S1 A6"` prints some rows only.
 bench: .venv/.data .venv/.kernels .venv-peers/.installed
 	$(BIN)/python -m benchmarks $(ROWS)
+
+# `make calibrate OPTIONS="cure --designs 500"` runs part of one study, and records nothing.
+calibrate: .venv/.data .venv/.kernels
+	$(BIN)/python -m benchmarks.calibration $(OPTIONS)
 
 # `make reproduce OPTIONS=--quick` only checks that every study runs.
 reproduce: .venv/.data .venv/.kernels

@@ -1,0 +1,1 @@
+"""The defaults, judged over designs drawn at random."""
