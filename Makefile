@@ -1,13 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PACKAGES := _modelkit curetree hetglmm
 
 .PHONY: demo docs test test-oldest test-install bench calibrate reproduce
 
-demo: .venv/.data .venv/.kernels
+demo: .venv/.data
 	MPLBACKEND=Agg $(BIN)/python examples/demo.py
 
-test: .venv/.test .venv/.docs .venv/.kernels
+test: .venv/.test .venv/.docs
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -16,7 +15,7 @@ test: .venv/.test .venv/.docs .venv/.kernels
 	$(MAKE) docs
 
 # Runs every example. The manual opens at build/manual/index.html.
-docs: .venv/.docs .venv/.kernels
+docs: .venv/.docs
 	OPENBLAS_NUM_THREADS=1 $(BIN)/sphinx-build --fail-on-warning --fresh-env --quiet --jobs 2 \
 		--doctree-dir build/doctrees docs build/manual
 
@@ -31,15 +30,15 @@ test-install:
 	.ci/check-install
 
 # `make bench ROWS="S1 A6"` prints some rows only.
-bench: .venv/.data .venv/.kernels .venv-peers/.installed
+bench: .venv/.data .venv-peers/.installed
 	$(BIN)/python -m benchmarks $(ROWS)
 
 # `make calibrate OPTIONS="cure --designs 500"` runs part of one study, and records nothing.
-calibrate: .venv/.data .venv/.kernels
+calibrate: .venv/.data
 	$(BIN)/python -m benchmarks.calibration $(OPTIONS)
 
 # `make reproduce OPTIONS=--quick` only checks that every study runs.
-reproduce: .venv/.data .venv/.kernels
+reproduce: .venv/.data
 	$(BIN)/python -m benchmarks.reproduction $(OPTIONS)
 
 $(BIN)/python:
@@ -47,11 +46,6 @@ $(BIN)/python:
 
 .venv/.data .venv/.docs .venv/.test: .venv/.%: setup.cfg | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
-	touch $@
-
-# numba's cache misses a change to a kernel that another file calls, so any change clears it.
-.venv/.kernels: $(shell find $(PACKAGES) -name '*.py') | $(BIN)/python
-	find $(PACKAGES) -name '*.nb[ic]' -delete
 	touch $@
 
 .venv-peers/.installed: benchmarks/peer-requirements.txt

@@ -10,6 +10,8 @@ import numpy as np
 from numba.core import event
 from numpy.typing import ArrayLike, NDArray
 
+from _modelkit.kernel_cache import KernelCache
+
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 Bools = NDArray[np.bool_]
@@ -28,9 +30,10 @@ _OPTIONS: dict[str, Any] = {
 def kernel(function: Function) -> Function:
     """Compile on first use, cache on disk, release the GIL, and divide by zero as NumPy does."""
     compiled: Any = numba.njit(**_OPTIONS)(function)
-    # With no writable cache folder anywhere, each process compiles for itself.
-    with contextlib.suppress(RuntimeError):
-        compiled.enable_caching()
+    # numba has no public way to supply a cache. If it ever ignored this one it would only compile
+    # more, and tests/shared/test_kernel_cache.py would fail.
+    with contextlib.suppress(OSError):  # sources that cannot be read cannot be stamped
+        compiled._cache = KernelCache(function)
     return compiled
 
 
@@ -61,7 +64,10 @@ class _CompileNotice(event.Listener):
         package = str(started.data["dispatcher"].py_func.__module__).partition(".")[0]
         if package in ("hetglmm", "curetree") and not self.shown:
             self.shown = True
-            print(f"{package}: compiling for this machine; later runs skip this.", file=sys.stderr)
+            notice = f"{package}: compiling for this machine; later runs skip this.\n"
+            # The stream may be None, as under pythonw, or closed, or a broken pipe.
+            with contextlib.suppress(AttributeError, OSError, ValueError):
+                sys.stderr.write(notice)
 
     def on_end(self, ended: event.Event) -> None:
         pass
