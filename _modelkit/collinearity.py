@@ -1,4 +1,8 @@
-"""Columns that add nothing to those before them."""
+"""Columns that add nothing to those before them, and what cannot be estimated without them."""
+
+import warnings
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -7,6 +11,10 @@ from _modelkit.linalg import triangle
 
 # R's lm and lme4 draw the line at the same relative size.
 _TOLERANCE = 1e-7
+
+
+class EstimabilityWarning(UserWarning):
+    """A prediction, a contrast or a test is NaN, because the fit has no valid answer."""
 
 
 def independent_columns(matrix: Floats, *, beside_constant: bool = False) -> Bools:
@@ -41,6 +49,56 @@ def independent_columns(matrix: Floats, *, beside_constant: bool = False) -> Boo
             found[rank] = rest / np.linalg.norm(rest)
             rank += 1
     return keep
+
+
+class Aliases(NamedTuple):
+    """How each column that was left out follows from the kept ones, in the fitted rows."""
+
+    kept: list[str]  # those that take part
+    left_out: list[str]
+    weights: Floats  # kept by left out
+    slack: Floats  # how far a row may miss each relation
+
+    def estimable(self, rows: Floats) -> Bools:
+        """Which rows of the `kept` and then the `left_out` columns obey the same relations.
+
+        Any other row's prediction would depend on which columns happened to be left out. A
+        relation in which a row has NaN is taken to hold.
+        """
+        kept, left_out = np.split(rows, [len(self.kept)], axis=1)
+        gaps = np.abs(kept @ self.weights - left_out)
+        rounding = 1e-3 * _TOLERANCE * (np.abs(kept) @ np.abs(self.weights) + np.abs(left_out))
+        return ~(gaps > self.slack + rounding).any(axis=1)
+
+
+def find_aliases(matrix: Floats, keep: Bools, names: Sequence[str]) -> Aliases:
+    """For the columns that `independent_columns` did not `keep`.
+
+    Where a baseline absorbs a constant, or one for each stratum, include those columns as kept.
+    """
+    lengths = np.linalg.norm(matrix, axis=0)
+    weights = np.linalg.lstsq(matrix[:, keep] / lengths[keep], matrix[:, ~keep], rcond=0.0)[0]
+    weights[np.abs(weights) < 1e-3 * _TOLERANCE * lengths[~keep]] = 0.0
+    misses = np.abs(matrix[:, keep] / lengths[keep] @ weights - matrix[:, ~keep]).max(axis=0)
+    used, labels = weights.any(axis=1), np.array(names, dtype=object)
+    return Aliases(
+        list(labels[keep][used]),
+        list(labels[~keep]),
+        (weights / lengths[keep, None])[used],
+        10 * (misses + _TOLERANCE * matrix[:, ~keep].std(axis=0)),
+    )
+
+
+def warn_of_inestimable_rows(estimable: Bools, left_out: Sequence[str], stacklevel: int) -> None:
+    """Say why some predictions are NaN, if any is. `stacklevel` counts from the caller."""
+    if not estimable.all():
+        warnings.warn(
+            f"{(~estimable).sum():,} of {len(estimable):,} predictions are NaN: no fitted row has "
+            f"such a combination of predictors, and the effect of {', '.join(left_out)} could not "
+            "be estimated. To predict there, merge levels or drop that term.",
+            EstimabilityWarning,
+            stacklevel=stacklevel + 1,
+        )
 
 
 def left_out_note(names: list[str]) -> str:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import pandas as pd
@@ -10,7 +10,14 @@ from statsmodels.base.data import PandasData
 from statsmodels.base.model import LikelihoodModel
 
 from _modelkit.compiled import Floats, floats
+from _modelkit.inherited import NotOffered, refuse_anova
 from _modelkit.updating import Source
+
+
+class _Data(PandasData):
+    """What reads a formula's terms from here, as `anova_lm` does, is told what to use."""
+
+    design_info = model_spec = property(refuse_anova)
 
 
 class Model(LikelihoodModel):
@@ -38,7 +45,7 @@ class Model(LikelihoodModel):
         endog = pd.DataFrame(self.endog, index, ynames, copy=False)
         exog = pd.DataFrame(self.exog, index, xnames, copy=False) if xnames else None
         # Saying whether there is a constant spares statsmodels a rank computation.
-        data = PandasData(
+        data = _Data(
             endog if self.endog.ndim == 2 else endog.iloc[:, 0], exog, hasconst=self.k_constant > 0
         )
         data.param_names = getattr(self, "param_names", None)
@@ -58,6 +65,10 @@ class Model(LikelihoodModel):
                 "updated. Build the model again with from_formula."
             )
         return self.formula, self.source.with_data(changes.get("data"))
+
+    def predict(self, *args: Any, **keywords: Any) -> NoReturn:
+        """Not offered: use the results' `predict`."""
+        raise NotOffered("Predictions need more of a fit than its params: use fit().predict(rows).")
 
     def information(self, params: Any) -> Floats:
         """The observed information: minus the Hessian of the log-likelihood."""

@@ -64,6 +64,22 @@ def percentile_limits(draws: Any, alpha: float) -> Floats:
     return np.quantile(draws, [alpha / 2, 1 - alpha / 2], axis=0, method="weibull")
 
 
+def percentile_pvalues(draws: Floats) -> Floats:
+    """For each column, the least alpha at which `percentile_limits` exclude zero.
+
+    None is below 2 / (n + 1), where the limits reach the outermost draws.
+    """
+    n, pvalues = len(draws), []
+    for column in np.sort(draws, axis=0).T:
+        ranks = []
+        for rising in (column, -column[::-1]):
+            k = np.count_nonzero(rising <= 0)
+            ranks.append(k + rising[k - 1] / (rising[k - 1] - rising[k]) if 0 < k < n else k)
+        is_within = min(ranks) < n
+        pvalues.append(min(2 * max(min(ranks), 1) / (n + 1), 1.0) if is_within else 1.0)
+    return np.array(pvalues)
+
+
 def t_multiplier(n_resamples: float, alpha: float) -> float:
     """Standard errors to a limit. Student's, since few resamples give an inexact error."""
     return float(-special.stdtrit(n_resamples - 1, alpha / 2))

@@ -5,28 +5,24 @@ import importlib.util
 import math
 import os
 import warnings
-from collections.abc import Mapping, Sequence
 from types import ModuleType
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
-from patsy import DesignInfo
-from scipy import special
-from statsmodels.base.model import LikelihoodModelResults
-from statsmodels.stats.contrast import ContrastResults, WaldTestResults
 from statsmodels.tools.sm_exceptions import ConvergenceWarning
 
-from _modelkit.arguments import check_alpha
 from _modelkit.compiled import Floats
+from _modelkit.hypotheses import Testing
+from _modelkit.inherited import refuse_anova
 from _modelkit.model import Model
-from _modelkit.resampling import failure_account, percentile_limits
+from _modelkit.resampling import failure_account
 from _modelkit.summary import incomplete_notes
 
 NOT_CONVERGED = "The fit did NOT converge. Do not report these estimates."
 
 
-class Results(LikelihoodModelResults):
+class Results(Testing):
     """Estimates with their uncertainty.
 
     Attributes
@@ -65,7 +61,7 @@ class Results(LikelihoodModelResults):
 
         `n_params` is what AIC and BIC charge for. A fit that did not converge warns here.
         """
-        super().__init__(model, params, scale=scale)
+        self._attach(model, params, scale)
         self._covariance = np.full((len(params),) * 2, np.nan) if covariance is None else covariance
         self._llf = float(llf)
         self.cov_type = cov_type
@@ -77,6 +73,11 @@ class Results(LikelihoodModelResults):
         self.failed_resamples: dict[str, int] = {}
         if not converged:
             warnings.warn(NOT_CONVERGED, ConvergenceWarning, stacklevel=4)
+
+    def _attach(self, model: Model, params: pd.Series | Floats, scale: float) -> None:
+        """What statsmodels' constructor sets, but for the attributes that are properties here."""
+        self.initialize(model, params)
+        self.scale = scale
 
     def __repr__(self) -> str:
         state = "" if self.converged else ", NOT converged"
@@ -106,23 +107,11 @@ class Results(LikelihoodModelResults):
         return pd.Series(np.sqrt(np.diag(self._covariance)), index=self.params.index)
 
     @property
-    def tvalues(self) -> pd.Series:
-        """Wald z statistics."""
-        errors = self.bse
-        return self.params / errors.where(errors > 0)
+    def normalized_cov_params(self) -> pd.DataFrame:
+        """`cov_params` over `scale`."""
+        return self.cov_params() / self.scale
 
-    @property
-    def pvalues(self) -> pd.Series:
-        """Two-sided p-values of the z statistics."""
-        return 2 * special.ndtr(-self.tvalues.abs())
-
-    def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
-        """Confidence limits in columns 0 and 1: Wald's, or the bootstrap's after `bootstrap`."""
-        check_alpha(alpha)
-        if self.replicates is not None:
-            return self._bootstrap_limits(self.replicates, alpha).reindex(self.params.index)
-        margin = -special.ndtri(alpha / 2) * self.bse
-        return pd.DataFrame({0: self.params - margin, 1: self.params + margin})
+    ssr = property(refuse_anova)
 
     def cov_params(
         self,
@@ -134,7 +123,7 @@ class Results(LikelihoodModelResults):
     ) -> Any:
         """The covariance of `params`, of some of them, or of the contrasts in `r_matrix`."""
         if scale is not None:
-            raise ValueError("The covariance already includes the scale.")
+            raise ValueError("The covariance already includes the scale, so leave it out.")
         covariance = self._covariance if cov_p is None else np.asarray(cov_p)
         if r_matrix is not None:
             left = np.atleast_2d(r_matrix)
@@ -147,53 +136,6 @@ class Results(LikelihoodModelResults):
             return labelled
         by_name = np.asarray(column).dtype.kind in "OU"
         return (labelled.loc if by_name else labelled.iloc)[column, column]
-
-    def t_test(self, r_matrix: Any, cov_p: Any = None) -> ContrastResults:
-        """z tests of linear hypotheses, given as text such as `"a = b"` or as a matrix."""
-        contrasts, values = self._hypotheses(r_matrix)
-        effect = contrasts @ self.params.to_numpy()
-        error = np.sqrt(np.diag(self.cov_params(contrasts, cov_p=cov_p)))
-        z = (effect - values) / np.where(error > 0, error, np.nan)
-        return ContrastResults(
-            effect=effect, statistic=z, sd=error, df_denom=self.df_resid, distribution="norm"
-        )
-
-    def wald_test(
-        self, r_matrix: Any, cov_p: Any = None, use_f: bool = False, scalar: bool = True
-    ) -> ContrastResults:
-        """A joint chi-squared test of linear hypotheses, or its F form with `use_f`."""
-        contrasts, values = self._hypotheses(r_matrix)
-        covariance = self.cov_params(contrasts, cov_p=cov_p)
-        error = np.sqrt(np.diag(covariance))
-        statistic: Any = np.nan
-        df = len(contrasts)
-        if (error > 0).all() and np.isfinite(covariance).all():
-            # On the correlation scale the rank does not depend on the predictors' units.
-            z = (contrasts @ self.params.to_numpy() - values) / error
-            solved, _, df, _ = np.linalg.lstsq(covariance / np.outer(error, error), z, rcond=1e-13)
-            statistic = float(z @ solved)
-        statistic = statistic if scalar else np.array([[statistic]])
-        if use_f:
-            return ContrastResults(F=statistic / df, df_denom=self.df_resid, df_num=df)
-        return ContrastResults(
-            chi2=statistic, df_denom=df, statistic=statistic, distribution="chi2", distargs=(df,)
-        )
-
-    def f_test(self, r_matrix: Any, cov_p: Any = None) -> ContrastResults:
-        """The F form of `wald_test`."""
-        return self.wald_test(r_matrix, cov_p, use_f=True)
-
-    def wald_test_terms(self, skip_single: bool = False, scalar: bool = True) -> WaldTestResults:
-        """A joint test of each term's columns, such as all levels of a categorical."""
-        rows = {}
-        for term, names in self._term_columns().items():
-            if len(names) > skip_single:
-                contrasts = np.array([self.params.index == name for name in names], dtype=float)
-                test = self.wald_test(contrasts, scalar=scalar)
-                rows[term] = test.statistic, test.pvalue[()], int(test.df_denom)
-        columns = ["statistic", "pvalue", "df_constraint"]
-        table = pd.DataFrame(list(rows.values()), index=list(rows), columns=columns)
-        return WaldTestResults(None, "chi2", None, table=table)
 
     def summary_frame(self, exponentiate: bool = False, alpha: float = 0.05) -> pd.DataFrame:
         """The coefficient table.
@@ -224,7 +166,9 @@ class Results(LikelihoodModelResults):
             frame = frame.rename(columns={"coef": "exp(coef)"})
         return frame
 
-    def save(self, path: str | os.PathLike[str], *, rows: bool = False) -> None:
+    def save(
+        self, path: str | os.PathLike[str], *, rows: bool = False, remove_data: bool | None = None
+    ) -> None:
         """Write a file of plain data, which `load` opens in this and every later release.
 
         A failure leaves any earlier file at `path` whole.
@@ -234,8 +178,19 @@ class Results(LikelihoodModelResults):
         path : str or pathlib.Path
         rows : bool
             Keep the patients' rows too, for resampling, residuals and plots of the data.
+        remove_data : bool, optional
+            statsmodels' name for the opposite of `rows`. Only `rows=True` keeps them.
         """
+        self._check_removal(rows, remove_data)
         self._saving().write(self, path, rows)
+
+    @staticmethod
+    def _check_removal(rows: bool, remove_data: bool | None) -> None:
+        if remove_data is not None and bool(remove_data) == bool(rows):
+            raise ValueError(
+                f"remove_data={remove_data} contradicts rows={rows}: use rows=True alone to keep "
+                "the patients' rows in the file, and neither to leave them out."
+            )
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], **options: Any) -> "Results":
@@ -253,10 +208,6 @@ class Results(LikelihoodModelResults):
         # It builds on the classes of results, so it is looked up only when they are complete.
         return importlib.import_module(f"{cls._package}.saving")
 
-    def _term_columns(self) -> Mapping[str, Sequence[str]]:
-        """The entries of `params` that each term of the formula owns."""
-        raise NotImplementedError
-
     def _coefficient_names(self) -> list[str]:
         """The entries of `params` that `summary_frame` shows."""
         return [name for names in self._term_columns().values() for name in names]
@@ -266,17 +217,14 @@ class Results(LikelihoodModelResults):
         """The coefficients that summaries, plots and tables for papers show."""
         return self._coefficient_names()
 
-    def _bootstrap_limits(self, replicates: pd.DataFrame, alpha: float) -> pd.DataFrame:
-        """Percentile limits for each column of `replicates`."""
-        return pd.DataFrame(percentile_limits(replicates, alpha).T, index=replicates.columns)
-
     def _with_replicates(
         self, replicates: pd.DataFrame, failures: dict[str, int], cov_type: str
     ) -> Self:
         """A copy whose errors come from `replicates`. A parameter that they lack has none."""
         resampled = copy.copy(self)
         resampled.replicates, resampled.failed_resamples = replicates, failures
-        resampled.cov_type = cov_type
+        resampled.cov_type, resampled._resample_df = cov_type, len(replicates) - 1.0
+        resampled.__dict__.pop("_untested", None)
         aligned = replicates.reindex(columns=self.params.index).to_numpy()
         resampled._covariance = np.atleast_2d(np.cov(aligned, rowvar=False))
         return resampled
@@ -292,10 +240,6 @@ class Results(LikelihoodModelResults):
                 f"({failure_account(self.failed_resamples)}), so the errors may be too small."
             )
         return notes
-
-    def _hypotheses(self, r_matrix: Any) -> tuple[Floats, Floats]:
-        parsed = DesignInfo(list(self.params.index)).linear_constraint(r_matrix)
-        return parsed.coefs, parsed.constants.ravel()
 
 
 if importlib.util.find_spec("stargazer"):

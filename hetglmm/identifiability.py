@@ -4,16 +4,26 @@ import dataclasses
 import itertools
 from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from _modelkit.collinearity import independent_columns
-from hetglmm.engine.covariance import block_slices
+from _modelkit.collinearity import Aliases, find_aliases, independent_columns
+from _modelkit.comparison import spans
+from _modelkit.values import listing
+from hetglmm.engine.covariance import block_entries, block_slices
 from hetglmm.grouping import Grouping, is_nested
-from hetglmm.matrices import Matrices
+from hetglmm.matrices import Column, Matrices
 
 MAX_COVARIANCE_PARAMETERS = 500
 _USE_A_PENALTY = "PenalizedGLMM selects among many effects."
+
+
+class Redundant(NamedTuple):
+    """The columns that the fixed part, or one bar, left out."""
+
+    aliases: Aliases
+    columns: tuple[Column, ...]  # those that it names: the kept ones, then the others
 
 
 def without_redundant_columns(matrices: Matrices) -> tuple[Matrices, list[str]]:
@@ -32,6 +42,25 @@ def without_redundant_columns(matrices: Matrices) -> tuple[Matrices, list[str]]:
         matrices, fixed=fixed.where(keep_fixed), random=random.where(keep_random)
     )
     return kept, list(dict.fromkeys(names))
+
+
+def relations(whole: Matrices, usable: Matrices, screened: bool) -> tuple[Redundant, ...]:
+    """How the columns that `usable` lacks follow from its own.
+
+    A `screened` pair was only a candidate, so the model makes no claim about one that it lacks.
+    """
+    found, rows = [], whole.response.trials > 0
+    for part, kept in (whole.fixed, usable.fixed.about), (whole.random, usable.random.about):
+        for bar in dict.fromkeys(column.bar for column in part.about):
+            wanted = [c.bar == bar and (c in kept or not (screened and c.pair)) for c in part.about]
+            own = part.where(np.array(wanted))
+            keep = np.array([column in kept for column in own.about])
+            if not keep.all():
+                aliases = find_aliases(own.values[rows], keep, own.names)
+                by_name = dict(zip(own.names, own.about, strict=True))
+                columns = tuple(by_name[name] for name in aliases.kept + aliases.left_out)
+                found.append(Redundant(aliases, columns))
+    return tuple(found)
 
 
 def check_enough_rows(matrices: Matrices) -> None:
@@ -78,6 +107,65 @@ def check_replication(matrices: Matrices, factor: str, effects_per_group: int) -
         )
 
 
+def check_variation_within(matrices: Matrices, factor: str) -> None:
+    """Refuse a response that the groups' intercepts alone reproduce: there is then no maximum."""
+    response, family = matrices.response, matrices.response.family
+    if not (family.is_scaled or family.is_binomial):
+        return
+    rows = slice(None) if response.trials.all() else response.trials > 0
+    y, groups = response.y[rows], matrices.groups[rows]
+    levels = np.empty(groups.max() + 1)
+    levels[groups] = y
+    if np.abs(levels[groups] - y).max() > 1e-14 * np.abs(y).max():
+        return
+    if family.is_binomial and ((y > 0) & (y < 1)).any():
+        return
+    # A gamma response with a level for each row is overdispersed, but not reproduced.
+    repeats = _count_observations(matrices) > len(levels)
+    if repeats and (np.ptp(matrices.random.values, axis=0) == 0).any():
+        raise ValueError(
+            f"The response {response.name!r} never varies within a level of {factor!r}, so the "
+            "likelihood has no maximum. Keep one row for each level, and leave its bar out."
+        )
+
+
+def check_variances(matrices: Matrices, factor: str) -> None:
+    """Refuse variances of one factor that no response could determine."""
+    X, (Z, about) = matrices.fixed.values, matrices.random
+    n_groups, rows = int(matrices.groups.max()) + 1, np.arange(len(Z))
+    for z, column in zip(Z.T, about, strict=True) if n_groups <= X.shape[1] else ():
+        by_group = np.zeros((len(Z), n_groups))
+        by_group[rows, matrices.groups] = z
+        if spans(X, by_group):
+            raise ValueError(
+                f"The fixed effects already give each level of {factor!r} its own {column.name}, "
+                "so nothing is left for a random one. Leave it out of one part or the other."
+            )
+    if len(about) > 1 and (unknown := _confounded_effects(matrices)):
+        raise ValueError(
+            f"The levels of {factor!r} cannot tell apart the variances and correlations of "
+            f"{listing(unknown)}: some take too few values within a level. Leave out the slope of "
+            f"a predictor that is constant there, or use (0 + C(predictor) || {factor})."
+        )
+
+
+def _confounded_effects(matrices: Matrices) -> list[str]:
+    """Those in some change of their covariance Σ that leaves ZΣZᵀ as it is, in every group."""
+    Z, sizes = matrices.random.values, matrices.blocks
+    basis = [np.linalg.qr(Z[:, block])[0] for block in block_slices(sizes)]
+    white, (first, second) = np.hstack(basis).T, np.array(block_entries(sizes)).T
+    products = np.empty((len(white), len(white), matrices.groups.max() + 1))
+    for a, b in zip(*np.tril_indices(len(white)), strict=True):
+        products[a, b] = products[b, a] = np.bincount(matrices.groups, white[a] * white[b])
+    # The inner products of the matrices that each entry of Σ multiplies.
+    flat = products.reshape(len(white) ** 2, -1)
+    fourth = (flat @ flat.T).reshape((len(white),) * 4)
+    i, j, k, m = first[:, None], second[:, None], first, second
+    values, vectors = np.linalg.eigh(fourth[i, k, j, m] + fourth[i, m, j, k])
+    flat_entries = (np.abs(vectors[:, values < 1e-13 * values[-1]]) > 1e-4).any(axis=1)
+    return [matrices.random.names[c] for c in np.union1d(first[flat_entries], second[flat_entries])]
+
+
 def check_factors(matrices: Matrices, groupings: Sequence[Grouping]) -> None:
     """Refuse a factor whose effects are all zero, the rows' own noise, or another factor's."""
     present = {column.factor for column in matrices.random.about}
@@ -90,6 +178,8 @@ def check_factors(matrices: Matrices, groupings: Sequence[Grouping]) -> None:
     factors = {g.name: own for g, own in zip(groupings, matrices.by_factor(), strict=True)}
     for name, own in factors.items():
         check_replication(own, name, max(own.blocks))
+        check_variation_within(own, name)
+        check_variances(own, name)
     for (first, a), (second, b) in itertools.combinations(factors.items(), 2):
         alike = a.groups.max() == b.groups.max() and is_nested(a.groups, b.groups)
         if alike and set(a.random.names) & set(b.random.names):

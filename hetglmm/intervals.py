@@ -133,12 +133,6 @@ def _group_scores(matrices: Matrices, mean: Floats, dispersion: float) -> tuple[
     return by_group @ ((sizes * (response.y - mean))[:, None] * Z), by_group @ (weights * Z**2)
 
 
-def t_limits(estimates: pd.Series, errors: pd.Series, df: pd.Series, alpha: float) -> pd.DataFrame:
-    """Student's limits, in columns 0 and 1."""
-    margin = -special.stdtrit(df, alpha / 2) * errors
-    return pd.DataFrame({0: estimates - margin, 1: estimates + margin})
-
-
 def _group_sums(matrices: Matrices) -> sparse.csr_array:
     rows = np.arange(len(matrices.groups))
     return sparse.csr_array((np.ones(len(rows)), (matrices.groups, rows)))

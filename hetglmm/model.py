@@ -6,6 +6,7 @@ from typing import Any
 from _modelkit.compiled import Floats
 from _modelkit.model import Model
 from hetglmm.grouping import Grouping
+from hetglmm.identifiability import Redundant
 from hetglmm.intake import Intake
 from hetglmm.matrices import Matrices
 from hetglmm.response import Family
@@ -23,6 +24,7 @@ class MixedModel(Model):
 
     reml = False
     n_quad = 1
+    redundant: tuple[Redundant, ...] = ()
 
     def __init__(self, intake: Intake) -> None:
         self.unscreened = intake.matrices

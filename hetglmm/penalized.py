@@ -12,6 +12,7 @@ import pandas as pd
 from _modelkit import limits
 from _modelkit.arguments import check_choice
 from _modelkit.compiled import Floats, floats
+from _modelkit.inherited import check_keywords
 from _modelkit.interrupts import plain_interrupts
 from _modelkit.model import parameter_vector
 from _modelkit.penalties import penalty_shape
@@ -142,6 +143,7 @@ class PenalizedGLMM(MixedModel):
         lam: float | tuple[float, float] | None = None,
         method: str = "laplace",
         rng: int | np.random.Generator | None = None,
+        **unknown: Any,
     ) -> PenalizedGLMMResults:
         """Fit over a grid of penalties and keep the best point.
 
@@ -158,6 +160,7 @@ class PenalizedGLMM(MixedModel):
         rng : int or numpy.random.Generator, optional
             For the draws of "mcecm". By default a fixed seed.
         """
+        check_keywords("fit", unknown)
         check_choice("criterion", criterion, [*CRITERIA, "cv"])
         seed = self._seed(method, rng)
         pair = None
@@ -233,6 +236,7 @@ class PenalizedGLMM(MixedModel):
             )
         if self.grouping:
             identifiability.check_replication(matrices, self.grouping.name, 1)
+            identifiability.check_variation_within(matrices, self.grouping.name)
         return matrices
 
     def _covariance_names(self, matrices: Matrices) -> list[str]:

@@ -1,10 +1,13 @@
 """Predictions for known groups, for new ones, and averaged over groups."""
 
+import contextlib
 import itertools
 from typing import Any, NamedTuple
 
 import numpy as np
+from patsy import PatsyError
 
+from _modelkit.collinearity import warn_of_inestimable_rows
 from _modelkit.compiled import Bools, Floats, Ints
 from _modelkit.frame import Frame
 from hetglmm.engine.responses import inverse_link, marginal_mean
@@ -109,4 +112,32 @@ def read_rows(
     for k, grouping in enumerate(model.groupings):
         if grouping.name in new.groups:
             codes[k] = grouping.codes(new.groups[grouping.name])
-    return new.frame, Rows(columns[:, :n_fixed], columns[:, n_fixed:], codes, new.offset)
+    offset = new.offset
+    if model.redundant and len(new.frame):
+        estimable = _estimable(model, exog, which, arrays)[new.frame.kept]
+        left_out = [name for own in model.redundant for name in own.aliases.left_out]
+        warn_of_inestimable_rows(estimable, list(dict.fromkeys(left_out)), stacklevel=4)
+        offset = np.where(estimable, offset, np.nan)
+    return new.frame, Rows(columns[:, :n_fixed], columns[:, n_fixed:], codes, offset)
+
+
+def _estimable(model: MixedModel, exog: Any, which: str, arrays: dict[str, Any]) -> Bools:
+    """For every row of `exog`, whether it relates its columns as the fitted rows did."""
+    estimable = np.ones(len(model.recipe.new_rows(exog, [], False, arrays).frame.kept), dtype=bool)
+    for aliases, columns in model.redundant:
+        if which == "fixed" and columns[-1].bar >= 0:
+            continue
+        # New rows need not have the variables of a left-out column, so each term is read apart.
+        n_kept, terms = len(aliases.kept), np.array([column.term for column in columns])
+        values = np.full((len(estimable), len(columns)), np.nan)
+        for own in [np.arange(n_kept), *_runs(terms, n_kept)]:
+            with contextlib.suppress(PatsyError, ValueError):
+                new = model.recipe.new_rows(exog, [columns[j] for j in own], False, arrays)
+                values[np.ix_(new.frame.kept, own)] = new.columns
+        estimable &= aliases.estimable(values)
+    return estimable
+
+
+def _runs(terms: np.ndarray, first: int) -> list[Ints]:
+    """The positions of each term's columns, from `first` on."""
+    return [first + np.flatnonzero(terms[first:] == term) for term in dict.fromkeys(terms[first:])]

@@ -47,7 +47,7 @@ def glmm_summary(results: "MixedResults", alpha: float) -> Report:
             notes.append(
                 "fit(reml=True) gives less biased variances, and is what lmer does by default."
             )
-    elif results._uses_t and results.replicates is None:
+    elif results.use_t and results.replicates is None:
         facts["Tests"] = "t, on between-group df (inf: z)"
     if model.reml:
         notes.append(
@@ -251,7 +251,7 @@ def _notes(results: "MixedResults") -> list[str]:
 
 def _few_groups_note(results: "MixedResults", groups: str) -> str:
     known = f"With only {groups} the variation between them is poorly known"
-    if not results._uses_t:
+    if not results.use_t:
         return (
             f"{known} and tends to be underestimated, so intervals for the effects that vary may "
             "be too narrow. Those of bootstrap() allow for it."

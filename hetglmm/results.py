@@ -7,11 +7,15 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pandas as pd
+from scipy import special
 from statsmodels.tools.sm_exceptions import PerfectSeparationWarning
 
 from _modelkit.arguments import check_choice
-from _modelkit.compiled import Floats
+from _modelkit.collinearity import Aliases
+from _modelkit.compiled import Bools, Floats
+from _modelkit.design import Design
 from _modelkit.frame import Frame
+from _modelkit.inherited import check_keywords
 from _modelkit.resampling import resample
 from _modelkit.summary import Report
 from hetglmm import bootstrap, intervals, report
@@ -20,6 +24,7 @@ from hetglmm.matrices import Column, Matrices
 from hetglmm.model import RESIDUAL_SD, MixedModel
 from hetglmm.prediction import KINDS, Effects, Rows, fitted_rows, predict_rows, read_rows
 from hetglmm.presenting import Presenting
+from hetglmm.recipe import FormulaRecipe
 from hetglmm.resamples import SCHEMES, check_scheme
 from hetglmm.student import StudentResults
 
@@ -148,8 +153,12 @@ class MixedResults(Presenting, Inference, StudentResults):
         groups: Any = None,
         exog_re: Any = None,
         offset: Any = None,
+        **unknown: Any,
     ) -> pd.Series:
-        """Predict each row by itself. An incomplete row gets NaN.
+        """Predict each row by itself.
+
+        An incomplete row gets NaN. So does one that the fitted rows do not determine, such as an
+        empty cell of an interaction, and a warning says why.
 
         Parameters
         ----------
@@ -162,6 +171,7 @@ class MixedResults(Presenting, Inference, StudentResults):
         groups, exog_re, offset : array_like, optional
             For a model built from arrays.
         """
+        check_keywords("predict", unknown)
         frame, rows = self._rows(exog, which, groups=groups, exog_re=exog_re, offset=offset)
         values = predict_rows(self.model.family, self._effects, rows, which)
         if frame is None:
@@ -218,7 +228,12 @@ class MixedResults(Presenting, Inference, StudentResults):
         return report.glmm_summary(self, alpha)
 
     def save(
-        self, path: str | os.PathLike[str], *, rows: bool = False, group_effects: bool = True
+        self,
+        path: str | os.PathLike[str],
+        *,
+        rows: bool = False,
+        group_effects: bool = True,
+        remove_data: bool | None = None,
     ) -> None:
         """Write a file of plain data, which `hetglmm.load` opens in this and every later release.
 
@@ -232,7 +247,10 @@ class MixedResults(Presenting, Inference, StudentResults):
         group_effects : bool
             Keep the groups' labels and effects, which predictions for known groups need. Turn
             this off to share a model whose groups are patients.
+        remove_data : bool, optional
+            statsmodels' name for the opposite of `rows`. Only `rows=True` keeps them.
         """
+        self._check_removal(rows, remove_data)
         self._saving().write(self, path, rows, group_effects)
 
     def plot_effects(self, ax: Any = None) -> "Figure":
@@ -264,6 +282,17 @@ class MixedResults(Presenting, Inference, StudentResults):
             if column.name in shown:
                 terms.setdefault(column.term, []).append(column.name)
         return terms
+
+    def _designs(self) -> dict[str, Design]:
+        recipe = self.model.recipe
+        return {"": recipe.designs[-1]} if isinstance(recipe, FormulaRecipe) else {}
+
+    def _aliases(self) -> list[Aliases]:
+        return [own.aliases for own in self.model.redundant if own.columns[-1].bar < 0]
+
+    @property
+    def _spreads_among_params(self) -> Bools:
+        return np.arange(len(self.params)) >= len(self._effects.beta)
 
     def _coefficient_names(self) -> list[str]:
         return list(self.fe_params.index)
@@ -314,12 +343,12 @@ class MixedResults(Presenting, Inference, StudentResults):
             self.gene_frequency = bootstrap.gene_frequency(list(choices.values()), fixed)
 
     def _bootstrap_limits(self, replicates: pd.DataFrame, alpha: float) -> pd.DataFrame:
-        limits = intervals.t_limits(self.params, self.bse, self.bootstrap_df, alpha)
-        limits = limits.reindex(replicates.columns)
+        limits = self._student_limits(alpha).reindex(replicates.columns)
+        if self.model.family.is_dispersed and (last := self.params.index[-1]) in limits.index:
+            reach = special.stdtrit(self.bootstrap_df[last], alpha / 2) * self.bse[last]
+            limits.loc[last] = max(self.params[last] + reach, 0.0), self.params[last] - reach
         for name in replicates.columns.intersection(list(self._spreads)):
             limits.loc[name] = self._spreads[name].limits(replicates[name].to_numpy(), alpha)
-        if self.model.family.is_dispersed and (last := self.params.index[-1]) in limits.index:
-            limits.loc[last] = limits.loc[last].clip(lower=0.0)
         return limits
 
     def _refit(self, matrices: Matrices) -> pd.Series:

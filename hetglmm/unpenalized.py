@@ -13,6 +13,7 @@ from statsmodels.tools.sm_exceptions import CollinearityWarning, ConvergenceWarn
 from _modelkit.arguments import check_count
 from _modelkit.collinearity import left_out_note
 from _modelkit.compiled import Bools, Floats
+from _modelkit.inherited import check_keywords
 from _modelkit.model import parameter_vector
 from _modelkit.resampling import ResampleFailed
 from _modelkit.table import Table, caller_scope
@@ -129,7 +130,7 @@ class GLMM(MixedModel):
         model.source = Source.of(table, **rows, family=family, link=link, weights=weights)
         return model
 
-    def fit(self, n_quad: int = 1, reml: bool = False) -> "GLMMResults":
+    def fit(self, n_quad: int = 1, reml: bool = False, **unknown: Any) -> "GLMMResults":
         """Maximise the likelihood.
 
         Parameters
@@ -140,6 +141,7 @@ class GLMM(MixedModel):
         reml : bool
             Maximise the restricted likelihood of a Gaussian model, as ``lmer`` does by default.
         """
+        check_keywords("fit", unknown)
         check_count("n_quad", n_quad, 1)
         if not isinstance(reml, bool | np.bool_):
             raise TypeError(f"reml must be True or False, not {reml!r}.")
@@ -178,12 +180,13 @@ class GLMM(MixedModel):
         identifiability.check_enough_rows(matrices)
         for grouping, own in zip(self.groupings, matrices.by_factor(), strict=True):
             identifiability.check_enough_groups(own, grouping.name)
-        matrices, redundant = identifiability.without_redundant_columns(matrices)
-        identifiability.check_factors(matrices, self.groupings)
-        if redundant:
-            self.notes.append(left_out_note(redundant))
+        usable, left_out = identifiability.without_redundant_columns(matrices)
+        identifiability.check_factors(usable, self.groupings)
+        if left_out:
+            self.redundant = identifiability.relations(matrices, usable, self.unscreened.screens)
+            self.notes.append(left_out_note(left_out))
             warnings.warn(self.notes[-1], CollinearityWarning, stacklevel=5)
-        return matrices
+        return usable
 
     def _covariance_names(self, matrices: Matrices) -> list[str]:
         entries, about = block_entries(matrices.blocks), matrices.random.about
@@ -269,8 +272,9 @@ class GLMMResults(MixedResults):
         return {name: value for name, value in vars(self).items() if name != "_satterthwaite"}
 
     @property
-    def _uses_t(self) -> bool:
-        if super()._uses_t or self.model.family == GAUSSIAN:
+    def use_t(self) -> bool:
+        """Whether some tests are Student's, on finite degrees of freedom."""
+        if super().use_t or self.model.family == GAUSSIAN:
             return True
         return bool(np.isfinite(self._between_df).any())
 

@@ -5,7 +5,6 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 import pandas as pd
-from statsmodels.base.model import LikelihoodModelResults
 
 from _modelkit.arguments import check_alpha
 from _modelkit.model import Model
@@ -63,6 +62,8 @@ def common_record(results: Results, model: Record, rows: Record | None) -> Recor
         "params": results.params,
         "covariance": {"of": known, "values": covariance[np.ix_(known, known)]},
         "cov_type": results.cov_type,
+        "untested": np.flatnonzero(results._untested),
+        "resample_df": results._resample_df,
         "llf": results.llf,
         "nobs": results.nobs,
         "n_params": results.n_params,
@@ -92,13 +93,17 @@ class Saved(Results):
 
     def __init__(self, model: Model, record: Record) -> None:
         model.formula, model.n_incomplete = record["formula"], record["n_incomplete"]
-        LikelihoodModelResults.__init__(self, model, record["params"], scale=record["scale"])
+        self._attach(model, record["params"], record["scale"])
         size = len(self.params)
         known = positions(record["covariance"]["of"], size, None)
         self._covariance = np.full((size, size), np.nan)
         self._covariance[np.ix_(known, known)] = numbers(
             record["covariance"]["values"], len(known), len(known), finite=False
         )
+        # A file without these fields gave z tests of every parameter, and goes on giving them.
+        untested = positions(record.get("untested", known[:0]), size, None)
+        self._untested = np.isin(np.arange(size), untested)
+        self._resample_df = float(record.get("resample_df", np.inf))
         self._llf, self.cov_type = record["llf"], record["cov_type"]
         self.nobs, self.n_params = record["nobs"], record["n_params"]
         self.df_model, self.df_resid = record["df_model"], self.nobs - self.n_params

@@ -80,7 +80,7 @@ def prediction(
     of_response = errors.pooled(with_groups=True, with_residual=True) if has_response else None
     return Prediction(
         predict_rows(family, effects, rows, which),
-        np.abs(slope) * np.sqrt(of_mean.variance),
+        np.where(np.isnan(eta), np.nan, np.abs(slope) * np.sqrt(of_mean.variance)),
         limits,
         label,
         results.cov_type,
@@ -128,7 +128,7 @@ class _Errors:
         self._kept = np.flatnonzero(results._in_model)
         # A linear model's errors are a known function of its variances, unless they are resampled.
         self._is_exact = is_exact = (
-            results._uses_t and results.replicates is None and results.model.family == GAUSSIAN
+            results.use_t and results.replicates is None and results.model.family == GAUSSIAN
         )
         self._places, self._steps, self._nearby = neighbourhood(results)
         points = [results._effects, *self._nearby]

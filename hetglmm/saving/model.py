@@ -6,12 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from _modelkit.collinearity import Aliases
 from _modelkit.model import Model
-from _modelkit.saving.checks import positions, require
+from _modelkit.saving.checks import numbers, positions, require
 from _modelkit.saving.designs import design_record, read_design
 from _modelkit.saving.rowless import NO_ROWS, Absent, label_without_rows
 from _modelkit.saving.values import Record
 from hetglmm.grouping import Grouping
+from hetglmm.identifiability import Redundant
 from hetglmm.matrices import Columns, Matrices
 from hetglmm.model import MixedModel
 from hetglmm.recipe import ArrayRecipe, FormulaRecipe
@@ -27,13 +29,17 @@ def model_record(model: MixedModel, labelled: set[str]) -> Record:
         "link": model.family.link,
         "response": matrices.response.name,
         "success": matrices.response.success,
-        "fixed": column_records(matrices.fixed),
-        "random": column_records(matrices.random),
+        "fixed": column_records(matrices.fixed.about),
+        "random": column_records(matrices.random.about),
         "has_intercept": bool(model.k_constant),
         "random_intercepts": model.random_intercepts,
         "has_offset": model.has_offset,
         "pairs": model.pairs,
         "notes": model.notes,
+        "redundant": [
+            {"columns": column_records(columns), "weights": own.weights, "slack": own.slack}
+            for own, columns in model.redundant
+        ],
         "recipe": _recipe_record(model.recipe, labelled),
     }
 
@@ -45,6 +51,7 @@ def fill_model(model: MixedModel, record: Record) -> None:
     assert family is not None
     model.family, model.pairs, model.notes = family, own["pairs"], own["notes"]
     model.random_intercepts, model.has_offset = own["random_intercepts"], own["has_offset"]
+    model.redundant = tuple(map(_read_redundant, own.get("redundant", ())))
     model.recipe = _read_recipe(own["recipe"])
     model.groupings = tuple(map(_read_grouping, record["factors"]))
     response = Response(own["response"], family, NO_ROWS, NO_ROWS, own["success"])
@@ -61,6 +68,13 @@ def fill_model(model: MixedModel, record: Record) -> None:
         y, X = model.matrices.response.y, model.matrices.fixed.values
         Model.__init__(model, y, X, rows["index"], [response.name], fixed.names)
     model.param_names = model.data.param_names = list(record["params"].index)
+
+
+def _read_redundant(record: Record) -> Redundant:
+    columns, slack = read_columns(record["columns"]), numbers(record["slack"], None)
+    names, n_kept = [column.name for column in columns], len(columns) - len(slack)
+    weights = numbers(record["weights"], n_kept, len(slack))
+    return Redundant(Aliases(names[:n_kept], names[n_kept:], weights, slack), columns)
 
 
 def groups_record(grouping: Grouping) -> Record:

@@ -13,7 +13,7 @@ from hetglmm.pairs import PairTerm
 from hetglmm.screening import rank_samples
 
 
-def column_records(columns: Columns) -> list[Record]:
+def column_records(columns: tuple[Column, ...]) -> list[Record]:
     return [
         {
             "name": column.name,
@@ -25,7 +25,7 @@ def column_records(columns: Columns) -> list[Record]:
             "pair": list(column.pair) if column.pair else None,
             "awaits_pairs": column.awaits_pairs,
         }
-        for column in columns.about
+        for column in columns
     ]
 
 
@@ -68,9 +68,12 @@ def _screening_record(unscreened: Matrices, term: PairTerm) -> Record:
         "top": term.top,
         "disjoint": term.disjoint,
         "given": None if term.given is None else [list(pair) for pair in term.given],
-        "fixed": {"columns": column_records(unscreened.fixed), "values": unscreened.fixed.values},
+        "fixed": {
+            "columns": column_records(unscreened.fixed.about),
+            "values": unscreened.fixed.values,
+        },
         "random": {
-            "columns": column_records(unscreened.random),
+            "columns": column_records(unscreened.random.about),
             "values": unscreened.random.values,
         },
     }

@@ -120,5 +120,6 @@ def test_every_kind_of_penalized_fit_has_errors_like_the_glmms(settings, method)
     assert len(res.replicates) == 20
     # Three Monte Carlo errors of a standard deviation from 20 draws.
     assert_allclose(res.bse_fe, hetglmm.glmm(formula, table).fit().bse_fe, rtol=0.5)
-    assert np.isfinite(res.conf_int()).all(axis=None)
+    assert np.isfinite(res.conf_int().loc[res.fe_params.index]).all(axis=None)
+    assert np.isfinite(res.variance_components()).all(axis=None)
     assert "parametric bootstrap (20)" in str(res.summary())

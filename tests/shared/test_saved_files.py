@@ -314,7 +314,7 @@ def test_ordinary_terms_and_labels_need_nothing_from_the_caller(term, path):
     table["day"], table["band"] = table["visit"].dt.date.where(table["x"] > 0, start.date()), 0
     table["month"] = pd.PeriodIndex(np.where(table["w"] > 0, "2020-01", "2020-02"), freq="M")
     table["band"] = pd.qcut(table["age"], 3)
-    table["nullable"], table["flag"] = table["site"].astype("Int8"), table["x"] > 0
+    table["nullable"], table["flag"] = (table["site"] % 4).astype("Int8"), table["x"] > 0
     scope = {"ln": np.log, "special": special, "pd": pd, "start": start, "early": {"A", "B"}}
     scope["scores"] = dict(zip("ABCDEF", [1, 2, 2, 3, 5, 8.5], strict=True))
     results = hetglmm.glmm(f"size ~ {term} + (1 | visit)", table, eval_env=scope).fit()
