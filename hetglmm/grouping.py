@@ -22,6 +22,11 @@ class Grouping(NamedTuple):
     combinations: Ints  # sorted positions in the full grid of the parts' levels
 
     @property
+    def is_known(self) -> bool:
+        """A saved file may leave the groups out."""
+        return isinstance(self.combinations, np.ndarray)
+
+    @property
     def levels(self) -> pd.Index:
         positions = np.unravel_index(self.combinations, self._shape)
         labels = [
@@ -40,6 +45,14 @@ class Grouping(NamedTuple):
         cells = np.ravel_multi_index(tuple(matched), self._shape, mode="clip")
         codes = pd.Index(self.combinations).get_indexer(cells)
         return ints(np.where((matched >= 0).all(axis=0), codes, -1))
+
+
+def forgotten_note(factors: Sequence[str]) -> str:
+    """What a summary and a prediction say of factors whose groups were not saved."""
+    return (
+        f"The groups of {listing(factors)} were not saved, so predictions treat every one of them "
+        "as new. save(path, group_effects=True) keeps them."
+    )
 
 
 def learn_groupings(

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from _modelkit.collinearity import warn_of_inestimable_rows
 from _modelkit.compiled import Bools, Floats, Ints
 from _modelkit.frame import Frame
 from hetglmm.engine.responses import inverse_link, marginal_mean
+from hetglmm.grouping import forgotten_note
 from hetglmm.matrices import Matrices
 from hetglmm.model import MixedModel
 from hetglmm.response import Family
@@ -110,8 +112,10 @@ def read_rows(
     columns[:, read] = new.columns
     codes = np.full((len(model.groupings), len(new.frame)), -1)
     for k, grouping in enumerate(model.groupings):
-        if grouping.name in new.groups:
+        if grouping.name in new.groups and grouping.is_known:
             codes[k] = grouping.codes(new.groups[grouping.name])
+    if lost := [g.name for g in model.groupings if g.name in new.groups and not g.is_known]:
+        warnings.warn(forgotten_note(lost), stacklevel=4)
     offset = new.offset
     if model.redundant and len(new.frame):
         estimable = _estimable(model, exog, which, arrays)[new.frame.kept]

@@ -125,7 +125,7 @@ class MixedResults(Presenting, Inference, StudentResults):
     @property
     def _labelled_factors(self) -> list[str]:
         """The factors whose groups are known. A saved file may leave some out."""
-        return [grouping.name for grouping in self.model.groupings]
+        return [grouping.name for grouping in self.model.groupings if grouping.is_known]
 
     def _effects_of(self, factors: list[str]) -> dict[str, pd.DataFrame]:
         names = self.model.matrices.random.names
@@ -232,7 +232,7 @@ class MixedResults(Presenting, Inference, StudentResults):
         path: str | os.PathLike[str],
         *,
         rows: bool = False,
-        group_effects: bool = True,
+        group_effects: bool = False,
         remove_data: bool | None = None,
     ) -> None:
         """Write a file of plain data, which `hetglmm.load` opens in this and every later release.
@@ -243,10 +243,11 @@ class MixedResults(Presenting, Inference, StudentResults):
         ----------
         path : str or pathlib.Path
         rows : bool
-            Keep the patients' rows too, for resampling, residuals and plots of the data.
+            Keep the patients' rows too, for resampling, residuals and plots of the data. Rows name
+            their groups, so this keeps the groups' effects as well.
         group_effects : bool
-            Keep the groups' labels and effects, which predictions for known groups need. Turn
-            this off to share a model whose groups are patients.
+            Keep the groups' labels and effects. Without them the loaded fit treats every group as
+            new. If the groups are patients, they tell each one's identifier and mean response.
         remove_data : bool, optional
             statsmodels' name for the opposite of `rows`. Only `rows=True` keeps them.
         """

@@ -11,7 +11,7 @@ from hetglmm.saving.results import describe, restore
 __all__ = ["describe", "load", "restore", "write"]
 
 
-def write(results: MixedResults, path: FilePath, rows: bool, group_effects: bool = True) -> None:
+def write(results: MixedResults, path: FilePath, rows: bool, group_effects: bool = False) -> None:
     """What `results.save` does."""
     save_record(path, "hetglmm", describe(results, rows, group_effects))
 

@@ -91,8 +91,8 @@ def _read_grouping(record: Record) -> Grouping:
     if groups is None:
         withheld: Any = Absent(
             f"The labels and effects of {name!r} were left out of these results, as patients' "
-            f"data. To predict for a new group, leave {name!r} out of the new rows. To keep them, "
-            "use save(path, rows=True)."
+            "data. To keep them, use save(path, group_effects=True), or save(path, rows=True) if "
+            "each group is one row."
         )
         return Grouping(name, parts, withheld, withheld)
     shape = tuple(map(len, groups["labels"]))

@@ -12,11 +12,12 @@ from _modelkit.compiled import Floats
 from _modelkit.penalties import penalty_shape
 from _modelkit.saving.checks import numbers, positions
 from _modelkit.saving.results import Saved, common_record
-from _modelkit.saving.rowless import NO_ROWS, Absent
+from _modelkit.saving.rowless import NO_ROWS
 from _modelkit.saving.values import Record
 from hetglmm.cholesky import Entries
 from hetglmm.engine.estimate import GLMMEstimate
 from hetglmm.factors.satterthwaite import Satterthwaite
+from hetglmm.grouping import forgotten_note
 from hetglmm.inference.prediction_errors import neighbourhood
 from hetglmm.intervals import Spread
 from hetglmm.model import MixedModel
@@ -31,10 +32,8 @@ from hetglmm.selection.points import PathPoint, SelectionPath
 from hetglmm.unpenalized import GLMM, GLMMResults
 
 
-def describe(results: MixedResults, rows: bool, group_effects: bool = True) -> Record:
+def describe(results: MixedResults, rows: bool, group_effects: bool = False) -> Record:
     """All that `restore` needs."""
-    if rows and not group_effects:
-        raise ValueError("The rows name their groups, so rows=True needs group_effects=True.")
     model, effects = results.model, results._effects
     factors: list[Record] = []
     n_rows = math.inf if model.endog is None else len(model.endog)  # `nobs` sums the weights
@@ -42,7 +41,7 @@ def describe(results: MixedResults, rows: bool, group_effects: bool = True) -> R
         # With a group for each row, the labels and effects are the rows' own.
         is_kept = rows or (group_effects and len(own.modes) < n_rows)
         groups = None
-        if is_kept and not isinstance(grouping.combinations, Absent):
+        if is_kept and grouping.is_known:
             groups = groups_record(grouping) | {"effects": own.modes}
         about = {"name": grouping.name, "parts": list(grouping.parts), "n_groups": len(own.modes)}
         factors.append(about | {"groups": groups})
@@ -53,8 +52,13 @@ def describe(results: MixedResults, rows: bool, group_effects: bool = True) -> R
     else:
         assert isinstance(results, GLMMResults)
         kind = _unpenalized_record(results)
+    common = common_record(results, model_record(model, labelled), kept)
+    known = results._labelled_factors
+    if lost := [f["name"] for f in factors if f["name"] in known and not f["groups"]]:
+        for summary in common["summaries"]:
+            summary["notes"] = [*summary["notes"], forgotten_note(lost)]
     return {
-        **common_record(results, model_record(model, labelled), kept),
+        **common,
         **kind,
         "fe_params": effects.beta,
         "loadings": effects.loadings,
@@ -109,10 +113,6 @@ class _SavedMixed(Saved, MixedResults):
         """Each group's deviations from the fixed effects, for the factors that were saved."""
         # With none saved this says why, where an empty dict would read as "no groups".
         return self._effects_of(self._labelled_factors) or super().random_effects
-
-    @property
-    def _labelled_factors(self) -> list[str]:
-        return [g.name for g in self.model.groupings if not isinstance(g.combinations, Absent)]
 
     @property
     def is_singular(self) -> bool:

@@ -194,6 +194,18 @@ def _words(summary):
     return [summary.title, summary.formula, tables, summary.notes]
 
 
+def without_groups(name, results):
+    """What the results should say once `remove_data` has dropped their groups."""
+    if name not in MIXED:
+        return answers(name, results)
+    new = new_patients().assign(const=1.0)
+    given = {"offset": np.log(new["dose"])} if name == "glmm_arrays" else {}
+    bands = results.get_prediction(new, "marginal", **given).summary_frame()
+    numbers = {"params": results.params, "limits": results.conf_int(0.2), "bands": bands}
+    found = {key: np.asarray(values, float).ravel().tolist() for key, values in numbers.items()}
+    return found | {"summary": _words(results.summary())[:-1]}
+
+
 def assert_same(found, expected):
     assert found["summary"] == expected["summary"]
     for key in expected.keys() - {"summary"}:
@@ -202,3 +214,8 @@ def assert_same(found, expected):
 
 def package(name):
     return hetglmm if name in MIXED else curetree
+
+
+def with_groups(name):
+    """The arguments of `save` that keep all which `answers` asks about."""
+    return {"group_effects": True} if name in MIXED else {}

@@ -8,7 +8,7 @@ import json
 from pathlib import Path
 
 from _modelkit.saving.archive import FORMAT
-from tests.saved.cases import CASES, answers, fitted, package
+from tests.saved.cases import CASES, answers, fitted, package, with_groups
 
 WITH_ROWS = (
     *("glmm_arrays", "glmm_crossed_reml", "penalized_pairs", "penalized_correlated"),
@@ -24,7 +24,7 @@ def main():
             continue
         results, suffix = fitted(name), package(name).__name__
         found = answers(name, results)
-        results.save(folder / f"{name}.{suffix}")
+        results.save(folder / f"{name}.{suffix}", **with_groups(name))
         if name in WITH_ROWS:
             results.save(folder / f"{name}.rows.{suffix}", rows=True)
             found["fitted"] = results.predict().tolist()

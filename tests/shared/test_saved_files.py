@@ -75,24 +75,40 @@ def test_without_rows_the_size_does_not_grow_with_them(path):
     assert sizes[1] < 1.02 * sizes[0]
 
 
-def test_the_effects_of_groups_can_be_left_out(path):
+@pytest.mark.parametrize(
+    ("build", "bars"),
+    [
+        (hetglmm.glmm, "(1 | person)"),
+        (hetglmm.glmm, "(x | factor(person))"),
+        (hetglmm.glmm, "(1 | C(person)) + (1 | person:stage)"),
+        (hetglmm.penalized_glmm, "(x | person)"),
+    ],
+)
+def test_by_default_no_group_is_saved_and_each_is_new(build, bars, path):
     table = patients().assign(person=lambda t: "person-" + t["site"].astype(str))
     table = table.astype({"person": "category"})
-    results = hetglmm.glmm("size ~ x + (1 | factor(person))", table).fit()
-    results.save(path, group_effects=False)
-    assert b"person-" not in members(path)["model.json"]
+    results = build(f"size ~ x + {bars}", table).fit().bootstrap(3, rng=0)
+    results.save(path)
+    contents = b"".join(members(path).values())
+    assert b"person-" not in contents
+    for effects in results.random_effects.values():
+        for value in effects.to_numpy()[effects != 0]:
+            assert value.tobytes() not in contents and repr(float(value)).encode() not in contents
     loaded = hetglmm.load(path)
-    assert np.allclose(loaded.predict(table[["x"]]), results.predict(table, "marginal"))
-    assert str(loaded.summary()) == str(results.summary())
-    for call in (lambda: loaded.predict(table), lambda: loaded.random_effects):
-        with pytest.raises(ValueError, match="left out of these results"):
-            call()
+    with pytest.warns(UserWarning, match="treat every one of them as new"):
+        assert np.allclose(loaded.predict(table), results.predict(table, "marginal"))
+    *notes, last = loaded.summary().notes
+    assert notes == results.summary().notes and "as new" in last
+    with pytest.raises(ValueError, match="group_effects=True"):
+        _ = loaded.random_effects
+    results.remove_data()
+    assert b"person-" not in pickle.dumps(results)
 
 
 def test_an_effect_for_each_row_counts_as_rows(path):
     table = patients().rename_axis("id").reset_index()
     results = hetglmm.glmm("count ~ x + (1 | id) + (1 | study)", table, family="poisson").fit()
-    results.save(path)
+    results.save(path, group_effects=True)
     assert b"patient-1-" not in members(path)["model.json"]
     new = table.drop(columns="id")
     loaded = hetglmm.load(path)
@@ -105,7 +121,7 @@ def test_an_effect_for_each_weighted_row_counts_as_rows(path):
     table = patients().rename_axis("id").reset_index().assign(copies=2)
     model = hetglmm.glmm("count ~ x + (1 | id)", table, family="poisson", freq_weights="copies")
     results = model.fit()
-    results.save(path)
+    results.save(path, group_effects=True)
     assert b"patient-1-" not in members(path)["model.json"]
     (marks,) = hetglmm.load(path).plot_effects().axes[0].get_lines()[1:]
     assert np.allclose(marks.get_xdata(), results.fe_params["x"])
@@ -118,7 +134,7 @@ def test_the_categories_of_a_column_do_not_give_away_identifiers(path):
         results.save(path)
     table["person"] = pd.Categorical(table["site"].astype(str)).add_categories("elsewhere")
     results = hetglmm.glmm("size ~ x + (1 | factor(person))", table).fit()
-    results.save(path)
+    results.save(path, group_effects=True)
     assert b"elsewhere" not in members(path)["model.json"]
     assert np.allclose(hetglmm.load(path).predict(table), results.predict(table))
 
@@ -318,7 +334,7 @@ def test_ordinary_terms_and_labels_need_nothing_from_the_caller(term, path):
     scope = {"ln": np.log, "special": special, "pd": pd, "start": start, "early": {"A", "B"}}
     scope["scores"] = dict(zip("ABCDEF", [1, 2, 2, 3, 5, 8.5], strict=True))
     results = hetglmm.glmm(f"size ~ {term} + (1 | visit)", table, eval_env=scope).fit()
-    results.save(path)
+    results.save(path, group_effects=True)
     assert np.allclose(hetglmm.load(path).predict(table[:9]), results.predict()[:9], rtol=1e-12)
 
 

@@ -11,7 +11,15 @@ import numpy as np
 import pytest
 
 from _modelkit.saving.archive import FORMAT
-from tests.saved.cases import CASES, answers, assert_same, fitted, package
+from tests.saved.cases import (
+    CASES,
+    answers,
+    assert_same,
+    fitted,
+    package,
+    with_groups,
+    without_groups,
+)
 
 ROOT = Path(__file__).parents[2]
 FILES = sorted(f for f in ROOT.glob("tests/saved/format-*/*") if f.suffix != ".json")
@@ -24,7 +32,8 @@ found = {}
 for file in Path(sys.argv[1]).iterdir():
     load = cases.package(file.stem).load if file.suffix == ".saved" else None
     results = load(file) if load else pickle.loads(file.read_bytes())
-    found[file.name] = cases.answers(file.stem, results)
+    ask = cases.without_groups if file.suffix == ".rowless" else cases.answers
+    found[file.name] = ask(file.stem, results)
 print(json.dumps(found))
 """
 
@@ -44,14 +53,14 @@ def test_an_old_file_gives_its_answers_and_can_be_saved_again(file, tmp_path):
     if has_rows:
         np.testing.assert_allclose(results.predict(), of_rows, rtol=1e-7)
         assert "[0.1" in str(results.summary(alpha=0.2))
-    results.save(tmp_path / "again", rows=has_rows)
+    results.save(tmp_path / "again", rows=has_rows, **with_groups(name))
     assert_same(answers(name, package(name).load(tmp_path / "again")), expected)
 
 
 def test_files_and_pickles_answer_in_another_process(tmp_path):
     for name in ("penalized_bootstrap", "glmm_transforms", "tree_bootstrap", "learner"):
         results = copy.copy(fitted(name))
-        results.save(tmp_path / f"{name}.saved")
+        results.save(tmp_path / f"{name}.saved", **with_groups(name))
         (tmp_path / f"{name}.pickled").write_bytes(pickle.dumps(results))
         results.remove_data()
         (tmp_path / f"{name}.rowless").write_bytes(pickle.dumps(results))
@@ -59,4 +68,5 @@ def test_files_and_pickles_answer_in_another_process(tmp_path):
     found = json.loads(subprocess.run(command, cwd=ROOT, check=True, capture_output=True).stdout)
     assert len(found) == 12
     for file, said in found.items():
-        assert_same(said, answers(Path(file).stem, fitted(Path(file).stem)))
+        ask = without_groups if file.endswith(".rowless") else answers
+        assert_same(said, ask(Path(file).stem, fitted(Path(file).stem)))

@@ -10,7 +10,17 @@ import pytest
 from matplotlib import pyplot
 from statsmodels.base.model import LikelihoodModelResults
 
-from tests.saved.cases import CASES, MIXED, answers, assert_same, fitted, new_patients, package
+from tests.saved.cases import (
+    CASES,
+    MIXED,
+    answers,
+    assert_same,
+    fitted,
+    new_patients,
+    package,
+    with_groups,
+    without_groups,
+)
 
 NEEDS_ROWS = r"save\(path, rows=True\)"
 # What may differ between two equal results, takes arguments, or is tested by itself.
@@ -19,7 +29,7 @@ REFITS = {"roc", "plot_roc", "plot_calibration", "profile_conf_int"}
 
 
 def reloaded(name, tmp_path, **options):
-    fitted(name).save(tmp_path / "model", **options)
+    fitted(name).save(tmp_path / "model", **options, **with_groups(name))
     return package(name).load(tmp_path / "model")
 
 
@@ -135,15 +145,16 @@ def test_plots_are_drawn_or_ask_for_the_rows(name, tmp_path):
 
 @pytest.mark.parametrize("name", CASES)
 def test_removing_the_data_then_pickling_and_saving_changes_no_answer(name, tmp_path):
-    expected = answers(name, fitted(name))
-    assert_same(answers(name, pickle.loads(pickle.dumps(fitted(name)))), expected)
+    copied = pickle.loads(pickle.dumps(fitted(name)))
+    assert_same(answers(name, copied), answers(name, fitted(name)))
+    expected = without_groups(name, fitted(name))
     results = copy.copy(fitted(name))
     results.remove_data()
     pickled = pickle.dumps(results)
     assert b"patient-1-" not in pickled
-    assert_same(answers(name, pickle.loads(pickled)), expected)
+    assert_same(without_groups(name, pickle.loads(pickled)), expected)
     results.save(tmp_path / "model")
-    assert_same(answers(name, type(results).load(tmp_path / "model")), expected)
+    assert_same(without_groups(name, type(results).load(tmp_path / "model")), expected)
     with pytest.raises(ValueError, match=NEEDS_ROWS):
         results.save(tmp_path / "model", rows=True)
     assert fitted(name).predict().notna().all()
