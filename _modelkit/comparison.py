@@ -20,11 +20,14 @@ def comparison_table(
     fits: Sequence[Fitted],
     objection: Callable[[Fitted, Fitted], str | None],
     on_boundary: Callable[[Fitted, Fitted], int] = lambda *_: 0,
+    units: Callable[[Fitted, Fitted], tuple[float, float]] = lambda *_: (np.inf, np.inf),
 ) -> pd.DataFrame:
     """One row for each fit, in order. Each is tested against the fit above it.
 
     `objection(smaller, larger)` says why two fits have no chi-squared test, if they have none.
     `on_boundary(smaller, larger)` counts the variances of the larger that are zero in the smaller.
+    `units(smaller, larger)` counts the groups or rows that an added effect is learned from, and
+    the degrees of freedom that they leave.
     """
     criteria = ("n_params", "llf", "aic", "bic")
     table = pd.DataFrame(
@@ -38,11 +41,12 @@ def comparison_table(
         smaller, larger = sorted(pair, key=lambda fit: fit.n_params)
         reason = _common_objection(smaller, larger, objection)
         statistic, df = max(2 * (larger.llf - smaller.llf), 0.0), larger.n_params - smaller.n_params
-        tests.append(
-            (np.nan, np.nan, np.nan, f"no test: {reason}")
-            if reason
-            else (statistic, df, *_pvalue(statistic, df, on_boundary(smaller, larger)))
-        )
+        if reason:
+            tests.append((np.nan, np.nan, np.nan, f"no test: {reason}"))
+        elif boundary := on_boundary(smaller, larger):
+            tests.append((statistic, df, *_boundary_pvalue(statistic, df, boundary)))
+        else:
+            tests.append((statistic, df, *_pvalue(statistic, df, *units(smaller, larger))))
     tested = pd.DataFrame(tests, table.index, ["chi2", "df", "pvalue", "note"])
     return pd.concat((table, tested), axis=1)
 
@@ -64,14 +68,23 @@ def spans(larger: Floats, smaller: Floats) -> bool:
     return bool((np.linalg.norm(left, axis=0) <= _ROUNDING * np.linalg.norm(smaller, axis=0)).all())
 
 
-def _pvalue(statistic: float, df: float, on_boundary: int) -> tuple[float, str]:
+def _pvalue(statistic: float, df: float, n_units: float, left: float) -> tuple[float, str]:
     """With a note on the reference distribution, unless it is the plain chi-squared.
+
+    In a balanced linear model the statistic is exactly n log(1 + F df / left).
+    """
+    if np.isinf(left):
+        return special.chdtrc(df, statistic), ""
+    ratio = special.expm1(statistic / n_units) * left / df
+    return special.fdtrc(df, left, ratio), f"as F({df:g}, {left:g})"
+
+
+def _boundary_pvalue(statistic: float, df: float, on_boundary: int) -> tuple[float, str]:
+    """For added variances, with a note on the reference distribution.
 
     The equal mixture is the limit for one variance (Stram and Lee 1994). For several, the weights
     depend on the design, and no other mixture has a heavier tail (Kodde and Palm 1986).
     """
-    if not on_boundary:
-        return special.chdtrc(df, statistic), ""
     fewer = special.chdtrc(df - 1, statistic) if df > 1 else 0.0
     pvalue = 0.5 * (fewer + special.chdtrc(df, statistic)) if statistic > _ROUNDING else 1.0
     bound = ", an upper bound" * (on_boundary > 1)
@@ -87,6 +100,6 @@ def _common_objection(
         return reason
     if smaller.n_params == larger.n_params:
         return "the same model"
-    if larger.llf < smaller.llf - _ROUNDING:
+    if larger.llf < smaller.llf - max(_ROUNDING, smaller._llf_error + larger._llf_error):
         return "the larger model is at a lower, local maximum"
     return None

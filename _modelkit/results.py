@@ -41,6 +41,7 @@ class Results(Testing):
     """
 
     _package: ClassVar[str]  # whose `saving` module knows these results
+    _llf_error = 0.0  # how far `llf` may be from the maximum, where it is approximated
 
     def __init__(
         self,

@@ -8,9 +8,12 @@ import pandas as pd
 from _modelkit.comparison import check_same_rows, comparison_table, spans
 from _modelkit.compiled import Floats, Ints
 from hetglmm.engine.covariance import block_slices
+from hetglmm.engine.integrals import PROPAGATION, QUADRATURE, Rule
+from hetglmm.factors.integrals import best_method
 from hetglmm.grouping import is_nested
+from hetglmm.intervals import fixed_df
 from hetglmm.matrices import Matrices
-from hetglmm.response import NEGATIVE_BINOMIAL, POISSON
+from hetglmm.response import GAUSSIAN, NEGATIVE_BINOMIAL, POISSON
 from hetglmm.results import MixedResults
 from hetglmm.unpenalized import GLMMResults
 
@@ -19,8 +22,9 @@ def compare(*results: MixedResults) -> pd.DataFrame:
     """Information criteria, and a likelihood-ratio test of each fit against the one before it.
 
     A test needs two nested fits without penalties or screening. Any other pair gets a `note`
-    instead. A test of a variance allows for the boundary at zero. REML fits are refitted by
-    maximum likelihood unless all are by REML with the same fixed effects.
+    instead. A test of a variance allows for the boundary at zero, and one of fixed effects for how
+    few groups or rows they are learned from. REML fits are refitted by maximum likelihood unless
+    all are by REML with the same fixed effects, and fits by different integrals by the same one.
 
     Parameters
     ----------
@@ -37,16 +41,43 @@ def compare(*results: MixedResults) -> pd.DataFrame:
     for fit in results[1:]:
         _check_rows(results[0], fit)
     restricted = _share_a_restricted_likelihood(results)
-    fits = [f.model.fit() if f.model.reml and not restricted else f for f in results]
-    table = comparison_table(fits, _objection, _added_variances)
+    fits = [f.model.fit(reml=False) if f.model.reml and not restricted else f for f in results]
+    fits = _by_one_integral(fits)
+    table = comparison_table(fits, _objection, _added_variances, _units)
     table.insert(0, "method", list(map(_method, results, fits)))
     return table
+
+
+def _by_one_integral(fits: list[MixedResults]) -> list[MixedResults]:
+    """Fits that chose their own integral, refitted by the one that any of the others needs.
+
+    An approximation that leaves the estimates alone may still be far off in the log-likelihood.
+    """
+    mixed = [f for f in fits if isinstance(f, GLMMResults) and f.model.groupings and f.converged]
+    mixed = [fit for fit in mixed if fit.model.family != GAUSSIAN]
+    rules = [(fit.model._engine_data.levels, fit.model.rule) for fit in mixed]
+    if all(rule == Rule() for _, rule in rules) or not any(map(_chose_its_rule, mixed)):
+        return fits
+    needed = {best_method(levels, None if rule == Rule() else rule) for levels, rule in rules}
+    method = PROPAGATION if PROPAGATION in needed else QUADRATURE
+    return [
+        GLMMResults(*fit.model._fit(Rule(method), False))
+        if fit in mixed and not (fit.model.rule.method == method and _chose_its_rule(fit))
+        else fit
+        for fit in fits
+    ]
+
+
+def _chose_its_rule(fit: MixedResults) -> bool:
+    return isinstance(fit._fit_settings["n_quad"], str | Rule)
 
 
 def _method(given: MixedResults, used: MixedResults) -> str:
     if not isinstance(used, GLMMResults):
         return "penalized"
-    return "REML" if used.reml else "ML" if used is given else "refitted by ML"
+    if used is given:
+        return "REML" if used.reml else "ML"
+    return "refitted by " + ("ML" if given.model.reml else used.integration)
 
 
 def _outcomes(fit: MixedResults) -> pd.DataFrame:
@@ -113,9 +144,25 @@ def _objection(smaller: MixedResults, larger: MixedResults) -> str | None:
     )
     if not nested:
         return "not nested"
-    if smaller.model.groupings and smaller.n_quad != larger.n_quad:
+    are_fixed = not (_chose_its_rule(smaller) or _chose_its_rule(larger))
+    if are_fixed and smaller.model.groupings and smaller.n_quad != larger.n_quad:
         return "n_quad differs"
     return None
+
+
+def _units(smaller: MixedResults, larger: MixedResults) -> tuple[float, float]:
+    """The groups or rows that the added fixed effects are learned from, and what they leave."""
+    small, large = _aligned(smaller), _aligned(larger)
+    X, held = large.fixed.values, small.fixed.values
+    added = np.array([not spans(held, column[:, None]) for column in X.T], dtype=bool)
+    if not added.any():
+        return np.inf, np.inf
+    each = fixed_df(large, larger._effects, np.ones(len(added), dtype=bool))
+    left = least = each[added].min()
+    if np.isinf(least) and large.response.family.is_scaled:  # σ is learned within the groups.
+        effects = [own.modes.size for own in larger._effects.by_factor() if own.loadings.any()]
+        left = max(large.nobs - max(effects, default=0) - np.isinf(each).sum(), 1)
+    return left + np.count_nonzero(each == least), left
 
 
 def _added_variances(smaller: MixedResults, larger: MixedResults) -> int:

@@ -14,8 +14,11 @@ from _modelkit.values import listing
 from hetglmm.engine.covariance import block_entries, block_slices
 from hetglmm.grouping import Grouping, is_nested
 from hetglmm.matrices import Column, Matrices
+from hetglmm.response import Response
 
 MAX_COVARIANCE_PARAMETERS = 500
+_NO_RESIDUAL = 1e-11  # of the range of the response
+_SOME_ROWS = 2000
 _USE_A_PENALTY = "PenalizedGLMM selects among many effects."
 
 
@@ -129,13 +132,25 @@ def check_variation_within(matrices: Matrices, factor: str) -> None:
         )
 
 
+def check_residual(response: Response, variance: float) -> None:
+    """Refuse a fit that ended with no residual but rounding error, and so at no maximum."""
+    seen = response.trials > 0
+    y, noise = response.y[seen], np.sqrt(variance / response.trials[seen].mean())
+    noise *= np.abs(y).max() if response.family.name == "gamma" else 1.0
+    if noise < max(_NO_RESIDUAL * np.ptp(y), 1e-14 * np.abs(y).max()):
+        raise ValueError(
+            f"The fixed and random effects reproduce {response.name!r} exactly, so the likelihood "
+            "has no maximum. Check that it is measured afresh in each row, and is no predictor."
+        )
+
+
 def check_variances(matrices: Matrices, factor: str) -> None:
     """Refuse variances of one factor that no response could determine."""
     X, (Z, about) = matrices.fixed.values, matrices.random
-    n_groups, rows = int(matrices.groups.max()) + 1, np.arange(len(Z))
+    n_groups = int(matrices.groups.max()) + 1
     for z, column in zip(Z.T, about, strict=True) if n_groups <= X.shape[1] else ():
         by_group = np.zeros((len(Z), n_groups))
-        by_group[rows, matrices.groups] = z
+        by_group[np.arange(len(Z)), matrices.groups] = z
         if spans(X, by_group):
             raise ValueError(
                 f"The fixed effects already give each level of {factor!r} its own {column.name}, "
@@ -152,6 +167,10 @@ def check_variances(matrices: Matrices, factor: str) -> None:
 def _confounded_effects(matrices: Matrices) -> list[str]:
     """Those in some change of their covariance Σ that leaves ZΣZᵀ as it is, in every group."""
     Z, sizes = matrices.random.values, matrices.blocks
+    some = Z[:_SOME_ROWS][matrices.groups[:_SOME_ROWS] == matrices.groups[0]]
+    products = some.T @ some
+    if np.linalg.det(products) > 1e-6 * products.diagonal().prod():
+        return []  # One group whose columns are independent settles it.
     basis = [np.linalg.qr(Z[:, block])[0] for block in block_slices(sizes)]
     white, (first, second) = np.hstack(basis).T, np.array(block_entries(sizes)).T
     products = np.empty((len(white), len(white), matrices.groups.max() + 1))

@@ -5,6 +5,7 @@ from typing import Any
 
 from _modelkit.compiled import Floats
 from _modelkit.model import Model
+from hetglmm.engine.integrals import Rule
 from hetglmm.grouping import Grouping
 from hetglmm.identifiability import Redundant
 from hetglmm.intake import Intake
@@ -23,7 +24,7 @@ class MixedModel(Model):
     """Rows, pairs and likelihood. Subclasses say how the covariance is parameterised."""
 
     reml = False
-    n_quad = 1
+    rule = Rule()
     redundant: tuple[Redundant, ...] = ()
 
     def __init__(self, intake: Intake) -> None:
@@ -37,6 +38,11 @@ class MixedModel(Model):
         self.family = response.family
         super().__init__(response.y, fixed.values, intake.index, [response.name], fixed.names)
         self.param_names = self._parameter_names(self.matrices)
+
+    @property
+    def n_quad(self) -> int:
+        """The most nodes along any one random effect, in `loglike`."""
+        return self.rule.n_quad
 
     @property
     def grouping(self) -> Grouping | None:

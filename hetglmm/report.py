@@ -5,7 +5,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from _modelkit.results import NOT_CONVERGED
 from _modelkit.summary import Report, Section, section
+from hetglmm.engine.integrals import PROPAGATION, QUADRATURE
 from hetglmm.model import RESIDUAL_SD, MixedModel
 from hetglmm.resamples import SUBSAMPLED
 from hetglmm.response import GAUSSIAN
@@ -14,10 +16,6 @@ if TYPE_CHECKING:
     from hetglmm.penalized_results import PenalizedGLMMResults
     from hetglmm.results import MixedResults
 
-EXTREME_VARIANCE = (
-    "The groups all but separate the outcome: the log-odds vary between them with a standard "
-    "deviation over 10. Laplace's approximation fails there, so do not rely on these estimates."
-)
 _FEW_GROUPS = 10
 _CORRELATIONS_ACROSS = 8
 _FORMATS = {"t": ".3f", "df": ".1f", "selected": ".0%"}
@@ -40,27 +38,18 @@ def glmm_summary(results: "MixedResults", alpha: float) -> Report:
         alpha_hat = results._effects.dispersion
         theta = 1 / alpha_hat if alpha_hat else np.inf
         facts["Dispersion"] = f"alpha {alpha_hat:.4g} (theta {theta:.4g})"
-    notes = _notes(results)
-    if model.family == GAUSSIAN and results.replicates is None:
-        facts["Tests"] = "t, on Satterthwaite's df"
-        if model.grouping and not model.reml:
-            notes.append(
-                "fit(reml=True) gives less biased variances, and is what lmer does by default."
-            )
-    elif results.use_t and results.replicates is None:
-        facts["Tests"] = "t, on between-group df (inf: z)"
-    if model.reml:
-        notes.append(
-            "The likelihood, AIC and BIC are restricted ones, so they compare only models with "
-            "the same fixed effects."
+    if results.replicates is None and results.use_t:
+        is_linear = model.family == GAUSSIAN
+        facts["Tests"] = (
+            "t, on Satterthwaite's df" if is_linear else "t, on between-group df (inf: z)"
         )
+    own = [_selection_note(results, "the screening of pairs")] if results._selects else []
     if results.is_singular:
-        notes.append(
+        own.append(
             "The fit is singular: a variance is 0 or a correlation is ±1, so the data support "
             "simpler random effects. The fixed effects and their errors remain usable."
         )
-    if results._selects:
-        notes.append(_selection_note(results, "the screening of pairs"))
+    notes = _notes(results, own)
     kind = "Linear" if model.family == GAUSSIAN else "Generalized linear"
     title = f"{kind} mixed model" if model.grouping else f"{kind} model"
     fixed = section(_fixed_title(results), _fixed_table(results, alpha), _FORMATS)
@@ -70,8 +59,10 @@ def glmm_summary(results: "MixedResults", alpha: float) -> Report:
 def _method(model: MixedModel) -> str:
     if model.reml:
         return "REML"
-    if model.n_quad > 1:
+    if model.rule.method == QUADRATURE:
         return f"maximum likelihood ({model.n_quad}-node quadrature)"
+    if model.rule.method == PROPAGATION:
+        return f"maximum likelihood ({PROPAGATION})"
     is_exact = model.family == GAUSSIAN or not model.grouping
     return "maximum likelihood" + ("" if is_exact else " (Laplace)")
 
@@ -99,7 +90,7 @@ def penalized_summary(results: "PenalizedGLMMResults", alpha: float) -> Report:
         facts["Log-likelihood"] = f"{results.llf:.4f}" + (model.family != GAUSSIAN) * " (Laplace)"
     table = _fixed_table(results, alpha)
     steps = "screening and selection" if model.unscreened.screens else "selection"
-    notes = [*_notes(results), _selection_note(results, steps)]
+    notes = [_selection_note(results, steps) if results.selected else "No predictor was selected."]
     if is_ridge and results.replicates is None:
         notes[-1] = (
             f"Ridge shrinks every effect toward 0, leaving {results._point.n_params:.1f} effective "
@@ -111,28 +102,21 @@ def penalized_summary(results: "PenalizedGLMMResults", alpha: float) -> Report:
     if results.n_factors is not None:
         sds = np.linalg.norm(results._effects.loadings, axis=1)
         facts["Covariance"] = f"{model.cov}, of rank {results.n_factors}"
-    elif results.selected_random and results._path.problem.random_intercept >= 0:
-        notes.append("The random intercept is that of a row with average values of the predictors.")
-    if results.is_singular:
-        notes.append("The fit is singular: the random intercept's variance is estimated as 0.")
     if np.isfinite(results.prior_sd):
         notes.append(
             "Correlated predictors share the signal, so their effects are shrunk by a normal prior "
             f"(SD {results.prior_sd:.3g} for each SD of a predictor). Read them as one score: "
             "a kept predictor need not matter once the others are known."
         )
-    if not results.selected:
-        notes.append("No predictor was selected.")
-    if results.selected_random:
-        notes.append(
-            "An effect with a random slope differs between groups. It replicates only as far as "
-            "its coefficient is large beside its standard deviation."
-        )
+    is_centred = results.n_factors is None and bool(results.selected_random)
+    is_centred &= results._path.problem.random_intercept >= 0
     fixed = section(_fixed_title(results), table, _FORMATS)
-    random = _random_section(results, alpha, sds)
+    random = _random_section(
+        results, alpha, sds, " (intercept at the predictors' means)" * is_centred
+    )
     random += [] if results.n_factors is None else _correlation_sections(results, sds)
     title = "Penalized generalized linear " + ("mixed model" if model.grouping else "model")
-    return Report(title, model.formula, facts, [fixed, *random], notes)
+    return Report(title, model.formula, facts, [fixed, *random], _notes(results, notes))
 
 
 def separation_note(names: list[str]) -> str:
@@ -141,6 +125,27 @@ def separation_note(names: list[str]) -> str:
         f"Separation: {', '.join(names)} can predict some outcomes perfectly, so the data set no "
         "upper limit on the size of such an effect, and its estimate, error and p-value mean "
         "little. Merge sparse levels, remove the term, or use a lasso or ridge penalty."
+    )
+
+
+def extreme_variance_note(converged: bool) -> str:
+    """The same of groups that separate the outcome. Only a rule that the caller chose converges."""
+    return (
+        "The groups all but separate the outcome: the log-odds vary between them with a standard "
+        "deviation over 10. "
+    ) + (
+        "Laplace's approximation and short rules fail there, so use fit(n_quad='auto')."
+        if converged
+        else "Too few of them have both outcomes: use one row for each, or fewer random effects."
+    )
+
+
+def integration_note(error: float) -> str:
+    """The same of an integral that is too far from the likelihood."""
+    return (
+        "The groups hold too few events for the random effects to be integrated out accurately: "
+        f"the estimates may be {error:.1f} standard errors from the likelihood's maximum. Use "
+        "fewer random effects."
     )
 
 
@@ -154,6 +159,12 @@ def _data_facts(results: "MixedResults") -> dict[str, Any]:
     facts["Observations"] = f"{results.nobs:,}"
     if model.grouping:
         facts["Groups"] = ", ".join(f"{len(g.combinations):,} ({g.name})" for g in model.groupings)
+    if (
+        model.pairs is not None
+        and model.unscreened.screens
+        and (term := model.unscreened.pair_term)
+    ):
+        facts["Pairs"] = f"best {len(model.pairs)}, of {len(term.genes):,} genes"
     return facts
 
 
@@ -164,7 +175,8 @@ def _fit_facts(results: "MixedResults") -> dict[str, Any]:
 
 def _fixed_title(results: "MixedResults") -> str:
     link = results.model.family.link
-    return f"Fixed effects ({_SCALES.get(link, f'{link} scale')})"
+    legend = "; A>B is 1 where gene A is above gene B" * (results.model.pairs is not None)
+    return f"Fixed effects ({_SCALES.get(link, f'{link} scale')}{legend})"
 
 
 def _fixed_table(results: "MixedResults", alpha: float) -> pd.DataFrame:
@@ -175,7 +187,10 @@ def _fixed_table(results: "MixedResults", alpha: float) -> pd.DataFrame:
 
 
 def _random_section(
-    results: "MixedResults", alpha: float, independent_sds: np.ndarray | None = None
+    results: "MixedResults",
+    alpha: float,
+    independent_sds: np.ndarray | None = None,
+    remark: str = "",
 ) -> list[Section]:
     """lme4's table. A penalized fit lists only the slopes it kept, and its correlations apart."""
     model, rows = results.model, {}
@@ -206,7 +221,7 @@ def _random_section(
         table.insert(5, f"{1 - alpha / 2:g}]", limits[1])
     if not any(table["corr"]):
         del table["corr"]
-    return [section("Random effects", table.set_index("groups"))]
+    return [section("Random effects" + remark, table.set_index("groups"))]
 
 
 def _correlation_sections(results: "MixedResults", sds: np.ndarray) -> list[Section]:
@@ -223,42 +238,31 @@ def _correlation_sections(results: "MixedResults", sds: np.ndarray) -> list[Sect
     ]
 
 
-def _notes(results: "MixedResults") -> list[str]:
-    model = results.model
-    notes = [*results._common_notes(), *model.notes]
-    if results._separating:
-        notes.append(separation_note(results._separating))
-    if model.pairs is not None:
-        note = "A>B is 1 in a sample where gene A is expressed above gene B, and otherwise 0."
-        if model.unscreened.screens and (term := model.unscreened.pair_term):
-            note += (
-                f" The best {len(model.pairs)} pairs of {len(term.genes):,} genes were candidates."
-            )
-        notes.append(note)
+def _notes(results: "MixedResults", own: list[str]) -> list[str]:
+    """Only what changes how this fit is read, the gravest first."""
+    common, cause = results._common_notes(), results._failure()
+    unusable = [NOT_CONVERGED] * (not results.converged) + ([cause] if cause else [])
+    notes = [" ".join(unusable)] if unusable else []
+    notes += [*own, *_few_groups_notes(results), *results.model.notes]
+    notes += [note for note in reversed(common) if note != NOT_CONVERGED]
     if results.gene_frequency is not None:
         genes = results.gene_frequency[results.gene_frequency > 0].head(8)
         shares = ", ".join(f"{gene} {share:.0%}" for gene, share in genes.items())
         notes.append(f"Genes selected most often, in any pair: {shares or 'none'}.")
-    few = [g for g in model.groupings if len(g.combinations) < _FEW_GROUPS]
-    if few:
-        sizes = [
-            f"{len(g.combinations)} groups" + f" of {g.name}" * (len(model.groupings) > 1)
-            for g in few
-        ]
-        notes.append(_few_groups_note(results, " and ".join(sizes)))
     return notes
 
 
-def _few_groups_note(results: "MixedResults", groups: str) -> str:
-    known = f"With only {groups} the variation between them is poorly known"
-    if not results.use_t:
-        return (
-            f"{known} and tends to be underestimated, so intervals for the effects that vary may "
-            "be too narrow. Those of bootstrap() allow for it."
-        )
-    if results.cov_type.startswith("within"):
-        return f"{known}. These errors leave it out, so they hold for these groups only."
-    return f"{known}, so an effect that may vary has few degrees of freedom (df)."
+def _few_groups_notes(results: "MixedResults") -> list[str]:
+    """Where the tests are t tests, their degrees of freedom already say it."""
+    if results.cov_type.startswith("within") and results.model.groupings:
+        return ["These errors leave out the variation between groups, and hold for these only."]
+    fewest = min((len(g.combinations) for g in results.model.groupings), default=_FEW_GROUPS)
+    if fewest >= _FEW_GROUPS or results.use_t or not results.converged:
+        return []
+    return [
+        f"With only {fewest} groups, intervals for the effects that vary between them may be too "
+        "narrow. Those of bootstrap() allow for it."
+    ]
 
 
 def _selection_note(results: "MixedResults", steps: str) -> str:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 import pandas as pd
 from scipy import special
-from statsmodels.tools.sm_exceptions import PerfectSeparationWarning
+from statsmodels.tools.sm_exceptions import ConvergenceWarning, PerfectSeparationWarning
 
 from _modelkit.arguments import check_choice
 from _modelkit.collinearity import Aliases
@@ -70,9 +70,6 @@ class MixedResults(Presenting, Inference, StudentResults):
         fixed = model.matrices.fixed
         self._effects = effects
         self._separating = [fixed.names[j] for j in separating]
-        if separating:
-            note = report.separation_note(self._separating)
-            warnings.warn(note, PerfectSeparationWarning, stacklevel=4)
         self.pairs = model.pairs
         super().__init__(
             model,
@@ -83,6 +80,9 @@ class MixedResults(Presenting, Inference, StudentResults):
             scale=effects.dispersion if model.family.is_scaled else 1.0,
             **facts,
         )
+        if cause := self._failure():
+            kind = PerfectSeparationWarning if separating else ConvergenceWarning
+            warnings.warn(cause, kind, stacklevel=4)
 
     def initialize(self, model: MixedModel, params: Floats | pd.Series, **kwargs: Any) -> None:
         """statsmodels' hook. Labels cost a tenth of a small fit, so they wait until needed."""
@@ -275,6 +275,10 @@ class MixedResults(Presenting, Inference, StudentResults):
     def _selects(self) -> bool:
         """Whether the response had a say in which columns are in the model."""
         return self.model.unscreened.screens
+
+    def _failure(self) -> str | None:
+        """What makes the estimates unusable, if that is known."""
+        return report.separation_note(self._separating) if self._separating else None
 
     def _term_columns(self) -> dict[str, list[str]]:
         terms: dict[str, list[str]] = {}

@@ -249,8 +249,13 @@ class GLMMClassifier(ClassifierMixin, _MixedEstimator):
 
     def predict(self, X: Any, groups: Any = None) -> np.ndarray:
         """The more probable class."""
-        likelier = self.predict_proba(X, groups).argmax(axis=1)
-        return self.classes_[likelier]
+        probabilities = self.predict_proba(X, groups)
+        if np.isnan(probabilities).any():
+            raise ValueError(
+                "Some rows of X have no class, since they break a relation that held between its "
+                "columns in the fit. Drop the constant or collinear columns, or use a penalty."
+            )
+        return self.classes_[probabilities.argmax(axis=1)]
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

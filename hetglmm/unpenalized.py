@@ -8,9 +8,8 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
-from statsmodels.tools.sm_exceptions import CollinearityWarning, ConvergenceWarning
+from statsmodels.tools.sm_exceptions import CollinearityWarning
 
-from _modelkit.arguments import check_count
 from _modelkit.collinearity import left_out_note
 from _modelkit.compiled import Bools, Floats
 from _modelkit.inherited import check_keywords
@@ -18,9 +17,10 @@ from _modelkit.model import parameter_vector
 from _modelkit.resampling import ResampleFailed
 from _modelkit.table import Table, caller_scope
 from _modelkit.updating import Source
-from hetglmm import identifiability
+from hetglmm import identifiability, report
 from hetglmm.engine.covariance import block_entries, block_layout, unpack_gamma
 from hetglmm.engine.estimate import GLMMEstimate
+from hetglmm.engine.integrals import Rule
 from hetglmm.factors.data import MixedData
 from hetglmm.factors.fit import Likelihood, fit_mixed
 from hetglmm.factors.satterthwaite import Satterthwaite
@@ -30,7 +30,6 @@ from hetglmm.intervals import fixed_df
 from hetglmm.matrices import Matrices
 from hetglmm.model import MixedModel
 from hetglmm.prediction import Effects
-from hetglmm.report import EXTREME_VARIANCE
 from hetglmm.response import GAUSSIAN, read_family
 from hetglmm.results import MixedResults
 
@@ -57,6 +56,8 @@ class GLMM(MixedModel):
     offset, weights, freq_weights : array_like, optional
     missing : {"drop", "raise"}
     """
+
+    _asked: Mapping[str, Any]  # of the `fit` that made this copy of the model
 
     def __init__(
         self,
@@ -130,29 +131,39 @@ class GLMM(MixedModel):
         model.source = Source.of(table, **rows, family=family, link=link, weights=weights)
         return model
 
-    def fit(self, n_quad: int = 1, reml: bool = False, **unknown: Any) -> "GLMMResults":
+    def fit(
+        self, n_quad: int | str = "auto", reml: bool | None = None, **unknown: Any
+    ) -> "GLMMResults":
         """Maximise the likelihood.
 
         Parameters
         ----------
-        n_quad : int
-            The nodes of adaptive Gauss-Hermite quadrature for each random effect, as lme4's
-            ``nAGQ``. One node is Laplace's approximation, and more need a single grouping factor.
-        reml : bool
-            Maximise the restricted likelihood of a Gaussian model, as ``lmer`` does by default.
+        n_quad : "auto" or int
+            By default Laplace's approximation stands where it is within a tenth of a standard
+            error, and otherwise the integral is made as accurate as the estimates need. A number
+            fixes the nodes of adaptive Gauss-Hermite quadrature for each random effect, as lme4's
+            ``nAGQ``. One node is Laplace's approximation, and more need one grouping factor or
+            nested ones.
+        reml : bool, optional
+            Maximise the restricted likelihood. That is the default for a linear model, as in
+            ``lmer``, and no other family has one.
         """
         check_keywords("fit", unknown)
-        check_count("n_quad", n_quad, 1)
-        if not isinstance(reml, bool | np.bool_):
+        if not isinstance(reml, bool | np.bool_ | None):
             raise TypeError(f"reml must be True or False, not {reml!r}.")
-        if self.family == GAUSSIAN or not self.groupings:
-            n_quad = 1  # There is no integral to approximate.
-        model = self
-        if (n_quad, reml) != (self.n_quad, self.reml):
-            # Earlier results keep the likelihood that they were fitted by.
-            model = copy.copy(self)
-            model.n_quad, model.reml, model.source = int(n_quad), bool(reml), self.source
-        return GLMMResults(model, model._solve(model.matrices))
+        return GLMMResults(*self._fit(n_quad, reml))
+
+    def _fit(self, n_quad: int | str | Rule, reml: bool | None) -> tuple[Self, GLMMEstimate]:
+        # Each of a model's results keeps the likelihood that it was fitted by.
+        model = copy.copy(self)
+        model.source, model._asked = self.source, {"n_quad": n_quad, "reml": reml}
+        model.reml = self.family == GAUSSIAN if reml is None else bool(reml)
+        model._engine_data = self._engine_data
+        estimate = model._solve(model.matrices)
+        model.rule = estimate.rule
+        if self.family.is_scaled:
+            identifiability.check_residual(self.matrices.response, estimate.dispersion)
+        return model, estimate
 
     def __getstate__(self) -> dict[str, Any]:
         cached = ("_engine_data", "_likelihood")
@@ -164,7 +175,7 @@ class GLMM(MixedModel):
 
     @functools.cached_property
     def _likelihood(self) -> Likelihood:
-        return Likelihood(self._engine_data, reml=self.reml, n_quad=self.n_quad)
+        return Likelihood(self._engine_data, reml=self.reml, n_quad=self.rule)
 
     def _evaluate(self, params: Any, hessian: bool = False) -> tuple[float, Floats, Floats]:
         return self._likelihood(parameter_vector(params, self.param_names), hessian=hessian)
@@ -174,7 +185,7 @@ class GLMM(MixedModel):
     ) -> GLMMEstimate:
         """Fit these or similar rows by the model's method."""
         data = self._engine_data if matrices is self.matrices else matrices.mixed()
-        return fit_mixed(data, start, errors=errors, reml=self.reml, n_quad=self.n_quad)
+        return fit_mixed(data, start, errors=errors, reml=self.reml, n_quad=self._asked["n_quad"])
 
     def _usable(self, matrices: Matrices) -> Matrices:
         identifiability.check_enough_rows(matrices)
@@ -210,16 +221,19 @@ class GLMMResults(MixedResults):
     Attributes
     ----------
     reml : bool
+        Whether `llf` is the restricted log-likelihood.
+    integration : str
+        How the random effects were integrated out: "Laplace", which is exact for a linear model,
+        "quadrature" or "expectation propagation".
     n_quad : int
-        How the fit was made. With `reml`, `llf` is the restricted log-likelihood.
+        The most nodes along any one random effect: 1 for Laplace's approximation.
     """
 
     model: GLMM
 
     def __init__(self, model: GLMM, estimate: GLMMEstimate) -> None:
         self._estimate, self.reml, self.n_quad = estimate, model.reml, model.n_quad
-        if estimate.extreme_variance:
-            warnings.warn(EXTREME_VARIANCE, ConvergenceWarning, stacklevel=3)
+        self.integration = model.rule.method
         is_gaussian = model.family == GAUSSIAN
         shapes = tuple(
             (len(grouping.combinations), own.stop - own.start)
@@ -265,7 +279,7 @@ class GLMMResults(MixedResults):
         n_jobs, progress : optional
         """
         return profile_limits(
-            self.model.fit() if self.reml else self, names, alpha, n_jobs, progress
+            self.model.fit(reml=False) if self.reml else self, names, alpha, n_jobs, progress
         )
 
     def __getstate__(self) -> dict[str, Any]:
@@ -296,8 +310,12 @@ class GLMMResults(MixedResults):
         return self._between_df[np.atleast_2d(contrast)[:, :p].any(axis=0)].min()
 
     @property
+    def _llf_error(self) -> float:  # type: ignore[override]
+        return self.model.rule.slack
+
+    @property
     def _fit_settings(self) -> dict[str, Any]:
-        return {"n_quad": self.n_quad, "reml": self.reml}
+        return dict(self.model._asked)
 
     @property
     def _in_model(self) -> Bools:
@@ -317,8 +335,13 @@ class GLMMResults(MixedResults):
             return effects
         return effects._replace(dispersion=params[-1] ** (2 if family.is_scaled else 1))
 
-    def _common_notes(self) -> list[str]:
-        return super()._common_notes() + [EXTREME_VARIANCE] * self._estimate.extreme_variance
+    def _failure(self) -> str | None:
+        if cause := super()._failure():
+            return cause
+        if self._estimate.extreme_variance:
+            return report.extreme_variance_note(self.converged)
+        error = self.fit_history.get("integration_error", np.nan)
+        return None if self.converged or not error > 0.1 else report.integration_note(error)
 
     def _refit(self, matrices: Matrices) -> pd.Series:
         usable, redundant = identifiability.without_redundant_columns(matrices)

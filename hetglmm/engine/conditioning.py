@@ -12,7 +12,6 @@ from hetglmm.engine.covariance import (
     block_layout,
     block_slices,
     gamma_entries,
-    triangulate,
     unpack_gamma,
 )
 from hetglmm.engine.data import GroupedData, Layout
@@ -46,17 +45,12 @@ def condition(data: GroupedData, blocks: Sequence[int]) -> Frame:
     A linear model's response becomes its least-squares residual. Wherever there is a σ, it
     starts at one, and the columns are in units of about one residual.
     """
-    share = data.weights
-    if len(data.repeats):
-        share = share * data.repeats.repeat(np.diff(data.starts))
-    share = share / share.sum()
+    share = _shares(data)
     fixed_map = _whitening(data.Xt, share)
     if not fixed_map.diagonal().all():
         column = np.flatnonzero(fixed_map.diagonal() == 0.0)[0]
         raise ValueError(f"Fixed column {column} is a combination of earlier ones: leave it out.")
-    random_map = np.zeros((len(data.Zt), len(data.Zt)))
-    for block in block_slices(blocks):
-        random_map[block, block] = _whitening(data.Zt[block], share)
+    random_map = _block_whitening(data.Zt, blocks, share)
     kept = random_map.diagonal() != 0.0
     is_kept = kept.tolist()
     blocks = [sum(is_kept[block]) for block in block_slices(blocks) if any(is_kept[block])]
@@ -80,6 +74,26 @@ def condition(data: GroupedData, blocks: Sequence[int]) -> Frame:
         sd_unit=sd_unit,
         kept=kept,
     )
+
+
+def white_axes(data: GroupedData, blocks: Sequence[int]) -> Floats:
+    """The map by which `condition` whitens Z, but that a redundant column stays as it is."""
+    axes = _block_whitening(data.Zt, blocks, _shares(data))
+    return axes + np.diag(axes.diagonal() == 0.0)
+
+
+def _shares(data: GroupedData) -> Floats:
+    share = data.weights
+    if len(data.repeats):
+        share = share * data.repeats.repeat(np.diff(data.starts))
+    return share / share.sum()
+
+
+def _block_whitening(Zt: Floats, blocks: Sequence[int], share: Floats) -> Floats:
+    whitening = np.zeros((len(Zt), len(Zt)))
+    for block in block_slices(blocks):
+        whitening[block, block] = _whitening(Zt[block], share)
+    return whitening
 
 
 def _whitening(columns: Floats, share: Floats) -> Floats:
@@ -151,21 +165,6 @@ def principal_axes(frame: Frame, gamma: Floats) -> tuple[Frame, Floats]:
     for block in frame.blocks:
         rotation[block, block], sds[block], _ = np.linalg.svd(gamma[block, block])
     return _turned(frame, rotation), sds
-
-
-def triangular_axes(frame: Frame, params: Floats) -> tuple[Frame, Floats]:
-    """The same point on axes where α is that of the data's own triangular Γ, up to signs.
-
-    A grid of quadrature nodes is not round, so its sum depends slightly on the axes.
-    """
-    rotation, gamma = np.zeros_like(frame.random_map), unpack_gamma(frame.layout, params)
-    for block in frame.blocks:
-        rotation[block, block] = np.linalg.qr(frame.random_map[block, block].T)[0]
-        factor = rotation[block, block].T @ gamma[block, block]
-        gamma[block, block] = triangulate(factor, np.empty((0, *factor.shape)))[0]
-    changed = params.copy()
-    changed[gamma_entries(frame.layout)] = gamma[frame.layout.rows, frame.layout.cols]
-    return _turned(frame, rotation), changed
 
 
 def _turned(frame: Frame, rotation: Floats) -> Frame:

@@ -2,32 +2,42 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy.linalg import lapack
 
-from _modelkit.compiled import Bools, Floats
-from hetglmm.engine.conditioning import Frame, condition
-from hetglmm.engine.covariance import block_layout, gamma_entries, triangulate, unpack_gamma
-from hetglmm.engine.data import GroupedData, Layout, Workspace, count_params, workspace
-from hetglmm.engine.families import BINOMIAL, BINOMIALS, GAUSSIAN, NEGATIVE_BINOMIAL, SCALED
-from hetglmm.engine.likelihood import change_last, difference_hessian, log_likelihood
-from hetglmm.engine.optimum import (
-    LAPLACE,
-    Climber,
-    Optimum,
-    by_quadrature,
-    highest_maximum,
-    residual_sd,
+from _modelkit.compiled import Bools, Floats, floats
+from hetglmm.engine.conditioning import Frame, condition, from_data_scale, white_axes
+from hetglmm.engine.covariance import (
+    block_layout,
+    block_slices,
+    gamma_entries,
+    triangulate,
+    unpack_gamma,
 )
-from hetglmm.engine.quadrature import points_needed
+from hetglmm.engine.data import GroupedData, Layout, count_params, workspace
+from hetglmm.engine.families import BINOMIAL, BINOMIALS, GAUSSIAN, NEGATIVE_BINOMIAL, SCALED
+from hetglmm.engine.integrals import (
+    NEAR,
+    QUADRATURE,
+    Integral,
+    Rule,
+    grouped_integral,
+    requested_rule,
+)
+from hetglmm.engine.likelihood import change_last, log_likelihood
+from hetglmm.engine.optimum import LAPLACE, Climber, Optimum, highest_maximum, residual_sd
+from hetglmm.engine.refining import refine
 from hetglmm.engine.separation import separating_columns
 
 # Beyond this SD of the log odds, a maximum is an artefact of the Laplace approximation.
 _VAST_SD = 10.0
+_SUSPECT_SD = 6.0
+# Laplace's maximum stands if no contrast of the parameters is off by more standard errors. That
+# takes a tenth of a percentage point from the coverage of a 95% interval.
+_CLOSE_ENOUGH = 0.1
 
 
 class FitRecord(NamedTuple):
@@ -36,6 +46,7 @@ class FitRecord(NamedTuple):
     evaluations: int
     starts: int
     decrement: float  # the squared distance to the maximum, in standard errors
+    integration_error: float  # how far a better integral would move it, in the same; NaN if unasked
 
 
 class GLMMEstimate(NamedTuple):
@@ -54,6 +65,7 @@ class GLMMEstimate(NamedTuple):
     separating: tuple[int, ...]  # columns of X
     extreme_variance: bool  # the random effects all but separate a binomial response
     record: FitRecord
+    rule: Rule
 
 
 def fit_glmm(
@@ -62,24 +74,67 @@ def fit_glmm(
     start: GLMMEstimate | None = None,
     *,
     errors: bool = True,
-    n_quad: int = 1,
+    n_quad: int | str | Rule = 1,
     climber: Callable[[Frame], Climber] = lambda _: LAPLACE,
 ) -> GLMMEstimate:
     """Maximise the likelihood: Laplace's, or by quadrature with `n_quad` points for each effect.
 
+    Under "auto" Laplace's maximum stands if it is close enough, and otherwise the rule is chosen.
     `blocks` are the sizes of the runs of correlated columns along Z. `start` is a fit of the same
     model to similar data. The columns of X must be linearly independent. `climber` can put
     another likelihood of the same rows in place of that of one factor.
     """
-    n_quad = points_needed(n_quad, data.family, sum(blocks))
     frame = condition(data, blocks)
+    rule = requested_rule(n_quad, data.family, frame.layout.rank)
     present = None if frame.kept.all() else _present(data, blocks, frame.kept)
     warm = None if start is None else start.params if present is None else start.params[present]
-    optimum, starts = highest_maximum(frame, warm, climber(frame))
-    if n_quad > 1 and frame.layout.rank:
-        optimum = by_quadrature(optimum, n_quad)
-    estimate = _on_data_scale(data, optimum, starts, errors)
+    laplace = climber(frame)
+    optimum, starts = highest_maximum(frame, warm, laplace)
+    estimate, inverse = _on_data_scale(data, optimum, starts, errors)
+    if rule is None and optimum.converged:
+        slope = laplace.error_slope(optimum)
+        estimate = _with_rule(estimate, Rule(), math.sqrt(abs(slope @ inverse @ slope)))
+    chooses = not (rule and rule.points)
+    # No rule can be chosen without a maximum, which Laplace loses only for a discrete response.
+    has_none = estimate.separating or (data.family in SCALED and not optimum.converged)
+    is_enough = rule == Rule() or estimate.record.integration_error <= _CLOSE_ENOUGH
+    if not (is_enough or (chooses and has_none)):
+        if warm is not None and start is not None and start.rule != Rule():
+            turned, params, _ = from_data_scale(frame, warm)
+            optimum = optimum._replace(frame=turned, params=params)
+        elif not estimate.record.integration_error < NEAR:
+            optimum = _moderated(optimum)
+        integral = laplace.integral(frame, rule or Rule(QUADRATURE))
+        optimum = refine(optimum, laplace, integral, frame, chooses)
+        estimate = _on_data_scale(data, optimum, starts, errors)[0]
+        estimate = _with_rule(estimate, integral.rule, integral.error if chooses else np.nan)
     return estimate if present is None else _pad(estimate, frame.kept, present)
+
+
+def _log_odds_sd(optimum: Optimum) -> float:
+    """Of all the effects together. The other links are steeper than the logit."""
+    size = math.hypot(*optimum.params[gamma_entries(optimum.frame.layout)])
+    return size * (1.0 if optimum.frame.data.family == BINOMIAL else 1.7)
+
+
+def _moderated(optimum: Optimum) -> Optimum:
+    """A start nearer the likelihood's maximum, where Laplace's may be an artefact.
+
+    With few events in a group, the approximation can peak at several times the true SD, and at
+    effects to match. Accurate integrals are slow to compute there, and to leave.
+    """
+    sd, family = _log_odds_sd(optimum), optimum.frame.data.family
+    if family in SCALED or sd < _SUSPECT_SD:
+        return optimum
+    params = optimum.params.copy()
+    params[: gamma_entries(optimum.frame.layout).stop] *= 0.5 * _SUSPECT_SD / sd
+    return optimum._replace(params=params)
+
+
+def _with_rule(estimate: GLMMEstimate, rule: Rule, error: float) -> GLMMEstimate:
+    is_artefact = estimate.extreme_variance and not (error <= _CLOSE_ENOUGH and estimate.converged)
+    record = estimate.record._replace(integration_error=error)
+    return estimate._replace(rule=rule, record=record, extreme_variance=is_artefact)
 
 
 def _present(data: GroupedData, blocks: Sequence[int], kept: Bools) -> Bools:
@@ -104,7 +159,10 @@ def _pad(estimate: GLMMEstimate, kept: Bools, present: Bools) -> GLMMEstimate:
     )
 
 
-def _on_data_scale(data: GroupedData, optimum: Optimum, starts: int, errors: bool) -> GLMMEstimate:
+def _on_data_scale(
+    data: GroupedData, optimum: Optimum, starts: int, errors: bool
+) -> tuple[GLMMEstimate, Floats]:
+    """With the inverse information of the conditioned parameters."""
     frame, layout = optimum.frame, optimum.frame.layout
     inner_gamma = unpack_gamma(layout, optimum.params)
     beta = frame.origin + frame.fixed_map @ optimum.params[: len(frame.origin)]
@@ -125,8 +183,7 @@ def _on_data_scale(data: GroupedData, optimum: Optimum, starts: int, errors: boo
         inner = _given_variances(information, inverse, p) if is_linear else inverse
         cov_params = jacobian @ inner @ jacobian.T
     separating = separating_columns(data, beta, optimum.work.eta)
-    log_odds_sd = math.hypot(*inner_gamma.flat) * (1.0 if data.family == BINOMIAL else 1.7)
-    return GLMMEstimate(
+    estimate = GLMMEstimate(
         params=np.concatenate([beta, gamma[layout.rows, layout.cols], last]),
         beta=beta,
         gamma=gamma,
@@ -138,9 +195,11 @@ def _on_data_scale(data: GroupedData, optimum: Optimum, starts: int, errors: boo
         singular=not gamma.any(axis=0).all(),
         converged=optimum.converged and not separating,
         separating=separating,
-        extreme_variance=data.family in BINOMIALS and log_odds_sd > _VAST_SD,
-        record=FitRecord(optimum.evaluations, starts, float(gradient @ inverse @ gradient)),
+        extreme_variance=data.family in BINOMIALS and _log_odds_sd(optimum) > _VAST_SD,
+        record=FitRecord(optimum.evaluations, starts, float(gradient @ inverse @ gradient), np.nan),
+        rule=Rule(),
     )
+    return estimate, inverse
 
 
 def _dispersion(optimum: Optimum) -> tuple[float, list[float], list[float]]:
@@ -206,30 +265,55 @@ def evaluate(
     point, size = np.array(params, dtype=float), count_params(data, layout)
     if point.shape != (size,):
         raise ValueError(f"Expected a vector of {size} parameters, not shape {point.shape}.")
-    work = workspace(data, layout, hessian=hessian)
-    n_quad = points_needed(n_quad, data.family, layout.rank)
-    height = partial(_natural_likelihood, data, layout, work)
-    loglik = height(n_quad if not hessian else 1, point)
-    if hessian and n_quad > 1 and np.isfinite(loglik):
-        # A small part of a standard error, whatever the units.
-        steps = 1e-4 / np.sqrt(np.abs(work.hessian.diagonal()).clip(min=1e-300))
-        steps = np.minimum(steps, 1e-2 * np.abs(point).max())
-        loglik = difference_hessian(partial(height, n_quad), point, steps, work)
-    if not np.isfinite(loglik) or (data.family == NEGATIVE_BINOMIAL and point[-1] < 0.0):
+    if (rule := requested_rule(n_quad, data.family, layout.rank)) not in (None, Rule()):
+        assert rule is not None and not isinstance(blocks, Layout)
+        axes = white_axes(data, blocks)
+        white = data._replace(Zt=floats(axes.T @ data.Zt))
+        integral = grouped_integral(white, block_slices(blocks), rule)
+        integral.to_own_axes = floats(np.linalg.inv(axes))
+        laplace = evaluate(data, layout, point, hessian=True)[2] if hessian else None
+        return evaluate_integral(integral, data.family, point, laplace)
+    work, loglik = workspace(data, layout, hessian=hessian), -np.inf
+    if is_possible(data.family, point):
+        loglik = log_likelihood(data, layout, with_log_sd(data.family, point), work)
+    if not np.isfinite(loglik):
         return -np.inf, np.full_like(work.gradient, np.nan), np.full_like(work.hessian, np.nan)
+    if data.family in SCALED:
+        change_last(work, 1.0 / point[-1], -1.0 / point[-1] ** 2)
     return loglik, work.gradient, work.hessian
 
 
-def _natural_likelihood(
-    data: GroupedData, layout: Layout, work: Workspace, n_quad: int, params: Floats
-) -> float:
-    """`log_likelihood` in σ rather than its log."""
-    if data.family not in SCALED:
-        return log_likelihood(data, layout, params, work, n_quad)
-    sigma = params[-1]
-    if not sigma > 0.0:
-        return -np.inf
-    loglik = log_likelihood(data, layout, np.append(params[:-1], np.log(sigma)), work, n_quad)
-    if np.isfinite(loglik):
-        change_last(work, 1.0 / sigma, -1.0 / sigma**2)
-    return loglik
+def evaluate_integral(
+    integral: Integral, family: int, params: Floats, laplace: Floats | None
+) -> tuple[float, Floats, Floats]:
+    """As `evaluate`. For a Hessian give that of `laplace`, which sets the steps of differences."""
+
+    def slope(point: Floats) -> tuple[float, Floats]:
+        if not is_possible(family, point):
+            return -np.inf, np.full(len(point), np.nan)
+        value, gradient = integral(with_log_sd(family, point))
+        gradient[-1] /= point[-1] if family in SCALED else 1.0
+        return value, gradient
+
+    value, gradient = slope(params)
+    if laplace is None or not np.isfinite(value):
+        return value, gradient, np.full((len(params) * (laplace is not None),) * 2, np.nan)
+    # A small part of a standard error, whatever the units.
+    steps = 30.0 * np.sqrt(integral.tolerance / np.abs(laplace.diagonal()).clip(min=1e-300))
+    rows = []
+    for move in np.diag(np.minimum(steps, 1e-2 * np.abs(params).max())):
+        back = move * is_possible(family, params - move)
+        rows.append((slope(params + move)[1] - slope(params - back)[1]) / (move + back).sum())
+    return value, gradient, 0.5 * (np.array(rows) + np.transpose(rows))
+
+
+def is_possible(family: int, params: Floats) -> bool:
+    """Whether σ is positive, or alpha not negative."""
+    return bool(
+        params[-1] > 0 if family in SCALED else family != NEGATIVE_BINOMIAL or params[-1] >= 0
+    )
+
+
+def with_log_sd(family: int, params: Floats) -> Floats:
+    """An estimate's parameters as the likelihoods take them."""
+    return np.append(params[:-1], np.log(params[-1])) if family in SCALED else params

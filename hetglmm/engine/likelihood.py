@@ -1,35 +1,22 @@
-"""The whole log-likelihood of any family, by Laplace's approximation or by quadrature."""
-
-from collections.abc import Callable
-from functools import partial
+"""The whole log-likelihood of any family, by Laplace's approximation."""
 
 import numpy as np
 from scipy import special
 
 from _modelkit.compiled import Floats
-from _modelkit.interrupts import interruptibly
 from hetglmm.engine.data import GroupedData, Layout, Workspace
 from hetglmm.engine.families import GAMMAS, NEGATIVE_BINOMIAL
 from hetglmm.engine.laplace import laplace
-from hetglmm.engine.quadrature import integrate
 
 # Stirling's series in 1/t, with its two derivatives. It is exact to rounding below `_SERIES_END`.
 _SERIES = np.polynomial.Polynomial([0, 1 / 12, 0, -1 / 360, 0, 1 / 1260, 0, -1 / 1680, 0, 1 / 1188])
 _SERIES_TERMS = np.array([np.pad(_SERIES.deriv(k).coef, (0, k)) for k in range(3)])
 _SERIES_END = 0.04
-# In parameters of order one.
-_DIFFERENCE = 1e-5
 
 
-def log_likelihood(
-    data: GroupedData, layout: Layout, params: Floats, work: Workspace, n_quad: int = 1
-) -> float:
-    """The log-likelihood, with its derivatives left in `work`. Quadrature leaves no Hessian."""
-    if n_quad == 1:
-        value = laplace(data, layout, params, work)
-    else:
-        cost = 50 * len(data.y) * n_quad**layout.rank
-        value = interruptibly(cost, integrate, data, layout, params, work, n_quad)
+def log_likelihood(data: GroupedData, layout: Layout, params: Floats, work: Workspace) -> float:
+    """The log-likelihood, with its derivatives left in `work`."""
+    value = laplace(data, layout, params, work)
     if data.tally.size and np.isfinite(value):
         extra, slope, curvature = normalizer(data, params[-1])
         value += extra
@@ -38,42 +25,15 @@ def log_likelihood(
     return value
 
 
-def objective(
-    data: GroupedData, layout: Layout, work: Workspace, n_quad: int, params: Floats
-) -> float:
+def objective(data: GroupedData, layout: Layout, work: Workspace, params: Floats) -> float:
     """What a fit climbs, on conditioned data, with its gradient and Hessian left in `work`.
 
     The negative binomial's last parameter is √alpha, so the Poisson limit is an ordinary point.
     """
-    height = partial(_by_root, data, layout, work, n_quad)
-    if n_quad == 1:
-        return height(params)
-    return difference_hessian(height, params, np.full(len(params), _DIFFERENCE), work)
-
-
-def difference_hessian(
-    height: Callable[[Floats], float], params: Floats, steps: Floats, work: Workspace
-) -> float:
-    """The value of a function that leaves a gradient in `work`, with a Hessian put beside it."""
-    slopes = []
-    for move in np.diag(steps):
-        for point in (params + move, params - move):
-            if not np.isfinite(height(point)):
-                return -np.inf
-            slopes.append(work.gradient.copy())
-    value = height(params)
-    hessian = np.subtract(slopes[::2], slopes[1::2]) / (2.0 * steps[:, None])
-    work.hessian[:] = 0.5 * (hessian + hessian.T)
-    return value
-
-
-def _by_root(
-    data: GroupedData, layout: Layout, work: Workspace, n_quad: int, params: Floats
-) -> float:
     if data.family != NEGATIVE_BINOMIAL:
-        return log_likelihood(data, layout, params, work, n_quad)
+        return log_likelihood(data, layout, params, work)
     root = params[-1]
-    value = log_likelihood(data, layout, np.append(params[:-1], root**2), work, n_quad)
+    value = log_likelihood(data, layout, np.append(params[:-1], root**2), work)
     if np.isfinite(value):
         change_last(work, 2.0 * root, 2.0)
     return value

@@ -13,13 +13,14 @@ from hetglmm.engine.conditioning import (
     diagonal_params,
     from_data_scale,
     principal_axes,
-    triangular_axes,
 )
 from hetglmm.engine.covariance import unpack_gamma
 from hetglmm.engine.data import Workspace, count_params, workspace
 from hetglmm.engine.families import NEGATIVE_BINOMIAL, SCALED
+from hetglmm.engine.integrals import Integral, Rule, grouped_integral
 from hetglmm.engine.likelihood import objective
 from hetglmm.engine.maximize import climb, climb_by, search_space
+from hetglmm.engine.next_order import grouped_error_slope
 
 # On the squared distance to the maximum, in standard errors.
 TOLERANCE = 1e-10
@@ -28,7 +29,7 @@ _MAX_EVALUATIONS = 300
 _ROUND_EVALUATIONS = 25
 _ROUND_WORK = 3e9
 # An SD below this, in units of η or of σ, is set to zero if that costs no more than `_NO_LOSS`.
-_SMALL_SD = 0.03
+SMALL_SD = 0.03
 _NO_LOSS = 1e-8
 # Other starts are tried if few groups inform a variance, or one is zero without many groups.
 _FEW_GROUPS = 4.0
@@ -52,9 +53,6 @@ class Optimum(NamedTuple):
 class Climber:
     """The likelihood of one grouping factor, and the way up it."""
 
-    def __init__(self, n_quad: int = 1) -> None:
-        self.n_quad = n_quad
-
     def workspace(self, frame: Frame) -> Workspace:
         return workspace(frame.data, frame.layout, hessian=True)
 
@@ -64,7 +62,7 @@ class Climber:
 
     def height(self, frame: Frame, work: Workspace, params: Floats) -> float:
         """The log-likelihood, with its derivatives and modes left in `work`."""
-        return objective(frame.data, frame.layout, work, self.n_quad, params)
+        return objective(frame.data, frame.layout, work, params)
 
     def climb(
         self, frame: Frame, params: Floats, work: Workspace, budget: int, known: float
@@ -74,11 +72,20 @@ class Climber:
         A climb that arrives at the height `known` is of no further use, and need not confirm it.
         """
         data, search = frame.data, search_space(work)
-        if self.n_quad == 1 and not data.tally.size:
+        if not data.tally.size:
             arguments = data, frame.layout, params, work, search, TOLERANCE, budget
             return interruptibly(budget * _cost(frame), climb, *arguments)
         height = partial(self.height, frame, work)
         return climb_by(height, params, work, search, TOLERANCE, _ROUND_EVALUATIONS, data.constant)
+
+    def error_slope(self, optimum: Optimum) -> Floats:
+        """The gradient of the first term that Laplace's approximation leaves out."""
+        frame, params, work = optimum[:3]
+        return grouped_error_slope(frame.data, frame.layout, params, work)
+
+    def integral(self, frame: Frame, rule: Rule) -> Integral:
+        """A more accurate likelihood of the same rows."""
+        return grouped_integral(frame.data, frame.blocks, rule)
 
 
 LAPLACE = Climber()
@@ -112,7 +119,7 @@ def ascend(
         if converged and abs(loglik - known) < SAME_HEIGHT:
             return Optimum(frame, params, work, known, False, total)
         gamma = unpack_gamma(layout, params)
-        small = _SMALL_SD * residual_sd(frame, params)
+        small = SMALL_SD * residual_sd(frame, params)
         if converged and _exceeds(gamma @ gamma.T, small * small):
             return _zero_small_alpha(Optimum(frame, params, work, loglik, True, total), climber)
         frame, sds = principal_axes(frame, gamma)
@@ -140,19 +147,13 @@ def _zero_small_sds(optimum: Optimum, sds: Floats, small: float, climber: Climbe
 def _zero_small_alpha(optimum: Optimum, climber: Climber) -> Optimum:
     """Make a negative binomial exactly Poisson if the likelihood cannot tell them apart."""
     frame, params, work = optimum[:3]
-    if frame.data.family != NEGATIVE_BINOMIAL or abs(params[-1]) >= _SMALL_SD:
+    if frame.data.family != NEGATIVE_BINOMIAL or abs(params[-1]) >= SMALL_SD:
         return optimum
     height = partial(climber.height, frame, work)
     poisson = np.append(params[:-1], 0.0)
     if height(poisson) > optimum.loglik - _NO_LOSS:
         params = poisson
     return optimum._replace(params=params, loglik=height(params))
-
-
-def by_quadrature(start: Optimum, n_quad: int) -> Optimum:
-    """Climb on from a maximum of Laplace's approximation."""
-    reached = ascend(*triangular_axes(start.frame, start.params), Climber(n_quad))
-    return reached._replace(evaluations=start.evaluations + reached.evaluations)
 
 
 def cold_start(frame: Frame, sd: float) -> Floats:
@@ -171,7 +172,7 @@ def highest_maximum(
         best = ascend(frame, climber.start(frame), climber)
     else:
         turned, params, sds = from_data_scale(frame, start)
-        floor = _SMALL_SD * residual_sd(turned, params)
+        floor = SMALL_SD * residual_sd(turned, params)
         best = ascend(turned, diagonal_params(turned, params, sds.clip(min=floor)), climber)
     if not _may_have_rivals(best):
         return best, 1

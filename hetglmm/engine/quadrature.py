@@ -4,29 +4,40 @@ docs/glmm-method.md derives the formulas, in the symbols used here.
 """
 
 import functools
-import itertools
 import math
-from numbers import Integral
 from typing import NamedTuple
 
 import numpy as np
 from scipy import special
 
-from _modelkit.compiled import Floats, floats
+from _modelkit.compiled import Floats, Ints, floats, ints
+from _modelkit.interrupts import interruptibly
 from _modelkit.linalg import cholesky_solve
-from hetglmm.engine.data import GroupedData, Layout, Workspace
+from hetglmm.engine.covariance import block_layout
+from hetglmm.engine.data import GroupedData, Layout, Workspace, workspace
 from hetglmm.engine.families import (
     GAUSSIAN,
     NEGATIVE_BINOMIAL,
-    SCALED,
     alpha_terms,
     family_terms,
+    row_terms,
 )
 from hetglmm.engine.laplace import find_mode, load_group
 from hetglmm.engine.vectors import add_scaled, clear, dot, lean_kernel, set_scaled, weighted_dot
 
-MAX_POINTS = 100
-MAX_NODES = 2500
+_NEGLIGIBLE = 30.0  # a fall in the log density from its peak
+
+# Whether the family has σ, then 1/σ², then the negative binomial's alpha.
+Dispersion = tuple[bool, float, float]
+
+
+class Integrated(NamedTuple):
+    """Log-likelihoods without their constants, and each row's share of the gradient."""
+
+    values: Floats  # of each group; −inf where there is none
+    e: Floats  # ∇β = Xᵀe
+    T: Floats  # columns of Z by rows: ∇Γ = ZᵀTᵀ
+    last: Floats  # whose sum is the slope in log σ or alpha
 
 
 class Sums(NamedTuple):
@@ -39,45 +50,47 @@ class Sums(NamedTuple):
     moments: Floats  # with g the gradient at a node, the means of Rᵀg zᵀ and lastly of Rᵀg
 
 
-def points_needed(n_quad: int, family: int, rank: int) -> int:
-    """`n_quad` once checked, or 1 where Laplace's approximation is exact."""
-    if isinstance(n_quad, bool) or not isinstance(n_quad, Integral) or not 0 < n_quad <= MAX_POINTS:
-        raise ValueError(f"n_quad must be a whole number from 1 to {MAX_POINTS}, not {n_quad!r}.")
-    if family == GAUSSIAN or rank == 0:
-        return 1
-    if int(n_quad) ** rank > MAX_NODES:
-        raise ValueError(
-            f"n_quad={n_quad} with {rank} random effects needs {n_quad}^{rank} nodes in a group, "
-            f"and the limit is {MAX_NODES:,}. Use n_quad={int((MAX_NODES + 0.5) ** (1 / rank))}"
-            " at most, or fewer random effects."
-        )
-    return int(n_quad)
+class Grid(NamedTuple):
+    """A product rule, as half-lines that run outwards along the first effect."""
+
+    nodes: Floats  # by effects
+    logs: Floats  # of their weights over the standard normal's kernel
+    starts: Ints  # of the half-lines
 
 
-@functools.lru_cache(maxsize=8)
-def _product_rule(n_quad: int, rank: int) -> tuple[Floats, Floats]:
-    """Nodes by dimensions, and the logs of their weights over the standard normal's kernel."""
-    points, weights = special.roots_hermitenorm(n_quad)
-    logs = np.log(weights / weights.sum()) + 0.5 * points**2
-    picks = np.array(list(itertools.product(range(n_quad), repeat=rank)))
-    return floats(points[picks]), floats(logs[picks].sum(axis=1))
+@functools.lru_cache(maxsize=32)
+def product_rule(points: tuple[int, ...]) -> Grid:
+    """Gauss and Hermite's, with so many points along each effect."""
+    rules = [np.array(special.roots_hermitenorm(n)) for n in points]
+    half = points[0] // 2
+    rules[0] = np.hstack([rules[0][:, :half][:, ::-1], rules[0][:, half:]])
+    picks = np.indices(points).reshape(len(points), -1, order="F")
+    z, weights = np.stack([rule[:, own] for rule, own in zip(rules, picks, strict=True)], axis=-1)
+    logs = np.log(weights / math.sqrt(2.0 * math.pi)) + 0.5 * z**2
+    starts = np.append(np.flatnonzero(np.isin(picks[0], (0, half))), len(z))
+    return Grid(floats(z), floats(logs.sum(axis=1)), ints(starts))
 
 
-def integrate(
-    data: GroupedData, layout: Layout, params: Floats, work: Workspace, n_quad: int
-) -> float:
-    """As `laplace`, with the gradient alone."""
-    rank, longest = layout.rank, len(work.scratch.s)
-    shapes = (rank, rank), (rank, longest), rank, (rank + 1, longest), (rank, rank + 1)
-    sums = Sums._make(map(np.zeros, shapes))
-    is_scaled = data.family in SCALED
-    log_sd = float(params[-1]) if is_scaled else 0.0
-    excess = float(params[-1]) if data.family == NEGATIVE_BINOMIAL else 0.0
-    dispersion = is_scaled, float(np.exp(-2.0 * log_sd)), excess
-    work.gradient[:] = 0.0
-    work.gradient[-1] -= data.nobs * is_scaled
-    total = _integrate(data, layout, params, work, dispersion, _product_rule(n_quad, rank), sums)
-    return data.constant - data.nobs * log_sd + total
+class Groups:
+    """The integrals over the effects of the factor that the rows are sorted by."""
+
+    def __init__(self, data: GroupedData) -> None:
+        self._data, self._layout = data, block_layout(0, [len(data.Zt)])
+        self._work = workspace(data, self._layout, hessian=False)
+        rank, longest = len(data.Zt), len(self._work.scratch.s)
+        shapes = (rank, rank), (rank, longest), rank, (rank + 1, longest), (rank, rank + 1)
+        self._sums = Sums._make(map(np.zeros, shapes))
+
+    def __call__(
+        self, offset: Floats, gamma: Floats, dispersion: Dispersion, points: tuple[int, ...]
+    ) -> Integrated:
+        """`offset` is all of η but these effects, and `points` the nodes along each of them."""
+        data, layout, n = self._data._replace(offset=offset), self._layout, len(offset)
+        found = Integrated._make(map(np.zeros, (len(data.starts) - 1, n, (layout.rank, n), n)))
+        entries, rule = gamma[layout.rows, layout.cols], product_rule(points)
+        arguments = data, layout, entries, self._work, dispersion, rule, self._sums, found
+        interruptibly(50 * n * math.prod(points), _integrate, *arguments)
+        return found
 
 
 @lean_kernel
@@ -86,36 +99,39 @@ def _integrate(
     layout: Layout,
     params: Floats,
     work: Workspace,
-    dispersion: tuple[bool, float, float],
-    rule: tuple[Floats, Floats],
+    dispersion: Dispersion,
+    rule: Grid,
     sums: Sums,
-) -> float:
-    """`dispersion` is whether the family has σ, then 1/σ², then the negative binomial's alpha."""
-    rank, total = layout.rank, 0.0
+    found: Integrated,
+) -> None:
+    rank = layout.rank
     for k in range(len(data.starts) - 1):
-        found = 0
-        for _ in range(
-            3
-        ):  # A second search polishes the mode, so that gradients can be differenced.
+        searches = 0
+        # A second search polishes the mode, so that gradients can be differenced.
+        for _ in range(3):
             load_group(data, layout, params, work, k)
             peak = find_mode(data, rank, dispersion[1], dispersion[2], work, k)
             if math.isfinite(peak):
                 add_scaled(work.modes[k], 1.0, work.scratch.step, rank)
-                found += 1
+                searches += 1
             else:
                 clear(work.modes[k], rank)
-            if found == 2:
+            if searches == 2:
                 break
-        else:
-            return -math.inf
+        found.values[k] = -math.inf
+        if searches < 2:
+            continue
         log_det = _place_nodes(data, work, k, sums)
         mass, slope = _sum_nodes(data, work, k, dispersion, peak, rule, sums)
-        total += peak + math.log(mass) - 0.5 * log_det
+        if not 0.0 < mass < math.inf:
+            continue
+        found.values[k] = peak + math.log(mass) - 0.5 * log_det
         _follow_nodes(data, work, k, mass, sums)
-        _add_gradient(data, layout, work, k, mass, sums)
-        if dispersion[0] or data.family == NEGATIVE_BINOMIAL:
-            work.gradient[-1] += slope / mass - _follow_dispersion(data, work, k, dispersion)
-    return total
+        _share_gradient(data, work, k, mass, sums, found)
+        is_dispersed = dispersion[0] or data.family == NEGATIVE_BINOMIAL
+        if is_dispersed and data.starts[k] < data.starts[k + 1]:
+            moved = _follow_dispersion(data, work, k, dispersion)
+            found.last[data.starts[k]] = slope / mass - moved
 
 
 @lean_kernel
@@ -142,9 +158,9 @@ def _sum_nodes(
     data: GroupedData,
     work: Workspace,
     k: int,
-    dispersion: tuple[bool, float, float],
+    dispersion: Dispersion,
     peak: float,
-    rule: tuple[Floats, Floats],
+    rule: Grid,
     sums: Sums,
 ) -> tuple[float, float]:
     """The integral over its Laplace approximation, and the like sum of the slope in dispersion."""
@@ -155,9 +171,12 @@ def _sum_nodes(
         work.scratch.spare,
         work.scratch.scaled,
     )
-    (is_scaled, precision, excess), (nodes, logs) = dispersion, rule
+    (is_scaled, precision, excess), (nodes, logs, starts) = dispersion, rule
     rank, node, mass, slope = len(sums.Rt), sums.node, 0.0, 0.0
-    for q in range(len(nodes)):
+    q, line, previous = -1, 0, -math.inf
+    while (q := q + 1) < len(nodes):
+        if q == starts[line]:
+            line, previous = line + 1, -math.inf
         set_scaled(eta, 1.0, work.eta[first:], n)
         set_scaled(node, 1.0, work.modes[k], rank)
         for c in range(rank):
@@ -165,11 +184,18 @@ def _sum_nodes(
             add_scaled(node, nodes[q, c], sums.Rt[c], rank)
         value = 0.0
         for i in range(n):
-            terms, weight = family_terms(data.family, y[i], eta[i], excess), weights[i] * precision
+            if data.family <= GAUSSIAN:  # These are small enough for the compiler to inline.
+                terms = row_terms(data.family, y[i], eta[i])
+            else:
+                terms = family_terms(data.family, y[i], eta[i], excess)
+            weight = weights[i] * precision
             value, s[i] = value + weight * terms[0], weight * terms[1]
-        height = math.exp(value - 0.5 * dot(node, node, rank) - peak + logs[q])
-        if not height > 0.0:
+        fall = value - 0.5 * dot(node, node, rank) - peak
+        if not fall > -_NEGLIGIBLE:
+            # A log-concave density that falls here goes on falling.
+            q, previous = starts[line] - 1 if fall < previous else q, fall
             continue
+        height, previous = math.exp(fall + logs[q]), fall
         mass += height
         if is_scaled:
             slope -= 2.0 * height * value
@@ -209,26 +235,20 @@ def _follow_nodes(data: GroupedData, work: Workspace, k: int, mass: float, sums:
 
 
 @lean_kernel
-def _add_gradient(
-    data: GroupedData, layout: Layout, work: Workspace, k: int, mass: float, sums: Sums
+def _share_gradient(
+    data: GroupedData, work: Workspace, k: int, mass: float, sums: Sums, found: Integrated
 ) -> None:
-    first, n = data.starts[k], data.starts[k + 1] - data.starts[k]
-    b, p, e = work.scratch, len(layout.fixed), work.residual[first:]
-    for i in range(n):
-        b.spare[i] = b.w[i] * b.m[i] - 0.5 * b.w1[i] * b.h[i]
-        e[i] = sums.scores[layout.rank, i] / mass + b.spare[i]
-    for j in range(p):
-        work.gradient[j] += dot(data.Xt[layout.fixed[j]][first:], e, n)
-    for j in range(len(layout.rows)):
-        z, c = data.Zt[layout.rows[j]][first:], layout.cols[j]
-        direct = dot(z, sums.scores[c], n) / mass + dot(z, b.spare, n) * work.modes[k, c]
-        work.gradient[p + j] += direct - dot(z, b.s, n) * b.a[c] - weighted_dot(z, b.w, b.V[c], n)
+    first, b, rank = data.starts[k], work.scratch, len(sums.Rt)
+    for i in range(data.starts[k + 1] - first):
+        moved = b.w[i] * b.m[i] - 0.5 * b.w1[i] * b.h[i]
+        found.e[first + i] = sums.scores[rank, i] / mass + moved
+        for c in range(rank):
+            direct = sums.scores[c, i] / mass + moved * work.modes[k, c]
+            found.T[c, first + i] = direct - b.s[i] * b.a[c] - b.w[i] * b.V[c, i]
 
 
 @lean_kernel
-def _follow_dispersion(
-    data: GroupedData, work: Workspace, k: int, dispersion: tuple[bool, float, float]
-) -> float:
+def _follow_dispersion(data: GroupedData, work: Workspace, k: int, dispersion: Dispersion) -> float:
     """Σ (½ h ∂w + m ∂s), with the derivatives in log σ or alpha."""
     first, n, b = data.starts[k], data.starts[k + 1] - data.starts[k], work.scratch
     if dispersion[0]:

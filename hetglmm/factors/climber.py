@@ -11,12 +11,15 @@ from _modelkit.interrupts import interruptibly
 from hetglmm.engine.conditioning import Frame, diagonal_params
 from hetglmm.engine.data import Workspace, workspace
 from hetglmm.engine.families import GAUSSIAN, NEGATIVE_BINOMIAL
+from hetglmm.engine.integrals import Integral, Rule
 from hetglmm.engine.maximize import climb_by, search_space
-from hetglmm.engine.optimum import SAME_HEIGHT, TOLERANCE, Climber
+from hetglmm.engine.next_order import Expansion, Slopes
+from hetglmm.engine.optimum import SAME_HEIGHT, TOLERANCE, Climber, Optimum
 from hetglmm.factors.curvature import difference_steps, differenced_hessian
 from hetglmm.factors.data import Levels
-from hetglmm.factors.elimination import precision
+from hetglmm.factors.elimination import precision, scatter, solve
 from hetglmm.factors.guess import Guess, average_information, corrected_hessian, first_guess
+from hetglmm.factors.integrals import sparse_integral
 from hetglmm.factors.pattern import find_pattern, number_effects
 from hetglmm.factors.point import SparseLaplace
 
@@ -30,7 +33,17 @@ _LEAST_START = 0.003
 _NOISE = 1e-5
 
 
-class SparseClimber(Climber):
+class GroupClimber(Climber):
+    """For one factor, which has a choice of integrals as several do."""
+
+    def __init__(self, levels: Levels, frame: Frame) -> None:
+        self._levels = levels._replace(owners=levels.owners[frame.kept])
+
+    def integral(self, frame: Frame, rule: Rule) -> Integral:
+        return sparse_integral(frame.data, self._levels, frame.blocks, rule)
+
+
+class SparseClimber(GroupClimber):
     """Climbs on a corrected average information, then confirms the maximum with the Hessian.
 
     A linear model's β is profiled out.
@@ -41,8 +54,8 @@ class SparseClimber(Climber):
     _hessian: Floats
 
     def __init__(self, levels: Levels, reml: bool, frame: Frame) -> None:
-        super().__init__()
-        self._numbering = number_effects(levels._replace(owners=levels.owners[frame.kept]))
+        super().__init__(levels, frame)
+        self._numbering = number_effects(self._levels)
         H = precision(find_pattern(self._numbering, self._numbering.unknowns(levels.codes)))
         # The restricted likelihood integrates over β in the data's own units.
         self._shift = np.linalg.slogdet(frame.fixed_map)[1] if reml else 0.0
@@ -150,6 +163,28 @@ class SparseClimber(Climber):
         self._gradient, self._hessian[:p, :p] = gradient, -fixed_information
         work.hessian[:], self._exact = self._hessian, (params[p:].copy(), value, work)
         return value
+
+    def error_slope(self, optimum: Optimum) -> Floats:
+        """The sum of each factor's own term, taken with the other factors' effects held."""
+        frame, params, work = optimum[:3]
+        if frame.data is not self.point.data:
+            self.move_to(frame)
+        self.slope(params)
+        levels, H, state = self._levels, self.point.H, self.point.state
+        expansion, index = Expansion(frame.data, frame.layout, params, work.eta), H.pattern.unknowns
+        parts = [
+            expansion.slopes(slice(own[0], own[-1] + 1), *levels.runs(f))
+            for f in range(len(levels.counts))
+            if (own := np.flatnonzero(levels.owners == f)).size
+        ]
+        terms, a = (
+            sum(part.terms for part in parts[1:]) + parts[0].terms,
+            np.zeros(len(state.effects[0])),
+        )
+        scatter(state.U, index, terms[3], a)
+        solve(H, a)
+        slopes = Slopes(terms, np.vstack([part.U for part in parts]), a[index].T)
+        return expansion.gradient(slopes, state.effects[0][index].T)
 
     def slope(self, params: Floats) -> tuple[float, Floats]:
         """The value and gradient. As for one factor, the negative binomial is climbed in √alpha."""

@@ -4,9 +4,10 @@ import numpy as np
 
 from _modelkit.compiled import Floats, Ints, floats, ints
 from hetglmm.engine.covariance import unpack_gamma
+from hetglmm.engine.estimate import with_log_sd
 from hetglmm.factors.data import MixedData
 from hetglmm.factors.elimination import factorize, gathered, invert, precision
-from hetglmm.factors.fit import Likelihood, with_log_sd
+from hetglmm.factors.fit import Likelihood
 from hetglmm.factors.pattern import find_pattern, number_effects, unsigned
 
 

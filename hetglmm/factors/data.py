@@ -31,6 +31,12 @@ class Levels(NamedTuple):
         """Each factor's rows in a table that lists the levels of one factor after another."""
         return block_slices(self.counts)
 
+    def runs(self, factor: int) -> tuple[Ints, Ints]:
+        """The rows in the order of one factor's levels, and where each level starts among them."""
+        codes = self.codes[factor]
+        sizes = np.bincount(codes, minlength=self.counts[factor])
+        return ints(row_order(codes[None], np.ones(1))), ints(np.append(0, sizes.cumsum()))
+
 
 class MixedData(NamedTuple):
     """Rows sorted by the factor with most levels. Z holds the factors' columns side by side."""

@@ -1,20 +1,31 @@
 """The one way in: the fit and the likelihood of a mixed model with any number of factors."""
 
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from _modelkit.compiled import Floats
-from hetglmm.engine.covariance import block_layout
+from _modelkit.compiled import Floats, Ints, floats
+from hetglmm.engine.conditioning import white_axes
+from hetglmm.engine.covariance import block_layout, block_slices
 from hetglmm.engine.data import count_params
-from hetglmm.engine.estimate import GLMMEstimate, evaluate, fit_glmm
-from hetglmm.engine.families import GAUSSIAN, NEGATIVE_BINOMIAL, SCALED
-from hetglmm.factors.climber import SparseClimber
+from hetglmm.engine.estimate import (
+    GLMMEstimate,
+    evaluate,
+    evaluate_integral,
+    fit_glmm,
+    is_possible,
+    with_log_sd,
+)
+from hetglmm.engine.families import GAUSSIAN, SCALED
+from hetglmm.engine.integrals import PROPAGATION, Integral, Rule, requested_rule
+from hetglmm.factors.climber import GroupClimber, SparseClimber
 from hetglmm.factors.condensing import condensed, distinct_groups
 from hetglmm.factors.curvature import difference_steps, differenced_hessian
 from hetglmm.factors.data import MixedData
 from hetglmm.factors.elimination import precision
+from hetglmm.factors.integrals import best_method, sparse_integral
+from hetglmm.factors.nested import chain
 from hetglmm.factors.pattern import find_pattern, number_effects
 from hetglmm.factors.point import SparseLaplace
 
@@ -25,58 +36,97 @@ def fit_mixed(
     *,
     errors: bool = True,
     reml: bool = False,
-    n_quad: int = 1,
+    n_quad: int | str | Rule = 1,
 ) -> GLMMEstimate:
     """Maximise the likelihood. `start` is a fit of the same model to similar data.
 
     The estimate's effects list the levels of one factor after another: see `MixedData.split`.
     """
-    data = condensed(data)
-    if not is_sparse(data, reml, n_quad):
-        rows, copies = distinct_groups(data.rows) if n_quad == 1 else (data.rows, slice(None))
-        estimate = fit_glmm(rows, data.blocks, start, errors=errors, n_quad=n_quad)
+    data, rule = condensed(data), checked_rule(data, reml, n_quad)
+    if not is_sparse(data, reml):
+        is_propagated = rule != Rule() and best_method(data.levels, rule) == PROPAGATION
+        rows, copies = (data.rows, slice(None)) if is_propagated else distinct_groups(data.rows)
+        climber = partial(GroupClimber, data.levels)
+        estimate = fit_glmm(rows, data.blocks, start, errors=errors, n_quad=n_quad, climber=climber)
         return estimate._replace(effects=estimate.effects[copies])
-    climber = partial(SparseClimber, data.levels, reml)
-    return fit_glmm(data.rows, data.blocks, start, errors=errors, climber=climber)
+    sparse = partial(SparseClimber, data.levels, reml)
+    return fit_glmm(data.rows, data.blocks, start, errors=errors, n_quad=n_quad, climber=sparse)
 
 
-def is_sparse(data: MixedData, reml: bool, n_quad: int) -> bool:
-    """Whether the likelihood does not fall apart into a sum over groups."""
+def checked_rule(data: MixedData, reml: bool, n_quad: int | str | Rule) -> Rule | None:
+    """As `requested_rule`, or an error if the model cannot be fitted so."""
     if reml and data.rows.family != GAUSSIAN:
         raise ValueError(
             "REML is defined only for the Gaussian family with the identity link. Use reml=False."
         )
-    is_joint = reml or len(data.levels.counts) > 1
-    if is_joint and n_quad != 1:
-        cause = "REML is exact" if reml else "Quadrature needs a single grouping factor"
-        raise ValueError(f"{cause}, so n_quad={n_quad!r} cannot be used. Use n_quad=1.")
-    return is_joint
+    if not isinstance(n_quad, str | Rule) and n_quad != 1 and not chain(data.levels):
+        raise ValueError(
+            f"Quadrature needs one grouping factor or nested ones, so n_quad={n_quad!r} cannot be "
+            "used. Use n_quad='auto', which corrects Laplace's approximation for crossed factors."
+        )
+    return requested_rule(n_quad, data.rows.family, len(data.rows.Zt))
+
+
+def is_sparse(data: MixedData, reml: bool) -> bool:
+    """Whether the likelihood does not fall apart into a sum over groups."""
+    return reml or len(data.levels.counts) > 1
 
 
 class Likelihood:
-    """The log-likelihood of fixed data, for many calls at nearby parameters."""
+    """The log-likelihood of fixed data, for many calls at nearby parameters.
 
-    def __init__(self, data: MixedData, *, reml: bool = False, n_quad: int = 1) -> None:
-        self.data, self._n_quad = condensed(data), n_quad
-        self._is_sparse, self._reml = is_sparse(data, reml, n_quad), reml
+    `order` rearranges the columns of Z within their blocks, and changes no value.
+    """
+
+    def __init__(
+        self,
+        data: MixedData,
+        *,
+        reml: bool = False,
+        n_quad: int | Rule = 1,
+        order: Ints | None = None,
+    ) -> None:
+        self._given, self._reml, self._order = data, reml, order
+        self._rule = checked_rule(data, reml, n_quad) or Rule()
+        if order is not None:
+            data = data._replace(rows=data.rows._replace(Zt=floats(data.rows.Zt[order])))
+        self.data, self._is_sparse = condensed(data), is_sparse(data, reml)
         self._point: SparseLaplace | None = None
 
     def __reduce__(self) -> tuple[partial["Likelihood"], tuple[MixedData]]:
         """The buffers are views of each other, so a copy makes its own."""
-        return partial(Likelihood, reml=self._reml, n_quad=self._n_quad), (self.data,)
+        settings: dict = {"reml": self._reml, "n_quad": self._rule, "order": self._order}
+        return partial(Likelihood, **settings), (self._given,)
 
     def __call__(self, params: ArrayLike, hessian: bool = False) -> tuple[float, Floats, Floats]:
         """As `engine.estimate.evaluate`. The restricted likelihood does not depend on β."""
-        rows, blocks = self.data.rows, self.data.blocks
-        if not self._is_sparse:
-            return evaluate(rows, blocks, params, hessian=hessian, n_quad=self._n_quad)
-        params = np.array(params, dtype=float)
-        size = count_params(rows, block_layout(len(rows.Xt), blocks))
+        rows, params = self.data.rows, np.array(params, dtype=float)
+        size = count_params(rows, block_layout(len(rows.Xt), self.data.blocks))
         if params.shape != (size,):
             raise ValueError(f"Expected a vector of {size} parameters, not shape {params.shape}.")
+        if self._rule == Rule():
+            return self._laplace(params, hessian)
+        laplace = self._laplace(params, hessian)[2] if hessian else None
+        return evaluate_integral(self._integral, rows.family, params, laplace)
+
+    @cached_property
+    def _integral(self) -> Integral:
+        rows, levels, blocks = self._given
+        axes = white_axes(rows, blocks)
+        white = rows._replace(Zt=floats(axes.T @ rows.Zt))
+        integral = sparse_integral(white, levels, block_slices(blocks), self._rule)
+        integral.to_own_axes = floats(
+            np.linalg.inv(axes if self._order is None else axes[self._order])
+        )
+        return integral
+
+    def _laplace(self, params: Floats, hessian: bool) -> tuple[float, Floats, Floats]:
+        rows = self.data.rows
+        if not self._is_sparse:
+            return evaluate(rows, self.data.blocks, params, hessian=hessian)
         value, gradient = self._slope(params)
         if not (hessian and np.isfinite(value)):
-            return value, gradient, np.full((size * hessian,) * 2, np.nan)
+            return value, gradient, np.full((len(params) * hessian,) * 2, np.nan)
         steps = difference_steps(self.point)
         steps[: len(rows.Xt) * self._reml] = 0.0
         if rows.family in SCALED:
@@ -97,16 +147,10 @@ class Likelihood:
 
     def _slope(self, params: Floats) -> tuple[float, Floats]:
         family, last = self.data.rows.family, params[-1]
-        outside = last <= 0.0 if family in SCALED else family == NEGATIVE_BINOMIAL and last < 0.0
-        value = -np.inf if outside else self.point(with_log_sd(family, params))
+        value = self.point(with_log_sd(family, params)) if is_possible(family, params) else -np.inf
         if not np.isfinite(value):
             return value, np.full(len(params), np.nan)
         gradient = self.point.state.gradient.copy()
         if family in SCALED:
             gradient[-1] /= last
         return value, gradient
-
-
-def with_log_sd(family: int, params: Floats) -> Floats:
-    """An estimate's parameters as `SparseLaplace` takes them."""
-    return np.append(params[:-1], np.log(params[-1])) if family in SCALED else params

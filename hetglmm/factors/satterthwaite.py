@@ -39,7 +39,7 @@ class Satterthwaite:
         free = np.arange(len(params)) >= p
         free[gamma_entries(layout)] = sds[layout.cols] > 1e-10
         # The solver that made the fit, since the other would have to be compiled.
-        if is_sparse(data, reml, n_quad=1):
+        if is_sparse(data, reml):
             found = _sparse_curvatures(SparseClimber(data.levels, reml, frame), params, free)
         else:
             found = _grouped_curvatures(frame, params, free)

@@ -17,12 +17,13 @@ from scipy import optimize, special
 from statsmodels.tools.sm_exceptions import ConvergenceWarning
 
 from _modelkit.arguments import check_alpha
-from _modelkit.compiled import Floats, floats
+from _modelkit.compiled import Floats
 from _modelkit.parallel import parallel_map
 from _modelkit.values import listing
 from hetglmm.engine.covariance import block_layout, block_slices
 from hetglmm.engine.estimate import GLMMEstimate
 from hetglmm.engine.families import DISPERSED, SCALED
+from hetglmm.engine.integrals import PROPAGATION, Rule
 from hetglmm.engine.responses import working_weights
 from hetglmm.factors.data import MixedData
 from hetglmm.factors.fit import Likelihood
@@ -46,7 +47,7 @@ class Peak(NamedTuple):
 
     data: MixedData
     estimate: GLMMEstimate
-    n_quad: int
+    rule: Rule
     noise: Floats  # for each column of Z, roughly the error of one group's own effect
 
 
@@ -69,7 +70,7 @@ def profile_limits(
     names = list(targets) if names is None else [names] if isinstance(names, str) else list(names)
     if unknown := [name for name in names if name not in targets]:
         raise ValueError(f"There is no {listing(unknown)} to profile, only {listing(targets, 30)}.")
-    peak = Peak(results.model._engine_data, results._estimate, results.n_quad, _noise(results))
+    peak = Peak(results.model._engine_data, results._estimate, results.model.rule, _noise(results))
     found = parallel_map(
         partial(_limits, peak, -special.ndtri(alpha / 2)),
         [targets[name] for name in names],
@@ -142,8 +143,10 @@ class _Profile:
             gamma[block, block] = upper.T * np.where(upper.diagonal() < 0, -1, 1)
             self._place = p + int(np.argmax(layout.rows == block.start))
             self._bounds = (0.0, np.inf)
-        rows = data.rows._replace(Zt=floats(data.rows.Zt[order]))
-        self._likelihood = Likelihood(data._replace(rows=rows), n_quad=peak.n_quad)
+        # An integral's gradient need not be quite that of its value.
+        self._slack = max(_SLACK, peak.rule.slack)
+        self._tolerance = 0.3 * self._slack if peak.rule.slack else 1e-5
+        self._likelihood = Likelihood(data, n_quad=peak.rule, order=order)
 
         x, entries = estimate.params.copy(), slice(p, p + len(layout.rows))
         x[entries] = gamma[layout.rows, layout.cols]
@@ -165,6 +168,9 @@ class _Profile:
             self._place, self._bounds = self._place + 1, (-np.pi / 2, np.pi / 2)
             reach[self._place] = 1.0
         self._centre, self._others = x, np.arange(len(x)) != self._place
+        self._miss = np.zeros(len(x))
+        if peak.rule.method == PROPAGATION:  # whose gradient is rough, and should be zero here
+            self._miss = self._likelihood(self._parameters(x)[0])[1]
         self._measure(reach)
 
     def limit(self, side: int, z: float) -> float:
@@ -182,7 +188,11 @@ class _Profile:
             for doubling in range(_DOUBLINGS):
                 far = np.clip(centre + side * z * self._error * 2**doubling, *self._bounds)
                 if excess(far) > 0:
-                    return self._shown(optimize.brentq(excess, near, far, xtol=1e-5 * self._error))
+                    return self._shown(
+                        optimize.brentq(
+                            excess, near, far, xtol=max(1e-5, 1e-2 * self._tolerance) * self._error
+                        )
+                    )
                 if (near := far) == bound:
                     break
         except _LostProfile:
@@ -221,8 +231,10 @@ class _Profile:
         if not len(origin):
             return max(self._depth(origin, start)[0], 0.0), start
         with np.errstate(all="ignore"):
-            found = optimize.minimize(self._depth, origin, (start,), "BFGS", jac=True, tol=1e-5)
-        if not (found.fun > -_SLACK and found.jac @ found.jac < _SLACK):
+            found = optimize.minimize(
+                self._depth, origin, (start,), "BFGS", jac=True, tol=self._tolerance
+            )
+        if not (found.fun > -self._slack and found.jac @ found.jac < self._slack):
             raise _LostProfile
         return max(found.fun, 0.0), start + self._basis @ found.x
 
@@ -231,7 +243,7 @@ class _Profile:
         value, gradient, _ = self._likelihood(params)
         if not np.isfinite(value):
             return 1e10, np.ones(len(step))
-        return self._top - value, -gradient @ jacobian @ self._basis
+        return self._top - value, (self._miss - gradient) @ jacobian @ self._basis
 
     def _lifted(self, x: Floats) -> Floats:
         return np.where(np.abs(x) < self._least, self._least, x)

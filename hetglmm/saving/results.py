@@ -10,12 +10,13 @@ from scipy.linalg import block_diag
 
 from _modelkit.compiled import Floats
 from _modelkit.penalties import penalty_shape
-from _modelkit.saving.checks import numbers, positions
+from _modelkit.saving.checks import numbers, positions, require
 from _modelkit.saving.results import Saved, common_record
 from _modelkit.saving.rowless import NO_ROWS
 from _modelkit.saving.values import Record
 from hetglmm.cholesky import Entries
 from hetglmm.engine.estimate import GLMMEstimate
+from hetglmm.engine.integrals import MAX_POINTS, MOST_CHOSEN_NODES, PROPAGATION, QUADRATURE, Rule
 from hetglmm.factors.satterthwaite import Satterthwaite
 from hetglmm.grouping import forgotten_note
 from hetglmm.inference.prediction_errors import neighbourhood
@@ -173,6 +174,9 @@ def _unpenalized_record(results: GLMMResults) -> Record:
         "kind": "glmm",
         "reml": results.reml,
         "n_quad": results.n_quad,
+        "integration": results.integration,
+        "points": list(results.model.rule.points),
+        "chose_points": results.model._asked["n_quad"] == "auto",
         "extreme_variance": results._estimate.extreme_variance,
         "satterthwaite": satterthwaite,
         "fixed_covariance": fixed_covariance,
@@ -180,12 +184,32 @@ def _unpenalized_record(results: GLMMResults) -> Record:
     }
 
 
+def _read_rule(record: Record) -> Rule:
+    """A file without `points` has `n_quad` along every effect."""
+    if record["n_quad"] == 1:
+        return Rule()
+    method, rank = record.get("integration", QUADRATURE), len(record["model"]["random"])
+    points = tuple(map(int, record.get("points", [record["n_quad"]] * rank)))
+    is_grid = (
+        method == QUADRATURE
+        and max(points) <= MAX_POINTS
+        and math.prod(points) <= MOST_CHOSEN_NODES
+    )
+    require(
+        len(points) == rank and min(points) > 0 and (is_grid or method == PROPAGATION), "the nodes"
+    )
+    return Rule(method, points)
+
+
 class SavedGLMMResults(_SavedMixed, GLMMResults):
     """`GLMMResults` from a file, or after `remove_data`."""
 
     def __init__(self, record: Record) -> None:
         model = GLMM.__new__(GLMM)
-        model.reml, model.n_quad = self.reml, self.n_quad = record["reml"], record["n_quad"]
+        model.reml, model.rule = record["reml"], _read_rule(record)
+        self.reml, self.n_quad, self.integration = model.reml, model.n_quad, model.rule.method
+        n_quad = "auto" if record.get("chose_points") else self.n_quad
+        model._asked = {"n_quad": n_quad, "reml": self.reml}
         super().__init__(model, record)
         effects, n_random = self._effects, len(model.matrices.random.about)
         self._estimate = GLMMEstimate(
@@ -202,6 +226,7 @@ class SavedGLMMResults(_SavedMixed, GLMMResults):
             separating=tuple(map(self.fe_params.index.get_loc, self._separating)),
             extreme_variance=record["extreme_variance"],
             record=NO_ROWS,
+            rule=model.rule,
         )
         self._saved_satterthwaite = record["satterthwaite"]
         self._saved_covariance = record["fixed_covariance"]

@@ -131,7 +131,7 @@ def test_impossible_groups_and_responses_are_named(formula, change, family, mess
 
 
 def test_a_random_slope_needs_no_fixed_effect(data):
-    res = hetglmm.glmm("score ~ 1 + (x | site)", data).fit()
+    res = hetglmm.glmm("score ~ 1 + (x | site)", data).fit(reml=False)
     peer = smf.mixedlm("score ~ 1", data, groups="site", re_formula="~x").fit(reml=False, gtol=1e-8)
     assert list(res.fe_params.index) == ["Intercept"]
     assert res.llf == pytest.approx(peer.llf, abs=1e-4)

@@ -39,9 +39,19 @@ def test_a_saved_fit_keeps_them(ticks, tmp_path):
 
 @pytest.mark.parametrize("noise", [1.0, 1e-2, 1e-4])
 def test_a_balanced_linear_model_has_its_exact_degrees_of_freedom(noise):
-    """By maximum likelihood: the groups between them, and the other rows within."""
+    """The groups between them, and the other rows within."""
     rng, g, x = np.random.default_rng(0), np.repeat(np.arange(12), 30), np.tile(np.arange(30), 12)
     y = rng.normal(size=12)[g] + noise * rng.normal(size=360)
     table = {"y": y, "x": x - 14.5, "arm": g % 2, "g": g}
+    model = hetglmm.glmm("y ~ arm + x + (1 | g)", table)
+    assert_allclose(model.fit(reml=False).df[:3], [12, 12, 360 - 12], rtol=1e-3)
+    assert_allclose(model.fit().df[:3], [12 - 2, 12 - 2, 360 - 12 - 1], rtol=1e-3)
+
+
+@pytest.mark.parametrize("term", ["arm", "x"])
+def test_in_a_balanced_linear_model_compare_gives_the_exact_f_test(term):
+    rng, g, x = np.random.default_rng(0), np.repeat(np.arange(6), 3), np.tile([-1, 0, 1], 6)
+    table = {"y": 3 * rng.normal(size=6)[g] + rng.normal(size=18), "x": x, "arm": g % 2, "g": g}
     res = hetglmm.glmm("y ~ arm + x + (1 | g)", table).fit()
-    assert_allclose(res.df[:3], [12, 12, 360 - 12], rtol=1e-3)
+    tested = hetglmm.compare(res.update(f". ~ . - {term}"), res).iloc[1]
+    assert tested.pvalue == pytest.approx(res.pvalues[term], rel=1e-3)

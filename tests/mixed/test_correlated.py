@@ -45,7 +45,7 @@ def tuned(request):
 def test_no_penalty_gives_the_glmm(family):
     formula, table = "y ~ x0 + x1 + x3 + (x0 + x1 + x3 | g)", simulate(family)
     table["x0"] = 5.0 + 2.0 * table.x0
-    exact = hetglmm.glmm(formula, table, family=family).fit()
+    exact = hetglmm.glmm(formula, table, family=family).fit(1, reml=False)
     fit = hetglmm.penalized_glmm(formula, table, family=family, cov="unstructured").fit(lam=(0, 0))
     assert fit.llf == pytest.approx(exact.llf, abs=1e-4)
     np.testing.assert_allclose(fit.fe_params, exact.fe_params, atol=1e-3)
@@ -57,7 +57,7 @@ def test_no_penalty_gives_the_glmm(family):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_huge_penalty_leaves_what_is_unpenalized(family, cov):
     fit = model(family, cov, unpenalized=["x3"]).fit(lam=(1e3, 1e3))
-    exact = hetglmm.glmm("y ~ x3 + (1 | g)", simulate(family), family=family).fit()
+    exact = hetglmm.glmm("y ~ x3 + (1 | g)", simulate(family), family=family).fit(1, reml=False)
     assert (fit.selected, fit.selected_random) == (["x3"], [])
     assert fit.llf == pytest.approx(exact.llf, abs=1e-6)
 

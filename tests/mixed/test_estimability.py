@@ -69,6 +69,26 @@ def test_a_response_that_is_constant_within_groups_is_refused(build, response):
 
 
 @pytest.mark.parametrize(
+    ("response", "bars", "options"),
+    [
+        ("I(shift + 2 * x)", "(1 | g)", {}),
+        ("I(1e6 + shift + 2 * x)", "(1 | g)", {}),
+        ("I(shift * x + g)", "(x | g)", {}),
+        ("I(shift + (f == 'a'))", "(1 | g) + (1 | f)", {}),
+        ("exp(shift + x)", "(1 | g)", {"family": "gamma", "link": "log"}),
+        ("exp(shift + x)", "(1 | g)", {"family": "gaussian", "link": "log"}),
+    ],
+)
+@pytest.mark.parametrize("reml", [None, False])
+@pytest.mark.filterwarnings("ignore:The fit did NOT")
+def test_a_response_that_the_effects_reproduce_has_no_fit(response, bars, options, reml):
+    try:
+        assert not glmm(f"{response} ~ x + {bars}", visits(), **options).fit(reml=reml).converged
+    except ValueError as error:
+        assert "exactly" in str(error)
+
+
+@pytest.mark.parametrize(
     ("terms", "message"),
     [
         ("C(g) + (1 | g)", "already give each level"),

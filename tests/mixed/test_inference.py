@@ -237,7 +237,7 @@ def test_reml_fits_with_other_fixed_effects_are_refitted(sleep):
 def test_compare_gives_no_invalid_test(sleep, herds, penalized):
     others = {
         "not nested": (herds, herds.update(". ~ . + size", family="binomial", link="probit")),
-        "n_quad": (herds, herds.update(". ~ . + size", n_quad=9)),
+        "n_quad": (herds.update(n_quad=1), herds.update(". ~ . + size", n_quad=9)),
         "penalized": (penalized, penalized.update(". ~ . + x4")),
         "nested": (sleep.update(". ~ Days + (1 | Days)"), sleep),
     }
@@ -295,7 +295,9 @@ def test_profile_limits_do_not_depend_on_units_or_origin(sleep):
 @pytest.mark.parametrize("case", ["zero variance", "quadrature", "alpha"])
 def test_the_likelihood_falls_by_the_critical_value_at_each_limit(case):
     res = {
-        "zero variance": lambda: glmm("Yield ~ (1 | Batch)", r_data("lme4", "Dyestuff2")).fit(),
+        "zero variance": lambda: glmm("Yield ~ (1 | Batch)", r_data("lme4", "Dyestuff2")).fit(
+            reml=False
+        ),
         "quadrature": lambda: glmm(HERDS, CBPP).fit(n_quad=7),
         "alpha": lambda: of_family("negativebinomial", "log", n=150)[1],
     }[case]()

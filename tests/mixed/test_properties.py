@@ -55,7 +55,7 @@ def studies(draw):
     )
 
 
-def fit(table, model, **options):
+def fit(table, model, method=None, **options):
     (response, family), bar, penalty = model
     formula = f"{response} ~ x + z + arm + {bar}"
     with warnings.catch_warnings():
@@ -63,7 +63,7 @@ def fit(table, model, **options):
         if penalty:
             res = penalized_glmm(formula, table, family=family, penalty=penalty, **options).fit()
         else:
-            res = glmm(formula, table, family=family, **options).fit()
+            res = glmm(formula, table, family=family, **options).fit(**(method or {}))
     assert res.converged
     return res
 
@@ -98,7 +98,8 @@ def test_the_units_and_origin_of_a_predictor_do_not_matter(table, model, unit, o
 @given(studies(), models.filter(lambda model: model[0][0] == "size"), powers)
 def test_the_units_of_a_measurement_do_not_matter(table, model, unit):
     one, other = fit(table, model), fit(table.assign(size=unit * table["size"]), model)
-    assert_allclose(other.llf + len(table) * np.log(unit), one.llf, atol=1e-4)
+    n_free = len(table) - len(one.fe_params) * one.model.reml
+    assert_allclose(other.llf + n_free * np.log(unit), one.llf, atol=1e-4)
     assert_allclose(other.predict() / unit, one.predict(), rtol=1e-3, atol=1e-3)
 
 
@@ -118,7 +119,7 @@ def test_frequency_weights_are_repeated_rows(table, model, seed):
 @quick
 @given(studies(), plain, seeds)
 def test_derivatives_match_numerical_ones(table, model, seed):
-    res = fit(table, model)
+    res = fit(table, model, {"n_quad": 1, "reml": False})
     point = res.params.to_numpy() + np.random.default_rng(seed).uniform(0.02, 0.1, len(res.params))
     score, hessian = res.model.score(point), res.model.hessian(point)
     slopes = approx_fprime(point, res.model.loglike, 1e-5, centered=True)
@@ -130,7 +131,7 @@ def test_derivatives_match_numerical_ones(table, model, seed):
 @quick
 @given(studies(), st.sampled_from([*CANONICAL, *OTHERS]))
 def test_no_random_effect_is_the_glm(table, response):
-    res = fit(table, (response, "1", None))
+    res = fit(table, (response, "1", None), {"reml": False})
     glm = sm.GLM.from_formula(f"{response[0]} ~ x + z + arm", table, family=response[1])
     expected = glm.fit(tol=1e-12)
     assert_allclose(res.fe_params[expected.params.index], expected.params, atol=1e-4)

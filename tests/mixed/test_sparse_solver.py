@@ -283,5 +283,5 @@ def test_methods_that_do_not_apply_are_refused():
     data = mixed_data(**tangled(BINOMIAL))
     with pytest.raises(ValueError, match="REML is defined only"):
         fit_mixed(data, reml=True)
-    with pytest.raises(ValueError, match="single grouping factor"):
+    with pytest.raises(ValueError, match="one grouping factor or nested"):
         fit_mixed(data, n_quad=5)

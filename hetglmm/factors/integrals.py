@@ -1,0 +1,54 @@
+"""Which accurate integral suits a model's grouping factors."""
+
+from collections.abc import Sequence
+
+from _modelkit.compiled import Floats
+from hetglmm.engine.data import GroupedData
+from hetglmm.engine.integrals import (
+    PROPAGATION,
+    QUADRATURE,
+    Integral,
+    Rule,
+    Slope,
+    grouped_integral,
+)
+from hetglmm.factors.data import Levels
+from hetglmm.factors.nested import chain, nested_integrator
+from hetglmm.factors.propagation import Propagation
+
+# A grid over more effects than these is too slow: of one factor, and of nested ones together.
+_MOST_EFFECTS, _MOST_NESTED_EFFECTS = 4, 3
+# Nodes that are placed by iteration leave this much noise in a gradient, squared.
+_ITERATED = 1e-7
+
+
+def best_method(levels: Levels, rule: Rule | None) -> str:
+    """Quadrature where the rule fixes its points, or where a grid is affordable."""
+    if rule and (rule.points or rule.method == PROPAGATION):
+        return rule.method
+    most = _MOST_EFFECTS if len(levels.counts) == 1 else _MOST_NESTED_EFFECTS
+    return QUADRATURE if len(levels.owners) <= most and chain(levels) else PROPAGATION
+
+
+def sparse_integral(
+    data: GroupedData, levels: Levels, blocks: Sequence[slice], rule: Rule
+) -> Integral:
+    """The integral of `best_method`."""
+    if best_method(levels, rule) == PROPAGATION:
+        return _Propagated(data, levels, blocks)
+    if len(levels.counts) == 1:
+        return grouped_integral(data, blocks, rule)
+    integrator = nested_integrator(data, levels, chain(levels) or [])
+    return Integral(data, blocks, rule, integrator, _ITERATED)
+
+
+class _Propagated(Integral):
+    has_own_gradient = False
+
+    def __init__(self, data: GroupedData, levels: Levels, blocks: Sequence[slice]) -> None:
+        self._propagation = Propagation(data, levels)
+        super().__init__(data, blocks, Rule(PROPAGATION), self._propagation, _ITERATED)
+
+    def improve(self, params: Floats, known: Slope, covariance: Floats) -> None:
+        """The levels place their own nodes, so this only records how many."""
+        self.rule = self.rule._replace(points=tuple(self._propagation.most_nodes.tolist()))
