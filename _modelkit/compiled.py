@@ -1,6 +1,7 @@
 """How every numerical kernel is compiled, and the array types that kernels take."""
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -27,20 +28,20 @@ _OPTIONS: dict[str, Any] = {
 }
 
 
-def kernel(function: Function) -> Function:
+def kernel(function: Function, **options: Any) -> Function:
     """Compile on first use, cache on disk, release the GIL, and divide by zero as NumPy does."""
-    compiled: Any = numba.njit(**_OPTIONS)(function)
+    compiled: Any = numba.njit(**_OPTIONS, **options)(function)
     # numba has no public way to supply a cache. If it ever ignored this one it would only compile
     # more, and tests/shared/test_kernel_cache.py would fail.
     with contextlib.suppress(OSError):  # sources that cannot be read cannot be stamped
         compiled._cache = KernelCache(function)
+    compiled.with_options = functools.partial(kernel, function, **options)
     return compiled
 
 
 def inlined(compiled: Function) -> Function:
     """Copy a kernel into its callers. For short loops, passing the arrays is most of the work."""
-    compiled.targetoptions["forceinline"] = True  # type: ignore[attr-defined]
-    return compiled
+    return compiled.with_options(forceinline=True)  # type: ignore[attr-defined]
 
 
 def floats(values: ArrayLike) -> Floats:

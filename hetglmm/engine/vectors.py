@@ -1,6 +1,21 @@
 """Loops over the first `n` entries of vectors, in the form that the compiler vectorises."""
 
+from typing import Any
+
+from numba.core.compiler import Compiler, Flags
+
 from _modelkit.compiled import Floats, Function, inlined, kernel
+
+
+class _Uncounted(Compiler):
+    """numba's usual pipeline, without the runtime that counts references and allocates."""
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        # Should numba drop the flag, kernels count references: slower, and as right.
+        for flags in (*arguments, *keywords.values()):
+            if isinstance(flags, Flags) and hasattr(flags, "nrt"):
+                flags.nrt = False
+        super().__init__(*arguments, **keywords)
 
 
 def lean_kernel(function: Function) -> Function:
@@ -8,9 +23,7 @@ def lean_kernel(function: Function) -> Function:
 
     With groups of a few rows, counting references to array views takes most of the time.
     """
-    compiled = kernel(function)
-    compiled.targetoptions["_nrt"] = False  # type: ignore[attr-defined]
-    return compiled
+    return kernel(function, pipeline_class=_Uncounted)
 
 
 @inlined

@@ -10,7 +10,7 @@ import numpy as np
 
 from _modelkit.compiled import Floats, floats
 from hetglmm.engine.vectors import add_scaled, clear, dot, lean_kernel, set_scaled
-from hetglmm.factors.lapack import Sizes, factor_square, invert_square
+from hetglmm.factors.lapack import Sizes, blank_sizes, factor_square, invert_square
 from hetglmm.factors.pattern import Pattern, Places
 
 
@@ -26,7 +26,7 @@ class Precision(NamedTuple):
 def precision(pattern: Pattern) -> Precision:
     """Allocate for `factorize`."""
     length = pattern.starts[-1]
-    return Precision(pattern, np.zeros(length), np.zeros(length), np.zeros(4, dtype=np.int32))
+    return Precision(pattern, np.zeros(length), np.zeros(length), blank_sizes())
 
 
 def gathered(U: Floats, index: Places, effects: Floats) -> Floats:

@@ -1,8 +1,10 @@
 """SciPy's LAPACK and BLAS, called from kernels in place and without allocation.
 
-Fortran takes every argument by address, so each routine borrows `sizes`: four 32-bit integers.
+Fortran takes every argument by address, so each routine borrows `sizes`: four integers of the width
+that SciPy was built with.
 """
 
+import ctypes
 from typing import Any
 
 import numpy as np
@@ -13,7 +15,20 @@ from numpy.typing import NDArray
 from _modelkit.compiled import Floats
 from hetglmm.engine.vectors import lean_kernel
 
-Sizes = NDArray[np.int32]
+Sizes = NDArray[np.signedinteger]
+
+
+def blank_sizes() -> Sizes:
+    """Room for the integer arguments of any routine here."""
+    return np.zeros(4, dtype=_INTEGER)
+
+
+def _integer_type() -> type[np.signedinteger]:
+    """Ask LAPACK for its version, and see how many bytes of the answer it writes."""
+    address = extending.get_cython_function_address("scipy.linalg.cython_lapack", "ilaver")
+    version = np.full((3, 2), -1, dtype=np.int32)
+    ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3)(address)(*(part.ctypes.data for part in version))
+    return np.int32 if version[0, 1] == -1 else np.int64
 
 
 def _routine(library: str, name: str, n_arguments: int) -> Any:
@@ -23,6 +38,7 @@ def _routine(library: str, name: str, n_arguments: int) -> Any:
     return types.ExternalFunction(f"hetglmm_{name}", types.void(*[types.voidptr] * n_arguments))
 
 
+_INTEGER = _integer_type()
 _dpotrf = _routine("lapack", "dpotrf", 5)
 _dpotri = _routine("lapack", "dpotri", 5)
 _dsyev = _routine("lapack", "dsyev", 9)
