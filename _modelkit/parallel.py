@@ -1,11 +1,15 @@
 """Ordered parallel maps with a progress bar."""
 
+import contextlib
+import io
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from joblib import Parallel, delayed
+from joblib import Parallel, delayed, wrap_non_picklable_objects
 from tqdm import tqdm
+
+from _modelkit.interrupts import finished_before_exit
 
 Item = TypeVar("Item")
 Outcome = TypeVar("Outcome")
@@ -15,9 +19,13 @@ def with_progress(
     items: Iterable[Item], total: int, label: str, progress: bool | None
 ) -> Iterator[Item]:
     """Yield `items` under a bar. By default it shows in terminals and notebooks, after a second."""
-    shown = (sys.stderr.isatty() or "ipykernel" in sys.modules) if progress is None else progress
-    delay = 1.0 if progress is None else 0.0
-    yield from tqdm(items, total=total, desc=label, disable=not shown, delay=delay, leave=False)
+    is_open = _is_open(sys.stderr)
+    is_terminal = is_open and getattr(sys.stderr, "isatty", bool)()
+    shown = (is_terminal or "ipykernel" in sys.modules) if progress is None else progress
+    if is_open and shown:
+        delay = 1.0 if progress is None else 0.0
+        items = tqdm(items, total=total, desc=label, delay=delay, leave=False)
+    yield from items
 
 
 def parallel_map(
@@ -35,10 +43,28 @@ def parallel_map(
     """
     # The dask backend ignores n_jobs, and would spread the loops inside a task over the cluster.
     backend = "sequential" if n_jobs == 1 else None
-    run = Parallel(n_jobs, backend, prefer=prefer, return_as="generator")
+    if not (_is_open(sys.stdout) and _is_open(sys.stderr)):
+        prefer = "threads"  # joblib's worker processes do not start without these streams
+    try:
+        run = Parallel(n_jobs, backend, prefer=prefer, return_as="generator")
+    except ValueError:
+        # The multiprocessing backend returns only lists, and pickles no local functions.
+        shared = _Shared(wrap_non_picklable_objects(work, keep_wrapper=False))
+        sent = with_progress(items, len(items), label, progress)
+        return iter(Parallel(n_jobs)(delayed(_Shared.apply)(shared, item) for item in sent))
     shared = _Shared(work)
-    outcomes = run(delayed(_Shared.apply)(shared, item) for item in items)
+    with contextlib.ExitStack() as stand_ins:  # for callers who insist on processes
+        if not _is_open(sys.stdout):
+            stand_ins.enter_context(contextlib.redirect_stdout(io.StringIO()))
+        if not _is_open(sys.stderr):
+            stand_ins.enter_context(contextlib.redirect_stderr(io.StringIO()))
+        outcomes = run(delayed(_Shared.apply)(shared, item) for item in items)
     return with_progress(outcomes, len(items), label, progress)
+
+
+def _is_open(stream: Any) -> bool:
+    """Under pythonw, and in some services, a standard stream is None."""
+    return stream is not None and not getattr(stream, "closed", False)
 
 
 class _Shared:
@@ -52,4 +78,4 @@ class _Shared:
         return 10_000
 
     def apply(self, item: Any) -> Any:
-        return self.work(item)
+        return finished_before_exit(self.work, item)

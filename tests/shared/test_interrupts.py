@@ -1,11 +1,34 @@
 """Ctrl-C during compiled code."""
 
 import signal
+import subprocess
+import sys
 import threading
+from pathlib import Path
 
 import pytest
 
 from _modelkit.interrupts import interruptibly, plain_interrupts
+
+ABANDONS_WORK = """
+import signal, threading, time
+from _modelkit.interrupts import interruptibly
+from _modelkit.parallel import parallel_map
+
+def work(seconds):
+    if seconds:
+        time.sleep(0.05)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        time.sleep(seconds)
+        print("finished", flush=True)
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.siginterrupt(signal.SIGINT, False)  # as polars does
+try:
+    {}
+except {}:
+    print("caught", flush=True)
+"""
 
 
 def test_a_long_call_gives_its_result_or_its_error():
@@ -40,3 +63,23 @@ def test_the_caller_does_not_wait_for_an_interrupted_call():
 def test_only_an_interrupt_is_unwrapped(cause, seen):
     with pytest.raises(seen), plain_interrupts():
         raise SystemError from cause
+
+
+@pytest.mark.skipif(not hasattr(signal, "pthread_kill"), reason="needs POSIX signals")
+@pytest.mark.parametrize(
+    ("call", "caught", "status", "said"),
+    [
+        ("interruptibly(1e12, work, 0.5)", "KeyboardInterrupt", 0, "caught finished"),
+        (
+            "[*parallel_map(work, [0, 0.5], label='', n_jobs=2)]",
+            "BaseException",
+            0,
+            "caught finished",
+        ),
+        ("interruptibly(1e12, work, 60)", "ValueError", -signal.SIGINT, ""),
+    ],
+)
+def test_libraries_are_never_unloaded_under_abandoned_work(call, caught, status, said):
+    command = [sys.executable, "-c", ABANDONS_WORK.format(call, caught)]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert (done.returncode, done.stdout.split()) == (status, said.split())

@@ -1,5 +1,10 @@
+import io
+import sys
+
+import joblib
 import pytest
 
+from _modelkit.parallel import parallel_map
 from _modelkit.resampling import ResampleFailed, resample
 
 
@@ -29,3 +34,35 @@ def test_no_success_is_an_error():
 
     with pytest.raises(ValueError, match="5 had no events"):
         resample(fail, 5)
+
+
+def closed():
+    stream = io.TextIOWrapper(io.BytesIO())
+    stream.close()
+    return stream
+
+
+@pytest.mark.parametrize("stream", [None, closed()])
+@pytest.mark.parametrize("progress", [None, True])
+def test_standard_streams_may_be_absent(stream, progress, monkeypatch):
+    expected = resample(uniform, 6, rng=3)
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", stream)
+        patch.setattr(sys, "stderr", stream)
+        found = resample(uniform, 6, rng=3, n_jobs=2, progress=progress, prefer="processes")
+    assert found == expected
+
+
+def test_processes_start_without_standard_streams(monkeypatch):
+    with monkeypatch.context() as patch, joblib.parallel_config("loky"):
+        patch.setattr(sys, "stdout", None)
+        patch.setattr(sys, "stderr", None)
+        found = list(parallel_map(abs, [-1, -2], label="", n_jobs=2))
+        assert sys.stdout is sys.stderr is None
+    assert found == [1, 2]
+
+
+def test_the_multiprocessing_backend_takes_local_functions():
+    with joblib.parallel_config("multiprocessing"):
+        found = resample(lambda rng: upper_half(rng), 12, rng=0, n_jobs=2)
+    assert found == resample(upper_half, 12, rng=0)
