@@ -6,14 +6,14 @@ import numpy as np
 import pandas as pd
 
 from _modelkit.compiled import Floats
-from _modelkit.table import Table, as_dataframe
+from _modelkit.containers import as_pandas, unlabelled
+from _modelkit.table import Table
 from _modelkit.values import listing
 
 
 def named_matrix(values: Any, argument: str, prefix: str) -> tuple[Floats, list[str]]:
     """A copy as floats, with NaN kept, and column names: a table's own, or `const`, `x1`, `x2`."""
-    if type(values).__module__.startswith("polars") and hasattr(values, "columns"):
-        values = as_dataframe(values)
+    values = as_pandas(values)
     if isinstance(values, pd.Series):
         values = values.to_frame(prefix + "1" if values.name is None else values.name)
     if isinstance(values, pd.DataFrame):
@@ -60,7 +60,7 @@ def vector_table(vectors: dict[str, Any], index: pd.Index) -> Table:
             if np.shape(values)[1] != 1:
                 raise ValueError(f"{name} must be one column, but it is {np.shape(values)[1]}.")
             values = pd.DataFrame(values).iloc[:, 0]
-        columns[name] = getattr(values, "array", values)
+        columns[name] = unlabelled(values)
     return Table(pd.DataFrame(columns, index=index))
 
 

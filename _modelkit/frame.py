@@ -10,7 +10,7 @@ from _modelkit import limits
 from _modelkit.compiled import Bools, Floats
 from _modelkit.expression import Expression
 from _modelkit.functions import Factor
-from _modelkit.values import Text, Values, as_numbers, plain_values
+from _modelkit.values import Text, Values, as_numbers, is_missing, plain_values
 
 
 class Frame:
@@ -42,6 +42,7 @@ class Frame:
             name: plain_values(values if whole and isinstance(values, Text) else values[kept])
             for name, values in columns.items()
         }
+        self._declared = {name: values.dtype for name, values in columns.items()}
         full_index = full_index.view()  # the caller may rename theirs
         self.kept, self.full_index = kept, full_index
         self.index = full_index if whole else full_index[kept]
@@ -62,11 +63,26 @@ class Frame:
         """The factor with what it learned from these rows, and its values or `Factor`."""
         if code in self._learned:
             return self._learned[code]
-        expression, value = self._expressions[code].learn(self.columns)
-        if expression.learned and self.freq_weights is not None:
-            expression, _ = expression.learn(self._repeated(expression, self.freq_weights))
+        expression, value = self._expressions[code].learn(self.columns, self._declared)
+        if self.freq_weights is not None and expression.depends_on_frequencies:
+            repeated = self._repeated(expression, self.freq_weights)
+            expression, _ = expression.learn(repeated, self._declared)
             value = expression.evaluate(self.columns)
         return self._learned.setdefault(code, (expression, self._checked(code, value)))
+
+    def inherit(self, expression: Expression) -> None:
+        """Keep what a factor learned from more rows: `cut` would otherwise move its breaks."""
+        self._learned[expression.code] = expression, self.evaluate(expression)
+
+    def gaps(self, expression: Expression, value: Any) -> Bools:
+        """In which of the caller's rows a value is R's NA, and not just undefined as log(-1) is."""
+        lacking = is_missing(bare(value))
+        if not expression.makes_gaps:
+            reasons = [is_missing(self.columns[name]) for name in expression.may_be_missing]
+            lacking &= np.any(reasons, axis=0)
+        gaps = np.zeros(len(self.kept), dtype=bool)
+        gaps[self.kept] = lacking
+        return gaps
 
     def evaluate(self, expression: Expression) -> Any:
         """The values, or `Factor`, of a learned expression on these rows."""

@@ -1,6 +1,6 @@
 """Formula syntax: text in, text and terms out, before any data is touched.
 
-Every use of patsy's half-public parser is in this file.
+Every use of patsy's half-public parser is in this file, and of its spacing in tokens.py.
 """
 
 import functools
@@ -10,19 +10,24 @@ from typing import NamedTuple
 
 from patsy import Origin, PatsyError
 from patsy.desc import Evaluator, IntermediateExpr, Term
-from patsy.infix_parser import Operator, ParseNode
-from patsy.parse_formula import parse_formula
+from patsy.infix_parser import Operator, ParseNode, Token, infix_parse
 from patsy.redundancy import pick_contrasts_for_term
-from patsy.tokens import python_tokenize
 
-from _modelkit import limits
+from _modelkit import limits, tokens
+from _modelkit.tokens import OPENER, QUOTED
 
 # `||` is a binary bar followed by a unary one. `^` is R's spelling of `**`.
-_OPERATORS = [Operator("|", 2, 50), Operator("|", 1, 50), Operator("^", 2, 500)]
-QUOTED = r"\"(?:[^\"\\]|\\.)*\"|'(?:[^'\\]|\\.)*'"
+_BINDING = {"~": -100, "|": 50, "+": 100, "-": 100, "*": 200, "/": 200, "%in%": 250, ":": 300}
+_BINDING |= {"**": 500, "^": 500}
+_OPERATORS = [Operator(sign, 2, binding) for sign, binding in _BINDING.items()]
+_OPERATORS += [Operator(sign, 1, _BINDING[sign]) for sign in "~|+-"]
+_ATOMS = ["PYTHON_EXPR", "ZERO", "ONE", "NUMBER"]
+_R_PACKAGES = ("base", "lme4", "splines", "stats", "survival")
+_R_SPELLING = re.compile(
+    rf"{QUOTED}|`([^`]+)`|(?<![\w.])([A-Za-z][\w.]*):::?(?=[A-Za-z])|\s+|!(?!=)|\\."
+)
 _MOST_UNDERLINED = 200
 _TOO_DEEP = f"This nests deeper than the limit of {limits.NESTING}. Write it in fewer steps."
-_OPENER = {")": "(", "]": "[", "}": "{"}
 
 
 class Terms(NamedTuple):
@@ -68,7 +73,7 @@ def sides(formula: str) -> tuple[str, str]:
         raise TypeError(f"The formula must be text such as 'y ~ x', not {type(formula).__name__}.")
     remedy = "Put the columns' names in a list, and write cols(names)."
     limits.refuse_over(limits.FORMULA_LENGTH, len(formula), "characters of formula", remedy)
-    text = re.sub(rf"{QUOTED}|`([^`]+)`|\s+|!(?!=)|\\.", _in_patsy_spelling, formula).strip()
+    text = _R_SPELLING.sub(_in_patsy_spelling, formula).strip()
     _check_brackets(text)
     tree = _tree(text)
     if len(tree.args) != 2:
@@ -94,7 +99,11 @@ def split_bars(right: str) -> tuple[str, list[Bar]]:
     """The fixed part of a mixed-model formula, and its random-effect bars."""
     fixed, bars = [], []
     for sign, node in _summands(_parse(right)):
-        if node.type != "|":
+        if node.type == "PYTHON_EXPR" and (bar := _structured_bar(node)):
+            if sign == "-":
+                raise PatsyError("A random effect cannot be subtracted; leave it out.", node)
+            bars.append(bar)
+        elif node.type != "|":
             fixed.append(f"{sign} {_text(node)}")
         elif not _in_parentheses(node):
             raise PatsyError("Put a random effect in parentheses: y ~ x + (1 | group).", node.token)
@@ -111,6 +120,22 @@ def split_bars(right: str) -> tuple[str, list[Bar]]:
     return " ".join(["1", *fixed]), bars
 
 
+def _structured_bar(node: ParseNode) -> Bar | None:
+    """lme4's `diag(x | g)`, which is `(x || g)`, and `us(x | g)`."""
+    code = node.token.extra
+    call = split_call(code) if code.startswith(("diag(", "us(")) else None
+    if call is None or not call.args:
+        return None
+    rest, bars = split_bars(f"({call.args[0]})")
+    if rest != "1" or len(bars) != 1:
+        return None
+    settings = [*call.args[1:], *call.keywords.values()]
+    if call.keywords.keys() - {"hom"} or set(settings) - {"FALSE", "F", "False"}:
+        problem = f"One variance for all effects is not fitted. Write {call.name}({call.args[0]})."
+        raise PatsyError(problem, node)
+    return bars[0]._replace(independent=call.name == "diag" or bars[0].independent)
+
+
 def summands(right: str) -> list[tuple[str, str]]:
     """The sign and the text of each part of a sum."""
     return [(sign, _text(node)) for sign, node in _summands(_parse(right))]
@@ -120,18 +145,18 @@ def split_call(code: str) -> Call | None:
     """The pieces of `name(...)`, or None for any other code. Arguments need not be Python."""
     if not re.fullmatch(r"\w+\s*\(.*\)", code):
         return None
-    (_, name, _), (_, _, opener), *tokens = python_tokenize(code)
+    (_, name, _), (_, _, opener), *rest = tokens.tokens_of(code)
     pieces, depth, start = [], 0, opener.end
-    for _, token, origin in tokens:
+    for _, token, origin in rest:
         if depth == 0 and token in (",", ")"):
             if token == ")" and origin.end < len(code):
                 return None
             pieces.append(code[start : origin.start].strip())
             start = origin.end
-        depth += (token in _OPENER.values()) - (token in _OPENER)
+        depth += (token in OPENER.values()) - (token in OPENER)
     call = Call(name, [], {})
     for piece in filter(None, pieces):
-        if keyword := re.fullmatch(r"(\w+)\s*=(?!=)\s*(.*)", piece):
+        if keyword := re.fullmatch(r"([\w.]+)\s*=(?!=)\s*(.*)", piece):
             if keyword[1] in call.keywords:
                 raise formula_error(f"{keyword[1]}= is given twice.", code, piece)
             call.keywords[keyword[1]] = keyword[2]
@@ -191,6 +216,7 @@ class _TermAlgebra(Evaluator):
             self.add_op(operator, 2, _TermAlgebra.sum)
         for operator in ("*", "/", ":"):
             self.add_op(operator, 2, _TermAlgebra.product)
+        self.add_op("%in%", 2, _TermAlgebra.nesting)
         for operator in ("**", "^"):
             self.add_op(operator, 2, _TermAlgebra.power)
         for arity in (1, 2):
@@ -218,6 +244,15 @@ class _TermAlgebra(Evaluator):
     def product(self, node: ParseNode) -> IntermediateExpr:
         left, right = map(self.eval, node.args)
         return self.cross(node.type, left, right, node)
+
+    def nesting(self, node: ParseNode) -> IntermediateExpr:
+        """`a %in% b` crosses each term of `a` with all of `b`."""
+        if re.match(r"""c\s*\(|[\d'"[]""", _text(node.args[1])):
+            raise PatsyError(f"Outside I(), %in% nests terms. Write I({_text(node)}).", node)
+        left, right = map(self.eval, node.args)
+        everything = Term([code for term in right.terms for code in term.factors])
+        outer = IntermediateExpr(right.intercept, right.intercept_origin, False, [everything])
+        return self.cross(":", left, outer, node)
 
     def cross(
         self, operator: str, left: IntermediateExpr, right: IntermediateExpr, node: ParseNode
@@ -267,7 +302,9 @@ def _summands(node: ParseNode) -> list[tuple[str, ParseNode]]:
 @functools.lru_cache(maxsize=32)
 def _tree(text: str) -> ParseNode:
     """Cached, because parsing is a fifth of a small fit and loops refit one formula."""
-    tree = parse_formula(text, _OPERATORS)
+    tree = infix_parse(_terms_and_operators(text.strip() or "~ 1"), _OPERATORS, _ATOMS)
+    if tree.type != "~":
+        tree = ParseNode("~", None, [tree], tree.origin)
     nodes = [(tree, -1)]
     while nodes:
         node, depth = nodes.pop()
@@ -276,6 +313,32 @@ def _tree(text: str) -> ParseNode:
         is_sum = node.type in ("+", "-") and len(node.args) == 2
         nodes += [(arg, depth + (k > 0 or not is_sum)) for k, arg in enumerate(node.args)]
     return tree
+
+
+def _terms_and_operators(text: str) -> Iterator[Token]:
+    """A factor runs on to the next operator outside its own brackets."""
+    factor: list[tokens.Token] = []
+    depth = 0
+    for token in tokens.tokens_of(text):
+        word = token.text
+        if depth or not (word in _BINDING or word in (")", "||") or (word == "(" and not factor)):
+            depth += (word in OPENER.values()) - (word in OPENER)
+            factor.append(token)
+            continue
+        if factor:
+            yield _atom(factor)
+            factor = []
+        brackets = {"(": [Token.LPAREN], ")": [Token.RPAREN], "||": ["|", "|"]}
+        yield from (Token(kind, token.origin) for kind in brackets.get(word, [word]))
+    if factor:
+        yield _atom(factor)
+
+
+def _atom(factor: list[tokens.Token]) -> Token:
+    code, kind = factor[0].text if len(factor) == 1 else tokens.spelled(factor), "PYTHON_EXPR"
+    if len(factor) == 1 and factor[0].kind == tokens.NUMBER:
+        kind = {"0": "ZERO", "1": "ONE"}.get(code, "NUMBER")
+    return Token(kind, Origin.combine(token.origin for token in factor), extra=code)
 
 
 def _parse(text: str) -> ParseNode:
@@ -294,9 +357,16 @@ def _in_parentheses(node: ParseNode) -> bool:
 
 
 def _in_patsy_spelling(match: re.Match[str]) -> str:
-    """R's backticks become Q(), its `!` becomes `not`, and line breaks become spaces."""
+    """Backticks become Q(), `!` becomes `not`, `stats::` goes, and line breaks become spaces."""
     if match[1]:
         return f"Q({match[1]!r})"
+    if match[2] in _R_PACKAGES:
+        return ""
+    if match[2] and re.match(r"[\w.]+\s*\(", match.string[match.end() :]):
+        problem = f"Formulas know no functions of {match[2]}, only of {', '.join(_R_PACKAGES)}."
+        raise PatsyError(
+            f"{problem} Compute the column first.", Origin(match.string, *match.span())
+        )
     return " " if match[0].isspace() else {"!": "not "}.get(match[0], match[0])
 
 
@@ -304,13 +374,13 @@ def _check_brackets(text: str) -> None:
     opened: list[re.Match[str]] = []
     for mark in re.finditer(QUOTED + r"""|[][(){}"'`#]""", text):
         place = Origin(text, *mark.span())
-        if mark[0] in _OPENER.values():
+        if mark[0] in OPENER.values():
             opened.append(mark)
             if len(opened) > limits.NESTING:
                 raise PatsyError(_TOO_DEEP, place)
-        elif mark[0] in _OPENER:
-            if not opened or opened.pop()[0] != _OPENER[mark[0]]:
-                raise PatsyError(f"This '{mark[0]}' has no '{_OPENER[mark[0]]}' to match.", place)
+        elif mark[0] in OPENER:
+            if not opened or opened.pop()[0] != OPENER[mark[0]]:
+                raise PatsyError(f"This '{mark[0]}' has no '{OPENER[mark[0]]}' to match.", place)
         elif mark[0] == "#":
             raise PatsyError("Write a column name that holds '#' as Q('name').", place)
         elif len(mark[0]) == 1:

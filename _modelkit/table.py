@@ -11,9 +11,12 @@ import pandas as pd
 from patsy import EvalEnvironment, PatsyError
 
 from _modelkit.compiled import Bools, Floats
-from _modelkit.expression import Expression, resolve
+from _modelkit.containers import as_dataframe, as_pandas, unlabelled
+from _modelkit.expression import Expression
 from _modelkit.frame import Frame
+from _modelkit.resolving import resolve
 from _modelkit.syntax import Terms, factors_in, formula_error, read_terms, split_call
+from _modelkit.tokens import is_name
 from _modelkit.values import as_numbers, is_missing, listing, plain_values, read_text
 
 # Simulations and resampling read one formula many times.
@@ -25,24 +28,6 @@ def caller_scope(eval_env: int | EvalEnvironment | Mapping[str, Any]) -> Mapping
     if isinstance(eval_env, Mapping):
         return eval_env
     return EvalEnvironment.capture(eval_env, reference=2).namespace
-
-
-def as_dataframe(data: Any) -> pd.DataFrame:
-    """A pandas or polars table, a dict of columns, or one row as a dict or Series."""
-    if isinstance(data, pd.DataFrame):
-        return data
-    if isinstance(data, pd.Series):
-        return pd.DataFrame([data.to_dict()], index=[0 if data.name is None else data.name])
-    if type(data).__module__.startswith("polars") and hasattr(data, "get_columns"):
-        # Through NumPy, because polars' own conversion needs pyarrow.
-        return pd.DataFrame({column.name: _from_polars(column) for column in data.get_columns()})
-    if isinstance(data, Mapping):
-        one_row = all(np.ndim(value) == 0 for value in data.values())
-        return pd.DataFrame([data] if one_row else dict(data))
-    raise TypeError(
-        f"The data must be a pandas or polars DataFrame or a dict of columns, not "
-        f"{type(data).__name__}."
-    )
 
 
 def is_heading(name: str) -> bool:
@@ -90,7 +75,7 @@ class Table:
         near = difflib.get_close_matches(name.strip().casefold(), by_folded, n=1)
         # `donor age` and `HLA-A` reach here in pieces.
         whole = [n for n in self._positions if name in n and n in self.formula]
-        if whole and not whole[0].isidentifier():
+        if whole and not is_name(whole[0]):
             hint = f"Write the column {whole[0]!r} as Q({whole[0]!r})."
         elif name in self.data.index.names:
             hint = "It is in the index; make it a column with reset_index()."
@@ -108,7 +93,7 @@ class Table:
 
     def adopt(self, name: str) -> bool:
         """Take the caller's variable as a column, if it has one value for each row."""
-        value: Any = self.scope.get(name)
+        value = as_pandas(self.scope.get(name), self.data.index)
         if isinstance(value, pd.Series | pd.DataFrame):
             fits = len(value) == len(self.data) or self.data.index.isin(value.index).all()
         else:
@@ -119,7 +104,7 @@ class Table:
         if fits and isinstance(value, pd.DataFrame) and not self._is_a_matrix(value):
             raise self.unknown(name)
         if fits:
-            self.adopted[name] = _unlabelled(self.aligned(value, name))
+            self.adopted[name] = unlabelled(self.aligned(value, name))
         return bool(fits)
 
     def _is_a_matrix(self, table: pd.DataFrame) -> bool:
@@ -129,6 +114,7 @@ class Table:
 
     def aligned(self, values: Any, name: str) -> Any:
         """`values` in the order of the table's rows: by index if both have one."""
+        values = as_pandas(values, self.data.index)
         labelled = self._has_labels and isinstance(values, pd.Series | pd.DataFrame)
         if labelled and not values.index.equals(self.data.index):
             absent = self.data.index[~self.data.index.isin(values.index)]
@@ -151,7 +137,7 @@ class Table:
     def option(self, code: str) -> Any:
         """The value of a setting written in the formula, such as the 8 of `max_leaves=8`."""
         if code.isidentifier() and code in self.scope:
-            return self.scope[code]
+            return as_pandas(self.scope[code], self.data.index)
         return resolve(code, self, rows=False).evaluate({})
 
     def column_names(self, code: str, term: str) -> list[str]:
@@ -218,10 +204,28 @@ class Table:
         expressions = {code: self.expression(code) for code in codes}
         columns, gaps = self._read(expressions.values())
         gaps.update(also_missing or {})
-        if freq_weights is not None:
-            counts = self.vector(freq_weights, "freq_weights")
+        counts = None if freq_weights is None else self.vector(freq_weights, "freq_weights")
+        if counts is not None:
             gaps["freq_weights"] = is_missing(counts)
         chosen = self.chosen_rows(subset)
+
+        def complete_rows() -> Frame:
+            keep, weights, n_incomplete = self._kept(chosen, gaps, counts, missing)
+            return Frame(columns, keep, self.data.index, expressions, weights, n_incomplete)
+
+        frame = complete_rows()
+        learned = [frame.learn(code) for code, e in expressions.items() if e.may_have_gaps]
+        if lacking := [(e, gap) for e, value in learned if (gap := frame.gaps(e, value)).any()]:
+            gaps.update({expression.code: gap for expression, gap in lacking})
+            frame = complete_rows()
+            for expression, _ in learned:
+                frame.inherit(expression)
+        return frame
+
+    def _kept(
+        self, chosen: Bools, gaps: Mapping[str, Bools], counts: Any, missing: str
+    ) -> tuple[Bools, Floats | None, int]:
+        """The rows to fit, their weights, and how many are incomplete."""
         incomplete = chosen & _any_of(gaps, len(chosen))
         if missing == "raise" and incomplete.any():
             gappy = [name for name, gap in gaps.items() if gap[chosen].any()]
@@ -230,28 +234,36 @@ class Table:
                 f"{listing(self.data.index[incomplete])}. Fill them in, or use missing='drop'."
             )
         keep, weights = chosen & ~incomplete, None
-        if freq_weights is not None:
+        if counts is not None:
             weights = frequencies(counts[keep], self.data.index[keep])
             keep[keep] = weights > 0
             weights = weights[weights > 0]
         if not keep.any():
             raise ValueError(f"No rows are left to fit: {_why_empty(chosen, incomplete, gaps)}.")
-        return Frame(columns, keep, self.data.index, expressions, weights, int(incomplete.sum()))
+        return keep, weights, int(incomplete.sum())
 
     def new_rows(
         self, expressions: Iterable[Expression], also_missing: Bools | None = None
     ) -> Frame:
         """The rows on which a fitted model's expressions can be evaluated."""
+        expressions = list(expressions)
         columns, gaps = self._read(expressions)
         incomplete = _any_of(gaps, len(self.data))
         if also_missing is not None:
             incomplete |= also_missing
+        frame = Frame(columns, ~incomplete, self.data.index, {}, None, int(incomplete.sum()))
+        for expression in expressions:
+            if expression.may_have_gaps and len(frame):
+                incomplete |= frame.gaps(expression, frame.evaluate(expression))
+        if incomplete.sum() == frame.n_incomplete:
+            return frame
         return Frame(columns, ~incomplete, self.data.index, {}, None, int(incomplete.sum()))
 
     def chosen_rows(self, subset: Any) -> Bools:
         """`subset`, given as a mask or as index labels, as a mask."""
         if subset is None:
             return np.ones(len(self.data), dtype=bool)
+        subset = as_pandas(subset, self.data.index)
         if isinstance(subset, str) or np.ndim(subset) != 1:
             raise TypeError("subset must be a boolean mask or a list of index labels.")
         if pd.api.types.infer_dtype(pd.Series(subset)) == "boolean":
@@ -271,13 +283,13 @@ class Table:
     def _column(self, name: str) -> Any:
         if name in self.adopted:
             return self.adopted[name]
-        return _unlabelled(self.data[self._labels[self.position(name)]])
+        return unlabelled(self.data[self._labels[self.position(name)]])
 
     def vector(self, given: Any, name: str) -> Any:
         """The argument `name`, given as a column's name or as one value for each row."""
         if isinstance(given, str):
             return self._column(given)
-        return _unlabelled(self.aligned(given, name))
+        return unlabelled(self.aligned(given, name))
 
     def _read(self, expressions: Iterable[Expression]) -> tuple[dict[str, Any], dict[str, Bools]]:
         columns, gaps = {}, {}
@@ -324,17 +336,3 @@ def _why_empty(chosen: Bools, incomplete: Bools, gaps: Mapping[str, Bools]) -> s
         f"each has a missing value, and {worst!r} is missing in {gaps[worst][chosen].sum()} of "
         f"{chosen.sum()}. Fill it in, or leave it out of the formula"
     )
-
-
-def _unlabelled(values: Any) -> Any:
-    if not isinstance(values, pd.Series):
-        if np.ndim(values) == 2:
-            return pd.DataFrame(values).to_numpy(dtype=float, na_value=np.nan)
-        values = pd.Series(values)
-    return values.values if isinstance(values.dtype, np.dtype) else values.array
-
-
-def _from_polars(column: Any) -> Any:
-    if hasattr(column.dtype, "categories") and str(column.dtype).startswith("Enum"):
-        return pd.Categorical(column.to_list(), categories=column.dtype.categories.to_list())
-    return column.to_numpy()

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import pandas as pd
 
-from _modelkit.syntax import QUOTED, Terms, sides
+from _modelkit.syntax import Terms, sides
 from _modelkit.table import Table
+from _modelkit.tokens import QUOTED, is_name
 
 _COPIES_ON_WRITE = int(pd.__version__.partition(".")[0]) >= 3
 # Outside quotes, and no part of a number or of an attribute.
@@ -94,7 +95,7 @@ def updated_terms(new: str, old: Terms, table: Table) -> str:
 def _written(terms: Terms, table: Table) -> list[str]:
     """Columns that `.` or `cols()` brought in may need quoting."""
     return [
-        ":".join(f"Q({c!r})" if c in table and not c.isidentifier() else c for c in term)
+        ":".join(f"Q({c!r})" if c in table and not is_name(c) else c for c in term)
         for term in terms.terms
     ]
 

@@ -16,8 +16,8 @@ Values = Any
 
 _NUMBER_LIKE = re.compile(r"\s*[-+−]?[$€£]?(\d[\d.,'’\s]*|[.,]\d+)([eE][-+]?\d+)?[\s%€]*")
 _PLAIN_NUMBER = re.compile(r"-?[0-9]*\.?[0-9]+")
-_MISSING_MARKS = {".", "-", "--", "–", "—", "?", "na", "n/a", "n.a.", "<na>", "nan", "nd", "n.d."}
-_MISSING_MARKS |= {"null", "none", "missing"}
+MISSING_MARKS = {".", "-", "--", "–", "—", "?", "na", "n/a", "n.a.", "<na>", "nan", "nd", "n.d."}
+MISSING_MARKS |= {"null", "none", "missing"}
 _FAILED_CELLS = {"#div/0!", "#n/a", "#name?", "#null!", "#num!", "#ref!", "#spill!", "#value!"}
 _INVISIBLE = dict.fromkeys(map(ord, "\u00ad\u200b\u200e\u200f\u2060\ufeff"))
 _PLAIN_TYPES = {
@@ -102,8 +102,13 @@ def plain_values(values: Any) -> Values:
     held = pd.api.types.infer_dtype(objects)
     if held in _PLAIN_TYPES:
         series = pd.Series(objects, dtype=object)
+        if series.hasnans:
+            return series.to_numpy(np.float64, na_value=np.nan)
+        # Databases give identifiers as decimals, which floats would merge.
+        if held == "decimal" and all(n.is_finite() and n == n.to_integral() for n in objects):
+            held, series = "integer", pd.Series(objects := np.frompyfunc(int, 1, 1)(objects))
         try:
-            return series.to_numpy(_PLAIN_TYPES[held] if series.notna().all() else np.float64)
+            return series.to_numpy(_PLAIN_TYPES[held])
         except OverflowError:
             return objects
     if held in ("timedelta", "timedelta64"):
@@ -111,7 +116,8 @@ def plain_values(values: Any) -> Values:
     if held in ("date", "datetime", "datetime64"):
         return pd.to_datetime(objects).array
     if held.startswith("mixed"):
-        return np.array([str(plain_level(value)) for value in objects], dtype=object)
+        texts = np.array([str(plain_level(value)) for value in objects], dtype=object)
+        return np.where(pd.isna(objects), np.nan, texts)
     return objects
 
 
@@ -175,8 +181,8 @@ def find_levels(values: Values) -> tuple[Ints, tuple[Hashable, ...]]:
 def match_levels(values: Values, levels: Sequence[Hashable], name: str) -> Ints:
     """Each value's position in `levels`, or -1. The labels 1, 1.0 and "1" are the same."""
     codes, present = _factorized(values)
-    known = {_spelling(level): position for position, level in enumerate(levels)}
-    positions = [known.get(_spelling(level), -1) for level in present]
+    known = {spelling(level): position for position, level in enumerate(levels)}
+    positions = [known.get(spelling(level), -1) for level in present]
     folded = {_folded(level): level for level in levels}
     for level, position in zip(present, positions, strict=True):
         if position < 0 and _folded(level) in folded:
@@ -185,6 +191,17 @@ def match_levels(values: Values, levels: Sequence[Hashable], name: str) -> Ints:
                 f"{folded[_folded(level)]!r}. Spell it as in the fitted data."
             )
     return ints([*positions, -1])[codes]
+
+
+def known_codes(values: Values, levels: Sequence[Hashable], name: str) -> Ints:
+    """As `match_levels`, but any other value is an error."""
+    codes = match_levels(values, levels, name)
+    if (codes < 0).any():
+        raise ValueError(
+            f"{name!r} holds {listing(pd.unique(values[codes < 0]))}, but the model knows only "
+            f"the levels {listing(levels, 12)}. Recode or remove those rows."
+        )
+    return codes
 
 
 def refuse_lookalike_labels(values: Values, name: str) -> None:
@@ -201,10 +218,10 @@ def refuse_lookalike_labels(values: Values, name: str) -> None:
             f"{name!r} holds a spreadsheet's error, {listing(failed)}. Repair those cells, or read "
             "the file with them in na_values=[...]."
         )
-    spellings: dict[str, list[str]] = {}
+    variants: dict[str, list[str]] = {}
     for level in texts:
-        spellings.setdefault(_look(level), []).append(level)
-    clashes = [level for same in spellings.values() if len(same) > 1 for level in sorted(same)]
+        variants.setdefault(_look(level), []).append(level)
+    clashes = [level for same in variants.values() if len(same) > 1 for level in sorted(same)]
     if clashes:
         raise ValueError(
             f"{name!r} has labels that differ only by letter case, spaces or hidden characters: "
@@ -218,7 +235,7 @@ def refuse_numbers_as_text(levels: Sequence[Hashable], name: str) -> None:
     texts = [level for level in levels if isinstance(level, str)]
     numbers = [text for text in texts if _NUMBER_LIKE.fullmatch(text)]
     others = sorted(set(texts).difference(numbers))
-    only_marks = all(_folded(text) in _MISSING_MARKS for text in others)
+    only_marks = all(_folded(text) in MISSING_MARKS for text in others)
     if numbers and (only_marks or len(numbers) > max(10, len(others))):
         numbers.sort(key=lambda text: bool(_PLAIN_NUMBER.fullmatch(text)))  # the causes first
         strays = f", beside {listing(others)}" if others else ""
@@ -229,7 +246,8 @@ def refuse_numbers_as_text(levels: Sequence[Hashable], name: str) -> None:
         )
 
 
-def _spelling(level: Hashable) -> str:
+def spelling(level: Hashable) -> str:
+    """The text by which labels are matched."""
     level = plain_level(level)
     return str(int(level) if isinstance(level, bool) else level).removesuffix(" 00:00:00")
 

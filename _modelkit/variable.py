@@ -11,14 +11,15 @@ from _modelkit import limits
 from _modelkit.expression import Expression
 from _modelkit.frame import Frame, bare
 from _modelkit.functions import Factor
+from _modelkit.functions.contrasts import CONTRASTS
+from _modelkit.functions.factors import levels_of
 from _modelkit.values import (
     Values,
     as_numbers,
     find_levels,
     is_text,
+    known_codes,
     listing,
-    match_levels,
-    plain_level,
     refuse_numbers_as_text,
 )
 
@@ -42,7 +43,7 @@ class Variable(NamedTuple):
         values = bare(frame.evaluate(self.expression))
         if self.levels is None:
             return _matrix(values, code, frame.index)
-        return _known_codes(values, self.levels, code)
+        return known_codes(values, self.levels, code)
 
 
 def learn_variable(code: str, frame: Frame) -> tuple[Variable, np.ndarray, Any]:
@@ -63,30 +64,23 @@ def learn_variable(code: str, frame: Frame) -> tuple[Variable, np.ndarray, Any]:
             f"{code} is undefined in rows {listing(frame.index[codes < 0])}. Give every row a "
             "level, or remove those rows."
         )
-    if declared and value.levels is not None:
-        listed = tuple(map(plain_level, value.levels))
-        used, codes = np.unique(_known_codes(values, listed, code), return_inverse=True)
+    if declared and (value.levels is not None or value.collated):
+        listed = levels_of(value)
+        used, codes = np.unique(known_codes(values, listed, code), return_inverse=True)
         levels = tuple(listed[position] for position in used)
     elif not declared:
         _refuse_accidental_categories(values, levels, code)
     remedy = "Merge levels, or use it as a grouping factor."
     limits.refuse_over(limits.LEVELS, len(levels), f"levels of {code}", remedy)
-    return Variable(expression, levels, (), row_by_row), codes, value.contrast if declared else None
+    contrast = value.contrast if declared else None
+    if declared and contrast is None and value.ordered:
+        contrast = CONTRASTS["contr_poly"]
+    return Variable(expression, levels, (), row_by_row), codes, contrast
 
 
 def _matrix(values: Values, code: str, index: pd.Index) -> np.ndarray:
     numbers = as_numbers(values, code, index)
     return numbers[:, None] if numbers.ndim == 1 else numbers
-
-
-def _known_codes(values: Values, levels: tuple[Hashable, ...], code: str) -> np.ndarray:
-    codes = match_levels(values, levels, code)
-    if (codes < 0).any():
-        raise ValueError(
-            f"{code!r} holds {listing(pd.unique(values[codes < 0]))}, but the model knows only "
-            f"the levels {listing(levels, 12)}. Recode or remove those rows."
-        )
-    return codes
 
 
 def _refuse_accidental_categories(values: Values, levels: tuple[Hashable, ...], code: str) -> None:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from _modelkit.functions import KNOWN
+from _modelkit.functions import KNOWN, NOT_FITTED
 from _modelkit.syntax import factors_in, formula_error, sides, split_call, split_parts
 from curetree.incidences import INCIDENCES
 from curetree.latencies import LATENCIES
@@ -15,7 +15,7 @@ _REMEDIES = {
     "time": "Name the column of follow-up times.",
     "event": "Name the column that tells events from censoring, as in Surv(days, status == 1).",
 }
-_SURV_ARGUMENTS = tuple(_REMEDIES)
+_TYPES = {2: "right", 3: "counting"}  # by the number of columns
 _CONSTANT = re.compile(r"-?\.?\d[\d.]*|True|False|TRUE|FALSE|None|'[^']*'|\"[^\"]*\"")
 
 
@@ -56,21 +56,37 @@ def _response(left: str, formula: str) -> tuple[str | None, str, str]:
     call = split_call(left)
     if call is None or call.name != "Surv":
         raise formula_error("The response must be Surv(time, event).", formula, left)
-    count = len(call.args) + len(call.keywords)
-    names = _SURV_ARGUMENTS[-count:]
-    if count not in (2, 3) or not set(call.keywords) <= set(names):
+    keywords = dict(call.keywords)
+    kind, origin = keywords.pop("type", "").strip("'\""), keywords.pop("origin", None)
+    count = len(call.args) + len(keywords)
+    # R calls the columns of delayed entry time, time2 and event.
+    is_r = count == 3 and "entry" not in keywords and ("time2" in keywords or not call.args)
+    names = ("time", "time2", "event") if is_r else tuple(_REMEDIES)[-count:]
+    if count not in (2, 3) or not set(keywords) <= set(names):
         raise formula_error(
             "Surv takes the time and the event, as in Surv(days, status == 1), or for delayed "
             "entry Surv(entry, time, event).",
             formula,
             left,
         )
-    unnamed = [name for name in names if name not in call.keywords]
-    arguments = {**dict(zip(unnamed, call.args, strict=True)), **call.keywords}
+    if not _TYPES[count].startswith(kind):
+        raise formula_error(
+            f"Surv's type={kind!r} is not fitted with these columns: only right censoring is, as "
+            "Surv(time, event), or with delayed entry as Surv(entry, time, event).",
+            formula,
+            left,
+        )
+    unnamed = [name for name in names if name not in keywords]
+    given = {**dict(zip(unnamed, call.args, strict=True)), **keywords}
+    arguments = {
+        own: given[name] for own, name in zip(tuple(_REMEDIES)[-count:], names, strict=True)
+    }
     for name, code in arguments.items():
         if _CONSTANT.fullmatch(code):
             problem = f"Surv's {name} is the constant {code}, but must differ between patients. "
             raise formula_error(problem + _REMEDIES[name], formula, left)
+    if origin is not None:
+        arguments |= {n: f"({c}) - ({origin})" for n, c in arguments.items() if n != "event"}
     return arguments.get("entry"), arguments["time"], arguments["event"]
 
 
@@ -121,9 +137,12 @@ def strata_calls(terms: str) -> Iterator[tuple[str, list[str]]]:
     for code in factors_in(terms):
         call = split_call(code)
         if call is not None and call.name == "strata":
-            if call.keywords or not call.args:
+            # The other settings of R's only word the labels.
+            if call.keywords.keys() - {"na.group", "shortlabel", "sep"} or not call.args:
                 raise formula_error("strata() takes variables, as in strata(site).", terms, code)
-            yield r"\b" + r"\s*".join(map(re.escape, "".join(code.split()))), call.args
+            keeps_gaps = call.keywords.get("na.group") in ("TRUE", "T", "True")
+            args = [f"addNA({arg})" if keeps_gaps else arg for arg in call.args]
+            yield r"\b" + r"\s*".join(map(re.escape, "".join(code.split()))), args
 
 
 def _without_strata(terms: str) -> tuple[str, list[str]]:
@@ -152,6 +171,8 @@ def _check_function(
         problem = f"{call.name}() must be the whole {role}: put every term inside it."
     elif call.name in (*KNOWN, "Q", "cols") or call.name in scope or hasattr(builtins, call.name):
         return
+    elif call.name in NOT_FITTED:
+        problem = f"{call.name}() {NOT_FITTED[call.name]}"
     else:
         problem = (
             f"{call.name}() is neither a model for the {role} nor a known function. The "

@@ -105,16 +105,12 @@ def _call_of(name: str, code: str) -> Call | None:
 
 def _counts(response: str, formula: str) -> tuple[str, ...]:
     call = _call_of("cbind", response)
-    if call and (len(set(call.args)) != 2 or len(call.args) != 2 or call.keywords):
+    if call is None:
+        return ()
+    counts = (*call.args, *call.keywords.values())
+    if len(set(counts)) != 2 or len(counts) != 2 or len(call.keywords) == 1:
         raise formula_error("Write cbind(successes, failures).", formula, response)
-    if len(factors_in(response)) != 1:
-        raise formula_error(
-            f"The response must be one column. For arithmetic write I({response}), and for a "
-            f"name that holds signs, Q({response!r}).",
-            formula,
-            response,
-        )
-    return tuple(call.args) if call else ()
+    return counts
 
 
 def _grouping_factors(
@@ -163,7 +159,7 @@ def _gene_columns(pairs: str, table: Table) -> list[str] | None:
     code = pair_arguments(pairs, table.formula).get("genes")
     if code is None:
         return None
-    value = table.scope.get(code) if code.isidentifier() else table.option(code)
+    value = None if code.isidentifier() and code not in table.scope else table.option(code)
     return None if hasattr(value, "columns") else table.column_names(code, pairs)
 
 

@@ -16,8 +16,9 @@ import pandas as pd
 import patsy
 from scipy import special
 
-from _modelkit.expression import Expression, resolve
-from _modelkit.functions import KNOWN
+from _modelkit.expression import Expression
+from _modelkit.functions import EDITIONS, OPERATORS
+from _modelkit.resolving import resolve
 from _modelkit.saving.checks import Refused, Trust, numbers, require
 
 _MATH = "ceil cos e exp floor inf log log10 log1p log2 nan pi sin sqrt tan tanh"
@@ -46,8 +47,7 @@ _OBJECTS = {library: module for library, (module, _) in _LIBRARIES.items()} | {
 }
 _ATTRIBUTES = {*_METHODS.split(), *" ".join(names for _, names in _LIBRARIES.values()).split()}
 _BUILTINS = {"bool", "float", "int", "len", "list", "max", "min", "pow", "range", "str", "sum"}
-_REWRITTEN = {"_call", "_column", "_counted", "_np", "_power"}
-_NAMES = {*KNOWN, *_BUILTINS, *_REWRITTEN}
+_NAMES = {*_BUILTINS, *OPERATORS, "_call", "_column"}
 _SYNTAX = (
     *(ast.BinOp, ast.BoolOp, ast.Call, ast.Compare, ast.Constant, ast.Dict, ast.IfExp, ast.List),
     *(ast.Load, ast.Set, ast.Slice, ast.Subscript, ast.Tuple, ast.UnaryOp, ast.keyword),
@@ -93,11 +93,18 @@ def refuse_rows_in_terms(record: Any, nobs: int) -> None:
                     f"{name!r}, which look like patients' identifiers. Fit with that column as "
                     "text, or use save(path, rows=True)."
                 )
+        for state in record.learned.values():
+            levels = state.get("levels", ()) if isinstance(state, dict) else ()
+            if _length(levels) > max(_FEW_ENTRIES, nobs / 2):
+                raise ValueError(
+                    f"The term {record.code} keeps {len(levels):,} levels, which look like "
+                    "patients' identifiers. Compute it as a column, or use save(path, rows=True)."
+                )
 
 
 def _needed_categories(expression: Expression) -> dict[str, pd.CategoricalDtype]:
     """A plain `C(x)` is matched by its labels, so the unused ones need not be given away."""
-    is_plain = re.fullmatch(r"(C|factor)\([\w.]+\)", expression.code)
+    is_plain = re.fullmatch(r"(C|factor|as\.factor)\([\w.]+\)", expression.code)
     return {name: t for name, t in expression.categories.items() if t.ordered or not is_plain}
 
 
@@ -120,6 +127,7 @@ def term_record(expression: Expression, is_savable: Callable[[Any], bool]) -> di
             supplied.append(name)
     return {
         "code": expression.code,
+        "edition": expression.edition,
         "columns": list(expression.columns),
         "constants": constants,
         "known": known,
@@ -150,7 +158,9 @@ def read_term(record: Mapping[str, Any], trust: Trust) -> Expression:
         )
     scope = record["constants"] | {name: _OBJECTS[known] for name, known in record["known"].items()}
     scope |= {name: trust.functions[name] for name in record["supplied"]}
-    expression = resolve(code, _Names(code, set(record["columns"]), scope))
+    edition = record.get("edition", 1)
+    require(edition in EDITIONS, "a term's edition")
+    expression = resolve(code, _Names(code, set(record["columns"]), scope), edition=edition)
     if code not in trust.trusted and (unknown := sorted(set(_unknown_code(expression)))):
         raise Refused(
             f"The term {code} uses {', '.join(unknown)}, which a saved file may not run unasked. "
@@ -193,7 +203,7 @@ class _Names:
 def _unknown_code(expression: Expression) -> Iterator[str]:
     if expression.python is None:
         return
-    own = expression.constants.keys() | expression.modules.keys()
+    own = {*expression.constants, *expression.modules, *EDITIONS[expression.edition]}
     for node in ast.walk(ast.parse(expression.python, mode="eval").body):
         if isinstance(node, ast.Name):
             if node.id not in own and node.id not in _NAMES:

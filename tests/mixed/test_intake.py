@@ -63,7 +63,7 @@ def test_relevel_sets_the_reference(data):
 
 
 def test_a_spline_names_its_range(data):
-    with pytest.raises(PatsyError, match=r"new rows have 9.*lower_bound"):
+    with pytest.warns(UserWarning, match=r"covers -2.7.* to 3.1.*Boundary.knots"):
         fit("bs(x, df=4)", data).predict(data.head(1).assign(x=9.0))
 
 
@@ -116,5 +116,5 @@ def test_arrays_of_the_wrong_kind_are_named(data):
         GLMM(data.y, data[["x"]], "g")
     with pytest.raises(ValueError, match="dates or durations in 'stay'"):
         GLMM(data.y, data[["x"]].assign(stay=pd.to_timedelta(data.k, "D")))
-    with pytest.raises(TypeError, match="not LazyFrame"):
-        glmm("y ~ x", pl.LazyFrame({"y": [0, 1], "x": [1, 2]}))
+    with pytest.raises(TypeError, match="not Series"):
+        glmm("y ~ x", pl.Series([0, 1]))
