@@ -10,8 +10,9 @@ from scipy.special import expit
 from _modelkit.arguments import check_choice
 from _modelkit.arrays import shared_index
 from _modelkit.compiled import Floats, floats
+from _modelkit.containers import all_as_pandas, as_dataframe
 from _modelkit.frame import Frame
-from _modelkit.table import Table, as_dataframe
+from _modelkit.table import Table
 from _modelkit.values import as_numbers, listing, plain_values
 from curetree import limits
 from curetree.columns import Columns
@@ -185,7 +186,8 @@ def _read_rows(
 
 
 def _read_arrays(request: Request, wanted: dict[str, Columns]) -> tuple[Table, dict[str, Floats]]:
-    arrays = {"exog": _tabled(request.exog), "exog_incidence": _tabled(request.exog_incidence)}
+    exog, exog_incidence = all_as_pandas(request.exog, request.exog_incidence)
+    arrays = {"exog": _tabled(exog), "exog_incidence": _tabled(exog_incidence)}
     index = shared_index(**arrays)
     if request.exog_incidence is None and isinstance(arrays["exog"], pd.DataFrame):
         arrays["exog_incidence"] = arrays["exog"]  # one table may serve both parts, by its names

@@ -9,6 +9,7 @@ import pandas as pd
 
 from _modelkit.arrays import named_matrix, shared_index
 from _modelkit.compiled import Floats
+from _modelkit.containers import all_as_pandas
 from _modelkit.frame import Frame
 from _modelkit.table import Table
 from _modelkit.values import is_missing
@@ -60,6 +61,7 @@ def from_arrays(
     arrays: Mapping[str, Any], is_regression: bool, missing: str, freq_weights: Any
 ) -> Sample:
     """`arrays` holds the constructor's arguments of one value or row for each patient."""
+    arrays, freq_weights = all_as_pandas(arrays, freq_weights)
     index = shared_index(**arrays, freq_weights=freq_weights)
     x, x_names = _covariates(arrays["exog"], "exog", "x", len(index))
     z, z_names = _covariates(arrays["exog_incidence"], "exog_incidence", "z", len(index))

@@ -11,7 +11,7 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_consistent_length, check_is_fitted, validate_data
 
 from _modelkit.compiled import Bools, Floats, floats
-from _modelkit.table import as_dataframe
+from _modelkit.containers import as_dataframe, as_pandas
 from curetree.incidences import INCIDENCES
 from curetree.latencies import LATENCIES
 from curetree.model import MixtureCure
@@ -124,6 +124,7 @@ class MixtureCureEstimator(BaseEstimator):
 
     def _table(self, X: Any, reset: bool) -> pd.DataFrame:
         """A table keeps its types, so that its categorical columns stay so."""
+        X = as_pandas(X)
         is_table = hasattr(X, "columns")
         X = validate_data(self, X, reset=reset, skip_check_array=is_table)
         table = as_dataframe(X) if is_table else pd.DataFrame(X)
@@ -187,5 +188,5 @@ def _outcome(X: Any, y: Any) -> tuple[Bools, Floats]:
             "y must be a structured array of two fields: True or False for an event, then the "
             "time. Make one with np.rec.fromarrays([status == 1, time])."
         )
-    check_consistent_length(X, y)
+    check_consistent_length(as_pandas(X), y)
     return np.asarray(y[fields[0]]), floats(y[fields[1]])

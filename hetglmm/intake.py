@@ -8,6 +8,7 @@ import pandas as pd
 
 from _modelkit.arrays import named_matrix, shared_index, vector_table
 from _modelkit.compiled import Floats, Ints, floats
+from _modelkit.containers import all_as_pandas
 from _modelkit.design import Design, learn_design
 from _modelkit.frame import Frame
 from _modelkit.functions import Factor
@@ -111,6 +112,7 @@ def from_arrays(
         raise TypeError("exog is required; for an intercept alone, give a column of ones.")
     if groups is None and exog_re is not None:
         raise ValueError("exog_re needs groups, the label of each row's group.")
+    endog, exog, groups, exog_re, vectors = all_as_pandas(endog, exog, groups, exog_re, vectors)
     labels = group_columns(groups)
     effects = by_factor_name(exog_re, list(labels))
     keys = {name: "groups" + f"_{k + 1}" * (len(labels) > 1) for k, name in enumerate(labels)}

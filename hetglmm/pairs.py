@@ -9,6 +9,7 @@ import pandas as pd
 from _modelkit.arguments import check_count
 from _modelkit.arrays import shared_index
 from _modelkit.compiled import Bools, Floats, Ints
+from _modelkit.containers import all_as_pandas
 from _modelkit.table import Table
 from hetglmm.genes import read_genes, refuse_genes_in_rows, usable_genes, warn_of_absent_genes
 from hetglmm.response import BINOMIAL, Response, read_response
@@ -143,6 +144,7 @@ def screen_pairs(
     pandas.DataFrame
         `first`, `second` and `loglik`, best first. The pair's column is ``first > second``.
     """
+    expression, y, study = all_as_pandas(expression, y, study)
     if isinstance(expression, np.ndarray):
         refuse_genes_in_rows(expression, pd.RangeIndex(np.size(y)), "expression")
         expression = pd.DataFrame(expression, index=shared_index(y=y, study=study))

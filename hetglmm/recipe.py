@@ -8,10 +8,11 @@ import pandas as pd
 
 from _modelkit.arrays import named_matrix, shared_index, vector_table
 from _modelkit.compiled import Floats
+from _modelkit.containers import all_as_pandas, as_dataframe
 from _modelkit.design import Design
 from _modelkit.expression import Expression
 from _modelkit.frame import Frame, bare
-from _modelkit.table import Table, as_dataframe
+from _modelkit.table import Table
 from _modelkit.values import Values, as_numbers, listing
 from hetglmm.genes import read_genes
 from hetglmm.matrices import Column
@@ -101,6 +102,8 @@ class ArrayRecipe(NamedTuple):
         self, exog: Any, wanted: Sequence[Column], with_groups: bool, arrays: dict[str, Any]
     ) -> NewRows:
         """The `wanted` columns, from `exog` and any of `groups`, `exog_re` and `offset`."""
+        exog, *given = all_as_pandas(exog, *arrays.values())
+        arrays = dict(zip(arrays, given, strict=True))
         if np.shape(exog) == (len(self.fixed_names),) and len(self.fixed_names) > 1:
             exog = as_dataframe(exog) if isinstance(exog, pd.Series) else np.atleast_2d(exog)
         if self.has_offset and "offset" not in arrays:

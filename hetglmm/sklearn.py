@@ -11,7 +11,7 @@ from sklearn.utils.validation import check_consistent_length, check_is_fitted, v
 
 from _modelkit.arguments import check_choice
 from _modelkit.compiled import Floats
-from _modelkit.table import as_dataframe
+from _modelkit.containers import as_dataframe, as_pandas, unlabelled
 from _modelkit.values import is_missing
 from hetglmm.pairs import screen_pairs
 from hetglmm.penalized import PenalizedGLMM
@@ -36,6 +36,7 @@ class _Grouped(BaseEstimator):
 
     def _read_fitted(self, X: Any, y: Any, groups: Any, **checks: Any) -> tuple[Any, Any, Any]:
         """The predictors as a table, y, and the groups or None."""
+        X, y = as_pandas(X), as_pandas(y)
         if self._has_column:
             validate_data(self, X, skip_check_array=True)
         predictors, groups = self._split(X, groups)
@@ -54,6 +55,7 @@ class _Grouped(BaseEstimator):
 
     def _read_new(self, X: Any, groups: Any = None) -> tuple[pd.DataFrame, Any]:
         check_is_fitted(self)
+        X = as_pandas(X)
         if self._has_column:
             validate_data(self, X, reset=False, skip_check_array=True)
         predictors, groups = self._split(X, groups)
@@ -74,9 +76,8 @@ class _Grouped(BaseEstimator):
             X, groups = table.drop(columns=name), table[name]
         if groups is None or self.group is False:
             return X, None
-        return X, pd.Series(
-            np.asarray(groups), name=self.group if isinstance(self.group, str) else "group"
-        )
+        name = self.group if isinstance(self.group, str) else "group"
+        return X, pd.Series(unlabelled(as_pandas(groups)), name=name)
 
 
 class _Recorder(BaseEstimator):

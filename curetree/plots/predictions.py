@@ -15,8 +15,8 @@ from matplotlib.patches import Patch
 
 from _modelkit.arguments import check_choice
 from _modelkit.compiled import Floats
+from _modelkit.containers import as_dataframe
 from _modelkit.plotting import COLOURS, axes, finished, literal
-from _modelkit.table import as_dataframe
 from _modelkit.values import listing
 from curetree.effects import Variables
 from curetree.plots.common import DASHES, MOST_CURVES, legend, time_grid

@@ -8,7 +8,8 @@ import numpy as np
 import pandas as pd
 
 from _modelkit.arguments import check_choice
-from _modelkit.table import Table, as_dataframe, is_heading
+from _modelkit.containers import as_dataframe
+from _modelkit.table import Table, is_heading
 from _modelkit.values import (
     is_missing,
     listing,
