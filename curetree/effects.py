@@ -8,7 +8,8 @@ import numpy as np
 import pandas as pd
 
 from _modelkit.compiled import Floats, Ints, floats
-from _modelkit.values import Values, find_levels, listing
+from _modelkit.containers import unlabelled
+from _modelkit.values import Values, find_levels, is_missing, listing
 from curetree import limits
 from curetree.incidences import LogitMethod
 from curetree.problem import Problem
@@ -79,7 +80,7 @@ class Variables:
         """Observed values, with each row counted as often as its weight says."""
         values = self._values(name)
         order = np.argsort(find_levels(values)[0], kind="stable")
-        reached = self.weight[order].cumsum()
+        reached = self._weight_of(name)[order].cumsum()
         return values[order[reached.searchsorted(np.asarray(shares) * reached[-1])]]
 
     def typical(self, name: str) -> Any:
@@ -87,7 +88,7 @@ class Variables:
         values = self._values(name)
         if name in self._factors or values.dtype.kind in "Ob":
             codes = find_levels(values)[0]
-            return values[np.argmax(codes == np.bincount(codes, self.weight).argmax())]
+            return values[np.argmax(codes == np.bincount(codes, self._weight_of(name)).argmax())]
         return self.quantiles(name, [0.5])[0]
 
     def importance(self) -> pd.Series:
@@ -98,7 +99,7 @@ class Variables:
             values = self._values(name)
             if self.is_discrete(name):
                 grid = self.grid(name, 0)
-                shares = floats(np.bincount(find_levels(values)[0], self.weight))
+                shares = floats(np.bincount(find_levels(values)[0], self._weight_of(name)))
             else:
                 grid = self.quantiles(name, (np.arange(_QUANTILES) + 0.5) / _QUANTILES)
                 shares = np.ones(_QUANTILES)
@@ -128,16 +129,18 @@ class Variables:
         return pd.MultiIndex.from_product(axes, names=names).to_frame(index=False)
 
     def _values(self, name: str) -> Values:
+        """Those that are present. A term such as `is.na(x)` keeps rows that lack one."""
         if name not in self.table:
             raise ValueError(
                 f"{name!r} is not a variable of the incidence, which has "
                 f"{listing(self.table.columns, 12) or 'none'}. Give a column's name, not a term."
             )
-        return (
-            self.table[name].to_numpy()
-            if self.table[name].dtype.kind in "bif"
-            else self.table[name].array
-        )
+        column = self.table[name][~is_missing(unlabelled(self.table[name]))]
+        return column.to_numpy() if column.dtype.kind in "bif" else column.array
+
+    def _weight_of(self, name: str) -> Floats:
+        """The weight of each of `_values`."""
+        return self.weight[~is_missing(unlabelled(self.table[name]))]
 
     def _cure(self, settings: pd.DataFrame) -> Floats:
         """Settings by sampled patients."""

@@ -77,7 +77,15 @@ def test_terms_that_learn_answer_for_one_row_after_loading(kind, data, tmp_path)
         results.save(tmp_path / "fit")
         row = data[data.gappy.isna()].head(1)
         assert_allclose(package.load(tmp_path / "fit").predict(row), results.predict()[row.index])
-    assert results.importance().notna().all()
+
+
+def test_effects_vary_the_values_that_are_present(data):
+    data = data.assign(f=data.f.mask(data.g == 0))
+    formula = "Surv(t, d) ~ I(f %in% 'a') + ifelse(is.na(gappy), 0, gappy) | 1"
+    results = mixture_cure(formula, data).fit()
+    assert (results.importance() > 0).all()
+    assert list(results.partial_dependence("f").index) == ["a", "b", "c"]
+    assert results.partial_dependence("gappy").index.notna().all()
 
 
 def test_names_with_dots_are_kept_and_can_be_updated(data):
