@@ -106,7 +106,7 @@ class Expression:
         """A copy, since other terms read the same column and a user's function may write to it."""
         if values.ndim > 1:
             return values.copy()
-        series = pd.Series(values, copy=True)
+        series = pd.Series(values, name=name, copy=True)
         may_be_blank = self.edition > 1 and name in self.may_be_missing and is_text(values)
         return series.mask(is_missing(values)) if may_be_blank else series
 

@@ -89,7 +89,7 @@ def _source(name: str) -> _Source:
     module = sys.modules[name]
     if name not in _SOURCES or _SOURCES[name].spec is not module.__spec__:
         content = Path(getattr(module, "__file__", None) or "").read_bytes()
-        imports = []
+        imports: list[str] = []
         for parent, listed in _IMPORT.findall(content.decode(errors="replace")):
             names = re.findall(r"[\w.]+", listed)
             imports += [parent, *(f"{parent}.{child}" for child in names)] if parent else names

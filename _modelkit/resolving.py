@@ -267,6 +267,9 @@ class _RResolver(_Resolver):
                 word.id = word.id if is_theirs else f"contr_{word.id}"
 
     def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
+        match node.slice:
+            case ast.Call(ast.Name("_whole_columns"), [positions]):
+                return _call("_whole_columns", self.visit(node.value), self.visit(positions))
         name = self.own_name(node.value)
         if name and not getattr(self.known[name], "rowwise", True):
             if not isinstance(node.slice, ast.Slice):

@@ -109,7 +109,7 @@ def _bracketed(opener: str, inside: list[_Piece], closer: str) -> str:
         if not is_comma
     ]
     if opener == "[" and len(items) == 1 and inside[0].text == ",":  # R's m[, j], counted from 1
-        return f"[_whole_column({_joined(items[0])})]"
+        return f"[_whole_columns({_joined(items[0])})]"
     named = [item[1:2] == [_Piece("=", False)] for item in items]
     if opener == "(" and named != sorted(named):  # R takes named arguments in any place
         items.sort(key=lambda item: item[1:2] == [_Piece("=", False)])

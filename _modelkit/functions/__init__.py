@@ -48,6 +48,7 @@ OPERATORS: dict[str, Any] = {
     "_counted": arithmetic.counted,
     "_power": arithmetic.power,
     "_element": arithmetic.element,
+    "_whole_columns": arithmetic.whole_columns,
     "_compare": logic.compare,
     "_and": logic.both,
     "_or": logic.either,

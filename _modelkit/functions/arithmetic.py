@@ -8,11 +8,19 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from _modelkit import limits
 from _modelkit.compiled import Floats
-from _modelkit.functions.calling import Function, State, column, count, numbers, vector, whole
+from _modelkit.functions.calling import (
+    Factor,
+    Function,
+    State,
+    check_length,
+    column,
+    count,
+    numbers,
+    vector,
+    whole,
+)
 
-_LONGEST = 1_000_000
 _DAYS = {"secs": 1 / 86400, "mins": 1 / 1440, "hours": 1 / 24, "days": 1, "weeks": 7}
 
 
@@ -25,6 +33,8 @@ def power(base: Any, exponent: Any) -> Any:
 
 def counted(value: Any) -> Any:
     """Conditions as 0 and 1. To NumPy, True + True is True, and to pandas -True is False."""
+    if isinstance(value, Factor):
+        raise TypeError("Arithmetic takes numbers, not a factor. Use as.numeric().")
     if not pd.api.types.is_bool_dtype(value):
         return value
     return value.astype(np.int64 if isinstance(value.dtype, np.dtype) else np.float64)
@@ -34,14 +44,13 @@ def _elementwise(function: Callable[[Floats], Floats]) -> Function:
     return Function(lambda x: function(numbers(x)))
 
 
-def _rounding(function: Callable[[Any], Any]) -> Function:
-    """Whole numbers stay as they are, and a setting such as `floor(7 / 2)` can be a count."""
+def _rounding(function: Callable[[Floats], Floats]) -> Function:
+    return Function(lambda x: _whole_if_single(function(numbers(x))))
 
-    def rounded(x: Any) -> Any:
-        value = function(numbers(x))
-        return int(value) if np.ndim(value) == 0 and np.isfinite(value) else value
 
-    return Function(rounded)
+def _whole_if_single(value: Any) -> Any:
+    """So that `floor(7 / 2)` can be a count."""
+    return int(value) if np.ndim(value) == 0 and abs(value) < 2**53 else value
 
 
 def _log(x: Any, base: Any = None) -> Floats:
@@ -56,7 +65,7 @@ def _round(x: Any, digits: Any = 0, *, decimals: Any = None) -> Floats:
     """To the nearer neighbour as stored. NumPy scales first, and so takes 0.35 up to 0.4."""
     x, places = numbers(x), np.floor(numbers(digits if decimals is None else decimals) + 0.5)
     if not places.any():
-        return np.rint(x)
+        return _whole_if_single(np.rint(x))
     unit = 10.0**places
     steps = np.floor(x * unit)
     below, above = steps / unit, np.ceil(x * unit) / unit
@@ -195,16 +204,16 @@ def _range(state: State, *items: Any, na_rm: bool = False) -> Any:
     if all(isinstance(item, int) for item in items):
         return range(*items)
     if not state:
-        values = _present(_combined(*items))
+        values = np.concatenate([_present(item) for item in items])
         state["ends"] = np.array([values.min(), values.max()])
     return state["ends"]
 
 
 def _combined(*items: Any, **named: Any) -> np.ndarray:
-    values = []
+    values: list[Any] = []
     for item in (*items, *named.values()):
         if isinstance(item, np.ndarray | pd.Series | list | range):
-            _check_length(len(values) + len(item))
+            check_length(len(values) + len(item))
             values += list(item)
         elif item is not None:
             values.append(item)
@@ -214,7 +223,7 @@ def _combined(*items: Any, **named: Any) -> np.ndarray:
 
 def _seq(from_: Any = 1, to: Any = None, by: Any = None, length_out: Any = None) -> np.ndarray:
     if length_out is not None:
-        size = _check_length(count(length_out, "length.out", 0))
+        size = check_length(count(length_out, "length.out", 0))
         if to is None:
             return from_ + (1 if by is None else by) * np.arange(size)
         return np.linspace(from_, to, size) if by is None else to - by * np.arange(size)[::-1]
@@ -223,20 +232,15 @@ def _seq(from_: Any = 1, to: Any = None, by: Any = None, length_out: Any = None)
     by = (1 if to >= from_ else -1) if by is None else by
     if not by or (to - from_) / by < 0:
         raise ValueError(f"Steps of {by} do not lead from {from_} to {to}.")
-    values = from_ + by * np.arange(_check_length((to - from_) / by + 1 + 1e-10))
+    values = from_ + by * np.arange(check_length((to - from_) / by + 1 + 1e-10))
     return np.clip(values, min(from_, to), max(from_, to))
 
 
 def _rep(x: Any, times: Any = 1, *, each: Any = 1) -> np.ndarray:
     values, each = _combined(x), count(each, "each", 1)
-    _check_length(each * numbers(times).sum() * (1 if np.size(times) > 1 else len(values)))
+    check_length(each * numbers(times).sum() * (1 if np.size(times) > 1 else len(values)))
     values = values.repeat(each)
     return values.repeat(times) if np.size(times) > 1 else np.tile(values, count(times, "times", 0))
-
-
-def _check_length(length: float) -> int:
-    limits.refuse_over(_LONGEST, int(length), "values in a vector", "Make it a column.")
-    return int(length)
 
 
 def _cbind(*items: Any, **named: Any) -> Floats:
@@ -265,6 +269,12 @@ def element(values: Any, positions: Any) -> Any:
     if (positions < 0).all():
         return np.delete(values, -positions.astype(int) - 1)
     return values[_from_one(positions)]
+
+
+def whole_columns(matrix: Any, positions: Any) -> Any:
+    """R's `matrix[, positions]`. What `scale` gives is a matrix there, even of one column."""
+    matrix = np.asarray(matrix)
+    return matrix.reshape(len(matrix), -1)[:, _from_one(positions)]
 
 
 def _from_one(positions: Any) -> Any:
@@ -316,5 +326,4 @@ FUNCTIONS = {
     "seq": whole(_seq),
     "rep": whole(_rep),
     "_range": whole(lambda first, last: _seq(first, last)),
-    "_whole_column": whole(lambda positions: (slice(None), _from_one(positions))),
 }

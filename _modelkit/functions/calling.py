@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from _modelkit import limits
 from _modelkit.compiled import Bools, Floats
 from _modelkit.values import is_missing, is_text, listing
 
 State = dict[str, Any]
+_LONGEST = 1_000_000
 
 
 class Factor(NamedTuple):
@@ -48,7 +50,7 @@ class Function:
         leading = [state] if "state" in self._parameters else []
         args, keywords = self._matched(args, keywords)
         value = self.body(*leading, *args, **keywords)
-        if isinstance(value, np.ndarray | np.generic) and value.ndim == 0:
+        if isinstance(value, np.ndarray) and value.ndim == 0:
             return value[()]
         is_vector = isinstance(value, np.ndarray | pd.Categorical) and value.ndim == 1
         return pd.Series(value, copy=False) if self.rowwise and is_column and is_vector else value
@@ -91,12 +93,26 @@ def vector(x: Any) -> pd.Series:
     if isinstance(x, pd.Series):
         return x
     if isinstance(x, set | frozenset | range | dict):
+        check_length(len(x))
         x = list(x)
     if np.ndim(x) > 1:
         if np.shape(x)[1:] != (1,):
             raise ValueError(f"It takes one column, not {np.shape(x)[1]}.")
         x = np.asarray(x)[:, 0]
     return pd.Series([x] if np.ndim(x) == 0 else x)
+
+
+def labels_for(x: Any, given: Any) -> pd.Series:
+    """`given` as labels of `x`. R calls the levels of a condition "TRUE" and "FALSE"."""
+    labels = vector(given)
+    if vector(x).dtype.kind != "b":
+        return labels
+    return pd.Series([{"TRUE": True, "FALSE": False}.get(label, label) for label in labels])
+
+
+def name_of(x: Any) -> str:
+    """What a message calls a vector."""
+    return str(vector(x).name or "the variable")
 
 
 def absent(x: pd.Series) -> Bools:
@@ -109,7 +125,7 @@ def numbers(x: Any) -> Floats:
     if isinstance(x, Factor):
         raise TypeError("It takes numbers, not a factor.")
     if not isinstance(x, pd.Series):
-        return np.asarray(x, dtype=float)
+        return np.asarray(vector(x) if isinstance(x, range) else x, dtype=float)
     if x.dtype.kind == "m":
         x = x / pd.Timedelta(days=1)
     elif x.dtype.kind == "M" or (is_text(x) and any(isinstance(v, str) for v in x.unique())):
@@ -120,6 +136,12 @@ def numbers(x: Any) -> Floats:
 def column(x: Any) -> Floats:
     """`numbers`, as one column."""
     return numbers(x if isinstance(x, Factor) else vector(x))
+
+
+def check_length(length: float) -> int:
+    """Refuse a vast vector before it is written out."""
+    limits.refuse_over(_LONGEST, int(length), "values in a vector", "Make it a column.")
+    return int(length)
 
 
 def count(value: Any, name: str, least: int) -> int:

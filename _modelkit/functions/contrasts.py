@@ -1,14 +1,13 @@
 """`C()`, with patsy's contrasts and R's."""
 
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import patsy
 from patsy.contrasts import code_contrast_matrix
 
-from _modelkit import limits
 from _modelkit.functions.calling import Factor, count
+from _modelkit.functions.factors import check_listed
 
 # R's C() reads these words as contrasts, whatever else they may name.
 SHORT_NAMES = ("helmert", "poly", "sum", "treatment", "SAS")
@@ -16,8 +15,7 @@ SHORT_NAMES = ("helmert", "poly", "sum", "treatment", "SAS")
 
 def with_contrast(data: Any, contrast: Any = None, levels: Any = None) -> Factor:
     """patsy's `C`."""
-    n_listed = operator.length_hint(levels)
-    limits.refuse_over(limits.COLUMNS, n_listed, "levels", "List only those that occur.")
+    check_listed(levels)
     factor = data if isinstance(data, Factor) else Factor(data)
     return factor._replace(
         contrast=factor.contrast if contrast is None else contrast,

@@ -49,13 +49,12 @@ def _poly(
     """Of several variables, every product up to the total degree."""
     if unknown := [name for name in named if name != "x" and not "degree".startswith(name)]:
         raise TypeError(f"It has no argument {unknown[0]!r}, only 'x', 'degree' and 'raw'.")
-    items = (named.pop("x"), *items) if "x" in named else items
-    items += tuple(named.values())
-    if len(items) == 3 and isinstance(items[2], bool):
-        items, raw = items[:2], items[2]
-    if len(items) == 2 and np.isscalar(items[1]):
-        items, degree = items[:1], items[1]
-    variables = np.column_stack([numbers(item) for item in items]).T
+    given = [*([named.pop("x")] if "x" in named else []), *items, *named.values()]
+    if len(given) == 3 and isinstance(given[2], bool):
+        raw = given.pop()
+    if len(given) == 2 and np.isscalar(given[1]):
+        degree = given.pop()
+    variables = np.column_stack([numbers(item) for item in given]).T
     degree = count(degree, "The degree", 1)
     check_columns(degree)
     check_columns(math.comb(degree + len(variables), degree) - 1)

@@ -21,6 +21,8 @@ from _modelkit.functions.calling import (
     absent,
     column,
     count,
+    labels_for,
+    name_of,
     numbers,
     vector,
 )
@@ -80,21 +82,24 @@ def _plain(values: pd.Series) -> Any:
 
 
 def _codes(x: Any, levels: Sequence[Hashable]) -> Ints:
-    values = vector(x)
-    return match_levels(values.array, levels, "it")
+    return match_levels(vector(x).array, levels, name_of(x))
 
 
 def _coded(codes: Ints, labels: Sequence[Any], ordered: Any = False) -> Factor:
     """Levels that share a label merge."""
-    limits.refuse_over(limits.COLUMNS, len(labels), "levels", "List only those that occur.")
     merged, levels = pd.factorize(np.fromiter(map(plain_level, labels), object, len(labels)))
     values = pd.Categorical.from_codes(np.append(merged, -1)[codes], pd.Index(list(levels)))
     return Factor(pd.Series(values), None, list(levels), ordered=bool(ordered))
 
 
-def _listed(values: Any) -> list[Any]:
-    length = operator.length_hint(values)
+def check_listed(levels: Any) -> None:
+    """Refuse a vast range of levels before it is written out."""
+    length = operator.length_hint(levels)
     limits.refuse_over(limits.COLUMNS, length, "levels", "List only those that occur.")
+
+
+def _listed(values: Any) -> list[Any]:
+    check_listed(values)
     return [None if pd.isna(value) else plain_level(value) for value in vector(values)]
 
 
@@ -117,13 +122,11 @@ def _factor(
         return Factor(x, contrast, None, collated=True, ordered=ordered)
     gaps, is_fitting = absent(vector(x)), not state
     if levels is not None:
-        listed = _listed(levels)
+        check_listed(levels)
+        listed = _listed(labels_for(x, levels))
     elif is_fitting:
-        codes = set(_codes(x, all_levels := levels_of(x)).tolist())
-        listed = [level for k, level in enumerate(all_levels) if k in codes] + [None] * int(
-            gaps.any()
-        )
-        state["levels"] = listed
+        present = list(map(plain_level, categorical(x).remove_unused_categories().categories))
+        listed = state["levels"] = present + [None] * int(gaps.any())
     else:
         listed = state["levels"]
     unwanted = set(map(spelling, excluded))
@@ -133,7 +136,7 @@ def _factor(
     codes = np.where(gaps, kept.index(None) if None in kept else -1, _codes(x, kept))
     strays = ~gaps & (_codes(x, [*listed, *excluded]) < 0)
     if state.setdefault("is_exhaustive", levels is None or not strays.any()):
-        known_codes(vector(x).array[strays], kept, "it")  # a level that the fit never met
+        known_codes(vector(x).array[strays], kept, name_of(x))  # a level that the fit never met
     if strays.any() and is_fitting and (codes < 0).all():
         raise ValueError(f"No row has any of the levels {listing(kept)}.")
     names = [_NA if level is None else level for level in kept]
@@ -166,7 +169,7 @@ def _relevel(state: State, x: Any, ref: Any) -> Factor:
     levels = levels_of(x)
     if not state:
         if isinstance(ref, str | bool):
-            position = match_levels(np.array([ref], dtype=object), levels, "ref")[0]
+            position = match_levels(labels_for(x, ref).array, levels, "ref")[0]
         else:
             position = ref - 1 if ref in range(1, len(levels) + 1) else -1
         if position < 0:
@@ -278,7 +281,7 @@ def _as_numeric(state: State, x: Any, units: str = "days") -> Floats:
         if not state:
             state["levels"] = levels_of(x)
         gaps, positions = absent(values), np.full(len(values), np.nan)
-        positions[~gaps] = 1 + known_codes(values.array[~gaps], state["levels"], "it")
+        positions[~gaps] = 1 + known_codes(values.array[~gaps], state["levels"], name_of(x))
         return positions
     if values.dtype.kind == "m":
         return in_units(numbers(values), units)

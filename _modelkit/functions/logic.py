@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from _modelkit.compiled import Bools
-from _modelkit.functions.calling import Factor, Function, absent, numbers, vector
+from _modelkit.functions.calling import Factor, Function, absent, labels_for, numbers, vector
 from _modelkit.functions.factors import categorical
 from _modelkit.values import is_text, spelling
 
@@ -72,7 +72,7 @@ def negation(x: Any) -> Any:
 
 
 def _matches(x: pd.Series, table: Any) -> Bools:
-    wanted = vector(table)
+    wanted = labels_for(x, table)
     if x.dtype.kind in "mM":
         return x.isin(wanted.astype(x.dtype)).to_numpy()
     labels = set(map(spelling, wanted.dropna()))

@@ -1,6 +1,6 @@
 """Loops over the first `n` entries of vectors, in the form that the compiler vectorises."""
 
-from typing import Any
+from typing import Any, cast
 
 from numba.core.compiler import Compiler, Flags
 
@@ -14,7 +14,7 @@ class _Uncounted(Compiler):
         # Should numba drop the flag, kernels count references: slower, and as right.
         for flags in (*arguments, *keywords.values()):
             if isinstance(flags, Flags) and hasattr(flags, "nrt"):
-                flags.nrt = False
+                cast(Any, flags).nrt = False
         super().__init__(*arguments, **keywords)
 
 

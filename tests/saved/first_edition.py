@@ -1,7 +1,7 @@
 """Terms whose meaning changed when the functions came to follow R.
 
-The files in `first-edition/` were written by running this module under release 0.1.0. They stand for
-those that users hold, and are never made again.
+The files in `first-edition/` were written by running this module under release 0.1.0. They stand
+for those that users hold, and are never made again.
 """
 
 import json
@@ -17,7 +17,8 @@ FOLDER = Path(__file__).with_name("first-edition")
 TERMS = {
     "scales": "scale(x) + scale(w, True, False) + I(scale(ph.ecog, ddof=1)^2) + poly(µg, 2, TRUE)",
     "levels": "relevel(factor(k), ref=1) + relevel(arm, 0) + as.factor(site) + factor(flag, Sum)",
-    "curves": "bs(x, 5, None, 2) + poly(w, 2) + bs(µg, knots=c(0.5), lower_bound=-1, upper_bound=2)",
+    "curves": "bs(x, 5, None, 2) + poly(w, 2) + "
+    "bs(µg, knots=c(0.5), lower_bound=-1, upper_bound=2)",
     "numbers": "round(w, 1) + I(-(x > 0)) + I(c(2, 3, 5)[1] * µg - mean(x, 0)) + I(k == '1')",
     "gaps": "ifelse(flag, x, w) + I(x > 0 | w > 0.5) + ph.ecog.fillna(0) + Q('µg').fillna(0)",
 }

@@ -56,10 +56,9 @@ def test_a_term_gives_the_columns_of_r_and_gives_them_again_when_loaded(term):
     assert_columns(matrix.dropna(), expected["columns"])
     if expected["levels"]:
         (levels,) = design.levels.values()
-        # R pads an infinite break with a space.
-        assert list(map(str, levels)) == [
-            name.replace(" Inf", "Inf") for name in expected["levels"]
-        ]
+        # R pads an infinite break with a space, and writes TRUE.
+        names = [name.replace(" Inf", "Inf").casefold() for name in expected["levels"]]
+        assert [str(level).casefold() for level in levels] == names
     if "rank" in term:
         return
     design = saved_and_loaded(design)
