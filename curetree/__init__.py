@@ -7,6 +7,7 @@ from curetree import datasets
 from curetree.comparison import compare
 from curetree.crossval import CrossValidation, cross_validate
 from curetree.model import MixtureCure
+from curetree.notes import FollowUpWarning
 from curetree.results import MixtureCureResults
 from curetree.saving import load
 from curetree.tree import Tree
@@ -15,6 +16,7 @@ mixture_cure = MixtureCure.from_formula
 
 __all__ = [
     "CrossValidation",
+    "FollowUpWarning",
     "MixtureCure",
     "MixtureCureResults",
     "Tree",

@@ -7,8 +7,9 @@ import numpy as np
 
 from _modelkit.compiled import Floats
 from _modelkit.resampling import ResampleFailed
-from curetree.prediction import Parts
 from curetree.problem import Problem
+from curetree.solver.parts import Parts
+from curetree.solver.tail import Tail
 from curetree.solver.uncertainty import cure_fraction, invert_information
 
 
@@ -29,6 +30,8 @@ class Refit:
 
     problem: Problem
     contrasts: Floats
+    tail: Tail  # the sample's: a resample's doubled noise would fail the test that chose it
+    twice: bool  # whether the sample had two maxima
 
     def __call__(self, rng: np.random.Generator) -> Replicate:
         everyone = self.problem.rows
@@ -40,12 +43,8 @@ class Refit:
             raise ResampleFailed("had no events")
         if rows.event.all():
             raise ResampleFailed("had no censored rows")
-        problem, seed = self.problem, int(rng.integers(2**32))
-        if not problem.incidence.is_regression:
-            # A flexible incidence bends to the soft tail, which is the jump of one supposed event.
-            # Such a jump has an exponential error, and resampling the rows does not show it.
-            problem = problem.with_tail(problem.latency.tail, rng.exponential())
-        estimate = problem.solve(rows, resampled=True, seed=seed)
+        seed = int(rng.integers(2**32))
+        estimate = self.problem.solve_under(self.tail, rows, True, seed, self.twice)
         if not estimate.converged:
             raise ResampleFailed("did not converge")
         params = estimate.params

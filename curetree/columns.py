@@ -3,21 +3,34 @@
 import dataclasses
 import warnings
 from collections.abc import Hashable
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
 from statsmodels.tools.sm_exceptions import CollinearityWarning
 
 from _modelkit.arrays import named_matrix
-from _modelkit.collinearity import independent_columns, left_out_note
-from _modelkit.compiled import Bools, Floats
+from _modelkit.collinearity import (
+    Aliases,
+    find_aliases,
+    independent_columns,
+    left_out_note,
+    warn_of_inestimable_rows,
+)
+from _modelkit.compiled import Bools, Floats, Ints, ints
 from _modelkit.design import INTERCEPT, Design, learn_design
 from _modelkit.expression import Expression
 from _modelkit.frame import Frame
 from _modelkit.syntax import Terms
 from curetree.strata import Strata
 from curetree.tree import Variable
+
+
+class Relations(NamedTuple):
+    """What new rows must obey if their predictions are not to depend on the columns left out."""
+
+    aliases: Aliases  # named as in `params`
+    levels: Floats  # by stratum: the share of each left-out column that a baseline took up
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +43,7 @@ class Columns:
     design: Design | None = None  # None for a model built from arrays
     left_out: tuple[str, ...] = ()
     strata: Strata | None = None
+    relations: Relations | None = None
 
     @classmethod
     def from_terms(cls, terms: Terms, frame: Frame, *, intercept: bool, level_codes: bool) -> Self:
@@ -81,21 +95,28 @@ class Columns:
     def read_frame(self, frame: Frame) -> Floats:
         """`coded` for new rows of a formula's data."""
         assert self.design is not None
-        matrix = self.pick(self.design.matrix(frame))
-        return matrix if self.strata is None else np.column_stack((matrix, self.strata.read(frame)))
+        if self.strata is None:
+            return self.pick(self.design.matrix(frame))
+        codes = self.strata.read(frame)
+        return np.column_stack((self.pick(self.design.matrix(frame), ints(codes)), codes))
 
     def independent(self, role: str, *, beside_constant: bool) -> Self:
         """Without the columns that add nothing to those before them, which are named."""
-        matrix = self.matrix
+        matrix, origins = self.matrix, self.matrix[:1] * beside_constant
         if self.strata is not None:  # Only differences within a stratum count.
-            _, first = np.unique(self.strata.codes, return_index=True)
-            matrix = matrix - matrix[first[self.strata.codes]]
+            origins = matrix[np.unique(self.strata.codes, return_index=True)[1]]
+            matrix = matrix - origins[self.strata.codes]
         keep = independent_columns(matrix, beside_constant=beside_constant)
         if keep.all():
             return self
         kept = self.only(keep, role)
         warnings.warn(left_out_note(list(kept.left_out)), CollinearityWarning, stacklevel=6)
-        return kept
+        names = [f"{role}:{name}" for name in self.names]
+        aliases = find_aliases(matrix - origins[:1] * (self.strata is None), keep, names)
+        levels = origins[:, ~keep] - origins[:, np.isin(names, aliases.kept)] @ aliases.weights
+        rounding = 1e-10 * np.abs(origins[:, ~keep]).max(axis=0)
+        aliases = aliases._replace(slack=aliases.slack + rounding)
+        return dataclasses.replace(kept, relations=Relations(aliases, levels))
 
     def only(self, keep: Bools, role: str) -> Self:
         """The columns in `keep`, with the others named in `left_out`."""
@@ -115,11 +136,23 @@ class Columns:
             if used.intersection(names)
         }
 
-    def pick(self, offered: Floats) -> Floats:
-        """The part's columns, from a matrix of all those offered."""
+    def pick(self, offered: Floats, stratum: Ints | int = 0) -> Floats:
+        """The part's columns, from a matrix of all those offered. NaN in rows with no estimate."""
         positions = {name: j for j, name in enumerate(self.offered)}
         with_ones = np.column_stack((offered, np.ones(len(offered))))
-        return with_ones[:, [positions.get(name, -1) for name in self.names]]
+
+        def named(names: list[str]) -> Floats:
+            return with_ones[:, [positions.get(name, -1) for name in names]]
+
+        matrix = named(self.names)
+        if self.relations is not None:
+            aliases, levels = self.relations
+            rows = named([name.partition(":")[2] for name in aliases.kept + aliases.left_out])
+            rows[:, len(aliases.kept) :] -= levels[stratum]
+            estimable = aliases.estimable(rows)
+            warn_of_inestimable_rows(estimable, aliases.left_out, stacklevel=6)
+            matrix[~estimable] = np.nan
+        return matrix
 
     def read_array(self, values: Any, argument: str) -> Floats:
         """The offered columns of new rows: by name from a table, else by position."""

@@ -1,7 +1,11 @@
 """Cure models side by side."""
 
+import copy
+import itertools
+
 import numpy as np
 import pandas as pd
+from scipy import linalg, special
 
 from _modelkit.comparison import check_same_rows, comparison_table, spans
 from _modelkit.compiled import Floats
@@ -13,13 +17,15 @@ from curetree.results import MixtureCureResults
 def compare(*results: MixtureCureResults) -> pd.DataFrame:
     """Information criteria, and a likelihood-ratio test of each fit against the one before it.
 
+    Where follow-up is short, the statistic is the least among the fits that it cannot tell apart.
     A test needs two nested regressions without penalties. Any other pair gets a `note` instead.
 
     Parameters
     ----------
     *results : MixtureCureResults
         Two or more fits to the same rows, whose likelihoods are of one kind: all Cox, with the same
-        `tail`, `ties` and strata, or all parametric. To compare any others, use `cross_validate`.
+        `tail`, `ties` and strata, or all parametric. If `tail="auto"` chose differently for them,
+        all are compared under the power tail. To compare any others, use `cross_validate`.
 
     Returns
     -------
@@ -35,10 +41,30 @@ def compare(*results: MixtureCureResults) -> pd.DataFrame:
                 "is aft(), so it has no criteria. Compare it by cross_validate()."
             )
         _check_rows(results[0].model.problem, fit.model.problem)
+    chosen = all(fit.model.tail == "auto" for fit in results)
+    if chosen and len({fit.tail for fit in results}) > 1:
+        results = tuple(fit if fit.tail == "power" else _under_power(fit) for fit in results)
+    for fit in results:
         _check_likelihood(results[0], fit)
     table = comparison_table(results, _objection)
+    for place, pair in enumerate(itertools.pairwise(results), 1):
+        smaller, larger = sorted(pair, key=lambda fit: fit.n_params)
+        if larger._sensitivity is not None and not np.isnan(table.pvalue.iloc[place]):
+            contrasts = _restriction(smaller.model.problem, larger.model.problem)
+            chi2 = larger._sensitivity.joint_statistic(contrasts, np.zeros(len(contrasts)))
+            if chi2 < table.chi2.iloc[place]:
+                test = chi2, len(contrasts), special.chdtrc(len(contrasts), chi2)
+                table.iloc[place, -4:] = [*test, "allows for short follow-up"]
     table.insert(4, "icq", [fit.icq for fit in results])
     return table
+
+
+def _under_power(fit: MixtureCureResults) -> MixtureCureResults:
+    model = copy.copy(fit.model)
+    latency = copy.copy(model.problem.latency)
+    model.tail = latency.tail = "power"
+    model.problem = model.problem._replace(latency=latency)
+    return model.fit()
 
 
 def _follow_up(problem: Problem) -> pd.DataFrame:
@@ -71,7 +97,7 @@ def _check_likelihood(one: MixtureCureResults, other: MixtureCureResults) -> Non
     if one.tail != other.tail:
         raise ValueError(
             f"The fits have different tails ({one.tail!r} and {other.tail!r}), so their "
-            "likelihoods cannot be compared. Give both one tail, as by update(tail='soft')."
+            "likelihoods cannot be compared. Give both one tail, as by update(tail='power')."
         )
     if one.tail != "parametric" and (
         first.latency.ties != second.latency.ties
@@ -106,6 +132,19 @@ def _objection(smaller: MixtureCureResults, larger: MixtureCureResults) -> str |
         and spans(_latency_matrix(large), _latency_matrix(small))
     )
     return None if nested else "not nested"
+
+
+def _restriction(small: Problem, large: Problem) -> Floats:
+    """The contrasts of the larger model's `params` that are zero in the smaller."""
+    incidences = [_matrix(one, one.incidence.columns) for one in (small, large)]
+    blocks = []
+    for inner, outer in incidences, [_latency_matrix(small), _latency_matrix(large)]:
+        lengths = np.linalg.norm(outer, axis=0)
+        within = np.linalg.lstsq(outer / lengths, inner)[0]
+        blocks.append(np.linalg.qr(within, "complete")[0][:, inner.shape[1] :].T * lengths)
+    # A parametric latency has its intercept first and its shape last.
+    blocks[1] = np.pad(blocks[1], ((0, 0), (len(large.latency.not_ratios) // 2,) * 2))
+    return linalg.block_diag(*blocks)
 
 
 def _matrix(problem: Problem, columns: Columns) -> Floats:

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import pandas as pd
@@ -94,24 +94,32 @@ def calibration(problem: Problem, folding: Folding, groups: int) -> tuple[pd.Dat
     return pd.DataFrame(table, columns=["predicted", "observed", "upper", "lower"]), horizon
 
 
-def check_ph(problem: Problem, fit: Fit) -> pd.DataFrame:
-    """A test for each term of the latency, and one for all."""
+def check_ph(problem: Problem, fit: Fit, others: list[Fit]) -> pd.DataFrame:
+    """A test for each term of the latency, and one for all.
+
+    A zero tail that comes too early makes hazard ratios seem to fade, so a drift counts only if it
+    shows in the `others` too: the fits that follow-up cannot tell from this one.
+    """
     if not isinstance(fit.latency, Cox):
         raise ValueError("check_ph() tests a Cox latency. Fit the same terms in cox(...).")
     used = np.flatnonzero((fit.latency.params != 0) | (sparsities(problem)[1] is None))
     if not len(used):
         raise ValueError("The latency has no covariates, so there is no hazard ratio to check.")
-    score, variance = drift_score(list(_strata(problem, fit, used)))
+    drifts = [drift_score(list(_strata(problem, one, used))) for one in (fit, *others)]
     columns = problem.latency.columns
     names = [f"latency:{columns.names[j]}" for j in used]
     terms = [*columns.term_columns("latency").items(), ("GLOBAL", names)]
     tests = []
     for term, owned in terms:
         if (among := np.isin(names, owned)).any():
-            solved, _, df, _ = np.linalg.lstsq(variance[among][:, among], score[among], rcond=1e-9)
-            chi2 = score[among] @ solved
+            chi2, df = min(_chi_squared(u[among], v[among][:, among]) for u, v in drifts)
             tests.append((term.removeprefix("latency:"), chi2, df, special.chdtrc(df, chi2)))
     return pd.DataFrame(tests, columns=["term", "chi2", "df", "pvalue"]).set_index("term")
+
+
+def _chi_squared(score: Floats, variance: Floats) -> tuple[float, int]:
+    solved, _, df, _ = np.linalg.lstsq(variance, score, rcond=1e-9)
+    return float(score @ solved), int(df)
 
 
 def _hold_out(
@@ -143,12 +151,13 @@ def _strata(problem: Problem, fit: Fit, used: Ints) -> Iterator[Stratum]:
         among = codes == code
         weight = np.zeros(len(x))
         weight[rows.source] = rows.weight * among
+        linear = cast(Cox, fit.latency).linear[among]
         own, own_x = rows.reweighted(weight), x[among]
         times = np.unique(own.time[own.event > 0])
         yield Stratum(
             own,
             own_x[:, used],
-            np.exp((own_x - own_x[0])[:, : len(params)] @ params),
+            np.exp(linear - linear[0]),
             log_odds[among],
             jacobian[among],
             fit.posterior.uncured[among],

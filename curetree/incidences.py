@@ -52,8 +52,8 @@ class Method(Protocol):
         `seed` is the source of any random numbers.
         """
 
-    def rival(self, rows: FollowUp, z: Floats, latency: Latency) -> Estimate | None:
-        """The same model from a distant start, if it has one: a check for a second summit."""
+    def distant_start(self, rows: FollowUp, z: Floats, latency: Latency) -> Fit | None:
+        """A start from which to look for a second maximum, if the model has one."""
 
     def report(self, incidence: Incidence, rows: FollowUp) -> tuple[list[str], Floats, Tree | None]:
         """The parameters' names, the matrix that takes them to reported units, and any tree."""
@@ -81,8 +81,8 @@ class LogitMethod:
     ) -> Estimate:
         return maximize(rows, self._start(rows, z, latency, few_cured=False))
 
-    def rival(self, rows: FollowUp, z: Floats, latency: Latency) -> Estimate:
-        return maximize(rows, self._start(rows, z, latency, few_cured=True))
+    def distant_start(self, rows: FollowUp, z: Floats, latency: Latency) -> Fit:
+        return self._start(rows, z, latency, few_cured=True)
 
     def report(self, incidence: Incidence, rows: FollowUp) -> tuple[list[str], Floats, None]:
         return self.columns.names, self.scaling.to_data_units, None
@@ -142,7 +142,7 @@ class TreeMethod:
             return fit_cart(rows, z, self.variables, latency, self.cart_leaves, seed)
         return fit_tree(rows, z, self.variables, latency, self.tree_settings, resampled)
 
-    def rival(self, rows: FollowUp, z: Floats, latency: Latency) -> None:
+    def distant_start(self, rows: FollowUp, z: Floats, latency: Latency) -> None:
         return None
 
     def report(self, incidence: Incidence, rows: FollowUp) -> tuple[list[str], Floats, Tree]:

@@ -5,6 +5,7 @@ the cumulative hazard for a curve.
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -13,12 +14,14 @@ from scipy.special import expit, ndtri
 
 from _modelkit.compiled import Floats
 from _modelkit.intervals import Prediction
-from _modelkit.resampling import percentile_limits, t_multiplier
-from curetree.prediction import PROBABILITIES, Ingredients, Parts, Query, curve
+from _modelkit.resampling import percentile_limits
+from curetree.prediction import PROBABILITIES, Ingredients, Query, curve
+from curetree.sensitivity import Sensitivity
+from curetree.solver.extrapolation import baseline_of
 from curetree.solver.followup import FollowUp
 from curetree.solver.newton import expand
 from curetree.solver.parametric import Parametric
-from curetree.solver.parts import Fit, Profiled
+from curetree.solver.parts import Fit, Parts, Profiled
 from curetree.solver.uncertainty import Spread
 
 _STEP = 1e-4  # of central differences: in standard errors, or as a share of a hazard
@@ -45,30 +48,78 @@ def by_delta_method(query: Query, rows: FollowUp, fit: Fit, spread: Spread) -> E
     return Errors(np.abs(slope) * error, functools.partial(_normal_limits, query, centre, error))
 
 
-def from_resamples(
-    query: Query, nobs: int, fit: Fit, refits: Sequence[Parts], widened: bool
-) -> Errors:
-    """The standard deviation and the percentiles of the refits' predictions.
-
-    A flexible incidence is biased, in the resamples as in the sample, so percentiles cover too
-    seldom. If `widened`, each limit goes at least as far as the normal one about the estimate,
-    plus z²/n: Wilson's limit for none of n, closer than which no sample tells a rate from 0 or 1.
-    """
-    predicted = query.answer(query.ingredients(fit))
+def from_resamples(query: Query, refits: Sequence[Parts]) -> Errors:
+    """The standard deviation and the percentiles of the refits' predictions."""
     se = _over_refits(query, refits, lambda draws: draws.std(axis=0, ddof=1))
 
     def limits(alpha: float) -> Floats:
-        lower, upper = _over_refits(query, refits, lambda draws: percentile_limits(draws, alpha))
-        if widened:
-            resolution = ndtri(alpha / 2) ** 2 / nobs
-            margin = t_multiplier(len(refits), alpha) * se + resolution * (se > 0)
-            lower, upper = (
-                np.minimum(lower, predicted - margin),
-                np.maximum(upper, predicted + margin),
-            )
-        return np.clip([lower, upper], 0.0, np.inf if query.which == "cumhaz" else 1.0)
+        return _over_refits(query, refits, lambda draws: percentile_limits(draws, alpha))
 
     return Errors(se, limits)
+
+
+def with_others(
+    query: Query, rows: FollowUp, fit: Fit, own: Errors, others: Sensitivity, resampled: bool
+) -> Errors:
+    """The limits reach as far as those of any other account of the data."""
+    centres = np.array([_unbounded(query, query.ingredients(one)) for one in others.parts])
+    error = np.zeros(centres.shape[1:])
+    # The resamples show how a baseline varies, and need no rows to do so.
+    if query.x is None or not resampled:
+        error = np.sqrt(_variance(query, rows, others.typical, others.spread))
+    predicted = query.answer(query.ingredients(fit))
+
+    def limits(alpha: float) -> Floats:
+        ends = _bounded(query, others.limits(centres, np.broadcast_to(error, centres.shape), alpha))
+        return _spanning([predicted] if others.alone and not resampled else own.limits(alpha), ends)
+
+    return Errors(own.se, limits)
+
+
+def before_first_event(query: Query, fit: Fit, own: Errors) -> Errors:
+    """A baseline has no hazard yet, and no error: its limit is Poisson's for a count of none."""
+    if (baseline := baseline_of(fit.latency)) is None or query.times is None or query.x is None:
+        return own
+    ingredients = query.ingredients(fit)
+    early = (ingredients.reached == 0) & (query.times > 0)
+    if not early.any():
+        return own
+    first = baseline.first_hazard(query.x)
+
+    def limits(alpha: float) -> Floats:
+        most = query.answer(ingredients._replace(reached=-math.log(alpha / 2) * first))
+        ends = own.limits(alpha)
+        return np.where(early, _spanning(ends, most[None]), ends)
+
+    return own._replace(limits=limits)
+
+
+def past_zero_tail(
+    query: Query, fit: Fit, own: Errors, extrapolated: Callable[[Query], Errors | None], last: float
+) -> Errors:
+    """Where a zero tail makes the answer certain, the limits are those of a hazard that goes on.
+
+    If there are none, or they are as certain, there are no limits: it is an assumption. A stratum
+    whose events end before the `last` of all is given the same benefit until then.
+    """
+    ingredients = query.ingredients(fit)
+    assumed = np.isinf(ingredients.survived) & (query.which != "latency")
+    doubted = assumed
+    if query.times is not None:
+        later = query.times > (-np.inf if query.given is None else query.given)
+        assumed = later & (assumed | (np.isinf(ingredients.reached) & (query.which == "latency")))
+        doubted = assumed | (later & np.isinf(ingredients.reached) & (query.times <= last))
+    if not doubted.any():
+        return own
+    other = extrapolated(query)
+
+    def limits(alpha: float) -> Floats:
+        ends = own.limits(alpha)
+        if other is not None:
+            ends = np.where(doubted, _spanning(ends, other.limits(alpha)), ends)
+        return np.where(assumed & ~(ends[0] < ends[1]), np.nan, ends)
+
+    return Errors(np.where(assumed, np.nan, own.se), limits)
 
 
 def assemble(query: Query, fit: Fit, spread: Spread, errors: Errors, cov_type: str) -> Prediction:
@@ -79,6 +130,12 @@ def assemble(query: Query, fit: Fit, spread: Spread, errors: Errors, cov_type: s
         blank[np.abs(_slope_along(step, query, fit)) > _LEANING] = np.nan
     se = errors.se + blank
     return Prediction(predicted, se, lambda a: errors.limits(a) + blank, query.label, cov_type)
+
+
+def _spanning(own: Sequence[Floats] | Floats, others: Floats) -> Floats:
+    """NaN only where `own` is."""
+    lowest, highest = np.fmin.reduce(others), np.fmax.reduce(others)
+    return np.array([np.fmin(own[0], lowest), np.fmax(own[-1], highest)]) + 0 * np.sign(own[0])
 
 
 def _unbounded(query: Query, ingredients: Ingredients) -> Floats:
@@ -114,7 +171,8 @@ def _variance(query: Query, rows: FollowUp, fit: Fit, spread: Spread) -> Floats:
     if query.x is not None and not isinstance(fit.latency, Parametric):
         # Only a baseline needs the rows, to tell how it follows the parameters.
         quadratic = expand(rows, fit)
-        assert quadratic is not None  # it gave the information
+        if quadratic is None:
+            return np.full(query.ingredients(fit).reached.shape, np.nan)
         profiled = quadratic.profiled
     covariance = None if profiled is None else profiled.baseline_covariance
     variance = _baseline_variance(query, query.ingredients(fit), covariance)

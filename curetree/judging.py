@@ -23,6 +23,8 @@ class Judging:
     _problem: Problem
     _fit: Fit
     tree: Tree | None
+    unsettled: list[str]
+    _best_supported: Callable[[], list[Fit]]
     predict: Callable[..., Any]
     get_prediction: Callable[..., Any]
 
@@ -74,7 +76,12 @@ class Judging:
             `chi2`, `df` and `pvalue` for each term of a Cox latency, and for all in `GLOBAL`. A
             small `pvalue` means that the hazard ratio changes over time: try `strata()` or `aft()`.
         """
-        return diagnostics.check_ph(self._problem, self._fit)
+        if infinite := [name for name in self.unsettled if name.startswith("latency:")]:
+            raise ValueError(
+                f"There is no finite estimate of {', '.join(infinite)}, so there is no hazard "
+                "ratio to check. Merge levels, or drop terms."
+            )
+        return diagnostics.check_ph(self._problem, self._fit, self._best_supported())
 
     def importance(self) -> pd.Series:
         """How far each variable moves the probability of cure, largest first.

@@ -5,12 +5,11 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 import numpy as np
-from scipy.linalg import block_diag
 
 from _modelkit.arguments import check_choice
 from _modelkit.compiled import Floats
 from _modelkit.design import INTERCEPT
-from curetree import limits, tails
+from curetree import limits
 from curetree.columns import Columns
 from curetree.penalty import PENALTY_SETTINGS, read_penalty
 from curetree.solver import aft, parametric
@@ -19,6 +18,8 @@ from curetree.solver.em import Estimate
 from curetree.solver.followup import FollowUp
 from curetree.solver.parts import Latency
 from curetree.solver.scaling import Scaling
+from curetree.solver.tail import Tail
+from curetree.tails import check_tail
 
 _HAZARDS = "Latency: hazard among the uncured (a ratio over 1 means earlier events)"
 _TIMES = "Latency: time to the event among the uncured (a ratio over 1 means LATER events)"
@@ -32,10 +33,8 @@ class LatencyMethod(ABC):
     heading = _HAZARDS
     ratio = "hazard ratio"  # what the exponential of a coefficient is
     not_ratios: tuple[str, ...] = ()  # the parameters that describe the baseline
-    notes: tuple[str, ...] = ()
     has_likelihood = True  # if not, errors come from the bootstrap alone
     logs_time = True
-    tail_scale = 1.0  # of a Cox latency's soft tail; only a resample has another
 
     def __init__(self, columns: Columns, tail: str) -> None:
         self.columns, self.tail = columns, tail
@@ -56,14 +55,18 @@ class LatencyMethod(ABC):
         return self.scaling.apply(matrix)
 
     @abstractmethod
-    def start(self, rows: FollowUp, x: Floats) -> Latency:
+    def start(self, rows: FollowUp, x: Floats, tail: Tail) -> Latency:
         """Starting values, from `x` in the order of `rows`."""
 
     def fit(
-        self, rows: FollowUp, x: Floats, fit_beside: Callable[[Latency], Estimate], regrow: bool
+        self,
+        rows: FollowUp,
+        start: Latency,
+        fit_beside: Callable[[Latency], Estimate],
+        regrow: bool,
     ) -> Estimate:
         """`fit_beside` fits the whole model from a latency; `regrow` if it learns a structure."""
-        return fit_beside(self.start(rows, x))
+        return fit_beside(start)
 
 
 class CoxMethod(LatencyMethod):
@@ -72,31 +75,26 @@ class CoxMethod(LatencyMethod):
     settings = ("ties", *PENALTY_SETTINGS)
     logs_time = False
 
-    def __init__(self, columns: Columns, tail: str, ties: str = "breslow", **penalty: Any) -> None:
-        check_choice("tail", tail, tails.CHOICES)
+    def __init__(self, columns: Columns, tail: str, ties: str = "efron", **penalty: Any) -> None:
+        check_tail(tail)
         check_choice("ties", ties, ("breslow", "efron"))
         columns, self.sparsity = read_penalty(columns, "latency", **penalty)
         super().__init__(columns, tail)
         self.ties, self.title = ties, f"Cox, {ties.capitalize()} ties"
         if strata := columns.strata:
             self.title += f", {len(strata.labels)} strata"
-            self.notes = (
-                f"Each level of {strata.name} has its own baseline hazard, whose tail starts at "
-                "that level's last event. So each needs its own plateau.",
-            )
 
     def prepare(self, matrix: Floats) -> Floats:
         if self.columns.strata is None:
             return super().prepare(matrix)
         return np.column_stack((super().prepare(matrix[:, :-1]), matrix[:, -1]))
 
-    def start(self, rows: FollowUp, x: Floats) -> Latency:
+    def start(self, rows: FollowUp, x: Floats, tail: Tail) -> Latency:
         if self.ties == "efron":
             events, remedy = float(rows.weight @ rows.event), "Use ties='breslow'."
             limits.refuse_over(limits.EFRON_EVENTS, events, "events under Efron's rule", remedy)
         strata = self.columns.strata
-        cox = start_cox(rows, x, self.tail, self.ties, len(strata.labels) if strata else 0)
-        return cox if self.tail_scale == 1 else cox.with_tail(self.tail_scale * cox.data.tail)
+        return start_cox(rows, x, tail, self.ties, len(strata.labels) if strata else 0)
 
 
 class AftMethod(LatencyMethod):
@@ -105,22 +103,22 @@ class AftMethod(LatencyMethod):
     title = "accelerated failure time, Gehan ranks"
     heading, ratio = _TIMES, "time ratio"
     has_likelihood = False
-    notes = (
-        "The latency is log T = x'b + an error of any law, which absorbs the intercept. Its tail "
-        "starts at the largest residual of an event, so at a different time for each patient.",
-    )
 
     def __init__(self, columns: Columns, tail: str) -> None:
-        check_choice("tail", tail, tails.CHOICES)
+        check_tail(tail)
         super().__init__(columns.independent("latency", beside_constant=True), tail)
 
-    def start(self, rows: FollowUp, x: Floats) -> Latency:
-        return aft.start_aft(rows, x, self.tail)
+    def start(self, rows: FollowUp, x: Floats, tail: Tail) -> Latency:
+        return aft.start_aft(rows, x, tail)
 
     def fit(
-        self, rows: FollowUp, x: Floats, fit_beside: Callable[[Latency], Estimate], regrow: bool
+        self,
+        rows: FollowUp,
+        start: Latency,
+        fit_beside: Callable[[Latency], Estimate],
+        regrow: bool,
     ) -> Estimate:
-        estimate = aft.settle(rows, fit_beside(self.start(rows, x)))
+        estimate = aft.settle(rows, fit_beside(start))
         # The first structure was chosen beside a rough β.
         return aft.settle(rows, fit_beside(estimate.fit.latency)) if regrow else estimate
 
@@ -149,14 +147,14 @@ class ParametricMethod(LatencyMethod):
 
     @property
     def to_data_units(self) -> Floats:
-        units = block_diag(1.0, np.diag(1 / self.scaling.spread), 1.0)
+        units = np.diag(np.concatenate(([1.0], 1 / self.scaling.spread, [1.0])))
         units[0, 1:-1] = -self.scaling.centre / self.scaling.spread
         return units
 
     def prepare(self, matrix: Floats) -> Floats:
         return np.column_stack((np.ones(len(matrix)), super().prepare(matrix)))
 
-    def start(self, rows: FollowUp, x: Floats) -> Latency:
+    def start(self, rows: FollowUp, x: Floats, tail: Tail) -> Latency:
         return parametric.start_parametric(rows, x, self.family)
 
 
@@ -165,22 +163,16 @@ class WeibullMethod(ParametricMethod):
     title = "Weibull, proportional hazards"
     heading, ratio = _HAZARDS, "hazard ratio"
     not_ratios = (INTERCEPT, "log_shape")
-    notes = (
-        "The cumulative hazard of the uncured is t^shape * exp(Intercept + x'b), so b are log "
-        "hazard ratios. The log time ratios of R's survreg are -b / shape.",
-    )
 
 
 class LogNormalMethod(ParametricMethod):
     family = parametric.LOGNORMAL
     title = "log-normal, accelerated time"
-    notes = ("For the uncured, log T = Intercept + x'b + scale * e, with e standard normal.",)
 
 
 class LogLogisticMethod(ParametricMethod):
     family = parametric.LOGLOGISTIC
     title = "log-logistic, accelerated time"
-    notes = ("For the uncured, log T = Intercept + x'b + scale * e, with e standard logistic.",)
 
 
 # Bare terms in a formula mean the first.

@@ -8,6 +8,7 @@ from scipy.linalg import block_diag
 
 from _modelkit.arguments import check_choice
 from _modelkit.compiled import Floats
+from _modelkit.inherited import check_keywords
 from _modelkit.model import Model, parameter_vector
 from _modelkit.table import Table, caller_scope
 from _modelkit.updating import Source
@@ -60,7 +61,7 @@ class MixtureCure(Model):
         Any kind that `from_formula` lists.
     incidence_options, latency_options : dict, optional
         What a formula would give as keywords, such as `{"max_leaves": 8}`.
-    ties : {"breslow", "efron"}, optional
+    ties : {"efron", "breslow"}, optional
         Short for the same setting in `latency_options`.
     tail, missing, freq_weights
         As in `from_formula`.
@@ -133,13 +134,12 @@ class MixtureCure(Model):
             What to do with rows that lack a value which the formula needs.
         freq_weights : str or array_like, optional
             How many patients each row stands for.
-        tail : {"auto", "zero", "soft", "light"}, optional
+        tail : {"auto", "zero", "power"}, optional
             What happens to the uncured after the last event. Under `"zero"`, as in smcure, none
-            stay event-free, so every longer follow-up counts as a cure. Under `"soft"` the
-            cumulative hazard rises by one more unit, scaled by the patient's relative risk, so a
-            low-risk patient may still be uncured. `"light"` adds a quarter of that unit. `"auto"`
-            is the first of these three that the data do not reject. The default is `"auto"` for a
-            regression and `"soft"` for any other incidence. A parametric latency takes no tail.
+            stay event-free, so every longer follow-up counts as a cure. Under `"power"` their
+            hazard goes on as it was going. `"auto"`, the default, estimates under the zero tail
+            unless the data reject it, and its intervals allow for both. A parametric latency takes
+            no tail.
         eval_env : int or dict
             How many calls up to look for the caller's variables, or the variables themselves.
 
@@ -167,9 +167,7 @@ class MixtureCure(Model):
     ) -> None:
         frame, outcome = sample.frame, sample.outcome
         kind = INCIDENCES[incidence.kind]
-        default = "auto" if kind.is_regression else "soft"
-        if issubclass(LATENCIES[latency.kind], ParametricMethod):
-            default = "parametric"
+        default = "parametric" if issubclass(LATENCIES[latency.kind], ParametricMethod) else "auto"
         self.tail = default if tail is None else tail
         self.choices = incidence, latency
         self.problem = Problem.of(
@@ -185,7 +183,7 @@ class MixtureCure(Model):
         names = [outcome.time_name, outcome.event_name]
         super().__init__(response, columns.matrix, frame.index, names, list(columns.names))
 
-    def fit(self, rng: Any = None) -> MixtureCureResults:
+    def fit(self, rng: Any = None, **keywords: Any) -> MixtureCureResults:
         """Maximise the likelihood by accelerated EM, growing the tree if there is one.
 
         Parameters
@@ -198,6 +196,7 @@ class MixtureCure(Model):
         -------
         MixtureCureResults
         """
+        check_keywords("fit", keywords)
         seed = 0 if rng is None else int(np.random.default_rng(rng).integers(2**32))
         return MixtureCureResults(self, self._solve(seed))
 
@@ -223,7 +222,8 @@ class MixtureCure(Model):
         names = [f"incidence:{name}" for name in names]
         names += [f"latency:{name}" for name in problem.latency.names]
         units = block_diag(units, problem.latency.to_data_units)
-        self.data.param_names = names
+        self.param_names = names
+        self.__dict__.pop("data", None)  # statsmodels' record is built on first use, with the names
         self._solution = Solution(estimate, names, units, tree)
         return self._solution
 

@@ -8,6 +8,9 @@ import pandas as pd
 from _modelkit.compiled import Floats, floats
 from _modelkit.values import Values, as_numbers, find_levels, listing
 
+# As in R's survival: times that differ by less than this share of a typical time are one time.
+_ROUNDING = float(np.sqrt(np.finfo(float).eps))
+
 
 class Outcome(NamedTuple):
     """`event` is 1 or 0. `notes` says how the caller's codes and units were read."""
@@ -67,24 +70,35 @@ def with_entry(entry: Floats, entry_name: str, outcome: Outcome, index: pd.Index
             f"{listing(index[after_exit])}. The order is Surv(entry, time, event), with both times "
             "on one clock: correct or remove those rows."
         )
-    if (unseen := (entry == outcome.time) & (entry > 0) & (outcome.event > 0)).any():
-        raise ValueError(
-            f"The event is at the very time of entry ({entry_name!r}) in rows "
-            f"{listing(index[unseen])}, but a patient must be event-free to enter. Move their "
-            "entry a little earlier, or remove those rows."
-        )
+    _refuse_events_at_entry(outcome._replace(entry=entry), index)
     if not entry.any():
         return outcome
     note = (
-        "Entry is delayed, and each patient counts given no event before it. The incidence and "
-        "the cure fraction are those at time 0, for patients with these covariates."
+        f"Nobody was observed before {entry.min():g}: cox() takes it that no event came earlier, "
+        "and a parametric latency extrapolates. The cure fraction is that at time 0."
     )
-    if entry.min() > 0:
-        note += (
-            f" Nobody was observed before {entry.min():g}: cox() takes it that no event came "
-            "earlier, and a parametric latency extrapolates."
-        )
-    return outcome._replace(entry=entry, notes=[*outcome.notes, note])
+    return outcome._replace(entry=entry, notes=outcome.notes + [note] * bool(entry.min() > 0))
+
+
+def with_ties(outcome: Outcome, index: pd.Index) -> Outcome:
+    """Times that differ only by rounding error, as `stop - start` leaves them, become the least."""
+    times = outcome.time if outcome.entry is None else np.append(outcome.time, outcome.entry)
+    distinct = np.unique(times)
+    typical = np.median(np.unique(outcome.time[outcome.event > 0]))
+    apart = np.diff(distinct) > _ROUNDING * np.maximum(distinct[1:], typical)
+    if apart.all():
+        return outcome
+    least = distinct[np.append(True, apart)]
+    time, entry = np.split(least[least.searchsorted(times, "right") - 1], [len(outcome.time)])
+    outcome = outcome._replace(time=time, entry=None if outcome.entry is None else entry)
+    _refuse_events_at_entry(outcome, index)
+    return outcome
+
+
+def on_event_times(times: Floats, event_times: Floats) -> Floats:
+    """`times`, with those that miss an event time only by rounding error moved onto it."""
+    place = event_times.searchsorted(times * (1 - _ROUNDING)).clip(max=len(event_times) - 1)
+    return np.where(np.isclose(event_times[place], times, _ROUNDING, 0), event_times[place], times)
 
 
 def refuse_instant_events(outcome: Outcome, index: pd.Index) -> None:
@@ -93,6 +107,15 @@ def refuse_instant_events(outcome: Outcome, index: pd.Index) -> None:
         raise ValueError(
             f"Rows {listing(index[instant])} have their event at {outcome.time_name} = 0, but this "
             "latency takes the log of time. Give them a small positive time, or use cox()."
+        )
+
+
+def _refuse_events_at_entry(outcome: Outcome, index: pd.Index) -> None:
+    if (unseen := (outcome.entry == outcome.time) & (outcome.time * outcome.event > 0)).any():
+        raise ValueError(
+            f"The event ({outcome.time_name!r}) is at the very time of entry in rows "
+            f"{listing(index[unseen])}, but a patient must be event-free to enter. Move their "
+            "entry a little earlier, or remove those rows."
         )
 
 

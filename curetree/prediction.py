@@ -16,8 +16,10 @@ from _modelkit.table import Table
 from _modelkit.values import as_numbers, listing, plain_values
 from curetree import limits
 from curetree.columns import Columns
+from curetree.outcome import on_event_times
 from curetree.problem import Problem
-from curetree.solver.parts import Fit, Incidence, Latency
+from curetree.solver.entry import log_survival
+from curetree.solver.parts import Fit, Parts
 
 PROBABILITIES = ("cure", "uncured")
 CURVES = ("survival", "latency", "cumhaz")
@@ -32,13 +34,6 @@ class Request(NamedTuple):
     which: str
     times: Any
     given: Any
-
-
-class Parts(NamedTuple):
-    """As much of a fit as prediction needs."""
-
-    incidence: Incidence
-    latency: Latency
 
 
 class Ingredients(NamedTuple):
@@ -58,6 +53,7 @@ class Query(NamedTuple):
     x: Floats | None
     given: Floats | None  # one column
     times: Floats | None
+    asked: Floats | None  # `times` as the caller gave them
     n_rows: int
 
     def take(self, block: slice) -> "Query":
@@ -98,7 +94,7 @@ class Query(NamedTuple):
         """An array shaped like `answer`, on the caller's rows."""
         if self.times is None:
             return self.frame.spread(values[:, 0], self.which)
-        return self.frame.spread(values, pd.Index(self.times, name="time"))
+        return self.frame.spread(values, pd.Index(self.asked, name="time"))
 
 
 def predict(problem: Problem, fit: Fit, request: Request) -> pd.Series | pd.DataFrame:
@@ -122,14 +118,16 @@ def read(problem: Problem, request: Request) -> Query:
     if which in CURVES or request.given is not None:
         wanted["exog"] = problem.latency.columns
     frame, given, matrices = _read_rows(problem, request, wanted)
-    z = x = times = None
+    z = x = times = asked = None
     if "exog_incidence" in wanted and len(frame):
         z = problem.incidence.prepare(matrices["exog_incidence"])
     if "exog" in wanted:
         x = problem.latency.prepare(matrices["exog"])
     if which in CURVES:
-        times = _default_times(problem) if request.times is None else _times(request.times)
-    return Query(frame, which, z, x, None if given is None else given[:, None], times, len(frame))
+        asked = _default_times(problem) if request.times is None else _times(request.times)
+        times = on_event_times(asked, problem.event_times)
+    given = None if given is None else on_event_times(given, problem.event_times)[:, None]
+    return Query(frame, which, z, x, given, times, asked, len(frame))
 
 
 def baseline_survival(problem: Problem, fit: Fit) -> pd.Series | pd.DataFrame:
@@ -153,7 +151,7 @@ def curve(which: str, log_odds: Floats, cumhaz: Floats) -> Floats:
         return np.exp(-cumhaz)
     if which == "survival":
         return 1 + expit(log_odds) * np.expm1(-cumhaz)
-    return np.logaddexp(0.0, log_odds) - np.logaddexp(0.0, log_odds - cumhaz)
+    return -log_survival(log_odds, cumhaz) * (cumhaz > 0)
 
 
 def _read_rows(

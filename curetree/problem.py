@@ -1,6 +1,6 @@
 """A model as matrices: where every fit and every resample starts."""
 
-import copy
+from collections.abc import Callable
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -10,13 +10,20 @@ from _modelkit.frame import Frame
 from _modelkit.interrupts import plain_interrupts
 from curetree.incidences import Method
 from curetree.latencies import LatencyMethod
-from curetree.outcome import Outcome, refuse_instant_events
+from curetree.learning.methods import linear_fit
+from curetree.outcome import Outcome, refuse_instant_events, with_ties
 from curetree.selection import select, sparsities
-from curetree.solver.em import Estimate
+from curetree.solver.cure_profile import ITERATIONS, TOLERANCE, Ridge
+from curetree.solver.em import Estimate, are_apart, maximize
+from curetree.solver.extrapolation import extrapolate, fading, is_decisive
 from curetree.solver.followup import FollowUp, sort_rows
+from curetree.solver.learned import with_verdict_of
 from curetree.solver.parts import Latency
-from curetree.tails import gentler_tail
+from curetree.solver.tail import ZERO, Tail
+from curetree.solver.uncertainty import invert_information
+from curetree.tails import tail_of
 from curetree.tree import Tree
+from curetree.working import Working
 
 
 class Problem(NamedTuple):
@@ -35,6 +42,8 @@ class Problem(NamedTuple):
     def of(cls, frame: Frame, outcome: Outcome, incidence: Method, latency: LatencyMethod) -> Self:
         if latency.logs_time:
             refuse_instant_events(outcome, frame.index)
+        else:
+            outcome = with_ties(outcome, frame.index)
         if strata := latency.columns.strata:
             outcome = outcome._replace(notes=[*outcome.notes, *strata.notes(outcome.event)])
         rows = sort_rows(outcome.time, outcome.event, frame.freq_weights, outcome.entry)
@@ -49,35 +58,71 @@ class Problem(NamedTuple):
         return problem
 
     @plain_interrupts()
-    def solve(self, rows: FollowUp, resampled: bool = False, seed: int = 0) -> Estimate:
+    def solve(self, rows: FollowUp, seed: int = 0) -> Estimate:
         """Fit from scratch to `rows`, which are this problem's under any weights."""
-        if self.latency.tail == "auto":
-            estimate = self.with_tail("zero").solve(rows, resampled, seed)
-            while tail := gentler_tail(rows, estimate.fit):
-                estimate = self.with_tail(tail).solve(rows, resampled, seed)
-            return estimate
+        if self.latency.tail in ("zero", "parametric"):
+            return self.solve_under(ZERO, rows, seed=seed)
+        z, estimate = self.z[rows.source], None
+        if self.incidence.is_regression or any(sparsities(self)):
+            estimate = self.solve_under(ZERO, rows, seed=seed, twice=False)
+            zero = Working.of(rows, z, estimate, self.incidence.is_regression).estimate.fit
+        else:
+            # A flexible incidence bends to either tail, so the test is made beside a linear one.
+            latency = self.latency.start(rows, self.x[rows.source], ZERO)
+            zero = linear_fit(rows, z, self.incidence.columns.variables, latency)
+        power = Ridge(rows, zero).top.fit
+        if self.latency.tail == "auto" and not is_decisive(zero, power, fading(rows, power)):
+            estimate = estimate or self.solve_under(ZERO, rows, seed=seed, twice=False)
+            return self._higher(rows, estimate, maximize)
+        if any(sparsities(self)) or not self.latency.has_likelihood:
+            return self.solve_under(tail_of(power), rows, seed=seed)
+        if self.incidence.is_regression:
+            return self._higher(rows, extrapolate(rows, power), extrapolate)
+        estimate = self.solve_under(tail_of(power), rows, seed=seed)
+        return with_verdict_of(estimate, extrapolate(rows, estimate.fit))
+
+    @plain_interrupts()
+    def solve_under(
+        self, tail: Tail, rows: FollowUp, resampled: bool = False, seed: int = 0, twice: bool = True
+    ) -> Estimate:
+        """The same under a given tail. Unless `twice`, a second maximum is not looked for."""
+        start = self.latency.start(rows, self.x[rows.source], tail)
         if any(sparsities(self)):
-            return select(self, rows, resampled, seed)
+            return select(self, rows, start, resampled, seed)
 
         def fit_beside(latency: Latency) -> Estimate:
             return self.incidence.fit(rows, self.z[rows.source], latency, resampled, seed)
 
-        regrow = not self.incidence.is_regression
-        return self.latency.fit(rows, self.x[rows.source], fit_beside, regrow)
+        estimate = self.latency.fit(rows, start, fit_beside, not self.incidence.is_regression)
+        return self._higher(rows, estimate, maximize) if twice else estimate
 
-    def with_tail(self, tail: str, scale: float = 1.0) -> Self:
-        """The same problem under another rule for the tail, whose hazard is times `scale`."""
-        latency = copy.copy(self.latency)
-        latency.tail, latency.tail_scale = tail, scale
-        return self._replace(latency=latency)
+    def _higher(self, rows: FollowUp, first: Estimate, climb: Callable[..., Estimate]) -> Estimate:
+        """`first`, or the maximum from a distant start, with the other as its `rival`.
 
-    def rival(self) -> Estimate | None:
-        """Fit from a distant start, if the incidence has one and likelihoods can be compared."""
-        if any(sparsities(self)) or not self.latency.has_likelihood:
-            return None
-        rows = self.rows
-        latency = self.latency.start(rows, self.x[rows.source])
-        return self.incidence.rival(rows, self.z[rows.source], latency)
+        Low hazards can stand in for cure at that second maximum, which a baseline's likelihood
+        favours a little by its very form. So there, and where it has no finite coefficients, it
+        must win decisively.
+        """
+        if first.path is not None or not self.latency.has_likelihood:
+            return first
+        latency = self.latency.start(rows, self.x[rows.source], tail_of(first.fit))
+        start = self.incidence.distant_start(rows, self.z[rows.source], latency)
+        if start is None:
+            return first
+        second = climb(rows, start, tolerance=TOLERANCE, max_iterations=ITERATIONS)
+        if not are_apart(first, second) or (first.converged and is_decisive(second.fit, first.fit)):
+            return first
+        second = climb(rows, second.fit)
+        if not (second.converged and are_apart(first, second)):
+            return first
+        if not first.converged:
+            return second if second.fit.objective >= first.fit.objective else first
+        wins = is_decisive(first.fit, second.fit) or (
+            self.latency.tail == "parametric"
+            and second.fit.objective > first.fit.objective + 1e-6
+            and not invert_information(second).flat.size
+        )
+        return second._replace(rival=first.fit) if wins else first._replace(rival=second.fit)
 
 
 class Solution(NamedTuple):

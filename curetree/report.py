@@ -1,4 +1,4 @@
-"""The summary of a cure model: its tables, and what is doubtful in plain words."""
+"""The summary of a cure model: its facts and its tables."""
 
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -6,44 +6,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from _modelkit.collinearity import left_out_note
 from _modelkit.summary import Report, Section, section
+from curetree.notes import NO_ERRORS, notes
 from curetree.problem import Problem
-from curetree.selection import selection_notes
 from curetree.solver.kaplan_meier import kaplan_meier
-from curetree.solver.parts import Fit
-from curetree.solver.sparsity import Path
-from curetree.solver.uncertainty import cure_fraction
-from curetree.tail_notes import tail_notes
 
 if TYPE_CHECKING:
     from curetree.results import MixtureCureResults
 
-NO_ERRORS = "none: use bootstrap()"
 
-_FEW_EVENTS_A_PARAMETER = 10
-_FAR_FROM_PLATEAU = 0.05
-_VISIBLE_GAIN = 0.01  # in the log-likelihood, as it is printed
-
-
-def unsettled_note(names: list[str]) -> str:
-    """What a warning and a summary say of parameters with no finite estimate."""
-    return (
-        f"The data give no finite estimate of {', '.join(names)}. Usually a subgroup has no "
-        "events, or nobody in it was followed beyond the last event. Such a value only shows where "
-        "the fit stopped: do not report it. Merge levels, drop terms, or get longer follow-up."
-    )
-
-
-def summarise(
-    results: "MixtureCureResults",
-    problem: Problem,
-    fit: Fit,
-    path: Path | None,
-    common_notes: list[str],
-    alpha: float,
-) -> Report:
-    """`common_notes` lead the notes, since they include a failure to converge."""
+def summarise(results: "MixtureCureResults", alpha: float) -> Report:
+    problem, path = results._problem, results._path
     plateau = float(kaplan_meier(problem.rows).survival[-1])
     coefficients = _coefficients(results, alpha)
     if path is not None:
@@ -53,20 +26,8 @@ def summarise(
         *_incidence(results, problem, coefficients, alpha),
         *_latency(problem, coefficients),
     ]
-    notes = [
-        *common_notes,
-        *_summit_notes(results, problem),
-        *tail_notes(problem, fit),
-        *_plateau_notes(results, problem, plateau),
-        *_estimate_notes(results, problem),
-        *_tree_notes(results),
-        *([] if path is None else selection_notes(problem, path, results.replicates is not None)),
-        *_error_notes(results, problem),
-        *problem.latency.notes,
-        *problem.outcome.notes,
-    ]
-    facts = _facts(results, problem)
-    return Report("Mixture cure model", results.model.formula, facts, sections, notes)
+    facts, said = _facts(results, problem), list(notes(results, plateau))
+    return Report("Mixture cure model", results.model.formula, facts, sections, said)
 
 
 def _facts(results: "MixtureCureResults", problem: Problem) -> dict[str, Any]:
@@ -74,6 +35,8 @@ def _facts(results: "MixtureCureResults", problem: Problem) -> dict[str, Any]:
     errors = results.cov_type
     if results.replicates is not None:
         errors += f" ({len(results.replicates)} resamples)"
+    profiled = results._sensitivity is not None and results._sensitivity.is_profile
+    intervals = {"Intervals": "profile likelihood"} if profiled else {}
     criteria = {
         "Log-likelihood": results.llf,
         "AIC": results.aic,
@@ -86,6 +49,7 @@ def _facts(results: "MixtureCureResults", problem: Problem) -> dict[str, Any]:
         "Tail": results.tail,
         "Method": _method(results, problem),
         "Errors": errors,
+        **(intervals if results.cov_type != NO_ERRORS else {}),
         "Converged": "yes" if results.converged else "NO",
         "Patients": f"{results.nobs:,}",
         "Events": f"{events:,}",
@@ -157,67 +121,3 @@ def _rules(rules: pd.DataFrame) -> Section:
     table.columns = ["rule", "patients", "cure rate"]
     title = "Incidence: the leaves of the tree, with the mean fitted probability of CURE"
     return section(title, table, {"patients": ",.0f", "cure rate": ".3f"})
-
-
-def _summit_notes(results: "MixtureCureResults", problem: Problem) -> Iterator[str]:
-    rival = problem.with_tail(results.tail).rival() if results.converged else None
-    if rival is not None and rival.fit.posterior.loglik > results.llf + _VISIBLE_GAIN:
-        yield (
-            "These estimates are a local maximum, reached from smcure's start. The log-likelihood "
-            f"is higher ({rival.fit.posterior.loglik:.2f}) at a cure fraction of "
-            f"{cure_fraction(problem.rows, rival.fit):.3f}, with other coefficients. So the data "
-            "cannot tell cure from a low hazard, and the errors understate the doubt. The "
-            "incidence may lack an interaction or a curve: add one, or try tree()."
-        )
-
-
-def _plateau_notes(
-    results: "MixtureCureResults", problem: Problem, plateau: float
-) -> Iterator[str]:
-    rows, gap = problem.rows, abs(results.cure_fraction - plateau)
-    if rows.time[rows.event > 0][-1] < rows.time[-1] and gap > _FAR_FROM_PLATEAU:
-        yield (
-            f"The cure fraction is {gap:.2f} away from the end of the Kaplan-Meier curve, so it "
-            "leans on the model as well as on the plateau. Check plot_fit(), and whether "
-            "follow-up is long enough for low-risk patients."
-        )
-
-
-def _estimate_notes(results: "MixtureCureResults", problem: Problem) -> Iterator[str]:
-    if results.unsettled:
-        yield unsettled_note(results.unsettled)
-    if left_out := [*problem.incidence.columns.left_out, *problem.latency.columns.left_out]:
-        yield left_out_note(left_out)
-    events = int(problem.rows.weight @ problem.rows.event)
-    if events < _FEW_EVENTS_A_PARAMETER * results.df_model:
-        yield (
-            f"There are only {events} events for {results.df_model} parameters, so the "
-            "estimates may be exaggerated and the intervals inexact."
-        )
-
-
-def _error_notes(results: "MixtureCureResults", problem: Problem) -> Iterator[str]:
-    if results.tree is None and not problem.incidence.is_regression:
-        yield (
-            "This incidence has no coefficients: read it through importance(), "
-            "partial_dependence() and plot_cure(), and judge it by cross_validate()."
-        )
-    if results.cov_type == NO_ERRORS:
-        yield (
-            "No formula gives honest standard errors for this model, so none are shown. "
-            "bootstrap() repeats the whole fit on resamples, and gives errors and intervals."
-        )
-
-
-def _tree_notes(results: "MixtureCureResults") -> Iterator[str]:
-    if results.tree is None:
-        return
-    yield from results.tree.notes
-    for leaf, within in results.tree.rules()["within"].items():
-        if within:
-            yield f"Within leaf {leaf}: {within}."
-    if results.replicates is None and results.cov_type != NO_ERRORS:
-        yield (
-            "Errors, AIC, BIC and ICQ take the tree as given, though the same data chose it. "
-            "bootstrap() regrows the tree, and gives errors that allow for that."
-        )

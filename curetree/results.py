@@ -11,18 +11,24 @@ from scipy import special
 from statsmodels.tools.sm_exceptions import PerfectSeparationWarning
 
 from _modelkit.arguments import check_alpha
+from _modelkit.collinearity import Aliases
+from _modelkit.design import Design
+from _modelkit.inherited import check_keywords
 from _modelkit.intervals import Prediction
 from _modelkit.resampling import resample, t_multiplier
-from _modelkit.results import Results
 from _modelkit.summary import Report
 from _modelkit.table import caller_scope
-from curetree import intervals, prediction, report, selection, simulation
+from curetree import intervals, notes, prediction, report, selection, simulation
 from curetree.bootstrap import Refit
+from curetree.hypotheses import SensitiveResults
 from curetree.judging import Judging
 from curetree.problem import Problem, Solution
+from curetree.sensitivity import assess
 from curetree.solver import uncertainty
+from curetree.solver.extrapolation import extrapolate
 from curetree.solver.learned import Learned
-from curetree.tails import tail_of
+from curetree.solver.parts import Fit, Parts
+from curetree.tails import tail_name, tail_of
 from curetree.updating import updated_formula
 
 if TYPE_CHECKING:
@@ -31,7 +37,7 @@ if TYPE_CHECKING:
 _CURE_FRACTION = "cure_fraction"
 
 
-class MixtureCureResults(Judging, Results):
+class MixtureCureResults(Judging, SensitiveResults):
     """A fitted mixture cure model.
 
     Attributes
@@ -46,7 +52,7 @@ class MixtureCureResults(Judging, Results):
     tree : Tree or None
         The rules of a tree incidence.
     tail : str
-        The rule in use after the last event: `"zero"`, `"soft"`, `"light"` or `"parametric"`.
+        The rule in use after the last event: `"zero"`, `"power"` or `"parametric"`.
     unsettled : list of str
         The parameters that have no finite estimate, as when a subgroup has no events. They have
         no standard errors.
@@ -60,12 +66,17 @@ class MixtureCureResults(Judging, Results):
         self._fit, self._units = estimate.fit, units
         self._path = path = estimate.path
         self._is_learned = isinstance(estimate.fit.incidence, Learned)
-        self._refits: list[prediction.Parts] = []
+        self._refits: list[Parts] = []
         self._spread = spread = uncertainty.invert_information(estimate)
         has_likelihood = problem.latency.has_likelihood
         has_errors = has_likelihood and path is None and not self._is_learned
         if not has_errors:
             self._spread = spread = spread.without_errors()
+        self._sensitivity = assess(problem, estimate, spread, units)
+        other_maximum = estimate.rival and {
+            "llf": estimate.rival.posterior.loglik,
+            "cure_fraction": uncertainty.cure_fraction(problem.rows, estimate.rival),
+        }
         conditional = "" if tree is None else ", given the tree"
         n_params: float = len(names) - (0 if path is None else int(path.dropped.sum()))
         n_params = math.nan if self._is_learned else n_params
@@ -76,7 +87,7 @@ class MixtureCureResults(Judging, Results):
             model,
             pd.Series(units @ estimate.params, pd.Index(names, dtype=str)),
             spread.covariance(units),
-            cov_type="observed information" + conditional if has_errors else report.NO_ERRORS,
+            cov_type="observed information" + conditional if has_errors else notes.NO_ERRORS,
             llf=estimate.fit.posterior.loglik if has_likelihood else math.nan,
             nobs=int(problem.rows.weight.sum()),
             n_params=n_params,
@@ -86,15 +97,23 @@ class MixtureCureResults(Judging, Results):
                 "iterations": len(estimate.objectives) - 1,
                 "objective": estimate.objectives,
                 "score": pd.Series(np.linalg.solve(units.T, estimate.score), names),
+                "other_maximum": other_maximum,
             },
         )
-        self.tree, self.tail = tree, tail_of(estimate.fit)
+        self.tree, self.tail = tree, tail_name(estimate.fit)
         self.cure_fraction = uncertainty.cure_fraction(problem.rows, estimate.fit)
         self.cure_fraction_se = uncertainty.cure_fraction_error(problem.rows, estimate.fit, spread)
         self.unsettled = list(self.params.index[spread.unsettled(units)])
         if self.unsettled:
-            note = report.unsettled_note(self.unsettled)
+            note = notes.unsettled_note(self.unsettled)
             warnings.warn(note, PerfectSeparationWarning, stacklevel=3)
+        if doubt := notes.unidentified_note(self) or notes.maximum_note(self):
+            warnings.warn(doubt, notes.FollowUpWarning, stacklevel=3)
+
+    @property
+    def tail_power(self) -> float:
+        """Under the power tail, k in H₀(t) = H₀(τ) · (t / τ)ᵏ after the last event τ; else NaN."""
+        return tail_of(self._fit).power or math.nan
 
     @property
     def incidence_params(self) -> pd.Series:
@@ -158,15 +177,22 @@ class MixtureCureResults(Judging, Results):
         return self.bic + 2 * float(entropy)
 
     def cure_fraction_conf_int(self, alpha: float = 0.05) -> tuple[float, float]:
-        """Limits for `cure_fraction`: normal on the logit scale, from `cure_fraction_se`."""
+        """Limits for `cure_fraction`: normal on the logit scale, from `cure_fraction_se`.
+
+        Where follow-up is short, they reach as far as those of the profile likelihood with the
+        hazard going on after the last event. The lower one is 0 if nobody need be cured.
+        """
         check_alpha(alpha)
-        fraction = self.cure_fraction
-        if math.isnan(self.cure_fraction_se) or not 1e-6 < fraction < 1 - 1e-6:
-            return math.nan, math.nan
-        multiplier = t_multiplier(len(self._refits) or math.inf, alpha)
-        margin = multiplier * self.cure_fraction_se / (fraction * (1 - fraction))
-        lower, upper = special.expit(special.logit(fraction) + np.array([-margin, margin]))
-        return float(lower), float(upper)
+        fraction, sensitivity, limits = self.cure_fraction, self._sensitivity, np.full(2, np.nan)
+        if 1e-6 < fraction < 1 - 1e-6:
+            multiplier = t_multiplier(len(self._refits) or math.inf, alpha)
+            margin = multiplier * self.cure_fraction_se / (fraction * (1 - fraction))
+            limits = special.expit(special.logit(fraction) + np.array([-margin, margin]))
+        if sensitivity is not None and self.cov_type != notes.NO_ERRORS:
+            own = [fraction] if sensitivity.alone and not self._refits else limits
+            limits = np.append(own, sensitivity.cure_limits(alpha))
+            limits = np.array([np.nanmin(limits), np.nanmax(limits)])
+        return float(limits[0]), float(limits[1])
 
     def predict(
         self,
@@ -176,6 +202,7 @@ class MixtureCureResults(Judging, Results):
         given: Any = None,
         *,
         exog_incidence: Any = None,
+        **keywords: Any,
     ) -> pd.Series | pd.DataFrame:
         """Cure probabilities or survival curves.
 
@@ -201,6 +228,7 @@ class MixtureCureResults(Judging, Results):
             One row for each row of `exog`, which is NaN if that row is incomplete. Curves have one
             column for each time.
         """
+        check_keywords("predict", keywords)
         request = prediction.Request(exog, exog_incidence, which, times, given)
         return prediction.predict(self._problem, self._fit, request)
 
@@ -216,7 +244,9 @@ class MixtureCureResults(Judging, Results):
         """Predictions with errors and pointwise intervals, from the same source as `bse`.
 
         The delta method allows for the uncertainty in both parts and in the baseline hazard, but
-        takes a tree's structure as given. After `bootstrap`, each resample's fit predicts.
+        takes a tree's structure as given. After `bootstrap`, each resample's fit predicts. The
+        limits also allow for short follow-up, and for trends that a tree dropped. What the zero
+        tail alone decides has no standard error.
 
         Parameters
         ----------
@@ -229,12 +259,14 @@ class MixtureCureResults(Judging, Results):
             With `predicted`, `se`, `limits(alpha)` and `summary_frame(alpha)`.
         """
         request = prediction.Request(exog, exog_incidence, which, times, given)
-        query, rows, fit = prediction.read(self._problem, request), self._problem.rows, self._fit
-        if self._refits:
-            widened = not self._problem.incidence.is_regression
-            errors = intervals.from_resamples(query, self.nobs, fit, self._refits, widened)
-        else:
-            errors = intervals.by_delta_method(query, rows, fit, self._spread)
+        query, fit = prediction.read(self._problem, request), self._fit
+        errors = self._errors(query)
+        if self._sensitivity is not None and self.cov_type != notes.NO_ERRORS:
+            rows, resampled = self._problem.rows, bool(self._refits)
+            errors = intervals.with_others(query, rows, fit, errors, self._sensitivity, resampled)
+        errors = intervals.before_first_event(query, fit, errors)
+        last = self._problem.event_times[-1]
+        errors = intervals.past_zero_tail(query, fit, errors, self._under_power_tail, last)
         return intervals.assemble(query, fit, self._spread, errors, self.cov_type)
 
     def bootstrap(
@@ -244,7 +276,7 @@ class MixtureCureResults(Judging, Results):
         n_jobs: int | None = None,
         progress: bool | None = None,
     ) -> Self:
-        """Resample patients and refit, repeating every choice that the data made.
+        """Resample patients and refit, repeating every choice that the data made but the tail.
 
         Parameters
         ----------
@@ -267,7 +299,8 @@ class MixtureCureResults(Judging, Results):
         skipped = 0 if self.tree is None else len(self.incidence_params)
         wanted = ~self.params.index.isin(self.unsettled)
         wanted[:skipped] = False
-        refit = Refit(self._problem, self._units[wanted, skipped:])
+        twice = bool(self.fit_history.get("other_maximum"))
+        refit = Refit(self._problem, self._units[wanted, skipped:], tail_of(self._fit), twice)
         values, failures = resample(refit, n, rng=rng, n_jobs=n_jobs, progress=progress)
         replicates = pd.DataFrame(
             np.array([replicate.values for replicate in values.values()]),
@@ -284,8 +317,8 @@ class MixtureCureResults(Judging, Results):
         """Draw new follow-up for the fitted patients from the fit.
 
         A censored patient keeps their censoring time. For the others it is drawn from the
-        Kaplan–Meier curve of censoring, beyond their event. Events that a Cox latency leaves to
-        its tail come just after the last observed event.
+        Kaplan–Meier curve of censoring, beyond their event. Under the zero tail, events that
+        are left to it come just after the last observed event.
 
         Parameters
         ----------
@@ -336,18 +369,36 @@ class MixtureCureResults(Judging, Results):
         alpha : float
             One minus the coverage of the intervals.
         """
-        notes = self._common_notes()
-        return report.summarise(self, self._problem, self._fit, self._path, notes, alpha)
+        return report.summarise(self, alpha)
 
-    def _bootstrap_limits(self, replicates: pd.DataFrame, alpha: float) -> pd.DataFrame:
-        """Normal limits, since percentiles double the estimates' bias and cover less often.
+    def _errors(self, query: prediction.Query) -> intervals.Errors:
+        if self._refits:
+            return intervals.from_resamples(query, self._refits)
+        return intervals.by_delta_method(query, self._problem.rows, self._fit, self._spread)
 
-        A penalized coefficient is far from normal, and keeps its percentiles.
-        """
-        if self._path is not None:
-            return super()._bootstrap_limits(replicates, alpha)
-        margin = t_multiplier(len(replicates), alpha) * replicates.std()
-        return pd.DataFrame({0: self.params - margin, 1: self.params + margin})
+    def _under_power_tail(self, query: prediction.Query) -> intervals.Errors | None:
+        """The errors of the same fit with its hazard going on, if it has any and may do that."""
+        problem, fit = self._problem, self._fit
+        if problem.latency.tail != "auto" or not self._spread.has_errors:
+            return None
+        estimate = extrapolate(problem.rows, fit)
+        spread = uncertainty.invert_information(estimate)
+        return intervals.by_delta_method(query, problem.rows, estimate.fit, spread)
+
+    def _best_supported(self) -> list[Fit]:
+        """The profile's fit with the fewest cured that the data support as well as any."""
+        others = self._sensitivity
+        return [others.summit] if others is not None and others.is_profile else []
+
+    def _designs(self) -> Mapping[str, Design]:
+        parts = {"latency:": self._problem.latency.columns}
+        if self._problem.incidence.is_regression:
+            parts["incidence:"] = self._problem.incidence.columns
+        return {prefix: part.design for prefix, part in parts.items() if part.design is not None}
+
+    def _aliases(self) -> Sequence[Aliases]:
+        parts = self._problem.incidence.columns, self._problem.latency.columns
+        return [part.relations.aliases for part in parts if part.relations is not None]
 
     def _part(self, prefix: str) -> pd.Series:
         part = self.params[self.params.index.str.startswith(prefix)]

@@ -9,6 +9,7 @@ import pandas as pd
 from _modelkit.resampling import ResampleFailed
 from curetree.solver.em import Estimate
 from curetree.solver.followup import FollowUp
+from curetree.solver.parts import Latency
 from curetree.solver.path import Saturated, follow_path
 from curetree.solver.sparsity import Path, Sparsity
 
@@ -23,14 +24,15 @@ def sparsities(problem: "Problem") -> tuple[Sparsity | None, Sparsity | None]:
     return getattr(problem.incidence, "sparsity", None), getattr(problem.latency, "sparsity", None)
 
 
-def select(problem: "Problem", rows: FollowUp, resampled: bool, seed: int = 0) -> Estimate:
+def select(
+    problem: "Problem", rows: FollowUp, start: Latency, resampled: bool, seed: int
+) -> Estimate:
     """Follow the path on `rows`, and return the fit that BIC prefers."""
-    z, x = problem.z[rows.source], problem.x[rows.source]
     try:
         return follow_path(
             rows,
-            z,
-            problem.latency.start(rows, x),
+            problem.z[rows.source],
+            start,
             sparsities(problem),
             lambda columns, latency: problem.incidence.fit(rows, columns, latency, resampled, seed),
             regrow=not problem.incidence.is_regression,

@@ -33,7 +33,7 @@ class MixtureCureEstimator(BaseEstimator):
         The two parts of a formula, in which `.` stands for all columns of `X`, as in
         `"tree(., max_leaves=8)"` and `"weibull(age)"`. A kind alone, such as `"tree"`, takes all
         columns. The columns of an array are named `x0`, `x1` and so on.
-    tail : {"auto", "zero", "soft", "light"}, optional
+    tail : {"auto", "zero", "power"}, optional
         As in `MixtureCure.from_formula`.
     random_state : int or numpy.random.Generator, optional
         For the incidences that use random numbers.

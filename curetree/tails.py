@@ -1,38 +1,31 @@
-"""Which tail a fit has, and whether the data ask for a gentler one."""
+"""The names of the rules for what follows the last event."""
 
-from curetree.solver.aft import Aft
-from curetree.solver.cox import TAILS, Cox
-from curetree.solver.em import expectation
-from curetree.solver.followup import FollowUp
+import math
+
+from _modelkit.arguments import check_choice
+from curetree.solver.extrapolation import baseline_of
 from curetree.solver.parts import Fit
+from curetree.solver.tail import ZERO, Tail
 
-CHOICES = (*TAILS, "auto")
-# In log-likelihood. Where the uncured have all had their events, the gain is about 0.3.
-_TOLERATED_GAIN = 1.0
-_GENTLER = {"zero": "soft", "soft": "light"}
+WITHDRAWN = ("soft", "light")
 
 
-def baseline_of(fit: Fit) -> Cox | None:
-    """The nonparametric part of the latency, which is what has a rule for its tail."""
-    latency = fit.latency.errors if isinstance(fit.latency, Aft) else fit.latency
-    return latency if isinstance(latency, Cox) else None
+def check_tail(name: str) -> None:
+    if isinstance(name, str) and name in WITHDRAWN:
+        raise ValueError(
+            f"There is no tail={name!r}. Leave tail out to let the data choose, or give "
+            "tail='power' to let the hazard go on after the last event."
+        )
+    check_choice("tail", name, ("auto", "zero", "power"))
 
 
-def tail_name(baseline: Cox) -> str:
-    """The rule that adds this baseline's hazard after the last event."""
-    return {added: name for name, added in TAILS.items()}[baseline.data.tail]
+def tail_of(fit: Fit) -> Tail:
+    """The tail that `fit` was made under. A parametric latency ignores it."""
+    baseline = baseline_of(fit.latency)
+    return ZERO if baseline is None else baseline.data.tail
 
 
-def tail_of(fit: Fit) -> str:
-    """The name of the rule that `fit` was made under."""
-    baseline = baseline_of(fit)
-    return "parametric" if baseline is None else tail_name(baseline)
-
-
-def gentler_tail(rows: FollowUp, fit: Fit) -> str | None:
-    """The next rule, if the data are clearly likelier under it at the same estimates."""
-    baseline, gentler = baseline_of(fit), _GENTLER.get(tail_of(fit))
-    if baseline is None or gentler is None:
-        return None
-    other = expectation(rows, fit.incidence.log_odds, baseline.with_tail(TAILS[gentler]))
-    return gentler if other.loglik - fit.posterior.loglik > _TOLERATED_GAIN else None
+def tail_name(fit: Fit) -> str:
+    if baseline_of(fit.latency) is None:
+        return "parametric"
+    return "zero" if math.isinf(tail_of(fit).added) else "power"

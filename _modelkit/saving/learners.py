@@ -26,6 +26,7 @@ _TRUSTED = {
     "sklearn.neural_network._stochastic_optimizers.SGDOptimizer",
     "sklearn.utils._bunch.Bunch",
 }
+_FEW_VALUES = 20
 _FEED_OTHER_COLUMNS = ("Pipeline", "StackingClassifier")
 # Attributes with an entry for each training row, which prediction does and does not need.
 _ROWS = ("_fit_X", "support_vectors_", "X_train_", "X_fit_", "X_", "component_indices_")
@@ -41,18 +42,45 @@ class Learner(NamedTuple):
 def without_rows(estimator: Any, inputs: Floats | None) -> Any:
     """A copy with no trace of single rows, or an error if it predicts from them.
 
-    An unknown estimator is searched for a copy of its `inputs`, if those are still at hand.
+    An unknown estimator is searched for its `inputs`, as rows or as columns, if those are at hand.
     """
     estimator = copy.deepcopy(estimator)
     for part, _ in _parts(estimator):
         fields = getattr(part, "__dict__", {})
         fields.update({name: None for name in _TRACES if name in fields})
+        if "bin_thresholds_" in fields:  # A tree has its own thresholds, and needs only the levels.
+            kinds = zip(fields["bin_thresholds_"], fields["is_categorical_"], strict=True)
+            fields["bin_thresholds_"] = [edges if kept else edges[:0] for edges, kept in kinds]
         if any(name in fields for name in _ROWS) or _is_copy(part, inputs):
             raise ValueError(
                 f"{type(estimator).__name__} keeps patients' rows and predicts from them, so the "
                 "results cannot do without rows. Use save(path, rows=True), or another learner."
             )
+        if inputs is not None and _holds_values(part, inputs):
+            raise ValueError(
+                f"{type(estimator).__name__} keeps many patients' own values of a covariate, so "
+                "the results cannot do without rows. Use save(path, rows=True), or give it at "
+                f"most {_most_values(inputs)} quantiles, bins or knots."
+            )
     return estimator
+
+
+def _most_values(inputs: Floats) -> int:
+    """So many quantiles have ten patients between them."""
+    return max(len(inputs) // 10, _FEW_VALUES)
+
+
+def _holds_values(part: Any, inputs: Floats) -> bool:
+    # Quantiles may be those of a column that an earlier step has transformed.
+    if len(getattr(part, "__dict__", {}).get("quantiles_", ())) > _most_values(inputs):
+        return True
+    if not isinstance(part, np.ndarray) or part.dtype.kind != "f" or part.size <= _FEW_VALUES:
+        return False
+    values = part.astype(np.float32).ravel()
+    copies = (values[np.isin(values, column)] for column in inputs.astype(np.float32).T)
+    return any(
+        len(copy) > _most_values(inputs) and len(np.unique(copy)) > _FEW_VALUES for copy in copies
+    )
 
 
 def _is_copy(part: Any, inputs: Floats | None) -> bool:

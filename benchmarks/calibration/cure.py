@@ -80,7 +80,7 @@ def tests(design: Design, fit: Any) -> Scores:
         scores |= size("the likelihood-ratio test", table.pvalue.iloc[1])
     if design.features["follow-up"] == "too short":
         scores |= size("the test of follow-up", fit.followup_test().pvalue)
-    if design.features["latency"] == "cox" and np.isfinite(fit.bse).any():
+    if design.features["latency"] == "cox" and np.isfinite(fit.bse["latency:arm":]).all():
         scores |= size("the test of proportional hazards", fit.check_ph().pvalue["GLOBAL"])
     return scores
 

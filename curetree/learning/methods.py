@@ -25,9 +25,10 @@ from curetree.solver.learned import alternate
 from curetree.solver.logit import start_logit
 from curetree.solver.parts import Fit, Incidence, Latency
 from curetree.tree import TreeSettings, fit_tree
-from curetree.tree.covariates import Coding, prepare_covariates
+from curetree.tree.covariates import Coding, Variable, prepare_covariates
 
 _DECISIVE = 10.0  # in log-likelihood, after a charge of 1 for each parameter
+_MOST_FEATURES = 50
 _NOISY_WINDOW = 3  # rounds of EM averaged for a classifier, whose fit jumps as the weights move
 
 
@@ -65,12 +66,12 @@ class LearnedMethod(ABC):
             )
         covariates = prepare_covariates(z, self.variables, rows.weight)
         tree = fit_tree(rows, z, self.variables, latency, TreeSettings(), resampled).fit
-        start = _choose_start(rows, covariates.features.T, latency, tree)
+        start = _choose_start(linear_fit(rows, z, self.variables, latency), tree)
         members = self.members(covariates.coding, z, rows.weight)
         learn = CrossFit(members, rows, z, start, Plan(self.repeats, resampled, seed))
         return alternate(rows, start, learn, window=self.window)
 
-    def rival(self, rows: FollowUp, z: Floats, latency: Latency) -> None:
+    def distant_start(self, rows: FollowUp, z: Floats, latency: Latency) -> None:
         return None
 
     def report(self, incidence: Incidence, rows: FollowUp) -> tuple[list[str], Floats, None]:
@@ -192,14 +193,22 @@ class ClassifierMethod(LearnedMethod):
         return [Member(Indicators(coding, standardised=False), Classifier(self.estimator))]
 
 
-def _choose_start(rows: FollowUp, features: Floats, latency: Latency, tree: Fit) -> Fit:
+def linear_fit(rows: FollowUp, z: Floats, variables: Sequence[Variable], latency: Latency) -> Fit:
+    """A rough logistic fit to a flexible incidence's features, or to those most like the events."""
+    features = prepare_covariates(z, variables, rows.weight).features
+    events = rows.weight * (rows.event - np.average(rows.event, weights=rows.weight))
+    pull = np.append(np.inf, np.abs(features[1:] @ events).round(6))
+    features = features[np.sort(np.argsort(-pull, kind="stable")[: 1 + _MOST_FEATURES])].T
+    start = start_logit(rows, features[:, independent_columns(features)], latency)
+    return maximize(rows, start, max_iterations=30, tolerance=0.01).fit
+
+
+def _choose_start(linear: Fit, tree: Fit) -> Fit:
     """The logistic fit, unless the tree is decisively better.
 
     Where hazards are low the data barely tell cure from a late event. A tree can settle on the
     wrong side there, with a slightly higher likelihood, and EM would stay on that side.
     """
-    z = features[:, independent_columns(features, beside_constant=False)]
-    linear = maximize(rows, start_logit(rows, z, latency), max_iterations=30, tolerance=0.01).fit
     tree_merit, linear_merit = (
         fit.posterior.loglik - len(fit.incidence.params) for fit in (tree, linear)
     )

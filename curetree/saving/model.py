@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from _modelkit.collinearity import Aliases
 from _modelkit.frame import Frame
 from _modelkit.saving.checks import numbers, positions, require
 from _modelkit.saving.designs import design_record, read_design, read_variable, variable_record
 from _modelkit.saving.learners import Learner
 from _modelkit.saving.rowless import NO_ROWS, label_without_rows
 from _modelkit.saving.values import Record
-from curetree.columns import Columns
+from curetree.columns import Columns, Relations
 from curetree.incidences import INCIDENCES
 from curetree.latencies import LATENCIES
 from curetree.model import Choice, MixtureCure
@@ -21,6 +22,7 @@ from curetree.problem import Problem
 from curetree.sample import Sample
 from curetree.solver.scaling import Scaling
 from curetree.strata import Strata
+from curetree.tails import WITHDRAWN
 
 
 def model_record(model: MixtureCure) -> Record:
@@ -52,7 +54,27 @@ def _part_record(method: Any, kind: str) -> Record:
         "design": None if columns.design is None else design_record(columns.design),
         "strata": strata,
         "scaling": scaling,
+        "relations": None if columns.relations is None else _relations_record(columns.relations),
     }
+
+
+def _relations_record(relations: Relations) -> Record:
+    aliases = relations.aliases
+    columns = {"kept": aliases.kept, "left_out": aliases.left_out}
+    return columns | {
+        "weights": aliases.weights,
+        "slack": aliases.slack,
+        "levels": relations.levels,
+    }
+
+
+def _read_relations(record: Record | None) -> Relations | None:
+    if record is None:
+        return None
+    kept, left_out = record["kept"], record["left_out"]
+    weights, size = numbers(record["weights"], len(kept), len(left_out)), len(left_out)
+    aliases = Aliases(kept, left_out, weights, numbers(record["slack"], size))
+    return Relations(aliases, numbers(record["levels"], None, size))
 
 
 def rows_record(model: MixtureCure) -> Record:
@@ -62,6 +84,7 @@ def rows_record(model: MixtureCure) -> Record:
     settings = dict(incidence.settings)
     if "estimator" in settings:
         settings["estimator"] = Learner(vars(problem.incidence)["estimator"])
+    ties = {"ties": vars(problem.latency)["ties"]} if latency.kind == "cox" else {}
     return {
         "index": frame.full_index,
         "used": frame.kept,
@@ -75,7 +98,7 @@ def rows_record(model: MixtureCure) -> Record:
         "latency": problem.latency.columns.matrix,
         "stratum": None if strata is None else strata.codes,
         "incidence_options": settings,
-        "latency_options": dict(latency.settings),
+        "latency_options": dict(latency.settings) | ties,
     }
 
 
@@ -92,7 +115,8 @@ def read_model(record: Record, rows: Record | None) -> MixtureCure:
         own = vars(method)
         require(own["columns"].names == part["names"], "the list of columns")
         own["title"] = part["title"]
-        own["columns"] = dataclasses.replace(own["columns"], left_out=tuple(part["left_out"]))
+        left_out, relations = tuple(part["left_out"]), _read_relations(part.get("relations"))
+        own["columns"] = dataclasses.replace(own["columns"], left_out=left_out, relations=relations)
         if (scaling := part["scaling"]) is not None:
             centre, spread = (numbers(scaling[k], len(part["names"])) for k in ("centre", "spread"))
             own["scaling"] = Scaling(centre, spread, scaling["has_intercept"])
@@ -153,11 +177,14 @@ def _set_up_with_rows(model: MixtureCure, record: Record, rows: Record) -> None:
         name: value.estimator if isinstance(value, Learner) else value
         for name, value in rows["incidence_options"].items()
     }
+    # Format 1 left Breslow's rule unsaid, and had two tails that a new fit no longer takes.
+    kind, tail = record["latency"]["kind"], record["tail"]
+    ties = {"ties": "breslow"} if kind == "cox" else {}
     model._set_up(
         Sample(frame, outcome, incidence, latency),
         Choice(record["incidence"]["kind"], settings),
-        Choice(record["latency"]["kind"], rows["latency_options"]),
-        record["tail"],
+        Choice(kind, ties | rows["latency_options"]),
+        "auto" if tail in WITHDRAWN else tail,
     )
 
 

@@ -3,20 +3,22 @@
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
-from _modelkit.compiled import Floats, floats, ints
+from _modelkit.compiled import Floats, floats
 from _modelkit.saving.checks import numbers, positions, require
 from _modelkit.saving.values import Record
 from curetree.saving.predictors import Describer, read_predictor, read_tree, tree_record
 from curetree.solver import links, parametric
+from curetree.solver.adjusted import Adjusted
 from curetree.solver.aft import Aft
-from curetree.solver.cox import Cox, CoxData, start_cox
+from curetree.solver.cox import Cox, rowless_cox, start_cox
 from curetree.solver.followup import NO_ROWS, FollowUp
 from curetree.solver.learned import Learned
 from curetree.solver.logit import Logit
 from curetree.solver.parts import Incidence, Latency
-from curetree.solver.risksets import baseline_steps
-from curetree.tails import tail_name
+from curetree.solver.risksets import baseline_steps, cumulate
+from curetree.solver.tail import Tail
 from curetree.tree import SoftTree
 
 _LINKS = {"probit": links.probit, "cloglog": links.cloglog}
@@ -29,6 +31,9 @@ _EMPTY = np.empty(0)
 
 
 def incidence_record(incidence: Incidence, describer: Describer) -> Record:
+    if isinstance(incidence, Adjusted):
+        about = {"centre": incidence.centre, "trends": incidence.trends}
+        return {"kind": "adjusted", **about, "coef": incidence.params}
     if isinstance(incidence, Learned):
         return {"kind": "learned", "predictor": describer(incidence.predictor)}
     if isinstance(incidence, SoftTree):
@@ -51,44 +56,78 @@ def read_incidence(record: Record, z: Floats, log_odds: Floats = _EMPTY) -> Inci
     return links.Linked(link, z, coef, *link(z @ coef))
 
 
-def latency_record(latency: Latency) -> Record:
+def read_varied(record: Record, z: Floats, base: Incidence) -> Incidence:
+    """An incidence that may be an adjustment of `base`, which is on the same rows."""
+    if record["kind"] != "adjusted":
+        return read_incidence(record, z)
+    trends = numbers(record["trends"], None, 4, finite=False)
+    positions(trends[:, 0], z.shape[1], None)
+    coef = numbers(record["coef"], len(trends) + 2)
+    return Adjusted(base, record["centre"], trends, _EMPTY, coef, _EMPTY).on(base.log_odds, z)
+
+
+def latency_record(latency: Latency, rounded: bool) -> Record:
+    """If `rounded`, the baseline no longer shows each patient's covariates."""
     about: Record
     if isinstance(latency, Cox):
-        about = {"kind": "cox", "centre": latency.data.centre, "baseline": _baseline(latency)}
+        about = {
+            "kind": "cox",
+            "centre": latency.data.centre,
+            "baseline": _baseline(latency, rounded),
+        }
     elif isinstance(latency, Aft):
-        about = {"kind": "aft", "centre": latency.centre, "baseline": _baseline(latency.errors)}
+        baseline = _baseline(latency.errors, rounded)
+        about = {"kind": "aft", "centre": latency.centre, "baseline": baseline}
     else:
         assert isinstance(latency, parametric.Parametric)
         about = {"kind": _name(latency.family, _FAMILIES), "centre": latency.centre}
     return about | {"coef": latency.params}
 
 
-def _baseline(cox: Cox) -> Record:
-    steps = cox.data.steps
-    jumping = steps.mass > 0
+def _baseline(cox: Cox, rounded: bool) -> Record:
+    steps, tail = cox.data.steps, cox.data.tail
+    kept, time, jumps = steps.mass > 0, steps.time, cox.jumps
+    if rounded:
+        kept = kept & (steps.parts > 0)
+        # Two exact jumps differ by one patient's relative risk. The grid is a power of two, since
+        # an exact share of the error would show the jumps again.
+        errors = np.sqrt(cumulate(jumps**2 / np.maximum(steps.mass, 1e-300), steps.mass))[kept]
+        total = pd.Series(_on_grid(cumulate(jumps, steps.mass)[kept], errors))
+        total = total.groupby(steps.stratum[kept]).cummax()
+        jumps = np.zeros(len(jumps))
+        jumps[kept] = total.groupby(steps.stratum[kept]).diff().fillna(total)
+    if rounded and cox.data.logged:  # An exact residual and an event time would give xᵀβ.
+        spread = np.sqrt(np.cov(time[kept], aweights=steps.mass[kept], bias=True))
+        time = _on_grid(time, spread / np.sqrt(steps.mass.sum()) or 1e-6)
     return {
         "n_strata": len(steps.end),
-        "stratum": (steps.key // (len(steps.grid) + 1))[jumping],
-        "time": steps.time[jumping],
-        "jump": cox.jumps[jumping],
-        "tail": cox.data.tail,
+        "stratum": steps.stratum[kept],
+        "time": time[kept],
+        "jump": jumps[kept],
+        "tail": tail.added,
+        "tail_power": tail.power,
     }
+
+
+def _on_grid(values: Floats, errors: Floats | float) -> Floats:
+    """Each value moves by at most an eighth of its standard error."""
+    grid = np.exp2(np.floor(np.log2(np.maximum(errors, 1e-300) / 4)))
+    return np.round(values / grid) * grid
 
 
 def read_latency(record: Record) -> Latency:
     """A latency that predicts, and has no rows."""
     coef, centre = numbers(record["coef"], None, finite=False), record["centre"]
     if record["kind"] == "cox":
-        return _read_cox(record["baseline"], coef, numbers(centre, len(coef)))
+        return _read_cox(record["baseline"], coef, numbers(centre, len(coef)), logged=False)
     if record["kind"] == "aft":
-        errors = _read_cox(record["baseline"], _EMPTY, _EMPTY)
-        tail = tail_name(errors)
-        return Aft(NO_ROWS, np.empty((0, len(coef))), tail, centre, coef, errors)
+        errors = _read_cox(record["baseline"], _EMPTY, _EMPTY, logged=True)
+        return Aft(NO_ROWS, np.empty((0, len(coef))), centre, coef, errors)
     family, x = _FAMILIES[record["kind"]], np.empty((0, len(coef) - 1))
     return parametric.Parametric(family, NO_ROWS, x, centre, coef, _EMPTY, 0.0)
 
 
-def _read_cox(baseline: Record, coef: Floats, centre: Floats) -> Cox:
+def _read_cox(baseline: Record, coef: Floats, centre: Floats, logged: bool) -> Cox:
     time = numbers(baseline["time"], None)
     n, n_strata = len(time), baseline["n_strata"]
     stratum, ones = positions(baseline["stratum"], n_strata, n), np.ones(n)
@@ -97,16 +136,15 @@ def _read_cox(baseline: Record, coef: Floats, centre: Floats) -> Cox:
     require((steps.time[steps.mass > 0] == time).all(), "the baseline's order")
     jumps = np.zeros(len(steps.mass))
     jumps[steps.mass > 0] = numbers(baseline["jump"], n, finite=False)
-    x, steps = np.empty((0, len(coef))), steps._replace(last=ints(_EMPTY))
-    data = CoxData(x, centre, _EMPTY, steps, float(baseline["tail"]), _EMPTY)
-    return Cox(data, coef, jumps, _EMPTY, _EMPTY)
+    tail = Tail(float(baseline.get("tail_power", 0.0)), float(baseline["tail"]))
+    return rowless_cox(steps, jumps, coef, centre, tail, logged)
 
 
 def with_rows(latency: Latency, rows: FollowUp, x: Floats, ties: str) -> Latency:
     """The latency from `read_latency`, on the rows that it was fitted to."""
     if isinstance(latency, Cox):
         n_strata = len(latency.data.steps.end) if x.shape[1] > len(latency.params) else 0
-        return _placed(start_cox(rows, x, tail_name(latency), ties, n_strata), latency)
+        return _placed(start_cox(rows, x, latency.data.tail, ties, n_strata), latency)
     if isinstance(latency, Aft):
         moved = latency._replace(rows=rows, x=floats(x)).at(latency.params)
         return moved._replace(errors=_placed(moved.errors, latency.errors))
@@ -117,7 +155,8 @@ def with_rows(latency: Latency, rows: FollowUp, x: Floats, ties: str) -> Latency
 def _placed(start: Cox, saved: Cox) -> Cox:
     jumps = np.zeros(len(start.jumps))
     jumps[start.data.steps.mass > 0] = saved.jumps[saved.data.steps.mass > 0]
-    return start._placed(saved.params, jumps)
+    moved = np.exp((start.data.centre - saved.data.centre) @ saved.params)
+    return Cox.of(start.data, saved.params, jumps * moved)
 
 
 def _name(value: Any, known: dict[str, Any]) -> str:

@@ -1,24 +1,30 @@
 """The results of a cure model as a record, and the results that a record gives back."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from scipy.linalg import block_diag
+from scipy.special import ndtri
 
 from _modelkit.compiled import Floats
+from _modelkit.resampling import t_multiplier
 from _modelkit.saving.checks import numbers
 from _modelkit.saving.results import Saved, common_record
 from _modelkit.saving.rowless import NO_ROWS
 from _modelkit.saving.values import Record
-from curetree.prediction import Parts
+from curetree import intervals
+from curetree.prediction import Query
 from curetree.problem import Problem, Solution
 from curetree.results import MixtureCureResults
 from curetree.saving import parts
 from curetree.saving.model import model_record, read_model, rows_record
 from curetree.saving.predictors import Describer
+from curetree.sensitivity import Sensitivity
 from curetree.solver.em import Estimate, evaluate
 from curetree.solver.learned import Learned
-from curetree.solver.parts import Fit
+from curetree.solver.parts import Fit, Incidence, Latency, Parts
 from curetree.solver.sparsity import Path
 from curetree.solver.uncertainty import Spread
 from curetree.tree.rules import Branch, Tree
@@ -32,7 +38,8 @@ def describe(results: MixtureCureResults, rows: bool) -> Record:
 
     def parts_record(one: Fit | Parts) -> Record:
         incidence = parts.incidence_record(one.incidence, describer)
-        return {"incidence": incidence, "latency": parts.latency_record(one.latency)}
+        latency = parts.latency_record(one.latency, rounded=z is not None and not rows)
+        return {"incidence": incidence, "latency": latency}
 
     kept = None
     if rows:
@@ -43,6 +50,8 @@ def describe(results: MixtureCureResults, rows: bool) -> Record:
         **common_record(results, model_record(model), kept),
         "fit": parts_record(fit),
         "refits": list(map(parts_record, results._refits)),
+        "sensitivity": _sensitivity_record(results._sensitivity, parts_record),
+        "widened": getattr(results, "_widened", False),
         "covariance_root": results._spread.root,
         "flat_directions": results._spread.flat,
         "tail": results.tail,
@@ -76,6 +85,8 @@ class SavedCureResults(Saved, MixtureCureResults):
             numbers(record["covariance_root"], len(self._units), None, finite=False),
             numbers(record["flat_directions"], len(self._units), None),
         )
+        self._sensitivity = _read_sensitivity(record, problem, self._fit)
+        self._widened = record.get("widened", not problem.incidence.is_regression)
         self._path = None if record["path"] is None else _read_path(record["path"], self._spread)
         self.tree = None if record["tree"] is None else _read_tree(record["tree"])
         self.tail, self.unsettled, self._icq = record["tail"], record["unsettled"], record["icq"]
@@ -91,6 +102,29 @@ class SavedCureResults(Saved, MixtureCureResults):
         """−2Q + log(n) · parameters, where Q is EM's expected complete-data log-likelihood."""
         return self._icq
 
+    def _errors(self, query: Query) -> intervals.Errors:
+        """In format 1, a flexible incidence's percentiles went at least as far as normal limits."""
+        own = super()._errors(query)
+        if not (self._widened and self._refits):
+            return own
+        predicted = query.answer(query.ingredients(self._fit))
+
+        def limits(alpha: float) -> Floats:
+            margin = t_multiplier(len(self._refits), alpha) * own.se
+            margin += ndtri(alpha / 2) ** 2 / self.nobs * (own.se > 0)
+            ends = np.sort([*own.limits(alpha), predicted - margin, predicted + margin], axis=0)
+            return ends[[0, -1]].clip(0.0, np.inf if query.which == "cumhaz" else 1.0)
+
+        return own._replace(limits=limits)
+
+    def _student_limits(self, alpha: float) -> pd.DataFrame:
+        """Format 1 had Student's limits after a bootstrap too, though its tests were z tests."""
+        margin = t_multiplier(len(self._refits) or np.inf, alpha) * self.bse.mask(self._untested)
+        return pd.DataFrame({0: self.params - margin, 1: self.params + margin})
+
+    def _under_power_tail(self, query: Query) -> intervals.Errors | None:
+        return super()._under_power_tail(query) if self._has_rows else None
+
 
 def _read_parts(record: Record, problem: Problem) -> Parts:
     nobody = np.empty((0, len(problem.incidence.columns.names)))
@@ -102,12 +136,66 @@ def _read_parts(record: Record, problem: Problem) -> Parts:
 def _read_fit(record: Record, problem: Problem, saved_rows: Record | None) -> Fit:
     if saved_rows is None:
         return Fit(*_read_parts(record, problem), NO_ROWS)
+    order = problem.rows.source
+    log_odds = numbers(saved_rows["log_odds"], len(order))[order]
+    incidence = parts.read_incidence(record["incidence"], problem.z[order], log_odds)
+    return _on_rows(problem, incidence, parts.read_latency(record["latency"]))
+
+
+def _on_rows(problem: Problem, incidence: Incidence, latency: Latency) -> Fit:
     rows, ties = problem.rows, getattr(problem.latency, "ties", "breslow")
-    log_odds = numbers(saved_rows["log_odds"], len(rows.time))[rows.source]
-    return evaluate(
-        rows,
-        parts.read_incidence(record["incidence"], problem.z[rows.source], log_odds),
-        parts.with_rows(parts.read_latency(record["latency"]), rows, problem.x[rows.source], ties),
+    return evaluate(rows, incidence, parts.with_rows(latency, rows, problem.x[rows.source], ties))
+
+
+def _sensitivity_record(
+    sensitivity: Sensitivity | None, parts_record: Callable[[Fit | Parts], Record]
+) -> Record | None:
+    return sensitivity and {
+        "z": sensitivity.z,
+        "level": sensitivity.level,
+        "level_error": sensitivity.level_error,
+        "params": sensitivity.params,
+        "covariance_roots": sensitivity.roots,
+        "fits": list(map(parts_record, sensitivity.parts)),
+        "typical": parts_record(sensitivity.typical),
+        "summit": parts_record(sensitivity.summit),
+        "typical_root": sensitivity.spread.root,
+        "alone": sensitivity.alone,
+        "is_profile": sensitivity.is_profile,
+    }
+
+
+def _read_sensitivity(whole: Record, problem: Problem, fit: Fit) -> Sensitivity | None:
+    if (record := whole.get("sensitivity")) is None:
+        return None
+
+    def read_parts(one: Record) -> Parts:
+        nobody = np.empty((0, len(problem.incidence.columns.names)))
+        incidence = parts.read_varied(one["incidence"], nobody, fit.incidence.without_rows())
+        return Parts(incidence, parts.read_latency(one["latency"]))
+
+    def read_fit(one: Record) -> Fit:
+        if whole["rows"] is None:
+            return Fit(*read_parts(one), NO_ROWS)
+        z = problem.z[problem.rows.source]
+        incidence = parts.read_varied(one["incidence"], z, fit.incidence)
+        return _on_rows(problem, incidence, parts.read_latency(one["latency"]))
+
+    fits, typical = list(map(read_parts, record["fits"])), read_fit(record["typical"])
+    count, size = len(fits), len(fit.params)
+    root = numbers(record["typical_root"], len(typical.params), None)
+    return Sensitivity(
+        numbers(record["z"], count),
+        numbers(record["level"], count),
+        numbers(record["level_error"], count),
+        numbers(record["params"], count, size),
+        numbers(record["covariance_roots"], count, size, None),
+        fits,
+        typical,
+        read_fit(record["summit"]),
+        Spread(root, root[:, :0]),
+        record["alone"],
+        record["is_profile"],
     )
 
 

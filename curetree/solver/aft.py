@@ -16,6 +16,7 @@ from curetree.solver.followup import NO_ROWS, FollowUp
 from curetree.solver.gehan import minimize_gehan
 from curetree.solver.learned import with_verdict_of
 from curetree.solver.parts import Entrants, Profiled
+from curetree.solver.tail import Tail
 
 # The minimiser sits where some residuals tie, so rounding error would decide their order. They are
 # ordered as for a slightly smaller β instead, and rounded so that true ties stay ties.
@@ -31,10 +32,18 @@ class Aft(NamedTuple):
 
     rows: FollowUp
     x: Floats
-    tail: str
     centre: float  # the events' mean log time
     params: Floats
     errors: Cox
+
+    @property
+    def tail(self) -> Tail:
+        return self.errors.data.tail
+
+    @property
+    def residuals(self) -> Floats:
+        """Each row's log time on its own accelerated clock."""
+        return _residuals(self.rows.time, self.x @ self.params, self.centre)
 
     @property
     def cumhaz(self) -> Floats:
@@ -47,6 +56,9 @@ class Aft(NamedTuple):
     @property
     def log_hazard(self) -> float:
         return self.errors.log_hazard
+
+    def with_tail(self, tail: Tail) -> Self:
+        return self._replace(errors=self.errors.with_tail(tail))
 
     def update(self, rows: FollowUp, uncured: Floats) -> Self:
         """Refit the law of the residuals, with β held."""
@@ -94,13 +106,13 @@ class Aft(NamedTuple):
         return self._replace(rows=NO_ROWS, x=np.empty((0, 0)), errors=self.errors.without_rows())
 
 
-def start_aft(rows: FollowUp, x: Floats, tail: str) -> Aft:
+def start_aft(rows: FollowUp, x: Floats, tail: Tail) -> Aft:
     """The rank estimate from the events alone."""
     events = rows.event > 0
     centre = float(np.average(np.log(rows.time[events]), weights=rows.weight[events]))
     params = minimize_gehan(rows, x, rows.event, np.zeros(x.shape[1]))
     errors = _errors(rows, _residuals(rows.time, x @ params, centre), tail)
-    return Aft(rows, x, tail, centre, params, errors)
+    return Aft(rows, x, centre, params, errors)
 
 
 def settle(rows: FollowUp, estimate: Estimate) -> Estimate:
@@ -111,8 +123,7 @@ def settle(rows: FollowUp, estimate: Estimate) -> Estimate:
     """
     latency = estimate.fit.latency
     assert isinstance(latency, Aft)
-    residuals = _residuals(rows.time, latency.x @ latency.params, latency.centre)
-    events = rows.event > 0
+    residuals, events = latency.residuals, rows.event > 0
     variance = np.cov(residuals[events], aweights=rows.weight[events], bias=True)
     metric = latency.scatter() / max(float(variance), 1e-6)
     start = estimate
@@ -138,5 +149,6 @@ def _residuals(times: Floats, linear: Floats, centre: float) -> Floats:
         return np.round(np.log(times) - centre - _SHRINK * linear, _DECIMALS)
 
 
-def _errors(rows: FollowUp, residuals: Floats, tail: str) -> Cox:
-    return start_cox(rows._replace(time=residuals), np.empty((len(residuals), 0)), tail)
+def _errors(rows: FollowUp, residuals: Floats, tail: Tail) -> Cox:
+    none = np.empty((len(residuals), 0))
+    return start_cox(rows._replace(time=residuals), none, tail, "breslow", logged=True)

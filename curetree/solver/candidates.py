@@ -16,6 +16,7 @@ from curetree.solver.followup import FollowUp
 from curetree.solver.parts import Fit
 from curetree.solver.proximal import MARGIN, Cost, maximize_penalized
 from curetree.solver.sparsity import Sparsity
+from curetree.solver.tail import Tail
 
 _ENTRANTS = 10  # the most columns that join at once
 
@@ -43,6 +44,7 @@ class Candidates(NamedTuple):
     penalized: Bools  # for each parameter
     spread: Floats  # 0 where unpenalized, and for a column that is constant in these rows
     split: int
+    tail: Tail | None = None  # that every fit is put under, if not its own
 
     @classmethod
     def of(
@@ -80,7 +82,9 @@ class Candidates(NamedTuple):
             incidence = incidence._replace(z=self.z[:, first]).at(params[: self.split][first])
         if self.cox_data is not None:
             latency = narrow_cox(latency, self.cox_data, second, params[self.split :][second])
-        return evaluate(self.rows, incidence, latency)
+        return evaluate(
+            self.rows, incidence, latency.with_tail(self.tail) if self.tail else latency
+        )
 
     def pulls(self, fit: Fit) -> Floats:
         """The size of each penalized column's score, per patient and standard deviation."""
@@ -97,8 +101,8 @@ class Candidates(NamedTuple):
         score = np.zeros(len(self.spread))
         if self.z is not None:
             score[: self.split] = (weight * (uncured - prior)) @ self.z
-        if self.cox_data is not None:  # Its columns sum to zero over the events.
-            score[self.split :] = -(weight * expected) @ self.cox_data.x
+        if self.cox_data is not None:
+            score[self.split :] = (weight * (self.rows.event - expected)) @ self.cox_data.x
         return score
 
     def solve(self, point: Point, penalties: tuple[Penalty, Penalty], most: float) -> Point | None:

@@ -5,46 +5,76 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from _modelkit.compiled import Floats, Ints, floats, ints
+from _modelkit.compiled import Bools, Floats, Ints, floats, ints, kernel
 from curetree.solver import risksets
 from curetree.solver.followup import FollowUp, entry_times
 from curetree.solver.parts import Entrants, Profiled
-
-# The cumulative hazard added after the last event, for a patient with the events' mean covariates.
-TAILS = {"zero": np.inf, "soft": 1.0, "light": 0.25}
+from curetree.solver.tail import Late, Tail
 
 _HALVINGS = 20
-LARGEST_EXPONENT = 150.0  # products of a few relative risks must stay finite
+# In log relative risk. So far ahead of all others, a row fills its risk set to every digit.
+_LEAD = 50.0
+_LARGEST_EXPONENT = 340.0  # the square of a relative risk must stay finite
 
 
 class CoxData(NamedTuple):
     """What stays fixed while a Cox latency is fitted."""
 
-    x: Floats  # centred on the events' mean, so that the events' linear predictors sum to 0
+    x: Floats  # less `centre`
     centre: Floats
     event: Floats
+    events: Floats  # the weight of each row's event
     steps: risksets.Steps
-    tail: float
-    row_tail: Floats  # `tail` for rows censored after their stratum's last event, else 0
-    entry: tuple[Ints, Floats] | None = None  # each row's last step and tail, as of its entry
+    tail: Tail
+    late: Late  # what the tail means for each row
+    entry: tuple[Ints, Late] | None = None  # each row's last step and tail, as of its entry
+    logged: bool = False  # whether the times are logarithms already
 
-    def relative_risk(self, params: Floats) -> Floats:
-        return bounded_exp(self.x @ params)
+    def linear(self, params: Floats) -> tuple[Floats, Floats]:
+        """Each row's log relative risk, and its derivatives.
+
+        A stratum's first event may lead the others so far, or its last lag so far, that going
+        further changes only its own jump. It is held there, which keeps the likelihood exact and
+        finite. Any other event is left to overflow, and so to be rejected.
+        """
+        linear = self.x @ params
+        if not np.abs(linear).max(initial=0.0) > _LEAD:
+            return linear, self.x
+        last, mass, is_event = self.steps.last, np.append(self.steps.mass, 0.0), self.event > 0
+        alone = is_event & (np.bincount(last, self.event)[last] == 1)
+        first = alone & (mass[last - self.steps.parts[last]] == 0)
+        final = alone & (mass[last + 1] == 0)
+        others = linear[is_event & ~first & ~final]
+        highest = np.where(first, others.max(initial=0.0) + _LEAD, np.inf)
+        lowest = np.where(final, others.min(initial=0.0) - _LEAD, -np.inf)
+        held = linear.clip(lowest, np.where(is_event, highest, _LARGEST_EXPONENT))
+        return held, self.x * (held == linear)[:, None]
 
     def hazards(self, jumps: Floats) -> Floats:
         steps = self.steps
         total = risksets.cumulate(jumps, steps.mass)
-        return risksets.row_hazards(total, steps.parts, steps.last, self.event, self.row_tail)
+        return self.late.hazard(risksets.row_hazards(total, steps.parts, steps.last, self.event))
 
     def sums(self, columns: Floats, scale: Floats) -> Floats:
-        return risksets.step_sums(columns, scale, self.steps.parts, self.steps.last, self.event)
+        steps, scale = self.steps, scale * self.late.stretch
+        return risksets.step_sums(columns, scale, steps.parts, steps.last, self.event)
 
     def until_entry(self) -> Self:
         """The same rows, censored as they enter."""
         assert self.entry is not None
-        last, tail = self.entry
+        (last, late), none = self.entry, np.zeros(len(self.event))
         steps = self.steps._replace(last=last)
-        return self._replace(event=np.zeros(len(last)), steps=steps, row_tail=tail, entry=None)
+        return self._replace(event=none, events=none, steps=steps, late=late, entry=None)
+
+    def beyond(self, times: Floats, stratum: Ints | int) -> Floats:
+        """How far `times` lie past their stratum's last event, in log time; 0 if they do not."""
+        end = self.steps.end[stratum]
+        with np.errstate(divide="ignore", invalid="ignore"):
+            return np.where(times > end, times - end if self.logged else np.log(times / end), 0.0)
+
+    def has_events(self) -> Bools:
+        """For each stratum."""
+        return np.bincount(self.steps.stratum, self.steps.mass) > 0
 
 
 class Partial(NamedTuple):
@@ -52,27 +82,26 @@ class Partial(NamedTuple):
 
     loglik: float
     jumps: Floats
-    hazard: Floats  # each row's cumulative baseline hazard
     direction: Floats  # Newton's step for β
     factor: Floats  # the information's Cholesky factor, in the lower triangle
 
 
-def partial_likelihood(data: CoxData, risk: Floats) -> Partial:
-    """Evaluate with `risk` = weight · w · exp(xᵀβ) for each row."""
-    size = data.x.shape[1]
+def partial_likelihood(data: CoxData, weight: Floats, params: Floats) -> Partial:
+    """Evaluate with each row's risk times `weight`, which is its own weight times w."""
+    (linear, x), size = data.linear(params), len(params)
+    risk = weight * np.exp(linear)
     jumps, information = np.zeros(len(data.steps.mass)), np.zeros((size, size))
-    sums, tails = data.sums(data.x, risk), data.row_tail
+    sums = data.sums(x, risk)
     before = None if data.entry is None else data.until_entry()
     if before:
-        sums -= before.sums(data.x, risk)
-    loglik = risksets.breslow_jumps(sums, data.steps.mass, jumps, information)
-    if data.tail < np.inf:
-        loglik -= float(risk @ (tails - before.row_tail if before else tails))
-    exposure = hazard = data.hazards(jumps)
+        sums -= before.sums(x, risk)
+    loglik = data.events @ linear
+    loglik += risksets.breslow_jumps(sums, data.steps.mass, jumps, information)
+    exposure = data.hazards(jumps)
     if before:
-        exposure = hazard - np.where(risk > 0, before.hazards(jumps), 0.0)
-    direction = risksets.cox_direction(data.x, risk, exposure, information)
-    return Partial(loglik, jumps, hazard, direction, information)
+        exposure -= np.where(risk > 0, before.hazards(jumps), 0.0)
+    direction = risksets.cox_direction(x, data.events @ x, risk, exposure, information)
+    return Partial(float(loglik), jumps, direction, information)
 
 
 class Cox(NamedTuple):
@@ -81,8 +110,16 @@ class Cox(NamedTuple):
     data: CoxData
     params: Floats
     jumps: Floats
+    linear: Floats
+    slopes: Floats  # of `linear`, in `params`
     relative_risk: Floats
     cumhaz: Floats
+
+    @classmethod
+    def of(cls, data: CoxData, params: Floats, jumps: Floats) -> Self:
+        linear, slopes = data.linear(params)
+        risk = np.exp(linear.clip(min=-2 * _LARGEST_EXPONENT))  # never 0: the tail may be infinite
+        return cls(data, params, jumps, linear, slopes, risk, data.hazards(jumps) * risk)
 
     @property
     def entry_cumhaz(self) -> Floats:
@@ -91,38 +128,31 @@ class Cox(NamedTuple):
     @property
     def log_hazard(self) -> float:
         mass = self.data.steps.mass
-        return float(mass @ np.log(np.where(mass > 0, self.jumps, 1.0)))
+        jumps = mass @ np.log(np.where(mass > 0, self.jumps, 1.0))
+        return float(jumps + self.data.events @ self.linear)
 
-    def with_tail(self, added: float) -> Self:
-        """The same coefficients and jumps, with `added` as the cumulative hazard of the tail."""
+    def with_tail(self, tail: Tail) -> Self:
+        """The same coefficients and jumps under another tail."""
         data = self.data
-        entry = data.entry and (data.entry[0], np.where(data.entry[1] > 0, added, 0.0))
-        data = data._replace(
-            tail=added, row_tail=np.where(data.row_tail > 0, added, 0.0), entry=entry
-        )
-        return self._replace(data=data).at(self.params)
+        entry = data.entry and (data.entry[0], tail.at(data.entry[1].beyond))
+        data = data._replace(tail=tail, late=tail.at(data.late.beyond), entry=entry)
+        return self._replace(data=data, cumhaz=data.hazards(self.jumps) * self.relative_risk)
 
     def update(self, rows: FollowUp, uncured: Floats) -> Self:
         """One Newton step on the weighted partial likelihood, then the baseline."""
         data = self.data
-        weight = rows.weight * uncured * (data.row_tail < np.inf)
-        start = partial_likelihood(data, weight * self.relative_risk)
-        step = start.direction
-        for _ in range(_HALVINGS):
-            params = self.params + step
-            risk = data.relative_risk(params)
-            trial = partial_likelihood(data, weight * risk)
-            if trial.loglik >= start.loglik - 1e-13 * abs(start.loglik):
-                return type(self)(data, params, trial.jumps, risk, trial.hazard * risk)
-            step = step / 2
-        return self._replace(jumps=start.jumps, cumhaz=start.hazard * self.relative_risk)
+        weight = rows.weight * uncured * (data.late.added < np.inf)
+        with np.errstate(over="ignore", invalid="ignore"):  # a wild step loses
+            start = partial_likelihood(data, weight, self.params)
+            for halvings in range(_HALVINGS):
+                params = self.params + start.direction * 0.5**halvings
+                trial = partial_likelihood(data, weight, params)
+                if start.loglik - 1e-13 * abs(start.loglik) <= trial.loglik < np.inf:
+                    return self.of(data, params, trial.jumps)
+        return self.of(data, self.params, start.jumps)
 
     def at(self, params: Floats) -> Self:
-        return self._placed(params, self.jumps)
-
-    def _placed(self, params: Floats, jumps: Floats) -> Self:
-        risk = self.data.relative_risk(params)
-        return type(self)(self.data, params, jumps, risk, self.data.hazards(jumps) * risk)
+        return self.of(self.data, params, self.jumps)
 
     def profile(
         self,
@@ -149,7 +179,7 @@ class Cox(NamedTuple):
 
         def move(step: Floats, fraction: float) -> Cox:
             jumps = risksets.move_baseline(self.jumps, pivots, cross @ step, fraction)
-            return self._placed(self.params + fraction * step[split:], jumps)
+            return self.of(self.data, self.params + fraction * step[split:], jumps)
 
         return Profiled(
             score - reduced @ baseline_score,
@@ -161,19 +191,17 @@ class Cox(NamedTuple):
 
     def _terms(self, weight: Floats, variance: Floats, jacobian: Floats) -> tuple[Floats, ...]:
         """The parameters' score and information, then the sums that `eliminate_baseline` takes."""
-        data, risk, split = self.data, self.relative_risk, jacobian.shape[1]
-        cumhaz = np.where(weight > 0, self.cumhaz, 0.0)  # infinite under the zero tail
-
+        data, x, split = self.data, self.slopes, jacobian.shape[1]
+        exposure = weight, self.relative_risk * data.late.stretch, self.cumhaz
         # Not knowing who is cured costs variance · ∇(ζ − cumhaz)² of the information.
-        gradient = np.concatenate((jacobian, data.x * -cumhaz[:, None], risk[:, None]), axis=1)
-        missing = data.sums(gradient, variance * risk)
-        complete = data.sums(data.x, weight * risk)
+        gradient, weighted, expected = _gradients(floats(jacobian), x, variance, *exposure)
+        missing = data.sums(gradient, variance * self.relative_risk)
+        complete = data.sums(x, weight * self.relative_risk)
         cross = missing[:, 1:-1].copy()
         cross[:, split:] += complete[:, 1:]
-        gradient, expected = gradient[:, :-1], weight * cumhaz
-        information = (gradient.T * -variance) @ gradient
-        information[split:, split:] += (data.x.T * expected) @ data.x
-        score = np.concatenate((np.zeros(split), -expected @ data.x))
+        information = weighted.T @ gradient[:, :-1]
+        information[split:, split:] += (x.T * expected) @ x
+        score = np.concatenate((np.zeros(split), (data.events - expected) @ x))
         return score, information, complete[:, 0].copy(), missing[:, -1].copy(), cross
 
     def _baseline_covariance(
@@ -183,54 +211,98 @@ class Cox(NamedTuple):
         steps, (risk, stratum) = self.data.steps, self._read(x)
         carried = np.exp(risksets.cumulate(np.log1p(-pivots[2] / pivots[0]), steps.mass))
         scaled = carried * risksets.cumulate(1 / (pivots[0] * carried**2), steps.mass)
-        return risk**2 * scaled[steps.locate(early, stratum)] * carried[steps.locate(late, stratum)]
+        tail = self.data.tail
+        at_early, at_late = (tail.at(self.data.beyond(t, stratum)).stretch for t in (early, late))
+        covariance = scaled[steps.locate(early, stratum)] * carried[steps.locate(late, stratum)]
+        return risk**2 * at_early * at_late * covariance
 
     def _read(self, x: Floats) -> tuple[Floats, Ints | int]:
         """New rows' relative risks and strata, each as a column."""
-        size = len(self.params)
-        risk = bounded_exp((x[:, :size] - self.data.centre) @ self.params)
+        linear = (x[:, : len(self.params)] - self.data.centre) @ self.params
+        risk = np.exp(linear.clip(-_LARGEST_EXPONENT, _LARGEST_EXPONENT))
         return risk[:, None], ints(x[:, -1:]) if len(self.data.steps.end) > 1 else 0
 
     def predict(self, x: Floats, times: Floats) -> Floats:
-        steps, (risk, stratum) = self.data.steps, self._read(x)
-        baseline = risksets.cumulate(self.jumps, steps.mass)[steps.locate(times, stratum)]
-        return risk * (baseline + np.where(times > steps.end[stratum], self.data.tail, 0.0))
+        data, (risk, stratum) = self.data, self._read(x)
+        baseline = risksets.cumulate(self.jumps, data.steps.mass)[data.steps.locate(times, stratum)]
+        beyond = data.beyond(times, stratum)
+        # A stratum without events has no hazard to carry on.
+        beyond = np.where((beyond > 0) & (baseline == 0), np.inf, beyond)
+        with np.errstate(over="ignore"):
+            return risk * data.tail.at(beyond).hazard(baseline)
 
-    def without_rows(self) -> Self:
-        data, empty = self.data, np.empty(0)
-        steps = data.steps._replace(last=ints(empty))
-        x = np.empty((0, len(self.params)))
-        data = data._replace(x=x, event=empty, steps=steps, row_tail=empty, entry=None)
-        return self._replace(data=data, relative_risk=empty, cumhaz=empty)
+    def first_hazard(self, x: Floats) -> Floats:
+        """Each new row's cumulative hazard at its stratum's first event; infinite with none."""
+        steps, (risk, stratum) = self.data.steps, self._read(x)
+        ends = (steps.parts > 0) & (steps.mass > 0)
+        first = np.full(len(steps.end), np.inf)
+        np.minimum.at(first, steps.stratum[ends], risksets.cumulate(self.jumps, steps.mass)[ends])
+        return risk * first[stratum]
+
+    def without_rows(self) -> "Cox":
+        data = self.data
+        return rowless_cox(data.steps, self.jumps, self.params, data.centre, data.tail, data.logged)
+
+
+@kernel
+def _gradients(
+    jacobian: Floats, x: Floats, variance: Floats, weight: Floats, risk: Floats, cumhaz: Floats
+) -> tuple[Floats, Floats, Floats]:
+    """Each row's ∇(ζ − cumhaz) and its `risk`, what that multiplies in the information, and its
+    expected events. A row that is surely cured has none of them: its hazard may be infinite.
+    """
+    (n, split), size = jacobian.shape, x.shape[1]
+    gradient, weighted = np.zeros((n, split + size + 1)), np.zeros((n, split + size))
+    expected = np.zeros(n)
+    for i in range(n):
+        if weight[i] > 0.0:
+            expected[i], gradient[i, split + size] = weight[i] * cumhaz[i], risk[i]
+            for j in range(split):
+                gradient[i, j], weighted[i, j] = jacobian[i, j], -variance[i] * jacobian[i, j]
+            for j in range(size):
+                gradient[i, split + j] = -cumhaz[i] * x[i, j]
+                weighted[i, split + j] = variance[i] * cumhaz[i] * x[i, j]
+    return gradient, weighted, expected
+
+
+def rowless_cox(
+    steps: risksets.Steps, jumps: Floats, params: Floats, centre: Floats, tail: Tail, logged: bool
+) -> Cox:
+    """A Cox latency that can only predict."""
+    empty, x = np.empty(0), np.empty((0, len(params)))
+    steps = steps._replace(last=ints(empty))
+    data = CoxData(x, centre, empty, empty, steps, tail, tail.at(empty), logged=logged)
+    return Cox(data, params, jumps, empty, x, empty, empty)
 
 
 def start_cox(
-    rows: FollowUp, x: Floats, tail: str, ties: str = "breslow", n_strata: int = 0
+    rows: FollowUp, x: Floats, tail: Tail, ties: str, n_strata: int = 0, logged: bool = False
 ) -> Cox:
     """A Cox latency with β = 0, whose baseline takes every censored row to be cured.
 
-    `x` is in the order of `rows` and has no intercept. With strata, its last column is their code.
+    `x` is in the order of `rows`, has no intercept, and is near 0 for a typical row. With strata,
+    its last column is their code.
     """
     stratum: Ints | int = 0
     if n_strata:
         x, stratum = x[:, :-1], ints(x[:, -1])
-    events = rows.weight * rows.event
-    centre = events @ x / events.sum()
+    events, origin = rows.weight * rows.event, np.zeros(x.shape[1])
+    # A saved file's finite addition is that of a patient with the events' mean covariates.
+    centre = events @ x / events.sum() if 0 < tail.added < np.inf else origin
     steps = risksets.baseline_steps(rows, ties, stratum, max(n_strata, 1))
+    x = floats(x - centre)
+    data = CoxData(x, centre, rows.event, events, steps, tail, tail.at(origin), None, logged)
 
-    def tails(times: Floats) -> Floats:
-        return np.where(times > steps.end[stratum], TAILS[tail], 0.0)
+    def late(times: Floats) -> Late:
+        # In a stratum without events, everyone has outlasted them all.
+        outlasted = ~data.has_events()[stratum] & (times > -np.inf)
+        return tail.at(np.where(outlasted, np.inf, data.beyond(times, stratum)))
 
-    data = CoxData(floats(x - centre), centre, rows.event, steps, TAILS[tail], tails(rows.time))
+    data = data._replace(late=late(rows.time))
     jumps = np.zeros(len(steps.mass))
     sums = data.sums(np.empty((len(x), 0)), events)
     risksets.breslow_jumps(sums, steps.mass, jumps, np.empty((0, 0)))
     if rows.entry is not None:
         entry = entry_times(rows)
-        data = data._replace(entry=(steps.locate(entry, stratum), tails(entry)))
-    return Cox(data, np.zeros(x.shape[1]), jumps, np.ones(len(x)), data.hazards(jumps))
-
-
-def bounded_exp(linear: Floats) -> Floats:
-    """A relative risk that cannot overflow."""
-    return np.exp(np.maximum(np.minimum(linear, LARGEST_EXPONENT), -LARGEST_EXPONENT))
+        data = data._replace(entry=(steps.locate(entry, stratum), late(entry)))
+    return Cox.of(data, origin, jumps)

@@ -22,6 +22,7 @@ MAX_ITERATIONS = 500
 
 _FRACTIONS = (1.0, 0.5, 0.25, 0.1, 0.03, 0.01)
 _LARGEST_MOVE = 5.0  # of any row's log-odds in one step, unless it is that extreme already
+_SATURATED = 150.0  # log-odds beyond this may move freely, as long as the likelihood gains
 
 
 class Estimate(NamedTuple):
@@ -33,6 +34,7 @@ class Estimate(NamedTuple):
     information: Floats  # observed, of the penalized likelihood, with the baseline profiled out
     objectives: list[float]  # at the start and after each iteration
     path: Path | None = None  # of a penalized fit
+    rival: Fit | None = None  # a lower maximum, if another start led to one
 
     @property
     def params(self) -> Floats:
@@ -50,18 +52,25 @@ def _expect(log_odds: Floats, cumhaz: Floats, event: Floats, weight: Floats, out
     """Write w, π and F to the rows of `out`. Return the log-likelihood less the log hazards."""
     loglik = 0.0
     for i in range(len(event)):
-        odds = math.exp(min(max(log_odds[i], -300.0), 300.0))
-        cured = 1.0 / (1.0 + odds)
-        prior = min(odds * cured, 1.0)
+        smaller = math.exp(-abs(log_odds[i]))
+        likelier = 1.0 / (1.0 + smaller)
+        prior, cured = likelier, smaller * likelier
+        if log_odds[i] < 0.0:
+            prior, cured = cured, prior
         if event[i] > 0.0:
             out[0, i], out[1, i], out[2, i] = 1.0, prior, 1.0
-            loglik += weight[i] * (math.log(prior) - cumhaz[i])
-        else:
-            survival = math.exp(-cumhaz[i])
-            event_free = cured + prior * survival
+            loglik += weight[i] * (min(log_odds[i], 0.0) + math.log(likelier) - cumhaz[i])
+            continue
+        survival = math.exp(-cumhaz[i])
+        event_free = cured + prior * survival
+        out[1, i], out[2, i] = prior, 1.0 - survival
+        if event_free > 1e-300:
             out[0, i] = min(prior * survival / event_free, 1.0)
-            out[1, i], out[2, i] = prior, 1.0 - survival
             loglik += weight[i] * math.log(event_free)
+        else:  # Both terms underflow, so they are added as logarithms.
+            given = log_odds[i] - cumhaz[i]
+            out[0, i] = 1.0 / (1.0 + math.exp(-given))
+            loglik += weight[i] * (math.log1p(math.exp(-abs(given))) - min(log_odds[i], cumhaz[i]))
     return loglik
 
 
@@ -127,6 +136,13 @@ def maximize(
     return Estimate.abandoned(fit, objectives)
 
 
+def are_apart(first: Estimate, second: Estimate) -> bool:
+    """Whether two climbs ended more than a standard error apart, as both measure it."""
+    gap = first.params - second.params
+    distances = [gap @ one.information @ gap for one in (first, second)]
+    return not (first.converged and min(distances) < 1.0) and math.isfinite(distances[1])
+
+
 def _newton_step(rows: FollowUp, fit: Fit, profiled: Profiled, step: Floats) -> Fit | None:
     """The longest of a few fractions of `step` that does not lower the objective."""
     floor = fit.objective - 1e-13 * abs(fit.objective)  # allows for rounding in a long sum
@@ -141,9 +157,10 @@ def try_step(
     rows: FollowUp, fit: Fit, profiled: Profiled, step: Floats, fraction: float
 ) -> Fit | None:
     """The fit after a `fraction` of `step`. None if that moves some row's log-odds too far."""
-    params, log_odds = fit.incidence.params, fit.incidence.log_odds
+    params = fit.incidence.params
     incidence = fit.incidence.at(params + fraction * step[: len(params)])
+    old, new = (one.log_odds.clip(-_SATURATED, _SATURATED) for one in (fit.incidence, incidence))
     # A leap onto the plateau at π = 0 or 1 can gain, and yet leave no gradient to return by.
-    if (np.abs(incidence.log_odds - log_odds) - np.abs(log_odds)).max() <= _LARGEST_MOVE:
+    if (np.abs(new - old) - np.abs(old)).max() <= _LARGEST_MOVE:
         return evaluate(rows, incidence, profiled.move(step, fraction))
     return None

@@ -5,11 +5,16 @@ cumulative hazard at entry.
 """
 
 import numpy as np
-from scipy.special import expit
+from scipy.special import expit, log_expit
 
 from _modelkit.compiled import Floats
 from curetree.solver.followup import FollowUp
 from curetree.solver.parts import Latency, Posterior
+
+
+def log_survival(log_odds: Floats, cumhaz: Floats) -> Floats:
+    """log(1 − π + π exp(−cumhaz)), to full precision however extreme the log-odds."""
+    return np.logaddexp(log_expit(-log_odds), log_expit(log_odds) - cumhaz).clip(max=0.0)
 
 
 def given_entry(
@@ -18,9 +23,8 @@ def given_entry(
     """Complete an E-step that took every row to be followed from time 0."""
     if rows.entry is None:
         return posterior
-    log_odds, before = log_odds.clip(-300.0, 300.0), latency.entry_cumhaz
-    log_survival = np.logaddexp(0.0, log_odds - before) - np.logaddexp(0.0, log_odds)
-    loglik = posterior.loglik - float(rows.weight @ log_survival)
+    before = latency.entry_cumhaz
+    loglik = posterior.loglik - float(rows.weight @ log_survival(log_odds, before))
     return posterior._replace(loglik=loglik, missed=-np.expm1(-before))
 
 

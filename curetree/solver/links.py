@@ -27,11 +27,12 @@ def probit(linear: Floats) -> tuple[Floats, Floats, Floats]:
 
 
 def cloglog(linear: Floats) -> tuple[Floats, Floats, Floats]:
-    """π = 1 − exp(−exp η). Beyond the bounds, π is 0 or 1 to every digit."""
-    rate = np.exp(np.clip(linear, -300.0, 5.0))
+    """π = 1 − exp(−exp η). The log-odds are η below the bounds, and all but infinite above."""
+    rate = np.exp(np.clip(linear, -300.0, 300.0))
     uncured = -np.expm1(-rate)
     slope = rate / uncured
-    return rate + np.log(uncured), slope, slope * (1.0 - slope * np.exp(-rate))
+    log_odds = np.where(linear < -300.0, linear, rate + np.log(uncured))
+    return log_odds, slope, slope * (1.0 - slope * np.exp(-rate))
 
 
 class Linked(NamedTuple):
@@ -46,7 +47,7 @@ class Linked(NamedTuple):
     penalty: float = 0.0
 
     def update(self, rows: FollowUp, posterior: Posterior) -> Self:
-        return newton_update(self, self.z * self.slope[:, None], rows, posterior)
+        return newton_update(self, rows, posterior)
 
     def at(self, params: Floats) -> Self:
         return type(self)(self.link, self.z, params, *self.link(self.z @ params))

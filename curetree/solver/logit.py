@@ -16,22 +16,22 @@ _HALVINGS = 20
 Regression = TypeVar("Regression", bound=Incidence)
 
 
-def newton_update(
-    current: Regression, jacobian: Floats, rows: FollowUp, posterior: Posterior
-) -> Regression:
+def newton_update(current: Regression, rows: FollowUp, posterior: Posterior) -> Regression:
     """One scoring step on the binomial likelihood of the posterior weights."""
     rows, posterior = with_unseen(rows, posterior)
     prior, uncured = posterior.prior, posterior.uncured
 
-    def expected_loglik(log_odds: Floats) -> float:
-        return float(rows.weight @ (uncured * log_odds - np.logaddexp(0.0, log_odds)))
+    def merit(one: Incidence) -> float:
+        expected = uncured * one.log_odds - np.logaddexp(0.0, one.log_odds)
+        return float(rows.weight @ expected) - one.penalty
 
-    information = (jacobian.T * (rows.weight * prior * (1 - prior))) @ jacobian
-    step, _ = ascent_direction(information, (rows.weight * (uncured - prior)) @ jacobian)
-    start = expected_loglik(current.log_odds)
+    jacobian, gradient, curvature = current.derivatives(np.zeros(len(prior)))
+    information = (jacobian.T * (rows.weight * prior * (1 - prior))) @ jacobian + curvature
+    step, _ = ascent_direction(information, (rows.weight * (uncured - prior)) @ jacobian - gradient)
+    start = merit(current)
     for _ in range(_HALVINGS):
         trial = current.at(current.params + step)
-        if expected_loglik(trial.log_odds) >= start:
+        if merit(trial) >= start:
             return trial
         step = step / 2
     return current
@@ -46,7 +46,7 @@ class Logit(NamedTuple):
     penalty: float = 0.0
 
     def update(self, rows: FollowUp, posterior: Posterior) -> Self:
-        return newton_update(self, self.z, rows, posterior)
+        return newton_update(self, rows, posterior)
 
     def at(self, params: Floats) -> Self:
         return type(self)(self.z, params, self.z @ params)

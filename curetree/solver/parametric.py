@@ -15,12 +15,13 @@ import numpy as np
 from scipy import special
 
 from _modelkit.compiled import Floats
-from curetree.solver.cox import LARGEST_EXPONENT, bounded_exp
 from curetree.solver.followup import NO_ROWS, FollowUp
 from curetree.solver.newton import FLAT, ascent_direction
 from curetree.solver.parts import Entrants, Profiled
 
 _HALVINGS = 20
+# No maximum has an event at such a hazard, and a censored row there is cured to every digit.
+_LARGEST_EXPONENT = 150.0
 
 
 class Shape(NamedTuple):
@@ -33,13 +34,13 @@ class Shape(NamedTuple):
 
 
 def _extreme_value(u: Floats) -> Shape:
-    return Shape(bounded_exp(u), u.clip(max=LARGEST_EXPONENT), 1.0, 0.0)
+    return Shape(_bounded_exp(u), u.clip(max=_LARGEST_EXPONENT), 1.0, 0.0)
 
 
 def _normal(u: Floats) -> Shape:
     cumhaz = -special.log_ndtr(-u)
     log_hazard = cumhaz - 0.5 * (u**2 + np.log(2 * np.pi))
-    hazard = bounded_exp(log_hazard)
+    hazard = _bounded_exp(log_hazard)
     return Shape(cumhaz, log_hazard, hazard - u, hazard * (hazard - u) - 1)
 
 
@@ -77,7 +78,7 @@ class Parametric(NamedTuple):
     def _line(self, x: Floats) -> tuple[float, Floats]:
         """The slope of u in log time, and each row's u at time 1."""
         linear = x @ self.params[:-1]
-        slope = float(bounded_exp(self.params[-1] * (1 if self.family.proportional else -1)))
+        slope = float(_bounded_exp(self.params[-1] * (1 if self.family.proportional else -1)))
         return slope, linear if self.family.proportional else -slope * linear
 
     def at(self, params: Floats) -> Self:
@@ -111,7 +112,7 @@ class Parametric(NamedTuple):
         params = self.params + step
         if self.family.proportional:
             shape, change = self._line(self.x[:0])[0], step[-1]
-            params[0] -= self.centre * shape * (bounded_exp(change) - 1 - change)
+            params[0] -= self.centre * shape * (_bounded_exp(change) - 1 - change)
         return self.at(params)
 
     def profile(
@@ -123,11 +124,11 @@ class Parametric(NamedTuple):
         entrants: Entrants | None = None,
     ) -> Profiled:
         events, split = rows.weight * rows.event, jacobian.shape[1]
-        score, information = self._terms(
+        score, information, _ = self.terms(
             rows.time, events, rows.weight * uncured, variance, jacobian
         )
         if entrants and rows.entry is not None:
-            before = self._terms(rows.entry, 0 * events, *entrants, jacobian)
+            before = self.terms(rows.entry, 0 * events, *entrants, jacobian)
             score, information = score - before[0], information - before[1]
         bend = np.zeros_like(information)
         if self.family.proportional:
@@ -138,10 +139,10 @@ class Parametric(NamedTuple):
 
         return Profiled(score, information - bend, 0.0, move, bend=bend)
 
-    def _terms(
+    def terms(
         self, time: Floats, events: Floats, weight: Floats, variance: Floats, jacobian: Floats
-    ) -> tuple[Floats, Floats]:
-        """The score and information from following the rows until `time`."""
+    ) -> tuple[Floats, Floats, Floats]:
+        """The score and information from following the rows until `time`, and each ∇(ζ − Λ)."""
         (slope, level), log_time, split = self._line(self.x), _log(time), jacobian.shape[1]
         u = slope * log_time + level
         shape = self.family.shape(u)
@@ -164,7 +165,7 @@ class Parametric(NamedTuple):
             information[-1] += score
             information[:-1, -1] += score[:-1]
             score[-1] -= events.sum()
-        return score, information
+        return score, information, gradient
 
     def predict(self, x: Floats, times: Floats) -> Floats:
         slope, level = self._line(x)
@@ -184,6 +185,10 @@ def start_parametric(rows: FollowUp, x: Floats, family: Family) -> Parametric:
     if family.proportional:
         params[[0, -1]] = -centre / spread, -np.log(spread)
     return Parametric(family, rows, x, centre, params, np.empty(0), np.nan).at(params)
+
+
+def _bounded_exp(linear: Floats) -> Floats:
+    return np.exp(np.minimum(linear, _LARGEST_EXPONENT))
 
 
 def _log(times: Floats) -> Floats:

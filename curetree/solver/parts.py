@@ -131,6 +131,13 @@ class Latency(Protocol):
         """A copy that can predict, but holds nothing of the training rows."""
 
 
+class Parts(NamedTuple):
+    """As much of a fit as prediction needs."""
+
+    incidence: Incidence
+    latency: Latency
+
+
 class Fit(NamedTuple):
     """Both parts, and the E-step that they imply."""
 
@@ -142,6 +149,10 @@ class Fit(NamedTuple):
     def params(self) -> Floats:
         """The incidence's, then the latency's."""
         return np.concatenate((self.incidence.params, self.latency.params))
+
+    @property
+    def log_odds(self) -> Floats:
+        return self.incidence.log_odds
 
     @property
     def objective(self) -> float:

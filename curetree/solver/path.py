@@ -7,19 +7,21 @@ against the right set, and BIC would buy it off with false covariates.
 
 import math
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from _modelkit.compiled import Bools, Floats
 from _modelkit.penalties import Penalty
 from curetree.solver.candidates import Candidates, Point, narrow_cox
+from curetree.solver.cox import Cox
 from curetree.solver.em import Estimate, maximize
 from curetree.solver.followup import FollowUp
 from curetree.solver.learned import with_verdict_of
 from curetree.solver.newton import FLAT
 from curetree.solver.parts import Latency
 from curetree.solver.sparsity import Path, Sparsity
+from curetree.solver.tail import ZERO
 
 Sparsities = tuple[Sparsity | None, Sparsity | None]
 FitIncidence = Callable[[Floats, Latency], Estimate]
@@ -62,9 +64,18 @@ def follow_path(
     """
     first, second = sparsities
     free_z = z if first is None else z[:, ~first.penalized]
-    start = fit_incidence(free_z, _only(latency, None if second is None else ~second.penalized))
+    free = _only(latency, None if second is None else ~second.penalized)
+    # Under the power tail, an incidence without its covariates can lose all its cured, and with
+    # them every reason to select one. So the path is walked under the zero tail, and each of its
+    # fits is the start for one under the power tail.
+    guided = first is not None and isinstance(free, Cox) and free.data.tail.power > 0
+    start = fit_incidence(free_z, cast(Cox, free).with_tail(ZERO) if guided else free)
     candidates = Candidates.of(rows, z, latency, sparsities, len(start.fit.incidence.params))
-    estimate = _Search(candidates, sparsities, resampled).run(Point(start, ~candidates.penalized))
+    search = _Search(candidates, sparsities, resampled)
+    if guided:
+        search.guide = candidates._replace(tail=ZERO)
+        search.candidates = candidates._replace(tail=cast(Cox, latency).data.tail)
+    estimate = search.run(Point(start, ~candidates.penalized))
     assert estimate.path is not None
     if regrow and estimate.path.sizes[estimate.path.best].any():
         kept = ~estimate.path.dropped[candidates.split :]
@@ -89,7 +100,7 @@ class _Search:
     """One walk down the path. Pairs are incidence, then latency."""
 
     def __init__(self, candidates: Candidates, sparsities: Sparsities, resampled: bool) -> None:
-        self.candidates, self.sparsities = candidates, sparsities
+        self.candidates, self.guide, self.sparsities = candidates, candidates, sparsities
         rows = candidates.rows
         self.patients, self.events = float(rows.weight.sum()), float(rows.weight @ rows.event)
         share = self.events / self.patients
@@ -134,13 +145,22 @@ class _Search:
         tops = self._tops(point, self.tuned)
         most = self.events / _EVENTS_A_COVARIATE + int(self._count(point.params != 0).sum())
         # The first fit is known; solving for it could let the rounding of `tops` select.
-        yield np.where(self.tuned, tops, self.given), point
+        lams = np.where(self.tuned, tops, self.given)
+        yield lams, self._followed(point, lams)
         for level in _LEVELS[1:] if self.tuned.any() else ():
             lams = np.where(self.tuned, level * tops, self.given)
-            found = self.candidates.solve(point, self._penalties(lams), most)
-            yield lams, found
+            found = self.guide.solve(point, self._penalties(lams), most)
+            yield lams, found and self._followed(found, lams)
             if found is not None and found.estimate.converged:
                 point = found
+
+    def _followed(self, point: Point, lams: Floats) -> Point:
+        """The fit that a point of the guide's path leads to."""
+        if self.guide is self.candidates:
+            return point
+        penalties = self._penalties(lams)
+        start = self.candidates.solve_on(point, penalties, point.in_use)
+        return self.candidates.solve(start, penalties, self.events) or start
 
     def _at_given(self, point: Point) -> Point:
         """Come down to each given λ gradually, since MCP and SCAD have many optima."""
@@ -148,7 +168,7 @@ class _Search:
         tops = self._tops(point, given)
         for level in (*_LEVELS[1:], 0.0) if given.any() else ():
             lams = np.where(given, np.maximum(level * tops, self.given), np.nan)
-            found = self.candidates.solve(point, self._penalties(lams), self.events)
+            found = self.guide.solve(point, self._penalties(lams), self.events)
             if found is None:
                 raise Saturated
             point = found

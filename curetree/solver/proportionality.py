@@ -9,7 +9,7 @@ not knowing who is cured, and for a drift that the incidence could mimic.
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.special import expit
+from scipy.special import expit, exprel
 
 from _modelkit.compiled import Floats, Ints, floats
 from curetree.solver.followup import FollowUp, entry_times
@@ -75,7 +75,11 @@ class _Clock(NamedTuple):
 def _score(stratum: Stratum, clock: _Clock) -> Floats:
     """In θ, β and the incidence's parameters. The baseline's is 0."""
     rows, step = stratum.rows, clock.left - 1
-    residual = (rows.weight * rows.event)[:, None] * (stratum.x - clock.mean[step])
+    # Tied events happened somewhere within their step. Its hazard λ then counts as in the grouped
+    # likelihood, by λ / (1 − exp(−λ)); otherwise heavy ties would look like a drift.
+    jumps = np.diff(stratum.baseline, prepend=0.0) * (1 - 1 / np.maximum(clock.events, 1.0))
+    weight = rows.weight * rows.event / exprel(-rows.event * stratum.risk * jumps[step])
+    residual = weight[:, None] * (stratum.x - clock.mean[step])
     incidence = (rows.weight * (stratum.uncured - clock.at_entry)) @ stratum.jacobian
     return np.concatenate(((clock.rank[step, 0] - 0.5) @ residual, residual.sum(axis=0), incidence))
 

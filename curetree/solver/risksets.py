@@ -31,6 +31,11 @@ class Steps(NamedTuple):
     key: Ints  # of each step: its stratum, then its place in `grid`
     end: Floats  # each stratum's last event time, or the last of all if it has none
 
+    @property
+    def stratum(self) -> Ints:
+        """Of each step."""
+        return self.key // (len(self.grid) + 1)
+
     def locate(self, times: Floats, stratum: Ints | int) -> Ints:
         """The last step of `stratum` that is not after each of `times`."""
         key = stratum * (len(self.grid) + 1) + self.grid.searchsorted(times, "right")
@@ -71,8 +76,8 @@ def cumulate(jumps: Floats, mass: Floats) -> Floats:
 
 
 @kernel
-def row_hazards(total: Floats, parts: Ints, last: Ints, event: Floats, tail: Floats) -> Floats:
-    """The cumulative baseline hazard of each row, from that of each step, plus its `tail`."""
+def row_hazards(total: Floats, parts: Ints, last: Ints, event: Floats) -> Floats:
+    """The cumulative baseline hazard of each row, from that of each step."""
     tied = np.zeros(len(total))
     running = 0.0
     for k in range(1, len(total)):
@@ -82,7 +87,7 @@ def row_hazards(total: Floats, parts: Ints, last: Ints, event: Floats, tail: Flo
             running = 0.0
     hazard = np.zeros(len(last))
     for i in range(len(last)):
-        hazard[i] = tied[last[i]] if event[i] > 0.0 else total[last[i]] + tail[i]
+        hazard[i] = tied[last[i]] if event[i] > 0.0 else total[last[i]]
     return hazard
 
 
@@ -110,7 +115,7 @@ def step_sums(x: Floats, scale: Floats, parts: Ints, last: Ints, event: Floats) 
 
 @kernel
 def breslow_jumps(sums: Floats, mass: Floats, jumps: Floats, information: Floats) -> float:
-    """Write the best jumps, and return the partial log-likelihood for x centred on the events.
+    """Write the best jumps, and return the risk sets' part of the partial log-likelihood.
 
     Also takes the risk sets' squared means off the lower triangle of `information`.
     """
@@ -132,13 +137,15 @@ def breslow_jumps(sums: Floats, mass: Floats, jumps: Floats, information: Floats
 
 
 @kernel
-def cox_direction(x: Floats, risk: Floats, hazard: Floats, information: Floats) -> Floats:
+def cox_direction(
+    x: Floats, score: Floats, risk: Floats, hazard: Floats, information: Floats
+) -> Floats:
     """Complete the information that `breslow_jumps` began, and return Newton's step for β.
 
-    `information` becomes its Cholesky factor. The step is zero if there is none.
+    `score` comes in as the sum of x over the events, and `information` leaves as its Cholesky
+    factor. The step is zero if there is none.
     """
     size = x.shape[1]
-    score = np.zeros(size)
     for i in range(len(risk)):
         if risk[i] > 0.0:
             for j in range(size):

@@ -86,7 +86,7 @@ class Tree:
         return table if (table["size"] % 1).any() else table.astype({"size": int})
 
     def __repr__(self) -> str:
-        notes = [line for note in self._notes(_SOFT, _TREND) for line in textwrap.wrap(note, 100)]
+        notes = [line for note in self._notes() for line in textwrap.wrap(note, 100)]
         if self.n_leaves == 1:
             root = self.branches[0]
             rate = f"All {root.size:,.0f} patients: a cure rate of {root.cure:.3f}."
@@ -99,22 +99,24 @@ class Tree:
 
     @property
     def notes(self) -> list[str]:
-        """What a reader of `rules` needs to know, with the splits that are not yes or no."""
+        """What a reader of the leaves' cure rates must know. Printing the tree says more."""
         # A node's first side comes straight after it.
         splits = [b for parent, b in itertools.pairwise(self.branches) if b.depth > parent.depth]
-        soft = "; ".join(
-            f"{b.condition} ({_distance(b)})" for b in splits if math.isfinite(b.blend)
+        gradual = "; ".join(b.condition for b in splits if b.blend > 0)
+        blurred = (
+            f"Nothing jumps at these splits, which are gradual: {gradual}. The cure rate varies "
+            "within their leaves; print(results.tree) says how much."
         )
-        gradual = "; ".join(b.condition for b in splits if b.blend == math.inf)
-        return self._notes(f"Soft splits: {soft}. {_SOFT}", f"Trends: {gradual}. {_TREND}")
+        notes = {_TYPICAL: self.is_typical, _NO_SPLIT: self.n_leaves == 1, blurred: gradual}
+        return [note for note, applies in notes.items() if applies]
 
-    def _notes(self, soft: str, trend: str) -> list[str]:
+    def _notes(self) -> list[str]:
         blends = [branch.blend for branch in self.branches]
         notes = {
             _TYPICAL: self.is_typical,
             _NO_SPLIT: self.n_leaves == 1,
-            soft: any(map(math.isfinite, blends)),
-            trend: math.inf in blends,
+            _SOFT: any(map(math.isfinite, blends)),
+            _TREND: math.inf in blends,
             _WITHIN: any(branch.within for branch in self.branches),
         }
         return [note for note, applies in notes.items() if applies]

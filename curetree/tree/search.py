@@ -14,7 +14,6 @@ import numpy as np
 
 from _modelkit.arguments import check_count
 from _modelkit.compiled import Floats
-from curetree.solver.cox import Cox
 from curetree.solver.em import Estimate, evaluate, latency_step, maximize
 from curetree.solver.followup import FollowUp
 from curetree.solver.parts import Fit, Latency
@@ -30,9 +29,6 @@ RESAMPLE_STRICTNESS = 1.5  # grows trees of about the same size on resamples as 
 # trifling effects out of the tree.
 LARGE_SAMPLE = 10_000
 LARGE_ROUNDS = 3  # of pruning and addition on all its rows, for what those patients did not show
-# The share of the tail's hazard while the structure is chosen. The whole can pay for a leaf that
-# calls low-risk patients cured, though no event speaks for one.
-SEARCH_TAIL = 0.25
 LATENCY_STEPS = 2  # EM steps after each addition
 DOUBT, DOUBTFUL_CUTS = 4.0, 3  # so many cuts that lose under so many charges get a joint refit
 ROUNDS_PER_LEAF, MAX_PASSES = 3, 20  # bound the search, were additions and cuts to undo each other
@@ -68,12 +64,7 @@ def fit_tree(
     are a bootstrap's counts: a resample repeats the sample's noise and adds its own, so the usual
     charges would grow a larger tree on it.
     """
-    if not isinstance(latency, Cox):
-        return maximize(rows, _search(rows, z, variables, latency, settings, resampled))
-    tail = latency.data.tail
-    fit = _search(rows, z, variables, latency.with_tail(SEARCH_TAIL * tail), settings, resampled)
-    assert isinstance(fit.latency, Cox)
-    return maximize(rows, evaluate(rows, fit.incidence, fit.latency.with_tail(tail)))
+    return maximize(rows, _search(rows, z, variables, latency, settings, resampled))
 
 
 def _search(

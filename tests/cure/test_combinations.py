@@ -45,25 +45,12 @@ def test_a_penalized_fit_records_the_slope_of_its_likelihood(left):
     assert_allclose(res.fit_history["score"], res.model.score(res.params), atol=1e-3)
 
 
-def test_the_tail_is_counted_within_strata():
-    last = BMT.t.where(BMT.d == 1).groupby(BMT.mtx).transform("max")
-    count = (BMT.t > last).sum()
-    assert count > (BMT.t > last.max()).sum()
-    assert f"{count} patients were followed beyond" in prose(fit("age | strata(mtx)"))
-
-
-def test_a_stratum_without_a_plateau_is_named():
-    short = BMT[(BMT.mtx == 0) | (BMT.t <= BMT.t[(BMT.mtx == 1) & (BMT.d == 1)].max())]
-    assert "no plateau where mtx = 1:" in prose(fit("age | strata(mtx)", short))
-    assert "no plateau" not in prose(fit("age | strata(mtx)"))
-
-
-def test_the_tail_is_counted_on_the_accelerated_clock():
+def test_the_tail_starts_on_the_accelerated_clock():
     res = fit("1 | aft(mtx)")
     residual = np.log(BMT.t) - res.latency_params["mtx"] * BMT.mtx
     count = (residual > residual[BMT.d == 1].max()).sum()
     assert count != (BMT.t > BMT.t[BMT.d == 1].max()).sum()
-    assert f"{count} patients were followed beyond" in prose(res)
+    assert (res.posterior_uncured == 0).sum() == count
 
 
 @pytest.mark.parametrize("written", ["strata(mtx, fab)", "strata(mtx,fab)", "strata( fab , mtx )"])

@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose
 from curetree.datasets import load_bmt
 from curetree.solver.cox import partial_likelihood, start_cox
 from curetree.solver.followup import sort_rows
+from curetree.solver.tail import ZERO
 
 COXPH = json.loads((Path(__file__).parent / "reference" / "coxph.json").read_text())
 
@@ -17,11 +18,11 @@ COXPH = json.loads((Path(__file__).parent / "reference" / "coxph.json").read_tex
 def fit_cox(rows, x, uncured, ties):
     # coxph knows no tail, so rows that outlive the last event count as censored at it.
     rows = rows._replace(time=np.minimum(rows.time, rows.time[rows.event == 1].max()))
-    cox = start_cox(rows, x, "zero", ties)
-    at_zero = partial_likelihood(cox.data, rows.weight * uncured)
+    cox = start_cox(rows, x, ZERO, ties)
+    at_zero = partial_likelihood(cox.data, rows.weight * uncured, cox.params)
     for _ in range(8):
         cox = cox.update(rows, uncured)
-    return cox, at_zero, partial_likelihood(cox.data, rows.weight * uncured * cox.relative_risk)
+    return cox, at_zero, partial_likelihood(cox.data, rows.weight * uncured, cox.params)
 
 
 @pytest.mark.parametrize("case", COXPH)

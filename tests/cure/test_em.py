@@ -10,10 +10,11 @@ from curetree.solver.cox import start_cox
 from curetree.solver.em import em_step, evaluate, maximize
 from curetree.solver.followup import sort_rows
 from curetree.solver.logit import start_logit
+from curetree.solver.tail import ZERO, Tail
 
 pytestmark = [
     pytest.mark.parametrize("ties", ["breslow", "efron"]),
-    pytest.mark.parametrize("tail", ["zero", "soft"]),
+    pytest.mark.parametrize("tail", [ZERO, Tail(power=2.0)], ids=["zero", "power"]),
 ]
 
 

@@ -25,7 +25,7 @@ def fit(right, table=BMT, **keywords):
 
 @pytest.fixture(scope="module")
 def res():
-    return fit("age + fab | mtx")
+    return fit("age + fab | mtx", tail="zero")
 
 
 def test_the_cure_interval_is_walds_on_the_log_odds(res):
@@ -35,14 +35,17 @@ def test_the_cure_interval_is_walds_on_the_log_odds(res):
     assert_allclose(row.se, test.sd * row.predicted * (1 - row.predicted), rtol=1e-6)
 
 
-def dense_errors(table, tail, res, quantities):
+def dense_errors(table, res, quantities):
     """The delta method on the full likelihood, with a parameter for every jump."""
     t, d, x = table.time.to_numpy(), table.event.to_numpy(), table.z1.to_numpy()
     steps, centre = np.sort(t[d == 1]), x[d == 1].mean()
 
     def cumhaz(theta, x, t):
         baseline = np.append(0, np.exp(theta[3:]).cumsum())[steps.searchsorted(t, "right")]
-        return np.exp(theta[2] * (x - centre)) * (baseline + np.where(t > steps[-1], tail, 0))
+        stretch = np.where(t > steps[-1], np.inf, 1.0)
+        if res.tail == "power":
+            stretch = np.maximum(t / steps[-1], 1.0) ** res.tail_power
+        return np.exp(theta[2] * (x - centre)) * baseline * stretch
 
     def loglike(theta):
         uncured = expit(theta[0] + theta[1] * x)
@@ -56,8 +59,8 @@ def dense_errors(table, tail, res, quantities):
     return np.sqrt(np.diag(gradient @ covariance @ gradient.T))
 
 
-@pytest.mark.parametrize(("tail", "extra"), [("zero", np.inf), ("soft", 1.0)])
-def test_errors_of_curves_match_the_full_information(tail, extra):
+@pytest.mark.parametrize("tail", ["zero", "power"])
+def test_errors_of_curves_match_the_full_information(tail):
     table = simulate(3, 50, rng=1)
     res = mixture_cure("Surv(time, event) ~ z1 | z1", table, tail=tail).fit()
     times, given, patient = np.array([0.3, 2.0, 50.0]), 0.1, {"z1": 0.4}
@@ -71,9 +74,9 @@ def test_errors_of_curves_match_the_full_information(tail, extra):
     requests = [("survival", times), ("survival", times, given), ("latency", times)]
     requests.append(("cure", None, given))
     errors = [np.ravel(res.get_prediction(patient, *request).se) for request in requests]
-    assert_allclose(
-        np.concatenate(errors), dense_errors(table, extra, res, quantities), rtol=1e-3, atol=1e-9
-    )
+    expected = dense_errors(table, res, quantities)
+    expected[expected == 0] = np.nan  # what the zero tail alone decides
+    assert_allclose(np.concatenate(errors), expected, rtol=1e-3, atol=1e-9)
 
 
 @pytest.mark.parametrize("resampled", [False, True])
@@ -87,11 +90,13 @@ def test_the_frame_of_curves_follows_the_callers_rows_and_times(res, resampled):
     assert list(frame.loc[(7, 0)]) == [1, 0, 1, 1]
     assert frame.loc[(5, 365)][["ci_lower", "predicted", "ci_upper"]].diff()[1:].gt(0).all()
     assert res.get_prediction(table[:0], "cumhaz", times).summary_frame().shape == (0, 4)
-    assert list(res.get_prediction(PATIENT, given=9000).summary_frame().iloc[0]) == [1, 0, 1, 1]
+    assumed = res.get_prediction(PATIENT, given=9000).summary_frame().iloc[0]
+    assert assumed.predicted == 1 and assumed[1:].isna().all()
 
 
 def test_resamples_predict_as_their_coefficients_say_and_hold_no_rows():
-    res = mixture_cure("Surv(time // 1, event) ~ z1 | z2", simulate(1, 3000, rng=0)).fit()
+    formula = "Surv(time // 1, event) ~ z1 | cox(z2, ties='breslow')"
+    res = mixture_cure(formula, simulate(1, 3000, rng=0)).fit()
     boot = res.bootstrap(10, rng=0)
     cure = expit(-boot.replicates.iloc[:, :2] @ [1, 0.3])
     assert_allclose(boot.get_prediction({"z1": 0.3}).se, cure.std())
@@ -134,15 +139,17 @@ def test_a_parametric_summary_shows_the_baselines_parameters():
     assert "log_shape" in text and "odds ratio" not in text
 
 
-def test_bootstrap_limits_are_students_about_the_estimate_and_widened_for_a_tree():
+def test_bootstrap_limits_reach_students_about_the_estimate():
     table = simulate(2, 200, rng=0).assign(site=["rare"] + ["a", "b"] * 99 + ["a"])
     res = mixture_cure("Surv(time, event) ~ tree(z1, z2, site) | z1", table).fit()
     boot, multiplier = res.bootstrap(12, rng=0), stats.t.ppf(0.975, 11)
     margin = multiplier * boot.replicates["latency:z1"].std()
-    assert_allclose(boot.conf_int().iloc[-1], res.params.iloc[-1] + [-margin, margin])
+    lower, upper = boot.conf_int().iloc[-1] - res.params.iloc[-1]
+    assert lower <= -margin + 1e-12 and upper >= margin - 1e-12
+    regression = fit("age | mtx", tail="zero").bootstrap(12, rng=0)
+    assert_allclose(regression.conf_int()[1], regression.params + multiplier * regression.bse)
     frame = boot.get_prediction(table).summary_frame()  # some resamples lack the rare site
-    assert (frame.ci_lower <= (frame.predicted - multiplier * frame.se).clip(0) + 1e-12).all()
-    assert (frame.ci_upper >= (frame.predicted + multiplier * frame.se).clip(0, 1) - 1e-12).all()
+    assert (frame.ci_lower < frame.ci_upper).all()
     assert frame.min(axis=None) >= 0 and frame.max(axis=None) <= 1
 
 
@@ -173,8 +180,8 @@ def test_compare_says_why_there_is_no_test(res, right, reason):
     [
         ("age | mtx", {"table": BMT[1:]}, "different rows"),
         ("age | mtx", {"table": BMT.assign(t=BMT.t + 1)}, "different times"),
-        ("age | mtx", {"tail": "soft"}, "different tails"),
-        ("age | cox(mtx, ties='efron')", {}, "ties or strata"),
+        ("age | mtx", {"tail": "power"}, "different tails"),
+        ("age | cox(mtx, ties='breslow')", {}, "ties or strata"),
         ("age | cox(strata(mtx))", {}, "ties or strata"),
         ("age | weibull(mtx)", {}, "densities"),
     ],
@@ -203,7 +210,7 @@ def test_update_reads_dots_as_r_does(old, change, new):
 
 def test_update_keeps_the_rows_and_values_of_the_first_fit():
     table, score, counts = BMT.copy(), BMT.age.to_numpy(copy=True), np.arange(137) % 3
-    keywords = {"subset": table.age > 15, "freq_weights": counts, "tail": "soft"}
+    keywords = {"subset": table.age > 15, "freq_weights": counts, "tail": "power"}
     res = mixture_cure("Surv(t, d) ~ score | 1", table, **keywords).fit()
     expected = fit("age + fab | mtx", **keywords)
     table.loc[:50, ["fab", "t"]], score[:50], counts[:50] = 1, 1, 1

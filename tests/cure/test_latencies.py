@@ -22,6 +22,7 @@ from curetree.solver.em import em_step, evaluate
 from curetree.solver.followup import sort_rows
 from curetree.solver.gehan import minimize_gehan
 from curetree.solver.kaplan_meier import kaplan_meier
+from curetree.solver.tail import ZERO
 from tests.data import extra_data
 
 REFERENCE = json.loads((Path(__file__).parent / "reference" / "latencies.json").read_text())
@@ -136,7 +137,7 @@ def test_cox_step_with_strata_and_entry_matches_phreg(ties):
     data = data[(data.entry < data.t) & (data.t <= 4)].sort_values("t")
     site = pd.factorize(data.site)[0]
     rows = sort_rows(data.t.to_numpy(), data.d.to_numpy(), entry=data.entry.to_numpy())
-    cox = start_cox(rows, np.column_stack((data.x, data.z, site)), "zero", ties, 3)
+    cox = start_cox(rows, np.column_stack((data.x, data.z, site)), ZERO, ties, 3)
     for _ in range(8):
         cox = cox.update(rows, np.ones(len(data)))
     peer = PHReg(data.t, data[["x", "z"]], data.d, data.entry.to_numpy(), site, ties=ties).fit()
@@ -160,14 +161,14 @@ def test_cox_with_late_entry_maximises_the_full_likelihood():
         return -np.log(seen / (1 - uncured + uncured * survival(entry))).sum()
 
     peer = optimize.minimize(direct, np.zeros(3 + len(times)), jac="3-point", tol=1e-7)
-    res = mixture_cure("Surv(entry, t, d) ~ z | x", data).fit()
+    res = mixture_cure("Surv(entry, t, d) ~ z | cox(x, ties='breslow')", data).fit()
     assert res.converged and res.llf == pytest.approx(-peer.fun, abs=1e-7)
     assert_allclose(res.params, peer.x[:3], atol=1e-4)
     covariance = np.linalg.inv(approx_hess(peer.x, direct))
     assert_allclose(res.cov_params(), covariance[:3, :3], rtol=1e-3, atol=1e-6)
 
 
-@pytest.mark.parametrize("tail", ["zero", "soft"])
+@pytest.mark.parametrize("tail", ["zero", "power"])
 @pytest.mark.parametrize("incidence", ["logit", "probit", "cloglog"])
 def test_efron_strata_and_entry_have_a_consistent_loglike(incidence, tail):
     data = LATE.assign(t=np.ceil(LATE.t * 8), entry=np.floor(LATE.entry * 8))

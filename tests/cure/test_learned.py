@@ -40,7 +40,9 @@ def error(res, new=NEW):
 
 @pytest.mark.parametrize("link", LINKS)
 def test_links_match_corrected_smcure(link):
-    formula = f"Surv(FAILTIME, FAILCENS) ~ {link}(TRT, SEX, AGE) | cox(TRT, SEX, AGE)"
+    formula = (
+        f"Surv(FAILTIME, FAILCENS) ~ {link}(TRT, SEX, AGE) | cox(TRT, SEX, AGE, ties='breslow')"
+    )
     res, expected = mixture_cure(formula, extra_data("e1684.csv")).fit(), LINKS[link]
     assert res.converged and res.llf == pytest.approx(expected["loglik"], abs=1e-6)
     assert res.incidence_params.to_dict() == pytest.approx(expected["incidence"], abs=1e-5)

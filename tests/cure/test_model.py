@@ -8,13 +8,12 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
-from scipy.optimize import minimize
 from statsmodels.duration.hazard_regression import PHReg
 from statsmodels.duration.survfunc import SurvfuncRight
 from statsmodels.tools.numdiff import approx_fprime
 from statsmodels.tools.sm_exceptions import ConvergenceWarning
 
-from curetree import MixtureCure, incidences, mixture_cure
+from curetree import MixtureCure, incidences, mixture_cure, problem
 from curetree.datasets import load_bmt, load_colon, load_nwtco, simulate
 from curetree.solver.em import maximize
 from curetree.solver.followup import sort_rows
@@ -37,9 +36,10 @@ def test_matches_smcure(case):
         extra_data("e1684.csv") if case == "e1684" else BMT.assign(dfs_time=BMT.t, dfs_event=BMT.d)
     )
     incidence, latency = (", ".join(spec[f"{part}_terms"]) for part in ("incidence", "latency"))
-    formula = f"Surv({spec['time']}, {spec['event']}) ~ logit({incidence}) | cox({latency})"
+    parts = f"logit({incidence}) | cox({latency}, ties='breslow')"
+    formula = f"Surv({spec['time']}, {spec['event']}) ~ {parts}"
 
-    res = mixture_cure(formula, data).fit()
+    res = mixture_cure(formula, data, tail="zero").fit()
 
     assert res.converged and res.nobs == reference["n"]
     assert res.llf == pytest.approx(reference["loglik"], abs=1e-6)
@@ -104,7 +104,7 @@ def test_terms_are_tested_jointly_in_their_own_part():
 
 
 def test_icq_is_the_expected_complete_data_likelihood():
-    res = mixture_cure("Surv(t, d) ~ age | mtx", BMT).fit()
+    res = mixture_cure("Surv(t, d) ~ age | cox(mtx, ties='breslow')", BMT).fit()
     w, prior, risk = res.posterior_uncured, res.predict(which="uncured"), res.latency_params["mtx"]
     cumhaz = -np.log(res.baseline_survival)
     jumps = cumhaz.diff().fillna(cumhaz.iloc[0])
@@ -134,23 +134,9 @@ def test_arrays_give_the_formula_fit():
         plain.predict(x.to_numpy())
 
 
-def test_the_soft_tail_recovers_an_incidence_that_the_zero_tail_flattens():
-    # Here the uncured have low hazards, and many outlive the study.
-    errors, warned = {"soft": 0.0, "zero": 0.0}, 0
-    for seed in range(10):
-        patients = simulate(1, 600, rng=seed)
-        for tail in errors:
-            res = mixture_cure("Surv(time, event) ~ z1 + z2 | z1 + z2", patients, tail=tail).fit()
-            miss = res.predict(which="uncured") - patients.uncured_probability
-            errors[tail] += (miss**2).mean()
-            warned += "data reject the zero tail" in words(res)
-    assert errors["soft"] < errors["zero"] / 4
-    assert 5 < warned <= 10
-
-
 def test_a_tree_makes_no_split_on_the_bone_marrow_data_and_says_so():
     res = mixture_cure("Surv(t, d) ~ tree(age, donor_age) | cox(age)", BMT).fit()
-    assert res.converged and res.tree.n_leaves == 1 and res.tail == "soft"
+    assert res.converged and res.tree.n_leaves == 1 and res.tail == "zero"
     assert "makes no split" in words(res) and "given the tree" in res.cov_type
     assert list(res.summary_frame().index) == ["latency:age"]
 
@@ -166,7 +152,10 @@ def test_a_tree_finds_histology_in_wilms_tumour():
 
 
 def test_a_fit_that_stopped_early_says_so_and_has_no_errors(monkeypatch):
-    monkeypatch.setattr(incidences, "maximize", lambda *args: maximize(*args, max_iterations=1))
+    for module in incidences, problem:
+        monkeypatch.setattr(
+            module, "maximize", lambda *args, **_: maximize(*args, max_iterations=1)
+        )
     with pytest.warns(ConvergenceWarning):
         res = mixture_cure("Surv(t, d) ~ age | age", BMT).fit()
     assert not res.converged and res.bse.isna().all()
@@ -208,14 +197,3 @@ def test_data_sets_have_their_published_counts():
     assert (len(BMT), BMT.d.sum(), (BMT.disease_group == "ALL").sum()) == (137, 83, 38)
     assert (len(nwtco), nwtco.rel.sum(), (nwtco.histol == "unfavourable").sum()) == (4028, 571, 459)
     assert (len(colon), colon.status.sum(), (colon.rx == "Obs").sum()) == (929, 468, 315)
-
-
-def test_the_summary_tells_of_a_higher_summit():
-    formula = "Surv(time, event) ~ z1 + z2 | z1 + z2"
-    res = mixture_cure(formula, simulate(3, 100, rng=7), tail="zero").fit()
-    # Another optimizer, started near that summit, finds the height that the summary gives.
-    start = [2.0, 2.0, -1.0, -0.0, 1.0]
-    other = minimize(lambda p: -res.model.loglike(p), start, jac=lambda p: -res.model.score(p))
-    assert -other.fun > res.llf + 3
-    assert f"likelihood is higher ({-other.fun:.2f})" in words(res)
-    assert "local maximum" not in words(mixture_cure(formula, simulate(1, 600, rng=7)).fit())

@@ -14,6 +14,8 @@ from statsmodels.tools.sm_exceptions import ModelWarning
 
 from curetree import mixture_cure
 from curetree.solver.em import em_step, evaluate, maximize
+from curetree.solver.tail import ZERO
+from curetree.tails import tail_of
 
 quick = settings(max_examples=20, derandomize=True, database=None, deadline=None)
 seeds = st.integers(0, 2**32 - 1)
@@ -23,7 +25,7 @@ incidences = regressions | st.just("tree(z, arm)")
 latencies = st.sampled_from(
     [
         "cox(x, arm)",
-        "cox(x, arm, ties='efron')",
+        "cox(x, arm, ties='breslow')",
         "cox(x, strata(arm))",
         "weibull(x, arm)",
         "lognormal(x)",
@@ -65,6 +67,8 @@ def assert_same_curves(one, table, other, changed, unit=1.0):
     assert_allclose(other.predict(changed), one.predict(table), atol=1e-4)
     curves = other.predict(changed, "survival", TIMES * unit)
     assert_allclose(curves, one.predict(table, "survival", TIMES), atol=1e-4)
+    # The profile is found to a share of a standard error only.
+    assert_allclose(other.cure_fraction_conf_int(), one.cure_fraction_conf_int(), atol=5e-3)
 
 
 @quick
@@ -103,6 +107,16 @@ def test_scaling_a_covariate_scales_its_coefficient(table, incidence, latency, s
 
 
 @quick
+@given(studies(), st.sampled_from(["logit", "probit", "tree"]), st.sampled_from(["cox", "weibull"]))
+def test_the_order_of_terms_and_their_names_change_nothing(table, incidence, latency):
+    res = settled_fit(table, f"{incidence}(z, arm, x)", f"{latency}(x, arm)")
+    changed = table.rename(columns={"x": "a", "z": "zz"}).iloc[:, ::-1]
+    assert_same_curves(
+        res, table, any_fit(changed, f"{incidence}(a, arm, zz)", f"{latency}(arm, a)"), changed
+    )
+
+
+@quick
 @given(studies(), incidences, latencies, seeds)
 def test_weights_are_repeated_rows(table, incidence, latency, seed):
     counts = np.random.default_rng(seed).integers(4, size=len(table))
@@ -128,10 +142,14 @@ def test_derivatives_are_the_numerical_ones(table, incidence, latency, seed):
 @given(studies(), incidences, latencies, seeds)
 def test_em_never_lowers_the_likelihood_from_any_start(table, incidence, latency, seed):
     res = any_fit(table, incidence, latency)
-    problem, incidence = res.model.problem.with_tail(res.tail), res._fit.incidence
+    problem, incidence = res.model.problem, res._fit.incidence
     rows, start = problem.rows, np.random.default_rng(seed).normal(size=len(incidence.params))
     fits = [
-        evaluate(rows, incidence.at(start), problem.latency.start(rows, problem.x[rows.source]))
+        evaluate(
+            rows,
+            incidence.at(start),
+            problem.latency.start(rows, problem.x[rows.source], tail_of(res._fit)),
+        )
     ]
     for _ in range(10):
         fits.append(em_step(rows, fits[-1]))
@@ -142,11 +160,11 @@ def test_em_never_lowers_the_likelihood_from_any_start(table, incidence, latency
 @quick
 @given(studies(), st.sampled_from(["breslow", "efron"]))
 def test_with_nobody_cured_the_latency_is_a_cox_model(table, ties):
-    model = mixture_cure(f"Surv(t, d) ~ 1 | cox(x, z, ties={ties!r})", table, tail="soft")
+    model = mixture_cure(f"Surv(t, d) ~ 1 | cox(x, z, ties={ties!r})", table)
     rows = model.problem.rows
     # Nobody may be in the tail, which a plain Cox model does not have.
     rows = rows._replace(time=rows.time.clip(max=table.t[table.d].max()))
-    latency = model.problem.latency.start(rows, table[["x", "z"]].to_numpy()[rows.source])
+    latency = model.problem.latency.start(rows, table[["x", "z"]].to_numpy()[rows.source], ZERO)
     for _ in range(10):
         latency = latency.update(rows, np.ones(len(table)))
     cox = PHReg(table.t, table[["x", "z"]], table.d, ties=ties).fit()

@@ -16,7 +16,7 @@ BMT = load_bmt()
 TIMES = [730, 0, 100, 5000, 2204]  # the last event is at 2204
 
 
-@pytest.fixture(scope="module", params=["zero", "soft"])
+@pytest.fixture(scope="module", params=["zero", "power"])
 def res(request):
     formula = "Surv(t, d) ~ C(fab) + center(donor_age) | bs(age, df=3) + disease_group"
     return mixture_cure(formula, BMT, tail=request.param).fit()
@@ -49,8 +49,9 @@ def test_beyond_the_last_event_the_tail_applies(res):
     if res.tail == "zero":
         assert (latency[5000] == 0).all()
     else:
-        extra = np.log(latency[2204] / latency[5000])
-        assert np.log(extra[BMT.d == 1]).mean() == pytest.approx(0, abs=1e-9)
+        hazard = -np.log(res.predict(BMT, "latency", [2204, 4408, 8816]))
+        assert_allclose(hazard[8816] / hazard[4408], (hazard[4408] / hazard[2204]).iloc[0])
+        assert (latency[5000] < latency[2204]).all()
 
 
 def test_conditioning_is_bayes_rule(res):
@@ -62,7 +63,8 @@ def test_conditioning_is_bayes_rule(res):
     censored = BMT[BMT.d == 0]
     uncured = res.predict(censored, "uncured", given="t")
     assert_allclose(uncured, res.posterior_uncured[censored.index], atol=1e-12)
-    assert_allclose(res.predict(BMT, "survival", [4000], given=3000), 1)
+    late = res.predict(BMT, "survival", [3000, 4000])
+    assert_allclose(res.predict(BMT, "survival", [4000], given=3000)[4000], late[4000] / late[3000])
 
 
 def test_incomplete_rows_are_nan_only_where_it_matters(res):
@@ -90,7 +92,7 @@ def test_bad_predictions(res, arguments, message):
 
 def test_bootstrap_agrees_with_the_information_and_ignores_n_jobs():
     patients = simulate(1, 600, rng=0)
-    res = mixture_cure("Surv(time, event) ~ z1 + z2 | z1 + z2", patients, tail="soft").fit()
+    res = mixture_cure("Surv(time, event) ~ z1 + z2 | z1 + z2", patients, tail="power").fit()
     boot = res.bootstrap(200, rng=0)
     assert_allclose(boot.bse, res.bse, rtol=0.3)
     assert boot.cure_fraction_se == pytest.approx(res.cure_fraction_se, rel=0.2)

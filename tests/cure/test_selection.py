@@ -58,7 +58,7 @@ def test_the_path_starts_at_the_least_penalty_that_selects_nothing():
 
 
 @pytest.mark.parametrize("penalty", PENALTIES)
-@pytest.mark.parametrize(("ties", "tail"), [("breslow", "zero"), ("efron", "soft")])
+@pytest.mark.parametrize(("ties", "tail"), [("breslow", "zero"), ("efron", "power")])
 def test_optimality_conditions_hold_by_numerical_derivatives(penalty, ties, tail):
     data = simulate(seed=1)
     data["g1"] *= 50

@@ -11,6 +11,7 @@ from curetree import datasets, mixture_cure
 from curetree.plots.tree import draw_tree
 from curetree.solver.cox import start_cox
 from curetree.solver.followup import sort_rows
+from curetree.solver.tail import Tail
 from curetree.tree import TreeSettings, Variable, describe, fit_tree
 from curetree.tree.conditions import Range
 from curetree.tree.rules import Branch, Tree
@@ -29,7 +30,7 @@ def grow(time, event, z, variables=None, weight=None, resampled=False, **setting
     variables = variables or [Variable(f"z{j + 1}") for j in range(z.shape[1])]
     rows = sort_rows(time, event, weight)
     z = z[rows.source]
-    latency = start_cox(rows, z[:, :1], "soft")
+    latency = start_cox(rows, z[:, :1], Tail(power=0.5), "breslow")
     estimate = fit_tree(rows, z, variables, latency, TreeSettings(**settings), resampled)
     assert estimate.converged
     return estimate.fit.incidence, describe(estimate.fit.incidence, rows, z, variables)
@@ -227,6 +228,5 @@ def test_the_notes_beside_the_rules_name_the_splits_that_are_not_yes_or_no():
         branch(2, "size <= 2", 0.314),
         branch(2, "size > 2", 0.314),
     )
-    soft, trend = Tree(branches, ()).notes
-    assert soft.startswith("Soft splits: size <= 2 (+/-0.31). ")
-    assert trend.startswith("Trends: age <= 40. ")
+    (note,) = Tree(branches, ()).notes
+    assert "gradual: age <= 40; size <= 2." in note

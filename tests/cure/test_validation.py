@@ -173,8 +173,13 @@ def test_followup_test_keeps_its_level_and_finds_a_plateau(cured, longest, low, 
 
 
 def test_the_summary_agrees_with_the_followup_test():
-    fit = mixture_cure(FORMULA, BMT).fit()
-    assert any(fit.followup_test().verdict in note for note in fit.summary().notes)
+    for table, sufficient in (
+        (BMT, True),
+        (BMT.assign(t=BMT.t.clip(upper=400), d=BMT.d * (BMT.t < 400)), False),
+    ):
+        fit = mixture_cure(FORMULA, table, tail="zero").fit()
+        assert fit.followup_test().sufficient == sufficient
+        assert (fit.followup_test().verdict in " ".join(fit.summary().notes)) != sufficient
 
 
 def test_check_ph_is_uniform_under_the_null_and_finds_the_drifting_term():

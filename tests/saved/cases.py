@@ -10,6 +10,7 @@ import curetree
 import hetglmm
 
 GENES = ["KRT5", "GATA6", "HLA-A", "TP53", "EGFR", "MYC"]
+ROUNDING = 0.0125  # of a saved baseline: an eighth of a standard error of at most 0.1
 START = pd.Timestamp("2020-09-01")
 
 
@@ -128,7 +129,7 @@ MIXED = {
 CURE = {
     "logit_cox": lambda: cure("Surv(t, d) ~ x + stage | w"),
     "probit_strata": lambda: cure(
-        "Surv(entry, t, d) ~ probit(x) | cox(w, strata(stage), ties='efron')", tail="soft"
+        "Surv(entry, t, d) ~ probit(x) | cox(w, strata(stage), ties='efron')", tail="power"
     ),
     "cloglog_weibull": lambda: cure("Surv(t, d) ~ cloglog(x) | weibull(w)"),
     "logit_aft": lambda: cure("Surv(t, d) ~ x | aft(w)"),
@@ -206,10 +207,12 @@ def without_groups(name, results):
     return found | {"summary": _words(results.summary())[:-1]}
 
 
-def assert_same(found, expected):
+def assert_same(found, expected, rounded=False):
+    """With `rounded`, curves may differ as those of a file without rows do."""
     assert found["summary"] == expected["summary"]
     for key in expected.keys() - {"summary"}:
-        np.testing.assert_allclose(found[key], expected[key], rtol=1e-7, atol=1e-10, err_msg=key)
+        atol = ROUNDING if rounded and key in ("survival", "given", "baseline") else 1e-10
+        np.testing.assert_allclose(found[key], expected[key], rtol=1e-7, atol=atol, err_msg=key)
 
 
 def package(name):

@@ -23,10 +23,12 @@ def main():
         if (expected := folder / f"{name}.json").exists():
             continue
         results, suffix = fitted(name), package(name).__name__
-        found = answers(name, results)
         results.save(folder / f"{name}.{suffix}", **with_groups(name))
+        # Without rows a baseline is rounded, so each file has answers of its own.
+        found = answers(name, package(name).load(folder / f"{name}.{suffix}"))
         if name in WITH_ROWS:
             results.save(folder / f"{name}.rows.{suffix}", rows=True)
+            found["with_rows"] = answers(name, results)
             found["fitted"] = results.predict().tolist()
         expected.write_text(json.dumps(found) + "\n")
 

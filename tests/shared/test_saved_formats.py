@@ -13,6 +13,7 @@ import pytest
 from _modelkit.saving.archive import FORMAT
 from tests.saved.cases import (
     CASES,
+    MIXED,
     answers,
     assert_same,
     fitted,
@@ -48,6 +49,8 @@ def test_an_old_file_gives_its_answers_and_can_be_saved_again(file, tmp_path):
     name, has_rows = file.name.partition(".")[0], ".rows" in file.suffixes
     expected = json.loads(file.with_name(f"{name}.json").read_text())
     of_rows = expected.pop("fitted", None)
+    exact = expected.pop("with_rows", {})
+    expected |= exact if has_rows else {}
     results = package(name).load(file)
     assert_same(answers(name, results), expected)
     if has_rows:
@@ -69,4 +72,6 @@ def test_files_and_pickles_answer_in_another_process(tmp_path):
     assert len(found) == 12
     for file, said in found.items():
         ask = without_groups if file.endswith(".rowless") else answers
-        assert_same(said, ask(Path(file).stem, fitted(Path(file).stem)))
+        name = Path(file).stem
+        rounded = name not in MIXED and not file.endswith(".pickled")
+        assert_same(said, ask(name, fitted(name)), rounded)

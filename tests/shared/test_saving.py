@@ -13,6 +13,7 @@ from statsmodels.base.model import LikelihoodModelResults
 from tests.saved.cases import (
     CASES,
     MIXED,
+    ROUNDING,
     answers,
     assert_same,
     fitted,
@@ -55,13 +56,13 @@ def ask(results, name):
     return value() if inspect.ismethod(value) else value
 
 
-def assert_equal(found, expected):
+def assert_equal(found, expected, rounding=0.0):
     if isinstance(expected, pd.DataFrame | pd.Series):
         pd.testing.assert_frame_equal(
             pd.DataFrame(found),
             pd.DataFrame(expected),
             rtol=1e-7,
-            atol=1e-10,
+            atol=1e-10 + rounding,
             check_index_type=False,
             check_column_type=False,
             check_dtype=False,
@@ -73,7 +74,7 @@ def assert_equal(found, expected):
     elif isinstance(expected, float):
         assert found == pytest.approx(expected, nan_ok=True)
     elif hasattr(expected, "summary_frame"):
-        assert_equal(found.summary_frame(), expected.summary_frame())
+        assert_equal(found.summary_frame(), expected.summary_frame(), rounding)
     elif isinstance(expected, np.ndarray | list):
         np.testing.assert_equal(found, expected)
     else:
@@ -84,7 +85,7 @@ def assert_equal(found, expected):
 def test_without_rows_everything_is_the_same_or_asks_for_them(name, tmp_path):
     loaded = reloaded(name, tmp_path)
     assert isinstance(loaded, type(fitted(name)))
-    assert_same(answers(name, loaded), answers(name, fitted(name)))
+    assert_same(answers(name, loaded), answers(name, fitted(name)), rounded=name not in MIXED)
     refused = set()
     for attribute, expected in offered(fitted(name), plots=False):
         try:
@@ -93,7 +94,7 @@ def test_without_rows_everything_is_the_same_or_asks_for_them(name, tmp_path):
             assert "save(path, rows=True)" in str(error), attribute
             refused.add(attribute)
         else:
-            assert_equal(found, expected)
+            assert_equal(found, expected, ROUNDING * (attribute == "baseline_survival"))
     assert refused <= NEED_ROWS
     for call in (loaded.bootstrap, loaded.simulate, lambda: loaded.model.loglike(loaded.params)):
         with pytest.raises(ValueError, match=NEEDS_ROWS):
@@ -152,7 +153,8 @@ def test_removing_the_data_then_pickling_and_saving_changes_no_answer(name, tmp_
     results.remove_data()
     pickled = pickle.dumps(results)
     assert b"patient-1-" not in pickled
-    assert_same(without_groups(name, pickle.loads(pickled)), expected)
+    assert_same(without_groups(name, pickle.loads(pickled)), expected, rounded=name not in MIXED)
+    expected = without_groups(name, results)
     results.save(tmp_path / "model")
     assert_same(without_groups(name, type(results).load(tmp_path / "model")), expected)
     with pytest.raises(ValueError, match=NEEDS_ROWS):
@@ -174,7 +176,8 @@ def test_intervals_that_need_no_rows(name, question, tmp_path):
     new = new_patients()
     expected = fitted(name).get_prediction(new, **question)
     assert expected.se.notna().to_numpy().any()
-    assert_equal(reloaded(name, tmp_path).get_prediction(new, **question), expected)
+    found = reloaded(name, tmp_path).get_prediction(new, **question)
+    assert_equal(found, expected, ROUNDING * (name == "tree_bootstrap"))
 
 
 def test_the_bands_of_a_cox_curve_need_the_rows(tmp_path):

@@ -1,0 +1,115 @@
+"""A small stand-in for a fit, in which the tail is tested and the cure fraction is profiled.
+
+An unpenalized regression stands for itself. Any other incidence is held and adjusted, and a
+penalized latency keeps only the columns that it selected.
+"""
+
+from typing import Any, NamedTuple, Self, cast
+
+import numpy as np
+
+from _modelkit.compiled import Bools, Floats
+from curetree.solver.adjusted import Adjusted
+from curetree.solver.candidates import narrow_cox
+from curetree.solver.cox import Cox, start_cox
+from curetree.solver.cure_profile import ITERATIONS, TOLERANCE, Point
+from curetree.solver.em import Estimate, evaluate, maximize
+from curetree.solver.followup import FollowUp
+from curetree.solver.grouped import Grouped, grid_width
+from curetree.solver.learned import Average, Learned
+from curetree.solver.parametric import Parametric
+from curetree.solver.parts import Fit
+from curetree.solver.uncertainty import Spread
+from curetree.tree import SoftTree
+
+_MOST_TRENDS = 50
+_FEW_STRATA = 5  # such as arms, each of which may have its own cure rate and its own follow-up
+
+
+class Working(NamedTuple):
+    """`estimate` is the stand-in's maximum, under the tail of the `whole` fit."""
+
+    rows: FollowUp
+    whole: Fit
+    estimate: Estimate
+    kept: Bools | None  # the latency's columns, if it has others too
+
+    @classmethod
+    def of(cls, rows: FollowUp, z: Floats, estimate: Estimate, is_regression: bool) -> Self:
+        """`z` is in the order of `rows`."""
+        fit, path = estimate.fit, estimate.path
+        if is_regression and path is None:
+            return cls(rows, fit, estimate, None)
+        latency: Any = fit.latency
+        kept = None
+        if path is not None and (dropped := path.dropped[len(fit.incidence.params) :]).any():
+            kept = ~dropped
+            latency = narrow_cox(latency, latency.data, kept, latency.params[kept])
+        incidence = Adjusted.of(fit.incidence, rows, z, _trends(rows, fit))
+        start = evaluate(rows, incidence, latency)
+        return cls(rows, fit, maximize(rows, start, tolerance=1e-6, max_iterations=50), kept)
+
+    @property
+    def is_pooled(self) -> bool:
+        latency = self.whole.latency
+        return isinstance(latency, Cox) and len(latency.data.steps.end) > _FEW_STRATA
+
+    def pooled(self, ties: str) -> Fit:
+        """With one baseline for many strata, or with a parametric law's tied events grouped.
+
+        Each stratum's last event is followed by a gap, as if by a plateau, and the gaps of many
+        strata add up to evidence of cure where there is none. The pooled data have one gap.
+        """
+        rows, fit = self.rows, self.estimate.fit
+        if isinstance(fit.latency, Parametric) and (width := grid_width(rows)):
+            return evaluate(rows, fit.incidence, Grouped.on_grid(fit.latency, width))
+        if not self.is_pooled:
+            return fit
+        assert isinstance(fit.latency, Cox)
+        latency = start_cox(rows, fit.latency.data.x, fit.latency.data.tail, ties)
+        start = evaluate(rows, fit.incidence, latency.update(rows, fit.posterior.uncured))
+        return maximize(rows, start, tolerance=TOLERANCE, max_iterations=ITERATIONS).fit
+
+    def restored(self, point: Point, spread: Spread) -> Point:
+        """A point of the pooled model, with the strata and the columns of the whole one.
+
+        `spread` is that of `estimate`.
+        """
+        rows, fit, root = self.rows, point.fit, point.root
+        split = len(fit.incidence.params)
+        latency: Any = fit.latency.law if isinstance(fit.latency, Grouped) else fit.latency
+        if self.is_pooled:
+            own = cast(Cox, self.estimate.fit.latency).with_tail(latency.data.tail)
+            held = Learned(Average(()), fit.log_odds)
+            start = evaluate(rows, held, own.update(rows, fit.posterior.uncured))
+            latency = maximize(
+                rows, start, tolerance=TOLERANCE, max_iterations=ITERATIONS
+            ).fit.latency
+            # Strata cost the hazard ratios some precision, which the pooled point does not show.
+            errors = [np.linalg.norm(one[split:], axis=1) for one in (spread.root, root)]
+            root = root * np.append(np.ones(split), np.fmax(errors[0] / errors[1], 1.0))[:, None]
+        if self.kept is not None:
+            whole = cast(Cox, self.whole.latency).with_tail(latency.data.tail)
+            params, widened = (
+                np.zeros(len(self.kept)),
+                np.zeros((split + len(self.kept), len(root.T))),
+            )
+            params[self.kept], widened[np.append(np.ones(split, bool), self.kept)] = (
+                latency.params,
+                root,
+            )
+            latency, root = Cox.of(whole.data, params, latency.jumps), widened
+        return point._replace(fit=evaluate(rows, fit.incidence, latency), root=root)
+
+
+def _trends(rows: FollowUp, fit: Fit) -> Floats:
+    """For a tree, the features that it may have been wrong to drop: those with the most pull."""
+    if not isinstance(tree := fit.incidence, SoftTree):
+        return np.empty((0, 4))
+    coding, posterior = tree.coding, fit.posterior
+    column = coding.column_of
+    level = np.arange(len(column)) - coding.first[column]
+    level = np.where(coding.n_levels[column] > 0, level, np.nan)
+    pull = np.abs(tree.features @ (rows.weight * (posterior.uncured - posterior.prior)))
+    strongest = 1 + np.sort(np.argsort(-pull[1:].round(6), kind="stable")[:_MOST_TRENDS])
+    return np.column_stack((column, level, coding.centre, coding.scale))[strongest]
