@@ -46,14 +46,15 @@ def words(text):
 columns = words("x z g f b o x z f g y t day v m `HLA-A` Q('x') .")
 values = words(
     "0 1 2 3 -1 0.5 1e308 1j 10**7 9^9^9 99999999999999999999999 k genes nothing 'a' '' None TRUE "
-    "[] [1,2] ['a','b','c'] [[1],[2]] () {} ... Sum Poly tsp np C"
+    "[] [1,2] ['a','b','c'] [[1],[2]] () {} ... Sum Poly tsp np C NA 1:3 c(0,1)"
 )
 functions = words(
     "C I Q factor log sqrt center scale bs cr cc te poly relevel ifelse mean c offset cols tsp "
-    "cbind strata Surv Treatment np.array np.cumsum x.round f.map len str tree cox"
+    "cbind strata Surv Treatment np.array np.cumsum x.round f.map len str tree cox "
+    "ns cut is.na as.numeric ordered interaction pmax quantile seq diag stats::round"
 )
-keywords = words("df degree knots levels contrast ref raw top pairs disjoint constraints")
-operators = words("+ + + + - * * : : / ^ | ~ , > & % @ ** || == %in%")
+keywords = words("df degree knots levels contrast ref raw top pairs disjoint constraints labels")
+operators = words("+ + + + - * * : : / ^ | ~ , > & % @ ** || == %in% %%")
 models = words("logit probit tree spline forest boost nn stack learner cox aft weibull")
 options = words("max_leaves splits oblique penalty lam ties n_trees layers df unpenalized")
 
