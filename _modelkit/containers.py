@@ -19,7 +19,7 @@ def as_dataframe(data: Any) -> pd.DataFrame:
         return pd.DataFrame({name: _exact(values) for name, values in data.items()})
     if _library(data) == "polars" and hasattr(data, "lazy"):
         # Column by column, because polars' own conversion needs pyarrow.
-        columns = data.lazy().collect().get_columns()
+        columns = (data.collect() if hasattr(data, "collect") else data).get_columns()
         return pd.DataFrame({column.name: _from_polars(column) for column in columns})
     if _library(data) == "pyarrow" and hasattr(data, "column_names"):
         return data.to_pandas(types_mapper=pd.ArrowDtype)

@@ -42,6 +42,7 @@ class Expression:
     edition: int = 1  # of the functions' meanings
     makes_gaps: bool = False  # as `cut` does beyond its breaks
     counts_levels: bool = False  # and so needs even those that no fitted row has
+    is_rowwise: bool = False  # if that is plain from the code
 
     @property
     def may_have_gaps(self) -> bool:
@@ -108,7 +109,7 @@ class Expression:
             return values.copy()
         series = pd.Series(values, name=name, copy=True)
         may_be_blank = self.edition > 1 and name in self.may_be_missing and is_text(values)
-        return series.mask(is_missing(values)) if may_be_blank else series
+        return series.mask(gaps) if may_be_blank and (gaps := is_missing(values)).any() else series
 
     def _learning_call(self, number: int, function: Any, /, *args: Any, **keywords: Any) -> Any:
         if hasattr(function, "__patsy_stateful_transform__"):

@@ -6,6 +6,7 @@ import copy
 import functools
 import re
 from types import BuiltinFunctionType, ModuleType
+from typing import Any
 
 import numpy as np
 from patsy import PatsyError
@@ -26,6 +27,9 @@ _COUNTS_LEVELS = {"as_double", "as_integer", "as_numeric", "relevel"}
 _FILLS_GAPS = {"_in", "_and", "_or", "addNA", "exclude=", "ifelse", "is_na", "na_rm="}
 _MAKES_GAPS = {"NA", "NA_character_", "NA_integer_", "NA_real_", "NaN", "cut", "levels="}
 _MAKES_GAPS |= {"as_double", "as_integer", "as_numeric"}
+# A term without these, and without the caller's variables, gives each row a value of its own.
+_MAY_MIX_ROWS = {"foreign", "container", "_range", "as_ordered", "c", "levels=", "ordered", "rank"}
+_MAY_MIX_ROWS |= {"_in", "findInterval", "rep", "seq"}
 _COMPARISONS = {
     ast.Eq: "eq",
     ast.NotEq: "ne",
@@ -56,6 +60,9 @@ def resolve(code: str, names: Names, rows: bool = True, edition: int = EDITION) 
         edition=edition,
         makes_gaps=not _MAKES_GAPS.isdisjoint(resolver.uses),
         counts_levels=not _COUNTS_LEVELS.isdisjoint(resolver.uses),
+        is_rowwise=edition > 1
+        and not resolver.constants
+        and _MAY_MIX_ROWS.isdisjoint(resolver.uses),
     )
 
 
@@ -237,6 +244,11 @@ class _RResolver(_Resolver):
         is_twin = name in self.known and theirs is getattr(np, name, None)
         return super().is_callers(name) and not (is_twin and isinstance(theirs, np.ufunc))
 
+    def visit(self, node: ast.AST) -> Any:
+        if isinstance(node, ast.Attribute | ast.Subscript | ast.List | ast.Tuple):
+            self.uses.add("container")
+        return super().visit(node)
+
     def own_name(self, node: ast.AST) -> str | None:
         """The name of the function that `node` calls, if that is one of R's."""
         name = getattr(getattr(node, "func", None), "id", "")
@@ -280,6 +292,8 @@ class _RResolver(_Resolver):
         return self.generic_visit(node)
 
     def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
+        if isinstance(node.op, ast.MatMult):
+            self.uses.add("foreign")
         left, right = (self.counted(side) for side in (node.left, node.right))
         if isinstance(node.op, ast.Pow):
             return _call("_power", left, right)

@@ -12,7 +12,7 @@ from _modelkit.expression import Expression
 from _modelkit.frame import Frame, bare
 from _modelkit.functions import Factor
 from _modelkit.functions.contrasts import CONTRASTS
-from _modelkit.functions.factors import levels_of
+from _modelkit.functions.factors import collation
 from _modelkit.values import (
     Values,
     as_numbers,
@@ -20,6 +20,7 @@ from _modelkit.values import (
     is_text,
     known_codes,
     listing,
+    plain_level,
     refuse_numbers_as_text,
 )
 
@@ -50,7 +51,8 @@ def learn_variable(code: str, frame: Frame) -> tuple[Variable, np.ndarray, Any]:
     """The variable, its data on the fitted rows, and the contrast that the formula asked for."""
     expression, value = frame.learn(code)
     values = bare(value)
-    row_by_row = expression.python is None or _is_row_by_row(expression, values, frame)
+    row_by_row = expression.python is None or expression.is_rowwise
+    row_by_row = row_by_row or _is_row_by_row(expression, values, frame)
     declared = isinstance(value, Factor)
     if not (declared or is_text(values) or values.dtype.kind == "b"):
         matrix = _matrix(values, code, frame.index)
@@ -64,10 +66,13 @@ def learn_variable(code: str, frame: Frame) -> tuple[Variable, np.ndarray, Any]:
             f"{code} is undefined in rows {listing(frame.index[codes < 0])}. Give every row a "
             "level, or remove those rows."
         )
-    if declared and (value.levels is not None or value.collated):
-        listed = levels_of(value)
+    if declared and value.levels is not None:
+        listed = tuple(map(plain_level, value.levels))
         used, codes = np.unique(known_codes(values, listed, code), return_inverse=True)
         levels = tuple(listed[position] for position in used)
+    elif declared and value.collated and isinstance(values, np.ndarray) and is_text(values):
+        order = sorted(range(len(levels)), key=lambda position: collation(levels[position]))
+        codes, levels = np.argsort(order)[codes], tuple(levels[position] for position in order)
     elif not declared:
         _refuse_accidental_categories(values, levels, code)
     remedy = "Merge levels, or use it as a grouping factor."

@@ -116,10 +116,10 @@ def _factor(
     if isinstance(levels, type) or hasattr(levels, "code_with_intercept"):  # patsy's, as for C()
         levels, contrast = None, levels
     ordered = isinstance(x, Factor) and x.ordered if ordered is None else bool(ordered)
-    excluded = [] if exclude is None else _listed(exclude)
-    if levels is None and labels is None and excluded == [None] and not isinstance(x, Factor):
+    if levels is None and labels is None and exclude is np.nan and not isinstance(x, Factor):
         # Nothing is learned, so that the labels of a grouping factor stay out of saved files.
         return Factor(x, contrast, None, collated=True, ordered=ordered)
+    excluded = [] if exclude is None else _listed(exclude)
     gaps, is_fitting = absent(vector(x)), not state
     if levels is not None:
         check_listed(levels)

@@ -1,6 +1,7 @@
 """Conditions as R has them: TRUE, FALSE, or NA where the answer depends on a missing value."""
 
 import operator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -31,14 +32,14 @@ def _unknown(x: Any) -> Any:
 def compare(name: str, left: Any, right: Any) -> Any:
     """`operator.name(left, right)`, for which the label "1" is the number 1."""
     left, right = _comparable(left, right), _comparable(right, left)
+    for rows, other in (left, right), (right, left):
+        if name in ("eq", "ne") and isinstance(rows, pd.Series) and rows.dtype.kind not in "mM":
+            if np.isscalar(other) and (is_text(rows) or isinstance(other, str)):
+                equal, unknown = _matches(rows, [other])
+                return _condition(equal == (name == "eq"), unknown | pd.isna(other))
+            if isinstance(other, pd.Series) and is_text(rows):
+                left, right = rows.astype(object), other.astype(object)  # of any levels
     unknown = _unknown(left) | _unknown(right)
-    for rows, label in (left, right), (right, left):
-        if name in ("eq", "ne") and isinstance(rows, pd.Series):
-            if np.isscalar(label) and (is_text(rows) or isinstance(label, str)):
-                if rows.dtype.kind not in "mM":
-                    return _condition(_matches(rows, [label]) == (name == "eq"), unknown)
-            elif isinstance(label, pd.Series) and is_text(rows):
-                left, right = rows.astype(object), label.astype(object)  # of any levels
     holds = getattr(operator, name)(left, right)
     if isinstance(holds, pd.Series):
         holds = holds.to_numpy(dtype=bool, na_value=False)
@@ -71,33 +72,45 @@ def negation(x: Any) -> Any:
     return _condition(x == 0, np.isnan(x))
 
 
-def _matches(x: pd.Series, table: Any) -> Bools:
-    wanted = labels_for(x, table)
+def _matches(x: pd.Series, labels: Iterable[Any]) -> tuple[Bools, Bools]:
+    """Which rows have one of `labels`, and which have none at all."""
+    wanted = set(map(spelling, labels_for(x, labels) if x.dtype.kind == "b" else labels))
+    codes, present = pd.factorize(x.values)
+    return np.array([*(spelling(level) in wanted for level in present), False])[codes], codes < 0
+
+
+def _in(x: Any, table: Any) -> Bools:
+    x, table = vector(x), vector(table)
     if x.dtype.kind in "mM":
-        return x.isin(wanted.astype(x.dtype)).to_numpy()
-    labels = set(map(spelling, wanted.dropna()))
-    codes, present = pd.factorize(x)
-    return np.array([*(spelling(level) in labels for level in present), wanted.hasnans])[codes]
+        return x.isin(table.astype(x.dtype)).to_numpy()
+    found, unknown = _matches(x, table.dropna())
+    return found | (unknown & table.hasnans)
 
 
 def _ifelse(test: Any, yes: Any, no: Any) -> Any:
     test = numbers(test)
-    branches = [vector(branch) for branch in (yes, no)]
-    kinds = {branch.dtype.kind for branch in branches if branch.notna().any()}
-    if kinds <= set("biuf"):
-        choices = [b.to_numpy() if isinstance(b.dtype, np.dtype) else numbers(b) for b in branches]
-    else:
-        choices = [branch.to_numpy(dtype=object, na_value=np.nan) for branch in branches]
+    choices = [_branch(yes), _branch(no)]
+    kinds = {choice.dtype.kind for choice in choices if not pd.isna(choice).all()}
     chosen = np.where(test != 0, *choices)
     if np.isnan(test).any():
         chosen = np.where(np.isnan(test), np.nan, chosen)
     if kinds == {"b"}:
         return _condition(chosen == 1, chosen != chosen)
-    return pd.Series(chosen).infer_objects() if test.ndim else chosen[0]
+    return pd.Series(chosen).infer_objects() if chosen.dtype.kind == "O" and chosen.ndim else chosen
+
+
+def _branch(x: Any) -> np.ndarray:
+    """Numbers as they are. Anything else is an object, which can stand beside a number or NaN."""
+    if isinstance(x, int | float):
+        return np.asarray(x)
+    x = vector(x)
+    if x.dtype.kind in "biuf":
+        return x.to_numpy() if isinstance(x.dtype, np.dtype) else numbers(x)
+    return x.to_numpy(dtype=object, na_value=np.nan)
 
 
 FUNCTIONS = {
-    "_in": Function(lambda x, table: _matches(vector(x), table)),
+    "_in": Function(_in),
     "ifelse": Function(_ifelse),
     "is_na": Function(lambda x: absent(vector(x))),
     "xor": Function(lambda x, y: compare("ne", negation(x), negation(y))),

@@ -174,3 +174,9 @@ def test_numpys_log_among_the_callers_variables_does_not_replace_rs(data):
 def test_what_cannot_be_fitted_says_why(formula, message, data):
     with pytest.raises((PatsyError, ValueError), match=message):
         (mixture_cure if formula.startswith("Surv") else glmm)(formula, data)
+
+
+@pytest.mark.parametrize("term", ["rank(x)", "I(g %in% hits)", "I(x * rep(1:2, 75))"])
+def test_r_functions_of_other_rows_refuse_new_rows(term, data):
+    with pytest.raises((ValueError, PatsyError), match="depends on the other rows"):
+        glmm(f"y ~ {term}", data).fit().predict(data.head(1))
