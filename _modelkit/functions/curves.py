@@ -93,6 +93,7 @@ def _knots(x: Floats, n_inner: int, inner: Any, boundary: Any, order: int) -> Fl
 
 
 def _basis(knots: Floats, degree: int) -> BSpline:
+    check_columns(len(knots) - degree - 2)  # they may come from a file
     return BSpline(knots, np.eye(len(knots) - degree - 1), degree)
 
 

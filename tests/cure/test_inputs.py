@@ -105,7 +105,7 @@ def test_names_come_from_the_callers_scope_and_dot_spares_the_response():
         ("Surv(t) ~ age | 1", "time and the event"),
         ("Surv(0 * t + 5, t, d) ~ age | 1", "after exit .* in rows 34, 107[.]"),
         ("Surv(t - 5, event=d, time=t) ~ age | 1", "negative in rows 34, 107[.]"),
-        ("Surv(t, d, type='right') ~ age | 1", "time and the event"),
+        ("Surv(t, d, weight=2) ~ age | 1", "time and the event"),
         ("Surv() ~ age | 1", "time and the event"),
         ("Surv(d, t) ~ 1 | 1", "The order is"),
         ("t ~ age | 1", "must be Surv"),
