@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING
 from _modelkit.collinearity import left_out_note
 from curetree.plateau import followup_test
 from curetree.selection import selection_notes
+from curetree.solver.followup import FollowUp
+from curetree.solver.kaplan_meier import kaplan_meier
 
 if TYPE_CHECKING:
     from curetree.results import MixtureCureResults
@@ -13,6 +15,7 @@ if TYPE_CHECKING:
 NO_ERRORS = "none: use bootstrap()"
 
 _FEW_EVENTS_A_PARAMETER = 5
+_LATE_SHARE = 0.1  # of the fall of the Kaplan–Meier curve, in the second half of follow-up
 _VISIBLE_GAIN = 0.01  # in the log-likelihood, as it is printed
 _FAR_FROM_PLATEAU = 0.05  # in the cure fraction
 
@@ -35,7 +38,7 @@ def unidentified_note(results: "MixtureCureResults") -> str | None:
     rows, others = results._problem.rows, results._sensitivity
     if rows.time[rows.event > 0][-1] == rows.time[-1] and results.tail != "parametric":
         cause = "nobody was followed beyond the last event"
-    elif others and others.cure_limits(0.05)[0] == 0 and not followup_test(rows).sufficient:
+    elif others and others.cure_limits(0.05)[0] == 0 and _still_falls(rows):
         cause = "the data fit as well if nobody is cured and the hazard goes on as it was going"
     else:
         return None
@@ -43,6 +46,13 @@ def unidentified_note(results: "MixtureCureResults") -> str | None:
         f"The cure fraction is not identified: {cause}. Report its interval and not its estimate, "
         "and do not read the incidence without longer follow-up."
     )
+
+
+def _still_falls(rows: FollowUp) -> bool:
+    """If not, the estimate is at least the level of a long and nearly flat stretch."""
+    curve = kaplan_meier(rows)
+    halfway = curve.survival[curve.time <= rows.time[-1] / 2].min(initial=1.0)
+    return bool(halfway - curve.survival[-1] > _LATE_SHARE * (1 - curve.survival[-1]))
 
 
 def maximum_note(results: "MixtureCureResults") -> str | None:

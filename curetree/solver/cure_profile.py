@@ -24,6 +24,7 @@ from curetree.solver.logit import Logit, newton_update
 from curetree.solver.newton import FLAT
 from curetree.solver.parts import Derivatives, Fit, Incidence, Posterior
 from curetree.solver.tail import Tail
+from curetree.solver.uncertainty import invert_information
 
 TOLERANCE = 0.02  # each point is within a seventh of a standard error of the ridge
 ITERATIONS = 30
@@ -146,7 +147,7 @@ class Ridge:
 
     def point_near(self, start: Fit, level: float, stride: float) -> Point:
         """The point at about `level`, reached from `start`."""
-        return self._point(self._climb(start, level, (8 / stride) ** 2))
+        return self._point(self._climb(start, level, (8 / stride) ** 2, self._root))
 
     def walk(self, start: Point, stride: float, past: float) -> Iterator[Point]:
         """Points from `start` on, until the data reject them and the level is `past` too."""
@@ -179,13 +180,22 @@ class Ridge:
             found.append(other)
         return found
 
-    def _climb(self, fit: Fit, target: float, stiffness: float) -> Estimate:
+    def _climb(
+        self, fit: Fit, target: float, stiffness: float, root: Floats | None = None
+    ) -> Estimate:
         weight = self.rows.weight
         start = _level_terms(weight, fit.log_odds)
         tethered = _Tethered(fit.incidence, weight, self.precision, target, stiffness, *start)
-        estimate = extrapolate(self.rows, fit._replace(incidence=tethered), TOLERANCE, ITERATIONS)
+        estimate = extrapolate(
+            self.rows, fit._replace(incidence=tethered), TOLERANCE, ITERATIONS, root
+        )
         incidence = cast(_Tethered, estimate.fit.incidence).inner
         return estimate._replace(fit=estimate.fit._replace(incidence=incidence))
+
+    @functools.cached_property
+    def _root(self) -> Floats | None:
+        spread = invert_information(self.top)
+        return spread.root if spread.has_errors and not spread.flat.size else None
 
     @functools.cached_property
     def _best(self) -> _Support:

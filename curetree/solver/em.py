@@ -109,10 +109,12 @@ def maximize(
     max_iterations: int = MAX_ITERATIONS,
     tolerance: float = TOLERANCE,
     baseline_only: bool = False,
+    root: Floats | None = None,
 ) -> Estimate:
     """Climb from `fit` until the score vanishes and no direction curves upwards.
 
-    With `baseline_only`, all parameters are held, which gives the profile likelihood.
+    With `baseline_only`, all parameters are held, which gives the profile likelihood. `root` is
+    that of `ascent_direction`.
     """
     objectives = [fit.objective]
     size = len(fit.params)
@@ -122,7 +124,7 @@ def maximize(
             profiled = quadratic.profiled
             step, definite = np.zeros(size), True
             if not baseline_only:
-                step, definite = ascent_direction(profiled.information, profiled.score)
+                step, definite = ascent_direction(profiled.information, profiled.score, root)
             flat = profiled.score @ step + profiled.baseline_decrement < tolerance
             if flat or len(objectives) > max_iterations:
                 summit = definite or np.linalg.eigvalsh(profiled.information)[0] > -FLAT

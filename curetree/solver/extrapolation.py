@@ -1,10 +1,12 @@
 """Fits under the power tail, and the test that prefers them to the zero tail."""
 
 import math
+from functools import partial
 
 import numpy as np
 from scipy import special
 
+from _modelkit.compiled import Floats
 from curetree.solver.aft import Aft
 from curetree.solver.cox import Cox
 from curetree.solver.em import MAX_ITERATIONS, TOLERANCE, Estimate, evaluate, maximize
@@ -25,14 +27,19 @@ def baseline_of(latency: Latency) -> Cox | None:
 
 
 def extrapolate(
-    rows: FollowUp, fit: Fit, tolerance: float = TOLERANCE, max_iterations: int = MAX_ITERATIONS
+    rows: FollowUp,
+    fit: Fit,
+    tolerance: float = TOLERANCE,
+    max_iterations: int = MAX_ITERATIONS,
+    root: Floats | None = None,
 ) -> Estimate:
     """Climb from `fit` until the tail has the power that the fit's own baseline gives it.
 
     A parametric latency extrapolates by itself, and only climbs.
     """
+    climb = partial(maximize, tolerance=tolerance, max_iterations=max_iterations, root=root)
     if (baseline := baseline_of(fit.latency)) is None:
-        return maximize(rows, fit, tolerance=tolerance, max_iterations=max_iterations)
+        return climb(rows, fit)
     # The log of the power has a standard error of about 1 / √events.
     close = math.sqrt(max(tolerance, 1e-6) / baseline.data.events.sum())
     power, earlier = _log_power(baseline), None
@@ -40,7 +47,7 @@ def extrapolate(
     for _ in range(_ROUNDS):
         assert isinstance(fit.latency, Cox | Aft)
         start = evaluate(rows, fit.incidence, fit.latency.with_tail(Tail(math.exp(power))))
-        estimate = maximize(rows, start, tolerance=tolerance, max_iterations=max_iterations)
+        estimate = climb(rows, start)
         fit, objectives = estimate.fit, objectives + estimate.objectives[bool(objectives) :]
         gap = _log_power(baseline_of(fit.latency)) - power
         if abs(gap) < close or len(estimate.objectives) == 1:

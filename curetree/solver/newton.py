@@ -74,16 +74,21 @@ def _profile(
     return None
 
 
-def ascent_direction(information: Floats, score: Floats) -> tuple[Floats, bool]:
+def ascent_direction(
+    information: Floats, score: Floats, root: Floats | None = None
+) -> tuple[Floats, bool]:
     """Newton's step, and whether the information is positive definite.
 
-    If it is not, its eigenvalues count by their size, so that the step still leads uphill.
+    If it is not, its eigenvalues count by their size, so that the step still leads uphill. They
+    are taken on the scale of `root`, the root of a covariance, which makes the step the same under
+    any coding of the covariates; by default, on that of the diagonal.
     """
     if not len(score):
         return score, True
     _, step, failed = dposv(information, score)
     if not failed:
         return step, True
-    scale = 1 / np.sqrt(np.maximum(np.abs(information.diagonal()), 1e-100))
-    values, vectors = np.linalg.eigh(information * scale * scale[:, None])
-    return scale * (vectors @ (scale * score @ vectors / np.maximum(np.abs(values), 1e-8))), False
+    if root is None:
+        root = np.diag(1 / np.sqrt(np.maximum(np.abs(information.diagonal()), 1e-100)))
+    values, vectors = np.linalg.eigh(root.T @ information @ root)
+    return root @ (vectors @ (score @ root @ vectors / np.maximum(np.abs(values), 1e-8))), False

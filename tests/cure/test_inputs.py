@@ -85,7 +85,7 @@ def test_the_summary_says_how_codes_and_durations_were_read():
 )
 def test_other_spellings_of_the_formula(formula, clean):
     table = BMT.assign(outcome=np.where(BMT.d, "failed", "well"))
-    res = fit(table, formula, eval_env={"rule": "breslow", "same": lambda values: values})
+    res = fit(table, formula, eval_env={"rule": "efron", "same": lambda values: values})
     assert_allclose(res.params, clean.params, rtol=1e-7)
     assert_allclose(res.predict(), clean.predict(), rtol=1e-7)
 

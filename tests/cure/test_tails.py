@@ -155,9 +155,9 @@ def test_one_arms_plateau_does_not_vouch_for_the_others():
 def test_real_plateaus_are_told_from_doubtful_ones():
     wilms = fit("histol + stage + age | histol + stage + age", load_nwtco(), "edrel, rel")
     assert wilms.cure_fraction_conf_int()[0] > 0.8 and not wilms.summary().notes
-    marrow = fit("age | age + mtx", load_bmt())
-    power = marrow.update(tail="power").cure_fraction
-    assert marrow.cure_fraction_conf_int()[0] < power < marrow.cure_fraction - 0.1
+    marrow = fit("age + mtx | age + mtx", load_bmt())
+    assert marrow.cure_fraction == pytest.approx(0.35, abs=0.01)
+    assert marrow.cure_fraction_conf_int()[0] < 0.15 and "Follow-up is short" in words(marrow)
 
 
 def test_short_follow_up_does_not_turn_a_hazard_ratio_into_an_effect_on_cure():

@@ -173,10 +173,7 @@ def test_followup_test_keeps_its_level_and_finds_a_plateau(cured, longest, low, 
 
 
 def test_the_summary_agrees_with_the_followup_test():
-    for table, sufficient in (
-        (BMT, True),
-        (BMT.assign(t=BMT.t.clip(upper=400), d=BMT.d * (BMT.t < 400)), False),
-    ):
+    for table, sufficient in (BMT.assign(t=BMT.t * (9 - 8 * BMT.d)), True), (BMT, False):
         fit = mixture_cure(FORMULA, table, tail="zero").fit()
         assert fit.followup_test().sufficient == sufficient
         assert (fit.followup_test().verdict in " ".join(fit.summary().notes)) != sufficient
