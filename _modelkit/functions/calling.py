@@ -11,6 +11,7 @@ import pandas as pd
 
 from _modelkit import limits
 from _modelkit.compiled import Bools, Floats
+from _modelkit.containers import unlabelled
 from _modelkit.values import is_missing, is_text, listing
 
 State = dict[str, Any]
@@ -117,7 +118,7 @@ def name_of(x: Any) -> str:
 
 def absent(x: pd.Series) -> Bools:
     """Which values are R's NA."""
-    return is_missing(x.to_numpy() if isinstance(x.dtype, np.dtype) else x.array)
+    return is_missing(unlabelled(x))
 
 
 def numbers(x: Any) -> Floats:

@@ -13,6 +13,7 @@ import pandas as pd
 
 from _modelkit import limits
 from _modelkit.compiled import Floats, Ints
+from _modelkit.containers import unlabelled
 from _modelkit.functions.arithmetic import in_units
 from _modelkit.functions.calling import (
     Factor,
@@ -65,7 +66,7 @@ def levels_of(x: Any) -> list[Hashable]:
     if isinstance(values.dtype, pd.CategoricalDtype):
         values = values.cat.remove_unused_categories() if isinstance(x, Factor) else values
         return list(map(plain_level, values.cat.categories))
-    levels = find_levels(_plain(values))[1]
+    levels = find_levels(plain_values(unlabelled(values)))[1]
     return (
         list(levels) if isinstance(x, Factor) and not x.collated else sorted(levels, key=collation)
     )
@@ -77,12 +78,8 @@ def categorical(x: Any) -> pd.Categorical:
     return pd.Categorical.from_codes(_codes(x, levels), pd.Index(levels), is_ordered)
 
 
-def _plain(values: pd.Series) -> Any:
-    return plain_values(values.array if values.dtype == "category" else values.to_numpy())
-
-
 def _codes(x: Any, levels: Sequence[Hashable]) -> Ints:
-    return match_levels(vector(x).array, levels, name_of(x))
+    return match_levels(unlabelled(vector(x)), levels, name_of(x))
 
 
 def _coded(codes: Ints, labels: Sequence[Any], ordered: Any = False) -> Factor:
@@ -136,7 +133,9 @@ def _factor(
     codes = np.where(gaps, kept.index(None) if None in kept else -1, _codes(x, kept))
     strays = ~gaps & (_codes(x, [*listed, *excluded]) < 0)
     if state.setdefault("is_exhaustive", levels is None or not strays.any()):
-        known_codes(vector(x).array[strays], kept, name_of(x))  # a level that the fit never met
+        known_codes(
+            unlabelled(vector(x))[strays], kept, name_of(x)
+        )  # a level that the fit never met
     if strays.any() and is_fitting and (codes < 0).all():
         raise ValueError(f"No row has any of the levels {listing(kept)}.")
     names = [_NA if level is None else level for level in kept]
@@ -169,7 +168,7 @@ def _relevel(state: State, x: Any, ref: Any) -> Factor:
     levels = levels_of(x)
     if not state:
         if isinstance(ref, str | bool):
-            position = match_levels(labels_for(x, ref).array, levels, "ref")[0]
+            position = match_levels(unlabelled(labels_for(x, ref)), levels, "ref")[0]
         else:
             position = ref - 1 if ref in range(1, len(levels) + 1) else -1
         if position < 0:
@@ -281,7 +280,7 @@ def _as_numeric(state: State, x: Any, units: str = "days") -> Floats:
         if not state:
             state["levels"] = levels_of(x)
         gaps, positions = absent(values), np.full(len(values), np.nan)
-        positions[~gaps] = 1 + known_codes(values.array[~gaps], state["levels"], name_of(x))
+        positions[~gaps] = 1 + known_codes(unlabelled(values)[~gaps], state["levels"], name_of(x))
         return positions
     if values.dtype.kind == "m":
         return in_units(numbers(values), units)
