@@ -48,7 +48,7 @@ class _Grouped(BaseEstimator):
             raise ValueError(_NO_GROUPS.format(type(self).__name__))
         if groups is not None:
             check_consistent_length(values, groups)
-            if is_missing(groups.array).any():
+            if is_missing(unlabelled(groups)).any():
                 raise ValueError("Some rows have no group. Fill it in, or drop those rows.")
         self._names = _numbered(values.shape[1]) if names is None else list(names)
         return pd.DataFrame(values, columns=self._names, dtype=float), y, groups
