@@ -7,7 +7,7 @@ from benchmarks import tables
 from benchmarks.calibration.study import run, worst
 from benchmarks.harness import FIRST_SEED, ROOT
 
-STUDIES = ["cure", "mixed"]
+STUDIES = ["cure", "cure_bootstrap", "mixed"]
 
 
 def main() -> None:

@@ -21,9 +21,8 @@ _PRINTED_ZERO = 5e-4  # a limit below this is printed as 0.000
 def trial(rng: np.random.Generator) -> Trial:
     design = Design.draw(rng)
     features = design.features
-    ample = features["follow-up"] == "ample"
-    identified = ample and features["cured"] != "nobody"
-    if design.table.d.all() or design.table.d.sum() < 5:
+    ample, identified = features["follow-up"] == "ample", design.is_identified
+    if not design.has_data:
         return Trial(features, {})
     fit = curetree.mixture_cure(design.formula, design.table).fit()
     scores: Scores = {}
@@ -34,11 +33,10 @@ def trial(rng: np.random.Generator) -> Trial:
         scores[LEAVES_ZERO] = fit.tail != "zero"
     if identified and features["incidence"] in (*REGRESSIONS, "tree"):
         scores[PRINTED] = np.isfinite(fit.cure_fraction_conf_int()).all()
-    scores |= intervals(design, fit, identified, "")
-    return Trial(features, scores | tests(design, fit))
+    return Trial(features, scores | intervals(design, fit) | tests(design, fit))
 
 
-def intervals(design: Design, fit: Any, identified: bool, suffix: str) -> Scores:
+def intervals(design: Design, fit: Any) -> Scores:
     """The share of each kind of interval that holds the truth. Those not printed have no score."""
     new = design.others[design.others.centre.isin(design.table.centre)][:_NEW_PATIENTS]
     cure = new.cure.to_numpy()
@@ -62,7 +60,7 @@ def intervals(design: Design, fit: Any, identified: bool, suffix: str) -> Scores
         slack = _PRINTED_ZERO * ("cure" in name)
         if (printed := ~np.isnan(lower)).any():
             holds = (lower - slack <= truth) & (truth <= upper + slack)
-            scores |= coverage(name + suffix, holds[printed].mean(), identified)
+            scores |= coverage(name, holds[printed].mean(), design.is_identified)
     return scores
 
 

@@ -76,10 +76,24 @@ class Design(NamedTuple):
     params: dict[str, float]  # the true value of each coefficient that has one
     time: float  # early in follow-up, for checking curves
 
+    @property
+    def is_identified(self) -> bool:
+        return self.features["follow-up"] == "ample" and self.features["cured"] != "nobody"
+
+    @property
+    def has_data(self) -> bool:
+        """Whether anyone would fit a cure model to it."""
+        return bool(5 <= self.table.d.sum() < len(self.table))
+
     @classmethod
-    def draw(cls, rng: np.random.Generator) -> Self:
-        incidence = pick(rng, _INCIDENCES)
-        largest = _LONGEST_LEARNED if incidence == "learned" else 20_000
+    def draw(
+        cls,
+        rng: np.random.Generator,
+        incidences: Mapping[str, float] = _INCIDENCES,
+        largest: int = 20_000,
+    ) -> Self:
+        incidence = pick(rng, incidences)
+        largest = _LONGEST_LEARNED if incidence == "learned" else largest
         n = round(80 * (largest / 80) ** rng.random() ** 1.4)
         cure = 0.0 if rng.random() < 0.1 else rng.uniform(0.05, 0.9)
         hazard = pick(rng, {"rising": 1, "falling": 1, "humped": 1})
