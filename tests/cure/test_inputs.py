@@ -85,7 +85,7 @@ def test_the_summary_says_how_codes_and_durations_were_read():
 )
 def test_other_spellings_of_the_formula(formula, clean):
     table = BMT.assign(outcome=np.where(BMT.d, "failed", "well"))
-    res = fit(table, formula, eval_env={"rule": "breslow", "same": lambda values: values})
+    res = fit(table, formula, eval_env={"rule": "efron", "same": lambda values: values})
     assert_allclose(res.params, clean.params, rtol=1e-7)
     assert_allclose(res.predict(), clean.predict(), rtol=1e-7)
 
@@ -105,7 +105,7 @@ def test_names_come_from_the_callers_scope_and_dot_spares_the_response():
         ("Surv(t) ~ age | 1", "time and the event"),
         ("Surv(0 * t + 5, t, d) ~ age | 1", "after exit .* in rows 34, 107[.]"),
         ("Surv(t - 5, event=d, time=t) ~ age | 1", "negative in rows 34, 107[.]"),
-        ("Surv(t, d, type='right') ~ age | 1", "time and the event"),
+        ("Surv(t, d, weight=2) ~ age | 1", "time and the event"),
         ("Surv() ~ age | 1", "time and the event"),
         ("Surv(d, t) ~ 1 | 1", "The order is"),
         ("t ~ age | 1", "must be Surv"),
