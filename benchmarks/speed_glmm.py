@@ -8,7 +8,7 @@ from scipy.special import expit
 
 import hetglmm
 from benchmarks.harness import Row, benchmark, peak_megabytes, run_peer, speed_row, timed
-from benchmarks.speed_public import REPEATS, public_table
+from benchmarks.speed_public import LAPLACE, REPEATS, public_table
 
 LARGE = "y ~ x1 + x2 + x3 + x4 + x5 + x6 + x7 + x8 + x9 + x10 + (x1 + x2 + x3 + x4 | g)"
 # With lme4's recorded seconds. `age2` is the square of age, which `glmm` needs as a column.
@@ -65,11 +65,13 @@ def _both_ways(
     factors: list[str],
     Z: np.ndarray | None,
 ) -> Iterator[Row]:
-    seconds, fit = timed(lambda: hetglmm.glmm(formula, table, family="binomial").fit(), REPEATS)
+    seconds, fit = timed(
+        lambda: hetglmm.glmm(formula, table, family="binomial").fit(**LAPLACE), REPEATS
+    )
     yield speed_row(f"{name} from a formula", seconds, lme4 / 30, {"lme4 (recorded)": lme4})
     y, X = fit.model.endog, fit.model.exog
     groups = {factor: table[factor].factorize()[0] for factor in factors}
-    seconds, fit = timed(lambda: hetglmm.GLMM(y, X, groups, Z, "binomial").fit(), REPEATS)
+    seconds, fit = timed(lambda: hetglmm.GLMM(y, X, groups, Z, "binomial").fit(**LAPLACE), REPEATS)
     peer = run_peer("glmm_fit", table, formula=formula, family="binomial", repeats=REPEATS)
     yield speed_row(f"{name} from arrays", seconds, peer["seconds"] / 2, {"glmm": peer["seconds"]})
     yield _likelihood_row(fit, {"glmm": peer})
@@ -82,7 +84,7 @@ def course_ratings() -> pd.DataFrame:
 @benchmark("InstEval")
 def widely_crossed_model() -> Iterator[Row]:
     table = course_ratings()
-    seconds, fit = timed(lambda: hetglmm.glmm(INSTEVAL, table).fit(), repeats=3)
+    seconds, fit = timed(lambda: hetglmm.glmm(INSTEVAL, table).fit(**LAPLACE), repeats=3)
     peers = {"glmm": run_peer("glmm_fit", table, formula=INSTEVAL, reml=False, repeats=1)}
     model = {"response": "y", "fixed": ["service"], "groups": ["s", "d", "dept"]}
     for inversion in ("iterative", "cholesky"):

@@ -23,6 +23,7 @@ MODELS = [
     ("geepack", "ohio", "binomial", "resp ~ age + smoke + (1 | id)"),
 ]
 REPEATS = 15
+LAPLACE = {"n_quad": 1, "reml": False}  # like for like with the peers
 
 
 def public_table(package: str, name: str, family: str, formula: str) -> pd.DataFrame:
@@ -44,7 +45,9 @@ def public_data() -> Iterator[Row]:
     for package, name, family, formula in MODELS:
         table = public_table(package, name, family, formula)
         seconds, fit = timed(
-            lambda f=formula, t=table, family=family: hetglmm.glmm(f, t, family=family).fit(),
+            lambda f=formula, t=table, family=family: hetglmm.glmm(f, t, family=family).fit(
+                **LAPLACE
+            ),
             REPEATS,
         )
         options = {"family": family} | ({"reml": False} if family == "gaussian" else {})

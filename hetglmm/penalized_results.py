@@ -18,6 +18,7 @@ from hetglmm.prediction import Effects
 from hetglmm.presenting import PresentingPath
 from hetglmm.response import GAUSSIAN
 from hetglmm.results import MixedResults
+from hetglmm.selection.accuracy import laplace_error
 from hetglmm.selection.mcecm import MonteCarloPath
 from hetglmm.selection.points import PathPoint, SelectionPath
 from hetglmm.selection.problem import Problem
@@ -27,6 +28,9 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
     from hetglmm.penalized import PenalizedGLMM
+
+# In standard errors. The penalty itself moves an estimate by about one.
+_LARGEST_ERROR = 1.0
 
 
 class PenalizedGLMMResults(PresentingPath, MixedResults):
@@ -71,6 +75,9 @@ class PenalizedGLMMResults(PresentingPath, MixedResults):
             covariance = _wald_covariance(model, params, path.problem, point)
             source = "posterior" if _prior_precisions(path.problem, point).any() else "information"
             cov_type = f"{source}, ignoring selection"
+        error = 0.0
+        if self._seed is None and point.converged and model.grouping:
+            error = laplace_error(model.matrices.grouped(), point.beta, point.loadings, point.modes)
         super().__init__(
             model,
             Effects(point.beta, point.loadings, point.modes @ point.loadings.T, point.scale),
@@ -80,10 +87,11 @@ class PenalizedGLMMResults(PresentingPath, MixedResults):
             cov_type=cov_type,
             llf=point.loglik,
             n_params=point.n_params,
-            converged=point.converged,
+            converged=point.converged and error < _LARGEST_ERROR,
             fit_history={
                 "points": len(path.points),
                 "points_not_converged": sum(not p.converged for p in path.points),
+                "integration_error": error,
             },
         )
 
@@ -153,6 +161,10 @@ class PenalizedGLMMResults(PresentingPath, MixedResults):
         intercept = self._path.problem.intercept
         slopes = path.drop(columns=path.columns[intercept]) if intercept >= 0 else path
         return coefficient_path(slopes, self.fe_params[self.selected], self.lam[0], ax, on_path)
+
+    def _failure(self) -> str | None:
+        is_off = self.fit_history.get("integration_error", 0.0) >= _LARGEST_ERROR
+        return super()._failure() or (report.LAPLACE_FAILS if is_off else None)
 
     @property
     def _shown(self) -> list[str]:

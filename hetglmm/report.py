@@ -16,6 +16,10 @@ if TYPE_CHECKING:
     from hetglmm.penalized_results import PenalizedGLMMResults
     from hetglmm.results import MixedResults
 
+LAPLACE_FAILS = (
+    "The groups hold too few events for Laplace's approximation, on which the penalty is fitted: "
+    "it moves the estimates by over a standard error. Refit the selected terms with glmm()."
+)
 _FEW_GROUPS = 10
 _CORRELATIONS_ACROSS = 8
 _FORMATS = {"t": ".3f", "df": ".1f", "selected": ".0%"}

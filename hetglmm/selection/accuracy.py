@@ -1,0 +1,44 @@
+"""How far Laplace's approximation, on which every path is fitted, has moved a chosen point."""
+
+import math
+
+import numpy as np
+
+from _modelkit.compiled import Floats, floats
+from hetglmm.engine.covariance import block_layout
+from hetglmm.engine.data import GroupedData, workspace
+from hetglmm.engine.estimate import invert_information
+from hetglmm.engine.families import GAUSSIAN
+from hetglmm.engine.likelihood import log_likelihood
+from hetglmm.engine.next_order import grouped_error_slope
+from hetglmm.engine.responses import inverse_link, working_weights
+
+# With the information of so many events in every group, the approximation needs no check.
+_AMPLE = 5.0
+_MOST_EFFECTS = 2
+
+
+def laplace_error(data: GroupedData, beta: Floats, loadings: Floats, modes: Floats) -> float:
+    """In standard errors of the intercept, the size of the fixed effects and the largest SDs.
+
+    The check is cubic in the number of random effects, so the smaller are held at their `modes`.
+    """
+    U, sizes = loadings.T @ data.Zt, np.diff(data.starts)
+    if data.family == GAUSSIAN or not U.any():
+        return 0.0
+    fixed, shares = beta @ data.Xt, U * modes.T.repeat(sizes, axis=1)
+    mean = inverse_link(data.family, data.offset + fixed + shares.sum(axis=0))
+    information = data.weights * working_weights(data.family, mean, 1.0)
+    if np.bincount(np.arange(len(sizes)).repeat(sizes), information).min() > _AMPLE:
+        return 0.0
+    largest = np.argsort(-(U**2).sum(axis=1))[: min(_MOST_EFFECTS, U.any(axis=1).sum())]
+    columns = [np.ones(len(fixed))] + [fixed - fixed.mean()] * bool(np.ptp(fixed))
+    offset = data.offset + fixed + shares.sum(axis=0) - shares[largest].sum(axis=0)
+    small = data._replace(Xt=floats(columns), Zt=floats(U[largest]), offset=offset)
+    layout = block_layout(len(columns), [1] * len(largest))
+    params = np.append(np.zeros(len(columns)), np.ones(len(largest)))
+    work = workspace(small, layout, hessian=True)
+    if not math.isfinite(log_likelihood(small, layout, params, work)):
+        return math.inf
+    slope = grouped_error_slope(small, layout, params, work)
+    return math.sqrt(slope @ invert_information(-work.hessian, np.isfinite(params)) @ slope)
