@@ -11,7 +11,7 @@ from hetglmm.engine.covariance import block_slices
 from hetglmm.engine.integrals import PROPAGATION, QUADRATURE, Rule
 from hetglmm.factors.integrals import best_method
 from hetglmm.grouping import is_nested
-from hetglmm.intervals import fixed_df
+from hetglmm.intervals import fixed_df, with_residual_df
 from hetglmm.matrices import Matrices
 from hetglmm.response import GAUSSIAN, NEGATIVE_BINOMIAL, POISSON
 from hetglmm.results import MixedResults
@@ -56,20 +56,12 @@ def _by_one_integral(fits: list[MixedResults]) -> list[MixedResults]:
     mixed = [f for f in fits if isinstance(f, GLMMResults) and f.model.groupings and f.converged]
     mixed = [fit for fit in mixed if fit.model.family != GAUSSIAN]
     rules = [(fit.model._engine_data.levels, fit.model.rule) for fit in mixed]
-    if all(rule == Rule() for _, rule in rules) or not any(map(_chose_its_rule, mixed)):
+    if all(rule == Rule() for _, rule in rules) or not any(fit._chose_its_rule for fit in mixed):
         return fits
     needed = {best_method(levels, None if rule == Rule() else rule) for levels, rule in rules}
     method = PROPAGATION if PROPAGATION in needed else QUADRATURE
-    return [
-        GLMMResults(*fit.model._fit(Rule(method), False))
-        if fit in mixed and not (fit.model.rule.method == method and _chose_its_rule(fit))
-        else fit
-        for fit in fits
-    ]
-
-
-def _chose_its_rule(fit: MixedResults) -> bool:
-    return isinstance(fit._fit_settings["n_quad"], str | Rule)
+    stale = [f for f in mixed if f.model.rule.method != method or not f._chose_its_rule]
+    return [fit.model.fit(Rule(method)) if fit in stale else fit for fit in fits]
 
 
 def _method(given: MixedResults, used: MixedResults) -> str:
@@ -144,7 +136,7 @@ def _objection(smaller: MixedResults, larger: MixedResults) -> str | None:
     )
     if not nested:
         return "not nested"
-    are_fixed = not (_chose_its_rule(smaller) or _chose_its_rule(larger))
+    are_fixed = not (smaller._chose_its_rule or larger._chose_its_rule)
     if are_fixed and smaller.model.groupings and smaller.n_quad != larger.n_quad:
         return "n_quad differs"
     return None
@@ -158,11 +150,9 @@ def _units(smaller: MixedResults, larger: MixedResults) -> tuple[float, float]:
     if not added.any():
         return np.inf, np.inf
     each = fixed_df(large, larger._effects, np.ones(len(added), dtype=bool))
-    left = least = each[added].min()
-    if np.isinf(least) and large.response.family.is_scaled:  # σ is learned within the groups.
-        effects = [own.modes.size for own in larger._effects.by_factor() if own.loadings.any()]
-        left = max(large.nobs - max(effects, default=0) - np.isinf(each).sum(), 1)
-    return left + np.count_nonzero(each == least), left
+    each = with_residual_df(each, large, larger._effects)
+    left = each[added].min()
+    return left + np.count_nonzero(each == left), left
 
 
 def _added_variances(smaller: MixedResults, larger: MixedResults) -> int:

@@ -50,6 +50,15 @@ def fixed_df(matrices: Matrices, effects: Effects, kept: Bools) -> Floats:
     return df
 
 
+def with_residual_df(df: Floats, matrices: Matrices, effects: Effects) -> Floats:
+    """`fixed_df`, with a limit for the other effects too if the family's σ is estimated."""
+    if not matrices.response.family.is_scaled:
+        return df
+    absorbed = [own.modes.size for own in effects.by_factor() if own.loadings.any()]
+    left = matrices.nobs - max(absorbed, default=0) - np.isinf(df).sum()
+    return np.where(np.isinf(df), max(left, 1), df)
+
+
 def between_group_df(matrices: Matrices, kept: Bools, varying: Bools) -> Floats:
     """Degrees of freedom of the `kept` fixed effects, given which random effects are `varying`.
 

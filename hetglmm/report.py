@@ -43,10 +43,7 @@ def glmm_summary(results: "MixedResults", alpha: float) -> Report:
         theta = 1 / alpha_hat if alpha_hat else np.inf
         facts["Dispersion"] = f"alpha {alpha_hat:.4g} (theta {theta:.4g})"
     if results.replicates is None and results.use_t:
-        is_linear = model.family == GAUSSIAN
-        facts["Tests"] = (
-            "t, on Satterthwaite's df" if is_linear else "t, on between-group df (inf: z)"
-        )
+        facts["Tests"] = "t, on Satterthwaite's df" if model.family == GAUSSIAN else "t (inf df: z)"
     own = [_selection_note(results, "the screening of pairs")] if results._selects else []
     if results.is_singular:
         own.append(

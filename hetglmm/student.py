@@ -23,8 +23,9 @@ class StudentResults(Results):
         """The degrees of freedom of each parameter's test and interval; infinite for a z test.
 
         For the fixed effects of a linear `GLMM` they are Satterthwaite's. In other families, an
-        effect that is learned from the groups has their number less that of such effects. After
-        `bootstrap` they are `bootstrap_df`.
+        effect that is learned from the groups has their number less that of such effects, and
+        where σ is estimated the others have the rows that are left. After `bootstrap` they are
+        `bootstrap_df`.
         """
         return pd.Series(self._each_df, self.params.index, copy=True)
 

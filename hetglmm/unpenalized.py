@@ -26,7 +26,7 @@ from hetglmm.factors.fit import Likelihood, fit_mixed
 from hetglmm.factors.satterthwaite import Satterthwaite
 from hetglmm.inference.profile import profile_limits
 from hetglmm.intake import Intake, from_arrays, from_table
-from hetglmm.intervals import fixed_df
+from hetglmm.intervals import fixed_df, with_residual_df
 from hetglmm.matrices import Matrices
 from hetglmm.model import MixedModel
 from hetglmm.prediction import Effects
@@ -132,7 +132,7 @@ class GLMM(MixedModel):
         return model
 
     def fit(
-        self, n_quad: int | str = "auto", reml: bool | None = None, **unknown: Any
+        self, n_quad: int | str | Rule = "auto", reml: bool | None = None, **unknown: Any
     ) -> "GLMMResults":
         """Maximise the likelihood.
 
@@ -151,9 +151,6 @@ class GLMM(MixedModel):
         check_keywords("fit", unknown)
         if not isinstance(reml, bool | np.bool_ | None):
             raise TypeError(f"reml must be True or False, not {reml!r}.")
-        return GLMMResults(*self._fit(n_quad, reml))
-
-    def _fit(self, n_quad: int | str | Rule, reml: bool | None) -> tuple[Self, GLMMEstimate]:
         # Each of a model's results keeps the likelihood that it was fitted by.
         model = copy.copy(self)
         model.source, model._asked = self.source, {"n_quad": n_quad, "reml": reml}
@@ -163,7 +160,7 @@ class GLMM(MixedModel):
         model.rule = estimate.rule
         if self.family.is_scaled:
             identifiability.check_residual(self.matrices.response, estimate.dispersion)
-        return model, estimate
+        return GLMMResults(model, estimate)
 
     def __getstate__(self) -> dict[str, Any]:
         cached = ("_engine_data", "_likelihood")
@@ -294,7 +291,8 @@ class GLMMResults(MixedResults):
 
     @functools.cached_property
     def _between_df(self) -> Floats:
-        return fixed_df(self.model.matrices, self._effects, np.ones(len(self.fe_params), bool))
+        fit = self.model.matrices, self._effects
+        return with_residual_df(fixed_df(*fit, np.ones(len(self.fe_params), bool)), *fit)
 
     @functools.cached_property
     def _satterthwaite(self) -> Satterthwaite:
@@ -312,6 +310,12 @@ class GLMMResults(MixedResults):
     @property
     def _llf_error(self) -> float:  # type: ignore[override]
         return self.model.rule.slack
+
+    @property
+    def _chose_its_rule(self) -> bool:
+        """Whether there is an integral to approximate, and the caller left its nodes to the fit."""
+        has_integral = bool(self.model.groupings) and self.model.family != GAUSSIAN
+        return has_integral and isinstance(self.model._asked["n_quad"], str | Rule)
 
     @property
     def _fit_settings(self) -> dict[str, Any]:

@@ -35,7 +35,9 @@ MEANS = {
 # An inverse link has no mean below zero, so its effects are on a smaller scale, about η = 1.
 INVERSE_UNIT = 0.05
 # A larger design is drawn less often, in proportion to its rows, so each size takes equal time.
-USUAL_ROWS = 1500
+USUAL_ROWS = 1000
+# So is one that expects fewer events than this, in proportion to them: most have no fit to score.
+FEW = 20
 # With fewer expected events, or rows, than this, an interval may be too wide and a fit may fail.
 ENOUGH = 50
 # The standard normal law on a grid.
@@ -95,9 +97,12 @@ def log_uniform(rng: np.random.Generator, low: float, high: float) -> float:
 
 def draw_design(rng: np.random.Generator) -> Design:
     family, link = list(FAMILIES)[rng.choice(len(FAMILIES), p=list(FAMILIES.values()))]
+    is_discrete = family not in ("gaussian", "gamma")
+    rate = log_uniform(rng, 0.005, 0.5) if rng.random() < 0.6 else rng.uniform(0.1, 0.5)
     while True:
         n_groups, rows = round(log_uniform(rng, 3.5, 5000)), log_uniform(rng, 1.5, 200)
-        if rng.random() < USUAL_ROWS / (n_groups * rows):
+        n_rows, share = n_groups * rows, rate if is_discrete else 1.0
+        if rng.random() < min(1, n_rows * share / FEW) * min(1, USUAL_ROWS / n_rows):
             break
     unevenness = rng.choice([0.0, 0.8])
     sizes = np.rint(rows * rng.lognormal(-0.5 * unevenness**2, unevenness, n_groups))
@@ -120,7 +125,7 @@ def draw_design(rng: np.random.Generator) -> Design:
         slope_sd=sd(1.0) if is_roomy and rng.random() < 0.3 else None,
         correlation=rng.uniform(-0.7, 0.7),
         other_sd=0.0 if structure == "one factor" else sd(2.0),
-        rate=log_uniform(rng, 0.005, 0.5) if rng.random() < 0.6 else rng.uniform(0.1, 0.5),
+        rate=rate,
         dispersion=rng.uniform(0.2, 1.0),
     )
 

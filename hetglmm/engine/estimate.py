@@ -18,17 +18,24 @@ from hetglmm.engine.covariance import (
     unpack_gamma,
 )
 from hetglmm.engine.data import GroupedData, Layout, count_params, workspace
-from hetglmm.engine.families import BINOMIAL, BINOMIALS, GAUSSIAN, NEGATIVE_BINOMIAL, SCALED
+from hetglmm.engine.families import BINOMIALS, GAUSSIAN, NEGATIVE_BINOMIAL, SCALED
 from hetglmm.engine.integrals import (
     NEAR,
     QUADRATURE,
     Integral,
     Rule,
     grouped_integral,
+    log_odds_sd,
     requested_rule,
 )
 from hetglmm.engine.likelihood import change_last, log_likelihood
-from hetglmm.engine.optimum import LAPLACE, Climber, Optimum, highest_maximum, residual_sd
+from hetglmm.engine.optimum import (
+    LAPLACE,
+    Climber,
+    Optimum,
+    highest_maximum,
+    residual_sd,
+)
 from hetglmm.engine.refining import refine
 from hetglmm.engine.separation import separating_columns
 
@@ -111,23 +118,18 @@ def fit_glmm(
     return estimate if present is None else _pad(estimate, frame.kept, present)
 
 
-def _log_odds_sd(optimum: Optimum) -> float:
-    """Of all the effects together. The other links are steeper than the logit."""
-    size = math.hypot(*optimum.params[gamma_entries(optimum.frame.layout)])
-    return size * (1.0 if optimum.frame.data.family == BINOMIAL else 1.7)
-
-
 def _moderated(optimum: Optimum) -> Optimum:
     """A start nearer the likelihood's maximum, where Laplace's may be an artefact.
 
     With few events in a group, the approximation can peak at several times the true SD, and at
     effects to match. Accurate integrals are slow to compute there, and to leave.
     """
-    sd, family = _log_odds_sd(optimum), optimum.frame.data.family
-    if family in SCALED or sd < _SUSPECT_SD:
+    entries = gamma_entries(optimum.frame.layout)
+    sd = log_odds_sd(optimum.frame.data.family, optimum.params[entries])
+    if sd < _SUSPECT_SD:
         return optimum
     params = optimum.params.copy()
-    params[: gamma_entries(optimum.frame.layout).stop] *= 0.5 * _SUSPECT_SD / sd
+    params[: entries.stop] *= 0.5 * _SUSPECT_SD / sd
     return optimum._replace(params=params)
 
 
@@ -195,7 +197,8 @@ def _on_data_scale(
         singular=not gamma.any(axis=0).all(),
         converged=optimum.converged and not separating,
         separating=separating,
-        extreme_variance=data.family in BINOMIALS and _log_odds_sd(optimum) > _VAST_SD,
+        extreme_variance=data.family in BINOMIALS
+        and log_odds_sd(data.family, inner_gamma) > _VAST_SD,
         record=FitRecord(optimum.evaluations, starts, float(gradient @ inverse @ gradient), np.nan),
         rule=Rule(),
     )

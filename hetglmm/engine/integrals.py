@@ -11,7 +11,7 @@ import numpy as np
 from _modelkit.compiled import Floats
 from hetglmm.engine.covariance import block_layout, gamma_entries, triangulate, unpack_gamma
 from hetglmm.engine.data import GroupedData
-from hetglmm.engine.families import DISPERSED, GAUSSIAN, NEGATIVE_BINOMIAL, SCALED
+from hetglmm.engine.families import BINOMIAL, DISPERSED, GAUSSIAN, NEGATIVE_BINOMIAL, SCALED
 from hetglmm.engine.likelihood import normalizer
 from hetglmm.engine.quadrature import Dispersion, Groups, Integrated
 
@@ -65,6 +65,12 @@ def requested_rule(n_quad: int | str | Rule, family: int, rank: int) -> Rule | N
     return Rule(QUADRATURE, (int(n_quad),) * rank)
 
 
+def log_odds_sd(family: int, gamma: Floats) -> float:
+    """Of all effects on white axes, for a discrete response. Other links are steeper than logit."""
+    scale = 0.0 if family in SCALED else 1.0 if family == BINOMIAL else 1.7
+    return scale * math.hypot(*gamma.flat)
+
+
 _COUNTS = range(1, MAX_POINTS + 1)
 Slope = tuple[float, Floats]  # a value with its gradient
 Integrator = Callable[[Floats, Floats, Dispersion, tuple[int, ...]], Integrated]
@@ -82,11 +88,14 @@ class Integral:
         The squared distance to the maximum, in standard errors, that the gradient can resolve.
     has_own_gradient : bool
         False where the gradient is a separate and rougher approximation than the value.
+    largest_sd : float
+        Of the log odds. A climb beyond it is heading for infinity, and the rule does not follow.
     error : float
         How far a more accurate rule would move the maximum, in standard errors, as last measured.
     """
 
     has_own_gradient = True
+    largest_sd = 40.0
 
     def __init__(
         self,
@@ -103,9 +112,11 @@ class Integral:
         self.rule = rule if rule.points else rule._replace(points=_LADDER[:1] * len(data.Zt))
 
     def __call__(self, params: Floats, points: tuple[int, ...] = ()) -> tuple[float, Floats]:
-        """The gradient is NaN where the likelihood is zero."""
+        """The gradient is NaN where the likelihood is zero, or out of reach."""
         data, layout, last = self._data, self._layout, float(params[-1])
         is_scaled, (gamma, changes) = data.family in SCALED, self._own_gamma(params)
+        if log_odds_sd(data.family, gamma) > self.largest_sd:
+            return -np.inf, np.full(len(params), np.nan)
         with np.errstate(all="ignore"):
             precision = float(np.exp(-2.0 * last * is_scaled))
             dispersion = is_scaled, precision, last * (data.family == NEGATIVE_BINOMIAL)

@@ -6,7 +6,7 @@ import numpy as np
 
 from _modelkit.compiled import Floats
 from hetglmm.engine.conditioning import Frame, diagonal_params, principal_axes
-from hetglmm.engine.covariance import gamma_entries, unpack_gamma
+from hetglmm.engine.covariance import unpack_gamma
 from hetglmm.engine.families import NEGATIVE_BINOMIAL
 from hetglmm.engine.integrals import NEAR, Integral, Slope
 from hetglmm.engine.maximize import climb_by, search_space
@@ -17,10 +17,8 @@ from hetglmm.engine.optimum import SMALL_SD, Climber, Optimum, residual_sd
 _LARGEST_ERROR = 0.25
 _ARRIVING = 1e-3
 _ATTEMPTS, _ROUNDS, _STEPS = 4, 20, 8
-# A search gives up once so many of its points have had no likelihood, or at an SD of this size
-# in η, where it is heading for infinity and no rule can follow it.
-_FAILURES = 8
-_RUNAWAY = 30.0
+# A search gives up once so many of its points have had no likelihood.
+_FAILURES = 3
 # No direction counts as flatter than this, in parameters of order one.
 _LEAST_CURVATURE = 1e-2
 # A rough gradient that has led this far down the value is corrected at once.
@@ -54,6 +52,8 @@ class _Search:
     Its methods move `params` in place.
     """
 
+    _best: tuple[float, Floats | None]  # the highest level so far, and its point
+
     def __init__(self, laplace: Climber, integral: Integral, origin: Frame) -> None:
         self._laplace, self._integral, self.evaluations, self._failures = laplace, integral, 0, 0
         self.frame, self._to_origin = origin, np.linalg.inv(origin.random_map)
@@ -80,8 +80,7 @@ class _Search:
         self.turn_to(frame, params)
 
     def is_lost(self, params: Floats) -> bool:
-        is_far = np.abs(params[gamma_entries(self.frame.layout)]).max() > _RUNAWAY
-        return is_far or self._failures > _FAILURES or not math.isfinite(self._slope(params)[0])
+        return self._failures > _FAILURES or not math.isfinite(self._slope(params)[0])
 
     def approach(self, params: Floats, chooses: bool) -> bool:
         """Climb to the top of a rule that is accurate there."""
@@ -180,7 +179,7 @@ class _Search:
 
     def _forget(self) -> None:
         self._seen: dict[bytes, Slope] = {}
-        self._best: tuple[float, Floats | None] = -np.inf, None
+        self._best = -np.inf, None
         self._measured = np.zeros(0), np.zeros((0, 0))  # a point, and the Hessian there
         self._shift, self._bend = np.zeros((2, len(self._information)))  # of a rough gradient
 

@@ -109,6 +109,11 @@ class Likelihood:
         laplace = self._laplace(params, hessian)[2] if hessian else None
         return evaluate_integral(self._integral, rows.family, params, laplace)
 
+    def improve(self, params: Floats) -> bool:
+        """Add nodes until the value here no longer changes. True if any were added."""
+        point, size = with_log_sd(self.data.rows.family, params), len(params)
+        return bool(self._integral.improve(point, self._integral(point), np.zeros((size, size))))
+
     @cached_property
     def _integral(self) -> Integral:
         rows, levels, blocks = self._given

@@ -44,6 +44,7 @@ def sparse_integral(
 
 class _Propagated(Integral):
     has_own_gradient = False
+    largest_sd = 12.0  # The nodes grow as its square.
 
     def __init__(self, data: GroupedData, levels: Levels, blocks: Sequence[slice]) -> None:
         self._propagation = Propagation(data, levels)

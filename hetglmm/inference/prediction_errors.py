@@ -66,9 +66,12 @@ def prediction(
         slope, shift = _marginal_slopes(family, to_mean, eta)
         errors.include_variances(shift)
     of_mean = errors.pooled(own_group, with_residual=False)
+    is_skewed = which == "marginal" and family.link == "log" and results._allows_for_skew
 
     def limits(alpha: float) -> Floats:
-        ends = np.array([to_mean(eta + reach) for reach in of_mean.reach(alpha)])
+        reaches = errors.skewed_reach(of_mean.df, alpha) if is_skewed else of_mean.reach(alpha)
+        with np.errstate(over="ignore"):
+            ends = np.array([to_mean(eta + reach) for reach in reaches])
         if family.link != "inverse" or which == "linear":
             return ends
         # The mean falls as η rises, and has no bound once η can reach zero.
@@ -140,11 +143,35 @@ class _Errors:
     def include_variances(self, shift: Floats) -> None:
         """For a prediction that depends on the variance between groups, by `shift` in η."""
         between = [unknown_variance(effects, self._rows) for effects in self._nearby]
+        for moved, effects in zip(between, self._nearby, strict=True):
+            # The step's own square is no slope, and is not small beside a slope's far origin.
+            step = effects._replace(loadings=effects.loadings - self._results._effects.loadings)
+            moved -= self._results._allows_for_skew * unknown_variance(step, self._rows)
         slopes = shift[:, None] * self._slopes(between, self._at.groups)
+        self._apart = self._at.fixed, _quadratic(slopes, self._covariance(self._places))
         gradient = np.hstack([self._rows.X[:, self._kept], slopes])
         fixed = _quadratic(gradient, self._covariance([*self._kept, *self._places]))
         self._at = self._at._replace(fixed=fixed)
         self._moved = [parts._replace(fixed=fixed) for parts in self._moved]
+
+    def skewed_reach(self, df: Floats, alpha: float) -> Floats:
+        """For exp(η + v/2), where the estimate of v is far from normal unless groups are many.
+
+        Each part gets limits of its own, v's from the chi-squared law, and they are combined with
+        their correlation as Zou and Donner (2008) do.
+        """
+        (of_eta, of_v), effects, rows = self._apart, self._results._effects, self._rows
+        total, squares = np.zeros((2, len(df)))
+        for own in effects.by_factor():
+            share = ((rows.Z[:, own.columns] @ own.loadings) ** 2).sum(axis=1)
+            total, squares = total + share, squares + share**2 / (len(own.modes) - 1)
+        left = np.divide(total**2, squares, out=np.ones(len(df)), where=squares > 0)
+        ratios = (left + 1) / special.chdtri(left, [[alpha / 2], [1 - alpha / 2]])
+        far = np.sqrt(of_v * (left + 1) / 2) * np.abs(ratios - 1)
+        near, scale = Uncertain(of_eta, df).reach(alpha)[1], 2 * np.sqrt(of_eta * of_v)
+        correlation = (self._at.fixed - of_eta - of_v) / np.where(scale > 0, scale, np.inf)
+        reach = np.sqrt((near**2 + far**2 + 2 * correlation * near * far).clip(min=0.0))
+        return np.array([-reach[0], reach[1]])
 
     def pooled(self, with_groups: bool, with_residual: bool) -> Uncertain:
         """The sum, with Satterthwaite's degrees of freedom."""

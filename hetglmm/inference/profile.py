@@ -23,7 +23,7 @@ from _modelkit.values import listing
 from hetglmm.engine.covariance import block_layout, block_slices
 from hetglmm.engine.estimate import GLMMEstimate
 from hetglmm.engine.families import DISPERSED, SCALED
-from hetglmm.engine.integrals import PROPAGATION, Rule
+from hetglmm.engine.integrals import PROPAGATION, QUADRATURE, Rule
 from hetglmm.engine.responses import working_weights
 from hetglmm.factors.data import MixedData
 from hetglmm.factors.fit import Likelihood
@@ -47,7 +47,7 @@ class Peak(NamedTuple):
 
     data: MixedData
     estimate: GLMMEstimate
-    rule: Rule
+    chooses: bool  # whether the rule was the fit's choice, and must then suit the limits too
     noise: Floats  # for each column of Z, roughly the error of one group's own effect
 
 
@@ -70,16 +70,26 @@ def profile_limits(
     names = list(targets) if names is None else [names] if isinstance(names, str) else list(names)
     if unknown := [name for name in names if name not in targets]:
         raise ValueError(f"There is no {listing(unknown)} to profile, only {listing(targets, 30)}.")
-    peak = Peak(results.model._engine_data, results._estimate, results.model.rule, _noise(results))
-    found = parallel_map(
-        partial(_limits, peak, -special.ndtri(alpha / 2)),
-        [targets[name] for name in names],
-        label="Profiling",
-        n_jobs=n_jobs,
-        progress=progress,
-        prefer="processes",
-    )
-    table = pd.DataFrame(list(found), names, [0, 1], dtype=float)
+
+    def profile(fit: "GLMMResults", names: list[str]) -> pd.DataFrame:
+        peak = Peak(fit.model._engine_data, fit._estimate, fit._chose_its_rule, _noise(fit))
+        found = parallel_map(
+            partial(_limits, peak, -special.ndtri(alpha / 2)),
+            [targets[name] for name in names],
+            label="Profiling",
+            n_jobs=n_jobs,
+            progress=progress,
+            prefer="processes",
+        )
+        return pd.DataFrame(list(found), names, [0, 1], dtype=float)
+
+    table = profile(results, names)
+    failed = table.isna().any(axis=1).to_numpy()
+    # Laplace's approximation can suit the maximum and fail at a limit, where an SD is larger.
+    if failed.any() and results._chose_its_rule and results.model.rule == Rule():
+        exact = results.model.fit(Rule(QUADRATURE))
+        if exact.converged:
+            table.loc[failed] = profile(exact, list(table.index[failed])).to_numpy()
     if lost := list(table.index[table.isna().any(axis=1)]):
         warnings.warn(
             f"The profile of {listing(lost)} could not be followed, so a limit is NaN. The "
@@ -143,10 +153,12 @@ class _Profile:
             gamma[block, block] = upper.T * np.where(upper.diagonal() < 0, -1, 1)
             self._place = p + int(np.argmax(layout.rows == block.start))
             self._bounds = (0.0, np.inf)
+        self._rule, self._chooses = estimate.rule, peak.chooses
+        self._likelihood = Likelihood(data, n_quad=estimate.rule, order=order)
+        self._exact = Likelihood(data, n_quad=Rule(QUADRATURE), order=order)
         # An integral's gradient need not be quite that of its value.
-        self._slack = max(_SLACK, peak.rule.slack)
-        self._tolerance = 0.3 * self._slack if peak.rule.slack else 1e-5
-        self._likelihood = Likelihood(data, n_quad=peak.rule, order=order)
+        self._slack = max(_SLACK, estimate.rule.slack)
+        self._tolerance = 0.3 * self._slack if estimate.rule.slack else 1e-5
 
         x, entries = estimate.params.copy(), slice(p, p + len(layout.rows))
         x[entries] = gamma[layout.rows, layout.cols]
@@ -168,9 +180,6 @@ class _Profile:
             self._place, self._bounds = self._place + 1, (-np.pi / 2, np.pi / 2)
             reach[self._place] = 1.0
         self._centre, self._others = x, np.arange(len(x)) != self._place
-        self._miss = np.zeros(len(x))
-        if peak.rule.method == PROPAGATION:  # whose gradient is rough, and should be zero here
-            self._miss = self._likelihood(self._parameters(x)[0])[1]
         self._measure(reach)
 
     def limit(self, side: int, z: float) -> float:
@@ -185,19 +194,28 @@ class _Profile:
             return np.sqrt(2 * solved[value][0]) - z
 
         try:
+            found = bound
             for doubling in range(_DOUBLINGS):
                 far = np.clip(centre + side * z * self._error * 2**doubling, *self._bounds)
                 if excess(far) > 0:
-                    return self._shown(
-                        optimize.brentq(
-                            excess, near, far, xtol=max(1e-5, 1e-2 * self._tolerance) * self._error
-                        )
-                    )
+                    precision = max(1e-5, 1e-2 * self._tolerance) * self._error
+                    near = found = optimize.brentq(excess, near, far, xtol=precision)
+                    break
                 if (near := far) == bound:
                     break
+            excess(near)
         except _LostProfile:
             return np.nan
-        return self._shown(bound)
+        miss = self._misses(*solved[near]) if self._chooses and self._rule == Rule() else 0.0
+        return self._shown(found) if miss < 0.1 * z else np.nan  # a tenth of a standard error
+
+    def _misses(self, fall: float, x: Floats) -> float:
+        """How far Laplace's `fall` to this point is from that of an accurate integral."""
+        heights = []
+        for params, _ in map(self._parameters, (x, self._centre)):
+            self._exact.improve(params)
+            heights.append(self._exact(params)[0])
+        return abs(heights[1] - heights[0] - fall)
 
     def _shown(self, value: float) -> float:
         if self._corner:
@@ -230,20 +248,33 @@ class _Profile:
         start = min(guesses, key=lambda guess: self._depth(origin, guess)[0])
         if not len(origin):
             return max(self._depth(origin, start)[0], 0.0), start
-        with np.errstate(all="ignore"):
-            found = optimize.minimize(
-                self._depth, origin, (start,), "BFGS", jac=True, tol=self._tolerance
-            )
+        found = self._descend(start)
+        may_grow = self._chooses and self._rule.method == QUADRATURE
+        if may_grow and self._likelihood.improve(
+            self._parameters(start + self._basis @ found.x)[0]
+        ):
+            found = self._descend(start)
         if not (found.fun > -self._slack and found.jac @ found.jac < self._slack):
             raise _LostProfile
         return max(found.fun, 0.0), start + self._basis @ found.x
+
+    def _descend(self, start: Floats) -> optimize.OptimizeResult:
+        depth, origin = partial(self._depth, start=start), np.zeros(self._basis.shape[1])
+        settings: dict = {"method": "BFGS", "tol": self._tolerance}
+        with np.errstate(all="ignore"):
+            if self._rule.method != PROPAGATION:
+                return optimize.minimize(depth, origin, jac=True, **settings)
+            # Its gradient is too rough, so the value is differenced.
+            return optimize.minimize(
+                lambda at: depth(at)[0], origin, options={"eps": 0.02}, **settings
+            )
 
     def _depth(self, step: Floats, start: Floats) -> tuple[float, Floats]:
         params, jacobian = self._parameters(start + self._basis @ step)
         value, gradient, _ = self._likelihood(params)
         if not np.isfinite(value):
             return 1e10, np.ones(len(step))
-        return self._top - value, (self._miss - gradient) @ jacobian @ self._basis
+        return self._top - value, -gradient @ jacobian @ self._basis
 
     def _lifted(self, x: Floats) -> Floats:
         return np.where(np.abs(x) < self._least, self._least, x)

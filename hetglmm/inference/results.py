@@ -27,6 +27,7 @@ class Inference:
 
     model: MixedModel
     _effects: Effects
+    _allows_for_skew = True  # in the limits of a marginal mean
 
     @property
     def random_effects_cov(self) -> dict[str, pd.DataFrame]:

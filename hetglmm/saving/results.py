@@ -70,6 +70,7 @@ def describe(results: MixedResults, rows: bool, group_effects: bool = False) -> 
         "r_squared": results.r_squared,
         "separating": results._separating,
         "selects": results._selects,
+        "allows_for_skew": results._allows_for_skew,
         "bootstrap": None if results.replicates is None else _bootstrap_record(results),
     }
 
@@ -99,6 +100,7 @@ class _SavedMixed(Saved, MixedResults):
         self._effects = _read_effects(model, record)
         self.pairs, self._separating = model.pairs, record["separating"]
         self._is_singular, self._did_select = record["is_singular"], record["selects"]
+        self._allows_for_skew = bool(record.get("allows_for_skew"))
         self._icc, self._r_squared = record["icc"], record["r_squared"]
         if (bootstrap := record["bootstrap"]) is not None:
             self.bootstrap_df, self.selections = bootstrap["df"], bootstrap["selections"]
