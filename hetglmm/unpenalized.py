@@ -57,8 +57,6 @@ class GLMM(MixedModel):
     missing : {"drop", "raise"}
     """
 
-    _asked: Mapping[str, Any]  # of the `fit` that made this copy of the model
-
     def __init__(
         self,
         endog: Any,
@@ -151,16 +149,16 @@ class GLMM(MixedModel):
         check_keywords("fit", unknown)
         if not isinstance(reml, bool | np.bool_ | None):
             raise TypeError(f"reml must be True or False, not {reml!r}.")
-        # Each of a model's results keeps the likelihood that it was fitted by.
-        model = copy.copy(self)
-        model.source, model._asked = self.source, {"n_quad": n_quad, "reml": reml}
-        model.reml = self.family == GAUSSIAN if reml is None else bool(reml)
-        model._engine_data = self._engine_data
-        estimate = model._solve(model.matrices)
-        model.rule = estimate.rule
+        is_reml = self.family == GAUSSIAN if reml is None else bool(reml)
+        estimate = fit_mixed(self._engine_data, reml=is_reml, n_quad=n_quad)
         if self.family.is_scaled:
             identifiability.check_residual(self.matrices.response, estimate.dispersion)
-        return GLMMResults(model, estimate)
+        model = self
+        if (estimate.rule, is_reml) != (self.rule, self.reml):
+            # Earlier results keep the likelihood that they were fitted by.
+            model = copy.copy(self)
+            model.rule, model.reml, model.source = estimate.rule, is_reml, self.source
+        return GLMMResults(model, estimate, {"n_quad": n_quad, "reml": reml})
 
     def __getstate__(self) -> dict[str, Any]:
         cached = ("_engine_data", "_likelihood")
@@ -176,13 +174,6 @@ class GLMM(MixedModel):
 
     def _evaluate(self, params: Any, hessian: bool = False) -> tuple[float, Floats, Floats]:
         return self._likelihood(parameter_vector(params, self.param_names), hessian=hessian)
-
-    def _solve(
-        self, matrices: Matrices, start: GLMMEstimate | None = None, errors: bool = True
-    ) -> GLMMEstimate:
-        """Fit these or similar rows by the model's method."""
-        data = self._engine_data if matrices is self.matrices else matrices.mixed()
-        return fit_mixed(data, start, errors=errors, reml=self.reml, n_quad=self._asked["n_quad"])
 
     def _usable(self, matrices: Matrices) -> Matrices:
         identifiability.check_enough_rows(matrices)
@@ -228,7 +219,9 @@ class GLMMResults(MixedResults):
 
     model: GLMM
 
-    def __init__(self, model: GLMM, estimate: GLMMEstimate) -> None:
+    def __init__(self, model: GLMM, estimate: GLMMEstimate, asked: dict[str, Any]) -> None:
+        """`asked` holds the arguments of `fit`."""
+        self._asked = asked
         self._estimate, self.reml, self.n_quad = estimate, model.reml, model.n_quad
         self.integration = model.rule.method
         is_gaussian = model.family == GAUSSIAN
@@ -315,11 +308,11 @@ class GLMMResults(MixedResults):
     def _chose_its_rule(self) -> bool:
         """Whether there is an integral to approximate, and the caller left its nodes to the fit."""
         has_integral = bool(self.model.groupings) and self.model.family != GAUSSIAN
-        return has_integral and isinstance(self.model._asked["n_quad"], str | Rule)
+        return has_integral and isinstance(self._asked["n_quad"], str | Rule)
 
     @property
     def _fit_settings(self) -> dict[str, Any]:
-        return dict(self.model._asked)
+        return dict(self._asked)
 
     @property
     def _in_model(self) -> Bools:
@@ -356,7 +349,8 @@ class GLMMResults(MixedResults):
         start = (
             self._estimate if same_columns and usable.blocks == self.model.matrices.blocks else None
         )
-        estimate = self.model._solve(usable, start, errors=False)
+        method = {"reml": self.reml, "n_quad": self._asked["n_quad"]}
+        estimate = fit_mixed(usable.mixed(), start, errors=False, **method)
         if not estimate.converged:
             raise ResampleFailed("had separation" if estimate.separating else "did not converge")
         return self._replicate(usable, estimate.params, estimate.gamma)

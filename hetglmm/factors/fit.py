@@ -107,7 +107,11 @@ class Likelihood:
         if self._rule == Rule():
             return self._laplace(params, hessian)
         laplace = self._laplace(params, hessian)[2] if hessian else None
-        return evaluate_integral(self._integral, rows.family, params, laplace)
+        try:
+            return evaluate_integral(self._integral, rows.family, params, laplace)
+        except KeyboardInterrupt:
+            self.__dict__.pop("_integral", None)  # The abandoned call still writes to its buffers.
+            raise
 
     def improve(self, params: Floats) -> bool:
         """Add nodes until the value here no longer changes. True if any were added."""

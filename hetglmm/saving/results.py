@@ -178,7 +178,7 @@ def _unpenalized_record(results: GLMMResults) -> Record:
         "n_quad": results.n_quad,
         "integration": results.integration,
         "points": list(results.model.rule.points),
-        "chose_points": results.model._asked["n_quad"] == "auto",
+        "chose_points": results._asked["n_quad"] == "auto",
         "extreme_variance": results._estimate.extreme_variance,
         "satterthwaite": satterthwaite,
         "fixed_covariance": fixed_covariance,
@@ -211,7 +211,7 @@ class SavedGLMMResults(_SavedMixed, GLMMResults):
         model.reml, model.rule = record["reml"], _read_rule(record)
         self.reml, self.n_quad, self.integration = model.reml, model.n_quad, model.rule.method
         n_quad = "auto" if record.get("chose_points") else self.n_quad
-        model._asked = {"n_quad": n_quad, "reml": self.reml}
+        self._asked = {"n_quad": n_quad, "reml": self.reml}
         super().__init__(model, record)
         effects, n_random = self._effects, len(model.matrices.random.about)
         self._estimate = GLMMEstimate(
