@@ -45,7 +45,7 @@ def glmm_summary(results: "MixedResults", alpha: float) -> Report:
     if results.replicates is None and results.use_t:
         facts["Tests"] = "t, on Satterthwaite's df" if model.family == GAUSSIAN else "t (inf df: z)"
     own = [_selection_note(results, "the screening of pairs")] if results._selects else []
-    if results.is_singular:
+    if results.is_singular and results.converged:
         own.append(
             "The fit is singular: a variance is 0 or a correlation is ±1, so the data support "
             "simpler random effects. The fixed effects and their errors remain usable."

@@ -21,6 +21,7 @@ from hetglmm import identifiability, report
 from hetglmm.engine.covariance import block_entries, block_layout, unpack_gamma
 from hetglmm.engine.estimate import GLMMEstimate
 from hetglmm.engine.integrals import Rule
+from hetglmm.engine.refining import LARGEST_ERROR
 from hetglmm.factors.data import MixedData
 from hetglmm.factors.fit import Likelihood, fit_mixed
 from hetglmm.factors.satterthwaite import Satterthwaite
@@ -338,7 +339,9 @@ class GLMMResults(MixedResults):
         if self._estimate.extreme_variance:
             return report.extreme_variance_note(self.converged)
         error = self.fit_history.get("integration_error", np.nan)
-        return None if self.converged or not error > 0.1 else report.integration_note(error)
+        return (
+            None if self.converged or not error > LARGEST_ERROR else report.integration_note(error)
+        )
 
     def _refit(self, matrices: Matrices) -> pd.Series:
         usable, redundant = identifiability.without_redundant_columns(matrices)

@@ -39,9 +39,8 @@ from hetglmm.engine.optimum import (
 from hetglmm.engine.refining import refine
 from hetglmm.engine.separation import separating_columns
 
-# Beyond this SD of the log odds, a maximum is an artefact of the Laplace approximation.
-_VAST_SD = 10.0
-_SUSPECT_SD = 6.0
+# Beyond these SDs of the log odds, Laplace's maximum may be an artefact, and is one.
+_SUSPECT_SD, _VAST_SD = 6.0, 10.0
 # Laplace's maximum stands if no contrast of the parameters is off by more standard errors. That
 # takes a tenth of a percentage point from the coverage of a 95% interval.
 _CLOSE_ENOUGH = 0.1
@@ -53,7 +52,7 @@ class FitRecord(NamedTuple):
     evaluations: int
     starts: int
     decrement: float  # the squared distance to the maximum, in standard errors
-    integration_error: float  # how far a better integral would move it, in the same; NaN if unasked
+    integration_error: float  # how far a better integral would move it; NaN if not measured
 
 
 class GLMMEstimate(NamedTuple):
@@ -98,23 +97,29 @@ def fit_glmm(
     laplace = climber(frame)
     optimum, starts = highest_maximum(frame, warm, laplace)
     estimate, inverse = _on_data_scale(data, optimum, starts, errors)
-    if rule is None and optimum.converged:
+    if rule is None and optimum.converged and not estimate.extreme_variance:
         slope = laplace.error_slope(optimum)
-        estimate = _with_rule(estimate, Rule(), math.sqrt(abs(slope @ inverse @ slope)))
-    chooses = not (rule and rule.points)
+        record = estimate.record._replace(integration_error=math.sqrt(abs(slope @ inverse @ slope)))
+        estimate = estimate._replace(record=record)
+    error, chooses = estimate.record.integration_error, not (rule and rule.points)
     # No rule can be chosen without a maximum, which Laplace loses only for a discrete response.
     has_none = estimate.separating or (data.family in SCALED and not optimum.converged)
-    is_enough = rule == Rule() or estimate.record.integration_error <= _CLOSE_ENOUGH
-    if not (is_enough or (chooses and has_none)):
+    if not (rule == Rule() or error <= _CLOSE_ENOUGH or (chooses and has_none)):
         if warm is not None and start is not None and start.rule != Rule():
             turned, params, _ = from_data_scale(frame, warm)
             optimum = optimum._replace(frame=turned, params=params)
-        elif not estimate.record.integration_error < NEAR:
+        elif not error < NEAR:
             optimum = _moderated(optimum)
         integral = laplace.integral(frame, rule or Rule(QUADRATURE))
         optimum = refine(optimum, laplace, integral, frame, chooses)
         estimate = _on_data_scale(data, optimum, starts, errors)[0]
-        estimate = _with_rule(estimate, integral.rule, integral.error if chooses else np.nan)
+        estimate = estimate._replace(
+            rule=integral.rule,
+            record=estimate.record._replace(
+                integration_error=integral.error if chooses else np.nan
+            ),
+            extreme_variance=estimate.extreme_variance and not (chooses and estimate.converged),
+        )
     return estimate if present is None else _pad(estimate, frame.kept, present)
 
 
@@ -131,12 +136,6 @@ def _moderated(optimum: Optimum) -> Optimum:
     params = optimum.params.copy()
     params[: entries.stop] *= 0.5 * _SUSPECT_SD / sd
     return optimum._replace(params=params)
-
-
-def _with_rule(estimate: GLMMEstimate, rule: Rule, error: float) -> GLMMEstimate:
-    is_artefact = estimate.extreme_variance and not (error <= _CLOSE_ENOUGH and estimate.converged)
-    record = estimate.record._replace(integration_error=error)
-    return estimate._replace(rule=rule, record=record, extreme_variance=is_artefact)
 
 
 def _present(data: GroupedData, blocks: Sequence[int], kept: Bools) -> Bools:

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from _modelkit.compiled import Floats
+from _modelkit.compiled import Bools, Floats
 from hetglmm.engine.conditioning import Frame, diagonal_params, principal_axes
 from hetglmm.engine.covariance import unpack_gamma
 from hetglmm.engine.families import NEGATIVE_BINOMIAL
@@ -12,10 +12,10 @@ from hetglmm.engine.integrals import NEAR, Integral, Slope
 from hetglmm.engine.maximize import climb_by, search_space
 from hetglmm.engine.optimum import SMALL_SD, Climber, Optimum, residual_sd
 
-# In standard errors: the error of integration that a converged fit may keep, and the least
-# distance from the maximum at which the Hessian is measured.
-_LARGEST_ERROR = 0.25
-_ARRIVING = 1e-3
+# In standard errors. With this error of integration a 95% interval still covers 92%, and a fit
+# that keeps more has not converged.
+LARGEST_ERROR = 0.5
+_ARRIVING = 1e-3  # the least distance from the maximum at which the Hessian is measured
 _ATTEMPTS, _ROUNDS, _STEPS = 4, 20, 8
 # A search gives up once so many of its points have had no likelihood.
 _FAILURES = 3
@@ -25,6 +25,7 @@ _LEAST_CURVATURE = 1e-2
 _ASTRAY = 0.2
 # Its miss is the one sign of the value's own error, which is typically this much smaller.
 _ROUGHER = 4.0
+_PROBE = 2.0 * SMALL_SD
 
 
 def refine(
@@ -41,7 +42,7 @@ def refine(
         elif not search.is_lost(params):
             search.turn_to_principal_axes(params)
     loglik = search.finish(params, arrived)
-    converged = arrived and math.isfinite(loglik) and integral.error <= _LARGEST_ERROR
+    converged = arrived and math.isfinite(loglik) and integral.error <= LARGEST_ERROR
     evaluations = start.evaluations + search.evaluations
     return Optimum(search.frame, params, search.work, loglik, converged, evaluations)
 
@@ -229,6 +230,8 @@ class _Search:
 
         The same points show by how much a rough gradient misses the slope of the value.
         """
+        if not self._integral.has_own_gradient:
+            self._correct_at_zero(params)
         values, vectors = np.linalg.eigh(self._information)
         steps = self._step * (vectors / np.sqrt(values + 1.0)).T
         value, gradient = self._slope(params)
@@ -244,16 +247,27 @@ class _Search:
             self._integral.error = self._distance(self._shift + self._bend * params) / _ROUGHER
 
     def _correct(self, params: Floats, miss: Floats) -> Floats:
-        """Add `miss` to the gradient here, and return the change in its curvature.
-
-        The likelihood is even in each SD and in √alpha, so their misses are in proportion to them.
-        """
-        is_even = diagonal_params(self.frame, 0.0 * params, np.ones(self.frame.layout.rank)) > 0.0
-        is_even[-1] |= self.frame.data.family == NEGATIVE_BINOMIAL
+        """Add `miss` to the gradient here, and return the change in its curvature."""
+        is_even = self._is_even()
         bend = np.divide(miss, params, out=0.0 * miss, where=is_even & (np.abs(params) > SMALL_SD))
         self._shift += miss * (~is_even & (params != 0.0))
         self._bend += bend
         return bend
+
+    def _correct_at_zero(self, params: Floats) -> None:
+        """There the miss is all in the curvature, which a longer step shows."""
+        for place in np.flatnonzero(self._is_even() & (np.abs(params) <= SMALL_SD)):
+            is_it = np.arange(len(params)) == place
+            (low, _), (high, slope) = (self._slope(np.where(is_it, x, params)) for x in (0, _PROBE))
+            if math.isfinite(high - low):
+                self._bend[place] += (2.0 * (high - low) / _PROBE - slope[place]) / _PROBE
+
+    def _is_even(self) -> Bools:
+        """The likelihood is even in each SD and in √alpha, so a miss there grows with them."""
+        blank = np.zeros(len(self._bend))
+        is_even = diagonal_params(self.frame, blank, np.ones(self.frame.layout.rank)) > 0.0
+        is_even[-1] |= self.frame.data.family == NEGATIVE_BINOMIAL
+        return is_even
 
 
 def _positive(symmetric: Floats) -> Floats:
