@@ -36,6 +36,7 @@ MEANS = {
 INVERSE_UNIT = 0.05
 # A larger design is drawn less often, in proportion to its rows, so each size takes equal time.
 USUAL_ROWS = 1000
+SLOWER = 5  # are fits with both a slope and a second factor
 # So is one that expects fewer events than this, in proportion to them: most have no fit to score.
 FEW = 20
 # With fewer expected events, or rows, than this, an interval may be too wide and a fit may fail.
@@ -99,18 +100,20 @@ def draw_design(rng: np.random.Generator) -> Design:
     family, link = list(FAMILIES)[rng.choice(len(FAMILIES), p=list(FAMILIES.values()))]
     is_discrete = family not in ("gaussian", "gamma")
     rate = log_uniform(rng, 0.005, 0.5) if rng.random() < 0.6 else rng.uniform(0.1, 0.5)
+    structure = str(rng.choice(["one factor", "nested", "crossed"], p=[0.5, 0.25, 0.25]))
+    has_slope = rng.random() < 0.3
+    usual = USUAL_ROWS / (SLOWER if has_slope and structure != "one factor" else 1)
     while True:
         n_groups, rows = round(log_uniform(rng, 3.5, 5000)), log_uniform(rng, 1.5, 200)
         n_rows, share = n_groups * rows, rate if is_discrete else 1.0
-        if rng.random() < min(1, n_rows * share / FEW) * min(1, USUAL_ROWS / n_rows):
+        if rng.random() < min(1, n_rows * share / FEW) * min(1, usual / n_rows):
             break
     unevenness = rng.choice([0.0, 0.8])
     sizes = np.rint(rows * rng.lognormal(-0.5 * unevenness**2, unevenness, n_groups))
     sizes = sizes.clip(2, 200).astype(int)
     # A nested factor or a slope needs groups with rows to spare.
     is_roomy = sizes.mean() >= 3
-    structure = rng.choice(["one factor", "nested", "crossed"], p=[0.5, 0.25, 0.25])
-    structure = "one factor" if structure == "nested" and not is_roomy else str(structure)
+    structure = "one factor" if structure == "nested" and not is_roomy else structure
     unit = INVERSE_UNIT if link == "inverse" else 1.0
 
     def sd(most: float) -> float:
@@ -122,7 +125,7 @@ def draw_design(rng: np.random.Generator) -> Design:
         sizes,
         structure,
         sd=sd(3.0),
-        slope_sd=sd(1.0) if is_roomy and rng.random() < 0.3 else None,
+        slope_sd=sd(1.0) if is_roomy and has_slope else None,
         correlation=rng.uniform(-0.7, 0.7),
         other_sd=0.0 if structure == "one factor" else sd(2.0),
         rate=rate,

@@ -17,8 +17,8 @@ from hetglmm.engine.optimum import SMALL_SD, Climber, Optimum, residual_sd
 LARGEST_ERROR = 0.5
 _ARRIVING = 1e-3  # the least distance from the maximum at which the Hessian is measured
 _ATTEMPTS, _ROUNDS, _STEPS = 4, 20, 8
-# A search gives up once so many of its points have had no likelihood.
-_FAILURES = 3
+# A search gives up once so many of its points have had no likelihood, or been astray.
+_FAILURES = 4
 # No direction counts as flatter than this, in parameters of order one.
 _LEAST_CURVATURE = 1e-2
 # A rough gradient that has led this far down the value is corrected at once.
@@ -89,6 +89,10 @@ class _Search:
         for _ in range(_ROUNDS):
             if self.is_lost(params):
                 break
+            if self._is_astray(params):
+                params[:] = np.frombuffer(max(self._seen, key=lambda point: self._seen[point][0]))
+                self._measure(params)
+                self._failures += 1
             distance = self._distance(self._slope(params)[1])
             if not is_chosen:
                 self._improve(params)
@@ -97,11 +101,6 @@ class _Search:
             aim = self._close if is_chosen else max(0.1 * distance, 0.2 * NEAR)
             if self._climb(params, aim**2, _STEPS, measures=False) and is_chosen:
                 return True
-            if not self._integral.has_own_gradient:
-                top = max(self._seen, key=lambda point: self._seen[point][0])
-                if self._seen[top][0] > self._slope(params)[0] + _ASTRAY:
-                    params[:] = np.frombuffer(top)
-                    self._measure(params)
         return False
 
     def reach_boundary(self, params: Floats) -> None:
@@ -141,6 +140,8 @@ class _Search:
 
         def objective(point: Floats) -> float:
             at, is_new = self._best[1], point.tobytes() not in self._seen
+            if at is not None and self._is_astray(at):
+                return -np.inf  # which ends the climb at no further cost
             level, work.gradient[:] = self._level(point)
             if not math.isfinite(level):
                 return level
@@ -157,7 +158,13 @@ class _Search:
 
         self._best = -np.inf, None
         arrived = climb_by(objective, params, work, search_space(work), tolerance, steps, 0.0)[1]
-        return arrived and (not measures or self._length(params - self._measured[0]) < self._reach)
+        is_measured = not measures or self._length(params - self._measured[0]) < self._reach
+        return arrived and is_measured and not self._is_astray(params)
+
+    def _is_astray(self, params: Floats) -> bool:
+        """Whether a rough gradient has led down the value."""
+        top = max(value for value, _ in self._seen.values())
+        return not self._integral.has_own_gradient and top > self._slope(params)[0] + _ASTRAY
 
     def _slope(self, params: Floats) -> Slope:
         if params.tobytes() not in self._seen:
