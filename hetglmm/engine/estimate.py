@@ -36,7 +36,7 @@ from hetglmm.engine.optimum import (
     highest_maximum,
     residual_sd,
 )
-from hetglmm.engine.refining import refine
+from hetglmm.engine.refining import LARGEST_ERROR, refine
 from hetglmm.engine.separation import separating_columns
 
 # Beyond these SDs of the log odds, Laplace's maximum may be an artefact, and is one.
@@ -112,14 +112,15 @@ def fit_glmm(
             optimum = _moderated(optimum)
         integral = laplace.integral(frame, rule or Rule(QUADRATURE))
         optimum = refine(optimum, laplace, integral, frame, chooses)
-        estimate = _on_data_scale(data, optimum, starts, errors)[0]
-        estimate = estimate._replace(
-            rule=integral.rule,
-            record=estimate.record._replace(
-                integration_error=integral.error if chooses else np.nan
-            ),
-            extreme_variance=estimate.extreme_variance and not (chooses and estimate.converged),
-        )
+        # The measure of Laplace's error can be short by half.
+        if optimum.converged or not error < 0.5 * LARGEST_ERROR:
+            estimate = _on_data_scale(data, optimum, starts, errors)[0]
+            left = integral.error if optimum.converged else max(integral.error, error)
+            estimate = estimate._replace(
+                rule=integral.rule,
+                record=estimate.record._replace(integration_error=left if chooses else np.nan),
+                extreme_variance=estimate.extreme_variance and not (chooses and estimate.converged),
+            )
     return estimate if present is None else _pad(estimate, frame.kept, present)
 
 

@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
-from _modelkit.compiled import Bools, Floats, Ints
+from _modelkit.compiled import Bools, Floats, Ints, floats
 from _modelkit.linalg import triangle
 from hetglmm.engine.data import GroupedData
-from hetglmm.engine.families import DISPERSED, GAUSSIAN
+from hetglmm.engine.families import BINOMIALS, DISPERSED, GAUSSIAN
 from hetglmm.engine.vectors import add_scaled, clear, dot, lean_kernel
 from hetglmm.factors.data import MixedData
 
@@ -52,6 +52,27 @@ def distinct_groups(rows: GroupedData) -> tuple[GroupedData, Ints | slice]:
         repeats=repeats.astype(float),
     )
     return fewer, copies
+
+
+def distinct_rows(rows: GroupedData, codes: Ints) -> tuple[GroupedData, Ints]:
+    """One row for all that have the same η whatever the parameters, and which rows those are.
+
+    A binomial log density is linear in the response, so its outcomes are pooled too.
+    """
+    outcomes = rows.y * (rows.family not in BINOMIALS)
+    columns = np.concatenate([codes, rows.Zt, rows.Xt, [rows.offset, outcomes]])
+    _, kept, copies = np.unique(columns, axis=1, return_index=True, return_inverse=True)
+    weights = floats(np.bincount(copies, rows.weights))
+    y = np.bincount(copies, rows.weights * rows.y) / weights
+    fewer = rows._replace(
+        y=y.clip(max=1.0) if rows.family in BINOMIALS else rows.y[kept],
+        weights=weights,
+        offset=rows.offset[kept],
+        Xt=floats(rows.Xt[:, kept]),
+        Zt=floats(rows.Zt[:, kept]),
+        starts=np.array([0, len(kept)]),
+    )
+    return fewer, kept
 
 
 def condensed(data: MixedData) -> MixedData:

@@ -18,7 +18,7 @@ from hetglmm.engine.estimate import (
     with_log_sd,
 )
 from hetglmm.engine.families import GAUSSIAN, SCALED
-from hetglmm.engine.integrals import PROPAGATION, Integral, Rule, requested_rule
+from hetglmm.engine.integrals import PROPAGATION, QUADRATURE, Integral, Rule, requested_rule
 from hetglmm.factors.climber import GroupClimber, SparseClimber
 from hetglmm.factors.condensing import condensed, distinct_groups
 from hetglmm.factors.curvature import difference_steps, differenced_hessian
@@ -59,7 +59,8 @@ def checked_rule(data: MixedData, reml: bool, n_quad: int | str | Rule) -> Rule 
         raise ValueError(
             "REML is defined only for the Gaussian family with the identity link. Use reml=False."
         )
-    if not isinstance(n_quad, str | Rule) and n_quad != 1 and not chain(data.levels):
+    rule = requested_rule(n_quad, data.rows.family, min(len(data.rows.Zt), 1))
+    if rule and rule.method == QUADRATURE and rule.points and not chain(data.levels):
         raise ValueError(
             f"Quadrature needs one grouping factor or nested ones, so n_quad={n_quad!r} cannot be "
             "used. Use n_quad='auto', which corrects Laplace's approximation for crossed factors."

@@ -12,6 +12,7 @@ from hetglmm.engine.integrals import (
     Slope,
     grouped_integral,
 )
+from hetglmm.factors.condensing import distinct_rows
 from hetglmm.factors.data import Levels
 from hetglmm.factors.nested import chain, nested_integrator
 from hetglmm.factors.propagation import Propagation
@@ -47,7 +48,9 @@ class _Propagated(Integral):
     largest_sd = 12.0  # The nodes grow as its square.
 
     def __init__(self, data: GroupedData, levels: Levels, blocks: Sequence[slice]) -> None:
-        self._propagation = Propagation(data, levels)
+        # Rows that move as one must share a site, or weights would differ from repeated rows.
+        data, kept = distinct_rows(data, levels.codes)
+        self._propagation = Propagation(data, levels._replace(codes=levels.codes[:, kept]))
         super().__init__(data, blocks, Rule(PROPAGATION), self._propagation, _ITERATED)
 
     def improve(self, params: Floats, known: Slope, covariance: Floats) -> None:

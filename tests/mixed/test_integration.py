@@ -149,6 +149,24 @@ def test_the_score_of_nested_levels_is_the_slope_of_their_likelihood():
     assert_allclose(model.score(point), approx_fprime(point, model.loglike, 1e-6), atol=0.02)
 
 
+def test_under_propagation_weights_and_counts_are_repeated_rows():
+    table = sparse(60, 4, -1.0, other="item").assign(n=np.arange(240) % 3 + 1, x=lambda t: t.x > 0)
+    repeated = table.loc[table.index.repeat(table.n)]
+    counted = repeated.groupby(["g", "item", "x"]).y.agg(k="sum", n="size").reset_index()
+    one, other = glmm(CROSSED, table, freq_weights="n").fit(), glmm(CROSSED, repeated).fit()
+    by_counts = glmm(CROSSED.replace("y ~", "cbind(k, n - k) ~"), counted).fit()
+    assert one.integration == "expectation propagation"
+    assert one.llf == pytest.approx(other.llf, abs=1e-4)
+    assert_allclose([other.params, by_counts.params], [one.params] * 2, atol=2e-3)
+
+
+def test_groups_that_all_but_separate_the_outcome_have_no_fit():
+    table = sparse(60, 20).assign(y=lambda t: (t.g % 2 == 0) | (t.index == 25))
+    with pytest.warns(ConvergenceWarning):
+        res = glmm("y ~ (1 | g)", table).fit()
+    assert not res.converged and "all but separate" in res.summary().notes[0]
+
+
 def test_fits_by_different_integrals_are_compared_by_one():
     res = fitted(NESTED)
     table = compare(res.update(". ~ . - x", n_quad=1), res)
