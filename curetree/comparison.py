@@ -51,7 +51,7 @@ def compare(*results: MixtureCureResults) -> pd.DataFrame:
         smaller, larger = sorted(pair, key=lambda fit: fit.n_params)
         if larger._sensitivity is not None and not np.isnan(table.pvalue.iloc[place]):
             contrasts = _restriction(smaller.model.problem, larger.model.problem)
-            chi2 = larger._sensitivity.joint_statistic(contrasts, np.zeros(len(contrasts)))
+            chi2 = larger._least_statistic(contrasts, np.zeros(len(contrasts)))
             if chi2 < table.chi2.iloc[place]:
                 test = chi2, len(contrasts), special.chdtrc(len(contrasts), chi2)
                 table.iloc[place, -4:] = [*test, "allows for short follow-up"]

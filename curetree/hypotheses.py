@@ -45,10 +45,10 @@ class SensitiveResults(Results):
         """
         test: ContrastResults = super().wald_test(r_matrix, cov_p, *args, **keywords)
         is_own = cov_p is None and keywords.get("invcov") is None and not np.isnan(test.pvalue)
-        if is_own and self._is_varied and self._sensitivity:
+        if is_own and self._is_varied:
             is_f = test.distribution == "F"
             rank = test.df_num if is_f else test.df_denom
-            statistic = self._sensitivity.joint_statistic(*self._hypotheses(r_matrix)[:2])
+            statistic = self._least_statistic(*self._hypotheses(r_matrix)[:2])
             if (pvalue := special.chdtrc(rank, statistic)) > test.pvalue:
                 test.pvalue = np.float64(pvalue)
                 test.statistic = 0 * test.statistic + statistic / (rank if is_f else 1)
@@ -69,9 +69,18 @@ class SensitiveResults(Results):
             test.pvalue = np.squeeze(self._pvalues(test.pvalue, contrasts, values))
         return test
 
+    def _least_statistic(self, contrasts: Floats, values: Floats) -> float:
+        """The χ² of the point that supports the hypotheses best."""
+        assert self._sensitivity is not None
+        if len(values) > 1:
+            return self._sensitivity.joint_statistic(contrasts, values)
+        return float(special.chdtri(1, self._pvalues(np.zeros(1), contrasts, values)[0]))
+
     def _pvalues(self, own: Floats, contrasts: Floats, values: Floats) -> Floats:
         assert self._sensitivity is not None
-        others = special.chdtrc(1, self._sensitivity.single_statistics(contrasts, values))
+        down, up = special.chdtrc(1, self._sensitivity.single_statistics(contrasts, values))
+        # The interval has no holes, so it matters only how far it reaches towards the value.
+        others = np.where(contrasts @ self.params.to_numpy() > values, down, up)
         return np.maximum(own, np.nan_to_num(others))
 
     def _limits(self, own: Floats, contrasts: Floats, alpha: float) -> Floats:

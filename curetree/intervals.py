@@ -7,7 +7,7 @@ the cumulative hazard for a curve.
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 from scipy.special import expit, ndtri
@@ -78,16 +78,17 @@ def with_others(
 
 def before_first_event(query: Query, fit: Fit, own: Errors) -> Errors:
     """A baseline has no hazard yet, and no error: its limit is Poisson's for a count of none."""
-    if (baseline := baseline_of(fit.latency)) is None or query.times is None or query.x is None:
+    if (baseline := baseline_of(fit.latency)) is None or query.x is None:
         return own
     ingredients = query.ingredients(fit)
-    early = (ingredients.reached == 0) & (query.times > 0)
+    name, when = ("survived", query.given) if query.times is None else ("reached", query.times)
+    early = (getattr(ingredients, name) == 0) & (cast(Floats, when) > 0)
     if not early.any():
         return own
     first = baseline.first_hazard(query.x)
 
     def limits(alpha: float) -> Floats:
-        most = query.answer(ingredients._replace(reached=-math.log(alpha / 2) * first))
+        most = query.answer(ingredients._replace(**{name: -math.log(alpha / 2) * first}))
         ends = own.limits(alpha)
         return np.where(early, _spanning(ends, most[None]), ends)
 

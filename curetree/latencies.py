@@ -21,6 +21,7 @@ from curetree.solver.scaling import Scaling
 from curetree.solver.tail import Tail
 from curetree.tails import check_tail
 
+_MOST_TIED = 0.025  # of the pairs of events, as with two arms and 20 distinct times
 _HAZARDS = "Latency: hazard among the uncured (a ratio over 1 means earlier events)"
 _TIMES = "Latency: time to the event among the uncured (a ratio over 1 means LATER events)"
 
@@ -53,6 +54,9 @@ class LatencyMethod(ABC):
     def prepare(self, matrix: Floats) -> Floats:
         """The solver's version of rows of `columns.coded`."""
         return self.scaling.apply(matrix)
+
+    def check(self, latency: Latency) -> None:  # noqa: B027
+        """Refuse an estimate that is an artefact of the method."""
 
     @abstractmethod
     def start(self, rows: FollowUp, x: Floats, tail: Tail) -> Latency:
@@ -107,6 +111,15 @@ class AftMethod(LatencyMethod):
     def __init__(self, columns: Columns, tail: str) -> None:
         check_tail(tail)
         super().__init__(columns.independent("latency", beside_constant=True), tail)
+
+    def check(self, latency: Latency) -> None:
+        assert isinstance(latency, aft.Aft)
+        if (tied := aft.held_by_ties(latency)) > _MOST_TIED:
+            raise ValueError(
+                f"The times are too coarse for aft(), which ranks them: {tied:.0%} of the pairs of "
+                "events tie at its estimate, and hold it there whatever the true effect. Use finer "
+                "times, or cox()."
+            )
 
     def start(self, rows: FollowUp, x: Floats, tail: Tail) -> Latency:
         return aft.start_aft(rows, x, tail)

@@ -218,6 +218,7 @@ class MixtureCure(Model):
     def _solve(self, seed: int = 0) -> Solution:
         problem = self.problem
         estimate = problem.solve(problem.rows, seed=seed)
+        problem.latency.check(estimate.fit.latency)
         names, units, tree = problem.incidence.report(estimate.fit.incidence, problem.rows)
         names = [f"incidence:{name}" for name in names]
         names += [f"latency:{name}" for name in problem.latency.names]

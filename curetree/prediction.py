@@ -80,7 +80,7 @@ class Query(NamedTuple):
         if self.given is not None and self.times is not None:
             # Past a zero tail both hazards are infinite, and nobody uncured lasts any longer.
             since = cumhaz - np.where(np.isfinite(survived), survived, 0.0)
-            cumhaz = np.where(self.times > self.given, since, 0.0)
+            cumhaz = np.where(self.times > self.given, since.clip(min=0.0), 0.0)
         return log_odds - survived, cumhaz
 
     def answer(self, ingredients: Ingredients) -> Floats:
@@ -151,7 +151,7 @@ def curve(which: str, log_odds: Floats, cumhaz: Floats) -> Floats:
         return np.exp(-cumhaz)
     if which == "survival":
         return 1 + expit(log_odds) * np.expm1(-cumhaz)
-    return -log_survival(log_odds, cumhaz) * (cumhaz > 0)
+    return 0.0 - log_survival(log_odds, cumhaz)
 
 
 def _read_rows(

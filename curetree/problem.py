@@ -23,7 +23,7 @@ from curetree.solver.tail import ZERO, Tail
 from curetree.solver.uncertainty import invert_information
 from curetree.tails import tail_of
 from curetree.tree import Tree
-from curetree.working import Working
+from curetree.working import Working, with_efron_ties
 
 
 class Problem(NamedTuple):
@@ -70,16 +70,18 @@ class Problem(NamedTuple):
             # A flexible incidence bends to either tail, so the test is made beside a linear one.
             latency = self.latency.start(rows, self.x[rows.source], ZERO)
             zero = linear_fit(rows, z, self.incidence.columns.variables, latency)
+        zero = with_efron_ties(rows, zero)
         power = Ridge(rows, zero).top.fit
         if self.latency.tail == "auto" and not is_decisive(zero, power, fading(rows, power)):
             estimate = estimate or self.solve_under(ZERO, rows, seed=seed, twice=False)
             return self._higher(rows, estimate, maximize)
         if any(sparsities(self)) or not self.latency.has_likelihood:
             return self.solve_under(tail_of(power), rows, seed=seed)
-        if self.incidence.is_regression:
+        if estimate and estimate.fit is zero:
             return self._higher(rows, extrapolate(rows, power), extrapolate)
-        estimate = self.solve_under(tail_of(power), rows, seed=seed)
-        return with_verdict_of(estimate, extrapolate(rows, estimate.fit))
+        estimate = self.solve_under(tail_of(power), rows, seed=seed, twice=False)
+        estimate = with_verdict_of(estimate, extrapolate(rows, estimate.fit))
+        return self._higher(rows, estimate, extrapolate)
 
     @plain_interrupts()
     def solve_under(

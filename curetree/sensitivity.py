@@ -72,11 +72,14 @@ class Sensitivity(NamedTuple):
         return self.limits(self.params @ contrasts.T, errors, alpha)
 
     def single_statistics(self, contrasts: Floats, values: Floats) -> Floats:
-        """For each hypothesis, the χ² of the point that supports it best."""
+        """The least χ² at which some point's limits reach down to each value; then up to it."""
         errors = np.linalg.norm(contrasts @ self.roots, axis=2)
+        sides = np.array([[1.0], [-1.0]])
         with np.errstate(divide="ignore", invalid="ignore"):
             along = self._along(self.params @ contrasts.T - values, errors)
-            return np.fmin.reduce([z**2 + (gap / error) ** 2 for z, gap, error in along])
+            return np.fmin.reduce(
+                [z**2 + (sides * gap / e).clip(min=0.0) ** 2 for z, gap, e in along]
+            )
 
     def joint_statistic(self, contrasts: Floats, values: Floats) -> float:
         """The same for all the hypotheses together."""
@@ -126,7 +129,7 @@ def assess(
         rival = estimate.rival
         is_close = rival is not None and not is_decisive(rival, fit)
         other = level_of(rows.weight, rival.log_odds) if rival and is_close else level
-        points = _profile(working, getattr(problem.latency, "ties", ""), level, error, other)
+        points = _profile(working, level, error, other)
     if is_profile := bool(points):
         points = [working.restored(point, inner) for point in points]
     elif is_tree and inner.has_errors:
@@ -164,9 +167,9 @@ def _level_error(rows: FollowUp, fit: Fit, root: Floats) -> float:
     return cure_fraction_error(rows, fit, Spread(root, root[:, :0])) / (fraction - fraction**2 or 1)
 
 
-def _profile(working: Working, ties: str, level: float, error: float, other: float) -> list[Point]:
+def _profile(working: Working, level: float, error: float, other: float) -> list[Point]:
     """No points if Wald's limits, from `level` and `error`, hold. `other` is a second summit."""
-    pooled = working.pooled(ties)
+    pooled = working.for_profile()
     ridge = Ridge(working.rows, pooled)
     start, stride = ridge.summit, _FIRST_STRIDE * (error if error < _VAGUE / 2 else _VAGUE / 2)
     first = ridge.point_near(start.fit, start.level + stride, stride)

@@ -65,8 +65,8 @@ class Strata(NamedTuple):
         events = np.bincount(self.codes, event)
         empty = [label for label, count in zip(self.labels, events, strict=True) if not count]
         note = (
-            f"There are no events where {self.name} = {listing(empty)}. Those patients count as "
-            "cured, and their survival curves mean little. Merge strata."
+            f"There are no events where {self.name} = {listing(empty)}. The fit takes those "
+            "patients as cured, and has no hazard from which to predict their curves. Merge strata."
         )
         return [note] if empty else []
 

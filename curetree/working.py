@@ -8,18 +8,22 @@ from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 
-from _modelkit.compiled import Bools, Floats
+from _modelkit.compiled import Bools, Floats, floats
+from curetree.limits import EFRON_EVENTS
 from curetree.solver.adjusted import Adjusted
+from curetree.solver.aft import Aft
 from curetree.solver.candidates import narrow_cox
 from curetree.solver.cox import Cox, start_cox
 from curetree.solver.cure_profile import ITERATIONS, TOLERANCE, Point
 from curetree.solver.em import Estimate, evaluate, maximize
+from curetree.solver.extrapolation import baseline_of
 from curetree.solver.followup import FollowUp
-from curetree.solver.grouped import Grouped, grid_width
+from curetree.solver.grouped import Grouped, step_starts
 from curetree.solver.learned import Average, Learned
 from curetree.solver.parametric import Parametric
-from curetree.solver.parts import Fit
+from curetree.solver.parts import Fit, Latency
 from curetree.solver.uncertainty import Spread
+from curetree.tails import tail_of
 from curetree.tree import SoftTree
 
 _MOST_TRENDS = 50
@@ -49,57 +53,76 @@ class Working(NamedTuple):
         start = evaluate(rows, incidence, latency)
         return cls(rows, fit, maximize(rows, start, tolerance=1e-6, max_iterations=50), kept)
 
-    @property
-    def is_pooled(self) -> bool:
-        latency = self.whole.latency
-        return isinstance(latency, Cox) and len(latency.data.steps.end) > _FEW_STRATA
-
-    def pooled(self, ties: str) -> Fit:
-        """With one baseline for many strata, or with a parametric law's tied events grouped.
+    def for_profile(self) -> Fit:
+        """With Efron's ties, many strata pooled, and a parametric law's tied events grouped.
 
         Each stratum's last event is followed by a gap, as if by a plateau, and the gaps of many
         strata add up to evidence of cure where there is none. The pooled data have one gap.
         """
         rows, fit = self.rows, self.estimate.fit
-        if isinstance(fit.latency, Parametric) and (width := grid_width(rows)):
-            return evaluate(rows, fit.incidence, Grouped.on_grid(fit.latency, width))
-        if not self.is_pooled:
-            return fit
-        assert isinstance(fit.latency, Cox)
-        latency = start_cox(rows, fit.latency.data.x, fit.latency.data.tail, ties)
-        start = evaluate(rows, fit.incidence, latency.update(rows, fit.posterior.uncured))
-        return maximize(rows, start, tolerance=TOLERANCE, max_iterations=ITERATIONS).fit
+        if isinstance(fit.latency, Parametric) and (starts := step_starts(rows)) is not None:
+            return evaluate(rows, fit.incidence, Grouped.of(fit.latency, starts))
+        return with_efron_ties(rows, fit, pooled=_has_many_strata(fit.latency))
 
     def restored(self, point: Point, spread: Spread) -> Point:
-        """A point of the pooled model, with the strata and the columns of the whole one.
+        """A point of the profile, with the ties, strata and columns of the whole model.
 
         `spread` is that of `estimate`.
         """
-        rows, fit, root = self.rows, point.fit, point.root
+        rows, fit, root, own = self.rows, point.fit, point.root, self.estimate.fit.latency
         split = len(fit.incidence.params)
         latency: Any = fit.latency.law if isinstance(fit.latency, Grouped) else fit.latency
-        if self.is_pooled:
-            own = cast(Cox, self.estimate.fit.latency).with_tail(latency.data.tail)
-            held = Learned(Average(()), fit.log_odds)
-            start = evaluate(rows, held, own.update(rows, fit.posterior.uncured))
-            latency = maximize(
-                rows, start, tolerance=TOLERANCE, max_iterations=ITERATIONS
-            ).fit.latency
+        if isinstance(own, Cox | Aft) and (_has_many_strata(own) or _has_breslow_ties(own)):
+            latency = own.with_tail(tail_of(fit)).update(rows, fit.posterior.uncured)
+            start = evaluate(rows, Learned(Average(()), fit.log_odds), latency)
+            refit = maximize(rows, start, tolerance=TOLERANCE, max_iterations=ITERATIONS)
+            latency = refit.fit.latency
+        if _has_many_strata(own):
             # Strata cost the hazard ratios some precision, which the pooled point does not show.
             errors = [np.linalg.norm(one[split:], axis=1) for one in (spread.root, root)]
             root = root * np.append(np.ones(split), np.fmax(errors[0] / errors[1], 1.0))[:, None]
         if self.kept is not None:
-            whole = cast(Cox, self.whole.latency).with_tail(latency.data.tail)
-            params, widened = (
-                np.zeros(len(self.kept)),
-                np.zeros((split + len(self.kept), len(root.T))),
-            )
-            params[self.kept], widened[np.append(np.ones(split, bool), self.kept)] = (
-                latency.params,
-                root,
-            )
+            whole = cast(Cox, self.whole.latency).with_tail(tail_of(fit))
+            kept = np.append(np.ones(split, bool), self.kept)
+            params, widened = np.zeros(len(self.kept)), np.zeros((len(kept), root.shape[1]))
+            params[self.kept], widened[kept] = latency.params, root
             latency, root = Cox.of(whole.data, params, latency.jumps), widened
         return point._replace(fit=evaluate(rows, fit.incidence, latency), root=root)
+
+
+def with_efron_ties(rows: FollowUp, fit: Fit, pooled: bool = False) -> Fit:
+    """`fit` itself, or its like under Efron's rule and, if `pooled`, without its strata.
+
+    Under Breslow's rule, tied events leave so many of the uncured that there seems to be a tail.
+    """
+    if (baseline := baseline_of(fit.latency)) is None or not (
+        pooled or _has_breslow_ties(baseline)
+    ):
+        return fit
+    data, steps = baseline.data, baseline.data.steps
+    ties = "efron" if data.events.sum() <= EFRON_EVENTS else "breslow"
+    latency: Latency
+    if isinstance(fit.latency, Aft):
+        clock = rows._replace(time=fit.latency.residuals)
+        latency = fit.latency._replace(
+            errors=start_cox(clock, data.x, data.tail, ties, logged=True)
+        )
+    elif pooled:
+        latency = start_cox(rows, data.x, data.tail, ties)
+    else:
+        x = floats(np.column_stack((data.x, steps.stratum[steps.last])))
+        latency = start_cox(rows, x, data.tail, ties, len(steps.end))
+    start = evaluate(rows, fit.incidence, latency.update(rows, fit.posterior.uncured))
+    return maximize(rows, start, tolerance=TOLERANCE, max_iterations=ITERATIONS).fit
+
+
+def _has_breslow_ties(latency: Latency) -> bool:
+    baseline = baseline_of(latency)
+    return baseline is not None and bool((baseline.data.steps.mass > 1).any())
+
+
+def _has_many_strata(latency: Latency) -> bool:
+    return isinstance(latency, Cox) and len(latency.data.steps.end) > _FEW_STRATA
 
 
 def _trends(rows: FollowUp, fit: Fit) -> Floats:

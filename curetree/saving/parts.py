@@ -27,6 +27,7 @@ _FAMILIES = {
     "lognormal": parametric.LOGNORMAL,
     "loglogistic": parametric.LOGLOGISTIC,
 }
+_FEW = 2  # patients
 _EMPTY = np.empty(0)
 
 
@@ -76,7 +77,7 @@ def latency_record(latency: Latency, rounded: bool) -> Record:
             "baseline": _baseline(latency, rounded),
         }
     elif isinstance(latency, Aft):
-        baseline = _baseline(latency.errors, rounded)
+        baseline = _baseline(latency.errors, rounded, hides_times=len(latency.params) > 0)
         about = {"kind": "aft", "centre": latency.centre, "baseline": baseline}
     else:
         assert isinstance(latency, parametric.Parametric)
@@ -84,7 +85,7 @@ def latency_record(latency: Latency, rounded: bool) -> Record:
     return about | {"coef": latency.params}
 
 
-def _baseline(cox: Cox, rounded: bool) -> Record:
+def _baseline(cox: Cox, rounded: bool, hides_times: bool = False) -> Record:
     steps, tail = cox.data.steps, cox.data.tail
     kept, time, jumps = steps.mass > 0, steps.time, cox.jumps
     if rounded:
@@ -92,27 +93,44 @@ def _baseline(cox: Cox, rounded: bool) -> Record:
         # Two exact jumps differ by one patient's relative risk. The grid is a power of two, since
         # an exact share of the error would show the jumps again.
         errors = np.sqrt(cumulate(jumps**2 / np.maximum(steps.mass, 1e-300), steps.mass))[kept]
-        total = pd.Series(_on_grid(cumulate(jumps, steps.mass)[kept], errors))
+        total = pd.Series(
+            np.round(cumulate(jumps, steps.mass)[kept] / _grid(errors)) * _grid(errors)
+        )
         total = total.groupby(steps.stratum[kept]).cummax()
         jumps = np.zeros(len(jumps))
         jumps[kept] = total.groupby(steps.stratum[kept]).diff().fillna(total)
-    if rounded and cox.data.logged:  # An exact residual and an event time would give xᵀβ.
-        spread = np.sqrt(np.cov(time[kept], aweights=steps.mass[kept], bias=True))
-        time = _on_grid(time, spread / np.sqrt(steps.mass.sum()) or 1e-6)
+    stratum, time, jumps = steps.stratum[kept], time[kept], jumps[kept]
+    if rounded and hides_times:
+        time, jumps = _blurred(time, jumps, (steps.mass * steps.parts)[kept])
+        stratum = np.zeros(len(time), dtype=np.int64)
     return {
         "n_strata": len(steps.end),
-        "stratum": steps.stratum[kept],
-        "time": time[kept],
-        "jump": jumps[kept],
+        "stratum": stratum,
+        "time": time,
+        "jump": jumps,
         "tail": tail.added,
         "tail_power": tail.power,
     }
 
 
-def _on_grid(values: Floats, errors: Floats | float) -> Floats:
-    """Each value moves by at most an eighth of its standard error."""
-    grid = np.exp2(np.floor(np.log2(np.maximum(errors, 1e-300) / 4)))
-    return np.round(values / grid) * grid
+def _blurred(residuals: Floats, jumps: Floats, counts: Floats) -> tuple[Floats, Floats]:
+    """An exact residual and an event time would give xᵀβ, so one that few share is moved.
+
+    It goes earlier, so that a curve still has its step at the visit that found the event. A step
+    of no size keeps the tail from starting early too.
+    """
+    error = np.sqrt(np.cov(residuals, aweights=counts, bias=True) / counts.sum())
+    grid = _grid(error / 2 or 1e-6)
+    places = np.floor(residuals / grid) * grid
+    moved = np.maximum.accumulate(np.where(counts > _FEW, residuals, places))
+    if counts[-1] > _FEW:
+        return moved, jumps
+    return np.append(moved, places[-1] + grid), np.append(jumps, 0.0)
+
+
+def _grid(errors: Any) -> Any:
+    """Rounding to it moves a value by at most an eighth of its standard error."""
+    return np.exp2(np.floor(np.log2(np.maximum(errors, 1e-300) / 4)))
 
 
 def read_latency(record: Record) -> Latency:

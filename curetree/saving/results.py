@@ -34,6 +34,8 @@ def describe(results: MixtureCureResults, rows: bool) -> Record:
     """All that `restore` needs."""
     model, problem, fit = results.model, results._problem, results._fit
     z = None if problem.z is NO_ROWS else problem.z
+    if z is not None and not rows:
+        _refuse_patients_as_strata(problem)
     describer = Describer(model.choices[0].kind == "nn", rows, z)
 
     def parts_record(one: Fit | Parts) -> Record:
@@ -62,6 +64,18 @@ def describe(results: MixtureCureResults, rows: bool) -> Record:
         "tree": None if results.tree is None else _tree_record(results.tree),
         "path": None if results._path is None else _path_record(results._path),
     }
+
+
+def _refuse_patients_as_strata(problem: Problem) -> None:
+    if (strata := problem.latency.columns.strata) is None:
+        return
+    sizes = np.bincount(strata.codes[problem.rows.source], problem.rows.weight)
+    if len(sizes) > 20 and np.median(sizes) <= 3:
+        raise ValueError(
+            f"strata({strata.name}) has {len(sizes):,} strata of a few rows each, so their labels "
+            "and baselines would show single patients, and the results cannot do without rows. Use "
+            "save(path, rows=True), or share summary_frame() instead."
+        )
 
 
 def restore(record: Record) -> MixtureCureResults:

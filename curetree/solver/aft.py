@@ -65,7 +65,9 @@ class Aft(NamedTuple):
         return self._replace(errors=self.errors.update(rows, uncured))
 
     def at(self, params: Floats) -> Self:
-        """The residuals change order, so their law starts afresh."""
+        """The residuals change order, so their law starts afresh. Without rows, it stays."""
+        if not len(self.rows.time):
+            return self._replace(params=params)
         residuals = _residuals(self.rows.time, self.x @ params, self.centre)
         return self._replace(params=params, errors=_errors(self.rows, residuals, self.tail))
 
@@ -142,6 +144,21 @@ def settle(rows: FollowUp, estimate: Estimate) -> Estimate:
         estimate = maximize(rows, evaluate(rows, fit.incidence, moved))
         objectives = objectives + estimate.objectives[1:]
     return estimate._replace(converged=False, objectives=objectives)
+
+
+def held_by_ties(latency: Aft) -> float:
+    """The share of the pairs of events that differ in covariates, and yet tie in their residuals.
+
+    The loss has a corner for each such pair, and many of them hold β at one value.
+    """
+    rows, is_event = latency.rows, latency.rows.event > 0
+    weight, x = rows.weight[is_event], latency.x[is_event]
+    residuals = (np.log(rows.time[is_event]) - x @ latency.params).round(4)[:, None]
+    tied, alike = (
+        np.sum(np.bincount(np.unique(key, axis=0, return_inverse=True)[1], weight) ** 2)
+        for key in (residuals, np.hstack((residuals, x)))
+    )
+    return float((tied - alike) / weight.sum() ** 2)
 
 
 def _residuals(times: Floats, linear: Floats, centre: float) -> Floats:

@@ -13,8 +13,14 @@ from curetree.solver.parts import Latency, Posterior
 
 
 def log_survival(log_odds: Floats, cumhaz: Floats) -> Floats:
-    """log(1 − π + π exp(−cumhaz)), to full precision however extreme the log-odds."""
-    return np.logaddexp(log_expit(-log_odds), log_expit(log_odds) - cumhaz).clip(max=0.0)
+    """log(1 − π + π exp(−cumhaz)), to full precision however near 0 or 1."""
+    failed = expit(log_odds) * -np.expm1(-cumhaz)
+    with np.errstate(divide="ignore"):
+        survival = np.log1p(-failed)
+    if (failed > 0.5).any():
+        exact = np.logaddexp(log_expit(-log_odds), log_expit(log_odds) - cumhaz)
+        survival = np.where(failed > 0.5, exact, survival)
+    return survival
 
 
 def given_entry(

@@ -10,13 +10,23 @@ from curetree.solver.parametric import Parametric
 from curetree.solver.parts import Entrants, Profiled
 
 
-def grid_width(rows: FollowUp) -> float:
-    """The least gap between event times, if most events are tied; else 0."""
-    times = np.unique(rows.time[rows.event > 0])
-    if 2 * len(times) > rows.weight @ rows.event:
-        return 0.0
-    gaps = np.diff(times, prepend=0.0)
-    return float(gaps[gaps > 1e-8 * times].min())
+def step_starts(rows: FollowUp) -> Floats | None:
+    """When each event's step began, or None unless most events are tied.
+
+    A time with tied events is a visit, whose step began at the visit before. An event alone at its
+    time has a step as long as the latest visit's. A censored row keeps its own time.
+    """
+    times, place = np.unique(rows.time[rows.event > 0], return_inverse=True)
+    counts = np.bincount(place, rows.weight[rows.event > 0])
+    if 2 * len(times) > counts.sum():
+        return None
+    visits = times[counts > 1]
+    visits = visits[np.diff(visits, append=np.inf) > 1e-8 * visits]  # the last of those that round
+    widths = np.diff(visits, prepend=0.0)
+    latest = (visits.searchsorted(rows.time * (1 + 1e-8), "right") - 1).clip(min=0)
+    starts = rows.time - widths[latest] * rows.event
+    starts[starts < 1e-8 * rows.time] = 0.0
+    return starts if rows.entry is None else np.maximum(starts, rows.entry)
 
 
 class Grouped(NamedTuple):
@@ -33,13 +43,6 @@ class Grouped(NamedTuple):
         events = rows.event > 0
         chance = -np.expm1((cumhaz - law.cumhaz)[events])
         return cls(law, starts, cumhaz, float(rows.weight[events] @ np.log(chance)))
-
-    @classmethod
-    def on_grid(cls, law: Parametric, width: float) -> Self:
-        rows = law.rows
-        starts = rows.time - width * rows.event
-        starts[starts < 1e-8 * rows.time] = 0.0
-        return cls.of(law, starts if rows.entry is None else np.maximum(starts, rows.entry))
 
     @property
     def params(self) -> Floats:

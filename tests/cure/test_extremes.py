@@ -76,3 +76,14 @@ def test_a_column_that_is_constant_within_strata_still_predicts():
         res = fit("x | x + size + strata(arm)", table)
     expected = fit("x | x + strata(arm)", table).predict(table, "survival", [1])
     assert_allclose(res.predict(table, "survival", [1]), expected)
+
+
+def test_a_survival_of_all_but_one_has_limits_there():
+    res = fit("x | lognormal(x)", TABLE)
+    lower, _ = res.get_prediction(TABLE, "survival", np.geomspace(1e-8, 1e-3, 30)).limits()
+    assert lower.min(axis=None) > 0.99
+
+
+def test_a_stratum_without_events_leaves_cure_given_survival_open():
+    res = fit("x | x + strata(arm)", TABLE.assign(d=TABLE.d & (TABLE.arm == 0)))
+    assert res.get_prediction({"x": 0, "arm": 1}, given=1.5).limits()[1].item() == 1

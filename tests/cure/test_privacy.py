@@ -10,6 +10,7 @@ from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import QuantileTransformer, StandardScaler
+from statsmodels.tools.sm_exceptions import PerfectSeparationWarning
 
 from curetree import load, mixture_cure
 from curetree.datasets import load_bmt, simulate
@@ -77,3 +78,28 @@ def test_the_bins_of_a_booster_are_left_out(tmp_path):
     assert_allclose(reloaded(res, tmp_path).predict(PATIENTS), res.predict(PATIENTS))
     content, values = zipfile.ZipFile(tmp_path / "model").read("arrays.bin"), np.sort(PATIENTS.z3)
     assert sum(edge.tobytes() in content for edge in (values[1:] + values[:-1]) / 2) < 50
+
+
+@pytest.mark.parametrize("latency", ["aft()", "aft(z1)"])
+def test_a_loaded_curve_keeps_its_steps_at_the_visits(latency, tmp_path):
+    res = mixture_cure(f"Surv(np.ceil(t / 10), d) ~ 1 | {latency}", BMT.assign(z1=BMT.mtx)).fit()
+    loaded, patients = reloaded(res, tmp_path), {"z1": [0, 1]}
+    assert_allclose(
+        loaded.predict(patients, "survival"), res.predict(patients, "survival"), atol=0.03
+    )
+
+
+def test_strata_that_are_patients_need_rows(tmp_path):
+    res = mixture_cure(
+        "Surv(time, event) ~ 1 | strata(pair)", PATIENTS.assign(pair=np.arange(200) // 2)
+    ).fit()
+    with pytest.raises(ValueError, match="single patients"):
+        res.save(tmp_path / "model")
+    assert reloaded(res, tmp_path, rows=True).llf == res.llf
+
+
+def test_an_unsettled_rank_fit_predicts_without_rows(tmp_path):
+    with pytest.warns(PerfectSeparationWarning):
+        res = mixture_cure("Surv(t, d) ~ I((d == 0) & (age > 35)) | aft(mtx)", BMT).fit()
+    loaded = reloaded(res.bootstrap(4, rng=0), tmp_path)
+    assert loaded.get_prediction(BMT[BMT.d == 1][:1], "survival", [300]).se.notna().all(axis=None)

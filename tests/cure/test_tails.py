@@ -14,7 +14,7 @@ from curetree import FollowUpWarning, compare, load, mixture_cure
 from curetree.datasets import load_bmt, load_nwtco, simulate
 from curetree.solver import cure_profile
 from curetree.solver.em import evaluate
-from curetree.solver.grouped import Grouped
+from curetree.solver.grouped import Grouped, step_starts
 from curetree.solver.newton import expand
 
 pytestmark = pytest.mark.filterwarnings("ignore::curetree.FollowUpWarning")
@@ -204,7 +204,9 @@ def test_the_likelihood_of_the_profile_has_the_derivatives_that_it_claims(latenc
     incidence = cure_profile._Tethered(incidence, rows.weight, np.eye(2), 1.0, 5.0, *start)
 
     def at(params):
-        return evaluate(rows, incidence.at(params[:2]), Grouped.on_grid(law.at(params[2:]), 0.5))
+        return evaluate(
+            rows, incidence.at(params[:2]), Grouped.of(law.at(params[2:]), step_starts(rows))
+        )
 
     def score(params):
         return expand(rows, at(params)).profiled.score
@@ -217,11 +219,28 @@ def test_the_likelihood_of_the_profile_has_the_derivatives_that_it_claims(latenc
     assert_allclose(information, -approx_fprime(point, score, centered=True), rtol=1e-4, atol=1e-4)
 
 
-def test_a_parametric_interval_allows_for_times_in_whole_years():
-    res = fit("1 | weibull(x)", study(n=3000, effect=0.8), "np.ceil(t), d")
-    lower, upper = res.conf_int().loc["latency:log_shape"]
-    assert lower < np.log(1.5) < upper
-    assert abs(res.params["latency:log_shape"] - np.log(1.5)) > 5 * res.bse["latency:log_shape"]
+@pytest.mark.parametrize("visits", [[1], [0.25, 0.5, 1], [0.1, 1]])
+def test_a_parametric_interval_allows_for_times_found_at_visits(visits):
+    table, visits = study(n=3000, effect=0.8), np.r_[visits, 2.0:12]
+    table["t"] = visits[visits.searchsorted(table.t)]
+    table.loc[table.d.idxmax(), "t"] -= 0.02  # one came a week early
+    res, name = fit("1 | weibull(x)", table), "latency:log_shape"
+    lower, upper = res.conf_int().loc[name]
+    assert lower < np.log(1.5) < upper and abs(res.params[name] - np.log(1.5)) > 5 * res.bse[name]
+    for value in np.linspace(lower, upper, 30)[1:-1]:
+        assert res.t_test(f"{name} = {value}").pvalue > 0.05
+
+
+@pytest.mark.parametrize("latency", ["cox(x, ties='breslow')", "aft()"])
+def test_breslows_ties_are_not_taken_for_a_tail(latency):
+    table = study(n=4000, effect=0.5)
+    res = fit(f"x | {latency}", table, "np.ceil(t), d")
+    assert res.tail == "zero" and res.cure_fraction == pytest.approx(1 - table.d.mean(), abs=1e-3)
+
+
+def test_ranks_refuse_heavy_ties():
+    with pytest.raises(ValueError, match="too coarse"):
+        fit("x | aft(arm)", study(), "np.ceil(t), d")
 
 
 def test_a_trees_intervals_allow_for_a_trend_that_it_dropped():

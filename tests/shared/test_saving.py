@@ -94,7 +94,9 @@ def test_without_rows_everything_is_the_same_or_asks_for_them(name, tmp_path):
             assert "save(path, rows=True)" in str(error), attribute
             refused.add(attribute)
         else:
-            assert_equal(found, expected, ROUNDING * (attribute == "baseline_survival"))
+            # Under aft a step may also come earlier, which adds the size of one.
+            rounding = ROUNDING + (1 / 80) * (name == "logit_aft")
+            assert_equal(found, expected, rounding * (attribute == "baseline_survival"))
     assert refused <= NEED_ROWS
     for call in (loaded.bootstrap, loaded.simulate, lambda: loaded.model.loglike(loaded.params)):
         with pytest.raises(ValueError, match=NEEDS_ROWS):
