@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, cast
 
 import numpy as np
-from scipy.special import expit, ndtri
+from scipy.special import expit, logit, ndtri
 
 from _modelkit.compiled import Floats
 from _modelkit.intervals import Prediction
@@ -65,7 +65,7 @@ def with_others(
     centres = np.array([_unbounded(query, query.ingredients(one)) for one in others.parts])
     error = np.zeros(centres.shape[1:])
     # The resamples show how a baseline varies, and need no rows to do so.
-    if query.x is None or not resampled:
+    if query.x is None or not resampled or isinstance(fit.latency, Parametric):
         error = np.sqrt(_variance(query, rows, others.typical, others.spread))
     predicted = query.answer(query.ingredients(fit))
 
@@ -74,6 +74,24 @@ def with_others(
         return _spanning([predicted] if others.alone and not resampled else own.limits(alpha), ends)
 
     return Errors(own.se, limits)
+
+
+def reaching_certainty(query: Query, fit: Fit, own: Errors, errors: list[Floats]) -> Errors:
+    """For a flexible incidence, the limits for π are also taken on its own scale.
+
+    A leaf's estimate is kept off 0 and 1, which no limits on the log-odds then reach. These do,
+    wherever too few patients speak against them. The largest of π's `errors` counts.
+    """
+    ingredients = query.ingredients(fit)
+    uncured, error = expit(ingredients.log_odds), np.fmax.reduce(errors)
+
+    def limits(alpha: float) -> Floats:
+        ends = logit((uncured + np.multiply.outer([1, -1], ndtri(alpha / 2) * error)).clip(0, 1))
+        with np.errstate(invalid="ignore"):  # a patient who is surely uncured, past a zero tail
+            answers = [query.answer(ingredients._replace(log_odds=end)) for end in ends]
+        return _spanning(own.limits(alpha), np.array(answers))
+
+    return own._replace(limits=limits)
 
 
 def before_first_event(query: Query, fit: Fit, own: Errors) -> Errors:

@@ -264,6 +264,8 @@ class MixtureCureResults(Judging, SensitiveResults):
         if self._sensitivity is not None and self.cov_type != notes.NO_ERRORS:
             rows, resampled = self._problem.rows, bool(self._refits)
             errors = intervals.with_others(query, rows, fit, errors, self._sensitivity, resampled)
+        if not self._problem.incidence.is_regression and query.z is not None:
+            errors = self._for_flexible(query, errors)
         errors = intervals.before_first_event(query, fit, errors)
         last = self._problem.event_times[-1]
         errors = intervals.past_zero_tail(query, fit, errors, self._under_power_tail, last)
@@ -375,6 +377,12 @@ class MixtureCureResults(Judging, SensitiveResults):
         if self._refits:
             return intervals.from_resamples(query, self._refits)
         return intervals.by_delta_method(query, self._problem.rows, self._fit, self._spread)
+
+    def _for_flexible(self, query: prediction.Query, errors: intervals.Errors) -> intervals.Errors:
+        plain = query._replace(which="uncured", x=None, given=None, times=None)
+        of_uncured = [intervals.by_delta_method(plain, self._problem.rows, self._fit, self._spread)]
+        of_uncured += [self._errors(plain)] if self._refits else []
+        return intervals.reaching_certainty(query, self._fit, errors, [e.se for e in of_uncured])
 
     def _under_power_tail(self, query: prediction.Query) -> intervals.Errors | None:
         """The errors of the same fit with its hazard going on, if it has any and may do that."""

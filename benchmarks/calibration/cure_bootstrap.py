@@ -24,4 +24,4 @@ def trial(rng: np.random.Generator) -> Trial:
     return Trial(design.features, {RESAMPLED: True} | intervals(design, fit))
 
 
-STUDY = Study(trial, 3000)
+STUDY = Study(trial, 2000)

@@ -116,10 +116,11 @@ class SavedCureResults(Saved, MixtureCureResults):
         """−2Q + log(n) · parameters, where Q is EM's expected complete-data log-likelihood."""
         return self._icq
 
-    def _errors(self, query: Query) -> intervals.Errors:
-        """In format 1, a flexible incidence's percentiles went at least as far as normal limits."""
-        own = super()._errors(query)
-        if not (self._widened and self._refits):
+    def _for_flexible(self, query: Query, own: intervals.Errors) -> intervals.Errors:
+        """Format 1 had only wider limits than the percentiles, and only after a bootstrap."""
+        if not self._widened:
+            return super()._for_flexible(query, own)
+        if not self._refits:
             return own
         predicted = query.answer(query.ingredients(self._fit))
 
