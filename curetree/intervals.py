@@ -7,10 +7,10 @@ the cumulative hazard for a curve.
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
-from scipy.special import expit, ndtri
+from scipy.special import expit, logit, ndtri
 
 from _modelkit.compiled import Floats
 from _modelkit.intervals import Prediction
@@ -65,7 +65,7 @@ def with_others(
     centres = np.array([_unbounded(query, query.ingredients(one)) for one in others.parts])
     error = np.zeros(centres.shape[1:])
     # The resamples show how a baseline varies, and need no rows to do so.
-    if query.x is None or not resampled:
+    if query.x is None or not resampled or isinstance(fit.latency, Parametric):
         error = np.sqrt(_variance(query, rows, others.typical, others.spread))
     predicted = query.answer(query.ingredients(fit))
 
@@ -76,18 +76,37 @@ def with_others(
     return Errors(own.se, limits)
 
 
+def reaching_certainty(query: Query, fit: Fit, own: Errors, errors: list[Floats]) -> Errors:
+    """For a flexible incidence, the limits for π are also taken on its own scale.
+
+    A leaf's estimate is kept off 0 and 1, which no limits on the log-odds then reach. These do,
+    wherever too few patients speak against them. The largest of π's `errors` counts.
+    """
+    ingredients = query.ingredients(fit)
+    uncured, error = expit(ingredients.log_odds), np.fmax.reduce(errors)
+
+    def limits(alpha: float) -> Floats:
+        ends = logit((uncured + np.multiply.outer([1, -1], ndtri(alpha / 2) * error)).clip(0, 1))
+        with np.errstate(invalid="ignore"):  # a patient who is surely uncured, past a zero tail
+            answers = [query.answer(ingredients._replace(log_odds=end)) for end in ends]
+        return _spanning(own.limits(alpha), np.array(answers))
+
+    return own._replace(limits=limits)
+
+
 def before_first_event(query: Query, fit: Fit, own: Errors) -> Errors:
     """A baseline has no hazard yet, and no error: its limit is Poisson's for a count of none."""
-    if (baseline := baseline_of(fit.latency)) is None or query.times is None or query.x is None:
+    if (baseline := baseline_of(fit.latency)) is None or query.x is None:
         return own
     ingredients = query.ingredients(fit)
-    early = (ingredients.reached == 0) & (query.times > 0)
+    name, when = ("survived", query.given) if query.times is None else ("reached", query.times)
+    early = (getattr(ingredients, name) == 0) & (cast(Floats, when) > 0)
     if not early.any():
         return own
     first = baseline.first_hazard(query.x)
 
     def limits(alpha: float) -> Floats:
-        most = query.answer(ingredients._replace(reached=-math.log(alpha / 2) * first))
+        most = query.answer(ingredients._replace(**{name: -math.log(alpha / 2) * first}))
         ends = own.limits(alpha)
         return np.where(early, _spanning(ends, most[None]), ends)
 

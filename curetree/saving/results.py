@@ -34,6 +34,8 @@ def describe(results: MixtureCureResults, rows: bool) -> Record:
     """All that `restore` needs."""
     model, problem, fit = results.model, results._problem, results._fit
     z = None if problem.z is NO_ROWS else problem.z
+    if z is not None and not rows:
+        _refuse_patients_as_strata(problem)
     describer = Describer(model.choices[0].kind == "nn", rows, z)
 
     def parts_record(one: Fit | Parts) -> Record:
@@ -62,6 +64,18 @@ def describe(results: MixtureCureResults, rows: bool) -> Record:
         "tree": None if results.tree is None else _tree_record(results.tree),
         "path": None if results._path is None else _path_record(results._path),
     }
+
+
+def _refuse_patients_as_strata(problem: Problem) -> None:
+    if (strata := problem.latency.columns.strata) is None:
+        return
+    sizes = np.bincount(strata.codes[problem.rows.source], problem.rows.weight)
+    if len(sizes) > 20 and np.median(sizes) <= 3:
+        raise ValueError(
+            f"strata({strata.name}) has {len(sizes):,} strata of a few rows each, so their labels "
+            "and baselines would show single patients, and the results cannot do without rows. Use "
+            "save(path, rows=True), or share summary_frame() instead."
+        )
 
 
 def restore(record: Record) -> MixtureCureResults:
@@ -102,10 +116,11 @@ class SavedCureResults(Saved, MixtureCureResults):
         """−2Q + log(n) · parameters, where Q is EM's expected complete-data log-likelihood."""
         return self._icq
 
-    def _errors(self, query: Query) -> intervals.Errors:
-        """In format 1, a flexible incidence's percentiles went at least as far as normal limits."""
-        own = super()._errors(query)
-        if not (self._widened and self._refits):
+    def _for_flexible(self, query: Query, own: intervals.Errors) -> intervals.Errors:
+        """Format 1 had only wider limits than the percentiles, and only after a bootstrap."""
+        if not self._widened:
+            return super()._for_flexible(query, own)
+        if not self._refits:
             return own
         predicted = query.answer(query.ingredients(self._fit))
 
