@@ -140,7 +140,7 @@ def check_residual(response: Response, variance: float) -> None:
     if noise < max(_NO_RESIDUAL * np.ptp(y), 1e-14 * np.abs(y).max()):
         raise ValueError(
             f"The fixed and random effects reproduce {response.name!r} exactly, so the likelihood "
-            "has no maximum. Check that it is measured afresh in each row, and is no predictor."
+            "has no maximum. Use fewer effects, or check that it is measured afresh in each row."
         )
 
 

@@ -1,5 +1,6 @@
 """The summaries of mixed models."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -109,15 +110,15 @@ def penalized_summary(results: "PenalizedGLMMResults", alpha: float) -> Report:
             f"(SD {results.prior_sd:.3g} for each SD of a predictor). Read them as one score: "
             "a kept predictor need not matter once the others are known."
         )
-    is_centred = results.n_factors is None and bool(results.selected_random)
-    is_centred &= results._path.problem.random_intercept >= 0
+    key = []
+    is_diagonal = results.n_factors is None and results._path.problem.random_intercept >= 0
+    if is_diagonal and results.selected_random:
+        key = ["The random intercept is that of a row with average values of the predictors."]
     fixed = section(_fixed_title(results), table, _FORMATS)
-    random = _random_section(
-        results, alpha, sds, " (intercept at the predictors' means)" * is_centred
-    )
+    random = _random_section(results, alpha, sds)
     random += [] if results.n_factors is None else _correlation_sections(results, sds)
     title = "Penalized generalized linear " + ("mixed model" if model.grouping else "model")
-    return Report(title, model.formula, facts, [fixed, *random], _notes(results, notes))
+    return Report(title, model.formula, facts, [fixed, *random], _notes(results, notes, key))
 
 
 def separation_note(names: list[str]) -> str:
@@ -160,12 +161,6 @@ def _data_facts(results: "MixedResults") -> dict[str, Any]:
     facts["Observations"] = f"{results.nobs:,}"
     if model.grouping:
         facts["Groups"] = ", ".join(f"{len(g.combinations):,} ({g.name})" for g in model.groupings)
-    if (
-        model.pairs is not None
-        and model.unscreened.screens
-        and (term := model.unscreened.pair_term)
-    ):
-        facts["Pairs"] = f"best {len(model.pairs)}, of {len(term.genes):,} genes"
     return facts
 
 
@@ -176,8 +171,7 @@ def _fit_facts(results: "MixedResults") -> dict[str, Any]:
 
 def _fixed_title(results: "MixedResults") -> str:
     link = results.model.family.link
-    legend = "; A>B is 1 where gene A is above gene B" * (results.model.pairs is not None)
-    return f"Fixed effects ({_SCALES.get(link, f'{link} scale')}{legend})"
+    return f"Fixed effects ({_SCALES.get(link, f'{link} scale')})"
 
 
 def _fixed_table(results: "MixedResults", alpha: float) -> pd.DataFrame:
@@ -188,10 +182,7 @@ def _fixed_table(results: "MixedResults", alpha: float) -> pd.DataFrame:
 
 
 def _random_section(
-    results: "MixedResults",
-    alpha: float,
-    independent_sds: np.ndarray | None = None,
-    remark: str = "",
+    results: "MixedResults", alpha: float, independent_sds: np.ndarray | None = None
 ) -> list[Section]:
     """lme4's table. A penalized fit lists only the slopes it kept, and its correlations apart."""
     model, rows = results.model, {}
@@ -222,7 +213,7 @@ def _random_section(
         table.insert(5, f"{1 - alpha / 2:g}]", limits[1])
     if not any(table["corr"]):
         del table["corr"]
-    return [section("Random effects" + remark, table.set_index("groups"))]
+    return [section("Random effects", table.set_index("groups"))]
 
 
 def _correlation_sections(results: "MixedResults", sds: np.ndarray) -> list[Section]:
@@ -239,8 +230,8 @@ def _correlation_sections(results: "MixedResults", sds: np.ndarray) -> list[Sect
     ]
 
 
-def _notes(results: "MixedResults", own: list[str]) -> list[str]:
-    """Only what changes how this fit is read, the gravest first."""
+def _notes(results: "MixedResults", own: list[str], key: Sequence[str] = ()) -> list[str]:
+    """Only what changes how this fit is read, the gravest first, and last a `key`."""
     common, cause = results._common_notes(), results._failure()
     unusable = [NOT_CONVERGED] * (not results.converged) + ([cause] if cause else [])
     notes = [" ".join(unusable)] if unusable else []
@@ -250,7 +241,9 @@ def _notes(results: "MixedResults", own: list[str]) -> list[str]:
         genes = results.gene_frequency[results.gene_frequency > 0].head(8)
         shares = ", ".join(f"{gene} {share:.0%}" for gene, share in genes.items())
         notes.append(f"Genes selected most often, in any pair: {shares or 'none'}.")
-    return notes
+    if results.model.pairs is not None:
+        key = ["A>B is 1 where gene A is expressed above gene B, and otherwise 0.", *key]
+    return notes + [" ".join(key)] * bool(key)
 
 
 def _few_groups_notes(results: "MixedResults") -> list[str]:

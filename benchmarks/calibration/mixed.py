@@ -314,7 +314,11 @@ def tests(
         change, name = "- (1 | g)", "compare for a variance"
     elif rng.random() > USUAL_ROWS / len(sample.table):
         return scores
-    return scores | size(name, hetglmm.compare(fit.update(f". ~ . {change}"), fit).pvalue.iloc[1])
+    try:
+        table = hetglmm.compare(fit.update(f". ~ . {change}"), fit)
+    except ValueError:  # With as many effects as rows, REML may have a maximum and ML none.
+        return scores
+    return scores | size(name, table.pvalue.iloc[1])
 
 
 def biases(

@@ -120,9 +120,12 @@ class _Search:
 
     def confirm(self, params: Floats) -> bool:
         """Measure the Hessian, and go on to its maximum. False if that is beyond its reach."""
-        zeros = params == 0.0
+        start, zeros = params.copy(), params == 0.0
         self._measure(params)
         arrived = self._climb(params, self._integral.tolerance, 4 * _STEPS, measures=True)
+        is_level = self._distance(self._slope(start)[1]) < self._close
+        if not arrived and is_level and self._best[0] < self._slope(start)[0] + self._close**2:
+            params[:], arrived = start, True  # a saddle so flat that leaving it gains nothing
         params[zeros & (np.abs(params) < self._close)] = 0.0
         return arrived
 

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from scipy.optimize import minimize
 from scipy.special import expit
+from statsmodels.tools.sm_exceptions import ConvergenceWarning
 
 import hetglmm
 from hetglmm.datasets import simulate_studies
@@ -70,7 +71,10 @@ def test_in_small_groups_it_follows_quadrature_and_not_laplace():
 
     exact = minimize(loss, np.ones(3)).x
     model = hetglmm.penalized_glmm("y ~ x1 + (1 | study)", table)
-    laplace, sampled = model.fit(lam=0.0), model.fit(lam=0.0, method="mcecm", rng=3)
+    with pytest.warns(ConvergenceWarning):
+        laplace = model.fit(lam=0.0)
+    sampled = model.fit(lam=0.0, method="mcecm", rng=3)
+    assert sampled.converged and not laplace.converged
     assert ((laplace.params - exact) / laplace.bse).abs().max() > 0.8
     assert ((sampled.params - exact) / laplace.bse).abs().max() < AGREEMENT
 
