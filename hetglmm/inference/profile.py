@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from hetglmm.unpenalized import GLMMResults
 
 _DOUBLINGS = 20  # of the Wald margin, after which a limit counts as infinite
+_NOWHERE = 1e10  # the depth of a point that has no likelihood
 _SLACK = 1e-3  # in the log-likelihood
 
 
@@ -198,7 +199,7 @@ class _Profile:
             for doubling in range(_DOUBLINGS):
                 far = np.clip(centre + side * z * self._error * 2**doubling, *self._bounds)
                 if excess(far) > 0:
-                    precision = max(1e-5, 1e-2 * self._tolerance) * self._error
+                    precision = max(1e-5, self._tolerance**2 * 5) * self._error
                     near = found = optimize.brentq(excess, near, far, xtol=precision)
                     break
                 if (near := far) == bound:
@@ -254,7 +255,7 @@ class _Profile:
             self._parameters(start + self._basis @ found.x)[0]
         ):
             found = self._descend(start)
-        if not (found.fun > -self._slack and found.jac @ found.jac < self._slack):
+        if not (-self._slack < found.fun < _NOWHERE and found.jac @ found.jac < self._slack):
             raise _LostProfile
         return max(found.fun, 0.0), start + self._basis @ found.x
 
@@ -266,14 +267,17 @@ class _Profile:
                 return optimize.minimize(depth, origin, jac=True, **settings)
             # Its gradient is too rough, so the value is differenced.
             return optimize.minimize(
-                lambda at: depth(at)[0], origin, options={"eps": 0.02}, **settings
+                lambda at: depth(at)[0],
+                origin,
+                options={"eps": 0.02, "xrtol": 0.05, "maxiter": 10},
+                **settings,
             )
 
     def _depth(self, step: Floats, start: Floats) -> tuple[float, Floats]:
         params, jacobian = self._parameters(start + self._basis @ step)
         value, gradient, _ = self._likelihood(params)
         if not np.isfinite(value):
-            return 1e10, np.ones(len(step))
+            return _NOWHERE, np.ones(len(step))
         return self._top - value, -gradient @ jacobian @ self._basis
 
     def _lifted(self, x: Floats) -> Floats:
