@@ -17,7 +17,7 @@ ORDINARY = [
     ("mlmRev", "Contraception", "binomial", CONTRACEPTION[0].replace("age2", "I(age**2)")),
     ("lme4", "VerbAgg", "binomial", VERBAGG[0]),
     ("MASS", "epil", "poisson", "y ~ lbase * trt + lage + V4 + (1 | subject)"),
-    ("lme4", "grouseticks", "negativebinomial", "TICKS ~ HEIGHT + C(YEAR) + (1 | BROOD)"),
+    ("lme4", "grouseticks", "poisson", "TICKS ~ HEIGHT + C(YEAR) + (1 | BROOD)"),
 ]
 
 

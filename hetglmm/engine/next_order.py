@@ -3,6 +3,7 @@
 docs/glmm-method.md derives the formulas, in the symbols used here.
 """
 
+import itertools
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from hetglmm.engine.families import GAMMA_INVERSE, NEGATIVE_BINOMIAL, SCALED, fa
 from hetglmm.engine.vectors import add_scaled, clear, dot, lean_kernel
 
 _DIFFERENCE = 1e-6
+_ROWS_AT_A_TIME = 5000
 
 
 class Slopes(NamedTuple):
@@ -68,11 +70,19 @@ class Expansion:
 def grouped_error_slope(
     data: GroupedData, layout: Layout, params: Floats, work: Workspace
 ) -> Floats:
-    """For one factor, whose modes and η are in `work`."""
-    expansion, sizes = Expansion(data, layout, params, work.eta), data.starts[1:] - data.starts[:-1]
-    slopes = expansion.slopes(slice(None), np.arange(len(data.y)), data.starts)
-    repeats = data.repeats.repeat(sizes) if len(data.repeats) else 1.0
-    return expansion.gradient(slopes, work.modes.T.repeat(sizes, axis=1), repeats)
+    """For one factor, whose modes and η are in `work`. A few groups at a time, to save memory."""
+    total, starts = np.zeros(len(params)), data.starts
+    firsts = starts.searchsorted(np.arange(0, len(data.y), _ROWS_AT_A_TIME)).tolist()
+    for first, end in itertools.pairwise(dict.fromkeys([*firsts, len(starts) - 1])):
+        rows, own = slice(starts[first], starts[end]), starts[first : end + 1] - starts[first]
+        part = data._replace(
+            y=data.y[rows], weights=data.weights[rows], Xt=data.Xt[:, rows], Zt=data.Zt[:, rows]
+        )
+        expansion, sizes = Expansion(part, layout, params, work.eta[rows]), own[1:] - own[:-1]
+        slopes = expansion.slopes(slice(None), np.arange(own[-1]), own)
+        repeats = data.repeats[first:end].repeat(sizes) if len(data.repeats) else 1.0
+        total += expansion.gradient(slopes, work.modes[first:end].T.repeat(sizes, axis=1), repeats)
+    return total
 
 
 @lean_kernel

@@ -117,7 +117,7 @@ def test_where_laplace_is_enough_the_fit_is_laplaces():
     ],
 )
 def test_the_measured_error_is_the_distance_to_the_maximum(formula, family, link):
-    model = glmm(formula, sparse(15, 40, 0.0, 0.5), family=family, link=link)
+    model = glmm(formula, sparse(30, 200, 0.0, 0.5), family=family, link=link)
     res, exact = model.fit(), model.fit(n_quad=11)
     slope = exact.model.score(res.params)
     assert res.n_quad == 1
