@@ -145,7 +145,7 @@ def extreme_variance_note(converged: bool) -> str:
 def integration_note(error: float) -> str:
     """The same of an integral that is too far from the likelihood."""
     return (
-        "The groups hold too few events for the random effects to be integrated out accurately: "
+        "The groups say too little about their effects for those to be integrated out accurately: "
         f"the estimates may be {error:.1f} standard errors from the likelihood's maximum. Use "
         "fewer random effects."
     )
