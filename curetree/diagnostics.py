@@ -105,7 +105,10 @@ def check_ph(problem: Problem, fit: Fit, others: list[Fit]) -> pd.DataFrame:
     used = np.flatnonzero((fit.latency.params != 0) | (sparsities(problem)[1] is None))
     if not len(used):
         raise ValueError("The latency has no covariates, so there is no hazard ratio to check.")
-    drifts = [drift_score(list(_strata(problem, one, used))) for one in (fit, *others)]
+    with np.errstate(over="ignore"):
+        found = [drift_score(list(_strata(problem, one, used))) for one in (fit, *others)]
+    if not (drifts := [drift for drift in found if drift is not None]):
+        raise ValueError("The hazard ratios are too extreme to check. Merge strata, or drop terms.")
     columns = problem.latency.columns
     names = [f"latency:{columns.names[j]}" for j in used]
     terms = [*columns.term_columns("latency").items(), ("GLOBAL", names)]

@@ -1,5 +1,6 @@
 """Every interval and test that a default cure model prints, against the truth."""
 
+import contextlib
 from typing import Any
 
 import numpy as np
@@ -79,7 +80,8 @@ def tests(design: Design, fit: Any) -> Scores:
     if design.features["follow-up"] == "too short":
         scores |= size("the test of follow-up", fit.followup_test().pvalue)
     if design.features["latency"] == "cox" and np.isfinite(fit.bse["latency:arm":]).all():
-        scores |= size("the test of proportional hazards", fit.check_ph().pvalue["GLOBAL"])
+        with contextlib.suppress(ValueError):  # refused, as its hazard ratios overflow
+            scores |= size("the test of proportional hazards", fit.check_ph().pvalue["GLOBAL"])
     return scores
 
 

@@ -34,13 +34,20 @@ class Stratum(NamedTuple):
     baseline: Floats  # the cumulative hazard at those
 
 
-def drift_score(strata: list[Stratum]) -> tuple[Floats, Floats]:
-    """The score for θ and its variance, with every other parameter projected out."""
+@np.errstate(over="ignore", invalid="ignore", divide="ignore")
+def drift_score(strata: list[Stratum]) -> tuple[Floats, Floats] | None:
+    """The score for θ and its variance, with every other parameter projected out.
+
+    None if the relative risks overflow, as they can where β has no finite estimate.
+    """
     scores, informations = [], []
     for stratum in strata:
         clock = _Clock.of(stratum)
         scores.append(_score(stratum, clock))
-        informations.append(_eliminate(_information(stratum, clock), len(scores[0]))[0])
+        information = _information(stratum, clock)
+        if not np.isfinite(information).all():
+            return None
+        informations.append(_eliminate(information, len(scores[0]))[0])
     score, size = np.sum(scores, axis=0), strata[0].x.shape[1]
     variance, projection = _eliminate(np.sum(informations, axis=0), size)
     return score[:size] - score[size:] @ projection, variance
