@@ -21,7 +21,7 @@ from curetree.solver.em import Estimate, expectation
 from curetree.solver.extrapolation import count_strata, extrapolate, fading
 from curetree.solver.followup import FollowUp
 from curetree.solver.logit import Logit, newton_update
-from curetree.solver.newton import FLAT
+from curetree.solver.newton import FLAT, ascent_direction
 from curetree.solver.parts import Derivatives, Fit, Incidence, Posterior
 from curetree.solver.tail import Tail
 from curetree.solver.uncertainty import invert_information
@@ -114,6 +114,20 @@ class _Tethered(NamedTuple):
         gradient = gradient + pull * normal + self.precision @ self.params
         return Derivatives(jacobian, gradient, curvature)
 
+    def settled(self, information: Floats, score: Floats) -> Floats:
+        """`information` under the pull that one more step would leave.
+
+        A climb stops short of its top. Where the likelihood is flat, the curvature of the pull
+        that remains would pass for information about the slopes.
+        """
+        size, none = len(self.params), np.zeros(len(self.weight))
+        jacobian, _, now = self.derivatives(none)
+        rise = self.terms[0] @ jacobian @ ascent_direction(information, score)[0][:size]
+        then = self._replace(target=self.target - rise).derivatives(none).curvature
+        information = information.copy()
+        information[:size, :size] += then - now
+        return information
+
     def predict(self, z: Floats) -> Floats:
         return self.inner.predict(z)
 
@@ -189,8 +203,11 @@ class Ridge:
         estimate = extrapolate(
             self.rows, fit._replace(incidence=tethered), TOLERANCE, ITERATIONS, root
         )
-        incidence = cast(_Tethered, estimate.fit.incidence).inner
-        return estimate._replace(fit=estimate.fit._replace(incidence=incidence))
+        tethered, information = cast(_Tethered, estimate.fit.incidence), estimate.information
+        if stiffness and np.isfinite(information).all():
+            information = tethered.settled(information, estimate.score)
+        fit = estimate.fit._replace(incidence=tethered.inner)
+        return estimate._replace(fit=fit, information=information)
 
     @functools.cached_property
     def _root(self) -> Floats | None:
