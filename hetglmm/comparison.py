@@ -11,7 +11,6 @@ from hetglmm.engine.covariance import block_slices
 from hetglmm.engine.integrals import PROPAGATION, QUADRATURE, Rule
 from hetglmm.factors.integrals import best_method
 from hetglmm.grouping import is_nested
-from hetglmm.intervals import fixed_df, with_residual_df
 from hetglmm.matrices import Matrices
 from hetglmm.response import GAUSSIAN, NEGATIVE_BINOMIAL, POISSON
 from hetglmm.results import MixedResults
@@ -146,13 +145,13 @@ def _units(smaller: MixedResults, larger: MixedResults) -> tuple[float, float]:
     """The groups or rows that the added fixed effects are learned from, and what they leave."""
     small, large = _aligned(smaller), _aligned(larger)
     X, held = large.fixed.values, small.fixed.values
-    added = np.array([not spans(held, column[:, None]) for column in X.T], dtype=bool)
-    if not added.any():
+    if spans(held, X):
         return np.inf, np.inf
-    each = fixed_df(large, larger._effects, np.ones(len(added), dtype=bool))
-    each = with_residual_df(each, large, larger._effects)
-    left = each[added].min()
-    return left + np.count_nonzero(each == left), left
+    assert isinstance(larger, GLMMResults)
+    norms = np.linalg.norm(X, axis=0)
+    # The contrasts that are zero in the smaller model.
+    axes = np.linalg.qr(np.linalg.lstsq(X / norms, held)[0], "complete")[0]
+    return larger._containment.units(axes[:, held.shape[1] :].T * norms)
 
 
 def _added_variances(smaller: MixedResults, larger: MixedResults) -> int:

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse, special
 
-from _modelkit.compiled import Bools, Floats
+from _modelkit.compiled import Floats
 from hetglmm.engine.responses import working_weights
 from hetglmm.grouping import is_nested
 from hetglmm.matrices import Matrices
@@ -39,44 +39,6 @@ class Spread(NamedTuple):
             return most
         df = 2 * totals.mean() ** 2 / totals.var(ddof=1)
         return min(max(df, _FEWEST_DF), most)
-
-
-def fixed_df(matrices: Matrices, effects: Effects, kept: Bools) -> Floats:
-    """For each of the `kept` fixed effects, the least `between_group_df` of any factor."""
-    df = np.full(np.count_nonzero(kept), np.inf)
-    for own, share in zip(matrices.by_factor(), effects.by_factor(), strict=True):
-        varying = np.count_nonzero(share.loadings, axis=1) > 0
-        df = np.minimum(df, between_group_df(own, kept, varying))
-    return df
-
-
-def with_residual_df(df: Floats, matrices: Matrices, effects: Effects) -> Floats:
-    """`fixed_df`, with a limit for the other effects too if the family's σ is estimated."""
-    if not matrices.response.family.is_scaled:
-        return df
-    absorbed = [own.modes.size for own in effects.by_factor() if own.loadings.any()]
-    left = matrices.nobs - max(absorbed, default=0) - np.isinf(df).sum()
-    return np.where(np.isinf(df), max(left, 1), df)
-
-
-def between_group_df(matrices: Matrices, kept: Bools, varying: Bools) -> Floats:
-    """Degrees of freedom of the `kept` fixed effects, given which random effects are `varying`.
-
-    A column that within every group is a multiple of a random one is learned from the groups
-    alone, and all such columns share their number. Any other column has no limit.
-    """
-    X, Z = matrices.fixed.values[:, kept], matrices.random.values
-    by_group = _group_sums(matrices)
-    squares = by_group @ X**2
-    df = np.full(X.shape[1], np.inf)
-    for z, varies in zip(Z.T, varying, strict=True):
-        products, z_squares = by_group @ (X * z[:, None]), (by_group @ z**2)[:, None]
-        explained = products**2 / np.where(z_squares > 0, z_squares, np.inf)
-        contained = (explained >= (1 - 1e-10) * squares).all(axis=0)
-        left = max(by_group.shape[0] - contained.sum(), 1)
-        # A variance of zero cannot be too large, so only one of its two tails remains.
-        df[contained] = np.minimum(df[contained], left if varies else 2 * left)
-    return df
 
 
 def group_noise(matrices: Matrices, mean: Floats, effects: Effects) -> Floats:

@@ -19,6 +19,7 @@ from _modelkit.inherited import check_keywords
 from _modelkit.resampling import resample
 from _modelkit.summary import Report
 from hetglmm import bootstrap, intervals, report
+from hetglmm.containment import Containment
 from hetglmm.inference.results import Inference
 from hetglmm.matrices import Column, Matrices
 from hetglmm.model import RESIDUAL_SD, MixedModel
@@ -319,12 +320,15 @@ class MixedResults(Presenting, Inference, StudentResults):
     ) -> None:
         """Set the degrees of freedom, which the groups limit if the errors are `across` them."""
         model, effects, matrices = self.model, self._effects, self.model.matrices
-        kept, df = self._in_model, pd.Series(n_resamples - 1.0, self.params.index)
+        df, p = pd.Series(n_resamples - 1.0, self.params.index), len(effects.beta)
         sds = np.linalg.norm(effects.loadings, axis=1)
         noise = intervals.group_noise(matrices, mean, effects)
+        limit = np.full(len(df), np.inf)
+        contained = self._contained(drawn, mean) if across else Containment.of_each(limit[:p])
+        self._bootstrap_containment = contained
         if across:
-            limit = np.full(len(df), np.inf)
-            limit[np.flatnonzero(kept)] = intervals.fixed_df(matrices, drawn, kept)
+            for j in np.flatnonzero(self._in_model).tolist():
+                limit[j] = contained.df(np.eye(1, p, j))
             for grouping, share in zip(model.groupings, drawn.by_factor(), strict=True):
                 is_its_own = df.index.str.endswith(f" | {grouping.name})")
                 limit[is_its_own] = len(share.modes) - 1
@@ -338,6 +342,9 @@ class MixedResults(Presenting, Inference, StudentResults):
                     self.params.get(label, sds[j]), noise[j], n_groups, model.reml
                 )
         self.bootstrap_df = df
+
+    def _contained(self, effects: Effects, mean: Floats) -> Containment:
+        return Containment.of_columns(self.model.matrices, effects, mean, self._in_model)
 
     def _count_selections(self, choices: dict[int, list[Column]]) -> None:
         fixed = self.model.matrices.fixed

@@ -5,12 +5,14 @@ import pandas as pd
 
 from _modelkit.compiled import Floats
 from _modelkit.results import Results
+from hetglmm.containment import Containment
 
 
 class StudentResults(Results):
     """Results in which each test has degrees of freedom of its own."""
 
     bootstrap_df: pd.Series
+    _bootstrap_containment: Containment
     _by_percentiles = False  # With few groups, percentile intervals are too narrow.
 
     @property
@@ -57,4 +59,6 @@ class StudentResults(Results):
     def _df(self, contrast: Floats) -> float:
         if self.replicates is None:
             return np.inf
-        return self.bootstrap_df[np.atleast_2d(contrast).any(axis=0)].min()
+        p = len(self._bootstrap_containment.root)
+        others = self.bootstrap_df[p:][np.atleast_2d(contrast)[:, p:].any(axis=0)]
+        return min(self._resample_df, self._bootstrap_containment.df(contrast), *others)

@@ -18,6 +18,7 @@ from _modelkit.resampling import ResampleFailed
 from _modelkit.table import Table, caller_scope
 from _modelkit.updating import Source
 from hetglmm import identifiability, report
+from hetglmm.containment import Containment
 from hetglmm.engine.covariance import block_entries, block_layout, unpack_gamma
 from hetglmm.engine.estimate import GLMMEstimate
 from hetglmm.engine.integrals import Rule
@@ -27,7 +28,6 @@ from hetglmm.factors.fit import Likelihood, fit_mixed
 from hetglmm.factors.satterthwaite import Satterthwaite
 from hetglmm.inference.profile import profile_limits
 from hetglmm.intake import Intake, from_arrays, from_table
-from hetglmm.intervals import fixed_df, with_residual_df
 from hetglmm.matrices import Matrices
 from hetglmm.model import MixedModel
 from hetglmm.prediction import Effects
@@ -256,10 +256,11 @@ class GLMMResults(MixedResults):
         n_jobs: int | None = None,
         progress: bool | None = None,
     ) -> pd.DataFrame:
-        """Limits from the profile likelihood, in columns 0 and 1, as lme4's ``confint``.
+        """Limits from the profile likelihood, in columns 0 and 1, which allow for few groups.
 
         They stop at a standard deviation of 0 and a correlation of ±1. A REML fit is refitted by
-        maximum likelihood first.
+        maximum likelihood first. After ``fit(reml=False)``, or with a number for `n_quad`, they
+        are the plain ones of lme4's ``confint``.
 
         Parameters
         ----------
@@ -269,9 +270,9 @@ class GLMMResults(MixedResults):
             Some of the labels of `fe_params` and `variance_components`. The default is all.
         n_jobs, progress : optional
         """
-        return profile_limits(
-            self.model.fit(reml=False) if self.reml else self, names, alpha, n_jobs, progress
-        )
+        fit = self.model.fit(reml=False) if self.reml else self
+        is_plain = not (self.reml or self._chose_its_rule)
+        return profile_limits(fit, names, alpha, is_plain, n_jobs, progress)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_satterthwaite"}
@@ -281,12 +282,15 @@ class GLMMResults(MixedResults):
         """Whether some tests are Student's, on finite degrees of freedom."""
         if super().use_t or self.model.family == GAUSSIAN:
             return True
-        return bool(np.isfinite(self._between_df).any())
+        return bool(self._containment.limits) or self._containment.rows_left < np.inf
 
     @functools.cached_property
-    def _between_df(self) -> Floats:
+    def _containment(self) -> Containment:
         fit = self.model.matrices, self._effects
-        return with_residual_df(fixed_df(*fit, np.ones(len(self.fe_params), bool)), *fit)
+        return self._contained(self._effects, self.fittedvalues.to_numpy()).with_residual(*fit)
+
+    def _contained(self, effects: Effects, mean: Floats) -> Containment:
+        return Containment.of(self.model.matrices, effects, mean)
 
     @functools.cached_property
     def _satterthwaite(self) -> Satterthwaite:
@@ -299,7 +303,7 @@ class GLMMResults(MixedResults):
             return super()._df(contrast)
         if self.model.family == GAUSSIAN:
             return self._satterthwaite.df(contrast[..., :p])
-        return self._between_df[np.atleast_2d(contrast)[:, :p].any(axis=0)].min()
+        return self._containment.df(contrast)
 
     @property
     def _llf_error(self) -> float:  # type: ignore[override]

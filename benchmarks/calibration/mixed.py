@@ -255,8 +255,11 @@ def intervals(
         shares[name] = share_within(truth[own], limits[0][own], limits[1][own])
     # A profile costs several fits, so only some designs get one.
     if rng.random() < 0.3 * min(1, 500 / len(sample.table)):
-        lower, upper = fit.profile_conf_int(names=["sd(Intercept | g)"]).iloc[0]
-        shares["the profile interval for an SD"] = float(lower <= design.sd <= upper)
+        kinds = {"sd(Intercept | g)": "an SD", "arm[T.b]": "an effect between groups"}
+        truth["sd(Intercept | g)"] = design.sd
+        for name, (lower, upper) in fit.profile_conf_int(names=list(kinds), n_jobs=1).iterrows():
+            holds = np.nan if np.isnan(lower + upper) else float(lower <= truth[name] <= upper)
+            shares[f"the profile interval for {kinds[name]}"] = holds
     return printed(shares)
 
 

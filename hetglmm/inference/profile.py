@@ -3,6 +3,9 @@
 Each parameter is made one coordinate of an otherwise unconstrained vector. For that, its random
 effects are moved to the front of their block: the first diagonal entry of a Cholesky factor is a
 standard deviation, and the angle of its second row gives a correlation.
+
+With few groups the likelihood ratio is far from χ², so the critical values are by default those
+that would be exact in a balanced linear model with as many groups.
 """
 
 import itertools
@@ -33,6 +36,7 @@ if TYPE_CHECKING:
 
 _DOUBLINGS = 20  # of the Wald margin, after which a limit counts as infinite
 _NOWHERE = 1e10  # the depth of a point that has no likelihood
+_RETREATS = 3  # from a point beyond the integral's reach, before a limit counts as infinite
 _SLACK = 1e-3  # in the log-likelihood
 
 
@@ -41,6 +45,7 @@ class Target(NamedTuple):
 
     place: int = -1
     columns: tuple[int, ...] = ()
+    critical: tuple[float, ...] = ()  # the root of twice the fall, at the lower and upper limit
 
 
 class Peak(NamedTuple):
@@ -56,14 +61,19 @@ class _LostProfile(Exception):
     """A constrained maximum was not found, or lay above the fit."""
 
 
+class _OutOfReach(_LostProfile):
+    """The likelihood cannot be computed there, as at a vast standard deviation."""
+
+
 def profile_limits(
     results: "GLMMResults",
     names: Sequence[str] | None,
     alpha: float,
+    is_plain: bool,
     n_jobs: int | None,
     progress: bool | None,
 ) -> pd.DataFrame:
-    """The limits of a maximum-likelihood fit, in columns 0 and 1."""
+    """The limits of a maximum-likelihood fit, in columns 0 and 1. Plain ones are set by χ²."""
     check_alpha(alpha)
     if not results.converged:
         raise ValueError("The fit did not converge, so its likelihood has no maximum to profile.")
@@ -75,8 +85,8 @@ def profile_limits(
     def profile(fit: "GLMMResults", names: list[str]) -> pd.DataFrame:
         peak = Peak(fit.model._engine_data, fit._estimate, fit._chose_its_rule, _noise(fit))
         found = parallel_map(
-            partial(_limits, peak, -special.ndtri(alpha / 2)),
-            [targets[name] for name in names],
+            partial(_limits, peak),
+            [_at_level(fit, targets[name], alpha, is_plain) for name in names],
             label="Profiling",
             n_jobs=n_jobs,
             progress=progress,
@@ -115,6 +125,29 @@ def _targets(results: "GLMMResults") -> dict[str, Target]:
     return targets
 
 
+def _at_level(fit: "GLMMResults", target: Target, alpha: float, is_plain: bool) -> Target:
+    """With its critical values, from the `units` that inform it and the `df` that they leave."""
+    lower = upper = -special.ndtri(alpha / 2)
+    if is_plain:
+        return target._replace(critical=(lower, upper))
+    units = df = np.inf
+    is_fixed, containment = 0 <= target.place < len(fit.fe_params), fit._containment
+    if is_fixed:
+        units, df = containment.units(np.eye(1, len(fit.fe_params), target.place))
+    elif len(target.columns) == 1:
+        stratum = containment.strata[target.columns[0]]
+        units, df = stratum.n_groups, max(stratum.n_groups - stratum.root.shape[1], 1)
+    elif not target.columns:
+        units, df = containment.units(np.zeros(len(fit.fe_params)))
+    if is_fixed and np.isfinite(df):
+        lower = upper = np.sqrt(units * np.log1p(special.stdtrit(df, alpha / 2) ** 2 / df))
+    elif np.isfinite(df):
+        # A variance's estimate is its value times χ² / units. It errs low, so one limit moves.
+        ratio = special.chdtri(df, 1 - alpha / 2) / units
+        upper = np.sqrt(units * (ratio - 1 - np.log(ratio)))
+    return target._replace(critical=(lower, upper))
+
+
 def _noise(results: "GLMMResults") -> Floats:
     matrices, effects = results.model.matrices, results._effects
     mean, Z = results.fittedvalues.to_numpy(), matrices.random.values
@@ -125,14 +158,14 @@ def _noise(results: "GLMMResults") -> Floats:
     return np.sqrt(levels / (information * np.where(squares > 0, squares, 1.0)))
 
 
-def _limits(peak: Peak, z: float, target: Target) -> list[float]:
+def _limits(peak: Peak, target: Target) -> list[float]:
     if len(target.columns) == 2:
         # Where either variance may be zero, every correlation fits as well as any other.
         sds = (_Profile(peak, Target(columns=(j,))) for j in target.columns)
-        if any(sd.limit(-1, z) == 0.0 for sd in sds):
+        if any(sd.limit(-1, target.critical[0]) == 0.0 for sd in sds):
             return [-1.0, 1.0]
     profile = _Profile(peak, target)
-    return [profile.limit(side, z) for side in (-1, 1)]
+    return [profile.limit(side, z) for side, z in zip((-1, 1), target.critical, strict=True)]
 
 
 class _Profile:
@@ -195,15 +228,23 @@ class _Profile:
             return np.sqrt(2 * solved[value][0]) - z
 
         try:
-            found = bound
-            for doubling in range(_DOUBLINGS):
-                far = np.clip(centre + side * z * self._error * 2**doubling, *self._bounds)
-                if excess(far) > 0:
+            found, step, retreats = bound, side * z * self._error, 0
+            for _ in range(_DOUBLINGS):
+                far = np.clip(near + step, *self._bounds)
+                try:
+                    is_beyond = excess(far) > 0
+                except _OutOfReach:
+                    if (retreats := retreats + 1) > _RETREATS:
+                        return self._shown(bound) if near != centre else np.nan
+                    step /= 2
+                    continue
+                if is_beyond:
                     precision = max(1e-5, self._tolerance**2 * 5) * self._error
                     near = found = optimize.brentq(excess, near, far, xtol=precision)
                     break
                 if (near := far) == bound:
                     break
+                step = step / 2 if retreats else near - centre
             excess(near)
         except _LostProfile:
             return np.nan
@@ -255,7 +296,9 @@ class _Profile:
             self._parameters(start + self._basis @ found.x)[0]
         ):
             found = self._descend(start)
-        if not (-self._slack < found.fun < _NOWHERE and found.jac @ found.jac < self._slack):
+        if found.fun >= _NOWHERE:
+            raise _OutOfReach
+        if not (-self._slack < found.fun and found.jac @ found.jac < self._slack):
             raise _LostProfile
         return max(found.fun, 0.0), start + self._basis @ found.x
 

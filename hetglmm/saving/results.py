@@ -15,6 +15,7 @@ from _modelkit.saving.results import Saved, common_record
 from _modelkit.saving.rowless import NO_ROWS
 from _modelkit.saving.values import Record
 from hetglmm.cholesky import Entries
+from hetglmm.containment import Containment, Stratum
 from hetglmm.engine.estimate import GLMMEstimate
 from hetglmm.engine.integrals import MAX_POINTS, MOST_CHOSEN_NODES, PROPAGATION, QUADRATURE, Rule
 from hetglmm.factors.satterthwaite import Satterthwaite
@@ -52,7 +53,7 @@ def describe(results: MixedResults, rows: bool, group_effects: bool = False) -> 
         kind = _penalized_record(results)
     else:
         assert isinstance(results, GLMMResults)
-        kind = _unpenalized_record(results)
+        kind = _unpenalized_record(results, rows)
     common = common_record(results, model_record(model, labelled), kept)
     known = results._labelled_factors
     if lost := [f["name"] for f in factors if f["name"] in known and not f["groups"]]:
@@ -83,6 +84,7 @@ def restore(record: Record) -> MixedResults:
 def _bootstrap_record(results: MixedResults) -> Record:
     return {
         "df": results.bootstrap_df,
+        "containment": _containment_record(results._bootstrap_containment),
         "sds": {
             name: {"estimate": s.estimate, "noise": s.noise, "n_groups": s.n_groups, "reml": s.reml}
             for name, s in results._spreads.items()
@@ -91,6 +93,23 @@ def _bootstrap_record(results: MixedResults) -> Record:
         "selection_frequency": results.selection_frequency,
         "gene_frequency": results.gene_frequency,
     }
+
+
+def _containment_record(containment: Containment) -> Record:
+    strata = [stratum._asdict() for stratum in containment.strata]
+    return containment._asdict() | {"strata": strata}
+
+
+def _read_containment(record: Record, each: Floats) -> Containment:
+    """A file without one has the degrees of freedom of `each` column."""
+    if (saved := record.get("containment")) is None:
+        return Containment.of_each(_estimates(each, None))
+    p = len(each)
+    strata = [
+        Stratum(float(own["df"]), numbers(own["root"], p, None), float(own["n_groups"]))
+        for own in saved["strata"]
+    ]
+    return Containment(strata, numbers(saved["root"], p, None), float(saved["rows_left"]))
 
 
 class _SavedMixed(Saved, MixedResults):
@@ -104,6 +123,8 @@ class _SavedMixed(Saved, MixedResults):
         self._icc, self._r_squared = record["icc"], record["r_squared"]
         if (bootstrap := record["bootstrap"]) is not None:
             self.bootstrap_df, self.selections = bootstrap["df"], bootstrap["selections"]
+            each = self.bootstrap_df.to_numpy()[: len(self._effects.beta)]
+            self._bootstrap_containment = _read_containment(bootstrap, each)
             self.selection_frequency = bootstrap["selection_frequency"]
             self.gene_frequency = bootstrap["gene_frequency"]
             self._spreads = {
@@ -156,9 +177,10 @@ def _read_effects(model: MixedModel, record: Record) -> Effects:
 _estimates = functools.partial(numbers, finite=False)  # A fit that failed may hold anything.
 
 
-def _unpenalized_record(results: GLMMResults) -> Record:
+def _unpenalized_record(results: GLMMResults, rows: bool) -> Record:
     satterthwaite = fixed_covariance = None
-    between = {} if results.model.family == GAUSSIAN else {"between_df": results._between_df}
+    # A linear model needs it only for the tests that refit.
+    containment = results._containment if rows or results.model.family != GAUSSIAN else None
     if results.model.family == GAUSSIAN and results.replicates is None:
         own = results._satterthwaite
         satterthwaite = {
@@ -182,7 +204,7 @@ def _unpenalized_record(results: GLMMResults) -> Record:
         "extreme_variance": results._estimate.extreme_variance,
         "satterthwaite": satterthwaite,
         "fixed_covariance": fixed_covariance,
-        **between,
+        "containment": containment and _containment_record(containment),
     }
 
 
@@ -234,7 +256,7 @@ class SavedGLMMResults(_SavedMixed, GLMMResults):
         self._saved_covariance = record["fixed_covariance"]
         # A file without degrees of freedom was saved with z tests.
         p = len(effects.beta)
-        self._between_df = _estimates(record.get("between_df", np.full(p, np.inf)), p)
+        self._containment = _read_containment(record, record.get("between_df", np.full(p, np.inf)))
 
     @property
     def _fixed_covariances(self) -> list[Floats]:

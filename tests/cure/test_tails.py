@@ -281,3 +281,13 @@ def test_a_decisively_higher_maximum_is_taken(monkeypatch):
     second = model.fit()
     assert second.llf == pytest.approx(first.fit_history["other_maximum"]["llf"])
     assert second.fit_history["other_maximum"]["llf"] == pytest.approx(first.llf)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_where_nobody_is_cured_the_data_say_nothing_of_the_slopes(seed):
+    table = study(seed, n=200, cured=0.0, follow_up=(0.3, 1))
+    profile = fit("x + w | x", table)._sensitivity
+    assert profile.level[-1] > cure_profile.NOBODY
+    errors = np.linalg.norm(profile.roots[-1][1:3], axis=1)
+    # Only the prior is left, whose SD is 4 for each standardised slope.
+    assert_allclose(errors * table[["x", "w"]].std(), 4, rtol=0.15)

@@ -262,7 +262,7 @@ def test_profile_limits_are_lme4s(sleep):
         [-0.4815007, 0.684986],
         [22.8982669, 28.857997],
     ]
-    limits = sleep.profile_conf_int(n_jobs=1)
+    limits = sleep.update(reml=False).profile_conf_int(n_jobs=1)
     assert_allclose(limits, published, rtol=1e-4)
     assert list(limits.index[2:]) == list(sleep.variance_components().index)
 
@@ -279,7 +279,7 @@ def test_profile_limits_of_a_balanced_design_are_exact():
 
         return optimize.minimize_scalar(deviance, bounds=(100, 10_000)).fun
 
-    limits = glmm("Yield ~ (1 | Batch)", DYE).fit().profile_conf_int().iloc[1]
+    limits = glmm("Yield ~ (1 | Batch)", DYE).fit(reml=False).profile_conf_int().iloc[1]
     best = profile(np.sqrt((between / 6 - within / 24) / 5))
     assert_allclose([profile(sd) - best for sd in limits], stats.chi2.isf(0.05, 1), rtol=1e-5)
 
@@ -299,7 +299,7 @@ def test_the_likelihood_falls_by_the_critical_value_at_each_limit(case):
             reml=False
         ),
         "quadrature": lambda: glmm(HERDS, CBPP).fit(n_quad=7),
-        "alpha": lambda: of_family("negativebinomial", "log", n=150)[1],
+        "alpha": lambda: of_family("negativebinomial", "log", n=150)[1].update(n_quad=1),
     }[case]()
     limits = res.profile_conf_int(0.1)
     if case == "zero variance":
