@@ -111,6 +111,9 @@ MIXED = {
         "size ~ I((visit - start) / week) + C(day) + C(year) + ln(dose) + site.map(scores) "
         "+ study.isin(early) + (1 | visit)"
     ),
+    "glmm_propagated": lambda: glmm(
+        "I(size + 2 * cos(site) > 3) ~ ns(age, 2) + scale(x) + I(2 * x) + (1 | study) + (1 | site)"
+    ),
     "glm": lambda: glmm("dose ~ x", family="gamma", link="log"),
     "glmm_arrays": _mixed_arrays,
     "glmm_bootstrap": lambda: fitted("glmm").bootstrap(6, rng=0),
@@ -128,6 +131,7 @@ MIXED = {
 }
 CURE = {
     "logit_cox": lambda: cure("Surv(t, d) ~ x + stage | w"),
+    "logit_short": lambda: cure("Surv(pmin(t, 1), d & t <= 1) ~ x | w"),
     "probit_strata": lambda: cure(
         "Surv(entry, t, d) ~ probit(x) | cox(w, strata(stage), ties='efron')", tail="power"
     ),
