@@ -12,6 +12,7 @@ from patsy import PatsyError
 
 from _modelkit.functions import EDITIONS, OPERATORS, Factor, Function, check_basis
 from _modelkit.functions.factors import OF_LABELS
+from _modelkit.lookups import find_lookups
 from _modelkit.values import (
     Values,
     is_missing,
@@ -43,6 +44,8 @@ class Expression:
     makes_gaps: bool = False  # as `cut` does beyond its breaks
     counts_levels: bool = False  # and so needs even those that no fitted row has
     is_rowwise: bool = False  # if that is plain from the code
+    # By constant: the columns whose values it lists, and how many each had in the fitted rows.
+    lookups: dict[str, dict[str, int]] = dataclasses.field(default_factory=dict)
 
     @property
     def may_have_gaps(self) -> bool:
@@ -69,7 +72,8 @@ class Expression:
             return self, self.evaluate(columns)
         types = {n: declared[n] if self.counts_levels else columns[n].dtype for n in self.columns}
         categories = {n: t for n, t in types.items() if isinstance(t, pd.CategoricalDtype)}
-        learner = dataclasses.replace(self, learned={}, categories=categories)
+        lookups = find_lookups(self.code, self.constants, {n: columns[n] for n in self.columns})
+        learner = dataclasses.replace(self, learned={}, categories=categories, lookups=lookups)
         return learner, learner._run(columns, learner._learning_call)
 
     def evaluate(self, columns: Mapping[str, Values]) -> Any:

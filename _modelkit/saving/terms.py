@@ -18,6 +18,7 @@ from scipy import special
 
 from _modelkit.expression import Expression
 from _modelkit.functions import EDITIONS, OPERATORS
+from _modelkit.lookups import FEW
 from _modelkit.resolving import resolve
 from _modelkit.saving.checks import Refused, Trust, numbers, require
 
@@ -54,7 +55,6 @@ _SYNTAX = (
     *(ast.boolop, ast.cmpop, ast.operator, ast.unaryop),
 )
 _COLLECTIONS = (list, tuple, set, frozenset, dict, np.ndarray, pd.Index, pd.Series, pd.DataFrame)
-_FEW_ENTRIES = 20
 # What the transforms call their state, and what the file calls it.
 _STATE = {
     "_sum": "sum",
@@ -77,17 +77,26 @@ def refuse_rows_in_terms(record: Any, nobs: int) -> None:
     if isinstance(record, dict | list):
         for item in record.values() if isinstance(record, dict) else record:
             refuse_rows_in_terms(item, nobs)
+        if isinstance(record, dict) and isinstance(record.get("term"), Expression):
+            _refuse_many_levels(record["term"], record["levels"], nobs)
     elif isinstance(record, Expression):
         for name, value in record.constants.items():
-            most = _FEW_ENTRIES if isinstance(value, pd.DataFrame) else max(_FEW_ENTRIES, nobs / 2)
-            if _length(value) > most:
+            most = FEW if isinstance(value, pd.DataFrame) else max(FEW, nobs / 2)
+            if count_entries(value) > most:
                 raise ValueError(
                     f"The term {record.code} keeps your variable {name}, whose {len(value):,} "
                     "entries look like patients' rows. Compute what it needs beforehand, or use "
                     "save(path, rows=True)."
                 )
-        for name, dtype in _needed_categories(record).items():
-            if len(dtype.categories) > max(_FEW_ENTRIES, nobs / 2):
+            for column, n_values in record.lookups.get(name, {}).items():
+                if n_values > max(FEW, nobs / 2):
+                    raise ValueError(
+                        f"The term {record.code} keeps your variable {name}, which holds values "
+                        f"of {column!r}, and those look like patients' identifiers. Make the term "
+                        "a column of the table, or use save(path, rows=True)."
+                    )
+        for name, dtype in needed_categories(record).items():
+            if len(dtype.categories) > max(FEW, nobs / 2):
                 raise ValueError(
                     f"The term {record.code} keeps the {len(dtype.categories):,} categories of "
                     f"{name!r}, which look like patients' identifiers. Fit with that column as "
@@ -95,20 +104,25 @@ def refuse_rows_in_terms(record: Any, nobs: int) -> None:
                 )
         for state in record.learned.values():
             levels = state.get("levels", ()) if isinstance(state, dict) else ()
-            if _length(levels) > max(_FEW_ENTRIES, nobs / 2):
-                raise ValueError(
-                    f"The term {record.code} keeps {len(levels):,} levels, which look like "
-                    "patients' identifiers. Compute it as a column, or use save(path, rows=True)."
-                )
+            _refuse_many_levels(record, levels, nobs)
 
 
-def _needed_categories(expression: Expression) -> dict[str, pd.CategoricalDtype]:
+def _refuse_many_levels(term: Expression, levels: Any, nobs: int) -> None:
+    if count_entries(levels) > max(FEW, nobs / 2):
+        raise ValueError(
+            f"The term {term.code} keeps {len(levels):,} levels, which look like "
+            "patients' identifiers. Compute it as a column, or use save(path, rows=True)."
+        )
+
+
+def needed_categories(expression: Expression) -> dict[str, pd.CategoricalDtype]:
     """A plain `C(x)` is matched by its labels, so the unused ones need not be given away."""
     is_plain = re.fullmatch(r"(C|factor|as\.factor)\([\w.]+\)", expression.code)
     return {name: t for name, t in expression.categories.items() if t.ordered or not is_plain}
 
 
-def _length(value: Any) -> int:
+def count_entries(value: Any) -> int:
+    """The length of a collection, and 0 for anything else."""
     is_scalar = isinstance(value, np.ndarray) and value.ndim == 0
     return len(value) if isinstance(value, _COLLECTIONS) and not is_scalar else 0
 
@@ -135,7 +149,7 @@ def term_record(expression: Expression, is_savable: Callable[[Any], bool]) -> di
         "learned": [_learned_record(call, value) for call, value in expression.learned.items()],
         "categories": {
             name: pd.Categorical([], dtype=dtype)
-            for name, dtype in _needed_categories(expression).items()
+            for name, dtype in needed_categories(expression).items()
         },
     }
 

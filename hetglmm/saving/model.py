@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 
 from _modelkit.collinearity import Aliases
+from _modelkit.lookups import FEW, labels_in
 from _modelkit.model import Model
 from _modelkit.saving.checks import numbers, positions, require
 from _modelkit.saving.designs import design_record, read_design
+from _modelkit.saving.groups import Groups, levels_refusal, refuse_groups_in_terms
 from _modelkit.saving.rowless import NO_ROWS, Absent, label_without_rows
 from _modelkit.saving.values import Record
 from hetglmm.grouping import Grouping
@@ -42,6 +44,43 @@ def model_record(model: MixedModel, labelled: set[str]) -> Record:
         ],
         "recipe": _recipe_record(model.recipe, labelled),
     }
+
+
+def refuse_labels_in_terms(model: MixedModel, factors: list[Record], labelled: set[str]) -> None:
+    """A file without rows must not get the groups' labels by way of the formula's terms."""
+    recipe = model.recipe
+    if not isinstance(recipe, FormulaRecipe):
+        return
+    designs = list(recipe.designs.values())
+    parts = [dataclasses.replace(term, categories={}) for term in recipe.parts.values()]
+    for grouping, factor in zip(model.groupings, factors, strict=True):
+        name, count, is_kept = grouping.name, factor["n_groups"], factor["groups"] is not None
+        columns = [frozenset(recipe.parts[code].columns) for code in grouping.parts]
+        known = grouping.part_levels if grouping.is_known else [()] * len(columns)
+        for code, own, levels in zip(grouping.parts, columns, known, strict=True):
+            # In `(1 | arm:patient)` the arms name nobody, and are usually a fixed effect too.
+            if len(columns) == 1 or len(levels) > FEW or len(levels) == count:
+                labels = frozenset(labels_in(levels, True))
+                groups = Groups(name, own, labels, len(levels) or count, code in labelled)
+                refuse_groups_in_terms(designs, [*recipe.offsets, *parts], groups)
+        if len(columns) > 1:
+            _refuse_combinations(recipe, name, frozenset().union(*columns), count, is_kept)
+
+
+def _refuse_combinations(
+    recipe: FormulaRecipe, name: str, columns: frozenset[str], count: int, is_kept: bool
+) -> None:
+    """Parts with few labels each still name a group when one term has them all."""
+    designs = recipe.designs.values()
+    terms = [*recipe.offsets, *(term for design in designs for term in design.expressions)]
+    whole = [term for term in terms if columns.issubset(term.columns)]
+    refuse_groups_in_terms([], whole, Groups(name, columns, frozenset(), count, is_kept))
+    for design in [] if is_kept else designs:
+        for block in design.blocks:
+            coded = [design.variables[code] for code in block.term if code in design.levels]
+            read = {column for variable in coded for column in variable.expression.columns}
+            if columns <= read and math.prod(len(v.levels or ()) for v in coded) >= count:
+                raise ValueError(levels_refusal(block.label, name))
 
 
 def fill_model(model: MixedModel, record: Record) -> None:

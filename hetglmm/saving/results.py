@@ -27,7 +27,7 @@ from hetglmm.penalized_results import PenalizedGLMMResults
 from hetglmm.prediction import Effects
 from hetglmm.response import GAUSSIAN
 from hetglmm.results import MixedResults
-from hetglmm.saving.model import fill_model, groups_record, model_record
+from hetglmm.saving.model import fill_model, groups_record, model_record, refuse_labels_in_terms
 from hetglmm.saving.rows import rows_record
 from hetglmm.selection.points import PathPoint, SelectionPath
 from hetglmm.unpenalized import GLMM, GLMMResults
@@ -48,6 +48,8 @@ def describe(results: MixedResults, rows: bool, group_effects: bool = False) -> 
         factors.append(about | {"groups": groups})
     kept = rows_record(model) if rows else None
     labelled = {part for factor in factors if factor["groups"] for part in factor["parts"]}
+    if not rows:
+        refuse_labels_in_terms(model, factors, labelled)
     if isinstance(results, PenalizedGLMMResults):
         kind = _penalized_record(results)
     else:
