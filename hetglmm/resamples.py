@@ -4,8 +4,10 @@ import dataclasses
 
 import numpy as np
 
+from _modelkit import limits
 from _modelkit.compiled import Ints
 from _modelkit.resampling import ResampleFailed
+from hetglmm.engine.families import COUNTS
 from hetglmm.engine.responses import draw_responses
 from hetglmm.grouping import is_nested
 from hetglmm.matrices import Matrices
@@ -22,6 +24,45 @@ def draw_modes(effects: Effects, rng: np.random.Generator) -> Effects:
     for own in drawn.by_factor():
         own.modes[:] = rng.standard_normal((len(own.modes), own.loadings.shape[1])) @ own.loadings.T
     return drawn
+
+
+def weights_as_repeats(matrices: Matrices) -> Matrices:
+    """The same likelihood, with the whole prior weights of counts moved into the frequencies.
+
+    A count's weight multiplies its log density, which is what repeating the row does. In the other
+    families it is part of one response's distribution.
+    """
+    response = matrices.response
+    if response.family.code not in COUNTS or _has_fractional_repeats(matrices):
+        return matrices
+    # A row of weight zero stays, so that no group loses its last row.
+    repeats = np.rint(response.trials)
+    return dataclasses.replace(
+        matrices,
+        response=response._replace(trials=np.minimum(repeats, 1.0)),
+        frequencies=matrices.frequencies * np.maximum(repeats, 1.0),
+    )
+
+
+def check_repeats(matrices: Matrices, action: str, width: int) -> None:
+    """Refuse weights under which no rows can be drawn, or too many of `width` numbers each."""
+    if _has_fractional_repeats(matrices):
+        raise ValueError(
+            f"{action} needs whole weights: in the {matrices.response.family.name} family a "
+            "weight counts repeats of its row, and no response can be drawn for part of one. "
+            "bootstrap(method='groups') takes any weights. For rates, model the count with "
+            "offset(log(exposure)) instead."
+        )
+    n_rows = weights_as_repeats(matrices).frequencies.sum() if width else 0
+    remedy = "Each repeat of a weighted row is drawn. bootstrap(method='groups') draws none."
+    limits.refuse_over(limits.REPEATED_ROWS, n_rows, "rows", remedy)
+    limits.refuse_over(limits.CELLS, n_rows * width, "numbers (rows times columns)", remedy)
+
+
+def _has_fractional_repeats(matrices: Matrices) -> bool:
+    weights = matrices.response.trials
+    is_whole = np.allclose(weights, np.rint(weights), rtol=1e-9, atol=0.0)
+    return matrices.response.family.code in COUNTS and not is_whole
 
 
 def parametric(model: MixedModel, effects: Effects, rng: np.random.Generator) -> Matrices:
@@ -54,10 +95,12 @@ def whole_groups(model: MixedModel, effects: Effects, rng: np.random.Generator) 
 def within_groups(model: MixedModel, effects: Effects, rng: np.random.Generator) -> Matrices:
     """Rows drawn with replacement inside each of the innermost groups."""
     source = _source(model)
-    counts = np.zeros_like(source.frequencies)
-    for rows in _members(source.groups):
-        weights = source.frequencies[rows]
-        counts[rows] = rng.multinomial(int(weights.sum()), weights / weights.sum())
+    counts = source.frequencies.copy()
+    for members in _members(source.groups):
+        # A row of weight zero is no observation, and must not be drawn in place of one.
+        if len(rows := members[source.response.trials[members] > 0]):
+            weights = source.frequencies[rows]
+            counts[rows] = rng.multinomial(int(weights.sum()), weights / weights.sum())
     return dataclasses.replace(source, frequencies=counts).take(np.flatnonzero(counts))
 
 
@@ -69,7 +112,10 @@ def check_scheme(method: str, model: MixedModel) -> None:
     matrices, codes = model.matrices, model.matrices.codes
     if method == "groups" and not len(codes):
         raise ValueError("The model has no groups to resample. Use method='within'.")
-    if method == "within" and matrices.frequencies.sum() == matrices.groups.max() + 1:
+    if method != "groups":
+        width = len(matrices.fixed.about) + len(matrices.random.about)
+        check_repeats(matrices, f"method={method!r}", width if method == "parametric" else 0)
+    if method == "within" and len(matrices.groups) == matrices.groups.max() + 1:
         raise ValueError(
             "Each group has one row, so there is nothing to resample within it. Use "
             "method='parametric'."
@@ -96,7 +142,7 @@ def subsample(model: MixedModel, rng: np.random.Generator) -> Matrices:
 
 
 def _source(model: MixedModel) -> Matrices:
-    return model.matrices if model.pairs is None else model.unscreened
+    return weights_as_repeats(model.matrices if model.pairs is None else model.unscreened)
 
 
 def _members(groups: Ints) -> list[Ints]:

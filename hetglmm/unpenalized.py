@@ -118,7 +118,7 @@ class GLMM(MixedModel):
             the Gaussian and the gamma.
         weights : str or array_like, optional
             Prior weights, as in lme4: the trials of a binomial proportion, or what the residual
-            variance of each row is divided by.
+            variance of each row is divided by. A count's weight acts as repeats of its row.
         n_jobs, progress : optional
             For the screening that a ``tsp`` term does.
         eval_env : int or mapping

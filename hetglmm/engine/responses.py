@@ -161,7 +161,10 @@ def _latent_mean(family: int, eta: Floats, sd: Floats) -> Floats:
 def draw_responses(
     family: int, eta: ArrayLike, trials: ArrayLike, dispersion: float, rng: np.random.Generator
 ) -> Floats:
-    """Draw on the scale of the mean. `trials` are prior weights outside the binomial family."""
+    """Draw on the scale of the mean. `trials` are prior weights outside the binomial family.
+
+    A count's weight stands for repeats of its row, which the caller must make.
+    """
     mean, trials = inverse_link(family, eta), np.asarray(trials, dtype=float)
     if family in BINOMIALS:
         counts = np.rint(trials).astype(np.int64)

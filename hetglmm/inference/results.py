@@ -124,7 +124,8 @@ class Inference:
         -------
         pandas.DataFrame
             A column for each data set. Binomial responses are numbers of successes. A row with a
-            frequency weight appears that many times.
+            frequency weight appears that many times, and so does a count with a prior weight,
+            which must be whole. Outside the binomial family, rows of weight zero are left out.
         """
         return simulate(self.model, self._effects, n, np.random.default_rng(rng), conditional)
 

@@ -7,7 +7,7 @@ from _modelkit.arguments import check_count
 from hetglmm.engine.responses import draw_responses
 from hetglmm.model import MixedModel
 from hetglmm.prediction import Effects, fitted_rows, predict_rows
-from hetglmm.resamples import draw_modes
+from hetglmm.resamples import check_repeats, draw_modes, weights_as_repeats
 
 
 def simulate(
@@ -15,8 +15,11 @@ def simulate(
 ) -> pd.DataFrame:
     """A column for each data set. A row appears as often as its frequency says."""
     check_count("n", n, least=1)
-    family, matrices = model.family, model.matrices
-    rows = np.repeat(np.arange(len(matrices.offset)), matrices.frequencies.astype(np.int64))
+    check_repeats(model.matrices, "simulate", n)
+    family, matrices = model.family, weights_as_repeats(model.matrices)
+    # No trials have no successes, but in other families a weight of zero leaves no distribution.
+    repeats = matrices.frequencies * (family.is_binomial | (matrices.response.trials > 0))
+    rows = np.repeat(np.arange(len(repeats)), repeats.astype(np.int64))
     trials, fitted = matrices.response.trials[rows], fitted_rows(matrices)
     draws = np.empty((len(rows), n), order="F")
     for column in draws.T:
