@@ -70,6 +70,47 @@ class Aliases(NamedTuple):
         rounding = 1e-3 * _TOLERANCE * (np.abs(kept) @ np.abs(self.weights) + np.abs(left_out))
         return ~(gaps > self.slack + rounding).any(axis=1)
 
+    def directions(self, errors: Floats) -> Floats:
+        """As columns, the moves of the `kept` and `left_out` effects that change no fitted value.
+
+        The kept effects' standard `errors` tell, in any units, which weights are only rounding.
+        """
+        shares = np.abs(self.weights) / np.where(errors > 0, errors, np.nan)[:, None]
+        is_small = shares < _TOLERANCE * np.nan_to_num(shares).max(axis=0, initial=0.0)
+        weights = np.where(is_small & (np.abs(self.weights) <= self.slack), 0.0, self.weights)
+        return np.vstack([weights, -np.eye(len(self.left_out))])
+
+
+def estimable_contrasts(contrasts: Floats, directions: Floats) -> Bools:
+    """Which contrasts are constant along all `directions`, in which the fit is constant too."""
+    return np.count_nonzero(clean_product(contrasts, directions), axis=1) == 0
+
+
+def estimable_combinations(contrasts: Floats, directions: Floats) -> Floats:
+    """Orthonormal weights for the rows of `contrasts`, which span all that is estimable of them.
+
+    By elimination, since a rank from singular values would depend on the columns' units.
+    """
+    weights, gaps = np.eye(len(contrasts)), clean_product(contrasts, directions)
+    for gap in gaps.T:
+        left = clean_product(weights, gap)
+        if left.any():
+            pivot = np.abs(left).argmax()
+            step = np.eye(len(weights))
+            step[:, pivot] -= left / left[pivot]
+            weights = clean_product(np.delete(step, pivot, axis=0), weights)
+    # Satterthwaite's degrees of freedom are the same only among orthonormal bases.
+    for j, row in enumerate(weights):
+        row -= (weights[:j] @ row) @ weights[:j]
+        row /= np.linalg.norm(row)
+    return weights
+
+
+def clean_product(left: Floats, right: Floats) -> Floats:
+    """`left @ right`, with exact zeros where the terms cancel but for rounding."""
+    product = left @ right
+    return np.where(np.abs(product) > _TOLERANCE * (np.abs(left) @ np.abs(right)), product, 0.0)
+
 
 def find_aliases(matrix: Floats, keep: Bools, names: Sequence[str]) -> Aliases:
     """For the columns that `independent_columns` did not `keep`.

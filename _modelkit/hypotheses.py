@@ -10,16 +10,25 @@ import numpy as np
 import pandas as pd
 from patsy import DesignInfo
 from scipy import special
+from scipy.linalg import block_diag
 from statsmodels.base.model import LikelihoodModelResults
 from statsmodels.stats.contrast import ContrastResults, MultiCompResult, WaldTestResults
 from statsmodels.stats.multitest import multipletests
 
 from _modelkit.arguments import check_alpha
-from _modelkit.collinearity import Aliases, EstimabilityWarning
+from _modelkit.collinearity import (
+    Aliases,
+    EstimabilityWarning,
+    clean_product,
+    estimable_combinations,
+    estimable_contrasts,
+)
 from _modelkit.compiled import Bools, Floats
 from _modelkit.design import Design
 from _modelkit.resampling import percentile_limits, percentile_pvalues
 from _modelkit.values import listing
+
+_REMEDY = "Merge levels, or drop the interaction or the redundant column."
 
 
 class Hypotheses(NamedTuple):
@@ -88,9 +97,9 @@ class Testing(LikelihoodModelResults):
         """Test linear hypotheses one by one, given as text such as `"a = b"` or as a matrix.
 
         By default the tests and intervals are those of `pvalues` and `conf_int`. `use_t` forces
-        t tests or z tests.
+        t tests or z tests. A contrast that depends on which redundant column was left out is NaN.
         """
-        return self._single_tests(self._hypotheses(r_matrix), cov_p, use_t)
+        return self._single_tests(self._estimable(*self._parsed(r_matrix)), cov_p, use_t)
 
     def t_test_pairwise(
         self,
@@ -118,7 +127,7 @@ class Testing(LikelihoodModelResults):
         labels = levels if factor_labels is None else factor_labels
         pairs = list(itertools.combinations(range(len(levels)), 2))
         differences = pd.DataFrame([coding[b] - coding[a] for a, b in pairs], columns=names)
-        asked = self._estimable(differences, np.zeros(len(pairs)), np.ones(len(pairs), dtype=bool))
+        asked = self._estimable(differences, np.zeros(len(pairs)))
         rows, test = [f"{labels[b]}-{labels[a]}" for a, b in pairs], self._single_tests(asked)
         frame, pvalues = test.summary_frame(rows, alpha), np.atleast_1d(test.pvalue)
         tested = ~np.isnan(pvalues)
@@ -142,8 +151,9 @@ class Testing(LikelihoodModelResults):
         """A joint test of linear hypotheses: by default F where `t_test` is t, else chi-squared.
 
         `invcov` replaces the inverse of the contrasts' covariance, and `df_constraints` its rank.
+        Where redundant columns were left out, only the estimable part of the hypotheses is tested.
         """
-        asked = self._hypotheses(r_matrix)
+        asked = self._joint(r_matrix, whole=invcov is not None or df_constraints is not None)
         given = None if invcov is None else np.linalg.pinv(np.atleast_2d(invcov))
         covariance = self.cov_params(asked.contrasts, cov_p=cov_p) if given is None else given
         statistic, rank = self._chi_squared(asked, covariance)
@@ -153,8 +163,8 @@ class Testing(LikelihoodModelResults):
         if np.isinf(df) and not use_f:
             chi2 = {"statistic": shaped, "distribution": "chi2", "distargs": (rank,)}
             return ContrastResults(chi2=shaped, df_denom=rank, **chi2)
-        df = self.df_resid if np.isinf(df) else df
-        test = ContrastResults(F=shaped / rank, df_denom=df, df_num=rank)
+        df = np.nan if not rank else self.df_resid if np.isinf(df) else df
+        test = ContrastResults(F=shaped / max(rank, 1), df_denom=df, df_num=rank)
         if self._by_percentiles and len(asked.values) == 1 and cov_p is None and given is None:
             test.pvalue = self._single_tests(asked).pvalue
         return test
@@ -173,6 +183,8 @@ class Testing(LikelihoodModelResults):
     ) -> WaldTestResults:
         """A joint test of each term's columns, such as all levels of a categorical.
 
+        Where redundant columns were left out, only the estimable part of each term is tested.
+
         Parameters
         ----------
         skip_single : bool
@@ -183,21 +195,27 @@ class Testing(LikelihoodModelResults):
         combine_terms : list of str, optional
             For each, a joint test of all the terms whose name holds it.
         """
-        terms, index = self._term_columns(), self.params.index
-        wanted = [(term, names) for term, names in terms.items() if len(names) > skip_single]
+        fitted = self._term_columns()
+        terms = {term: list(names) for term, names in fitted.items()}
+        for name, term in self._left_out_terms().items():
+            terms.setdefault(term, []).append(name)
+        wanted = [(term, terms[term]) for term in fitted if len(terms[term]) > skip_single]
         for part in combine_terms or ():
             names = [name for term in terms if part in term for name in terms[term]]
             if not names:
                 raise ValueError(f"No term holds {part!r}: use a part of {listing(terms)}.")
             wanted.append((part, names))
-        asked = [(term, np.array([index == n for n in names], float)) for term, names in wanted]
+        asked = []
+        for term, names in wanted:
+            each = pd.DataFrame(np.eye(len(names)), columns=names)
+            asked.append((term, self._estimable_part(each, np.zeros(len(names)), term)))
         labels, rows, use_t = [], [], self.use_t
         for label, hypotheses in [*asked, *(extra_constraints or ())]:
             test = self.wald_test(hypotheses, scalar=scalar)
             is_f = test.distribution == "F"
             rank, df = (test.df_num, test.df_denom) if is_f else (test.df_denom, np.inf)
             # On infinite degrees of freedom, F is chi-squared over its own.
-            statistic = test.statistic / (rank if use_t and not is_f else 1)
+            statistic = test.statistic / (max(rank, 1) if use_t and not is_f else 1)
             labels.append(label)
             rows.append((statistic, test.pvalue[()], int(rank), df))
         table = pd.DataFrame(rows, labels, ["statistic", "pvalue", "df_constraint", "df_denom"])
@@ -215,6 +233,16 @@ class Testing(LikelihoodModelResults):
     def _aliases(self) -> Sequence[Aliases]:
         """The columns that were left out as redundant, named as they would be in `params`."""
         return []
+
+    def _left_out_terms(self) -> Mapping[str, str]:
+        """The term of each column in `_aliases` that was left out."""
+        owners = {
+            prefix + name: prefix + term
+            for prefix, design in self._designs().items()
+            for term, names in design.term_columns.items()
+            for name in names
+        }
+        return {name: owners.get(name, name) for own in self._aliases() for name in own.left_out}
 
     def _df(self, contrast: Floats) -> float:
         """Of a contrast of `params`, or the denominator's for a matrix of them."""
@@ -288,6 +316,8 @@ class Testing(LikelihoodModelResults):
 
     def _chi_squared(self, asked: Hypotheses, covariance: Floats) -> tuple[float, int]:
         """The statistic and its degrees of freedom."""
+        if not asked.estimable.any():
+            return np.nan, 0
         error = np.sqrt(np.diag(covariance))
         if not (self._testable(asked).all() and (error > 0).all()) or np.isnan(covariance).any():
             return np.nan, len(error)
@@ -308,35 +338,68 @@ class Testing(LikelihoodModelResults):
             )
         return asked.estimable & ~used[:, spreads].any(axis=1) & used[:, ~untested].any(axis=1)
 
-    def _hypotheses(self, r_matrix: Any) -> Hypotheses:
-        """Text may also name the columns that were left out."""
+    def _parsed(self, r_matrix: Any) -> tuple[pd.DataFrame, Floats]:
+        """Contrasts and their values. Text may also name the columns that were left out."""
         names, given = list(self.params.index), r_matrix
-        absent = [name for aliases in self._aliases() for name in aliases.left_out]
         given = given[0] if isinstance(given, list | tuple) and len(given) else given
-        if absent and isinstance(given, str | Mapping):
-            names += absent
+        if isinstance(given, str | Mapping):
+            names += [name for aliases in self._aliases() for name in aliases.left_out]
         parsed = DesignInfo(names).linear_constraint(r_matrix)
-        contrasts, values = parsed.coefs, parsed.constants.ravel()
-        names_absent = contrasts[:, len(self.params) :].any(axis=1)
-        if names_absent.any():
-            return self._estimable(pd.DataFrame(contrasts, columns=names), values, names_absent)
-        return Hypotheses(contrasts[:, : len(self.params)], values, ~names_absent)
+        return pd.DataFrame(parsed.coefs, columns=names), parsed.constants.ravel()
 
-    def _estimable(self, contrasts: pd.DataFrame, values: Floats, to_check: Bools) -> Hypotheses:
-        """From contrasts of the columns before any was left out."""
-        estimable = np.ones(len(contrasts), dtype=bool)
+    def _against_directions(self, contrasts: pd.DataFrame) -> tuple[Floats, Floats]:
+        """The contrasts of the aliased columns, and the moves of those that the rows cannot see."""
+        columns, directions = [], [np.empty((0, 0))]
         for aliases in self._aliases():
-            whole = contrasts.reindex(columns=[*aliases.kept, *aliases.left_out], fill_value=0.0)
-            estimable &= aliases.estimable(whole.to_numpy()) | ~to_check
+            columns += [*aliases.kept, *aliases.left_out]
+            directions.append(aliases.directions(self.bse.reindex(aliases.kept).to_numpy()))
+        aliased = contrasts.reindex(columns=columns, fill_value=0.0)
+        return aliased.to_numpy(dtype=float), block_diag(*directions)
+
+    def _of_params(self, contrasts: pd.DataFrame) -> Floats:
+        """An estimable contrast has the same value if the effects left out are zero."""
+        return contrasts.reindex(columns=self.params.index, fill_value=0.0).to_numpy()
+
+    def _estimable(self, contrasts: pd.DataFrame, values: Floats) -> Hypotheses:
+        """Separate hypotheses, from contrasts of the columns before any was left out."""
+        estimable = estimable_contrasts(*self._against_directions(contrasts))
         if not estimable.all():
             warnings.warn(
                 f"{(~estimable).sum()} of {len(estimable)} contrasts are NaN, since the fitted "
-                "rows cannot tell them from other effects. Merge levels, or drop the interaction.",
+                f"rows cannot tell them from other effects. {_REMEDY}",
                 EstimabilityWarning,
                 stacklevel=3,
             )
-        own = contrasts.reindex(columns=self.params.index, fill_value=0.0)
-        return Hypotheses(own.to_numpy(), values, estimable)
+        return Hypotheses(self._of_params(contrasts), values, estimable)
+
+    def _joint(self, r_matrix: Any, whole: bool = False) -> Hypotheses:
+        """What `wald_test` tests: the estimable part, or with `whole` all or nothing."""
+        if isinstance(r_matrix, Hypotheses):
+            return r_matrix
+        contrasts, values = self._parsed(r_matrix)
+        if whole:
+            return self._estimable(contrasts, values)
+        return self._estimable_part(contrasts, values, "the hypothesis")
+
+    def _estimable_part(self, contrasts: pd.DataFrame, values: Floats, label: str) -> Hypotheses:
+        """All that a joint hypothesis implies whichever columns were left out."""
+        own, aliased = self._of_params(contrasts), self._against_directions(contrasts)
+        if (estimable := estimable_contrasts(*aliased)).all():
+            return Hypotheses(own, values, estimable)
+        weights = estimable_combinations(*aliased)
+        part = clean_product(weights, own)
+        # Hypotheses that repeat each other combine to nothing.
+        used = np.count_nonzero(part, axis=1) > 0
+        outcome = "only the rest is tested" if used.any() else "its test is NaN"
+        warnings.warn(
+            f"The fitted rows cannot tell {'part of ' * bool(used.any())}{label} from other "
+            f"effects, so {outcome}. {_REMEDY}",
+            EstimabilityWarning,
+            stacklevel=4,
+        )
+        if not used.any():
+            return Hypotheses(own, values, np.zeros(len(own), dtype=bool))
+        return Hypotheses(part[used], weights[used] @ values, used[used])
 
     def _coding(self, term: str) -> tuple[Sequence[Any], Floats, list[str]]:
         """A categorical's levels, the row of its columns at each, and those columns' names."""

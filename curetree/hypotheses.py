@@ -43,12 +43,14 @@ class SensitiveResults(Results):
         The statistic is the least among the fits that follow-up cannot tell apart. The other
         arguments are statsmodels'.
         """
-        test: ContrastResults = super().wald_test(r_matrix, cov_p, *args, **keywords)
+        whole = any(keywords.get(name) is not None for name in ("invcov", "df_constraints"))
+        asked = self._joint(r_matrix, whole)
+        test: ContrastResults = super().wald_test(asked, cov_p, *args, **keywords)
         is_own = cov_p is None and keywords.get("invcov") is None and not np.isnan(test.pvalue)
         if is_own and self._is_varied:
             is_f = test.distribution == "F"
             rank = test.df_num if is_f else test.df_denom
-            statistic = self._least_statistic(*self._hypotheses(r_matrix)[:2])
+            statistic = self._least_statistic(asked.contrasts, asked.values)
             if (pvalue := special.chdtrc(rank, statistic)) > test.pvalue:
                 test.pvalue = np.float64(pvalue)
                 test.statistic = 0 * test.statistic + statistic / (rank if is_f else 1)

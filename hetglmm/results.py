@@ -295,6 +295,10 @@ class MixedResults(Presenting, Inference, StudentResults):
     def _aliases(self) -> list[Aliases]:
         return [own.aliases for own in self.model.redundant if own.columns[-1].bar < 0]
 
+    def _left_out_terms(self) -> dict[str, str]:
+        lost = (c for own in self.model.redundant for c in own.columns[len(own.aliases.kept) :])
+        return {column.name: column.term for column in lost if column.bar < 0}
+
     @property
     def _spreads_among_params(self) -> Bools:
         return np.arange(len(self.params)) >= len(self._effects.beta)

@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 
+import curetree
 import hetglmm
 from _modelkit.collinearity import EstimabilityWarning
 from hetglmm import glmm
@@ -105,3 +106,64 @@ def test_variances_that_no_response_could_determine_are_refused(terms, message):
 def test_each_arm_can_have_its_own_variance():
     res = glmm("y ~ arm + (0 + C(arm) || g)", visits()).fit()
     assert res.converged and (res.variance_components().estimate > 0.3).all()
+
+
+def three_by_three(order="uvw"):
+    """The reference cell is empty, so the column that is left out follows the levels' order."""
+    data = visits()
+    k = np.random.default_rng(1).choice(list("uvw"), len(data))
+    return data.assign(k=pd.Categorical(k, list(order))).query("f != 'a' or k != 'u'")
+
+
+@pytest.mark.parametrize("response", ["y", "I(y > 0)"])
+def test_a_term_is_tested_by_its_estimable_part(response, tmp_path):
+    data = three_by_three()
+    by_cell = glmm(f"{response} ~ 0 + c + (1 | g)", data.assign(c=data.f + data.k.astype(str)))
+    by_cell = by_cell.fit()
+    both = [f"c[{f}w] - c[{f}v] = c[aw] - c[av]" for f in "bc"]
+    asked = ["c[bu] = c[cu]", "c[av] = c[aw]", [*both, "c[bv] - c[bu] = c[cv] - c[cu]"]]
+    expected = [by_cell.wald_test(one, use_f=False).statistic for one in asked]
+    tables = []
+    for order in "uvw", "uwv":
+        glmm(f"{response} ~ f * k + (1 | g)", three_by_three(order)).fit().save(tmp_path / "fit")
+        res = hetglmm.load(tmp_path / "fit")
+        with pytest.warns(EstimabilityWarning):
+            table = res.wald_test_terms().table
+            by_text, by_matrix = (
+                res.wald_test("f[T.b], f[T.c]"),
+                res.f_test(np.eye(len(res.params))[1:3]),
+            )
+            alone = res.wald_test("f[T.b]"), res.f_test("f[T.b]"), res.t_test("f[T.b]")
+        assert table.df_constraint.tolist() == [0, 1, 1, 3]
+        chi2 = table.statistic * (table.df_constraint if res.use_t else 1)
+        assert_allclose(chi2, [np.nan, *expected], rtol=1e-3)
+        assert_allclose([by_text.pvalue, by_matrix.pvalue], table.pvalue["f"], rtol=1e-2)
+        assert all(np.isnan(test.pvalue) for test in alone)
+        tables.append(table)
+    assert_allclose(*tables, rtol=1e-3)
+
+
+@pytest.mark.parametrize("unit", [1e-9, 2.54, 1e9])
+def test_collinear_columns_are_tested_together_in_any_units(unit):
+    data = visits().assign(x2=lambda rows: unit * rows.x)
+    res, plain = (glmm(f"y ~ {x} + f + (1 | g)", data).fit() for x in ("x + x2", "x"))
+    with pytest.warns(EstimabilityWarning):
+        found = res.wald_test_terms(combine_terms=["x"]).table.statistic
+        shifted = res.wald_test("x = 1, x2 = 0").statistic
+    expected = plain.wald_test_terms().table.statistic
+    assert_allclose(found["x"], [np.nan, expected["x"]])
+    assert_allclose(found["f"], expected["f"])
+    assert_allclose(shifted, plain.wald_test("x = 1").statistic)
+
+
+def test_a_cure_models_terms_do_not_depend_on_the_column_left_out():
+    tables = []
+    for order in "uvw", "uwv":
+        data = three_by_three(order)
+        onset = np.random.default_rng(2).exponential(size=len(data))
+        data = data.assign(t=np.where(data.y > -0.5, onset, 20.0), d=data.y > -0.5)
+        res = curetree.mixture_cure("Surv(t, d) ~ f * k | f * k", data).fit()
+        with pytest.warns(EstimabilityWarning):
+            tables.append(res.wald_test_terms().table)
+    assert tables[0].df_constraint.tolist() == [0, 1, 1, 3, 1, 1, 3]
+    assert_allclose(*tables, rtol=1e-3)
