@@ -97,9 +97,9 @@ class Testing(LikelihoodModelResults):
         """Test linear hypotheses one by one, given as text such as `"a = b"` or as a matrix.
 
         By default the tests and intervals are those of `pvalues` and `conf_int`. `use_t` forces
-        t tests or z tests. A contrast that depends on which redundant column was left out is NaN.
+        t tests or z tests. A contrast that names a redundant column is NaN unless it is estimable.
         """
-        return self._single_tests(self._estimable(*self._parsed(r_matrix)), cov_p, use_t)
+        return self._single_tests(self._hypotheses(r_matrix, whole=True), cov_p, use_t)
 
     def t_test_pairwise(
         self,
@@ -151,9 +151,9 @@ class Testing(LikelihoodModelResults):
         """A joint test of linear hypotheses: by default F where `t_test` is t, else chi-squared.
 
         `invcov` replaces the inverse of the contrasts' covariance, and `df_constraints` its rank.
-        Where redundant columns were left out, only the estimable part of the hypotheses is tested.
+        If the hypotheses name a redundant column, only their estimable part is tested.
         """
-        asked = self._joint(r_matrix, whole=invcov is not None or df_constraints is not None)
+        asked = self._hypotheses(r_matrix, whole=invcov is not None or df_constraints is not None)
         given = None if invcov is None else np.linalg.pinv(np.atleast_2d(invcov))
         covariance = self.cov_params(asked.contrasts, cov_p=cov_p) if given is None else given
         statistic, rank = self._chi_squared(asked, covariance)
@@ -360,9 +360,11 @@ class Testing(LikelihoodModelResults):
         """An estimable contrast has the same value if the effects left out are zero."""
         return contrasts.reindex(columns=self.params.index, fill_value=0.0).to_numpy()
 
-    def _estimable(self, contrasts: pd.DataFrame, values: Floats) -> Hypotheses:
+    def _estimable(
+        self, contrasts: pd.DataFrame, values: Floats, as_fitted: Bools | bool = False
+    ) -> Hypotheses:
         """Separate hypotheses, from contrasts of the columns before any was left out."""
-        estimable = estimable_contrasts(*self._against_directions(contrasts))
+        estimable = estimable_contrasts(*self._against_directions(contrasts)) | as_fitted
         if not estimable.all():
             warnings.warn(
                 f"{(~estimable).sum()} of {len(estimable)} contrasts are NaN, since the fitted "
@@ -372,13 +374,17 @@ class Testing(LikelihoodModelResults):
             )
         return Hypotheses(self._of_params(contrasts), values, estimable)
 
-    def _joint(self, r_matrix: Any, whole: bool = False) -> Hypotheses:
-        """What `wald_test` tests: the estimable part, or with `whole` all or nothing."""
+    def _hypotheses(self, r_matrix: Any, whole: bool) -> Hypotheses:
+        """Of those that name a column left out: the estimable part, or each `whole` one."""
         if isinstance(r_matrix, Hypotheses):
             return r_matrix
         contrasts, values = self._parsed(r_matrix)
+        # The others are about the model as it was fitted, as the coefficient table is.
+        as_fitted = ~contrasts.iloc[:, len(self.params) :].any(axis=1).to_numpy()
+        if as_fitted.all():
+            return Hypotheses(self._of_params(contrasts), values, as_fitted)
         if whole:
-            return self._estimable(contrasts, values)
+            return self._estimable(contrasts, values, as_fitted)
         return self._estimable_part(contrasts, values, "the hypothesis")
 
     def _estimable_part(self, contrasts: pd.DataFrame, values: Floats, label: str) -> Hypotheses:

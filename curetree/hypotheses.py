@@ -44,7 +44,7 @@ class SensitiveResults(Results):
         arguments are statsmodels'.
         """
         whole = any(keywords.get(name) is not None for name in ("invcov", "df_constraints"))
-        asked = self._joint(r_matrix, whole)
+        asked = self._hypotheses(r_matrix, whole)
         test: ContrastResults = super().wald_test(asked, cov_p, *args, **keywords)
         is_own = cov_p is None and keywords.get("invcov") is None and not np.isnan(test.pvalue)
         if is_own and self._is_varied:

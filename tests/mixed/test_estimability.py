@@ -129,16 +129,11 @@ def test_a_term_is_tested_by_its_estimable_part(response, tmp_path):
         res = hetglmm.load(tmp_path / "fit")
         with pytest.warns(EstimabilityWarning):
             table = res.wald_test_terms().table
-            by_text, by_matrix = (
-                res.wald_test("f[T.b], f[T.c]"),
-                res.f_test(np.eye(len(res.params))[1:3]),
-            )
-            alone = res.wald_test("f[T.b]"), res.f_test("f[T.b]"), res.t_test("f[T.b]")
         assert table.df_constraint.tolist() == [0, 1, 1, 3]
         chi2 = table.statistic * (table.df_constraint if res.use_t else 1)
         assert_allclose(chi2, [np.nan, *expected], rtol=1e-3)
-        assert_allclose([by_text.pvalue, by_matrix.pvalue], table.pvalue["f"], rtol=1e-2)
-        assert all(np.isnan(test.pvalue) for test in alone)
+        alone = [test("f[T.b]").pvalue for test in (res.wald_test, res.t_test)]
+        assert_allclose(alone, res.pvalues["f[T.b]"])
         tables.append(table)
     assert_allclose(*tables, rtol=1e-3)
 

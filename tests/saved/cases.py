@@ -111,7 +111,7 @@ MIXED = {
         "size ~ I((visit - start) / week) + C(day) + C(year) + ln(dose) + site.map(scores) "
         "+ study.isin(early) + (1 | visit)"
     ),
-    "glmm_propagated": lambda: glmm(
+    "glmm_redundant": lambda: glmm(
         "I(size + 2 * cos(site) > 3) ~ ns(age, 2) + scale(x) + I(2 * x) + (1 | study) + (1 | site)"
     ),
     "glm": lambda: glmm("dose ~ x", family="gamma", link="log"),
