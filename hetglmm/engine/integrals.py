@@ -92,10 +92,13 @@ class Integral:
         Of the log odds. A climb beyond it is heading for infinity, and the rule does not follow.
     error : float
         How far a more accurate rule would move the maximum, in standard errors, as last measured.
+    rule_error : float
+        Without an own gradient, the part of `error` that the gradient's miss does not show.
     """
 
     has_own_gradient = True
     largest_sd = 40.0
+    rule_error = 0.0
 
     def __init__(
         self,

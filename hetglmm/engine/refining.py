@@ -254,7 +254,8 @@ class _Search:
             hessian += np.diag(self._correct(params, np.linalg.solve(steps, misses)))
         self._measured, self._information = (params.copy(), hessian), _positive(-hessian)
         if not self._integral.has_own_gradient:
-            self._integral.error = self._distance(self._shift + self._bend * params) / _ROUGHER
+            miss = self._distance(self._shift + self._bend * params)
+            self._integral.error = math.hypot(miss / _ROUGHER, self._integral.rule_error)
 
     def _correct(self, params: Floats, miss: Floats) -> Floats:
         """Add `miss` to the gradient here, and return the change in its curvature."""

@@ -1,6 +1,9 @@
 """Which accurate integral suits a model's grouping factors."""
 
+import math
 from collections.abc import Sequence
+
+import numpy as np
 
 from _modelkit.compiled import Floats
 from hetglmm.engine.data import GroupedData
@@ -12,6 +15,8 @@ from hetglmm.engine.integrals import (
     Slope,
     grouped_integral,
 )
+from hetglmm.factors.cells import is_whole, shared_cells
+from hetglmm.factors.chained import Chained, long_chain
 from hetglmm.factors.condensing import distinct_rows
 from hetglmm.factors.data import Levels
 from hetglmm.factors.nested import chain, nested_integrator
@@ -50,9 +55,32 @@ class _Propagated(Integral):
     def __init__(self, data: GroupedData, levels: Levels, blocks: Sequence[slice]) -> None:
         # Rows that move as one must share a site, or weights would differ from repeated rows.
         data, kept = distinct_rows(data, levels.codes)
-        self._propagation = Propagation(data, levels._replace(codes=levels.codes[:, kept]))
-        super().__init__(data, blocks, Rule(PROPAGATION), self._propagation, _ITERATED)
+        levels = levels._replace(codes=levels.codes[:, kept])
+        every = shared_cells(levels)
+        links = long_chain(levels, every)
+        cells = [own for own in every if not {own.inner, own.outer} <= set(links)]
+        self._whole_cells = [own for own in cells if is_whole(own, levels, every)]
+        self._propagation = Propagation(data, levels, cells)
+        self._chained = Chained(data, levels, links, self._propagation) if links else None
+        self._is_chained = np.isin(levels.owners, links)
+        integrator = self._chained or self._propagation
+        super().__init__(data, blocks, Rule(PROPAGATION), integrator, _ITERATED)
 
     def improve(self, params: Floats, known: Slope, covariance: Floats) -> None:
-        """The levels place their own nodes, so this only records how many."""
-        self.rule = self.rule._replace(points=tuple(self._propagation.most_nodes.tolist()))
+        """The levels place their own nodes, so this only records how many, and what they miss."""
+        propagation, chained, nodes = self._propagation, self._chained, self._propagation.most_nodes
+        cells, changes = propagation.cells, []
+        if chained:
+            nodes = np.where(self._is_chained, chained.n_points, nodes)
+        self.rule = self.rule._replace(points=tuple(nodes.tolist()))
+        if chained:
+            slope = self(params)[1]
+            chained.n_points += 2
+            changes.append(self(params)[1] - slope)
+            chained.n_points -= 2
+        if len(self._whole_cells) < len(cells):
+            # Where factors are joined only in part, about as much is left as that removes.
+            slope, propagation.cells = self(params)[1], self._whole_cells
+            changes.append(self(params)[1] - slope)
+            propagation.cells = cells
+        self.rule_error = math.hypot(*(math.sqrt(abs(c @ covariance @ c)) for c in changes))

@@ -5,6 +5,7 @@ gives the formulas, in the symbols used here.
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +25,7 @@ from hetglmm.engine.families import (
 )
 from hetglmm.engine.quadrature import Dispersion, Integrated
 from hetglmm.engine.vectors import clear, lean_kernel
+from hetglmm.factors.cells import Cells
 from hetglmm.factors.data import Levels
 from hetglmm.factors.elimination import factorize, gather, invert, precision, scatter, solve
 from hetglmm.factors.pattern import find_pattern, number_effects
@@ -73,18 +75,46 @@ class _Rows(NamedTuple):
     data: GroupedData
     dispersion: Dispersion
     sites: Sites
-    spreads: Floats  # of η: its slopes along two directions, and the SD of the rest
+    # Of η: its slopes along two directions, the SD of the rest, and its slope along an outer one.
+    spreads: Floats
+
+
+class _Directions(NamedTuple):
+    """Independent standard normal combinations of each level's effects, the best known first."""
+
+    own: Ints  # the factor's columns
+    axes: Floats  # levels by effects by directions
+    loadings: Floats  # the slope of η along each: directions by rows
+
+
+class _Tilt(NamedTuple):
+    """What putting back the densities of some rows together adds to putting back each alone."""
+
+    value: float
+    change: Floats  # in what `_integrate_levels` finds
 
 
 class Propagation:
-    """An `Integrator` that starts each time from its last sites."""
+    """An `Integrator` that starts each time from its last sites.
 
-    def __init__(self, data: GroupedData, levels: Levels) -> None:
+    Attributes
+    ----------
+    cells : sequence of Cells
+        Of the factors whose levels are put back together.
+    pull : ndarray
+        An outside slope of the log density in each row's effects, as rows by columns of Z. It
+        moves their posterior, but is left out of the value and the gradient.
+    effects : ndarray
+        Each row's posterior means of its α at the last call, in the same shape.
+    """
+
+    def __init__(self, data: GroupedData, levels: Levels, cells: Sequence[Cells]) -> None:
         self._data, self._owners = data, levels.owners
         numbering = number_effects(levels)
         self._H = precision(find_pattern(numbering, numbering.unknowns(levels.codes)))
         self._runs = [levels.runs(f) for f in range(len(levels.counts))]
-        self._codes = levels.codes
+        self._codes, self.cells = levels.codes, cells
+        self.pull, self.effects = np.zeros((2, *data.Zt.T.shape))
         self._last: tuple[Sites, Floats] | None = None
         self.most_nodes = np.ones(len(levels.owners), dtype=np.int64)
 
@@ -98,6 +128,12 @@ class Propagation:
         start = self._laplace_sites(offset, gamma, dispersion)
         found = start and self._settle(offset, U, dispersion, *start)
         return found or Integrated(np.array([-np.inf]), offset, U.T, offset)
+
+    @property
+    def curvatures(self) -> Floats:
+        """Each row's τ at the last call that had a likelihood."""
+        assert self._last is not None
+        return self._last[0].tau
 
     def _laplace_sites(
         self, offset: Floats, gamma: Floats, dispersion: Dispersion
@@ -136,8 +172,8 @@ class Propagation:
             limit = _SETTLED if change > previous else _TOLERANCE
             if normal and change + normal.moved < limit:
                 self._last, (_, s, tau) = (normal.sites, normal.modes), normal.sites
-                own = normal.modes[self._H.pattern.unknowns]
-                T = s * own.T - (tau - found[1] + bend) * normal.V.T
+                self.effects = normal.modes[self._H.pattern.unknowns]
+                T = s * self.effects.T - (tau - found[1] + bend) * normal.V.T
                 return Integrated(np.array([value]), s, T, found[2])
             previous = change
         return None
@@ -150,6 +186,8 @@ class Propagation:
         mean, score, V = np.zeros(len(U)), np.zeros(len(modes)), np.zeros_like(U)
         gather(U, index, modes, mean)
         scatter(U, index, s - tau * (offset + mean - centre), score)
+        if self.pull.any():
+            score += np.bincount(index.ravel(), self.pull.ravel(), len(score))
         step = score - modes
         score = step.copy()
         solve(H, step)
@@ -163,73 +201,122 @@ class Propagation:
 
     def _tilted(self, normal: _Normal, dispersion: Dispersion) -> tuple[float, Floats]:
         """The correction of the value, and for each row what `_integrate_levels` finds."""
-        n, tau = len(normal.h), normal.sites.tau
+        n = len(normal.h)
         rows = np.arange(n + 1)
         value, alone, _ = self._integrate(normal, dispersion, np.zeros((0, n)), rows[:-1], rows)
-        total, changes = value, []
+        curvature = normal.sites.tau - alone[1]
+
+        def tilt(loadings: Floats, *runs: Ints) -> tuple[_Tilt, Ints]:
+            part, found, nodes = self._integrate(normal, dispersion, loadings, *runs)
+            return _Tilt(part - value, found - alone), nodes
+
+        directions, tilts = {}, {}
         for f, runs in enumerate(self._runs):
             own = np.flatnonzero(self._owners == f)
             if not normal.V[:, own].any():
                 continue
-            loadings = self._loadings(normal, f, own)
+            directions[f] = self._directions(normal, f, own)
             for first in range(0, len(own), 2):
                 pair = slice(first, first + 2)
-                part, found, nodes = self._integrate(normal, dispersion, loadings[pair], *runs)
-                total, self.most_nodes[own[pair]] = total + part - value, nodes[: len(own[pair])]
-                changes.append(found - alone)
-        # Where two levels each cut a row's expected count, the cuts multiply.
-        curvature = tau - alone[1]
-        cuts = [np.where(curvature > 0.0, -c[1] / curvature, 0.0).clip(-1.0, 1.0) for c in changes]
-        halves = 1.0 + 0.5 * np.array(cuts)
-        for change, half in zip(changes, halves, strict=True):
-            alone += change * (halves.prod(axis=0) / half)
-        return total, alone
+                tilts[f, first], nodes = tilt(directions[f].loadings[pair], *runs)
+                self.most_nodes[own[pair]] = nodes[: len(own[pair])]
 
-    def _loadings(self, normal: _Normal, f: int, own: Ints) -> Floats:
-        """The slope of each row's η along independent directions in its level's effects.
+        def leading(f: int, runs: tuple[Ints, Ints]) -> _Tilt:
+            """Along the first direction alone, which is often known already."""
+            if len(directions[f].own) == 1 and len(runs[1]) == len(self._runs[f][1]):
+                return tilts[f, 0]
+            return tilt(directions[f].loadings[:1], *runs)[0]
 
-        They are the principal axes of the level's information, so no coding of Z changes them.
-        """
+        total, change = _combined(list(tilts.values()), curvature)
+        for cells in self.cells:
+            if cells.inner in directions and cells.outer in directions:
+                runs = cells.order, cells.starts
+                both = tilt(self._joint_loadings(cells, directions), *runs, cells.firsts)[0]
+                each = [leading(cells.inner, runs), leading(cells.outer, self._runs[cells.outer])]
+                apart = _combined(each, curvature)
+                total += both.value - apart.value
+                change += both.change - apart.change
+        return value + total, alone + change
+
+    def _covariance(self, rows: Ints, first: Ints, second: Ints) -> Floats:
+        """Of the effects that these rows have for two sets of columns."""
+        high, low = np.maximum.outer(first, second), np.minimum.outer(first, second)
+        return self._H.inverse[self._H.pattern.slots[rows][:, high * (high + 1) // 2 + low]]
+
+    def _directions(self, normal: _Normal, f: int, own: Ints) -> _Directions:
+        """The principal axes of each level's information, so that no coding of Z changes them."""
         (order, starts), codes = self._runs[f], self._codes[f]
-        high, low = np.maximum.outer(own, own), np.minimum.outer(own, own)
-        slots = self._H.pattern.slots[order[starts[:-1].clip(max=len(order) - 1)]]
-        covariance = self._H.inverse[slots[:, high * (high + 1) // 2 + low]]
-        whitening = np.linalg.inv(np.linalg.cholesky(covariance))
-        loadings = np.einsum("ijk,ik->ij", whitening[codes], normal.V[:, own])
+        covariance = self._covariance(order[starts[:-1].clip(max=len(order) - 1)], own, own)
+        axes = np.linalg.inv(np.linalg.cholesky(covariance)).transpose(0, 2, 1)
+        loadings = np.einsum("ij,ijk->ik", normal.V[:, own], axes[codes])
         if len(own) == 1:
-            return loadings.T
+            return _Directions(own, axes, loadings.T)
         weighted, information = normal.sites.tau[:, None] * loadings, np.zeros_like(covariance)
         np.add.at(information, codes, weighted[:, :, None] * loadings[:, None])
-        return np.einsum("ij,ijk->ki", loadings, np.linalg.eigh(information)[1][codes, :, ::-1])
+        turns = np.linalg.eigh(information)[1][:, :, ::-1]
+        return _Directions(own, axes @ turns, np.einsum("ij,ijk->ki", loadings, turns[codes]))
+
+    def _joint_loadings(self, cells: Cells, directions: dict[int, _Directions]) -> Floats:
+        """Along what the outer level's first direction leaves of the inner's, then along that."""
+        inner, outer = directions[cells.inner], directions[cells.outer]
+        covariance = self._covariance(np.arange(len(cells.order)), inner.own, outer.own)
+        a, b = (directions[f].axes[self._codes[f], :, 0] for f in (cells.inner, cells.outer))
+        rho = np.einsum("ij,ijk,ik->i", a, covariance, b)
+        rest = (inner.loadings[0] - rho * outer.loadings[0]) / np.sqrt(1.0 - rho**2)
+        return np.array([rest, outer.loadings[0]])
 
     def _integrate(
-        self, normal: _Normal, dispersion: Dispersion, loadings: Floats, order: Ints, starts: Ints
+        self,
+        normal: _Normal,
+        dispersion: Dispersion,
+        loadings: Floats,
+        order: Ints,
+        starts: Ints,
+        firsts: Ints | None = None,
     ) -> tuple[float, Floats, Ints]:
-        """Over no, one or two directions."""
-        n, longest = len(order), int(np.diff(starts).max())
-        spreads, found, nodes = np.zeros((3, n)), np.zeros((3, n)), np.ones(2, dtype=np.int64)
-        spreads[: len(loadings)] = loadings
+        """Over no, one or two directions. With `firsts`, runs are cells that share the second."""
+        n, limits = len(order), starts if firsts is None else starts[firsts]
+        spreads, found, nodes = np.zeros((4, n)), np.zeros((3, n)), np.ones(2, dtype=np.int64)
+        spreads[slice(len(loadings)) if firsts is None else [0, 3]] = loadings
         spreads[2] = np.sqrt((normal.h - (loadings**2).sum(axis=0)).clip(min=0.0))
         rows = _Rows(self._data, dispersion, normal.sites, spreads)
-        value = _integrate_levels(rows, order, starts, np.zeros((2, longest, 5)), found, nodes)
+        firsts = np.arange(len(starts)) if firsts is None else firsts
+        buffers = np.zeros((3, int(np.diff(limits).max()), 5))
+        value = _integrate_levels(rows, order, starts, firsts, buffers, found, nodes)
         return value, found, nodes
+
+
+def _combined(tilts: list[_Tilt], curvature: Floats) -> _Tilt:
+    """Where two levels each cut a row's expected count, the cuts multiply."""
+    cuts = [np.where(curvature > 0.0, -t.change[1] / curvature, 0.0) for t in tilts]
+    halves, change = 1.0 + 0.5 * np.clip(cuts, -1.0, 1.0), np.zeros((3, len(curvature)))
+    for tilt, half in zip(tilts, halves, strict=True):
+        change += tilt.change * (halves.prod(axis=0) / half)
+    return _Tilt(sum(tilt.value for tilt in tilts), change)
 
 
 @lean_kernel
 def _integrate_levels(
-    rows: _Rows, order: Ints, starts: Ints, buffers: Floats, found: Floats, nodes: Ints
+    rows: _Rows,
+    order: Ints,
+    starts: Ints,
+    firsts: Ints,
+    buffers: Floats,
+    found: Floats,
+    nodes: Ints,
 ) -> float:
     """Put the true densities of each level's rows in place of their sites.
 
+    Level k has the cells from `firsts[k]` on, and cell c the rows from `starts[c]` on in `order`.
     `found` gets the regression on η of what each site misses of the score, and the mean slope in
     the dispersion. Returns the sum of the logs of the integrals.
     """
-    total, sums, data = 0.0, buffers[1], rows.data
-    for k in range(len(starts) - 1):
-        members = order[starts[k] : starts[k + 1]]
-        value, mass = _integrate_level(rows, members, buffers[0], sums, nodes)
+    total, sums, data = 0.0, buffers[2], rows.data
+    for k in range(len(firsts) - 1):
+        cells = starts[firsts[k] : firsts[k + 1] + 1]
+        value, mass = _integrate_level(rows, order, cells, buffers, nodes)
         total += value
-        for j, i in enumerate(members):
+        for j, i in enumerate(order[cells[0] : cells[-1]]):
             mean, missed = sums[j, 0] / mass, sums[j, 2] / mass
             variance = sums[j, 1] / mass - mean * mean
             bend = (sums[j, 3] / mass - missed * mean) / variance
@@ -244,12 +331,53 @@ def _integrate_levels(
 
 @lean_kernel
 def _integrate_level(
-    rows: _Rows, members: Ints, at_node: Floats, sums: Floats, nodes: Ints
+    rows: _Rows, order: Ints, cells: Ints, buffers: Floats, nodes: Ints
+) -> tuple[float, float]:
+    """Over the outer direction, if there is one. At each of its nodes the cells are independent.
+
+    Returns the log of the integral, and the mass by which to divide the sums in `buffers[2]`.
+    """
+    means, sums, size, wide = buffers[1], buffers[2], cells[-1] - cells[0], 0.0
+    for j in range(size):
+        wide = max(wide, abs(rows.spreads[3, order[cells[0] + j]]))
+        clear(sums[j], 5)
+    rule, top, mass, place, side = _rule(wide), -math.inf, 0.0, 0, 1
+    while side:
+        held, height = _node(rule, place)
+        for k in range(len(cells) - 1):
+            members, own = order[cells[k] : cells[k + 1]], means[cells[k] - cells[0] :]
+            value, own_mass = _integrate_cell(rows, members, held, buffers[0], own, nodes)
+            height += value
+            for j in range(len(members)):
+                for c in range(5):
+                    own[j, c] /= own_mass
+        if height > top - 2.0 * _NEGLIGIBLE:
+            top, mass = _add_node(height, means, size, top, mass, sums)
+        place, side = _walk(place, side, 0, rule[0], not height > top - _NEGLIGIBLE)
+    return top + math.log(mass), mass
+
+
+@inlined
+@lean_kernel
+def _add_node(
+    height: float, terms: Floats, size: int, top: float, mass: float, sums: Floats
+) -> tuple[float, float]:
+    """Add to sums that are on the scale of the highest node. Returns its height, and their mass."""
+    old, new = math.exp(min(top - height, 0.0)), math.exp(min(height - top, 0.0))
+    for j in range(size):
+        for c in range(5):
+            sums[j, c] = old * sums[j, c] + new * terms[j, c]
+    return max(top, height), old * mass + new
+
+
+@lean_kernel
+def _integrate_cell(
+    rows: _Rows, members: Ints, held: float, at_node: Floats, sums: Floats, nodes: Ints
 ) -> tuple[float, float]:
     """By the trapezoid rule, outwards from the centre until nothing is left.
 
-    Gauss's rule would need far more nodes where a level's rows all have one outcome. Returns the
-    log of the integral, and the mass by which to divide `sums`.
+    Gauss's rule would need far more nodes where the rows all have one outcome. The outer direction
+    is `held`. Returns the log of the integral, and the mass by which to divide `sums`.
     """
     first, second, wide, high = rows.spreads[0], rows.spreads[1], 0.0, 0.0
     for j, i in enumerate(members):
@@ -264,13 +392,10 @@ def _integrate_level(
             (x, height), count = _node(across, place), count + 1
             height += lift
             for j, i in enumerate(members):
-                height += _integrate_row(rows, i, first[i] * x + second[i] * y, at_node[j])
+                shift = first[i] * x + second[i] * y + rows.spreads[3, i] * held
+                height += _integrate_row(rows, i, shift, at_node[j])
             if height > top - 2.0 * _NEGLIGIBLE:
-                old, new = math.exp(min(top - height, 0.0)), math.exp(min(height - top, 0.0))
-                top, mass = max(top, height), old * mass + new
-                for j in range(len(members)):
-                    for c in range(5):
-                        sums[j, c] = old * sums[j, c] + new * at_node[j, c]
+                top, mass = _add_node(height, at_node, len(members), top, mass, sums)
             is_negligible = not height > min(peak, top - _NEGLIGIBLE)
             if height > peak:
                 peak, ridge = height, place
