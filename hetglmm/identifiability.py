@@ -1,7 +1,6 @@
 """Whether the rows and groups can support an unpenalized mixed model."""
 
 import dataclasses
-import itertools
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,14 +10,14 @@ import numpy as np
 from _modelkit.collinearity import Aliases, find_aliases, independent_columns
 from _modelkit.comparison import spans
 from _modelkit.values import listing
-from hetglmm.engine.covariance import block_entries, block_slices
-from hetglmm.grouping import Grouping, is_nested
+from hetglmm.engine.covariance import block_slices
+from hetglmm.grouping import Grouping
 from hetglmm.matrices import Column, Matrices
 from hetglmm.response import Response
+from hetglmm.variances import unknown_variances
 
 MAX_COVARIANCE_PARAMETERS = 500
 _NO_RESIDUAL = 1e-11  # of the range of the response
-_SOME_ROWS = 2000
 _USE_A_PENALTY = "PenalizedGLMM selects among many effects."
 
 
@@ -144,45 +143,58 @@ def check_residual(response: Response, variance: float) -> None:
         )
 
 
-def check_variances(matrices: Matrices, factor: str) -> None:
-    """Refuse variances of one factor that no response could determine."""
-    X, (Z, about) = matrices.fixed.values, matrices.random
-    n_groups = int(matrices.groups.max()) + 1
-    for z, column in zip(Z.T, about, strict=True) if n_groups <= X.shape[1] else ():
-        by_group = np.zeros((len(Z), n_groups))
-        by_group[np.arange(len(Z)), matrices.groups] = z
-        if spans(X, by_group):
-            raise ValueError(
-                f"The fixed effects already give each level of {factor!r} its own {column.name}, "
-                "so nothing is left for a random one. Leave it out of one part or the other."
-            )
-    if len(about) > 1 and (unknown := _confounded_effects(matrices)):
+def check_variances(matrices: Matrices, groupings: Sequence[Grouping]) -> None:
+    """Refuse variances and correlations that no response could determine."""
+    if not groupings or (unknown := unknown_variances(matrices)) is None:
+        return
+    about = [matrices.random.about[j] for j in unknown.columns]
+    effects = {
+        groupings[k].name: [column.name for column in about if column.factor == k]
+        for k in dict.fromkeys(column.factor for column in about)
+    }
+    terms = " and of ".join(f"{listing(names)} by {name!r}" for name, names in effects.items())
+    if unknown.is_absorbed:
+        _check_left_over(matrices, groupings, unknown.columns)
         raise ValueError(
-            f"The levels of {factor!r} cannot tell apart the variances and correlations of "
-            f"{listing(unknown)}: some take too few values within a level. Leave out the slope of "
-            f"a predictor that is constant there, or use (0 + C(predictor) || {factor})."
+            "The fixed effects leave too little to estimate the variances and correlations of "
+            f"{terms}{' beside the residual' * unknown.residual}: they use up the levels or rows "
+            "that would show them. Use fewer fixed effects, or fewer random ones."
         )
+    if unknown.residual:
+        raise ValueError(
+            f"The variances of {terms} cannot be told from residual variation: together these "
+            "effects give each row a value of its own. Use fewer, such as a random intercept "
+            "alone, or repeat the measurements within a level."
+        )
+    if len(effects) > 1:
+        raise ValueError(
+            f"The variances of {terms} cannot be told apart: they put the rows in the same groups, "
+            "so one term can stand in for another. Leave out one of the terms."
+        )
+    ((factor, names),) = effects.items()
+    raise ValueError(
+        f"The levels of {factor!r} cannot tell apart the variances and correlations of "
+        f"{listing(names)}: some repeat others, or take too few values within a level. Leave out "
+        "a repeated effect or the slope of a predictor that is constant there, or use "
+        f"(0 + C(predictor) || {factor})."
+    )
 
 
-def _confounded_effects(matrices: Matrices) -> list[str]:
-    """Those in some change of their covariance Σ that leaves ZΣZᵀ as it is, in every group."""
-    Z, sizes = matrices.random.values, matrices.blocks
-    some = Z[:_SOME_ROWS][matrices.groups[:_SOME_ROWS] == matrices.groups[0]]
-    products = some.T @ some
-    if np.linalg.det(products) > 1e-6 * products.diagonal().prod():
-        return []  # One group whose columns are independent settles it.
-    basis = [np.linalg.qr(Z[:, block])[0] for block in block_slices(sizes)]
-    white, (first, second) = np.hstack(basis).T, np.array(block_entries(sizes)).T
-    products = np.empty((len(white), len(white), matrices.groups.max() + 1))
-    for a, b in zip(*np.tril_indices(len(white)), strict=True):
-        products[a, b] = products[b, a] = np.bincount(matrices.groups, white[a] * white[b])
-    # The inner products of the matrices that each entry of Σ multiplies.
-    flat = products.reshape(len(white) ** 2, -1)
-    fourth = (flat @ flat.T).reshape((len(white),) * 4)
-    i, j, k, m = first[:, None], second[:, None], first, second
-    values, vectors = np.linalg.eigh(fourth[i, k, j, m] + fourth[i, m, j, k])
-    flat_entries = (np.abs(vectors[:, values < 1e-13 * values[-1]]) > 1e-4).any(axis=1)
-    return [matrices.random.names[c] for c in np.union1d(first[flat_entries], second[flat_entries])]
+def _check_left_over(matrices: Matrices, groupings: Sequence[Grouping], columns: list[int]) -> None:
+    """Name any of these columns of Z that the fixed effects reproduce in each level."""
+    rows = matrices.response.trials > 0
+    X = matrices.fixed.values[rows]
+    for j in columns:
+        z, column = matrices.random.values[rows, j], matrices.random.about[j]
+        codes, factor = matrices.codes[column.factor, rows], groupings[column.factor].name
+        used = np.unique(codes[z != 0])
+        if len(used) <= X.shape[1] and spans(X, z[:, None] * (codes[:, None] == used)):
+            few = f" (it is 0 in all levels but {len(used)})" * (len(used) < len(np.unique(codes)))
+            raise ValueError(
+                f"The fixed effects already give each level of {factor!r} its own {column.name}"
+                f"{few}, so nothing is left for a random one. Leave it out of one part or the "
+                "other."
+            )
 
 
 def check_factors(matrices: Matrices, groupings: Sequence[Grouping]) -> None:
@@ -198,14 +210,7 @@ def check_factors(matrices: Matrices, groupings: Sequence[Grouping]) -> None:
     for name, own in factors.items():
         check_replication(own, name, max(own.blocks))
         check_variation_within(own, name)
-        check_variances(own, name)
-    for (first, a), (second, b) in itertools.combinations(factors.items(), 2):
-        alike = a.groups.max() == b.groups.max() and is_nested(a.groups, b.groups)
-        if alike and set(a.random.names) & set(b.random.names):
-            raise ValueError(
-                f"{first!r} and {second!r} put the rows in the same groups, so their variances "
-                "cannot be told apart. Keep one of them."
-            )
+    check_variances(matrices, groupings)
 
 
 def _count_observations(matrices: Matrices) -> int:

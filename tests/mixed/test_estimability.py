@@ -9,7 +9,9 @@ from numpy.testing import assert_allclose
 
 import hetglmm
 from _modelkit.collinearity import EstimabilityWarning
-from hetglmm import glmm
+from hetglmm import glmm, identifiability
+from hetglmm.engine.covariance import block_entries
+from hetglmm.variances import unknown_variances
 
 pytestmark = pytest.mark.filterwarnings("ignore:Left out")
 CELLS = pd.DataFrame(itertools.product("abc", "uv"), columns=["f", "k"])
@@ -95,6 +97,10 @@ def test_a_response_that_the_effects_reproduce_has_no_fit(response, bars, option
         ("x * C(g) + (0 + x | g)", "already give each level"),
         ("arm + (arm | g)", "cannot tell apart"),
         ("I(2 * arm - 1) + (I(2 * arm - 1) || g)", "cannot tell apart"),
+        ("f + (f | g) + (1 | g:f)", "'Intercept' by 'g:f' and of 'Intercept', .* by 'g' cannot"),
+        ("(0 + f || g) + (1 | g:f)", "one term can stand in for another"),
+        ("I(x * (g == 0)) + (I(x * (g == 0)) | g)", "0 in all levels but 1"),
+        ("I(x * (g == 0)) + (I(x * (g == 0) + 5) | g)", "fixed effects leave too little"),
     ],
 )
 def test_variances_that_no_response_could_determine_are_refused(terms, message):
@@ -105,3 +111,48 @@ def test_variances_that_no_response_could_determine_are_refused(terms, message):
 def test_each_arm_can_have_its_own_variance():
     res = glmm("y ~ arm + (0 + C(arm) || g)", visits()).fit()
     assert res.converged and (res.variance_components().estimate > 0.3).all()
+
+
+def test_a_variance_for_each_visit_needs_something_to_show_the_residual():
+    data = visits().assign(g=np.arange(240) // 3, visit=np.arange(240) % 3, twice=2)
+    bar = "(0 + C(visit) || g)"
+    for response in "y", "I(y > 0)":
+        with pytest.raises(ValueError, match=r"visit.* by 'g' cannot be told from residual"):
+            glmm(f"{response} ~ C(visit) + {bar}", data)
+    glmm(f"y ~ {bar}", data, weights=np.exp(data.x))
+    glmm(f"y ~ {bar}", data, freq_weights="twice")
+    glmm(f"I(1 * (y > 0)) ~ {bar}", data, family="poisson")
+
+
+@pytest.mark.parametrize(
+    "z", ["x + 1e9", "x * 1e-12", "x + 1e10 * (x == x.max())", "x * (g > 997)"]
+)
+def test_awkward_columns_that_determine_their_variances_are_kept(z):
+    rng = np.random.default_rng(0)
+    x, g = rng.normal(size=4000), np.arange(4000) // 4
+    data = pd.DataFrame({"g": g, "x": x, "y": rng.normal(size=4000)})
+    glmm("y ~ z + (z | g)", data.assign(z=data.eval(z, engine="python")))
+
+
+@pytest.mark.filterwarnings("ignore::statsmodels.tools.sm_exceptions.CollinearityWarning")
+def test_the_check_is_the_rank_of_the_covariances_written_out(monkeypatch):
+    for name in "check_factors", "check_enough_groups":
+        monkeypatch.setattr(identifiability, name, lambda *_: None)
+    rng, verdicts = np.random.default_rng(1), []
+    fixed = ["1", "x", "C(h)", "x * C(h)", "C(g)"]
+    first = ["(1 | g)", "(x | g)", "(x || g)", "(C(h) | g)"]
+    second = ["1", "(1 | h)", "(0 + x | h)", "(1 | g:h)"]
+    for _ in range(150):
+        n = rng.integers(7, 16)
+        data = pd.DataFrame({k: rng.permutation(n) % rng.integers(2, 4) for k in "ghx"})
+        terms = [rng.choice(part) for part in (fixed, first, second)]
+        matrices = glmm("y ~ " + " + ".join(terms), data.assign(y=rng.normal(size=n))).matrices
+        X, (Z, about) = matrices.fixed.values, matrices.random
+        parts = [P := np.eye(n) - X @ np.linalg.pinv(X)]
+        for i, j in block_entries(matrices.blocks):
+            codes = matrices.codes[about[i].factor]
+            V = np.outer(Z[:, i], Z[:, j]) * np.equal.outer(codes, codes)
+            parts.append(P @ (V + V.T) @ P)
+        verdicts.append(np.linalg.matrix_rank(np.reshape(parts, (-1, n * n)), 1e-8) == len(parts))
+        assert (unknown_variances(matrices) is None) == verdicts[-1], terms
+    assert 0.2 < np.mean(verdicts) < 0.8
