@@ -1,10 +1,12 @@
 """One small fit of each kind on simulated patients, and the questions to ask of it."""
 
 import functools
+import warnings
 
 import numpy as np
 import pandas as pd
 from sklearn.linear_model import LogisticRegression
+from statsmodels.tools.sm_exceptions import CollinearityWarning
 
 import curetree
 import hetglmm
@@ -155,7 +157,10 @@ CASES = MIXED | CURE
 
 @functools.cache
 def fitted(name):
-    return CASES[name]()
+    with warnings.catch_warnings():
+        for expected in CollinearityWarning, curetree.FollowUpWarning:
+            warnings.simplefilter("ignore", expected)
+        return CASES[name]()
 
 
 def answers(name, results):
