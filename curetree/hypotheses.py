@@ -8,7 +8,8 @@ from scipy import special
 from statsmodels.stats.contrast import ContrastResults
 
 from _modelkit.compiled import Floats
-from _modelkit.hypotheses import Contrasts, Hypotheses
+from _modelkit.estimability import Hypotheses
+from _modelkit.hypotheses import Contrasts
 from _modelkit.results import Results
 from curetree.sensitivity import Sensitivity
 

@@ -45,7 +45,7 @@ def unidentified_note(results: "MixtureCureResults") -> str | None:
     return (
         f"The cure fraction is not identified: {cause}. Report its interval and not its estimate, "
         "and do not read the incidence without longer follow-up."
-    )
+    ) + " Intervals and p-values allow for this; std err and z do not." * bool(others)
 
 
 def _still_falls(rows: FollowUp) -> bool:
