@@ -81,6 +81,7 @@ def _fit(method: str, patients: pd.DataFrame, seed: int) -> curetree.MixtureCure
     formula = cart if method == "cart" else tree_formula(patients, method)
     # The paper names no tail, but its figures are those of the zero tail.
     tail = None if method == "tree" else "zero"
+    formula = formula if method == "tree" else formula.removesuffix(")") + ", ties='breslow')"
     return curetree.mixture_cure(formula, patients, tail=tail).fit(rng=seed)
 
 

@@ -102,7 +102,7 @@ def _samples(method: str, training: pd.DataFrame) -> list[pd.DataFrame]:
 def _unpenalized(method: str, rows: pd.DataFrame, new: pd.DataFrame, seed: int) -> Outcome:
     formula = "y ~ x1 + x2 + (x1 + x2 || study)"
     if method == "glmm":
-        fit = hetglmm.glmm(formula, rows).fit(n_quad=1)  # Laplace, as in the penalized fits
+        fit = hetglmm.glmm(formula, rows).fit()
         return Outcome(fit.fe_params[TRUE], fit.predict(new), fit.converged)
     if method == "mcecm":
         fit = hetglmm.penalized_glmm(formula, rows).fit(lam=(0, 0), method="mcecm", rng=seed)
