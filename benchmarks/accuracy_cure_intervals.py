@@ -55,7 +55,8 @@ def scenario(number: int) -> Design:
 def covered(case: Case, seed: int) -> list[float]:
     """The share of intervals that hold the truth: for β, and for new patients' π and survival."""
     table = case.design(PATIENTS + NEW_PATIENTS, seed)
-    fit = curetree.mixture_cure(case.formula, table[:PATIENTS]).fit()
+    with warnings.catch_warnings(action="ignore"):  # Doubtful fits are scored with the rest.
+        fit = curetree.mixture_cure(case.formula, table[:PATIENTS]).fit()
     new = table[PATIENTS:]
     fit = fit.bootstrap(RESAMPLES, rng=seed, progress=False) if case.resampled else fit
     beta, uncured = pd.Series(table.attrs["latency_params"]), new.uncured_probability

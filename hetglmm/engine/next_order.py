@@ -4,6 +4,7 @@ docs/glmm-method.md derives the formulas, in the symbols used here.
 """
 
 import itertools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +18,10 @@ from hetglmm.engine.vectors import add_scaled, clear, dot, lean_kernel
 
 _DIFFERENCE = 1e-6
 _ROWS_AT_A_TIME = 5000
+# Several factors take three passes, as each needs the others' h and then their slopes in its own.
+_VARIANCES, _PULLS, _SLOPES = range(3)
+
+Factor = tuple[slice, Ints, Ints]  # its columns, the rows in order, and where each group starts
 
 
 class Slopes(NamedTuple):
@@ -37,14 +42,20 @@ class Expansion:
         self.terms = self._terms(self._alpha)
         self.U = floats(unpack_gamma(layout, params).T @ data.Zt)
 
-    def slopes(self, columns: slice, order: Ints, starts: Ints) -> Slopes:
-        """For the effects in `columns`, whose groups hold runs of the rows in `order`."""
-        U = self.U[columns]
-        rank, n = U.shape
-        found = Slopes(np.zeros((4, n)), np.zeros((rank, n)), np.zeros((rank, n)))
-        buffers = np.zeros((2, rank, rank)), np.zeros((rank + 1, rank * rank)), np.zeros((4, rank))
-        _add_slopes(U, self.terms, order, starts, found, *buffers)
-        return found
+    def slopes(self, factors: Sequence[Factor]) -> list[Slopes]:
+        """Of each factor's term, in which the others add to the variance h of every row."""
+        n = self.U.shape[1]
+        shared, parts = np.zeros((len(factors), 2, n)), []
+        for stage in (_SLOPES,) if len(factors) == 1 else (_VARIANCES, _PULLS, _SLOPES):
+            total = shared.sum(axis=0)
+            for (columns, order, starts), own in zip(factors, shared, strict=True):
+                U, others = self.U[columns], total - own
+                rank, size = len(U), n * (stage == _SLOPES)
+                found = Slopes(np.zeros((4, size)), np.zeros((rank, size)), np.zeros((rank, n)))
+                buffers = map(np.zeros, [(2, rank, rank), (rank + 1, rank * rank), (4, rank)])
+                _add_slopes(U, self.terms, own, others, stage, order, starts, found, *buffers)
+                parts.append(found)
+        return parts[-len(factors) :]
 
     def gradient(self, slopes: Slopes, modes: Floats, repeats: Floats | float = 1.0) -> Floats:
         """With the movement of the `modes`, which are columns by rows."""
@@ -79,7 +90,7 @@ def grouped_error_slope(
             y=data.y[rows], weights=data.weights[rows], Xt=data.Xt[:, rows], Zt=data.Zt[:, rows]
         )
         expansion, sizes = Expansion(part, layout, params, work.eta[rows]), own[1:] - own[:-1]
-        slopes = expansion.slopes(slice(None), np.arange(own[-1]), own)
+        slopes = expansion.slopes([(slice(None), np.arange(own[-1]), own)])[0]
         repeats = data.repeats[first:end].repeat(sizes) if len(data.repeats) else 1.0
         total += expansion.gradient(slopes, work.modes[first:end].T.repeat(sizes, axis=1), repeats)
     return total
@@ -102,6 +113,9 @@ def _fill_terms(
 def _add_slopes(
     U: Floats,
     terms: Floats,
+    shared: Floats,
+    others: Floats,
+    stage: int,
     order: Ints,
     starts: Ints,
     found: Slopes,
@@ -109,7 +123,10 @@ def _add_slopes(
     S: Floats,
     vectors: Floats,
 ) -> None:
-    """Since no axes are special, this works with v = H⁻¹u in place of whitened rows."""
+    """Since no axes are special, this works with v = H⁻¹u in place of whitened rows.
+
+    `shared` gets h, and the term's slope in the other factors' h. `others` is the sum of theirs.
+    """
     rank, L, M, pair = len(U), squares[0], squares[1], S[-1]
     v, t, g, a = vectors[0], vectors[1], vectors[2], vectors[3]
     w, w1, w2, V = terms[1], terms[2], terms[3], found.a
@@ -136,23 +153,35 @@ def _add_slopes(
                 for d in range(rank):
                     pair[c * rank + d] = v[c] * v[d]
             for c in range(rank):
-                t[c] += w1[i] * h * v[c]
-                add_scaled(S[c], w1[i] * v[c], pair, rank * rank)
-            found.terms[2, i] = h
+                t[c] += w1[i] * (h + others[0, i]) * v[c]
+                if stage == _SLOPES:
+                    add_scaled(S[c], w1[i] * v[c], pair, rank * rank)
+            shared[0, i] = h
+        if stage == _VARIANCES:
+            continue
         for i in rows:  # g is the slope in u while H is held, and M = Σ g vᵀ
-            h, along, cubed = found.terms[2, i], 0.0, 0.0
+            h, along, cubed = shared[0, i], 0.0, 0.0
+            total = h + others[0, i]
             for c in range(rank):
                 along += t[c] * U[c, i]
                 for d in range(rank):
                     pair[c * rank + d] = U[c, i] * U[d, i]
+            shared[1, i] = 0.25 * w1[i] * along - 0.125 * w2[i] * h
+            if stage == _PULLS:
+                continue
             for c in range(rank):
                 bent = dot(S[c], pair, rank * rank)
                 cubed += bent * U[c, i]
-                g[c] = w1[i] * (0.5 * (bent + along * V[c, i]) + 0.25 * h * t[c])
-                found.U[c, i] = g[c] = g[c] - 0.5 * w2[i] * h * V[c, i]
+                g[c] = w1[i] * (0.5 * (bent + along * V[c, i]) + 0.25 * total * t[c])
+                found.U[c, i] = g[c] = (
+                    g[c] + (2.0 * others[1, i] - 0.25 * w2[i] * (h + total)) * V[c, i]
+                )
                 for d in range(rank):
                     M[c, d] += g[c] * V[d, i]
-            found.terms[1, i], found.terms[2, i] = 0.25 * h * along + cubed / 6.0, -0.125 * h * h
+            found.terms[1, i] = 0.25 * total * along + cubed / 6.0
+            found.terms[2, i] = -0.125 * h * total
+        if stage == _PULLS:
+            continue
         for i in rows:
             for c in range(rank):
                 pulled = 0.0

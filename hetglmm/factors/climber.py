@@ -165,18 +165,19 @@ class SparseClimber(GroupClimber):
         return value
 
     def error_slope(self, optimum: Optimum) -> Floats:
-        """The sum of each factor's own term, taken with the other factors' effects held."""
+        """The sum of each factor's own term, with their interplay through the rows' variances."""
         frame, params, work = optimum[:3]
         if frame.data is not self.point.data:
             self.move_to(frame)
         self.slope(params)
         levels, H, state = self._levels, self.point.H, self.point.state
         expansion, index = Expansion(frame.data, frame.layout, params, work.eta), H.pattern.unknowns
-        parts = [
-            expansion.slopes(slice(own[0], own[-1] + 1), *levels.runs(f))
+        factors = [
+            (slice(own[0], own[-1] + 1), *levels.runs(f))
             for f in range(len(levels.counts))
             if (own := np.flatnonzero(levels.owners == f)).size
         ]
+        parts = expansion.slopes(factors)
         terms, a = (
             sum(part.terms for part in parts[1:]) + parts[0].terms,
             np.zeros(len(state.effects[0])),

@@ -159,12 +159,15 @@ def _noise(results: "GLMMResults") -> Floats:
 
 
 def _limits(peak: Peak, target: Target) -> list[float]:
-    if len(target.columns) == 2:
-        # Where either variance may be zero, every correlation fits as well as any other.
-        sds = (_Profile(peak, Target(columns=(j,))) for j in target.columns)
-        if any(sd.limit(-1, target.critical[0]) == 0.0 for sd in sds):
-            return [-1.0, 1.0]
-    profile = _Profile(peak, target)
+    try:
+        if len(target.columns) == 2:
+            # Where either variance may be zero, every correlation fits as well as any other.
+            sds = (_Profile(peak, Target(columns=(j,))) for j in target.columns)
+            if any(sd.limit(-1, target.critical[0]) == 0.0 for sd in sds):
+                return [-1.0, 1.0]
+        profile = _Profile(peak, target)
+    except _LostProfile:
+        return [np.nan, np.nan]
     return [profile.limit(side, z) for side, z in zip((-1, 1), target.critical, strict=True)]
 
 
@@ -270,6 +273,8 @@ class _Profile:
         """Find units in which the other coordinates are of order one, and the way they follow."""
         params, jacobian = self._parameters(self._lifted(self._centre))
         information = -jacobian.T @ self._likelihood(params, hessian=True)[2] @ jacobian
+        if not np.isfinite(information).all():
+            raise _LostProfile
         scale = 1 / np.sqrt(np.abs(information.diagonal()) + reach**-2)
         values, vectors = np.linalg.eigh(information * np.outer(scale, scale))
         # `reach` bounds the steps in a flat direction, as a singular fit has.

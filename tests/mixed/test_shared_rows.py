@@ -109,3 +109,15 @@ def test_factors_that_are_joined_only_in_part_own_up_to_the_rest():
     off = (res.params - exact.params).to_numpy()
     distance = np.sqrt(off @ np.linalg.solve(exact.cov_params(), off))
     assert 0.5 < res.fit_history["integration_error"] / distance < 2
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_laplaces_error_is_measured_with_the_interplay_of_the_factors(seed):
+    """Each factor alone suits the approximation, but the inner one flattens the outer's curve."""
+    rng, g, h = np.random.default_rng(seed), np.arange(720) // 40, np.arange(720) // 2
+    eta = 2 * rng.normal(size=18)[g] + 0.8 * rng.normal(size=360)[h]
+    table = {"y": eta + rng.logistic(size=720) > 0, "g": g, "h": h}
+    model = glmm("y ~ 1 + (1 | g) + (1 | h)", table)
+    default, exact = model.fit(), model.fit(n_quad=15)
+    # In standard errors, by the likelihood: an SD near zero is far from normal.
+    assert 2 * (exact.llf - exact.model.loglike(default.params)) < 0.25**2
