@@ -228,26 +228,33 @@ class _Profile:
             if value not in solved:
                 nearest = min(solved, key=lambda known: abs(known - value))
                 solved[value] = self._fall(value, solved[nearest][1])
-            return np.sqrt(2 * solved[value][0]) - z
+            gap = np.sqrt(2 * solved[value][0]) - z
+            # Under propagation the fall is known no better, and each further point is slow.
+            return (
+                0.0 if self._rule.method == PROPAGATION and abs(gap) * z < self._tolerance else gap
+            )
 
         try:
-            found, step, retreats = bound, side * z * self._error, 0
+            found, far, ends = bound, centre + side * z * self._error, []
             for _ in range(_DOUBLINGS):
-                far = np.clip(near + step, *self._bounds)
+                far = np.clip(far, *self._bounds)
                 try:
-                    is_beyond = excess(far) > 0
+                    gap = excess(far)
                 except _OutOfReach:
-                    if (retreats := retreats + 1) > _RETREATS:
-                        return self._shown(bound) if near != centre else np.nan
-                    step /= 2
-                    continue
-                if is_beyond:
-                    precision = max(1e-5, self._tolerance**2 * 5) * self._error
-                    near = found = optimize.brentq(excess, near, far, xtol=precision)
-                    break
-                if (near := far) == bound:
-                    break
-                step = step / 2 if retreats else near - centre
+                    ends.append(far)
+                else:
+                    if gap >= 0:
+                        precision = max(1e-5, self._tolerance**2 * 5) * self._error
+                        near = found = optimize.brentq(excess, near, far, xtol=precision)
+                        break
+                    if (near := far) == bound:
+                        break
+                    # Twice what a straight line asks, since far points are slow to integrate.
+                    far = near + min(-2 * gap / max(gap + z, 1e-3), 1.0) * (near - centre)
+                    ends += ends[-1:]
+                if len(ends) > _RETREATS:
+                    return self._shown(bound) if near != centre else np.nan
+                far = (near + ends[-1]) / 2 if ends else far
             excess(near)
         except _LostProfile:
             return np.nan
@@ -289,6 +296,7 @@ class _Profile:
 
     def _fall(self, value: float, solved: Floats) -> tuple[float, Floats]:
         """How far the profile at `value` lies below the peak, and where, from a nearby point."""
+        self._failures = 0
         guesses = [solved, solved + self._trend * (value - solved[self._place])]
         guesses = [np.where(self._others, self._lifted(guess), value) for guess in guesses]
         origin = np.zeros(self._basis.shape[1])
@@ -325,6 +333,9 @@ class _Profile:
         params, jacobian = self._parameters(start + self._basis @ step)
         value, gradient, _ = self._likelihood(params)
         if not np.isfinite(value):
+            self._failures += self._rule.method == PROPAGATION  # which is slowest where it fails
+            if self._failures > _RETREATS:
+                raise _OutOfReach
             return _NOWHERE, np.ones(len(step))
         return self._top - value, -gradient @ jacobian @ self._basis
 
