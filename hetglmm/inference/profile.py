@@ -250,7 +250,7 @@ class _Profile:
                     if (near := far) == bound:
                         break
                     # Twice what a straight line asks, since far points are slow to integrate.
-                    far = near + min(-2 * gap / max(gap + z, 1e-3), 1.0) * (near - centre)
+                    far = near + np.clip(-2 * gap / max(gap + z, 1e-3), 0.3, 1.0) * (near - centre)
                     ends += ends[-1:]
                 if len(ends) > _RETREATS:
                     return self._shown(bound) if near != centre else np.nan
