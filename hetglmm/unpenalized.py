@@ -159,6 +159,7 @@ class GLMM(MixedModel):
             # Earlier results keep the likelihood that they were fitted by.
             model = copy.copy(self)
             model.rule, model.reml, model.source = estimate.rule, is_reml, self.source
+            model._engine_data = self._engine_data
         return GLMMResults(model, estimate, {"n_quad": n_quad, "reml": reml})
 
     def __getstate__(self) -> dict[str, Any]:
