@@ -49,7 +49,8 @@ class Containment(NamedTuple):
             within = np.diag((1 - lengths**2).clip(min=0.0))
             between = ((left * lengths).T * kept) @ (left * lengths)
             shares, vectors = linalg.eigh(within, within + between)
-            strata.append(_stratum(root @ (right.T @ vectors[:, shares < 0.5]), kept, variance))
+            learned = root @ (right.T @ vectors[:, shares < 0.5])
+            strata.append(_stratum(learned, len(information), variance))
         return cls(strata, root)
 
     @classmethod
@@ -63,7 +64,7 @@ class Containment(NamedTuple):
         squares = (1 - _ROUNDING) * (X**2).sum(axis=0)
         for to_groups, information, variance in _random_columns(matrices, effects, scale):
             contained = places[((to_groups @ X) ** 2).sum(axis=0) >= squares]
-            strata.append(_stratum(np.c_[: len(kept)] == contained, information, variance))
+            strata.append(_stratum(np.c_[: len(kept)] == contained, len(information), variance))
         return cls(strata, np.zeros((len(kept), 0)))
 
     @classmethod
@@ -118,10 +119,10 @@ class Containment(NamedTuple):
         return self.root.shape[1] - int(np.linalg.matrix_rank(between, rtol=1e-6))
 
 
-def _stratum(root: Floats, groups: Floats, variance: float) -> Stratum:
-    left = max(len(groups) - root.shape[1], 1)
+def _stratum(root: Floats, n_groups: int, variance: float) -> Stratum:
+    left = max(n_groups - root.shape[1], 1)
     # A variance of zero cannot be too large, so only one of its two tails remains.
-    return Stratum(left if variance else 2 * left, 1.0 * root, len(groups))
+    return Stratum(left if variance else 2 * left, 1.0 * root, n_groups)
 
 
 def _row_scales(matrices: Matrices, effects: Effects, mean: Floats) -> Floats:

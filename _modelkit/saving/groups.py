@@ -28,7 +28,8 @@ def refuse_groups_in_terms(
 ) -> None:
     """`others` are the terms outside any design. Labels in a term's own text may stay."""
     variables = [variable for design in designs for variable in design.variables.values()]
-    for term in [*(variable.expression for variable in variables), *others]:
+    terms = [*(variable.expression for variable in variables), *others]
+    for term in terms:
         for name, value in term.constants.items():
             # Asking for the groups' effects is no consent to a long table of their other values.
             is_long = count_entries(value) > FEW
@@ -42,7 +43,7 @@ def refuse_groups_in_terms(
         return
     learned: list[tuple[Expression, Sequence[Any]]]
     learned = [(variable.expression, variable.levels or ()) for variable in variables]
-    for term in [*(variable.expression for variable in variables), *others]:
+    for term in terms:
         learned += [(term, levels) for levels in _learned_levels(term)]
         for name, dtype in needed_categories(term).items():
             if name in groups.columns or groups.are_among(_many(dtype.categories)):

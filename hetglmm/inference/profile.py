@@ -235,13 +235,13 @@ class _Profile:
             )
 
         try:
-            found, far, ends = bound, centre + side * z * self._error, []
+            found, far, edge, retreats = bound, centre + side * z * self._error, None, 0
             for _ in range(_DOUBLINGS):
                 far = np.clip(far, *self._bounds)
                 try:
                     gap = excess(far)
                 except _OutOfReach:
-                    ends.append(far)
+                    edge = far
                 else:
                     if gap >= 0:
                         precision = max(1e-5, self._tolerance**2 * 5) * self._error
@@ -251,10 +251,10 @@ class _Profile:
                         break
                     # Twice what a straight line asks, since far points are slow to integrate.
                     far = near + np.clip(-2 * gap / max(gap + z, 1e-3), 0.3, 1.0) * (near - centre)
-                    ends += ends[-1:]
-                if len(ends) > _RETREATS:
+                if edge is not None:
+                    far, retreats = (near + edge) / 2, retreats + 1
+                if retreats > _RETREATS:
                     return self._shown(bound) if near != centre else np.nan
-                far = (near + ends[-1]) / 2 if ends else far
             excess(near)
         except _LostProfile:
             return np.nan
