@@ -85,8 +85,8 @@ def _assign_folds(matrices: Matrices) -> Ints:
 
 
 def _counterpart(point: PathPoint, path: SelectionPath) -> PathPoint:
-    """The point of `path` nearest in λ, among those of the same kind."""
-    alike = [p for p in path.points if p.kind == point.kind]
+    """The point of `path` nearest in λ, among those with as many factors."""
+    alike = [p for p in path.points if p.factors == point.factors]
     if not alike:
         return path.best("ebic")
     alike = [p for p in alike if p.converged] or alike

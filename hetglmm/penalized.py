@@ -153,8 +153,7 @@ class PenalizedGLMM(MixedModel):
             "cv" leaves out whole groups, and repeats any screening without them.
         lam : (float, float), optional
             Fit only this strength of penalty on the (fixed, random) effects. One number will do
-            for a model with no random slopes. This reproduces a tuned fit only if its `prior_sd`
-            is infinite.
+            for a model with no random slopes.
         method : {"laplace", "mcecm"}
             Monte Carlo ECM replaces the Laplace approximation by sampling, and is slower.
         rng : int or numpy.random.Generator, optional

@@ -47,10 +47,6 @@ class PenalizedGLMMResults(PresentingPath, MixedResults):
     lam : (float, float)
         The strength of the penalty on the fixed and on the random effects.
     ebic : float
-    prior_sd : float
-        Where correlated variables share a signal, the standard deviation of the normal prior that
-        tuning put on their standardised effects. Otherwise infinite. The errors allow for that
-        prior. ``fit(lam=results.lam)`` has none, and so gives a different fit.
     n_factors : int or None
         The rank of the random effects' covariance, if they are correlated.
     """
@@ -64,7 +60,6 @@ class PenalizedGLMMResults(PresentingPath, MixedResults):
         self._seed = path.seed if isinstance(path, MonteCarloPath) else None
         self.method = "laplace" if self._seed is None else "mcecm"
         self.criterion, self.lam, self.ebic = criterion, point.lam, point.ebic
-        self.prior_sd = point.prior_sd
         model, spread, self.n_factors = model._at(point), point.sds, None
         if model._is_correlated:
             spread, self.n_factors = nonzero_entries(point.loadings)[1], point.loadings.shape[1]
@@ -125,7 +120,6 @@ class PenalizedGLMMResults(PresentingPath, MixedResults):
         points = self._path.points
         fields = ["n_fixed", "n_random", "loglik", "ebic", "bic", "bich"]
         fields = ["factors"] * bool(self._point.factors) + fields
-        fields += ["prior_sd"] * any(np.isfinite(point.prior_sd) for point in points)
         return pd.DataFrame(
             {
                 "lam_fixed": [point.lam[0] for point in points],
@@ -151,10 +145,10 @@ class PenalizedGLMMResults(PresentingPath, MixedResults):
         from hetglmm.plots.effects import coefficient_path
 
         row = [point for point in self._path.points if point.lam[1] == self.lam[1]]
-        alike = [point for point in row if point.kind == self._point.kind]
-        # A point with a ridge or with factors may be the only one of its kind.
+        alike = [point for point in row if point.factors == self._point.factors]
+        # A point with factors may be the only one of its kind.
         on_path = len(alike) > 1
-        row = alike if on_path else [point for point in row if point.kind == row[0].kind]
+        row = alike if on_path else [point for point in row if point.factors == row[0].factors]
         path = pd.DataFrame(
             [point.beta for point in row], [point.lam[0] for point in row], self.fe_params.index
         )
@@ -210,10 +204,10 @@ def _parameters(matrices: Matrices, point: PathPoint, spread: Floats) -> Floats:
 
 
 def _prior_precisions(problem: Problem, point: PathPoint) -> Floats:
-    """The curvature that a learnt prior or a ridge adds to each fixed effect, on its own scale."""
+    """The curvature that a ridge adds to each fixed effect, on its own scale."""
     ridge = problem.data.nobs * problem.shape.at(point.lam[0]).ridge / point.scale
     ridge /= problem.unit if problem.shape.l1_ratio > 0.0 else 1.0
-    return (problem.penalized * problem.scales**2)[: point.beta.size] * (ridge + point.prior_sd**-2)
+    return (problem.penalized * problem.scales**2)[: point.beta.size] * ridge
 
 
 def _wald_covariance(

@@ -104,12 +104,6 @@ def penalized_summary(results: "PenalizedGLMMResults", alpha: float) -> Report:
     if results.n_factors is not None:
         sds = np.linalg.norm(results._effects.loadings, axis=1)
         facts["Covariance"] = f"{model.cov}, of rank {results.n_factors}"
-    if np.isfinite(results.prior_sd):
-        notes.append(
-            "Correlated predictors share the signal, so their effects are shrunk by a normal prior "
-            f"(SD {results.prior_sd:.3g} for each SD of a predictor). Read them as one score: "
-            "a kept predictor need not matter once the others are known."
-        )
     key = []
     is_diagonal = results.n_factors is None and results._path.problem.random_intercept >= 0
     if is_diagonal and results.selected_random:

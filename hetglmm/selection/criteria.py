@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import chdtri
 
 from _modelkit.compiled import Floats, Ints, floats
 from hetglmm.selection.kernels import density_and_weight
@@ -12,6 +13,8 @@ from hetglmm.selection.objective import State, evaluate
 from hetglmm.selection.problem import Problem
 
 CRITERIA = ("ebic", "icq", "bic", "bich")
+# The chance, at most, that a search of noise finds something.
+LEVEL = 0.05
 _NODES, _NODE_WEIGHTS = np.polynomial.hermite_e.hermegauss(20)
 
 
@@ -28,16 +31,22 @@ def likelihood_criteria(problem: Problem, state: State, loglik: float) -> Criter
     n_random, selected = state.random.size, state.fixed[problem.penalized[state.fixed]]
     without_random = -2.0 * loglik + log_n * (state.params.size - n_random)
     bich = without_random + log_k * n_random
-    search = float(search_charges(problem)[selected].sum())
-    return Criteria(bich + search, without_random + log_n * n_random, bich)
+    searched = np.maximum(problem.screened_from[selected], problem.n_candidates)
+    search = float(np.maximum(_excess_of_luck(problem, searched), np.log(searched)).sum())
+    screening = screening_charge(problem, state.fixed)
+    bic = without_random + log_n * n_random
+    return Criteria(bich + search, bic + screening, bich + screening)
 
 
-def search_charges(problem: Problem) -> Floats:
-    """What EBIC adds to log N for each column of X, as the price of having been chosen."""
-    # The best of p useless variables lowers the deviance by about 2 log p. Once p exceeds N,
-    # log N + log p no longer outweighs that, so the charge grows to match it.
-    log_p = np.log(np.maximum(problem.screened_from, max(problem.n_candidates, 1)))
-    return log_p + np.maximum(log_p - math.log(problem.data.nobs), 0.0)
+def screening_charge(problem: Problem, fixed: Ints) -> float:
+    """What every criterion adds for the columns `fixed` having been screened from many more."""
+    screened = problem.screened_from[fixed[problem.penalized[fixed]]]
+    return float(_excess_of_luck(problem, screened[screened > 0]).sum()) if screened.any() else 0.0
+
+
+def _excess_of_luck(problem: Problem, searched: Floats) -> Floats:
+    """How far past log N the best of so many useless variables seldom lowers the deviance."""
+    return np.maximum(chdtri(1, LEVEL / searched) - math.log(problem.data.nobs), 0.0)
 
 
 class Posterior(NamedTuple):
@@ -64,7 +73,7 @@ def posterior(problem: Problem, reference: State, effects: Ints) -> Posterior:
 
 
 def icq(problem: Problem, state: State, given: Posterior) -> float:
-    """−2Q + log N times the number of nonzero parameters.
+    """−2Q + log N times the number of nonzero parameters, and the charge for any screening.
 
     Q is the complete-data log-likelihood at `state`, averaged over `given`. Each row's η is then
     normal, so one quadrature for each row does it.
@@ -88,7 +97,8 @@ def icq(problem: Problem, state: State, given: Posterior) -> float:
     # Σ E‖α‖², as its excess over the 1 of an effect that keeps its prior.
     excess = np.sum(given.means**2 + given.covariances.diagonal(axis1=1, axis2=2) - 1.0)
     expected -= 0.5 * (excess + problem.n_groups * len(data.Zt) * (1.0 + math.log(2.0 * math.pi)))
-    return float(-2.0 * expected + math.log(data.nobs) * state.params.size)
+    charge = math.log(data.nobs) * state.params.size + screening_charge(problem, state.fixed)
+    return float(-2.0 * expected + charge)
 
 
 def _groups(problem: Problem) -> Ints:

@@ -47,7 +47,7 @@ class Descent:
         best = self._settle(objective, start)
         visited, is_rough = {best.fit.state.support}, False
         for _ in range(50 + 4 * len(self.problem.design)):
-            if best.fit.state.fixed.size > most_fixed:
+            if is_outgrown(self.problem, best.fit.state, most_fixed):
                 break
             entrants = self._entrants(objective, best.fit)
             better = None
@@ -117,6 +117,18 @@ class Descent:
         margin = 100.0 * TOLERANCE * math.sqrt(fit.strength * problem.curvature)
         found = np.flatnonzero((excess > margin) & problem.usable[: excess.size])
         return found[np.argsort(-excess[found])[: _ENTRANTS if objective.convex else 1]]
+
+
+def is_outgrown(problem: Problem, state: State, most_fixed: float) -> bool:
+    """Whether a model has more than `most_fixed` variables, or slopes that separate the outcomes.
+
+    Laplace's approximation then rewards ever larger variances. Without a limit, no model is.
+    """
+    if math.isinf(most_fixed) or state.fixed.size > most_fixed:
+        return state.fixed.size > most_fixed
+    bounds = problem.bounds[problem.random_columns[state.random]]
+    has_slopes = problem.penalized_random[state.random].any()
+    return bool(has_slopes and np.abs(state.sds).max() > bounds.max())
 
 
 def admit(problem: Problem, fit: Fit, entrants: Ints) -> Fit:

@@ -8,7 +8,7 @@ from scipy.optimize import brentq
 
 from _modelkit.penalties import penalized_minimum, penalty_terms
 from hetglmm.engine.families import BINOMIAL, GAUSSIAN
-from hetglmm.selection.descent import Descent
+from hetglmm.selection.descent import Descent, is_outgrown
 from hetglmm.selection.moves import promising_moves
 from hetglmm.selection.objective import Fit, Objective
 from hetglmm.selection.problem import Problem
@@ -44,6 +44,20 @@ def largest_lambdas(descent: Descent, null: Fit) -> tuple[float, float]:
         while random < 1e6 and attracts((fixed, random), slopes=True):
             random *= 1.5
     return float(fixed), random
+
+
+def first_of_row(descent: Descent, start: Fit, largest: float, random: float) -> float:
+    """A rung at or above `largest` at which no variable enters without a random slope.
+
+    A slope takes noise out of the response, which can let in a variable that `largest` kept out.
+    """
+    problem = descent.problem
+    while 0.0 < largest < 1e6:
+        fixed, slopes, _ = descent.minimise(Objective(problem, (largest, random)), start).fit.state
+        if set(fixed[problem.penalized[fixed]]) <= set(problem.random_columns[slopes]):
+            break
+        largest /= _RATIO**4
+    return largest
 
 
 def fixed_lambdas(largest: float) -> Iterator[float]:
@@ -111,7 +125,7 @@ def most_fixed_effects(problem: Problem) -> float:
 def is_saturated(problem: Problem, fit: Fit, separated: bool) -> bool:
     """Whether the fit is perfect only because it has so many variables."""
     data = problem.data
-    if fit.state.fixed.size > most_fixed_effects(problem):
+    if is_outgrown(problem, fit.state, most_fixed_effects(problem)):
         return True
     if data.family != BINOMIAL or not separated:
         return False

@@ -49,11 +49,11 @@ def mcecm_path(start: SelectionPath, seed: int) -> MonteCarloPath:
     problem, points, rng = start.problem, [], np.random.default_rng(seed)
     # Where the penalty has levelled off, neighbouring λ pose the same problem.
     known: dict[tuple, PathPoint] = {}
-    for point in (point for point in start.points if math.isinf(point.prior_sd)):
+    for point in start.points:
         if point.state.random.size == 0:  # there is no integral, so the start is exact
             points.append(point)
             continue
-        key = point.state.support, point.kind
+        key = point.state.support, point.factors
         if key not in known or not _still_holds(problem, known[key], point.lam):
             known[key] = _refit(problem, point, rng)
         points.append(known[key]._replace(lam=point.lam))

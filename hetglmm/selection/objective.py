@@ -134,14 +134,12 @@ class Objective:
     """Loss plus penalties at one pair of λ, on the standardised scale.
 
     A variable with a random slope keeps its fixed effect unshrunk. Under MCP and SCAD it pays
-    their ceiling, or else a vanishing slope would buy any coefficient its freedom. `ridge` is a
-    further ridge on the penalized fixed effects.
+    their ceiling, or else a vanishing slope would buy any coefficient its freedom.
     """
 
-    def __init__(self, problem: Problem, lam: tuple[float, float], ridge: float = 0.0) -> None:
+    def __init__(self, problem: Problem, lam: tuple[float, float]) -> None:
         self.problem = problem
-        fixed = problem.shape.at(lam[0], problem.curvature)
-        self.fixed = fixed._replace(ridge=fixed.ridge + ridge)
+        self.fixed = problem.shape.at(lam[0], problem.curvature)
         self.random = problem.shape.at(lam[1], problem.curvature)
         self.convex = math.isinf(self.fixed.end)
         free = Penalty(0.0, 0.0, 0.0, 0.0)

@@ -3,13 +3,13 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from itertools import islice, takewhile
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
 
 from _modelkit.compiled import Floats, Ints
-from hetglmm.selection import criteria, grid, redundancy
+from hetglmm.selection import criteria, grid
 from hetglmm.selection.descent import Descent
 from hetglmm.selection.objective import Fit, Objective, Settled
 from hetglmm.selection.points import PathPoint, SelectionPath
@@ -21,9 +21,6 @@ from hetglmm.selection.problem import (
 )
 
 Describe = Callable[[Objective, Settled, tuple[float, float]], PathPoint]
-
-# Kass and Raftery (1995) count a smaller difference as no evidence worth mentioning.
-_NEGLIGIBLE_EBIC = 2.0
 
 
 class DiagonalPath(SelectionPath):
@@ -68,46 +65,14 @@ def _tune(problem: Problem, search: type[Descent] = Descent) -> tuple[PathPoint,
     largest, first_random = grid.largest_lambdas(descent, null)
     random: float | None = first_random
     points: list[PathPoint] = []
-    best, lowest, best_random = null, math.inf, first_random
+    best, lowest = null, math.inf
     while random is not None:
         row, fit = trace_row(descent, null, largest, random, describe)
         points += row
         if row and min(point.ebic for point in row) < lowest:
-            best, lowest, best_random = fit, min(point.ebic for point in row), random
+            best, lowest = fit, min(point.ebic for point in row)
         random = grid.next_random_lambda(descent, best, random)
-    # The lasso and an elastic net already shrink what they keep.
-    if (
-        search is Descent
-        and problem.shape.l1_ratio == 1.0
-        and math.isfinite(problem.shape.concavity)
-    ):
-        prior = redundancy.shared_signal(descent, null, best, best_random)
-        points += _trace_shrunken_row(prior, largest, best_random) if prior else []
     return tuple(points)
-
-
-def _trace_shrunken_row(prior: redundancy.Prior, largest: float, random: float) -> list[PathPoint]:
-    """The points at one random λ under the prior, found by thinning the whole pool."""
-    problem, fit = prior.problem, prior.whole
-    descent = Descent(problem)
-    rungs = takewhile(
-        lambda rung: not grid.is_exhausted(descent, Objective(problem, (rung, random)), fit),
-        islice(grid.fixed_lambdas(largest), 0, None, 2),
-    )
-    row: list[PathPoint] = []
-    for fixed in reversed(list(rungs)):
-        objective = Objective(problem, (fixed, random), prior.ridge)
-        settled = descent.minimise(objective, fit)
-        fit = settled.fit
-        point = describe(objective, settled, (fixed * problem.unit, random * problem.unit))
-        prior_sd = problem.unit / math.sqrt(fit.strength * prior.ridge)
-        row.append(point._replace(ebic=prior.ebic(fit), prior_sd=prior_sd))
-        if row[-1].ebic > min(point.ebic for point in row) + math.log(problem.data.nobs):
-            break
-    # Each variable spreads the risk, so thinning ends where more of it would gain next to nothing.
-    enough = min((point.ebic for point in row), default=0.0) + _NEGLIGIBLE_EBIC
-    last = next((i for i, point in enumerate(row) if point.ebic <= enough), 0)
-    return row[last::-1]
 
 
 def trace_row(
@@ -126,7 +91,7 @@ def trace_row(
     most_fixed = grid.most_fixed_effects(problem)
     row: list[PathPoint] = []
     lowest_ebic = lowest_bich = math.inf
-    for fixed in grid.fixed_lambdas(largest):
+    for fixed in grid.fixed_lambdas(grid.first_of_row(descent, start, largest, random)):
         objective = Objective(problem, (fixed, random))
         settled = descent.minimise(objective, fit, most_fixed)
         lam = (fixed * problem.unit, random * problem.unit)

@@ -31,12 +31,6 @@ class PathPoint(NamedTuple):
     separated: Ints  # columns of X whose coefficients would be infinite without their bound
     state: Any  # the solver's own form of the estimate
     factors: int = 0  # the limit on the rank of Γ, in a factor model
-    prior_sd: float = np.inf  # of the standardised fixed effects, where they share a normal prior
-
-    @property
-    def kind(self) -> tuple[int, bool]:
-        """What tells apart two points at the same λ."""
-        return self.factors, bool(np.isfinite(self.prior_sd))
 
 
 @dataclass(frozen=True)
