@@ -83,7 +83,10 @@ def _credited_to(own: Columns, screened: Matrices, values: pd.Series) -> pd.Seri
 
 def selections(choices: dict[int, list[Column]], fixed: Columns) -> pd.DataFrame:
     """Subsamples by variables, true where selected. The intercept is no variable."""
-    names = [[column.name for column in chosen] for chosen in choices.values()]
+    # A subsample may turn a pair round. It counts under the name that the two genes first had.
+    columns = [*fixed.about, *itertools.chain(*choices.values())]
+    name = {(c.source, frozenset(c.pair or ())): c.name for c in reversed(columns)}
+    names = [[name[c.source, frozenset(c.pair or ())] for c in row] for row in choices.values()]
     everything = pd.Index(list(dict.fromkeys(itertools.chain(fixed.names, *names))))
     table = pd.DataFrame([everything.isin(row) for row in names], list(choices), everything, bool)
     constant = itertools.compress(fixed.about, np.ptp(fixed.values, axis=0) == 0)

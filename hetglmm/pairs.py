@@ -13,7 +13,7 @@ from _modelkit.containers import all_as_pandas
 from _modelkit.table import Table
 from hetglmm.genes import read_genes, refuse_genes_in_rows, usable_genes, warn_of_absent_genes
 from hetglmm.response import BINOMIAL, Response, read_response
-from hetglmm.screening import best_pairs, rank_samples, score_pairs
+from hetglmm.screening import best_pairs, order_genes, rank_samples, score_pairs
 
 Pair = tuple[str, str]
 
@@ -27,7 +27,7 @@ class PairTerm(NamedTuple):
     """What `tsp(...)` needs to choose its pairs again on any rows."""
 
     code: str
-    genes: pd.Index  # sorted by name, so that no choice depends on the order of the columns
+    genes: pd.Index  # by `order_genes`, so that no choice depends on names or on column order
     ranks: np.ndarray
     top: int
     disjoint: bool
@@ -93,7 +93,9 @@ def pair_term(
             f"The genes of {code} have the same order in every sample, so no pair can tell "
             "samples apart. Check that they are on one scale."
         )
-    return PairTerm(code, expression.columns, ranks, top, bool(disjoint), pairs)
+    order = order_genes(ranks)
+    genes, ranks = expression.columns[order], ranks.take(order, axis=1)
+    return PairTerm(code, genes, ranks, top, bool(disjoint), pairs)
 
 
 def read_pairs(pairs: Any) -> list[Pair]:

@@ -34,7 +34,7 @@ def simulate_expression(
     n_pairs : int
         Planted pairs, which share no gene. With 0 the genes say nothing about the subtype.
     effect : float
-        The mean size of b_kj, the log odds ratio of a planted pair. Signs alternate.
+        The mean of b_kj, the log odds ratio of a planted pair.
     heterogeneity : float
         The standard deviation between studies of a_k and of each b_kj.
     rng : int or numpy.random.Generator, optional
@@ -44,7 +44,7 @@ def simulate_expression(
     pandas.DataFrame
         `basal` (0 or 1), `study`, and a column for each gene. `attrs["genes"]` names those
         columns. `attrs["pairs"]` holds the planted pairs as (first, second), in the orientation
-        that screening reports.
+        that screening reports: first above second raises the odds.
 
     Examples
     --------
@@ -68,7 +68,8 @@ def simulate_expression(
     levels = rng.normal(size=(n_samples, n_genes))
     levels += rng.normal(typical, 0.3, (n_studies, n_genes))[study]
 
-    effects = rng.normal(effect * (-1.0) ** np.arange(n_pairs), heterogeneity, (n_studies, n_pairs))
+    means = effect * (-1.0) ** np.arange(n_pairs)
+    effects = rng.normal(means, heterogeneity, (n_studies, n_pairs))
     log_odds = rng.normal(0.0, heterogeneity, n_studies)[study]
     log_odds += (effects[study] * ((levels[:, first] > levels[:, second]) - 0.5)).sum(axis=1)
     for k in range(n_studies):
@@ -79,6 +80,7 @@ def simulate_expression(
     table = pd.DataFrame(levels, columns=list(genes), copy=False)
     table.insert(0, "study", names[study])
     table.insert(0, "basal", rng.binomial(1, expit(log_odds)))
+    first, second = np.where(means < 0.0, [second, first], [first, second])
     pairs = sorted((genes[i], genes[j]) for i, j in zip(first, second, strict=True))
     table.attrs = {"genes": genes, "pairs": tuple(pairs)}
     return table

@@ -84,6 +84,18 @@ def count_above(left: Narrow, right: Narrow, cells: Cells) -> Narrow:
     return counts
 
 
+def count_pairs(ranks: Narrow, cells: Cells, first: ArrayLike, second: ArrayLike) -> Ints:
+    """The counts of given pairs of columns, as pairs by cells."""
+    above = gather(ranks, cells, ints(first)) > gather(ranks, cells, ints(second))
+    by_cell = zip(*(np.split(a, cells.starts[1:-1]) for a in (cells.weights, above)), strict=True)
+    return np.column_stack([ints(weights) @ rows for weights, rows in by_cell])
+
+
+def has_ties(ranks: Narrow) -> bool:
+    """Whether any sample has two genes of equal rank, among all that were ranked together."""
+    return bool((ranks.max(axis=1, initial=0) < ranks.shape[1] - 1).any())
+
+
 def _narrowest(largest: int) -> type[np.signedinteger]:
     """Two bytes where they suffice: a vector instruction then compares 16 or 32 genes."""
     return np.int16 if largest <= np.iinfo(np.int16).max else np.int64

@@ -27,23 +27,32 @@ class PairModel:
         self.search = search_space(self.work)
 
     def scores(self, counts: Ints) -> Floats:
-        """Fit each row of counts. The scale is Bernoulli: there are no binomial coefficients.
+        """The first part of `fit`."""
+        return self.fit(counts)[0]
+
+    def fit(self, counts: Ints) -> tuple[Floats, Floats]:
+        """The score and the mean log odds ratio of each row of counts, on the Bernoulli scale.
 
         Under separation the maximum is a limit, and the score is the value on reaching it.
         """
         data, work = self.data, self.work
+        # The smaller side is fitted as side 1, so that a pair and its reverse score the same.
+        excess = 2 * counts - self.totals
+        reverse = 2 * excess.sum(axis=1) + np.sign(excess[:, 0::2].sum(axis=1)) > 0
+        counts = np.where(reverse[:, None], self.totals - counts, counts)
         tables = np.stack([self.totals - counts, counts], axis=1).astype(float)
         successes, failures = tables[:, :, 0::2], tables[:, :, 1::2]  # pairs, sides, studies
         trials = (successes + failures).transpose(0, 2, 1).reshape(len(counts), len(data.y))
         means = successes.transpose(0, 2, 1).reshape(trials.shape) / np.maximum(trials, 1.0)
         scores = np.empty(len(counts))
-        for pair, params in enumerate(_moment_starts(successes, failures)):
+        estimates = _moment_starts(successes, failures)
+        for pair, params in enumerate(estimates):
             data.y[:], data.weights[:] = means[pair], trials[pair]
             work.modes.fill(0.0)
             scores[pair], _, _ = climb(
                 data, self.layout, params, work, self.search, _TOLERANCE, _MAX_EVALUATIONS
             )
-        return scores
+        return scores, np.where(reverse, -1.0, 1.0) * (estimates[:, 1] - estimates[:, 0])
 
 
 def _moment_starts(successes: Floats, failures: Floats) -> Floats:

@@ -10,7 +10,9 @@ from numpy.typing import ArrayLike
 from _modelkit.compiled import Bools, Floats, Ints, ints
 from _modelkit.interrupts import plain_interrupts
 from hetglmm.screening.bounds import table_bounds, xlogx_table
-from hetglmm.screening.counts import Narrow, count_above, gather, sort_into_cells
+from hetglmm.screening.counts import Cells, Narrow, count_pairs, sort_into_cells
+from hetglmm.screening.ordering import order_genes
+from hetglmm.screening.scores import PairModel
 from hetglmm.screening.shortlist import (
     DECIMALS,
     NO_CUTOFF,
@@ -70,7 +72,9 @@ def best_pairs(
     Returns
     -------
     ScoredPairs
-        With `first` < `second`. Scores have six decimals, and ties go to the earlier columns.
+        Two genes that are tied in some sample give two columns, of which the better is returned.
+        Others are oriented so that the effect is positive. Scores have six decimals, and equal
+        ones go by `order_genes`.
     """
     if isinstance(top, bool) or not isinstance(top, int | np.integer) or top < 1:
         raise ValueError(f"top is the number of pairs to keep, at least 1, and cannot be {top!r}.")
@@ -78,9 +82,12 @@ def best_pairs(
     # An informative gene scores well with most partners, and those pairs crowd the shortlist.
     crowd = int(top) * ranks.shape[1] + 2**16
     held = min(crowd, _MOST_PAIRS_HELD, _MOST_COUNTS_HELD // len(cells.totals))
-    capacity = max(held, int(top) + _SPARE)
-    chosen = _search(Scan(ranks, cells, capacity, n_jobs, progress), top, disjoint)
-    return ScoredPairs(*genes_of(chosen), loglik=0.0 - chosen.real)
+    capacity = max(held, 2 * (int(top) + _SPARE))  # two genes may be held both ways round
+    order = order_genes(ranks, trials)
+    scan = Scan(ranks.take(order, axis=1), cells, capacity, n_jobs, progress)
+    chosen = _search(scan, top, disjoint)
+    first, second = (order[genes] for genes in genes_of(chosen))
+    return ScoredPairs(*_oriented(ranks, cells, first, second), loglik=0.0 - chosen.real)
 
 
 def score_pairs(
@@ -93,13 +100,18 @@ def score_pairs(
 ) -> Floats:
     """The scores of given pairs of columns, in either orientation. See `best_pairs`."""
     cells = sort_into_cells(successes, trials, group_codes)
-    genes = np.column_stack([ints(first), ints(second)])
-    counts = np.empty((len(genes), len(cells.totals), 1), cells.weights.dtype)
-    for pair, (i, j) in enumerate(genes[:, :, None]):
-        counts[pair] = count_above(gather(ranks, cells, i), gather(ranks, cells, j), cells)[0]
+    counts = count_pairs(ranks, cells, first, second)[:, :, None].astype(cells.weights.dtype)
     if steps := refinements(cells.totals):
         return steps[-1](ints(counts[:, :, 0])).round(DECIMALS)
     return table_bounds(counts, cells.totals, xlogx_table(cells.totals))[:, 0].round(DECIMALS)
+
+
+def _oriented(ranks: Narrow, cells: Cells, first: Ints, second: Ints) -> tuple[Ints, Ints]:
+    """Reverse the pairs of negative effect, where that is the same split of the samples."""
+    counts = count_pairs(ranks, cells, first, second)
+    same_split = (counts + count_pairs(ranks, cells, second, first) == cells.totals).all(axis=1)
+    reverse = same_split & (PairModel(cells.totals).fit(counts)[1].round(DECIMALS) < 0.0)
+    return np.where(reverse, second, first), np.where(reverse, first, second)
 
 
 def _search(scan: Scan, top: int, disjoint: bool) -> Keys:
@@ -141,6 +153,7 @@ def _choose(
     """Yield the greedy choices by score, refining only the pairs that could come next."""
     first, second = genes_of(keys)
     free = np.ones(n_genes, bool)
+    taken: set[tuple[int, int]] = set()
 
     def available(pairs: Ints) -> Bools:
         return free[first[pairs]] & free[second[pairs]]
@@ -150,9 +163,11 @@ def _choose(
         runs = _reorder(_in_batches(runs, size, available), keys, counts, step)
     for run in runs:
         for pair in run[available(run)]:
-            if free[first[pair]] and free[second[pair]]:
+            i, j = first[pair], second[pair]
+            if free[i] and free[j] and (j, i) not in taken:
                 yield keys[pair]
-                free[first[pair]] = free[second[pair]] = not disjoint
+                free[i] = free[j] = not disjoint
+                taken.add((i, j))
 
 
 def _in_batches(

@@ -1,16 +1,16 @@
 """One pass over all pairs, tile by tile, that keeps only the most promising."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import combinations_with_replacement
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from _modelkit.compiled import Floats, Ints, ints
+from _modelkit.compiled import Bools, Floats, Ints, ints
 from _modelkit.parallel import parallel_map
 from hetglmm.screening.bounds import split_bounds, table_bounds, xlogx_table
-from hetglmm.screening.counts import Cells, Narrow, count_above, gather
+from hetglmm.screening.counts import Cells, Narrow, count_above, gather, has_ties
 from hetglmm.screening.scores import PairModel
 
 # A key is −value + i (first × 2²⁶ + second). NumPy orders complex numbers by real part, then by
@@ -40,6 +40,11 @@ def refinements(totals: Ints) -> list[Step]:
 def refine(keys: Keys, counts: Narrow, step: Step) -> Keys:
     """The keys after one more step. A value never rises."""
     return np.maximum(keys.real, -step(ints(counts)).round(DECIMALS)) + 1j * keys.imag
+
+
+def keys_of(first: Ints, second: Ints, values: Floats | float) -> Keys:
+    """The keys of the columns `first` > `second`."""
+    return np.asarray(1j * (first * _GENE_RANGE + second) - values, np.complex128)
 
 
 def genes_of(keys: Keys) -> tuple[Ints, Ints]:
@@ -97,12 +102,14 @@ def shortlist_pairs(scan: Scan, genes: Ints, depth: int, cutoff: np.complex128) 
         for part in np.split(genes, range(_TILE_GENES, len(genes), _TILE_GENES))
     ]
     best, cells, capacity = Shortlist(scan.capacity, cutoff), scan.cells, scan.capacity
+    tied = has_ties(scan.ranks)
     # Tiles read the cutoff as it rises. A stale one costs time but changes nothing.
     latest = [cutoff]
 
     def scan_tile(tile: tuple[int, int, list[np.complex128]]) -> tuple[Keys, Narrow]:
         i, j, cutoffs = tile
-        return _scan_tile(blocks[i], blocks[j], cells, depth, Shortlist(capacity, cutoffs[0]))
+        shortlist = Shortlist(capacity, cutoffs[0])
+        return _scan_tile(blocks[i], blocks[j], cells, tied, depth, shortlist)
 
     # On a cluster the ranks travel once, with `scan_tile`, and the cutoff with each tile.
     tiles = [(i, j, latest) for i, j in combinations_with_replacement(range(len(blocks)), 2)]
@@ -115,20 +122,14 @@ def shortlist_pairs(scan: Scan, genes: Ints, depth: int, cutoff: np.complex128) 
 
 
 def _scan_tile(
-    left: _Block, right: _Block, cells: Cells, depth: int, best: Shortlist
+    left: _Block, right: _Block, cells: Cells, tied: bool, depth: int, best: Shortlist
 ) -> tuple[Keys, Narrow]:
     table, steps = xlogx_table(cells.totals), refinements(cells.totals)[:depth]
-    stride = max(1, _COUNTS_AT_ONCE // (len(cells.totals) * len(right.genes)))
-    for start in range(0, len(left.genes), stride):
-        firsts = left.genes[start : start + stride]
-        counts = count_above(left.ranks[:, start : start + stride].copy(), right.ranks, cells)
+    for first, second, counts, wanted in _columns(left, right, cells, tied):
         bounds = table_bounds(counts, cells.totals, table).round(DECIMALS)
-        hopeful = (bounds >= -best.cutoff.real) & (firsts[:, None] < right.genes)
-        i, j = np.divmod(np.flatnonzero(hopeful), len(right.genes))
-        keys = np.asarray(
-            1j * (firsts[i] * _GENE_RANGE + right.genes[j]) - bounds[i, j], np.complex128
-        )
-        counts = counts[i, :, j]
+        hopeful = (bounds >= -best.cutoff.real) & wanted
+        i, j = np.divmod(np.flatnonzero(hopeful), hopeful.shape[1])
+        keys, counts = keys_of(first[i, j], second[i, j], bounds[i, j]), counts[i, :, j]
         above = counts.sum(axis=1)
         within = (above > 0) & (above < cells.totals.sum())
         for step in steps:
@@ -137,3 +138,25 @@ def _scan_tile(
             within = keys <= best.cutoff
         best.offer(keys[within], counts[within])
     return best.contents()
+
+
+def _columns(
+    left: _Block, right: _Block, cells: Cells, tied: bool
+) -> Iterator[tuple[Ints, Ints, Narrow, Bools]]:
+    """Grids of first genes, of second genes, of their counts, and of which are candidates.
+
+    The earlier gene comes first. The reverse is a candidate too if it splits the samples otherwise.
+    """
+    stride = max(1, _COUNTS_AT_ONCE // (len(cells.totals) * len(right.genes)))
+    totals = cells.totals.astype(cells.weights.dtype)[:, None]
+    negated = -right.ranks
+    for start in range(0, len(left.genes), stride):
+        ranks = left.ranks[:, start : start + stride].copy()
+        first, second = np.broadcast_arrays(left.genes[start : start + stride, None], right.genes)
+        counts, wanted = count_above(ranks, right.ranks, cells), first < second
+        yield first, second, counts, wanted
+        if tied:
+            below = count_above(-ranks, negated, cells)
+            i, j = np.nonzero(wanted & (counts + below < totals).any(axis=1))
+            below = np.ascontiguousarray(below[i, :, j].T[None])
+            yield second[None, i, j], first[None, i, j], below, np.ones((1, len(i)), bool)

@@ -1,13 +1,18 @@
 """The search against brute force, and the simulator that plants pairs for it."""
 
+import itertools
+
 import joblib
 import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_array_equal
 
+import hetglmm
+from hetglmm.bootstrap import selections
 from hetglmm.datasets.expression import simulate_expression
-from hetglmm.screening import best_pairs, rank_samples, score_pairs, search, shortlist
+from hetglmm.matrices import Column, Columns
+from hetglmm.screening import best_pairs, order_genes, rank_samples, score_pairs, search, shortlist
 from hetglmm.screening.scores import PairModel
 from tests.data import extra_data
 
@@ -24,18 +29,20 @@ def screen(values, y, study, **options):
 def every_pair(values, y, study):
     """Fit all pairs, with no ranks, tiles or bounds. Returns (first, second, score), best first."""
     members = np.array([(study == k) & (y == c) for k in np.unique(study) for c in (1, 0)], int)
-    first, second = np.triu_indices(values.shape[1], 1)
-    above = values[:, first] > values[:, second]
-    scores = PairModel(members.sum(axis=1)).scores((members @ above).T).round(6)
-    varies = above.any(axis=0) & ~above.all(axis=0)
-    pairs = zip(first[varies], second[varies], scores[varies], strict=True)
+    model, pairs = PairModel(members.sum(axis=1)), []
+    for (i, a), (j, b) in itertools.permutations(enumerate(order_genes(rank_samples(values))), 2):
+        above, tied = values[:, a] > values[:, b], (values[:, a] == values[:, b]).any()
+        if 0 < above.sum() < len(y) and (tied or i < j):
+            score, effect = np.ravel(model.fit((members @ above)[None])).round(6)
+            pairs.append((a, b, score) if tied or effect >= 0 else (b, a, score))
     return sorted(pairs, key=lambda pair: -pair[2])
 
 
 def greedy(pairs, top, disjoint):
-    kept, used = [], set()
+    kept, used, seen = [], set(), set()
     for first, second, score in pairs:
-        if not (disjoint and used & {first, second}):
+        if not (disjoint and used & {first, second}) and (second, first) not in seen:
+            seen.add((first, second))
             kept.append((first, second, score))
             used |= {first, second}
     return kept[:top]
@@ -103,6 +110,66 @@ def test_row_order_study_labels_and_sample_scales_do_not_matter():
     distorted = np.cbrt(values) * rng.uniform(1, 9, (300, 1)) - rng.normal(size=(300, 1))
     changed = screen(distorted[order], y[order], np.array([7, 0, 30, 2])[study[order]], top=15)
     assert_array_equal(changed, screen(values, y, study, top=15))
+
+
+def floored(n_samples, seed):
+    """Half of the values at a floor, as in RNA-seq."""
+    rng = np.random.default_rng(seed)
+    values = pd.DataFrame(rng.normal(size=(n_samples, 30)).clip(0.0)).add_prefix("g")
+    return values, pd.Series(rng.integers(0, 2, n_samples)), pd.Series(np.arange(n_samples) % 2)
+
+
+@pytest.mark.parametrize("disjoint", [True, False])
+@pytest.mark.parametrize("n_samples", [10, 200])
+def test_names_and_the_order_of_rows_and_columns_change_nothing(n_samples, disjoint):
+    values, y, study = floored(n_samples, 9)
+    expected = hetglmm.screen_pairs(values, y, study, 12, disjoint)
+    assert expected.loglik.duplicated().any() == (n_samples == 10)
+    for seed in range(3):
+        shuffled = values.sample(frac=1, random_state=seed).sample(
+            frac=1, axis=1, random_state=seed
+        )
+        renamed = shuffled.set_axis(values.columns, axis=1)
+        found = hetglmm.screen_pairs(renamed, y, study, 12, disjoint)
+        old_names = dict(zip(values.columns, shuffled.columns, strict=True))
+        found = found.replace({"first": old_names, "second": old_names})
+        pd.testing.assert_frame_equal(found.set_axis(expected.index), expected)
+
+
+def test_names_do_not_change_predictions_for_tied_samples():
+    table = simulate_expression(200, 8, 3, 2, rng=10)
+    genes = list(table.attrs["genes"])
+    new = table.assign(**dict.fromkeys(genes, 1.0))
+    predictions = []
+    for names in genes, genes[::-1]:
+        data = table.set_axis(["basal", "study", *names], axis=1)
+        model = hetglmm.glmm("basal ~ tsp(g, top=2) + (1 | study)", data, eval_env={"g": genes})
+        predictions.append(model.fit().predict(new))
+    assert_array_equal(*predictions)
+
+
+def test_genes_with_the_same_ranks_in_other_samples_are_told_apart():
+    ranks = np.array([[0, 1, 2], [0, 1, 2], [1, 0, 2], [1, 2, 0], [2, 0, 1], [0, 1, 2], [1, 0, 2]])
+    assert sorted(ranks[:, 0]) == sorted(ranks[:, 1])
+    for columns in itertools.permutations(range(3)):
+        order = order_genes(ranks[::-1, columns].astype(np.int16))
+        assert_array_equal(np.array(columns)[order], order_genes(ranks.astype(np.int16)))
+
+
+@pytest.mark.parametrize(("a", "b"), ["AB", "BA"])
+def test_the_better_column_of_two_tied_genes_stands_for_them(a, b):
+    # a > b marks the failures exactly. b > a marks only half of the successes.
+    values = pd.DataFrame({a: [2, 2, 2, 2, 1, 1, 0, 0], b: 1})
+    found = hetglmm.screen_pairs(values, np.arange(8) // 4, np.zeros(8), disjoint=False)
+    assert found.loglik.to_dict() == {f"{a}>{b}": 0.0}
+
+
+def test_a_pair_turned_round_in_a_subsample_counts_as_selected():
+    ab, ba, cd, dc = (
+        Column(f"{a}>{b}", "tsp(g)", "tsp(g)", pair=(a, b)) for a, b in ("AB", "BA", "CD", "DC")
+    )
+    table = selections({0: [ba, cd], 1: [ab], 2: [dc]}, Columns(np.eye(2)[:, :1], (ab,)))
+    assert table.sum().to_dict() == {"A>B": 2, "C>D": 2}
 
 
 def test_weights_equal_repeated_rows():
