@@ -227,6 +227,23 @@ class Testing(Estimability):
         return self._spreads_among_params | (self._by_percentiles & (self.params == 0).to_numpy())
 
     @property
+    def _withheld(self) -> Bools:
+        """The estimated effects whose tests would not keep their level, since they were chosen."""
+        return self._untested & ~self._spreads_among_params & (self.params != 0).to_numpy()
+
+    @property
+    def _why_withheld(self) -> str:
+        if self.replicates is None:
+            return (
+                "These same data chose the terms, so the usual tests and intervals would overstate "
+                "the evidence, and none are given. bootstrap() gives those that it can."
+            )
+        return (
+            "Effects that are shrunk together, or that screening may have found by luck, have no "
+            "valid test or interval. Judge them on studies that were left out."
+        )
+
+    @property
     def _by_percentiles(self) -> bool:
         """The replicates of a selected effect pile up at zero, so their spread says too little."""
         return getattr(self, "selection_frequency", None) is not None
@@ -301,4 +318,7 @@ class Testing(Estimability):
                 EstimabilityWarning,
                 stacklevel=4,
             )
-        return asked.estimable & ~used[:, spreads].any(axis=1) & used[:, ~untested].any(axis=1)
+        if used[:, self._withheld].any():
+            warnings.warn(self._why_withheld, EstimabilityWarning, stacklevel=4)
+        spoilt = used[:, spreads | self._withheld].any(axis=1)
+        return asked.estimable & ~spoilt & used[:, ~untested].any(axis=1)

@@ -14,6 +14,9 @@ from hetglmm.response import BINOMIAL, GAUSSIAN
 from hetglmm.selection.points import PathPoint, SelectionPath
 
 _MOST_FOLDS = 10
+_GENES_IN_KEY = 100
+# A ridge under which a hundred standardised columns together hardly move a prediction.
+_FLATTEST, _RUNGS = 81.0, 11
 
 
 class Fold(NamedTuple):
@@ -67,7 +70,7 @@ def cross_validated(
             "criterion='cv' leaves out whole groups, so it needs a grouping factor with at least "
             "three levels. Use criterion='ebic'."
         )
-    folds, deviances = _assign_folds(matrices), np.zeros(len(path.points))
+    folds, deviances = deal(matrices), np.zeros(len(path.points))
     for number in np.unique(folds):
         fold = split(matrices, folds == number)
         own = tune(fold.training)
@@ -76,12 +79,37 @@ def cross_validated(
     return dataclasses.replace(path, scores={**path.scores, "cv": deviances})
 
 
-def _assign_folds(matrices: Matrices) -> Ints:
-    """Deal out the groups in order of size and response, so that their labels do not matter."""
-    weights = matrices.frequencies
-    keys = [matrices.fixed.values.sum(axis=1), matrices.response.y, 1.0]
-    order = np.lexsort([np.bincount(matrices.groups, weights * key).round(8) for key in keys])
-    return np.argsort(order)[matrices.groups] % _MOST_FOLDS
+def deal(matrices: Matrices) -> Ints:
+    """Each row's fold. Folds take whole groups if there are three or more, and otherwise rows.
+
+    They are dealt in an order that the values set, so labels and the order of the rows do not
+    matter, and a resample's copies of one group stay together.
+    """
+    units = matrices.groups if np.unique(matrices.groups).size >= 3 else None
+    keys = [np.ones(len(matrices.groups)), matrices.response.y, matrices.fixed.values.sum(axis=1)]
+    if term := matrices.pair_term:
+        keys.append(term.ranks[:, :_GENES_IN_KEY] @ np.arange(term.ranks.shape[1])[:_GENES_IN_KEY])
+    if units is not None:
+        keys = [np.bincount(units, matrices.frequencies * key) for key in keys]
+    places = np.unique(np.transpose(keys).round(8), axis=0, return_inverse=True)[1].ravel()
+    return (places if units is None else places[units]) % _MOST_FOLDS
+
+
+def held_out_lambda(unscreened: Matrices, fit: Callable[[Matrices, float], PathPoint]) -> float:
+    """The ridge under which screened pairs best predict rows they never saw.
+
+    Their own rows would ask for less, since screening keeps the pairs that were lucky there.
+    """
+    dealt = deal(unscreened)
+    held = [dealt == k for k in np.unique(dealt)]
+    folds = [split(unscreened, rows) for rows in held if unscreened.response.take(~rows).varies]
+    best, lowest = _FLATTEST, np.inf
+    for value in _FLATTEST / 3.0 ** np.arange(_RUNGS):
+        total = sum(_deviance(f.held_out, f.predict(fit(f.training, value))) for f in folds)
+        if total >= lowest:
+            break
+        best, lowest = value, total
+    return float(best)
 
 
 def _counterpart(point: PathPoint, path: SelectionPath) -> PathPoint:

@@ -85,13 +85,13 @@ def read_formula(table: Table, also_used: list[str]) -> MixedFormula:
 def pair_arguments(code: str, formula: str) -> dict[str, str]:
     """The arguments of `tsp(...)` by name, as text."""
     call = _call_of("tsp", code)
-    names = ("genes", "top", "disjoint", "pairs")
+    names = ("genes", "top", "disjoint", "pairs", "screen")
     arguments = {**dict(zip(names, call.args, strict=False)), **call.keywords} if call else {}
     wrong = not call or len(arguments) != len(call.args) + len(call.keywords)
     if wrong or not set(arguments) <= set(names) or not {"genes", "pairs"} & set(arguments):
         raise formula_error(
-            "Write tsp(genes, top=50, disjoint=True, pairs=None), where genes is a list of "
-            "column names or a samples-by-genes table.",
+            "Write tsp(genes), where genes is a list of column names or a samples-by-genes table. "
+            "The options are top, disjoint, pairs and screen.",
             formula,
             code,
         )

@@ -48,7 +48,10 @@ class Columns(NamedTuple):
 
     def with_pairs(self, term: PairTerm, pairs: list[Pair]) -> "Columns":
         """Each column that awaits pairs, once for each pair."""
-        indicators = term.indicators(pairs)
+        return self.with_values(term.code, term.indicators(pairs), pairs)
+
+    def with_values(self, code: str, indicators: np.ndarray, pairs: Sequence[Pair]) -> "Columns":
+        """The same, with the columns of `indicators` in the place of the term `code`."""
         values, about = [self.values[:, :0]], []
         for j, column in enumerate(self.about):
             if not column.awaits_pairs:
@@ -57,7 +60,7 @@ class Columns(NamedTuple):
                 continue
             values.append(self.values[:, [j]] * indicators)
             for pair in pairs:
-                name = column.name.replace(term.code, pair_name(pair))
+                name = column.name.replace(code, pair_name(pair))
                 about.append(column._replace(name=name, awaits_pairs=False, pair=pair))
         return Columns(np.hstack(values), tuple(about))
 
@@ -78,6 +81,7 @@ class Matrices:
     frequencies: Floats
     pair_term: PairTerm | None = None
     other_groups: tuple[Ints, ...] = ()
+    origin: "Matrices | None" = None  # the same rows before they were given their pairs
 
     @functools.cached_property
     def nobs(self) -> int:
@@ -161,7 +165,8 @@ class Matrices:
         table = term.choose(self.response, self.frequencies, self.groups, n_jobs, progress)
         pairs = list(zip(table["first"], table["second"], strict=True))
         fixed, random = self.fixed.with_pairs(term, pairs), self.random.with_pairs(term, pairs)
-        return dataclasses.replace(self, fixed=fixed, random=random, pair_term=None), table
+        paired = dataclasses.replace(self, fixed=fixed, random=random, pair_term=None, origin=self)
+        return paired, table
 
     def mixed(self) -> MixedData:
         """The same rows as the solver for any number of factors takes them."""

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from _modelkit.arguments import check_count
+from _modelkit.arguments import check_choice, check_count
 from _modelkit.arrays import shared_index
 from _modelkit.compiled import Bools, Floats, Ints
 from _modelkit.containers import all_as_pandas
@@ -14,8 +14,12 @@ from _modelkit.table import Table
 from hetglmm.genes import read_genes, refuse_genes_in_rows, usable_genes, warn_of_absent_genes
 from hetglmm.response import BINOMIAL, Response, read_response
 from hetglmm.screening import best_pairs, order_genes, rank_samples, score_pairs
+from hetglmm.screening.association import Association
 
 Pair = tuple[str, str]
+
+# Each way to screen, with the pairs that it keeps by default.
+SCREENS = {"likelihood": 50, "association": 25}
 
 
 def pair_name(pair: Pair) -> str:
@@ -29,9 +33,15 @@ class PairTerm(NamedTuple):
     code: str
     genes: pd.Index  # by `order_genes`, so that no choice depends on names or on column order
     ranks: np.ndarray
-    top: int
+    top: int | None
     disjoint: bool
     given: Sequence[Pair] | None
+    screen: str | None = None
+
+    @property
+    def size(self) -> int:
+        """How many pairs screening keeps."""
+        return self.top or SCREENS[self.screen or "likelihood"]
 
     def take(self, rows: Ints) -> "PairTerm":
         return self._replace(ranks=self.ranks[rows])
@@ -56,8 +66,11 @@ class PairTerm(NamedTuple):
             first, second = self._positions(self.given)
             is_binomial = response.family == BINOMIAL
             loglik = score_pairs(*rows, first, second) if is_binomial else np.nan
+        elif response.family == BINOMIAL and self.screen == "association":
+            first, second = Association.of(*rows).best_pairs(self.size, self.disjoint)
+            loglik = score_pairs(*rows, first, second)
         elif response.family == BINOMIAL:
-            first, second, loglik = best_pairs(*rows, self.top, self.disjoint, n_jobs, progress)
+            first, second, loglik = best_pairs(*rows, self.size, self.disjoint, n_jobs, progress)
         else:
             raise ValueError(
                 f"{self.code} screens pairs on a binary response, but {response.name!r} is "
@@ -77,12 +90,14 @@ class PairTerm(NamedTuple):
 def pair_term(
     code: str,
     expression: pd.DataFrame,
-    top: int = 50,
+    top: int | None = None,
     disjoint: bool = True,
     pairs: Sequence[Pair] | None = None,
+    screen: str | None = None,
 ) -> PairTerm:
     """The term for complete, checked expression values."""
-    check_count("top", top, least=1)
+    check_count("top", 1 if top is None else top, least=1)
+    check_choice("screen", screen or "likelihood", SCREENS)
     if not isinstance(disjoint, bool | np.bool_):
         raise ValueError(f"disjoint must be True or False, not {disjoint!r}.")
     if expression.shape[1] < 2:
@@ -95,7 +110,7 @@ def pair_term(
         )
     order = order_genes(ranks)
     genes, ranks = expression.columns[order], ranks.take(order, axis=1)
-    return PairTerm(code, genes, ranks, top, bool(disjoint), pairs)
+    return PairTerm(code, genes, ranks, top, bool(disjoint), pairs, screen)
 
 
 def read_pairs(pairs: Any) -> list[Pair]:

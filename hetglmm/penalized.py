@@ -15,7 +15,7 @@ from _modelkit.compiled import Floats, floats
 from _modelkit.inherited import check_keywords
 from _modelkit.interrupts import plain_interrupts
 from _modelkit.model import parameter_vector
-from _modelkit.penalties import penalty_shape
+from _modelkit.penalties import PenaltyShape, penalty_shape
 from _modelkit.table import Table, caller_scope
 from _modelkit.updating import Source
 from _modelkit.values import listing
@@ -23,7 +23,7 @@ from hetglmm import identifiability
 from hetglmm.cholesky import Entries, nonzero_entries
 from hetglmm.engine.data import GroupedData
 from hetglmm.engine.estimate import evaluate
-from hetglmm.folds import cross_validated
+from hetglmm.folds import cross_validated, held_out_lambda
 from hetglmm.grouping import require_one_factor
 from hetglmm.intake import Intake, from_arrays, from_table
 from hetglmm.matrices import Matrices
@@ -32,12 +32,16 @@ from hetglmm.penalized_results import PenalizedGLMMResults
 from hetglmm.response import BINOMIAL, GAUSSIAN, POISSON, Response, read_family
 from hetglmm.selection.correlated import CORRELATED, correlated_path
 from hetglmm.selection.criteria import CRITERIA
+from hetglmm.selection.diffuse import decide
 from hetglmm.selection.mcecm import mcecm_path
 from hetglmm.selection.path import checked_lambdas, diagonal_path
-from hetglmm.selection.points import PathPoint, SelectionPath
+from hetglmm.selection.points import PathPoint, SelectionPath, Verdict
 from hetglmm.selection.problem import Problem, original_loadings, standardise
 from hetglmm.selection.ridge import ridge_path
 from hetglmm.selection.shared import SharedDescent
+from hetglmm.vote import Ballot, voting_columns
+
+_OWN_SCREEN = ("auto", "vote")
 
 
 class PenalizedGLMM(MixedModel):
@@ -61,7 +65,7 @@ class PenalizedGLMM(MixedModel):
         exog_re: Any = None,
         family: Any = None,
         *,
-        penalty: str = "mcp",
+        penalty: str = "auto",
         cov: str = "diagonal",
         unpenalized: Iterable[str] = (),
         l1_ratio: float = 1.0,
@@ -73,7 +77,7 @@ class PenalizedGLMM(MixedModel):
         missing: str = "drop",
     ) -> None:
         check_choice("cov", cov, ["diagonal", *CORRELATED, "shared"])
-        self._shape = penalty_shape(penalty, l1_ratio, concavity)
+        self._shape = shape_of(penalty, l1_ratio, concavity)
         self.penalty, self.cov = penalty, cov
         self.unpenalized = (unpenalized,) if isinstance(unpenalized, str) else tuple(unpenalized)
         if not isinstance(endog, Intake):
@@ -81,7 +85,16 @@ class PenalizedGLMM(MixedModel):
             known = read_family(family, link)
             endog = from_arrays(endog, exog, groups, exog_re, known, True, weights=weights, **rows)
         _check_response(endog.matrices.response)
+        term = endog.matrices.pair_term
+        if term and penalty in _OWN_SCREEN and not term.screen:
+            quick = term._replace(screen="association")
+            endog = endog._replace(matrices=dataclasses.replace(endog.matrices, pair_term=quick))
         super().__init__(endog)
+        if penalty == "vote" and (self._is_correlated or not self._can_vote(self.matrices)):
+            raise ValueError(
+                "penalty='vote' needs a penalized tsp(genes) term whose pairs are screened, and "
+                "cov='diagonal' or 'shared'. For other columns, use penalty='ridge'."
+            )
 
     @classmethod
     def from_formula(
@@ -93,7 +106,7 @@ class PenalizedGLMM(MixedModel):
         freq_weights: Any = None,
         family: Any = None,
         *,
-        penalty: str = "mcp",
+        penalty: str = "auto",
         cov: str = "diagonal",
         unpenalized: Iterable[str] = (),
         l1_ratio: float = 1.0,
@@ -110,7 +123,10 @@ class PenalizedGLMM(MixedModel):
         ----------
         formula, data, subset, missing, freq_weights, family, n_jobs, progress, eval_env
             As for `GLMM.from_formula`.
-        penalty : {"mcp", "scad", "lasso", "ridge"}
+        penalty : {"auto", "mcp", "scad", "lasso", "ridge", "vote"}
+            "auto" selects by MCP, unless the data show that the signal is spread over many
+            variables. It then fits a ridge, or for screened pairs a vote, in which they have equal
+            weights. `results.penalty` says which.
         cov : {"diagonal", "unstructured", "factor", "shared"}
             The form of the random effects' covariance, whichever bar the formula uses.
         unpenalized : list of str
@@ -153,7 +169,7 @@ class PenalizedGLMM(MixedModel):
             "cv" leaves out whole groups, and repeats any screening without them.
         lam : (float, float), optional
             Fit only this strength of penalty on the (fixed, random) effects. One number will do
-            for a model with no random slopes.
+            for a model with no random slopes. With it, or with "mcecm", "auto" means MCP.
         method : {"laplace", "mcecm"}
             Monte Carlo ECM replaces the Laplace approximation by sampling, and is slower.
         rng : int or numpy.random.Generator, optional
@@ -162,6 +178,10 @@ class PenalizedGLMM(MixedModel):
         check_keywords("fit", unknown)
         check_choice("criterion", criterion, [*CRITERIA, "cv"])
         seed = self._seed(method, rng)
+        if self.penalty == "vote" and (lam is not None or seed is not None):
+            raise ValueError(
+                "A vote has one slope, learned on held-out rows. Leave out lam and method."
+            )
         pair = None
         if lam is not None:
             is_single = np.ndim(lam) == 0 and not np.ptp(self.matrices.random.values, axis=0).any()
@@ -184,8 +204,34 @@ class PenalizedGLMM(MixedModel):
     def _path(
         self, matrices: Matrices, lam: tuple[float, float] | None, seed: int | None = None
     ) -> SelectionPath:
-        path = self._solve(self._problem(matrices), lam)
-        return path if seed is None else mcecm_path(path, seed)
+        if self.penalty == "vote":
+            return Ballot(matrices, self._problem).path()
+        problem = self._problem(matrices)
+        if lam is None and self._shape.l1_ratio == 0.0 and problem.screened_from.any():
+            assert matrices.origin
+            strength = held_out_lambda(matrices.origin, self._ridge_at)
+            return dataclasses.replace(self._solve(problem, (strength, strength)), tuned=True)
+        path = self._solve(problem, lam)
+        if seed is not None:
+            return mcecm_path(path, seed)
+        return self._decided(matrices, path) if self.penalty == "auto" and lam is None else path
+
+    def _decided(self, matrices: Matrices, sparse: SelectionPath) -> SelectionPath:
+        """The `sparse` path, or the diffuse fit if the data ask for that."""
+        problem = sparse.problem
+        if problem.screened_from.any():
+            if not self._is_correlated and self._can_vote(matrices):
+                return Ballot(matrices, self._problem).decide(sparse)
+        elif problem.n_candidates and not self._is_correlated:
+            return decide(sparse, lambda: self._problem(matrices, penalty_shape("ridge")))
+        return dataclasses.replace(sparse, verdict=Verdict(False, {}, sparse))
+
+    def _can_vote(self, matrices: Matrices) -> bool:
+        columns = voting_columns(matrices)
+        return columns.size > 0 and not np.array(self._is_unpenalized(matrices))[columns].any()
+
+    def _ridge_at(self, matrices: Matrices, lam: float) -> PathPoint:
+        return self._solve(self._problem(matrices), (lam, lam)).best("ebic")
 
     def _scored(
         self, path: SelectionPath, criterion: str, unscreened: Matrices, seed: int | None
@@ -196,7 +242,12 @@ class PenalizedGLMM(MixedModel):
         if len(path.points) == 1:
             return dataclasses.replace(path, scores={"cv": np.full(1, np.nan)})
         lam = None if path.tuned else path.points[0].lam
-        return cross_validated(path, unscreened, lambda rows: self._path(rows, lam, seed))
+
+        def trace(rows: Matrices) -> SelectionPath:
+            own = self._solve(self._problem(rows), lam)
+            return own if seed is None else mcecm_path(own, seed)
+
+        return cross_validated(path, unscreened, trace)
 
     def _solve(self, problem: Problem, lam: tuple[float, float] | None) -> SelectionPath:
         if self._is_correlated:
@@ -207,10 +258,10 @@ class PenalizedGLMM(MixedModel):
             return diagonal_path(problem, lam, SharedDescent)
         return diagonal_path(problem, lam)
 
-    def _problem(self, matrices: Matrices) -> Problem:
+    def _problem(self, matrices: Matrices, shape: PenaltyShape | None = None) -> Problem:
         return standardise(
             matrices.grouped(),
-            self._shape,
+            shape or self._shape,
             fixed_of_random=matrices.fixed_of_random,
             unpenalized=np.flatnonzero(self._is_unpenalized(matrices)),
             screened_from=[
@@ -289,6 +340,14 @@ class PenalizedGLMM(MixedModel):
         unit_sds: Floats = problem.scales[problem.random_columns] / problem.unit
         shift = original_loadings(problem, np.arange(len(unit_sds)), unit_sds)
         return data._replace(Zt=floats(shift.T @ data.Zt)), [1] * len(unit_sds)
+
+
+def shape_of(penalty: str, l1_ratio: float, concavity: float | None) -> PenaltyShape:
+    """The penalty that traces the path. Beside a vote, MCP selects the other terms."""
+    check_choice("penalty", penalty, ["auto", "mcp", "scad", "lasso", "ridge", "vote"])
+    if penalty in _OWN_SCREEN and l1_ratio == 0.0:
+        raise ValueError("l1_ratio=0 selects nothing. For that, use penalty='ridge'.")
+    return penalty_shape("mcp" if penalty in _OWN_SCREEN else penalty, l1_ratio, concavity)
 
 
 def _check_response(response: Response) -> None:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from _modelkit.compiled import Floats
+from _modelkit.compiled import Bools, Floats
 from _modelkit.resampling import ResampleFailed
 from _modelkit.summary import Report
 from hetglmm import report
@@ -23,6 +23,7 @@ from hetglmm.selection.mcecm import MonteCarloPath
 from hetglmm.selection.points import PathPoint, SelectionPath
 from hetglmm.selection.problem import Problem
 from hetglmm.selection.ridge import RidgePath
+from hetglmm.vote import VotePath
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -38,11 +39,14 @@ class PenalizedGLMMResults(PresentingPath, MixedResults):
 
     `params` holds the fixed effects, then each random effect's standard deviation (the
     intercept's at the mean of the other columns), then the residual one of a Gaussian model.
-    What was not selected is exactly zero, and has no standard error. With correlated effects,
+    What was not selected is exactly zero. There are no tests or intervals until `bootstrap`. With correlated effects,
     the nonzero entries of their Cholesky factor stand in place of the standard deviations.
 
     Attributes
     ----------
+    penalty : str
+        The one that was fitted. Under "auto" it is "mcp" for a sparse signal or none, and "ridge"
+        or "vote" for a diffuse one. The figures behind that choice are in `fit_history`.
     criterion, method : str
     lam : (float, float)
         The strength of the penalty on the fixed and on the random effects.
@@ -56,7 +60,7 @@ class PenalizedGLMMResults(PresentingPath, MixedResults):
     def __init__(self, model: "PenalizedGLMM", path: SelectionPath, criterion: str) -> None:
         path = model._scored(path, criterion, model.unscreened, getattr(path, "seed", None))
         point = path.best(criterion)
-        self._path, self._point = path, point
+        self._path, self._point, self.penalty = path, point, path.penalty
         self._seed = path.seed if isinstance(path, MonteCarloPath) else None
         self.method = "laplace" if self._seed is None else "mcecm"
         self.criterion, self.lam, self.ebic = criterion, point.lam, point.ebic
@@ -64,7 +68,9 @@ class PenalizedGLMMResults(PresentingPath, MixedResults):
         if model._is_correlated:
             spread, self.n_factors = nonzero_entries(point.loadings)[1], point.loadings.shape[1]
         params = _parameters(model.matrices, point, spread)
-        if isinstance(path, RidgePath):
+        if isinstance(path, VotePath):
+            covariance, cov_type = path.covariance(len(params)), "information, on held-out votes"
+        elif isinstance(path, RidgePath):
             covariance, cov_type = path.covariance(len(params)), "posterior, given the variances"
         else:
             covariance = _wald_covariance(model, params, path.problem, point)
@@ -87,6 +93,7 @@ class PenalizedGLMMResults(PresentingPath, MixedResults):
                 "points": len(path.points),
                 "points_not_converged": sum(not p.converged for p in path.points),
                 "integration_error": error,
+                **(path.verdict.evidence if path.verdict else {}),
             },
         )
 
@@ -116,21 +123,16 @@ class PenalizedGLMMResults(PresentingPath, MixedResults):
 
     @functools.cached_property
     def path(self) -> pd.DataFrame:
-        """One row for each pair of penalties tried, with its size and criteria."""
-        points = self._path.points
-        fields = ["n_fixed", "n_random", "loglik", "ebic", "bic", "bich"]
-        fields = ["factors"] * bool(self._point.factors) + fields
-        return pd.DataFrame(
-            {
-                "lam_fixed": [point.lam[0] for point in points],
-                "lam_random": [point.lam[1] for point in points],
-                **{name: [getattr(point, name) for point in points] for name in fields},
-                "icq": self._path.icq(points),
-                **self._path.scores,
-                "converged": [point.converged for point in points],
-                "chosen": [point is self._point for point in points],
-            }
-        )
+        """One row for each pair of penalties tried, with its size and criteria.
+
+        Where "auto" chose a diffuse fit, that follows the MCP path, and `penalty` tells them apart.
+        """
+        verdict = self._path.verdict
+        if not (verdict and verdict.is_diffuse):
+            return _path_table(self._path, self._point)
+        paths = verdict.sparse, self._path
+        tables = [_path_table(path, self._point).assign(penalty=path.penalty) for path in paths]
+        return pd.concat(tables, ignore_index=True)
 
     def select(self, criterion: str) -> "PenalizedGLMMResults":
         """The results at the point of the same path that another criterion prefers."""
@@ -144,17 +146,22 @@ class PenalizedGLMMResults(PresentingPath, MixedResults):
         """Each fixed effect as its penalty relaxes, at the chosen penalty on the random effects."""
         from hetglmm.plots.effects import coefficient_path
 
-        row = [point for point in self._path.points if point.lam[1] == self.lam[1]]
-        alike = [point for point in row if point.factors == self._point.factors]
+        verdict = self._path.verdict
+        rival = verdict.sparse if verdict and verdict.is_diffuse else None
+        points, at = (
+            (rival.points, rival.best("ebic")) if rival else (self._path.points, self._point)
+        )
+        row = [point for point in points if point.lam[1] == at.lam[1]]
+        alike = [point for point in row if point.factors == at.factors]
         # A point with factors may be the only one of its kind.
-        on_path = len(alike) > 1
-        row = alike if on_path else [point for point in row if point.factors == row[0].factors]
+        row = alike if len(alike) > 1 else [p for p in row if p.factors == row[0].factors]
         path = pd.DataFrame(
             [point.beta for point in row], [point.lam[0] for point in row], self.fe_params.index
         )
         intercept = self._path.problem.intercept
         slopes = path.drop(columns=path.columns[intercept]) if intercept >= 0 else path
-        return coefficient_path(slopes, self.fe_params[self.selected], self.lam[0], ax, on_path)
+        on_path = len(alike) > 1 and not rival
+        return coefficient_path(slopes, self.fe_params[self.selected], at.lam[0], ax, on_path)
 
     def _failure(self) -> str | None:
         is_off = self.fit_history.get("integration_error", 0.0) >= _LARGEST_ERROR
@@ -167,6 +174,20 @@ class PenalizedGLMMResults(PresentingPath, MixedResults):
     @property
     def _selects(self) -> bool:
         return True
+
+    @property
+    def _is_diffuse(self) -> bool:
+        return self.penalty == "vote" or self.penalty == "ridge" or self.model._shape.l1_ratio == 0
+
+    @property
+    def _beyond_bootstrap(self) -> Bools:
+        """A selected pair has paid for its screening. A shrunken effect has an unknown bias."""
+        matrices = self.model.matrices
+        if self.penalty == "vote" or (self._given_lam and self.model.unscreened.screens):
+            return super()._beyond_bootstrap
+        is_free = np.array(self.model._is_unpenalized(matrices))
+        shrunk = ~is_free & (np.ptp(matrices.fixed.values, axis=0) > 0) & self._is_diffuse
+        return shrunk | (is_free & self.model.unscreened.screens & super()._beyond_bootstrap)
 
     @property
     def _given_lam(self) -> tuple[float, float] | None:
@@ -196,6 +217,29 @@ class PenalizedGLMMResults(PresentingPath, MixedResults):
             return values
         entries, factor = nonzero_entries(loadings)
         return pd.concat([values, pd.Series(factor, model._entry_names(matrices, entries))])
+
+
+def _path_table(path: SelectionPath, chosen: PathPoint) -> pd.DataFrame:
+    points = path.points
+    fields = ["factors"] * bool(chosen.factors) + [
+        "n_fixed",
+        "n_random",
+        "loglik",
+        "ebic",
+        "bic",
+        "bich",
+    ]
+    return pd.DataFrame(
+        {
+            "lam_fixed": [point.lam[0] for point in points],
+            "lam_random": [point.lam[1] for point in points],
+            **{name: [getattr(point, name) for point in points] for name in fields},
+            "icq": path.icq(points),
+            **path.scores,
+            "converged": [point.converged for point in points],
+            "chosen": [point is chosen for point in points],
+        }
+    )
 
 
 def _parameters(matrices: Matrices, point: PathPoint, spread: Floats) -> Floats:

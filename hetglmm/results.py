@@ -212,7 +212,7 @@ class MixedResults(Presenting, Inference, StudentResults):
             raise ValueError("The fit did not converge, so there is no estimate to resample.")
         check_scheme(method, self.model)
         effects, mean = self._effects, self.fittedvalues.to_numpy()
-        if self._selects and self.model.grouping:
+        if self._selects and self.model.grouping and not self._is_diffuse:
             effects = intervals.with_dropped_slopes(self.model.matrices, effects, mean)
         refit = bootstrap.Refit(self.model, effects, self._refit, method, self._selects)
         done = resample(refit, n, rng=rng, n_jobs=n_jobs, progress=progress, prefer="processes")
@@ -277,6 +277,11 @@ class MixedResults(Presenting, Inference, StudentResults):
         """Whether the response had a say in which columns are in the model."""
         return self.model.unscreened.screens
 
+    @property
+    def _is_diffuse(self) -> bool:
+        """Whether many effects are shrunk together, so that none stands for itself."""
+        return False
+
     def _failure(self) -> str | None:
         """What makes the estimates unusable, if that is known."""
         return report.separation_note(self._separating) if self._separating else None
@@ -303,6 +308,21 @@ class MixedResults(Presenting, Inference, StudentResults):
     @property
     def _spreads_among_params(self) -> Bools:
         return np.arange(len(self.params)) >= len(self._effects.beta)
+
+    @functools.cached_property
+    def _untested(self) -> Bools:
+        untested = self._spreads_among_params
+        if self._selects:
+            untested[: len(self._effects.beta)] = self.replicates is None or self._beyond_bootstrap
+        return untested
+
+    @property
+    def _beyond_bootstrap(self) -> Bools:
+        """The fixed effects that not even resampling can test.
+
+        A resample takes a pair's estimate for the truth, and so cannot tell that it was luck.
+        """
+        return np.array([column.pair is not None for column in self.model.matrices.fixed.about])
 
     def _coefficient_names(self) -> list[str]:
         return list(self.fe_params.index)
@@ -340,7 +360,9 @@ class MixedResults(Presenting, Inference, StudentResults):
         self._spreads = {RESIDUAL_SD: intervals.Spread(np.sqrt(effects.dispersion))}
         for k, (own, share) in enumerate(zip(matrices.by_factor(), drawn.by_factor(), strict=True)):
             n_groups = len(share.modes) if across else np.inf
-            for j, name in enumerate(own.random.names, start=share.columns.start):
+            for j, name in enumerate(
+                own.random.names * (not self._is_diffuse), share.columns.start
+            ):
                 label = model._label("sd", name, factor=k)
                 self._spreads[label] = intervals.Spread(
                     self.params.get(label, sds[j]), noise[j], n_groups, model.reml

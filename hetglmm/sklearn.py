@@ -175,7 +175,7 @@ class _MixedEstimator(_Grouped):
 
     def __init__(
         self,
-        penalty: str | None = "mcp",
+        penalty: str | None = "auto",
         *,
         group: str | int | bool | None = None,
         random_slopes: bool = True,
@@ -217,7 +217,7 @@ class GLMMClassifier(ClassifierMixin, _MixedEstimator):
 
     Parameters
     ----------
-    penalty : {"mcp", "scad", "lasso", "ridge"} or None
+    penalty : {"auto", "mcp", "scad", "lasso", "ridge"} or None
         None fits a `GLMM`, and the others a `PenalizedGLMM`.
     group : str, int or False, optional
         The name or position of the column of `X` that holds the groups. By default they come from
@@ -281,7 +281,7 @@ class GLMMRegressor(RegressorMixin, _MixedEstimator):
 
     def __init__(
         self,
-        penalty: str | None = "mcp",
+        penalty: str | None = "auto",
         *,
         family: str = "gaussian",
         group: str | int | bool | None = None,

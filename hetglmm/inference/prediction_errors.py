@@ -1,5 +1,6 @@
 """Errors and intervals of predictions. docs/mixed-inference.md says what each one covers."""
 
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
@@ -8,6 +9,7 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
+from _modelkit.collinearity import EstimabilityWarning
 from _modelkit.compiled import Floats, floats
 from _modelkit.intervals import Prediction
 from hetglmm.engine.responses import inverse_link, marginal_mean, mean_slope
@@ -69,6 +71,9 @@ def prediction(
     is_skewed = which == "marginal" and family.link == "log" and results._allows_for_skew
 
     def limits(alpha: float) -> Floats:
+        if results._withheld.any():
+            warnings.warn(results._why_withheld, EstimabilityWarning, stacklevel=4)
+            return np.full((2, len(eta)), np.nan)
         reaches = errors.skewed_reach(of_mean.df, alpha) if is_skewed else of_mean.reach(alpha)
         with np.errstate(over="ignore"):
             ends = np.array([to_mean(eta + reach) for reach in reaches])

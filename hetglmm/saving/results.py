@@ -9,7 +9,6 @@ import pandas as pd
 from scipy.linalg import block_diag
 
 from _modelkit.compiled import Floats
-from _modelkit.penalties import penalty_shape
 from _modelkit.saving.checks import numbers, positions, require
 from _modelkit.saving.results import Saved, common_record
 from _modelkit.saving.rowless import NO_ROWS
@@ -23,7 +22,7 @@ from hetglmm.grouping import forgotten_note
 from hetglmm.inference.prediction_errors import neighbourhood
 from hetglmm.intervals import Spread
 from hetglmm.model import MixedModel
-from hetglmm.penalized import PenalizedGLMM
+from hetglmm.penalized import PenalizedGLMM, shape_of
 from hetglmm.penalized_results import PenalizedGLMMResults
 from hetglmm.prediction import Effects
 from hetglmm.response import GAUSSIAN
@@ -282,6 +281,7 @@ def _penalized_record(results: PenalizedGLMMResults) -> Record:
     return {
         "kind": "penalized",
         "penalty": model.penalty,
+        "fitted_penalty": results.penalty,
         "l1_ratio": shape.l1_ratio,
         "concavity": shape.concavity if math.isfinite(shape.concavity) else None,
         "cov": model.cov,
@@ -291,7 +291,6 @@ def _penalized_record(results: PenalizedGLMMResults) -> Record:
         "seed": results._seed,
         "tuned": results._given_lam is None,
         "lam": list(results.lam),
-        "prior_sd": results.prior_sd,
         "ebic": results.ebic,
         "icq": results.icq,
         "sds": results._point.sds,
@@ -309,7 +308,7 @@ class SavedPenalizedResults(_SavedMixed, PenalizedGLMMResults):
 
     def __init__(self, record: Record) -> None:
         model = PenalizedGLMM.__new__(PenalizedGLMM)
-        model._shape = penalty_shape(record["penalty"], record["l1_ratio"], record["concavity"])
+        model._shape = shape_of(record["penalty"], record["l1_ratio"], record["concavity"])
         model.penalty, model.cov = record["penalty"], record["cov"]
         model.unpenalized = tuple(record["unpenalized"])
         super().__init__(model, record)
@@ -318,7 +317,7 @@ class SavedPenalizedResults(_SavedMixed, PenalizedGLMMResults):
             model._entries = Entries(*positions(entries, n_random, 2, None))
         self.criterion, self.method = record["criterion"], record["method"]
         self._seed, self._was_tuned = record["seed"], record["tuned"]
-        self.lam, self.prior_sd = tuple(record["lam"]), record["prior_sd"]
+        self.lam, self.penalty = tuple(record["lam"]), record.get("fitted_penalty", model.penalty)
         self.ebic, self.icq, self.path = record["ebic"], record["icq"], record["path"]
         self.n_factors = record["rank"]
         self._selected = record["selected"], record["selected_random"]
@@ -330,7 +329,6 @@ class SavedPenalizedResults(_SavedMixed, PenalizedGLMMResults):
             loadings=effects.loadings,
             n_params=self.n_params,
             factors=record["rank_limit"],
-            prior_sd=self.prior_sd,
         )
 
     @property

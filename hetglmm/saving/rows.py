@@ -65,7 +65,8 @@ def _screening_record(unscreened: Matrices, term: PairTerm) -> Record:
         "code": term.code,
         "genes": list(term.genes),
         "ranks": term.ranks,
-        "top": term.top,
+        "top": term.size,
+        "screen": term.screen,
         "disjoint": term.disjoint,
         "given": None if term.given is None else [list(pair) for pair in term.given],
         "fixed": {
@@ -107,12 +108,14 @@ def read_rows(record: Record, rowless: Matrices, n_groups: list[int]) -> tuple[M
         screening["top"],
         screening["disjoint"],
         None if given is None else list(map(tuple, given)),
+        screening.get("screen"),
     )
     fixed, random = (
         _columns(screening[part]["values"], read_columns(screening[part]["columns"]), n)
         for part in ("fixed", "random")
     )
-    return matrices, dataclasses.replace(matrices, fixed=fixed, random=random, pair_term=term)
+    unscreened = dataclasses.replace(matrices, fixed=fixed, random=random, pair_term=term)
+    return dataclasses.replace(matrices, origin=unscreened), unscreened
 
 
 def _columns(values: np.ndarray, about: tuple[Column, ...], n_rows: int) -> Columns:

@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from _modelkit.compiled import Bools, Floats, Ints, ints
-from hetglmm.screening.counts import Cells, Narrow, count_above, gather, sort_into_cells
+from hetglmm.screening.counts import Cells, Narrow, count_above, gather, midranks, sort_into_cells
 
 _GENES_EACH_WAY = 100
 # Statistics that agree this far are ties, so that the order of a sum decides nothing.
@@ -32,7 +32,7 @@ class Association(NamedTuple):
         scores, variances = np.empty((2, len(codes), ranks.shape[1]))
         for k, code in enumerate(codes):
             rows = np.flatnonzero(strata == code)
-            y, n, values = successes[rows], trials[rows], _midranks(ranks[rows])
+            y, n, values = successes[rows], trials[rows], midranks(ranks[rows])
             values -= n @ values / n.sum()
             scores[k] = y @ values
             variances[k] = _outcome_variance(y.sum(), n.sum()) * (n @ values**2)
@@ -52,7 +52,10 @@ class Association(NamedTuple):
         score, variance = np.zeros((2, size, size))
         for k in np.flatnonzero(used):
             events, others = self.cells.totals[2 * k : 2 * k + 2]
-            n, above = events + others, np.add(*counts[:, 2 * k : 2 * k + 2].swapaxes(0, 1), dtype=float)
+            n, above = (
+                events + others,
+                np.add(*counts[:, 2 * k : 2 * k + 2].swapaxes(0, 1), dtype=float),
+            )
             score += counts[:, 2 * k] - above * (events / n)
             variance += above * (n - above) * (_outcome_variance(events, n) / n)
         z = _z(score, variance)
@@ -67,13 +70,6 @@ class Association(NamedTuple):
                 z[up == gene] = z[:, down == gene] = 0.0
         first, second = ints(chosen).reshape(-1, 2).T
         return first, second
-
-
-def _midranks(ranks: Narrow) -> Floats:
-    """From ranks that count distinct values, which a sample with many ties would compress."""
-    places = ranks + ranks.shape[1] * np.arange(len(ranks))[:, None]
-    ties = np.bincount(places.ravel(), minlength=ranks.size).reshape(ranks.shape)
-    return (ties.cumsum(axis=1) - 0.5 * ties).ravel()[places]
 
 
 def _outcome_variance(successes: float, trials: float) -> float:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from _modelkit.compiled import Ints, ints, kernel
+from _modelkit.compiled import Floats, Ints, ints, kernel
 
 Narrow = NDArray[np.signedinteger]
 
@@ -43,6 +43,13 @@ def rank_samples(expression: ArrayLike) -> Narrow:
         steps_up[:, 1:] = ascending[:, 1:] > ascending[:, :-1]
         np.put_along_axis(ranks[start : start + step], order, steps_up.cumsum(axis=1), axis=1)
     return ranks
+
+
+def midranks(ranks: Narrow) -> Floats:
+    """Ranks in which ties take up room. Without it, a sample with many zeros would look low."""
+    places = ranks + ranks.shape[1] * np.arange(len(ranks))[:, None]
+    ties = np.bincount(places.ravel(), minlength=ranks.size).reshape(ranks.shape)
+    return (ties.cumsum(axis=1) - 0.5 * ties).ravel()[places]
 
 
 def sort_into_cells(successes: ArrayLike, trials: ArrayLike, group_codes: ArrayLike) -> Cells:

@@ -33,6 +33,14 @@ class PathPoint(NamedTuple):
     factors: int = 0  # the limit on the rank of Γ, in a factor model
 
 
+class Verdict(NamedTuple):
+    """Whether a signal was taken for diffuse, on what figures, and the sparse path beside it."""
+
+    is_diffuse: bool
+    evidence: dict[str, float]
+    sparse: "SelectionPath"
+
+
 @dataclass(frozen=True)
 class SelectionPath:
     """Every point tried, in the order of fitting. Each solver says how ICQ is found."""
@@ -41,6 +49,11 @@ class SelectionPath:
     points: tuple[PathPoint, ...]
     tuned: bool
     scores: Mapping[str, Floats] = field(default_factory=dict)  # further criteria, for each point
+    verdict: "Verdict | None" = None  # of penalty="auto"
+
+    @property
+    def penalty(self) -> str:
+        return self.problem.shape.name
 
     def best(self, criterion: str) -> PathPoint:
         """The converged point with the lowest criterion; among equals, the most penalized."""
@@ -51,6 +64,11 @@ class SelectionPath:
         points = [self.points[i] for i in usable]
         if len(points) == 1:
             return points[0]
+        if self.verdict and criterion != "ebic":
+            # The others say how much of a signal to keep. Whether there is one is EBIC's to say.
+            first = self.best("ebic")
+            if not self.problem.penalized[first.state.fixed].any():
+                return first
         if criterion in self.scores:
             values = self.scores[criterion][usable]
         elif criterion == "icq":

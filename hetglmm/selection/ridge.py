@@ -31,10 +31,15 @@ class RidgeState(NamedTuple):
     root: Floats  # R, such that the coefficients' covariance is RRᵀ + `unseen` (I − BBᵀ)
     basis: Floats  # B, whose columns span the combinations of coefficients that the data inform
     unseen: float
+    evidence: float  # −2 log of the likelihood with the effects integrated out, and BIC's charges
 
 
 class RidgePath(SelectionPath):
     """The one point of a ridge fit."""
+
+    @property
+    def evidence(self) -> float:
+        return float(self.points[0].state.evidence)
 
     def icq(self, points: Sequence[PathPoint]) -> Floats:
         (point,) = points
@@ -47,7 +52,7 @@ class RidgePath(SelectionPath):
 
     def covariance(self, size: int) -> Floats:
         """The posterior covariance of `size` parameters that β leads. The rest are held."""
-        problem, (state, root, basis, unseen) = self.problem, self.points[0].state
+        problem, (state, root, basis, unseen, _) = self.problem, self.points[0].state
 
         def outer(columns: Floats) -> Floats:
             moved = np.zeros((len(problem.data.Xt), columns.shape[1]))
@@ -88,7 +93,7 @@ def ridge_path(problem: Problem, lam: tuple[float, float] | None, shared: bool) 
     state = State(fixed, random[varies], np.concatenate([basis @ mode.beta, sds[varies], rest]))
     values, vectors = np.linalg.eigh(mode.covariance)
     root = basis @ (vectors * np.sqrt(np.maximum(values, 0.0)))
-    estimate = RidgeState(state, root, basis, mode.variances[0])
+    estimate = RidgeState(state, root, basis, mode.variances[0], _evidence(problem, model, mode))
     chosen = float(mode.variances[-1] / mode.variances[0] / data.nobs)
     pair = lam or (chosen * bool(penalized.any()), lam_random)
     point = _describe(problem, model, mode, estimate, modes[:, varies], pair)
@@ -166,6 +171,18 @@ def _components(
     return model, start[free]
 
 
+def _count_sds(model: Components, mode: Mode) -> int:
+    return int(np.count_nonzero(mode.variances[1:-1] @ model.ties[1:-1]))
+
+
+def _evidence(problem: Problem, model: Components, mode: Mode) -> float:
+    shrunk, prior = model.penalized, mode.variances[0]
+    narrowing = np.linalg.slogdet(mode.covariance[np.ix_(shrunk, shrunk)] / prior)[1]
+    deviance = 2.0 * (problem.data.nobs * math.log(problem.unit) - mode.loglik)
+    variances = _count_sds(model, mode) * math.log(problem.n_groups)
+    return float(deviance + mode.beta[shrunk] @ mode.beta[shrunk] / prior - narrowing + variances)
+
+
 def _describe(
     problem: Problem,
     model: Components,
@@ -177,7 +194,7 @@ def _describe(
     """The point, with criteria that count effective degrees of freedom."""
     data, state = problem.data, estimate.state
     loglik = mode.loglik - data.nobs * math.log(problem.unit)
-    n_sds = int(np.count_nonzero(mode.variances[1:-1] @ model.ties[1:-1]))
+    n_sds = _count_sds(model, mode)
     n_others = float(degrees_of_freedom(model, mode).sum()) + (data.family == GAUSSIAN)
     without_random = -2.0 * loglik + math.log(data.nobs) * n_others
     bich = without_random + math.log(problem.n_groups) * n_sds
