@@ -15,9 +15,12 @@ from statsmodels.tools.sm_exceptions import ConvergenceWarning
 from _modelkit.compiled import Floats
 from _modelkit.hypotheses import Testing
 from _modelkit.inherited import refuse_anova
+from _modelkit.journal import JournalTable
+from _modelkit.labels import Wording
 from _modelkit.model import Model
 from _modelkit.resampling import failure_account
 from _modelkit.summary import incomplete_notes
+from _modelkit.tabulating import Sheet
 
 NOT_CONVERGED = "The fit did NOT converge. Do not report these estimates."
 
@@ -166,6 +169,21 @@ class Results(Testing):
                 frame[ratios] = np.exp(frame[ratios])
             frame = frame.rename(columns={"coef": "exp(coef)"})
         return frame
+
+    def table(self, alpha: float = 0.05, *, labels: Any = None, digits: int = 2) -> JournalTable:
+        """What a journal prints: each ratio with its interval, reference rows, and notes.
+
+        Parameters
+        ----------
+        alpha : float
+            One minus the coverage of the intervals.
+        labels : dict, optional
+            Your words for columns, terms and levels: `{"age": "Age, years", ("sex", 1): "Male"}`.
+        digits : int
+            Decimals. A row gets more if it would otherwise read 1.00 (1.00 to 1.00).
+        """
+        own = importlib.import_module(f"{self._package}.tabulating")
+        return own.tabulate(self, Wording(labels), Sheet(self, alpha, digits))
 
     def save(
         self, path: str | os.PathLike[str], *, rows: bool = False, remove_data: bool | None = None

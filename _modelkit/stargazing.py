@@ -22,6 +22,13 @@ class _Name(str, Label):
         return before + str(self)
 
 
+class _Withheld:
+    """Stargazer prints the brackets of an error whatever stands in them."""
+
+    def __format__(self, spec: str) -> str:
+        return "-"
+
+
 def register(results_class: type) -> None:
     """Let `Stargazer` take results of this class and its subclasses."""
     RESULTS_CLASSES[results_class] = _table_entries
@@ -29,17 +36,20 @@ def register(results_class: type) -> None:
 
 def _table_entries(results: Any) -> dict[str, Any]:
     limits, response = results.conf_int(), results.model.endog_names
-    columns = {
-        "cov_values": results.params,
-        "cov_std_err": results.bse,
-        "p_values": results.pvalues,
+    pvalues = results.pvalues
+    spreads = {
+        "cov_std_err": results.bse.where(pvalues.notna()),
         "conf_int_low_values": limits[0],
         "conf_int_high_values": limits[1],
     }
-    # Missing figures must be None: stargazer gives a p-value of NaN three stars.
-    entries = {key: dict(c.astype(object).where(c.notna(), None)) for key, c in columns.items()}
+    entries = {
+        key: dict(c.astype(object).where(c.notna(), _Withheld())) for key, c in spreads.items()
+    }
     title = response if isinstance(response, str) else ", ".join(response)
     return entries | {
+        "cov_values": dict(results.params),
+        # Stargazer gives a p-value of NaN three stars.
+        "p_values": dict(pvalues.astype(object).where(pvalues.notna(), None)),
         "cov_names": [_Name(name) for name in results._shown],
         "dependent_variable": _Name(title + ("" if results.converged else " (NOT converged)")),
         "nobs": results.nobs,

@@ -18,6 +18,7 @@ from statsmodels.iolib.table import SimpleTable
 MAX_WIDTH = 100
 _MIN_WIDTH = 78
 _GAP = "  "
+INDENT = "\N{EM SPACE}"  # which, unlike a blank, no format swallows
 _LATEX = str.maketrans(
     {
         **{sign: "\\" + sign for sign in "&%$#_{}"},
@@ -28,6 +29,12 @@ _LATEX = str.maketrans(
         "~": r"\textasciitilde{}",
         "≤": r"$\leq$",
         "≥": r"$\geq$",
+        "×": r"$\times$",
+        "±": r"$\pm$",
+        "∞": r"$\infty$",
+        "²": "$^2$",
+        "³": "$^3$",
+        INDENT: r"\quad{}",
     }
 )
 
@@ -72,7 +79,7 @@ class Section(SimpleTable):
         text = textwrap.wrap(self.title or "", width)
         for row in self.lines:
             pieces = [
-                [cell] if len(cell) <= size else textwrap.wrap(cell, size)
+                [cell] if len(cell) <= size else _wrapped(cell, size)
                 for cell, size in zip(row, widths, strict=True)
             ]
             for line in itertools.zip_longest(*pieces, fillvalue=""):
@@ -112,8 +119,15 @@ class Section(SimpleTable):
         return _csv([[self.title], *self.lines] if self.title else self.lines)
 
 
+def _wrapped(cell: str, width: int) -> list[str]:
+    """An indented cell stays indented."""
+    indent = min(2 * (len(cell) - len(cell.lstrip(" "))), width // 2)
+    return textwrap.wrap(cell, width, subsequent_indent=" " * indent)
+
+
 def section(title: str, frame: pd.DataFrame, formats: Mapping[str, str] | None = None) -> Section:
     """A table with the frame's index as its first column. `formats` gives specs such as `.1%`."""
+    frame = _without_withheld(frame)
     specs = {"z": ".3f", **(formats or {})}
     errors = np.asarray(frame.get("std err", np.full(len(frame), np.nan)), dtype=float)
     # Decimals for three digits of the smallest error. Rows of extreme scale go their own way.
@@ -137,6 +151,16 @@ def section(title: str, frame: pd.DataFrame, formats: Mapping[str, str] | None =
     ]
     wordy = {j + 1 for j, dtype in enumerate(frame.dtypes) if dtype.kind == "O"}
     return Section(title, header, rows or [["(none)"] + [""] * frame.shape[1]], {0, *wordy})
+
+
+def _without_withheld(frame: pd.DataFrame) -> pd.DataFrame:
+    """An error beside a coefficient invites the very test that was withheld."""
+    pvalues = frame.filter(regex=r"^P>\|[tz]\|$")
+    if pvalues.empty or not (withheld := pvalues.iloc[:, 0].isna().to_numpy()).any():
+        return frame
+    frame = frame.copy()
+    frame.loc[withheld, frame.columns.intersection(["std err", "z", "t", "df"])] = np.nan
+    return frame.dropna(axis=1, how="all")
 
 
 class Report(Summary):
@@ -229,13 +253,19 @@ def without_mathematics(markup: str) -> str:
     return markup.replace("$", "<span>$</span>")
 
 
-def _csv(rows: Iterable[Sequence[str]]) -> str:
-    def as_text(cell: str) -> str:
-        runs_as_formula = re.match(r"\s*[=+@-]", cell) and not re.fullmatch(
-            r"-[\d.]+(e.\d+)?", cell
-        )
-        return "'" + cell if runs_as_formula else cell
+def escape_markdown(text: str) -> str:
+    """`text` as Markdown that shows it."""
+    escaped = re.sub(r"[\\`*_\[\]|$&~]|<(?![\d.]+$| )|^[#>](?![\d.]+$)", r"\\\g<0>", text)
+    return escaped.replace(INDENT, "&emsp;")
 
+
+def escape_csv(cell: str) -> str:
+    """`cell` as text that no spreadsheet runs as a formula."""
+    runs = re.match(r"\s*[=+@-]", cell) and not re.fullmatch(r"-[\d.]+(e.\d+)?", cell)
+    return "'" + cell if runs else cell
+
+
+def _csv(rows: Iterable[Sequence[str]]) -> str:
     buffer = io.StringIO()
-    csv.writer(buffer, lineterminator="\n").writerows(map(as_text, row) for row in rows)
+    csv.writer(buffer, lineterminator="\n").writerows(map(escape_csv, row) for row in rows)
     return buffer.getvalue()

@@ -60,6 +60,14 @@ class MixedModel(Model):
         """Whether any row has an offset."""
         return bool(self.matrices.offset.any())
 
+    @functools.cached_property
+    def _event_counts(self) -> list[int] | None:
+        """The successes and the trials of a binomial response."""
+        if not self.family.is_binomial:
+            return None
+        trials = self.matrices.frequencies * self.matrices.response.trials
+        return [round((trials * self.matrices.response.y).sum()), round(trials.sum())]
+
     def loglike(self, params: Any) -> float:
         """The marginal log-likelihood, by Laplace's approximation, which is exact if Gaussian.
 

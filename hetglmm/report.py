@@ -250,7 +250,7 @@ def _few_groups_notes(results: "MixedResults") -> list[str]:
     """Where the tests are t tests, their degrees of freedom already say it."""
     if results.cov_type.startswith("within") and results.model.groupings:
         return ["These errors leave out the variation between groups, and hold for these only."]
-    fewest = min((len(g.combinations) for g in results.model.groupings), default=_FEW_GROUPS)
+    fewest = min((len(own.modes) for own in results._effects.by_factor()), default=_FEW_GROUPS)
     if fewest >= _FEW_GROUPS or results.use_t or not results.converged:
         return []
     return [

@@ -36,6 +36,7 @@ def model_record(model: MixedModel, labelled: set[str]) -> Record:
         "has_intercept": bool(model.k_constant),
         "random_intercepts": model.random_intercepts,
         "has_offset": model.has_offset,
+        "event_counts": model._event_counts,
         "pairs": model.pairs,
         "notes": model.notes,
         "redundant": [
@@ -99,7 +100,7 @@ def fill_model(model: MixedModel, record: Record) -> None:
     require(owners == sorted(owners) and set(owners) == {*range(len(model.groupings))}, "a factor")
     model.matrices = Matrices(response, fixed, random, NO_ROWS, NO_ROWS, NO_ROWS)
     if rows is None:
-        model.unscreened = NO_ROWS
+        model.unscreened, model._event_counts = NO_ROWS, own.get("event_counts")
         label_without_rows(model, response.name, fixed.names, int(own["has_intercept"]))
     else:
         counts = [len(grouping.combinations) for grouping in model.groupings]
