@@ -16,11 +16,9 @@ from _modelkit.compiled import Floats
 from _modelkit.hypotheses import Testing
 from _modelkit.inherited import refuse_anova
 from _modelkit.journal import JournalTable
-from _modelkit.labels import Wording
 from _modelkit.model import Model
 from _modelkit.resampling import failure_account
 from _modelkit.summary import incomplete_notes
-from _modelkit.tabulating import Sheet
 
 NOT_CONVERGED = "The fit did NOT converge. Do not report these estimates."
 
@@ -183,7 +181,7 @@ class Results(Testing):
             Decimals. A row gets more if it would otherwise read 1.00 (1.00 to 1.00).
         """
         own = importlib.import_module(f"{self._package}.tabulating")
-        return own.tabulate(self, Wording(labels), Sheet(self, alpha, digits))
+        return own.tabulate(self, alpha, labels, digits)
 
     def save(
         self, path: str | os.PathLike[str], *, rows: bool = False, remove_data: bool | None = None

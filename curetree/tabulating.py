@@ -2,6 +2,7 @@
 
 import math
 import re
+from typing import Any
 
 from _modelkit.design import INTERCEPT
 from _modelkit.journal import JournalTable
@@ -25,7 +26,9 @@ _CURE = "Probability of cure"
 _EARLIER = {"hazard ratio": "earlier", "time ratio": "later"}
 
 
-def tabulate(results: MixtureCureResults, wording: Wording, sheet: Sheet) -> JournalTable:
+def tabulate(results: MixtureCureResults, alpha: float, own: Any, digits: int) -> JournalTable:
+    """`own` has the user's labels."""
+    wording, sheet = Wording(own), Sheet(results, alpha, digits)
     incidence, latency, summary = (
         results._problem.incidence,
         results._problem.latency,

@@ -33,7 +33,9 @@ _MEASURES = {
 _MOST_SLOPES, _MOST_CORRELATED = 8, 3
 
 
-def tabulate(results: MixedResults, wording: Wording, sheet: Sheet) -> JournalTable:
+def tabulate(results: MixedResults, alpha: float, own: Any, digits: int) -> JournalTable:
+    """`own` has the user's labels."""
+    wording, sheet = Wording(own), Sheet(results, alpha, digits)
     model = results.model
     label = _Labels(model, wording)
     shown = set(results._shown)
@@ -42,7 +44,7 @@ def tabulate(results: MixedResults, wording: Wording, sheet: Sheet) -> JournalTa
     measure, meaning = _meaning(model, wording, compares=kinds != {"baseline"})
     sheet.add(labels, measure, results._separating)
 
-    left_out = [column for own in model.redundant for column in own.columns]
+    left_out = [column for one in model.redundant for column in one.columns]
     words = {c.name: str(label(c)) for c in left_out} | {n: str(one) for n, one in labels.items()}
     doubts = [NOT_CONVERGED] * (not results.converged) + [results._failure() or ""]
     others = [*report._few_groups_notes(results) * sheet.has_intervals, *model.notes]
