@@ -1,16 +1,13 @@
-"""Expression values from the caller's table, and what to do about the missing ones."""
+"""Expression values from the caller's table."""
 
-import warnings
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from statsmodels.tools.sm_exceptions import SpecificationWarning
 
-from _modelkit.compiled import Bools, Ints
 from _modelkit.table import Table
-from _modelkit.values import as_numbers, is_missing, listing, plain_values
+from _modelkit.values import as_numbers, is_missing, plain_values
 
 
 class Names(list):
@@ -47,31 +44,3 @@ def refuse_genes_in_rows(genes: Any, samples: pd.Index, name: str) -> None:
         raise ValueError(
             f"{name!r} seems to have genes in rows and samples in columns. Transpose it: {name}.T"
         )
-
-
-def usable_genes(
-    genes: pd.DataFrame, rows: Bools, groups: Ints
-) -> tuple[pd.DataFrame, Bools, list[str]]:
-    """Leave out genes that a whole group lacks, rather than lose the group.
-
-    `groups` describes the `rows` in use. Returns the other genes, which of all rows are still
-    incomplete, and the genes left out.
-    """
-    gaps = np.isnan(genes.to_numpy())
-    absent = np.zeros(genes.shape[1], dtype=bool)
-    if gaps.any():
-        used = gaps[rows]
-        measured = ~used.all(axis=1)
-        for group in np.unique(groups[measured]):
-            absent |= used[measured & (groups == group)].all(axis=0)
-    kept = genes.loc[:, ~absent] if absent.any() else genes
-    return kept, gaps[:, ~absent].any(axis=1), list(genes.columns[absent])
-
-
-def warn_of_absent_genes(absent: list[str]) -> list[str]:
-    """Warn, and return the same words as notes for a summary."""
-    if not absent:
-        return []
-    note = f"Left out of screening, because a whole study lacks them: {listing(absent, 12)}."
-    warnings.warn(note, SpecificationWarning, stacklevel=3)
-    return [note]

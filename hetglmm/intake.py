@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from _modelkit.arrays import named_matrix, shared_index, vector_table
-from _modelkit.compiled import Floats, Ints, floats
+from _modelkit.compiled import Bools, Floats, Ints, floats
 from _modelkit.containers import all_as_pandas
 from _modelkit.design import Design, learn_design
 from _modelkit.frame import Frame
@@ -16,10 +16,12 @@ from _modelkit.syntax import formula_error
 from _modelkit.table import Table
 from _modelkit.values import as_numbers, is_missing, match_levels, plain_values
 from hetglmm.formula import MixedFormula, pair_arguments, read_formula
-from hetglmm.genes import read_genes, refuse_genes_in_rows, usable_genes, warn_of_absent_genes
+from hetglmm.gaps import usable_genes
+from hetglmm.genes import read_genes, refuse_genes_in_rows
 from hetglmm.grouping import Grouping, learn_groupings, require_one_factor
 from hetglmm.matrices import Column, Columns, Matrices
 from hetglmm.pairs import pair_term, read_pairs
+from hetglmm.platforms import PLATFORM, on_platform
 from hetglmm.recipe import ArrayRecipe, FormulaRecipe, by_factor_name, group_columns
 from hetglmm.response import Family, Response, read_counts, read_response
 
@@ -55,16 +57,20 @@ def from_table(
         weights = table.vector(weights, "weights")
         gaps["weights"] = is_missing(weights)
     frame = table.frame(formula.codes, **rows, also_missing=gaps)
-    term, notes = None, []
+    term = None
+    notes: list[str] = []
     if formula.pairs:
-        genes, settings = _pair_settings(formula, formula.pairs, table)
+        genes, settings, notes = _pair_settings(formula, formula.pairs, table)
         incomplete = genes.isna().to_numpy().any(axis=1)
         if settings.get("pairs") is None:
             groupings, (groups, *_) = _groups(formula, frame)
             require_one_factor(groupings, "Screening for pairs")
             if incomplete.any():
-                genes, incomplete, absent = usable_genes(genes, frame.kept, groups)
-                notes = warn_of_absent_genes(absent)
+                observed = _observed(formula, frame, weights)
+                genes, incomplete, lost = usable_genes(
+                    genes, frame, groups, observed, rows["missing"]
+                )
+                notes += lost
         if incomplete.any():
             gaps[formula.pairs] = incomplete
             frame = table.frame(formula.codes, **rows, also_missing=gaps)
@@ -179,6 +185,16 @@ def _response(
     return read_response(values, formula.response, frame.index, family, weights)
 
 
+def _observed(formula: MixedFormula, frame: Frame, weights: Any) -> Bools:
+    """The rows that count, as those without trials or of weight zero do not."""
+    observed = np.ones(len(frame), dtype=bool)
+    if formula.counts:
+        observed &= sum(map(frame.numbers, formula.counts)) != 0
+    if weights is not None:
+        observed &= as_numbers(plain_values(weights[frame.kept]), "weights", frame.index) != 0
+    return observed
+
+
 def _as_categorical(factor: Factor, code: str) -> pd.Categorical:
     """A response written as `factor(y)`, in the order of its `levels=` if it has them."""
     if factor.contrast is not None:
@@ -257,8 +273,8 @@ def _side_by_side(parts: list[Columns], n_rows: int) -> Columns:
 
 def _pair_settings(
     formula: MixedFormula, code: str, table: Table
-) -> tuple[pd.DataFrame, dict[str, Any]]:
-    """The genes of `tsp(...)` for every row of the table, and its other arguments."""
+) -> tuple[pd.DataFrame, dict[str, Any], list[str]]:
+    """The genes of `tsp(...)` for every row of the table, its other arguments, and notes."""
     arguments = pair_arguments(code, table.formula)
     settings = {name: table.option(text) for name, text in arguments.items() if name != "genes"}
     source, names = table, []
@@ -277,7 +293,12 @@ def _pair_settings(
                 table.formula,
                 code,
             )
-    return read_genes(source, names), settings
+    notes: list[str] = []
+    if PLATFORM in table.scope:
+        names, settings["pairs"], notes = on_platform(
+            names, settings.get("pairs"), table.scope[PLATFORM]
+        )
+    return read_genes(source, names), settings, notes
 
 
 def _expression_table(genes: Any, name: str, table: Table) -> Table:

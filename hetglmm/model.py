@@ -1,7 +1,7 @@
 """What `GLMM` and `PenalizedGLMM` share: their rows, and the likelihood as a function."""
 
 import functools
-from typing import Any
+from typing import Any, Self
 
 from _modelkit.compiled import Floats
 from _modelkit.model import Model
@@ -77,6 +77,10 @@ class MixedModel(Model):
 
     def _evaluate(self, params: Any, hessian: bool = False) -> tuple[float, Floats, Floats]:
         raise NotImplementedError
+
+    def _on(self, intake: Intake) -> Self:
+        """A model with these settings, for other matrices."""
+        return type(self)(intake)
 
     def _usable(self, matrices: Matrices) -> Matrices:
         """The matrices to fit, or an error if the rows cannot support them."""

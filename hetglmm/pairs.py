@@ -11,7 +11,8 @@ from _modelkit.arrays import shared_index
 from _modelkit.compiled import Bools, Floats, Ints
 from _modelkit.containers import all_as_pandas
 from _modelkit.table import Table
-from hetglmm.genes import read_genes, refuse_genes_in_rows, usable_genes, warn_of_absent_genes
+from hetglmm.gaps import usable_genes
+from hetglmm.genes import read_genes, refuse_genes_in_rows
 from hetglmm.response import BINOMIAL, Response, read_response
 from hetglmm.screening import best_pairs, rank_samples, score_pairs
 
@@ -128,8 +129,8 @@ def screen_pairs(
     Parameters
     ----------
     expression : DataFrame or array
-        Samples by genes. A gene that a whole study lacks is left out with a warning; other
-        incomplete samples are dropped.
+        Samples by genes. A gene with gaps is left out with a warning, and its samples are kept.
+        A sample that lacks most genes is dropped.
     y, study : array_like
         The two-valued outcome and the study of each sample. Series are aligned on the index.
     top : int
@@ -155,10 +156,7 @@ def screen_pairs(
     labels = Table({"y": table.aligned(y, "y"), "study": table.aligned(study, "study")})
     genes = read_genes(table, table.headings)
     frame = labels.frame(["y", "study"])
-    genes, incomplete, absent = usable_genes(
-        genes, frame.kept, pd.factorize(frame.values("study"))[0]
-    )
-    warn_of_absent_genes(absent)
+    genes, incomplete, _ = usable_genes(genes, frame, pd.factorize(frame.values("study"))[0])
     frame = labels.frame(["y", "study"], also_missing={"expression": incomplete})
     response = read_response(frame.values("y"), "y", frame.index, BINOMIAL)
     groups = pd.factorize(frame.values("study"), sort=True)[0]

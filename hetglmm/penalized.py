@@ -239,6 +239,17 @@ class PenalizedGLMM(MixedModel):
             identifiability.check_variation_within(matrices, self.grouping.name)
         return matrices
 
+    def _on(self, intake: Intake) -> Self:
+        shape = self._shape
+        return type(self)(
+            intake,
+            penalty=self.penalty,
+            cov=self.cov,
+            unpenalized=self.unpenalized,
+            l1_ratio=shape.l1_ratio,
+            concavity=shape.concavity if np.isfinite(shape.concavity) else None,
+        )
+
     def _covariance_names(self, matrices: Matrices) -> list[str]:
         return [self._label("sd", name) for name in matrices.random.names]
 

@@ -14,8 +14,8 @@ from _modelkit.expression import Expression
 from _modelkit.frame import Frame, bare
 from _modelkit.table import Table
 from _modelkit.values import Values, as_numbers, listing
-from hetglmm.genes import read_genes
 from hetglmm.matrices import Column
+from hetglmm.platforms import refuse_absent_columns, signature_genes
 
 
 class NewRows(NamedTuple):
@@ -48,8 +48,9 @@ class FormulaRecipe(NamedTuple):
         }
         factors = self._factors_in(table) if with_groups else {}
         group = {code: self.parts[code] for parts in factors.values() for code in parts}
-        genes = read_genes(table, {gene for column in wanted for gene in column.pair or ()})
+        genes = signature_genes(table, {gene for column in wanted for gene in column.pair or ()})
         needed = [e for design in designs.values() for e in design.expressions]
+        refuse_absent_columns(table, (name for e in needed for name in e.columns))
         frame = table.new_rows(
             [*needed, *self.offsets, *group.values()], genes.isna().to_numpy().any(axis=1)
         )

@@ -1,5 +1,6 @@
 """Pair screening and mixed models as scikit-learn estimators."""
 
+import warnings
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -8,13 +9,16 @@ from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin, Transfo
 from sklearn.utils import ClassifierTags, Tags
 from sklearn.utils.multiclass import type_of_target
 from sklearn.utils.validation import check_consistent_length, check_is_fitted, validate_data
+from statsmodels.tools.sm_exceptions import SpecificationWarning
 
 from _modelkit.arguments import check_choice
 from _modelkit.compiled import Floats
 from _modelkit.containers import as_dataframe, as_pandas, unlabelled
-from _modelkit.values import is_missing
+from _modelkit.table import Table
+from _modelkit.values import is_missing, listing
 from hetglmm.pairs import screen_pairs
 from hetglmm.penalized import PenalizedGLMM
+from hetglmm.platforms import signature_genes
 from hetglmm.unpenalized import GLMM
 
 _NO_GROUPS = (
@@ -22,6 +26,7 @@ _NO_GROUPS = (
     "which pipelines and cross-validation do only after "
     "sklearn.set_config(enable_metadata_routing=True). To pool all rows, set group=False."
 )
+_GAPS_ALLOWED = {"ensure_all_finite": "allow-nan"}
 
 
 class _Grouped(BaseEstimator):
@@ -53,14 +58,14 @@ class _Grouped(BaseEstimator):
         self._names = _numbered(values.shape[1]) if names is None else list(names)
         return pd.DataFrame(values, columns=self._names, dtype=float), y, groups
 
-    def _read_new(self, X: Any, groups: Any = None) -> tuple[pd.DataFrame, Any]:
+    def _read_new(self, X: Any, groups: Any = None, **checks: Any) -> tuple[pd.DataFrame, Any]:
         check_is_fitted(self)
         X = as_pandas(X)
         if self._has_column:
             validate_data(self, X, reset=False, skip_check_array=True)
         predictors, groups = self._split(X, groups)
         values = validate_data(
-            _Recorder() if self._has_column else self, predictors, reset=self._has_column
+            _Recorder() if self._has_column else self, predictors, reset=self._has_column, **checks
         )
         return pd.DataFrame(values, columns=self._names, dtype=float), groups
 
@@ -101,6 +106,8 @@ def _two_classes(y: Any) -> tuple[np.ndarray, np.ndarray]:
 class TopScoringPairs(TransformerMixin, _Grouped):
     """Replace genes by the 0/1 columns of the pairs that `screen_pairs` ranks highest.
 
+    As there, a gene with gaps is left out of screening, with a warning.
+
     Parameters
     ----------
     top, disjoint, n_jobs
@@ -126,7 +133,7 @@ class TopScoringPairs(TransformerMixin, _Grouped):
 
     def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
         """Screen the pairs of the columns of `X`, on a two-valued `y`."""
-        genes, y, groups = self._read_fitted(X, y, groups, ensure_min_features=2)
+        genes, y, groups = self._read_fitted(X, y, groups, ensure_min_features=2, **_GAPS_ALLOWED)
         study = np.zeros(len(y)) if groups is None else groups
         settings = self.top, self.disjoint
         self.pairs_ = screen_pairs(
@@ -136,10 +143,21 @@ class TopScoringPairs(TransformerMixin, _Grouped):
         return self
 
     def transform(self, X: Any) -> Any:
-        """1 where the first gene of a pair is above the second, and otherwise 0."""
-        genes, groups = self._read_new(X)
+        """1 where the first gene of a pair is above the second, 0 if not, and NaN at a gap."""
+        genes, groups = self._read_new(X, **_GAPS_ALLOWED)
+        remedy = "Leave those genes out of X, and fit again."
+        genes = signature_genes(
+            Table(genes), {*self.pairs_["first"], *self.pairs_["second"]}, remedy
+        )
+        if gappy := list(genes.columns[genes.isna().any()]):
+            warnings.warn(
+                f"Some rows lack {listing(gappy)}, so their pairs are NaN. If the next step takes "
+                "no NaN, leave those genes out of X, and fit again.",
+                SpecificationWarning,
+                stacklevel=2,
+            )
         first, second = (genes[self.pairs_[side]].to_numpy() for side in ("first", "second"))
-        indicators = (first > second).astype(float)
+        indicators = np.where(np.isnan(first) | np.isnan(second), np.nan, first > second)
         if groups is None:
             return indicators
         index = X.index if isinstance(X, pd.DataFrame) else None
@@ -166,6 +184,7 @@ class TopScoringPairs(TransformerMixin, _Grouped):
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.target_tags.required = True
+        tags.input_tags.allow_nan = True
         tags.classifier_tags = ClassifierTags(multi_class=False)
         return tags
 

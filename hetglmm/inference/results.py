@@ -14,7 +14,7 @@ from hetglmm.inference import components, posterior
 from hetglmm.inference.prediction_errors import fixed_covariances, prediction
 from hetglmm.inference.residuals import pearson_residuals
 from hetglmm.inference.simulation import simulate
-from hetglmm.inference.updating import updated_formula
+from hetglmm.inference.updating import UNCHANGED, updated_model
 from hetglmm.model import MixedModel
 from hetglmm.prediction import Effects
 
@@ -130,7 +130,12 @@ class Inference:
         return simulate(self.model, self._effects, n, np.random.default_rng(rng), conditional)
 
     def update(
-        self, formula: str = ". ~ .", *, eval_env: int | Mapping[str, Any] = 0, **changes: Any
+        self,
+        formula: str = UNCHANGED,
+        *,
+        genes: Any = None,
+        eval_env: int | Mapping[str, Any] = 0,
+        **changes: Any,
     ) -> Self:
         """Refit with a changed formula, by the same method and on the same table.
 
@@ -138,6 +143,10 @@ class Inference:
         ----------
         formula : str
             A dot stands for what was there, as in ``". ~ . + age - (1 | site)"``.
+        genes : list of str or table, optional
+            The genes that another platform has, or its table, whose empty columns do not count.
+            ``tsp(...)``, or else ``cols(...)``, keeps only those, and screening and tuning are
+            repeated. Other names are ignored.
         eval_env : int or mapping
             Where to look for variables that the old formula did not name.
         **changes
@@ -145,11 +154,7 @@ class Inference:
         """
         scope = caller_scope(eval_env)
         settings = {name: changes.pop(name, value) for name, value in self._fit_settings.items()}
-        old, source = self.model.recall(changes)
-        if "family" in changes and "link" in source.keywords:
-            changes.setdefault("link", None)  # The old link belonged to the old family.
-        new = updated_formula(old, formula, source, scope)
-        return source.rebuild(type(self.model).from_formula, new, scope, changes).fit(**settings)
+        return updated_model(self.model, formula, genes, scope, changes).fit(**settings)
 
     @property
     def _whole(self) -> "MixedResults":

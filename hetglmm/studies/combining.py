@@ -17,6 +17,7 @@ from _modelkit.values import (
     refuse_lookalike_labels,
     refuse_numbers_as_text,
 )
+from hetglmm.gaps import describe_losses, find_losses
 from hetglmm.genes import Names, read_genes
 
 
@@ -62,7 +63,7 @@ def combine_studies(
     pandas.DataFrame
         The study, the other columns, then the genes in order of name. ``attrs["genes"]`` names
         the genes, ``attrs["left_out"]`` holds (column, reason) for each column left out, and
-        ``attrs["account"]`` tells in words what was done.
+        ``attrs["account"]`` is a short account, which names the study that costs the most genes.
 
     Examples
     --------
@@ -87,8 +88,11 @@ def combine_studies(
     row_names = [key for key in shared if not is_heading(spelling[key])]
     others = list(dict.fromkeys([*named, *binary, *row_names, *_text_columns(parts, shared)]))
     genes = sorted(set(shared).difference(others), key=spelling.__getitem__)
+    overlap = _overlap(parts, lacking, named, outcome is not None)
     if len(genes) < 2:
-        raise ValueError(_too_few_genes(parts, len(genes)))
+        raise ValueError(
+            " ".join([_too_few_genes(parts, len(genes)), *_costliest(overlap, len(genes))])
+        )
     for key in binary if outcome is None else [_key(outcome)]:
         _check_coding(parts, key, spelling[key], is_named=outcome is not None)
 
@@ -102,10 +106,17 @@ def combine_studies(
         (spelling[key], f"not measured in {listing(lacking[key], len(parts))}")
         for key in sorted(lacking.keys() - names.keys())
     ]
+    gene_names = Names(spelling[key] for key in genes)
+    account = list(_account(table, gene_names, outcome, overlap))
+    if left_out:
+        columns = listing((name for name, _ in left_out), 3)
+        account.append(f"Not in every study, and listed in attrs['left_out']: {columns}.")
+    if others:
+        account.append(f"Kept, but not as genes: {listing(names[key] for key in others)}.")
     table.attrs = {
-        "genes": Names(spelling[key] for key in genes),
+        "genes": gene_names,
         "left_out": Names(left_out),
-        "account": "\n".join(_account(parts, names, others, left_out, repeated)),
+        "account": "\n".join([*account, *_spelling_notes(parts, names, repeated)]),
     }
     return table
 
@@ -192,9 +203,13 @@ def _text_columns(parts: list[_Study], shared: list[str]) -> list[str]:
             levels = _levels(column)
             if len(levels) > 2:
                 refuse_numbers_as_text(levels, f"{key} of study {part.name}")
-            if not all(type(level) in (int, float) for level in levels):
+            if _holds_labels(levels):
                 text.add(key)
     return [key for key in shared if key in text]
+
+
+def _holds_labels(levels: list[Any]) -> bool:
+    return not all(type(level) in (int, float) for level in levels)
 
 
 def _levels(column: pd.Series) -> list[Any]:
@@ -268,28 +283,73 @@ def _sample_ids(parts: list[_Study]) -> pd.Index:
     return pd.Index(list(owners), name="sample")
 
 
-def _account(
-    parts: list[_Study],
-    names: dict[str, str],
-    others: list[str],
-    left_out: list[tuple[str, str]],
-    repeated: str,
-) -> Iterable[str]:
-    n_samples, n_genes = sum(len(part.table) for part in parts), len(names) - len(others)
-    yield f"{n_samples:,} samples from {len(parts)} studies, with {n_genes:,} shared genes."
-    if others:
-        yield f"Kept, but not as genes: {listing(names[key] for key in others)}."
-    for reason in dict.fromkeys(reason for _, reason in left_out):
-        yield f"Left out, since {reason}: {listing(n for n, why in left_out if why == reason)}."
+def _overlap(
+    parts: list[_Study], lacking: dict[str, list[Hashable]], named: Iterable[str], has_outcome: bool
+) -> pd.DataFrame:
+    """Each study's samples and genes, and how many more genes the rest share without it."""
+    others = set(named)
+    for part in parts:
+        others.update(_key(name) for name in part.spellings if not is_heading(name))
+        for key, column in part.table.loc[:, ~part.is_numeric].items():
+            others.update([key] * _holds_labels(_levels(column)))
+    keys = [key for key in lacking if key not in others]
+    if not has_outcome:
+        others.update(_two_valued(parts, keys))
+    without = [lacking[key] for key in keys if key not in others]
+    n_lacking = Counter(name for names in without for name in names)
+    n_alone = Counter(names[0] for names in without if len(names) == 1 < len(parts))
+    rows = [(len(p.table), len(without) - n_lacking[p.name], n_alone[p.name]) for p in parts]
+    names = pd.Index([part.name for part in parts], dtype=object, tupleize_cols=False)
+    return pd.DataFrame(rows, names, ["patients", "genes", "gained without it"])
+
+
+def _costliest(overlap: pd.DataFrame, n_shared: int) -> list[str]:
+    """Of studies that cost equally many genes, the smallest is the first to give up."""
+    ranked = overlap.sort_index(key=lambda names: names.map(str)).sort_values(
+        ["gained without it", "patients"], ascending=[False, True]
+    )
+    name, (n_patients, _, gain) = ranked.index[0], ranked.iloc[0]
+    if gain:
+        return [
+            f"Study {name!r} costs the most genes: without its {n_patients:,} patients there would "
+            f"be {gain:,} more, or {n_shared + gain:,} in all."
+        ]
+    if len(overlap) > 1 and overlap["genes"].max() > n_shared:
+        return ["No study alone costs a gene: each gene left out is lacking in two or more."]
+    return []
+
+
+def _spelling_notes(parts: list[_Study], names: dict[str, str], repeated: str) -> Iterable[str]:
+    respelled: dict[Hashable, list[str]] = {}
+    merged: dict[Hashable, list[str]] = {}
     for part in parts:
         keys = part.table.columns
-        kept = keys.isin(names)
         spelled = zip(keys, part.spellings, strict=True)
-        if respelled := [own for key, own in spelled if names.get(key, own) != own]:
-            yield f"Matched in {part.name!r} despite case or spaces: {listing(respelled)}."
-        if merged := [names[key] for key in keys[kept & keys.duplicated()].unique()]:
-            yield f"Merged in {part.name!r} by their {repeated}: {listing(merged)}."
-        gaps = part.table.loc[:, kept].isna()
-        if n_incomplete := gaps.any(axis=1).sum():
-            gappy = listing(names[key] for key in gaps.columns[gaps.any()].unique())
-            yield f"In {part.name!r}, {n_incomplete} of the samples lack some of {gappy}."
+        respelled[part.name] = [own for key, own in spelled if names.get(key, own) != own]
+        merged[part.name] = [names[key] for key in keys[keys.isin(names) & keys.duplicated()]]
+    for text, found in (
+        ("Matched in {} despite case or spaces: {}.", respelled),
+        (f"Merged in {{}} by their {repeated}: {{}}.", merged),
+    ):
+        if columns := dict.fromkeys(name for own in found.values() for name in own):
+            yield text.format(listing((s for s in found if found[s]), 3), listing(columns, 3))
+
+
+def _account(
+    table: pd.DataFrame, genes: list[str], outcome: str | None, overlap: pd.DataFrame
+) -> Iterable[str]:
+    """The studies side by side, and what screening will make of any gaps."""
+    yield f"{len(table):,} samples from {len(overlap)} studies, with {len(genes):,} shared genes."
+    gaps = np.isnan(table[genes].to_numpy(dtype=float))
+    groups = np.repeat(np.arange(len(overlap)), overlap["patients"])
+    counts = np.ones(len(table)) if outcome is None else 1.0 - is_missing(table[outcome].array)
+    losses = find_losses(gaps, groups, counts)
+    gaps &= ((counts > 0) & ~losses.samples)[:, None]
+    if gaps.any():
+        n_patchy = [gaps[groups == k].any(axis=0).sum() for k in range(len(overlap))]
+        overlap = overlap.assign(**{"shared genes with gaps": n_patchy})
+    yield overlap.to_string()
+    yield from _costliest(overlap.iloc[:, :3], len(genes))
+    yield from describe_losses(losses, pd.Index(genes))
+    if losses.samples.any():
+        yield f"The samples that screening drops are {listing(table.index[losses.samples])}."

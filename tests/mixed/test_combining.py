@@ -58,6 +58,47 @@ def test_covariates_and_text_are_kept_but_are_not_genes(parts):
     assert table.age.isna().sum() == 20
 
 
+def test_the_account_is_short_and_names_the_study_that_costs_most():
+    rng = np.random.default_rng(0)
+    names = np.array([f"G{j}" for j in range(400)])
+    platforms = {"small": names[:38], "wide": names, "mid": names[:249], "other": names[:300]}
+    studies = {
+        name: pd.DataFrame(rng.normal(size=(n, len(own))), columns=own).assign(y=np.arange(n) % 2)
+        for (name, own), n in zip(platforms.items(), (29, 40, 50, 60), strict=True)
+    }
+    for name in "wide", "mid", "other":  # none of these would be a gene
+        studies[name] = studies[name].assign(site="x", age=rng.normal(size=len(studies[name])))
+    account = combine_studies(studies, "y", covariates=["age"]).attrs["account"]
+    assert "'small' costs the most genes: without its 29 patients" in account
+    assert "211 more, or 249 in all" in account
+    assert ["mid", "50", "249", "0"] in [line.split() for line in account.splitlines()]
+
+    studies |= {
+        f"s{k}": studies["wide"]
+        .loc[:, [*names[rng.random(400) < 0.9], "y"]]
+        .rename(columns=str.lower)
+        for k in range(8)
+    }
+    account = combine_studies(studies, "y").attrs["account"]
+    assert len(account.splitlines()) <= len(studies) + 6
+    assert len(account) < 1200
+
+
+def test_a_study_that_leaves_too_few_genes_is_named(parts):
+    with pytest.raises(ValueError, match=r"share 1 genes.*'study2' costs the most.*5 more"):
+        combine_studies({**parts, "study2": parts["study2"][["basal", "G1"]]}, "basal")
+
+
+def test_the_account_foretells_what_gaps_cost(parts):
+    parts["study1"].loc[["s0", "s1"], "G2"] = np.nan
+    parts["study2"].loc["s10", GENES] = np.nan
+    parts["study3"].loc["s20", ["basal", "G3"]] = np.nan
+    table = combine_studies(parts, "basal")
+    assert (len(table), list(table.attrs["genes"])) == (30, GENES)
+    assert "1 of 6 genes ('G2')" in table.attrs["account"]
+    assert "screening drops are 's10'." in table.attrs["account"]
+
+
 def test_row_numbers_are_not_repeated_samples(parts):
     table = combine_studies({name: part.reset_index(drop=True) for name, part in parts.items()})
     assert list(table.index[9:11]) == ["study1:9", "study2:0"]

@@ -98,9 +98,10 @@ def test_outputs_keep_the_callers_index(entry):
 
 
 @every_entry
+@pytest.mark.filterwarnings("ignore:Screening drops 1 sample")
 def test_incomplete_rows_are_dropped_and_counted(entry):
     table = CLEAN.astype({"y": float, "study": float})
-    table.loc[0, "y"] = table.loc[1, "a"] = table.loc[2, "study"] = np.nan
+    table.loc[0, "y"] = table.loc[1, GENES] = table.loc[2, "study"] = np.nan
     assert_allclose(answer(entry, table), answer(entry, CLEAN[3:]))
     if entry != "screen_pairs":
         assert "3 rows" in " ".join(run(entry, table).summary().as_text().split())
