@@ -74,8 +74,8 @@ def _costly(gaps: Bools, groups: Ints, counts: Floats) -> Bools:
     # A gene's price is the share of the samples that must go before it is whole.
     price = np.max(np.broadcast_to(share[:, None], gaps.shape), axis=0, where=gaps, initial=0.0)
     price.sort()
-    n_within_reach = np.count_nonzero(price <= _MOST_DROPPED)
-    paid = price[max(2, -(-n_within_reach // 2)) - 1] if n_within_reach >= 2 else 0.0
+    n_within_reach = int(np.count_nonzero(price <= _MOST_DROPPED))
+    paid = price[max(2, (n_within_reach + 1) // 2) - 1] if n_within_reach >= 2 else 0.0
     # The last resort is the complete samples, if they are half of every study.
     if np.count_nonzero(price <= paid) < max(2, n_genes / 10) and np.isfinite(price).all():
         return may_go

@@ -342,7 +342,9 @@ def _account(
     yield f"{len(table):,} samples from {len(overlap)} studies, with {len(genes):,} shared genes."
     gaps = np.isnan(table[genes].to_numpy(dtype=float))
     groups = np.repeat(np.arange(len(overlap)), overlap["patients"])
-    counts = np.ones(len(table)) if outcome is None else 1.0 - is_missing(table[outcome].array)
+    counts = np.ones(len(table))
+    if outcome is not None:
+        counts[is_missing(table[outcome].array)] = 0.0
     losses = find_losses(gaps, groups, counts)
     gaps &= ((counts > 0) & ~losses.samples)[:, None]
     if gaps.any():

@@ -13,7 +13,7 @@ from hetglmm.sklearn import TopScoringPairs
 
 WHOLE = hetglmm.datasets.simulate_expression(200, 20, 4, 2, rng=3)  # studies of 50, in order
 GENES = list(WHOLE.attrs["genes"])
-FORMULA = "basal ~ tsp(genes, top=2) + (1 | study)"
+FORMULA = "basal ~ tsp(genes, top=1) + (1 | study)"
 
 
 def blank(*cells):
@@ -29,7 +29,8 @@ def fit(table, genes=GENES, formula=FORMULA, **options):
 
 def answer(entry, table, genes):
     if entry == "tsp":
-        return fit(table, genes).params
+        model = hetglmm.penalized_glmm(FORMULA, table, penalty="lasso")
+        return model.fit(lam=0.02).fittedvalues
     if entry == "screen_pairs":
         return hetglmm.screen_pairs(table[genes], table.basal, table.study, 10).loglik
     if entry == "sklearn":
