@@ -36,6 +36,7 @@ class Intake(NamedTuple):
     notes: tuple[str, ...] = ()
     n_jobs: int | None = None  # for screening
     progress: bool | None = None
+    kept: np.ndarray | None = None  # which of the table's rows these are
 
 
 def from_table(
@@ -94,6 +95,7 @@ def from_table(
         tuple(notes),
         n_jobs,
         progress,
+        kept=frame.kept,
     )
 
 

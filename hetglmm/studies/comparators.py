@@ -1,63 +1,104 @@
 """The ways to predict a new study that `leave_one_study_out` compares."""
 
+import copy
 import dataclasses
-from collections.abc import Callable
-from typing import NamedTuple
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from scipy.special import expit
 
 from _modelkit.compiled import Floats
-from hetglmm.folds import Fold, renumbered
+from hetglmm.engine.responses import inverse_link
+from hetglmm.folds import renumbered
 from hetglmm.intake import Intake
-from hetglmm.matrices import Matrices
+from hetglmm.matrices import Columns, Matrices
 from hetglmm.penalized import PenalizedGLMM
+from hetglmm.penalized_results import PenalizedGLMMResults
+from hetglmm.prediction import Rows, predict_rows
 from hetglmm.selection.meta_lasso import meta_lasso
+from hetglmm.signature import Signature
+from hetglmm.studies.calibration import intercept_beside
+
+NULL = "null"
+MODEL_OPTIONS = ("penalty", "cov", "l1_ratio", "concavity")
+FIT_OPTIONS = ("criterion", "lam", "method", "rng")
 
 
 class Forecast(NamedTuple):
     """What a method makes of one fold."""
 
-    probabilities: Floats
-    n_selected: int
-    converged: bool
+    predicted: Floats
+    n_selected: float = np.nan
+    converged: bool = True
+    signature: Signature | None = None
 
 
-class Trial(NamedTuple):
-    """One fold, with what is needed to build models of its training rows."""
+class Trial:
+    """One fold: the rows of every study but one, unscreened, and what builds models of them."""
 
-    fold: Fold
-    intake: Intake
-    unpenalized: tuple[str, ...]
+    def __init__(
+        self, intake: Intake, study: int, unpenalized: tuple[str, ...], options: Mapping[str, Any]
+    ) -> None:
+        self.intake, self.unpenalized, self.options = intake, unpenalized, options
+        self.held = intake.matrices.groups == study
+        self.training = renumbered(intake.matrices, ~self.held)
+        self.held_out = intake.matrices.take(np.flatnonzero(self.held))
+        (grouping,) = intake.groupings
+        self.grouping = grouping._replace(combinations=np.delete(grouping.combinations, study))
+        if not self.training.response.varies:
+            raise ValueError(
+                f"{self.training.response.name!r} varies only within one group, so nothing can be "
+                "learnt when that group is left out."
+            )
 
-    def model(self, rows: Matrices, penalty: str, cov: str = "diagonal") -> PenalizedGLMM:
-        """A model of rows that are screened already. One study has no random effects."""
-        groupings = self.intake.groupings if rows.groups.any() and rows.random.about else ()
-        if not groupings:
-            rows = _fixed_part(rows)
-        index = pd.RangeIndex(len(rows.groups))
-        intake = self.intake._replace(matrices=rows, index=index, groupings=groupings)
-        model = PenalizedGLMM(intake, penalty=penalty, cov=cov, unpenalized=self.unpenalized)
-        model.unscreened = self.fold.unscreened  # so that EBIC charges for the screening
-        return model
+    @functools.cached_property
+    def screening(self) -> tuple[Matrices, pd.DataFrame | None]:
+        """The screened training rows and their pairs, which the lassos share."""
+        return self.training.screened(1)
 
-    def forecast(self, model: PenalizedGLMM, criterion: str) -> tuple[Forecast, Floats]:
-        """The tuned model's forecast, and its fixed effects."""
-        point = model._path(model.matrices, None).best(criterion)
-        size = self.count(point.beta)
-        return Forecast(self.fold.predict(point), size, point.converged), point.beta
+    def model(self, rows: Matrices, **settings: Any) -> PenalizedGLMM:
+        """A model of some training rows. One study has no random effects."""
+        groupings = (self.grouping,) if rows.groups.any() and rows.random.about else ()
+        intake = self.intake._replace(
+            matrices=rows if groupings else _fixed_part(rows),
+            index=pd.RangeIndex(len(rows.groups)),
+            groupings=groupings,
+            n_jobs=1,
+            progress=False,
+        )
+        return PenalizedGLMM(intake, unpenalized=self.unpenalized, **settings)
 
-    def count(self, effects: Floats) -> int:
-        """How many columns other than a constant have an effect in any row of `effects`."""
-        varies = np.ptp(self.fold.training.fixed.values, axis=0) > 0.0
-        return int(np.count_nonzero(np.atleast_2d(effects).any(axis=0) & varies))
+    def new_rows(self, model: PenalizedGLMM, pairs: pd.DataFrame | None) -> Rows:
+        """The held-out rows in the columns of `model`, as those of an unseen study."""
+        rows = self.held_out
+
+        def values(own: Columns, wanted: Columns) -> Floats:
+            if pairs is not None and rows.pair_term:
+                named = list(zip(pairs["first"], pairs["second"], strict=True))
+                own = own.with_pairs(rows.pair_term, named)
+            places = {name: j for j, name in enumerate(own.names)}
+            return own.values[:, [places[name] for name in wanted.names]]
+
+        X, Z = values(rows.fixed, model.matrices.fixed), values(rows.random, model.matrices.random)
+        return Rows(X, Z, np.full((len(model.groupings), len(X)), -1), rows.offset)
+
+    def forecast(self, results: PenalizedGLMMResults, pairs: pd.DataFrame | None) -> Forecast:
+        """The fit's predictions, averaged over the effects of a new study."""
+        rows = self.new_rows(results.model, pairs)
+        predicted = predict_rows(results.model.family, results._effects, rows, "marginal")
+        return Forecast(predicted, len(results.selected), results.converged, results.signature())
 
     def informative_studies(self) -> list[Matrices]:
-        """The training studies with both outcomes. If there is none, all as one."""
-        rows = self.fold.training
+        """The screened training studies whose response varies. If there is none, all as one."""
+        rows = self.screening[0]
         studies = [renumbered(rows, rows.groups == k) for k in np.unique(rows.groups)]
         return [study for study in studies if study.response.varies] or [_as_one_study(rows)]
+
+
+Method = Callable[[Trial], Forecast]
 
 
 def _fixed_part(rows: Matrices) -> Matrices:
@@ -71,41 +112,56 @@ def _as_one_study(rows: Matrices) -> Matrices:
 
 
 def _glmm(trial: Trial) -> Forecast:
-    return trial.forecast(trial.model(trial.fold.training, "mcp"), "ebic")[0]
+    # A generator is copied, so that the order in which folds run does not matter.
+    options = {name: copy.deepcopy(value) for name, value in trial.options.items()}
+    settings = {name: options.pop(name) for name in MODEL_OPTIONS if name in options}
+    results = trial.model(trial.training, **settings).fit(**options)
+    return trial.forecast(results, results.pairs)
 
 
 def _glmm_ridge(trial: Trial) -> Forecast:
-    return trial.forecast(trial.model(trial.fold.training, "ridge", "shared"), "ebic")[0]
+    results = trial.model(trial.training, penalty="ridge", cov="shared").fit()
+    return trial.forecast(results, results.pairs)
 
 
 def _pooled(trial: Trial) -> Forecast:
-    return trial.forecast(trial.model(_as_one_study(trial.fold.training), "lasso"), "bic")[0]
+    rows, pairs = trial.screening
+    return trial.forecast(trial.model(_as_one_study(rows), penalty="lasso").fit("bic"), pairs)
 
 
 def _per_study(trial: Trial) -> Forecast:
-    fits = [trial.forecast(trial.model(s, "lasso"), "bic") for s in trial.informative_studies()]
-    forecasts, effects = zip(*fits, strict=True)
+    fits = [trial.model(rows, penalty="lasso").fit("bic") for rows in trial.informative_studies()]
     return Forecast(
-        np.mean([forecast.probabilities for forecast in forecasts], axis=0),
-        trial.count(np.array(effects)),
-        all(forecast.converged for forecast in forecasts),
+        np.mean([trial.forecast(fit, trial.screening[1]).predicted for fit in fits], axis=0),
+        len({name for fit in fits for name in fit.selected}),
+        all(fit.converged for fit in fits),
     )
 
 
 def _meta_lasso(trial: Trial) -> Forecast:
-    rows, held_out = trial.fold.training, trial.fold.held_out
+    rows, pairs = trial.screening
     varies = [rows.response.take(rows.groups == k).varies for k in range(rows.groups.max() + 1)]
     rows = renumbered(rows, np.array(varies)[rows.groups]) if any(varies) else _as_one_study(rows)
-    model = trial.model(_fixed_part(rows), "lasso")
+    model = trial.model(_fixed_part(rows), penalty="lasso")
     effects, converged = meta_lasso(model._problem(model.matrices))
-    probabilities = expit(held_out.offset + effects @ held_out.fixed.values.T).mean(axis=0)
-    return Forecast(probabilities, trial.count(effects), converged)
+    new = trial.new_rows(model, pairs)
+    size = np.count_nonzero(effects.any(axis=0) & (np.ptp(rows.fixed.values, axis=0) > 0.0))
+    return Forecast(expit(new.offset + effects @ new.X.T).mean(axis=0), int(size), converged)
 
 
-METHODS: dict[str, Callable[[Trial], Forecast]] = {
+def _null(trial: Trial) -> Forecast:
+    """The mean of the training rows. With an offset such as exposure, their rate."""
+    rows = trial.training
+    family, counts = rows.response.family, rows.frequencies * rows.response.trials
+    intercept = intercept_beside(family, rows.response.y, counts, rows.offset)
+    return Forecast(inverse_link(family.code, intercept + trial.held_out.offset), 0)
+
+
+METHODS: dict[str, Method] = {
     "glmm": _glmm,
     "glmm_ridge": _glmm_ridge,
     "pooled": _pooled,
     "per_study": _per_study,
     "meta_lasso": _meta_lasso,
+    NULL: _null,
 }

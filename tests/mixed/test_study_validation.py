@@ -10,6 +10,7 @@ from sklearn import metrics
 import hetglmm
 from hetglmm import leave_one_study_out, penalized_glmm
 from hetglmm.datasets import simulate_expression, simulate_studies
+from hetglmm.matrices import Matrices
 from hetglmm.selection.meta_lasso import fit_meta_lasso
 
 FORMULA = "y ~ x1 + x2 + x3 + (x1 + x2 + x3 | study)"
@@ -38,14 +39,90 @@ def test_predictions_are_those_of_fits_without_the_study(studies, validation):
         .fit()
         .predict(held),
         "pooled": lasso(rest),
+        "null": rest.y.mean(),
         "per_study": sum(lasso(rows) for _, rows in rest.groupby("study")) / 2,
     }
     for method, values in expected.items():
         np.testing.assert_allclose(validation.predictions.loc[held.index, method], values, 1e-6)
 
 
+@pytest.mark.parametrize("options", [{}, {"penalty": "lasso", "l1_ratio": 0.5, "criterion": "bic"}])
+def test_glmm_screens_and_fits_as_a_user_would(options):
+    table = simulate_expression(300, 14, 3, 2, effect=3.0, rng=0)
+    scope, formula = {"genes": table.attrs["genes"]}, PAIRS.replace("10", "4")
+    result = leave_one_study_out(formula, table, "glmm", eval_env=scope, **options)
+    settings = {name: value for name, value in options.items() if name != "criterion"}
+    tuning = {name: value for name, value in options.items() if name == "criterion"}
+    for study, held in table.groupby("study"):
+        fit = penalized_glmm(formula, table.drop(held.index), eval_env=scope, **settings)
+        fit = fit.fit(**tuning)
+        np.testing.assert_allclose(result.predictions.glmm[held.index], fit.predict(held), 1e-9)
+        assert repr(result.signatures[study]) == repr(fit.signature())
+    assert result.recurrence("gene").folds.max() == 3
+
+
+def test_the_lassos_share_one_screening_and_others_need_none(monkeypatch):
+    table, calls, screened = simulate_expression(150, 10, 3, 2, rng=0), [], Matrices.screened
+
+    def counted(self, *arguments):
+        calls.append(self.screens)
+        return screened(self, *arguments)
+
+    monkeypatch.setattr(Matrices, "screened", counted)
+    scope = {"genes": table.attrs["genes"]}
+    leave_one_study_out(PAIRS, table, "null", eval_env=scope)
+    assert not any(calls)
+    leave_one_study_out(PAIRS, table, ["pooled", "per_study", "meta_lasso"], eval_env=scope)
+    assert sum(calls) == 3
+
+
+def test_two_studies_train_on_one_without_random_effects(studies):
+    two = studies[studies.study < 3]
+    fit = penalized_glmm("y ~ x1 + x2 + x3", two[two.study == 1]).fit()
+    predicted = leave_one_study_out(FORMULA, two, "glmm").predictions.glmm[two.study == 2]
+    np.testing.assert_allclose(predicted, fit.predict(two[two.study == 2]), 1e-9)
+
+
+@pytest.mark.parametrize("family", ["poisson", "gaussian"])
+def test_counts_and_measurements_with_an_offset(studies, family):
+    rng = np.random.default_rng(0)
+    table = studies.assign(t=rng.uniform(1, 4, len(studies)))
+    table["y"] = rng.poisson(table.t * np.exp(0.5 * table.x1))
+    formula = "y ~ x1 + x2 + offset(log(t)) + (1 | study)"
+    result = leave_one_study_out(formula, table, family=family)
+    rest, held = table[table.study != 2], table[table.study == 2]
+    expected = penalized_glmm(formula, rest, family=family).fit().predict(held)
+    null, loss = held.t * rest.y.sum() / rest.t.sum(), metrics.mean_poisson_deviance
+    if family == "gaussian":
+        null, loss = np.log(held.t) + (rest.y - np.log(rest.t)).mean(), metrics.mean_squared_error
+    np.testing.assert_allclose(result.predictions.loc[held.index, "glmm"], expected, 1e-9)
+    np.testing.assert_allclose(result.predictions.loc[held.index, "null"], null)
+    peers = [loss, metrics.mean_absolute_error, lambda y, mean: y.corr(mean)]
+    np.testing.assert_allclose(result.scores.loc["glmm", 2], [f(held.y, expected) for f in peers])
+    assert "meta_lasso" not in result.methods
+    assert "Brier" not in result.summary().as_text()
+    with pytest.raises(ValueError, match="needs a binary response"):
+        result.plot_roc()
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"penality": "mcp"}, TypeError, "no argument 'penality'"),
+        ({"penalty": "mpc"}, ValueError, "penalty must be"),
+        ({"method": "pooled"}, ValueError, "methods='pooled'"),
+        ({"methods": "pooled", "cov": "shared"}, ValueError, "Only the method 'glmm'"),
+        ({"methods": {"mine": 3}}, TypeError, "not int"),
+        ({"family": "binomial", "link": "probit"}, ValueError, "probit link"),
+    ],
+)
+def test_bad_options_are_refused(studies, options, error, message):
+    with pytest.raises(error, match=message):
+        leave_one_study_out(FORMULA, studies, **options)
+
+
 def test_scores_match_scikit_learn(validation):
-    assert len(validation.scores) == 15
+    assert len(validation.scores) == 18
     for (method, study), scores in validation.scores.iterrows():
         rows = validation.predictions[validation.predictions.study == study]
         peers = [metrics.brier_score_loss, metrics.log_loss, metrics.roc_auc_score]
@@ -55,7 +132,7 @@ def test_scores_match_scikit_learn(validation):
 
 def test_plot_has_a_box_for_each_study_and_method(validation):
     figure = validation.plot()
-    assert len(figure.axes[0].patches) == 15
+    assert len(figure.axes[0].patches) == 18
     pyplot.close(figure)
 
 
@@ -66,6 +143,9 @@ def test_weights_equal_repeated_rows_in_any_process(studies):
     weighted = leave_one_study_out(FORMULA, studies, methods, freq_weights=counts, n_jobs=2)
     expected = leave_one_study_out(FORMULA, repeated, methods)
     pd.testing.assert_frame_equal(weighted.scores, expected.scores, atol=1e-4)
+    for name in ("intervals", "differences", "classification", "calibration"):
+        tables = [getattr(result, name)(by_study=True) for result in (weighted, expected)]
+        pd.testing.assert_frame_equal(*tables, atol=1e-3)
 
 
 def test_degenerate_studies_fit_and_their_auc_is_undefined(studies):
@@ -75,7 +155,10 @@ def test_degenerate_studies_fit_and_their_auc_is_undefined(studies):
     result = leave_one_study_out(FORMULA, table)
     assert set(result.scores.index[result.scores.auc.isna()].unique("study")) == {8, 9}
     assert result.scores.drop(columns="auc").notna().all(axis=None)
-    assert "over 3 of 5 studies" in " ".join(result.summary().notes)
+    assert "over 3 of 5 studies" in " ".join(result.summary(cutoff=0.5).notes)
+    assert result.intervals().n_studies["glmm", "auc"] == 3
+    for plot in (result.plot_roc, result.plot_calibration, result.plot_scores):
+        plot().canvas.draw()
 
 
 def test_screening_does_not_leak_into_the_held_out_study():
@@ -88,7 +171,8 @@ def test_screening_does_not_leak_into_the_held_out_study():
     # Pairs screened on all studies look predictive, so the check above can fail.
     scope["pairs"] = hetglmm.screen_pairs(table[list(scope["genes"])], table.basal, table.study, 10)
     leaky = PAIRS.replace("top=10", "pairs=pairs")
-    assert leave_one_study_out(leaky, table, "glmm_ridge", eval_env=scope).scores.auc.mean() > 0.6
+    flattered = leave_one_study_out(leaky, table, "glmm_ridge", eval_env=scope).scores.auc
+    assert flattered["glmm_ridge"].mean() > 0.6
     tuned = penalized_glmm(PAIRS, table, eval_env=scope).fit("cv")
     assert tuned.path.cv[tuned.path.n_fixed.idxmax()] > tuned.path.cv[0]
 
@@ -125,7 +209,12 @@ def test_meta_lasso_satisfies_its_optimality_conditions(studies):
     ("formula", "methods", "message"),
     [
         ("y ~ x1", "glmm", "name the studies"),
-        ("x2 ~ x1 + (1 | study)", "glmm", "not binary"),
+        ("x2 ~ x1 + (1 | study)", "meta_lasso", "needs a binary response"),
+        (FORMULA, [], "meta_lasso"),
+        (FORMULA, [lambda training, new: 0], "has no name"),
+        (FORMULA, {"null": "glmm"}, "cannot be named 'null'"),
+        (FORMULA, {"observed": "glmm"}, "cannot be named 'observed'"),
+        (FORMULA, ["glmm", {"glmm": "pooled"}], "Two methods"),
         (FORMULA, ["forest"], "meta_lasso"),
     ],
 )
