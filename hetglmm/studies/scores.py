@@ -99,7 +99,7 @@ def _df(sample: Sample, influence: Floats) -> float:
 def _bounded(centre: float, reach: float, least: float, most: float) -> Floats:
     """`centre` ± `reach`, by the delta method on the log or the logit scale."""
     steps = np.array([-reach, reach])
-    if reach == 0.0 or not least < centre < most:
+    if reach == 0.0 or not least < centre < most - 1e-12:
         return np.clip(centre + steps, least, most)
     if math.isinf(most):
         return centre * np.exp(steps / centre)

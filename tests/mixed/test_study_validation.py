@@ -6,6 +6,7 @@ import pytest
 from matplotlib import pyplot
 from scipy.special import expit
 from sklearn import metrics
+from statsmodels.tools.sm_exceptions import ConvergenceWarning
 
 import hetglmm
 from hetglmm import leave_one_study_out, penalized_glmm
@@ -74,6 +75,13 @@ def test_the_lassos_share_one_screening_and_others_need_none(monkeypatch):
     assert not any(calls)
     leave_one_study_out(PAIRS, table, ["pooled", "per_study", "meta_lasso"], eval_env=scope)
     assert sum(calls) == 3
+
+
+def test_one_warning_names_the_folds_that_failed(studies):
+    separated = studies.assign(y=studies.x1 > 0)
+    with pytest.warns(ConvergenceWarning, match="pooled without 1") as caught:
+        leave_one_study_out(FORMULA, separated, "pooled", unpenalized="x1", n_jobs=2)
+    assert len(caught) == 1
 
 
 def test_two_studies_train_on_one_without_random_effects(studies):

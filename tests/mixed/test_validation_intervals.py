@@ -72,6 +72,14 @@ def test_a_perfect_small_study_is_still_uncertain():
     assert perfect.calibration().estimate.isna()["sure", "slope"]
 
 
+def test_exact_predictions_of_a_measurement():
+    table = draw([50] * 4).assign(y=lambda t: t.x)
+    exact = leave_one_study_out("y ~ x + (1 | study)", table, {"a": lambda _, new: new.x})
+    found = exact.intervals().loc["a"].iloc[:, :3]
+    np.testing.assert_allclose(found, np.outer([0, 0, 1], [1, 1, 1]), atol=1e-9)
+    np.testing.assert_allclose(exact.calibration().estimate["a"], [0, 1], atol=1e-9)
+
+
 def test_each_studys_interval_covers():
     table = draw([40] * 300)
     found = validate(table, a="x + z").intervals(by_study=True).loc["a"]
