@@ -89,7 +89,8 @@ class Trial:
         """The fit's predictions, averaged over the effects of a new study."""
         rows = self.new_rows(results.model, pairs)
         predicted = predict_rows(results.model.family, results._effects, rows, "marginal")
-        return Forecast(predicted, len(results.selected), results.converged, results.signature())
+        converged = results.converged and not results._separating
+        return Forecast(predicted, len(results.selected), converged, results.signature())
 
     def informative_studies(self) -> list[Matrices]:
         """The screened training studies whose response varies. If there is none, all as one."""
@@ -131,10 +132,11 @@ def _pooled(trial: Trial) -> Forecast:
 
 def _per_study(trial: Trial) -> Forecast:
     fits = [trial.model(rows, penalty="lasso").fit("bic") for rows in trial.informative_studies()]
+    forecasts = [trial.forecast(fit, trial.screening[1]) for fit in fits]
     return Forecast(
-        np.mean([trial.forecast(fit, trial.screening[1]).predicted for fit in fits], axis=0),
+        np.mean([forecast.predicted for forecast in forecasts], axis=0),
         len({name for fit in fits for name in fit.selected}),
-        all(fit.converged for fit in fits),
+        all(forecast.converged for forecast in forecasts),
     )
 
 

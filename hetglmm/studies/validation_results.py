@@ -43,7 +43,7 @@ class StudyValidation:
         mean from the fit that left that study out.
     fits : pandas.DataFrame
         Indexed as `scores`: `n_selected`, the number of variables used (NaN for your own
-        functions), and `converged`.
+        functions), and `converged`, which is also False if a term separates the outcomes.
     signatures : dict
         By held-out study, the `signature()` of the "glmm" fit without it. If that method was not
         run, those of "glmm_ridge", or else of "pooled".
