@@ -69,7 +69,7 @@ def screening() -> Iterator[Row]:
         seconds, best = timed(lambda t=table, g=genes: hetglmm.screen_pairs(g, t.basal, t.study))
         columns = {
             f"p{j}": (genes[a] > genes[b]).astype(float)
-            for j, (a, b, _) in enumerate(best.itertuples(index=False))
+            for j, (a, b, *_) in enumerate(best.itertuples(index=False))
         }
         sample = pd.DataFrame({"y": table.basal, "study": table.study, **columns})
         peers = {

@@ -13,7 +13,15 @@ from _modelkit.containers import all_as_pandas
 from _modelkit.table import Table
 from hetglmm.genes import read_genes, refuse_genes_in_rows, usable_genes, warn_of_absent_genes
 from hetglmm.response import BINOMIAL, Response, read_response
-from hetglmm.screening import best_pairs, order_genes, rank_samples, score_pairs
+from hetglmm.screening import (
+    PairEffects,
+    best_pairs,
+    order_genes,
+    pair_effects,
+    rank_samples,
+    score_pairs,
+    sort_into_cells,
+)
 
 Pair = tuple[str, str]
 
@@ -49,14 +57,14 @@ class PairTerm(NamedTuple):
         n_jobs: int | None,
         progress: bool | None,
     ) -> pd.DataFrame:
-        """The best pairs of these rows, or the given ones, with their scores."""
+        """The best pairs of these rows, or the given ones, with their scores and effects."""
         trials = response.trials * frequencies
         rows = self.ranks, np.round(response.y * trials), np.round(trials), groups
+        is_binomial = response.family == BINOMIAL
         if self.given is not None:
             first, second = self._positions(self.given)
-            is_binomial = response.family == BINOMIAL
             loglik = score_pairs(*rows, first, second) if is_binomial else np.nan
-        elif response.family == BINOMIAL:
+        elif is_binomial:
             first, second, loglik = best_pairs(*rows, self.top, self.disjoint, n_jobs, progress)
         else:
             raise ValueError(
@@ -66,6 +74,11 @@ class PairTerm(NamedTuple):
         table = pd.DataFrame(
             {"first": self.genes[first], "second": self.genes[second], "loglik": loglik}
         )
+        if is_binomial:
+            effects = pair_effects(self.ranks, sort_into_cells(*rows[1:]), first, second)
+            table = table.assign(**effects._asdict())
+        else:
+            table = table.assign(**dict.fromkeys(PairEffects._fields, np.nan))
         table.index = pd.Index(table["first"] + ">" + table["second"], name="pair")
         return table
 
@@ -144,7 +157,11 @@ def screen_pairs(
     Returns
     -------
     pandas.DataFrame
-        `first`, `second` and `loglik`, best first. The pair's column is ``first > second``.
+        Best first. The pair's column is ``first > second``, and `loglik` is its score. `effect` is
+        its mean log odds ratio, `direction` the sign of that, and `effect_sd` its standard
+        deviation between studies. Under separation the effect is infinite or NaN. Of the
+        `n_studies` in which both the pair and the outcome vary, `n_agree` point in `direction`.
+        The pairs were chosen for their fit, so their effects are overstated.
     """
     expression, y, study = all_as_pandas(expression, y, study)
     if isinstance(expression, np.ndarray):

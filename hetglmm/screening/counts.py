@@ -92,8 +92,8 @@ def count_pairs(ranks: Narrow, cells: Cells, first: ArrayLike, second: ArrayLike
 
 
 def has_ties(ranks: Narrow) -> bool:
-    """Whether any sample has two genes of equal rank, among all that were ranked together."""
-    return bool((ranks.max(axis=1, initial=0) < ranks.shape[1] - 1).any())
+    """Whether any sample has two genes of equal rank."""
+    return bool((np.diff(np.sort(ranks, axis=1), axis=1) == 0).any())
 
 
 def _narrowest(largest: int) -> type[np.signedinteger]:

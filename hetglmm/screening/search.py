@@ -7,28 +7,26 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from _modelkit.compiled import Bools, Floats, Ints, ints
+from _modelkit.compiled import Bools, Floats, Ints
 from _modelkit.interrupts import plain_interrupts
 from hetglmm.screening.bounds import table_bounds, xlogx_table
-from hetglmm.screening.counts import Cells, Narrow, count_pairs, sort_into_cells
+from hetglmm.screening.counts import Cells, Narrow, count_pairs, has_ties, sort_into_cells
+from hetglmm.screening.effects import pair_effects
 from hetglmm.screening.ordering import order_genes
-from hetglmm.screening.scores import PairModel
+from hetglmm.screening.scores import DECIMALS, fit_pairs
 from hetglmm.screening.shortlist import (
-    DECIMALS,
     NO_CUTOFF,
     Keys,
     Scan,
-    Step,
+    bounds_are_scores,
     genes_of,
     refine,
-    refinements,
     shortlist_pairs,
 )
 
 _MOST_PAIRS_HELD = 2**20
 _MOST_COUNTS_HELD = 2**24
-# Pairs refined at a time, by the split bound and by the fit.
-_BATCHES = (1024, 32)
+_FITS_AT_ONCE = 1024
 # A guessed cutoff leaves room for this many pairs too many, lest it prove a little too high.
 _SPARE = 3
 
@@ -84,7 +82,7 @@ def best_pairs(
     held = min(crowd, _MOST_PAIRS_HELD, _MOST_COUNTS_HELD // len(cells.totals))
     capacity = max(held, 2 * (int(top) + _SPARE))  # two genes may be held both ways round
     order = order_genes(ranks, trials)
-    scan = Scan(ranks.take(order, axis=1), cells, capacity, n_jobs, progress)
+    scan = Scan(ranks.take(order, axis=1), has_ties(ranks), cells, capacity, n_jobs, progress)
     chosen = _search(scan, top, disjoint)
     first, second = (order[genes] for genes in genes_of(chosen))
     return ScoredPairs(*_oriented(ranks, cells, first, second), loglik=0.0 - chosen.real)
@@ -100,17 +98,18 @@ def score_pairs(
 ) -> Floats:
     """The scores of given pairs of columns, in either orientation. See `best_pairs`."""
     cells = sort_into_cells(successes, trials, group_codes)
-    counts = count_pairs(ranks, cells, first, second)[:, :, None].astype(cells.weights.dtype)
-    if steps := refinements(cells.totals):
-        return steps[-1](ints(counts[:, :, 0])).round(DECIMALS)
-    return table_bounds(counts, cells.totals, xlogx_table(cells.totals))[:, 0].round(DECIMALS)
+    counts = count_pairs(ranks, cells, first, second)
+    if not bounds_are_scores(cells):
+        return fit_pairs(counts, cells.totals).loglik.round(DECIMALS)
+    tables = counts[:, :, None].astype(cells.weights.dtype)
+    return table_bounds(tables, cells.totals, xlogx_table(cells.totals))[:, 0].round(DECIMALS)
 
 
 def _oriented(ranks: Narrow, cells: Cells, first: Ints, second: Ints) -> tuple[Ints, Ints]:
     """Reverse the pairs of negative effect, where that is the same split of the samples."""
     counts = count_pairs(ranks, cells, first, second)
     same_split = (counts + count_pairs(ranks, cells, second, first) == cells.totals).all(axis=1)
-    reverse = same_split & (PairModel(cells.totals).fit(counts)[1].round(DECIMALS) < 0.0)
+    reverse = same_split & (pair_effects(ranks, cells, first, second).direction < 0)
     return np.where(reverse, second, first), np.where(reverse, first, second)
 
 
@@ -118,21 +117,21 @@ def _search(scan: Scan, top: int, disjoint: bool) -> Keys:
     """Choose from a shortlist, and accept the choices that beat all that it turned away.
 
     The other choices tell how good the last pair is likely to be, so that the next pass, over the
-    genes still free, can afford a tighter bound.
+    genes still free, can afford to fit all that might beat it.
     """
-    steps = refinements(scan.cells.totals)
+    exact = bounds_are_scores(scan.cells)
     chosen = np.empty(0, np.complex128)
-    depth, cutoff = 0, NO_CUTOFF
+    fitted, cutoff = False, NO_CUTOFF
     while True:
         if not disjoint:
             chosen = chosen[:0]
         genes = np.setdiff1d(np.arange(scan.ranks.shape[1]), genes_of(chosen))
         if len(genes) < 2:
             return chosen
-        shortlist = shortlist_pairs(scan, genes, depth, cutoff)
+        shortlist = shortlist_pairs(scan, genes, fitted, cutoff)
         keys, counts = shortlist.contents()
         complete, wanted = shortlist.cutoff == NO_CUTOFF, top - len(chosen)
-        choices = _choose(keys, counts, steps[depth:], scan.ranks.shape[1], disjoint)
+        choices = _choose(scan, keys, counts, fitted or exact, disjoint)
         found = np.fromiter(islice(choices, wanted + (0 if complete else _SPARE)), np.complex128)
         certain = found[found <= shortlist.cutoff][:wanted]
         chosen = np.concatenate([chosen, certain])
@@ -142,25 +141,24 @@ def _search(scan: Scan, top: int, disjoint: bool) -> Keys:
         guessed = len(found) >= wanted
         cutoff = found[-1] if guessed else NO_CUTOFF
         if len(certain) > 0 and not guessed:
-            depth = 0
+            fitted = False
         elif len(keys) == scan.capacity:
-            depth = min(depth + 1, len(steps))
+            fitted = not exact
 
 
 def _choose(
-    keys: Keys, counts: Narrow, steps: list[Step], n_genes: int, disjoint: bool
+    scan: Scan, keys: Keys, counts: Narrow, scored: bool, disjoint: bool
 ) -> Iterator[np.complex128]:
-    """Yield the greedy choices by score, refining only the pairs that could come next."""
+    """Yield the greedy choices by score, fitting only the pairs that could come next."""
     first, second = genes_of(keys)
-    free = np.ones(n_genes, bool)
+    free = np.ones(scan.ranks.shape[1], bool)
     taken: set[tuple[int, int]] = set()
 
     def available(pairs: Ints) -> Bools:
         return free[first[pairs]] & free[second[pairs]]
 
-    runs: Iterable[Ints] = [np.argsort(keys)]
-    for step, size in zip(steps, _BATCHES[len(_BATCHES) - len(steps) :], strict=True):
-        runs = _reorder(_in_batches(runs, size, available), keys, counts, step)
+    order = np.argsort(keys)
+    runs = [order] if scored else _reorder(_in_batches(order, available), keys, counts, scan.cells)
     for run in runs:
         for pair in run[available(run)]:
             i, j = first[pair], second[pair]
@@ -170,26 +168,23 @@ def _choose(
                 taken.add((i, j))
 
 
-def _in_batches(
-    runs: Iterable[Ints], size: int, available: Callable[[Ints], Bools]
-) -> Iterator[Ints]:
-    """Cut runs into batches, leaving out the pairs that have lost a gene by then."""
-    for run in runs:
-        for start in range(0, len(run), size):
-            batch = run[start : start + size]
-            if len(batch := batch[available(batch)]):
-                yield batch
+def _in_batches(pairs: Ints, available: Callable[[Ints], Bools]) -> Iterator[Ints]:
+    """Cut into batches, leaving out the pairs that have lost a gene by then."""
+    for start in range(0, len(pairs), _FITS_AT_ONCE):
+        batch = pairs[start : start + _FITS_AT_ONCE]
+        if len(batch := batch[available(batch)]):
+            yield batch
 
 
-def _reorder(batches: Iterable[Ints], keys: Keys, counts: Narrow, step: Step) -> Iterator[Ints]:
-    """From pairs in order of their keys, yield them in order of their keys after `step`.
+def _reorder(batches: Iterable[Ints], keys: Keys, counts: Narrow, cells: Cells) -> Iterator[Ints]:
+    """From pairs in order of their bounds, yield them in order of their scores.
 
-    A refined pair waits until it beats the bound of all that are still to come.
+    A fitted pair waits until it beats the bound of all that are still to come.
     """
     waiting = np.empty(0, np.int64)
     for batch in batches:
         frontier = keys[batch[-1]]
-        keys[batch] = refine(keys[batch], counts[batch], step)
+        keys[batch] = refine(keys[batch], counts[batch], cells)
         waiting = np.concatenate([waiting, batch])
         ahead = keys[waiting] <= frontier
         ready, waiting = waiting[ahead], waiting[~ahead]

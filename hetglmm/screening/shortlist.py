@@ -1,45 +1,37 @@
 """One pass over all pairs, tile by tile, that keeps only the most promising."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import combinations_with_replacement
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from _modelkit.compiled import Bools, Floats, Ints, ints
+from _modelkit.compiled import Bools, Floats, Ints
 from _modelkit.parallel import parallel_map
-from hetglmm.screening.bounds import split_bounds, table_bounds, xlogx_table
-from hetglmm.screening.counts import Cells, Narrow, count_above, gather, has_ties
-from hetglmm.screening.scores import PairModel
+from hetglmm.screening.bounds import table_bounds, xlogx_table
+from hetglmm.screening.counts import Cells, Narrow, count_above, gather
+from hetglmm.screening.scores import DECIMALS, fit_pairs
 
 # A key is −value + i (first × 2²⁶ + second). NumPy orders complex numbers by real part, then by
 # imaginary part, so keys sort best first with ties broken by position.
 Keys = NDArray[np.complex128]
 NO_CUTOFF = np.complex128(complex(np.inf, np.inf))
 _GENE_RANGE = 2**26
-# Scores that agree this far are ties: what is left is the optimizer's error.
-DECIMALS = 6
 
 _TILE_GENES = 512
 _COUNTS_AT_ONCE = 2**18
 
-Step = Callable[[Ints], Floats]
+
+def bounds_are_scores(cells: Cells) -> bool:
+    """With one study the bound is the logistic likelihood, and nothing need be fitted."""
+    return len(cells.totals) == 2
 
 
-def refinements(totals: Ints) -> list[Step]:
-    """The ever tighter values that follow `table_bounds`. The last is the score.
-
-    With one study that bound is the logistic likelihood already.
-    """
-    if len(totals) == 2:
-        return []
-    return [lambda counts: split_bounds(counts, totals), PairModel(totals).scores]
-
-
-def refine(keys: Keys, counts: Narrow, step: Step) -> Keys:
-    """The keys after one more step. A value never rises."""
-    return np.maximum(keys.real, -step(ints(counts)).round(DECIMALS)) + 1j * keys.imag
+def refine(keys: Keys, counts: Narrow, cells: Cells) -> Keys:
+    """The keys with scores in place of bounds. A value never rises."""
+    scores = fit_pairs(counts, cells.totals).loglik.round(DECIMALS)
+    return np.maximum(keys.real, -scores) + 1j * keys.imag
 
 
 def keys_of(first: Ints, second: Ints, values: Floats | float) -> Keys:
@@ -89,27 +81,28 @@ class Scan(NamedTuple):
     """What stays the same from one pass to the next."""
 
     ranks: Narrow
+    tied: bool  # whether any sample has tied genes
     cells: Cells
     capacity: int
     n_jobs: int | None
     progress: bool | None
 
 
-def shortlist_pairs(scan: Scan, genes: Ints, depth: int, cutoff: np.complex128) -> Shortlist:
-    """The best pairs of `genes` within `cutoff`, valued after `depth` refinements."""
+def shortlist_pairs(scan: Scan, genes: Ints, fitted: bool, cutoff: np.complex128) -> Shortlist:
+    """The best pairs of `genes` within `cutoff`, by score if `fitted`, or else by bound."""
     blocks = [
         _Block(part, gather(scan.ranks, scan.cells, part))
         for part in np.split(genes, range(_TILE_GENES, len(genes), _TILE_GENES))
     ]
-    best, cells, capacity = Shortlist(scan.capacity, cutoff), scan.cells, scan.capacity
-    tied = has_ties(scan.ranks)
+    cells, tied, capacity = scan.cells, scan.tied, scan.capacity
+    best = Shortlist(capacity, cutoff)
     # Tiles read the cutoff as it rises. A stale one costs time but changes nothing.
     latest = [cutoff]
 
     def scan_tile(tile: tuple[int, int, list[np.complex128]]) -> tuple[Keys, Narrow]:
         i, j, cutoffs = tile
         shortlist = Shortlist(capacity, cutoffs[0])
-        return _scan_tile(blocks[i], blocks[j], cells, tied, depth, shortlist)
+        return _scan_tile(blocks[i], blocks[j], cells, tied, fitted, shortlist)
 
     # On a cluster the ranks travel once, with `scan_tile`, and the cutoff with each tile.
     tiles = [(i, j, latest) for i, j in combinations_with_replacement(range(len(blocks)), 2)]
@@ -122,21 +115,18 @@ def shortlist_pairs(scan: Scan, genes: Ints, depth: int, cutoff: np.complex128) 
 
 
 def _scan_tile(
-    left: _Block, right: _Block, cells: Cells, tied: bool, depth: int, best: Shortlist
+    left: _Block, right: _Block, cells: Cells, tied: bool, fitted: bool, best: Shortlist
 ) -> tuple[Keys, Narrow]:
-    table, steps = xlogx_table(cells.totals), refinements(cells.totals)[:depth]
+    table = xlogx_table(cells.totals)
     for first, second, counts, wanted in _columns(left, right, cells, tied):
         bounds = table_bounds(counts, cells.totals, table).round(DECIMALS)
         hopeful = (bounds >= -best.cutoff.real) & wanted
         i, j = np.divmod(np.flatnonzero(hopeful), hopeful.shape[1])
         keys, counts = keys_of(first[i, j], second[i, j], bounds[i, j]), counts[i, :, j]
         above = counts.sum(axis=1)
-        within = (above > 0) & (above < cells.totals.sum())
-        for step in steps:
-            counts = counts[within]
-            keys = refine(keys[within], counts, step)
-            within = keys <= best.cutoff
-        best.offer(keys[within], counts[within])
+        varies = (above > 0) & (above < cells.totals.sum())
+        keys, counts = keys[varies], counts[varies]
+        best.offer(refine(keys, counts, cells) if fitted else keys, counts)
     return best.contents()
 
 

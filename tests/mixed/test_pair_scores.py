@@ -10,11 +10,15 @@ import statsmodels.api as sm
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import expit, xlogy
 
+from hetglmm.engine.data import Layout, group_rows, workspace
+from hetglmm.engine.families import BINOMIAL
 from hetglmm.engine.laplace import laplace
+from hetglmm.engine.maximize import climb, search_space
 from hetglmm.screening import best_pairs, rank_samples, score_pairs
-from hetglmm.screening.bounds import split_bounds, table_bounds, xlogx_table
+from hetglmm.screening.bounds import table_bounds, xlogx_table
 from hetglmm.screening.counts import count_above, gather, sort_into_cells
-from hetglmm.screening.scores import PairModel
+from hetglmm.screening.laplace import POINT, STUDY, evaluate
+from hetglmm.screening.scores import fit_pairs
 from tests.data import extra_data
 
 
@@ -76,13 +80,32 @@ def test_one_study_scores_by_logistic_regression():
     assert_array_equal(score_pairs(*inputs, found.first, found.second), found.loglik)
 
 
+def general_model(counts, totals):
+    """The pair in the engine of `glmm`. Its parameters are the means, then a root of Σ by rows."""
+    tables = np.concatenate([totals - counts, counts]).reshape(-1, 2)
+    n, n_studies = tables.sum(axis=1), len(totals) // 2
+    sides, studies = np.eye(2).repeat(n_studies, axis=0), np.tile(np.arange(n_studies), 2)
+    data = group_rows(tables[:, 0] / np.maximum(n, 1), sides, sides, studies, BINOMIAL, trials=n)
+    layout = Layout(np.arange(2), np.array([0, 0, 1, 1]), np.array([0, 1, 0, 1]), rank=2)
+    return data._replace(constant=0.0), layout, workspace(data, layout, hessian=True)
+
+
+def general_loglik(model, params):
+    data, layout, work = model
+    return laplace(data, layout, params, work)
+
+
 def test_separation_scores_its_limit():
     totals = np.array([5, 7, 20, 3])
     complete, one_side = [5, 0, 20, 0], [0, 0, 0, 0]
-    assert PairModel(totals).scores(np.array([complete]))[0] == pytest.approx(0.0, abs=1e-7)
+    assert fit_pairs(np.array([complete]), totals).loglik[0] == pytest.approx(0.0, abs=1e-7)
     # Samples that a pair sets apart without error add nothing to the likelihood of the rest.
-    apart = PairModel(totals + np.array([9, 0, 4, 0])).scores(np.array([[9, 0, 4, 0]]))
-    assert_allclose(apart, PairModel(totals).scores(np.array([one_side])), atol=1e-6, rtol=0)
+    apart = fit_pairs(np.array([[9, 0, 4, 0]]), totals + np.array([9, 0, 4, 0])).loglik
+    assert_allclose(apart, fit_pairs(np.array([one_side]), totals).loglik, atol=1e-6, rtol=0)
+    data, layout, work = general_model(np.array([9, 0, 4, 0]), totals + np.array([9, 0, 4, 0]))
+    start = np.array([0.0, 0.0, 1.0, 0.0, 0.0, 1.0])
+    limit, _, _ = climb(data, layout, start, work, search_space(work), 1e-8, 100)
+    assert_allclose(apart, limit, atol=1e-6, rtol=0)
 
 
 def test_counts_beyond_the_lookup_table():
@@ -120,19 +143,62 @@ def test_bounds_are_above_the_laplace_likelihood(n_studies, size):
     rng = np.random.default_rng([n_studies, size])
     counts, totals = random_tables(n_studies, size, rng, min(300, 3000 // n_studies))
     quick = table_bounds(counts[:, :, None].copy(), totals, xlogx_table(totals))[:, 0]
-    bounds = np.minimum(quick, split_bounds(counts, totals)) + 1e-7
-    model = PairModel(totals)
-    for pair, bound in zip(counts, bounds, strict=True):
-        assert -np.inf < model.scores(pair[None])[0] <= bound
-        # The model now holds this pair, and the bound is for all parameters, however wild.
-        for params in rng.normal(size=(5, 5)) * rng.choice([0.1, 1.0, 20.0], (5, 5)):
-            assert laplace(model.data, model.layout, params, model.work) <= bound
+    scores = fit_pairs(counts, totals).loglik
+    for pair, score, bound in zip(counts, scores, quick + 1e-7, strict=True):
+        assert -np.inf < score <= bound
+        # The bound is for all parameters, however wild.
+        model = general_model(pair, totals)
+        for params in rng.normal(size=(5, 6)) * rng.choice([0.1, 1.0, 20.0], (5, 6)):
+            assert general_loglik(model, params) <= bound
+
+
+@pytest.mark.parametrize("size", [30, 400, 100_000])
+@pytest.mark.parametrize("n_studies", [2, 4, 20, 200])
+def test_fits_are_maxima_of_the_general_likelihood(n_studies, size):
+    counts, totals = random_tables(n_studies, size, np.random.default_rng([n_studies, size]), 100)
+    fits = fit_pairs(counts, totals)
+    pooled = np.stack([counts, totals - counts]).reshape(2, 100, -1, 2).sum(axis=2)
+    finite = (pooled > 0).all(axis=(0, 2)) & (abs(fits.roots).max(axis=(1, 2)) < 10)
+    assert finite.sum() > 30
+    for pair in np.flatnonzero(finite):
+        data, layout, work = model = general_model(counts[pair], totals)
+        params = np.append(fits.means[pair], fits.roots[pair])
+        assert general_loglik(model, params) == pytest.approx(fits.loglik[pair], abs=1e-6, rel=0)
+        polished, _, _ = climb(data, layout, params, work, search_space(work), 1e-8, 100)
+        assert polished < fits.loglik[pair] + 1e-6
+
+
+def test_derivatives_equal_differences():
+    centre = np.array([0.3, -0.8, 0.9, 0.4, 1.7])
+    studies, points = np.zeros(3, STUDY), np.zeros(1, POINT)
+    studies["y"][:] = np.array([[3, 0], [10, 1], [0, 7]])[..., None]
+    studies["n"][:] = np.array([[9, 2], [11, 6], [0, 8]])[..., None]
+    studies["p"][:] = 0.5
+    point = points[0]
+    theta = point["theta"]
+    theta[:] = centre[:, None]
+    theta[:, :10] += 1e-5 * np.hstack([np.eye(5), -np.eye(5)])
+    point["delta"][:] = theta[2] * theta[4] - theta[3] ** 2
+    for _ in range(10):
+        evaluate(studies, point)
+    value, gradient = point["value"], point["gradient"]
+    assert_allclose(gradient[:, 10], (value[:5] - value[5:10]) / 2e-5, atol=1e-8)
+    information = (gradient[:, 5:10] - gradient[:, :5]) / 2e-5
+    assert_allclose(point["information"][..., 10], np.tril(information), atol=1e-8)
+
+
+def test_a_fit_depends_neither_on_its_neighbours_nor_on_its_orientation():
+    counts, totals = random_tables(6, 40, np.random.default_rng(2))
+    together, turned = fit_pairs(counts, totals), fit_pairs(totals - counts[::-1], totals)
+    alone = [fit_pairs(pair[None], totals).loglik[0] for pair in counts]
+    assert_array_equal(alone, together.loglik)
+    assert_array_equal(turned.loglik[::-1], together.loglik)
+    assert_array_equal(turned.means[::-1, ::-1], together.means)
 
 
 def test_bounds_are_close_where_studies_differ_only_in_prevalence():
     totals = np.array([40, 200, 120, 120, 200, 40, 80, 160])
     counts, classes = totals[None] // 2, totals.reshape(4, 2)
-    score = PairModel(totals).scores(counts)[0]
+    score = fit_pairs(counts, totals).loglik[0]
     assert xlogy(classes, classes / 240).sum() > score + 9  # free tables alone
     assert table_bounds(counts[:, :, None].copy(), totals, xlogx_table(totals)) < score + 2
-    assert split_bounds(counts, totals) < score + 1

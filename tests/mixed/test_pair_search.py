@@ -12,8 +12,17 @@ import hetglmm
 from hetglmm.bootstrap import selections
 from hetglmm.datasets.expression import simulate_expression
 from hetglmm.matrices import Column, Columns
-from hetglmm.screening import best_pairs, order_genes, rank_samples, score_pairs, search, shortlist
-from hetglmm.screening.scores import PairModel
+from hetglmm.screening import (
+    best_pairs,
+    order_genes,
+    pair_effects,
+    rank_samples,
+    score_pairs,
+    search,
+    shortlist,
+    sort_into_cells,
+)
+from hetglmm.screening.scores import fit_pairs
 from tests.data import extra_data
 
 
@@ -29,12 +38,17 @@ def screen(values, y, study, **options):
 def every_pair(values, y, study):
     """Fit all pairs, with no ranks, tiles or bounds. Returns (first, second, score), best first."""
     members = np.array([(study == k) & (y == c) for k in np.unique(study) for c in (1, 0)], int)
-    model, pairs = PairModel(members.sum(axis=1)), []
-    for (i, a), (j, b) in itertools.permutations(enumerate(order_genes(rank_samples(values))), 2):
-        above, tied = values[:, a] > values[:, b], (values[:, a] == values[:, b]).any()
-        if 0 < above.sum() < len(y) and (tied or i < j):
-            score, effect = np.ravel(model.fit((members @ above)[None])).round(6)
-            pairs.append((a, b, score) if tied or effect >= 0 else (b, a, score))
+    ranks = rank_samples(values)
+    order, (i, j) = order_genes(ranks), np.nonzero(~np.eye(values.shape[1], dtype=bool))
+    first, second = order[i], order[j]
+    above = values[:, first] > values[:, second]
+    tied = (values[:, first] == values[:, second]).any(axis=0)
+    scores = fit_pairs((members @ above).T, members.sum(axis=1)).loglik.round(6)
+    cells = sort_into_cells(y, np.ones(len(y)), study)
+    reverse = ~tied & (pair_effects(ranks, cells, first, second).direction < 0)
+    first, second = np.where(reverse, [second, first], [first, second])
+    kept = above.any(axis=0) & ~above.all(axis=0) & (tied | (i < j))
+    pairs = zip(first[kept], second[kept], scores[kept], strict=True)
     return sorted(pairs, key=lambda pair: -pair[2])
 
 
@@ -60,6 +74,15 @@ def tied_counts():
     return rng.poisson(means), y, rng.integers(0, 3, 60)
 
 
+def rounded(values, y, study):
+    return rank_samples(values) // 3, y, study
+
+
+def uneven_studies():
+    values, y, _ = simulated(300, 40, 1, 1, rng=12)
+    return values, y, np.log2(np.arange(2, 302) ** 2).astype(int)
+
+
 def one_class_study():
     values, y, study = simulated(150, 30, 3, 2, rng=4)
     values = values + 1e6 * np.outer(study == 1, np.arange(30) < 10)
@@ -72,6 +95,9 @@ CASES = {
     "alike studies": lambda: simulated(200, 40, 2, 0, heterogeneity=0.0, rng=2),
     "many studies": lambda: simulated(1000, 12, 200, 2, rng=3),
     "separation": lambda: simulated(10, 24, 2, 1, effect=9.0, rng=5),
+    "twenty studies": lambda: simulated(600, 50, 20, 0, rng=11),
+    "twenty studies with ties": lambda: rounded(*simulated(600, 40, 20, 1, rng=11)),
+    "uneven studies": uneven_studies,
     "tied counts": tied_counts,
     "one-class study": one_class_study,
     "glioma": glioma,

@@ -89,7 +89,7 @@ def test_the_term_screens_as_screen_pairs_does(pair_fit, tumours):
 
 def test_a_pairs_column_is_the_order_of_its_genes(pair_fit, tumours):
     columns = {
-        name: (tumours[a] > tumours[b]) * 1.0 for name, a, b, _ in pair_fit.pairs.itertuples()
+        name: (tumours[a] > tumours[b]) * 1.0 for name, a, b, *_ in pair_fit.pairs.itertuples()
     }
     table = tumours.assign(**columns)
     formula, scope = "basal ~ cols(genes) + (cols(genes) | study)", {"genes": list(columns)}
