@@ -142,6 +142,13 @@ class Matrices:
     def n_pairs_screened(self) -> int:
         return math.comb(len(self.pair_term.genes), 2) if self.pair_term and self.screens else 0
 
+    def with_quick_screen(self) -> "Matrices":
+        """The same rows, to be screened by association unless `tsp` names a screen."""
+        term = self.pair_term
+        if term is None or term.screen:
+            return self
+        return dataclasses.replace(self, pair_term=term._replace(screen="association"))
+
     def take(self, rows: Ints) -> "Matrices":
         """These rows, which may repeat."""
         return Matrices(

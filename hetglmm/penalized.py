@@ -85,10 +85,8 @@ class PenalizedGLMM(MixedModel):
             known = read_family(family, link)
             endog = from_arrays(endog, exog, groups, exog_re, known, True, weights=weights, **rows)
         _check_response(endog.matrices.response)
-        term = endog.matrices.pair_term
-        if term and penalty in _OWN_SCREEN and not term.screen:
-            quick = term._replace(screen="association")
-            endog = endog._replace(matrices=dataclasses.replace(endog.matrices, pair_term=quick))
+        if penalty in _OWN_SCREEN:
+            endog = endog._replace(matrices=endog.matrices.with_quick_screen())
         super().__init__(endog)
         if penalty == "vote" and (self._is_correlated or not self._can_vote(self.matrices)):
             raise ValueError(

@@ -23,7 +23,7 @@ from hetglmm.selection.mcecm import MonteCarloPath
 from hetglmm.selection.points import PathPoint, SelectionPath
 from hetglmm.selection.problem import Problem
 from hetglmm.selection.ridge import RidgePath
-from hetglmm.vote import VotePath
+from hetglmm.selection.tally import VotePath
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -177,17 +177,19 @@ class PenalizedGLMMResults(PresentingPath, MixedResults):
 
     @property
     def _is_diffuse(self) -> bool:
-        return self.penalty == "vote" or self.penalty == "ridge" or self.model._shape.l1_ratio == 0
+        return self.penalty in ("vote", "ridge") or self.model._shape.l1_ratio == 0.0
 
     @property
     def _beyond_bootstrap(self) -> Bools:
         """A selected pair has paid for its screening. A shrunken effect has an unknown bias."""
+        is_free = np.isin(self.model.matrices.fixed.names, self._free_columns)
+        unpaid = super()._beyond_bootstrap & (is_free | (self._given_lam is not None))
+        return unpaid | (self._is_diffuse & ~is_free)
+
+    @property
+    def _free_columns(self) -> list[str]:
         matrices = self.model.matrices
-        if self.penalty == "vote" or (self._given_lam and self.model.unscreened.screens):
-            return super()._beyond_bootstrap
-        is_free = np.array(self.model._is_unpenalized(matrices))
-        shrunk = ~is_free & (np.ptp(matrices.fixed.values, axis=0) > 0) & self._is_diffuse
-        return shrunk | (is_free & self.model.unscreened.screens & super()._beyond_bootstrap)
+        return list(itertools.compress(matrices.fixed.names, self.model._is_unpenalized(matrices)))
 
     @property
     def _given_lam(self) -> tuple[float, float] | None:

@@ -22,6 +22,7 @@ LAPLACE_FAILS = (
     "it moves the estimates by over a standard error. Refit the selected terms with glmm()."
 )
 _FEW_GROUPS = 10
+_MOST_SHOWN = 50
 _CORRELATIONS_ACROSS = 8
 _FORMATS = {"t": ".3f", "df": ".1f", "selected": ".0%"}
 _SCALES = {"logit": "log-odds", "identity": "the response's units"}
@@ -71,36 +72,35 @@ def _method(model: MixedModel) -> str:
 
 def penalized_summary(results: "PenalizedGLMMResults", alpha: float) -> Report:
     """The summary of a penalized fit, with the selected effects only."""
-    model, tuned = results.model, results._path.tuned
-    name = model.penalty.upper() if model.penalty in ("mcp", "scad") else model.penalty
+    model, penalty = results.model, results.penalty
     candidates = len(results.fe_params) - (results._path.problem.intercept >= 0)
-    selected = f"{len(results.selected)} of {candidates}"
-    is_ridge = results._path.problem.shape.l1_ratio == 0.0
-    tuner = "marginal likelihood" if is_ridge else results.criterion.upper()
     facts = {
         **_data_facts(results),
-        "Method": name + ", MCECM" * (results.method == "mcecm") + f", tuned by {tuner}" * tuned,
+        **({"Signal": _signal(results)} if results._path.verdict else {}),
+        "Method": _tuning(results),
         "Lambda": f"{results.lam[0]:.3g}",
-        "Selected": selected,
+        "Selected": f"{len(results.selected):,} of {candidates:,}",
         "Log-likelihood": results.llf,
         "EBIC": results.ebic,
         **_fit_facts(results),
     }
     if model.grouping:
         facts["Lambda"] += f" fixed, {results.lam[1]:.3g} random"
-        facts["Selected"] += f", {len(results.selected_random)} with a random slope"
+        facts["Selected"] += f", {len(results.selected_random):,} with a random slope"
         facts["Log-likelihood"] = f"{results.llf:.4f}" + (model.family != GAUSSIAN) * " (Laplace)"
-    table = _fixed_table(results, alpha)
+    if penalty == "vote":
+        del facts["Lambda"], facts["EBIC"]
+    table, sds = _fixed_table(results, alpha), results._point.sds
     steps = "screening and selection" if model.unscreened.screens else "selection"
-    notes = [_selection_note(results, steps) if results.selected else "No predictor was selected."]
-    if is_ridge and results.replicates is None:
-        notes[-1] = (
-            f"Ridge shrinks every effect toward 0, leaving {results._point.n_params:.1f} effective "
-            "parameters. Errors are posterior ones that take the shrinkage"
-            + " and the screening" * bool(model.unscreened.screens)
-            + " as given, so they are no test of an effect. bootstrap() repeats every step."
+    notes = [*_signal_notes(results), *[_selection_note(results, steps)] * bool(results.selected)]
+    if results._is_diffuse and len(results.selected) > _MOST_SHOWN:
+        sizes = results.fe_params * results._path.problem.scales[: len(results.fe_params)]
+        hidden = sizes[results.selected].drop(results._free_columns, errors="ignore").abs().sort_values().index[:-_MOST_SHOWN]
+        table, sds = (
+            table.drop(hidden, errors="ignore"),
+            sds * ~np.isin(model.matrices.random.names, hidden),
         )
-    sds = results._point.sds
+        notes.append(f"The {_MOST_SHOWN} strongest are shown. fe_params and table() have them all.")
     if results.n_factors is not None:
         sds = np.linalg.norm(results._effects.loadings, axis=1)
         facts["Covariance"] = f"{model.cov}, of rank {results.n_factors}"
@@ -113,6 +113,50 @@ def penalized_summary(results: "PenalizedGLMMResults", alpha: float) -> Report:
     random += [] if results.n_factors is None else _correlation_sections(results, sds)
     title = "Penalized generalized linear " + ("mixed model" if model.grouping else "model")
     return Report(title, model.formula, facts, [fixed, *random], _notes(results, notes, key))
+
+
+def _signal(results: "PenalizedGLMMResults") -> str:
+    found = set(results.selected).difference(results._free_columns)
+    return "diffuse" if results._is_diffuse else "sparse" if found else "none found"
+
+
+def _tuning(results: "PenalizedGLMMResults") -> str:
+    name = results.penalty.upper() if results.penalty in ("mcp", "scad") else results.penalty
+    tuner = results.criterion.upper()
+    if results._is_diffuse:
+        tuner = "held-out rows" if results.model.unscreened.screens else "marginal likelihood"
+    return (
+        name + ", MCECM" * (results.method == "mcecm") + f", tuned by {tuner}" * results._path.tuned
+    )
+
+
+def _signal_notes(results: "PenalizedGLMMResults") -> list[str]:
+    """What kind of fit this is, and under "auto" the evidence for it."""
+    evidence = results.fit_history
+    pvalue = evidence.get("global_pvalue", 1.0)
+    together = "p < 0.0001" if pvalue < 1e-4 else f"p = {pvalue:.2g}"
+    if not results.selected:
+        test = f" The test of all genes together gives {together}." * ("global_pvalue" in evidence)
+        return [f"No predictor was selected.{test}"]
+    if results.penalty == "vote":
+        note = "The pairs vote with one weight, learned on rows that the screening did not see."
+        if verdict := results._path.verdict:
+            is_pair = [bool(column.pair) for column in results.model.matrices.fixed.about]
+            few = np.count_nonzero(verdict.sparse.best("ebic").beta[is_pair])
+            note += (
+                f" There they predicted better than the {few} that MCP selects."
+                if few
+                else f" No pair stands out alone, but all genes together give {together}."
+            )
+        return [f"{note} Read them as one score: another sample would choose other pairs."]
+    if not results._is_diffuse:
+        return []
+    note = f"Ridge shrinks every effect toward 0, leaving {results._point.n_params:.1f} effective "
+    note += "parameters."
+    if "log_bayes_factor" in evidence:
+        power = evidence["log_bayes_factor"] / np.log(10)
+        note += f" The data favour it over a few effects by a Bayes factor of 10^{power:.0f}."
+    return [f"{note} Read them as one score: a predictor in it need not matter by itself."]
 
 
 def separation_note(names: list[str]) -> str:
@@ -199,15 +243,31 @@ def _random_section(
         rows[RESIDUAL_SD] = "Residual", "", np.sqrt(results.scale), ""
     if not rows:
         return []
+    if getattr(results, "penalty", None) == "vote":
+        rows = _with_one_vote(rows, model)
     table = pd.DataFrame(rows.values(), list(rows), ["groups", "name", "std dev", "corr"])
     table.insert(2, "variance", table["std dev"] ** 2)
-    if results.replicates is not None:
+    if results.replicates is not None and not results._is_diffuse:
         limits = results._bootstrap_limits(results.replicates[table.index], alpha)
         table.insert(4, f"[{alpha / 2:g}", limits[0])
         table.insert(5, f"{1 - alpha / 2:g}]", limits[1])
     if not any(table["corr"]):
         del table["corr"]
     return [section("Random effects", table.set_index("groups"))]
+
+
+def _with_one_vote(rows: dict[str, tuple], model: MixedModel) -> dict[str, tuple]:
+    """The pairs of a vote have one slope between them, and so one row."""
+    about = [c for c in model.matrices.random.about if model._label("sd", c.name) in rows]
+    firsts: dict[str, str] = {}
+    for column in (column for column in about if column.pair):
+        label = model._label("sd", column.name)
+        if firsts.setdefault(column.source, label) == label:
+            name = column.name.replace(">".join(column.pair or ()), "the vote")
+            rows[label] = rows[label][0], name, *rows[label][2:]
+        else:
+            del rows[label]
+    return rows
 
 
 def _correlation_sections(results: "MixedResults", sds: np.ndarray) -> list[Section]:
@@ -245,7 +305,7 @@ def _few_groups_notes(results: "MixedResults") -> list[str]:
     if results.cov_type.startswith("within") and results.model.groupings:
         return ["These errors leave out the variation between groups, and hold for these only."]
     fewest = min((len(own.modes) for own in results._effects.by_factor()), default=_FEW_GROUPS)
-    if fewest >= _FEW_GROUPS or results.use_t or not results.converged:
+    if fewest >= _FEW_GROUPS or results.use_t or results._selects or not results.converged:
         return []
     return [
         f"With only {fewest} groups, intervals for the effects that vary between them may be too "
@@ -255,11 +315,17 @@ def _few_groups_notes(results: "MixedResults") -> list[str]:
 
 def _selection_note(results: "MixedResults", steps: str) -> str:
     if results.replicates is None:
+        if results._beyond_bootstrap.any():
+            return (
+                f"After {steps} on these same data, no test or interval for one effect would be "
+                "valid. leave_one_study_out() judges the whole, and bootstrap() its stability."
+            )
         return (
-            f"Errors, p-values and intervals ignore {steps} on these same data, so they overstate "
-            "the evidence. bootstrap() repeats every step."
+            f"After {steps} on these same data, the usual tests and intervals would overstate the "
+            "evidence. bootstrap() repeats every step, and gives them."
         )
-    note = f"Each resample repeated {steps}. An error is the typical distance of the resamples "
+    note = f"{results._why_withheld} " * bool(results._withheld.any())
+    note += f"Each resample repeated {steps}. An error is the typical distance of the resamples "
     note += "from the estimate, where an effect that was left out counts as 0"
     if results.model.unscreened.screens:
         note += ", or as the part of it that similar pairs took over"

@@ -322,7 +322,8 @@ class MixedResults(Presenting, Inference, StudentResults):
 
         A resample takes a pair's estimate for the truth, and so cannot tell that it was luck.
         """
-        return np.array([column.pair is not None for column in self.model.matrices.fixed.about])
+        is_pair = np.array([c.pair is not None for c in self.model.matrices.fixed.about], bool)
+        return is_pair & self.model.unscreened.screens
 
     def _coefficient_names(self) -> list[str]:
         return list(self.fe_params.index)

@@ -31,11 +31,15 @@ class Signature(pd.DataFrame):
     _metadata = ["rule"]  # noqa: RUF012
     rule: str
 
+    @property
+    def _filled(self) -> pd.DataFrame:
+        return self.dropna(axis=1, how="all") if len(self) else self
+
     def __repr__(self) -> str:
-        return f"{self.to_string(na_rep='')}\n\n{self.rule}"
+        return f"{self._filled.to_string(na_rep='')}\n\n{self.rule}"
 
     def _repr_html_(self) -> str:
-        return f"{without_mathematics(self.to_html(na_rep=''))}<pre>{html.escape(self.rule)}</pre>"
+        return f"{without_mathematics(self._filled.to_html(na_rep=''))}<pre>{html.escape(self.rule)}</pre>"
 
 
 def signature(results: Any, group: Any) -> Signature:
@@ -52,9 +56,10 @@ def signature(results: Any, group: Any) -> Signature:
     effects = results.fe_params.reindex(names, fill_value=0.0)
     table = effects[(effects != 0) | names.isin(varying)].to_frame("effect")
     if group is None:
-        table["se"] = results.bse_fe
+        table["se"] = results.bse_fe.where(results.pvalues.notna())
         constant = results.model.random_intercepts
         table = table.join(_spread(covariance.loc[varying, varying], constant, table.index))
+        table = _without_unit_correlations(table)
     else:
         table["effect"] += _deviations(results, group).reindex(table.index, fill_value=0.0)
     pairs = {c.name: c.pair for c in (*matrices.fixed.about, *matrices.random.about) if c.pair}
@@ -93,6 +98,16 @@ def _spread(covariance: pd.DataFrame, constant: list[str], rows: pd.Index) -> pd
     return table.join(correlated.rename(columns="corr({})".format))
 
 
+def _without_unit_correlations(table: pd.DataFrame) -> pd.DataFrame:
+    """Slopes that move as one, as a vote's do, are marked in one column in place of one each."""
+    correlations = table.filter(regex=r"^corr\(")
+    members = correlations.any(axis=1)
+    if correlations.shape[1] < 3 or not np.allclose(correlations[members].abs(), 1.0):
+        return table
+    together = correlations.iloc[:, 0].round().astype(int)
+    return table.drop(columns=correlations.columns).assign(together=together)
+
+
 def _deviations(results: Any, group: Any) -> pd.Series:
     if not results.random_effects:
         raise ValueError("The model has no groups, so leave group= out.")
@@ -121,6 +136,8 @@ def _mean_steps(table: pd.DataFrame, family: Family) -> list[str]:
         kind = "probability" if family.is_binomial else "mean"
         return [f"The predicted {kind} is {_INVERSE_LINKS[family.link]}."]
     variance = "With d = sd * (x - centre), its variance between groups is v = sum of d^2"
+    if "together" in table:
+        variance += " where together is 0, plus the square of the sum of together * d"
     if table.columns.str.startswith("corr(").any():
         variance += ", plus 2 * corr * d * d' for every two rows that have a correlation"
     return [f"{variance}.", _averaging_step(family.link)]

@@ -152,7 +152,7 @@ def _inference(results: Any, sheet: Sheet) -> Iterator[str]:
     """How the terms were chosen, and what that means for their intervals."""
     model, is_resampled = results.model, results.replicates is not None
     if hasattr(results, "selected"):
-        penalty = getattr(results, "penalty", model.penalty)
+        penalty = results.penalty
         kept, offered = len(results.selected), len(results.fe_params) - model.k_constant
         name = penalty.upper() if penalty in ("mcp", "scad") else penalty
         accounts = {
@@ -163,14 +163,14 @@ def _inference(results: Any, sheet: Sheet) -> Iterator[str]:
         yield accounts.get(penalty, selection) if kept else "No predictor was selected."
     if not results._selects:
         yield sheet.untested_note("the likelihood's curvature does not determine their errors.")
-    elif is_resampled:
+    elif is_resampled or results._is_diffuse:
         yield sheet.untested_note("no test is valid for terms chosen this way, even by resampling.")
     else:
         yield sheet.untested_note(
             "these same data chose the terms or their shrinkage, so the usual ones would overstate "
             "the evidence. bootstrap() repeats every step."
         )
-        if sheet.n_tested:
+        if sheet.n_tested:  # as a fit from an older file may have
             yield (
                 "Intervals and P values ignore that these same data chose the terms or their "
                 "shrinkage, so they overstate the evidence."

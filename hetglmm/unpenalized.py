@@ -271,6 +271,11 @@ class GLMMResults(MixedResults):
             Some of the labels of `fe_params` and `variance_components`. The default is all.
         n_jobs, progress : optional
         """
+        if self._selects:
+            raise ValueError(
+                "The response chose the pairs, so their likelihood overstates the evidence. Name "
+                "them with tsp(pairs=...), and fit them to other patients."
+            )
         fit = self.model.fit(reml=False) if self.reml else self
         is_plain = not (self.reml or self._chose_its_rule)
         return profile_limits(fit, names, alpha, is_plain, n_jobs, progress)

@@ -24,13 +24,20 @@ class Design(NamedTuple):
     formula: str
     names: list[str]
     table: pd.DataFrame
-    new: pd.DataFrame
+    new: pd.DataFrame  # with columns as predictors, `eta` is the fixed part of the truth
     effects: pd.Series  # the mean effect of each variable that matters, perhaps zero
     level: float  # the effect of `site`, which is constant within a study
+    sd: float  # of the studies' intercepts
 
     @property
     def keywords(self) -> dict[str, Any]:
-        return {"family": self.family, "eval_env": {"names": self.names}}
+        free = ["site"] * ("site" in self.formula)
+        return {"family": self.family, "unpenalized": free, "eval_env": {"names": self.names}}
+
+    def false(self, selected: list[str]) -> int:
+        """How many do not matter. A pair is the same in either orientation."""
+        true = {frozenset(name.split(">")) for name in [*self.effects.index, "site"]}
+        return sum(frozenset(name.split(">")) not in true for name in selected)
 
 
 class _Studies(NamedTuple):
@@ -115,17 +122,17 @@ def column_design(rng: np.random.Generator, truth: str, most: int = 2000) -> Des
         sds[order[-2:]] = rng.uniform(0.3, 0.8)
 
     site, level = studies.vary(rng, 1.0), pick(rng, {0.0: 1, 0.3: 1}) * _UNITS[family]
-    eta = ((beta + studies.vary(rng, sds)) * x).sum(axis=1) + studies.vary(rng, rng.uniform(0, 1))
-    has_site = rng.random() < 0.3
-    eta = _UNITS[family] * (eta + rng.uniform(-1.0, 0.5)) + has_site * level * site
+    sd, has_site = rng.uniform(0.0, 1.0), rng.random() < 0.3
+    mean = _UNITS[family] * (x @ beta + rng.uniform(-1.0, 0.5)) + has_site * level * site
+    eta = mean + _UNITS[family] * ((studies.vary(rng, sds) * x).sum(axis=1) + studies.vary(rng, sd))
     names = [f"x{j}" for j in range(p)]
-    table, new = studies.tables(x, names, y=_responses(rng, family, eta), site=site)
+    table, new = studies.tables(x, names, y=_responses(rng, family, eta), site=site, eta=mean)
     bar = "1" if slopes == "not modelled" else "cols(names)"
     features |= studies.features | {"family": family, "values": values, "slopes": slopes}
     features |= {"predictors": band(p, 10, 30, 100, 500, 2000), "terms": "columns"}
     effects = pd.Series(_UNITS[family] * beta, names)[(beta != 0) | (sds != 0)]
     formula = f"y ~ {'site + ' * has_site}cols(names) + ({bar} | study)"
-    return Design(features, truth, family, formula, names, table, new, effects, level)
+    return Design(features, truth, family, formula, names, table, new, effects, level, _UNITS[family] * sd)
 
 
 def pair_design(rng: np.random.Generator, truth: str, most: int = 2000) -> Design:
@@ -134,7 +141,8 @@ def pair_design(rng: np.random.Generator, truth: str, most: int = 2000) -> Desig
     x, features = _correlated(rng, len(studies.study), p)
     typical, order = rng.normal(0.0, rng.uniform(0.3, 1.5), p), rng.permutation(p)
     batches = studies.vary(rng, np.full(p, rng.uniform(0.0, 0.7)))
-    eta = studies.vary(rng, rng.uniform(0, 1)) + rng.uniform(-1.0, 0.5)
+    sd = rng.uniform(0.0, 1.0)
+    eta = studies.vary(rng, sd) + rng.uniform(-1.0, 0.5)
     slopes = pick(rng, {"not modelled": 1, "none": 1, "with the effects": 2})
     spread = rng.uniform(0.2, 0.6) * (slopes == "with the effects")
     if truth == "diffuse":
@@ -157,4 +165,4 @@ def pair_design(rng: np.random.Generator, truth: str, most: int = 2000) -> Desig
     features |= {"predictors": band(p, 10, 30, 100, 500, 2000), "terms": "pairs"}
     effects = pd.Series(beta, [f"g{a}>g{b}" for a, b in zip(first, second, strict=True)])
     formula = f"y ~ tsp(names) + ({'1' if slopes == 'not modelled' else 'tsp'} | study)"
-    return Design(features, truth, "binomial", formula, names, table, new, effects, 0.0)
+    return Design(features, truth, "binomial", formula, names, table, new, effects, 0.0, sd)

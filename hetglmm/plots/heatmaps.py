@@ -93,9 +93,9 @@ def criterion_surface(results: Any, criterion: str | None, ax: Axes | None) -> F
     """A surface over both penalties, or a curve if only one varies."""
     path, criterion = results.path, criterion or results.criterion
     check_choice("criterion", criterion, [c for c in path if c in (*_CRITERIA, results.criterion)])
-    if "prior_sd" in path:  # points with and without a ridge can share their penalties
-        has_ridge = np.isfinite(path["prior_sd"])
-        path = path[has_ridge == has_ridge[path["chosen"]].item()]
+    if "penalty" in path:  # the fit is diffuse, so show the path that lost, and its best point
+        path = path[path["penalty"] == "mcp"]
+        path = path.assign(chosen=path.index == path[criterion].where(path["converged"]).idxmin())
     if "factors" in path:
         path = path[path["factors"] == path.loc[path["chosen"], "factors"].item()]
     if len(path) < 2:  # the only one of its kind: show the best point at each pair of penalties
@@ -120,7 +120,8 @@ def criterion_surface(results: Any, criterion: str | None, ax: Axes | None) -> F
     star = ax.plot(
         *chosen, "*", color=COLOURS[1], markersize=14, markeredgecolor="white", clip_on=False
     )
-    ax.legend(star, ["Chosen"], loc="lower right", bbox_to_anchor=(1, 1), frameon=False)
+    name = f"Best MCP fit, which lost to a {results.penalty}" if "penalty" in path else "Chosen"
+    ax.legend(star, [name], loc="lower right", bbox_to_anchor=(1, 1), frameon=False)
     return finished(ax)
 
 

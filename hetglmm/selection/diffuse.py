@@ -12,6 +12,7 @@ import numpy as np
 from scipy import linalg
 
 from _modelkit.compiled import Floats, floats
+from hetglmm.selection.criteria import LEVEL
 from hetglmm.selection.kernels import working_model
 from hetglmm.selection.moves import working_weights
 from hetglmm.selection.objective import Fit, evaluate
@@ -19,8 +20,6 @@ from hetglmm.selection.points import PathPoint, SelectionPath, Verdict
 from hetglmm.selection.problem import Problem
 from hetglmm.selection.ridge import ridge_path
 
-# How many false variables the choice may add to a sparse signal, on average.
-FALSE_VARIABLES = 0.25
 # Kass and Raftery (1995) count a smaller difference as no evidence worth mentioning.
 _NEGLIGIBLE = 2.0
 # The variances tried for the normal prior, over the inverse of an effect's mean information.
@@ -38,8 +37,8 @@ def decide(sparse: SelectionPath, ridge_problem: Callable[[], Problem]) -> Selec
     points = [point for point in sparse.points if point.converged] or sparse.points
     lead = min(_sparse_evidence(problem, point, weights.sum()) for point in points) - ridge.evidence
     # A ridge that is chosen in error keeps every variable, and under a sparse truth a Bayes factor
-    # passes b with chance 1 / b at most.
-    needed = math.log(problem.n_candidates / FALSE_VARIABLES)
+    # passes b with chance 1 / b at most. So this holds their mean number to `LEVEL`.
+    needed = math.log(problem.n_candidates / LEVEL)
     is_diffuse = ridge.points[0].converged and 0.5 * lead > needed
     verdict = Verdict(is_diffuse, {"log_bayes_factor": 0.5 * lead}, sparse)
     return dataclasses.replace(ridge if is_diffuse else sparse, verdict=verdict)

@@ -121,7 +121,7 @@ def _glmm(trial: Trial) -> Forecast:
 
 
 def _glmm_ridge(trial: Trial) -> Forecast:
-    results = trial.model(trial.training, penalty="ridge", cov="shared").fit()
+    results = trial.model(trial.training.with_quick_screen(), penalty="ridge", cov="shared").fit()
     return trial.forecast(results, results.pairs)
 
 
