@@ -7,14 +7,14 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import xlog1py, xlogy
 
-from _modelkit.compiled import Bools, Floats, Ints
+from _modelkit.compiled import Bools, Floats, Ints, ints
 from hetglmm.matrices import Matrices
 from hetglmm.prediction import Effects, Rows, predict_rows
 from hetglmm.response import BINOMIAL, GAUSSIAN
 from hetglmm.selection.points import PathPoint, SelectionPath
 
 _MOST_FOLDS = 10
-_GENES_IN_KEY = 100
+_PRIME = 2**31 - 1
 # A ridge under which a hundred standardised columns together hardly move a prediction.
 _FLATTEST, _RUNGS = 81.0, 11
 
@@ -88,7 +88,9 @@ def deal(matrices: Matrices) -> Ints:
     units = matrices.groups if np.unique(matrices.groups).size >= 3 else None
     keys = [np.ones(len(matrices.groups)), matrices.response.y, matrices.fixed.values.sum(axis=1)]
     if term := matrices.pair_term:
-        keys.append(term.ranks[:, :_GENES_IN_KEY] @ np.arange(term.ranks.shape[1])[:_GENES_IN_KEY])
+        # A hash of each sample in whole numbers, which no order of the genes changes.
+        totals = np.einsum("i,ij", ints(matrices.frequencies), term.ranks, dtype=np.int64)
+        keys.insert(2, np.einsum("ij,j", term.ranks, totals, dtype=np.int64) % _PRIME)
     if units is not None:
         keys = [np.bincount(units, matrices.frequencies * key) for key in keys]
     places = np.unique(np.transpose(keys).round(8), axis=0, return_inverse=True)[1].ravel()

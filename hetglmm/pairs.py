@@ -149,6 +149,7 @@ def screen_pairs(
     top: int = 50,
     disjoint: bool = True,
     *,
+    screen: str = "likelihood",
     n_jobs: int | None = None,
     progress: bool | None = None,
 ) -> pd.DataFrame:
@@ -167,6 +168,9 @@ def screen_pairs(
         How many pairs to keep.
     disjoint : bool
         Skip a pair that shares a gene with a better one.
+    screen : {"likelihood", "association"}
+        "association" is the quick screen of the default `PenalizedGLMM`. It ranks pairs of the most
+        associated genes by a test for an effect of one sign across the studies.
     n_jobs : int, optional
     progress : bool, optional
 
@@ -194,5 +198,5 @@ def screen_pairs(
     frame = labels.frame(["y", "study"], also_missing={"expression": incomplete})
     response = read_response(frame.values("y"), "y", frame.index, BINOMIAL)
     groups = pd.factorize(frame.values("study"), sort=True)[0]
-    term = pair_term("expression", genes[frame.kept], top, disjoint)
+    term = pair_term("expression", genes[frame.kept], top, disjoint, screen=screen)
     return term.choose(response, np.ones(len(frame)), groups, n_jobs, progress)

@@ -95,7 +95,13 @@ def penalized_summary(results: "PenalizedGLMMResults", alpha: float) -> Report:
     notes = [*_signal_notes(results), *[_selection_note(results, steps)] * bool(results.selected)]
     if results._is_diffuse and len(results.selected) > _MOST_SHOWN:
         sizes = results.fe_params * results._path.problem.scales[: len(results.fe_params)]
-        hidden = sizes[results.selected].drop(results._free_columns, errors="ignore").abs().sort_values().index[:-_MOST_SHOWN]
+        hidden = (
+            sizes[results.selected]
+            .drop(results._free_columns, errors="ignore")
+            .abs()
+            .sort_values()
+            .index[:-_MOST_SHOWN]
+        )
         table, sds = (
             table.drop(hidden, errors="ignore"),
             sds * ~np.isin(model.matrices.random.names, hidden),

@@ -45,8 +45,14 @@ def trial(rng: np.random.Generator) -> Trial:
         lower, upper = fit.get_prediction(design.new.drop(columns="study"), "fixed").limits()
         if lower.notna().all():
             mean = fit.model.family
-            true = {"binomial": lambda e: 1/(1+np.exp(-e)), "poisson": np.exp, "gaussian": np.asarray}[design.family](design.new.eta)
-            scores |= coverage("a predicted mean", np.mean((lower <= true) & (true <= upper)), False)
+            true = {
+                "binomial": lambda e: 1 / (1 + np.exp(-e)),
+                "poisson": np.exp,
+                "gaussian": np.asarray,
+            }[design.family](design.new.eta)
+            scores |= coverage(
+                "a predicted mean", np.mean((lower <= true) & (true <= upper)), False
+            )
     return Trial(design.features, scores)
 
 

@@ -132,7 +132,9 @@ def column_design(rng: np.random.Generator, truth: str, most: int = 2000) -> Des
     features |= {"predictors": band(p, 10, 30, 100, 500, 2000), "terms": "columns"}
     effects = pd.Series(_UNITS[family] * beta, names)[(beta != 0) | (sds != 0)]
     formula = f"y ~ {'site + ' * has_site}cols(names) + ({bar} | study)"
-    return Design(features, truth, family, formula, names, table, new, effects, level, _UNITS[family] * sd)
+    return Design(
+        features, truth, family, formula, names, table, new, effects, level, _UNITS[family] * sd
+    )
 
 
 def pair_design(rng: np.random.Generator, truth: str, most: int = 2000) -> Design:

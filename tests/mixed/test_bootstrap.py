@@ -69,11 +69,14 @@ def test_a_pair_with_near_twins_keeps_its_error_and_its_gene_its_frequency():
     assert res.bse[pair] < 2 * fit.bse[pair]
 
 
-def test_pairs_screened_from_noise_lose_their_significance():
+def test_pairs_that_were_only_screened_are_never_tested():
     fit = screened(simulate_expression(200, 60, 4, 0, rng=0), 2)
     res, pairs = fit.bootstrap(20, rng=0), fit.pairs.index
-    assert fit.pvalues[pairs].min() < 0.01
-    assert res.pvalues[pairs].min() > 0.05
+    assert (fit.params / fit.bse)[pairs].min() > 3
+    assert (res.params / res.bse)[pairs].max() < 2
+    assert fit.pvalues.isna().all() and res.pvalues[pairs].isna().all()
+    with pytest.raises(ValueError, match="The response chose the pairs"):
+        fit.profile_conf_int()
 
 
 def test_a_subsample_repeats_no_row_and_keeps_each_groups_share(four_groups):
@@ -120,6 +123,7 @@ def test_every_kind_of_penalized_fit_has_errors_like_the_glmms(settings, method)
     assert len(res.replicates) == 20
     # Three Monte Carlo errors of a standard deviation from 20 draws.
     assert_allclose(res.bse_fe, hetglmm.glmm(formula, table).fit().bse_fe, rtol=0.5)
-    assert np.isfinite(res.conf_int().loc[res.fe_params.index]).all(axis=None)
-    assert np.isfinite(res.variance_components()).all(axis=None)
+    is_tested = res.penalty != "ridge"
+    assert (np.isfinite(res.conf_int().loc[res.fe_params.index]) == is_tested).all(axis=None)
+    assert np.isfinite(res.variance_components()).all(axis=None) == is_tested
     assert "parametric bootstrap (20)" in str(res.summary())

@@ -75,7 +75,8 @@ def test_orders_names_units_and_codes_change_nothing(name):
             found.sort_index().predicted, expected.predicted, atol=0.01 * expected.se.min()
         )
         assert_allclose(found.sort_index().se, expected.se, rtol=0.01)
-    assert other.tvalues["x"] == pytest.approx(one.tvalues["x"], rel=0.005)
+    ratios = [res.params["x"] / res.bse["x"] for res in (other, one)]
+    assert ratios[0] == pytest.approx(ratios[1], rel=0.005)
     # The restricted likelihood is a density of the fixed effects, in their units.
     assert other.llf == pytest.approx(one.llf - np.log(1e4 / 365) * one.model.reml, abs=1e-3)
 

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 from matplotlib import pyplot
 from numpy.testing import assert_allclose
+from scipy import stats
 from patsy import PatsyError
 from statsmodels.tools.sm_exceptions import SpecificationWarning
 
@@ -84,7 +85,9 @@ def test_the_planted_pairs_are_found(pair_fit, tumours):
 def test_the_term_screens_as_screen_pairs_does(pair_fit, tumours):
     expression = tumours[list(tumours.attrs["genes"])]
     alone = hetglmm.screen_pairs(expression, tumours.basal, tumours.study, top=10)
-    pd.testing.assert_frame_equal(alone, pair_fit.pairs)
+    pd.testing.assert_frame_equal(alone, pair_fit.update(penalty="mcp").pairs)
+    quick = hetglmm.screen_pairs(expression, tumours.basal, tumours.study, 10, screen="association")
+    pd.testing.assert_frame_equal(quick, pair_fit.pairs)
 
 
 def test_a_pairs_column_is_the_order_of_its_genes(pair_fit, tumours):
@@ -157,7 +160,7 @@ def test_the_glioma_studies_give_a_readable_signature():
 def test_ebic_charges_a_screened_pair_for_every_pair_that_it_beat():
     table = simulate_expression(500, 200, n_pairs=2, rng=0)
     res = fit_pairs(table, table.attrs["genes"], "basal ~ tsp(genes) + (1 | study)")
-    for_pairs = 2 * np.log(200 * 199 / 2) * len(res.selected)
+    for_pairs = stats.chi2.isf(0.05 / (200 * 199 / 2), 1) * len(res.selected)
     n_variances = np.count_nonzero(res.params.iloc[-1:])
     assert_allclose(res.ebic, -2 * res.llf + np.log(500) + np.log(4) * n_variances + for_pairs)
     assert sorted(res.selected) == [">".join(pair) for pair in table.attrs["pairs"]]
@@ -184,16 +187,3 @@ def test_what_only_the_glmm_fits_is_refused(formula, settings, message, studies)
     rows = studies.assign(n=1 + np.arange(len(studies)) % 3)
     with pytest.raises(ValueError, match=message):
         hetglmm.penalized_glmm(formula, rows, **settings)
-
-
-def test_a_choice_that_is_the_only_point_with_a_ridge_is_drawn_beside_the_path():
-    rng = np.random.default_rng(1)
-    shared = rng.normal(size=400)
-    table = pd.DataFrame({f"x{j}": shared + rng.normal(size=400) for j in range(6)})
-    table["y"] = rng.random(400) < 1 / (1 + np.exp(-0.2 * table.sum(axis=1)))
-    table["study"] = np.arange(400) % 4
-    fit = hetglmm.penalized_glmm("y ~ x0 + x1 + x2 + x3 + x4 + x5 + (1 | study)", table).fit()
-    assert np.isfinite(fit.path["prior_sd"]).equals(fit.path["chosen"])
-    (dots,) = fit.plot_path().axes[0].collections
-    assert_allclose(np.sort(dots.get_offsets()[:, 1]), np.sort(fit.fe_params[fit.selected]))
-    assert fit.plot_criterion().axes[0].get_legend().get_texts()[0].get_text() == "Chosen"

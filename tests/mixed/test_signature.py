@@ -40,7 +40,9 @@ def by_hand(table, sample):
             x = 1 if name == "Intercept" else sample[name]
         s += row["effect"] * x
         d[name] = row.get("sd", 0) * (x - row.get("centre", 0))
-    v = sum(value**2 for value in d.values())
+    together = table.get("together", dict.fromkeys(d, 0))
+    v = sum(value**2 for name, value in d.items() if not together[name])
+    v += sum(together[name] * value for name, value in d.items()) ** 2
     for a, b in itertools.combinations(d, 2):
         v += 2 * table.loc[a].get(f"corr({b})", 0) * d[a] * d[b]
     if terms := re.findall(r"([\d.]+) \* Phi\(s / sqrt\(([\d.]+) \+ v\)\)", rule):
@@ -55,7 +57,7 @@ def test_a_new_studys_samples_are_scored_by_hand(fit, tumours):
     assert fit.selected_random
     assert_allclose(scores, fit.predict(new), atol=1e-4, rtol=0)
     assert list(table.index) == ["Intercept", *fit.selected]
-    assert_allclose(table["se"], fit.bse_fe[table.index])
+    assert table["se"].isna().all()
     assert_allclose(
         table["sd"][1:] ** 2, np.diag(fit.cov_re["study"].loc[fit.selected, fit.selected])
     )

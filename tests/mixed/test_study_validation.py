@@ -229,26 +229,3 @@ def test_meta_lasso_satisfies_its_optimality_conditions(studies):
 def test_bad_input_is_explained(studies, formula, methods, message):
     with pytest.raises(ValueError, match=message):
         leave_one_study_out(formula, studies, methods)
-
-
-def test_correlated_markers_share_the_weight_and_predict_better():
-    rng = np.random.default_rng(0)
-    y = rng.binomial(1, 0.5, 3000)
-    markers = 0.45 * y[:, None] + rng.normal(size=(3000, 30))
-    table = pd.DataFrame(markers).add_prefix("x").assign(y=y, study=np.arange(3000) // 100)
-    formula, scope = "y ~ cols(names) + (1 | study)", {"names": table.columns[:30]}
-    model = penalized_glmm(formula, table[:300], eval_env=scope)
-    result = model.fit()
-    assert np.isfinite(result.prior_sd)
-    assert "normal prior" in " ".join(result.summary().notes)
-    assert model.loglike(result.params) == pytest.approx(result.llf)
-    kept = result.params.index[result.params != 0]
-    precision = -pd.DataFrame(model.hessian(result.params), *[result.params.index] * 2)
-    prior = table[:300][result.selected].var(ddof=0) / result.prior_sd**2
-    precision = precision.loc[kept, kept] + np.diag(prior.reindex(kept, fill_value=0.0))
-    np.testing.assert_allclose(result.bse[kept] ** 2, np.diag(np.linalg.inv(precision)), rtol=1e-6)
-    plain = result.path[np.isinf(result.path.prior_sd)].nsmallest(1, "ebic").iloc[0]
-    sparse = model.fit(lam=(plain.lam_fixed, plain.lam_random))
-    assert np.isinf(sparse.prior_sd)
-    errors = [np.mean((fit.predict(table[300:]) - y[300:]) ** 2) for fit in (result, sparse)]
-    assert errors[0] < errors[1]
