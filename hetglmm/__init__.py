@@ -8,6 +8,7 @@ from hetglmm.comparison import compare
 from hetglmm.pairs import screen_pairs
 from hetglmm.penalized import PenalizedGLMM
 from hetglmm.penalized_results import PenalizedGLMMResults
+from hetglmm.replication.heterogeneity import Heterogeneity
 from hetglmm.saving import load
 from hetglmm.studies.combining import combine_studies
 from hetglmm.studies.validation import StudyValidation, leave_one_study_out
@@ -19,6 +20,7 @@ penalized_glmm = PenalizedGLMM.from_formula
 __all__ = [
     "GLMM",
     "GLMMResults",
+    "Heterogeneity",
     "PenalizedGLMM",
     "PenalizedGLMMResults",
     "StudyValidation",

@@ -10,6 +10,7 @@ import pandas as pd
 from _modelkit.compiled import Ints, ints
 from _modelkit.values import Values, find_levels, listing, match_levels
 
+NO_GROUPS = "The model has no groups to compare. Add a term such as (1 | study)."
 _INFINITE = frozenset([np.inf, -np.inf])
 
 

@@ -256,7 +256,7 @@ class MixedResults(Presenting, Inference, StudentResults):
         self._saving().write(self, path, rows, group_effects)
 
     def plot_effects(self, ax: Any = None) -> "Figure":
-        """Each fixed effect with its 95% interval, and the groups' own effects where it varies."""
+        """Each fixed effect with any 95% interval, and the groups' shrunken effects."""
         from hetglmm.plots.effects import effects
 
         return effects(self, ax)

@@ -2,15 +2,20 @@
 
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.ticker import LogLocator, NullFormatter
 
+from _modelkit.arguments import check_choice
+from _modelkit.compiled import Bools
 from _modelkit.plotting import literal
+from hetglmm.grouping import NO_GROUPS
 
 if TYPE_CHECKING:
     from hetglmm.results import MixedResults
 
+ASSUMED = "Assumed equal"
 AXIS_LABELS = {
     "logit": "Log odds ratio",
     "probit": "Effect on the probit",
@@ -37,14 +42,61 @@ def legend_beside(ax: Axes, marks: list[Any], names: list[Any]) -> None:
     )
 
 
-def shown_slopes(results: "MixedResults") -> list[str]:
+def shown_slopes(results: Any) -> list[str]:
     """The fixed effects to draw: without the intercept, unless it stands alone."""
-    names = results._shown
-    return names[results.model.k_constant :] or names
+    if not (names := results._shown):
+        raise ValueError("The fit has no fixed effect to draw.")
+    return [name for name in names if name not in _intercepts(results)] or names
 
 
-def group_deviations(results: "MixedResults") -> tuple[str, pd.DataFrame]:
-    """The grouping factor and its random effects."""
-    if not results.random_effects:
-        raise ValueError("The model has no groups to compare. Add a term such as (1 | study).")
-    return next(iter(results.random_effects.items()))
+def _intercepts(results: "MixedResults") -> list[str]:
+    """Under `0 + arm` the model has a constant, but no column is the intercept."""
+    first = results.model.matrices.fixed.about[: results.model.k_constant]
+    return [column.name for column in first if column.name == column.term]
+
+
+def effect_label(results: "MixedResults") -> str:
+    """What the numbers of `shown_slopes` are."""
+    if shown_slopes(results) != _intercepts(results):
+        return AXIS_LABELS[results.model.family.link]
+    return "Linear predictor" + " (no predictor was selected)" * (len(results.fe_params) > 1)
+
+
+def grouping_factor(results: Any, factor: str | None) -> str:
+    """The factor named, or else the first."""
+    names = [grouping.name for grouping in results.model.groupings]
+    if not names:
+        raise ValueError(NO_GROUPS)
+    if factor is not None:
+        check_choice("factor", factor, names)
+    return factor or names[0]
+
+
+def fitted_sds(results: "MixedResults", factor: str) -> pd.Series:
+    """Each shown effect's SD between groups, or NaN if the fit takes it as equal in all.
+
+    A slope that is absent, dropped or estimated at zero is no evidence that groups agree.
+    """
+    covariance = results.cov_re[factor]
+    sds = pd.Series(np.sqrt(np.diag(covariance)), covariance.index)
+    return sds[sds > 0].reindex(shown_slopes(results))
+
+
+def draw_means(
+    ax: Axes, results: "MixedResults", names: list[str], is_assumed: Bools
+) -> dict[str, Any]:
+    """A square for each effect, hollow if `is_assumed` equal, and any interval. Returns the key."""
+    places, means = np.arange(len(names)), results.fe_params[names].to_numpy()
+    limits = results.conf_int().loc[names].to_numpy()
+    known = np.isfinite(limits).all(axis=1)
+    if known.any():
+        ax.hlines(places[known], *limits[known].T, color="black", linewidth=1.2)
+    label = "Mean and 95% interval" if known.any() else "Mean (no interval)"
+    label += ", if any" * bool(known.any() and not known.all())
+    key: dict[str, Any] = {label: ax.plot(means, places, "s", color="black", markersize=5)[0]}
+    if is_assumed.any():
+        style: dict[str, Any] = {"marker": "s", "c": "white", "edgecolors": "black", "zorder": 3}
+        key[f"{ASSUMED} in all groups"] = ax.scatter(
+            means[is_assumed], places[is_assumed], 25, **style
+        )
+    return key

@@ -8,36 +8,43 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from _modelkit.plotting import COLOURS, axes, finished, literal
-from hetglmm.plots.common import AXIS_LABELS, legend_beside, log_penalty_axis, shown_slopes
+from hetglmm.plots.common import (
+    draw_means,
+    effect_label,
+    fitted_sds,
+    legend_beside,
+    log_penalty_axis,
+    shown_slopes,
+)
 
 if TYPE_CHECKING:
     from hetglmm.results import MixedResults
 
 
 def effects(results: "MixedResults", ax: Axes | None) -> Figure:
-    """A forest plot, with a dot for each group's own effect."""
+    """The means, with a dot for each group's predicted effect where the fit lets it vary."""
     names = shown_slopes(results)
-    ax = axes(ax, (6.4, 1.5 + 0.32 * len(names)))
-    estimate, limits = results.fe_params[names], results.conf_int().loc[names]
-    places = np.arange(len(names))
+    ax = axes(ax, (6.8, min(max(1.5 + 0.32 * len(names), 2.4), 40)))
+    is_assumed = np.full(len(names), bool(results.model.groupings))
+    for grouping in results.model.groupings:
+        is_assumed &= fitted_sds(results, grouping.name).isna().to_numpy()
     ax.axvline(0, color="0.7", linewidth=0.8)
-    ax.hlines(places, limits[0], limits[1], color="black")
-    ax.plot(estimate, places, "s", color="black", markersize=5, label="Mean and 95% interval")
+    key = list(draw_means(ax, results, names, is_assumed).items())
     for factor, deviations in results._effects_of(results._labelled_factors).items():
-        varying = [name for name in names if name in deviations and deviations[name].any()]
-        by_group = deviations[varying] + estimate[varying]
+        varying = list(fitted_sds(results, factor).dropna().index)
+        by_group = deviations[varying] + results.fe_params[varying]
         heights = np.array([names.index(name) for name in varying]) + 0.25
         if varying and len(by_group) < len(COLOURS):
             for (level, row), colour in zip(by_group.iterrows(), COLOURS, strict=False):
-                ax.plot(row, heights, "o", color=colour, markersize=4, label=str(level))
+                (mark,) = ax.plot(row, heights, "o", color=colour, markersize=4)
+                key.append((f"{level} (shrunken)", mark))
         elif varying:
             dots = by_group.to_numpy().ravel(), np.tile(heights, len(by_group))
-            label = f"Each {factor}"
-            ax.plot(*dots, "o", color=COLOURS[0], markersize=3, alpha=0.5, label=label)
-    ax.set_yticks(places, list(map(literal, names)))
-    ax.set(ylim=(len(names) - 0.4, -0.6), xlabel=AXIS_LABELS[results.model.family.link])
-    lines = ax.get_lines()[1:]
-    legend_beside(ax, lines, [line.get_label() for line in lines])
+            (mark,) = ax.plot(*dots, "o", color=COLOURS[0], markersize=3, alpha=0.5)
+            key.append((f"Each {factor} (shrunken)", mark))
+    ax.set_yticks(range(len(names)), list(map(literal, names)))
+    ax.set(ylim=(len(names) - 0.4, -0.6), xlabel=effect_label(results))
+    legend_beside(ax, [mark for _, mark in key], [label for label, _ in key])
     return finished(ax)
 
 

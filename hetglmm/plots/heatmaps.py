@@ -1,5 +1,6 @@
 """Heat maps of a fitted mixed model: pairs by sample, effects by group, the criterion."""
 
+import textwrap
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,9 @@ from _modelkit.arguments import check_choice
 from _modelkit.compiled import Floats
 from _modelkit.plotting import COLOURS, axes, finished, literal
 from hetglmm.plots.common import (
-    AXIS_LABELS,
-    group_deviations,
+    ASSUMED,
+    effect_label,
+    fitted_sds,
     legend_beside,
     log_penalty_axis,
     shown_slopes,
@@ -64,28 +66,39 @@ def pairs(results: Any, screened: bool, ax: Axes | None) -> Figure:
     return finished(ax)
 
 
-def effects_by_group(results: Any, ax: Axes | None) -> Figure:
-    """The fixed effects plus each group's deviations."""
-    factor, deviations = group_deviations(results)
+def effects_by_group(
+    results: Any, factor: str, own: pd.DataFrame | None, ax: Axes | None
+) -> Figure:
+    """The groups' `own` estimates, or else the fixed effects plus each group's deviations."""
     names = shown_slopes(results)
-    mean = results.fe_params[names]
-    own = deviations.reindex(columns=names, fill_value=0.0) + mean
-    values = np.column_stack([own.T, mean])
-    is_numbered = len(own) <= _MOST_NUMBERED_GROUPS
-    ax = axes(ax, (3.2 + 0.55 * min(len(own), _MOST_NUMBERED_GROUPS), 1.6 + 0.28 * len(names)))
-    image = ax.imshow(values, cmap="RdBu_r", norm=CenteredNorm(), aspect="auto")
-    for place, value in np.ndenumerate(values) if is_numbered else ():
-        colour = "white" if abs(value) > 0.6 * np.abs(values).max() else "black"
+    mean, table = results.fe_params[names], own
+    if table is None:
+        varying = fitted_sds(results, factor).dropna().index
+        table = results._effects_of([factor])[factor][varying].reindex(columns=names) + mean
+    values = np.column_stack([table.T, mean])
+    is_numbered = len(table) <= _MOST_NUMBERED_GROUPS
+    width = 3.2 + 0.55 * min(len(table), _MOST_NUMBERED_GROUPS)
+    ax = axes(ax, (width, min(max(1.9 + 0.28 * len(names), 3.0), 40)))
+    colours = colormaps["RdBu_r"].with_extremes(bad="0.85")
+    image = ax.imshow(values, cmap=colours, norm=CenteredNorm(), aspect="auto")
+    centred: dict[str, Any] = {"ha": "center", "va": "center", "size": "small"}
+    for place, value in np.ma.ndenumerate(np.ma.masked_invalid(values)) if is_numbered else ():
+        colour = "white" if abs(value) > 0.6 * np.nanmax(np.abs(values)) else "black"
         text = f"{value:#.3g}" if abs(value) >= 1 else f"{value:#.2g}"
-        text = text.rstrip(".").replace("-", "−")
-        ax.text(place[1], place[0], text, ha="center", va="center", color=colour, size="small")
-    ax.axvline(len(own) - 0.5, color="white", linewidth=4)
-    labels = [*map(literal, own.index), "Mean"]
-    ticks = np.arange(len(own), -1, -1 - len(own) // 40)
+        ax.text(place[1], place[0], text.rstrip(".").replace("-", "−"), color=colour, **centred)
+    for row in np.flatnonzero(table.isna().all()):
+        text = ASSUMED if own is None else "No own estimates"
+        ax.text((len(table) - 1) / 2, row, text, color="0.25", style="italic", **centred)
+    ax.axvline(len(table) - 0.5, color="white", linewidth=4 if is_numbered else 1)
+    labels = [*map(literal, table.index), "Mean" if own is None else "Fit's mean"]
+    ticks = np.arange(len(table), -1, -1 - len(table) // 40)
     ax.set_xticks(ticks, [labels[j] for j in ticks], rotation=45, ha="right", size="small")
     ax.set_xlabel(literal(factor))
+    title = "Shrunken effects" if own is None else "Own estimates (grey: none)"
+    ax.set_title(title, fontsize="medium")
     _label_rows(ax, names)
-    ax.figure.colorbar(image, ax=ax, label=AXIS_LABELS[results.model.family.link], aspect=12)
+    label = textwrap.fill(effect_label(results), 28)
+    ax.figure.colorbar(image, ax=ax, label=label, aspect=12)
     return finished(ax)
 
 

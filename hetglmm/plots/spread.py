@@ -1,5 +1,6 @@
 """Plots of how effects vary between groups."""
 
+import textwrap
 from typing import Any
 
 import numpy as np
@@ -10,30 +11,40 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from scipy.special import ndtri
 
-from _modelkit.arguments import check_choice
 from _modelkit.plotting import COLOURS, axes, finished, literal
-from hetglmm.plots.common import AXIS_LABELS, group_deviations, legend_beside, shown_slopes
+from _modelkit.values import listing
+from hetglmm.plots.common import (
+    ASSUMED,
+    draw_means,
+    effect_label,
+    fitted_sds,
+    grouping_factor,
+    legend_beside,
+)
 
 _Z = ndtri(0.975)
 _HOLDS, _REVERSES = "#A6CEE9", "#F3C09B"
+_BANDS = {_HOLDS: "95% of groups: one sign", _REVERSES: "95% of groups: both signs"}
 _MOST_PANELS, _MOST_LABELS = 3, 60
-_DEVIATION = "Deviation from the mean effect, with 95% interval"
+_DEVIATION = "Shrunken deviation from the mean effect, with 95% interval"
 
 
 def random_effects(results: Any, factor: str | None, ax: Axes | None) -> Figure:
     """Caterpillar plots: a band of the figure for each factor, or one factor on the given axes."""
-    first, _ = group_deviations(results)
+    first = grouping_factor(results, factor)
     deviations, errors = results.random_effects, results.random_effects_se
-    if factor is not None:
-        check_choice("factor", factor, deviations)
     factors = list(deviations) if factor is None else [factor]
     errors = {name: errors[name].loc[:, errors[name].any()] for name in factors}
     errors = {name: table for name, table in errors.items() if not table.empty}
     if not errors:
-        raise ValueError(f"No effect varies with {factor or first}: every fitted variance is zero.")
+        raise ValueError(
+            f"No effect varies with {first} in this fit: every fitted variance is zero. That does "
+            "not show that the groups agree. plot_forest(term) draws their own estimates."
+        )
     if ax is not None:
         name = next(iter(errors))
         _caterpillar(ax, deviations[name], errors[name])
+        ax.set_xlabel(_caption(results, [name]))
         return finished(ax)
     # Effects have units of their own, so a few get a panel each.
     apart = {name: t.shape[1] <= min(len(t), _MOST_PANELS) for name, t in errors.items()}
@@ -41,7 +52,7 @@ def random_effects(results: Any, factor: str | None, ax: Axes | None) -> Figure:
         _height(len(table), 1) if apart[name] else _height(max(table.shape), min(table.shape))
         for name, table in errors.items()
     ]
-    figure = pyplot.figure(figsize=(6.4, sum(heights)), layout="constrained")
+    figure = pyplot.figure(figsize=(6.4, sum(heights) + 0.3), layout="constrained")
     bands = figure.add_gridspec(len(errors), height_ratios=heights)
     for k, (name, table) in enumerate(errors.items()):
         parts = [table[[effect]] for effect in table] if apart[name] else [table]
@@ -52,11 +63,19 @@ def random_effects(results: Any, factor: str | None, ax: Axes | None) -> Figure:
             panel.spines[["top", "right"]].set_visible(False)
         for panel in panels[1:]:
             panel.set_ylabel("")
-    if any(apart.values()) and len(figure.axes) > 1:
-        for panel in figure.axes:
-            panel.set_xlabel("")
-        figure.supxlabel(_DEVIATION, fontsize="medium")
+    figure.supxlabel(_caption(results, factors), fontsize="medium")
     return finished(figure.axes[0])
+
+
+def _caption(results: Any, factors: list[str]) -> str:
+    """The axis label, and which effects have no deviations to draw."""
+    if not results._shown:
+        return _DEVIATION
+    sds = pd.concat([fitted_sds(results, factor) for factor in factors], axis=1)
+    if not len(equal := sds.index[sds.isna().all(axis=1)]):
+        return _DEVIATION
+    note = f"{ASSUMED} in all groups, so not drawn: {literal(listing(equal, 3))}"
+    return f"{_DEVIATION}\n{textwrap.fill(note, 75)}"
 
 
 def _height(n_rows: int, n_series: int) -> float:
@@ -95,40 +114,43 @@ def _caterpillar(
         step = 1 + (n_rows - 1) // _MOST_LABELS
         ax.set_yticks(places[::step], list(map(literal, deviations.index[::step])), size="small")
         ax.set(ylim=(n_rows - 0.4, -0.6), ylabel=label)
-    ax.set_xlabel(_DEVIATION)
     if n_series == 1:
         ax.set_title(literal(deviations.columns[0]), fontsize="medium")
     else:
         legend_beside(ax, marks, list(deviations))
 
 
-def heterogeneity(results: Any, ax: Axes | None) -> Figure:
-    """A row for each effect, steadiest first. A band that crosses zero is coloured apart."""
-    factor, _ = group_deviations(results)
-    covariance = results.cov_re[factor]
-    table = results.fe_params[shown_slopes(results)].to_frame("effect")
-    sds = pd.Series(np.sqrt(np.diag(covariance)), covariance.index)
-    table = table.assign(sd=sds.reindex(table.index, fill_value=0.0)).sort_values(["sd", "effect"])
-    ax = axes(ax, (6.4, 1.7 + 0.22 * len(table)))
-    places, reach = np.arange(len(table)), _Z * table["sd"]
-    colours = np.where(reach > table["effect"].abs(), _REVERSES, _HOLDS)
+def heterogeneity(results: Any, factor: str | None, ax: Axes | None) -> Figure:
+    """A row for each effect, steadiest first, and last those that the fit takes as equal.
+
+    A band that crosses zero is coloured apart.
+    """
+    factor = grouping_factor(results, factor)
+    sds = fitted_sds(results, factor)
+    table = pd.DataFrame({"effect": results.fe_params[sds.index], "sd": sds})
+    table = table.sort_values(["sd", "effect"])
+    ax = axes(ax, (6.8, min(1.9 + 0.22 * len(table), 40)))
+    varying = table.dropna()
+    reach = _Z * varying["sd"]
+    colours = np.where(reach > varying["effect"].abs(), _REVERSES, _HOLDS)
     ax.axvline(0, color="0.5", linewidth=0.8)
-    ax.barh(places, 2 * reach, 0.7, table["effect"] - reach, color=colours)
-    limits = results.conf_int().loc[table.index]
-    ax.hlines(places, limits[0], limits[1], color="black", linewidth=1)
-    means = ax.plot(table["effect"], places, "s", color="black", markersize=4)
+    key = draw_means(ax, results, list(table.index), table["sd"].isna().to_numpy())
+    if len(varying):
+        ax.barh(range(len(varying)), 2 * reach, 0.7, varying["effect"] - reach, color=colours)
+    key |= {label: Patch(color=colour) for colour, label in _BANDS.items() if colour in colours}
     ax.use_sticky_edges = False
-    ax.set_yticks(places, list(map(literal, table.index)), size="small")
-    ax.set(ylim=(len(table) - 0.4, -0.6), xlabel=AXIS_LABELS[results.model.family.link])
+    ax.set_yticks(range(len(table)), list(map(literal, table.index)), size="small")
+    ax.set(ylim=(len(table) - 0.4, -0.6), xlabel=effect_label(results))
     right = ax.secondary_yaxis("right")
-    right.set_yticks(places, [f"{sd:.3g}" for sd in table["sd"]], size="small")
+    labels = [ASSUMED.lower() if np.isnan(sd) else f"{sd:.3g}" for sd in table["sd"]]
+    right.set_yticks(range(len(table)), labels, size="small")
     right.set_ylabel(f"SD by {literal(factor)}")
     ax.legend(
-        [*means, Patch(color=_HOLDS), Patch(color=_REVERSES)],
-        ["Mean and 95% interval", "95% of groups: one sign", "Both signs"],
+        key.values(),
+        key,
         loc="lower center",
         bbox_to_anchor=(0.5, 1),
-        ncols=3,
+        ncols=2,
         frameon=False,
         fontsize="x-small",
     )

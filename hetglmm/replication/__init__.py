@@ -1,0 +1,1 @@
+"""Whether an effect replicates: each group's own estimate, and their meta-analysis."""

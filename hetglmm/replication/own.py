@@ -1,0 +1,191 @@
+"""Each group's own estimate of one effect: a regression on that group's rows."""
+
+import functools
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy import special
+
+from _modelkit.collinearity import independent_columns
+from _modelkit.compiled import Floats, Ints
+from hetglmm.engine import firth
+from hetglmm.engine.families import COUNTS
+from hetglmm.replication.terms import Term, defines, model_columns
+
+if TYPE_CHECKING:
+    from hetglmm.results import MixedResults
+
+TERMS, SCORES, NOTHING = "terms", "scores", "none"
+EMPTY, CONSTANT = "no rows", "term is constant"
+EVENTS_PER_COEFFICIENT = 5
+# With fewer clusters, a jackknife is too rough to be trusted below the model's own variance.
+_MANY_CLUSTERS = 10
+
+
+class Own(NamedTuple):
+    """One group's estimate, or in `note` why it has none."""
+
+    note: str = ""
+    adjusted_for: str = ""
+    estimate: float = np.nan
+    variance: float = np.nan
+    df: float = np.nan
+    events: float = np.nan
+    fit: firth.Fit | None = None
+
+
+class Regressions:
+    """The regressions for one term, in each group of the model's `factor`-th grouping factor."""
+
+    def __init__(self, results: "MixedResults", term: Term, factor: int, adjust: str) -> None:
+        model, matrices = results.model, results.model.matrices
+        self.term, self.adjust, self._matrices = term, adjust, matrices
+        self.levels, self._groups = model.groupings[factor].levels, matrices.codes[factor]
+        self._clusters = np.delete(matrices.codes, factor, axis=0)
+        self._weights = matrices.response.trials * matrices.frequencies
+        used = np.flatnonzero(self._weights > 0)
+        self._members = [used[:0]] * len(self.levels)
+        for code, places in pd.Series(used).groupby(self._groups[used]).indices.items():
+            self._members[code] = used[places]
+        self.is_baseline = bool(
+            np.ptp(term.values) == 0 and term.values[0] and not term.column.pair
+        )
+        self._choose_columns(results)
+        self.fits = [self._estimate(rows) for rows in self._members]
+
+    def _choose_columns(self, results: "MixedResults") -> None:
+        """Sort the model's columns into those that define the term, and others to adjust for."""
+        model, x = results.model, self.term.values
+        varying = model.matrices.random.where(results._effects.loadings.any(axis=1)).names
+        in_use = {*results.fe_params.index[results._in_model], *varying}
+        basic, others, self.absorbed = [], {}, []
+        for name, (column, values) in model_columns(model).items():
+            if name == self.term.column.name or np.ptp(values) == 0:
+                continue
+            if defines(column, self.term.column):
+                basic.append(values)
+            elif name in in_use and self._is_multiple(values, x):
+                self.absorbed.append(name)
+            elif name in in_use and not self._is_multiple(values, np.ones(len(x))):
+                others[name] = values
+        has_constant = model.k_constant or model.random_intercepts
+        if has_constant and not np.allclose(sum(basic, x), 1.0 if basic else x[0]):
+            basic.insert(0, np.ones(len(x)))
+        self.others = [] if self.adjust == NOTHING else list(others)
+        self._basic = np.column_stack([np.empty((len(x), 0)), *basic])
+        self._others = np.column_stack([np.empty((len(x), 0)), *map(others.get, self.others)])
+        self._slopes = results.fe_params.reindex(self.others, fill_value=0.0).to_numpy()
+
+    def _is_multiple(self, values: Floats, of: Floats) -> bool:
+        """Within every group, as a term's interaction with a trait of the groups is of the term."""
+        return np.allclose(self._less(values, of), 0, atol=1e-10 * np.abs(values).max())
+
+    def _less(self, values: Floats, of: Floats) -> Floats:
+        """The residuals of a regression on one column within each group."""
+        products, squares = (
+            np.bincount(self._groups, self._weights * of * v) for v in (values, of)
+        )
+        slopes = products / np.where(squares > 0, squares, 1.0)
+        return (values - slopes[self._groups] * of) * (self._weights > 0)
+
+    @functools.cached_property
+    def _scores(self) -> Floats:
+        """The other terms as two columns: what they predict of the response, and of the term.
+
+        The first alone would pass its errors and its shrinkage on to every group's estimate.
+        """
+        ones = np.ones(len(self._groups))
+        x, *others = (self._less(v, ones) for v in (self.term.values, *self._others.T))
+        root = np.sqrt(self._weights)
+        X = root[:, None] * np.transpose(others)
+        lengths = np.linalg.norm(X, axis=0)
+        U, d, Vt = np.linalg.svd(X / lengths, full_matrices=False)
+        # A ridge, by generalised cross-validation, since there may be more columns than rows.
+        along, total = U.T @ (root * x), self._weights @ x**2
+        ridges = np.logspace(-6, 3, 37)[:, None]
+        kept = d**2 / (d**2 + ridges)
+        left = self._counts.sum() - len(self.levels) - kept.sum(axis=1)
+        loss = (total - (kept * (2 - kept)) @ along**2) / np.maximum(left, 1e-9) ** 2
+        slopes = Vt.T @ (d / (d**2 + ridges[loss.argmin()]) * along) / lengths
+        return self._others @ np.column_stack([self._slopes, slopes * (not self.is_baseline)])
+
+    @functools.cached_property
+    def _counts(self) -> Floats:
+        """How many observations each row stands for."""
+        if self._matrices.response.family.is_scaled:
+            return self._matrices.frequencies * (self._weights > 0)
+        return self._weights
+
+    def _events(self, rows: Ints) -> float:
+        """The rarer outcome's count. Otherwise the observations, or the events if fewer."""
+        response, size = self._matrices.response, self._counts[rows].sum()
+        if response.family.is_scaled:
+            return size
+        events = self._weights[rows] @ response.y[rows]
+        return min(events, size - events * response.family.is_binomial)
+
+    def _adjustment(self, rows: Ints) -> str:
+        if not self.others:
+            return NOTHING
+        if self.adjust != "auto":
+            return self.adjust
+        needed = EVENTS_PER_COEFFICIENT * (self._basic.shape[1] + len(self.others) + 1)
+        return TERMS if len(self.others) <= 2 or self._events(rows) >= needed else SCORES
+
+    def _estimate(self, rows: Ints) -> Own:
+        response = self._matrices.response.take(rows)
+        if not len(rows):
+            return Own(EMPTY)
+        if not self.is_baseline and np.ptp(self.term.values[rows]) == 0:
+            return Own(CONSTANT)
+        if not response.varies and (response.family.is_scaled or not self.is_baseline):
+            return Own("no events" if response.family.code in COUNTS else "one outcome")
+        adjustment, size = self._adjustment(rows), self._counts[rows].sum()
+        others = self._scores if adjustment == SCORES else self._others
+        X = np.column_stack([self._basic[rows], others[rows], self.term.values[rows]])
+        keep = independent_columns(X)
+        if size <= keep.sum() and (response.family.is_dispersed or not keep[-1]):
+            return Own("too few rows")
+        if not keep[-1]:
+            return Own("term is confounded")
+        weights, offset = self._weights[rows], self._matrices.offset[rows]
+        sample = firth.Sample(response.family.code, response.y, X[:, keep], weights, offset, size)
+        if (fit := firth.fit(sample)) is None:
+            return Own("did not converge")
+        if response.family.is_scaled and fit.is_exact:
+            return Own("no residual variation")
+        variance, df = max(self._clustered(fit, rows), default=(fit.variance, fit.df))
+        return Own("", adjustment, fit.effect, variance, df, self._events(rows), fit)
+
+    def _clustered(self, fit: firth.Fit, rows: Ints) -> Iterator[tuple[float, float]]:
+        """A variance and its df for each other grouping factor that varies in these rows."""
+        for codes in self._clusters[:, rows]:
+            levels, clusters = np.unique(codes, return_inverse=True)
+            if len(levels) > 1:
+                least = fit.variance * (1.0 if len(levels) < _MANY_CLUSTERS else 1e-6)
+                yield max(fit.jackknife_variance(clusters), least), min(len(levels) - 1, fit.df)
+
+    def table(self, alpha: float) -> pd.DataFrame:
+        """Each group's size, estimate and interval."""
+        response = self._matrices.response
+        sizes = {"rows": self._matrices.frequencies * (self._weights > 0)}
+        if response.family.is_binomial and (response.trials > 1).any():
+            sizes["trials"] = self._weights
+        if not response.family.is_scaled:
+            sizes["events"] = self._weights * response.y
+        sums = {name: np.bincount(self._groups, v, len(self.levels)) for name, v in sizes.items()}
+        table = pd.DataFrame(sums, self.levels).round().astype(int)
+        own = pd.DataFrame(self.fits, self.levels)
+        errors = np.sqrt(own["variance"])
+        reach = -special.stdtrit(own["df"], alpha / 2) * errors
+        return table.assign(
+            estimate=own["estimate"],
+            std_err=errors,
+            df=own["df"],
+            ci_lower=own["estimate"] - reach,
+            ci_upper=own["estimate"] + reach,
+            adjusted_for=own["adjusted_for"],
+            note=own["note"],
+        )
