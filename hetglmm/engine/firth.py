@@ -13,7 +13,7 @@ from _modelkit.compiled import Floats, Ints
 from hetglmm.engine import responses
 from hetglmm.engine.families import BINOMIALS, COUNTS, NEGATIVE_BINOMIAL, SCALED
 
-_MOST_STEPS, _MOST_HALVINGS = 200, 30
+_MOST_STEPS, _MOST_HALVINGS, _MOST_ROUNDS = 2000, 30, 30
 _STENCIL = 1e-3  # for the slope and curvature of the log weights
 
 
@@ -80,15 +80,15 @@ class Fit(NamedTuple):
         squares = (y - mean) ** 2 / responses.variance(family, mean, dispersion)
         return float(self.sample.weights @ squares)
 
-    def jackknife_variance(self, clusters: Ints) -> float:
-        """Of `effect`, from one Newton step without each of the clusters 0, 1, ... (CR3)."""
+    def jackknife(self, clusters: Ints) -> Floats:
+        """How far each of the clusters 0, 1, ... moves `effect`, by one Newton step without it."""
         Q, R, residuals = self._whitened()
         n, p = clusters.max() + 1, Q.shape[1]
         scores, shares = np.zeros((n, p, 1)), np.zeros((n, p, p))
         np.add.at(scores[:, :, 0], clusters, Q * residuals[:, None])
         np.add.at(shares, clusters, Q[:, :, None] * Q[:, None, :])
         moves = np.linalg.pinv(np.eye(p) - shares, rcond=1e-9, hermitian=True) @ scores
-        return float((n - 1) * moves[:, -1, 0].var() / R[-1, -1] ** 2)
+        return moves[:, -1, 0] / R[-1, -1]
 
     def _whitened(self) -> tuple[Floats, Floats, Floats]:
         """The QR factors of the weighted columns, and the Pearson residuals in the sense of η."""
@@ -101,7 +101,7 @@ class Fit(NamedTuple):
 def fit(sample: Sample, alpha: float | None = None) -> Fit | None:
     """The fit, or None if there is no maximum. An unknown `alpha` makes Pearson's χ² its df."""
     found = _maximize(sample, alpha or 0.0)
-    for _ in range(_MOST_STEPS if alpha is None and sample.family == NEGATIVE_BINOMIAL else 0):
+    for _ in range(_MOST_ROUNDS if alpha is None and sample.family == NEGATIVE_BINOMIAL else 0):
         if found is None or abs((alpha := _moment_alpha(found)) - found.alpha) <= 1e-6 * alpha:
             break
         found = _maximize(sample, alpha)

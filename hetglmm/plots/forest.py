@@ -81,7 +81,7 @@ def _set_axis(ax: Axes, found: "Heterogeneity") -> Floats:
     """Room for every estimate and for no effect, but not for a few very long intervals."""
     studies = found.studies.dropna(subset="estimate")
     ends = pd.concat([studies, found.pooled])[["ci_lower", "ci_upper"]].to_numpy()
-    typical = np.quantile(studies["ci_upper"] - studies["ci_lower"], 0.5, method="lower")
+    typical = 1.5 * np.quantile(studies["ci_upper"] - studies["ci_lower"], 0.5, method="lower")
     low, high = min(studies["estimate"].min(), 0), max(studies["estimate"].max(), 0)
     limits = np.array([min(ends.min(), 0), max(ends.max(), 0)]).clip(low - typical, high + typical)
     limits += 0.04 * np.ptp(limits) * np.array([-1, 1])

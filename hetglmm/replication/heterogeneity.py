@@ -35,8 +35,9 @@ _RATIOS = {"logit": "Odds ratio", "cloglog": "Hazard ratio", "log": "Ratio of me
 _DIFFERENCES = {"probit": "Effect on the probit", "inverse": "Effect on the reciprocal of the mean"}
 _METHODS = {"auto": steady_weighting, "knha": usual_weighting}
 _LIMITS = ["estimate", "ci_lower", "ci_upper"]
+_AT_POOLED = "Weights are those at the pooled effect."
 _MOST_PRINTED = 60
-_FEW_STUDIES = 5
+_FEW_STUDIES, _RARE = 5, 5
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -56,7 +57,7 @@ class Heterogeneity:
     spread : pandas.DataFrame
         The rows "tau" and "i_squared", with `estimate`, `ci_lower` and `ci_upper`.
     q, q_pvalue : float
-        Cochran's test that all groups have one effect, on the `df` of the pooled effect.
+        Cochran's test that all groups have one effect.
     measure : str
         What `summary` and `plot` show, such as "Odds ratio".
     alpha : float
@@ -114,9 +115,9 @@ class Heterogeneity:
         if self.pooled["pvalue"].notna().any():
             pooled["P>|t|"] = self.pooled["pvalue"].to_numpy()
         tau, share = self.spread.to_numpy()
-        df, level = self.pooled.loc["pooled", "df"], f"{100 * (1 - self.alpha):g}% CI"
+        level = f"{100 * (1 - self.alpha):g}% CI"
         facts = {
-            "Groups pooled": f"{df + 1:.0f} of {len(self.studies)}",
+            "Groups pooled": f"{self.studies['estimate'].count()} of {len(self.studies)}",
             "Equal effects": self._cochran,
             f"tau ({level})": "{:.3g} ({:.3g} to {:.3g})".format(*tau),
             f"I² ({level})": "{:.0%} ({:.0%} to {:.0%})".format(*share),
@@ -141,7 +142,7 @@ class Heterogeneity:
     @property
     def _cochran(self) -> str:
         p = "p < 0.0001" if self.q_pvalue < 1e-4 else f"p = {self.q_pvalue:.2g}"
-        return f"Q = {self.q:.2f} on {self.pooled['df'].iloc[0]:.0f} df, {p}"
+        return f"Q = {self.q:.2f} on {self.studies['estimate'].count() - 1} df, {p}"
 
 
 def own_estimates(results: Any, terms: list[str], factor: str) -> pd.DataFrame:
@@ -184,11 +185,8 @@ def heterogeneity(
     for name, values in shares.items():
         column = pd.Series(values, studies.index[studies["note"] == ""])
         studies.insert(studies.columns.get_loc("adjusted_for"), name, column)
-    table, selection = (
-        _pooled_table(pooled, wide, method, alpha),
-        _selection(results, own.term),
-    )
-    if selection:
+    table = _pooled_table(pooled, wide, method, alpha, *own.shared_variance(shares["weight"]))
+    if selection := _selection(results, own.term):
         table["pvalue"] = np.nan
     most = max(version.quantile(1 - alpha / 2).tau2 for version in wide)
     ends = [pooled, pooled.at(narrow.quantile(alpha / 2).tau2), pooled.at(most)]
@@ -211,23 +209,27 @@ def heterogeneity(
         is_ratio,
         [
             adjustment,
-            "Weights are those at the pooled effect." * (SMOOTHED in weighting),
+            _AT_POOLED * (SMOOTHED in weighting),
             selection,
         ],
     )
 
 
-def _pooled_table(pooled: Pooled, wide: list[Pooled], method: str, alpha: float) -> pd.DataFrame:
-    mean, error = pooled.mean, pooled.std_err(floored=method == "auto")
-    t = special.stdtrit(pooled.df, alpha / 2) * np.array([1, -1])
+def _pooled_table(
+    pooled: Pooled, wide: list[Pooled], method: str, alpha: float, shared: float, shared_df: float
+) -> pd.DataFrame:
+    """`shared` is the variance that the groups' common errors add."""
+    mean, df = pooled.mean, min(pooled.df, shared_df)
+    error = np.sqrt(pooled.std_err(floored=method == "auto") ** 2 + shared)
+    t = special.stdtrit(df, alpha / 2) * np.array([1, -1])
     lower, upper = mean + t * np.sqrt(error**2 + pooled.tau2)
     if method == "auto":  # Taking τ as known holds too few new studies, above all when it is 0.
-        averaged = np.array([own.new_study(alpha) for own in wide])
+        averaged = np.array([version.new_study(alpha) for version in wide])
         lower, upper = min(lower, averaged.min()), max(upper, averaged.max())
-    pvalue = 2 * special.stdtr(pooled.df, -abs(mean) / error) if error else np.nan
+    pvalue = 2 * special.stdtr(df, -abs(mean) / error) if error else np.nan
     return pd.DataFrame(
         [
-            [mean, error, pooled.df, *(mean + t * error), pvalue],
+            [mean, error, df, *(mean + t * error), pvalue],
             [mean, np.nan, np.nan, lower, upper, np.nan],
         ],
         ["pooled", "new study"],
@@ -288,10 +290,15 @@ def _notes(
         others = listing(g.name for g in model.groupings if g.name != studies.index.name)
         notes.append(
             f"Own estimates average over {others}, and their errors allow for clustering by it. "
-            "Pooling takes the groups as independent."
+            "If groups share its levels, tau, I² and Q are understated."
         )
     if len(fitted) < len(studies):
         notes.append(f"Groups without an estimate are not pooled ({_reasons(studies)}).")
+    if not model.family.is_scaled and np.median([s.events for s in own.fits if s.fit]) < _RARE:
+        notes.append(
+            f"Most groups have under {_RARE} events, which hides variation between them, so the "
+            "interval for a new study may be too short."
+        )
     if len(fitted) < _FEW_STUDIES:
         notes.append(f"{len(fitted)} groups say little about tau, I² or a new study.")
     notes.append(

@@ -12,6 +12,7 @@ from _modelkit.collinearity import independent_columns
 from _modelkit.compiled import Floats, Ints
 from hetglmm.engine import firth
 from hetglmm.engine.families import COUNTS
+from hetglmm.grouping import is_nested
 from hetglmm.replication.terms import Term, defines, model_columns
 
 if TYPE_CHECKING:
@@ -71,7 +72,7 @@ class Regressions:
             elif name in in_use and not self._is_multiple(values, np.ones(len(x))):
                 others[name] = values
         has_constant = model.k_constant or model.random_intercepts
-        if has_constant and not np.allclose(sum(basic, x), 1.0 if basic else x[0]):
+        if has_constant and np.ptp(sum(basic, x)) > 1e-12:  # unless these columns span it
             basic.insert(0, np.ones(len(x)))
         self.others = [] if self.adjust == NOTHING else list(others)
         self._basic = np.column_stack([np.empty((len(x), 0)), *basic])
@@ -165,7 +166,30 @@ class Regressions:
             levels, clusters = np.unique(codes, return_inverse=True)
             if len(levels) > 1:
                 least = fit.variance * (1.0 if len(levels) < _MANY_CLUSTERS else 1e-6)
-                yield max(fit.jackknife_variance(clusters), least), min(len(levels) - 1, fit.df)
+                variance = (len(levels) - 1) * fit.jackknife(clusters).var()
+                yield max(variance, least), min(len(levels) - 1, fit.df)
+
+    def shared_variance(self, shares: Floats) -> tuple[float, float]:
+        """What crossed factors add to the variance of a weighted mean of the estimates, and its df.
+
+        Groups that share a level of another factor share its errors.
+        """
+        usable = [
+            (own.fit, rows) for own, rows in zip(self.fits, self._members, strict=True) if own.fit
+        ]
+        variance, df = 0.0, np.inf
+        for codes in (codes for codes in self._clusters if not is_nested(codes, self._groups)):
+            sums, squares = np.zeros(codes.max() + 1), 0.0
+            for share, (fit, rows) in zip(shares, usable, strict=True):
+                levels, clusters = np.unique(codes[rows], return_inverse=True)
+                if len(levels) > 1:
+                    moves = share * fit.jackknife(clusters)
+                    moves -= moves.mean()
+                    sums[levels] += moves
+                    squares += moves @ moves
+            if (added := sums @ sums - squares) > 0:
+                variance, df = variance + added, min(df, len(sums) - 1)
+        return variance, df
 
     def table(self, alpha: float) -> pd.DataFrame:
         """Each group's size, estimate and interval."""

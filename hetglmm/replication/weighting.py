@@ -58,9 +58,10 @@ def steady_weighting(studies: list[Own]) -> Weighting:
         # With few events, Firth's estimates vary less than their variances say, which hides τ.
         if is_biased or np.median([study.events for study in studies]) < _FEW_EVENTS:
             wide.append(stepped)
-    # The reciprocal of an estimated variance is too large on average, and so is Q.
-    narrow = pooled._replace(variances=pooled.variances / (1 - 2 / df))
-    notes += [ESTIMATED] * bool(np.isfinite(df).any())
+    # Q is too large if an extreme estimate's variance was smoothed down, and the reciprocal of an
+    # estimated variance is too large on average.
+    narrow = pooled._replace(variances=np.maximum(pooled.variances, variances) / (1 - 2 / df))
+    notes += [ESTIMATED] * bool((narrow.variances > pooled.variances).any())
     return Weighting(pooled, narrow, [pooled, *wide], notes)
 
 
