@@ -102,9 +102,9 @@ def fit(sample: Sample, alpha: float | None = None) -> Fit | None:
     """The fit, or None if there is no maximum. An unknown `alpha` makes Pearson's χ² its df."""
     found = _maximize(sample, alpha or 0.0)
     for _ in range(_MOST_ROUNDS if alpha is None and sample.family == NEGATIVE_BINOMIAL else 0):
-        if found is None or abs((alpha := _moment_alpha(found)) - found.alpha) <= 1e-6 * alpha:
+        if found is None or abs((moment := _moment_alpha(found)) - found.alpha) <= 1e-6 * moment:
             break
-        found = _maximize(sample, alpha)
+        found = _maximize(sample, moment)
     return found
 
 

@@ -86,7 +86,7 @@ def effects_by_group(
         colour = "white" if abs(value) > 0.6 * np.nanmax(np.abs(values)) else "black"
         text = f"{value:#.3g}" if abs(value) >= 1 else f"{value:#.2g}"
         ax.text(place[1], place[0], text.rstrip(".").replace("-", "−"), color=colour, **centred)
-    for row in np.flatnonzero(table.isna().all()):
+    for row in np.flatnonzero(table.isna().all()).tolist():
         text = ASSUMED if own is None else "No own estimates"
         ax.text((len(table) - 1) / 2, row, text, color="0.25", style="italic", **centred)
     ax.axvline(len(table) - 0.5, color="white", linewidth=4 if is_numbered else 1)

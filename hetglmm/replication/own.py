@@ -59,7 +59,9 @@ class Regressions:
     def _choose_columns(self, results: "MixedResults") -> None:
         """Sort the model's columns into those that define the term, and others to adjust for."""
         model, x = results.model, self.term.values
-        varying = model.matrices.random.where(results._effects.loadings.any(axis=1)).names
+        varying = model.matrices.random.where(
+            np.count_nonzero(results._effects.loadings, axis=1) > 0
+        ).names
         in_use = {*results.fe_params.index[results._in_model], *varying}
         basic, others, self.absorbed = [], {}, []
         for name, (column, values) in model_columns(model).items():
@@ -76,7 +78,7 @@ class Regressions:
             basic.insert(0, np.ones(len(x)))
         self.others = [] if self.adjust == NOTHING else list(others)
         self._basic = np.column_stack([np.empty((len(x), 0)), *basic])
-        self._others = np.column_stack([np.empty((len(x), 0)), *map(others.get, self.others)])
+        self._others = np.column_stack([np.empty((len(x), 0)), *(others[n] for n in self.others)])
         self._slopes = results.fe_params.reindex(self.others, fill_value=0.0).to_numpy()
 
     def _is_multiple(self, values: Floats, of: Floats) -> bool:
@@ -124,7 +126,7 @@ class Regressions:
         response, size = self._matrices.response, self._counts[rows].sum()
         if response.family.is_scaled:
             return size
-        events = self._weights[rows] @ response.y[rows]
+        events = float(self._weights[rows] @ response.y[rows])
         return min(events, size - events * response.family.is_binomial)
 
     def _adjustment(self, rows: Ints) -> str:

@@ -84,7 +84,7 @@ def pool(estimates: Floats, variances: Floats) -> Pooled:
 
     # The likelihood can have two peaks, so a grid finds the higher first.
     grid = np.linspace(0, np.log1p((np.ptp(estimates) ** 2 + variances.max()) / unit), 40)
-    best = np.argmin([deviance(point) for point in grid])
+    best = int(np.argmin([deviance(point) for point in grid]))
     bounds = grid[max(best - 1, 0)], grid[min(best + 1, len(grid) - 1)]
     found = optimize.minimize_scalar(deviance, bounds=bounds, options={"xatol": 1e-10})
     return pooled.at(unit * np.expm1(found.x)) if found.fun < deviance(0.0) - 1e-11 else pooled
