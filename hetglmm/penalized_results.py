@@ -39,8 +39,9 @@ class PenalizedGLMMResults(PresentingPath, MixedResults):
 
     `params` holds the fixed effects, then each random effect's standard deviation (the
     intercept's at the mean of the other columns), then the residual one of a Gaussian model.
-    What was not selected is exactly zero. There are no tests or intervals until `bootstrap`. With correlated effects,
-    the nonzero entries of their Cholesky factor stand in place of the standard deviations.
+    With correlated effects, the nonzero entries of their Cholesky factor stand in place of the
+    standard deviations. What was not selected is exactly zero. There are no tests or intervals
+    until `bootstrap`.
 
     Attributes
     ----------

@@ -39,7 +39,8 @@ class Signature(pd.DataFrame):
         return f"{self._filled.to_string(na_rep='')}\n\n{self.rule}"
 
     def _repr_html_(self) -> str:
-        return f"{without_mathematics(self._filled.to_html(na_rep=''))}<pre>{html.escape(self.rule)}</pre>"
+        table = without_mathematics(self._filled.to_html(na_rep=""))
+        return f"{table}<pre>{html.escape(self.rule)}</pre>"
 
 
 def signature(results: Any, group: Any) -> Signature:

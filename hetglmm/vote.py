@@ -152,7 +152,7 @@ def _signs(matrices: Matrices, indicators: np.ndarray, weights: Floats) -> Float
 
 
 def _shares(columns: Columns, weights: Floats) -> Floats:
-    """Takes effects of `columns` to those of the columns with pairs, which get them by `weights`."""
+    """Takes the effects of `columns` to the pairs that they await, in the ratios `weights`."""
     blocks = [weights if column.awaits_pairs else np.ones(1) for column in columns.about]
     owners = np.repeat(np.arange(len(blocks)), [len(block) for block in blocks])
     return np.concatenate([[], *blocks])[:, None] * (owners[:, None] == np.arange(len(blocks)))

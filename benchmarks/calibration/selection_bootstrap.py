@@ -2,6 +2,7 @@
 
 import numpy as np
 import pandas as pd
+from scipy import special
 
 import hetglmm
 from benchmarks.calibration.cure_bootstrap import RESAMPLED
@@ -11,6 +12,7 @@ from benchmarks.calibration.study import Measure, Study, Trial, coverage, size
 
 _RESAMPLES = 30
 _MOST_PREDICTORS = 100
+_MEANS = {"binomial": special.expit, "poisson": np.exp, "gaussian": np.positive}
 
 
 def trial(rng: np.random.Generator) -> Trial:
@@ -41,18 +43,12 @@ def trial(rng: np.random.Generator) -> Trial:
     if truth == "none" and design.effects.empty:
         tested = fit.pvalues[[name for name in fit.selected if name != "site"]]
         scores |= size("the tests of all that noise selects", np.append(tested.dropna(), 1.0).min())
-    if "eta" in design.new:
+    # A prediction's interval is for the mean given the selected variables, so it needs them all.
+    if "eta" in design.new and design.effects.index.isin(fit.selected).all():
         lower, upper = fit.get_prediction(design.new.drop(columns="study"), "fixed").limits()
         if lower.notna().all():
-            mean = fit.model.family
-            true = {
-                "binomial": lambda e: 1 / (1 + np.exp(-e)),
-                "poisson": np.exp,
-                "gaussian": np.asarray,
-            }[design.family](design.new.eta)
-            scores |= coverage(
-                "a predicted mean", np.mean((lower <= true) & (true <= upper)), False
-            )
+            covered = _MEANS[design.family](design.new.eta).between(lower, upper).mean()
+            scores |= coverage("a predicted mean", covered, False)
     return Trial(design.features, scores)
 
 

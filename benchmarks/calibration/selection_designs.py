@@ -11,7 +11,7 @@ from _modelkit.compiled import Floats, Ints
 from benchmarks.calibration.cure_designs import band, pick
 
 # Effects are drawn as log odds ratios. These make them about as easy to see in each family.
-_UNITS = {"binomial": 1.0, "gaussian": 0.5, "poisson": 0.3}
+UNITS = {"binomial": 1.0, "gaussian": 0.5, "poisson": 0.3}
 _NEW_STUDIES, _NEW_ROWS = 40, 50
 
 
@@ -49,9 +49,9 @@ class _Studies(NamedTuple):
 
     @classmethod
     def draw(cls, rng: np.random.Generator) -> "_Studies":
-        count = _log_uniform(rng, 3, 50)
+        count = log_uniform(rng, 3, 50)
         shares = rng.dirichlet(np.full(count, pick(rng, {100.0: 1, 2.0: 1})))
-        sizes = 10 + rng.multinomial(max(_log_uniform(rng, 250, 1500) - 10 * count, 0), shares)
+        sizes = 10 + rng.multinomial(max(log_uniform(rng, 250, 1500) - 10 * count, 0), shares)
         features = {"studies": band(count, 3, 5, 10, 20, 50)}
         features["rows"] = band(sizes.sum(), 250, 500, 1000, 1500)
         everyone = np.append(sizes, np.full(_NEW_STUDIES, _NEW_ROWS))
@@ -67,7 +67,7 @@ class _Studies(NamedTuple):
         return [table[: self.n_rows], table[self.n_rows :]]
 
 
-def _log_uniform(rng: np.random.Generator, low: float, high: float) -> int:
+def log_uniform(rng: np.random.Generator, low: float, high: float) -> int:
     return round(np.exp(rng.uniform(np.log(low), np.log(high))))
 
 
@@ -78,7 +78,7 @@ def _correlated(rng: np.random.Generator, n: int, p: int) -> tuple[Floats, dict[
         for j in range(1, p):
             x[:, j] = rho * x[:, j - 1] + np.sqrt(1 - rho**2) * x[:, j]
     else:
-        blocks = np.arange(p) // (p if kind == "equal" else _log_uniform(rng, 3, max(p / 3, 4)))
+        blocks = np.arange(p) // (p if kind == "equal" else log_uniform(rng, 3, max(p / 3, 4)))
         x = np.sqrt(1 - rho) * x + np.sqrt(rho) * rng.normal(size=(n, blocks[-1] + 1))[:, blocks]
     return x, {"structure": kind, "correlation": band(rho, 0, 0.1, 0.3, 0.55, 0.8)}
 
@@ -91,7 +91,7 @@ _SHAPES: dict[str, Callable[[Floats], Floats]] = {
 }
 
 
-def _responses(rng: np.random.Generator, family: str, eta: Floats) -> Floats:
+def responses(rng: np.random.Generator, family: str, eta: Floats) -> Floats:
     if family == "binomial":
         return rng.binomial(1, special.expit(eta))
     return rng.normal(eta) if family == "gaussian" else rng.poisson(np.exp(np.minimum(eta, 6.0)))
@@ -99,7 +99,7 @@ def _responses(rng: np.random.Generator, family: str, eta: Floats) -> Floats:
 
 def column_design(rng: np.random.Generator, truth: str, most: int = 2000) -> Design:
     """Up to `most` predictors that are given as they are."""
-    studies, p = _Studies.draw(rng), _log_uniform(rng, 10, most)
+    studies, p = _Studies.draw(rng), log_uniform(rng, 10, most)
     family = pick(rng, {"binomial": 3, "gaussian": 1, "poisson": 1})
     x, features = _correlated(rng, len(studies.study), p)
     values = pick(rng, {"normal": 2, "skewed": 1, "tied": 1, "binary": 1})
@@ -121,25 +121,25 @@ def column_design(rng: np.random.Generator, truth: str, most: int = 2000) -> Des
     if slopes == "of mean zero":
         sds[order[-2:]] = rng.uniform(0.3, 0.8)
 
-    site, level = studies.vary(rng, 1.0), pick(rng, {0.0: 1, 0.3: 1}) * _UNITS[family]
+    site, level = studies.vary(rng, 1.0), pick(rng, {0.0: 1, 0.3: 1}) * UNITS[family]
     sd, has_site = rng.uniform(0.0, 1.0), rng.random() < 0.3
-    mean = _UNITS[family] * (x @ beta + rng.uniform(-1.0, 0.5)) + has_site * level * site
-    eta = mean + _UNITS[family] * ((studies.vary(rng, sds) * x).sum(axis=1) + studies.vary(rng, sd))
+    mean = UNITS[family] * (x @ beta + rng.uniform(-1.0, 0.5)) + has_site * level * site
+    eta = mean + UNITS[family] * ((studies.vary(rng, sds) * x).sum(axis=1) + studies.vary(rng, sd))
     names = [f"x{j}" for j in range(p)]
-    table, new = studies.tables(x, names, y=_responses(rng, family, eta), site=site, eta=mean)
+    table, new = studies.tables(x, names, y=responses(rng, family, eta), site=site, eta=mean)
     bar = "1" if slopes == "not modelled" else "cols(names)"
     features |= studies.features | {"family": family, "values": values, "slopes": slopes}
     features |= {"predictors": band(p, 10, 30, 100, 500, 2000), "terms": "columns"}
-    effects = pd.Series(_UNITS[family] * beta, names)[(beta != 0) | (sds != 0)]
+    effects = pd.Series(UNITS[family] * beta, names)[(beta != 0) | (sds != 0)]
     formula = f"y ~ {'site + ' * has_site}cols(names) + ({bar} | study)"
     return Design(
-        features, truth, family, formula, names, table, new, effects, level, _UNITS[family] * sd
+        features, truth, family, formula, names, table, new, effects, level, UNITS[family] * sd
     )
 
 
 def pair_design(rng: np.random.Generator, truth: str, most: int = 2000) -> Design:
     """Up to `most` genes, whose pairs are screened. Each study shifts every gene its own way."""
-    studies, p = _Studies.draw(rng), _log_uniform(rng, 20, most)
+    studies, p = _Studies.draw(rng), log_uniform(rng, 20, most)
     x, features = _correlated(rng, len(studies.study), p)
     typical, order = rng.normal(0.0, rng.uniform(0.3, 1.5), p), rng.permutation(p)
     batches = studies.vary(rng, np.full(p, rng.uniform(0.0, 0.7)))
@@ -162,7 +162,7 @@ def pair_design(rng: np.random.Generator, truth: str, most: int = 2000) -> Desig
     eta += ((beta + studies.vary(rng, spread * beta)) * ((x[:, first] > x[:, second]) - 0.5)).sum(1)
 
     names = [f"g{j}" for j in range(p)]
-    table, new = studies.tables(x, names, y=_responses(rng, "binomial", eta))
+    table, new = studies.tables(x, names, y=responses(rng, "binomial", eta))
     features |= studies.features | {"family": "binomial", "values": values, "slopes": slopes}
     features |= {"predictors": band(p, 10, 30, 100, 500, 2000), "terms": "pairs"}
     effects = pd.Series(beta, [f"g{a}>g{b}" for a, b in zip(first, second, strict=True)])

@@ -37,7 +37,10 @@ def forest(found: "Heterogeneity", ax: Axes | None) -> Figure:
     ax.scatter(own[:, 0], places, areas, marker="s", color=COLOURS[0], linewidths=0, zorder=3)
     mean, lower, upper = pooled[0].clip(left, right)
     at = n_rows + np.array([0.5, 1.5])
-    ax.fill([lower, mean, upper, mean], at[0] + np.array([0, 0.35, 0, -0.35]), color="black")
+    if has_limits := np.isfinite(lower):
+        ax.fill([lower, mean, upper, mean], at[0] + np.array([0, 0.35, 0, -0.35]), color="black")
+    else:
+        ax.plot(mean, at[0], "D", color="black", markerfacecolor="white")
     _intervals(ax, at[:1], pooled[:1], "black", 0.5)
     _intervals(ax, at[1:], pooled[1:], COLOURS[1], 3)
     ax.axvline(float(found._is_ratio), color="0.5", linewidth=0.8)
@@ -58,7 +61,10 @@ def forest(found: "Heterogeneity", ax: Axes | None) -> Figure:
         [f"{found.measure if found._is_ratio else 'Estimate'} ({level} CI)", *cells],
         ["Weight", *(f"{w:.1%}" if w > 0 else "" for w in studies["weight"]), "", ""],
     ]
-    after[0] += [_cell(pooled[0]), "{} to {}".format(*map(_number, pooled[1, 1:]))]
+    if has_limits:
+        after[0] += [_cell(pooled[0]), "{} to {}".format(*map(_number, pooled[1, 1:]))]
+    else:
+        after[0] += [f"{_number(mean)} (no interval)", "no interval"]
     heights = np.r_[-1.3, places, at]
     if is_crowded:
         ends = [0, -2, -1]
@@ -80,7 +86,7 @@ def forest(found: "Heterogeneity", ax: Axes | None) -> Figure:
 def _set_axis(ax: Axes, found: "Heterogeneity") -> Floats:
     """Room for every estimate and for no effect, but not for a few very long intervals."""
     studies = found.studies.dropna(subset="estimate")
-    ends = pd.concat([studies, found.pooled])[["ci_lower", "ci_upper"]].to_numpy()
+    ends = pd.concat([studies, found.pooled])[["ci_lower", "ci_upper"]].dropna().to_numpy()
     typical = 1.5 * np.quantile(studies["ci_upper"] - studies["ci_lower"], 0.5, method="lower")
     low, high = min(studies["estimate"].min(), 0), max(studies["estimate"].max(), 0)
     limits = np.array([min(ends.min(), 0), max(ends.max(), 0)]).clip(low - typical, high + typical)

@@ -24,6 +24,7 @@ from hetglmm.replication.own import (
 from hetglmm.replication.pooling import Pooled
 from hetglmm.replication.terms import Term, find_factor, find_term
 from hetglmm.replication.weighting import SMOOTHED, steady_weighting, usual_weighting
+from hetglmm.selection.criteria import luck
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -36,6 +37,7 @@ _DIFFERENCES = {"probit": "Effect on the probit", "inverse": "Effect on the reci
 _METHODS = {"auto": steady_weighting, "knha": usual_weighting}
 _LIMITS = ["estimate", "ci_lower", "ci_upper"]
 _AT_POOLED = "Weights are those at the pooled effect."
+_LUCK = "has no interval, since screening could have found as good a pair in noise"
 _MOST_PRINTED = 60
 _FEW_STUDIES, _RARE = 5, 5
 
@@ -53,7 +55,8 @@ class Heterogeneity:
         share. `adjusted_for` is "terms", "scores" or "none". `note` says why an estimate is NaN.
     pooled : pandas.DataFrame
         The rows "pooled" and "new study", with `estimate`, `std_err`, `df`, `ci_lower`, `ci_upper`
-        and `pvalue`. The p-value is NaN if these studies also chose the model's terms.
+        and `pvalue`. The p-value is NaN if these studies also chose the model's terms, and so are
+        the limits of a pair that screening could have found in noise.
     spread : pandas.DataFrame
         The rows "tau" and "i_squared", with `estimate`, `ci_lower` and `ci_upper`.
     q, q_pvalue : float
@@ -188,6 +191,9 @@ def heterogeneity(
     table = _pooled_table(pooled, wide, method, alpha, *own.shared_variance(shares["weight"]))
     if selection := _selection(results, own.term):
         table["pvalue"] = np.nan
+    if _may_be_luck(results, own.term):
+        table[["std_err", "ci_lower", "ci_upper"]] = np.nan
+        selection = selection.replace("has no p-value", _LUCK)
     most = max(version.quantile(1 - alpha / 2).tau2 for version in wide)
     ends = [pooled, pooled.at(narrow.quantile(alpha / 2).tau2), pooled.at(most)]
     spread = {"tau": [end.tau2**0.5 for end in ends], "i_squared": [end.i_squared for end in ends]}
@@ -253,6 +259,19 @@ def _selection(results: "MixedResults", term: Term) -> str:
             "are too hopeful, and their agreement is not independent replication."
         )
     return f"{cause} The pooled effect has no p-value. To validate, use leave_one_study_out."
+
+
+def _may_be_luck(results: "MixedResults", term: Term) -> bool:
+    """Whether screening kept this pair, and its test within groups falls short of that search."""
+    rows, searched = results.model.matrices, results.model.unscreened.n_pairs_screened
+    if not (searched and term.column.pair and term.column.name in rows.fixed.names):
+        return False
+    weights, groups = rows.frequencies * rows.response.trials, rows.groups
+    sizes = np.bincount(groups, weights).clip(min=1.0)
+    y, x = (np.bincount(groups, weights * v) / sizes for v in (rows.response.y, term.values))
+    centred = term.values - x[groups]
+    variance = (weights * (y * (1.0 - y))[groups]) @ centred**2
+    return bool(((weights * rows.response.y) @ centred) ** 2 <= variance * luck(searched))
 
 
 def _adjustment(own: Regressions, studies: pd.DataFrame) -> str:

@@ -44,9 +44,13 @@ def screening_charge(problem: Problem, fixed: Ints) -> float:
     return float(_excess_of_luck(problem, screened[screened > 0]).sum()) if screened.any() else 0.0
 
 
+def luck(searched: Floats | int) -> Floats:
+    """By how much the best of so many useless variables seldom lowers the deviance."""
+    return chdtri(1, LEVEL / searched)
+
+
 def _excess_of_luck(problem: Problem, searched: Floats) -> Floats:
-    """How far past log N the best of so many useless variables seldom lowers the deviance."""
-    return np.maximum(chdtri(1, LEVEL / searched) - math.log(problem.data.nobs), 0.0)
+    return np.maximum(luck(searched) - math.log(problem.data.nobs), 0.0)
 
 
 class Posterior(NamedTuple):

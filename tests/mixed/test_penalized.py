@@ -5,8 +5,8 @@ import pandas as pd
 import pytest
 from matplotlib import pyplot
 from numpy.testing import assert_allclose
-from scipy import stats
 from patsy import PatsyError
+from scipy import stats
 from statsmodels.tools.sm_exceptions import SpecificationWarning
 
 import hetglmm

@@ -101,3 +101,14 @@ def test_a_pair_counts_once_and_is_drawn_among_hundreds(pairs, monkeypatch):
     drawn = bars(pairs.plot_stability(pyplot.subplots()[1], top=10).axes[0])
     assert len(drawn) == 11
     assert drawn[kept] == 0.4
+
+
+def test_a_pair_that_may_be_luck_has_no_pooled_interval():
+    table = hetglmm.datasets.simulate_expression(500, 60, 5, 1, rng=0)
+    scope = {"genes": table.attrs["genes"]}
+    fit = hetglmm.glmm("basal ~ tsp(genes, top=2) + (1 | study)", table, eval_env=scope).fit()
+    planted, lucky = (fit.heterogeneity(pair) for pair in fit.pairs.index)
+    assert planted.term == ">".join(table.attrs["pairs"][0])
+    assert planted.pooled["ci_lower"].notna().all() and lucky.pooled["ci_lower"].isna().all()
+    assert "in noise" in " ".join(lucky.notes) and "nan" not in str(lucky)
+    assert not any("nan" in text.get_text() for text in lucky.plot().axes[0].texts)
