@@ -2,15 +2,21 @@
 
 import functools
 from collections.abc import Iterator
+from typing import Any
 
+import numpy as np
 import pandas as pd
+from sklearn.linear_model import LogisticRegressionCV
+from sklearn.metrics import log_loss
+from sklearn.model_selection import LeaveOneGroupOut
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 
 import hetglmm
-from benchmarks.harness import FIRST_SEED, Row, benchmark, extra_data, mean_with_error, seeds
+from benchmarks.harness import Row, benchmark, mean_with_error, seeds
 from benchmarks.reproduction.published import published
 from benchmarks.reproduction.rashid import unknown_variables
-from benchmarks.speed_selection import basal
-from hetglmm.datasets import simulate_expression
+from benchmarks.speed_selection import basal, glioma, immunotherapy
 
 # By effect, predictors, studies and SD.
 PAPER = pd.concat(map(published, ["rashid-4", "rashid-5"])).astype(float)
@@ -52,27 +58,62 @@ def false_slopes() -> Iterator[Row]:
     yield Row("False random slopes (%), all cells", text, "1", mean <= 1.0, "glmmPen 2 to 7")
 
 
-def mean_briers(formula: str, table: pd.DataFrame) -> pd.Series:
+def held_out(formula: str, table: pd.DataFrame, **options: Any) -> hetglmm.StudyValidation:
     scope = {"names": table.columns.drop([formula.split()[0], "study", "sample"], errors="ignore")}
-    scores = hetglmm.leave_one_study_out(formula, table, eval_env=scope).scores
-    return scores["brier"].groupby(level="method", sort=False).mean()
+    return hetglmm.leave_one_study_out(formula, table, eval_env=scope, **options)
+
+
+def means(validation: hetglmm.StudyValidation) -> pd.DataFrame:
+    scores = validation.scores.assign(size=validation.fits["n_selected"])
+    return scores.groupby(level="method", sort=False).mean()
 
 
 @benchmark("A5")
 def held_out_studies() -> Iterator[Row]:
+    """The limits are the scores of release 0.1.0, and 0.003."""
     table, name = basal()
-    brier = mean_briers("basal ~ cols(names) + (cols(names) | study)", table)
+    brier = means(held_out("basal ~ cols(names) + (cols(names) | study)", table))["brier"]
     peers = "; ".join(f"{method} {value:.4f}" for method, value in brier.iloc[2:].items())
-    for method, limit in [("glmm", min(0.150, brier["pooled"])), ("glmm_ridge", 0.125)]:
+    for method, limit in [("glmm", 0.1307), ("glmm_ridge", 0.1268)]:
         task, value = f"Held-out Brier score, {name}, {method}", brier[method]
         yield Row(task, f"{value:.4f}", f"{limit:.4f}", bool(value <= limit), peers)
 
-    table, name = extra_data(
-        "glioma_gbm.csv.gz",
-        lambda: simulate_expression(502, 324, 5, rng=FIRST_SEED).rename(columns={"basal": "label"}),
-    )
-    brier = mean_briers("label ~ tsp(names) + (tsp | study)", table)
+    table, name = glioma()
+    brier = means(held_out("label ~ tsp(names) + (tsp | study)", table))["brier"]
     peers = "; ".join(f"{method} {value:.4f}" for method, value in brier.iloc[1:].items())
-    value, limit = brier["glmm"], brier["pooled"]
-    task = f"Held-out Brier score, {name}, glmm"
-    yield Row(task, f"{value:.4f}", f"{limit:.4f}", bool(value <= limit), peers)
+    task, value = f"Held-out Brier score, {name}, glmm", brier["glmm"]
+    yield Row(task, f"{value:.4f}", "0.1293", bool(value <= 0.1293), peers)
+
+
+def ridge_on_ranks(response: str, training: pd.DataFrame, new: pd.DataFrame) -> np.ndarray:
+    """A logistic ridge on the ranks of all complete genes, tuned by leaving out studies."""
+    genes = training.columns.drop([response, "study", "sample"], errors="ignore")
+    genes = genes[training[genes].notna().all() & new[genes].notna().all()]
+    folds = list(LeaveOneGroupOut().split(training, groups=training["study"]))
+    ridge = LogisticRegressionCV(Cs=np.logspace(-5, -1, 9), cv=folds, scoring=_log_score)
+    model = make_pipeline(StandardScaler(), ridge)
+    model.fit(training[genes].rank(axis=1), training[response])
+    return model.predict_proba(new[genes].rank(axis=1))[:, 1]
+
+
+def _log_score(model: Any, X: np.ndarray, y: np.ndarray) -> float:
+    return -log_loss(y, model.predict_proba(X), labels=[0, 1])
+
+
+@benchmark("A15")
+def real_studies() -> Iterator[Row]:
+    for response, (table, name) in [("response", immunotherapy()), ("label", glioma())]:
+        methods = {"glmm": "glmm", "ridge": functools.partial(ridge_on_ranks, response)}
+        found = held_out(f"{response} ~ tsp(names) + (tsp | study)", table, methods=methods)
+        ours, ridge, null = (row for _, row in means(found).iterrows())
+        limit, peers = null.brier + 0.003, f"base rate {null.brier:.4f}; ridge {ridge.brier:.4f}"
+        task = f"Held-out Brier score, {name}"
+        yield Row(task, f"{ours.brier:.4f}", f"{limit:.4f}", bool(ours.brier <= limit), peers)
+        most, least = found.fits.loc["glmm", "n_selected"].max(), ridge.auc - 0.02
+        yield Row(
+            f"Held-out AUC, {name}",
+            f"{ours.auc:.3f}, with {most:.0f} pairs at most",
+            f"{least:.3f}, with 25",
+            bool(ours.auc >= least and most <= 25),
+            f"ridge on all genes' ranks {ridge.auc:.3f}",
+        )

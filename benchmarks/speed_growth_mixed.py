@@ -69,7 +69,7 @@ FITS: dict[str, Callable[[pd.DataFrame], Any]] = {
     "crossed logistic": functools.partial(plain, PLAIN + " + (1 | item)"),
     "crossed REML": functools.partial(plain, LINEAR, reml=True),
     "negative binomial": lambda t: plain("count ~ cols(X) + (1 | g)", t, "negativebinomial"),
-    "MCP": functools.partial(penalized, SELECTING),
+    "selection": functools.partial(penalized, SELECTING),
     "ridge": functools.partial(penalized, SELECTING, penalty="ridge", cov="shared"),
     "pairs": functools.partial(penalized, PAIRS),
     "from arrays": from_arrays,

@@ -31,6 +31,21 @@ def basal() -> tuple[pd.DataFrame, str]:
     return extra_data("basal.csv", stand_in)
 
 
+def glioma() -> tuple[pd.DataFrame, str]:
+    return _expression("glioma_gbm.csv.gz", "label", 502, 324, 5)
+
+
+def immunotherapy() -> tuple[pd.DataFrame, str]:
+    return _expression("immunotherapy.csv.gz", "response", 357, 1719, 8)
+
+
+def _expression(file: str, response: str, *shape: int) -> tuple[pd.DataFrame, str]:
+    return extra_data(
+        file,
+        lambda: simulate_expression(*shape, rng=FIRST_SEED).rename(columns={"basal": response}),
+    )
+
+
 def path_seconds(table: pd.DataFrame) -> float:
     formula = f"{table.columns[0]} ~ cols(names) + (cols(names) | study)"
     scope = {"names": table.columns[2:]}
@@ -58,6 +73,17 @@ def fifty_predictors() -> Iterator[Row]:
 def basal_path() -> Iterator[Row]:
     table, name = basal()
     yield speed_row(f"Tuned path, {name}", path_seconds(table), 1.0, {})
+
+
+@benchmark("S21")
+def resampled_signature() -> Iterator[Row]:
+    table, name = immunotherapy()
+    scope = {"names": table.columns.drop(["response", "study", "sample"], errors="ignore")}
+    formula = "response ~ tsp(names) + (tsp | study)"
+    seconds, fit = timed(lambda: hetglmm.penalized_glmm(formula, table, eval_env=scope).fit())
+    yield speed_row(f"The default fit, {name}", seconds, 0.3, {})
+    seconds, _ = timed(lambda: fit.bootstrap(200, rng=FIRST_SEED, progress=False), repeats=1)
+    yield speed_row("200 bootstrap resamples of it", seconds, 60, {})
 
 
 @benchmark("S8")

@@ -56,6 +56,7 @@ class PenalizedGLMM(MixedModel):
     """
 
     _entries: Entries | None = None
+    _screened_elsewhere = 0  # how many pairs the columns were chosen from, in a pipeline
 
     def __init__(
         self,
@@ -205,8 +206,12 @@ class PenalizedGLMM(MixedModel):
         if self.penalty == "vote":
             return Ballot(matrices, self._problem).path()
         problem = self._problem(matrices)
-        if lam is None and self._shape.l1_ratio == 0.0 and problem.screened_from.any():
-            assert matrices.origin
+        if (
+            lam is None
+            and self._shape.l1_ratio == 0.0
+            and matrices.origin
+            and problem.screened_from.any()
+        ):
             strength = held_out_lambda(matrices.origin, self._ridge_at)
             return dataclasses.replace(self._solve(problem, (strength, strength)), tuned=True)
         path = self._solve(problem, lam)
@@ -263,7 +268,8 @@ class PenalizedGLMM(MixedModel):
             fixed_of_random=matrices.fixed_of_random,
             unpenalized=np.flatnonzero(self._is_unpenalized(matrices)),
             screened_from=[
-                self.unscreened.n_pairs_screened * bool(c.pair) for c in matrices.fixed.about
+                self.unscreened.n_pairs_screened if c.pair else self._screened_elsewhere
+                for c in matrices.fixed.about
             ],
         )
 

@@ -1,5 +1,6 @@
 """Pair screening and mixed models as scikit-learn estimators."""
 
+import math
 import warnings
 from typing import Any, ClassVar, Self
 
@@ -27,6 +28,7 @@ _NO_GROUPS = (
     "sklearn.set_config(enable_metadata_routing=True). To pool all rows, set group=False."
 )
 _GAPS_ALLOWED = {"ensure_all_finite": "allow-nan"}
+_SEARCHED = "pairs screened"
 
 
 class _Grouped(BaseEstimator):
@@ -89,6 +91,10 @@ class _Recorder(BaseEstimator):
     """Takes what `validate_data` records about the predictors alone."""
 
 
+class _MarkedArray(np.ndarray):
+    """An array that can have `attrs`, as a DataFrame has."""
+
+
 def _numbered(count: int) -> list[str]:
     return [f"x{j}" for j in range(count)]
 
@@ -141,6 +147,14 @@ class TopScoringPairs(TransformerMixin, _Grouped):
         )
         self._passed = [groups.name] if self._has_column else []
         return self
+
+    def fit_transform(self, X: Any, y: Any = None, groups: Any = None) -> Any:
+        """The pairs of the very rows that chose them, marked so that a penalty charges for that."""
+        pairs, searched = self.fit(X, y, groups).transform(X), math.comb(len(self._names), 2)
+        if isinstance(pairs, np.ndarray):
+            pairs = pairs.view(_MarkedArray)
+        pairs.attrs = {_SEARCHED: searched}
+        return pairs
 
     def transform(self, X: Any) -> Any:
         """1 where the first gene of a pair is above the second, 0 if not, and NaN at a gap."""
@@ -206,7 +220,9 @@ class _MixedEstimator(_Grouped):
         self.penalty, self.group, self.random_slopes = penalty, group, random_slopes
         self.cov, self.l1_ratio, self.criterion, self.lam = cov, l1_ratio, criterion, lam
 
-    def _fit(self, table: pd.DataFrame, y: Floats, groups: Any, family: str) -> Self:
+    def _fit(
+        self, table: pd.DataFrame, y: Floats, groups: Any, family: str, searched: int = 0
+    ) -> Self:
         exog = _with_intercept(table)
         exog_re = exog if self.random_slopes and groups is not None else None
         rows = y, exog, groups, exog_re, family
@@ -216,6 +232,7 @@ class _MixedEstimator(_Grouped):
             self.results_ = GLMM(*rows, independent=self.cov == "diagonal").fit()
         else:
             model = PenalizedGLMM(*rows, penalty=self.penalty, cov=self.cov, l1_ratio=self.l1_ratio)
+            model._screened_elsewhere = searched
             tuning: dict[str, Any] = {} if self.criterion is None else {"criterion": self.criterion}
             self.results_ = model.fit(lam=self.lam, **tuning)
         effects = self.results_.fe_params.reindex(exog.columns, fill_value=0.0).to_numpy()
@@ -258,7 +275,13 @@ class GLMMClassifier(ClassifierMixin, _MixedEstimator):
         """Fit to complete rows."""
         table, y, groups = self._read_fitted(X, y, groups)
         self.classes_, codes = _two_classes(y)
-        self._fit(table, codes.astype(float), groups, "binomial")
+        self._fit(
+            table,
+            codes.astype(float),
+            groups,
+            "binomial",
+            getattr(X, "attrs", {}).get(_SEARCHED, 0),
+        )
         self.intercept_, self.coef_ = np.atleast_1d(self.intercept_), np.atleast_2d(self.coef_)
         return self
 

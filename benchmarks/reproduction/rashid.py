@@ -123,9 +123,9 @@ def _penalized(method: str, rows: pd.DataFrame, new: pd.DataFrame, seed: int) ->
     elif method == "glmm_ridge":
         fit = model(mixed, penalty="ridge", cov="shared").fit()
     elif method == "mcecm":
-        fit = model(mixed).fit("icq", method="mcecm", rng=seed)
+        fit = model(mixed, penalty="mcp").fit("icq", method="mcecm", rng=seed)
     else:
-        fit = model("y ~ cols(names)").fit("bic")
+        fit = model("y ~ cols(names)", penalty="mcp").fit("bic")
     probabilities = fit.predict(new, which="fixed" if method == "mcecm" else "mean")
     return Outcome(fit.fe_params[fit.selected], probabilities, fit.converged, fit.selected_random)
 

@@ -317,10 +317,8 @@ class SavedPenalizedResults(_SavedMixed, PenalizedGLMMResults):
             model._entries = Entries(*positions(entries, n_random, 2, None))
         self.criterion, self.method = record["criterion"], record["method"]
         self._seed, self._was_tuned = record["seed"], record["tuned"]
-        self.lam, self.penalty = (
-            tuple(record["lam"]),
-            str(record.get("fitted_penalty", model.penalty)),
-        )
+        self.lam = tuple(record["lam"])
+        self.penalty = str(record.get("fitted_penalty", model.penalty))
         self.ebic, self.icq, self.path = record["ebic"], record["icq"], record["path"]
         self.n_factors = record["rank"]
         self._selected = record["selected"], record["selected_random"]

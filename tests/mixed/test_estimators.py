@@ -29,9 +29,9 @@ def held_out():
     predictions = []
     for _, new in TUMOURS.groupby("study"):
         rest = TUMOURS.drop(new.index)
-        scope = {"pairs": hetglmm.screen_pairs(rest[X.columns], rest.basal, rest.study, 3)}
-        formula = "basal ~ tsp(pairs=pairs) + (tsp | study)"
-        predictions.append(hetglmm.penalized_glmm(formula, rest, eval_env=scope).fit().predict(new))
+        formula, scope = "basal ~ tsp(genes, top=3) + (tsp | study)", {"genes": X.columns}
+        fit = hetglmm.penalized_glmm(formula, rest, penalty="mcp", eval_env=scope).fit()
+        predictions.append(fit.predict(new))
     return np.concatenate(predictions)
 
 
@@ -83,3 +83,13 @@ def test_pairs_are_named_after_their_genes():
     step = TopScoringPairs(2).fit(X.to_numpy(), Y, STUDY)
     planted = {">".join(pair) for pair in TUMOURS.attrs["pairs"]}
     assert set(step.get_feature_names_out(X.columns)) == planted
+
+
+@pytest.mark.parametrize("output", ["default", "pandas"])
+@pytest.mark.parametrize("group", ["study", False])
+def test_a_pipeline_charges_its_pairs_for_their_screening(output, group):
+    table = hetglmm.datasets.simulate_expression(300, 100, n_pairs=1, rng=0)
+    steps = TopScoringPairs(20, group=group), GLMMClassifier(group=group)
+    X = table.drop(columns=["basal"] + ["study"] * (not group))
+    pipeline = make_pipeline(*steps).set_output(transform=output).fit(X, table.basal)
+    assert list(np.flatnonzero(pipeline[-1].coef_)) == [0]

@@ -255,7 +255,9 @@ def test_a_chosen_term_says_so_and_has_no_pvalue(pairs):
 
 
 def test_a_pair_outside_the_model_has_its_tables_odds_ratio(pairs, tumours):
-    first, second = pairs.pairs["first"].iloc[:2]
+    first = pairs.pairs["first"].iloc[0]
+    others = tumours[tumours.attrs["genes"]].drop(columns=[first, pairs.pairs["second"].iloc[0]])
+    second = (others.lt(tumours[first], axis=0).mean() - 0.5).abs().idxmin()  # the most even split
     found = pairs.heterogeneity((first, second), adjust=False)
     rows = tumours[tumours.study == "study1"]
     (a, b), (c, d) = pd.crosstab(rows[first] > rows[second], rows.basal).to_numpy() + 0.5

@@ -129,6 +129,9 @@ MIXED = {
     "penalized_mcecm": lambda: penalized(
         "basal ~ x + (x | study)", {"method": "mcecm", "lam": (0.01, 0.01)}
     ),
+    "penalized_vote": lambda: penalized(
+        "basal ~ tsp(genes, top=3) + (tsp | study)", penalty="vote"
+    ),
     "penalized_bootstrap": lambda: fitted("penalized_pairs").bootstrap(4, rng=0),
 }
 CURE = {
