@@ -1,13 +1,18 @@
 """Expression values from the caller's table."""
 
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from statsmodels.tools.sm_exceptions import SpecificationWarning
 
 from _modelkit.table import Table
 from _modelkit.values import as_numbers, is_missing, plain_values
+
+# Two samples with so many distinct values do not share their order by chance.
+_DISTINCT_VALUES = 20
 
 
 class Names(list):
@@ -44,3 +49,17 @@ def refuse_genes_in_rows(genes: Any, samples: pd.Index, name: str) -> None:
         raise ValueError(
             f"{name!r} seems to have genes in rows and samples in columns. Transpose it: {name}.T"
         )
+
+
+def warn_of_repeated_samples(ranks: np.ndarray) -> list[str]:
+    """Warn of samples whose genes are in the very same order, and return the words as notes."""
+    detailed = ranks[ranks.max(axis=1) >= _DISTINCT_VALUES]
+    if not (repeats := len(detailed) - len({row.tobytes() for row in detailed})):
+        return []
+    note = (
+        f"{repeats:,} of {len(ranks):,} samples repeat another's order of the genes exactly. If "
+        "they are the same patients, keep one of each: a repeat makes noise look like signal, and "
+        "flatters validation."
+    )
+    warnings.warn(note, SpecificationWarning, stacklevel=3)
+    return [note]

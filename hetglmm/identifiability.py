@@ -127,7 +127,9 @@ def check_variation_within(matrices: Matrices, factor: str) -> None:
     if repeats and (np.ptp(matrices.random.values, axis=0) == 0).any():
         raise ValueError(
             f"The response {response.name!r} never varies within a level of {factor!r}, so the "
-            "likelihood has no maximum. Keep one row for each level, and leave its bar out."
+            "likelihood has no maximum. If the levels are patients, keep one row for each and "
+            "leave the bar out. If they are studies, their differences cannot be told from the "
+            "outcome's: add studies in which it varies."
         )
 
 

@@ -17,7 +17,7 @@ from _modelkit.table import Table
 from _modelkit.values import as_numbers, is_missing, match_levels, plain_values
 from hetglmm.formula import MixedFormula, pair_arguments, read_formula
 from hetglmm.gaps import usable_genes
-from hetglmm.genes import read_genes, refuse_genes_in_rows
+from hetglmm.genes import read_genes, refuse_genes_in_rows, warn_of_repeated_samples
 from hetglmm.grouping import Grouping, learn_groupings, require_one_factor
 from hetglmm.matrices import Column, Columns, Matrices
 from hetglmm.pairs import pair_term, read_pairs
@@ -78,6 +78,7 @@ def from_table(
         term = pair_term(
             formula.pairs, genes if frame.kept.all() else genes[frame.kept], **settings
         )
+        notes += warn_of_repeated_samples(term.ranks) if term.given is None else []
 
     if weights is not None:
         weights = as_numbers(plain_values(weights[frame.kept]), "weights", frame.index)

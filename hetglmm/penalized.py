@@ -33,13 +33,14 @@ from hetglmm.response import BINOMIAL, GAUSSIAN, POISSON, Response, read_family
 from hetglmm.selection.correlated import CORRELATED, correlated_path
 from hetglmm.selection.criteria import CRITERIA
 from hetglmm.selection.diffuse import decide
+from hetglmm.selection.doubts import with_doubts
 from hetglmm.selection.mcecm import mcecm_path
 from hetglmm.selection.path import checked_lambdas, diagonal_path
 from hetglmm.selection.points import PathPoint, SelectionPath, Verdict
 from hetglmm.selection.problem import Problem, original_loadings, standardise
 from hetglmm.selection.ridge import ridge_path
 from hetglmm.selection.shared import SharedDescent
-from hetglmm.vote import Ballot, voting_columns
+from hetglmm.vote import Ballot, decide_vote, voting_columns
 
 _OWN_SCREEN = ("auto", "vote")
 
@@ -221,10 +222,10 @@ class PenalizedGLMM(MixedModel):
 
     def _decided(self, matrices: Matrices, sparse: SelectionPath) -> SelectionPath:
         """The `sparse` path, or the diffuse fit if the data ask for that."""
-        problem = sparse.problem
+        problem, sparse = sparse.problem, with_doubts(sparse)
         if problem.screened_from.any():
             if not self._is_correlated and self._can_vote(matrices):
-                return Ballot(matrices, self._problem).decide(sparse)
+                return decide_vote(matrices, self._problem, sparse)
         elif problem.n_candidates and not self._is_correlated:
             return decide(sparse, lambda: self._problem(matrices, penalty_shape("ridge")))
         return dataclasses.replace(sparse, verdict=Verdict(False, {}, sparse))

@@ -94,7 +94,7 @@ class PenalizedGLMMResults(PresentingPath, MixedResults):
                 "points": len(path.points),
                 "points_not_converged": sum(not p.converged for p in path.points),
                 "integration_error": error,
-                **(path.verdict.evidence if path.verdict else {}),
+                **({"dispersion": path.dispersion} | path.verdict.evidence if path.verdict else {}),
             },
         )
 
@@ -161,8 +161,9 @@ class PenalizedGLMMResults(PresentingPath, MixedResults):
         )
         intercept = self._path.problem.intercept
         slopes = path.drop(columns=path.columns[intercept]) if intercept >= 0 else path
-        on_path = len(alike) > 1 and not rival
-        return coefficient_path(slopes, self.fe_params[self.selected], at.lam[0], ax, on_path)
+        named = slopes.iloc[-1][slopes.iloc[-1] != 0] if rival else self.fe_params[self.selected]
+        title = f"The MCP path, which lost to a {self.penalty}" * bool(rival)
+        return coefficient_path(slopes, named, at.lam[0], ax, len(alike) > 1, title)
 
     def _failure(self) -> str | None:
         is_off = self.fit_history.get("integration_error", 0.0) >= _LARGEST_ERROR
@@ -185,7 +186,7 @@ class PenalizedGLMMResults(PresentingPath, MixedResults):
         """A selected pair has paid for its screening. A shrunken effect has an unknown bias."""
         is_free = np.isin(self.model.matrices.fixed.names, self._free_columns)
         unpaid = super()._beyond_bootstrap & (is_free | (self._given_lam is not None))
-        return unpaid | (self._is_diffuse & ~is_free)
+        return unpaid | self._is_diffuse
 
     @property
     def _free_columns(self) -> list[str]:
@@ -239,6 +240,7 @@ def _path_table(path: SelectionPath, chosen: PathPoint) -> pd.DataFrame:
             **{name: [getattr(point, name) for point in points] for name in fields},
             "icq": path.icq(points),
             **path.scores,
+            **({} if path.doubts is None else {"doubt": path.doubts}),
             "converged": [point.converged for point in points],
             "chosen": [point is chosen for point in points],
         }

@@ -18,11 +18,13 @@ if TYPE_CHECKING:
     from hetglmm.results import MixedResults
 
 LAPLACE_FAILS = (
-    "The groups hold too few events for Laplace's approximation, on which the penalty is fitted: "
-    "it moves the estimates by over a standard error. Refit the selected terms with glmm()."
+    "The groups hold too few events, or too few others, for Laplace's approximation, on which the "
+    "penalty is fitted: it moves the estimates by over a standard error. Leave out any studies of "
+    "one outcome, or get the selected terms' estimates from glmm()."
 )
 _FEW_GROUPS = 10
 _MOST_SHOWN = 50
+_OVERDISPERSED = 1.5
 _CORRELATIONS_ACROSS = 8
 _FORMATS = {"t": ".3f", "df": ".1f", "selected": ".0%"}
 _SCALES = {"logit": "log-odds", "identity": "the response's units"}
@@ -93,6 +95,11 @@ def penalized_summary(results: "PenalizedGLMMResults", alpha: float) -> Report:
     table, sds = _fixed_table(results, alpha), results._point.sds
     steps = "screening and selection" if model.unscreened.screens else "selection"
     notes = [*_signal_notes(results), *[_selection_note(results, steps)] * bool(results.selected)]
+    if (scale := results.fit_history.get("dispersion", 1.0)) > _OVERDISPERSED:
+        notes.append(
+            f"The counts vary {scale:.1f} times as much as their family allows. The selection "
+            "allows for that, but a parametric bootstrap does not: use method='within' or 'groups'."
+        )
     if results._is_diffuse and len(results.selected) > _MOST_SHOWN:
         sizes = results.fe_params * results._path.problem.scales[: len(results.fe_params)]
         hidden = (
@@ -331,6 +338,9 @@ def _selection_note(results: "MixedResults", steps: str) -> str:
             "evidence. bootstrap() repeats every step, and gives them."
         )
     note = f"{results._why_withheld} " * bool(results._withheld.any())
+    note += "Each effect is adjusted for the terms shown, and for no other. " * (
+        not results._is_diffuse
+    )
     note += f"Each resample repeated {steps}. An error is the typical distance of the resamples "
     note += "from the estimate, where an effect that was left out counts as 0"
     if results.model.unscreened.screens:

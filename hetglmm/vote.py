@@ -17,8 +17,8 @@ from hetglmm.pairs import PairTerm
 from hetglmm.prediction import Effects, fitted_rows, predict_rows
 from hetglmm.screening.association import Association
 from hetglmm.screening.global_test import global_pvalue
-from hetglmm.selection.criteria import LEVEL
 from hetglmm.selection.descent import Descent
+from hetglmm.selection.luck import LEVEL
 from hetglmm.selection.path import diagonal_path
 from hetglmm.selection.points import PathPoint, SelectionPath, Verdict
 from hetglmm.selection.problem import Problem
@@ -37,10 +37,54 @@ def voting_columns(matrices: Matrices) -> Ints:
     return _own_columns(matrices.fixed, origin.pair_term)
 
 
+def decide_vote(
+    matrices: Matrices, problem_of: Callable[[Matrices], Problem], sparse: SelectionPath
+) -> SelectionPath:
+    """The `sparse` path, or a vote, with the verdict between them.
+
+    A vote must predict better than as few pairs as `sparse` selects. That lead must be clear, or
+    else the genes must have a signal left. If no pair is selected, only that signal counts.
+    """
+    chosen = sparse.best("ebic")
+    selected = np.count_nonzero(chosen.beta[voting_columns(matrices)])
+    evidence = {"global_pvalue": _signal_left(matrices, chosen, sparse.dispersion)}
+    is_left, path = evidence["global_pvalue"] < LEVEL, sparse
+    if selected or is_left:
+        ballot = Ballot(matrices, problem_of, widely=bool(selected))
+        gains = ballot.gains / sparse.dispersion
+        # All pairs vote, unless fewer are clearly better.
+        net = np.append(gains[:-1] - _CLEAR, gains[-1])
+        net[: selected + 1] = -np.inf
+        lead = evidence["held_out_lead"] = float(net.max() - gains[: selected + 1].max())
+        if lead > (0.0 if is_left else _CLEAR):
+            path = ballot.path(int(net.argmax()))
+    verdict = Verdict(path is not sparse, evidence, sparse)
+    return dataclasses.replace(path, verdict=verdict, dispersion=sparse.dispersion)
+
+
+def _signal_left(rows: Matrices, point: PathPoint, scale: float) -> float:
+    """The p-value of all the genes' ranks together, given the fit `point`."""
+    assert rows.origin and rows.origin.pair_term
+    effects = Effects(point.beta, point.loadings, point.modes @ point.loadings.T, point.scale)
+    mean = predict_rows(rows.response.family, effects, fitted_rows(rows), "mean")
+    weights = rows.response.trials / (scale * (mean * (1.0 - mean)).clip(min=1e-10))
+    return global_pvalue(
+        rows.origin.pair_term.ranks,
+        (rows.response.y - mean) * np.sqrt(weights),
+        rows.response.trials * mean * (1.0 - mean),
+        rows.frequencies,
+        rows.groups,
+        rows.fixed.values[:, point.beta != 0],
+    )
+
+
 class Ballot:
     """The held-out votes of the best pair, of the best two, and so on."""
 
-    def __init__(self, matrices: Matrices, problem_of: Callable[[Matrices], Problem]) -> None:
+    def __init__(
+        self, matrices: Matrices, problem_of: Callable[[Matrices], Problem], widely: bool = True
+    ) -> None:
+        """`widely`, each fold looks among all genes for pairs that stand out."""
         assert matrices.origin and matrices.origin.pair_term
         self._matrices, self._problem_of = matrices, problem_of
         self._origin, self._term = matrices.origin, matrices.origin.pair_term
@@ -48,36 +92,17 @@ class Ballot:
         weights = matrices.frequencies * matrices.response.trials
         final = matrices.fixed.values[:, self._columns]
         self._signs, votes = _signs(matrices, final, weights), np.zeros(final.shape)
-        for held, indicators in _held_out_pairs(self._origin, self._term):
+        for held, indicators in _held_out_pairs(self._origin, self._term, widely):
             own = (indicators * _signs(matrices, indicators, weights * ~held))[:, : final.shape[1]]
             votes[held, : own.shape[1]] = own[held] - np.average(own, 0, weights * ~held)
         # About the mean of the final pairs, so that the intercept suits them.
         self._votes = (votes + np.average(final * self._signs, 0, weights)).cumsum(axis=1)
-        self._gains = self._score_tests()
-
-    def decide(self, sparse: SelectionPath) -> SelectionPath:
-        """The `sparse` path, or a vote, with the verdict between them.
-
-        A vote must predict better than as few pairs as `sparse` selects. That lead must be clear,
-        or else the genes must have a signal left. If no pair is selected, only that signal counts.
-        """
-        chosen = sparse.best("ebic")
-        selected = np.count_nonzero(chosen.beta[self._columns])
-        # All pairs vote, unless fewer are clearly better.
-        gains = np.append(self._gains[:-1] - _CLEAR, self._gains[-1])
-        gains[: selected + 1] = -np.inf
-        length = int(gains.argmax())
-        lead = gains[length] - self._gains[: selected + 1].max()
-        pvalue = self._signal_left(chosen)
-        is_diffuse = bool(lead > 0.0 and (pvalue < LEVEL or (selected and lead > _CLEAR)))
-        evidence = {"held_out_lead": float(lead), "global_pvalue": pvalue}
-        path = self.path(length) if is_diffuse else sparse
-        return dataclasses.replace(path, verdict=Verdict(is_diffuse, evidence, sparse))
+        self.gains = self._score_tests()
 
     def path(self, length: int | None = None) -> VotePath:
         """The fit in which the best `length` pairs vote. If they did not replicate, none do."""
         length = self._columns.size if length is None else length
-        rows, (column,) = self._with_votes(self._votes[:, [length - 1]] * (self._gains[length] > 0))
+        rows, (column,) = self._with_votes(self._votes[:, [length - 1]] * (self.gains[length] > 0))
         problem = self._problem_of(rows)
         problem.penalized[column] = False
         weights = self._signs * (np.arange(self._columns.size) < length)
@@ -98,13 +123,6 @@ class Ballot:
         profile = descent.profile(descent.null_fit())
         return np.append(0.0, (profile.curvature * profile.free.clip(min=0.0) ** 2)[columns])
 
-    def _signal_left(self, point: PathPoint) -> float:
-        rows, response = self._matrices, self._matrices.response
-        effects = Effects(point.beta, point.loadings, point.modes @ point.loadings.T, point.scale)
-        mean = predict_rows(response.family, effects, fitted_rows(rows), "mean")
-        trials, columns = response.trials * rows.frequencies, rows.fixed.values[:, point.beta != 0]
-        return global_pvalue(self._term.ranks, response.y, trials, rows.groups, mean, columns)
-
     def _with_votes(self, votes: Floats) -> tuple[Matrices, Ints]:
         """The rows with `votes` in the place of the pairs, and where those are in X."""
         origin, names = self._origin, [("votes", str(j)) for j in range(votes.shape[1])]
@@ -123,7 +141,9 @@ def _own_columns(columns: Columns, term: PairTerm) -> Ints:
     return ints([j for j, c in enumerate(columns.about) if c.pair and c.source == term.code])
 
 
-def _held_out_pairs(unscreened: Matrices, term: PairTerm) -> Iterator[tuple[Bools, Bools]]:
+def _held_out_pairs(
+    unscreened: Matrices, term: PairTerm, widely: bool
+) -> Iterator[tuple[Bools, Bools]]:
     """For each fold: its rows, and for all rows the indicators of the pairs chosen without it."""
     response, folds = unscreened.response, deal(unscreened)
     trials, size = response.trials * unscreened.frequencies, folds.max() + 1
@@ -135,7 +155,9 @@ def _held_out_pairs(unscreened: Matrices, term: PairTerm) -> Iterator[tuple[Bool
         if not trials[~held].any():
             continue
         if genes:
-            first, second = genes.best_pairs(term.size, term.disjoint, genes.strata % size != fold)
+            first, second = genes.best_pairs(
+                term.size, term.disjoint, genes.strata % size != fold, widely
+            )
             yield held, term.ranks[:, first] > term.ranks[:, second]
         else:
             table = term.choose(

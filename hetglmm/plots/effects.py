@@ -49,7 +49,12 @@ def effects(results: "MixedResults", ax: Axes | None) -> Figure:
 
 
 def coefficient_path(
-    path: pd.DataFrame, selected: pd.Series, chosen: float, ax: Axes | None, on_path: bool = True
+    path: pd.DataFrame,
+    selected: pd.Series,
+    chosen: float,
+    ax: Axes | None,
+    on_path: bool,
+    title: str,
 ) -> Figure:
     """`path` has a row for each penalty, largest first, and a column for each effect.
 
@@ -71,7 +76,7 @@ def coefficient_path(
         ax.scatter(np.full(len(named), chosen), selected[named], c=colours or None, zorder=3)
     lines.append(ax.axvline(chosen, color="black", linestyle=":"))
     legend_beside(ax, lines, [*named, "Chosen penalty" if on_path else "Chosen fit (dots)"])
-    ax.set(xlabel="Penalty on fixed effects, λ", ylabel="Coefficient")
+    ax.set(xlabel="Penalty on fixed effects, λ", ylabel="Coefficient", title=title)
     log_penalty_axis(ax)
     ax.invert_xaxis()
     return finished(ax)

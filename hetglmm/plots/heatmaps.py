@@ -106,6 +106,8 @@ def criterion_surface(results: Any, criterion: str | None, ax: Axes | None) -> F
     """A surface over both penalties, or a curve if only one varies."""
     path, criterion = results.path, criterion or results.criterion
     check_choice("criterion", criterion, [c for c in path if c in (*_CRITERIA, results.criterion)])
+    if "doubt" in path and criterion != "cv":
+        path = path.assign(**{criterion: path[criterion] + path["doubt"]})
     if "penalty" in path:  # the fit is diffuse, so show the path that lost, and its best point
         path = path[path["penalty"] == "mcp"]
         path = path.assign(chosen=path.index == path[criterion].where(path["converged"]).idxmin())

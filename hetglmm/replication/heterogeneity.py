@@ -24,7 +24,7 @@ from hetglmm.replication.own import (
 from hetglmm.replication.pooling import Pooled
 from hetglmm.replication.terms import Term, find_factor, find_term
 from hetglmm.replication.weighting import SMOOTHED, steady_weighting, usual_weighting
-from hetglmm.selection.criteria import luck
+from hetglmm.selection.luck import luck
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

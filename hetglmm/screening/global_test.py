@@ -14,17 +14,16 @@ from hetglmm.screening.counts import Narrow, midranks
 
 
 def global_pvalue(
-    ranks: Narrow, y: Floats, trials: Floats, groups: Ints, mean: Floats, columns: Floats
+    ranks: Narrow, pearson: Floats, weights: Floats, repeats: Floats, groups: Ints, columns: Floats
 ) -> float:
-    """For proportions `y` with the fitted `mean`, within groups and given the fit's `columns`.
+    """Of a fit's `pearson` residuals and working `weights`, within groups and given its `columns`.
 
     A sample's product with itself is left out of the statistic: it says nothing of the genes, and
-    with more genes than samples it would hide the rest.
+    with more genes than samples it would hide the rest. A row stands for `repeats` samples.
     """
-    spread = (mean * (1.0 - mean)).clip(min=1e-10)
-    root = np.sqrt(trials * spread)
+    root = np.sqrt(repeats * weights)
     lengths = np.sqrt(np.bincount(groups, root**2)).clip(min=1e-150)
-    levels = sparse.csr_array((root / lengths[groups], (np.arange(len(y)), groups)))
+    levels = sparse.csr_array((root / lengths[groups], (np.arange(len(root)), groups)))
     weighted = root[:, None] * columns
     weighted /= np.linalg.norm(weighted, axis=0).clip(min=1e-150)
     basis, sizes, _ = linalg.svd(weighted - levels @ (levels.T @ weighted), full_matrices=False)
@@ -38,14 +37,15 @@ def global_pvalue(
     genes = unexplained(root[:, None] * midranks(ranks))
     norms = np.sqrt(np.einsum("ij,ij->j", genes, genes))
     genes /= np.where(norms > 1e-6, norms, np.inf)
-    residual = unexplained(root * (y - mean) / spread)
+    residual = unexplained(np.sqrt(repeats) * pearson)
 
-    # For one trial of each row: its product with itself, its leverage, and its squared residual.
-    repeats = trials.clip(min=1.0)
+    # For one sample of each row: its product with itself, and its leverage.
+    repeats = repeats.clip(min=1.0)
     own = np.einsum("ij,ij->i", genes, genes) / repeats
     leverage = ((root / lengths[groups]) ** 2 + (basis**2).sum(axis=1)) / repeats
-    squares = residual**2 + trials * y * (1.0 - y) / spread
-    statistic = np.sum((residual @ genes) ** 2) - squares @ (own / (1.0 - leverage).clip(min=1e-6))
+    statistic = np.sum((residual @ genes) ** 2) - residual**2 @ (
+        own / (1.0 - leverage).clip(min=1e-6)
+    )
 
     cubed = np.linalg.multi_dot([genes, genes.T, genes])
     twice = np.einsum("ij,ij->i", cubed, genes)

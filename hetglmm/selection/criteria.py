@@ -4,17 +4,15 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import chdtri
 
 from _modelkit.compiled import Floats, Ints, floats
 from hetglmm.selection.kernels import density_and_weight
+from hetglmm.selection.luck import luck
 from hetglmm.selection.moves import working_weights
 from hetglmm.selection.objective import State, evaluate
 from hetglmm.selection.problem import Problem
 
 CRITERIA = ("ebic", "icq", "bic", "bich")
-# The chance, at most, that a search of noise finds something.
-LEVEL = 0.05
 _NODES, _NODE_WEIGHTS = np.polynomial.hermite_e.hermegauss(20)
 
 
@@ -42,11 +40,6 @@ def screening_charge(problem: Problem, fixed: Ints) -> float:
     """What every criterion adds for the columns `fixed` having been screened from many more."""
     screened = problem.screened_from[fixed[problem.penalized[fixed]]]
     return float(_excess_of_luck(problem, screened[screened > 0]).sum()) if screened.any() else 0.0
-
-
-def luck(searched: Floats | int) -> Floats:
-    """By how much the best of so many useless variables seldom lowers the deviance."""
-    return chdtri(1, LEVEL / searched)
 
 
 def _excess_of_luck(problem: Problem, searched: Floats) -> Floats:

@@ -12,8 +12,9 @@ import numpy as np
 from scipy import linalg
 
 from _modelkit.compiled import Floats, floats
-from hetglmm.selection.criteria import LEVEL
+from hetglmm.selection.doubts import dispersion
 from hetglmm.selection.kernels import working_model
+from hetglmm.selection.luck import LEVEL
 from hetglmm.selection.moves import working_weights
 from hetglmm.selection.objective import Fit, evaluate
 from hetglmm.selection.points import PathPoint, SelectionPath, Verdict
@@ -31,17 +32,25 @@ def decide(sparse: SelectionPath, ridge_problem: Callable[[], Problem]) -> Selec
     problem, chosen = sparse.problem, sparse.best("ebic")
     fit = evaluate(problem, chosen.state, chosen.modes)
     weights = working_weights(problem, fit)
-    if _signal_left(problem, fit, weights) <= _NEGLIGIBLE:
+    if _signal_left(problem, fit, weights, sparse.dispersion) <= _NEGLIGIBLE:
         return dataclasses.replace(sparse, verdict=Verdict(False, {}, sparse))
     ridge = ridge_path(ridge_problem(), None, shared=True)
     points = [point for point in sparse.points if point.converged] or sparse.points
-    lead = min(_sparse_evidence(problem, point, weights.sum()) for point in points) - ridge.evidence
+    (rival,) = ridge.points
+    scale = dispersion(ridge.problem, rival.state.eta, rival.modes, rival.n_params)
+    evidence = min(
+        _sparse_evidence(problem, point, weights.sum())
+        - 2.0 * (rival.loglik - point.loglik) * (1.0 - 1.0 / scale)
+        for point in points
+    )
+    lead = evidence - ridge.evidence
     # A ridge that is chosen in error keeps every variable, and under a sparse truth a Bayes factor
     # passes b with chance 1 / b at most. So this holds their mean number to `LEVEL`.
     needed = math.log(problem.n_candidates / LEVEL)
-    is_diffuse = ridge.points[0].converged and 0.5 * lead > needed
+    is_diffuse = rival.converged and 0.5 * lead > needed
     verdict = Verdict(is_diffuse, {"log_bayes_factor": 0.5 * lead}, sparse)
-    return dataclasses.replace(ridge if is_diffuse else sparse, verdict=verdict)
+    path = dataclasses.replace(ridge, dispersion=scale) if is_diffuse else sparse
+    return dataclasses.replace(path, verdict=verdict)
 
 
 def _sparse_evidence(problem: Problem, point: PathPoint, information: float) -> float:
@@ -57,7 +66,7 @@ def _sparse_evidence(problem: Problem, point: PathPoint, information: float) -> 
     return -2.0 * point.loglik + sizes + 2.0 * math.log(choices) + variances
 
 
-def _signal_left(problem: Problem, fit: Fit, weights: Floats) -> float:
+def _signal_left(problem: Problem, fit: Fit, weights: Floats, scale: float) -> float:
     """How far a normal prior on the variables left out would lower the evidence of `fit`.
 
     It is found in the working linear model, at a small part of the cost of a ridge fit.
@@ -81,5 +90,5 @@ def _signal_left(problem: Problem, fit: Fit, weights: Floats) -> float:
     variances = _RATIOS[:, None] / weights.sum()
     growth = 1.0 + variances * values.clip(min=0.0)
     # The scale is free: with more variables than rows, their signal takes the place of noise.
-    left = 1.0 - (variances * squares / growth).sum(axis=1) / data.nobs
+    left = 1.0 - (variances * squares / growth).sum(axis=1) / (scale * data.nobs)
     return -float((data.nobs * np.log(left.clip(min=1e-12)) + np.log(growth).sum(axis=1)).min())

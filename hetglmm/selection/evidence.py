@@ -13,7 +13,6 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from scipy import linalg
 
 from _modelkit.compiled import Bools, Floats, floats
 from hetglmm.engine.data import GroupedData, Layout, workspace
@@ -25,6 +24,8 @@ from hetglmm.selection.problem import null_intercept
 
 # On the squared length of a Newton step, in standard errors.
 _TOLERANCE = 1e-10
+# Below this, steps that stop shrinking are rounding error, as when a dispersion vanishes.
+_ROUNDING = 1e-4
 _STEPS = 200
 # The precision of an unpenalized coefficient, which matters only under separation or collinearity.
 _FLAT = 1e-9
@@ -75,19 +76,20 @@ def maximise_evidence(model: Components, free: Floats) -> Mode:
     mode = _find_mode(model, model.variances(free), beta, alpha, 1e-3 if free.size else 0.0)
     if free.size == 0:
         return mode
-    gradient, information = _score(model, mode)
+    (gradient, information), promise = _score(model, mode), math.inf
     for _ in range(_STEPS):
         # Near separation the variances run away, and each further step is slower than the last.
         if data.family != GAUSSIAN and mode.variances[1:-1].sum() > _RUNAWAY:
             break
         step = _step(model, free, gradient, information)
-        promise = float(gradient @ step)
-        if promise < _TOLERANCE:
+        previous, promise = promise, float(gradient @ step)
+        if promise < _TOLERANCE or previous <= promise < _ROUNDING:
             mode = _find_mode(model, mode.variances, mode.beta, mode.alpha, 0.0)
             return mode._replace(stationary=mode.stationary and bool((free < model.highest).all()))
         for _ in range(8):
             trial = np.clip(free + step, model.lowest, model.highest)
-            tolerance = min(1e-3 * promise, 1e-3)
+            # With many columns, a slightly inexact mode sends the gradient far astray.
+            tolerance = 1e-3 * min(promise, 1.0) ** 2 * (data.family != GAUSSIAN)
             mode = _find_mode(model, model.variances(trial), mode.beta, mode.alpha, tolerance)
             slope = float(gradient @ step)
             arrival = _score(model, mode)
@@ -158,7 +160,7 @@ def _find_mode(
 
 def _inverse(matrix: Floats) -> Floats:
     matrix.flat[:: len(matrix) + 1] *= 1.0 + 1e-13
-    return linalg.lu_solve(linalg.lu_factor(matrix), np.eye(len(matrix)))
+    return floats(np.linalg.inv(matrix))
 
 
 def degrees_of_freedom(model: Components, mode: Mode) -> Floats:

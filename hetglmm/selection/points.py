@@ -49,7 +49,10 @@ class SelectionPath:
     points: tuple[PathPoint, ...]
     tuned: bool
     scores: Mapping[str, Floats] = field(default_factory=dict)  # further criteria, for each point
-    verdict: "Verdict | None" = None  # of penalty="auto"
+    # The rest are for penalty="auto".
+    doubts: Floats | None = None  # what is added to each point's information criteria
+    dispersion: float = 1.0
+    verdict: "Verdict | None" = None
 
     @property
     def penalty(self) -> str:
@@ -75,6 +78,8 @@ class SelectionPath:
             values = self.icq(points)
         else:
             values = np.array([getattr(point, criterion) for point in points])
+        if self.doubts is not None and criterion not in self.scores:
+            values = values + self.doubts[usable]
         return points[int(np.argmax(values <= values.min() + 1e-6))]
 
     def icq(self, points: Sequence[PathPoint]) -> Floats:

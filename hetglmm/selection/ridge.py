@@ -32,6 +32,7 @@ class RidgeState(NamedTuple):
     basis: Floats  # B, whose columns span the combinations of coefficients that the data inform
     unseen: float
     evidence: float  # −2 log of the likelihood with the effects integrated out, and BIC's charges
+    eta: Floats
 
 
 class RidgePath(SelectionPath):
@@ -52,7 +53,7 @@ class RidgePath(SelectionPath):
 
     def covariance(self, size: int) -> Floats:
         """The posterior covariance of `size` parameters that β leads. The rest are held."""
-        problem, (state, root, basis, unseen, _) = self.problem, self.points[0].state
+        problem, (state, root, basis, unseen, *_) = self.problem, self.points[0].state
 
         def outer(columns: Floats) -> Floats:
             moved = np.zeros((len(problem.data.Xt), columns.shape[1]))
@@ -93,7 +94,9 @@ def ridge_path(problem: Problem, lam: tuple[float, float] | None, shared: bool) 
     state = State(fixed, random[varies], np.concatenate([basis @ mode.beta, sds[varies], rest]))
     values, vectors = np.linalg.eigh(mode.covariance)
     root = basis @ (vectors * np.sqrt(np.maximum(values, 0.0)))
-    estimate = RidgeState(state, root, basis, mode.variances[0], _evidence(problem, model, mode))
+    estimate = RidgeState(
+        state, root, basis, mode.variances[0], _evidence(problem, model, mode), mode.eta
+    )
     chosen = float(mode.variances[-1] / mode.variances[0] / data.nobs)
     pair = lam or (chosen * bool(penalized.any()), lam_random)
     point = _describe(problem, model, mode, estimate, modes[:, varies], pair)
@@ -161,11 +164,12 @@ def _components(
     weight = np.count_nonzero(problem.penalized_random & problem.usable[problem.random_columns])
     charges[1:-1][is_slope] = 0.5 * data.nobs * lam_random * weight / max(is_slope.sum(), 1)
 
-    # With as many columns as rows, a Gaussian response can be best explained with no noise.
-    least_noise = 1e-6 if len(data.Xt) + 1 >= len(data.y) else 1e-12
+    # With as many columns as rows, in all or in a group, there may seem to be no Gaussian noise.
+    is_wide = len(data.Xt) + 1 >= len(data.y) or len(data.Zt) >= np.diff(data.starts).max()
+    least_noise = 1e-6 if is_wide else 1e-12
     lowest = np.array([_TIGHTEST, *np.zeros(effects.size), least_noise])
     highest = np.array([np.inf, *problem.bounds[problem.random_columns[effects]] ** 2, np.inf])
-    each = 0.3 / max(int(is_slope.sum()), 1) / problem.curvature
+    each = 0.3 / max(int(weight), 1) / problem.curvature
     start = np.array([1.0 / max(problem.n_candidates, 1), *np.where(is_slope, each, 0.3), 0.5])
     model = Components(data, penalized, held, ties, lowest[free], highest[free], charges)
     return model, start[free]

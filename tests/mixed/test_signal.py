@@ -58,8 +58,7 @@ def test_a_diffuse_fit_shows_the_path_that_lost(diffuse):
     assert list(fit.path["penalty"][fit.path["chosen"]]) == ["ridge"]
     named = model(diffuse, penalty="mcp").fit().path
     assert_allclose(fit.path["ebic"][:-1], named["ebic"])
-    (dots,) = fit.plot_path().axes[0].collections
-    assert set(dots.get_offsets()[:, 1]) <= set(fit.fe_params)
+    assert fit.plot_path().axes[0].get_title() == "The MCP path, which lost to a ridge"
     assert "lost to a ridge" in fit.plot_criterion().axes[0].get_legend().get_texts()[0].get_text()
 
 
@@ -123,12 +122,35 @@ def test_tests_wait_for_the_bootstrap():
     assert np.isfinite(resampled.t_test("x0 = x1").pvalue)
 
 
-def test_only_unpenalized_effects_are_tested_beside_a_ridge(diffuse):
+def test_nothing_is_tested_beside_a_ridge(diffuse):
     resampled = model(diffuse, "1", unpenalized="x0").fit().bootstrap(5, rng=0)
-    assert resampled.penalty == "ridge"
-    assert list(resampled.pvalues.dropna().index) == ["x0"]
+    assert resampled.penalty == "ridge" and resampled.pvalues.isna().all()
     with pytest.warns(EstimabilityWarning, match="shrunk together"):
         assert np.isnan(resampled.wald_test("x0 = x1").pvalue)
+
+
+def test_overdispersed_counts_select_no_noise():
+    fits = []
+    for seed in range(40):
+        counts = np.random.default_rng(seed).negative_binomial(2, 2 / 7, 400)
+        table = correlated(seed, np.zeros(1)).assign(y=counts)
+        fits.append(model(table, "1", family="poisson").fit())
+    assert np.mean([bool(fit.selected) for fit in fits]) <= 0.1
+    # The variance is 17.5 and the mean 5.
+    assert np.mean([fit.fit_history["dispersion"] for fit in fits]) == pytest.approx(3.5, rel=0.1)
+    assert "times as much" in " ".join(fits[0].summary().notes)
+
+
+@pytest.mark.parametrize(("studies", "effect"), [(5, 0.0), (40, 1.0)])
+def test_predictors_of_whole_studies_need_enough_studies(studies, effect):
+    found = []
+    for seed in range(30):
+        rng, study = np.random.default_rng(seed), np.arange(600) % studies
+        x = rng.normal(size=(studies, 20))
+        y = rng.random(600) < expit(effect * x[:, 0] + 0.7 * rng.normal(size=studies))[study]
+        table = pd.DataFrame(x[study]).add_prefix("x").assign(y=y, study=study)
+        found.append(model(table, "1").fit().selected)
+    assert np.mean([selected == ["x0"] * bool(effect) for selected in found]) >= 0.9
 
 
 def test_slopes_that_separate_small_groups_end_the_path():

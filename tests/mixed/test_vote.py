@@ -9,6 +9,7 @@ import statsmodels.api as sm
 from numpy.testing import assert_allclose
 from scipy.special import expit
 from scipy.stats import rankdata
+from statsmodels.tools.sm_exceptions import SpecificationWarning
 
 import hetglmm
 from hetglmm.datasets import simulate_expression
@@ -56,11 +57,32 @@ def test_the_quick_screen_ranks_by_mantel_and_haenszels_test(table):
         return np.sqrt(strata.test_null_odds().statistic) * np.sign(strata.logodds_pooled)
 
     genes = GENES[:10]
-    expected = sorted(itertools.permutations(genes, 2), key=lambda pair: -z(*pair))[:12]
-    found = hetglmm.screen_pairs(
-        table[genes], table.y, table.study, 12, False, screen="association"
-    )
+    expected = sorted(itertools.permutations(genes, 2), key=lambda pair: -abs(z(*pair)))
+    # With ties, each order of two genes is a column of its own, and the stronger stands for both.
+    expected = [p for i, p in enumerate(expected) if p[::-1] not in expected[:i]][:12]
+    settings = {"top": 12, "disjoint": False, "screen": "association"}
+    found = hetglmm.screen_pairs(table[genes], table.y, table.study, **settings)
     assert list(zip(found["first"], found["second"], strict=True)) == expected
+
+
+def test_a_pair_that_stands_out_is_found_among_stronger_genes():
+    rng = np.random.default_rng(0)
+    values, study = rng.normal(size=(400, 600)), np.arange(400) % 4
+    values[:, 1] *= 0.05  # a steady reference, which says nothing by itself
+    y = rng.random(400) < expit(4.0 * (values[:, 0] > values[:, 1]) - 2.0)
+    values[:, 200:] += np.outer(y - 0.5, rng.choice([-0.4, 0.4], 400))
+    best = hetglmm.screen_pairs(values, y, study, 5, screen="association").iloc[0]
+    assert (best["first"], best["second"]) == ("0", "1")
+
+
+def test_the_coding_of_the_outcome_changes_no_prediction(fit, table):
+    turned = fitted(table.assign(y=1 - table.y))
+    assert_allclose(1 - turned.predict(table), fit.predict(table), rtol=1e-5)
+
+
+def test_repeated_samples_are_named(table):
+    with pytest.warns(SpecificationWarning, match="20 of 320 samples repeat"):
+        fitted(pd.concat([table, table[:20].assign(study=9)], ignore_index=True))
 
 
 @pytest.mark.parametrize("n_genes", [10, 150])
@@ -68,7 +90,10 @@ def test_the_test_of_all_genes_agrees_with_permutations(n_genes):
     table, rng = tumours(2, 140, 4, strength=0.3), np.random.default_rng(0)
     values, y, study = table[GENES[:n_genes]], table.y.to_numpy(float), table.study.to_numpy()
     mean = table.groupby("study").y.transform("mean").to_numpy()
-    found = global_pvalue(rank_samples(values), y, np.ones(140), study, mean, np.ones((140, 1)))
+    weights, ones = mean * (1 - mean), np.ones((140, 1))
+    found = global_pvalue(
+        rank_samples(values), (y - mean) / np.sqrt(weights), weights, ones[:, 0], study, ones
+    )
     ranks = pd.DataFrame(rankdata(values, axis=1))
     ranks -= ranks.groupby(study).transform("mean")
     shuffled = np.tile(y, (4001, 1))
@@ -82,7 +107,7 @@ def test_the_test_of_all_genes_agrees_with_permutations(n_genes):
 
 def test_a_diffuse_signal_gets_a_vote_that_is_calibrated_in_new_studies(fit):
     assert fit.penalty == "vote" and 5 < len(fit.selected) <= 25
-    assert fit.fe_params[fit.selected].nunique() == 1 and fit.fe_params[fit.selected].min() > 0
+    assert fit.fe_params[fit.selected].abs().nunique() == 1
     new = tumours(100, 10_000, 50)
     linear = sm.add_constant(fit.predict(new.drop(columns="study"), "linear"))
     assert 0.7 < sm.Logit(new.y, linear).fit(disp=False).params.iloc[1] < 1.4
@@ -93,14 +118,16 @@ def test_the_slope_is_that_of_votes_chosen_without_each_study(table):
 
     def count(rows):
         pairs = hetglmm.screen_pairs(rows[GENES], rows.y, rows.study, 7, screen="association")
-        return (table[pairs["first"]].to_numpy() > table[pairs["second"]].to_numpy()).sum(axis=1)
+        above = table[pairs["first"]].to_numpy() > table[pairs["second"]].to_numpy()
+        return above @ pairs["direction"].to_numpy()
 
     for study in range(5):
         held = table.study == study
         own = count(table[~held])
         votes[held] = own[held] - own[~held].mean() + count(table).mean()
     expected = hetglmm.glmm("y ~ votes + (1 | study)", table.assign(votes=votes)).fit(n_quad=1)
-    assert_allclose(fit.fe_params.iloc[:2], expected.fe_params, rtol=1e-4)
+    signs = [1, fit.pairs["direction"].iloc[0]]
+    assert_allclose(signs * fit.fe_params.iloc[:2], expected.fe_params, rtol=1e-4)
     assert fit.llf == pytest.approx(expected.llf)
     assert_allclose(fit.bse_fe.iloc[:2], expected.bse_fe, rtol=0.05)
 
@@ -114,6 +141,7 @@ def test_noise_seldom_gets_a_vote_and_planted_pairs_are_selected():
     assert set(fit.selected) == {">".join(pair) for pair in planted.attrs["pairs"]}
 
 
+@pytest.mark.filterwarnings("ignore:.*samples repeat")
 @pytest.mark.parametrize("studies", [1, 2, 5, 15])
 def test_names_orders_and_repeats_change_no_vote(studies):
     table, rng = tumours(3, studies=studies), np.random.default_rng(0)
@@ -137,7 +165,7 @@ def test_a_vote_that_varies_between_studies_is_scored_by_hand():
     fit = fitted(table, "age + tsp(genes) + (tsp | study)", unpenalized="age", penalty="vote")
     assert fit.selected_random == fit.selected[1:] and "the vote" in str(fit.summary())
     rule, new = fit.signature(), table.drop(columns="study").head(30)
-    assert rule["together"].sum() == 25
+    assert rule["together"].abs().sum() == 25
     assert_allclose([by_hand(rule, row) for _, row in new.iterrows()], fit.predict(new), atol=1e-4)
 
 

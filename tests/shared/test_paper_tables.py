@@ -45,7 +45,8 @@ def test_stargazer_shows_each_fits_coefficients_and_errors(mixed):
     for fits, name in [(mixed, "x1"), ([cure("fab"), cure("tree(fab)")], "latency:age")]:
         for page in (Stargazer(fits).render_html(), Stargazer(fits).render_latex()):
             assert all(f"{fit.params[name]:.3f}" in page for fit in fits)
-            assert all(f"({fit.bse[name]:.3f})" in page for fit in fits)
+            for fit in fits:
+                assert (f"({fit.bse[name]:.3f})" in page) == np.isfinite(fit.pvalues[name])
             assert "Residual Std. Error" not in page
 
 

@@ -1,0 +1,69 @@
+"""Two ways in which a likelihood overstates the evidence for a variable, and what to charge.
+
+Counts may vary more than their family allows, and a few groups' means may be fitted by chance.
+"""
+
+import dataclasses
+import math
+
+import numpy as np
+
+from _modelkit.compiled import Floats
+from hetglmm.engine.families import BINOMIAL, POISSON
+from hetglmm.engine.responses import inverse_link, variance
+from hetglmm.selection.moves import working_weights
+from hetglmm.selection.objective import Fit, State, evaluate
+from hetglmm.selection.points import SelectionPath
+from hetglmm.selection.problem import Problem
+
+
+def with_doubts(path: SelectionPath) -> SelectionPath:
+    """`path` with a charge for each point, and with the dispersion of its best."""
+    problem, points = path.problem, path.points
+    # No information is needed, and an empty guess at it spares its cost.
+    states = {id(point.state): point for point in points}
+    fits = {key: evaluate(problem, p.state, p.modes, np.empty(0)) for key, p in states.items()}
+    between = {key: _between_groups(problem, fit) for key, fit in fits.items()}
+    gained = np.array([between[id(points[0].state)] - between[id(p.state)] for p in points])
+    # Bartlett's correction for a regression of K means on these columns.
+    shares = np.minimum([(p.state.fixed.size + 0.5) / problem.n_groups for p in points], 1.0)
+    by_chance = shares * gained.clip(min=0.0)
+    # Nor does a point gain by leaving no variance between the groups to pay for.
+    varies = np.array([_intercept_variance(problem, p.state) > 0.0 for p in points])
+    spared = math.log(problem.n_groups) * (varies[0] & ~varies)
+    gains = 2.0 * (np.array([p.loglik for p in points]) - points[0].loglik)
+    # Lucky variables hide some dispersion, so it is measured again once they are gone.
+    for _ in range(3):
+        best = path.best("ebic")
+        scale = dispersion(problem, fits[id(best.state)].eta, best.modes, best.n_fixed)
+        doubts = gains - (gains - by_chance) / scale + spared
+        path = dataclasses.replace(path, doubts=doubts, dispersion=scale)
+    return path
+
+
+def dispersion(problem: Problem, eta: Floats, modes: Floats, n_params: float) -> float:
+    """Pearson's, if over 1. A binary response has no other than 1, and a Gaussian has its own."""
+    data = problem.data
+    if not (data.family == POISSON or (data.family == BINOMIAL and data.weights.sum() > data.nobs)):
+        return 1.0
+    mean = inverse_link(data.family, eta)
+    pearson = data.weights @ (
+        (data.y - mean) ** 2 / variance(data.family, mean, 1.0).clip(min=1e-10)
+    )
+    return max(float(pearson + np.sum(modes**2)) / max(data.nobs - n_params, 1.0), 1.0)
+
+
+def _intercept_variance(problem: Problem, state: State) -> float:
+    return float(np.sum(state.sds[state.random == problem.random_intercept] ** 2))
+
+
+def _between_groups(problem: Problem, fit: Fit) -> float:
+    """The part of the deviance that a free intercept for each group would remove."""
+    data, spread = problem.data, _intercept_variance(problem, fit.state)
+    if problem.random_intercept < 0:
+        return 0.0
+    starts = np.unique(data.starts[:-1][np.diff(data.starts) > 0])
+    residual = data.weights * (data.y - inverse_link(data.family, fit.eta)) / fit.state.dispersion
+    information = np.add.reduceat(working_weights(problem, fit), starts).clip(min=1e-10)
+    squares = np.add.reduceat(residual, starts) ** 2 * (spread + 1.0 / information)
+    return float(np.sum(np.log1p(spread * information) + squares))
