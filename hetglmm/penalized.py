@@ -86,7 +86,7 @@ class PenalizedGLMM(MixedModel):
             rows = {"offset": offset, "freq_weights": freq_weights, "missing": missing}
             known = read_family(family, link)
             endog = from_arrays(endog, exog, groups, exog_re, known, True, weights=weights, **rows)
-        _check_response(endog.matrices.response)
+        check_response(endog.matrices.response, "PenalizedGLMM")
         if penalty in _OWN_SCREEN:
             endog = endog._replace(matrices=endog.matrices.with_quick_screen())
         super().__init__(endog)
@@ -366,16 +366,17 @@ def shape_of(penalty: str, l1_ratio: float, concavity: float | None) -> PenaltyS
     return penalty_shape("mcp" if penalty in _OWN_SCREEN else penalty, l1_ratio, concavity)
 
 
-def _check_response(response: Response) -> None:
+def check_response(response: Response, caller: str) -> None:
+    """Refuse a family or weights that no penalized fit takes."""
     family = response.family
     if family not in (BINOMIAL, POISSON, GAUSSIAN):
         raise ValueError(
-            "PenalizedGLMM fits logistic, Poisson and linear models, not the "
+            f"{caller} fits logistic, Poisson and linear models, not the "
             f"{family.name} family with the {family.link} link. Use GLMM for that."
         )
     if family != BINOMIAL and (response.trials != 1).any():
         raise ValueError(
-            "PenalizedGLMM takes weights= only as the trials of a binomial response. Use "
+            f"{caller} takes weights= only as the trials of a binomial response. Use "
             "freq_weights= for repeated rows, offset() for exposures, or GLMM."
         )
 

@@ -217,7 +217,10 @@ def _data_facts(results: "MixedResults") -> dict[str, Any]:
 
 def _fit_facts(results: "MixedResults") -> dict[str, Any]:
     count = "" if results.replicates is None else f" ({len(results.replicates)})"
-    return {"Errors": results.cov_type + count, "Converged": "yes" if results.converged else "NO"}
+    errors = results.cov_type + count
+    if results._selects and results.replicates is None:
+        errors = "none given"
+    return {"Errors": errors, "Converged": "yes" if results.converged else "NO"}
 
 
 def _fixed_title(results: "MixedResults") -> str:

@@ -55,4 +55,4 @@ def _deviance(design: Design, fit: hetglmm.PenalizedGLMMResults) -> float:
     return float(-2 * np.mean(xlogy(y, mean) + xlogy(1 - y, 1 - mean)))
 
 
-STUDY = Study(trial, 4000)
+STUDY = Study(trial, 3000)

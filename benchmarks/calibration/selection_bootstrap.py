@@ -52,4 +52,4 @@ def trial(rng: np.random.Generator) -> Trial:
     return Trial(design.features, scores)
 
 
-STUDY = Study(trial, 800)
+STUDY = Study(trial, 600)

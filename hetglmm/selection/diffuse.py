@@ -15,7 +15,7 @@ from _modelkit.compiled import Floats, floats
 from hetglmm.selection.doubts import dispersion
 from hetglmm.selection.kernels import working_model
 from hetglmm.selection.luck import LEVEL
-from hetglmm.selection.moves import working_weights
+from hetglmm.selection.moves import candidates, working_weights
 from hetglmm.selection.objective import Fit, evaluate
 from hetglmm.selection.points import PathPoint, SelectionPath, Verdict
 from hetglmm.selection.problem import Problem
@@ -31,39 +31,70 @@ def decide(sparse: SelectionPath, ridge_problem: Callable[[], Problem]) -> Selec
     """The `sparse` path or the ridge fit, with the verdict between them."""
     problem, chosen = sparse.problem, sparse.best("ebic")
     fit = evaluate(problem, chosen.state, chosen.modes)
-    weights = working_weights(problem, fit)
-    if _signal_left(problem, fit, weights, sparse.dispersion) <= _NEGLIGIBLE:
+    weights, kept = working_weights(problem, fit), _count(problem, chosen)
+    # Beyond √p variables a signal is no longer sparse, whatever it leaves.
+    if (
+        kept**2 < problem.n_candidates
+        and _signal_left(problem, fit, weights, sparse.dispersion) <= _NEGLIGIBLE
+    ):
         return dataclasses.replace(sparse, verdict=Verdict(False, {}, sparse))
     ridge = ridge_path(ridge_problem(), None, shared=True)
-    points = [point for point in sparse.points if point.converged] or sparse.points
     (rival,) = ridge.points
     scale = dispersion(ridge.problem, rival.state.eta, rival.modes, rival.n_params)
-    evidence = min(
-        _sparse_evidence(problem, point, weights.sum())
-        - 2.0 * (rival.loglik - point.loglik) * (1.0 - 1.0 / scale)
-        for point in points
-    )
-    lead = evidence - ridge.evidence
+
+    stand_ins = _stand_ins(problem, fit)
+
+    def log_factor(point: PathPoint, evidence: float) -> float:
+        overstated = (rival.loglik - point.loglik) * (1.0 - 1.0 / scale)
+        return 0.5 * (evidence - ridge.evidence) - overstated - stand_ins
+
+    points = [point for point in sparse.points if point.converged] or sparse.points
+    lead = min(log_factor(p, _sparse_evidence(problem, p, weights.sum())) for p in points)
     # A ridge that is chosen in error keeps every variable, and under a sparse truth a Bayes factor
     # passes b with chance 1 / b at most. So this holds their mean number to `LEVEL`.
     needed = math.log(problem.n_candidates / LEVEL)
-    is_diffuse = rival.converged and 0.5 * lead > needed
-    verdict = Verdict(is_diffuse, {"log_bayes_factor": 0.5 * lead}, sparse)
+    if lead > needed and rival.sds[problem.penalized_random].any():
+        # Slopes that all vary a little are no reason to keep all their means.
+        few = ridge_path(ridge.problem, None, shared=True, fixed=chosen.state.fixed)
+        lead = min(lead, log_factor(few.points[0], few.evidence + _choice(problem, kept)))
+    is_diffuse = rival.converged and lead > needed
     path = dataclasses.replace(ridge, dispersion=scale) if is_diffuse else sparse
-    return dataclasses.replace(path, verdict=verdict)
+    return dataclasses.replace(
+        path, verdict=Verdict(is_diffuse, {"log_bayes_factor": lead}, sparse)
+    )
+
+
+def _count(problem: Problem, point: PathPoint) -> int:
+    return int(np.count_nonzero(problem.penalized[point.state.fixed]))
+
+
+def _choice(problem: Problem, k: int) -> float:
+    """−2 log of the prior probability that there are `k` variables, and that they are these."""
+    return 2.0 * math.log(math.comb(k + 2, 2) * math.comb(problem.n_candidates, k))
 
 
 def _sparse_evidence(problem: Problem, point: PathPoint, information: float) -> float:
-    """It charges for how many variables there are, for which they are, and for their effects."""
-    state = point.state
+    state, k = point.state, _count(problem, point)
     effects = state.coefficients[problem.penalized[state.fixed]]
-    k, slopes = effects.size, np.unique(state.random[problem.penalized_random[state.random]]).size
     sizes = k * (1.0 + math.log1p(information * (effects @ effects) / max(k, 1)))
-    choices = (
-        math.comb(k + 2, 2) * math.comb(problem.n_candidates, k) * math.comb(k, min(slopes, k))
-    )
-    variances = point.n_random * math.log(problem.n_groups)
-    return -2.0 * point.loglik + sizes + 2.0 * math.log(choices) + variances
+    slopes = min(int(np.count_nonzero(problem.penalized_random[state.random])), k)
+    variances = point.n_random * math.log(problem.n_groups) + 2.0 * math.log(math.comb(k, slopes))
+    return -2.0 * point.loglik + sizes + _choice(problem, k) + variances
+
+
+def _stand_ins(problem: Problem, fit: Fit) -> float:
+    """By what log factor the models with another variable in the place of one add to `fit`'s."""
+    fixed, random, _ = state = fit.state
+    found = candidates(problem, fit, problem.data.Zt[random] * state.sds[:, None])
+    others = (found.curvature > 0.0) & problem.penalized
+    others[fixed] = False
+    swapped = problem.penalized[fixed] & ~np.isin(fixed, problem.random_columns[random])
+    effects, own = found.free[fixed][swapped], found.curvature[fixed][swapped]
+    # Each other variable's score and information, once the one that it replaces has left.
+    overlap = found.knock_on[others][:, swapped]
+    scores = (found.curvature * found.free)[others, None] - overlap * effects * own
+    gains = scores**2 / (found.curvature[others, None] + overlap**2 * own) - effects**2 * own
+    return float(np.logaddexp.reduce(0.5 * gains, axis=0, initial=0.0).sum())
 
 
 def _signal_left(problem: Problem, fit: Fit, weights: Floats, scale: float) -> float:

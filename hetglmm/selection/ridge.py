@@ -69,10 +69,15 @@ class RidgePath(SelectionPath):
         return covariance
 
 
-def ridge_path(problem: Problem, lam: tuple[float, float] | None, shared: bool) -> RidgePath:
-    """The ridge fit at `lam`, or at the λ of highest marginal likelihood."""
+def ridge_path(
+    problem: Problem, lam: tuple[float, float] | None, shared: bool, fixed: Ints | None = None
+) -> RidgePath:
+    """The ridge fit at `lam`, or at the λ of highest marginal likelihood.
+
+    `fixed` limits the fixed effects to these columns.
+    """
     data = problem.data
-    fixed = np.flatnonzero(problem.usable[: len(data.Xt)])
+    fixed = np.flatnonzero(problem.usable[: len(data.Xt)]) if fixed is None else fixed
     random = np.flatnonzero(problem.usable[problem.random_columns])
     penalized, is_slope = problem.penalized[fixed], problem.penalized_random[random]
     Xt, (basis,) = _compress(data.Xt[fixed], penalized, np.array([0, len(data.y)]))

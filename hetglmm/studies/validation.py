@@ -16,6 +16,7 @@ from _modelkit.table import Table, caller_scope
 from _modelkit.values import listing
 from hetglmm.grouping import require_one_factor
 from hetglmm.intake import Intake, from_table
+from hetglmm.penalized import check_response
 from hetglmm.response import BINOMIAL, Response, read_family
 from hetglmm.studies.comparators import (
     FIT_OPTIONS,
@@ -164,16 +165,7 @@ def _check_options(options: Mapping[str, Any], chosen: Mapping[str, Any]) -> Non
 
 def _check_response(response: Response, chosen: Mapping[str, Any]) -> None:
     family = response.family
-    if family not in SCORINGS:
-        raise ValueError(
-            "leave_one_study_out scores logistic, Poisson and linear models, not the "
-            f"{family.name} family with the {family.link} link. Choose one of those with family=."
-        )
-    if family != BINOMIAL and (response.trials != 1).any():
-        raise ValueError(
-            "leave_one_study_out takes weights= only as the trials of a binomial response. Use "
-            "freq_weights= for repeated rows, or offset() for exposures."
-        )
+    check_response(response, "leave_one_study_out")
     if family != BINOMIAL and "meta_lasso" in chosen.values():
         raise ValueError(
             f"'meta_lasso' needs a binary response, but {response.name!r} is {family.name}. Leave "
