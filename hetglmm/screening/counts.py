@@ -47,9 +47,9 @@ def rank_samples(expression: ArrayLike) -> Narrow:
 
 def midranks(ranks: Narrow) -> Floats:
     """Ranks in which ties take up room. Without it, a sample with many zeros would look low."""
-    places = ranks + ranks.shape[1] * np.arange(len(ranks))[:, None]
-    ties = np.bincount(places.ravel(), minlength=ranks.size).reshape(ranks.shape)
-    return (ties.cumsum(axis=1) - 0.5 * ties).ravel()[places]
+    middles = np.empty(ranks.shape)
+    _fill_midranks(np.ascontiguousarray(ranks), np.empty(ranks.shape[1]), middles)
+    return middles
 
 
 def sort_into_cells(successes: ArrayLike, trials: ArrayLike, group_codes: ArrayLike) -> Cells:
@@ -124,3 +124,17 @@ def _add_comparisons(
                         + w2 * (r2 > right[row + 2, j])
                         + w3 * (r3 > right[row + 3, j])
                     )
+
+
+@kernel
+def _fill_midranks(ranks: Narrow, places: Floats, middles: Floats) -> None:
+    for i in range(ranks.shape[0]):
+        for j in range(len(places)):
+            places[j] = 0.0
+        for j in range(len(places)):
+            places[ranks[i, j]] += 1.0
+        below = 0.0
+        for j in range(len(places)):
+            places[j], below = below + 0.5 * places[j], below + places[j]
+        for j in range(len(places)):
+            middles[i, j] = places[ranks[i, j]]

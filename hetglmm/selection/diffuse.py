@@ -23,6 +23,7 @@ from hetglmm.selection.ridge import ridge_path
 
 # Kass and Raftery (1995) count a smaller difference as no evidence worth mentioning.
 _NEGLIGIBLE = 2.0
+_SHORT = 10
 # The variances tried for the normal prior, over the inverse of an effect's mean information.
 _RATIOS = np.geomspace(1e-4, 1e2, 61)
 
@@ -32,11 +33,9 @@ def decide(sparse: SelectionPath, ridge_problem: Callable[[], Problem]) -> Selec
     problem, chosen = sparse.problem, sparse.best("ebic")
     fit = evaluate(problem, chosen.state, chosen.modes)
     weights, kept = working_weights(problem, fit), _count(problem, chosen)
-    # Beyond √p variables a signal is no longer sparse, whatever it leaves.
-    if (
-        kept**2 < problem.n_candidates
-        and _signal_left(problem, fit, weights, sparse.dispersion) <= _NEGLIGIBLE
-    ):
+    # A long list, of over √p variables, may hold lucky ones that hide what it leaves.
+    is_short = kept <= max(_SHORT, math.sqrt(problem.n_candidates))
+    if is_short and _signal_left(problem, fit, weights, sparse.dispersion) <= _NEGLIGIBLE:
         return dataclasses.replace(sparse, verdict=Verdict(False, {}, sparse))
     ridge = ridge_path(ridge_problem(), None, shared=True)
     (rival,) = ridge.points
