@@ -106,7 +106,7 @@ def _from_saved_rows(model: MixedModel, platform: frozenset[str]) -> MixedModel:
     _warn_of_near_matches(term.genes, platform)
     names, pairs, notes = on_platform(list(term.genes), term.given, platform)
     ranks = pd.DataFrame(term.ranks, columns=term.genes)[sorted(names)]
-    term = pair_term(term.code, ranks, term.top, term.disjoint, pairs)
+    term = pair_term(term.code, ranks, term.top, term.disjoint, pairs, term.screen)
     # The last note is on collinear columns, if there were any, and the new model makes its own.
     earlier = model.notes[:-1] if model.redundant else model.notes
     intake = Intake(

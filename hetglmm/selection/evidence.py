@@ -23,7 +23,7 @@ from hetglmm.selection.kernels import density_and_weight, newton_target, working
 from hetglmm.selection.problem import null_intercept
 
 # On the squared length of a Newton step, in standard errors.
-_TOLERANCE = 1e-10
+_TOLERANCE, _ROUGH = 1e-10, 1e-2
 # Below this, steps that stop shrinking are rounding error, as when a dispersion vanishes.
 _ROUNDING = 1e-4
 _STEPS = 200
@@ -66,8 +66,11 @@ class Mode(NamedTuple):
     stationary: bool
 
 
-def maximise_evidence(model: Components, free: Floats) -> Mode:
-    """Newton's method on the variances from `free`, with the average information."""
+def maximise_evidence(model: Components, free: Floats, roughly: bool = False) -> Mode:
+    """Newton's method on the variances from `free`, with the average information.
+
+    `roughly` is enough for the evidence itself.
+    """
     data = model.data
     beta = np.zeros(len(data.Xt))
     for j in np.flatnonzero(~model.penalized & (data.Xt == 1.0).all(axis=1))[:1]:
@@ -83,7 +86,7 @@ def maximise_evidence(model: Components, free: Floats) -> Mode:
             break
         step = _step(model, free, gradient, information)
         previous, promise = promise, float(gradient @ step)
-        if promise < _TOLERANCE or previous <= promise < _ROUNDING:
+        if promise < (_ROUGH if roughly else _TOLERANCE) or previous <= promise < _ROUNDING:
             mode = _find_mode(model, mode.variances, mode.beta, mode.alpha, 0.0)
             return mode._replace(stationary=mode.stationary and bool((free < model.highest).all()))
         for _ in range(8):

@@ -74,9 +74,9 @@ def ridge_path(
 ) -> RidgePath:
     """The ridge fit at `lam`, or at the λ of highest marginal likelihood.
 
-    `fixed` limits the fixed effects to these columns.
+    With `fixed`, it is a rival that has only those fixed effects, and is fitted for its evidence.
     """
-    data = problem.data
+    data, is_rival = problem.data, fixed is not None
     fixed = np.flatnonzero(problem.usable[: len(data.Xt)]) if fixed is None else fixed
     random = np.flatnonzero(problem.usable[problem.random_columns])
     penalized, is_slope = problem.penalized[fixed], problem.penalized_random[random]
@@ -89,7 +89,7 @@ def ridge_path(
     reduced = problem._replace(data=data._replace(Xt=Xt, Zt=Zt))
     lam_random = lam[1] if lam else 0.0 if shared else _default_lam_random(problem, is_slope.sum())
     model, start = _components(reduced, penalized, random[order], lam, lam_random, shared)
-    mode = maximise_evidence(model, start)
+    mode = maximise_evidence(model, start, roughly=is_rival)
 
     sds = np.full(random.size, math.sqrt(mode.variances[-2]))
     sds[order] = np.sqrt(mode.variances[1:-1])
