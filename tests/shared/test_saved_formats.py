@@ -55,7 +55,7 @@ def test_an_old_file_gives_its_answers_and_can_be_saved_again(file, tmp_path):
     assert_same(answers(name, results), expected)
     if has_rows:
         np.testing.assert_allclose(results.predict(), of_rows, rtol=1e-7)
-        assert ("[0.1" in str(results.summary(alpha=0.2))) == results.pvalues.notna().any()
+        assert ("[0.1" in str(results.summary(alpha=0.2))) == (name != "penalized_vote")
     results.save(tmp_path / "again", rows=has_rows, **with_groups(name))
     assert_same(answers(name, package(name).load(tmp_path / "again")), expected)
 
