@@ -83,7 +83,7 @@ def deal(matrices: Matrices) -> Ints:
     """Each row's fold. Folds take whole groups if there are three or more, and otherwise rows.
 
     They are dealt in an order that the values set, so labels and the order of the rows do not
-    matter, and a resample's copies of one group stay together.
+    matter, and copies of one group's samples stay together.
     """
     units = matrices.groups if np.unique(matrices.groups).size >= 3 else None
     keys = [np.ones(len(matrices.groups)), matrices.response.y, matrices.fixed.values.sum(axis=1)]
@@ -93,6 +93,8 @@ def deal(matrices: Matrices) -> Ints:
         keys.insert(2, np.einsum("ij,j", term.ranks, totals, dtype=np.int64) % _PRIME)
     if units is not None:
         keys = [np.bincount(units, matrices.frequencies * key) for key in keys]
+        # Without genes to tell them by, groups of a balanced design would pass for copies.
+        keys += [np.arange(len(keys[0]))] * (term is None)
     places = np.unique(np.transpose(keys).round(8), axis=0, return_inverse=True)[1].ravel()
     return (places if units is None else places[units]) % _MOST_FOLDS
 
@@ -103,7 +105,7 @@ def held_out_lambda(unscreened: Matrices, fit: Callable[[Matrices, float], PathP
     Their own rows would ask for less, since screening keeps the pairs that were lucky there.
     """
     dealt = deal(unscreened)
-    held = [dealt == k for k in np.unique(dealt)]
+    held = [dealt == k for k in np.unique(dealt) if dealt.any()]
     folds = [split(unscreened, rows) for rows in held if unscreened.response.take(~rows).varies]
     best, lowest = _FLATTEST, np.inf
     for value in _FLATTEST / 3.0 ** np.arange(_RUNGS):

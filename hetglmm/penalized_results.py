@@ -225,14 +225,8 @@ class PenalizedGLMMResults(PresentingPath, MixedResults):
 
 def _path_table(path: SelectionPath, chosen: PathPoint) -> pd.DataFrame:
     points = path.points
-    fields = ["factors"] * bool(chosen.factors) + [
-        "n_fixed",
-        "n_random",
-        "loglik",
-        "ebic",
-        "bic",
-        "bich",
-    ]
+    fields = ["n_fixed", "n_random", "loglik", "ebic", "bic", "bich"]
+    fields = ["factors"] * bool(chosen.factors) + fields
     return pd.DataFrame(
         {
             "lam_fixed": [point.lam[0] for point in points],

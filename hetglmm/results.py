@@ -361,9 +361,8 @@ class MixedResults(Presenting, Inference, StudentResults):
         self._spreads = {RESIDUAL_SD: intervals.Spread(np.sqrt(effects.dispersion))}
         for k, (own, share) in enumerate(zip(matrices.by_factor(), drawn.by_factor(), strict=True)):
             n_groups = len(share.modes) if across else np.inf
-            for j, name in enumerate(
-                own.random.names * (not self._is_diffuse), share.columns.start
-            ):
+            names = [] if self._is_diffuse else own.random.names
+            for j, name in enumerate(names, start=share.columns.start):
                 label = model._label("sd", name, factor=k)
                 self._spreads[label] = intervals.Spread(
                     self.params.get(label, sds[j]), noise[j], n_groups, model.reml

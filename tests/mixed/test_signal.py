@@ -157,3 +157,9 @@ def test_slopes_that_separate_small_groups_end_the_path():
     table = correlated(0, np.ones(4), 400, 100).assign(study=np.arange(400) % 40)
     fit = model(table, penalty="mcp").fit("bich")
     assert fit.params.filter(like="sd(").max() < 10
+
+
+def test_groups_that_look_alike_are_still_left_out_one_by_one():
+    x, y = np.tile([0, 1], 60), np.tile([0, 1, 0, 1, 0, 1, 1, 0], 15)
+    fit = model(pd.DataFrame({"x0": x, "y": y, "study": np.arange(120) // 40}), "1").fit("cv")
+    assert fit.selected == ["x0"] and np.isfinite(fit.path["cv"]).all()
