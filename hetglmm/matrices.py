@@ -140,7 +140,8 @@ class Matrices:
 
     @property
     def n_pairs_screened(self) -> int:
-        return math.comb(len(self.pair_term.genes), 2) if self.pair_term and self.screens else 0
+        """In both orders, which are different columns wherever two genes tie."""
+        return math.perm(len(self.pair_term.genes), 2) if self.pair_term and self.screens else 0
 
     def with_quick_screen(self) -> "Matrices":
         """The same rows, to be screened by association unless `tsp` names a screen."""

@@ -150,7 +150,7 @@ class TopScoringPairs(TransformerMixin, _Grouped):
 
     def fit_transform(self, X: Any, y: Any = None, groups: Any = None) -> Any:
         """The pairs of the very rows that chose them, marked so that a penalty charges for that."""
-        pairs, searched = self.fit(X, y, groups).transform(X), math.comb(len(self._names), 2)
+        pairs, searched = self.fit(X, y, groups).transform(X), math.perm(len(self._names), 2)
         if isinstance(pairs, np.ndarray):
             pairs = pairs.view(_MarkedArray)
         pairs.attrs = {_SEARCHED: searched}

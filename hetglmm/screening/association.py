@@ -85,7 +85,7 @@ class Association(NamedTuple):
         partners = np.abs(z).argmax(axis=1)
         z = z[np.arange(len(genes)), partners]
         best = np.argsort(-np.abs(z), kind="stable")[:top]
-        best = best[z[best] ** 2 > luck(math.comb(count, 2))]
+        best = best[z[best] ** 2 > luck(math.perm(count, 2))]
         higher, lower = np.where(z > 0.0, [genes, partners], [partners, genes])[:, best]
         return higher, lower
 

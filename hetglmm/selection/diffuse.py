@@ -41,11 +41,15 @@ def decide(sparse: SelectionPath, ridge_problem: Callable[[], Problem]) -> Selec
     (rival,) = ridge.points
     scale = dispersion(ridge.problem, rival.state.eta, rival.modes, rival.n_params)
 
-    stand_ins = _stand_ins(problem, fit)
+    # A ridge can take up counts' overdispersion, which the sparse side has for one parameter more.
+    excess, n = max(sparse.dispersion / scale, 1.0), problem.data.nobs
+    credit = _stand_ins(problem, fit) + 0.5 * max(
+        n * (excess - 1 - math.log(excess)) - math.log(n), 0
+    )
 
     def log_factor(point: PathPoint, evidence: float) -> float:
         overstated = (rival.loglik - point.loglik) * (1.0 - 1.0 / scale)
-        return 0.5 * (evidence - ridge.evidence) - overstated - stand_ins
+        return 0.5 * (evidence - ridge.evidence) - overstated - credit
 
     points = [point for point in sparse.points if point.converged] or sparse.points
     lead = min(log_factor(p, _sparse_evidence(problem, p, weights.sum())) for p in points)

@@ -160,7 +160,7 @@ def test_the_glioma_studies_give_a_readable_signature():
 def test_ebic_charges_a_screened_pair_for_every_pair_that_it_beat():
     table = simulate_expression(500, 200, n_pairs=2, rng=0)
     res = fit_pairs(table, table.attrs["genes"], "basal ~ tsp(genes) + (1 | study)")
-    for_pairs = stats.chi2.isf(0.05 / (200 * 199 / 2), 1) * len(res.selected)
+    for_pairs = stats.chi2.isf(0.05 / (200 * 199), 1) * len(res.selected)
     n_variances = np.count_nonzero(res.params.iloc[-1:])
     assert_allclose(res.ebic, -2 * res.llf + np.log(500) + np.log(4) * n_variances + for_pairs)
     assert sorted(res.selected) == [">".join(pair) for pair in table.attrs["pairs"]]
