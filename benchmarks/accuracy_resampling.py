@@ -54,6 +54,7 @@ def mixed_bootstrap() -> Iterator[Row]:
         means, errors = shares.mean(axis=0), shares.std(axis=0, ddof=1) / np.sqrt(len(shares))
         model = "PenalizedGLMM" if case.penalized else "GLMM"
         design = f"{case.studies} studies, SD {case.sd:g} ({case.replicates} x {case.resamples})"
-        for j, what, peer in [(1, "fixed effects", f"Wald {means[0]:.1f}%"), (2, "SDs", "")]:
+        wald = "" if case.penalized else f"Wald {means[0]:.1f}%"
+        for j, what, peer in [(1, "fixed effects", wald), (2, "SDs", "")]:
             measured, met = f"{means[j]:.1f} ± {errors[j]:.1f}%", bool(92 <= means[j] <= 98)
             yield Row(f"{model} bootstrap, {what}, {design}", measured, "92 to 98%", met, peer)
