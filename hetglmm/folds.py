@@ -22,7 +22,6 @@ _FLATTEST, _RUNGS = 81.0, 11
 class Fold(NamedTuple):
     """Training and held-out rows, both with the pairs that the training rows chose."""
 
-    unscreened: Matrices  # the training rows
     training: Matrices
     held_out: Matrices
 
@@ -48,7 +47,7 @@ def split(matrices: Matrices, held: Bools) -> Fold:
         pairs = list(zip(table["first"], table["second"], strict=True))
         fixed, random = (part.with_pairs(term, pairs) for part in (held_out.fixed, held_out.random))
         held_out = dataclasses.replace(held_out, fixed=fixed, random=random, pair_term=None)
-    return Fold(unscreened, training, held_out)
+    return Fold(training, held_out)
 
 
 def renumbered(matrices: Matrices, kept: Bools) -> Matrices:

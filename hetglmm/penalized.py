@@ -215,10 +215,15 @@ class PenalizedGLMM(MixedModel):
         ):
             strength = held_out_lambda(matrices.origin, self._ridge_at)
             return dataclasses.replace(self._solve(problem, (strength, strength)), tuned=True)
+        path = self._trace(problem, lam, seed)
+        chooses = self.penalty == "auto" and lam is None and seed is None
+        return self._decided(matrices, path) if chooses else path
+
+    def _trace(
+        self, problem: Problem, lam: tuple[float, float] | None, seed: int | None
+    ) -> SelectionPath:
         path = self._solve(problem, lam)
-        if seed is not None:
-            return mcecm_path(path, seed)
-        return self._decided(matrices, path) if self.penalty == "auto" and lam is None else path
+        return path if seed is None else mcecm_path(path, seed)
 
     def _decided(self, matrices: Matrices, sparse: SelectionPath) -> SelectionPath:
         """The `sparse` path, or the diffuse fit if the data ask for that."""
@@ -246,12 +251,9 @@ class PenalizedGLMM(MixedModel):
         if len(path.points) == 1:
             return dataclasses.replace(path, scores={"cv": np.full(1, np.nan)})
         lam = None if path.tuned else path.points[0].lam
-
-        def trace(rows: Matrices) -> SelectionPath:
-            own = self._solve(self._problem(rows), lam)
-            return own if seed is None else mcecm_path(own, seed)
-
-        return cross_validated(path, unscreened, trace)
+        return cross_validated(
+            path, unscreened, lambda rows: self._trace(self._problem(rows), lam, seed)
+        )
 
     def _solve(self, problem: Problem, lam: tuple[float, float] | None) -> SelectionPath:
         if self._is_correlated:

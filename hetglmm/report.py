@@ -10,6 +10,7 @@ from _modelkit.results import NOT_CONVERGED
 from _modelkit.summary import Report, Section, section
 from hetglmm.engine.integrals import PROPAGATION, QUADRATURE
 from hetglmm.model import RESIDUAL_SD, MixedModel
+from hetglmm.pairs import pair_name
 from hetglmm.resamples import SUBSAMPLED
 from hetglmm.response import GAUSSIAN
 
@@ -274,12 +275,13 @@ def _random_section(
 
 def _with_one_vote(rows: dict[str, tuple], model: MixedModel) -> dict[str, tuple]:
     """The pairs of a vote have one slope between them, and so one row."""
-    about = [c for c in model.matrices.random.about if model._label("sd", c.name) in rows]
     firsts: dict[str, str] = {}
-    for column in (column for column in about if column.pair):
+    for column in model.matrices.random.about:
         label = model._label("sd", column.name)
+        if not column.pair or label not in rows:
+            continue
         if firsts.setdefault(column.source, label) == label:
-            name = column.name.replace(">".join(column.pair or ()), "the vote")
+            name = column.name.replace(pair_name(column.pair), "the vote")
             rows[label] = rows[label][0], name, *rows[label][2:]
         else:
             del rows[label]

@@ -62,7 +62,7 @@ def _between_groups(problem: Problem, fit: Fit) -> float:
     data, spread = problem.data, _intercept_variance(problem, fit.state)
     if problem.random_intercept < 0:
         return 0.0
-    starts = np.unique(data.starts[:-1][np.diff(data.starts) > 0])
+    starts = data.starts[:-1][np.diff(data.starts) > 0]
     residual = data.weights * (data.y - inverse_link(data.family, fit.eta)) / fit.state.dispersion
     information = np.add.reduceat(working_weights(problem, fit), starts).clip(min=1e-10)
     squares = np.add.reduceat(residual, starts) ** 2 * (spread + 1.0 / information)
