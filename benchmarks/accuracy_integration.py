@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 
 import hetglmm
+from _modelkit.mixed.integrals import PROPAGATION, QUADRATURE, Rule
 from benchmarks.calibration.mixed import ENOUGH, draw_design, draw_sample
 from benchmarks.harness import Row, benchmark, seeds
-from hetglmm.engine.integrals import PROPAGATION, QUADRATURE, Rule
 
 _MOST_ROWS = 5000
 

@@ -7,7 +7,7 @@ import numpy as np
 from joblib import parallel_config
 
 import curetree
-from _modelkit.parallel import parallel_map
+from _modelkit.numerics.parallel import parallel_map
 from benchmarks.harness import Row, benchmark, mean_with_error, seeds
 from benchmarks.speed_cure import tree_formula
 from curetree.datasets import simulate

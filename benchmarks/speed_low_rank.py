@@ -13,7 +13,7 @@ from scipy.special import expit
 
 import hetglmm
 from benchmarks.harness import FIRST_SEED, Row, benchmark, mean_with_error, speed_row, timed
-from hetglmm.penalized_results import PenalizedGLMMResults
+from hetglmm.results.penalized import PenalizedGLMMResults
 
 N_ROWS, N_GROUPS, N_TRUE = 2500, 25, 10
 _HALVES, _THIRDS = [0] + [-1] * 5 + [1] * 5, [-1, 0, 1] * 3

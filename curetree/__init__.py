@@ -4,13 +4,13 @@ import importlib
 from types import ModuleType
 
 from curetree import datasets
-from curetree.comparison import compare
 from curetree.crossval import CrossValidation, cross_validate
+from curetree.incidence.tree import Tree
 from curetree.model import MixtureCure
-from curetree.notes import FollowUpWarning
-from curetree.results import MixtureCureResults
+from curetree.results.comparison import compare
+from curetree.results.cure import MixtureCureResults
+from curetree.results.notes import FollowUpWarning
 from curetree.saving import load
-from curetree.tree import Tree
 
 mixture_cure = MixtureCure.from_formula
 

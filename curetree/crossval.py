@@ -9,13 +9,13 @@ import pandas as pd
 from patsy import EvalEnvironment
 from statsmodels.tools.sm_exceptions import ConvergenceWarning
 
-from _modelkit.compiled import Floats
-from _modelkit.summary import Report, section
-from _modelkit.table import caller_scope
-from curetree.folds import Folds, HeldOut, cross_fit
+from _modelkit.design.table import caller_scope
+from _modelkit.numerics.compiled import Floats
+from _modelkit.results.summary import Report, section
+from _modelkit.survival import scoring
+from curetree.fitting.problem import Problem
+from curetree.inference.folds import Folds, HeldOut, cross_fit
 from curetree.model import MixtureCure
-from curetree.problem import Problem
-from curetree.solver import scoring
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -10,16 +10,16 @@ from scipy import special
 from statsmodels.tools.sm_exceptions import ConvergenceWarning
 
 from _modelkit.arguments import check_count
-from _modelkit.compiled import Floats, Ints, floats
-from curetree.folds import Folds, HeldOut, cross_fit
-from curetree.problem import Problem
-from curetree.selection import sparsities
-from curetree.solver import scoring
-from curetree.solver.cox import Cox
-from curetree.solver.followup import FollowUp
-from curetree.solver.kaplan_meier import kaplan_meier
-from curetree.solver.parts import Fit
-from curetree.solver.proportionality import Stratum, drift_score
+from _modelkit.numerics.compiled import Floats, Ints, floats
+from _modelkit.survival import scoring
+from _modelkit.survival.followup import FollowUp
+from _modelkit.survival.kaplan_meier import kaplan_meier
+from _modelkit.survival.proportionality import Stratum, drift_score
+from curetree.fitting.problem import Problem
+from curetree.fitting.selection import sparsities
+from curetree.inference.folds import Folds, HeldOut, cross_fit
+from curetree.latency.cox import Cox
+from curetree.likelihood.parts import Fit
 
 
 class Folding(NamedTuple):

@@ -7,19 +7,19 @@ import numpy as np
 from scipy.linalg import block_diag
 
 from _modelkit.arguments import check_choice
-from _modelkit.compiled import Floats
-from _modelkit.inherited import check_keywords
-from _modelkit.model import Model, parameter_vector
-from _modelkit.table import Table, caller_scope
-from _modelkit.updating import Source
-from curetree import sample as samples
-from curetree.formula import parse
-from curetree.incidences import INCIDENCES
-from curetree.latencies import LATENCIES, ParametricMethod
-from curetree.problem import Problem, Solution
-from curetree.results import MixtureCureResults
-from curetree.solver.learned import Learned
-from curetree.solver.profile import Profile, profile_likelihood
+from _modelkit.design.inherited import check_keywords
+from _modelkit.design.model import Model, parameter_vector
+from _modelkit.design.table import Table, caller_scope
+from _modelkit.design.updating import Source
+from _modelkit.numerics.compiled import Floats
+from curetree.design import sample as samples
+from curetree.design.formula import parse
+from curetree.design.incidences import INCIDENCES
+from curetree.design.latencies import LATENCIES, ParametricMethod
+from curetree.fitting.problem import Problem, Solution
+from curetree.incidence.learned import Learned
+from curetree.likelihood.profile import Profile, profile_likelihood
+from curetree.results.cure import MixtureCureResults
 
 
 class Choice(NamedTuple):

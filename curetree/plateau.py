@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from curetree.solver.followup import FollowUp, entry_times
-from curetree.solver.kaplan_meier import kaplan_meier
+from _modelkit.survival.followup import FollowUp, entry_times
+from _modelkit.survival.kaplan_meier import kaplan_meier
 
 _LAST_EVENTS = 10
 _MARGIN = 0.05  # the share of the event-free who may have a late event without it mattering

@@ -10,15 +10,15 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_consistent_length, check_is_fitted, validate_data
 
-from _modelkit.compiled import Bools, Floats, floats
-from _modelkit.containers import as_dataframe, as_pandas
-from curetree.incidences import INCIDENCES
-from curetree.latencies import LATENCIES
+from _modelkit.data.containers import as_dataframe, as_pandas
+from _modelkit.numerics.compiled import Bools, Floats, floats
+from _modelkit.survival.followup import sort_rows
+from _modelkit.survival.scoring import concordant_pairs
+from curetree.design.incidences import INCIDENCES
+from curetree.design.latencies import LATENCIES
+from curetree.inference.prediction import Query, Request, read
+from curetree.likelihood.parts import Fit
 from curetree.model import MixtureCure
-from curetree.prediction import Query, Request, read
-from curetree.solver.followup import sort_rows
-from curetree.solver.parts import Fit
-from curetree.solver.scoring import concordant_pairs
 
 _OUTCOME = "Surv(_time, _event)"
 _RISK_TIMES = 100

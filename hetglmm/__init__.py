@@ -4,15 +4,15 @@ import importlib
 from types import ModuleType
 
 from hetglmm import datasets
-from hetglmm.comparison import compare
-from hetglmm.pairs import screen_pairs
+from hetglmm.design.pairs import screen_pairs
+from hetglmm.genes.combining import combine_studies
 from hetglmm.penalized import PenalizedGLMM
-from hetglmm.penalized_results import PenalizedGLMMResults
 from hetglmm.replication.heterogeneity import Heterogeneity
+from hetglmm.results.comparison import compare
+from hetglmm.results.penalized import PenalizedGLMMResults
 from hetglmm.saving import load
-from hetglmm.studies.combining import combine_studies
-from hetglmm.studies.validation import StudyValidation, leave_one_study_out
 from hetglmm.unpenalized import GLMM, GLMMResults
+from hetglmm.validation.leave_out import StudyValidation, leave_one_study_out
 
 glmm = GLMM.from_formula
 penalized_glmm = PenalizedGLMM.from_formula

@@ -11,25 +11,24 @@ import pandas as pd
 
 from _modelkit import limits
 from _modelkit.arguments import check_choice
-from _modelkit.compiled import Floats, floats
-from _modelkit.inherited import check_keywords
-from _modelkit.interrupts import plain_interrupts
-from _modelkit.model import parameter_vector
-from _modelkit.penalties import PenaltyShape, penalty_shape
-from _modelkit.table import Table, caller_scope
-from _modelkit.updating import Source
-from _modelkit.values import listing
-from hetglmm import identifiability
-from hetglmm.cholesky import Entries, nonzero_entries
-from hetglmm.engine.data import GroupedData
-from hetglmm.engine.estimate import evaluate
-from hetglmm.folds import cross_validated, held_out_lambda
-from hetglmm.grouping import require_one_factor
-from hetglmm.intake import Intake, from_arrays, from_table
-from hetglmm.matrices import Matrices
-from hetglmm.model import MixedModel
-from hetglmm.penalized_results import PenalizedGLMMResults
-from hetglmm.response import BINOMIAL, GAUSSIAN, POISSON, Response, read_family
+from _modelkit.data.values import listing
+from _modelkit.design.inherited import check_keywords
+from _modelkit.design.model import parameter_vector
+from _modelkit.design.table import Table, caller_scope
+from _modelkit.design.updating import Source
+from _modelkit.mixed.data import GroupedData
+from _modelkit.mixed.estimate import evaluate
+from _modelkit.numerics.compiled import Floats, floats
+from _modelkit.numerics.interrupts import plain_interrupts
+from _modelkit.numerics.penalties import PenaltyShape, penalty_shape
+from hetglmm.design import identifiability
+from hetglmm.design.grouping import require_one_factor
+from hetglmm.design.intake import Intake, from_arrays, from_table
+from hetglmm.design.matrices import Matrices
+from hetglmm.design.model import MixedModel
+from hetglmm.design.response import BINOMIAL, GAUSSIAN, POISSON, Response, read_family
+from hetglmm.results.penalized import PenalizedGLMMResults
+from hetglmm.selection.cholesky import Entries, nonzero_entries
 from hetglmm.selection.correlated import CORRELATED, correlated_path
 from hetglmm.selection.criteria import CRITERIA
 from hetglmm.selection.diffuse import decide
@@ -40,7 +39,8 @@ from hetglmm.selection.points import PathPoint, SelectionPath, Verdict
 from hetglmm.selection.problem import Problem, original_loadings, standardise
 from hetglmm.selection.ridge import ridge_path
 from hetglmm.selection.shared import SharedDescent
-from hetglmm.vote import Ballot, decide_vote, voting_columns
+from hetglmm.tuning.folds import cross_validated, held_out_lambda
+from hetglmm.tuning.vote import Ballot, decide_vote, voting_columns
 
 _OWN_SCREEN = ("auto", "vote")
 

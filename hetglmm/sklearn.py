@@ -13,13 +13,13 @@ from sklearn.utils.validation import check_consistent_length, check_is_fitted, v
 from statsmodels.tools.sm_exceptions import SpecificationWarning
 
 from _modelkit.arguments import check_choice
-from _modelkit.compiled import Floats
-from _modelkit.containers import as_dataframe, as_pandas, unlabelled
-from _modelkit.table import Table
-from _modelkit.values import is_missing, listing
-from hetglmm.pairs import screen_pairs
+from _modelkit.data.containers import as_dataframe, as_pandas, unlabelled
+from _modelkit.data.values import is_missing, listing
+from _modelkit.design.table import Table
+from _modelkit.numerics.compiled import Floats
+from hetglmm.design.pairs import screen_pairs
+from hetglmm.genes.platforms import signature_genes
 from hetglmm.penalized import PenalizedGLMM
-from hetglmm.platforms import signature_genes
 from hetglmm.unpenalized import GLMM
 
 _NO_GROUPS = (

@@ -10,29 +10,30 @@ import numpy as np
 import pandas as pd
 from statsmodels.tools.sm_exceptions import CollinearityWarning
 
-from _modelkit.collinearity import left_out_note
-from _modelkit.compiled import Bools, Floats
-from _modelkit.inherited import check_keywords
-from _modelkit.model import parameter_vector
-from _modelkit.resampling import ResampleFailed
-from _modelkit.table import Table, caller_scope
-from _modelkit.updating import Source
-from hetglmm import identifiability, report
-from hetglmm.containment import Containment
-from hetglmm.engine.covariance import block_entries, block_layout, unpack_gamma
-from hetglmm.engine.estimate import GLMMEstimate
-from hetglmm.engine.integrals import Rule
-from hetglmm.engine.refining import LARGEST_ERROR
-from hetglmm.factors.data import MixedData
-from hetglmm.factors.fit import Likelihood, fit_mixed
-from hetglmm.factors.satterthwaite import Satterthwaite
+from _modelkit.design.collinearity import left_out_note
+from _modelkit.design.inherited import check_keywords
+from _modelkit.design.model import parameter_vector
+from _modelkit.design.table import Table, caller_scope
+from _modelkit.design.updating import Source
+from _modelkit.mixed.covariance import block_entries, block_layout, unpack_gamma
+from _modelkit.mixed.estimate import GLMMEstimate
+from _modelkit.mixed.fit import Likelihood, fit_mixed
+from _modelkit.mixed.integrals import Rule
+from _modelkit.mixed.refining import LARGEST_ERROR
+from _modelkit.mixed.satterthwaite import Satterthwaite
+from _modelkit.mixed.sparse.data import MixedData
+from _modelkit.numerics.compiled import Bools, Floats
+from _modelkit.numerics.resampling import ResampleFailed
+from hetglmm.design import identifiability
+from hetglmm.design.intake import Intake, from_arrays, from_table
+from hetglmm.design.matrices import Matrices
+from hetglmm.design.model import MixedModel
+from hetglmm.design.response import GAUSSIAN, read_family
+from hetglmm.inference.containment import Containment
+from hetglmm.inference.prediction import Effects
 from hetglmm.inference.profile import profile_limits
-from hetglmm.intake import Intake, from_arrays, from_table
-from hetglmm.matrices import Matrices
-from hetglmm.model import MixedModel
-from hetglmm.prediction import Effects
-from hetglmm.response import GAUSSIAN, read_family
-from hetglmm.results import MixedResults
+from hetglmm.results import summary as report
+from hetglmm.results.mixed import MixedResults
 
 
 class GLMM(MixedModel):

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from _modelkit.compiled import Floats, Ints, floats, ints
+from _modelkit.numerics.compiled import Floats, Ints, floats, ints
 
 
 class Trust(NamedTuple):

@@ -1,8 +1,8 @@
 """The recipe for a design matrix as a record, and back."""
 
-from _modelkit.design import Block, Design
+from _modelkit.design.matrix import Block, Design
+from _modelkit.design.variable import Variable
 from _modelkit.saving.values import Record
-from _modelkit.variable import Variable
 
 
 def variable_record(variable: Variable) -> Record:

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from _modelkit.design import Design
-from _modelkit.expression import Expression
-from _modelkit.lookups import FEW, labels_in, matches_values
+from _modelkit.design.matrix import Design
+from _modelkit.formula.expression import Expression
+from _modelkit.formula.lookups import FEW, labels_in, matches_values
 from _modelkit.saving.terms import count_entries, needed_categories
 
 

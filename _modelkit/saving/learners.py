@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from _modelkit.compiled import Floats
+from _modelkit.numerics.compiled import Floats
 from _modelkit.saving.checks import Refused, Trust, check_children, require
 
 _TREE = "sklearn.tree._tree.Tree"

@@ -7,13 +7,13 @@ import numpy as np
 import pandas as pd
 
 from _modelkit.arguments import check_alpha
-from _modelkit.model import Model
-from _modelkit.results import Results
+from _modelkit.design.model import Model
+from _modelkit.results.base import Results
+from _modelkit.results.summary import Report, Section
 from _modelkit.saving.archive import FilePath, read_archive, write_archive
 from _modelkit.saving.checks import Refused, Trust, numbers, positions
 from _modelkit.saving.terms import refuse_rows_in_terms
 from _modelkit.saving.values import Encoder, Record, decode
-from _modelkit.summary import Report, Section
 
 Loaded = TypeVar("Loaded", bound=Results)
 SUMMARY_ALPHAS = (0.01, 0.05, 0.1)

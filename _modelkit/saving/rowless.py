@@ -3,7 +3,7 @@
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
-from _modelkit.model import Model
+from _modelkit.design.model import Model
 
 
 class Absent:

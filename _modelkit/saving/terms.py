@@ -16,10 +16,10 @@ import pandas as pd
 import patsy
 from scipy import special
 
-from _modelkit.expression import Expression
-from _modelkit.functions import EDITIONS, OPERATORS
-from _modelkit.lookups import FEW
-from _modelkit.resolving import resolve
+from _modelkit.formula.expression import Expression
+from _modelkit.formula.functions import EDITIONS, OPERATORS
+from _modelkit.formula.lookups import FEW
+from _modelkit.formula.resolving import resolve
 from _modelkit.saving.checks import Refused, Trust, numbers, require
 
 _MATH = "ceil cos e exp floor inf log log10 log1p log2 nan pi sin sqrt tan tanh"

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from _modelkit.expression import Expression
+from _modelkit.formula.expression import Expression
 from _modelkit.saving import learners, terms
 from _modelkit.saving.checks import Trust, require
 

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from scipy import optimize, special
 
-from _modelkit.compiled import Floats
+from _modelkit.numerics.compiled import Floats
 
 TERMS = ["arm", "x", "noise"]
 REGRESSIONS = {

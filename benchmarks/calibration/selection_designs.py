@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from _modelkit.compiled import Floats, Ints
+from _modelkit.numerics.compiled import Floats, Ints
 from benchmarks.calibration.cure_designs import band, pick
 
 # Effects are drawn as log odds ratios. These make them about as easy to see in each family.

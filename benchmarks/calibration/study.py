@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from _modelkit.parallel import parallel_map
+from _modelkit.numerics.parallel import parallel_map
 from benchmarks.harness import Row
 
 

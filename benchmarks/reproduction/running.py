@@ -13,7 +13,7 @@ from typing import NamedTuple
 import joblib
 import pandas as pd
 
-from _modelkit.parallel import parallel_map
+from _modelkit.numerics.parallel import parallel_map
 from benchmarks.harness import ROOT
 
 _SOURCES = ["_modelkit/**/*.py", "curetree/**/*.py", "hetglmm/**/*.py", "benchmarks/*.py"]

@@ -8,7 +8,7 @@ import pandas as pd
 from scipy.special import expit
 
 from _modelkit.arguments import check_count
-from _modelkit.compiled import Floats
+from _modelkit.numerics.compiled import Floats
 
 _LONGEST_FOLLOW_UP = 20.0
 

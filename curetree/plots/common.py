@@ -7,9 +7,9 @@ import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 
-from _modelkit.compiled import Floats
+from _modelkit.numerics.compiled import Floats
 from _modelkit.plotting import literal
-from curetree.solver.followup import FollowUp
+from _modelkit.survival.followup import FollowUp
 
 DASHES = ("-", "--", "-.", ":")  # so that curves can be told apart in black and white
 MOST_CURVES = 12

@@ -10,16 +10,16 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from scipy.special import expit
 
-from _modelkit.compiled import Floats
+from _modelkit.data.values import find_levels, plain_values
+from _modelkit.design.table import Table
+from _modelkit.numerics.compiled import Floats
 from _modelkit.plotting import COLOURS, axes, finished, literal
-from _modelkit.table import Table
-from _modelkit.values import find_levels, plain_values
+from _modelkit.survival.followup import FollowUp, entry_times
+from _modelkit.survival.kaplan_meier import kaplan_meier
+from curetree.fitting.problem import Problem
+from curetree.inference.prediction import curve
+from curetree.likelihood.parts import Fit
 from curetree.plots.common import MOST_CURVES, legend, time_grid
-from curetree.prediction import curve
-from curetree.problem import Problem
-from curetree.solver.followup import FollowUp, entry_times
-from curetree.solver.kaplan_meier import kaplan_meier
-from curetree.solver.parts import Fit
 
 
 def plot_fit(problem: Problem, fit: Fit, ax: Axes | None, by: Any) -> Figure:

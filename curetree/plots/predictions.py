@@ -14,16 +14,16 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from _modelkit.arguments import check_choice
-from _modelkit.compiled import Floats
-from _modelkit.containers import as_dataframe
+from _modelkit.data.containers import as_dataframe
+from _modelkit.data.values import listing
+from _modelkit.numerics.compiled import Floats
 from _modelkit.plotting import COLOURS, axes, finished, literal
-from _modelkit.values import listing
-from curetree.effects import Variables
+from curetree.fitting.problem import Problem
+from curetree.inference.effects import Variables
 from curetree.plots.common import DASHES, MOST_CURVES, legend, time_grid
-from curetree.problem import Problem
 
 if TYPE_CHECKING:
-    from curetree.judging import Judging
+    from curetree.results.judging import Judging
 
 _CURVES = {
     "survival": "Probability of no event",

@@ -12,7 +12,7 @@ from matplotlib.font_manager import FontProperties
 from matplotlib.textpath import text_to_path
 
 from _modelkit.plotting import COLOURS, finished
-from curetree.tree.rules import Branch, Tree
+from curetree.incidence.tree.rules import Branch, Tree
 
 # Lengths are in points, at full size.
 _FONT, _LINE, _PAD = 9.0, 11.0, 5.0

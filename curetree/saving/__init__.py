@@ -5,7 +5,7 @@ from typing import Any
 
 from _modelkit.saving.archive import FilePath
 from _modelkit.saving.results import load_results, save_record
-from curetree.results import MixtureCureResults
+from curetree.results.cure import MixtureCureResults
 from curetree.saving.results import describe, restore
 
 __all__ = ["describe", "load", "restore", "write"]

@@ -6,23 +6,23 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from _modelkit.collinearity import Aliases
-from _modelkit.frame import Frame
+from _modelkit.design.collinearity import Aliases
+from _modelkit.design.frame import Frame
 from _modelkit.saving.checks import numbers, positions, require
 from _modelkit.saving.designs import design_record, read_design, read_variable, variable_record
 from _modelkit.saving.learners import Learner
 from _modelkit.saving.rowless import NO_ROWS, label_without_rows
 from _modelkit.saving.values import Record
-from curetree.columns import Columns, Relations
-from curetree.incidences import INCIDENCES
-from curetree.latencies import LATENCIES
+from curetree.design.columns import Columns, Relations
+from curetree.design.incidences import INCIDENCES
+from curetree.design.latencies import LATENCIES
+from curetree.design.outcome import Outcome
+from curetree.design.sample import Sample
+from curetree.design.strata import Strata
+from curetree.design.tails import WITHDRAWN
+from curetree.fitting.problem import Problem
+from curetree.likelihood.scaling import Scaling
 from curetree.model import Choice, MixtureCure
-from curetree.outcome import Outcome
-from curetree.problem import Problem
-from curetree.sample import Sample
-from curetree.solver.scaling import Scaling
-from curetree.strata import Strata
-from curetree.tails import WITHDRAWN
 
 
 def model_record(model: MixtureCure) -> Record:

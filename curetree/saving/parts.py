@@ -5,21 +5,22 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from _modelkit.compiled import Floats, floats
+from _modelkit.numerics.compiled import Floats, floats
 from _modelkit.saving.checks import numbers, positions, require
 from _modelkit.saving.values import Record
+from _modelkit.survival.followup import NO_ROWS, FollowUp
+from _modelkit.survival.risksets import baseline_steps, cumulate
+from curetree.incidence import links
+from curetree.incidence.adjusted import Adjusted
+from curetree.incidence.learned import Learned
+from curetree.incidence.logit import Logit
+from curetree.incidence.tree import SoftTree
+from curetree.latency import parametric
+from curetree.latency.aft import Aft
+from curetree.latency.cox import Cox, rowless_cox, start_cox
+from curetree.latency.tail import Tail
+from curetree.likelihood.parts import Incidence, Latency
 from curetree.saving.predictors import Describer, read_predictor, read_tree, tree_record
-from curetree.solver import links, parametric
-from curetree.solver.adjusted import Adjusted
-from curetree.solver.aft import Aft
-from curetree.solver.cox import Cox, rowless_cox, start_cox
-from curetree.solver.followup import NO_ROWS, FollowUp
-from curetree.solver.learned import Learned
-from curetree.solver.logit import Logit
-from curetree.solver.parts import Incidence, Latency
-from curetree.solver.risksets import baseline_steps, cumulate
-from curetree.solver.tail import Tail
-from curetree.tree import SoftTree
 
 _LINKS = {"probit": links.probit, "cloglog": links.cloglog}
 _FAMILIES = {

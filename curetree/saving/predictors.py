@@ -10,20 +10,20 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import expit
 
-from _modelkit.compiled import Bools, Floats, Ints
+from _modelkit.numerics.compiled import Bools, Floats, Ints
 from _modelkit.saving.checks import check_children, numbers, positions, require
 from _modelkit.saving.learners import Learner, without_rows
 from _modelkit.saving.values import Record
-from curetree.learning.boosting import Boosted
-from curetree.learning.classifiers import Classified, Constant, Indicators
-from curetree.learning.crossfit import Blend
-from curetree.learning.forest import Grown, Widening
-from curetree.learning.products import Product
-from curetree.learning.splines import Basis, Curves, Surface, cubic_splines
-from curetree.solver.learned import Average, Predictor
-from curetree.tree.covariates import Coding
-from curetree.tree.imputation import Cart
-from curetree.tree.structure import LEAF, SOFT, STEP, Nodes
+from curetree.incidence.learned import Average, Predictor
+from curetree.incidence.learning.boosting import Boosted
+from curetree.incidence.learning.classifiers import Classified, Constant, Indicators
+from curetree.incidence.learning.crossfit import Blend
+from curetree.incidence.learning.forest import Grown, Widening
+from curetree.incidence.learning.products import Product
+from curetree.incidence.learning.splines import Basis, Curves, Surface, cubic_splines
+from curetree.incidence.tree.covariates import Coding
+from curetree.incidence.tree.imputation import Cart
+from curetree.incidence.tree.structure import LEAF, SOFT, STEP, Nodes
 
 _NODE_KINDS = {"leaf": LEAF, "soft": SOFT, "step": STEP}
 

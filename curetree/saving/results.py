@@ -8,26 +8,26 @@ import pandas as pd
 from scipy.linalg import block_diag
 from scipy.special import ndtri
 
-from _modelkit.compiled import Floats
-from _modelkit.resampling import t_multiplier
+from _modelkit.numerics.compiled import Floats
+from _modelkit.numerics.resampling import t_multiplier
 from _modelkit.saving.checks import numbers
 from _modelkit.saving.results import Saved, common_record
 from _modelkit.saving.rowless import NO_ROWS
 from _modelkit.saving.values import Record
-from curetree import intervals
-from curetree.prediction import Query
-from curetree.problem import Problem, Solution
-from curetree.results import MixtureCureResults
+from curetree.fitting.problem import Problem, Solution
+from curetree.incidence.learned import Learned
+from curetree.incidence.tree.rules import Branch, Tree
+from curetree.inference import intervals
+from curetree.inference.prediction import Query
+from curetree.inference.sensitivity import Sensitivity
+from curetree.likelihood.em import Estimate, evaluate
+from curetree.likelihood.parts import Fit, Incidence, Latency, Parts
+from curetree.likelihood.sparsity import Path
+from curetree.likelihood.uncertainty import Spread
+from curetree.results.cure import MixtureCureResults
 from curetree.saving import parts
 from curetree.saving.model import model_record, read_model, rows_record
 from curetree.saving.predictors import Describer
-from curetree.sensitivity import Sensitivity
-from curetree.solver.em import Estimate, evaluate
-from curetree.solver.learned import Learned
-from curetree.solver.parts import Fit, Incidence, Latency, Parts
-from curetree.solver.sparsity import Path
-from curetree.solver.uncertainty import Spread
-from curetree.tree.rules import Branch, Tree
 
 
 def describe(results: MixtureCureResults, rows: bool) -> Record:

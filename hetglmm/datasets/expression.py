@@ -4,8 +4,8 @@ import numpy as np
 import pandas as pd
 from scipy.special import expit
 
-from _modelkit.compiled import Floats
-from hetglmm.genes import Names
+from _modelkit.numerics.compiled import Floats
+from hetglmm.genes.expression import Names
 
 
 def simulate_expression(

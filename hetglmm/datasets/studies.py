@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import expit
 
-from _modelkit.compiled import Floats, Ints
+from _modelkit.numerics.compiled import Floats, Ints
 
 
 def simulate_studies(

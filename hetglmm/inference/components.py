@@ -7,14 +7,14 @@ import numpy as np
 import pandas as pd
 
 from _modelkit.arguments import check_alpha
-from _modelkit.compiled import Floats
-from hetglmm.engine.responses import variance, working_weights
-from hetglmm.matrices import Matrices
-from hetglmm.model import MixedModel
-from hetglmm.prediction import Effects
+from _modelkit.families.responses import variance, working_weights
+from _modelkit.numerics.compiled import Floats
+from hetglmm.design.matrices import Matrices
+from hetglmm.design.model import MixedModel
+from hetglmm.inference.prediction import Effects
 
 if TYPE_CHECKING:
-    from hetglmm.results import MixedResults
+    from hetglmm.results.mixed import MixedResults
 
 # Of the logistic, normal and extreme-value errors behind a binary response.
 _LATENT_VARIANCES = {"logit": np.pi**2 / 3, "probit": 1.0, "cloglog": np.pi**2 / 6}

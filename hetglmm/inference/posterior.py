@@ -3,12 +3,12 @@
 import numpy as np
 import pandas as pd
 
-from _modelkit.compiled import Floats
-from hetglmm.factors.conditional import Conditional
-from hetglmm.factors.data import Factor, mixed_data
-from hetglmm.matrices import Matrices
-from hetglmm.model import MixedModel
-from hetglmm.prediction import Effects, Rows
+from _modelkit.mixed.conditional import Conditional
+from _modelkit.mixed.sparse.data import Factor, mixed_data
+from _modelkit.numerics.compiled import Floats
+from hetglmm.design.matrices import Matrices
+from hetglmm.design.model import MixedModel
+from hetglmm.inference.prediction import Effects, Rows
 
 
 def dispersion_parameter(matrices: Matrices, effects: Effects) -> list[float]:

@@ -9,16 +9,16 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from _modelkit.collinearity import EstimabilityWarning
-from _modelkit.compiled import Floats, floats
-from _modelkit.intervals import Prediction
-from hetglmm.engine.responses import inverse_link, marginal_mean, mean_slope
+from _modelkit.design.collinearity import EstimabilityWarning
+from _modelkit.families.responses import inverse_link, marginal_mean, mean_slope
+from _modelkit.numerics.compiled import Floats, floats
+from _modelkit.results.intervals import Prediction
+from hetglmm.design.response import GAUSSIAN, Family
 from hetglmm.inference.posterior import Posterior
-from hetglmm.prediction import Effects, Rows, predict_rows, unknown_variance
-from hetglmm.response import GAUSSIAN, Family
+from hetglmm.inference.prediction import Effects, Rows, predict_rows, unknown_variance
 
 if TYPE_CHECKING:
-    from hetglmm.results import MixedResults
+    from hetglmm.results.mixed import MixedResults
 
 _STEP = 1e-5  # of differences in a variance parameter, in standard errors
 

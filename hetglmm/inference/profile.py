@@ -20,16 +20,16 @@ from scipy import optimize, special
 from statsmodels.tools.sm_exceptions import ConvergenceWarning
 
 from _modelkit.arguments import check_alpha
-from _modelkit.compiled import Floats
-from _modelkit.parallel import parallel_map
-from _modelkit.values import listing
-from hetglmm.engine.covariance import block_layout, block_slices
-from hetglmm.engine.estimate import GLMMEstimate
-from hetglmm.engine.families import DISPERSED, SCALED
-from hetglmm.engine.integrals import PROPAGATION, QUADRATURE, Rule
-from hetglmm.engine.responses import working_weights
-from hetglmm.factors.data import MixedData
-from hetglmm.factors.fit import Likelihood
+from _modelkit.data.values import listing
+from _modelkit.families.densities import DISPERSED, SCALED
+from _modelkit.families.responses import working_weights
+from _modelkit.mixed.covariance import block_layout, block_slices
+from _modelkit.mixed.estimate import GLMMEstimate
+from _modelkit.mixed.fit import Likelihood
+from _modelkit.mixed.integrals import PROPAGATION, QUADRATURE, Rule
+from _modelkit.mixed.sparse.data import MixedData
+from _modelkit.numerics.compiled import Floats
+from _modelkit.numerics.parallel import parallel_map
 
 if TYPE_CHECKING:
     from hetglmm.unpenalized import GLMMResults

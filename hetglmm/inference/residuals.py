@@ -3,10 +3,10 @@
 import numpy as np
 from scipy import special, stats
 
-from _modelkit.compiled import Floats
-from hetglmm.engine.families import COUNTS, GAMMAS
-from hetglmm.engine.responses import variance
-from hetglmm.response import NEGATIVE_BINOMIAL, Response
+from _modelkit.families.densities import COUNTS, GAMMAS
+from _modelkit.families.responses import variance
+from _modelkit.numerics.compiled import Floats
+from hetglmm.design.response import NEGATIVE_BINOMIAL, Response
 
 
 def pearson_residuals(response: Response, mean: Floats, dispersion: float) -> Floats:

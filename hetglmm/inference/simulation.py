@@ -4,10 +4,10 @@ import numpy as np
 import pandas as pd
 
 from _modelkit.arguments import check_count
-from hetglmm.engine.responses import draw_responses
-from hetglmm.model import MixedModel
-from hetglmm.prediction import Effects, fitted_rows, predict_rows
-from hetglmm.resamples import check_repeats, draw_modes, weights_as_repeats
+from _modelkit.families.responses import draw_responses
+from hetglmm.design.model import MixedModel
+from hetglmm.inference.prediction import Effects, fitted_rows, predict_rows
+from hetglmm.inference.resamples import check_repeats, draw_modes, weights_as_repeats
 
 
 def simulate(

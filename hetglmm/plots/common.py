@@ -8,12 +8,12 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import LogLocator, NullFormatter
 
 from _modelkit.arguments import check_choice
-from _modelkit.compiled import Bools
+from _modelkit.numerics.compiled import Bools
 from _modelkit.plotting import literal
-from hetglmm.grouping import NO_GROUPS
+from hetglmm.design.grouping import NO_GROUPS
 
 if TYPE_CHECKING:
-    from hetglmm.results import MixedResults
+    from hetglmm.results.mixed import MixedResults
 
 ASSUMED = "Assumed equal"
 AXIS_LABELS = {

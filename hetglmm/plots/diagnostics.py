@@ -10,14 +10,14 @@ from matplotlib.figure import Figure
 from scipy import special
 from statsmodels.nonparametric.smoothers_lowess import lowess
 
-from _modelkit.compiled import Floats
+from _modelkit.families.densities import GAUSSIAN_LOG
+from _modelkit.numerics.compiled import Floats
 from _modelkit.plotting import COLOURS, finished, literal
-from hetglmm.engine.families import GAUSSIAN_LOG
+from hetglmm.design.response import GAUSSIAN
 from hetglmm.inference.residuals import quantile_residuals
-from hetglmm.response import GAUSSIAN
 
 if TYPE_CHECKING:
-    from hetglmm.results import MixedResults
+    from hetglmm.results.mixed import MixedResults
 
 _MOST_REPEATS = 100_000  # rows that frequency weights may add before a sample is drawn instead
 _MEAN_ROOT = 0.8222  # of the root of a standard normal's size

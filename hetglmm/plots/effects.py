@@ -18,7 +18,7 @@ from hetglmm.plots.common import (
 )
 
 if TYPE_CHECKING:
-    from hetglmm.results import MixedResults
+    from hetglmm.results.mixed import MixedResults
 
 
 def effects(results: "MixedResults", ax: Axes | None) -> Figure:

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 
-from _modelkit.compiled import Floats
+from _modelkit.numerics.compiled import Floats
 from _modelkit.plotting import COLOURS, axes, finished, literal
 
 if TYPE_CHECKING:

@@ -12,8 +12,9 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from _modelkit.arguments import check_choice
-from _modelkit.compiled import Floats
+from _modelkit.numerics.compiled import Floats
 from _modelkit.plotting import COLOURS, axes, finished, literal
+from hetglmm.design.response import BINOMIAL
 from hetglmm.plots.common import (
     ASSUMED,
     effect_label,
@@ -22,7 +23,6 @@ from hetglmm.plots.common import (
     log_penalty_axis,
     shown_slopes,
 )
-from hetglmm.response import BINOMIAL
 
 _ABOVE, _NOT_ABOVE, _SUCCESS, _FAILURE = "#33415C", "#ECEFF4", "#B2182B", "#FDDBC7"
 _MOST_NUMBERED_GROUPS = 12

@@ -11,8 +11,8 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from scipy.special import ndtri
 
+from _modelkit.data.values import listing
 from _modelkit.plotting import COLOURS, axes, finished, literal
-from _modelkit.values import listing
 from hetglmm.plots.common import (
     ASSUMED,
     draw_means,

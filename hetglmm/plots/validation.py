@@ -8,10 +8,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from _modelkit.plotting import COLOURS, axes, finished, literal
-from hetglmm.captions import capitalised, with_interval
+from hetglmm.plots.captions import capitalised, with_interval
 
 if TYPE_CHECKING:
-    from hetglmm.studies.validation_results import StudyValidation
+    from hetglmm.validation.results import StudyValidation
 
 GREY = "0.55"
 MARKERS = "osD^vP<X>*h"  # so that series can be told apart without colour

@@ -11,14 +11,14 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties
 
-from _modelkit.compiled import Floats
+from _modelkit.numerics.compiled import Floats
 from _modelkit.plotting import COLOURS, axes, finished, literal
-from hetglmm.captions import with_interval
+from hetglmm.plots.captions import with_interval
 from hetglmm.plots.common import legend_beside
 from hetglmm.plots.validation import GREY, MARKERS, method_colour
 
 if TYPE_CHECKING:
-    from hetglmm.studies.validation_results import StudyValidation
+    from hetglmm.validation.results import StudyValidation
 
 _SIZE = (7.6, 4.2)
 _LINES = ("-", "--", "-.", ":")

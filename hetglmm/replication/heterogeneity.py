@@ -9,9 +9,9 @@ import pandas as pd
 from scipy import special
 
 from _modelkit.arguments import check_alpha, check_choice
-from _modelkit.summary import Report, section
-from _modelkit.values import listing
-from hetglmm.grouping import NO_GROUPS
+from _modelkit.data.values import listing
+from _modelkit.results.summary import Report, section
+from hetglmm.design.grouping import NO_GROUPS
 from hetglmm.replication.own import (
     CONSTANT,
     EMPTY,
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-    from hetglmm.results import MixedResults
+    from hetglmm.results.mixed import MixedResults
 
 _RATIOS = {"logit": "Odds ratio", "cloglog": "Hazard ratio", "log": "Ratio of means"}
 _DIFFERENCES = {"probit": "Effect on the probit", "inverse": "Effect on the reciprocal of the mean"}

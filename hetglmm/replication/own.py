@@ -8,15 +8,15 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from _modelkit.collinearity import independent_columns
-from _modelkit.compiled import Floats, Ints
-from hetglmm.engine import firth
-from hetglmm.engine.families import COUNTS
-from hetglmm.grouping import is_nested
+from _modelkit.design.collinearity import independent_columns
+from _modelkit.families.densities import COUNTS
+from _modelkit.numerics.compiled import Floats, Ints
+from hetglmm.design.grouping import is_nested
+from hetglmm.replication import firth
 from hetglmm.replication.terms import Term, defines, model_columns
 
 if TYPE_CHECKING:
-    from hetglmm.results import MixedResults
+    from hetglmm.results.mixed import MixedResults
 
 TERMS, SCORES, NOTHING = "terms", "scores", "none"
 EMPTY, CONSTANT = "no rows", "term is constant"

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import optimize, special
 
-from _modelkit.compiled import Floats
+from _modelkit.numerics.compiled import Floats
 
 _NODES = 64
 

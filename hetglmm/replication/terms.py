@@ -5,11 +5,11 @@ import re
 from typing import Any, NamedTuple
 
 from _modelkit.arguments import check_choice
-from _modelkit.compiled import Floats
-from _modelkit.values import listing
-from hetglmm.matrices import Column
-from hetglmm.model import MixedModel
-from hetglmm.pairs import Pair, pair_name, read_pairs
+from _modelkit.data.values import listing
+from _modelkit.numerics.compiled import Floats
+from hetglmm.design.matrices import Column
+from hetglmm.design.model import MixedModel
+from hetglmm.design.pairs import Pair, pair_name, read_pairs
 
 
 class Term(NamedTuple):

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hetglmm.engine import firth
-from hetglmm.engine.families import GAMMA_LOG, GAUSSIAN
+from _modelkit.families.densities import GAMMA_LOG, GAUSSIAN
+from hetglmm.replication import firth
 from hetglmm.replication.own import Own
 from hetglmm.replication.pooling import Pooled, pool
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from _modelkit.saving.archive import FilePath
 from _modelkit.saving.results import load_results, save_record
-from hetglmm.results import MixedResults
+from hetglmm.results.mixed import MixedResults
 from hetglmm.saving.results import describe, restore
 
 __all__ = ["describe", "load", "restore", "write"]

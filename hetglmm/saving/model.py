@@ -6,20 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from _modelkit.collinearity import Aliases
-from _modelkit.lookups import FEW, labels_in
-from _modelkit.model import Model
+from _modelkit.design.collinearity import Aliases
+from _modelkit.design.model import Model
+from _modelkit.formula.lookups import FEW, labels_in
 from _modelkit.saving.checks import numbers, positions, require
 from _modelkit.saving.designs import design_record, read_design
 from _modelkit.saving.groups import Groups, levels_refusal, refuse_groups_in_terms
 from _modelkit.saving.rowless import NO_ROWS, Absent, label_without_rows
 from _modelkit.saving.values import Record
-from hetglmm.grouping import Grouping
-from hetglmm.identifiability import Redundant
-from hetglmm.matrices import Columns, Matrices
-from hetglmm.model import MixedModel
-from hetglmm.recipe import ArrayRecipe, FormulaRecipe
-from hetglmm.response import Response, read_family
+from hetglmm.design.grouping import Grouping
+from hetglmm.design.identifiability import Redundant
+from hetglmm.design.matrices import Columns, Matrices
+from hetglmm.design.model import MixedModel
+from hetglmm.design.recipe import ArrayRecipe, FormulaRecipe
+from hetglmm.design.response import Response, read_family
 from hetglmm.saving.rows import column_records, read_columns, read_rows
 
 

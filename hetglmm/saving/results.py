@@ -8,27 +8,27 @@ import numpy as np
 import pandas as pd
 from scipy.linalg import block_diag
 
-from _modelkit.compiled import Floats
+from _modelkit.mixed.estimate import GLMMEstimate
+from _modelkit.mixed.integrals import MAX_POINTS, MOST_CHOSEN_NODES, PROPAGATION, QUADRATURE, Rule
+from _modelkit.mixed.satterthwaite import Satterthwaite
+from _modelkit.numerics.compiled import Floats
 from _modelkit.saving.checks import numbers, positions, require
 from _modelkit.saving.results import Saved, common_record
 from _modelkit.saving.rowless import NO_ROWS
 from _modelkit.saving.values import Record
-from hetglmm.cholesky import Entries
-from hetglmm.containment import Containment, Stratum
-from hetglmm.engine.estimate import GLMMEstimate
-from hetglmm.engine.integrals import MAX_POINTS, MOST_CHOSEN_NODES, PROPAGATION, QUADRATURE, Rule
-from hetglmm.factors.satterthwaite import Satterthwaite
-from hetglmm.grouping import forgotten_note
+from hetglmm.design.grouping import forgotten_note
+from hetglmm.design.model import MixedModel
+from hetglmm.design.response import GAUSSIAN
+from hetglmm.inference.containment import Containment, Stratum
+from hetglmm.inference.intervals import Spread
+from hetglmm.inference.prediction import Effects
 from hetglmm.inference.prediction_errors import neighbourhood
-from hetglmm.intervals import Spread
-from hetglmm.model import MixedModel
 from hetglmm.penalized import PenalizedGLMM, shape_of
-from hetglmm.penalized_results import PenalizedGLMMResults
-from hetglmm.prediction import Effects
-from hetglmm.response import GAUSSIAN
-from hetglmm.results import MixedResults
+from hetglmm.results.mixed import MixedResults
+from hetglmm.results.penalized import PenalizedGLMMResults
 from hetglmm.saving.model import fill_model, groups_record, model_record, refuse_labels_in_terms
 from hetglmm.saving.rows import rows_record
+from hetglmm.selection.cholesky import Entries
 from hetglmm.selection.points import PathPoint, SelectionPath
 from hetglmm.unpenalized import GLMM, GLMMResults
 

@@ -7,10 +7,10 @@ import pandas as pd
 
 from _modelkit.saving.checks import numbers, positions, require
 from _modelkit.saving.values import Record
-from hetglmm.matrices import Column, Columns, Matrices
-from hetglmm.model import MixedModel
-from hetglmm.pairs import PairTerm
-from hetglmm.screening import rank_samples
+from hetglmm.design.matrices import Column, Columns, Matrices
+from hetglmm.design.model import MixedModel
+from hetglmm.design.pairs import PairTerm
+from hetglmm.pairs import rank_samples
 
 
 def column_records(columns: tuple[Column, ...]) -> list[Record]:

@@ -4,14 +4,14 @@ import math
 
 import numpy as np
 
-from _modelkit.compiled import Floats, floats
-from hetglmm.engine.covariance import block_layout
-from hetglmm.engine.data import GroupedData, workspace
-from hetglmm.engine.estimate import invert_information
-from hetglmm.engine.families import GAUSSIAN
-from hetglmm.engine.likelihood import log_likelihood
-from hetglmm.engine.next_order import grouped_error_slope
-from hetglmm.engine.responses import inverse_link, working_weights
+from _modelkit.families.densities import GAUSSIAN
+from _modelkit.families.responses import inverse_link, working_weights
+from _modelkit.mixed.covariance import block_layout
+from _modelkit.mixed.data import GroupedData, workspace
+from _modelkit.mixed.estimate import invert_information
+from _modelkit.mixed.grouped.likelihood import log_likelihood
+from _modelkit.mixed.grouped.next_order import grouped_error_slope
+from _modelkit.numerics.compiled import Floats, floats
 
 # With the information of so many events in every group, the approximation needs no check.
 _AMPLE = 5.0

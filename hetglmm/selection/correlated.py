@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from _modelkit.compiled import Floats, floats
+from _modelkit.numerics.compiled import Floats, floats
 from hetglmm.selection import criteria, grid
 from hetglmm.selection.loadings import Rows, by_rows, held_finite
 from hetglmm.selection.objective import Fit, Objective, Settled, State

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from _modelkit.compiled import Floats, Ints, floats
+from _modelkit.numerics.compiled import Floats, Ints, floats
 from hetglmm.selection.kernels import density_and_weight
 from hetglmm.selection.luck import luck
 from hetglmm.selection.moves import working_weights

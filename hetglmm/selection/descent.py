@@ -5,8 +5,8 @@ from itertools import islice
 
 import numpy as np
 
-from _modelkit.compiled import Floats, Ints
-from hetglmm.engine.families import GAUSSIAN
+from _modelkit.families.densities import GAUSSIAN
+from _modelkit.numerics.compiled import Floats, Ints
 from hetglmm.selection.moves import Profile, after_move, information_after, profile, promising_moves
 from hetglmm.selection.objective import TOLERANCE, Fit, Objective, Settled, State, evaluate
 from hetglmm.selection.problem import Problem, null_intercept

@@ -11,7 +11,7 @@ from collections.abc import Callable
 import numpy as np
 from scipy import linalg
 
-from _modelkit.compiled import Floats, floats
+from _modelkit.numerics.compiled import Floats, floats
 from hetglmm.selection.doubts import dispersion
 from hetglmm.selection.kernels import working_model
 from hetglmm.selection.luck import LEVEL

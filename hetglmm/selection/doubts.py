@@ -8,9 +8,9 @@ import math
 
 import numpy as np
 
-from _modelkit.compiled import Floats
-from hetglmm.engine.families import BINOMIAL, POISSON
-from hetglmm.engine.responses import inverse_link, variance
+from _modelkit.families.densities import BINOMIAL, POISSON
+from _modelkit.families.responses import inverse_link, variance
+from _modelkit.numerics.compiled import Floats
 from hetglmm.selection.moves import working_weights
 from hetglmm.selection.objective import Fit, State, evaluate
 from hetglmm.selection.points import SelectionPath

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from _modelkit.compiled import Floats, Ints, floats
-from _modelkit.penalties import penalty_terms
-from hetglmm.engine.data import GroupedData
-from hetglmm.engine.families import GAUSSIAN
+from _modelkit.families.densities import GAUSSIAN
+from _modelkit.mixed.data import GroupedData
+from _modelkit.numerics.compiled import Floats, Ints, floats
+from _modelkit.numerics.penalties import penalty_terms
 from hetglmm.selection.kernels import density_and_weight
 from hetglmm.selection.metropolis import Chain, coordinate_descent, sweep
 from hetglmm.selection.objective import Objective

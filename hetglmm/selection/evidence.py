@@ -14,11 +14,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from _modelkit.compiled import Bools, Floats, floats
-from hetglmm.engine.data import GroupedData, Layout, workspace
-from hetglmm.engine.families import GAUSSIAN
-from hetglmm.engine.laplace import laplace
-from hetglmm.engine.responses import inverse_link
+from _modelkit.families.densities import GAUSSIAN
+from _modelkit.families.responses import inverse_link
+from _modelkit.mixed.data import GroupedData, Layout, workspace
+from _modelkit.mixed.grouped.laplace import laplace
+from _modelkit.numerics.compiled import Bools, Floats, floats
 from hetglmm.selection.kernels import density_and_weight, newton_target, working_model
 from hetglmm.selection.problem import null_intercept
 

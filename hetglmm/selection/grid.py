@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import numpy as np
 from scipy.optimize import brentq
 
-from _modelkit.penalties import penalized_minimum, penalty_terms
-from hetglmm.engine.families import BINOMIAL, GAUSSIAN
+from _modelkit.families.densities import BINOMIAL, GAUSSIAN
+from _modelkit.numerics.penalties import penalized_minimum, penalty_terms
 from hetglmm.selection.descent import Descent, is_outgrown
 from hetglmm.selection.moves import promising_moves
 from hetglmm.selection.objective import Fit, Objective

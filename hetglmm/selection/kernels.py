@@ -9,10 +9,10 @@ import math
 
 import numpy as np
 
-from _modelkit.compiled import Floats, Ints, kernel
-from _modelkit.linalg import cholesky, cholesky_solve
-from _modelkit.penalties import Penalty, penalized_minimum, penalty_terms
-from hetglmm.engine.families import row_terms
+from _modelkit.families.densities import row_terms
+from _modelkit.numerics.compiled import Floats, Ints, kernel
+from _modelkit.numerics.linalg import cholesky, cholesky_solve
+from _modelkit.numerics.penalties import Penalty, penalized_minimum, penalty_terms
 
 
 @kernel

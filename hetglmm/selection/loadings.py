@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg import qr
 
-from _modelkit.compiled import Floats, Ints, floats, ints
-from hetglmm.engine.data import Layout
+from _modelkit.mixed.data import Layout
+from _modelkit.numerics.compiled import Floats, Ints, floats, ints
 from hetglmm.selection.kernels import newton_target
 from hetglmm.selection.objective import (
     NEARBY,

@@ -2,7 +2,7 @@
 
 from scipy.special import chdtri
 
-from _modelkit.compiled import Floats
+from _modelkit.numerics.compiled import Floats
 
 # The chance, at most, that a search of noise finds something.
 LEVEL = 0.05

@@ -11,8 +11,8 @@ from functools import cached_property
 
 import numpy as np
 
-from _modelkit.compiled import Floats
-from hetglmm.engine.families import GAUSSIAN
+from _modelkit.families.densities import GAUSSIAN
+from _modelkit.numerics.compiled import Floats
 from hetglmm.selection.correlated import describe_correlated
 from hetglmm.selection.ecm import Iterate, iterate
 from hetglmm.selection.kernels import penalty_table

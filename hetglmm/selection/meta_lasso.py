@@ -9,7 +9,7 @@ import math
 import numpy as np
 from scipy.special import log_expit
 
-from _modelkit.compiled import Floats, floats, kernel
+from _modelkit.numerics.compiled import Floats, floats, kernel
 from hetglmm.selection.problem import Problem, original_coefficients
 
 _LADDER = 0.8 ** np.arange(25)

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from _modelkit.compiled import Floats, Ints, kernel
-from _modelkit.penalties import Penalty, penalized_minimum
-from hetglmm.engine.data import GroupedData
-from hetglmm.engine.families import row_terms
+from _modelkit.families.densities import row_terms
+from _modelkit.mixed.data import GroupedData
+from _modelkit.numerics.compiled import Floats, Ints, kernel
+from _modelkit.numerics.penalties import Penalty, penalized_minimum
 
 
 class Chain(NamedTuple):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg import lapack
 
-from _modelkit.compiled import Floats, floats
+from _modelkit.numerics.compiled import Floats, floats
 from hetglmm.selection.kernels import (
     best_coefficients,
     density_and_weight,

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from _modelkit.compiled import Bools, Floats, Ints
-from _modelkit.penalties import Penalty
-from hetglmm.engine.data import Layout, workspace
-from hetglmm.engine.families import GAUSSIAN
-from hetglmm.engine.laplace import laplace
+from _modelkit.families.densities import GAUSSIAN
+from _modelkit.mixed.data import Layout, workspace
+from _modelkit.mixed.grouped.laplace import laplace
+from _modelkit.numerics.compiled import Bools, Floats, Ints
+from _modelkit.numerics.penalties import Penalty
 from hetglmm.selection.kernels import newton_target, penalty_table, secant_update
 from hetglmm.selection.problem import Problem
 

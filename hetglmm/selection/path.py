@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from _modelkit.compiled import Floats, Ints
+from _modelkit.numerics.compiled import Floats, Ints
 from hetglmm.selection import criteria, grid
 from hetglmm.selection.descent import Descent
 from hetglmm.selection.objective import Fit, Objective, Settled

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from _modelkit.compiled import Floats, Ints
+from _modelkit.numerics.compiled import Floats, Ints
 from hetglmm.selection.criteria import CRITERIA
 from hetglmm.selection.problem import Problem
 

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from _modelkit.compiled import Bools, Floats, Ints, floats, ints
-from _modelkit.penalties import PenaltyShape
-from hetglmm.engine.data import GroupedData
-from hetglmm.engine.families import BINOMIAL, GAUSSIAN, POISSON
+from _modelkit.families.densities import BINOMIAL, GAUSSIAN, POISSON
+from _modelkit.mixed.data import GroupedData
+from _modelkit.numerics.compiled import Bools, Floats, Ints, floats, ints
+from _modelkit.numerics.penalties import PenaltyShape
 
 # An effect this large on the link scale, over one standard deviation or between the two values of
 # a binary column, suggests separation.

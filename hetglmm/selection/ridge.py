@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from _modelkit.compiled import Bools, Floats, Ints, floats
-from hetglmm.engine.families import GAUSSIAN
+from _modelkit.families.densities import GAUSSIAN
+from _modelkit.numerics.compiled import Bools, Floats, Ints, floats
 from hetglmm.selection import criteria
 from hetglmm.selection.evidence import Components, Mode, degrees_of_freedom, maximise_evidence
 from hetglmm.selection.objective import State

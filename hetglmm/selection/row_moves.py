@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from _modelkit.compiled import Floats, floats, ints
-from _modelkit.penalties import penalty_terms
-from hetglmm.engine.data import Layout, workspace
-from hetglmm.engine.laplace import laplace
+from _modelkit.mixed.data import Layout, workspace
+from _modelkit.mixed.grouped.laplace import laplace
+from _modelkit.numerics.compiled import Floats, floats, ints
+from _modelkit.numerics.penalties import penalty_terms
 from hetglmm.selection import moves
 from hetglmm.selection.descent import Descent
 from hetglmm.selection.kernels import heterogeneity_profile

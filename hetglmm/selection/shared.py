@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from _modelkit.compiled import Floats, Ints, floats
+from _modelkit.numerics.compiled import Floats, Ints, floats
 from hetglmm.selection.descent import Descent
 from hetglmm.selection.kernels import newton_target
 from hetglmm.selection.objective import Fit, Objective, Roles, Settled, evaluate

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from _modelkit.compiled import Floats
+from _modelkit.numerics.compiled import Floats
 from hetglmm.selection.objective import evaluate
 from hetglmm.selection.points import PathPoint, SelectionPath
 from hetglmm.selection.problem import Problem, original_coefficients

@@ -11,10 +11,10 @@ from statsmodels.tools.sm_exceptions import ConvergenceWarning
 
 from curetree import mixture_cure
 from curetree.datasets import load_bmt, simulate
-from curetree.learning import methods
-from curetree.learning.boosting import Booster
-from curetree.learning.classifiers import Classifier
-from curetree.learning.target import Target
+from curetree.design import learners as methods
+from curetree.incidence.learning.boosting import Booster
+from curetree.incidence.learning.classifiers import Classifier
+from curetree.incidence.learning.target import Target
 
 BMT = load_bmt()
 

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
+from _modelkit.survival.followup import sort_rows
 from curetree.datasets import load_bmt
-from curetree.solver.cox import partial_likelihood, start_cox
-from curetree.solver.followup import sort_rows
-from curetree.solver.tail import ZERO
+from curetree.latency.cox import partial_likelihood, start_cox
+from curetree.latency.tail import ZERO
 
 COXPH = json.loads((Path(__file__).parent / "reference" / "coxph.json").read_text())
 

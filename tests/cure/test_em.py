@@ -5,12 +5,12 @@ import pytest
 from numpy.testing import assert_allclose
 from statsmodels.tools.numdiff import approx_hess3
 
+from _modelkit.survival.followup import sort_rows
 from curetree.datasets import simulate
-from curetree.solver.cox import start_cox
-from curetree.solver.em import em_step, evaluate, maximize
-from curetree.solver.followup import sort_rows
-from curetree.solver.logit import start_logit
-from curetree.solver.tail import ZERO, Tail
+from curetree.incidence.logit import start_logit
+from curetree.latency.cox import start_cox
+from curetree.latency.tail import ZERO, Tail
+from curetree.likelihood.em import em_step, evaluate, maximize
 
 pytestmark = [
     pytest.mark.parametrize("ties", ["breslow", "efron"]),

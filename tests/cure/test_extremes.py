@@ -7,9 +7,9 @@ from numpy.testing import assert_allclose
 from scipy.special import log_expit
 from statsmodels.tools.sm_exceptions import CollinearityWarning
 
-from _modelkit.collinearity import EstimabilityWarning
+from _modelkit.design.collinearity import EstimabilityWarning
 from curetree import load, mixture_cure
-from curetree.solver.links import cloglog
+from curetree.incidence.links import cloglog
 from tests.cure.test_tails import fit, study
 
 TABLE = study(effect=0.6)

@@ -15,14 +15,14 @@ from statsmodels.duration.survfunc import SurvfuncRight
 from statsmodels.tools.numdiff import approx_fprime, approx_hess
 from statsmodels.tools.sm_exceptions import PerfectSeparationWarning
 
+from _modelkit.survival.followup import sort_rows
+from _modelkit.survival.kaplan_meier import kaplan_meier
 from curetree import MixtureCure, mixture_cure
 from curetree.datasets import load_bmt
-from curetree.solver.cox import start_cox
-from curetree.solver.em import em_step, evaluate
-from curetree.solver.followup import sort_rows
-from curetree.solver.gehan import minimize_gehan
-from curetree.solver.kaplan_meier import kaplan_meier
-from curetree.solver.tail import ZERO
+from curetree.latency.cox import start_cox
+from curetree.latency.gehan import minimize_gehan
+from curetree.latency.tail import ZERO
+from curetree.likelihood.em import em_step, evaluate
 from tests.data import extra_data
 
 REFERENCE = json.loads((Path(__file__).parent / "reference" / "latencies.json").read_text())

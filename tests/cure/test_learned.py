@@ -19,10 +19,10 @@ from statsmodels.tools.numdiff import approx_fprime
 
 from curetree import MixtureCure, mixture_cure
 from curetree.datasets import simulate
-from curetree.learning.crossfit import deal
-from curetree.learning.products import find_products
-from curetree.learning.target import Target
-from curetree.solver.learned import Learned, alternate
+from curetree.incidence.learned import Learned, alternate
+from curetree.incidence.learning.crossfit import deal
+from curetree.incidence.learning.products import find_products
+from curetree.incidence.learning.target import Target
 from tests.data import extra_data
 
 LINKS = json.loads((Path(__file__).parent / "reference" / "smcure_links.json").read_text())

@@ -13,11 +13,13 @@ from statsmodels.duration.survfunc import SurvfuncRight
 from statsmodels.tools.numdiff import approx_fprime
 from statsmodels.tools.sm_exceptions import ConvergenceWarning
 
-from curetree import MixtureCure, incidences, mixture_cure, problem
+from _modelkit.survival.followup import sort_rows
+from _modelkit.survival.kaplan_meier import kaplan_meier
+from curetree import MixtureCure, mixture_cure
 from curetree.datasets import load_bmt, load_colon, load_nwtco, simulate
-from curetree.solver.em import maximize
-from curetree.solver.followup import sort_rows
-from curetree.solver.kaplan_meier import kaplan_meier
+from curetree.design import incidences
+from curetree.fitting import problem
+from curetree.likelihood.em import maximize
 from tests.data import extra_data
 
 SMCURE = json.loads((Path(__file__).parent / "reference" / "smcure.json").read_text())

@@ -13,9 +13,9 @@ from statsmodels.tools.numdiff import approx_fprime
 from statsmodels.tools.sm_exceptions import ModelWarning
 
 from curetree import mixture_cure
-from curetree.solver.em import em_step, evaluate, maximize
-from curetree.solver.tail import ZERO
-from curetree.tails import tail_of
+from curetree.design.tails import tail_of
+from curetree.latency.tail import ZERO
+from curetree.likelihood.em import em_step, evaluate, maximize
 
 quick = settings(max_examples=20, derandomize=True, database=None, deadline=None)
 seeds = st.integers(0, 2**32 - 1)

@@ -6,9 +6,10 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 
-from curetree import incidences, mixture_cure
+from curetree import mixture_cure
 from curetree.datasets import load_bmt, simulate
-from curetree.tree import fit_tree
+from curetree.design import incidences
+from curetree.incidence.tree import fit_tree
 
 matplotlib.use("agg")
 

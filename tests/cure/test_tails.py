@@ -12,10 +12,10 @@ from statsmodels.tools.numdiff import approx_fprime
 
 from curetree import FollowUpWarning, compare, load, mixture_cure
 from curetree.datasets import load_bmt, load_nwtco, simulate
-from curetree.solver import cure_profile
-from curetree.solver.em import evaluate
-from curetree.solver.grouped import Grouped, step_starts
-from curetree.solver.newton import expand
+from curetree.fitting import cure_profile
+from curetree.latency.grouped import Grouped, step_starts
+from curetree.likelihood.em import evaluate
+from curetree.likelihood.information import expand
 
 pytestmark = pytest.mark.filterwarnings("ignore::curetree.FollowUpWarning")
 FORMULA = "Surv(time, event) ~ z1 + z2 | z1 + z2"
@@ -269,7 +269,7 @@ def test_a_higher_maximum_is_found_once_and_recorded(monkeypatch, tmp_path):
         res.fit_history["other_maximum"]["llf"] == pytest.approx(-other.fun)
         and -other.fun > res.llf + 3
     )
-    monkeypatch.setattr("curetree.solver.em.expand", None)
+    monkeypatch.setattr("curetree.likelihood.em.expand", None)
     res.save(tmp_path / "model")
     assert f"likelihood is higher ({-other.fun:.2f})" in words(load(tmp_path / "model"))
 
@@ -277,7 +277,7 @@ def test_a_higher_maximum_is_found_once_and_recorded(monkeypatch, tmp_path):
 def test_a_decisively_higher_maximum_is_taken(monkeypatch):
     model = mixture_cure(FORMULA, simulate(3, 100, rng=7), tail="zero")
     first = model.fit()
-    monkeypatch.setattr("curetree.solver.extrapolation.LEVEL", 0.5)
+    monkeypatch.setattr("curetree.latency.extrapolation.LEVEL", 0.5)
     second = model.fit()
     assert second.llf == pytest.approx(first.fit_history["other_maximum"]["llf"])
     assert second.fit_history["other_maximum"]["llf"] == pytest.approx(first.llf)

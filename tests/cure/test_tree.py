@@ -7,14 +7,14 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy.special import expit
 
+from _modelkit.survival.followup import sort_rows
 from curetree import datasets, mixture_cure
+from curetree.incidence.tree import TreeSettings, Variable, describe, fit_tree
+from curetree.incidence.tree.conditions import Range
+from curetree.incidence.tree.rules import Branch, Tree
+from curetree.latency.cox import start_cox
+from curetree.latency.tail import Tail
 from curetree.plots.tree import draw_tree
-from curetree.solver.cox import start_cox
-from curetree.solver.followup import sort_rows
-from curetree.solver.tail import Tail
-from curetree.tree import TreeSettings, Variable, describe, fit_tree
-from curetree.tree.conditions import Range
-from curetree.tree.rules import Branch, Tree
 from tests.data import extra_data
 
 

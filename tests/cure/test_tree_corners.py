@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from curetree.tree.corners import best_corner
+from curetree.incidence.tree.corners import best_corner
 
 
 def test_a_corner_is_cut_along_the_two_features_that_make_it():

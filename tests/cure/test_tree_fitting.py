@@ -11,11 +11,11 @@ from statsmodels.tools.numdiff import approx_fprime, approx_hess3
 
 from curetree import mixture_cure
 from curetree.datasets import simulate
-from curetree.tree import SoftTree, Variable
-from curetree.tree.covariates import prepare_covariates
-from curetree.tree.fitting import Rows, fit_nodes, score_and_information
-from curetree.tree.lookahead import best_stump, best_subtree
-from curetree.tree.structure import LEAF, SOFT, STEP, Nodes, uncured_probability
+from curetree.incidence.tree import SoftTree, Variable
+from curetree.incidence.tree.covariates import prepare_covariates
+from curetree.incidence.tree.fitting import Rows, fit_nodes, score_and_information
+from curetree.incidence.tree.lookahead import best_stump, best_subtree
+from curetree.incidence.tree.structure import LEAF, SOFT, STEP, Nodes, uncured_probability
 
 N = 1100  # several blocks of rows, and part of another
 KIND = np.array([SOFT, STEP, LEAF, LEAF, SOFT, LEAF, LEAF])
@@ -137,5 +137,5 @@ def test_a_climb_that_returns_after_every_step_ends_at_the_same_place(monkeypatc
     # Between calls Python can take Ctrl-C. On very many rows, a call is one step.
     table, formula = simulate(2, 300, rng=0), "Surv(time, event) ~ tree(z1, z2) | z1"
     whole = mixture_cure(formula, table).fit()
-    monkeypatch.setattr("curetree.tree.fitting._WORK_PER_CALL", 0)
+    monkeypatch.setattr("curetree.incidence.tree.fitting._WORK_PER_CALL", 0)
     assert mixture_cure(formula, table).fit().params.equals(whole.params)

@@ -9,11 +9,11 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.tree import DecisionTreeClassifier
 from statsmodels.tools.numdiff import approx_fprime
 
-from _modelkit.compiled import ints
+from _modelkit.numerics.compiled import ints
 from curetree import datasets, mixture_cure
-from curetree.tree.cart import COMPLEXITIES, platt_scaling, stand_ins
-from curetree.tree.fitting import Rows, score_and_information
-from curetree.tree.structure import Nodes
+from curetree.incidence.tree.cart import COMPLEXITIES, platt_scaling, stand_ins
+from curetree.incidence.tree.fitting import Rows, score_and_information
+from curetree.incidence.tree.structure import Nodes
 
 
 @pytest.fixture(scope="module")

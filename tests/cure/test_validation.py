@@ -10,12 +10,13 @@ from sklearn.metrics import roc_auc_score
 from statsmodels.genmod.families import Binomial
 from statsmodels.genmod.generalized_linear_model import GLM
 
-from curetree import cross_validate, incidences, mixture_cure
+from _modelkit.survival import scoring
+from _modelkit.survival.followup import sort_rows
+from curetree import cross_validate, mixture_cure
 from curetree.datasets import load_bmt, simulate
-from curetree.folds import Folds
+from curetree.design import incidences
+from curetree.inference.folds import Folds
 from curetree.plateau import followup_test
-from curetree.solver import scoring
-from curetree.solver.followup import sort_rows
 
 BMT = load_bmt()
 FORMULA = "Surv(t, d) ~ fab + age | mtx + age"

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from hetglmm.engine.families import BINOMIAL, GAUSSIAN, POISSON
-from hetglmm.engine.responses import draw_responses
+from _modelkit.families.densities import BINOMIAL, GAUSSIAN, POISSON
+from _modelkit.families.responses import draw_responses
 
 FAMILIES = [BINOMIAL, POISSON, GAUSSIAN]
 

@@ -8,8 +8,8 @@ from scipy import stats
 
 import hetglmm
 from hetglmm.datasets import simulate_expression, simulate_studies
-from hetglmm.intervals import Spread
-from hetglmm.resamples import subsample
+from hetglmm.inference.intervals import Spread
+from hetglmm.inference.resamples import subsample
 
 
 @pytest.fixture(scope="module")

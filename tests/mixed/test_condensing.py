@@ -5,12 +5,12 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import stats
 
-from hetglmm.engine.estimate import fit_glmm
-from hetglmm.engine.families import BINOMIAL, GAUSSIAN, POISSON
-from hetglmm.engine.responses import draw_responses
-from hetglmm.factors.condensing import condensed, distinct_groups
-from hetglmm.factors.data import Factor, mixed_data
-from hetglmm.factors.fit import Likelihood, fit_mixed
+from _modelkit.families.densities import BINOMIAL, GAUSSIAN, POISSON
+from _modelkit.families.responses import draw_responses
+from _modelkit.mixed.estimate import fit_glmm
+from _modelkit.mixed.fit import Likelihood, fit_mixed
+from _modelkit.mixed.sparse.condensing import condensed, distinct_groups
+from _modelkit.mixed.sparse.data import Factor, mixed_data
 
 
 def assert_same_fit(short, full):

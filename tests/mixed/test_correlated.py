@@ -7,9 +7,9 @@ from scipy.special import expit
 from statsmodels.tools.numdiff import approx_fprime
 
 import hetglmm
-from _modelkit.penalties import penalty_terms
-from hetglmm.engine.data import Layout
-from hetglmm.engine.estimate import evaluate
+from _modelkit.mixed.data import Layout
+from _modelkit.mixed.estimate import evaluate
+from _modelkit.numerics.penalties import penalty_terms
 from hetglmm.selection.loadings import Rows
 
 FAMILIES = ["binomial", "poisson", "gaussian"]

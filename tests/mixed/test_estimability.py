@@ -9,10 +9,11 @@ from numpy.testing import assert_allclose
 
 import curetree
 import hetglmm
-from _modelkit.collinearity import EstimabilityWarning
-from hetglmm import glmm, identifiability
-from hetglmm.engine.covariance import block_entries
-from hetglmm.variances import unknown_variances
+from _modelkit.design.collinearity import EstimabilityWarning
+from _modelkit.mixed.covariance import block_entries
+from hetglmm import glmm
+from hetglmm.design import identifiability
+from hetglmm.design.variances import unknown_variances
 
 pytestmark = pytest.mark.filterwarnings("ignore:Left out")
 CELLS = pd.DataFrame(itertools.product("abc", "uv"), columns=["f", "k"])

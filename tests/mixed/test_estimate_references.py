@@ -10,9 +10,9 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy.linalg import block_diag
 
-from hetglmm.engine.data import group_rows
-from hetglmm.engine.estimate import evaluate, fit_glmm
-from hetglmm.engine.families import BINOMIAL, GAUSSIAN, POISSON
+from _modelkit.families.densities import BINOMIAL, GAUSSIAN, POISSON
+from _modelkit.mixed.data import group_rows
+from _modelkit.mixed.estimate import evaluate, fit_glmm
 from tests.data import extra_data, r_data
 
 

@@ -8,11 +8,11 @@ from numpy.testing import assert_allclose
 from scipy import integrate, special, stats
 
 import hetglmm
-from hetglmm.engine import families as f
-from hetglmm.engine import responses
-from hetglmm.engine.data import group_rows
-from hetglmm.engine.estimate import evaluate, fit_glmm
-from hetglmm.response import read_counts, read_family, read_response
+from _modelkit.families import densities as f
+from _modelkit.families import responses
+from _modelkit.mixed.data import group_rows
+from _modelkit.mixed.estimate import evaluate, fit_glmm
+from hetglmm.design.response import read_counts, read_family, read_response
 from tests.data import extra_data, r_data
 from tests.mixed.simulated import central_differences
 from tests.mixed.test_estimate_references import cbpp, grouseticks, reference, rows

@@ -8,7 +8,7 @@ from patsy import PatsyError
 from statsmodels.tools.sm_exceptions import SpecificationWarning
 
 import hetglmm
-from hetglmm.gaps import find_losses
+from hetglmm.genes.gaps import find_losses
 from hetglmm.sklearn import TopScoringPairs
 
 WHOLE = hetglmm.datasets.simulate_expression(200, 20, 4, 2, rng=3)  # studies of 50, in order

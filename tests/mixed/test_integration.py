@@ -11,8 +11,8 @@ from statsmodels.tools.numdiff import approx_fprime
 from statsmodels.tools.sm_exceptions import ConvergenceWarning
 
 import hetglmm
+from _modelkit.mixed.integrals import PROPAGATION, Rule
 from hetglmm import compare, glmm
-from hetglmm.engine.integrals import PROPAGATION, Rule
 from tests.data import r_data
 
 GRID = np.linspace(-6, 6, 41)

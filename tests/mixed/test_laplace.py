@@ -5,11 +5,11 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import optimize, special, stats
 
-from _modelkit.compiled import ints
-from hetglmm.engine.data import Layout, count_params, group_rows, workspace
-from hetglmm.engine.estimate import evaluate
-from hetglmm.engine.families import BINOMIAL, GAUSSIAN, POISSON
-from hetglmm.engine.laplace import laplace
+from _modelkit.families.densities import BINOMIAL, GAUSSIAN, POISSON
+from _modelkit.mixed.data import Layout, count_params, group_rows, workspace
+from _modelkit.mixed.estimate import evaluate
+from _modelkit.mixed.grouped.laplace import laplace
+from _modelkit.numerics.compiled import ints
 from tests.mixed.simulated import FAMILIES, central_differences, simulated
 
 LAYOUTS = {

@@ -6,11 +6,11 @@ import statsmodels.api as sm
 from numpy.testing import assert_allclose
 from scipy import optimize
 
-from hetglmm.engine.covariance import block_layout
-from hetglmm.engine.data import group_rows, workspace
-from hetglmm.engine.estimate import evaluate, fit_glmm
-from hetglmm.engine.families import BINOMIAL, GAUSSIAN, POISSON
-from hetglmm.engine.maximize import climb, search_space
+from _modelkit.families.densities import BINOMIAL, GAUSSIAN, POISSON
+from _modelkit.mixed.covariance import block_layout
+from _modelkit.mixed.data import group_rows, workspace
+from _modelkit.mixed.estimate import evaluate, fit_glmm
+from _modelkit.mixed.grouped.maximize import climb, search_space
 from tests.mixed.simulated import FAMILIES, simulated
 
 GLM_FAMILIES = {BINOMIAL: sm.families.Binomial(), POISSON: sm.families.Poisson()}

@@ -7,8 +7,8 @@ from numpy.testing import assert_allclose
 
 import hetglmm
 from hetglmm.datasets import simulate_expression
-from hetglmm.pairs import pair_term
-from hetglmm.response import BINOMIAL, read_response
+from hetglmm.design.pairs import pair_term
+from hetglmm.design.response import BINOMIAL, read_response
 
 EFFECTS = ["direction", "effect", "effect_sd", "n_agree", "n_studies"]
 

@@ -10,15 +10,15 @@ import statsmodels.api as sm
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import expit, xlogy
 
-from hetglmm.engine.data import Layout, group_rows, workspace
-from hetglmm.engine.families import BINOMIAL
-from hetglmm.engine.laplace import laplace
-from hetglmm.engine.maximize import climb, search_space
-from hetglmm.screening import best_pairs, rank_samples, score_pairs
-from hetglmm.screening.bounds import table_bounds, xlogx_table
-from hetglmm.screening.counts import count_above, gather, sort_into_cells
-from hetglmm.screening.laplace import POINT, STUDY, evaluate
-from hetglmm.screening.scores import fit_pairs
+from _modelkit.families.densities import BINOMIAL
+from _modelkit.mixed.data import Layout, group_rows, workspace
+from _modelkit.mixed.grouped.laplace import laplace
+from _modelkit.mixed.grouped.maximize import climb, search_space
+from hetglmm.pairs import best_pairs, rank_samples, score_pairs
+from hetglmm.pairs.bounds import table_bounds, xlogx_table
+from hetglmm.pairs.counts import count_above, gather, sort_into_cells
+from hetglmm.pairs.laplace import POINT, STUDY, evaluate
+from hetglmm.pairs.scores import fit_pairs
 from tests.data import extra_data
 
 

@@ -9,10 +9,10 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import hetglmm
-from hetglmm.bootstrap import selections
 from hetglmm.datasets.expression import simulate_expression
-from hetglmm.matrices import Column, Columns
-from hetglmm.screening import (
+from hetglmm.design.matrices import Column, Columns
+from hetglmm.inference.bootstrap import selections
+from hetglmm.pairs import (
     best_pairs,
     order_genes,
     pair_effects,
@@ -22,7 +22,7 @@ from hetglmm.screening import (
     shortlist,
     sort_into_cells,
 )
-from hetglmm.screening.scores import fit_pairs
+from hetglmm.pairs.scores import fit_pairs
 from tests.data import extra_data
 
 

@@ -5,8 +5,8 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import integrate, stats
 
-from hetglmm.engine.families import BINOMIAL, GAUSSIAN, POISSON
-from hetglmm.engine.responses import draw_responses, inverse_link, marginal_mean
+from _modelkit.families.densities import BINOMIAL, GAUSSIAN, POISSON
+from _modelkit.families.responses import draw_responses, inverse_link, marginal_mean
 
 
 @pytest.mark.parametrize(

@@ -5,12 +5,12 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import optimize, special, stats
 
-from _modelkit.penalties import penalty_shape, penalty_terms
-from hetglmm.cholesky import cholesky_factor
+from _modelkit.families.densities import BINOMIAL, GAUSSIAN, POISSON
+from _modelkit.mixed.data import Layout, group_rows, workspace
+from _modelkit.mixed.grouped.laplace import laplace
+from _modelkit.numerics.penalties import penalty_shape, penalty_terms
 from hetglmm.datasets.studies import simulate_studies
-from hetglmm.engine.data import Layout, group_rows, workspace
-from hetglmm.engine.families import BINOMIAL, GAUSSIAN, POISSON
-from hetglmm.engine.laplace import laplace
+from hetglmm.selection.cholesky import cholesky_factor
 from hetglmm.selection.path import checked_lambdas, diagonal_path
 from hetglmm.selection.problem import standardise
 from tests.data import extra_data

@@ -8,7 +8,7 @@ from scipy import stats
 from scipy.special import expit
 
 import hetglmm
-from _modelkit.collinearity import EstimabilityWarning
+from _modelkit.design.collinearity import EstimabilityWarning
 from hetglmm.datasets import simulate_expression
 
 CRITERIA = ("ebic", "bic", "bich", "icq", "cv")

@@ -9,14 +9,14 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import linalg, optimize, stats
 
-from hetglmm.engine import families
-from hetglmm.engine.families import BINOMIAL, GAUSSIAN, POISSON
-from hetglmm.engine.responses import draw_responses
-from hetglmm.factors.conditional import Conditional
-from hetglmm.factors.data import Factor, mixed_data
-from hetglmm.factors.fit import Likelihood, fit_mixed
-from hetglmm.factors.pattern import find_pattern, number_effects
-from hetglmm.factors.satterthwaite import Satterthwaite
+from _modelkit.families import densities as families
+from _modelkit.families.densities import BINOMIAL, GAUSSIAN, POISSON
+from _modelkit.families.responses import draw_responses
+from _modelkit.mixed.conditional import Conditional
+from _modelkit.mixed.fit import Likelihood, fit_mixed
+from _modelkit.mixed.satterthwaite import Satterthwaite
+from _modelkit.mixed.sparse.data import Factor, mixed_data
+from _modelkit.mixed.sparse.pattern import find_pattern, number_effects
 from tests.data import r_data
 from tests.mixed.test_estimate_references import reference
 

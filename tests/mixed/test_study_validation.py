@@ -11,7 +11,7 @@ from statsmodels.tools.sm_exceptions import ConvergenceWarning
 import hetglmm
 from hetglmm import leave_one_study_out, penalized_glmm
 from hetglmm.datasets import simulate_expression, simulate_studies
-from hetglmm.matrices import Matrices
+from hetglmm.design.matrices import Matrices
 from hetglmm.selection.meta_lasso import fit_meta_lasso
 
 FORMULA = "y ~ x1 + x2 + x3 + (x1 + x2 + x3 | study)"

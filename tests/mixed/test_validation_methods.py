@@ -8,7 +8,7 @@ from scipy.special import expit
 
 from hetglmm import leave_one_study_out
 from hetglmm.datasets import simulate_studies
-from hetglmm.studies.recurrence import gene_recurrence, variable_recurrence
+from hetglmm.validation.recurrence import gene_recurrence, variable_recurrence
 
 FORMULA = "y ~ x1 + x2 + (1 | study)"
 

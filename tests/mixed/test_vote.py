@@ -13,8 +13,8 @@ from statsmodels.tools.sm_exceptions import SpecificationWarning
 
 import hetglmm
 from hetglmm.datasets import simulate_expression
-from hetglmm.screening import rank_samples
-from hetglmm.screening.global_test import global_pvalue
+from hetglmm.pairs import rank_samples
+from hetglmm.pairs.global_test import global_pvalue
 from tests.mixed.test_signature import by_hand
 
 GENES = [f"g{j}" for j in range(150)]

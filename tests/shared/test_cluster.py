@@ -10,10 +10,10 @@ import pytest
 
 import curetree
 import hetglmm
-from _modelkit.parallel import parallel_map
+from _modelkit.numerics.parallel import parallel_map
 from curetree.datasets import simulate
 from hetglmm.datasets import simulate_expression
-from hetglmm.studies.validation import leave_one_study_out
+from hetglmm.validation.leave_out import leave_one_study_out
 
 distributed = pytest.importorskip("distributed")
 

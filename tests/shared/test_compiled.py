@@ -7,9 +7,9 @@ from numba.core import event
 from numpy.testing import assert_allclose
 from scipy.linalg import cython_lapack
 
-from _modelkit import compiled
-from hetglmm.engine.vectors import lean_kernel
-from hetglmm.factors.lapack import blank_sizes, factor_square
+from _modelkit.numerics import compiled
+from _modelkit.numerics.lapack import blank_sizes, factor_square
+from _modelkit.numerics.vectors import lean_kernel
 
 
 def uncached(decorate):

@@ -11,8 +11,8 @@ from numpy.testing import assert_allclose
 
 import curetree
 import hetglmm
-from _modelkit.design import learn_design
-from _modelkit.table import Table
+from _modelkit.design.matrix import learn_design
+from _modelkit.design.table import Table
 from curetree.sklearn import MixtureCureEstimator
 from hetglmm.sklearn import GLMMRegressor
 

@@ -7,9 +7,9 @@ import polars
 import pytest
 from numpy.testing import assert_allclose
 
-from _modelkit.collinearity import independent_columns
-from _modelkit.design import learn_design
-from _modelkit.table import Table
+from _modelkit.design.collinearity import independent_columns
+from _modelkit.design.matrix import learn_design
+from _modelkit.design.table import Table
 
 
 @pytest.fixture

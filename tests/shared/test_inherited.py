@@ -14,8 +14,8 @@ from statsmodels.formula.api import ols
 from statsmodels.stats.anova import anova_lm
 
 import hetglmm
-from _modelkit.collinearity import EstimabilityWarning
-from _modelkit.resampling import percentile_limits, percentile_pvalues
+from _modelkit.design.collinearity import EstimabilityWarning
+from _modelkit.numerics.resampling import percentile_limits, percentile_pvalues
 from tests.saved.cases import fitted, patients
 
 KINDS = ["glmm", "glmm_crossed_reml", "penalized_glm", "logit_cox", "cloglog_weibull"]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from _modelkit.interrupts import interruptibly, plain_interrupts
+from _modelkit.numerics.interrupts import interruptibly, plain_interrupts
 
 ABANDONS_WORK = """
 import signal, threading, time

@@ -8,7 +8,7 @@ from patsy import PatsyError
 
 import curetree
 import hetglmm
-from _modelkit.syntax import read_terms
+from _modelkit.formula.syntax import read_terms
 
 RNG, ROWS = np.random.default_rng(0), np.arange(2500)
 TABLE = pd.DataFrame(

@@ -20,7 +20,7 @@ from statsmodels.tools.sm_exceptions import (
 
 import curetree
 import hetglmm
-from _modelkit.tabulating import p_value, with_interval
+from _modelkit.results.tabulating import p_value, with_interval
 from tests.saved.cases import fitted, package, patients
 
 SAVED = sorted(f for f in Path(__file__).parents[1].glob("saved/format-*/*") if f.suffix != ".json")

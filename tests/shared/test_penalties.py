@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from _modelkit.penalties import penalized_minimum, penalty_shape, penalty_terms
+from _modelkit.numerics.penalties import penalized_minimum, penalty_shape, penalty_terms
 
 NAMES = ["mcp", "scad", "lasso", "ridge"]
 

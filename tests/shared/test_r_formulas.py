@@ -8,7 +8,7 @@ from patsy import ModelDesc, PatsyError
 
 import curetree
 import hetglmm
-from _modelkit.syntax import factors_in
+from _modelkit.formula.syntax import factors_in
 from curetree import mixture_cure
 from hetglmm import glmm
 

@@ -8,12 +8,12 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from _modelkit.design import learn_design
+from _modelkit.design.matrix import learn_design
+from _modelkit.design.table import Table
+from _modelkit.formula.syntax import sides
 from _modelkit.saving.checks import Trust
 from _modelkit.saving.designs import design_record, read_design
 from _modelkit.saving.values import Encoder, decode
-from _modelkit.syntax import sides
-from _modelkit.table import Table
 
 FOLDER = Path(__file__).with_name("reference")
 EXPECTED = json.loads((FOLDER / "terms.json").read_text())["terms"]

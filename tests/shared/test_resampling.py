@@ -4,8 +4,8 @@ import sys
 import joblib
 import pytest
 
-from _modelkit.parallel import parallel_map
-from _modelkit.resampling import ResampleFailed, resample
+from _modelkit.numerics.parallel import parallel_map
+from _modelkit.numerics.resampling import ResampleFailed, resample
 
 
 def uniform(rng):

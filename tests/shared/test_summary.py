@@ -3,7 +3,7 @@ import io
 
 import pandas as pd
 
-from _modelkit.summary import Report, section
+from _modelkit.results.summary import Report, section
 
 NAMES = ["<script>", "a_b%$&", "=1+1", "long " * 40]
 

@@ -1,7 +1,7 @@
 import pytest
 from patsy import ModelDesc, PatsyError
 
-from _modelkit.syntax import Bar, read_terms, sides, split_bars, split_call, split_parts
+from _modelkit.formula.syntax import Bar, read_terms, sides, split_bars, split_call, split_parts
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,1 @@
+"""The values in the caller's columns, whatever holds them."""

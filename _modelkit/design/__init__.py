@@ -1,0 +1,1 @@
+"""From terms and a table, or from arrays, to the matrices of a model."""

@@ -1,0 +1,1 @@
+"""The likelihood of a mixed model and its maximum, on arrays alone."""

@@ -1,0 +1,86 @@
+"""Which accurate integral suits a model's grouping factors."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from _modelkit.mixed.chained import Chained, long_chain
+from _modelkit.mixed.data import GroupedData
+from _modelkit.mixed.integrals import (
+    PROPAGATION,
+    QUADRATURE,
+    Integral,
+    Rule,
+    Slope,
+    grouped_integral,
+)
+from _modelkit.mixed.nested import chain, nested_integrator
+from _modelkit.mixed.sparse.cells import is_whole, shared_cells
+from _modelkit.mixed.sparse.condensing import distinct_rows
+from _modelkit.mixed.sparse.data import Levels
+from _modelkit.mixed.sparse.propagation import Propagation
+from _modelkit.numerics.compiled import Floats
+
+# A grid over more effects than these is too slow: of one factor, and of nested ones together.
+_MOST_EFFECTS, _MOST_NESTED_EFFECTS = 4, 3
+# Nodes that are placed by iteration leave this much noise in a gradient, squared.
+_ITERATED = 1e-7
+
+
+def best_method(levels: Levels, rule: Rule | None) -> str:
+    """Quadrature where the rule fixes its points, or where a grid is affordable."""
+    if rule and (rule.points or rule.method == PROPAGATION):
+        return rule.method
+    most = _MOST_EFFECTS if len(levels.counts) == 1 else _MOST_NESTED_EFFECTS
+    return QUADRATURE if len(levels.owners) <= most and chain(levels) else PROPAGATION
+
+
+def sparse_integral(
+    data: GroupedData, levels: Levels, blocks: Sequence[slice], rule: Rule
+) -> Integral:
+    """The integral of `best_method`."""
+    if best_method(levels, rule) == PROPAGATION:
+        return _Propagated(data, levels, blocks)
+    if len(levels.counts) == 1:
+        return grouped_integral(data, blocks, rule)
+    integrator = nested_integrator(data, levels, chain(levels) or [])
+    return Integral(data, blocks, rule, integrator, _ITERATED)
+
+
+class _Propagated(Integral):
+    has_own_gradient = False
+    largest_sd = 12.0  # The nodes grow as its square.
+
+    def __init__(self, data: GroupedData, levels: Levels, blocks: Sequence[slice]) -> None:
+        # Rows that move as one must share a site, or weights would differ from repeated rows.
+        data, kept = distinct_rows(data, levels.codes)
+        levels = levels._replace(codes=levels.codes[:, kept])
+        every = shared_cells(levels)
+        links = long_chain(levels, every)
+        cells = [own for own in every if not {own.inner, own.outer} <= set(links)]
+        self._whole_cells = [own for own in cells if is_whole(own, levels, every)]
+        self._propagation = Propagation(data, levels, cells)
+        self._chained = Chained(data, levels, links, self._propagation) if links else None
+        self._is_chained = np.isin(levels.owners, links)
+        integrator = self._chained or self._propagation
+        super().__init__(data, blocks, Rule(PROPAGATION), integrator, _ITERATED)
+
+    def improve(self, params: Floats, known: Slope, covariance: Floats) -> None:
+        """The levels place their own nodes, so this only records how many, and what they miss."""
+        propagation, chained, nodes = self._propagation, self._chained, self._propagation.most_nodes
+        cells, changes = propagation.cells, []
+        if chained:
+            nodes = np.where(self._is_chained, chained.n_points, nodes)
+        self.rule = self.rule._replace(points=tuple(nodes.tolist()))
+        if chained:
+            slope = self(params)[1]
+            chained.n_points += 2
+            changes.append(self(params)[1] - slope)
+            chained.n_points -= 2
+        if len(self._whole_cells) < len(cells):
+            # Where factors are joined only in part, about as much is left as that removes.
+            slope, propagation.cells = self(params)[1], self._whole_cells
+            changes.append(self(params)[1] - slope)
+            propagation.cells = cells
+        self.rule_error = math.hypot(*(math.sqrt(abs(c @ covariance @ c)) for c in changes))

@@ -1,0 +1,188 @@
+"""The same model on orthonormal columns, where units and origins cannot trouble the optimizer."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy.linalg import lapack
+
+from _modelkit.families.densities import GAMMA_INVERSE, GAMMAS, GAUSSIAN, NEGATIVE_BINOMIAL, SCALED
+from _modelkit.families.responses import inverse_link, starting_eta, variance, working_weights
+from _modelkit.mixed.covariance import block_layout, block_slices, gamma_entries, unpack_gamma
+from _modelkit.mixed.data import GroupedData, Layout
+from _modelkit.numerics.compiled import Bools, Floats, floats
+from _modelkit.numerics.linalg import triangle
+
+# The share of a column's length below which it counts as a combination of the earlier ones.
+_DEPENDENT = 1e-11
+_EXACT = (
+    "The fixed effects reproduce the response exactly, so there is no variance to estimate. "
+    "Check that the response varies and is not among the predictors."
+)
+
+
+class Frame(NamedTuple):
+    """Conditioned data, with the maps that take its parameters (*) to the data's own scale."""
+
+    data: GroupedData
+    layout: Layout
+    blocks: list[slice]
+    origin: Floats  # β = origin + fixed_map β*
+    fixed_map: Floats
+    random_map: Floats  # b = random_map b*
+    sd_unit: float  # σ = sd_unit σ*
+    kept: Bools  # the columns of Z in this model: one that its block already spans is left out
+
+
+def condition(data: GroupedData, blocks: Sequence[int]) -> Frame:
+    """Whiten X and each block of Z, and move β = 0 to a least-squares start.
+
+    A linear model's response becomes its least-squares residual. Wherever there is a σ, it
+    starts at one, and the columns are in units of about one residual.
+    """
+    share = _shares(data)
+    fixed_map = _whitening(data.Xt, share)
+    if not fixed_map.diagonal().all():
+        column = np.flatnonzero(fixed_map.diagonal() == 0.0)[0]
+        raise ValueError(f"Fixed column {column} is a combination of earlier ones: leave it out.")
+    random_map = _block_whitening(data.Zt, blocks, share)
+    kept = random_map.diagonal() != 0.0
+    is_kept = kept.tolist()
+    blocks = [sum(is_kept[block]) for block in block_slices(blocks) if any(is_kept[block])]
+    random_map = random_map.compress(kept, axis=1)
+    Zt = floats(random_map.T @ data.Zt)
+    Xt = floats(fixed_map.T @ data.Xt)
+    start = Xt @ (share * (starting_eta(data.family, data.y, data.weights) - data.offset))
+    white = data._replace(Xt=Xt, Zt=Zt, offset=data.offset + start @ Xt)
+    unit = sd_unit = 1.0
+    if data.family == GAUSSIAN:
+        white, unit, sd_unit = _standardise_response(white, share)
+    elif data.family in SCALED:
+        white, unit, sd_unit = _standardise_scale(white, share)
+    return Frame(
+        data=white,
+        layout=block_layout(len(Xt), blocks),
+        blocks=block_slices(blocks),
+        origin=fixed_map @ start,
+        fixed_map=unit * fixed_map,
+        random_map=unit * random_map.compress(kept, axis=0),
+        sd_unit=sd_unit,
+        kept=kept,
+    )
+
+
+def white_axes(data: GroupedData, blocks: Sequence[int]) -> Floats:
+    """The map by which `condition` whitens Z, but that a redundant column stays as it is."""
+    axes = _block_whitening(data.Zt, blocks, _shares(data))
+    return axes + np.diag(axes.diagonal() == 0.0)
+
+
+def _shares(data: GroupedData) -> Floats:
+    share = data.weights
+    if len(data.repeats):
+        share = share * data.repeats.repeat(np.diff(data.starts))
+    return share / share.sum()
+
+
+def _block_whitening(Zt: Floats, blocks: Sequence[int], share: Floats) -> Floats:
+    whitening = np.zeros((len(Zt), len(Zt)))
+    for block in block_slices(blocks):
+        whitening[block, block] = _whitening(Zt[block], share)
+    return whitening
+
+
+def _whitening(columns: Floats, share: Floats) -> Floats:
+    """An upper-triangular map to orthonormal columns. Dependent columns map to zero."""
+    size = len(columns)
+    if size == 1:
+        length = np.sqrt(share @ np.square(columns[0]))
+        return np.array([[1.0 / length if length else 0.0]])
+    upper = np.zeros((size, size))
+    upper[: len(share)] = triangle((columns * np.sqrt(share)).T)
+    dependent = np.abs(upper.diagonal()) <= _DEPENDENT * np.sqrt((upper * upper).sum(axis=0))
+    if not dependent.any():
+        return floats(lapack.dtrtri(upper)[0]) if size else upper
+    others = np.arange(size) != dependent.argmax()
+    whitening = np.zeros((size, size))
+    whitening[np.ix_(others, others)] = _whitening(columns[others], share)
+    return whitening
+
+
+def _standardise_response(data: GroupedData, share: Floats) -> tuple[GroupedData, float, float]:
+    """The data with a response and weights of order one, and the units of η and of σ."""
+    residual = data.y - data.offset
+    unit = float(np.sqrt(share @ residual**2))
+    if unit <= 1e-14 * np.abs(data.y).max():
+        raise ValueError(_EXACT)
+    mean_weight = data.weights.sum() / data.nobs
+    sd_unit = unit * float(np.sqrt(mean_weight))
+    standard = data._replace(
+        y=residual / unit,
+        weights=data.weights / mean_weight,
+        offset=np.zeros_like(residual),
+        constant=data.constant - data.nobs * float(np.log(sd_unit)),
+    )
+    return standard, unit, sd_unit
+
+
+def _standardise_scale(data: GroupedData, share: Floats) -> tuple[GroupedData, float, float]:
+    """As `_standardise_response` under a curved link, where the response must stay as it is."""
+    if data.family == GAMMA_INVERSE and data.offset.min() <= 0.0:
+        raise ValueError(
+            "The inverse link needs a positive linear predictor, and these terms and offsets give "
+            "none to start from. Add an intercept, or use link='log'."
+        )
+    mean = inverse_link(data.family, data.offset)
+    spread = float(np.sqrt(share @ ((data.y - mean) ** 2 / variance(data.family, mean, 1.0))))
+    whole = float(np.sqrt(share @ working_weights(data.family, mean, 1.0)))
+    size = 1.0 if data.family in GAMMAS else whole
+    if spread <= 1e-13 * size:
+        raise ValueError(_EXACT)
+    spread = min(spread, size)
+    unit, sd_unit = spread / whole, spread * float(np.sqrt(data.weights.sum() / data.nobs))
+    standard = data._replace(
+        Xt=unit * data.Xt,
+        Zt=unit * data.Zt,
+        weights=data.weights / sd_unit**2,
+        tally=data.tally / [[sd_unit**2], [1.0]],
+        constant=data.constant - data.nobs * float(np.log(sd_unit)),
+    )
+    return standard, unit, sd_unit
+
+
+def principal_axes(frame: Frame, gamma: Floats) -> tuple[Frame, Floats]:
+    """Turn each block of Z so that Γ is diagonal and decreasing. Returns that diagonal too.
+
+    A triangular factor describes a nearly singular covariance well only if its small pivots
+    come last.
+    """
+    rotation, sds = np.zeros_like(gamma), np.zeros(len(gamma))
+    for block in frame.blocks:
+        rotation[block, block], sds[block], _ = np.linalg.svd(gamma[block, block])
+    return _turned(frame, rotation), sds
+
+
+def _turned(frame: Frame, rotation: Floats) -> Frame:
+    data = frame.data._replace(Zt=floats(rotation.T @ frame.data.Zt))
+    return frame._replace(data=data, random_map=frame.random_map @ rotation)
+
+
+def diagonal_params(frame: Frame, params: Floats, sds: Floats) -> Floats:
+    """A copy of `params` in which Γ is diagonal."""
+    changed = params.copy()
+    changed[gamma_entries(frame.layout)] = np.diag(sds)[frame.layout.rows, frame.layout.cols]
+    return changed
+
+
+def from_data_scale(frame: Frame, params: Floats) -> tuple[Frame, Floats, Floats]:
+    """For parameters on the data's scale: their principal frame, their image, and its SDs."""
+    p = len(frame.origin)
+    gamma = floats(np.linalg.solve(frame.random_map, unpack_gamma(frame.layout, params)))
+    frame, sds = principal_axes(frame, gamma)
+    image = diagonal_params(frame, params, sds)
+    image[:p] = np.linalg.solve(frame.fixed_map, params[:p] - frame.origin)
+    if frame.data.family in SCALED:
+        image[-1] = np.log(params[-1] / frame.sd_unit)
+    elif frame.data.family == NEGATIVE_BINOMIAL:
+        image[-1] = np.sqrt(params[-1])
+    return frame, image, sds

@@ -1,0 +1,1 @@
+"""The likelihood with one grouping factor, whose groups are independent."""

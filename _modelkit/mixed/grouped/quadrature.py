@@ -1,0 +1,260 @@
+"""Adaptive Gauss–Hermite quadrature over one factor's effects, with its exact gradient.
+
+docs/glmm-method.md derives the formulas, in the symbols used here.
+"""
+
+import functools
+import math
+from typing import NamedTuple
+
+import numpy as np
+from scipy import special
+
+from _modelkit.families.densities import (
+    GAUSSIAN,
+    NEGATIVE_BINOMIAL,
+    alpha_terms,
+    family_terms,
+    row_terms,
+)
+from _modelkit.mixed.covariance import block_layout
+from _modelkit.mixed.data import GroupedData, Layout, Workspace, workspace
+from _modelkit.mixed.grouped.laplace import find_mode, load_group
+from _modelkit.numerics.compiled import Floats, Ints, floats, ints
+from _modelkit.numerics.interrupts import interruptibly
+from _modelkit.numerics.linalg import cholesky_solve
+from _modelkit.numerics.vectors import add_scaled, clear, dot, lean_kernel, set_scaled, weighted_dot
+
+_NEGLIGIBLE = 30.0  # a fall in the log density from its peak
+
+# Whether the family has σ, then 1/σ², then the negative binomial's alpha.
+Dispersion = tuple[bool, float, float]
+
+
+class Integrated(NamedTuple):
+    """Log-likelihoods without their constants, and each row's share of the gradient."""
+
+    values: Floats  # of each group; −inf where there is none
+    e: Floats  # ∇β = Xᵀe
+    T: Floats  # columns of Z by rows: ∇Γ = ZᵀTᵀ
+    last: Floats  # whose sum is the slope in log σ or alpha
+
+
+class Sums(NamedTuple):
+    """Buffers for one group, whose nodes lie at α + Rz. Means are over the posterior."""
+
+    Rt: Floats  # Rᵀ = L⁻¹, where H = LLᵀ
+    Q: Floats  # UR
+    node: Floats
+    scores: Floats  # for each row, the means of s·α and lastly of s
+    moments: Floats  # with g the gradient at a node, the means of Rᵀg zᵀ and lastly of Rᵀg
+
+
+class Grid(NamedTuple):
+    """A product rule, as half-lines that run outwards along the first effect."""
+
+    nodes: Floats  # by effects
+    logs: Floats  # of their weights over the standard normal's kernel
+    starts: Ints  # of the half-lines
+
+
+@functools.lru_cache(maxsize=32)
+def product_rule(points: tuple[int, ...]) -> Grid:
+    """Gauss and Hermite's, with so many points along each effect."""
+    rules = [np.array(special.roots_hermitenorm(n)) for n in points]
+    half = points[0] // 2
+    rules[0] = np.hstack([rules[0][:, :half][:, ::-1], rules[0][:, half:]])
+    picks = np.indices(points).reshape(len(points), -1, order="F")
+    z, weights = np.stack([rule[:, own] for rule, own in zip(rules, picks, strict=True)], axis=-1)
+    logs = np.log(weights / math.sqrt(2.0 * math.pi)) + 0.5 * z**2
+    starts = np.append(np.flatnonzero(np.isin(picks[0], (0, half))), len(z))
+    return Grid(floats(z), floats(logs.sum(axis=1)), ints(starts))
+
+
+class Groups:
+    """The integrals over the effects of the factor that the rows are sorted by."""
+
+    def __init__(self, data: GroupedData) -> None:
+        self._data, self._layout = data, block_layout(0, [len(data.Zt)])
+        self._work = workspace(data, self._layout, hessian=False)
+        rank, longest = len(data.Zt), len(self._work.scratch.s)
+        shapes = (rank, rank), (rank, longest), rank, (rank + 1, longest), (rank, rank + 1)
+        self._sums = Sums._make(map(np.zeros, shapes))
+
+    def __call__(
+        self, offset: Floats, gamma: Floats, dispersion: Dispersion, points: tuple[int, ...]
+    ) -> Integrated:
+        """`offset` is all of η but these effects, and `points` the nodes along each of them."""
+        data, layout, n = self._data._replace(offset=offset), self._layout, len(offset)
+        found = Integrated._make(map(np.zeros, (len(data.starts) - 1, n, (layout.rank, n), n)))
+        entries, rule = gamma[layout.rows, layout.cols], product_rule(points)
+        arguments = data, layout, entries, self._work, dispersion, rule, self._sums, found
+        interruptibly(50 * n * math.prod(points), _integrate, *arguments)
+        return found
+
+
+@lean_kernel
+def _integrate(
+    data: GroupedData,
+    layout: Layout,
+    params: Floats,
+    work: Workspace,
+    dispersion: Dispersion,
+    rule: Grid,
+    sums: Sums,
+    found: Integrated,
+) -> None:
+    rank = layout.rank
+    for k in range(len(data.starts) - 1):
+        searches = 0
+        # A second search polishes the mode, so that gradients can be differenced.
+        for _ in range(3):
+            load_group(data, layout, params, work, k)
+            peak = find_mode(data, rank, dispersion[1], dispersion[2], work, k)
+            if math.isfinite(peak):
+                add_scaled(work.modes[k], 1.0, work.scratch.step, rank)
+                searches += 1
+            else:
+                clear(work.modes[k], rank)
+            if searches == 2:
+                break
+        found.values[k] = -math.inf
+        if searches < 2:
+            continue
+        log_det = _place_nodes(data, work, k, sums)
+        mass, slope = _sum_nodes(data, work, k, dispersion, peak, rule, sums)
+        if not 0.0 < mass < math.inf:
+            continue
+        found.values[k] = peak + math.log(mass) - 0.5 * log_det
+        _follow_nodes(data, work, k, mass, sums)
+        _share_gradient(data, work, k, mass, sums, found)
+        is_dispersed = dispersion[0] or data.family == NEGATIVE_BINOMIAL
+        if is_dispersed and data.starts[k] < data.starts[k + 1]:
+            moved = _follow_dispersion(data, work, k, dispersion)
+            found.last[data.starts[k]] = slope / mass - moved
+
+
+@lean_kernel
+def _place_nodes(data: GroupedData, work: Workspace, k: int, sums: Sums) -> float:
+    """Form R and Q, clear the sums, and return log det H."""
+    n, b, rank = data.starts[k + 1] - data.starts[k], work.scratch, len(sums.Rt)
+    log_det = 0.0
+    clear(sums.scores[rank], n)
+    for c in range(rank):
+        log_det += 2.0 * math.log(b.factor[c, c])
+        for d in range(rank):  # R = H⁻¹L
+            sums.Rt[c, d] = b.factor[d, c] if d >= c else 0.0
+        cholesky_solve(b.factor, sums.Rt[c], rank)
+        clear(sums.Q[c], n)
+        clear(sums.scores[c], n)
+        clear(sums.moments[c], rank + 1)
+        for d in range(rank):
+            add_scaled(sums.Q[c], sums.Rt[c, d], b.U[d], n)
+    return log_det
+
+
+@lean_kernel
+def _sum_nodes(
+    data: GroupedData,
+    work: Workspace,
+    k: int,
+    dispersion: Dispersion,
+    peak: float,
+    rule: Grid,
+    sums: Sums,
+) -> tuple[float, float]:
+    """The integral over its Laplace approximation, and the like sum of the slope in dispersion."""
+    first, n = data.starts[k], data.starts[k + 1] - data.starts[k]
+    y, weights, eta, s = (
+        data.y[first:],
+        data.weights[first:],
+        work.scratch.spare,
+        work.scratch.scaled,
+    )
+    (is_scaled, precision, excess), (nodes, logs, starts) = dispersion, rule
+    rank, node, mass, slope = len(sums.Rt), sums.node, 0.0, 0.0
+    q, line, previous = -1, 0, -math.inf
+    while (q := q + 1) < len(nodes):
+        if q == starts[line]:
+            line, previous = line + 1, -math.inf
+        set_scaled(eta, 1.0, work.eta[first:], n)
+        set_scaled(node, 1.0, work.modes[k], rank)
+        for c in range(rank):
+            add_scaled(eta, nodes[q, c], sums.Q[c], n)
+            add_scaled(node, nodes[q, c], sums.Rt[c], rank)
+        value = 0.0
+        for i in range(n):
+            if data.family <= GAUSSIAN:  # These are small enough for the compiler to inline.
+                terms = row_terms(data.family, y[i], eta[i])
+            else:
+                terms = family_terms(data.family, y[i], eta[i], excess)
+            weight = weights[i] * precision
+            value, s[i] = value + weight * terms[0], weight * terms[1]
+        fall = value - 0.5 * dot(node, node, rank) - peak
+        if not fall > -_NEGLIGIBLE:
+            # A log-concave density that falls here goes on falling.
+            q, previous = starts[line] - 1 if fall < previous else q, fall
+            continue
+        height, previous = math.exp(fall + logs[q]), fall
+        mass += height
+        if is_scaled:
+            slope -= 2.0 * height * value
+        elif data.family == NEGATIVE_BINOMIAL:
+            for i in range(n):
+                slope += height * weights[i] * alpha_terms(y[i], eta[i], excess)[0]
+        add_scaled(sums.scores[rank], height, s, n)
+        for c in range(rank):
+            add_scaled(sums.scores[c], height * node[c], s, n)
+            pull = height * (dot(sums.Q[c], s, n) - dot(sums.Rt[c], node, rank))
+            add_scaled(sums.moments[c], pull, nodes[q], rank)
+            sums.moments[c, rank] += pull
+    return mass, slope
+
+
+@lean_kernel
+def _follow_nodes(data: GroupedData, work: Workspace, k: int, mass: float, sums: Sums) -> None:
+    """Form V, h, a and m, which carry the movement of the nodes into the gradient."""
+    n, b, rank = data.starts[k + 1] - data.starts[k], work.scratch, len(sums.Rt)
+    clear(b.h, n)
+    clear(b.m, n)
+    clear(b.a, rank)
+    for c in range(rank):
+        clear(b.V[c], n)
+    for c in range(rank):
+        set_scaled(b.spare, 1.0, sums.Q[c], n)
+        for d in range(rank):
+            add_scaled(b.spare, sums.moments[min(c, d), max(c, d)] / mass, sums.Q[d], n)
+        for d in range(rank):
+            add_scaled(b.V[d], sums.Rt[c, d], b.spare, n)
+        for i in range(n):
+            b.h[i] += sums.Q[c, i] * b.spare[i]
+    for c in range(rank):
+        pull = 0.5 * weighted_dot(b.w1, b.h, sums.Q[c], n) - sums.moments[c, rank] / mass
+        add_scaled(b.a, pull, sums.Rt[c], rank)
+        add_scaled(b.m, pull, sums.Q[c], n)
+
+
+@lean_kernel
+def _share_gradient(
+    data: GroupedData, work: Workspace, k: int, mass: float, sums: Sums, found: Integrated
+) -> None:
+    first, b, rank = data.starts[k], work.scratch, len(sums.Rt)
+    for i in range(data.starts[k + 1] - first):
+        moved = b.w[i] * b.m[i] - 0.5 * b.w1[i] * b.h[i]
+        found.e[first + i] = sums.scores[rank, i] / mass + moved
+        for c in range(rank):
+            direct = sums.scores[c, i] / mass + moved * work.modes[k, c]
+            found.T[c, first + i] = direct - b.s[i] * b.a[c] - b.w[i] * b.V[c, i]
+
+
+@lean_kernel
+def _follow_dispersion(data: GroupedData, work: Workspace, k: int, dispersion: Dispersion) -> float:
+    """Σ (½ h ∂w + m ∂s), with the derivatives in log σ or alpha."""
+    first, n, b = data.starts[k], data.starts[k + 1] - data.starts[k], work.scratch
+    if dispersion[0]:
+        return -dot(b.h, b.w, n) - 2.0 * dot(b.m, b.s, n)
+    total = 0.0
+    for i in range(n):
+        terms = alpha_terms(data.y[first + i], work.eta[first + i], dispersion[2])
+        total += data.weights[first + i] * (0.5 * b.h[i] * terms[2] + b.m[i] * terms[1])
+    return total

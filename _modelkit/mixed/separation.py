@@ -1,0 +1,82 @@
+"""Which fixed columns predict some responses perfectly, so that their estimates are infinite."""
+
+import numpy as np
+from scipy import linalg, optimize, sparse, special
+
+from _modelkit.families.densities import BINOMIALS, CLOGLOG, GAUSSIAN_LOG, PROBIT, SCALED
+from _modelkit.mixed.data import GroupedData
+from _modelkit.numerics.compiled import Bools, Floats
+
+# A maximised likelihood pushes separated rows far beyond these log odds, or this log of a mean.
+_EXTREME = 12.0
+# The rows nearest the dividing plane decide whether it exists.
+_MOST_ROWS = 1000
+
+
+def separating_columns(data: GroupedData, beta: Floats, eta: Floats) -> tuple[int, ...]:
+    """A smallest set of columns that separates all that can be, given a maximised fit.
+
+    The intercept is named only if it does so alone.
+    """
+    if data.family in SCALED and data.family != GAUSSIAN_LOG:
+        return ()
+    side, eta = _sides(data, eta)
+    extreme = side * eta > _EXTREME
+    if not extreme.any() or not len(beta):
+        return ()
+    if extreme.mean() > 0.9:
+        # Across a narrow gap, the fit stops before the nearest rows have become extreme.
+        extreme = side * eta > 0.0
+    X = data.Xt.T / np.abs(data.Xt).max(axis=1)
+    varies = np.ptp(X, axis=0) > 0.0
+    if not varies.all():
+        X[:, varies] -= X[:, varies].mean(axis=0)
+        X /= np.abs(X).max(axis=0)
+    ordinary = np.asarray(np.linalg.qr(X[~extreme], mode="r"))
+    nearest = np.argsort((side * eta)[extreme], kind="stable")
+    signed = (side[:, None] * X)[extreme][nearest]
+
+    used = np.ones(len(beta), dtype=bool)
+    separated = _count_separable(ordinary, signed, used)
+    if separated == 0:
+        return ()
+    for column in np.argsort(np.abs(beta) * data.Xt.std(axis=1)):
+        if varies[column]:
+            used[column] = False
+            used[column] = _count_separable(ordinary, signed, used) < separated
+    return tuple(np.flatnonzero(used & varies if (used & varies).any() else used).tolist())
+
+
+def _sides(data: GroupedData, eta: Floats) -> tuple[Floats, Floats]:
+    """Which way each row could run off (±1, or 0 for neither), and η on a common scale."""
+    if data.family == GAUSSIAN_LOG:
+        # Rows that average zero or less run off, and lose the square of their mean by stopping.
+        eta = 1.5 * (eta - np.log(np.abs(data.y).mean()))
+        lost = eta < -_EXTREME
+        return -1.0 * lost * (data.weights[lost] @ data.y[lost] <= 0.0), eta
+    if data.family == PROBIT:
+        eta = special.log_ndtr(eta) - special.log_ndtr(-eta)
+    elif data.family == CLOGLOG:
+        eta = eta + np.exp(eta.clip(max=50.0))
+    return 1.0 * ((data.y == 1.0) & (data.family in BINOMIALS)) - (data.y == 0.0), eta
+
+
+def _count_separable(ordinary: Floats, signed: Floats, used: Bools) -> int:
+    """How many signed rows one direction can raise, lowering none and moving no ordinary row."""
+    if not used.any():
+        return 0
+    free = linalg.null_space(ordinary[:, used], rcond=1e-9) if len(ordinary) else np.eye(used.sum())
+    if free.shape[1] == 0:
+        return 0
+    spread = max(1, len(signed) // _MOST_ROWS)
+    rows = np.vstack([signed[:_MOST_ROWS], signed[_MOST_ROWS::spread]])
+    margins = rows[:, used] @ free
+    margins[np.abs(margins) < 1e-9] = 0.0
+    n, size = margins.shape
+    solution = optimize.linprog(
+        np.r_[np.zeros(size), -np.ones(n)],
+        A_ub=sparse.hstack([sparse.csr_array(-margins), sparse.identity(n)]),
+        b_ub=np.zeros(n),
+        bounds=[(None, None)] * size + [(0.0, 1.0)] * n,
+    )
+    return round(-solution.fun) if solution.success else 0

@@ -1,0 +1,1 @@
+"""Compiled kernels and the numerical tools that every solver uses."""

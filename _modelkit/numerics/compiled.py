@@ -1,0 +1,77 @@
+"""How every numerical kernel is compiled, and the array types that kernels take."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numba
+import numpy as np
+from numba.core import event
+from numpy.typing import ArrayLike, NDArray
+
+from _modelkit.numerics.kernel_cache import KernelCache
+
+Floats = NDArray[np.float64]
+Ints = NDArray[np.int64]
+Bools = NDArray[np.bool_]
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_OPTIONS: dict[str, Any] = {
+    "nogil": True,
+    "error_model": "numpy",
+    "no_cfunc_wrapper": True,
+    # Reordered sums let loops vectorise. NaN and infinity keep their meaning: guards rely on it.
+    "fastmath": {"reassoc", "contract", "nsz", "arcp"},
+}
+
+
+def kernel(function: Function, **options: Any) -> Function:
+    """Compile on first use, cache on disk, release the GIL, and divide by zero as NumPy does."""
+    compiled: Any = numba.njit(**_OPTIONS, **options)(function)
+    # numba has no public way to supply a cache. If it ever ignored this one it would only compile
+    # more, and tests/shared/test_kernel_cache.py would fail.
+    with contextlib.suppress(OSError):  # sources that cannot be read cannot be stamped
+        compiled._cache = KernelCache(function)
+    compiled.with_options = functools.partial(kernel, function, **options)
+    return compiled
+
+
+def inlined(compiled: Function) -> Function:
+    """Copy a kernel into its callers. For short loops, passing the arrays is most of the work."""
+    return compiled.with_options(forceinline=True)  # type: ignore[attr-defined]
+
+
+def floats(values: ArrayLike) -> Floats:
+    """The one float layout kernels take: read-only or strided arrays would compile again."""
+    array = np.asarray(values, np.float64, order="C")
+    return array if array.flags.writeable else array.copy()
+
+
+def ints(values: ArrayLike) -> Ints:
+    """The one integer layout kernels take."""
+    array = np.asarray(values, np.int64, order="C")
+    return array if array.flags.writeable else array.copy()
+
+
+class _CompileNotice(event.Listener):
+    """Explains the pause of a first fit, once in a process."""
+
+    shown = False
+
+    def on_start(self, started: event.Event) -> None:
+        package = str(started.data["dispatcher"].py_func.__module__).partition(".")[0]
+        if package in ("_modelkit", "curetree", "hetglmm") and not self.shown:
+            self.shown = True
+            notice = "Compiling for this machine; later runs skip this.\n"
+            # The stream may be None, as under pythonw, or closed, or a broken pipe.
+            with contextlib.suppress(AttributeError, OSError, ValueError):
+                sys.stderr.write(notice)
+
+    def on_end(self, ended: event.Event) -> None:
+        pass
+
+
+event.register("numba:compile", _CompileNotice())

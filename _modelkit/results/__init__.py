@@ -1,0 +1,1 @@
+"""What all results share: tests, intervals, summaries and tables."""

@@ -1,0 +1,1 @@
+"""Censored follow-up on arrays: risk sets, curves and scores."""

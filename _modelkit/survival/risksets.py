@@ -1,0 +1,209 @@
+"""Kernels for a baseline hazard that jumps at the event times. Each is linear in the rows.
+
+The strata follow one another, and each opens with a step of no mass that stands for the time before
+its first event. Breslow's rule gives each event time one step. Efron's gives d tied events d steps,
+and exposes each of those rows to the mean of the d cumulative hazards. That makes both rules true
+likelihoods.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from _modelkit.numerics.compiled import Floats, Ints, floats, ints, kernel
+from _modelkit.numerics.linalg import cholesky, cholesky_solve
+from _modelkit.survival.followup import FollowUp
+
+# Under delayed entry a risk set is a difference, which can vanish far from the optimum. Newton's
+# step counts it as at least this share of the one that the jump implies.
+_LEAST_RISK = 0.2
+
+
+class Steps(NamedTuple):
+    """Where the baseline jumps, and which jumps each row lived through."""
+
+    time: Floats  # of each step
+    mass: Floats  # the weight of events at each step
+    parts: Ints  # the number of steps at this step's time, on the last of them; else 0
+    last: Ints  # each row's last step
+    grid: Floats  # the event times of all strata
+    key: Ints  # of each step: its stratum, then its place in `grid`
+    end: Floats  # each stratum's last event time, or the last of all if it has none
+
+    @property
+    def stratum(self) -> Ints:
+        """Of each step."""
+        return self.key // (len(self.grid) + 1)
+
+    def locate(self, times: Floats, stratum: Ints | int) -> Ints:
+        """The last step of `stratum` that is not after each of `times`."""
+        key = stratum * (len(self.grid) + 1) + self.grid.searchsorted(times, "right")
+        return self.key.searchsorted(key, "right") - 1
+
+
+def baseline_steps(rows: FollowUp, ties: str, stratum: Ints | int = 0, n_strata: int = 1) -> Steps:
+    """Lay out the steps under Breslow's or Efron's rule for ties. Rows may be in any order."""
+    events = np.flatnonzero(rows.event)
+    grid, place = np.unique(rows.time[events], return_inverse=True)
+    width, weight = len(grid) + 1, rows.weight[events]
+    keys = (stratum if isinstance(stratum, int) else stratum[events]) * width + place + 1
+    key, group = np.unique(np.append(keys, width * np.arange(n_strata)), return_inverse=True)
+    mass = floats(np.bincount(group[: len(events)], weight, len(key)))
+    if ties == "breslow":
+        counts = np.ones(len(key), dtype=np.int64)
+    elif np.all(weight == np.round(weight)):
+        counts = np.maximum(ints(mass), 1)
+    else:  # Fractional weights are not repeated rows: each row is one tied event, as in R.
+        counts = np.bincount(group)
+    key, mass = key.repeat(counts), (mass / counts).repeat(counts)
+    parts = np.zeros(len(key), dtype=np.int64)
+    parts[counts.cumsum() - 1] = counts
+    time = np.append(-np.inf, grid)[key % width]
+    end = time[key.searchsorted(width * np.arange(1, n_strata + 1)) - 1]
+    steps = Steps(time, mass, parts, key[:0], grid, key, np.where(end > -np.inf, end, grid[-1]))
+    return steps._replace(last=steps.locate(rows.time, stratum))
+
+
+@kernel
+def cumulate(jumps: Floats, mass: Floats) -> Floats:
+    """Running sums that start afresh with each stratum."""
+    total = np.zeros(len(jumps))
+    for k in range(1, len(jumps)):
+        if mass[k] > 0.0:
+            total[k] = total[k - 1] + jumps[k]
+    return total
+
+
+@kernel
+def row_hazards(total: Floats, parts: Ints, last: Ints, event: Floats) -> Floats:
+    """The cumulative baseline hazard of each row, from that of each step."""
+    tied = np.zeros(len(total))
+    running = 0.0
+    for k in range(1, len(total)):
+        running += total[k]
+        if parts[k] > 0:
+            tied[k] = running / parts[k]
+            running = 0.0
+    hazard = np.zeros(len(last))
+    for i in range(len(last)):
+        hazard[i] = tied[last[i]] if event[i] > 0.0 else total[last[i]]
+    return hazard
+
+
+@kernel
+def step_sums(x: Floats, scale: Floats, parts: Ints, last: Ints, event: Floats) -> Floats:
+    """Σ scale · (1, x) over the rows whose exposure ends at each step."""
+    width = x.shape[1] + 1
+    sums = np.zeros((len(parts), width))
+    for i in range(len(last)):
+        k = last[i]
+        if event[i] > 0.0:  # Tied events gather on their first step, which no other row ends at.
+            k -= parts[k] - 1
+        sums[k, 0] += scale[i]
+        for j in range(1, width):
+            sums[k, j] += scale[i] * x[i, j - 1]
+    for k in range(len(parts)):
+        if parts[k] > 1:
+            first = k - parts[k] + 1
+            for j in range(width):
+                sums[first, j] /= parts[k]
+                for shared in range(first + 1, k + 1):
+                    sums[shared, j] += sums[first, j]
+    return sums
+
+
+@kernel
+def breslow_jumps(sums: Floats, mass: Floats, jumps: Floats, information: Floats) -> float:
+    """Write the best jumps, and return the risk sets' part of the partial log-likelihood.
+
+    Also takes the risk sets' squared means off the lower triangle of `information`.
+    """
+    width = sums.shape[1]
+    at_risk = np.zeros(width)
+    loglik = 0.0
+    for k in range(len(mass) - 1, 0, -1):
+        for j in range(width):
+            at_risk[j] = at_risk[j] + sums[k, j] if mass[k] > 0.0 else 0.0
+        if mass[k] == 0.0:
+            continue
+        jumps[k] = mass[k] / at_risk[0]
+        loglik -= mass[k] * math.log(at_risk[0])
+        for j in range(1, width):
+            scaled = at_risk[j] / at_risk[0] * jumps[k]
+            for m in range(1, j + 1):
+                information[j - 1, m - 1] -= scaled * at_risk[m]
+    return loglik
+
+
+@kernel
+def cox_direction(
+    x: Floats, score: Floats, risk: Floats, hazard: Floats, information: Floats
+) -> Floats:
+    """Complete the information that `breslow_jumps` began, and return Newton's step for β.
+
+    `score` comes in as the sum of x over the events, and `information` leaves as its Cholesky
+    factor. The step is zero if there is none.
+    """
+    size = x.shape[1]
+    for i in range(len(risk)):
+        if risk[i] > 0.0:
+            for j in range(size):
+                expected = risk[i] * hazard[i] * x[i, j]
+                score[j] -= expected
+                for m in range(j + 1):
+                    information[j, m] += expected * x[i, m]
+    if not cholesky(information, size):
+        return np.zeros(size)
+    cholesky_solve(information, score, size)
+    return score
+
+
+@kernel
+def eliminate_baseline(
+    jumps: Floats, mass: Floats, risk: Floats, missing: Floats, cross: Floats, pivots: Floats
+) -> bool:
+    """Gaussian elimination of the baseline from Newton's equations, last step first.
+
+    In the cumulative hazards the information is tridiagonal: neighbours are joined by
+    (risk set) / jump, which is Newton's method in the log jumps, and `missing` comes off the
+    diagonal. `cross`, the information between each step and the parameters, is reduced in place.
+    The rows of `pivots` receive the pivot, the reduced score and the stiffness carried from later
+    steps. False if a pivot is not positive.
+    """
+    at_risk, stiffness, load, carry = 0.0, 0.0, 0.0, 0.0
+    for k in range(len(jumps) - 1, -1, -1):
+        if mass[k] == 0.0:  # Nothing is estimated here: an infinite pivot holds it still.
+            at_risk, stiffness, load, carry = 0.0, 0.0, 0.0, 0.0
+            pivots[0, k] = math.inf
+            continue
+        at_risk += risk[k]
+        stiffness -= missing[k]
+        link = max(at_risk, _LEAST_RISK * mass[k] / jumps[k]) / jumps[k]
+        pivot = link + stiffness
+        if not pivot > 0.0:
+            return False
+        if k + 1 < len(jumps):
+            for j in range(cross.shape[1]):
+                cross[k, j] += carry * cross[k + 1, j]
+        score = mass[k] / jumps[k] - at_risk
+        pivots[0, k], pivots[1, k], pivots[2, k] = pivot, score - load, stiffness
+        carry = link / pivot
+        load = carry * load + stiffness * score / pivot
+        stiffness *= carry
+    return True
+
+
+@kernel
+def move_baseline(jumps: Floats, pivots: Floats, pull: Floats, fraction: float) -> Floats:
+    """Back-substitute, given the reduced `cross` times the parameters' step, and take the step."""
+    moved = np.zeros(len(jumps))
+    shift = 0.0
+    for k in range(1, len(jumps)):
+        if pivots[0, k] == math.inf:
+            shift = 0.0
+            continue
+        change = (pivots[1, k] - pivots[2, k] * shift - pull[k]) / pivots[0, k]
+        shift += change
+        moved[k] = jumps[k] * math.exp(fraction * change / jumps[k])
+    return moved

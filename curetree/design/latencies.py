@@ -1,0 +1,198 @@
+"""The kinds of latency, each as the bridge from named columns to the solver's arrays."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import numpy as np
+
+from _modelkit.arguments import check_choice
+from _modelkit.design.matrix import INTERCEPT
+from _modelkit.numerics.compiled import Floats
+from _modelkit.survival.followup import FollowUp
+from curetree import limits
+from curetree.design.columns import Columns
+from curetree.design.penalty import PENALTY_SETTINGS, read_penalty
+from curetree.design.tails import check_tail
+from curetree.latency import aft, parametric
+from curetree.latency.cox import start_cox
+from curetree.latency.tail import Tail
+from curetree.likelihood.em import Estimate
+from curetree.likelihood.parts import Latency
+from curetree.likelihood.scaling import Scaling
+
+_MOST_TIED = 0.025  # of the pairs of events, as with two arms and 20 distinct times
+_HAZARDS = "Latency: hazard among the uncured (a ratio over 1 means earlier events)"
+_TIMES = "Latency: time to the event among the uncured (a ratio over 1 means LATER events)"
+
+
+class LatencyMethod(ABC):
+    """How one kind of latency is fitted and reported. `x` is always the result of `prepare`."""
+
+    settings: ClassVar[tuple[str, ...]] = ()  # the keywords that it takes in a formula
+    title: str
+    heading = _HAZARDS
+    ratio = "hazard ratio"  # what the exponential of a coefficient is
+    not_ratios: tuple[str, ...] = ()  # the parameters that describe the baseline
+    has_likelihood = True  # if not, errors come from the bootstrap alone
+    logs_time = True
+
+    def __init__(self, columns: Columns, tail: str) -> None:
+        self.columns, self.tail = columns, tail
+        self.scaling = Scaling.learn(columns.matrix, intercept=False, centred=True)
+
+    @property
+    def names(self) -> list[str]:
+        """Of the parameters."""
+        return self.columns.names
+
+    @property
+    def to_data_units(self) -> Floats:
+        """The matrix that takes the solver's parameters to the reported ones."""
+        return self.scaling.to_data_units
+
+    def prepare(self, matrix: Floats) -> Floats:
+        """The solver's version of rows of `columns.coded`."""
+        return self.scaling.apply(matrix)
+
+    def check(self, latency: Latency) -> None:  # noqa: B027
+        """Refuse an estimate that is an artefact of the method."""
+
+    @abstractmethod
+    def start(self, rows: FollowUp, x: Floats, tail: Tail) -> Latency:
+        """Starting values, from `x` in the order of `rows`."""
+
+    def fit(
+        self,
+        rows: FollowUp,
+        start: Latency,
+        fit_beside: Callable[[Latency], Estimate],
+        regrow: bool,
+    ) -> Estimate:
+        """`fit_beside` fits the whole model from a latency; `regrow` if it learns a structure."""
+        return fit_beside(start)
+
+
+class CoxMethod(LatencyMethod):
+    """Cox's proportional hazards among the uncured."""
+
+    settings = ("ties", *PENALTY_SETTINGS)
+    logs_time = False
+
+    def __init__(self, columns: Columns, tail: str, ties: str = "efron", **penalty: Any) -> None:
+        check_tail(tail)
+        check_choice("ties", ties, ("breslow", "efron"))
+        columns, self.sparsity = read_penalty(columns, "latency", **penalty)
+        super().__init__(columns, tail)
+        self.ties, self.title = ties, f"Cox, {ties.capitalize()} ties"
+        if strata := columns.strata:
+            self.title += f", {len(strata.labels)} strata"
+
+    def prepare(self, matrix: Floats) -> Floats:
+        if self.columns.strata is None:
+            return super().prepare(matrix)
+        return np.column_stack((super().prepare(matrix[:, :-1]), matrix[:, -1]))
+
+    def start(self, rows: FollowUp, x: Floats, tail: Tail) -> Latency:
+        if self.ties == "efron":
+            events, remedy = float(rows.weight @ rows.event), "Use ties='breslow'."
+            limits.refuse_over(limits.EFRON_EVENTS, events, "events under Efron's rule", remedy)
+        strata = self.columns.strata
+        return start_cox(rows, x, tail, self.ties, len(strata.labels) if strata else 0)
+
+
+class AftMethod(LatencyMethod):
+    """Accelerated failure times among the uncured, with errors of any law."""
+
+    title = "accelerated failure time, Gehan ranks"
+    heading, ratio = _TIMES, "time ratio"
+    has_likelihood = False
+
+    def __init__(self, columns: Columns, tail: str) -> None:
+        check_tail(tail)
+        super().__init__(columns.independent("latency", beside_constant=True), tail)
+
+    def check(self, latency: Latency) -> None:
+        assert isinstance(latency, aft.Aft)
+        if (tied := aft.held_by_ties(latency)) > _MOST_TIED:
+            raise ValueError(
+                f"The times are too coarse for aft(), which ranks them: {tied:.0%} of the pairs of "
+                "events tie at its estimate, and hold it there whatever the true effect. Use finer "
+                "times, or cox()."
+            )
+
+    def start(self, rows: FollowUp, x: Floats, tail: Tail) -> Latency:
+        return aft.start_aft(rows, x, tail)
+
+    def fit(
+        self,
+        rows: FollowUp,
+        start: Latency,
+        fit_beside: Callable[[Latency], Estimate],
+        regrow: bool,
+    ) -> Estimate:
+        estimate = aft.settle(rows, fit_beside(start))
+        # The first structure was chosen beside a rough β.
+        return aft.settle(rows, fit_beside(estimate.fit.latency)) if regrow else estimate
+
+
+class ParametricMethod(LatencyMethod):
+    """A named distribution for the event times of the uncured, which has its own tail."""
+
+    family: ClassVar[parametric.Family]
+    heading, ratio = _TIMES, "time ratio"
+    not_ratios: tuple[str, ...] = (INTERCEPT, "log_scale")
+
+    def __init__(self, columns: Columns, tail: str) -> None:
+        if tail != "parametric":
+            raise ValueError(
+                f"A parametric latency has a tail of its own, so it cannot take tail={tail!r}. "
+                "Leave tail out, or use cox() or aft()."
+            )
+        if clash := set(columns.names) & set(self.not_ratios):
+            raise ValueError(f"A column named {clash.pop()!r} clashes with a parameter. Rename it.")
+        super().__init__(columns.independent("latency", beside_constant=True), tail)
+
+    @property
+    def names(self) -> list[str]:
+        intercept, spread = self.not_ratios
+        return [intercept, *self.columns.names, spread]
+
+    @property
+    def to_data_units(self) -> Floats:
+        units = np.diag(np.concatenate(([1.0], 1 / self.scaling.spread, [1.0])))
+        units[0, 1:-1] = -self.scaling.centre / self.scaling.spread
+        return units
+
+    def prepare(self, matrix: Floats) -> Floats:
+        return np.column_stack((np.ones(len(matrix)), super().prepare(matrix)))
+
+    def start(self, rows: FollowUp, x: Floats, tail: Tail) -> Latency:
+        return parametric.start_parametric(rows, x, self.family)
+
+
+class WeibullMethod(ParametricMethod):
+    family = parametric.WEIBULL
+    title = "Weibull, proportional hazards"
+    heading, ratio = _HAZARDS, "hazard ratio"
+    not_ratios = (INTERCEPT, "log_shape")
+
+
+class LogNormalMethod(ParametricMethod):
+    family = parametric.LOGNORMAL
+    title = "log-normal, accelerated time"
+
+
+class LogLogisticMethod(ParametricMethod):
+    family = parametric.LOGLOGISTIC
+    title = "log-logistic, accelerated time"
+
+
+# Bare terms in a formula mean the first.
+LATENCIES: dict[str, type[LatencyMethod]] = {
+    "cox": CoxMethod,
+    "aft": AftMethod,
+    "weibull": WeibullMethod,
+    "lognormal": LogNormalMethod,
+    "loglogistic": LogLogisticMethod,
+}

@@ -1,0 +1,54 @@
+"""R's `. ~ . + x` for a formula with two parts."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from _modelkit.design.table import Table
+from _modelkit.design.updating import Source, new_sides, updated_terms
+from _modelkit.formula.syntax import formula_error, sides, split_call, split_parts
+from curetree.design.formula import Part, parse, strata_calls
+from curetree.design.incidences import INCIDENCES
+from curetree.design.latencies import LATENCIES
+
+
+def updated_formula(old: str, new: str, source: Source, scope: Mapping[str, Any]) -> str:
+    """`new`, with each dot written out. A right side with no bar applies to both parts."""
+    left, right = new_sides(new)
+    texts = split_parts(right)
+    if len(texts) > 2:
+        raise formula_error("The right side has at most one bar: incidence | latency.", new, right)
+    variables = source.over(scope)
+    parsed, table = parse(old, variables), Table(source.data, old, variables)
+    used = table.columns_of(code for code in (parsed.entry, parsed.time, parsed.event) if code)
+    if isinstance(weights := source.keywords["freq_weights"], str):
+        used.append(weights)
+    incidence = _updated_part(texts[0], parsed.incidence, INCIDENCES, table, used)
+    latency = _updated_part(texts[-1], parsed.latency, LATENCIES, table, used)
+    return f"{sides(old)[0] if left == '.' else left} ~ {incidence} | {latency}"
+
+
+def _updated_part(
+    text: str, old: Part, kinds: Mapping[str, Any], table: Table, used: list[str]
+) -> str:
+    """A part keeps its kind and settings unless `text` names another kind."""
+    call = split_call(text)
+    named = call is not None and call.name in kinds and bool(call.args)
+    if call is None or call.name not in kinds:
+        call = split_call(f"{old.kind}({text})")
+    assert call is not None
+    settings = (old.options if call.name == old.kind else {}) | call.keywords
+    args = list(call.args)
+    if "estimator" in kinds[call.name].settings and "estimator" not in call.keywords and named:
+        settings["estimator"] = args.pop(0)
+    before = table.terms(" + ".join([old.terms, *(f"strata({code})" for code in old.strata)]), used)
+    terms = updated_terms(_strata_apart(" + ".join(args) or "1"), before, table)
+    return f"{call.name}({', '.join([terms, *(f'{k}={v}' for k, v in settings.items())])})"
+
+
+def _strata_apart(terms: str) -> str:
+    """`strata(a, b)` as a sum, which is how the old terms hold it."""
+    for pattern, args in strata_calls(terms):
+        apart = " + ".join(f"strata({arg})" for arg in args)
+        terms = f"({apart})".join(re.split(pattern, terms))
+    return terms

@@ -1,0 +1,136 @@
+"""A model as matrices: where every fit and every resample starts."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from _modelkit.design.frame import Frame
+from _modelkit.numerics.compiled import Floats
+from _modelkit.numerics.interrupts import plain_interrupts
+from _modelkit.survival.followup import FollowUp, sort_rows
+from curetree.design.incidences import Method
+from curetree.design.latencies import LatencyMethod
+from curetree.design.learners import linear_fit
+from curetree.design.outcome import Outcome, refuse_instant_events, with_ties
+from curetree.design.tails import tail_of
+from curetree.fitting.cure_profile import ITERATIONS, TOLERANCE, Ridge
+from curetree.fitting.selection import select, sparsities
+from curetree.fitting.working import Working, with_efron_ties
+from curetree.incidence.learned import with_verdict_of
+from curetree.incidence.tree import Tree
+from curetree.latency.extrapolation import extrapolate, fading, is_decisive
+from curetree.latency.tail import ZERO, Tail
+from curetree.likelihood.em import Estimate, are_apart, maximize
+from curetree.likelihood.parts import Latency
+from curetree.likelihood.uncertainty import invert_information
+
+
+class Problem(NamedTuple):
+    """`z` and `x` are on the solver's scale, in the order of `frame`."""
+
+    frame: Frame
+    outcome: Outcome
+    rows: FollowUp
+    incidence: Method
+    latency: LatencyMethod
+    z: Floats
+    x: Floats
+    event_times: Floats  # distinct and in order
+
+    @classmethod
+    def of(cls, frame: Frame, outcome: Outcome, incidence: Method, latency: LatencyMethod) -> Self:
+        if latency.logs_time:
+            refuse_instant_events(outcome, frame.index)
+        else:
+            outcome = with_ties(outcome, frame.index)
+        if strata := latency.columns.strata:
+            outcome = outcome._replace(notes=[*outcome.notes, *strata.notes(outcome.event)])
+        rows = sort_rows(outcome.time, outcome.event, frame.freq_weights, outcome.entry)
+        z, x = incidence.prepare(incidence.columns.matrix), latency.prepare(latency.columns.coded)
+        event_times = np.unique(rows.time[rows.event > 0])
+        problem = cls(frame, outcome, rows, incidence, latency, z, x, event_times)
+        if not latency.has_likelihood and (rows.entry is not None or any(sparsities(problem))):
+            raise ValueError(
+                "aft() has no likelihood, so it takes neither delayed entry nor a penalized "
+                "incidence. Use cox(), weibull(), lognormal() or loglogistic()."
+            )
+        return problem
+
+    @plain_interrupts()
+    def solve(self, rows: FollowUp, seed: int = 0) -> Estimate:
+        """Fit from scratch to `rows`, which are this problem's under any weights."""
+        if self.latency.tail in ("zero", "parametric"):
+            return self.solve_under(ZERO, rows, seed=seed)
+        z, estimate = self.z[rows.source], None
+        if self.incidence.is_regression or any(sparsities(self)):
+            estimate = self.solve_under(ZERO, rows, seed=seed, twice=False)
+            zero = Working.of(rows, z, estimate, self.incidence.is_regression).estimate.fit
+        else:
+            # A flexible incidence bends to either tail, so the test is made beside a linear one.
+            latency = self.latency.start(rows, self.x[rows.source], ZERO)
+            zero = linear_fit(rows, z, self.incidence.columns.variables, latency)
+        zero = with_efron_ties(rows, zero)
+        power = Ridge(rows, zero).top.fit
+        if self.latency.tail == "auto" and not is_decisive(zero, power, fading(rows, power)):
+            estimate = estimate or self.solve_under(ZERO, rows, seed=seed, twice=False)
+            return self._higher(rows, estimate, maximize)
+        if any(sparsities(self)) or not self.latency.has_likelihood:
+            return self.solve_under(tail_of(power), rows, seed=seed)
+        if estimate and estimate.fit is zero:
+            return self._higher(rows, extrapolate(rows, power), extrapolate)
+        estimate = self.solve_under(tail_of(power), rows, seed=seed, twice=False)
+        estimate = with_verdict_of(estimate, extrapolate(rows, estimate.fit))
+        return self._higher(rows, estimate, extrapolate)
+
+    @plain_interrupts()
+    def solve_under(
+        self, tail: Tail, rows: FollowUp, resampled: bool = False, seed: int = 0, twice: bool = True
+    ) -> Estimate:
+        """The same under a given tail. Unless `twice`, a second maximum is not looked for."""
+        start = self.latency.start(rows, self.x[rows.source], tail)
+        if any(sparsities(self)):
+            return select(self, rows, start, resampled, seed)
+
+        def fit_beside(latency: Latency) -> Estimate:
+            return self.incidence.fit(rows, self.z[rows.source], latency, resampled, seed)
+
+        estimate = self.latency.fit(rows, start, fit_beside, not self.incidence.is_regression)
+        return self._higher(rows, estimate, maximize) if twice else estimate
+
+    def _higher(self, rows: FollowUp, first: Estimate, climb: Callable[..., Estimate]) -> Estimate:
+        """`first`, or the maximum from a distant start, with the other as its `rival`.
+
+        Low hazards can stand in for cure at that second maximum, which a baseline's likelihood
+        favours a little by its very form. So there, and where it has no finite coefficients, it
+        must win decisively.
+        """
+        if first.path is not None or not self.latency.has_likelihood:
+            return first
+        latency = self.latency.start(rows, self.x[rows.source], tail_of(first.fit))
+        start = self.incidence.distant_start(rows, self.z[rows.source], latency)
+        if start is None:
+            return first
+        second = climb(rows, start, tolerance=TOLERANCE, max_iterations=ITERATIONS)
+        if not are_apart(first, second) or (first.converged and is_decisive(second.fit, first.fit)):
+            return first
+        second = climb(rows, second.fit)
+        if not (second.converged and are_apart(first, second)):
+            return first
+        if not first.converged:
+            return second if second.fit.objective >= first.fit.objective else first
+        wins = is_decisive(first.fit, second.fit) or (
+            self.latency.tail == "parametric"
+            and second.fit.objective > first.fit.objective + 1e-6
+            and not invert_information(second).flat.size
+        )
+        return second._replace(rival=first.fit) if wins else first._replace(rival=second.fit)
+
+
+class Solution(NamedTuple):
+    """An estimate, and what is needed to report it."""
+
+    estimate: Estimate
+    names: list[str]
+    to_data_units: Floats  # takes the solver's parameters to the reported ones
+    tree: Tree | None

@@ -1,0 +1,1 @@
+"""Who is cured: regressions, the tree and learners, on arrays."""

@@ -1,0 +1,229 @@
+"""Additions to a tree that are worth refitting: new branches, and new terms in gates."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from _modelkit.numerics.compiled import Floats, Ints, kernel
+from curetree.incidence.tree.corners import best_corner
+from curetree.incidence.tree.covariates import N_BINS, Covariates
+from curetree.incidence.tree.criterion import SMALL_TREE, Charges
+from curetree.incidence.tree.fitting import (
+    BIAS_SD,
+    LEAF_SD,
+    SLOPE_SD,
+    Rows,
+    fit_nodes,
+    score_and_information,
+)
+from curetree.incidence.tree.lookahead import MIN_LEAF, best_stump, best_subtree
+from curetree.incidence.tree.structure import LEAF, SOFT, STEP, Flow, Nodes, flow_through
+from curetree.incidence.tree.thresholds import fit_thresholds
+
+START_SLOPE = 4.0
+MIN_REACH = 0.02  # rows less likely than this to arrive at a leaf play no part in splitting it
+DEEP_WEIGHT = 100.0  # of a leaf, to look three splits ahead
+PAIR_COLUMNS, TRIPLE_COLUMNS = 64, 6  # the most columns searched two and three splits ahead
+PROMISE = 0.3  # the share of its charge that a proposal must seem to gain to be refitted
+TESTED_TERMS = 8
+CORNER = 2.0  # a gate on two features must seem to gain this many times a plain split's charge
+_NO_PLAN = np.full((7, 2), -1)
+
+
+class Proposal(NamedTuple):
+    """A changed tree."""
+
+    nodes: Nodes
+    gain: float  # expected, in log-likelihood
+    charge: float  # for what it adds; negative for a cut
+
+
+class Shape(NamedTuple):
+    """What a new branch may look like."""
+
+    room: int  # for more leaves
+    hard: bool
+    oblique: bool
+
+
+class Standing(NamedTuple):
+    """How the present tree fits each row."""
+
+    flow: Flow
+    derivative: Floats  # of the row's log-likelihood in π
+    residual: Floats  # w − π
+    loglik: Floats  # times the row's weight
+
+    @classmethod
+    def of(cls, nodes: Nodes, rows: Rows) -> "Standing":
+        flow = flow_through(nodes, rows.features)
+        uncured = flow.value[0]
+        derivative, loglik = rows.derivative(uncured), np.log(rows.likelihood(uncured))
+        return cls(flow, derivative, uncured * (1.0 - uncured) * derivative, rows.weight * loglik)
+
+
+def propose_branches(
+    nodes: Nodes, leaf: int, standing: Standing, rows: Rows, covariates: Covariates,
+    charges: Charges, shape: Shape,
+) -> Iterator[Proposal]:  # fmt: skip
+    """Subtrees for a leaf, each fitted with the other nodes held."""
+    flow = standing.flow
+    near, mass, residual, total, squares = _leaf_residuals(
+        flow.reach[leaf], rows.weight, standing.residual
+    )
+    if total < 2 * MIN_LEAF or squares < 0.5:  # less than one misjudged patient
+        return
+    bins, features = covariates.bins.take(near, 1), rows.features.take(near, 1)
+    logit = float(nodes.coef[leaf, 0])
+    # On the scale of squared error this is half the charge: the refit has the last word.
+    lenient = squares / total * charges.split
+    start, numeric = min(max(logit, -1.5), 1.5), covariates.coding.numeric
+    plans = _plans(bins, covariates.coding.n_levels, mass, residual, lenient)
+    branches = [_build(plan, order, covariates, start, shape) for plan, order in plans]
+    if shape.oblique and not shape.hard and nodes.n_leaves > SMALL_TREE + 1:
+        corner = best_corner(features, numeric, mass, residual, CORNER * max(lenient.tolist()))
+        branches += [_build_corner(*corner, start)] if corner else []
+    if not branches:
+        return
+    share = flow.reach[leaf][near]
+    local = Rows(
+        features, rows.event[near], rows.failed[near], rows.weight[near],
+        flow.value[0][near] - share * flow.value[leaf, 0], share, rows.missed[near],
+    )  # fmt: skip
+    before = standing.loglik[near].sum() - 0.5 * (logit / LEAF_SD) ** 2
+    for branch in branches:
+        charge = charges.by_node(branch).sum() - charges.coefficient[0]
+        floor = before + PROMISE * charge
+        if shape.hard:
+            fitted = fit_thresholds(branch, local, numeric)
+        else:
+            fitted = fit_nodes(branch, local, floor, tolerance=0.1, max_steps=10)
+        if fitted.objective > floor:
+            yield Proposal(nodes.graft(leaf, fitted.nodes), fitted.objective - before, charge)
+
+
+@kernel
+def _leaf_residuals(
+    reach: Floats, weight: Floats, residual: Floats
+) -> tuple[Ints, Floats, Floats, float, float]:
+    """The rows near a leaf, their mass there and their centred residuals times that mass.
+
+    Then the total mass, and the weighted sum of squares.
+    """
+    near, mass = np.empty(len(reach), np.int64), np.empty(len(reach))
+    count, total, sums = 0, 0.0, 0.0
+    for i in range(len(reach)):
+        if reach[i] > MIN_REACH:
+            near[count], mass[count] = i, weight[i] * reach[i]
+            total += mass[count]
+            sums += mass[count] * residual[i]
+            count += 1
+    weighted, squares = np.empty(count), 0.0
+    for k in range(count):
+        centred = residual[near[k]] - sums / total
+        weighted[k] = mass[k] * centred
+        squares += weighted[k] * centred
+    return near[:count], mass[:count], weighted, total, squares
+
+
+def _plans(
+    bins: Ints, n_levels: Ints, mass: Floats, residual: Floats, charge: Floats
+) -> Iterator[tuple[Ints, Ints]]:
+    """The best plan of each depth that beats the shallower ones, with the order of the bins."""
+    shape, total = (len(bins), max(N_BINS, *n_levels.tolist())), mass.sum()
+    order, below, merit = np.empty(shape, np.int64), np.empty(shape), np.empty(len(bins))
+    plan = _NO_PLAN.copy()
+    best = best_stump(bins, n_levels, mass, residual, charge, order, below, merit, plan)
+    if best > -0.5 * charge[plan[0, 0]]:
+        yield plan, order
+    for depth, count, needed in (2, PAIR_COLUMNS, 3 * MIN_LEAF), (3, TRIPLE_COLUMNS, DEEP_WEIGHT):
+        if total < needed:
+            return
+        columns = np.arange(len(bins))
+        if len(bins) > count:
+            columns = np.sort((-merit).round(8).argsort(kind="stable")[:count])
+        plan = _NO_PLAN.copy()
+        gain = best_subtree(bins, columns, mass, residual, charge, below, merit, plan, depth)
+        if gain > max(best, 0.0) + 1e-6 and max(plan[2 ** (depth - 1) - 1 :, 0].tolist()) >= 0:
+            best = gain
+            yield plan, order
+
+
+def _build_corner(used: list[int], gate: Floats, logit: float) -> Nodes:
+    coef, free = np.zeros((3, len(gate))), np.zeros((3, len(gate)), bool)
+    coef[0], coef[1:, 0] = START_SLOPE * gate, logit
+    free[:, 0] = free[0, used] = True
+    return Nodes(np.array([SOFT, LEAF, LEAF]), coef, free)
+
+
+def _build(plan: Ints, order: Ints, covariates: Covariates, logit: float, shape: Shape) -> Nodes:
+    """The nodes of a plan, cut short to the gates that have room, with every leaf at `logit`."""
+    coding = covariates.coding
+    steps = plan.tolist()
+    gates = [k for k in range(7) if steps[k][0] >= 0][: shape.room]
+    size = 2 * len(gates) + 1
+    kind, coef = np.array([LEAF] * size), np.zeros((size, len(coding.centre)))
+    free = np.zeros(coef.shape, bool)
+    waiting = [0]
+    for node in range(size):
+        k = waiting.pop()
+        if k not in gates:
+            coef[node, 0], free[node, 0] = logit, True
+            continue
+        waiting += [2 * k + 2, 2 * k + 1]
+        column, cut = steps[k]
+        feature, count = coding.first[column], coding.n_levels[column]
+        if count:
+            signs = np.where(np.arange(count) > cut, 1.0, -1.0)
+            kind[node], coef[node, 0] = STEP, signs.sum()
+            coef[node, feature + order[column, :count]] = signs
+        elif coding.discrete[column]:
+            kind[node], coef[node, feature] = STEP, 1.0
+        elif shape.hard:
+            kind[node], coef[node, feature] = STEP, 1.0
+            coef[node, 0] = -covariates.cuts[column, cut]
+        else:
+            kind[node], free[node, 0], free[node, feature] = SOFT, True, True
+            coef[node, feature] = START_SLOPE
+            coef[node, 0] = -START_SLOPE * covariates.cuts[column, cut]
+    return Nodes(kind, coef, free)
+
+
+def propose_terms(
+    nodes: Nodes, standing: Standing, rows: Rows, charges: Charges
+) -> Iterator[Proposal]:
+    """Features that a score test, which allows for every coefficient, would add to soft gates."""
+    gate, feature = _screen_terms(nodes, standing, rows, charges)
+    if len(gate) == 0:
+        return
+    free = nodes.free.copy()
+    free[gate, feature] = True
+    score, information = score_and_information(Nodes(nodes.kind, nodes.coef, free), rows)
+    old = nodes.free[free]
+    cross = information[old][:, ~old]
+    explained = np.linalg.solve(information[old][:, old], cross)
+    efficient = score[~old] - score[old] @ explained
+    gains = efficient**2 / (information.diagonal()[~old] - (cross * explained).sum(axis=0)) / 2
+    for (node, j), gain in zip(np.argwhere(free & ~nodes.free).tolist(), gains, strict=True):
+        if gain > PROMISE * charges.coefficient[j]:
+            yield Proposal(nodes.with_term(node, j, True), gain, charges.coefficient[j])
+
+
+def _screen_terms(
+    nodes: Nodes, standing: Standing, rows: Rows, charges: Charges
+) -> tuple[Ints, Ints]:
+    """The gates and features with the best score tests that allow for the gate's bias only."""
+    gates = (nodes.kind == SOFT).nonzero()[0]
+    if len(gates) == 0:
+        return gates, gates
+    uncured, slope, features = standing.flow.value[0], standing.flow.slope[gates], rows.features
+    fisher = slope**2 * (rows.weight * rows.information(uncured))
+    score = (slope * (rows.weight * standing.derivative)) @ features.T
+    first, second = fisher @ features.T, fisher @ (features**2).T
+    variance = second - first**2 / (first[:, :1] + BIAS_SD**-2) + SLOPE_SD**-2
+    promise = score**2 / variance / charges.coefficient
+    promise[nodes.free[gates]] = 0.0
+    best = (-promise).round(8).argsort(axis=None, kind="stable")[:TESTED_TERMS]
+    gate, feature = np.divmod(best[promise.flat[best] > PROMISE], len(features))
+    return gates[gate], feature

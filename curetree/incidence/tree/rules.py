@@ -1,0 +1,227 @@
+"""A fitted tree as its user sees it."""
+
+import itertools
+import math
+import textwrap
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy.special import expit
+
+from _modelkit.numerics.compiled import Bools, Floats
+from _modelkit.survival.followup import FollowUp
+from curetree.incidence.tree.conditions import Patients, Split, read_gate
+from curetree.incidence.tree.covariates import Variable
+from curetree.incidence.tree.incidence import SoftTree
+from curetree.incidence.tree.structure import LEAF, SOFT, subtree_ends
+from curetree.incidence.tree.trends import trends
+from curetree.likelihood.parts import Incidence
+
+EVERYONE = "all patients"
+_LABEL_WIDTH = 66  # leaves room for the figures within 100 columns
+_TYPICAL = (
+    "Predictions and cure rates average many trees, each grown on imputed cure labels. The rules "
+    "are those of the tree nearest to that average."
+)
+_NO_SPLIT = "The tree makes no split: no covariate improves the fit enough to pay for one."
+_SOFT = "A soft split shares patients: 50:50 at the threshold, and 90:10 at the distance shown."
+_TREND = "A trend is a gradual change. Its threshold only groups the patients: nothing jumps there."
+_WITHIN = "Within: the leaf's cure rate with one covariate set to the value shown."
+
+
+class Branch(NamedTuple):
+    """One node, as plain data. `size` and `cure` describe the patients who meet its rule."""
+
+    node: int  # its position in the fitted tree
+    depth: int
+    condition: str  # what sets it apart from its sibling
+    rule: str  # all the conditions from the root
+    blend: float  # NaN if the condition is strictly yes or no, and infinite for a trend
+    size: float
+    cure: float
+    limit: float  # NaN unless it is a leaf
+    within: tuple[str, ...]  # of a leaf: how its cure rate still varies, a covariate at a time
+
+    @property
+    def is_leaf(self) -> bool:
+        return not math.isnan(self.limit)
+
+
+@dataclass(frozen=True, repr=False)
+class Tree:
+    """The tree of a fitted cure model. Print it, or call `rules`.
+
+    A soft split shares a patient near its threshold between both sides. So a leaf's own value is a
+    limit, reached only far from every threshold, and the average fitted cure rate of the patients
+    who meet its rule is the figure to report. Each leaf also says how that rate varies within it.
+    """
+
+    branches: tuple[Branch, ...]
+    param_names: tuple[str, ...]
+    is_typical: bool = False  # it stands for the many trees that predictions average
+
+    @property
+    def n_leaves(self) -> int:
+        """The number of leaves; 1 if the data support no split."""
+        return sum(branch.is_leaf for branch in self.branches)
+
+    def rules(self) -> pd.DataFrame:
+        """One row for each leaf.
+
+        Returns
+        -------
+        pandas.DataFrame
+            `rule`, in the data's own units; `size`, the number of patients who meet it;
+            `cure_rate`, their average fitted probability of cure; `cure_limit`, that
+            probability for a patient far inside the rule's thresholds; and `within`, the cure
+            rate at different values of the covariates that still matter inside the leaf.
+        """
+        leaves = (branch for branch in self.branches if branch.is_leaf)
+        rows = [(b.rule, b.size, b.cure, b.limit, "; ".join(b.within)) for b in leaves]
+        index = pd.RangeIndex(1, len(rows) + 1, name="leaf")
+        table = pd.DataFrame(rows, index, ["rule", "size", "cure_rate", "cure_limit", "within"])
+        return table if (table["size"] % 1).any() else table.astype({"size": int})
+
+    def __repr__(self) -> str:
+        notes = [line for note in self._notes() for line in textwrap.wrap(note, 100)]
+        if self.n_leaves == 1:
+            root = self.branches[0]
+            rate = f"All {root.size:,.0f} patients: a cure rate of {root.cure:.3f}."
+            return "\n".join([*notes, rate])
+        lines = list(self._lines())
+        width = max(len(label) for label, rest in lines if rest)
+        header = f"{'patients':>10}{'cure rate':>11}{'leaf':>6}"
+        text = [(label.ljust(width) + rest).rstrip() for label, rest in [("", header), *lines]]
+        return "\n".join([*text, "", *notes]).rstrip()
+
+    @property
+    def notes(self) -> list[str]:
+        """What a reader of the leaves' cure rates must know. Printing the tree says more."""
+        # A node's first side comes straight after it.
+        splits = [b for parent, b in itertools.pairwise(self.branches) if b.depth > parent.depth]
+        gradual = "; ".join(b.condition for b in splits if b.blend > 0)
+        blurred = (
+            f"Nothing jumps at these splits, which are gradual: {gradual}. The cure rate varies "
+            "within their leaves; print(results.tree) says how much."
+        )
+        notes = {_TYPICAL: self.is_typical, _NO_SPLIT: self.n_leaves == 1, blurred: gradual}
+        return [note for note, applies in notes.items() if applies]
+
+    def _notes(self) -> list[str]:
+        blends = [branch.blend for branch in self.branches]
+        notes = {
+            _TYPICAL: self.is_typical,
+            _NO_SPLIT: self.n_leaves == 1,
+            _SOFT: any(map(math.isfinite, blends)),
+            _TREND: math.inf in blends,
+            _WITHIN: any(branch.within for branch in self.branches),
+        }
+        return [note for note, applies in notes.items() if applies]
+
+    def _lines(self) -> Iterator[tuple[str, str]]:
+        """The label and the figures of each printed line."""
+        pending: list[bool] = []  # for each depth: is the second side still to come?
+        leaf = 0
+        for branch in self.branches:
+            is_first = len(pending) < branch.depth
+            pending = [*pending[: branch.depth - 1], is_first] if branch.depth else []
+            bars = ["|  " if waiting else "   " for waiting in pending[-16:]]
+            start = "".join(bars[:-1]) + ("|- " if is_first else "`- ") if bars else ""
+            soft = f" (soft {_distance(branch)})" if branch.blend > 0 else ""
+            soft = " (trend)" if branch.blend == math.inf else soft
+            label = textwrap.wrap(
+                branch.condition + (soft if is_first else ""),
+                _LABEL_WIDTH,
+                initial_indent=start,
+                subsequent_indent="".join(bars) + "  ",
+                break_on_hyphens=False,
+            )
+            figures = f"{branch.size:10,.0f}{branch.cure:11.3f}"
+            if branch.is_leaf:
+                leaf += 1
+                figures += f"{leaf:6}"
+            yield label[0], figures
+            yield from ((line, "") for line in label[1:])
+            indent = "".join(bars) + "   "
+            for trend in branch.within:
+                for line in textwrap.wrap(f"within: {trend}", 100 - len(indent)):
+                    yield indent + line, ""
+
+
+def _distance(branch: Branch) -> str:
+    return f"+/-{float(f'{branch.blend:.2g}'):g}"
+
+
+def describe(
+    tree: SoftTree, rows: FollowUp, z: Floats, variables: Sequence[Variable],
+    average: Incidence | None = None,
+) -> Tree:  # fmt: skip
+    """Read the rules off a tree that was fitted to `rows` and `z`.
+
+    If it stands for an `average` of trees, the cure rates are those of the average.
+    """
+    nodes, model = tree.nodes, average or tree
+    cure, ends = expit(-model.log_odds), subtree_ends(nodes.kind)
+    branches: list[Branch] = []
+
+    def visit(
+        node: int, depth: int, condition: str, blend: float, known: dict[str, Any], meets: Bools
+    ) -> None:
+        weight = rows.weight * meets
+        node, split = first_split(node, weight)
+        limit, within = math.nan, tuple[str, ...]()
+        if split is None:
+            limit = float(expit(-nodes.coef[node, 0]))
+            within = trends(lambda z: expit(-model.predict(z)), z[meets], weight[meets], variables)
+        size, rule = float(weight.sum()), " and ".join(map(str, known.values())) or EVERYONE
+        mean = float(weight @ cure) / size
+        branches.append(Branch(node, depth, condition, rule, blend, size, mean, limit, within))
+        if split is None:
+            return
+        for child, side, inside in zip(
+            children(node, split), split.sides, (~split.second, split.second), strict=True
+        ):
+            both = known[side.subject].narrow(side) if side.subject in known else side
+            shown = str(side if split.blend > 0 else both)
+            visit(
+                child, depth + 1, shown, split.blend, known | {side.subject: both}, meets & inside
+            )
+
+    def children(node: int, split: Split) -> tuple[int, ...]:
+        return (node + 1, int(ends[node + 1]))[:: -1 if split.flipped else 1]
+
+    def first_split(node: int, weight: Floats) -> tuple[int, Split | None]:
+        """Pass over gates that send all these patients one way: they act through soft shares."""
+        while nodes.kind[node] != LEAF:
+            soft = nodes.kind[node] == SOFT
+            split = read_gate(nodes.coef[node], soft, tree.coding, variables, Patients(z, weight))
+            if weight[split.second].any() and weight[~split.second].any():
+                return node, split
+            node = children(node, split)[int(weight[split.second].any())]
+        return node, None
+
+    visit(0, 0, EVERYONE, math.nan, {}, np.ones(len(z), bool))
+    if average is not None:  # an average of trees has no parameters of its own
+        return Tree(tuple(branches), (), is_typical=True)
+    return Tree(tuple(branches), _parameter_names(tree, branches, variables))
+
+
+def _parameter_names(
+    tree: SoftTree, branches: list[Branch], variables: Sequence[Variable]
+) -> tuple[str, ...]:
+    """Names for `tree.params`, with leaves and splits numbered in the order they are printed.
+
+    A leaf's parameter is its limiting log-odds of being uncured. A split's are the bias and the
+    slopes of its gate, on standardised covariates.
+    """
+    titles: dict[int, str] = {}
+    for word, is_leaf in ("leaf", True), ("split", False):
+        shown = [branch.node for branch in branches if branch.is_leaf == is_leaf]
+        kind = np.flatnonzero((tree.nodes.kind == LEAF) == is_leaf).tolist()
+        shown += [node for node in kind if node not in shown]
+        titles |= {node: f"{word}{number}" for number, node in enumerate(shown, 1)}
+    suffixes = ["", *(f".{name}" for variable in variables for name in variable.feature_names)]
+    return tuple(titles[node] + suffixes[feature] for node, feature in np.argwhere(tree.nodes.free))

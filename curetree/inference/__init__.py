@@ -1,0 +1,1 @@
+"""What is asked of a cure model after the fit: predictions, intervals and new draws."""

@@ -1,0 +1,104 @@
+"""Folds of patients, and a model refitted without each."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from _modelkit.arguments import check_count
+from _modelkit.numerics.compiled import Floats, Ints
+from _modelkit.numerics.parallel import parallel_map
+from _modelkit.survival.followup import FollowUp
+from _modelkit.survival.scoring import Status, mid_ranks
+from curetree import limits
+from curetree.fitting.problem import Problem
+from curetree.inference import prediction
+
+_DIGITS = 12  # predictions that differ only by rounding are ties
+
+
+class Folds(NamedTuple):
+    """The held-out rows of every fold, end to end. A row of many patients can be in several."""
+
+    rows: FollowUp  # of all patients
+    position: Ints  # in `rows`
+    weight: Floats
+    parts: list[slice]
+
+    @classmethod
+    def deal(cls, rows: FollowUp, cv: int, rng: Any) -> Self:
+        """Deal the patients at random, with the events spread evenly."""
+        check_count("cv", cv, least=2)
+        limits.refuse_over(limits.FOLDS, cv, "folds", "Five or ten are usual.")
+        rng = np.random.default_rng(rng)
+        counts = np.zeros((cv, len(rows.time)))
+        for event, kind in enumerate(("censored patients", "events")):
+            among = rows.event == event
+            left = rows.weight[among].astype(np.int64)
+            if left.sum() < cv:
+                raise ValueError(f"{cv} folds need {cv} {kind}, but there are {left.sum()}.")
+            for fold in range(cv):
+                drawn = rng.multivariate_hypergeometric(left, left.sum() // (cv - fold))
+                counts[fold, among], left = drawn, left - drawn
+        number, position = np.nonzero(counts)
+        ends = number.searchsorted(np.arange(cv + 1))
+        parts = [slice(*ends[fold : fold + 2]) for fold in range(cv)]
+        return cls(rows, position, counts[number, position], parts)
+
+    @property
+    def source(self) -> Ints:
+        """Where each held-out row stands in the caller's arrays."""
+        return self.rows.source[self.position]
+
+    def split(self, part: slice) -> tuple[FollowUp, FollowUp]:
+        """The patients outside one fold, and those in it."""
+        everyone, held = np.zeros((2, len(self.rows.time)))
+        everyone[self.rows.source] = self.rows.weight
+        held[self.source[part]] = self.weight[part]
+        return self.rows.reweighted(everyone - held), self.rows.reweighted(held)
+
+    def status(self, status: Status) -> Status:
+        """The status of `rows`, for the held-out rows."""
+        return Status(status.case[self.position], status.control[self.position])
+
+    def ranks(self, score: Floats) -> Floats:
+        """Ranks within each fold. Raw scores would also rank the folds' fits, which is noise."""
+        return np.concatenate([mid_ranks(score[p], self.weight[p]) for p in self.parts])
+
+
+class HeldOut(NamedTuple):
+    """Predictions for the rows of `Folds`, each from the fit that did not see it."""
+
+    cure: Floats
+    survival: Floats  # rows by times
+    unconverged: int
+
+
+def cross_fit(
+    problems: Sequence[Problem],
+    folds: Folds,
+    times: Floats,
+    n_jobs: int | None,
+    progress: bool | None,
+) -> list[HeldOut]:
+    """Fit each problem from scratch without each fold. All must have the rows of `folds`."""
+
+    def refit(task: tuple[int, slice]) -> HeldOut:
+        problem, part = problems[task[0]], task[1]
+        training, held = folds.split(part)
+        estimate = problem.solve(training)
+
+        def predict(which: str, times: Floats | None) -> Floats:
+            request = prediction.Request(None, None, which, times, None)
+            values = prediction.predict(problem, estimate.fit, request)
+            return values.to_numpy()[held.source].round(_DIGITS)
+
+        return HeldOut(predict("cure", None), predict("survival", times), not estimate.converged)
+
+    tasks = [(number, part) for number in range(len(problems)) for part in folds.parts]
+    done = list(parallel_map(refit, tasks, label="Folds", n_jobs=n_jobs, progress=progress))
+    joined = []
+    for first in range(0, len(done), len(folds.parts)):
+        cure, survival, unconverged = zip(*done[first : first + len(folds.parts)], strict=True)
+        joined.append(HeldOut(np.concatenate(cure), np.concatenate(survival), sum(unconverged)))
+    return joined

@@ -1,0 +1,252 @@
+"""Errors and intervals for predictions: by the delta method, or from a bootstrap's refits.
+
+The delta method works on a scale with no bounds: the log-odds for a probability, and the log of
+the cumulative hazard for a curve.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, cast
+
+import numpy as np
+from scipy.special import expit, logit, ndtri
+
+from _modelkit.numerics.compiled import Floats
+from _modelkit.numerics.resampling import percentile_limits
+from _modelkit.results.intervals import Prediction
+from _modelkit.survival.followup import FollowUp
+from curetree.inference.prediction import PROBABILITIES, Ingredients, Query, curve
+from curetree.inference.sensitivity import Sensitivity
+from curetree.latency.extrapolation import baseline_of
+from curetree.latency.parametric import Parametric
+from curetree.likelihood.information import expand
+from curetree.likelihood.parts import Fit, Parts, Profiled
+from curetree.likelihood.uncertainty import Spread
+
+_STEP = 1e-4  # of central differences: in standard errors, or as a share of a hazard
+_LEANING = 1e-4  # a prediction with this slope along a flat direction has no error
+_BLOCK = 4_000_000  # resampled predictions held at once
+
+BaselineCovariance = Callable[[Floats, Floats, Floats], Floats]
+
+
+class Errors(NamedTuple):
+    """Standard errors shaped like a query's answer, and its two limits for any alpha."""
+
+    se: Floats
+    limits: Callable[[float], Floats]
+
+
+def by_delta_method(query: Query, rows: FollowUp, fit: Fit, spread: Spread) -> Errors:
+    """The variance is that of the parameters, with the baseline following, plus the baseline's."""
+    centre = _unbounded(query, query.ingredients(fit))
+    error = np.full(centre.shape, np.nan)
+    if spread.has_errors:
+        error = np.sqrt(_variance(query, rows, fit, spread))
+    slope = _difference(_bounded(query, centre + _STEP), _bounded(query, centre - _STEP))
+    return Errors(np.abs(slope) * error, functools.partial(_normal_limits, query, centre, error))
+
+
+def from_resamples(query: Query, refits: Sequence[Parts]) -> Errors:
+    """The standard deviation and the percentiles of the refits' predictions."""
+    se = _over_refits(query, refits, lambda draws: draws.std(axis=0, ddof=1))
+
+    def limits(alpha: float) -> Floats:
+        return _over_refits(query, refits, lambda draws: percentile_limits(draws, alpha))
+
+    return Errors(se, limits)
+
+
+def with_others(
+    query: Query, rows: FollowUp, fit: Fit, own: Errors, others: Sensitivity, resampled: bool
+) -> Errors:
+    """The limits reach as far as those of any other account of the data."""
+    centres = np.array([_unbounded(query, query.ingredients(one)) for one in others.parts])
+    error = np.zeros(centres.shape[1:])
+    # The resamples show how a baseline varies, and need no rows to do so.
+    if query.x is None or not resampled or isinstance(fit.latency, Parametric):
+        error = np.sqrt(_variance(query, rows, others.typical, others.spread))
+    predicted = query.answer(query.ingredients(fit))
+
+    def limits(alpha: float) -> Floats:
+        ends = _bounded(query, others.limits(centres, np.broadcast_to(error, centres.shape), alpha))
+        return _spanning([predicted] if others.alone and not resampled else own.limits(alpha), ends)
+
+    return Errors(own.se, limits)
+
+
+def reaching_certainty(query: Query, fit: Fit, own: Errors, errors: list[Floats]) -> Errors:
+    """For a flexible incidence, the limits for π are also taken on its own scale.
+
+    A leaf's estimate is kept off 0 and 1, which no limits on the log-odds then reach. These do,
+    wherever too few patients speak against them. The largest of π's `errors` counts.
+    """
+    ingredients = query.ingredients(fit)
+    uncured, error = expit(ingredients.log_odds), np.fmax.reduce(errors)
+
+    def limits(alpha: float) -> Floats:
+        ends = logit((uncured + np.multiply.outer([1, -1], ndtri(alpha / 2) * error)).clip(0, 1))
+        with np.errstate(invalid="ignore"):  # a patient who is surely uncured, past a zero tail
+            answers = [query.answer(ingredients._replace(log_odds=end)) for end in ends]
+        return _spanning(own.limits(alpha), np.array(answers))
+
+    return own._replace(limits=limits)
+
+
+def before_first_event(query: Query, fit: Fit, own: Errors) -> Errors:
+    """A baseline has no hazard yet, and no error: its limit is Poisson's for a count of none."""
+    if (baseline := baseline_of(fit.latency)) is None or query.x is None:
+        return own
+    ingredients = query.ingredients(fit)
+    name, when = ("survived", query.given) if query.times is None else ("reached", query.times)
+    early = (getattr(ingredients, name) == 0) & (cast(Floats, when) > 0)
+    if not early.any():
+        return own
+    first = baseline.first_hazard(query.x)
+
+    def limits(alpha: float) -> Floats:
+        most = query.answer(ingredients._replace(**{name: -math.log(alpha / 2) * first}))
+        ends = own.limits(alpha)
+        return np.where(early, _spanning(ends, most[None]), ends)
+
+    return own._replace(limits=limits)
+
+
+def past_zero_tail(
+    query: Query, fit: Fit, own: Errors, extrapolated: Callable[[Query], Errors | None], last: float
+) -> Errors:
+    """Where a zero tail makes the answer certain, the limits are those of a hazard that goes on.
+
+    If there are none, or they are as certain, there are no limits: it is an assumption. A stratum
+    whose events end before the `last` of all is given the same benefit until then.
+    """
+    ingredients = query.ingredients(fit)
+    assumed = np.isinf(ingredients.survived) & (query.which != "latency")
+    doubted = assumed
+    if query.times is not None:
+        later = query.times > (-np.inf if query.given is None else query.given)
+        assumed = later & (assumed | (np.isinf(ingredients.reached) & (query.which == "latency")))
+        doubted = assumed | (later & np.isinf(ingredients.reached) & (query.times <= last))
+    if not doubted.any():
+        return own
+    other = extrapolated(query)
+
+    def limits(alpha: float) -> Floats:
+        ends = own.limits(alpha)
+        if other is not None:
+            ends = np.where(doubted, _spanning(ends, other.limits(alpha)), ends)
+        return np.where(assumed & ~(ends[0] < ends[1]), np.nan, ends)
+
+    return Errors(np.where(assumed, np.nan, own.se), limits)
+
+
+def assemble(query: Query, fit: Fit, spread: Spread, errors: Errors, cov_type: str) -> Prediction:
+    """A prediction that rests on a parameter with no finite estimate has no error or limits."""
+    predicted = query.answer(query.ingredients(fit))
+    blank = np.zeros(predicted.shape)
+    for step in spread.flat.T:
+        blank[np.abs(_slope_along(step, query, fit)) > _LEANING] = np.nan
+    se = errors.se + blank
+    return Prediction(predicted, se, lambda a: errors.limits(a) + blank, query.label, cov_type)
+
+
+def _spanning(own: Sequence[Floats] | Floats, others: Floats) -> Floats:
+    """NaN only where `own` is."""
+    lowest, highest = np.fmin.reduce(others), np.fmax.reduce(others)
+    return np.array([np.fmin(own[0], lowest), np.fmax(own[-1], highest)]) + 0 * np.sign(own[0])
+
+
+def _unbounded(query: Query, ingredients: Ingredients) -> Floats:
+    log_odds, cumhaz = query.conditioned(ingredients)
+    if query.which in PROBABILITIES:
+        return log_odds
+    if query.which != "latency":
+        cumhaz = curve("cumhaz", log_odds, cumhaz)
+    with np.errstate(divide="ignore"):
+        return np.log(np.maximum(cumhaz, 0.0))
+
+
+def _bounded(query: Query, values: Floats) -> Floats:
+    if query.which in PROBABILITIES:
+        return expit(values if query.which == "uncured" else -values)
+    with np.errstate(over="ignore"):
+        return np.exp(values) if query.which == "cumhaz" else np.exp(-np.exp(values))
+
+
+def _difference(above: Floats, below: Floats) -> Floats:
+    """A central difference. An infinite value, such as that of a survival of 1, is certain."""
+    finite = np.isfinite(above) & np.isfinite(below)
+    return np.subtract(above, below, out=np.zeros(finite.shape), where=finite) / (2 * _STEP)
+
+
+def _normal_limits(query: Query, centre: Floats, error: Floats, alpha: float) -> Floats:
+    margin = ndtri(alpha / 2) * error
+    return np.sort([_bounded(query, centre - margin), _bounded(query, centre + margin)], axis=0)
+
+
+def _variance(query: Query, rows: FollowUp, fit: Fit, spread: Spread) -> Floats:
+    profiled = None
+    if query.x is not None and not isinstance(fit.latency, Parametric):
+        # Only a baseline needs the rows, to tell how it follows the parameters.
+        quadratic = expand(rows, fit)
+        if quadratic is None:
+            return np.full(query.ingredients(fit).reached.shape, np.nan)
+        profiled = quadratic.profiled
+    covariance = None if profiled is None else profiled.baseline_covariance
+    variance = _baseline_variance(query, query.ingredients(fit), covariance)
+    for step in spread.root.T:
+        variance += _slope_along(step, query, fit, profiled) ** 2
+    return variance
+
+
+def _slope_along(step: Floats, query: Query, fit: Fit, profiled: Profiled | None = None) -> Floats:
+    """How the unbounded prediction moves with the parameters. A `profiled` baseline follows."""
+    params = fit.incidence.params
+
+    def moved(step: Floats) -> Floats:
+        incidence = fit.incidence.at(params + _STEP * step[: len(params)])
+        latency = fit.latency
+        if profiled is not None:
+            latency = profiled.move(step, _STEP)
+        elif query.x is not None:
+            latency = latency.at(latency.params + _STEP * step[len(params) :])
+        return _unbounded(query, query.ingredients(Parts(incidence, latency)))
+
+    return _difference(moved(step), moved(-step))
+
+
+def _baseline_variance(
+    query: Query, ingredients: Ingredients, covariance: BaselineCovariance | None
+) -> Floats:
+    """With the parameters held, the baseline acts through the hazards at `given` and `times`."""
+    variance = np.zeros(ingredients.reached.shape)
+    if covariance is None or query.x is None:
+        return variance
+    slopes = []
+    for name, when in (("survived", query.given), ("reached", query.times)):
+        if when is not None:
+            hazard = getattr(ingredients, name)
+            above, below = (
+                _unbounded(query, ingredients._replace(**{name: hazard * (1 + step)}))
+                for step in (_STEP, -_STEP)
+            )
+            slopes.append((_difference(above, below) / np.where(hazard > 0, hazard, 1.0), when))
+    for one, s in slopes:
+        for other, t in slopes:
+            variance += one * other * covariance(query.x, np.minimum(s, t), np.maximum(s, t))
+    return np.maximum(variance, 0.0)
+
+
+def _over_refits(
+    query: Query, refits: Sequence[Parts], summarise: Callable[[Floats], Floats]
+) -> Floats:
+    """Summarise the refits' answers over their first axis, a block of rows at a time."""
+    width = 1 if query.times is None else max(len(query.times), 1)
+    size = max(_BLOCK // (width * len(refits)), 1)
+    blocks = [query.take(slice(i, i + size)) for i in range(0, max(query.n_rows, 1), size)]
+    summaries = [
+        summarise(np.array([block.answer(block.ingredients(refit)) for refit in refits]))
+        for block in blocks
+    ]
+    return np.concatenate(summaries, axis=-2)

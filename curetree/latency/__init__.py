@@ -1,0 +1,1 @@
+"""When the uncured have the event: Cox, AFT and parametric models, on arrays."""

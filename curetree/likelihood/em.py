@@ -1,0 +1,168 @@
+"""The EM loop, accelerated by Newton steps on the observed-data likelihood.
+
+A Newton step is taken where it raises the objective, and an EM step where it does not, so the
+objective never falls. The loop stops on the score.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from _modelkit.numerics.compiled import Floats, kernel
+from _modelkit.survival.followup import FollowUp
+from curetree.likelihood.entry import given_entry
+from curetree.likelihood.information import FLAT, ascent_direction, expand, latency_proposals
+from curetree.likelihood.parts import Fit, Incidence, Latency, Posterior, Profiled
+from curetree.likelihood.sparsity import Path
+
+# On scoreᵀ information⁻¹ score: every estimate is within 1e-5 standard errors of the optimum.
+TOLERANCE = 1e-10
+MAX_ITERATIONS = 500
+
+_FRACTIONS = (1.0, 0.5, 0.25, 0.1, 0.03, 0.01)
+_LARGEST_MOVE = 5.0  # of any row's log-odds in one step, unless it is that extreme already
+_SATURATED = 150.0  # log-odds beyond this may move freely, as long as the likelihood gains
+
+
+class Estimate(NamedTuple):
+    """Where the loop ended. Parameters run over the incidence's, then the latency's."""
+
+    fit: Fit
+    converged: bool
+    score: Floats
+    information: Floats  # observed, of the penalized likelihood, with the baseline profiled out
+    objectives: list[float]  # at the start and after each iteration
+    path: Path | None = None  # of a penalized fit
+    rival: Fit | None = None  # a lower maximum, if another start led to one
+
+    @property
+    def params(self) -> Floats:
+        return self.fit.params
+
+    @classmethod
+    def abandoned(cls, fit: Fit, objectives: list[float]) -> "Estimate":
+        """Where a loop gave up, with no derivatives to report."""
+        unknown = np.full(len(fit.params), np.nan)
+        return cls(fit, False, unknown, np.outer(unknown, unknown), objectives)
+
+
+@kernel
+def _expect(log_odds: Floats, cumhaz: Floats, event: Floats, weight: Floats, out: Floats) -> float:
+    """Write w, π and F to the rows of `out`. Return the log-likelihood less the log hazards."""
+    loglik = 0.0
+    for i in range(len(event)):
+        smaller = math.exp(-abs(log_odds[i]))
+        likelier = 1.0 / (1.0 + smaller)
+        prior, cured = likelier, smaller * likelier
+        if log_odds[i] < 0.0:
+            prior, cured = cured, prior
+        if event[i] > 0.0:
+            out[0, i], out[1, i], out[2, i] = 1.0, prior, 1.0
+            loglik += weight[i] * (min(log_odds[i], 0.0) + math.log(likelier) - cumhaz[i])
+            continue
+        survival = math.exp(-cumhaz[i])
+        event_free = cured + prior * survival
+        out[1, i], out[2, i] = prior, 1.0 - survival
+        if event_free > 1e-300:
+            out[0, i] = min(prior * survival / event_free, 1.0)
+            loglik += weight[i] * math.log(event_free)
+        else:  # Both terms underflow, so they are added as logarithms.
+            given = log_odds[i] - cumhaz[i]
+            out[0, i] = 1.0 / (1.0 + math.exp(-given))
+            loglik += weight[i] * (math.log1p(math.exp(-abs(given))) - min(log_odds[i], cumhaz[i]))
+    return loglik
+
+
+def expectation(rows: FollowUp, log_odds: Floats, latency: Latency) -> Posterior:
+    """The E-step."""
+    out = np.empty((3, len(log_odds)))
+    loglik = _expect(log_odds, latency.cumhaz, rows.event, rows.weight, out)
+    posterior = Posterior(out[0], out[1], out[2], loglik + latency.log_hazard)
+    return given_entry(rows, log_odds, latency, posterior)
+
+
+def evaluate(rows: FollowUp, incidence: Incidence, latency: Latency) -> Fit:
+    """Join two parts by their E-step."""
+    return Fit(incidence, latency, expectation(rows, incidence.log_odds, latency))
+
+
+def latency_step(rows: FollowUp, fit: Fit) -> Fit:
+    """An EM step with the incidence held."""
+    if rows.entry is not None:
+        with np.errstate(over="ignore", invalid="ignore", divide="ignore"):  # a wild step loses
+            trials = (evaluate(rows, fit.incidence, new) for new in latency_proposals(rows, fit))
+            return next((new for new in trials if fit.objective <= new.objective < np.inf), fit)
+    return evaluate(rows, fit.incidence, fit.latency.update(rows, fit.posterior.uncured))
+
+
+def em_step(rows: FollowUp, fit: Fit) -> Fit:
+    """Update each part in turn. The E-step between lets the incidence use either likelihood."""
+    fit = latency_step(rows, fit)
+    return evaluate(rows, fit.incidence.update(rows, fit.posterior), fit.latency)
+
+
+def maximize(
+    rows: FollowUp,
+    fit: Fit,
+    *,
+    max_iterations: int = MAX_ITERATIONS,
+    tolerance: float = TOLERANCE,
+    baseline_only: bool = False,
+    root: Floats | None = None,
+) -> Estimate:
+    """Climb from `fit` until the score vanishes and no direction curves upwards.
+
+    With `baseline_only`, all parameters are held, which gives the profile likelihood. `root` is
+    that of `ascent_direction`.
+    """
+    objectives = [fit.objective]
+    size = len(fit.params)
+    # A wild trial step may overflow. Its objective is then not a number, and it is rejected.
+    with np.errstate(over="ignore", invalid="ignore", divide="ignore"):
+        while (quadratic := expand(rows, fit)) is not None:
+            profiled = quadratic.profiled
+            step, definite = np.zeros(size), True
+            if not baseline_only:
+                step, definite = ascent_direction(profiled.information, profiled.score, root)
+            flat = profiled.score @ step + profiled.baseline_decrement < tolerance
+            if flat or len(objectives) > max_iterations:
+                summit = definite or np.linalg.eigvalsh(profiled.information)[0] > -FLAT
+                converged = bool(flat and summit and quadratic.exact)
+                return Estimate(fit, converged, profiled.score, profiled.information, objectives)
+            better = _newton_step(rows, fit, profiled, step)
+            if better is None and baseline_only:
+                break
+            fit = better or em_step(rows, fit)
+            objectives.append(fit.objective)
+    return Estimate.abandoned(fit, objectives)
+
+
+def are_apart(first: Estimate, second: Estimate) -> bool:
+    """Whether two climbs ended more than a standard error apart, as both measure it."""
+    gap = first.params - second.params
+    distances = [gap @ one.information @ gap for one in (first, second)]
+    return not (first.converged and min(distances) < 1.0) and math.isfinite(distances[1])
+
+
+def _newton_step(rows: FollowUp, fit: Fit, profiled: Profiled, step: Floats) -> Fit | None:
+    """The longest of a few fractions of `step` that does not lower the objective."""
+    floor = fit.objective - 1e-13 * abs(fit.objective)  # allows for rounding in a long sum
+    for fraction in _FRACTIONS:
+        trial = try_step(rows, fit, profiled, step, fraction)
+        if trial is not None and floor <= trial.objective < np.inf:
+            return trial
+    return None
+
+
+def try_step(
+    rows: FollowUp, fit: Fit, profiled: Profiled, step: Floats, fraction: float
+) -> Fit | None:
+    """The fit after a `fraction` of `step`. None if that moves some row's log-odds too far."""
+    params = fit.incidence.params
+    incidence = fit.incidence.at(params + fraction * step[: len(params)])
+    old, new = (one.log_odds.clip(-_SATURATED, _SATURATED) for one in (fit.incidence, incidence))
+    # A leap onto the plateau at π = 0 or 1 can gain, and yet leave no gradient to return by.
+    if (np.abs(new - old) - np.abs(old)).max() <= _LARGEST_MOVE:
+        return evaluate(rows, incidence, profiled.move(step, fraction))
+    return None

@@ -1,0 +1,160 @@
+"""What the EM loop asks of an incidence and of a latency.
+
+Both are immutable, and hold their own covariates for the sorted training rows. A step returns a
+new object, so a rejected step needs no undoing and threads can share a fit.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol, Self
+
+import numpy as np
+
+from _modelkit.numerics.compiled import Floats
+from _modelkit.survival.followup import FollowUp
+
+
+class Posterior(NamedTuple):
+    """The E-step, for each row."""
+
+    uncured: Floats  # w, the probability of being uncured given the row's follow-up
+    prior: Floats  # π, the same before follow-up
+    detection: Floats  # F: 1 for an event, else the chance that an uncured row had had its event
+    loglik: float  # of the observed data, without penalties
+    missed: Floats | float = 0.0  # G: the chance that an uncured row had its event before entry
+
+
+class Derivatives(NamedTuple):
+    """How an incidence's log-odds ζ and its penalty depend on its parameters."""
+
+    jacobian: Floats  # ∂ζ/∂params, rows by parameters
+    penalty_gradient: Floats | float = 0.0
+    curvature: Floats | float = 0.0  # ∇²penalty − Σ residualᵢ ∇²ζᵢ
+
+
+class Incidence(Protocol):
+    """A model for the probability of being uncured."""
+
+    @property
+    def params(self) -> Floats:
+        """The parameters in which the model is smooth."""
+
+    @property
+    def log_odds(self) -> Floats:
+        """Of being uncured, for each training row."""
+
+    @property
+    def penalty(self) -> float:
+        """What the objective subtracts from the log-likelihood."""
+
+    def update(self, rows: FollowUp, posterior: Posterior) -> Self:
+        """Improve the fit to `posterior.uncured`, or the likelihood with the latency held."""
+
+    def at(self, params: Floats) -> Self:
+        """The same model at other parameters."""
+
+    def derivatives(self, residual: Floats) -> Derivatives:
+        """`residual` is the log-likelihood's gradient in each row's log-odds."""
+
+    def predict(self, z: Floats) -> Floats:
+        """The log-odds of being uncured, for new rows."""
+
+    def without_rows(self) -> Self:
+        """A copy that can predict, but holds nothing of the training rows."""
+
+
+class Entrants(NamedTuple):
+    """Each row as it stood on entering, times its weight."""
+
+    uncured: Floats  # the probability of being uncured
+    variance: Floats  # of its cure status
+
+
+class Profiled(NamedTuple):
+    """The latency's share of the score and information, with its baseline eliminated.
+
+    Both cover the incidence's parameters, then the latency's.
+    """
+
+    score: Floats
+    information: Floats
+    baseline_decrement: float  # the baseline's squared score, in the metric of its information
+    move: Callable[[Floats, float], "Latency"]  # takes a Newton step, and the fraction to go
+    # Takes x and times s ≤ t to the covariance of the cumulative hazards at s and t, with all
+    # parameters held. None if the parameters settle the baseline.
+    baseline_covariance: Callable[[Floats, Floats, Floats], Floats] | None = None
+    # Information that `move` allows for by following a curve. It vanishes at the optimum.
+    bend: Floats | float = 0.0
+
+
+class Latency(Protocol):
+    """A model for the event times of the uncured."""
+
+    @property
+    def params(self) -> Floats:
+        """The parameters that are reported; a nonparametric baseline is not among them."""
+
+    @property
+    def cumhaz(self) -> Floats:
+        """The cumulative hazard of each training row at its own time, were it uncured."""
+
+    @property
+    def entry_cumhaz(self) -> Floats:
+        """The same at each row's entry. Only for rows with delayed entry."""
+
+    @property
+    def log_hazard(self) -> float:
+        """The weighted sum of the log hazards at the events."""
+
+    def update(self, rows: FollowUp, uncured: Floats) -> Self:
+        """The M-step: improve the fit with each row's risk weighted by `uncured`."""
+
+    def at(self, params: Floats) -> Self:
+        """The same model and baseline at other parameters."""
+
+    def profile(
+        self,
+        rows: FollowUp,
+        uncured: Floats,
+        variance: Floats,
+        jacobian: Floats,
+        entrants: Entrants | None = None,
+    ) -> Profiled | None:
+        """Second derivatives, given each row's weighted variance of cure status.
+
+        None where the likelihood is not concave in the baseline.
+        """
+
+    def predict(self, x: Floats, times: Floats) -> Floats:
+        """The cumulative hazard of the uncured. `times` is one row for all, or a row for each."""
+
+    def without_rows(self) -> Self:
+        """A copy that can predict, but holds nothing of the training rows."""
+
+
+class Parts(NamedTuple):
+    """As much of a fit as prediction needs."""
+
+    incidence: Incidence
+    latency: Latency
+
+
+class Fit(NamedTuple):
+    """Both parts, and the E-step that they imply."""
+
+    incidence: Incidence
+    latency: Latency
+    posterior: Posterior
+
+    @property
+    def params(self) -> Floats:
+        """The incidence's, then the latency's."""
+        return np.concatenate((self.incidence.params, self.latency.params))
+
+    @property
+    def log_odds(self) -> Floats:
+        return self.incidence.log_odds
+
+    @property
+    def objective(self) -> float:
+        """The penalized log-likelihood, which no step lowers."""
+        return self.posterior.loglik - self.incidence.penalty

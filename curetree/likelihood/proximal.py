@@ -1,0 +1,132 @@
+"""Newton's method for a likelihood less a penalty that has a corner at zero.
+
+Each step replaces the penalty by its tangent, which lies above it, and so solves a lasso on the
+quadratic expansion that the EM loop uses. Only steps that raise the objective are taken.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.linalg.lapack import dposv
+
+from _modelkit.numerics.compiled import Floats, floats, kernel
+from _modelkit.numerics.penalties import Penalty, penalty_terms
+from _modelkit.survival.followup import FollowUp
+from curetree.likelihood.em import TOLERANCE, Estimate, try_step
+from curetree.likelihood.information import FLAT, expand
+from curetree.likelihood.parts import Fit, Profiled
+
+_MAX_ITERATIONS = 100
+_MAX_SWEEPS = 500
+_FRACTIONS = (1.0, 0.5, 0.25, 0.1, 0.03, 0.01, 0.001)
+
+# A score must pass its threshold by this factor, so that rounding never selects a covariate.
+MARGIN = 1 + 1e-7
+
+
+class Cost(NamedTuple):
+    """patients · Σ P(spread · |coefficient|), with one P for each part."""
+
+    penalties: tuple[Penalty, Penalty]
+    spread: Floats  # the standard deviation of each parameter's column; 0 if it is not penalized
+    split: int  # where the latency's parameters start
+    patients: float
+
+    def terms(self, params: Floats) -> tuple[float, Floats, Floats]:
+        """The value, and the first and second derivatives in each |coefficient|."""
+        value, first, second = _terms(*self.penalties, self.split, self.spread * np.abs(params))
+        scale = self.patients * self.spread
+        return self.patients * value.sum(), scale * first, scale * self.spread * second
+
+
+@kernel
+def _terms(incidence: Penalty, latency: Penalty, split: int, sizes: Floats) -> Floats:
+    terms = np.zeros((3, len(sizes)))
+    for j in range(len(sizes)):
+        penalty = incidence if j < split else latency
+        terms[0, j], terms[1, j], terms[2, j] = penalty_terms(penalty, sizes[j])
+    return terms
+
+
+@kernel
+def _lasso(information: Floats, score: Floats, threshold: Floats, params: Floats) -> None:
+    """Coordinate ascent on the quadratic. `params` and `score` move in place."""
+    for _ in range(_MAX_SWEEPS):
+        largest = 0.0
+        for j in range(len(params)):
+            curvature = information[j, j]
+            pull = score[j] + curvature * params[j]
+            target = 0.0
+            if abs(pull) > threshold[j] * (MARGIN if params[j] == 0.0 else 1.0):
+                target = (pull - threshold[j] if pull > 0.0 else pull + threshold[j]) / curvature
+            change = target - params[j]
+            params[j] = target
+            largest = max(largest, curvature * change * change)
+            for m in range(len(params)):
+                score[m] -= information[j, m] * change
+        if largest < 1e-18:
+            break
+
+
+def maximize_penalized(rows: FollowUp, fit: Fit, cost: Cost) -> Estimate:
+    """Climb until the optimality conditions hold. The score is that of the smooth part alone."""
+    objectives = [fit.objective - cost.terms(fit.params)[0]]
+    with np.errstate(over="ignore", invalid="ignore", divide="ignore"):
+        while len(objectives) <= _MAX_ITERATIONS and (quadratic := expand(rows, fit)) is not None:
+            profiled, params = quadratic.profiled, fit.params
+            _, threshold, bend = cost.terms(params)
+            information = _definite(profiled.information)
+            target = params.copy()
+            _lasso(information, profiled.score.copy(), threshold, target)
+            step, kept = target - params, (target != 0) | (threshold == 0)
+            same = np.array_equal(kept, (params != 0) | (threshold == 0))
+            if same and step @ information @ step + profiled.baseline_decrement < TOLERANCE:
+                curved = (profiled.information + np.diag(bend))[np.ix_(kept, kept)]
+                summit = bool((np.linalg.eigvalsh(curved) > -FLAT).all() and quadratic.exact)
+                return Estimate(fit, summit, profiled.score, profiled.information, objectives)
+            exact = _exact_step(profiled, params, target, threshold, bend)
+            floor = objectives[-1] - 1e-13 * abs(objectives[-1])
+            trials = [] if exact is None else [(exact, 1.0)]
+            trials += [(step, fraction) for fraction in _FRACTIONS]
+            if (better := _first_gain(rows, fit, profiled, cost, trials, floor)) is None:
+                break
+            fit = better
+            objectives.append(fit.objective - cost.terms(fit.params)[0])
+    return Estimate.abandoned(fit, objectives)
+
+
+def _definite(information: Floats) -> Floats:
+    """With each eigenvalue counted by its size, so that steps lead uphill."""
+    values, vectors = np.linalg.eigh(information)
+    return floats((vectors * np.maximum(np.abs(values), 1e-12)) @ vectors.T)
+
+
+def _exact_step(
+    profiled: Profiled, params: Floats, target: Floats, threshold: Floats, bend: Floats
+) -> Floats | None:
+    """Newton's step with the penalty's own curvature, if it keeps the signs of `target`."""
+    kept = (target != 0) | (threshold == 0)
+    if not kept.any():
+        return None
+    step = np.where(kept, 0.0, -params)
+    pull = profiled.score - profiled.information @ step - threshold * np.sign(target)
+    curved = (profiled.information + np.diag(bend))[np.ix_(kept, kept)]
+    _, step[kept], failed = dposv(curved, pull[kept])
+    crossed = (np.sign(params + step) != np.sign(target)) & (threshold > 0)
+    return None if failed or crossed.any() else step
+
+
+def _first_gain(
+    rows: FollowUp,
+    fit: Fit,
+    profiled: Profiled,
+    cost: Cost,
+    trials: list[tuple[Floats, float]],
+    floor: float,
+) -> Fit | None:
+    """The first of `trials`, each a step and a fraction of it, whose objective reaches `floor`."""
+    for step, fraction in trials:
+        trial = try_step(rows, fit, profiled, step, fraction)
+        if trial is not None and floor <= trial.objective - cost.terms(trial.params)[0] < np.inf:
+            return trial
+    return None

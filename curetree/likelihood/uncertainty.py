@@ -1,0 +1,67 @@
+"""Errors from the observed information, for any incidence that supplies its derivatives."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from _modelkit.numerics.compiled import Bools, Floats
+from _modelkit.survival.followup import FollowUp
+from curetree.likelihood.em import Estimate
+from curetree.likelihood.information import FLAT
+from curetree.likelihood.parts import Fit
+
+
+class Spread(NamedTuple):
+    """The inverse information, split into directions that the data settle and those they do not."""
+
+    root: Floats  # covariance = root rootᵀ
+    flat: Floats  # orthonormal columns along which the likelihood does not fall
+
+    @property
+    def has_errors(self) -> bool:
+        return bool(len(self.root) and np.isfinite(self.root).all())
+
+    def unsettled(self, contrasts: Floats) -> Bools:
+        """Which contrasts have no finite estimate, or no single one."""
+        leaning = np.linalg.norm(contrasts @ self.flat, axis=1)
+        return leaning > 1e-5 * np.linalg.norm(contrasts, axis=1)
+
+    def without_errors(self) -> "Spread":
+        """For a fit whose information understates the doubt. What is unsettled stays so."""
+        return self._replace(root=np.full((len(self.root), 1), np.nan))
+
+    def covariance(self, contrasts: Floats) -> Floats:
+        """Of `contrasts @ params`, with NaN for the unsettled."""
+        root, unsettled = contrasts @ self.root, self.unsettled(contrasts)
+        return np.where(unsettled | unsettled[:, None], np.nan, root @ root.T)
+
+
+def invert_information(estimate: Estimate) -> Spread:
+    """Away from an optimum the information says nothing of errors, and they are NaN."""
+    size = len(estimate.score)
+    unknown = np.full((size, 1), np.nan)
+    if estimate.path is not None:
+        return Spread(unknown, estimate.path.flat)
+    if not (estimate.converged and np.isfinite(estimate.information).all()):
+        return Spread(unknown, np.zeros((size, 0)))
+    values, vectors = np.linalg.eigh(estimate.information)
+    curved = values > FLAT
+    return Spread(vectors[:, curved] / np.sqrt(values[curved]), vectors[:, ~curved])
+
+
+def cure_fraction(rows: FollowUp, fit: Fit) -> float:
+    """The mean probability of cure."""
+    return float(rows.weight @ (1 - fit.posterior.prior) / rows.weight.sum())
+
+
+def cure_fraction_error(rows: FollowUp, fit: Fit, spread: Spread) -> float:
+    """By the delta method, plus the chance in which patients were sampled. NaN at 0 or 1."""
+    fraction = cure_fraction(rows, fit)
+    if not (1e-6 < fraction < 1 - 1e-6 and spread.has_errors):
+        return np.nan
+    prior, total = fit.posterior.prior, rows.weight.sum()
+    jacobian = fit.incidence.derivatives(np.zeros(len(prior))).jacobian
+    gradient = (rows.weight * prior * (1 - prior)) @ jacobian / total
+    from_estimates = gradient @ spread.root[: len(gradient)]
+    from_sampling = rows.weight @ (1 - prior - fraction) ** 2 / total**2
+    return float(np.sqrt(from_estimates @ from_estimates + from_sampling))

@@ -1,0 +1,1 @@
+"""A fitted cure model, with its summary and tables."""

@@ -1,0 +1,309 @@
+"""From a formula and a table, or from arrays, to a model's matrices and the recipe for new rows."""
+
+from collections import Counter
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from _modelkit.data.containers import all_as_pandas
+from _modelkit.data.values import as_numbers, is_missing, match_levels, plain_values
+from _modelkit.design.arrays import named_matrix, shared_index, vector_table
+from _modelkit.design.frame import Frame
+from _modelkit.design.matrix import Design, learn_design
+from _modelkit.design.table import Table
+from _modelkit.formula.functions import Factor
+from _modelkit.formula.syntax import formula_error
+from _modelkit.numerics.compiled import Bools, Floats, Ints, floats
+from hetglmm.design.formula import MixedFormula, pair_arguments, read_formula
+from hetglmm.design.grouping import Grouping, learn_groupings, require_one_factor
+from hetglmm.design.matrices import Column, Columns, Matrices
+from hetglmm.design.pairs import pair_term, read_pairs
+from hetglmm.design.recipe import ArrayRecipe, FormulaRecipe, by_factor_name, group_columns
+from hetglmm.design.response import Family, Response, read_counts, read_response
+from hetglmm.genes.expression import read_genes, refuse_genes_in_rows, warn_of_repeated_samples
+from hetglmm.genes.gaps import usable_genes
+from hetglmm.genes.platforms import PLATFORM, on_platform
+
+
+class Intake(NamedTuple):
+    """All that a model keeps of what the caller gave."""
+
+    matrices: Matrices
+    index: pd.Index
+    groupings: tuple[Grouping, ...]
+    recipe: FormulaRecipe | ArrayRecipe
+    n_incomplete: int
+    formula: str | None = None
+    notes: tuple[str, ...] = ()
+    n_jobs: int | None = None  # for screening
+    progress: bool | None = None
+    kept: np.ndarray | None = None  # which of the table's rows these are
+
+
+def from_table(
+    table: Table,
+    family: Family | None,
+    n_jobs: int | None,
+    progress: bool | None,
+    weights: Any = None,
+    **rows: Any,
+) -> Intake:
+    """Read the table's formula. `rows` are `subset`, `missing` and `freq_weights`."""
+    formula = read_formula(
+        table, [w for w in (weights, rows["freq_weights"]) if isinstance(w, str)]
+    )
+    gaps = {}
+    if weights is not None:
+        weights = table.vector(weights, "weights")
+        gaps["weights"] = is_missing(weights)
+    frame = table.frame(formula.codes, **rows, also_missing=gaps)
+    term = None
+    notes: list[str] = []
+    if formula.pairs:
+        genes, settings, notes = _pair_settings(formula, formula.pairs, table)
+        incomplete = genes.isna().to_numpy().any(axis=1)
+        if settings.get("pairs") is None:
+            groupings, (groups, *_) = _groups(formula, frame)
+            require_one_factor(groupings, "Screening for pairs")
+            if incomplete.any():
+                observed = _observed(formula, frame, weights)
+                genes, incomplete, lost = usable_genes(
+                    genes, frame, groups, observed, rows["missing"]
+                )
+                notes += lost
+        if incomplete.any():
+            gaps[formula.pairs] = incomplete
+            frame = table.frame(formula.codes, **rows, also_missing=gaps)
+        term = pair_term(
+            formula.pairs, genes if frame.kept.all() else genes[frame.kept], **settings
+        )
+        notes += warn_of_repeated_samples(term.ranks) if term.given is None else []
+
+    if weights is not None:
+        weights = as_numbers(plain_values(weights[frame.kept]), "weights", frame.index)
+    response = _response(formula, frame, family, weights)
+    groupings, (groups, *others) = _groups(formula, frame)
+    designs, fixed, random = _columns(formula, frame, [g.name for g in groupings])
+    offset = sum(map(frame.numbers, formula.offsets), np.zeros(len(frame)))
+    recipe = FormulaRecipe(
+        designs,
+        tuple(frame.learn(code)[0] for code in formula.offsets),
+        {code: frame.learn(code)[0] for code in formula.group},
+        formula.factors,
+    )
+    return Intake(
+        Matrices(response, fixed, random, groups, offset, frame.frequencies, term, (*others,)),
+        frame.index,
+        groupings,
+        recipe,
+        frame.n_incomplete,
+        table.formula,
+        tuple(notes),
+        n_jobs,
+        progress,
+        kept=frame.kept,
+    )
+
+
+def from_arrays(
+    endog: Any,
+    exog: Any,
+    groups: Any,
+    exog_re: Any,
+    family: Family | None,
+    independent: bool,
+    missing: str,
+    **vectors: Any,
+) -> Intake:
+    """Read arrays. `vectors` are `offset`, `freq_weights` and `weights`, any of them None."""
+    if exog is None:
+        raise TypeError("exog is required; for an intercept alone, give a column of ones.")
+    if groups is None and exog_re is not None:
+        raise ValueError("exog_re needs groups, the label of each row's group.")
+    endog, exog, groups, exog_re, vectors = all_as_pandas(endog, exog, groups, exog_re, vectors)
+    labels = group_columns(groups)
+    effects = by_factor_name(exog_re, list(labels))
+    keys = {name: "groups" + f"_{k + 1}" * (len(labels) > 1) for k, name in enumerate(labels)}
+    vectors = {name: values for name, values in vectors.items() if values is not None}
+    vectors |= {keys[name]: values for name, values in labels.items()}
+    re_keys = {name: keys[name].replace("groups", "exog_re") for name in effects}
+    index = shared_index(
+        endog=endog, exog=exog, **{re_keys[name]: Z for name, Z in effects.items()}, **vectors
+    )
+    X, fixed_names = named_matrix(exog, "exog", "x")
+    named = {name: named_matrix(Z, "exog_re", "z") for name, Z in effects.items()}
+    outcomes = _outcome_columns(endog)
+    frame = vector_table(outcomes | vectors, index).frame(
+        [name for name in outcomes | vectors if name != "freq_weights"],
+        missing=missing,
+        freq_weights="freq_weights" if "freq_weights" in vectors else None,
+        also_missing={"exog": is_missing(X)}
+        | {re_keys[name]: is_missing(Z) for name, (Z, _) in named.items()},
+    )
+    kept = slice(None) if frame.kept.all() else frame.kept
+    name = str(getattr(endog, "name", None) or "y")
+    weights = frame.numbers("weights") if "weights" in vectors else None
+    if len(outcomes) == 2:
+        counts = {key: frame.numbers(key) for key in outcomes}
+        response = read_counts(counts, name, frame.index, family, weights)
+    else:
+        response = read_response(frame.values("endog"), name, frame.index, family, weights)
+    groupings, codes = learn_groupings({n: {n: frame.values(key)} for n, key in keys.items()})
+    fixed = Columns(X[kept], tuple(Column(name, name, name) for name in fixed_names))
+    parts = []
+    for k, grouping in enumerate(groupings):
+        Z, own = named.get(grouping.name, (np.ones((len(X), 1)), ["Intercept"]))
+        names = [_twin(z, name, fixed) for z, name in zip(Z[kept].T, own, strict=True)]
+        about = tuple(Column(name, name, name, k, independent, factor=k) for name in names)
+        parts.append(Columns(Z[kept], about))
+    matrices = Matrices(
+        response,
+        fixed,
+        _side_by_side(parts, len(frame)),
+        codes[0] if codes else np.zeros(len(frame), dtype=np.int64),
+        frame.numbers("offset") if "offset" in vectors else np.zeros(len(frame)),
+        frame.frequencies,
+        other_groups=codes[1:],
+    )
+    recipe = ArrayRecipe(
+        fixed_names,
+        list(labels),
+        {grouping.name: part.names for grouping, part in zip(groupings, parts, strict=True)},
+        {name: own for name, (_, own) in named.items()},
+        "offset" in vectors,
+    )
+    return Intake(matrices, frame.index, groupings, recipe, frame.n_incomplete)
+
+
+def _response(
+    formula: MixedFormula, frame: Frame, family: Family | None, weights: Floats | None
+) -> Response:
+    if formula.counts:
+        counts = {code: frame.numbers(code) for code in formula.counts}
+        return read_counts(counts, formula.response, frame.index, family, weights)
+    values, written = frame.values(formula.response), frame.learn(formula.response)[1]
+    if isinstance(written, Factor):
+        values = _as_categorical(written, formula.response)
+    return read_response(values, formula.response, frame.index, family, weights)
+
+
+def _observed(formula: MixedFormula, frame: Frame, weights: Any) -> Bools:
+    """The rows that count, as those without trials or of weight zero do not."""
+    observed = np.ones(len(frame), dtype=bool)
+    if formula.counts:
+        observed &= sum(map(frame.numbers, formula.counts)) != 0
+    if weights is not None:
+        observed &= as_numbers(plain_values(weights[frame.kept]), "weights", frame.index) != 0
+    return observed
+
+
+def _as_categorical(factor: Factor, code: str) -> pd.Categorical:
+    """A response written as `factor(y)`, in the order of its `levels=` if it has them."""
+    if factor.contrast is not None:
+        raise ValueError(f"{code} sets a contrast. To name the success, write I(y == 'level').")
+    if factor.levels is None:
+        if isinstance(factor.values, pd.Categorical):
+            return factor.values
+        levels = sorted(set(factor.values), key=lambda v: v.casefold() if isinstance(v, str) else v)
+        return pd.Categorical(factor.values, levels)
+    codes = match_levels(factor.values, factor.levels, code)
+    return plain_values(pd.Categorical.from_codes(codes, pd.Index(factor.levels)))
+
+
+def _outcome_columns(endog: Any) -> dict[str, Any]:
+    if np.ndim(endog) == 1:
+        return {"endog": endog}
+    columns = [column for _, column in pd.DataFrame(endog).items()]
+    if len(columns) not in (1, 2):
+        raise ValueError("endog must be one column, or two that count successes and failures.")
+    names = ["endog"] if len(columns) == 1 else ["successes", "failures"]
+    return dict(zip(names, columns, strict=True))
+
+
+def _twin(column: Floats, own_name: str, fixed: Columns) -> str:
+    """A random column that equals a fixed one takes its name."""
+    X, names = fixed.values, fixed.names
+    for j in np.flatnonzero(X[0] == column[0]):
+        if np.array_equal(X[:, j], column):
+            return names[j]
+    return f"{own_name} (random)" if own_name in names else own_name
+
+
+def _groups(formula: MixedFormula, frame: Frame) -> tuple[tuple[Grouping, ...], tuple[Ints, ...]]:
+    """Without a factor, all rows are in one group."""
+    values = {code: frame.values(code) for code in formula.group}
+    groupings, codes = learn_groupings(
+        {name: {code: values[code] for code in parts} for name, parts in formula.factors.items()}
+    )
+    return groupings, codes or (np.zeros(len(frame), dtype=np.int64),)
+
+
+def _columns(
+    formula: MixedFormula, frame: Frame, factors: list[str]
+) -> tuple[dict[int, Design], Columns, Columns]:
+    """The design of the fixed part (under -1) and of each bar, and the columns of X and Z."""
+    deferred = frozenset([formula.pairs] if formula.pairs else [])
+    bars = [(factors.index(bar.factor), bar.terms, bar.independent) for bar in formula.bars]
+    bars.sort(key=lambda bar: bar[0])
+    designs, parts = {}, []
+    for bar, (k, terms, independent) in enumerate([(0, formula.fixed, False), *bars], start=-1):
+        designs[bar], values = learn_design(terms, frame, deferred=deferred)
+        about = tuple(
+            Column(name, name, block.label, bar, independent, formula.pairs in block.term, factor=k)
+            for block in designs[bar].blocks
+            for name in block.names
+        )
+        parts.append(Columns(values, about))
+    random = _side_by_side(parts[1:], len(frame))
+    for (k, name), count in Counter((c.factor, c.name) for c in random.about).items():
+        if count > 1:
+            raise ValueError(
+                f"More than one bar has the effect {name!r} for {factors[k]!r}. Each bar has an "
+                "intercept unless it starts with 0, as in (1 | g) + (0 + x | g)."
+            )
+    return designs, parts[0], random
+
+
+def _side_by_side(parts: list[Columns], n_rows: int) -> Columns:
+    if len(parts) == 1:
+        return Columns(floats(parts[0].values), parts[0].about)
+    return Columns(
+        np.hstack([np.empty((n_rows, 0)), *(part.values for part in parts)]),
+        tuple(column for part in parts for column in part.about),
+    )
+
+
+def _pair_settings(
+    formula: MixedFormula, code: str, table: Table
+) -> tuple[pd.DataFrame, dict[str, Any], list[str]]:
+    """The genes of `tsp(...)` for every row of the table, its other arguments, and notes."""
+    arguments = pair_arguments(code, table.formula)
+    settings = {name: table.option(text) for name, text in arguments.items() if name != "genes"}
+    source, names = table, []
+    if formula.genes is not None:
+        names = formula.genes
+    elif "genes" in arguments:
+        source = _expression_table(table.option(arguments["genes"]), arguments["genes"], table)
+        names = source.headings
+    if settings.get("pairs") is not None:
+        settings["pairs"] = read_pairs(settings["pairs"])
+        names = list({gene for pair in settings["pairs"] for gene in pair})
+    for name in table.columns_of([*(formula.counts or [formula.response]), *formula.group]):
+        if name in names:
+            raise formula_error(
+                f"{name!r} is the response or the group, so take it out of the genes.",
+                table.formula,
+                code,
+            )
+    notes: list[str] = []
+    if PLATFORM in table.scope:
+        names, settings["pairs"], notes = on_platform(
+            names, settings.get("pairs"), table.scope[PLATFORM]
+        )
+    return read_genes(source, names), settings, notes
+
+
+def _expression_table(genes: Any, name: str, table: Table) -> Table:
+    refuse_genes_in_rows(genes, table.data.index, name)
+    return Table(table.aligned(genes, name), table.formula)

@@ -1,0 +1,202 @@
+"""A model's rows as arrays: where solvers, tuning and resampling start."""
+
+import collections
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from _modelkit.mixed.data import GroupedData, group_rows
+from _modelkit.mixed.sparse.data import Factor, MixedData, mixed_data
+from _modelkit.numerics.compiled import Floats, Ints
+from hetglmm.design.pairs import Pair, PairTerm, pair_name
+from hetglmm.design.response import Response
+
+
+class Column(NamedTuple):
+    """One column of X or Z: the design column `source`, times the indicator of `pair` if any."""
+
+    name: str
+    source: str
+    term: str
+    bar: int = -1  # which bar a column of Z belongs to
+    independent: bool = False  # of the other columns of its bar
+    awaits_pairs: bool = False
+    pair: Pair | None = None
+    factor: int = 0  # which grouping factor a column of Z varies by
+
+
+class Columns(NamedTuple):
+    """A matrix with a description of each column."""
+
+    values: Floats
+    about: tuple[Column, ...]
+
+    @property
+    def names(self) -> list[str]:
+        return [column.name for column in self.about]
+
+    def where(self, keep: np.ndarray) -> "Columns":
+        if keep.all():
+            return self
+        return Columns(self.values[:, keep], tuple(itertools.compress(self.about, keep)))
+
+    def with_pairs(self, term: PairTerm, pairs: list[Pair]) -> "Columns":
+        """Each column that awaits pairs, once for each pair."""
+        return self.with_values(term.code, term.indicators(pairs), pairs)
+
+    def with_values(self, code: str, indicators: np.ndarray, pairs: Sequence[Pair]) -> "Columns":
+        """The same, with the columns of `indicators` in the place of the term `code`."""
+        values, about = [self.values[:, :0]], []
+        for j, column in enumerate(self.about):
+            if not column.awaits_pairs:
+                values.append(self.values[:, [j]])
+                about.append(column)
+                continue
+            values.append(self.values[:, [j]] * indicators)
+            for pair in pairs:
+                name = column.name.replace(code, pair_name(pair))
+                about.append(column._replace(name=name, awaits_pairs=False, pair=pair))
+        return Columns(np.hstack(values), tuple(about))
+
+
+@dataclasses.dataclass(frozen=True)
+class Matrices:
+    """The rows in the caller's order. With a `pair_term`, `screened` gives the final columns.
+
+    `random` has the grouping factors' columns side by side. `groups` is each row's level of the
+    first factor, and `other_groups` of the rest.
+    """
+
+    response: Response
+    fixed: Columns
+    random: Columns
+    groups: Ints
+    offset: Floats
+    frequencies: Floats
+    pair_term: PairTerm | None = None
+    other_groups: tuple[Ints, ...] = ()
+    origin: "Matrices | None" = None  # the same rows before they were given their pairs
+
+    @functools.cached_property
+    def nobs(self) -> int:
+        """The rows with their frequencies, but for those that a prior weight of zero removes."""
+        if self.response.family.is_binomial:
+            return int(self.frequencies.sum())
+        return int(self.frequencies @ (self.response.trials > 0))
+
+    @property
+    def codes(self) -> Ints:
+        """Each row's levels, as factors by rows."""
+        return np.array([self.groups, *self.other_groups])[: len(self.factor_columns)]
+
+    @functools.cached_property
+    def factor_columns(self) -> list[slice]:
+        """Each grouping factor's columns of Z."""
+        sizes = collections.Counter(column.factor for column in self.random.about).values()
+        ends = itertools.accumulate(sizes, initial=0)
+        return [slice(*limits) for limits in itertools.pairwise(ends)]
+
+    def by_factor(self) -> list["Matrices"]:
+        """For each grouping factor, the model that has its random effects alone."""
+        values, about = self.random
+        if not self.other_groups:
+            return [self] * bool(about)
+        return [
+            dataclasses.replace(
+                self, random=Columns(values[:, own], about[own]), groups=codes, other_groups=()
+            )
+            for own, codes in zip(
+                self.factor_columns, (self.groups, *self.other_groups), strict=False
+            )
+        ]
+
+    def with_codes(self, codes: Sequence[Ints]) -> "Matrices":
+        """The same rows in other groups, numbered from 0 without gaps."""
+        first, *others = (np.unique(levels, return_inverse=True)[1] for levels in codes)
+        return dataclasses.replace(self, groups=first, other_groups=tuple(others))
+
+    @property
+    def blocks(self) -> list[int]:
+        """The sizes of the correlated blocks along the columns of Z."""
+        keys = [(c.bar, j if c.independent else -1) for j, c in enumerate(self.random.about)]
+        return [len(list(run)) for _, run in itertools.groupby(keys)]
+
+    @property
+    def fixed_of_random(self) -> list[int]:
+        """For each column of Z, the column of X that it equals, or -1."""
+        places = {name: j for j, name in enumerate(self.fixed.names)}
+        return [places.get(name, -1) for name in self.random.names]
+
+    @property
+    def screens(self) -> bool:
+        """Whether the response has a say in which pairs are used."""
+        return self.pair_term is not None and self.pair_term.given is None
+
+    @property
+    def n_pairs_screened(self) -> int:
+        """In both orders, which are different columns wherever two genes tie."""
+        return math.perm(len(self.pair_term.genes), 2) if self.pair_term and self.screens else 0
+
+    def with_quick_screen(self) -> "Matrices":
+        """The same rows, to be screened by association unless `tsp` names a screen."""
+        term = self.pair_term
+        if term is None or term.screen:
+            return self
+        return dataclasses.replace(self, pair_term=term._replace(screen="association"))
+
+    def take(self, rows: Ints) -> "Matrices":
+        """These rows, which may repeat."""
+        return Matrices(
+            self.response.take(rows),
+            self.fixed._replace(values=self.fixed.values[rows]),
+            self.random._replace(values=self.random.values[rows]),
+            self.groups[rows],
+            self.offset[rows],
+            self.frequencies[rows],
+            self.pair_term and self.pair_term.take(rows),
+            tuple(codes[rows] for codes in self.other_groups),
+        )
+
+    def screened(
+        self, n_jobs: int | None = None, progress: bool | None = False
+    ) -> tuple["Matrices", pd.DataFrame | None]:
+        """The matrices with the pairs that these rows choose, and the table of those pairs."""
+        term = self.pair_term
+        if term is None:
+            return self, None
+        table = term.choose(self.response, self.frequencies, self.groups, n_jobs, progress)
+        pairs = list(zip(table["first"], table["second"], strict=True))
+        fixed, random = self.fixed.with_pairs(term, pairs), self.random.with_pairs(term, pairs)
+        paired = dataclasses.replace(self, fixed=fixed, random=random, pair_term=None, origin=self)
+        return paired, table
+
+    def mixed(self) -> MixedData:
+        """The same rows as the solver for any number of factors takes them."""
+        return mixed_data(
+            self.response.y,
+            self.fixed.values,
+            [Factor(own.groups, own.random.values, own.blocks) for own in self.by_factor()],
+            self.response.family.code,
+            trials=self.response.trials,
+            frequencies=self.frequencies,
+            offset=self.offset,
+        )
+
+    def grouped(self) -> GroupedData:
+        """The same rows as the engine for one factor takes them."""
+        return group_rows(
+            self.response.y,
+            self.fixed.values,
+            self.random.values,
+            self.groups,
+            self.response.family.code,
+            trials=self.response.trials,
+            frequencies=self.frequencies,
+            offset=self.offset,
+        )

@@ -1,0 +1,202 @@
+"""Top-scoring pairs by name: the `tsp` term's choice of pairs, and `screen_pairs`."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from _modelkit.arguments import check_choice, check_count
+from _modelkit.data.containers import all_as_pandas
+from _modelkit.design.arrays import shared_index
+from _modelkit.design.table import Table
+from _modelkit.numerics.compiled import Bools, Floats, Ints
+from hetglmm.design.response import BINOMIAL, Response, read_response
+from hetglmm.genes.expression import read_genes, refuse_genes_in_rows
+from hetglmm.genes.gaps import usable_genes
+from hetglmm.pairs import (
+    PairEffects,
+    best_pairs,
+    order_genes,
+    pair_effects,
+    rank_samples,
+    score_pairs,
+    sort_into_cells,
+)
+from hetglmm.pairs.association import Association
+
+Pair = tuple[str, str]
+
+# Each way to screen, with the pairs that it keeps by default.
+SCREENS = {"likelihood": 50, "association": 25}
+
+
+def pair_name(pair: Pair) -> str:
+    """`KRT5>GATA6`."""
+    return ">".join(pair)
+
+
+class PairTerm(NamedTuple):
+    """What `tsp(...)` needs to choose its pairs again on any rows."""
+
+    code: str
+    genes: pd.Index  # by `order_genes`, so that no choice depends on names or on column order
+    ranks: np.ndarray
+    top: int | None
+    disjoint: bool
+    given: Sequence[Pair] | None
+    screen: str | None = None
+
+    @property
+    def size(self) -> int:
+        """How many pairs screening keeps."""
+        return self.top or SCREENS[self.screen or "likelihood"]
+
+    def take(self, rows: Ints) -> "PairTerm":
+        return self._replace(ranks=self.ranks[rows])
+
+    def indicators(self, pairs: Sequence[Pair]) -> Bools:
+        """Whether the first gene of each pair is above the second, for each row."""
+        first, second = self._positions(pairs)
+        return self.ranks[:, first] > self.ranks[:, second]
+
+    def choose(
+        self,
+        response: Response,
+        frequencies: Floats,
+        groups: Ints,
+        n_jobs: int | None,
+        progress: bool | None,
+    ) -> pd.DataFrame:
+        """The best pairs of these rows, or the given ones, with their scores and effects."""
+        trials = response.trials * frequencies
+        rows = self.ranks, np.round(response.y * trials), np.round(trials), groups
+        is_binomial = response.family == BINOMIAL
+        if self.given is not None:
+            first, second = self._positions(self.given)
+            loglik = score_pairs(*rows, first, second) if is_binomial else np.nan
+        elif is_binomial and self.screen == "association":
+            first, second = Association.of(*rows).best_pairs(self.size, self.disjoint)
+            loglik = score_pairs(*rows, first, second)
+        elif is_binomial:
+            first, second, loglik = best_pairs(*rows, self.size, self.disjoint, n_jobs, progress)
+        else:
+            raise ValueError(
+                f"{self.code} screens pairs on a binary response, but {response.name!r} is "
+                f"{response.family.name}. Name the pairs with pairs=[...]."
+            )
+        table = pd.DataFrame(
+            {"first": self.genes[first], "second": self.genes[second], "loglik": loglik}
+        )
+        if is_binomial:
+            effects = pair_effects(self.ranks, sort_into_cells(*rows[1:]), first, second)
+            table = table.assign(**effects._asdict())
+        else:
+            table = table.assign(**dict.fromkeys(PairEffects._fields, np.nan))
+        table.index = pd.Index(table["first"] + ">" + table["second"], name="pair")
+        return table
+
+    def _positions(self, pairs: Sequence[Pair]) -> tuple[Ints, Ints]:
+        first, second = (self.genes.get_indexer([pair[i] for pair in pairs]) for i in (0, 1))
+        return first, second
+
+
+def pair_term(
+    code: str,
+    expression: pd.DataFrame,
+    top: int | None = None,
+    disjoint: bool = True,
+    pairs: Sequence[Pair] | None = None,
+    screen: str | None = None,
+) -> PairTerm:
+    """The term for complete, checked expression values."""
+    check_count("top", 1 if top is None else top, least=1)
+    check_choice("screen", screen or "likelihood", SCREENS)
+    if not isinstance(disjoint, bool | np.bool_):
+        raise ValueError(f"disjoint must be True or False, not {disjoint!r}.")
+    if expression.shape[1] < 2:
+        raise ValueError(f"{code} needs two genes or more, but has {expression.shape[1]} to use.")
+    ranks = rank_samples(expression.to_numpy())
+    if pairs is None and (ranks == ranks[0]).all():
+        raise ValueError(
+            f"The genes of {code} have the same order in every sample, so no pair can tell "
+            "samples apart. Check that they are on one scale."
+        )
+    order = order_genes(ranks)
+    genes, ranks = expression.columns[order], ranks.take(order, axis=1)
+    return PairTerm(code, genes, ranks, top, bool(disjoint), pairs, screen)
+
+
+def read_pairs(pairs: Any) -> list[Pair]:
+    """Pairs as tuples, as text such as `"KRT5>GATA6"`, or as a table from `screen_pairs`."""
+    if isinstance(pairs, pd.DataFrame):
+        pairs = pairs[["first", "second"]].itertuples(index=False)
+    read = []
+    for item in [pairs] if isinstance(pairs, str) else pairs:
+        genes = item.split(">") if isinstance(item, str) else item
+        if np.shape(genes) != (2,) or genes[0] == genes[1]:
+            raise ValueError(f"A pair is two different genes, as in ('A', 'B'), not {item!r}.")
+        read.append((str(genes[0]), str(genes[1])))
+    if not read:
+        raise ValueError("pairs is empty. Name at least one pair, or leave it out to screen.")
+    return list(dict.fromkeys(read))
+
+
+def screen_pairs(
+    expression: Any,
+    y: Any,
+    study: Any,
+    top: int = 50,
+    disjoint: bool = True,
+    *,
+    screen: str = "likelihood",
+    n_jobs: int | None = None,
+    progress: bool | None = None,
+) -> pd.DataFrame:
+    """Find the pairs of genes whose order best predicts a binary outcome across studies.
+
+    Each pair is scored by the marginal log-likelihood of ``y ~ pair + (pair | study)``.
+
+    Parameters
+    ----------
+    expression : DataFrame or array
+        Samples by genes. A gene with gaps is left out with a warning, and its samples are kept.
+        A sample that lacks most genes is dropped.
+    y, study : array_like
+        The two-valued outcome and the study of each sample. Series are aligned on the index.
+    top : int
+        How many pairs to keep.
+    disjoint : bool
+        Skip a pair that shares a gene with a better one.
+    screen : {"likelihood", "association"}
+        "association" is the quick screen of the default `PenalizedGLMM`. It ranks pairs of the most
+        associated genes by a test for an effect of one sign across the studies.
+    n_jobs : int, optional
+    progress : bool, optional
+
+    Returns
+    -------
+    pandas.DataFrame
+        Best first. The pair's column is ``first > second``, and `loglik` is its score. `effect` is
+        its mean log odds ratio, `direction` the sign of that, and `effect_sd` its standard
+        deviation between studies. Under separation the effect is infinite or NaN. Of the
+        `n_studies` in which both the pair and the outcome vary, `n_agree` point in `direction`.
+        The pairs were chosen for their fit, so their effects are overstated.
+    """
+    expression, y, study = all_as_pandas(expression, y, study)
+    if isinstance(expression, np.ndarray):
+        refuse_genes_in_rows(expression, pd.RangeIndex(np.size(y)), "expression")
+        expression = pd.DataFrame(expression, index=shared_index(y=y, study=study))
+    table = Table(expression)
+    refuse_genes_in_rows(
+        table.data, y.index if isinstance(y, pd.Series) else pd.RangeIndex(np.size(y)), "expression"
+    )
+    labels = Table({"y": table.aligned(y, "y"), "study": table.aligned(study, "study")})
+    genes = read_genes(table, table.headings)
+    frame = labels.frame(["y", "study"])
+    genes, incomplete, _ = usable_genes(genes, frame, pd.factorize(frame.values("study"))[0])
+    frame = labels.frame(["y", "study"], also_missing={"expression": incomplete})
+    response = read_response(frame.values("y"), "y", frame.index, BINOMIAL)
+    groups = pd.factorize(frame.values("study"), sort=True)[0]
+    term = pair_term("expression", genes[frame.kept], top, disjoint, screen=screen)
+    return term.choose(response, np.ones(len(frame)), groups, n_jobs, progress)

@@ -1,0 +1,261 @@
+"""The response and its family, from what the user wrote."""
+
+import re
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from _modelkit.data.values import (
+    Values,
+    as_numbers,
+    find_levels,
+    is_text,
+    listing,
+    refuse_lookalike_labels,
+)
+from _modelkit.families import densities as families
+from _modelkit.numerics.compiled import Floats, floats
+
+
+class Family(NamedTuple):
+    """A response distribution and its link. `code` is what the kernels take."""
+
+    name: str
+    link: str
+    code: int
+
+    @property
+    def is_binomial(self) -> bool:
+        return self.code in families.BINOMIALS
+
+    @property
+    def is_scaled(self) -> bool:
+        """Whether the last parameter is σ."""
+        return self.code in families.SCALED
+
+    @property
+    def is_dispersed(self) -> bool:
+        """Whether the last parameter is σ, or the negative binomial's alpha."""
+        return self.code in families.DISPERSED
+
+
+BINOMIAL = Family("binomial", "logit", families.BINOMIAL)
+POISSON = Family("poisson", "log", families.POISSON)
+GAUSSIAN = Family("gaussian", "identity", families.GAUSSIAN)
+NEGATIVE_BINOMIAL = Family("negativebinomial", "log", families.NEGATIVE_BINOMIAL)
+# The first link of each family is its default, as in R and statsmodels.
+_FAMILIES = (
+    BINOMIAL,
+    Family("binomial", "probit", families.PROBIT),
+    Family("binomial", "cloglog", families.CLOGLOG),
+    POISSON,
+    GAUSSIAN,
+    Family("gaussian", "log", families.GAUSSIAN_LOG),
+    Family("gamma", "inverse", families.GAMMA_INVERSE),
+    Family("gamma", "log", families.GAMMA_LOG),
+    NEGATIVE_BINOMIAL,
+)
+_ALIASES = {"nbinom2": "negativebinomial", "inversepower": "inverse"}
+_LOG_BINOMIAL = (
+    " Under a log link, normal random effects give probabilities above 1. For risk ratios, divide "
+    "the marginal predictions of a logit model; for a rare outcome, cloglog is nearly the log."
+)
+
+
+class Response(NamedTuple):
+    """`y` is on the scale of the mean: for the binomial, successes over `trials`."""
+
+    name: str
+    family: Family
+    y: Floats
+    trials: Floats
+    success: str | None = None
+
+    def take(self, rows: np.ndarray) -> "Response":
+        return self._replace(y=self.y[rows], trials=self.trials[rows])
+
+    @property
+    def varies(self) -> bool:
+        """Whether there is anything to model."""
+        seen = self.y[self.trials > 0]
+        if not len(seen):
+            return False
+        if self.family.is_scaled:
+            return bool(seen.min() < seen.max())
+        return bool(seen.max() > 0 and (not self.family.is_binomial or seen.min() < 1))
+
+
+def read_family(family: Any, link: Any = None) -> Family | None:
+    """A name, or a statsmodels family, which serves as a specification only; likewise a link."""
+    if family is None:
+        if link is not None:
+            raise ValueError("link= needs family= too, as in family='binomial', link='probit'.")
+        return None
+    if isinstance(family, Family):
+        name, own = family.name, family.link
+    elif isinstance(family, str | type):
+        name, own = _name_of(family), None
+    else:
+        name, own = _name_of(family), _name_of(getattr(family, "link", None))
+    links = {known.link: known for known in _FAMILIES if known.name == _ALIASES.get(name, name)}
+    if not links:
+        names = list(dict.fromkeys(known.name for known in _FAMILIES))
+        raise ValueError(f"family must be one of {listing(names)}, not {name!r}.")
+    chosen = _name_of(link) if link is not None else own or next(iter(links))
+    chosen = _ALIASES.get(chosen, chosen)
+    if chosen not in links:
+        raise ValueError(
+            f"The {name} family takes the {' or '.join(links)} link, not {chosen}."
+            + _LOG_BINOMIAL * ((name, chosen) == ("binomial", "log"))
+        )
+    return links[chosen]
+
+
+def _name_of(spec: Any) -> str:
+    name = spec if isinstance(spec, str) else getattr(spec, "__name__", type(spec).__name__)
+    return re.sub(r"[\s_.-]", "", name).lower()
+
+
+def read_response(
+    values: Values, name: str, index: pd.Index, family: Family | None, weights: Floats | None = None
+) -> Response:
+    """One column. Without a family, two values mean binomial and more mean Gaussian.
+
+    `weights` are prior weights: for the binomial, the trials behind each proportion.
+    """
+    if weights is None:
+        return _read_column(values, name, index, family)
+    bad = ~(np.isfinite(weights) & (weights >= 0))
+    if bad.any():
+        raise ValueError(
+            f"weights must be finite and not negative, but rows {listing(index[bad])} have "
+            f"{listing(weights[bad])}."
+        )
+    response = None
+    if family is not None and family.is_binomial and not is_text(values):
+        y = as_numbers(values, name, index)
+        if y.min() >= 0 and y.max() <= 1 and np.any((y > 0) & (y < 1)):
+            response = Response(name, family, y, weights, name)
+    response = (response or _read_column(values, name, index, family))._replace(trials=weights)
+    if response.family.is_binomial:
+        response = _with_whole_successes(response, index)
+    if not response.varies:
+        raise ValueError(f"The response {name!r} does not vary among the rows of positive weight.")
+    return response
+
+
+def _with_whole_successes(response: Response, index: pd.Index) -> Response:
+    """Undo the rounding of printed proportions, and refuse what cannot be counts."""
+    trials = np.round(response.trials)
+    successes = np.round(response.y * trials)
+    slack = np.minimum(0.005 * trials + 1e-8, 0.25)
+    bad = (np.abs(response.trials - trials) > 1e-8) | (
+        np.abs(response.y * trials - successes) > slack
+    )
+    if bad.any():
+        raise ValueError(
+            f"Binomial weights are numbers of trials, so they and {response.name!r} times them "
+            f"must be whole, but in rows {listing(index[bad])} they are not. Give the counts as "
+            "cbind(successes, failures)."
+        )
+    y = np.where(trials > 0, successes / np.maximum(trials, 1), response.y)
+    return response._replace(y=y, trials=trials)
+
+
+def _read_column(values: Values, name: str, index: pd.Index, family: Family | None) -> Response:
+    if is_text(values):
+        refuse_lookalike_labels(values, name)
+    else:
+        y = as_numbers(values, name, index)
+        if not (family and family.is_binomial) and ((y > y.min()) & (y < y.max())).any():
+            return _measured(y, name, index, family or GAUSSIAN)
+    codes, levels = find_levels(values)
+    if (codes < 0).any():
+        raise ValueError(f"The response {name!r} is undefined in rows {listing(index[codes < 0])}.")
+    if len(levels) == 1:
+        raise ValueError(
+            f"The response {name!r} is {levels[0]!r} in every row used, so there is nothing to "
+            "model. It needs at least two different outcomes."
+        )
+    ones = np.ones(len(index))
+    if family.is_binomial if family else len(levels) == 2:
+        _check_binary(levels, name)
+        if _sorted_by_case(values, levels):
+            codes, levels = 1 - codes, levels[::-1]
+        return Response(name, family or BINOMIAL, floats(codes), ones, f"{name} = {levels[1]}")
+    declared = isinstance(values, pd.Categorical)
+    if family is None and is_text(values) and (declared or len(levels) <= 10):
+        _check_binary(levels, name)
+    return _measured(as_numbers(values, name, index), name, index, family or GAUSSIAN)
+
+
+def _measured(y: Floats, name: str, index: pd.Index, family: Family) -> Response:
+    """A response of counts or measurements."""
+    if family in (POISSON, NEGATIVE_BINOMIAL):
+        _check_counts(y, name, index)
+    elif family.code in families.GAMMAS and y.min() <= 0:
+        raise ValueError(
+            f"A gamma response must be positive, but {name!r} has {listing(y[y <= 0])} in rows "
+            f"{listing(index[y <= 0])}. Model zeros apart, or use family='gaussian', link='log'."
+        )
+    return Response(name, family, y, np.ones(len(y)))
+
+
+def read_counts(
+    counts: dict[str, Floats],
+    name: str,
+    index: pd.Index,
+    family: Family | None,
+    weights: Floats | None = None,
+) -> Response:
+    """Successes and failures, each under its own name."""
+    if weights is not None:
+        raise ValueError(
+            f"{name} already gives the trials, so leave out weights=. To repeat rows, use "
+            "freq_weights=."
+        )
+    family = family or BINOMIAL
+    if not family.is_binomial:
+        raise ValueError(f"{name} gives successes and failures, so the family must be binomial.")
+    for column, values in counts.items():
+        _check_counts(values, column, index)
+    (success, successes), (_, failures) = counts.items()
+    trials = successes + failures
+    response = Response(name, family, successes / np.maximum(trials, 1), trials, success)
+    if not response.varies:
+        raise ValueError(f"{name} has only one outcome class; it needs successes and failures.")
+    return response
+
+
+def _sorted_by_case(values: Values, levels: tuple[Any, ...]) -> bool:
+    """Whether only a capital puts "Yes" before "no". R sorts by the alphabet."""
+    is_plain_text = not isinstance(values, pd.Categorical) and isinstance(levels[0], str)
+    return is_plain_text and levels[0].strip().casefold() > levels[1].strip().casefold()
+
+
+def _check_binary(levels: tuple[Any, ...], name: str) -> None:
+    numeric = not any(isinstance(level, str) for level in levels)
+    if numeric and all(0 <= level <= 1 for level in levels) and set(levels) != {0, 1}:
+        raise ValueError(
+            f"The response {name!r} holds proportions such as {listing(levels, 3)}, which need "
+            "their numbers of trials. Write cbind(successes, failures), or give the trials as "
+            "weights= with family='binomial'."
+        )
+    if len(levels) > 2:
+        raise ValueError(
+            f"A binomial response has two values, but {name!r} has {listing(levels)}. Name the "
+            f"success, as in I({name} == {levels[-1]!r}), or give counts as "
+            "cbind(successes, failures)."
+        )
+
+
+def _check_counts(values: Floats, name: str, index: pd.Index) -> None:
+    # A count recovered as proportion times trials is whole only up to rounding.
+    bad = (values < -1e-8) | (np.abs(values - np.round(values)) > 1e-8)
+    if bad.any():
+        raise ValueError(
+            f"{name!r} must hold counts (whole numbers from 0 up), but rows "
+            f"{listing(index[bad])} have {listing(values[bad])}. For rates, model the count "
+            "with offset(log(exposure)); for proportions, write cbind(successes, failures)."
+        )

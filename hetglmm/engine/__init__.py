@@ -1,1 +1,0 @@
-"""The Laplace likelihood of a mixed model and its maximum, on arrays alone."""

@@ -1,0 +1,1 @@
+"""Tables of gene expression: reading them, their gaps, and joining those of several studies."""

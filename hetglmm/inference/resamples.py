@@ -1,0 +1,149 @@
+"""Ways to draw another data set like the fitted one, before any screening."""
+
+import dataclasses
+
+import numpy as np
+
+from _modelkit import limits
+from _modelkit.families.densities import COUNTS
+from _modelkit.families.responses import draw_responses
+from _modelkit.numerics.compiled import Ints
+from _modelkit.numerics.resampling import ResampleFailed
+from hetglmm.design.grouping import is_nested
+from hetglmm.design.matrices import Matrices
+from hetglmm.design.model import MixedModel
+from hetglmm.inference.prediction import Effects, fitted_rows, predict_rows
+
+# The share of the rows that a bootstrap resample contains at least once.
+SUBSAMPLED = 0.632
+
+
+def draw_modes(effects: Effects, rng: np.random.Generator) -> Effects:
+    """New effects for every level of every factor."""
+    drawn = effects._replace(modes=np.zeros_like(effects.modes))
+    for own in drawn.by_factor():
+        own.modes[:] = rng.standard_normal((len(own.modes), own.loadings.shape[1])) @ own.loadings.T
+    return drawn
+
+
+def weights_as_repeats(matrices: Matrices) -> Matrices:
+    """The same likelihood, with the whole prior weights of counts moved into the frequencies.
+
+    A count's weight multiplies its log density, which is what repeating the row does. In the other
+    families it is part of one response's distribution.
+    """
+    response = matrices.response
+    if response.family.code not in COUNTS or _has_fractional_repeats(matrices):
+        return matrices
+    # A row of weight zero stays, so that no group loses its last row.
+    repeats = np.rint(response.trials)
+    return dataclasses.replace(
+        matrices,
+        response=response._replace(trials=np.minimum(repeats, 1.0)),
+        frequencies=matrices.frequencies * np.maximum(repeats, 1.0),
+    )
+
+
+def check_repeats(matrices: Matrices, action: str, width: int) -> None:
+    """Refuse weights under which no rows can be drawn, or too many of `width` numbers each."""
+    if _has_fractional_repeats(matrices):
+        raise ValueError(
+            f"{action} needs whole weights: in the {matrices.response.family.name} family a "
+            "weight counts repeats of its row, and no response can be drawn for part of one. "
+            "bootstrap(method='groups') takes any weights. For rates, model the count with "
+            "offset(log(exposure)) instead."
+        )
+    n_rows = weights_as_repeats(matrices).frequencies.sum() if width else 0
+    remedy = "Each repeat of a weighted row is drawn. bootstrap(method='groups') draws none."
+    limits.refuse_over(limits.REPEATED_ROWS, n_rows, "rows", remedy)
+    limits.refuse_over(limits.CELLS, n_rows * width, "numbers (rows times columns)", remedy)
+
+
+def _has_fractional_repeats(matrices: Matrices) -> bool:
+    weights = matrices.response.trials
+    is_whole = np.allclose(weights, np.rint(weights), rtol=1e-9, atol=0.0)
+    return matrices.response.family.code in COUNTS and not is_whole
+
+
+def parametric(model: MixedModel, effects: Effects, rng: np.random.Generator) -> Matrices:
+    """The same predictors, with new group effects and responses from the fit."""
+    source, drawn = _source(model), draw_modes(effects, rng)
+    for own in [] if model.reml else drawn.by_factor():
+        # Maximum likelihood divides by the number of groups, though their mean was estimated.
+        own.modes[:] *= np.sqrt(len(own.modes) / max(len(own.modes) - 1, 1))
+    eta = predict_rows(model.family, drawn, fitted_rows(model.matrices), "linear")
+    if (source.frequencies != 1).any():
+        rows = np.repeat(np.arange(len(eta)), source.frequencies.astype(np.int64))
+        source = dataclasses.replace(source.take(rows), frequencies=np.ones(len(rows)))
+        eta = eta[rows]
+    y = draw_responses(model.family.code, eta, source.response.trials, effects.dispersion, rng)
+    if np.isnan(y).any():
+        raise ResampleFailed("drew group effects for which the link has no mean")
+    return dataclasses.replace(source, response=source.response._replace(y=y))
+
+
+def whole_groups(model: MixedModel, effects: Effects, rng: np.random.Generator) -> Matrices:
+    """The outermost groups, drawn with replacement. One drawn twice counts as two groups."""
+    source = _source(model)
+    members = _members(source.codes[-1])
+    drawn = [members[k] for k in rng.integers(len(members), size=len(members))]
+    copies = np.repeat(np.arange(len(drawn)), [len(rows) for rows in drawn])
+    taken = source.take(np.concatenate(drawn))
+    return taken.with_codes([copies * len(source.groups) + codes for codes in taken.codes])
+
+
+def within_groups(model: MixedModel, effects: Effects, rng: np.random.Generator) -> Matrices:
+    """Rows drawn with replacement inside each of the innermost groups."""
+    source = _source(model)
+    counts = source.frequencies.copy()
+    for members in _members(source.groups):
+        # A row of weight zero is no observation, and must not be drawn in place of one.
+        if len(rows := members[source.response.trials[members] > 0]):
+            weights = source.frequencies[rows]
+            counts[rows] = rng.multinomial(int(weights.sum()), weights / weights.sum())
+    return dataclasses.replace(source, frequencies=counts).take(np.flatnonzero(counts))
+
+
+SCHEMES = {"parametric": parametric, "groups": whole_groups, "within": within_groups}
+
+
+def check_scheme(method: str, model: MixedModel) -> None:
+    """Refuse a way of resampling that would break up the model's groups, or change nothing."""
+    matrices, codes = model.matrices, model.matrices.codes
+    if method == "groups" and not len(codes):
+        raise ValueError("The model has no groups to resample. Use method='within'.")
+    if method != "groups":
+        width = len(matrices.fixed.about) + len(matrices.random.about)
+        check_repeats(matrices, f"method={method!r}", width if method == "parametric" else 0)
+    if method == "within" and len(matrices.groups) == matrices.groups.max() + 1:
+        raise ValueError(
+            "Each group has one row, so there is nothing to resample within it. Use "
+            "method='parametric'."
+        )
+    if (method == "groups" and not all(is_nested(own, codes[-1]) for own in codes)) or (
+        method == "within" and not all(is_nested(codes[0], own) for own in codes)
+    ):
+        raise ValueError(
+            f"method={method!r} needs nested grouping factors, and these are crossed. Use "
+            "method='parametric'."
+        )
+
+
+def subsample(model: MixedModel, rng: np.random.Generator) -> Matrices:
+    """Some rows of each group, without replacement: repeated rows make noise look like signal."""
+    source = _source(model)
+    counts = np.zeros_like(source.frequencies)
+    for rows in _members(source.groups):
+        available = source.frequencies[rows].astype(np.int64)
+        size = int(SUBSAMPLED * available.sum() + rng.random())
+        counts[rows] = rng.multivariate_hypergeometric(available, size)
+    drawn = dataclasses.replace(source, frequencies=counts).take(np.flatnonzero(counts))
+    return drawn.with_codes([drawn.groups, *drawn.other_groups])
+
+
+def _source(model: MixedModel) -> Matrices:
+    return weights_as_repeats(model.matrices if model.pairs is None else model.unscreened)
+
+
+def _members(groups: Ints) -> list[Ints]:
+    return np.split(np.argsort(groups, kind="stable"), np.cumsum(np.bincount(groups))[:-1])

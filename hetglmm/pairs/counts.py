@@ -1,0 +1,140 @@
+"""From expression to the counts that a pair's score depends on.
+
+A *cell* is one class of one study: cell 2k holds the successes of study k, and cell 2k + 1 its
+failures. A pair's *counts* say how many of each cell have the first gene above the second.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from _modelkit.numerics.compiled import Floats, Ints, ints, kernel
+
+Narrow = NDArray[np.signedinteger]
+
+_VALUES_RANKED_AT_ONCE = 2**20
+_ROWS_AT_ONCE = 4
+
+
+class Cells(NamedTuple):
+    """The samples sorted by cell. One with both successes and failures is listed twice."""
+
+    rows: Ints
+    weights: Narrow  # of the type that counts are kept in
+    starts: Ints  # cell c is rows[starts[c]:starts[c + 1]]
+    totals: Ints
+
+
+def rank_samples(expression: ArrayLike) -> Narrow:
+    """Rank the genes (columns) within each sample (row), from 0, with tied values ranked equal."""
+    values = np.asarray(expression)
+    n_samples, n_genes = values.shape
+    ranks = np.empty(values.shape, _narrowest(n_genes))
+    step = max(1, _VALUES_RANKED_AT_ONCE // max(n_genes, 1))
+    for start in range(0, n_samples, step):
+        block = np.ascontiguousarray(values[start : start + step])
+        if np.isnan(block).any():
+            raise ValueError("Expression has missing values: drop those genes or samples first.")
+        # scipy's rankdata sorts stably, which takes several times as long and is not needed.
+        order = np.argsort(block, axis=1)
+        ascending = np.take_along_axis(block, order, axis=1)
+        steps_up = np.zeros(block.shape, ranks.dtype)
+        steps_up[:, 1:] = ascending[:, 1:] > ascending[:, :-1]
+        np.put_along_axis(ranks[start : start + step], order, steps_up.cumsum(axis=1), axis=1)
+    return ranks
+
+
+def midranks(ranks: Narrow) -> Floats:
+    """Ranks in which ties take up room. Without it, a sample with many zeros would look low."""
+    middles = np.empty(ranks.shape)
+    _fill_midranks(np.ascontiguousarray(ranks), np.empty(ranks.shape[1]), middles)
+    return middles
+
+
+def sort_into_cells(successes: ArrayLike, trials: ArrayLike, group_codes: ArrayLike) -> Cells:
+    """Rows with no trials are left out, and so are studies with none."""
+    classes = np.column_stack([successes, np.subtract(trials, successes, dtype=float)])
+    if not np.all(np.isfinite(classes) & (classes >= 0) & (classes == np.round(classes))):
+        raise ValueError(
+            "Screening counts samples, so successes, failures and frequency weights must be "
+            "whole numbers, none of them negative."
+        )
+    rows, failed = np.nonzero(classes)
+    if len(rows) == 0:
+        raise ValueError("There are no samples to screen: every row is missing or has weight zero.")
+    studies, study = np.unique(np.asarray(group_codes)[rows], return_inverse=True)
+    cell, weights, n_cells = 2 * study + failed, classes[rows, failed], 2 * len(studies)
+    totals = ints(np.bincount(cell, weights, n_cells))
+
+    # Rows of weight zero fill each cell up to a number that the counting loop divides evenly.
+    filler = np.repeat(np.arange(n_cells), -np.bincount(cell, minlength=n_cells) % _ROWS_AT_ONCE)
+    cell = np.concatenate([cell, filler])
+    order = np.argsort(cell, kind="stable")
+    return Cells(
+        rows=np.pad(rows, (0, len(filler)))[order],
+        weights=np.pad(weights, (0, len(filler)))[order].astype(_narrowest(totals.max())),
+        starts=ints(np.searchsorted(cell[order], np.arange(n_cells + 1))),
+        totals=totals,
+    )
+
+
+def gather(ranks: Narrow, cells: Cells, genes: Ints) -> Narrow:
+    """The ranks of some genes, with their rows in the order of the cells."""
+    return np.ascontiguousarray(ranks.take(genes, axis=1).take(cells.rows, axis=0))
+
+
+def count_above(left: Narrow, right: Narrow, cells: Cells) -> Narrow:
+    """counts[i, c, j]: how many of cell c have gathered gene left[:, i] above right[:, j]."""
+    counts = np.zeros((left.shape[1], len(cells.totals), right.shape[1]), cells.weights.dtype)
+    _add_comparisons(left, right, cells.weights, cells.starts, counts)
+    return counts
+
+
+def count_pairs(ranks: Narrow, cells: Cells, first: ArrayLike, second: ArrayLike) -> Ints:
+    """The counts of given pairs of columns, as pairs by cells."""
+    above = gather(ranks, cells, ints(first)) > gather(ranks, cells, ints(second))
+    by_cell = zip(*(np.split(a, cells.starts[1:-1]) for a in (cells.weights, above)), strict=True)
+    return np.column_stack([ints(weights) @ rows for weights, rows in by_cell])
+
+
+def has_ties(ranks: Narrow) -> bool:
+    """Whether any sample has two genes of equal rank."""
+    return bool((np.diff(np.sort(ranks, axis=1), axis=1) == 0).any())
+
+
+def _narrowest(largest: int) -> type[np.signedinteger]:
+    """Two bytes where they suffice: a vector instruction then compares 16 or 32 genes."""
+    return np.int16 if largest <= np.iinfo(np.int16).max else np.int64
+
+
+@kernel
+def _add_comparisons(
+    left: Narrow, right: Narrow, weights: Narrow, starts: Ints, counts: Narrow
+) -> None:
+    for cell in range(len(starts) - 1):
+        for row in range(starts[cell], starts[cell + 1], _ROWS_AT_ONCE):
+            w0, w1, w2, w3 = weights[row], weights[row + 1], weights[row + 2], weights[row + 3]
+            for i in range(left.shape[1]):
+                r0, r1, r2, r3 = left[row, i], left[row + 1, i], left[row + 2, i], left[row + 3, i]
+                for j in range(right.shape[1]):
+                    counts[i, cell, j] += (
+                        w0 * (r0 > right[row, j])
+                        + w1 * (r1 > right[row + 1, j])
+                        + w2 * (r2 > right[row + 2, j])
+                        + w3 * (r3 > right[row + 3, j])
+                    )
+
+
+@kernel
+def _fill_midranks(ranks: Narrow, places: Floats, middles: Floats) -> None:
+    for i in range(ranks.shape[0]):
+        for j in range(len(places)):
+            places[j] = 0.0
+        for j in range(len(places)):
+            places[ranks[i, j]] += 1.0
+        below = 0.0
+        for j in range(len(places)):
+            places[j], below = below + 0.5 * places[j], below + places[j]
+        for j in range(len(places)):
+            middles[i, j] = places[ranks[i, j]]

@@ -1,0 +1,192 @@
+"""The best pairs, as brute force would find them, from as few fits as the bounds allow."""
+
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from _modelkit.numerics.compiled import Bools, Floats, Ints
+from _modelkit.numerics.interrupts import plain_interrupts
+from hetglmm.pairs.bounds import table_bounds, xlogx_table
+from hetglmm.pairs.counts import Cells, Narrow, count_pairs, has_ties, sort_into_cells
+from hetglmm.pairs.effects import pair_effects
+from hetglmm.pairs.ordering import order_genes
+from hetglmm.pairs.scores import DECIMALS, fit_pairs
+from hetglmm.pairs.shortlist import (
+    NO_CUTOFF,
+    Keys,
+    Scan,
+    bounds_are_scores,
+    genes_of,
+    refine,
+    shortlist_pairs,
+)
+
+_MOST_PAIRS_HELD = 2**20
+_MOST_COUNTS_HELD = 2**24
+_FITS_AT_ONCE = 1024
+# A guessed cutoff leaves room for this many pairs too many, lest it prove a little too high.
+_SPARE = 3
+
+
+class ScoredPairs(NamedTuple):
+    """Pairs of columns, best first. A pair is 1 where `first` is strictly above `second`."""
+
+    first: Ints
+    second: Ints
+    loglik: Floats
+
+
+@plain_interrupts()
+def best_pairs(
+    ranks: Narrow,
+    successes: ArrayLike,
+    trials: ArrayLike,
+    group_codes: ArrayLike,
+    top: int = 50,
+    disjoint: bool = True,
+    n_jobs: int | None = None,
+    progress: bool | None = None,
+) -> ScoredPairs:
+    """The `top` pairs of genes by the Laplace log-likelihood of `y ~ pair + (pair | group)`.
+
+    Parameters
+    ----------
+    ranks : ndarray
+        Samples by genes, from `rank_samples`.
+    successes, trials : array_like
+        Whole numbers for each sample. Samples with no trials are ignored.
+    group_codes : array_like
+        Each sample's study. One study alone gives the plain logistic likelihood.
+    top : int
+        Fewer are returned if there are no more. A pair that is constant never is.
+    disjoint : bool
+        Pass over a pair that shares a gene with a better one already taken.
+    n_jobs, progress
+        As in `parallel_map`. The result does not depend on them.
+
+    Returns
+    -------
+    ScoredPairs
+        Two genes that are tied in some sample give two columns, of which the better is returned.
+        Others are oriented so that the effect is positive. Scores have six decimals, and equal
+        ones go by `order_genes`.
+    """
+    if isinstance(top, bool) or not isinstance(top, int | np.integer) or top < 1:
+        raise ValueError(f"top is the number of pairs to keep, at least 1, and cannot be {top!r}.")
+    cells = sort_into_cells(successes, trials, group_codes)
+    # An informative gene scores well with most partners, and those pairs crowd the shortlist.
+    crowd = int(top) * ranks.shape[1] + 2**16
+    held = min(crowd, _MOST_PAIRS_HELD, _MOST_COUNTS_HELD // len(cells.totals))
+    capacity = max(held, 2 * (int(top) + _SPARE))  # two genes may be held both ways round
+    order = order_genes(ranks, trials)
+    scan = Scan(ranks.take(order, axis=1), has_ties(ranks), cells, capacity, n_jobs, progress)
+    chosen = _search(scan, top, disjoint)
+    first, second = (order[genes] for genes in genes_of(chosen))
+    return ScoredPairs(*_oriented(ranks, cells, first, second), loglik=0.0 - chosen.real)
+
+
+def score_pairs(
+    ranks: Narrow,
+    successes: ArrayLike,
+    trials: ArrayLike,
+    group_codes: ArrayLike,
+    first: ArrayLike,
+    second: ArrayLike,
+) -> Floats:
+    """The scores of given pairs of columns, in either orientation. See `best_pairs`."""
+    cells = sort_into_cells(successes, trials, group_codes)
+    counts = count_pairs(ranks, cells, first, second)
+    if not bounds_are_scores(cells):
+        return fit_pairs(counts, cells.totals).loglik.round(DECIMALS)
+    tables = counts[:, :, None].astype(cells.weights.dtype)
+    return table_bounds(tables, cells.totals, xlogx_table(cells.totals))[:, 0].round(DECIMALS)
+
+
+def _oriented(ranks: Narrow, cells: Cells, first: Ints, second: Ints) -> tuple[Ints, Ints]:
+    """Reverse the pairs of negative effect, where that is the same split of the samples."""
+    counts = count_pairs(ranks, cells, first, second)
+    same_split = (counts + count_pairs(ranks, cells, second, first) == cells.totals).all(axis=1)
+    reverse = same_split & (pair_effects(ranks, cells, first, second).direction < 0)
+    return np.where(reverse, second, first), np.where(reverse, first, second)
+
+
+def _search(scan: Scan, top: int, disjoint: bool) -> Keys:
+    """Choose from a shortlist, and accept the choices that beat all that it turned away.
+
+    The other choices tell how good the last pair is likely to be, so that the next pass, over the
+    genes still free, can afford to fit all that might beat it.
+    """
+    exact = bounds_are_scores(scan.cells)
+    chosen = np.empty(0, np.complex128)
+    fitted, cutoff = False, NO_CUTOFF
+    while True:
+        if not disjoint:
+            chosen = chosen[:0]
+        genes = np.setdiff1d(np.arange(scan.ranks.shape[1]), genes_of(chosen))
+        if len(genes) < 2:
+            return chosen
+        shortlist = shortlist_pairs(scan, genes, fitted, cutoff)
+        keys, counts = shortlist.contents()
+        complete, wanted = shortlist.cutoff == NO_CUTOFF, top - len(chosen)
+        choices = _choose(scan, keys, counts, fitted or exact, disjoint)
+        found = np.fromiter(islice(choices, wanted + (0 if complete else _SPARE)), np.complex128)
+        certain = found[found <= shortlist.cutoff][:wanted]
+        chosen = np.concatenate([chosen, certain])
+        if complete or len(chosen) == top:
+            return chosen
+
+        guessed = len(found) >= wanted
+        cutoff = found[-1] if guessed else NO_CUTOFF
+        if len(certain) > 0 and not guessed:
+            fitted = False
+        elif len(keys) == scan.capacity:
+            fitted = not exact
+
+
+def _choose(
+    scan: Scan, keys: Keys, counts: Narrow, scored: bool, disjoint: bool
+) -> Iterator[np.complex128]:
+    """Yield the greedy choices by score, fitting only the pairs that could come next."""
+    first, second = genes_of(keys)
+    free = np.ones(scan.ranks.shape[1], bool)
+    taken: set[tuple[int, int]] = set()
+
+    def available(pairs: Ints) -> Bools:
+        return free[first[pairs]] & free[second[pairs]]
+
+    order = np.argsort(keys)
+    runs = [order] if scored else _reorder(_in_batches(order, available), keys, counts, scan.cells)
+    for run in runs:
+        for pair in run[available(run)]:
+            i, j = first[pair], second[pair]
+            if free[i] and free[j] and (j, i) not in taken:
+                yield keys[pair]
+                free[i] = free[j] = not disjoint
+                taken.add((i, j))
+
+
+def _in_batches(pairs: Ints, available: Callable[[Ints], Bools]) -> Iterator[Ints]:
+    """Cut into batches, leaving out the pairs that have lost a gene by then."""
+    for start in range(0, len(pairs), _FITS_AT_ONCE):
+        batch = pairs[start : start + _FITS_AT_ONCE]
+        if len(batch := batch[available(batch)]):
+            yield batch
+
+
+def _reorder(batches: Iterable[Ints], keys: Keys, counts: Narrow, cells: Cells) -> Iterator[Ints]:
+    """From pairs in order of their bounds, yield them in order of their scores.
+
+    A fitted pair waits until it beats the bound of all that are still to come.
+    """
+    waiting = np.empty(0, np.int64)
+    for batch in batches:
+        frontier = keys[batch[-1]]
+        keys[batch] = refine(keys[batch], counts[batch], cells)
+        waiting = np.concatenate([waiting, batch])
+        ahead = keys[waiting] <= frontier
+        ready, waiting = waiting[ahead], waiting[~ahead]
+        yield ready[np.argsort(keys[ready])]
+    yield waiting[np.argsort(keys[waiting])]

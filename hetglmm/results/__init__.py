@@ -1,0 +1,1 @@
+"""Fitted mixed models, with their summaries and tables."""

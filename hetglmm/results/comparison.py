@@ -1,0 +1,181 @@
+"""Mixed models side by side."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from _modelkit.mixed.choice import best_method
+from _modelkit.mixed.covariance import block_slices
+from _modelkit.mixed.integrals import PROPAGATION, QUADRATURE, Rule
+from _modelkit.numerics.compiled import Floats, Ints
+from _modelkit.results.comparison import check_same_rows, comparison_table, spans
+from hetglmm.design.grouping import is_nested
+from hetglmm.design.matrices import Matrices
+from hetglmm.design.response import GAUSSIAN, NEGATIVE_BINOMIAL, POISSON
+from hetglmm.results.mixed import MixedResults
+from hetglmm.unpenalized import GLMMResults
+
+
+def compare(*results: MixedResults) -> pd.DataFrame:
+    """Information criteria, and a likelihood-ratio test of each fit against the one before it.
+
+    A test needs two nested fits without penalties or screening. Any other pair gets a `note`
+    instead. A test of a variance allows for the boundary at zero, and one of fixed effects for how
+    few groups or rows they are learned from. REML fits are refitted by maximum likelihood unless
+    all are by REML with the same fixed effects, and fits by different integrals by the same one.
+
+    Parameters
+    ----------
+    *results : GLMMResults or PenalizedGLMMResults
+        Two or more fits to the same rows and response.
+
+    Returns
+    -------
+    pandas.DataFrame
+        By formula: `method`, `n_params`, `llf`, `aic`, `bic`, `chi2`, `df`, `pvalue` and `note`.
+    """
+    if len(results) < 2 or not all(isinstance(fit, MixedResults) for fit in results):
+        raise TypeError("compare takes two or more fitted mixed models: compare(first, second).")
+    for fit in results[1:]:
+        _check_rows(results[0], fit)
+    restricted = _share_a_restricted_likelihood(results)
+    fits = [f.model.fit(reml=False) if f.model.reml and not restricted else f for f in results]
+    fits = _by_one_integral(fits)
+    table = comparison_table(fits, _objection, _added_variances, _units)
+    table.insert(0, "method", list(map(_method, results, fits)))
+    return table
+
+
+def _by_one_integral(fits: list[MixedResults]) -> list[MixedResults]:
+    """Fits that chose their own integral, refitted by the one that any of the others needs.
+
+    An approximation that leaves the estimates alone may still be far off in the log-likelihood.
+    """
+    mixed = [f for f in fits if isinstance(f, GLMMResults) and f.model.groupings and f.converged]
+    mixed = [fit for fit in mixed if fit.model.family != GAUSSIAN]
+    rules = [(fit.model._engine_data.levels, fit.model.rule) for fit in mixed]
+    if all(rule == Rule() for _, rule in rules) or not any(fit._chose_its_rule for fit in mixed):
+        return fits
+    needed = {best_method(levels, None if rule == Rule() else rule) for levels, rule in rules}
+    method = PROPAGATION if PROPAGATION in needed else QUADRATURE
+    stale = [f for f in mixed if f.model.rule.method != method or not f._chose_its_rule]
+    return [fit.model.fit(Rule(method)) if fit in stale else fit for fit in fits]
+
+
+def _method(given: MixedResults, used: MixedResults) -> str:
+    if not isinstance(used, GLMMResults):
+        return "penalized"
+    if used is given:
+        return "REML" if used.reml else "ML"
+    return "refitted by " + ("ML" if given.model.reml else used.integration)
+
+
+def _outcomes(fit: MixedResults) -> pd.DataFrame:
+    """Each row's label, response and frequency, in an order of their own."""
+    matrices = fit.model.matrices
+    columns = {
+        "label": pd.util.hash_pandas_object(fit.model.data.row_labels).to_numpy(),
+        "y": matrices.response.y,
+        "frequency": matrices.frequencies,
+        # A Gaussian or gamma model's weights are part of the model, and the others' of the data.
+        "trials": (matrices.response.trials > 0) * 1.0
+        if fit.model.family.is_scaled
+        else matrices.response.trials,
+    }
+    return pd.DataFrame(columns).sort_values(list(columns))
+
+
+def _aligned(fit: MixedResults) -> Matrices:
+    return fit.model.matrices.take(_outcomes(fit).index.to_numpy())
+
+
+def _check_rows(one: MixedResults, other: MixedResults) -> None:
+    first, second = _outcomes(one), _outcomes(other)
+    check_same_rows(first["label"], second["label"])
+    if one.model.family.is_scaled != other.model.family.is_scaled:
+        raise ValueError(
+            f"A {one.model.family.name} and a {other.model.family.name} likelihood cannot be "
+            "compared, since one holds densities and the other probabilities."
+        )
+    if not np.array_equal(first, second):
+        raise ValueError(
+            "The fits have different responses or weights, so their likelihoods cannot be "
+            "compared. Give them the same left side, untransformed, and the same weights."
+        )
+
+
+def _share_a_restricted_likelihood(fits: Sequence[MixedResults]) -> bool:
+    """It changes with the units of a fixed column, so the same span is not enough."""
+    if not all(fit.model.reml for fit in fits):
+        return False
+    first, *others = map(_aligned, fits)
+    return all(
+        np.array_equal(first.offset, other.offset) and _fixed_set(first) == _fixed_set(other)
+        for other in others
+    )
+
+
+def _fixed_set(matrices: Matrices) -> set[bytes]:
+    return {column.tobytes() for column in matrices.fixed.values.T}
+
+
+def _objection(smaller: MixedResults, larger: MixedResults) -> str | None:
+    if not (isinstance(smaller, GLMMResults) and isinstance(larger, GLMMResults)):
+        return "a fit is penalized"
+    if smaller._selects or larger._selects:
+        return "the response chose the pairs"
+    small, large = _aligned(smaller), _aligned(larger)
+    families = small.response.family, large.response.family
+    nested = (
+        (families[0] == families[1] or families == (POISSON, NEGATIVE_BINOMIAL))
+        and np.array_equal(small.response.trials, large.response.trials)
+        and spans(large.fixed.values, np.c_[small.fixed.values, small.offset - large.offset])
+        and _added_effects(small, large) is not None
+    )
+    if not nested:
+        return "not nested"
+    are_fixed = not (smaller._chose_its_rule or larger._chose_its_rule)
+    if are_fixed and smaller.model.groupings and smaller.n_quad != larger.n_quad:
+        return "n_quad differs"
+    return None
+
+
+def _units(smaller: MixedResults, larger: MixedResults) -> tuple[float, float]:
+    """The groups or rows that the added fixed effects are learned from, and what they leave."""
+    small, large = _aligned(smaller), _aligned(larger)
+    X, held = large.fixed.values, small.fixed.values
+    if spans(held, X):
+        return np.inf, np.inf
+    assert isinstance(larger, GLMMResults)
+    norms = np.linalg.norm(X, axis=0)
+    # The contrasts that are zero in the smaller model.
+    axes = np.linalg.qr(np.linalg.lstsq(X / norms, held)[0], "complete")[0]
+    return larger._containment.units(axes[:, held.shape[1] :].T * norms)
+
+
+def _added_variances(smaller: MixedResults, larger: MixedResults) -> int:
+    """How many variances of the larger model are zero in the smaller."""
+    overdispersed = smaller.model.family != larger.model.family
+    return (_added_effects(_aligned(smaller), _aligned(larger)) or 0) + overdispersed
+
+
+def _added_effects(small: Matrices, large: Matrices) -> int | None:
+    """How many more random effects `large` has, or None if it lacks some of `small`'s."""
+    hosts = _blocks(large)
+    for codes, Z in _blocks(small):
+        if not any(
+            is_nested(codes, others) and is_nested(others, codes) and spans(host, Z)
+            for others, host in hosts
+        ):
+            return None
+    return max(len(large.random.about) - len(small.random.about), 0)
+
+
+def _blocks(matrices: Matrices) -> list[tuple[Ints, Floats]]:
+    """Each run of correlated columns, with the groups over which it varies."""
+    return [
+        (own.groups, own.random.values[:, block])
+        for own in matrices.by_factor()
+        for block in block_slices(own.blocks)
+    ]

@@ -1,0 +1,1 @@
+"""Parts of a penalized fit that are learned from held-out groups."""

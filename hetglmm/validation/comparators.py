@@ -1,0 +1,169 @@
+"""The ways to predict a new study that `leave_one_study_out` compares."""
+
+import copy
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy.special import expit
+
+from _modelkit.families.responses import inverse_link
+from _modelkit.numerics.compiled import Floats
+from hetglmm.design.intake import Intake
+from hetglmm.design.matrices import Columns, Matrices
+from hetglmm.inference.prediction import Rows, predict_rows
+from hetglmm.penalized import PenalizedGLMM
+from hetglmm.results.penalized import PenalizedGLMMResults
+from hetglmm.selection.meta_lasso import meta_lasso
+from hetglmm.signature import Signature
+from hetglmm.tuning.folds import renumbered
+from hetglmm.validation.calibration import intercept_beside
+
+NULL = "null"
+MODEL_OPTIONS = ("penalty", "cov", "l1_ratio", "concavity")
+FIT_OPTIONS = ("criterion", "lam", "method", "rng")
+
+
+class Forecast(NamedTuple):
+    """What a method makes of one fold."""
+
+    predicted: Floats
+    n_selected: float = np.nan
+    converged: bool = True
+    signature: Signature | None = None
+
+
+class Trial:
+    """One fold: the rows of every study but one, unscreened, and what builds models of them."""
+
+    def __init__(
+        self, intake: Intake, study: int, unpenalized: tuple[str, ...], options: Mapping[str, Any]
+    ) -> None:
+        self.intake, self.unpenalized, self.options = intake, unpenalized, options
+        self.held = intake.matrices.groups == study
+        self.training = renumbered(intake.matrices, ~self.held)
+        self.held_out = intake.matrices.take(np.flatnonzero(self.held))
+        (grouping,) = intake.groupings
+        self.grouping = grouping._replace(combinations=np.delete(grouping.combinations, study))
+        if not self.training.response.varies:
+            raise ValueError(
+                f"{self.training.response.name!r} varies only within one group, so nothing can be "
+                "learnt when that group is left out."
+            )
+
+    @functools.cached_property
+    def screening(self) -> tuple[Matrices, pd.DataFrame | None]:
+        """The screened training rows and their pairs, which the lassos share."""
+        return self.training.screened(1)
+
+    def model(self, rows: Matrices, **settings: Any) -> PenalizedGLMM:
+        """A model of some training rows. One study has no random effects."""
+        groupings = (self.grouping,) if rows.groups.any() and rows.random.about else ()
+        intake = self.intake._replace(
+            matrices=rows if groupings else _fixed_part(rows),
+            index=pd.RangeIndex(len(rows.groups)),
+            groupings=groupings,
+            n_jobs=1,
+            progress=False,
+        )
+        return PenalizedGLMM(intake, unpenalized=self.unpenalized, **settings)
+
+    def new_rows(self, model: PenalizedGLMM, pairs: pd.DataFrame | None) -> Rows:
+        """The held-out rows in the columns of `model`, as those of an unseen study."""
+        rows = self.held_out
+
+        def values(own: Columns, wanted: Columns) -> Floats:
+            if pairs is not None and rows.pair_term:
+                named = list(zip(pairs["first"], pairs["second"], strict=True))
+                own = own.with_pairs(rows.pair_term, named)
+            places = {name: j for j, name in enumerate(own.names)}
+            return own.values[:, [places[name] for name in wanted.names]]
+
+        X, Z = values(rows.fixed, model.matrices.fixed), values(rows.random, model.matrices.random)
+        return Rows(X, Z, np.full((len(model.groupings), len(X)), -1), rows.offset)
+
+    def forecast(self, results: PenalizedGLMMResults, pairs: pd.DataFrame | None) -> Forecast:
+        """The fit's predictions, averaged over the effects of a new study."""
+        rows = self.new_rows(results.model, pairs)
+        predicted = predict_rows(results.model.family, results._effects, rows, "marginal")
+        converged = results.converged and not results._separating
+        return Forecast(predicted, len(results.selected), converged, results.signature())
+
+    def informative_studies(self) -> list[Matrices]:
+        """The screened training studies whose response varies. If there is none, all as one."""
+        rows = self.screening[0]
+        studies = [renumbered(rows, rows.groups == k) for k in np.unique(rows.groups)]
+        return [study for study in studies if study.response.varies] or [_as_one_study(rows)]
+
+
+Method = Callable[[Trial], Forecast]
+
+
+def _fixed_part(rows: Matrices) -> Matrices:
+    return dataclasses.replace(
+        rows, random=rows.random.where(np.zeros(len(rows.random.about), bool))
+    )
+
+
+def _as_one_study(rows: Matrices) -> Matrices:
+    return dataclasses.replace(rows, groups=np.zeros_like(rows.groups))
+
+
+def _glmm(trial: Trial) -> Forecast:
+    # A generator is copied, so that the order in which folds run does not matter.
+    options = {name: copy.deepcopy(value) for name, value in trial.options.items()}
+    settings = {name: options.pop(name) for name in MODEL_OPTIONS if name in options}
+    results = trial.model(trial.training, **settings).fit(**options)
+    return trial.forecast(results, results.pairs)
+
+
+def _glmm_ridge(trial: Trial) -> Forecast:
+    results = trial.model(trial.training.with_quick_screen(), penalty="ridge", cov="shared").fit()
+    return trial.forecast(results, results.pairs)
+
+
+def _pooled(trial: Trial) -> Forecast:
+    rows, pairs = trial.screening
+    return trial.forecast(trial.model(_as_one_study(rows), penalty="lasso").fit("bic"), pairs)
+
+
+def _per_study(trial: Trial) -> Forecast:
+    fits = [trial.model(rows, penalty="lasso").fit("bic") for rows in trial.informative_studies()]
+    forecasts = [trial.forecast(fit, trial.screening[1]) for fit in fits]
+    return Forecast(
+        np.mean([forecast.predicted for forecast in forecasts], axis=0),
+        len({name for fit in fits for name in fit.selected}),
+        all(forecast.converged for forecast in forecasts),
+    )
+
+
+def _meta_lasso(trial: Trial) -> Forecast:
+    rows, pairs = trial.screening
+    varies = [rows.response.take(rows.groups == k).varies for k in range(rows.groups.max() + 1)]
+    rows = renumbered(rows, np.array(varies)[rows.groups]) if any(varies) else _as_one_study(rows)
+    model = trial.model(_fixed_part(rows), penalty="lasso")
+    effects, converged = meta_lasso(model._problem(model.matrices))
+    new = trial.new_rows(model, pairs)
+    size = np.count_nonzero(effects.any(axis=0) & (np.ptp(rows.fixed.values, axis=0) > 0.0))
+    return Forecast(expit(new.offset + effects @ new.X.T).mean(axis=0), int(size), converged)
+
+
+def _null(trial: Trial) -> Forecast:
+    """The mean of the training rows. With an offset such as exposure, their rate."""
+    rows = trial.training
+    family, counts = rows.response.family, rows.frequencies * rows.response.trials
+    intercept = intercept_beside(family, rows.response.y, counts, rows.offset)
+    return Forecast(inverse_link(family.code, intercept + trial.held_out.offset), 0)
+
+
+METHODS: dict[str, Method] = {
+    "glmm": _glmm,
+    "glmm_ridge": _glmm_ridge,
+    "pooled": _pooled,
+    "per_study": _per_study,
+    "meta_lasso": _meta_lasso,
+    NULL: _null,
+}

@@ -1,0 +1,101 @@
+"""The user's own functions as methods of `leave_one_study_out`."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from _modelkit.data.values import listing
+from _modelkit.design.table import Table
+from _modelkit.numerics.compiled import Floats
+from hetglmm.design.formula import read_formula
+from hetglmm.design.intake import Intake
+from hetglmm.validation.comparators import Forecast, Trial
+from hetglmm.validation.scores import SCORINGS
+
+Predictor = Callable[[pd.DataFrame, pd.DataFrame], Any]
+
+
+class Tables(NamedTuple):
+    """The rows in use, and which of their columns a held-out table may show."""
+
+    rows: pd.DataFrame
+    shown: list[bool]
+
+    @classmethod
+    def of(cls, table: Table, intake: Intake, weights: Any, freq_weights: Any) -> "Tables":
+        formula = read_formula(table, [w for w in (weights, freq_weights) if isinstance(w, str)])
+        response = formula.counts or [formula.response]
+        # The baseline of `I(after - before) ~ before` is a predictor too.
+        hidden = set(table.columns_of(response))
+        hidden -= set(table.columns_of(code for code in formula.codes if code not in response))
+        if isinstance(freq_weights, str):
+            hidden.add(freq_weights)  # in a table of counts, they tell how often each outcome came
+        rows = table.data.copy(deep=False)
+        for name, values in table.adopted.items():
+            if np.ndim(values) == 1:
+                rows[name] = values
+        return cls(rows.loc[intake.kept], [str(name) not in hidden for name in rows.columns])
+
+
+@dataclasses.dataclass(frozen=True)
+class OwnMethod:
+    """Calls `function` on copies of a fold's tables, and checks what it returns."""
+
+    name: str
+    function: Predictor
+    tables: Tables
+
+    def __call__(self, trial: Trial) -> Forecast:
+        rows, shown = self.tables
+        held_out = rows.loc[trial.held, shown]
+        given = self.function(rows.loc[~trial.held].copy(), held_out.copy())
+        values = self._numbers(self._aligned(given, held_out.index), len(held_out))
+        if (bad := ~np.isfinite(values)).any():
+            raise ValueError(
+                f"The method {self.name!r} gave missing or infinite predictions for rows "
+                f"{listing(held_out.index[bad])}. Every method must predict every row: fill in "
+                "what it lacks, or leave those rows out with subset=."
+            )
+        family = trial.training.response.family
+        least, most = SCORINGS[family].bounds
+        if (bad := (values < least - 1e-12) | (values > most + 1e-12)).any():
+            raise ValueError(
+                f"The method {self.name!r} gave {listing(values[bad], 3)} for rows "
+                f"{listing(held_out.index[bad], 3)}, but a {family.name} mean lies between "
+                f"{least:g} and {most:g}. Predict on the response's scale, not the linear one."
+            )
+        return Forecast(values.clip(least, most))
+
+    def _aligned(self, given: Any, index: pd.Index) -> Any:
+        is_labelled = isinstance(given, pd.Series | pd.DataFrame) and len(given) == len(index)
+        if not is_labelled or given.index.equals(index):
+            return given
+        # Row numbers could be a lost index, and matching them would then scramble the rows.
+        is_numbered = given.index.equals(pd.RangeIndex(len(index)))
+        if is_numbered or not (index.is_unique and index.isin(given.index).all()):
+            raise ValueError(
+                f"The method {self.name!r} gave predictions whose index is not that of the "
+                "held-out table. Keep that index, or return an array in the order of its rows."
+            )
+        return given.reindex(index)
+
+    def _numbers(self, given: Any, n_rows: int) -> Floats:
+        values = np.asarray(given)
+        if values.shape not in [(n_rows,), (n_rows, 1)]:
+            found = f"the shape {values.shape}" if values.ndim else type(given).__name__
+            hint = " From predict_proba, take [:, 1]." * (values.shape == (n_rows, 2))
+            raise ValueError(
+                f"The method {self.name!r} must return one prediction for each of the {n_rows} "
+                f"held-out rows, but it returned {found}.{hint}"
+            )
+        column = pd.Series(values.ravel())
+        kind = pd.api.types.infer_dtype(column.dropna())
+        if kind not in ("floating", "integer", "mixed-integer-float", "boolean", "empty"):
+            raise ValueError(
+                f"The method {self.name!r} must return numbers, not {listing(column.unique(), 3)}. "
+                "Return the probability or the mean, not a class."
+            )
+        return column.to_numpy(dtype=float, na_value=np.nan)

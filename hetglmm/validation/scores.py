@@ -1,0 +1,216 @@
+"""Each family's scores of predictions, with their sampling errors within one held-out study."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import expit, logit, ndtri, xlogy
+
+from _modelkit.numerics.compiled import Floats, floats
+from hetglmm.design.response import BINOMIAL, GAUSSIAN, POISSON, Family, Response
+from hetglmm.validation.estimates import Estimate, student
+
+_TINY = 1e-15
+
+
+class Sample(NamedTuple):
+    """One held-out study. A binomial row comes twice: as its failures, and as its successes."""
+
+    y: Floats
+    counts: Floats
+    predicted: dict[str, Floats]  # by method
+    padded: Floats  # the counts from which errors are found
+
+    @classmethod
+    def of(cls, response: Response, frequencies: Floats, predicted: dict[str, Floats]) -> "Sample":
+        y, sizes = response.y, response.trials * frequencies
+        if not response.family.is_binomial:
+            return cls(y, sizes, predicted, sizes)
+        counts = np.rint(np.concatenate([(1.0 - y) * sizes, y * sizes]))
+        # Half a patient of each outcome, as in Jeffreys' interval: a small study in which no
+        # prediction went wrong would otherwise show no uncertainty.
+        padding = np.tile(0.5 * sizes / max(sizes.sum(), 1.0), 2)
+        twice = {method: np.tile(values, 2) for method, values in predicted.items()}
+        return cls(np.repeat([0.0, 1.0], len(y)), counts, twice, counts + padding)
+
+
+# From responses, counts and predictions to a score and each row's influence on it, scaled so that
+# the variance is the sum of the counts times its squares.
+Statistic = Callable[[Floats, Floats, Floats], tuple[float, Floats]]
+
+
+class Score(NamedTuple):
+    """A measure of predictions. Its interval is symmetric on a scale that removes its `bounds`."""
+
+    label: str
+    statistic: Statistic
+    bounds: tuple[float, float] = (0.0, math.inf)
+
+    def value(self, sample: Sample, method: str) -> float:
+        if not sample.counts.any():
+            return math.nan
+        return self.statistic(sample.y, sample.counts, sample.predicted[method])[0]
+
+    def estimate(self, sample: Sample, method: str, alpha: float) -> Estimate:
+        """The score that this fit would have in all patients like the study's."""
+        value, n = self.value(sample, method), sample.counts.sum()
+        if n < 2 or math.isnan(value):
+            return Estimate(value)
+        centre, influence = self.statistic(sample.y, sample.padded, sample.predicted[method])
+        plain = student(0.0, float(sample.padded @ influence**2), _df(sample, influence), alpha)
+        if self.statistic is _median_error:
+            errors = np.abs(sample.y - sample.predicted[method])
+            lower, upper = _median_limits(errors, sample.counts, alpha)
+        else:
+            lower, upper = _bounded(centre, plain.upper, *self.bounds)
+        return Estimate(value, np.minimum(lower, value), np.maximum(upper, value), plain.variance)
+
+    def difference(self, sample: Sample, method: str, reference: str, alpha: float) -> Estimate:
+        """The score of `method` less that of `reference`, paired by patient."""
+        own, other = (self.estimate(sample, name, alpha) for name in (method, reference))
+        value = own.value - other.value
+        if math.isnan(own.variance + other.variance):
+            return Estimate(value)
+        is_known = any(math.isclose(each.lower, each.upper) for each in (own, other))
+        if is_known or self.statistic is _median_error:
+            # Against a known score, such as the base rate's AUC, the other's own interval is the
+            # answer. A median can jump between tied errors, so pairing would understate its error.
+            limits = own.lower - other.upper, own.upper - other.lower
+            return Estimate(value, *limits, own.variance + other.variance)
+        first, second = (
+            self.statistic(sample.y, sample.padded, sample.predicted[name])[1]
+            for name in (method, reference)
+        )
+        influence = first - second
+        return student(value, float(sample.padded @ influence**2), _df(sample, influence), alpha)
+
+
+def _df(sample: Sample, influence: Floats) -> float:
+    """Satterthwaite's degrees of freedom, which are few if a few rows make most of the variance."""
+    n, squares = sample.counts.sum(), influence**2
+    total = sample.counts @ squares
+    if total == 0.0:
+        return n - 1.0
+    excess = sample.counts @ (squares / total - 1.0 / n) ** 2
+    return 2.0 / max(excess, 2.0 / (n - 1.0))
+
+
+def _bounded(centre: float, reach: float, least: float, most: float) -> Floats:
+    """`centre` ± `reach`, by the delta method on the log or the logit scale."""
+    steps = np.array([-reach, reach])
+    if reach == 0.0 or not least < centre < most - 1e-12:
+        return np.clip(centre + steps, least, most)
+    if math.isinf(most):
+        return centre * np.exp(steps / centre)
+    width = most - least
+    share = (centre - least) / width
+    return least + width * expit(logit(share) + steps / (width * share * (1.0 - share)))
+
+
+def _mean_of(loss: Callable[[Floats, Floats], Floats]) -> Statistic:
+    def statistic(y: Floats, counts: Floats, predicted: Floats) -> tuple[float, Floats]:
+        losses, n = loss(y, predicted), counts.sum()
+        mean = counts @ losses / n
+        return mean, (losses - mean) / math.sqrt(n * max(n - 1.0, 1.0))
+
+    return statistic
+
+
+def _log_loss(y: Floats, probability: Floats) -> Floats:
+    return -np.log(np.maximum(1.0 - np.abs(y - probability), _TINY))
+
+
+def _poisson_deviance(y: Floats, mean: Floats) -> Floats:
+    return 2.0 * (xlogy(y, y / np.maximum(mean, _TINY)) - y + mean)
+
+
+def tallies(y: Floats, counts: Floats, probability: Floats) -> tuple[Floats, Floats, np.ndarray]:
+    """The failures and successes at each distinct probability, rising, and each row's place."""
+    # Equal rows can differ by rounding, which must not break their tie.
+    places = np.unique(probability.round(13), return_inverse=True)[1]
+    failures, successes = (floats(np.bincount(places, counts * share)) for share in (1.0 - y, y))
+    return failures, successes, places
+
+
+def _auc(y: Floats, counts: Floats, probability: Floats) -> tuple[float, Floats]:
+    """With the placements of DeLong, DeLong and Clarke-Pearson (1988) for influence."""
+    failures, successes, places = tallies(y, counts, probability)
+    n0, n1 = failures.sum(), successes.sum()
+    if not (n0 and n1):
+        return math.nan, np.zeros(len(y))
+    beaten = (failures.cumsum() - failures / 2.0) / n0
+    beaten_by = 1.0 - (successes.cumsum() - successes / 2.0) / n1
+    auc, sizes = successes @ beaten / n1, np.where(y == 1.0, n1, n0)
+    placements = np.where(y == 1.0, beaten[places], beaten_by[places])
+    return auc, (placements - auc) / np.sqrt(sizes * np.maximum(sizes - 1.0, 0.5))
+
+
+def _ranked(values: Floats, counts: Floats, ranks: list[float]) -> Floats:
+    """The order statistics of these ranks, counted from 1."""
+    order = np.argsort(values)
+    return values[
+        order[np.searchsorted(counts[order].cumsum(), np.clip(ranks, 1, counts.sum()) - 1e-6)]
+    ]
+
+
+def _median_limits(values: Floats, counts: Floats, alpha: float) -> Floats:
+    n = counts.sum()
+    rank = math.floor((n + 1.0 + ndtri(alpha / 2.0) * math.sqrt(n)) / 2.0)
+    return _ranked(values, counts, [rank, n + 1.0 - rank]) if rank >= 1 else np.array([0.0, 1.0])
+
+
+def _median_error(y: Floats, counts: Floats, probability: Floats) -> tuple[float, Floats]:
+    errors, n = np.abs(y - probability), round(counts.sum())
+    median = _ranked(errors, counts, [(n + 1) // 2, n // 2 + 1]).mean()
+    # The error comes from the order statistics' interval, as the errors may have no density.
+    se = np.abs(_median_limits(errors, counts, 0.05) - median).max() / ndtri(0.975)
+    return median, np.full(len(y), se / math.sqrt(n))
+
+
+def is_constant(values: Floats) -> bool:
+    """Whether the values differ by no more than rounding."""
+    return bool(np.ptp(values) <= 1e-13 * np.abs(values).max())
+
+
+def _correlation(y: Floats, counts: Floats, predicted: Floats) -> tuple[float, Floats]:
+    """Pearson's, with the jackknife for influence. A constant prediction has none."""
+    if is_constant(y) or is_constant(predicted):
+        return math.nan if is_constant(y) else 0.0, np.zeros(len(y))
+    n = counts.sum()
+    a, b = (values - counts @ values / n for values in (y, predicted))
+    a, b = a / math.sqrt(counts @ a**2), b / math.sqrt(counts @ b**2)
+    r, lift = float(np.clip(counts @ (a * b), -1.0, 1.0)), n / (n - 1.0)
+    left = (1.0 - lift * a**2).clip(0.0) * (1.0 - lift * b**2).clip(0.0)
+    without = np.divide(r - lift * a * b, np.sqrt(left), np.zeros(len(y)), where=left > 1e-12)
+    return r, (counts @ without / n - without) / math.sqrt(lift)
+
+
+class Scoring(NamedTuple):
+    """How a family's predictions are judged."""
+
+    scores: dict[str, Score]
+    overall: str  # the proper score that decides whether a method beats the null one
+    ranking: str  # the score that ignores calibration, and the only one for which higher is better
+    baseline: str  # what the null method predicts
+    bounds: tuple[float, float]  # of a prediction
+
+
+_SQUARED = _mean_of(lambda y, mean: (y - mean) ** 2)
+_MEASURED = {
+    "mae": Score("mean absolute error", _mean_of(lambda y, mean: np.abs(y - mean))),
+    "correlation": Score("correlation", _correlation, (-1.0, 1.0)),
+}
+_BINARY = {
+    "brier": Score("Brier score", _SQUARED, (0.0, 1.0)),
+    "log_loss": Score("log-loss", _mean_of(_log_loss)),
+    "auc": Score("AUC", _auc, (0.0, 1.0)),
+    "median_error": Score("median absolute error", _median_error, (0.0, 1.0)),
+}
+_COUNTS = {"deviance": Score("mean deviance", _mean_of(_poisson_deviance)), **_MEASURED}
+_NORMAL = {"mse": Score("mean squared error", _SQUARED), **_MEASURED}
+SCORINGS: dict[Family, Scoring] = {
+    BINOMIAL: Scoring(_BINARY, "brier", "auc", "the base rate", (0.0, 1.0)),
+    POISSON: Scoring(_COUNTS, "deviance", "correlation", "the base rate", (0.0, math.inf)),
+    GAUSSIAN: Scoring(_NORMAL, "mse", "correlation", "the training mean", (-math.inf, math.inf)),
+}

@@ -1,0 +1,141 @@
+"""The summary of a leave-one-study-out validation, and its verdict in words."""
+
+from typing import TYPE_CHECKING
+
+import pandas as pd
+
+from _modelkit.data.values import listing
+from _modelkit.results.summary import Report, Section, section
+from hetglmm.plots.captions import capitalised, with_interval
+from hetglmm.validation.comparators import NULL
+
+if TYPE_CHECKING:
+    from hetglmm.validation.results import StudyValidation
+
+# As a share of the null method's score. An empty fit differs from it by the solver's tolerance.
+_NEGLIGIBLE = 1e-6
+_WIDEST = 7  # methods side by side
+
+
+def summary(validation: "StudyValidation", alpha: float, cutoff: float | None) -> Report:
+    """The tables and notes of `StudyValidation.summary`."""
+    scoring, scores, fits = validation._scoring, validation.scores, validation.fits
+    main, level = [scoring.overall, scoring.ranking], f"{100 * (1 - alpha):g}%"
+    means = scores.assign(variables=fits["n_selected"]).groupby(level="method", sort=False).mean()
+    differences = validation.differences(NULL, alpha)
+    tables = {f"Means with {level} intervals": _cells(validation.intervals(alpha))[main]}
+    if len(differences):
+        tables[f"Differences from {scoring.baseline} (null)"] = _cells(differences)[main]
+    if cutoff is not None:
+        accuracy = validation.classification(cutoff, alpha)
+        cells = _cells(accuracy)
+        tables[f"Positive if the probability is {cutoff:g} or more"] = cells.iloc[:, :2]
+        tables["Predictive values, at these studies' prevalences"] = cells.iloc[:, 2:]
+    sections = [
+        section("Mean over held-out studies", means, {"variables": ".1f"}),
+        *(section(title, table) for title, table in tables.items()),
+        *_by_study(validation),
+    ]
+    ranking, n_studies = scoring.scores[scoring.ranking].label, len(validation._samples)
+    notes = [
+        *_verdict(validation, differences, alpha),
+        "Each study is predicted by fits that never saw it, with any screening and all tuning "
+        "repeated. Studies count equally in the means.",
+        "Intervals are for the mean in new studies like these, and a single one can lie well "
+        "outside. They allow for the folds' shared training rows, but not for picking the best "
+        "of several methods.",
+        f"Lower is better, except for {ranking}."
+        + " The median error rewards overconfidence, so judge by the Brier score and log-loss."
+        * ("median_error" in scores),
+        *validation._notes,
+    ]
+    if undefined := list(scores.index[scores[scoring.ranking].isna()].unique("study")):
+        notes.append(
+            f"{capitalised(ranking)} is undefined in {listing(undefined)}, with one outcome only, "
+            f"so its mean is over {n_studies - len(undefined)} of {n_studies} studies."
+        )
+    if cutoff is not None and (accuracy["n_studies"] < n_studies).any():
+        notes.append(
+            "A share at the cut-off is undefined in a study with nobody in its denominator, and "
+            "its mean leaves that study out. classification() counts the studies."
+        )
+    if not fits["converged"].all():
+        notes.append(unconverged_note(fits))
+    facts = {
+        "Studies": n_studies,
+        "Observations": round(sum(sample.counts.sum() for sample in validation._samples.values())),
+        "Family": validation._family.name,
+    }
+    if validation._success:
+        facts["Success"] = validation._success
+    return Report("Leave-one-study-out validation", validation.formula, facts, sections, notes)
+
+
+def sides(validation: "StudyValidation", differences: pd.DataFrame) -> pd.DataFrame:
+    """For each method, where its `differences` from the null method lie."""
+    scoring, names = validation._scoring, differences.index.get_level_values("score")
+    overall, ranking = (
+        differences[names == name].droplevel("score") for name in (scoring.overall, scoring.ranking)
+    )
+    margin = _NEGLIGIBLE * validation.scores[scoring.overall][NULL].mean()
+    return pd.DataFrame(
+        {
+            "better": overall["ci_upper"] < -margin,
+            "seems_better": overall["estimate"] < -margin,
+            "worse": overall["ci_lower"] > margin,
+            "ranks": ranking["ci_lower"] > _NEGLIGIBLE,
+            "seems_to_rank": ranking["estimate"] > _NEGLIGIBLE,
+        }
+    )
+
+
+def _verdict(validation: "StudyValidation", differences: pd.DataFrame, alpha: float) -> list[str]:
+    if not len(differences):
+        return []
+    scoring, side = validation._scoring, sides(validation, differences)
+    overall, ranking = (scoring.scores[name].label for name in (scoring.overall, scoring.ranking))
+    baseline, n_studies = scoring.baseline, len(validation._samples)
+    better, seems_better, ranks = side["better"], side["seems_better"], side["ranks"]
+    here = validation.beats_null(alpha, new_studies=False)
+    notes = []
+    if not seems_better.any():
+        notes.append(f"No method beats {baseline}: none has a lower {overall} on average.")
+    elif not here.any():
+        notes.append(f"No method beats {baseline} by more than chance.")
+    ranked = f"Ranking within a study ({ranking}) is better than the null's"
+    findings = {
+        f"Better than {baseline} in {overall}, for new studies like these": better,
+        f"Better than {baseline} in {overall} in these {n_studies} studies, which are too few or "
+        "too different to show it for new ones": here & ~better,
+        f"Lower in {overall} than {baseline}, but within chance": seems_better & ~here,
+        f"Worse than {baseline} in {overall}, beyond chance": side["worse"],
+        f"{ranked}, for new studies too": ranks & seems_better & ~better,
+        f"{ranked}, but the {overall} is no better. The order of the predictions is useful, but "
+        "their values are not calibrated for a new study": ranks & ~seems_better,
+        f"{ranked} only within chance, and the {overall}, which also needs calibration, is no "
+        "better": side["seems_to_rank"] & ~ranks & ~seems_better,
+    }
+    return notes + [
+        f"{finding}: {listing(side.index[holds], len(side))}."
+        for finding, holds in findings.items()
+        if holds.any()
+    ]
+
+
+def _by_study(validation: "StudyValidation") -> list[Section]:
+    name, methods = validation._scoring.overall, validation.methods
+    title = f"{capitalised(validation._scoring.scores[name].label)} in each held-out study"
+    table = validation.scores[name].unstack("method").loc[list(validation._samples), methods]
+    return [section(title, table.iloc[:, j : j + _WIDEST]) for j in range(0, len(methods), _WIDEST)]
+
+
+def _cells(table: pd.DataFrame) -> pd.DataFrame:
+    """Methods by scores, with an estimate and its interval in each cell."""
+    cells = pd.Series([with_interval(row) for _, row in table.iterrows()], table.index)
+    return cells.unstack("score").loc[table.index.unique("method"), table.index.unique("score")]
+
+
+def unconverged_note(fits: pd.DataFrame) -> str:
+    """Which fits did not converge."""
+    failed = [f"{method} without {study}" for method, study in fits.index[~fits["converged"]]]
+    return f"These fits did not converge, so their scores are doubtful: {listing(failed)}."
