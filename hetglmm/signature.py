@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 
 from _modelkit.data.values import listing, match_levels, plain_values
+from _modelkit.families import Family
 from _modelkit.results.summary import without_mathematics
-from hetglmm.design.response import Family
 
 # Weights and variances of three normal distributions whose mixture is within 0.00006 of the
 # logistic one everywhere. A normal random effect only adds to each variance, so the bound holds.

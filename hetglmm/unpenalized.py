@@ -15,7 +15,7 @@ from _modelkit.design.inherited import check_keywords
 from _modelkit.design.model import parameter_vector
 from _modelkit.design.table import Table, caller_scope
 from _modelkit.design.updating import Source
-from _modelkit.mixed.covariance import block_entries, block_layout, unpack_gamma
+from _modelkit.mixed.covariance import block_entries, block_layout, gamma_entries, unpack_gamma
 from _modelkit.mixed.estimate import GLMMEstimate
 from _modelkit.mixed.fit import Likelihood, fit_mixed
 from _modelkit.mixed.integrals import Rule
@@ -28,7 +28,7 @@ from hetglmm.design import identifiability
 from hetglmm.design.intake import Intake, from_arrays, from_table
 from hetglmm.design.matrices import Matrices
 from hetglmm.design.model import MixedModel
-from hetglmm.design.response import GAUSSIAN, read_family
+from hetglmm.design.response import read_family
 from hetglmm.inference.containment import Containment
 from hetglmm.inference.prediction import Effects
 from hetglmm.inference.profile import profile_limits
@@ -112,14 +112,14 @@ class GLMM(MixedModel):
         freq_weights : str or array_like, optional
             How many times each row occurs.
         family : str or statsmodels family, optional
-            "binomial", "poisson", "gaussian", "gamma" or "negativebinomial". The default is
-            binomial for a two-valued or ``cbind`` response, and otherwise Gaussian.
+            "binomial", "poisson", "negativebinomial", "gaussian", "gamma" or "beta". The default
+            is binomial for a two-valued or ``cbind`` response, and otherwise Gaussian.
         link : str, optional
             In place of the family's own: "probit" or "cloglog" for the binomial, and "log" for
             the Gaussian and the gamma.
         weights : str or array_like, optional
             Prior weights, as in lme4: the trials of a binomial proportion, or what the residual
-            variance of each row is divided by. A count's weight acts as repeats of its row.
+            variance of each row is divided by. For counts and the beta, they are repeats of a row.
         n_jobs, progress : optional
             For the screening that a ``tsp`` term does.
         eval_env : int or mapping
@@ -151,10 +151,10 @@ class GLMM(MixedModel):
         check_keywords("fit", unknown)
         if not isinstance(reml, bool | np.bool_ | None):
             raise TypeError(f"reml must be True or False, not {reml!r}.")
-        is_reml = self.family == GAUSSIAN if reml is None else bool(reml)
+        is_reml = self.family.is_linear if reml is None else bool(reml)
         estimate = fit_mixed(self._engine_data, reml=is_reml, n_quad=n_quad)
-        if self.family.is_scaled:
-            identifiability.check_residual(self.matrices.response, estimate.dispersion)
+        if not self.family.is_discrete:
+            identifiability.check_residual(self.matrices.response, estimate.extras.tolist())
         model = self
         if (estimate.rule, is_reml) != (self.rule, self.reml):
             # Earlier results keep the likelihood that they were fitted by.
@@ -206,8 +206,9 @@ class GLMMResults(MixedResults):
 
     `params` holds the fixed effects, then the standard deviation of each independent random
     effect or the Cholesky factor of each correlated block, then any dispersion:
-    ``sd(Residual)``, which for the gamma is the coefficient of variation, or the negative
-    binomial's ``alpha``, which is R's 1/theta. `cov_re` is easier to read.
+    ``sd(Residual)``, which for the gamma is the coefficient of variation; the negative
+    binomial's ``alpha``, which is R's 1/theta; or the beta's precision ``phi``.
+    `cov_re` is easier to read.
 
     Attributes
     ----------
@@ -227,14 +228,16 @@ class GLMMResults(MixedResults):
         self._asked = asked
         self._estimate, self.reml, self.n_quad = estimate, model.reml, model.n_quad
         self.integration = model.rule.method
-        is_gaussian = model.family == GAUSSIAN
+        is_gaussian = model.family.is_linear
         shapes = tuple(
             (len(grouping.combinations), own.stop - own.start)
             for grouping, own in zip(model.groupings, model.matrices.factor_columns, strict=True)
         )
         super().__init__(
             model,
-            Effects(estimate.beta, estimate.gamma, estimate.effects, estimate.dispersion, shapes),
+            Effects(
+                estimate.beta, estimate.gamma, estimate.effects, estimate.extras.tolist(), shapes
+            ),
             estimate.params,
             estimate.cov_params,
             separating=estimate.separating,
@@ -287,7 +290,7 @@ class GLMMResults(MixedResults):
     @property
     def use_t(self) -> bool:
         """Whether some tests are Student's, on finite degrees of freedom."""
-        if super().use_t or self.model.family == GAUSSIAN:
+        if super().use_t or self.model.family.is_linear:
             return True
         return bool(self._containment.limits) or self._containment.rows_left < np.inf
 
@@ -308,7 +311,7 @@ class GLMMResults(MixedResults):
         is_fixed = contrast[..., :p].any() and not contrast[..., p:].any()
         if self.replicates is not None or not is_fixed:
             return super()._df(contrast)
-        if self.model.family == GAUSSIAN:
+        if self.model.family.is_linear:
             return self._satterthwaite.df(contrast[..., :p])
         return self._containment.df(contrast)
 
@@ -319,7 +322,7 @@ class GLMMResults(MixedResults):
     @property
     def _chose_its_rule(self) -> bool:
         """Whether there is an integral to approximate, and the caller left its nodes to the fit."""
-        has_integral = bool(self.model.groupings) and self.model.family != GAUSSIAN
+        has_integral = bool(self.model.groupings) and not self.model.family.is_linear
         return has_integral and isinstance(self._asked["n_quad"], str | Rule)
 
     @property
@@ -336,13 +339,8 @@ class GLMMResults(MixedResults):
 
     def _effects_at(self, params: Floats) -> Effects:
         layout = block_layout(len(self.fe_params), self.model.matrices.blocks)
-        effects, family = (
-            self._effects._replace(loadings=unpack_gamma(layout, params)),
-            self.model.family,
-        )
-        if not family.is_dispersed:
-            return effects
-        return effects._replace(dispersion=params[-1] ** (2 if family.is_scaled else 1))
+        extras = params[gamma_entries(layout).stop :].tolist()
+        return self._effects._replace(loadings=unpack_gamma(layout, params), extras=extras)
 
     def _failure(self) -> str | None:
         if cause := super()._failure():

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from _modelkit.mixed.data import GroupedData
-from _modelkit.mixed.grouped.quadrature import Dispersion, Integrated
+from _modelkit.mixed.grouped.quadrature import Integrated
 from _modelkit.mixed.integrals import MAX_NODES
 from _modelkit.mixed.nested import nested_integrator
 from _modelkit.mixed.sparse.cells import Cells
@@ -50,7 +50,7 @@ class Chained:
     def __init__(
         self, data: GroupedData, levels: Levels, links: list[int], whole: Propagation
     ) -> None:
-        self._whole, self._Zt, self._is_own = whole, data.Zt, np.isin(levels.owners, links)
+        self._whole, self._data, self._is_own = whole, data, np.isin(levels.owners, links)
         self._order, starts = levels.runs(links[0])
         order, factors = self._order, sorted(links)
         own = Levels(
@@ -58,30 +58,24 @@ class Chained:
             [levels.counts[f] for f in factors],
             np.searchsorted(factors, levels.owners[self._is_own]),
         )
-        rows = data._replace(
-            y=data.y[order],
-            weights=data.weights[order],
-            Xt=floats(data.Xt[:0]),
-            Zt=floats(data.Zt[self._is_own][:, order]),
-            starts=starts,
-        )
+        rows = data._replace(Xt=data.Xt[:0], Zt=data.Zt[self._is_own]).take(order, starts)
         self._exact = nested_integrator(rows, own, [factors.index(f) for f in links])
         self._rough = Propagation(rows, own, [])
         self.n_points = round(MAX_NODES ** (1 / len(own.owners)))
         self._pull = np.zeros(len(order))
 
     def __call__(
-        self, offset: Floats, gamma: Floats, dispersion: Dispersion, points: tuple[int, ...]
+        self, offset: Floats, gamma: Floats, extras: Floats, points: tuple[int, ...]
     ) -> Integrated:
         """The chain has a rule of its own, so `points` is not read."""
         is_own, whole = self._is_own, self._whole
         own_gamma = gamma[np.ix_(is_own, is_own)]
         if is_own.all():
-            return self._in_order(self._integrate(offset, own_gamma, dispersion))
-        U, pull, held, missed = (self._Zt.T @ gamma) * ~is_own, self._pull, offset, None
+            return self._in_order(self._integrate(offset, own_gamma, extras))
+        U, pull, held, missed = (self._data.Zt.T @ gamma) * ~is_own, self._pull, offset, None
         for _ in range(_ROUNDS):
             whole.pull = floats(U * pull[:, None])
-            found = whole(offset, gamma, dispersion, points)
+            found = whole(offset, gamma, extras, points)
             if not np.isfinite(found.values).all():
                 break
             now = offset + (U * whole.effects).sum(axis=1)
@@ -89,23 +83,23 @@ class Chained:
                 self._pull, T = pull, found.T + pull * whole.effects.T * ~is_own[:, None]
                 T[is_own] += missed.T
                 value = found.values + missed.values + pull @ (now - held)
-                return Integrated(value, found.e + pull, T, found.last + missed.last)
-            held, missed = now, self._missed(now, own_gamma, dispersion)
+                return Integrated(value, found.e + pull, T, found.extra + missed.extra)
+            held, missed = now, self._missed(now, own_gamma, extras)
             pull = missed.e
             if not np.isfinite(missed.values).all():
                 break
-        return Integrated(np.array([-np.inf]), offset, U.T, offset)
+        return Integrated.blank(self._data)
 
-    def _missed(self, offset: Floats, gamma: Floats, dispersion: Dispersion) -> Integrated:
-        exact = self._integrate(offset, gamma, dispersion)
-        rough = self._rough(offset[self._order], gamma, dispersion, ())
+    def _missed(self, offset: Floats, gamma: Floats, extras: Floats) -> Integrated:
+        exact = self._integrate(offset, gamma, extras)
+        rough = self._rough(offset[self._order], gamma, extras, ())
         return self._in_order(Integrated._make(map(np.subtract, exact, rough)))
 
-    def _integrate(self, offset: Floats, gamma: Floats, dispersion: Dispersion) -> Integrated:
-        found = self._exact(offset[self._order], gamma, dispersion, (self.n_points,) * len(gamma))
+    def _integrate(self, offset: Floats, gamma: Floats, extras: Floats) -> Integrated:
+        found = self._exact(offset[self._order], gamma, extras, (self.n_points,) * len(gamma))
         return found._replace(values=found.values.sum(keepdims=True))
 
     def _in_order(self, found: Integrated) -> Integrated:
         """From the chain's order of the rows, back to the model's."""
         back = np.argsort(self._order)
-        return Integrated(found.values, found.e[back], found.T[:, back], found.last[back])
+        return Integrated(found.values, found.e[back], found.T[:, back], found.extra[:, back])

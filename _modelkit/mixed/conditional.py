@@ -3,7 +3,6 @@
 import numpy as np
 
 from _modelkit.mixed.covariance import unpack_gamma
-from _modelkit.mixed.estimate import with_log_sd
 from _modelkit.mixed.fit import Likelihood
 from _modelkit.mixed.sparse.data import MixedData
 from _modelkit.mixed.sparse.elimination import factorize, gathered, invert, precision
@@ -20,7 +19,7 @@ class Conditional:
     def __init__(self, data: MixedData, params: Floats) -> None:
         likelihood = Likelihood(data)
         data, point = likelihood.data, likelihood.point
-        is_finite = np.isfinite(point(with_log_sd(data.rows.family, params)))
+        is_finite = np.isfinite(point(data.rows.family.from_reported(params).params))
         self._levels, self._numbering = data.levels, number_effects(data.levels)
         self._gamma, self._U = unpack_gamma(point.layout, params), point.state.U
         self._w = point.state.w if is_finite else np.full_like(point.state.w, np.nan)

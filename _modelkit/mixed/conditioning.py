@@ -6,8 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg import lapack
 
-from _modelkit.families.densities import GAMMA_INVERSE, GAMMAS, GAUSSIAN, NEGATIVE_BINOMIAL, SCALED
-from _modelkit.families.responses import inverse_link, starting_eta, variance, working_weights
+from _modelkit.families.extras import SIGMA, Extra
 from _modelkit.mixed.covariance import block_layout, block_slices, gamma_entries, unpack_gamma
 from _modelkit.mixed.data import GroupedData, Layout
 from _modelkit.numerics.compiled import Bools, Floats, floats
@@ -21,7 +20,7 @@ _EXACT = (
 )
 
 
-class Frame(NamedTuple):
+class Conditioned(NamedTuple):
     """Conditioned data, with the maps that take its parameters (*) to the data's own scale."""
 
     data: GroupedData
@@ -33,8 +32,13 @@ class Frame(NamedTuple):
     sd_unit: float  # σ = sd_unit σ*
     kept: Bools  # the columns of Z in this model: one that its block already spans is left out
 
+    @property
+    def extras(self) -> list[tuple[Extra, float]]:
+        """The family's, each with the unit of its reported value."""
+        return [(own, self.sd_unit if own is SIGMA else 1.0) for own in self.data.family.extras]
 
-def condition(data: GroupedData, blocks: Sequence[int]) -> Frame:
+
+def condition(data: GroupedData, blocks: Sequence[int]) -> Conditioned:
     """Whiten X and each block of Z, and move β = 0 to a least-squares start.
 
     A linear model's response becomes its least-squares residual. Wherever there is a σ, it
@@ -52,14 +56,14 @@ def condition(data: GroupedData, blocks: Sequence[int]) -> Frame:
     random_map = random_map.compress(kept, axis=1)
     Zt = floats(random_map.T @ data.Zt)
     Xt = floats(fixed_map.T @ data.Xt)
-    start = Xt @ (share * (starting_eta(data.family, data.y, data.weights) - data.offset))
+    start = Xt @ (share * (data.family.starting_eta(data.y, data.weights) - data.offset))
     white = data._replace(Xt=Xt, Zt=Zt, offset=data.offset + start @ Xt)
     unit = sd_unit = 1.0
-    if data.family == GAUSSIAN:
+    if data.family.is_linear:
         white, unit, sd_unit = _standardise_response(white, share)
-    elif data.family in SCALED:
+    elif data.family.is_scaled:
         white, unit, sd_unit = _standardise_scale(white, share)
-    return Frame(
+    return Conditioned(
         data=white,
         layout=block_layout(len(Xt), blocks),
         blocks=block_slices(blocks),
@@ -127,15 +131,16 @@ def _standardise_response(data: GroupedData, share: Floats) -> tuple[GroupedData
 
 def _standardise_scale(data: GroupedData, share: Floats) -> tuple[GroupedData, float, float]:
     """As `_standardise_response` under a curved link, where the response must stay as it is."""
-    if data.family == GAMMA_INVERSE and data.offset.min() <= 0.0:
+    family = data.family
+    if family.link == "inverse" and data.offset.min() <= 0.0:
         raise ValueError(
             "The inverse link needs a positive linear predictor, and these terms and offsets give "
             "none to start from. Add an intercept, or use link='log'."
         )
-    mean = inverse_link(data.family, data.offset)
-    spread = float(np.sqrt(share @ ((data.y - mean) ** 2 / variance(data.family, mean, 1.0))))
-    whole = float(np.sqrt(share @ working_weights(data.family, mean, 1.0)))
-    size = 1.0 if data.family in GAMMAS else whole
+    mean = family.mean(data.offset)
+    spread = float(np.sqrt(share @ ((data.y - mean) ** 2 / family.variance(mean, family.neutral))))
+    whole = float(np.sqrt(share @ family.working_weights(mean, family.neutral)))
+    size = float(np.sqrt(share @ (mean**2 / family.variance(mean, family.neutral))))
     if spread <= 1e-13 * size:
         raise ValueError(_EXACT)
     spread = min(spread, size)
@@ -150,7 +155,7 @@ def _standardise_scale(data: GroupedData, share: Floats) -> tuple[GroupedData, f
     return standard, unit, sd_unit
 
 
-def principal_axes(frame: Frame, gamma: Floats) -> tuple[Frame, Floats]:
+def principal_axes(frame: Conditioned, gamma: Floats) -> tuple[Conditioned, Floats]:
     """Turn each block of Z so that Γ is diagonal and decreasing. Returns that diagonal too.
 
     A triangular factor describes a nearly singular covariance well only if its small pivots
@@ -162,27 +167,25 @@ def principal_axes(frame: Frame, gamma: Floats) -> tuple[Frame, Floats]:
     return _turned(frame, rotation), sds
 
 
-def _turned(frame: Frame, rotation: Floats) -> Frame:
+def _turned(frame: Conditioned, rotation: Floats) -> Conditioned:
     data = frame.data._replace(Zt=floats(rotation.T @ frame.data.Zt))
     return frame._replace(data=data, random_map=frame.random_map @ rotation)
 
 
-def diagonal_params(frame: Frame, params: Floats, sds: Floats) -> Floats:
+def diagonal_params(frame: Conditioned, params: Floats, sds: Floats) -> Floats:
     """A copy of `params` in which Γ is diagonal."""
     changed = params.copy()
     changed[gamma_entries(frame.layout)] = np.diag(sds)[frame.layout.rows, frame.layout.cols]
     return changed
 
 
-def from_data_scale(frame: Frame, params: Floats) -> tuple[Frame, Floats, Floats]:
+def from_data_scale(frame: Conditioned, params: Floats) -> tuple[Conditioned, Floats, Floats]:
     """For parameters on the data's scale: their principal frame, their image, and its SDs."""
     p = len(frame.origin)
     gamma = floats(np.linalg.solve(frame.random_map, unpack_gamma(frame.layout, params)))
     frame, sds = principal_axes(frame, gamma)
     image = diagonal_params(frame, params, sds)
     image[:p] = np.linalg.solve(frame.fixed_map, params[:p] - frame.origin)
-    if frame.data.family in SCALED:
-        image[-1] = np.log(params[-1] / frame.sd_unit)
-    elif frame.data.family == NEGATIVE_BINOMIAL:
-        image[-1] = np.sqrt(params[-1])
+    for place, (extra, unit) in enumerate(frame.extras, start=gamma_entries(frame.layout).stop):
+        image[place] = extra.to_searched(params[place] / unit)
     return frame, image, sds

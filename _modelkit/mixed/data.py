@@ -1,11 +1,12 @@
-"""What the likelihood kernels read and write: the rows, the parameter layout and the workspace."""
+"""The rows of a mixed model as kernels read them, and the layout of its parameters."""
 
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from _modelkit.families.densities import DISPERSED, GAMMAS, NEGATIVE_BINOMIAL, log_constants
+from _modelkit.families import Family
+from _modelkit.families.density import Density, density_of
 from _modelkit.numerics.compiled import Floats, Ints, floats, ints
 
 
@@ -17,12 +18,46 @@ class GroupedData(NamedTuple):
     offset: Floats
     Xt: Floats  # fixed columns by rows
     Zt: Floats  # random columns by rows
+    Wt: Floats  # likewise a column for each of the family's `side_extras`: by default, of ones
+    sides: Floats  # rows by side predictors, as `at` last set them
     starts: Ints  # group k holds rows starts[k] to starts[k + 1] - 1, and may be empty
-    family: int
+    density: Density
     constant: float  # the part of the log-likelihood that no parameter enters
     nobs: float  # the sum of the frequency weights
-    tally: Floats  # distinct gamma weights or negative binomial counts, over how often each occurs
-    repeats: Floats  # of each group, or empty; not for quadrature or families with a dispersion
+    tally: Floats  # for the family's `normalizer`
+    repeats: Floats  # of each group, or empty; not for families with extras
+
+    @property
+    def family(self) -> Family:
+        return self.density.family
+
+    def take(self, rows: Ints | slice, starts: Ints) -> "GroupedData":
+        """Some of the rows, in new groups. The sums over all rows are kept."""
+        y, weights, offset, sides = (
+            v[rows] for v in (self.y, self.weights, self.offset, self.sides)
+        )
+        Xt, Zt, Wt = (floats(columns[:, rows]) for columns in (self.Xt, self.Zt, self.Wt))
+        return GroupedData(y, weights, offset, Xt, Zt, Wt, sides, starts, *self[-5:])
+
+    def at(self, params: Floats) -> "GroupedData":
+        """With the side predictors of a vector that ends with the extras, on the kernels' scale."""
+        if not len(self.Wt):
+            return self
+        family, sides = self.family, np.zeros(self.sides.shape)
+        values = params[len(params) - len(family.extras) :]
+        for extra, column, value in zip(family.side_extras, self.Wt, values, strict=False):
+            sides[:, extra.side] += value * column
+        return self._replace(sides=sides)
+
+    def precision(self, params: Floats) -> float:
+        """1/σ² for such a vector, or 1."""
+        return float(np.exp(-2.0 * params[-1])) if self.density.is_scaled else 1.0
+
+    def extra_slopes(self, by_row: Floats) -> list[float]:
+        """The gradient in the extras, from the rows' slopes in each side predictor and in log σ."""
+        pairs = zip(self.family.side_extras, self.Wt, strict=True)
+        sides = [column @ by_row[extra.side] for extra, column in pairs]
+        return [*sides, by_row[-1].sum()] if self.density.is_scaled else sides
 
 
 def group_rows(
@@ -30,16 +65,17 @@ def group_rows(
     X: ArrayLike,
     Z: ArrayLike,
     groups: ArrayLike,
-    family: int,
+    family: Family,
     *,
     trials: ArrayLike = 1.0,
     frequencies: ArrayLike = 1.0,
     offset: ArrayLike = 0.0,
+    W: ArrayLike | None = None,
     order: Ints | None = None,
 ) -> GroupedData:
     """Sort rows stably by their group codes 0, 1, ..., and leave out those of zero weight.
 
-    X and Z are rows by columns. `trials` are prior weights outside the binomial family. `order`
+    X, Z and W are rows by columns. `trials` are prior weights outside the binomial family. `order`
     is a `row_order` that also sorts within the groups.
     """
     groups = ints(groups)
@@ -49,17 +85,20 @@ def group_rows(
     y, trials, frequencies, offset = (
         values.take(order) if values.ndim else np.full(len(order), values) for values in per_row
     )
+    ones = np.ones((len(family.side_extras), len(y)))
     return GroupedData(
         y=y,
         weights=trials * frequencies,
         offset=offset,
         Xt=floats(np.asarray(X).take(order, axis=0).T),
         Zt=floats(np.asarray(Z).take(order, axis=0).T),
+        Wt=ones if W is None else floats(np.asarray(W).take(order, axis=0).T),
+        sides=np.zeros((len(y), family.n_sides)),
         starts=groups.take(order).searchsorted(np.arange(groups.max() + 2)),
-        family=int(family),
-        constant=float(frequencies @ log_constants(family, y, trials)),
+        density=density_of(family),
+        constant=float(frequencies @ family.constants(y, trials)),
         nobs=float(frequencies.sum()),
-        tally=_tally(family, y, trials, frequencies),
+        tally=_tally(family.tallied(y, trials, frequencies)),
         repeats=np.zeros(0),
     )
 
@@ -73,18 +112,17 @@ def row_order(keys: Ints, weights: Floats) -> Ints:
     )
 
 
-def _tally(family: int, y: Floats, trials: Floats, frequencies: Floats) -> Floats:
-    if family not in (*GAMMAS, NEGATIVE_BINOMIAL):
+def _tally(rows: tuple[Floats, Floats] | None) -> Floats:
+    if rows is None:
         return np.zeros((2, 0))
-    values, counts = (trials, frequencies) if family in GAMMAS else (y, trials * frequencies)
-    distinct, codes = np.unique(values, return_inverse=True)
-    return np.array([distinct, np.bincount(codes, counts)])
+    distinct, codes = np.unique(rows[0], return_inverse=True)
+    return np.array([distinct, np.bincount(codes, rows[1])])
 
 
 class Layout(NamedTuple):
     """Which coefficients are free. All others are zero.
 
-    A parameter vector holds β[fixed], then Γ[rows, cols], then the family's log σ or alpha, if any.
+    A parameter vector holds β[fixed], then Γ[rows, cols], then the family's extras.
     Γ has a row for each column of Z, and `rank` columns.
     """
 
@@ -96,62 +134,4 @@ class Layout(NamedTuple):
 
 def count_params(data: GroupedData, layout: Layout) -> int:
     """The length of a parameter vector."""
-    return len(layout.fixed) + len(layout.rows) + (data.family in DISPERSED)
-
-
-class Scratch(NamedTuple):
-    """Buffers for one group, in the symbols of docs/glmm-method.md."""
-
-    s: Floats
-    w: Floats
-    w1: Floats
-    w2: Floats
-    h: Floats  # uᵀH⁻¹u for each row
-    m: Floats  # U a
-    spare: Floats
-    scaled: Floats
-    U: Floats
-    V: Floats  # U H⁻¹
-    factor: Floats  # of H
-    inverse: Floats
-    step: Floats
-    a: Floats
-    D: Floats  # dη/dθ, the movement of the mode included
-    mode_slopes: Floats  # dα/dθ
-    H_slopes: Floats  # H⁻¹ dH/dθ
-    joint_gradient: Floats  # of the log-likelihood without its log determinants
-    products: Floats
-
-
-class Workspace(NamedTuple):
-    """What an evaluation leaves behind. It serves smaller layouts too, in its leading entries."""
-
-    modes: Floats  # α, groups by rank: read as the warm start, then overwritten
-    eta: Floats
-    residual: Floats  # e, such that the gradient of any column x, free or not, is xᵀe
-    gradient: Floats
-    hessian: Floats  # empty unless asked for
-    scratch: Scratch
-
-
-def workspace(data: GroupedData, layout: Layout, *, hessian: bool) -> Workspace:
-    """Allocate for evaluations with or without second derivatives, with all modes at zero."""
-    size, rank = count_params(data, layout), layout.rank
-    second = size if hessian else 0
-    longest = int((data.starts[1:] - data.starts[:-1]).max())
-    scratch = Scratch(
-        *np.zeros((8, longest)),
-        *np.zeros((2, rank, longest)),
-        *np.zeros((2, rank, rank)),
-        *np.zeros((2, rank)),
-        *(np.zeros((second, *shape)) for shape in [[longest], [rank], [rank, rank]]),
-        *np.zeros((2, size)),
-    )
-    return Workspace(
-        modes=np.zeros((len(data.starts) - 1, rank)),
-        eta=np.zeros(len(data.y)),
-        residual=np.zeros(len(data.y)),
-        gradient=np.zeros(size),
-        hessian=np.zeros((second, second)),
-        scratch=scratch,
-    )
+    return len(layout.fixed) + len(layout.rows) + len(data.family.extras)

@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy.linalg import lapack
 
-from _modelkit.families.densities import BINOMIALS, GAUSSIAN, NEGATIVE_BINOMIAL, SCALED
-from _modelkit.mixed.conditioning import Frame, condition, from_data_scale, white_axes
+from _modelkit.families import Family
+from _modelkit.mixed.conditioning import Conditioned, condition, from_data_scale, white_axes
 from _modelkit.mixed.covariance import (
     block_layout,
     block_slices,
@@ -17,20 +18,22 @@ from _modelkit.mixed.covariance import (
     triangulate,
     unpack_gamma,
 )
-from _modelkit.mixed.data import GroupedData, Layout, count_params, workspace
-from _modelkit.mixed.grouped.likelihood import change_last, log_likelihood
+from _modelkit.mixed.data import GroupedData, Layout, count_params
+from _modelkit.mixed.grouped.likelihood import log_likelihood
 from _modelkit.mixed.integrals import (
     NEAR,
     QUADRATURE,
     Integral,
     Rule,
+    Slope,
     grouped_integral,
     log_odds_sd,
     requested_rule,
 )
-from _modelkit.mixed.optimum import LAPLACE, Climber, Optimum, highest_maximum, residual_sd
+from _modelkit.mixed.optimum import LAPLACE, Optimizer, Optimum, highest_maximum
 from _modelkit.mixed.refining import LARGEST_ERROR, refine
 from _modelkit.mixed.separation import separating_columns
+from _modelkit.mixed.workspace import workspace
 from _modelkit.numerics.compiled import Bools, Floats, floats
 
 # Beyond these SDs of the log odds, Laplace's maximum may be an artefact, and is one.
@@ -52,11 +55,11 @@ class FitRecord(NamedTuple):
 class GLMMEstimate(NamedTuple):
     """A fitted model, on the data's own scale."""
 
-    params: Floats  # β, the entries of Γ in the order of `block_layout`, and σ or alpha if any
+    params: Floats  # β, the entries of Γ in the order of `block_layout`, and the extras
     beta: Floats
     gamma: Floats  # lower triangular; a singular block has columns of exact zeros
     covariance: Floats  # of the random effects: ΓΓᵀ
-    dispersion: float  # σ², the negative binomial's alpha = 1/θ, or 1
+    extras: Floats  # the family's, as they are reported
     effects: Floats  # conditional modes, groups by columns of Z
     loglik: float
     cov_params: Floats | None  # zero for the parameters that lie on the boundary
@@ -75,20 +78,20 @@ def fit_glmm(
     *,
     errors: bool = True,
     n_quad: int | str | Rule = 1,
-    climber: Callable[[Frame], Climber] = lambda _: LAPLACE,
+    optimizer: Callable[[Conditioned], Optimizer] = lambda _: LAPLACE,
 ) -> GLMMEstimate:
     """Maximise the likelihood: Laplace's, or by quadrature with `n_quad` points for each effect.
 
     Under "auto" Laplace's maximum stands if it is close enough, and otherwise the rule is chosen.
     `blocks` are the sizes of the runs of correlated columns along Z. `start` is a fit of the same
-    model to similar data. The columns of X must be linearly independent. `climber` can put
+    model to similar data. The columns of X must be linearly independent. `optimizer` can put
     another likelihood of the same rows in place of that of one factor.
     """
     frame = condition(data, blocks)
     rule = requested_rule(n_quad, data.family, frame.layout.rank)
     present = None if frame.kept.all() else _present(data, blocks, frame.kept)
     warm = None if start is None else start.params if present is None else start.params[present]
-    laplace = climber(frame)
+    laplace = optimizer(frame)
     optimum, starts = highest_maximum(frame, warm, laplace)
     estimate, inverse = _on_data_scale(data, optimum, starts, errors)
     if rule is None and optimum.converged and not estimate.extreme_variance:
@@ -97,7 +100,7 @@ def fit_glmm(
         estimate = estimate._replace(record=record)
     error, chooses = estimate.record.integration_error, not (rule and rule.points)
     # No rule can be chosen without a maximum, which Laplace loses only for a discrete response.
-    has_none = estimate.separating or (data.family in SCALED and not optimum.converged)
+    has_none = estimate.separating or not (data.family.is_discrete or optimum.converged)
     if not (rule == Rule() or error <= _CLOSE_ENOUGH or (chooses and has_none)):
         if warm is not None and start is not None and start.rule != Rule():
             turned, params, _ = from_data_scale(frame, warm)
@@ -163,35 +166,34 @@ def _on_data_scale(
     inner_gamma = unpack_gamma(layout, optimum.params)
     beta = frame.origin + frame.fixed_map @ optimum.params[: len(frame.origin)]
     gamma, gamma_jacobian = _gamma_on_data_scale(optimum, inner_gamma, errors)
-    dispersion, last, last_slope = _dispersion(optimum)
+    extras, extra_slopes = _extras_on_data_scale(optimum)
 
     free = np.ones(len(optimum.params), dtype=bool)
     free[gamma_entries(layout)] = inner_gamma[:, layout.cols].any(axis=0)
-    free[-1:] &= dispersion > 0.0
+    free[len(free) - len(extras) :] = extra_slopes != 0.0
     information, gradient = -optimum.work.hessian, optimum.work.gradient
     inverse = invert_information(information, free)
     cov_params = None
     if errors:
         p, entries, jacobian = len(beta), gamma_entries(layout), np.zeros(inverse.shape)
         jacobian[:p, :p], jacobian[entries, entries] = frame.fixed_map, gamma_jacobian
-        jacobian[entries.stop :, entries.stop :] = last_slope
-        is_linear = data.family == GAUSSIAN
-        inner = _given_variances(information, inverse, p) if is_linear else inverse
+        jacobian[entries.stop :, entries.stop :] = np.diag(extra_slopes)
+        inner = _given_variances(information, inverse, p) if data.family.is_linear else inverse
         cov_params = jacobian @ inner @ jacobian.T
     separating = separating_columns(data, beta, optimum.work.eta)
     estimate = GLMMEstimate(
-        params=np.concatenate([beta, gamma[layout.rows, layout.cols], last]),
+        params=np.concatenate([beta, gamma[layout.rows, layout.cols], extras]),
         beta=beta,
         gamma=gamma,
         covariance=gamma @ gamma.T,
-        dispersion=dispersion,
+        extras=extras,
         effects=optimum.work.modes @ (frame.random_map @ inner_gamma).T,
         loglik=optimum.loglik,
         cov_params=cov_params,
         singular=not gamma.any(axis=0).all(),
         converged=optimum.converged and not separating,
         separating=separating,
-        extreme_variance=data.family in BINOMIALS
+        extreme_variance=data.family.is_binomial
         and log_odds_sd(data.family, inner_gamma) > _VAST_SD,
         record=FitRecord(optimum.evaluations, starts, float(gradient @ inverse @ gradient), np.nan),
         rule=Rule(),
@@ -199,16 +201,13 @@ def _on_data_scale(
     return estimate, inverse
 
 
-def _dispersion(optimum: Optimum) -> tuple[float, list[float], list[float]]:
-    """The dispersion; its parameter, if any; and that one's slope in the conditioned parameter."""
-    frame = optimum.frame
-    if frame.data.family in SCALED:
-        sigma = frame.sd_unit * residual_sd(frame, optimum.params)
-        return sigma**2, [sigma], [sigma]
-    if frame.data.family == NEGATIVE_BINOMIAL:
-        root = float(optimum.params[-1])
-        return root**2, [root**2], [2.0 * root]
-    return 1.0, [], []
+def _extras_on_data_scale(optimum: Optimum) -> Floats:
+    """The extras, over their slopes in the conditioned parameters."""
+    searched = optimum.params[gamma_entries(optimum.frame.layout).stop :].tolist()
+    found = np.empty((2, len(searched)))
+    for j, (extra, unit) in enumerate(optimum.frame.extras):
+        found[:, j] = [unit * part for part in extra.to_reported(searched[j])]
+    return found
 
 
 def _gamma_on_data_scale(optimum: Optimum, inner: Floats, errors: bool) -> tuple[Floats, Floats]:
@@ -271,27 +270,21 @@ def evaluate(
         laplace = evaluate(data, layout, point, hessian=True)[2] if hessian else None
         return evaluate_integral(integral, data.family, point, laplace)
     work, loglik = workspace(data, layout, hessian=hessian), -np.inf
-    if is_possible(data.family, point):
-        loglik = log_likelihood(data, layout, with_log_sd(data.family, point), work)
+    chain = data.family.from_reported(point)
+    if data.family.allows(point):
+        loglik = log_likelihood(data, layout, chain.params, work)
     if not np.isfinite(loglik):
         return -np.inf, np.full_like(work.gradient, np.nan), np.full_like(work.hessian, np.nan)
-    if data.family in SCALED:
-        change_last(work, 1.0 / point[-1], -1.0 / point[-1] ** 2)
+    chain.pull_back(work.gradient, work.hessian)
     return loglik, work.gradient, work.hessian
 
 
 def evaluate_integral(
-    integral: Integral, family: int, params: Floats, laplace: Floats | None
+    integral: Integral, family: Family, params: Floats, laplace: Floats | None
 ) -> tuple[float, Floats, Floats]:
     """As `evaluate`. For a Hessian give that of `laplace`, which sets the steps of differences."""
 
-    def slope(point: Floats) -> tuple[float, Floats]:
-        if not is_possible(family, point):
-            return -np.inf, np.full(len(point), np.nan)
-        value, gradient = integral(with_log_sd(family, point))
-        gradient[-1] /= point[-1] if family in SCALED else 1.0
-        return value, gradient
-
+    slope = partial(as_reported, integral, family)
     value, gradient = slope(params)
     if laplace is None or not np.isfinite(value):
         return value, gradient, np.full((len(params) * (laplace is not None),) * 2, np.nan)
@@ -299,18 +292,17 @@ def evaluate_integral(
     steps = 30.0 * np.sqrt(integral.tolerance / np.abs(laplace.diagonal()).clip(min=1e-300))
     rows = []
     for move in np.diag(np.minimum(steps, 1e-2 * np.abs(params).max())):
-        back = move * is_possible(family, params - move)
+        back = move * family.allows(params - move)
         rows.append((slope(params + move)[1] - slope(params - back)[1]) / (move + back).sum())
     return value, gradient, 0.5 * (np.array(rows) + np.transpose(rows))
 
 
-def is_possible(family: int, params: Floats) -> bool:
-    """Whether σ is positive, or alpha not negative."""
-    return bool(
-        params[-1] > 0 if family in SCALED else family != NEGATIVE_BINOMIAL or params[-1] >= 0
-    )
-
-
-def with_log_sd(family: int, params: Floats) -> Floats:
-    """An estimate's parameters as the likelihoods take them."""
-    return np.append(params[:-1], np.log(params[-1])) if family in SCALED else params
+def as_reported(function: Callable[[Floats], Slope], family: Family, params: Floats) -> Slope:
+    """A value and gradient in the kernels' parameters, as those in an estimate's."""
+    chain = family.from_reported(params)
+    value, gradient = function(chain.params) if family.allows(params) else (-np.inf, params)
+    if not math.isfinite(value):
+        return -np.inf, np.full(len(params), np.nan)
+    gradient = gradient.copy()
+    chain.pull_back(gradient)
+    return value, gradient

@@ -5,22 +5,20 @@ from functools import cached_property, partial
 import numpy as np
 from numpy.typing import ArrayLike
 
-from _modelkit.families.densities import GAUSSIAN, SCALED
 from _modelkit.mixed.choice import best_method, sparse_integral
 from _modelkit.mixed.conditioning import white_axes
 from _modelkit.mixed.covariance import block_layout, block_slices
 from _modelkit.mixed.data import count_params
 from _modelkit.mixed.estimate import (
     GLMMEstimate,
+    as_reported,
     evaluate,
     evaluate_integral,
     fit_glmm,
-    is_possible,
-    with_log_sd,
 )
 from _modelkit.mixed.integrals import PROPAGATION, QUADRATURE, Integral, Rule, requested_rule
 from _modelkit.mixed.nested import chain
-from _modelkit.mixed.optimizer import GroupClimber, SparseClimber
+from _modelkit.mixed.optimizer import GroupedOptimizer, SparseOptimizer
 from _modelkit.mixed.sparse.condensing import condensed, distinct_groups
 from _modelkit.mixed.sparse.curvature import difference_steps, differenced_hessian
 from _modelkit.mixed.sparse.data import MixedData
@@ -46,16 +44,18 @@ def fit_mixed(
     if not is_sparse(data, reml):
         is_propagated = rule != Rule() and best_method(data.levels, rule) == PROPAGATION
         rows, copies = (data.rows, slice(None)) if is_propagated else distinct_groups(data.rows)
-        climber = partial(GroupClimber, data.levels)
-        estimate = fit_glmm(rows, data.blocks, start, errors=errors, n_quad=n_quad, climber=climber)
+        optimizer = partial(GroupedOptimizer, data.levels)
+        estimate = fit_glmm(
+            rows, data.blocks, start, errors=errors, n_quad=n_quad, optimizer=optimizer
+        )
         return estimate._replace(effects=estimate.effects[copies])
-    sparse = partial(SparseClimber, data.levels, reml)
-    return fit_glmm(data.rows, data.blocks, start, errors=errors, n_quad=n_quad, climber=sparse)
+    sparse = partial(SparseOptimizer, data.levels, reml)
+    return fit_glmm(data.rows, data.blocks, start, errors=errors, n_quad=n_quad, optimizer=sparse)
 
 
 def checked_rule(data: MixedData, reml: bool, n_quad: int | str | Rule) -> Rule | None:
     """As `requested_rule`, or an error if the model cannot be fitted so."""
-    if reml and data.rows.family != GAUSSIAN:
+    if reml and not data.rows.family.is_linear:
         raise ValueError(
             "REML is defined only for the Gaussian family with the identity link. Use reml=False."
         )
@@ -100,7 +100,7 @@ class Likelihood:
         return partial(Likelihood, **settings), (self._given,)
 
     def __call__(self, params: ArrayLike, hessian: bool = False) -> tuple[float, Floats, Floats]:
-        """As `engine.estimate.evaluate`. The restricted likelihood does not depend on β."""
+        """As `estimate.evaluate`. The restricted likelihood does not depend on β."""
         rows, params = self.data.rows, np.array(params, dtype=float)
         size = count_params(rows, block_layout(len(rows.Xt), self.data.blocks))
         if params.shape != (size,):
@@ -116,7 +116,7 @@ class Likelihood:
 
     def improve(self, params: Floats) -> bool:
         """Add nodes until the value here no longer changes. True if any were added."""
-        point, size = with_log_sd(self.data.rows.family, params), len(params)
+        point, size = self.data.rows.family.from_reported(params).params, len(params)
         return bool(self._integral.improve(point, self._integral(point), np.zeros((size, size))))
 
     @cached_property
@@ -139,8 +139,7 @@ class Likelihood:
             return value, gradient, np.full((len(params) * hessian,) * 2, np.nan)
         steps = difference_steps(self.point)
         steps[: len(rows.Xt) * self._reml] = 0.0
-        if rows.family in SCALED:
-            steps[-1] *= params[-1]
+        steps /= rows.family.from_reported(params).slopes
         return value, gradient, differenced_hessian(self._slope, params, gradient, steps)
 
     @property
@@ -156,11 +155,7 @@ class Likelihood:
         return self._point
 
     def _slope(self, params: Floats) -> tuple[float, Floats]:
-        family, last = self.data.rows.family, params[-1]
-        value = self.point(with_log_sd(family, params)) if is_possible(family, params) else -np.inf
-        if not np.isfinite(value):
-            return value, np.full(len(params), np.nan)
-        gradient = self.point.state.gradient.copy()
-        if family in SCALED:
-            gradient[-1] /= last
-        return value, gradient
+        def slope(own: Floats) -> tuple[float, Floats]:
+            return self.point(own), self.point.state.gradient
+
+        return as_reported(slope, self.data.rows.family, params)

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from _modelkit.families.densities import BINOMIAL, DISPERSED, GAUSSIAN, NEGATIVE_BINOMIAL, SCALED
+from _modelkit.families import Family
 from _modelkit.mixed.covariance import block_layout, gamma_entries, triangulate, unpack_gamma
 from _modelkit.mixed.data import GroupedData
-from _modelkit.mixed.grouped.likelihood import normalizer
-from _modelkit.mixed.grouped.quadrature import Dispersion, Groups, Integrated
+from _modelkit.mixed.grouped.quadrature import Groups, Integrated
+from _modelkit.mixed.terms import add_normalizer
 from _modelkit.numerics.compiled import Floats
 
 MAX_POINTS = 250
@@ -45,14 +45,14 @@ class Rule(NamedTuple):
         return {QUADRATURE: _LARGEST_ERROR, PROPAGATION: 0.2}.get(self.method, 0.0)
 
 
-def requested_rule(n_quad: int | str | Rule, family: int, rank: int) -> Rule | None:
+def requested_rule(n_quad: int | str | Rule, family: Family, rank: int) -> Rule | None:
     """The rule that `n_quad` asks for, or None for "auto"."""
     is_count = isinstance(n_quad, Whole) and not isinstance(n_quad, bool)
     if not (isinstance(n_quad, Rule) or n_quad == "auto" or (is_count and n_quad in _COUNTS)):
         raise ValueError(
             f"n_quad must be 'auto' or a whole number from 1 to {MAX_POINTS}, not {n_quad!r}."
         )
-    if family == GAUSSIAN or rank == 0 or n_quad == 1:  # Laplace's is exact for the first two.
+    if family.is_linear or rank == 0 or n_quad == 1:  # Laplace's is exact for the first two.
         return Rule()
     if isinstance(n_quad, str | Rule):
         return None if isinstance(n_quad, str) else n_quad
@@ -65,19 +65,20 @@ def requested_rule(n_quad: int | str | Rule, family: int, rank: int) -> Rule | N
     return Rule(QUADRATURE, (int(n_quad),) * rank)
 
 
-def log_odds_sd(family: int, gamma: Floats) -> float:
+def log_odds_sd(family: Family, gamma: Floats) -> float:
     """Of all effects on white axes, for a discrete response. Other links are steeper than logit."""
-    scale = 0.0 if family in SCALED else 1.0 if family == BINOMIAL else 1.7
+    scale = 0.0 if not family.is_discrete else 1.0 if family.link == "logit" else 1.7
     return scale * math.hypot(*gamma.flat)
 
 
 _COUNTS = range(1, MAX_POINTS + 1)
 Slope = tuple[float, Floats]  # a value with its gradient
-Integrator = Callable[[Floats, Floats, Dispersion, tuple[int, ...]], Integrated]
+# From η without the effects, Γ, the extras on the kernels' scale, and the points of a rule.
+Integrator = Callable[[Floats, Floats, Floats, tuple[int, ...]], Integrated]
 
 
 class Integral:
-    """The log-likelihood and its gradient in β, the entries of Γ, and log σ or alpha.
+    """The log-likelihood and its gradient in β, the entries of Γ, and the kernels' extras.
 
     A grid of nodes is not round, so its sum depends slightly on the axes of Z. It is always taken
     on those of `data`, and `to_own_axes` maps the caller's effects there.
@@ -116,26 +117,23 @@ class Integral:
 
     def __call__(self, params: Floats, points: tuple[int, ...] = ()) -> tuple[float, Floats]:
         """The gradient is NaN where the likelihood is zero, or out of reach."""
-        data, layout, last = self._data, self._layout, float(params[-1])
-        is_scaled, (gamma, changes) = data.family in SCALED, self._own_gamma(params)
+        data, layout, (gamma, changes) = self._data, self._layout, self._own_gamma(params)
         if log_odds_sd(data.family, gamma) > self.largest_sd:
             return -np.inf, np.full(len(params), np.nan)
         with np.errstate(all="ignore"):
-            precision = float(np.exp(-2.0 * last * is_scaled))
-            dispersion = is_scaled, precision, last * (data.family == NEGATIVE_BINOMIAL)
             offset = data.offset + params[: len(data.Xt)] @ data.Xt
-            values, e, T, slopes = self._integrator(
-                offset, gamma, dispersion, points or self.rule.points
+            extras = params[gamma_entries(layout).stop :]
+            values, e, T, extra = self._integrator(
+                offset, gamma, extras, points or self.rule.points
             )
             if len(data.repeats):
                 repeats = data.repeats.repeat(np.diff(data.starts))
                 values, e, T = values * data.repeats, e * repeats, T * repeats
             in_gamma = changes[:, layout.rows, layout.cols] @ (data.Zt @ T.T)[layout[1:3]]
-            value, gradient = data.constant + values.sum(), np.append(data.Xt @ e, in_gamma)
-            if data.family in DISPERSED:
-                extra, slope, _ = normalizer(data, last)
-                value += extra - data.nobs * last * is_scaled
-                gradient = np.append(gradient, slopes.sum() + slope - data.nobs * is_scaled)
+            gradient = np.concatenate([data.Xt @ e, in_gamma, data.extra_slopes(extra)])
+            value = data.constant + values.sum() + add_normalizer(data, params, gradient)
+            if data.family.is_scaled:
+                value, gradient[-1] = value - data.nobs * params[-1], gradient[-1] - data.nobs
         if math.isfinite(value + gradient.sum()):
             return float(value), gradient
         return -np.inf, np.full(len(params), np.nan)

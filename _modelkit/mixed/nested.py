@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from _modelkit.mixed.data import GroupedData
-from _modelkit.mixed.grouped.quadrature import Dispersion, Groups, Integrated, product_rule
+from _modelkit.mixed.grouped.quadrature import Groups, Integrated, product_rule
 from _modelkit.mixed.integrals import Integrator
 from _modelkit.mixed.sparse.data import Levels
 from _modelkit.numerics.compiled import Floats, Ints, floats
@@ -39,10 +39,10 @@ def nested_integrator(data: GroupedData, levels: Levels, order: list[int]) -> In
     outwards = np.concatenate(columns)
 
     def integrate(
-        offset: Floats, gamma: Floats, dispersion: Dispersion, points: tuple[int, ...]
+        offset: Floats, gamma: Floats, extras: Floats, points: tuple[int, ...]
     ) -> Integrated:
         in_order = tuple(points[c] for c in outwards)
-        found = inside(offset, gamma[np.ix_(outwards, outwards)], dispersion, in_order)
+        found = inside(offset, gamma[np.ix_(outwards, outwards)], extras, in_order)
         return found._replace(T=found.T[np.argsort(outwards)])
 
     return integrate
@@ -68,7 +68,7 @@ class _Level:
         self._modes = np.zeros((count, len(Zt)))
 
     def __call__(
-        self, offset: Floats, gamma: Floats, dispersion: Dispersion, points: tuple[int, ...]
+        self, offset: Floats, gamma: Floats, extras: Floats, points: tuple[int, ...]
     ) -> Integrated:
         (count, rank), codes = self._modes.shape, self._codes
         U = gamma[-rank:, -rank:].T @ self._Zt
@@ -76,7 +76,7 @@ class _Level:
         def given(effects: Floats) -> Integrated:
             own = effects.T[:, codes]
             shifted = offset + (U * own).sum(axis=0)
-            found = self._inside(shifted, gamma[:-rank, :-rank], dispersion, points[:-rank])
+            found = self._inside(shifted, gamma[:-rank, :-rank], extras, points[:-rank])
             values = np.bincount(self._parents, found.values, count) - 0.5 * (effects**2).sum(1)
             return found._replace(values=values, T=np.vstack([found.T, found.e * own]))
 
@@ -86,15 +86,15 @@ class _Level:
             return found.values, np.transpose(scores) - effects
 
         peaks, root = self._find_modes(slope)
-        mass, sums = np.zeros(count), np.zeros((len(gamma) + 2, len(offset)))
+        mass, sums = np.zeros(count), np.zeros(())
         for node, log_weight in zip(*product_rule(points[-rank:])[:2], strict=True):
             found = given(self._modes + root @ node)
             heights = np.nan_to_num(np.exp(found.values - peaks + log_weight))
             mass += heights
-            sums += heights[codes] * np.nan_to_num(np.vstack([found.e, found.last, found.T]))
+            sums = sums + heights[codes] * np.nan_to_num(np.vstack(found[1:]))
         sums /= mass[codes]
         values = peaks + np.log(mass * root.diagonal(axis1=1, axis2=2).prod(axis=1))
-        return Integrated(values, sums[0], sums[2:], sums[1])
+        return Integrated(values, sums[0], sums[1 : len(gamma) + 1], sums[len(gamma) + 1 :])
 
     def _find_modes(
         self, slope: Callable[[Floats], tuple[Floats, Floats]]

@@ -6,22 +6,27 @@ from functools import partial
 
 import numpy as np
 
-from _modelkit.families.densities import GAUSSIAN, NEGATIVE_BINOMIAL
 from _modelkit.mixed.choice import sparse_integral
-from _modelkit.mixed.conditioning import Frame, diagonal_params
-from _modelkit.mixed.data import Workspace, workspace
-from _modelkit.mixed.grouped.maximize import climb_by, search_space
+from _modelkit.mixed.conditioning import Conditioned, diagonal_params
 from _modelkit.mixed.grouped.next_order import Expansion, Slopes
 from _modelkit.mixed.integrals import Integral, Rule
-from _modelkit.mixed.optimum import SAME_HEIGHT, TOLERANCE, Climber, Optimum
+from _modelkit.mixed.optimum import SAME_HEIGHT, TOLERANCE, Optimizer, Optimum
 from _modelkit.mixed.sparse.curvature import difference_steps, differenced_hessian
 from _modelkit.mixed.sparse.data import Levels
 from _modelkit.mixed.sparse.elimination import precision, scatter, solve
-from _modelkit.mixed.sparse.guess import Guess, average_information, corrected_hessian, first_guess
+from _modelkit.mixed.sparse.guess import (
+    Guess,
+    add_side_information,
+    average_information,
+    corrected_hessian,
+    first_guess,
+)
 from _modelkit.mixed.sparse.pattern import find_pattern, number_effects
 from _modelkit.mixed.sparse.point import SparseLaplace
+from _modelkit.mixed.workspace import Workspace, workspace
 from _modelkit.numerics.compiled import Floats
 from _modelkit.numerics.interrupts import interruptibly
+from _modelkit.numerics.trust_region import maximize
 
 _GUESSED_STEPS = 30
 _EXACT_STEPS = 8
@@ -33,17 +38,17 @@ _LEAST_START = 0.003
 _NOISE = 1e-5
 
 
-class GroupClimber(Climber):
+class GroupedOptimizer(Optimizer):
     """For one factor, which has a choice of integrals as several do."""
 
-    def __init__(self, levels: Levels, frame: Frame) -> None:
+    def __init__(self, levels: Levels, frame: Conditioned) -> None:
         self._levels = levels._replace(owners=levels.owners[frame.kept])
 
-    def integral(self, frame: Frame, rule: Rule) -> Integral:
+    def integral(self, frame: Conditioned, rule: Rule) -> Integral:
         return sparse_integral(frame.data, self._levels, frame.blocks, rule)
 
 
-class SparseClimber(GroupClimber):
+class SparseOptimizer(GroupedOptimizer):
     """Climbs on a corrected average information, then confirms the maximum with the Hessian.
 
     A linear model's β is profiled out.
@@ -53,7 +58,7 @@ class SparseClimber(GroupClimber):
     _gradient: Floats
     _hessian: Floats
 
-    def __init__(self, levels: Levels, reml: bool, frame: Frame) -> None:
+    def __init__(self, levels: Levels, reml: bool, frame: Conditioned) -> None:
         super().__init__(levels, frame)
         self._numbering = number_effects(self._levels)
         H = precision(find_pattern(self._numbering, self._numbering.unknowns(levels.codes)))
@@ -62,27 +67,27 @@ class SparseClimber(GroupClimber):
         # The search reads a workspace, though none of its buffers for single groups.
         rowless = frame.data._replace(starts=np.zeros(2, dtype=np.int64))
         self._blank = workspace(rowless, frame.layout, hessian=False)
-        profile = frame.data.family == GAUSSIAN
+        profile = frame.data.family.is_linear
         self.point = SparseLaplace(frame.data, frame.layout, H, profile=profile, reml=reml)
         self._cost = len(H.factor) ** 1.5 + 100 * self.point.state.U.size
         self.move_to(frame)
 
-    def move_to(self, frame: Frame) -> None:
+    def move_to(self, frame: Conditioned) -> None:
         """Start afresh on this frame's axes."""
         self.point.move_to(frame.data)
         self._last: tuple[bytes | None, float, Floats] = None, 0.0, np.zeros(0)
         self._exact: tuple[Floats, float, Workspace] | None = None
 
-    def workspace(self, frame: Frame) -> Workspace:
+    def workspace(self, frame: Conditioned) -> Workspace:
         """The modes of all factors share one table, as in `Numbering.places`."""
         size, modes = len(self.point.state.gradient), np.zeros(self._numbering.places.shape)
         eta, gradient, hessian = np.zeros(len(frame.data.y)), np.zeros(size), np.zeros((size, size))
         return self._blank._replace(modes=modes, eta=eta, gradient=gradient, hessian=hessian)
 
-    def start(self, frame: Frame) -> Floats:
+    def start(self, frame: Conditioned) -> Floats:
         """For a linear model, each column's variance from its own one-way analysis of variance."""
         data, params = frame.data, super().start(frame)
-        if data.family != GAUSSIAN:
+        if not data.family.is_linear:
             return params
         moments = np.zeros((3, len(data.Zt)))
         for c, (z, levels) in enumerate(zip(data.Zt, self.point.H.pattern.unknowns.T, strict=True)):
@@ -96,19 +101,17 @@ class SparseClimber(GroupClimber):
         params[-1] = 0.5 * math.log(noise)
         return diagonal_params(frame, params, np.sqrt(variances))
 
-    def climb(
-        self, frame: Frame, params: Floats, work: Workspace, budget: int, known: float
+    def maximize(
+        self, frame: Conditioned, params: Floats, work: Workspace, known: float
     ) -> tuple[float, bool, int]:
         self.move_to(frame)
-        search, constant, total = search_space(work), frame.data.constant, 0
+        constant, total = frame.data.constant, 0
 
         def climb(
             objective: Callable[[Floats], float], tolerance: float, steps: int
         ) -> tuple[float, bool]:
             nonlocal total
-            value, arrived, used = climb_by(
-                objective, params, work, search, tolerance, steps, constant
-            )
+            value, arrived, used = maximize(objective, params, work, tolerance, steps, constant)
             total += used
             return value, arrived
 
@@ -138,7 +141,7 @@ class SparseClimber(GroupClimber):
             params[: len(self._beta)] = self._beta
         return loglik, arrived, total
 
-    def height(self, frame: Frame, work: Workspace, params: Floats) -> float:
+    def height(self, frame: Conditioned, work: Workspace, params: Floats) -> float:
         if frame.data is not self.point.data:
             self.move_to(frame)
         p = len(frame.origin) * self.point.state.profile
@@ -188,14 +191,12 @@ class SparseClimber(GroupClimber):
         return expansion.gradient(slopes, state.effects[0][index].T)
 
     def slope(self, params: Floats) -> tuple[float, Floats]:
-        """The value and gradient. As for one factor, the negative binomial is climbed in √alpha."""
+        """The value and gradient, on the scale of the search."""
         if params.tobytes() != self._last[0]:
-            by_root = self.point.data.family == NEGATIVE_BINOMIAL
-            natural = np.append(params[:-1], params[-1] ** 2) if by_root else params
-            value = interruptibly(self._cost, self.point, natural)
+            chain = self.point.data.family.from_searched(params)
+            value = interruptibly(self._cost, self.point, chain.params)
             gradient = self.point.state.gradient.copy()
-            if by_root:
-                gradient[-1] *= 2.0 * params[-1]
+            chain.pull_back(gradient)
             self._last = params.tobytes(), float(value + self._shift), gradient
         return self._last[1:]
 
@@ -209,7 +210,7 @@ class SparseClimber(GroupClimber):
         squares = gradient[p:] @ ray + self.point.data.nobs - p * state.reml
         return -2.0 * squares - gradient[p:-1] @ ray[:-1] - ray @ self._hessian[p:, p:] @ ray
 
-    def _confirm(self, frame: Frame, work: Workspace, params: Floats) -> float:
+    def _confirm(self, frame: Conditioned, work: Workspace, params: Floats) -> float:
         value = self.height(frame, work, params)
         diagonal = work.hessian.diagonal()
         np.fill_diagonal(work.hessian, diagonal - _NOISE * (np.abs(diagonal) + 1.0))
@@ -220,6 +221,8 @@ class SparseClimber(GroupClimber):
         (value, gradient), point = self.slope(params), self.point
         if math.isfinite(value):
             average_information(point.data, point.layout, point.H, point.state, params, guess)
+            if len(point.data.Wt):
+                add_side_information(point, params, guess.information)
             corrected_hessian(guess, params, gradient, work.hessian)
             work.gradient[:] = gradient
         return value

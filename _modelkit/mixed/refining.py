@@ -4,13 +4,12 @@ import math
 
 import numpy as np
 
-from _modelkit.families.densities import NEGATIVE_BINOMIAL
-from _modelkit.mixed.conditioning import Frame, diagonal_params, principal_axes
+from _modelkit.mixed.conditioning import Conditioned, diagonal_params, principal_axes
 from _modelkit.mixed.covariance import unpack_gamma
-from _modelkit.mixed.grouped.maximize import climb_by, search_space
 from _modelkit.mixed.integrals import NEAR, Integral, Slope
-from _modelkit.mixed.optimum import SMALL_SD, Climber, Optimum, residual_sd
+from _modelkit.mixed.optimum import SMALL_SD, Optimizer, Optimum, bounded_extras, residual_sd
 from _modelkit.numerics.compiled import Bools, Floats
+from _modelkit.numerics.trust_region import maximize
 
 # In standard errors. With this error of integration a 95% interval still covers 92%, and a fit
 # that keeps more has not converged.
@@ -29,7 +28,7 @@ _PROBE = 2.0 * SMALL_SD
 
 
 def refine(
-    start: Optimum, laplace: Climber, integral: Integral, origin: Frame, chooses: bool
+    start: Optimum, laplace: Optimizer, integral: Integral, origin: Conditioned, chooses: bool
 ) -> Optimum:
     """Climb `integral`, which is on the axes of `origin`. If the fit `chooses`, its rule grows."""
     search, params, arrived = _Search(laplace, integral, origin), start.params.copy(), False
@@ -55,7 +54,7 @@ class _Search:
 
     _best: tuple[float, Floats | None]  # the highest level so far, and its point
 
-    def __init__(self, laplace: Climber, integral: Integral, origin: Frame) -> None:
+    def __init__(self, laplace: Optimizer, integral: Integral, origin: Conditioned) -> None:
         self._laplace, self._integral, self.evaluations, self._failures = laplace, integral, 0, 0
         self.frame, self._to_origin = origin, np.linalg.inv(origin.random_map)
         self.work = laplace.workspace(origin)
@@ -66,7 +65,7 @@ class _Search:
         self._reach = self._close * (5.0 if integral.has_own_gradient else 20.0)
         self._forget()
 
-    def turn_to(self, frame: Frame, params: Floats) -> None:
+    def turn_to(self, frame: Conditioned, params: Floats) -> None:
         """Start afresh on these axes."""
         self.frame, self._integral.to_own_axes = frame, self._to_origin @ frame.random_map
         self._forget()
@@ -104,15 +103,14 @@ class _Search:
         return False
 
     def reach_boundary(self, params: Floats) -> None:
-        """Set to zero each principal SD, and any alpha, that the likelihood cannot tell from it."""
+        """Set to zero each principal SD and extra that the likelihood cannot tell from it."""
         gamma = unpack_gamma(self.frame.layout, params)
         frame, sds = principal_axes(self.frame, gamma)
         is_small = sds < SMALL_SD * residual_sd(frame, params)
         if len(frame.blocks) < len(sds) and (is_small & gamma.any(axis=0)).any():
             self.turn_to_principal_axes(params)
         places = diagonal_params(frame, np.zeros(len(params)), is_small.astype(float))
-        if frame.data.family == NEGATIVE_BINOMIAL:
-            places[-1] = abs(params[-1]) < SMALL_SD
+        places[bounded_extras(frame)] = np.abs(params[bounded_extras(frame)]) < SMALL_SD
         for place in np.flatnonzero(places * params):
             trial = np.where(np.arange(len(params)) == place, 0.0, params)
             if self._level(params)[0] - self._close**2 < self._level(trial)[0]:
@@ -160,7 +158,7 @@ class _Search:
             return level
 
         self._best = -np.inf, None
-        arrived = climb_by(objective, params, work, search_space(work), tolerance, steps, 0.0)[1]
+        arrived = maximize(objective, params, work, tolerance, steps, 0.0)[1]
         is_measured = not measures or self._length(params - self._measured[0]) < self._reach
         return arrived and is_measured and not self._is_astray(params)
 
@@ -182,11 +180,9 @@ class _Search:
         return value, gradient + self._shift + self._bend * params
 
     def _natural(self, params: Floats) -> tuple[Floats, Floats]:
-        """The integral's parameters, and their slopes. The negative binomial climbs in √alpha."""
-        natural, chain = params.copy(), np.ones(len(params))
-        if self.frame.data.family == NEGATIVE_BINOMIAL:
-            natural[-1], chain[-1] = params[-1] ** 2, 2.0 * params[-1]
-        return natural, chain
+        """The integral's parameters, and their slopes in those of the search."""
+        chain = self.frame.data.family.from_searched(params.copy())
+        return chain.params, chain.slopes
 
     def _forget(self) -> None:
         self._seen: dict[bytes, Slope] = {}
@@ -274,10 +270,10 @@ class _Search:
                 self._bend[place] += (2.0 * (high - low) / _PROBE - slope[place]) / _PROBE
 
     def _is_even(self) -> Bools:
-        """The likelihood is even in each SD and in √alpha, so a miss there grows with them."""
+        """The likelihood is even in each SD and bounded extra, so a miss there grows with them."""
         blank = np.zeros(len(self._bend))
         is_even = diagonal_params(self.frame, blank, np.ones(self.frame.layout.rank)) > 0.0
-        is_even[-1] |= self.frame.data.family == NEGATIVE_BINOMIAL
+        is_even[bounded_extras(self.frame)] = True
         return is_even
 
 

@@ -5,11 +5,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from _modelkit.mixed.conditioning import Frame, condition, from_data_scale
+from _modelkit.mixed.conditioning import Conditioned, condition, from_data_scale
 from _modelkit.mixed.covariance import gamma_entries
 from _modelkit.mixed.estimate import GLMMEstimate, invert_information
 from _modelkit.mixed.fit import is_sparse
-from _modelkit.mixed.optimizer import SparseClimber
+from _modelkit.mixed.optimizer import SparseOptimizer
 from _modelkit.mixed.optimum import LAPLACE, residual_sd
 from _modelkit.mixed.sparse.condensing import condensed
 from _modelkit.mixed.sparse.curvature import difference_steps, differenced_hessian
@@ -40,7 +40,7 @@ class Satterthwaite:
         free[gamma_entries(layout)] = sds[layout.cols] > 1e-10
         # The solver that made the fit, since the other would have to be compiled.
         if is_sparse(data, reml):
-            found = _sparse_curvatures(SparseClimber(data.levels, reml, frame), params, free)
+            found = _sparse_curvatures(SparseOptimizer(data.levels, reml, frame), params, free)
         else:
             found = _grouped_curvatures(frame, params, free)
         self._fixed_map, self._cov_beta = frame.fixed_map, np.linalg.inv(found.fixed_information)
@@ -68,12 +68,12 @@ class Satterthwaite:
         return float(2.0 + len(each) / (1.0 / (each - 2.0)).sum())
 
 
-def _sparse_curvatures(climber: SparseClimber, params: Floats, free: Bools) -> _Curvatures:
-    gradient, current = climber.slope(params)[1], climber.point.state.fixed_information
-    at, steps, moved = current.copy(), free * difference_steps(climber.point), []
+def _sparse_curvatures(optimizer: SparseOptimizer, params: Floats, free: Bools) -> _Curvatures:
+    gradient, current = optimizer.slope(params)[1], optimizer.point.state.fixed_information
+    at, steps, moved = current.copy(), free * difference_steps(optimizer.point), []
 
     def slope(point: Floats) -> tuple[float, Floats]:
-        found = climber.slope(point)
+        found = optimizer.slope(point)
         moved.append(current.copy())
         return found
 
@@ -82,7 +82,7 @@ def _sparse_curvatures(climber: SparseClimber, params: Floats, free: Bools) -> _
     return _Curvatures(at, covariance, steps[free], np.array(moved))
 
 
-def _grouped_curvatures(frame: Frame, params: Floats, free: Bools) -> _Curvatures:
+def _grouped_curvatures(frame: Conditioned, params: Floats, free: Bools) -> _Curvatures:
     work, p = LAPLACE.workspace(frame), len(frame.origin)
 
     def information(point: Floats) -> Floats:

@@ -1,14 +1,12 @@
 """Which fixed columns predict some responses perfectly, so that their estimates are infinite."""
 
 import numpy as np
-from scipy import linalg, optimize, sparse, special
+from scipy import linalg, optimize, sparse
 
-from _modelkit.families.densities import BINOMIALS, CLOGLOG, GAUSSIAN_LOG, PROBIT, SCALED
+from _modelkit.families.family import EXTREME
 from _modelkit.mixed.data import GroupedData
 from _modelkit.numerics.compiled import Bools, Floats
 
-# A maximised likelihood pushes separated rows far beyond these log odds, or this log of a mean.
-_EXTREME = 12.0
 # The rows nearest the dividing plane decide whether it exists.
 _MOST_ROWS = 1000
 
@@ -18,10 +16,10 @@ def separating_columns(data: GroupedData, beta: Floats, eta: Floats) -> tuple[in
 
     The intercept is named only if it does so alone.
     """
-    if data.family in SCALED and data.family != GAUSSIAN_LOG:
+    if (runaway := data.family.runaway(data.y, data.weights, eta)) is None:
         return ()
-    side, eta = _sides(data, eta)
-    extreme = side * eta > _EXTREME
+    side, eta = runaway
+    extreme = side * eta > EXTREME
     if not extreme.any() or not len(beta):
         return ()
     if extreme.mean() > 0.9:
@@ -45,20 +43,6 @@ def separating_columns(data: GroupedData, beta: Floats, eta: Floats) -> tuple[in
             used[column] = False
             used[column] = _count_separable(ordinary, signed, used) < separated
     return tuple(np.flatnonzero(used & varies if (used & varies).any() else used).tolist())
-
-
-def _sides(data: GroupedData, eta: Floats) -> tuple[Floats, Floats]:
-    """Which way each row could run off (±1, or 0 for neither), and η on a common scale."""
-    if data.family == GAUSSIAN_LOG:
-        # Rows that average zero or less run off, and lose the square of their mean by stopping.
-        eta = 1.5 * (eta - np.log(np.abs(data.y).mean()))
-        lost = eta < -_EXTREME
-        return -1.0 * lost * (data.weights[lost] @ data.y[lost] <= 0.0), eta
-    if data.family == PROBIT:
-        eta = special.log_ndtr(eta) - special.log_ndtr(-eta)
-    elif data.family == CLOGLOG:
-        eta = eta + np.exp(eta.clip(max=50.0))
-    return 1.0 * ((data.y == 1.0) & (data.family in BINOMIALS)) - (data.y == 0.0), eta
 
 
 def _count_separable(ordinary: Floats, signed: Floats, used: Bools) -> int:

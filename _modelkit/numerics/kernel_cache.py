@@ -30,7 +30,9 @@ class KernelCache(caching.NullCache):
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
         # Read at import, since an upgrade may replace the files before the first call.
-        self._stamp = source_stamp(function.__module__)
+        # A loop that is made around a kernel takes its name, but has a source of its own.
+        modules = dict.fromkeys([function.__module__, function.__globals__["__name__"]])
+        self._stamp = b"".join(map(source_stamp, modules))
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         target_context.refresh()

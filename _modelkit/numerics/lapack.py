@@ -12,8 +12,7 @@ from llvmlite import binding
 from numba import extending, types
 from numpy.typing import NDArray
 
-from _modelkit.numerics.compiled import Floats
-from _modelkit.numerics.vectors import lean_kernel
+from _modelkit.numerics.compiled import Floats, lean_kernel
 
 Sizes = NDArray[np.signedinteger]
 

@@ -1,29 +1,6 @@
 """Loops over the first `n` entries of vectors, in the form that the compiler vectorises."""
 
-from typing import Any, cast
-
-from numba.core.compiler import Compiler, Flags
-
-from _modelkit.numerics.compiled import Floats, Function, inlined, kernel
-
-
-class _Uncounted(Compiler):
-    """numba's usual pipeline, without the runtime that counts references and allocates."""
-
-    def __init__(self, *arguments: Any, **keywords: Any) -> None:
-        # Should numba drop the flag, kernels count references: slower, and as right.
-        for flags in (*arguments, *keywords.values()):
-            if isinstance(flags, Flags) and hasattr(flags, "nrt"):
-                cast(Any, flags).nrt = False
-        super().__init__(*arguments, **keywords)
-
-
-def lean_kernel(function: Function) -> Function:
-    """A kernel that neither makes nor returns an array, and so need not count references.
-
-    With groups of a few rows, counting references to array views takes most of the time.
-    """
-    return kernel(function, pipeline_class=_Uncounted)
+from _modelkit.numerics.compiled import Floats, inlined, lean_kernel
 
 
 @inlined

@@ -9,6 +9,7 @@ import numpy as np
 
 from _modelkit.data.values import listing
 from _modelkit.design.collinearity import Aliases, find_aliases, independent_columns
+from _modelkit.families.family import Extras
 from _modelkit.mixed.covariance import block_slices
 from _modelkit.results.comparison import spans
 from hetglmm.design.grouping import Grouping
@@ -112,7 +113,7 @@ def check_replication(matrices: Matrices, factor: str, effects_per_group: int) -
 def check_variation_within(matrices: Matrices, factor: str) -> None:
     """Refuse a response that the groups' intercepts alone reproduce: there is then no maximum."""
     response, family = matrices.response, matrices.response.family
-    if not (family.is_scaled or family.is_binomial):
+    if family.is_discrete and not family.is_binomial:
         return
     rows = slice(None) if response.trials.all() else response.trials > 0
     y, groups = response.y[rows], matrices.groups[rows]
@@ -122,7 +123,7 @@ def check_variation_within(matrices: Matrices, factor: str) -> None:
         return
     if family.is_binomial and ((y > 0) & (y < 1)).any():
         return
-    # A gamma response with a level for each row is overdispersed, but not reproduced.
+    # A gamma or beta response with a level for each row is overdispersed, but not reproduced.
     repeats = _count_observations(matrices) > len(levels)
     if repeats and (np.ptp(matrices.random.values, axis=0) == 0).any():
         raise ValueError(
@@ -133,11 +134,11 @@ def check_variation_within(matrices: Matrices, factor: str) -> None:
         )
 
 
-def check_residual(response: Response, variance: float) -> None:
+def check_residual(response: Response, extras: Extras) -> None:
     """Refuse a fit that ended with no residual but rounding error, and so at no maximum."""
     seen = response.trials > 0
-    y, noise = response.y[seen], np.sqrt(variance / response.trials[seen].mean())
-    noise *= np.abs(y).max() if response.family.name == "gamma" else 1.0
+    y = response.y[seen]
+    noise = np.sqrt(response.family.variance(y, extras).max() / response.trials[seen].mean())
     if noise < max(_NO_RESIDUAL * np.ptp(y), 1e-14 * np.abs(y).max()):
         raise ValueError(
             f"The fixed and random effects reproduce {response.name!r} exactly, so the likelihood "

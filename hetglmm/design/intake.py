@@ -12,6 +12,7 @@ from _modelkit.design.arrays import named_matrix, shared_index, vector_table
 from _modelkit.design.frame import Frame
 from _modelkit.design.matrix import Design, learn_design
 from _modelkit.design.table import Table
+from _modelkit.families import Family
 from _modelkit.formula.functions import Factor
 from _modelkit.formula.syntax import formula_error
 from _modelkit.numerics.compiled import Bools, Floats, Ints, floats
@@ -20,7 +21,7 @@ from hetglmm.design.grouping import Grouping, learn_groupings, require_one_facto
 from hetglmm.design.matrices import Column, Columns, Matrices
 from hetglmm.design.pairs import pair_term, read_pairs
 from hetglmm.design.recipe import ArrayRecipe, FormulaRecipe, by_factor_name, group_columns
-from hetglmm.design.response import Family, Response, read_counts, read_response
+from hetglmm.design.response import Response, read_counts, read_response
 from hetglmm.genes.expression import read_genes, refuse_genes_in_rows, warn_of_repeated_samples
 from hetglmm.genes.gaps import usable_genes
 from hetglmm.genes.platforms import PLATFORM, on_platform

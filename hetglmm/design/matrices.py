@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from _modelkit.mixed.data import GroupedData, group_rows
-from _modelkit.mixed.sparse.data import Factor, MixedData, mixed_data
+from _modelkit.mixed.sparse.data import GroupingFactor, MixedData, mixed_data
 from _modelkit.numerics.compiled import Floats, Ints
 from hetglmm.design.pairs import Pair, PairTerm, pair_name
 from hetglmm.design.response import Response
@@ -181,8 +181,8 @@ class Matrices:
         return mixed_data(
             self.response.y,
             self.fixed.values,
-            [Factor(own.groups, own.random.values, own.blocks) for own in self.by_factor()],
-            self.response.family.code,
+            [GroupingFactor(own.groups, own.random.values, own.blocks) for own in self.by_factor()],
+            self.response.family,
             trials=self.response.trials,
             frequencies=self.frequencies,
             offset=self.offset,
@@ -195,7 +195,7 @@ class Matrices:
             self.fixed.values,
             self.random.values,
             self.groups,
-            self.response.family.code,
+            self.response.family,
             trials=self.response.trials,
             frequencies=self.frequencies,
             offset=self.offset,

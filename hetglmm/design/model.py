@@ -4,20 +4,15 @@ import functools
 from typing import Any, Self
 
 from _modelkit.design.model import Model
+from _modelkit.families.extras import SIGMA
 from _modelkit.mixed.integrals import Rule
 from _modelkit.numerics.compiled import Floats
 from hetglmm.design.grouping import Grouping
 from hetglmm.design.identifiability import Redundant
 from hetglmm.design.intake import Intake
 from hetglmm.design.matrices import Matrices
-from hetglmm.design.response import Family
 
-RESIDUAL_SD = "sd(Residual)"
-
-
-def dispersion_names(family: Family) -> list[str]:
-    """The name of the last parameter, if the family has a dispersion."""
-    return [RESIDUAL_SD if family.is_scaled else "alpha"] * family.is_dispersed
+RESIDUAL_SD = SIGMA.name
 
 
 class MixedModel(Model):
@@ -96,7 +91,7 @@ class MixedModel(Model):
 
     def _parameter_names(self, matrices: Matrices) -> list[str]:
         fixed = matrices.fixed.names
-        last = [n + " (dispersion)" * (n in fixed) for n in dispersion_names(self.family)]
+        last = [own.name + " (dispersion)" * (own.name in fixed) for own in self.family.extras]
         return [*fixed, *self._covariance_names(matrices), *last]
 
     def _covariance_names(self, matrices: Matrices) -> list[str]:

@@ -14,53 +14,12 @@ from _modelkit.data.values import (
     listing,
     refuse_lookalike_labels,
 )
-from _modelkit.families import densities as families
+from _modelkit.families import Binomial, Family, Gaussian, Poisson
+from _modelkit.families.family import FAMILIES
 from _modelkit.numerics.compiled import Floats, floats
 
-
-class Family(NamedTuple):
-    """A response distribution and its link. `code` is what the kernels take."""
-
-    name: str
-    link: str
-    code: int
-
-    @property
-    def is_binomial(self) -> bool:
-        return self.code in families.BINOMIALS
-
-    @property
-    def is_scaled(self) -> bool:
-        """Whether the last parameter is σ."""
-        return self.code in families.SCALED
-
-    @property
-    def is_dispersed(self) -> bool:
-        """Whether the last parameter is σ, or the negative binomial's alpha."""
-        return self.code in families.DISPERSED
-
-
-BINOMIAL = Family("binomial", "logit", families.BINOMIAL)
-POISSON = Family("poisson", "log", families.POISSON)
-GAUSSIAN = Family("gaussian", "identity", families.GAUSSIAN)
-NEGATIVE_BINOMIAL = Family("negativebinomial", "log", families.NEGATIVE_BINOMIAL)
-# The first link of each family is its default, as in R and statsmodels.
-_FAMILIES = (
-    BINOMIAL,
-    Family("binomial", "probit", families.PROBIT),
-    Family("binomial", "cloglog", families.CLOGLOG),
-    POISSON,
-    GAUSSIAN,
-    Family("gaussian", "log", families.GAUSSIAN_LOG),
-    Family("gamma", "inverse", families.GAMMA_INVERSE),
-    Family("gamma", "log", families.GAMMA_LOG),
-    NEGATIVE_BINOMIAL,
-)
-_ALIASES = {"nbinom2": "negativebinomial", "inversepower": "inverse"}
-_LOG_BINOMIAL = (
-    " Under a log link, normal random effects give probabilities above 1. For risk ratios, divide "
-    "the marginal predictions of a logit model; for a rare outcome, cloglog is nearly the log."
-)
+BINOMIAL, POISSON, GAUSSIAN = Binomial("logit"), Poisson("log"), Gaussian("identity")
+_LINK_ALIASES = {"inversepower": "inverse"}  # statsmodels' name
 
 
 class Response(NamedTuple):
@@ -81,7 +40,7 @@ class Response(NamedTuple):
         seen = self.y[self.trials > 0]
         if not len(seen):
             return False
-        if self.family.is_scaled:
+        if not self.family.is_discrete:
             return bool(seen.min() < seen.max())
         return bool(seen.max() > 0 and (not self.family.is_binomial or seen.min() < 1))
 
@@ -98,18 +57,17 @@ def read_family(family: Any, link: Any = None) -> Family | None:
         name, own = _name_of(family), None
     else:
         name, own = _name_of(family), _name_of(getattr(family, "link", None))
-    links = {known.link: known for known in _FAMILIES if known.name == _ALIASES.get(name, name)}
-    if not links:
-        names = list(dict.fromkeys(known.name for known in _FAMILIES))
-        raise ValueError(f"family must be one of {listing(names)}, not {name!r}.")
-    chosen = _name_of(link) if link is not None else own or next(iter(links))
-    chosen = _ALIASES.get(chosen, chosen)
-    if chosen not in links:
+    kind = next((one for one in FAMILIES.values() if name in (one.name, *one.aliases)), None)
+    if kind is None:
+        raise ValueError(f"family must be one of {listing(FAMILIES, 20)}, not {name!r}.")
+    chosen = _name_of(link) if link is not None else own or next(iter(kind.terms))
+    chosen = _LINK_ALIASES.get(chosen, chosen)
+    if chosen not in kind.terms:
         raise ValueError(
-            f"The {name} family takes the {' or '.join(links)} link, not {chosen}."
-            + _LOG_BINOMIAL * ((name, chosen) == ("binomial", "log"))
+            f"The {name} family takes the {' or '.join(kind.terms)} link, not {chosen}. "
+            f"{kind.refused_links.get(chosen, '')}".strip()
         )
-    return links[chosen]
+    return kind(chosen)
 
 
 def _name_of(spec: Any) -> str:
@@ -192,13 +150,7 @@ def _read_column(values: Values, name: str, index: pd.Index, family: Family | No
 
 def _measured(y: Floats, name: str, index: pd.Index, family: Family) -> Response:
     """A response of counts or measurements."""
-    if family in (POISSON, NEGATIVE_BINOMIAL):
-        _check_counts(y, name, index)
-    elif family.code in families.GAMMAS and y.min() <= 0:
-        raise ValueError(
-            f"A gamma response must be positive, but {name!r} has {listing(y[y <= 0])} in rows "
-            f"{listing(index[y <= 0])}. Model zeros apart, or use family='gaussian', link='log'."
-        )
+    _check_values(y, name, index, family)
     return Response(name, family, y, np.ones(len(y)))
 
 
@@ -219,7 +171,7 @@ def read_counts(
     if not family.is_binomial:
         raise ValueError(f"{name} gives successes and failures, so the family must be binomial.")
     for column, values in counts.items():
-        _check_counts(values, column, index)
+        _check_values(values, column, index, POISSON)
     (success, successes), (_, failures) = counts.items()
     trials = successes + failures
     response = Response(name, family, successes / np.maximum(trials, 1), trials, success)
@@ -250,12 +202,7 @@ def _check_binary(levels: tuple[Any, ...], name: str) -> None:
         )
 
 
-def _check_counts(values: Floats, name: str, index: pd.Index) -> None:
-    # A count recovered as proportion times trials is whole only up to rounding.
-    bad = (values < -1e-8) | (np.abs(values - np.round(values)) > 1e-8)
-    if bad.any():
-        raise ValueError(
-            f"{name!r} must hold counts (whole numbers from 0 up), but rows "
-            f"{listing(index[bad])} have {listing(values[bad])}. For rates, model the count "
-            "with offset(log(exposure)); for proportions, write cbind(successes, failures)."
-        )
+def _check_values(y: Floats, name: str, index: pd.Index, family: Family) -> None:
+    if (bad := family.impossible(y)).any():
+        found = {"name": repr(name), "rows": listing(index[bad]), "values": listing(y[bad])}
+        raise ValueError(family.refusal.format(**found))

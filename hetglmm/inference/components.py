@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from _modelkit.arguments import check_alpha
-from _modelkit.families.responses import variance, working_weights
+from _modelkit.families.family import Extras
 from _modelkit.numerics.compiled import Floats
 from hetglmm.design.matrices import Matrices
 from hetglmm.design.model import MixedModel
@@ -27,7 +27,7 @@ def variance_components(results: "MixedResults", alpha: float) -> pd.DataFrame:
     sds = np.linalg.norm(results._effects.loadings, axis=1)
     labels = [model._label("sd", c.name, factor=c.factor) for c in model.matrices.random.about]
     spreads = {label: params.get(label, sd) for label, sd in zip(labels, sds, strict=True)}
-    last = params.iloc[len(params) - model.family.is_dispersed :]
+    last = params.iloc[len(params) - len(model.family.extras) :]
     draws = (
         pd.DataFrame([params])
         if replicates is None
@@ -85,7 +85,7 @@ def _variances(model: MixedModel, effects: Effects) -> tuple[float, pd.Series, f
     """On the scale of the link: of the fixed effects, of each factor, and of one observation."""
     matrices, Z = model.matrices, model.matrices.random.values
     counts = matrices.frequencies * (matrices.response.trials > 0)
-    between, residual = {}, _observation_variance(matrices, effects.dispersion, counts)
+    between, residual = {}, _observation_variance(matrices, effects.extras, counts)
     for grouping, own in zip(model.groupings, effects.by_factor(), strict=True):
         share = np.average(((Z[:, own.columns] @ own.loadings) ** 2).sum(axis=1), weights=counts)
         if len(model.groupings) > 1 and len(own.modes) == matrices.frequencies.sum():
@@ -96,7 +96,7 @@ def _variances(model: MixedModel, effects: Effects) -> tuple[float, pd.Series, f
     return float(fixed), pd.Series(between, dtype=float), residual
 
 
-def _observation_variance(matrices: Matrices, dispersion: float, counts: Floats) -> float:
+def _observation_variance(matrices: Matrices, extras: Extras, counts: Floats) -> float:
     """After Nakagawa, Johnson and Schielzeth (2017), at the mean response."""
     response, family = matrices.response, matrices.response.family
     if family.is_binomial:
@@ -106,5 +106,5 @@ def _observation_variance(matrices: Matrices, dispersion: float, counts: Floats)
     seen = counts > 0
     noise = np.average(1 / response.trials[seen], weights=counts[seen]) if family.is_scaled else 1.0
     if family.link == "log":
-        return float(np.log1p(noise * variance(family.code, mean, dispersion) / mean**2))
-    return float(noise / working_weights(family.code, mean, dispersion))
+        return float(np.log1p(noise * family.variance(mean, extras) / mean**2))
+    return float(noise / family.working_weights(mean, extras))

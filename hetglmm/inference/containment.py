@@ -9,7 +9,6 @@ from typing import NamedTuple, Self
 import numpy as np
 from scipy import linalg, sparse
 
-from _modelkit.families.responses import working_weights
 from _modelkit.numerics.compiled import Bools, Floats, floats
 from hetglmm.design.matrices import Matrices
 from hetglmm.inference.prediction import Effects
@@ -76,8 +75,8 @@ class Containment(NamedTuple):
         return cls(strata, np.zeros((len(df), 0)))
 
     def with_residual(self, matrices: Matrices, effects: Effects) -> Self:
-        """With a limit for the other contrasts too, if the family's σ is estimated."""
-        if not matrices.response.family.is_scaled:
+        """With a limit for the other contrasts too, if a residual variance is estimated."""
+        if matrices.response.family.is_discrete:
             return self
         absorbed = [own.modes.size for own in effects.by_factor() if own.loadings.any()]
         left = matrices.nobs - max(absorbed, default=0) - self._n_within
@@ -128,7 +127,7 @@ def _stratum(root: Floats, n_groups: int, variance: float) -> Stratum:
 def _row_scales(matrices: Matrices, effects: Effects, mean: Floats) -> Floats:
     """The root of each row's information about η."""
     with np.errstate(all="ignore"):  # as a fit that failed may give
-        weights = working_weights(matrices.response.family.code, mean, effects.dispersion)
+        weights = matrices.response.family.working_weights(mean, effects.extras)
     weights = np.nan_to_num(weights, posinf=1e100).clip(1e-100, 1e100)
     return np.sqrt(matrices.frequencies * matrices.response.trials * weights)
 

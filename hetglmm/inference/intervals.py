@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse, special
 
-from _modelkit.families.responses import working_weights
+from _modelkit.families.family import Extras
 from _modelkit.numerics.compiled import Floats
 from hetglmm.design.grouping import is_nested
 from hetglmm.design.matrices import Matrices
@@ -46,7 +46,7 @@ def group_noise(matrices: Matrices, mean: Floats, effects: Effects) -> Floats:
     factors, noise = matrices.by_factor(), []
     variances = [(share.loadings**2).sum(axis=1) for share in effects.by_factor()]
     for k, own in enumerate(factors):
-        information = _group_scores(own, mean, effects.dispersion)[1].mean(axis=0)
+        information = _group_scores(own, mean, effects.extras)[1].mean(axis=0)
         variance = pd.Series(1 / np.where(information > 0, information, np.inf), own.random.names)
         for inner, between in zip(factors[:k], variances, strict=False):
             if is_nested(inner.groups, own.groups):
@@ -67,7 +67,7 @@ def with_dropped_slopes(matrices: Matrices, effects: Effects, mean: Floats) -> E
     Z, n_groups = matrices.random.values, len(effects.modes)
     is_intercept = np.ptp(Z, axis=0) == 0
     is_selected = np.append(effects.beta != 0, False)[matrices.fixed_of_random]
-    scores, information = _group_scores(matrices, mean, effects.dispersion)
+    scores, information = _group_scores(matrices, mean, effects.extras)
     dropped = is_selected & ~is_intercept & ~effects.loadings.any(axis=1)
     columns = [effects.loadings]
     for j in np.flatnonzero(dropped):
@@ -87,15 +87,15 @@ def with_dropped_slopes(matrices: Matrices, effects: Effects, mean: Floats) -> E
     return effects._replace(loadings=np.hstack(columns))
 
 
-def _group_scores(matrices: Matrices, mean: Floats, dispersion: float) -> tuple[Floats, Floats]:
+def _group_scores(matrices: Matrices, mean: Floats, extras: Extras) -> tuple[Floats, Floats]:
     """Each group's score and information for each random effect, given the group's intercept.
 
     The scores are those of a canonical link.
     """
     response, Z, by_group = matrices.response, matrices.random.values, _group_sums(matrices)
     sizes = matrices.frequencies * response.trials
-    weights = (sizes * working_weights(response.family.code, mean, dispersion))[:, None]
-    sizes = sizes / (dispersion if response.family.is_scaled else 1.0)
+    weights = (sizes * response.family.working_weights(mean, extras))[:, None]
+    sizes = sizes / response.family.scale(extras)
     if (is_intercept := np.ptp(Z, axis=0) == 0).any():
         centres = (by_group @ (weights * Z)) / (by_group @ weights).clip(min=1e-300)
         centred = Z - ~is_intercept * centres[matrices.groups]

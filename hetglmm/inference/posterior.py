@@ -4,17 +4,11 @@ import numpy as np
 import pandas as pd
 
 from _modelkit.mixed.conditional import Conditional
-from _modelkit.mixed.sparse.data import Factor, mixed_data
+from _modelkit.mixed.sparse.data import GroupingFactor, mixed_data
 from _modelkit.numerics.compiled import Floats
 from hetglmm.design.matrices import Matrices
 from hetglmm.design.model import MixedModel
 from hetglmm.inference.prediction import Effects, Rows
-
-
-def dispersion_parameter(matrices: Matrices, effects: Effects) -> list[float]:
-    """σ or alpha, if the family has one."""
-    family = matrices.response.family
-    return [effects.dispersion ** (0.5 if family.is_scaled else 1.0)] * family.is_dispersed
 
 
 class Posterior:
@@ -35,16 +29,16 @@ class Posterior:
             response.y,
             matrices.fixed.values,
             [
-                Factor(codes, U, [1] * U.shape[1])
+                GroupingFactor(codes, U, [1] * U.shape[1])
                 for codes, U in zip(matrices.codes[self._varying], columns, strict=True)
             ],
-            response.family.code,
+            response.family,
             trials=response.trials,
             frequencies=matrices.frequencies,
             offset=matrices.offset,
         )
-        last = dispersion_parameter(matrices, effects)
-        self._conditional = Conditional(data, np.r_[effects.beta, np.ones(sum(data.blocks)), last])
+        params = np.r_[effects.beta, np.ones(sum(data.blocks)), effects.extras]
+        self._conditional = Conditional(data, params)
         self.fixed_information = self._conditional.fixed_information
 
     def covariances(self) -> list[Floats]:

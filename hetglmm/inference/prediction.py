@@ -10,12 +10,12 @@ from patsy import PatsyError
 
 from _modelkit.design.collinearity import warn_of_inestimable_rows
 from _modelkit.design.frame import Frame
-from _modelkit.families.responses import inverse_link, marginal_mean
+from _modelkit.families import Family
+from _modelkit.families.family import Extras
 from _modelkit.numerics.compiled import Bools, Floats, Ints
 from hetglmm.design.grouping import forgotten_note
 from hetglmm.design.matrices import Matrices
 from hetglmm.design.model import MixedModel
-from hetglmm.design.response import Family
 
 KINDS = ("mean", "marginal", "fixed", "linear")
 
@@ -34,7 +34,7 @@ class Effects(NamedTuple):
     beta: Floats
     loadings: Floats  # Γ, with ΓΓᵀ the covariance of the random effects
     modes: Floats  # the levels of each factor in turn, by the columns of Z
-    dispersion: float
+    extras: Extras  # the family's
     shapes: tuple[tuple[int, int], ...] = ()  # each factor's levels and columns, if several
 
     def by_factor(self) -> list[FactorEffects]:
@@ -75,11 +75,11 @@ def predict_rows(family: Family, effects: Effects, rows: Rows, which: str) -> Fl
         )
     if which == "linear":
         return eta
-    mean = inverse_link(family.code, eta)
+    mean = family.mean(eta)
     if which != "fixed":
         variance = unknown_variance(effects, rows)
         if (varies := variance > 0).any():
-            mean[varies] = marginal_mean(family.code, eta[varies], np.sqrt(variance[varies]))
+            mean[varies] = family.marginal_mean(eta[varies], np.sqrt(variance[varies]))
     return mean
 
 

@@ -10,10 +10,9 @@ import pandas as pd
 from scipy import special
 
 from _modelkit.design.collinearity import EstimabilityWarning
-from _modelkit.families.responses import inverse_link, marginal_mean, mean_slope
+from _modelkit.families import Family
 from _modelkit.numerics.compiled import Floats, floats
 from _modelkit.results.intervals import Prediction
-from hetglmm.design.response import GAUSSIAN, Family
 from hetglmm.inference.posterior import Posterior
 from hetglmm.inference.prediction import Effects, Rows, predict_rows, unknown_variance
 
@@ -59,12 +58,12 @@ def prediction(
         rows = rows._replace(codes=np.full_like(rows.codes, -1))
     eta = predict_rows(family, effects, rows, "linear")
     errors = _Errors(results, rows, weights)
-    to_mean: Callable[[Floats], Floats] = partial(inverse_link, family.code)
-    slope = mean_slope(family.code, eta)
+    to_mean: Callable[[Floats], Floats] = family.mean
+    slope = family.mean_slope(eta)
     if which == "linear":
         to_mean, slope = np.asarray, np.ones(len(eta))
-    elif which == "marginal" and family != GAUSSIAN:
-        to_mean = partial(marginal_mean, family.code, sd=np.sqrt(unknown_variance(effects, rows)))
+    elif which == "marginal" and not family.is_linear:
+        to_mean = partial(family.marginal_mean, sd=np.sqrt(unknown_variance(effects, rows)))
         slope, shift = _marginal_slopes(family, to_mean, eta)
         errors.include_variances(shift)
     of_mean = errors.pooled(own_group, with_residual=False)
@@ -84,7 +83,7 @@ def prediction(
             [ends[1], np.where(np.isnan(ends[0]) & np.isfinite(slope), np.inf, ends[0])]
         )
 
-    has_response = family == GAUSSIAN and which != "fixed"
+    has_response = family.is_linear and which != "fixed"
     of_response = errors.pooled(with_groups=True, with_residual=True) if has_response else None
     return Prediction(
         predict_rows(family, effects, rows, which),
@@ -136,7 +135,7 @@ class _Errors:
         self._kept = np.flatnonzero(results._in_model)
         # A linear model's errors are a known function of its variances, unless they are resampled.
         self._is_exact = is_exact = (
-            results.use_t and results.replicates is None and results.model.family == GAUSSIAN
+            results.use_t and results.replicates is None and results.model.family.is_linear
         )
         self._places, self._steps, self._nearby = neighbourhood(results)
         points = [results._effects, *self._nearby]
@@ -201,8 +200,8 @@ class _Errors:
         if (rows.codes >= 0).any():
             groups, slopes = Posterior(self._results.model.matrices, effects).of_rows(rows)
         fixed = _quadratic(slopes[:, self._kept], covariance)
-        weights = self._weights
-        return Parts(fixed, groups, effects.dispersion / np.where(weights > 0, weights, np.nan))
+        weights, scale = self._weights, self._results.model.family.scale(effects.extras)
+        return Parts(fixed, groups, scale / np.where(weights > 0, weights, np.nan))
 
     def _slopes(self, moved: list[Floats], at: Floats) -> Floats:
         return (np.reshape(moved, (len(moved), len(at))) - at).T / self._steps

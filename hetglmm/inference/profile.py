@@ -21,8 +21,6 @@ from statsmodels.tools.sm_exceptions import ConvergenceWarning
 
 from _modelkit.arguments import check_alpha
 from _modelkit.data.values import listing
-from _modelkit.families.densities import DISPERSED, SCALED
-from _modelkit.families.responses import working_weights
 from _modelkit.mixed.covariance import block_layout, block_slices
 from _modelkit.mixed.estimate import GLMMEstimate
 from _modelkit.mixed.fit import Likelihood
@@ -120,8 +118,8 @@ def _targets(results: "GLMMResults") -> dict[str, Target]:
             names = (about[j].name for j in columns)
             label = model._label(kind, *names, factor=about[columns[0]].factor)
             targets[label] = Target(columns=columns)
-    if model.family.is_dispersed:
-        targets[results.params.index[-1]] = Target(len(results.params) - 1)
+    for place in range(len(results.params) - len(model.family.extras), len(results.params)):
+        targets[results.params.index[place]] = Target(place)
     return targets
 
 
@@ -151,7 +149,7 @@ def _at_level(fit: "GLMMResults", target: Target, alpha: float, is_plain: bool) 
 def _noise(results: "GLMMResults") -> Floats:
     matrices, effects = results.model.matrices, results._effects
     mean, Z = results.fittedvalues.to_numpy(), matrices.random.values
-    weights = working_weights(results.model.family.code, mean, effects.dispersion)
+    weights = results.model.family.working_weights(mean, effects.extras)
     information = weights @ (matrices.frequencies * matrices.response.trials)
     levels = [len(own.modes) for own in effects.by_factor() for _ in own.loadings]
     squares = np.where(np.ptp(Z, axis=0) > 0, Z.var(axis=0), Z[0] ** 2)
@@ -182,7 +180,7 @@ class _Profile:
         data, estimate, p = peak.data, peak.estimate, len(peak.estimate.beta)
         layout, order = block_layout(p, data.blocks), np.arange(len(estimate.gamma))
         gamma, self._place, self._corner = estimate.gamma.copy(), target.place, None
-        self._bounds, self._family, self._top = (-np.inf, np.inf), data.rows.family, estimate.loglik
+        self._bounds, self._top = (-np.inf, np.inf), estimate.loglik
         if target.columns:
             block = next(b for b in block_slices(data.blocks) if target.columns[0] < b.stop)
             order[block] = [*target.columns, *(j for j in order[block] if j not in target.columns)]
@@ -204,11 +202,12 @@ class _Profile:
         noise = peak.noise[order][layout.rows]
         self._least[entries] = 0.2 * noise * (layout.rows == layout.cols)
         reach[entries] = np.hypot(np.linalg.norm(gamma, axis=1)[layout.rows], noise)
-        if self._family in SCALED:
-            x[-1], reach[-1] = np.log(x[-1]), 1.0
-        elif self._family in DISPERSED:
-            x[-1], self._least[-1], reach[-1] = np.sqrt(x[-1]), 0.05, 1.0
-            self._bounds = (0.0, np.inf) if self._place == len(x) - 1 else self._bounds
+        self._extras = dict(enumerate(data.rows.family.extras, start=entries.stop))
+        for place, extra in self._extras.items():
+            x[place], reach[place] = extra.to_searched(x[place]), 1.0
+            if extra.reaches_zero:
+                self._least[place] = 0.05
+                self._bounds = (0.0, np.inf) if self._place == place else self._bounds
         if len(target.columns) == 2:
             self._corner = corner = slice(self._place, self._place + 3)
             first, along, across = x[corner]
@@ -272,8 +271,8 @@ class _Profile:
     def _shown(self, value: float) -> float:
         if self._corner:
             return float(np.sin(value))
-        if self._place == len(self._centre) - 1 and self._family in DISPERSED:
-            return float(np.exp(value) if self._family in SCALED else value**2)
+        if self._place in self._extras:
+            return self._extras[self._place].to_reported(float(value))[0]
         return float(value)
 
     def _measure(self, reach: Floats) -> None:
@@ -345,10 +344,8 @@ class _Profile:
     def _parameters(self, x: Floats) -> tuple[Floats, Floats]:
         """The likelihood's parameters at these coordinates, and their Jacobian."""
         params, jacobian = x.copy(), np.eye(len(x))
-        if self._family in SCALED:
-            params[-1] = jacobian[-1, -1] = np.exp(x[-1])
-        elif self._family in DISPERSED:
-            params[-1], jacobian[-1, -1] = x[-1] ** 2, 2 * x[-1]
+        for place, extra in self._extras.items():
+            params[place], jacobian[place, place] = extra.to_reported(float(x[place]))
         if corner := self._corner:
             first, angle, second = x[corner]
             sin, cos = np.sin(angle), np.cos(angle)

@@ -5,8 +5,6 @@ import dataclasses
 import numpy as np
 
 from _modelkit import limits
-from _modelkit.families.densities import COUNTS
-from _modelkit.families.responses import draw_responses
 from _modelkit.numerics.compiled import Ints
 from _modelkit.numerics.resampling import ResampleFailed
 from hetglmm.design.grouping import is_nested
@@ -27,13 +25,13 @@ def draw_modes(effects: Effects, rng: np.random.Generator) -> Effects:
 
 
 def weights_as_repeats(matrices: Matrices) -> Matrices:
-    """The same likelihood, with the whole prior weights of counts moved into the frequencies.
+    """The same likelihood, with the whole prior weights moved into the frequencies.
 
-    A count's weight multiplies its log density, which is what repeating the row does. In the other
-    families it is part of one response's distribution.
+    That is for families in which a weight multiplies the log density, as repeating the row does.
+    In the others it is part of one response's distribution.
     """
     response = matrices.response
-    if response.family.code not in COUNTS or _has_fractional_repeats(matrices):
+    if not response.family.weights_are_repeats or _has_fractional_repeats(matrices):
         return matrices
     # A row of weight zero stays, so that no group loses its last row.
     repeats = np.rint(response.trials)
@@ -62,7 +60,7 @@ def check_repeats(matrices: Matrices, action: str, width: int) -> None:
 def _has_fractional_repeats(matrices: Matrices) -> bool:
     weights = matrices.response.trials
     is_whole = np.allclose(weights, np.rint(weights), rtol=1e-9, atol=0.0)
-    return matrices.response.family.code in COUNTS and not is_whole
+    return matrices.response.family.weights_are_repeats and not is_whole
 
 
 def parametric(model: MixedModel, effects: Effects, rng: np.random.Generator) -> Matrices:
@@ -76,7 +74,7 @@ def parametric(model: MixedModel, effects: Effects, rng: np.random.Generator) ->
         rows = np.repeat(np.arange(len(eta)), source.frequencies.astype(np.int64))
         source = dataclasses.replace(source.take(rows), frequencies=np.ones(len(rows)))
         eta = eta[rows]
-    y = draw_responses(model.family.code, eta, source.response.trials, effects.dispersion, rng)
+    y = model.family.draw(model.family.mean(eta), source.response.trials, effects.extras, rng)
     if np.isnan(y).any():
         raise ResampleFailed("drew group effects for which the link has no mean")
     return dataclasses.replace(source, response=source.response._replace(y=y))

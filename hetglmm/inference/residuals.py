@@ -1,39 +1,35 @@
 """How far each response lies from its fit, given the groups' effects."""
 
 import numpy as np
-from scipy import special, stats
+from scipy import special
 
-from _modelkit.families.densities import COUNTS, GAMMAS
-from _modelkit.families.responses import variance
+from _modelkit.families.family import Extras
 from _modelkit.numerics.compiled import Floats
-from hetglmm.design.response import NEGATIVE_BINOMIAL, Response
+from hetglmm.design.response import Response
 
 
-def pearson_residuals(response: Response, mean: Floats, dispersion: float) -> Floats:
-    """Over the root of the variance function. As in R, σ is not divided out."""
-    family = response.family
-    spread = variance(family.code, mean, 1.0 if family.is_scaled else dispersion)
+def pearson_residuals(response: Response, mean: Floats, extras: Extras) -> Floats:
+    """Over the root of the variance. As in R, σ is not divided out."""
+    spread = response.family.variance(mean, extras) / response.family.scale(extras)
     return (response.y - mean) * np.sqrt(response.trials / spread.clip(min=1e-300))
 
 
+def deviance_residuals(response: Response, mean: Floats, extras: Extras) -> Floats:
+    """The signed roots of the rows' deviances."""
+    deviance = response.family.deviance(response.y, mean, extras).clip(min=0.0)
+    return np.sign(response.y - mean) * np.sqrt(response.trials * deviance)
+
+
 def quantile_residuals(
-    response: Response, mean: Floats, dispersion: float, rng: np.random.Generator
+    response: Response, mean: Floats, extras: Extras, rng: np.random.Generator
 ) -> Floats:
     """Standard normal if the model holds: Dunn and Smyth's (1996), randomised for counts."""
-    family, y, trials = response.family, response.y, response.trials
+    family, y = response.family, response.y
+    law = family.distribution(mean, response.trials, extras)
     if family.is_binomial:
-        law, y = stats.binom(trials.astype(np.int64), mean), np.rint(y * trials)
-    elif family == NEGATIVE_BINOMIAL and dispersion > 0.0:
-        law = stats.nbinom(1 / dispersion, 1 / (1 + dispersion * mean))
-    elif family.code in COUNTS:
-        law = stats.poisson(mean)
-    elif family.code in GAMMAS:
-        law = stats.gamma(trials / dispersion, scale=mean * dispersion / trials)
-    else:
-        return pearson_residuals(response, mean, dispersion) / np.sqrt(dispersion)
-    mass = 0.0 if family.is_scaled else law.pmf(y)
-    share = rng.random(len(y))
+        y = np.rint(y * response.trials)
+    mass, share = law.pmf(y) if family.is_discrete else 0.0, rng.random(len(y))
     # Each tail is taken from its own side, where it does not round to one.
-    below = law.cdf(y - (not family.is_scaled)) + share * mass
+    below = law.cdf(y - family.is_discrete) + share * mass
     above = law.sf(y) + (1 - share) * mass
     return np.sign(above - below) * special.ndtri(np.minimum(below, above).clip(min=1e-300))

@@ -4,7 +4,6 @@ import numpy as np
 import pandas as pd
 
 from _modelkit.arguments import check_count
-from _modelkit.families.responses import draw_responses
 from hetglmm.design.model import MixedModel
 from hetglmm.inference.prediction import Effects, fitted_rows, predict_rows
 from hetglmm.inference.resamples import check_repeats, draw_modes, weights_as_repeats
@@ -25,8 +24,8 @@ def simulate(
     for column in draws.T:
         drawn = effects if conditional else draw_modes(effects, rng)
         eta = predict_rows(family, drawn, fitted, "linear")[rows]
-        column[:] = draw_responses(family.code, eta, trials, effects.dispersion, rng)
+        column[:] = family.draw(family.mean(eta), trials, effects.extras, rng)
     if family.is_binomial:
         draws = np.rint(draws * trials[:, None])
     table = pd.DataFrame(draws, model.data.row_labels[rows], pd.RangeIndex(n, name="simulation"))
-    return table if family.is_scaled else table.astype(np.int64)
+    return table.astype(np.int64) if family.is_discrete else table

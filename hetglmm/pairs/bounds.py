@@ -8,8 +8,7 @@ import math
 import numpy as np
 from scipy.special import xlogy
 
-from _modelkit.numerics.compiled import Floats, Ints
-from _modelkit.numerics.vectors import lean_kernel
+from _modelkit.numerics.compiled import Floats, Ints, lean_kernel
 from hetglmm.pairs.counts import Narrow
 
 _LONGEST_TABLE = 2**16

@@ -10,8 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from _modelkit.numerics.compiled import inlined
-from _modelkit.numerics.vectors import lean_kernel
+from _modelkit.numerics.compiled import inlined, lean_kernel
 
 LANES = 32
 

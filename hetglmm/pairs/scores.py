@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from _modelkit.numerics.compiled import Floats, Ints, inlined, ints
-from _modelkit.numerics.vectors import lean_kernel
+from _modelkit.numerics.compiled import Floats, Ints, inlined, ints, lean_kernel
 from hetglmm.pairs.laplace import LANES, POINT, STUDY, evaluate, lanes
 
 # Scores that agree this far are ties: what is left is the optimizer's error.

@@ -10,10 +10,8 @@ from matplotlib.figure import Figure
 from scipy import special
 from statsmodels.nonparametric.smoothers_lowess import lowess
 
-from _modelkit.families.densities import GAUSSIAN_LOG
 from _modelkit.numerics.compiled import Floats
 from _modelkit.plotting import COLOURS, finished, literal
-from hetglmm.design.response import GAUSSIAN
 from hetglmm.inference.residuals import quantile_residuals
 
 if TYPE_CHECKING:
@@ -36,9 +34,9 @@ def diagnostics(results: Any, ax: Any, rng: np.random.Generator) -> Figure:
         raise ValueError(f"plot_diagnostics draws on one to four axes, not {len(panels)}.")
     eta, residuals = _residuals(results, rng)
     family = results.model.family
-    is_normal = family.code in (GAUSSIAN.code, GAUSSIAN_LOG)
+    is_normal = family.name == "gaussian"
     name = "Standardised residual" if is_normal else "Quantile residual"
-    fitted = "Fitted value" if family == GAUSSIAN else f"Linear predictor ({family.link})"
+    fitted = "Fitted value" if family.is_linear else f"Linear predictor ({family.link})"
     drawings = {
         "Residuals against the fit": lambda on: _trend(on, eta, residuals, 0.0, fitted, name),
         "Normality of residuals": lambda on: _quantiles(on, {name: residuals}, name),
@@ -62,8 +60,8 @@ def _residuals(results: "MixedResults", rng: np.random.Generator) -> tuple[Float
         counts = rng.multinomial(len(counts) + _MOST_REPEATS, counts / counts.sum())
     rows = np.repeat(np.arange(len(counts)), counts)
     response, mean = matrices.response.take(rows), results.fittedvalues.to_numpy()[rows]
-    residuals = quantile_residuals(response, mean, results._effects.dispersion, rng)
-    if results.model.family == GAUSSIAN:
+    residuals = quantile_residuals(response, mean, results._effects.extras, rng)
+    if results.model.family.is_linear:
         # A row pulls the fit towards itself, which shrinks its residual by its leverage.
         errors = results.get_prediction().se.to_numpy()[rows]
         free = 1 - np.nan_to_num(errors) ** 2 * response.trials / results.scale

@@ -1,7 +1,7 @@
 """A generalized linear model for one small group, kept finite by Firth's penalty.
 
 Binary responses and counts maximise the log-likelihood plus half the log determinant of the
-information (Firth 1993; Kosmidis and Firth 2021). Other families maximise the likelihood.
+information (Firth 1993; Kosmidis and Firth 2021). Other families minimise the deviance.
 """
 
 from typing import NamedTuple
@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import optimize
 
-from _modelkit.families import responses
-from _modelkit.families.densities import BINOMIALS, COUNTS, NEGATIVE_BINOMIAL, SCALED
+from _modelkit.families import Family
+from _modelkit.families.family import Extras
 from _modelkit.numerics.compiled import Floats, Ints
 
 _MOST_STEPS, _MOST_HALVINGS, _MOST_ROUNDS = 2000, 30, 30
@@ -20,12 +20,21 @@ _STENCIL = 1e-3  # for the slope and curvature of the log weights
 class Sample(NamedTuple):
     """Rows of positive weight. The columns of `X` are independent, and the last is of interest."""
 
-    family: int
+    family: Family
     y: Floats
     X: Floats
     weights: Floats  # trials or prior weights, times frequencies
     offset: Floats
     nobs: float
+
+    @property
+    def has_alpha(self) -> bool:
+        """Whether the dispersion changes the shape of the variance, and not only its scale."""
+        return self.family.is_discrete and bool(self.family.extras)
+
+    def extras(self, alpha: float) -> Extras:
+        """At a residual variance of 1."""
+        return [alpha] if self.has_alpha else self.family.neutral
 
     def given(self, effect: float) -> "Sample":
         """The same rows with the last coefficient known."""
@@ -59,25 +68,24 @@ class Fit(NamedTuple):
     @property
     def df(self) -> float:
         """For the dispersion, or infinite if the family has none."""
-        has_dispersion = self.sample.family in (*SCALED, NEGATIVE_BINOMIAL)
-        return self.sample.nobs - self.sample.X.shape[1] if has_dispersion else np.inf
+        return self.sample.nobs - self.sample.X.shape[1] if self.sample.family.extras else np.inf
 
     @property
     def variance(self) -> float:
         """Of `effect`, with Pearson's estimate of any residual variance, as R's `glm` has."""
-        scale = self.pearson(1.0) / self.df if self.sample.family in SCALED else 1.0
+        scale = 1.0 if self.sample.family.is_discrete else self.pearson(0.0) / self.df
         return scale * self.unit_variance
 
     @property
     def is_exact(self) -> bool:
         """Whether the residuals are only rounding."""
-        misses = self.sample.y - responses.inverse_link(self.sample.family, self.eta)
+        misses = self.sample.y - self.sample.family.mean(self.eta)
         return bool(np.abs(misses).max() <= 1e-11 * np.abs(self.sample.y).max())
 
-    def pearson(self, dispersion: float) -> float:
+    def pearson(self, alpha: float) -> float:
         family, y = self.sample.family, self.sample.y
-        mean = responses.inverse_link(family, self.eta)
-        squares = (y - mean) ** 2 / responses.variance(family, mean, dispersion)
+        mean = family.mean(self.eta)
+        squares = (y - mean) ** 2 / family.variance(mean, self.sample.extras(alpha))
         return float(self.sample.weights @ squares)
 
     def jackknife(self, clusters: Ints) -> Floats:
@@ -101,7 +109,7 @@ class Fit(NamedTuple):
 def fit(sample: Sample, alpha: float | None = None) -> Fit | None:
     """The fit, or None if there is no maximum. An unknown `alpha` makes Pearson's χ² its df."""
     found = _maximize(sample, alpha or 0.0)
-    for _ in range(_MOST_ROUNDS if alpha is None and sample.family == NEGATIVE_BINOMIAL else 0):
+    for _ in range(_MOST_ROUNDS if alpha is None and sample.has_alpha else 0):
         if found is None or abs((moment := _moment_alpha(found)) - found.alpha) <= 1e-6 * moment:
             break
         found = _maximize(sample, moment)
@@ -119,17 +127,19 @@ def _moment_alpha(found: Fit) -> float:
 def _terms(sample: Sample, eta: Floats, alpha: float) -> Floats:
     """The score and the expected information about η in each row, at unit weight."""
     family = sample.family
-    mean, slope = responses.inverse_link(family, eta), responses.mean_slope(family, eta)
-    inside = mean.clip(1e-14, 1 - 1e-14) if family in BINOMIALS else mean
-    ratio = slope / responses.variance(family, inside, 1.0 if family in SCALED else alpha)
+    mean, slope = family.mean(eta), family.mean_slope(eta)
+    inside = mean.clip(1e-14, 1 - 1e-14) if family.is_binomial else mean
+    ratio = slope / family.variance(inside, sample.extras(alpha))
     return np.array([(sample.y - mean) * ratio, np.maximum(slope * ratio, 1e-300)])
 
 
 def _loss(sample: Sample, basis: Floats, eta: Floats, alpha: float) -> float:
     """The deviance, with any penalty."""
-    mean = responses.inverse_link(sample.family, eta)
-    loss = sample.weights @ responses.unit_deviance(sample.family, sample.y, mean, alpha)
-    if sample.family in (*BINOMIALS, *COUNTS):
+    mean = sample.family.mean(eta)
+    loss = sample.weights @ sample.family.deviance(sample.y, mean, sample.extras(alpha)).clip(
+        min=0.0
+    )
+    if sample.family.is_discrete:
         information = sample.weights * _terms(sample, eta, alpha)[1]
         loss -= np.linalg.slogdet(basis.T * information @ basis)[1]
     return float(loss)
@@ -139,7 +149,7 @@ def _step(sample: Sample, basis: Floats, eta: Floats, alpha: float) -> tuple[Flo
     """Fisher's scoring step in η, and the fall in the loss that it promises."""
     scores, informations = _terms(sample, eta + _STENCIL * np.array([[-1], [0], [1]]), alpha)
     score, information = sample.weights * scores[1], sample.weights * informations[1]
-    if sample.family in (*BINOMIALS, *COUNTS):
+    if sample.family.is_discrete:
         spread = np.linalg.solve(basis.T * information @ basis, basis.T)
         leverage = information * (basis.T * spread).sum(axis=0)
         below, at, above = np.log(informations)
@@ -153,7 +163,7 @@ def _step(sample: Sample, basis: Floats, eta: Floats, alpha: float) -> tuple[Flo
 @np.errstate(all="ignore")  # A step that overflows has no finite loss, and is halved.
 def _maximize(sample: Sample, alpha: float) -> Fit | None:
     basis = np.linalg.qr(sample.X)[0]  # so that the columns' units and origins do not matter
-    start = responses.starting_eta(sample.family, sample.y, sample.weights) - sample.offset
+    start = sample.family.starting_eta(sample.y, sample.weights) - sample.offset
     eta = sample.offset + basis @ (basis.T @ start)
     loss = _loss(sample, basis, eta, alpha)
     for _ in range(_MOST_STEPS):
@@ -161,7 +171,7 @@ def _maximize(sample: Sample, alpha: float) -> Fit | None:
             step, promised = _step(sample, basis, eta, alpha)
         except np.linalg.LinAlgError:
             return None
-        size = abs(loss) / sample.nobs + 1e-300 if sample.family in SCALED else 1.0
+        size = 1.0 if sample.family.is_discrete else abs(loss) / sample.nobs + 1e-300
         if promised <= 1e-12 * size:
             return Fit(sample, eta + step, alpha)
         for _ in range(_MOST_HALVINGS):

@@ -298,7 +298,7 @@ def _notes(
         notes.append(
             "The scores are what the other terms predict of the response and of this term, with "
             "weights from all groups." + f" They serve groups with under {EVENTS_PER_COEFFICIENT} "
-            f"{'rows' if model.family.is_scaled else 'events'} for each coefficient."
+            f"{'events' if model.family.is_discrete else 'rows'} for each coefficient."
             * (own.adjust == "auto")
         )
     if term.name != term.column.name:
@@ -313,7 +313,7 @@ def _notes(
         )
     if len(fitted) < len(studies):
         notes.append(f"Groups without an estimate are not pooled ({_reasons(studies)}).")
-    if not model.family.is_scaled and np.median([s.events for s in own.fits if s.fit]) < _RARE:
+    if model.family.is_discrete and np.median([s.events for s in own.fits if s.fit]) < _RARE:
         notes.append(
             f"Most groups have under {_RARE} events, which hides variation between them, so the "
             "interval for a new study may be too short."
@@ -321,7 +321,7 @@ def _notes(
     if len(fitted) < _FEW_STUDIES:
         notes.append(f"{len(fitted)} groups say little about tau, I² or a new study.")
     notes.append(
-        "Own estimates have Firth's correction. " * (not model.family.is_scaled)
+        "Own estimates have Firth's correction. " * model.family.is_discrete
         + "Pooled by REML, with Knapp and Hartung's interval"
         + (", never narrower than Wald's." if method == "auto" else ".")
         + " tau is on the log scale." * is_ratio

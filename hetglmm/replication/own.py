@@ -9,7 +9,6 @@ import pandas as pd
 from scipy import special
 
 from _modelkit.design.collinearity import independent_columns
-from _modelkit.families.densities import COUNTS
 from _modelkit.numerics.compiled import Floats, Ints
 from hetglmm.design.grouping import is_nested
 from hetglmm.replication import firth
@@ -124,7 +123,7 @@ class Regressions:
     def _events(self, rows: Ints) -> float:
         """The rarer outcome's count. Otherwise the observations, or the events if fewer."""
         response, size = self._matrices.response, self._counts[rows].sum()
-        if response.family.is_scaled:
+        if not response.family.is_discrete:
             return size
         events = float(self._weights[rows] @ response.y[rows])
         return min(events, size - events * response.family.is_binomial)
@@ -143,21 +142,22 @@ class Regressions:
             return Own(EMPTY)
         if not self.is_baseline and np.ptp(self.term.values[rows]) == 0:
             return Own(CONSTANT)
-        if not response.varies and (response.family.is_scaled or not self.is_baseline):
-            return Own("no events" if response.family.code in COUNTS else "one outcome")
+        if not response.varies and not (response.family.is_discrete and self.is_baseline):
+            is_count = response.family.is_discrete and not response.family.is_binomial
+            return Own("no events" if is_count else "one outcome")
         adjustment, size = self._adjustment(rows), self._counts[rows].sum()
         others = self._scores if adjustment == SCORES else self._others
         X = np.column_stack([self._basic[rows], others[rows], self.term.values[rows]])
         keep = independent_columns(X)
-        if size <= keep.sum() and (response.family.is_dispersed or not keep[-1]):
+        if size <= keep.sum() and (response.family.extras or not keep[-1]):
             return Own("too few rows")
         if not keep[-1]:
             return Own("term is confounded")
         weights, offset = self._weights[rows], self._matrices.offset[rows]
-        sample = firth.Sample(response.family.code, response.y, X[:, keep], weights, offset, size)
+        sample = firth.Sample(response.family, response.y, X[:, keep], weights, offset, size)
         if (fit := firth.fit(sample)) is None:
             return Own("did not converge")
-        if response.family.is_scaled and fit.is_exact:
+        if not response.family.is_discrete and fit.is_exact:
             return Own("no residual variation")
         variance, df = max(self._clustered(fit, rows), default=(fit.variance, fit.df))
         return Own("", adjustment, fit.effect, variance, df, self._events(rows), fit)
@@ -199,7 +199,7 @@ class Regressions:
         sizes = {"rows": self._matrices.frequencies * (self._weights > 0)}
         if response.family.is_binomial and (response.trials > 1).any():
             sizes["trials"] = self._weights
-        if not response.family.is_scaled:
+        if response.family.is_discrete:
             sizes["events"] = self._weights * response.y
         sums = {name: np.bincount(self._groups, v, len(self.levels)) for name, v in sizes.items()}
         table = pd.DataFrame(sums, self.levels).round().astype(int)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from _modelkit.families.densities import GAMMA_LOG, GAUSSIAN
+from _modelkit.families import Gamma, Gaussian
 from hetglmm.replication import firth
 from hetglmm.replication.own import Own
 from hetglmm.replication.pooling import Pooled, pool
@@ -22,6 +22,7 @@ SMOOTHED = (
     "In small groups an estimate's error grows with the estimate, which biases the usual weights. "
     "So each group is weighted by the variance that it would have at the pooled effect."
 )
+_EVEN = Gaussian("identity"), Gamma("log")  # Their information ignores the mean.
 
 
 class Weighting(NamedTuple):
@@ -50,7 +51,7 @@ def steady_weighting(studies: list[Own]) -> Weighting:
         df = np.where(is_rough, max(df.sum(), FEW_DF), df)
         notes.append(BORROWED)
     pooled, wide = pool(estimates, variances), []
-    if fits[0].sample.family not in (GAUSSIAN, GAMMA_LOG):  # Their information ignores the mean.
+    if fits[0].sample.family not in _EVEN:
         smoothed, stepped = _at_pooled_effect(fits, pooled, pooled.mean)
         if is_biased := abs(smoothed.mean - pooled.mean) > _HARMLESS * pooled.std_err(True):
             pooled, stepped = _at_pooled_effect(fits, pooled, smoothed.mean)

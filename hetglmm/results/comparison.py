@@ -12,7 +12,6 @@ from _modelkit.numerics.compiled import Floats, Ints
 from _modelkit.results.comparison import check_same_rows, comparison_table, spans
 from hetglmm.design.grouping import is_nested
 from hetglmm.design.matrices import Matrices
-from hetglmm.design.response import GAUSSIAN, NEGATIVE_BINOMIAL, POISSON
 from hetglmm.results.mixed import MixedResults
 from hetglmm.unpenalized import GLMMResults
 
@@ -53,7 +52,7 @@ def _by_one_integral(fits: list[MixedResults]) -> list[MixedResults]:
     An approximation that leaves the estimates alone may still be far off in the log-likelihood.
     """
     mixed = [f for f in fits if isinstance(f, GLMMResults) and f.model.groupings and f.converged]
-    mixed = [fit for fit in mixed if fit.model.family != GAUSSIAN]
+    mixed = [fit for fit in mixed if not fit.model.family.is_linear]
     rules = [(fit.model._engine_data.levels, fit.model.rule) for fit in mixed]
     if all(rule == Rule() for _, rule in rules) or not any(fit._chose_its_rule for fit in mixed):
         return fits
@@ -93,7 +92,7 @@ def _aligned(fit: MixedResults) -> Matrices:
 def _check_rows(one: MixedResults, other: MixedResults) -> None:
     first, second = _outcomes(one), _outcomes(other)
     check_same_rows(first["label"], second["label"])
-    if one.model.family.is_scaled != other.model.family.is_scaled:
+    if one.model.family.is_discrete != other.model.family.is_discrete:
         raise ValueError(
             f"A {one.model.family.name} and a {other.model.family.name} likelihood cannot be "
             "compared, since one holds densities and the other probabilities."
@@ -128,7 +127,7 @@ def _objection(smaller: MixedResults, larger: MixedResults) -> str | None:
     small, large = _aligned(smaller), _aligned(larger)
     families = small.response.family, large.response.family
     nested = (
-        (families[0] == families[1] or families == (POISSON, NEGATIVE_BINOMIAL))
+        families[1].includes(families[0])
         and np.array_equal(small.response.trials, large.response.trials)
         and spans(large.fixed.values, np.c_[small.fixed.values, small.offset - large.offset])
         and _added_effects(small, large) is not None

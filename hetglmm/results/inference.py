@@ -7,14 +7,13 @@ import numpy as np
 import pandas as pd
 
 from _modelkit.design.table import caller_scope
-from _modelkit.families.responses import deviance_residuals
 from _modelkit.numerics.compiled import Bools, Floats
 from _modelkit.results.intervals import Prediction
 from hetglmm.design.model import MixedModel
 from hetglmm.inference import components, posterior
 from hetglmm.inference.prediction import Effects
 from hetglmm.inference.prediction_errors import fixed_covariances, prediction
-from hetglmm.inference.residuals import pearson_residuals
+from hetglmm.inference.residuals import deviance_residuals, pearson_residuals
 from hetglmm.inference.simulation import simulate
 from hetglmm.results.updating import UNCHANGED, updated_model
 
@@ -46,15 +45,15 @@ class Inference:
     def resid_pearson(self) -> pd.Series:
         """`resid` over the root of the variance function, with the weights but without σ."""
         mean, response = self._whole.fittedvalues, self.model.matrices.response
-        values = pearson_residuals(response, mean.to_numpy(), self._effects.dispersion)
+        values = pearson_residuals(response, mean.to_numpy(), self._effects.extras)
         return pd.Series(values, mean.index)
 
     @property
     def resid_deviance(self) -> pd.Series:
         """The signed root of each row's deviance, with the weights but without σ."""
         mean, own = self._whole.fittedvalues, self.model.matrices.response
-        arguments = own.y, mean.to_numpy(), own.trials, self._effects.dispersion
-        return pd.Series(deviance_residuals(own.family.code, *arguments), mean.index)
+        values = deviance_residuals(own, mean.to_numpy(), self._effects.extras)
+        return pd.Series(values, mean.index)
 
     @property
     def icc(self) -> pd.Series:

@@ -79,7 +79,7 @@ class MixedResults(Presenting, Inference, StudentResults):
             covariance,
             nobs=model.matrices.nobs,
             df_model=int(np.count_nonzero(effects.beta)) - model.k_constant,
-            scale=effects.dispersion if model.family.is_scaled else 1.0,
+            scale=model.family.scale(effects.extras),
             **facts,
         )
         if cause := self._failure():
@@ -359,7 +359,7 @@ class MixedResults(Presenting, Inference, StudentResults):
                 is_its_own = df.index.str.endswith(f" | {grouping.name})")
                 limit[is_its_own] = len(share.modes) - 1
             df = df.clip(upper=limit)
-        self._spreads = {RESIDUAL_SD: intervals.Spread(np.sqrt(effects.dispersion))}
+        self._spreads = {RESIDUAL_SD: intervals.Spread(np.sqrt(self.scale))}
         for k, (own, share) in enumerate(zip(matrices.by_factor(), drawn.by_factor(), strict=True)):
             n_groups = len(share.modes) if across else np.inf
             names = [] if self._is_diffuse else own.random.names
@@ -383,7 +383,8 @@ class MixedResults(Presenting, Inference, StudentResults):
 
     def _bootstrap_limits(self, replicates: pd.DataFrame, alpha: float) -> pd.DataFrame:
         limits = self._student_limits(alpha).reindex(replicates.columns)
-        if self.model.family.is_dispersed and (last := self.params.index[-1]) in limits.index:
+        extras = self.params.index[len(self.params) - len(self.model.family.extras) :]
+        for last in extras.intersection(limits.index):
             reach = special.stdtrit(self.bootstrap_df[last], alpha / 2) * self.bse[last]
             limits.loc[last] = max(self.params[last] + reach, 0.0), self.params[last] - reach
         for name in replicates.columns.intersection(list(self._spreads)):

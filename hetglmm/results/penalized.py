@@ -12,7 +12,6 @@ from _modelkit.numerics.compiled import Bools, Floats
 from _modelkit.numerics.resampling import ResampleFailed
 from _modelkit.results.summary import Report
 from hetglmm.design.matrices import Matrices
-from hetglmm.design.response import GAUSSIAN
 from hetglmm.inference.prediction import Effects
 from hetglmm.results import summary as report
 from hetglmm.results.mixed import MixedResults
@@ -82,7 +81,12 @@ class PenalizedGLMMResults(PresentingPath, MixedResults):
             error = laplace_error(model.matrices.grouped(), point.beta, point.loadings, point.modes)
         super().__init__(
             model,
-            Effects(point.beta, point.loadings, point.modes @ point.loadings.T, point.scale),
+            Effects(
+                point.beta,
+                point.loadings,
+                point.modes @ point.loadings.T,
+                point.extras(model.family),
+            ),
             params,
             covariance,
             separating=tuple(point.separated),
@@ -242,8 +246,7 @@ def _path_table(path: SelectionPath, chosen: PathPoint) -> pd.DataFrame:
 
 
 def _parameters(matrices: Matrices, point: PathPoint, spread: Floats) -> Floats:
-    residual = [np.sqrt(point.scale)] if matrices.response.family == GAUSSIAN else []
-    return np.concatenate([point.beta, spread, residual])
+    return np.concatenate([point.beta, spread, point.extras(matrices.response.family)])
 
 
 def _prior_precisions(problem: Problem, point: PathPoint) -> Floats:

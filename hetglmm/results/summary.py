@@ -11,7 +11,6 @@ from _modelkit.results.base import NOT_CONVERGED
 from _modelkit.results.summary import Report, Section, section
 from hetglmm.design.model import RESIDUAL_SD, MixedModel
 from hetglmm.design.pairs import pair_name
-from hetglmm.design.response import GAUSSIAN
 from hetglmm.inference.resamples import SUBSAMPLED
 
 if TYPE_CHECKING:
@@ -43,12 +42,10 @@ def glmm_summary(results: "MixedResults", alpha: float) -> Report:
         "BIC": results.bic,
         **_fit_facts(results),
     }
-    if model.family.name == "negativebinomial":
-        alpha_hat = results._effects.dispersion
-        theta = 1 / alpha_hat if alpha_hat else np.inf
-        facts["Dispersion"] = f"alpha {alpha_hat:.4g} (theta {theta:.4g})"
+    if model.family.side_extras:
+        facts["Dispersion"] = model.family.describe(results._effects.extras)
     if results.replicates is None and results.use_t:
-        facts["Tests"] = "t, on Satterthwaite's df" if model.family == GAUSSIAN else "t (inf df: z)"
+        facts["Tests"] = "t, on Satterthwaite's df" if model.family.is_linear else "t (inf df: z)"
     own = [_selection_note(results, "the screening of pairs")] if results._selects else []
     if results.is_singular and results.converged:
         own.append(
@@ -56,7 +53,7 @@ def glmm_summary(results: "MixedResults", alpha: float) -> Report:
             "simpler random effects. The fixed effects and their errors remain usable."
         )
     notes = _notes(results, own)
-    kind = "Linear" if model.family == GAUSSIAN else "Generalized linear"
+    kind = "Linear" if model.family.is_linear else "Generalized linear"
     title = f"{kind} mixed model" if model.grouping else f"{kind} model"
     fixed = section(_fixed_title(results), _fixed_table(results, alpha), _FORMATS)
     return Report(title, model.formula, facts, [fixed, *_random_section(results, alpha)], notes)
@@ -69,7 +66,7 @@ def _method(model: MixedModel) -> str:
         return f"maximum likelihood ({model.n_quad}-node quadrature)"
     if model.rule.method == PROPAGATION:
         return f"maximum likelihood ({PROPAGATION})"
-    is_exact = model.family == GAUSSIAN or not model.grouping
+    is_exact = model.family.is_linear or not model.grouping
     return "maximum likelihood" + ("" if is_exact else " (Laplace)")
 
 
@@ -90,7 +87,7 @@ def penalized_summary(results: "PenalizedGLMMResults", alpha: float) -> Report:
     if model.grouping:
         facts["Lambda"] += f" fixed, {results.lam[1]:.3g} random"
         facts["Selected"] += f", {len(results.selected_random):,} with a random slope"
-        facts["Log-likelihood"] = f"{results.llf:.4f}" + (model.family != GAUSSIAN) * " (Laplace)"
+        facts["Log-likelihood"] = f"{results.llf:.4f}" + (not model.family.is_linear) * " (Laplace)"
     if penalty == "vote":
         del facts["Lambda"], facts["EBIC"]
     table, sds = _fixed_table(results, alpha), results._point.sds

@@ -26,16 +26,13 @@ from hetglmm.design.recipe import FormulaRecipe
 from hetglmm.results import summary as report
 from hetglmm.results.mixed import MixedResults
 
-_RATES = Measure("Rate ratio", True, "rate"), "Ratios of the rate of {}"
-_MEANS = Measure("Ratio of means", True, "mean"), "Ratios of the mean of {}"
-# By family and link. Any other has no ratio, and gives its coefficients.
+# By link, and whether the response is discrete. Any other has no ratio, and gives its coefficients.
 _MEASURES = {
-    ("binomial", "logit"): (Measure("Odds ratio", True, "odds"), "Ratios of the odds of {}"),
-    ("poisson", "log"): _RATES,
-    ("negativebinomial", "log"): _RATES,
-    ("gaussian", "log"): _MEANS,
-    ("gamma", "log"): _MEANS,
-    ("gaussian", "identity"): (Measure("Difference", False, "mean"), "Differences in mean {}"),
+    ("logit", True): (Measure("Odds ratio", True, "odds"), "Ratios of the odds of {}"),
+    ("logit", False): (Measure("Odds ratio", True, "odds"), "Ratios of the odds of the mean {}"),
+    ("log", True): (Measure("Rate ratio", True, "rate"), "Ratios of the rate of {}"),
+    ("log", False): (Measure("Ratio of means", True, "mean"), "Ratios of the mean of {}"),
+    ("identity", False): (Measure("Difference", False, "mean"), "Differences in mean {}"),
 }
 _MOST_SLOPES, _MOST_CORRELATED = 8, 3
 
@@ -83,7 +80,7 @@ class _Labels:
 def _meaning(model: MixedModel, wording: Wording, compares: bool) -> tuple[Measure, str]:
     family, response = model.family, model.matrices.response
     other = COEFFICIENT, f"Coefficients for {{}}, on the {family.link} scale"
-    measure, sentence = _MEASURES.get((family.name, family.link), other)
+    measure, sentence = _MEASURES.get((family.link, family.is_discrete), other)
     if measure.baseline and not compares:
         sentence = f"The {measure.baseline} of {{}}"
         measure = Measure(measure.baseline.capitalize(), measure.is_ratio)

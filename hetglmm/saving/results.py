@@ -18,7 +18,6 @@ from _modelkit.saving.rowless import NO_ROWS
 from _modelkit.saving.values import Record
 from hetglmm.design.grouping import forgotten_note
 from hetglmm.design.model import MixedModel
-from hetglmm.design.response import GAUSSIAN
 from hetglmm.inference.containment import Containment, Stratum
 from hetglmm.inference.intervals import Spread
 from hetglmm.inference.prediction import Effects
@@ -65,7 +64,6 @@ def describe(results: MixedResults, rows: bool, group_effects: bool = False) -> 
         **kind,
         "fe_params": effects.beta,
         "loadings": effects.loadings,
-        "dispersion": effects.dispersion,
         "factors": factors,
         "is_singular": results.is_singular,
         "icc": results.icc,
@@ -170,7 +168,7 @@ def _read_effects(model: MixedModel, record: Record) -> Effects:
         _estimates(record["fe_params"], len(matrices.fixed.about)),
         _estimates(record["loadings"], len(matrices.random.about), None),
         block_diag(*modes) if modes else np.empty((1, 0)),
-        float(record["dispersion"]),
+        record["params"].tolist()[len(record["params"]) - len(matrices.response.family.extras) :],
         tuple(own.shape for own in modes),
     )
 
@@ -181,8 +179,8 @@ _estimates = functools.partial(numbers, finite=False)  # A fit that failed may h
 def _unpenalized_record(results: GLMMResults, rows: bool) -> Record:
     satterthwaite = fixed_covariance = None
     # A linear model needs it only for the tests that refit.
-    containment = results._containment if rows or results.model.family != GAUSSIAN else None
-    if results.model.family == GAUSSIAN and results.replicates is None:
+    containment = results._containment if rows or not results.model.family.is_linear else None
+    if results.model.family.is_linear and results.replicates is None:
         own = results._satterthwaite
         satterthwaite = {
             "basis": own._fixed_map,
@@ -242,7 +240,7 @@ class SavedGLMMResults(_SavedMixed, GLMMResults):
             beta=effects.beta,
             gamma=_estimates(effects.loadings, n_random, n_random),
             covariance=effects.loadings @ effects.loadings.T,
-            dispersion=effects.dispersion,
+            extras=np.array(effects.extras),
             effects=effects.modes,
             loglik=self.llf,
             cov_params=None,

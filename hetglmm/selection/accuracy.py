@@ -4,13 +4,12 @@ import math
 
 import numpy as np
 
-from _modelkit.families.densities import GAUSSIAN
-from _modelkit.families.responses import inverse_link, working_weights
 from _modelkit.mixed.covariance import block_layout
-from _modelkit.mixed.data import GroupedData, workspace
+from _modelkit.mixed.data import GroupedData
 from _modelkit.mixed.estimate import invert_information
 from _modelkit.mixed.grouped.likelihood import log_likelihood
 from _modelkit.mixed.grouped.next_order import grouped_error_slope
+from _modelkit.mixed.workspace import workspace
 from _modelkit.numerics.compiled import Floats, floats
 
 # With the information of so many events in every group, the approximation needs no check.
@@ -24,11 +23,11 @@ def laplace_error(data: GroupedData, beta: Floats, loadings: Floats, modes: Floa
     The check is cubic in the number of random effects, so the smaller are held at their `modes`.
     """
     U, sizes = loadings.T @ data.Zt, np.diff(data.starts)
-    if data.family == GAUSSIAN or not U.any():
+    if data.family.is_linear or not U.any():
         return 0.0
     fixed, shares = beta @ data.Xt, U * modes.T.repeat(sizes, axis=1)
-    mean = inverse_link(data.family, data.offset + fixed + shares.sum(axis=0))
-    information = data.weights * working_weights(data.family, mean, 1.0)
+    mean = data.family.mean(data.offset + fixed + shares.sum(axis=0))
+    information = data.weights * data.family.working_weights(mean, data.family.neutral)
     if np.bincount(np.arange(len(sizes)).repeat(sizes), information).min() > _AMPLE:
         return 0.0
     largest = np.argsort(-(U**2).sum(axis=1))[: min(_MOST_EFFECTS, U.any(axis=1).sum())]

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from _modelkit.mixed.terms import row_terms
 from _modelkit.numerics.compiled import Floats, Ints, floats
-from hetglmm.selection.kernels import density_and_weight
 from hetglmm.selection.luck import luck
 from hetglmm.selection.moves import working_weights
 from hetglmm.selection.objective import State, evaluate
@@ -84,10 +84,7 @@ def icq(problem: Problem, state: State, given: Posterior) -> float:
         mean += column * given.means[groups, t]
         variance += column * np.einsum("iu,ui->i", given.covariances[:, t, places][groups], loaded)
     sd = np.sqrt(np.maximum(variance, 0.0))
-    densities = [
-        data.weights @ density_and_weight(data.family, data.y, mean + node * sd)[0]
-        for node in _NODES
-    ]
+    densities = [row_terms(data, mean + node * sd)[0] for node in _NODES]
     expected = np.average(densities, weights=_NODE_WEIGHTS) / state.dispersion + data.constant
     expected -= 0.5 * data.nobs * math.log(state.dispersion * problem.unit**2)
 

@@ -5,7 +5,6 @@ from itertools import islice
 
 import numpy as np
 
-from _modelkit.families.densities import GAUSSIAN
 from _modelkit.numerics.compiled import Floats, Ints
 from hetglmm.selection.moves import Profile, after_move, information_after, profile, promising_moves
 from hetglmm.selection.objective import TOLERANCE, Fit, Objective, Settled, State, evaluate
@@ -34,7 +33,7 @@ class Descent:
         """The fit with no penalized effect."""
         problem = self.problem
         fixed = np.flatnonzero((problem.usable & ~problem.penalized)[: len(problem.data.Xt)])
-        params = np.zeros(fixed.size + (problem.data.family == GAUSSIAN))
+        params = np.zeros(fixed.size + (problem.data.family.is_linear))
         params[: fixed.size][fixed == problem.intercept] = null_intercept(problem.data)
         start = evaluate(problem, State(fixed, fixed[:0], params))
         return self.minimise(Objective(problem, (1e50, 1e50)), start).fit

@@ -8,8 +8,6 @@ import math
 
 import numpy as np
 
-from _modelkit.families.densities import BINOMIAL, POISSON
-from _modelkit.families.responses import inverse_link, variance
 from _modelkit.numerics.compiled import Floats
 from hetglmm.selection.moves import working_weights
 from hetglmm.selection.objective import Fit, State, evaluate
@@ -44,11 +42,11 @@ def with_doubts(path: SelectionPath) -> SelectionPath:
 def dispersion(problem: Problem, eta: Floats, modes: Floats, n_params: float) -> float:
     """Pearson's, if over 1. A binary response has no other than 1, and a Gaussian has its own."""
     data = problem.data
-    if not (data.family == POISSON or (data.family == BINOMIAL and data.weights.sum() > data.nobs)):
+    if data.family.is_linear or (data.family.is_binomial and data.weights.sum() <= data.nobs):
         return 1.0
-    mean = inverse_link(data.family, eta)
+    mean = data.family.mean(eta)
     pearson = data.weights @ (
-        (data.y - mean) ** 2 / variance(data.family, mean, 1.0).clip(min=1e-10)
+        (data.y - mean) ** 2 / data.family.variance(mean, data.family.neutral).clip(min=1e-10)
     )
     return max(float(pearson + np.sum(modes**2)) / max(data.nobs - n_params, 1.0), 1.0)
 
@@ -63,7 +61,7 @@ def _between_groups(problem: Problem, fit: Fit) -> float:
     if problem.random_intercept < 0:
         return 0.0
     starts = data.starts[:-1][np.diff(data.starts) > 0]
-    residual = data.weights * (data.y - inverse_link(data.family, fit.eta)) / fit.state.dispersion
+    residual = data.weights * (data.y - data.family.mean(fit.eta)) / fit.state.dispersion
     information = np.add.reduceat(working_weights(problem, fit), starts).clip(min=1e-10)
     squares = np.add.reduceat(residual, starts) ** 2 * (spread + 1.0 / information)
     return float(np.sum(np.log1p(spread * information) + squares))

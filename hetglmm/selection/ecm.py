@@ -5,11 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from _modelkit.families.densities import GAUSSIAN
 from _modelkit.mixed.data import GroupedData
+from _modelkit.mixed.terms import row_terms
 from _modelkit.numerics.compiled import Floats, Ints, floats
 from _modelkit.numerics.penalties import penalty_terms
-from hetglmm.selection.kernels import density_and_weight
 from hetglmm.selection.metropolis import Chain, coordinate_descent, sweep
 from hetglmm.selection.objective import Objective
 
@@ -35,8 +34,8 @@ def iterate(
     data = data._replace(Zt=data.Zt[current.effects])
     chain = _draw(data, current, draws, rng)
     moved = _descend(objective, data, current, chain, strength)
-    if data.family == GAUSSIAN:
-        moved = moved._replace(dispersion=-2.0 * float(data.weights @ chain.rows[0]) / data.nobs)
+    if data.family.is_linear:
+        moved = moved._replace(dispersion=-2.0 * float(chain.rows[0].sum()) / data.nobs)
     return _recentre(objective, moved, chain, strength)
 
 
@@ -46,7 +45,7 @@ def _draw(data: GroupedData, current: Iterate, draws: int, rng: np.random.Genera
     eta = data.offset + current.beta @ data.Xt
     eta += np.einsum("ti,it->i", loaded, np.repeat(alpha, np.diff(data.starts), axis=0))
     # N(0, 1) candidates are almost never accepted in a large group, so there they stay closer.
-    weights = data.weights * density_and_weight(data.family, data.y, eta)[1] / current.dispersion
+    weights = row_terms(data, eta, 1.0 / current.dispersion)[1][1]
     totals = np.cumsum(np.pad(loaded**2 * weights, ((0, 0), (1, 0))), axis=1)
     information = np.diff(totals[:, data.starts], axis=1).T
     reach = floats(np.minimum(2.4 / np.sqrt(1.0 + information), 1.0))
@@ -77,14 +76,14 @@ def _descend(
     """The CM-steps for β and Γ, on a quadratic expansion of Q."""
     problem, p, (rows, cols) = objective.problem, len(data.Xt), np.nonzero(current.gamma)
     scale = 1.0 / (current.dispersion * strength)
-    weights, Zt = scale * data.weights * chain.rows[2], data.Zt[rows]
+    weights, Zt = scale * chain.rows[2], data.Zt[rows]
     means = np.repeat(chain.first[:, cols].T, np.diff(data.starts), axis=1)
     columns = floats(np.vstack([data.Xt, Zt * means]))
     spread = (chain.second - chain.first[:, :, None] * chain.first[:, None])[:, cols][:, :, cols]
     weighted, extra = Zt * weights, np.zeros(spread.shape[1:])
     for k, (first, last) in enumerate(pairwise(data.starts)):
         extra += weighted[:, first:last] @ Zt[:, first:last].T * spread[k]
-    scores = scale * np.append(data.Xt @ (data.weights * chain.rows[1]), chain.scores[rows, cols])
+    scores = scale * np.append(data.Xt @ chain.rows[1], chain.scores[rows, cols])
 
     penalties = np.zeros((len(columns), 4))
     penalties[:p][problem.penalized[:p]] = objective.fixed

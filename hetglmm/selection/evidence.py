@@ -14,12 +14,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from _modelkit.families.densities import GAUSSIAN
-from _modelkit.families.responses import inverse_link
-from _modelkit.mixed.data import GroupedData, Layout, workspace
-from _modelkit.mixed.grouped.laplace import laplace
+from _modelkit.mixed.data import GroupedData, Layout
+from _modelkit.mixed.grouped.likelihood import log_likelihood
+from _modelkit.mixed.terms import row_terms
+from _modelkit.mixed.workspace import workspace
 from _modelkit.numerics.compiled import Bools, Floats, floats
-from hetglmm.selection.kernels import density_and_weight, newton_target, working_model
+from hetglmm.selection.kernels import newton_target, working_model
 from hetglmm.selection.problem import null_intercept
 
 # On the squared length of a Newton step, in standard errors.
@@ -82,7 +82,7 @@ def maximise_evidence(model: Components, free: Floats, roughly: bool = False) ->
     (gradient, information), promise = _score(model, mode), math.inf
     for _ in range(_STEPS):
         # Near separation the variances run away, and each further step is slower than the last.
-        if data.family != GAUSSIAN and mode.variances[1:-1].sum() > _RUNAWAY:
+        if not data.family.is_linear and mode.variances[1:-1].sum() > _RUNAWAY:
             break
         step = _step(model, free, gradient, information)
         previous, promise = promise, float(gradient @ step)
@@ -92,7 +92,7 @@ def maximise_evidence(model: Components, free: Floats, roughly: bool = False) ->
         for _ in range(8):
             trial = np.clip(free + step, model.lowest, model.highest)
             # With many columns, a slightly inexact mode sends the gradient far astray.
-            tolerance = 1e-3 * min(promise, 1.0) ** 2 * (data.family != GAUSSIAN)
+            tolerance = 1e-3 * min(promise, 1.0) ** 2 * (not data.family.is_linear)
             mode = _find_mode(model, model.variances(trial), mode.beta, mode.alpha, tolerance)
             slope = float(gradient @ step)
             arrival = _score(model, mode)
@@ -126,17 +126,16 @@ def _find_mode(
     effects = np.flatnonzero(variances[1:-1])
     sds = np.sqrt(variances[1 + effects])
     layout = Layout(np.arange(beta.size), effects, np.arange(effects.size), effects.size)
-    rest = np.append(sds, [0.5 * math.log(variances[-1])] * (data.family == GAUSSIAN))
+    rest = np.append(sds, [0.5 * math.log(variances[-1])] * (data.family.is_linear))
     loaded = data.Zt[effects] * sds[:, None]
     work = workspace(data, layout, hessian=False)
     work.modes[:] = alpha[:, effects]
-    loglik, stationary = laplace(data, layout, np.append(beta, rest), work), False
+    loglik, stationary = log_likelihood(data, layout, np.append(beta, rest), work), False
     decrement = previous = math.inf
     for _ in range(_STEPS):
         # Close to the mode the information hardly changes, and it is the costly part.
         if decrement > 1e-4 or decrement > 0.2 * previous:
-            weights = density_and_weight(data.family, data.y, work.eta)[1]
-            weights *= data.weights / variances[-1]
+            weights = row_terms(data, work.eta, 1.0 / variances[-1])[1][1]
             precise = working_model(data.Xt, loaded, weights, work.residual, data.starts)[0]
             covariance = _inverse(precise @ data.Xt.T + np.diag(precisions))
         gradient = work.gradient[: beta.size] - precisions * beta
@@ -147,7 +146,7 @@ def _find_mode(
             break
         value = loglik - 0.5 * precisions @ beta**2
         for _ in range(40):
-            loglik = laplace(data, layout, np.append(beta + step, rest), work)
+            loglik = log_likelihood(data, layout, np.append(beta + step, rest), work)
             gain = loglik - 0.5 * precisions @ (beta + step) ** 2 - value
             if gain > 0.1 * gradient @ step or (decrement < 1e-7 and math.isfinite(gain)):
                 break
@@ -179,7 +178,7 @@ def _score(model: Components, mode: Mode) -> tuple[Floats, Floats]:
     """
     data, variances = model.data, mode.variances
     dispersion, sizes = variances[-1], np.diff(data.starts)
-    raw = data.y - inverse_link(data.family, mode.eta)
+    raw = data.y - data.family.mean(mode.eta)
     residual = floats(data.weights * raw / dispersion)
     effects = np.flatnonzero(variances[1:-1])
     loaded = data.Zt[effects] * np.sqrt(variances[1 + effects, None])

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 import numpy as np
 from scipy.optimize import brentq
 
-from _modelkit.families.densities import BINOMIAL, GAUSSIAN
 from _modelkit.numerics.penalties import penalized_minimum, penalty_terms
 from hetglmm.selection.descent import Descent, is_outgrown
 from hetglmm.selection.moves import promising_moves
@@ -84,7 +83,7 @@ def _lambda_for_toll(descent: Descent, fit: Fit, toll: float) -> float:
 
 def is_exhausted(descent: Descent, objective: Objective, fit: Fit) -> bool:
     """Whether the fixed penalty has become too light to matter, or the fit leaves nothing over."""
-    is_gaussian = descent.problem.data.family == GAUSSIAN
+    is_gaussian = descent.problem.data.family.is_linear
     exact = fit.state.fits_exactly if is_gaussian else fit.loglik > -0.1
     return exact or _admits(descent, objective, fit, _WEAKEST_EFFECT)
 
@@ -116,7 +115,7 @@ def most_fixed_effects(problem: Problem) -> float:
     """
     p, n = len(problem.data.Xt), problem.data.nobs
     n_free = np.count_nonzero((problem.usable & ~problem.penalized)[:p])
-    if problem.data.family == BINOMIAL:
+    if problem.data.family.is_binomial:
         n = float(problem.data.weights.sum())
     n -= n_free
     return n_free + (n / 2.0 if problem.n_candidates < n else n / math.log(max(n, 3.0)))
@@ -127,7 +126,7 @@ def is_saturated(problem: Problem, fit: Fit, separated: bool) -> bool:
     data = problem.data
     if is_outgrown(problem, fit.state, most_fixed_effects(problem)):
         return True
-    if data.family != BINOMIAL or not separated:
+    if not data.family.is_binomial or not separated:
         return False
     events = min(data.weights @ data.y, data.weights @ (1.0 - data.y))
     n_selected = np.count_nonzero(problem.penalized[fit.state.fixed])

@@ -9,19 +9,9 @@ import math
 
 import numpy as np
 
-from _modelkit.families.densities import row_terms
 from _modelkit.numerics.compiled import Floats, Ints, kernel
 from _modelkit.numerics.linalg import cholesky, cholesky_solve
 from _modelkit.numerics.penalties import Penalty, penalized_minimum, penalty_terms
-
-
-@kernel
-def density_and_weight(family: int, y: Floats, eta: Floats) -> tuple[Floats, Floats]:
-    """Each row's log density without its constant, and its working weight, at unit dispersion."""
-    density, weight = np.empty(y.size), np.empty(y.size)
-    for i in range(y.size):
-        density[i], _, weight[i], _, _ = row_terms(family, y[i], eta[i])
-    return density, weight
 
 
 @kernel

@@ -11,7 +11,6 @@ from functools import cached_property
 
 import numpy as np
 
-from _modelkit.families.densities import GAUSSIAN
 from _modelkit.numerics.compiled import Floats
 from hetglmm.selection.correlated import describe_correlated
 from hetglmm.selection.ecm import Iterate, iterate
@@ -102,7 +101,7 @@ def mcecm(objective: Objective, start: Fit, rng: np.random.Generator) -> Settled
             gamma = current.gamma if isinstance(state, Loaded) else np.abs(current.gamma)
             history.append([*current.beta, *gamma[entries], 0.5 * math.log(current.dispersion)])
         stage = np.array(history)
-        kept = np.append(stage[-1, :-1] != 0.0, problem.data.family == GAUSSIAN)
+        kept = np.append(stage[-1, :-1] != 0.0, problem.data.family.is_linear)
         kept[:p] |= (problem.usable & ~problem.penalized)[:p]
         mean = stage.mean(axis=0)
         fixed, random = np.flatnonzero(kept[:p]), state.random[kept[p:-1]]

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from _modelkit.families.densities import row_terms
 from _modelkit.mixed.data import GroupedData
+from _modelkit.mixed.terms import fill_terms
 from _modelkit.numerics.compiled import Floats, Ints, kernel
 from _modelkit.numerics.penalties import Penalty, penalized_minimum
 
@@ -21,7 +21,7 @@ class Chain(NamedTuple):
     first: Floats  # Σ α, for each group
     second: Floats  # Σ ααᵀ, for each group
     scores: Floats  # Σ Zᵀs αᵀ, with s the rows' scores: the gradient in Γ
-    rows: Floats  # three rows: Σ log density, Σ score and Σ working weight
+    rows: Floats  # Σ log density of each group, at its first row; each row's Σ s; and its Σ w
 
 
 @kernel
@@ -33,41 +33,42 @@ def sweep(
     A candidate √(1 − h²) α + h ξ leaves N(0, 1) invariant, so it is accepted on the likelihood
     ratio alone. With reach h = 1 it is the paper's independent N(0, 1) candidate.
     """
-    terms = np.empty((2, 3, data.y.size))
+    terms, eta = np.empty((2, 4, data.y.size)), np.empty(data.y.size)
     for k in range(data.starts.size - 1):
         first, last = np.uint64(data.starts[k]), np.uint64(data.starts[k + 1])
-        now, current = 0, -math.inf
+        now, current, n = 0, -math.inf, last - first
         for m in range(normal.shape[1]):
             for t in range(normal.shape[2]):
                 h, alpha = chain.reach[k, t], chain.alpha[k, t]
                 change = (math.sqrt(1.0 - h * h) - 1.0) * alpha + h * normal[k, m, t]
                 # The first candidate is the present state, which fills in its terms.
                 change *= m + t > 0
-                proposed = 0.0
-                for i in range(first, last):
-                    eta = chain.eta[i] + change * chain.loaded[t, i]
-                    density, score, weight, _, _ = row_terms(data.family, data.y[i], eta)
-                    terms[1 - now, 0, i], terms[1 - now, 1, i] = density, score
-                    terms[1 - now, 2, i] = weight
-                    proposed += data.weights[i] * density
+                for i in range(n):
+                    eta[i] = chain.eta[first + i] + change * chain.loaded[t, first + i]
+                new = terms[1 - now]
+                proposed = fill_terms(
+                    data, int(first), int(n), 1.0, eta, new[0], new[1], new[2], new[3]
+                )
                 if proposed - current > dispersion * log_u[k, m, t]:
                     now, current = 1 - now, proposed
                     chain.alpha[k, t] += change
-                    for i in range(first, last):
-                        chain.eta[i] += change * chain.loaded[t, i]
+                    for i in range(n):
+                        chain.eta[first + i] = eta[i]
             for t in range(normal.shape[2]):
                 chain.first[k, t] += chain.alpha[k, t]
                 for u in range(normal.shape[2]):
                     chain.second[k, t, u] += chain.alpha[k, t] * chain.alpha[k, u]
             for j in range(data.Zt.shape[0]):
                 total = 0.0
-                for i in range(first, last):
-                    total += data.Zt[j, i] * data.weights[i] * terms[now, 1, i]
+                for i in range(n):
+                    total += data.Zt[j, first + i] * terms[now, 0, i]
                 for t in range(normal.shape[2]):
                     chain.scores[j, t] += total * chain.alpha[k, t]
-            for row in range(3):
-                for i in range(first, last):
-                    chain.rows[row, i] += terms[now, row, i]
+            if n:
+                chain.rows[0, first] += current
+            for row in range(2):
+                for i in range(n):
+                    chain.rows[row + 1, first + i] += terms[now, row, i]
 
 
 @kernel

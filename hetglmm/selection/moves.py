@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg import lapack
 
+from _modelkit.mixed.terms import row_terms
 from _modelkit.numerics.compiled import Floats, floats
 from hetglmm.selection.kernels import (
     best_coefficients,
-    density_and_weight,
     heterogeneity_profile,
     working_model,
 )
@@ -54,8 +54,7 @@ class Move(NamedTuple):
 
 
 def working_weights(problem: Problem, fit: Fit) -> Floats:
-    data = problem.data
-    return data.weights * density_and_weight(data.family, data.y, fit.eta)[1] / fit.state.dispersion
+    return row_terms(problem.data, fit.eta, 1.0 / fit.state.dispersion)[1][1]
 
 
 class Candidates(NamedTuple):

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from _modelkit.families.densities import GAUSSIAN
-from _modelkit.mixed.data import Layout, workspace
-from _modelkit.mixed.grouped.laplace import laplace
+from _modelkit.mixed.data import Layout
+from _modelkit.mixed.grouped.likelihood import log_likelihood
+from _modelkit.mixed.workspace import workspace
 from _modelkit.numerics.compiled import Bools, Floats, Ints
 from _modelkit.numerics.penalties import Penalty
 from hetglmm.selection.kernels import newton_target, penalty_table, secant_update
@@ -94,9 +94,9 @@ def evaluate(
     work = workspace(data, layout, hessian=nearby is None)
     if modes is not None:
         work.modes[:] = modes
-    loglik = laplace(data, layout, state.params, work)
+    loglik = log_likelihood(data, layout, state.params, work)
     loss, strength, information = -loglik / data.nobs, data.nobs, -work.hessian
-    if data.family == GAUSSIAN:
+    if data.family.is_linear:
         # An increasing function of −ℓ that is RSS / 2N when there are no random effects.
         loss = 0.5 * math.exp(min(2.0 * (data.constant - loglik) / data.nobs - 1.0, 600.0))
         strength = data.nobs / (2.0 * loss)

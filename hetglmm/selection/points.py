@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from _modelkit.families import Family
 from _modelkit.numerics.compiled import Floats, Ints
 from hetglmm.selection.criteria import CRITERIA
 from hetglmm.selection.problem import Problem
@@ -31,6 +32,10 @@ class PathPoint(NamedTuple):
     separated: Ints  # columns of X whose coefficients would be infinite without their bound
     state: Any  # the solver's own form of the estimate
     factors: int = 0  # the limit on the rank of Γ, in a factor model
+
+    def extras(self, family: Family) -> list[float]:
+        """σ, if the family has it."""
+        return [self.scale**0.5] * family.is_scaled
 
 
 class Verdict(NamedTuple):

@@ -5,7 +5,6 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from _modelkit.families.densities import BINOMIAL, GAUSSIAN, POISSON
 from _modelkit.mixed.data import GroupedData
 from _modelkit.numerics.compiled import Bools, Floats, Ints, floats, ints
 from _modelkit.numerics.penalties import PenaltyShape
@@ -93,7 +92,7 @@ def standardise(
         usable[_copies(design[:p], usable[:p], 2 * penalized[:p] - has_slope)] = False
 
     bounds = _LARGEST_EFFECT * np.divide(scales, high - low, np.ones(len(design)), where=two_valued)
-    if data.family == GAUSSIAN:
+    if data.family.is_linear:
         bounds[:] = np.inf
     unit, curvature = _response_scale(data, shares)
     scaled = data._replace(
@@ -144,21 +143,19 @@ def _copies(columns: Floats, usable: Bools, rank: Ints) -> list[int]:
 
 def _response_scale(data: GroupedData, shares: Floats) -> tuple[float, float]:
     """The unit of the response, and the null model's curvature where that exceeds 1."""
-    if data.family == GAUSSIAN:
+    if data.family.is_linear:
         response = data.y - data.offset
         return float(np.sqrt((response - response @ shares) ** 2 @ shares)) or 1.0, 1.0
-    mean = float(data.y @ shares)
-    variance = mean * (1.0 - mean) if data.family == BINOMIAL else mean
+    variance = float(data.family.variance(data.y @ shares, data.family.neutral))
     return 1.0, max(1.0, variance * float(data.weights.sum()) / data.nobs)
 
 
 def null_intercept(data: GroupedData) -> float:
     """A start for the intercept."""
     mean, offset = (float(np.average(v, weights=data.weights)) for v in (data.y, data.offset))
-    if data.family == GAUSSIAN:
-        return mean - offset
-    mean = max(mean, 1e-10)
-    return float(np.log(mean if data.family == POISSON else mean / max(1.0 - mean, 1e-10)) - offset)
+    if data.family.is_discrete:
+        mean = min(max(mean, 1e-10), 1.0 - 1e-10 if data.family.is_binomial else np.inf)
+    return float(data.family.linear(mean)) - offset
 
 
 def original_coefficients(problem: Problem, fixed: Ints, values: Floats) -> Floats:

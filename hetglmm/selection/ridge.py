@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from _modelkit.families.densities import GAUSSIAN
 from _modelkit.numerics.compiled import Bools, Floats, Ints, floats
 from hetglmm.selection import criteria
 from hetglmm.selection.evidence import Components, Mode, degrees_of_freedom, maximise_evidence
@@ -94,7 +93,7 @@ def ridge_path(
     sds = np.full(random.size, math.sqrt(mode.variances[-2]))
     sds[order] = np.sqrt(mode.variances[1:-1])
     modes = np.array([B @ alpha for B, alpha in zip(group_bases, mode.alpha, strict=True)])
-    rest = [0.5 * math.log(mode.variances[-1])] * (data.family == GAUSSIAN)
+    rest = [0.5 * math.log(mode.variances[-1])] * (data.family.is_linear)
     varies = sds > 0.0
     state = State(fixed, random[varies], np.concatenate([basis @ mode.beta, sds[varies], rest]))
     values, vectors = np.linalg.eigh(mode.covariance)
@@ -116,7 +115,7 @@ def _default_lam_random(problem: Problem, n_slopes: int) -> float:
     """
     data = problem.data
     excess = max(4.0 * n_slopes * problem.n_groups / data.nobs - 1.0, 0.0)
-    return 0.0 if data.family == GAUSSIAN else float(2.0 * excess / data.nobs)
+    return 0.0 if data.family.is_linear else float(2.0 * excess / data.nobs)
 
 
 def _compress(columns: Floats, alike: Bools, starts: Ints) -> tuple[Floats, list[Floats]]:
@@ -153,7 +152,7 @@ def _components(
 ) -> tuple[Components, Floats]:
     """Which variances are free and which are tied, with a start for the free ones."""
     data, is_slope = problem.data, problem.penalized_random[effects]
-    is_gaussian, size = data.family == GAUSSIAN, effects.size + 2
+    is_gaussian, size = data.family.is_linear, effects.size + 2
     # Variances with the same label are equal. Those labelled -1 are not free.
     labels = np.arange(size)
     labels[1:-1][is_slope & shared] = size - 2
@@ -204,7 +203,7 @@ def _describe(
     data, state = problem.data, estimate.state
     loglik = mode.loglik - data.nobs * math.log(problem.unit)
     n_sds = _count_sds(model, mode)
-    n_others = float(degrees_of_freedom(model, mode).sum()) + (data.family == GAUSSIAN)
+    n_others = float(degrees_of_freedom(model, mode).sum()) + (data.family.is_linear)
     without_random = -2.0 * loglik + math.log(data.nobs) * n_others
     bich = without_random + math.log(problem.n_groups) * n_sds
     is_free = ~problem.penalized[state.fixed] | (lam[0] == 0.0)

@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from _modelkit.mixed.data import Layout, workspace
-from _modelkit.mixed.grouped.laplace import laplace
+from _modelkit.mixed.data import Layout
+from _modelkit.mixed.grouped.likelihood import log_likelihood
+from _modelkit.mixed.workspace import workspace
 from _modelkit.numerics.compiled import Floats, floats, ints
 from _modelkit.numerics.penalties import penalty_terms
 from hetglmm.selection import moves
@@ -122,7 +123,7 @@ def _likelihood(problem: Problem, state: State, rows: Rows) -> tuple[float, Floa
     work = workspace(problem.data, layout, hessian=False)
     work.modes[:] = rows.modes
     params = np.concatenate([state.coefficients, rows.gamma.ravel(), state.log_sigma])
-    loglik = laplace(problem.data, layout, params, work)
+    loglik = log_likelihood(problem.data, layout, params, work)
     return loglik, work.gradient[state.fixed.size :][: cols.size].reshape(rows.gamma.shape)
 
 

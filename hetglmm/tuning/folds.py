@@ -9,7 +9,7 @@ from scipy.special import xlog1py, xlogy
 
 from _modelkit.numerics.compiled import Bools, Floats, Ints, ints
 from hetglmm.design.matrices import Matrices
-from hetglmm.design.response import BINOMIAL, GAUSSIAN
+from hetglmm.design.response import BINOMIAL
 from hetglmm.inference.prediction import Effects, Rows, predict_rows
 from hetglmm.selection.points import PathPoint, SelectionPath
 
@@ -28,7 +28,9 @@ class Fold(NamedTuple):
     def predict(self, point: PathPoint) -> Floats:
         """The mean of each held-out row, averaged over the effects of its unseen group."""
         rows, loadings = self.held_out, point.loadings
-        effects = Effects(point.beta, loadings, np.empty((0, len(loadings))), point.scale)
+        effects = Effects(
+            point.beta, loadings, np.empty((0, len(loadings))), point.extras(rows.response.family)
+        )
         unseen = np.full((min(len(loadings), 1), len(rows.groups)), -1)
         new = Rows(rows.fixed.values, rows.random.values, unseen, rows.offset)
         return predict_rows(rows.response.family, effects, new, "marginal")
@@ -128,7 +130,7 @@ def _counterpart(point: PathPoint, path: SelectionPath) -> PathPoint:
 
 def _deviance(rows: Matrices, mean: Floats) -> float:
     y, family = rows.response.y, rows.response.family
-    if family == GAUSSIAN:
+    if family.is_linear:
         each = (y - mean) ** 2
     elif family == BINOMIAL:
         mean = np.clip(mean, 1e-15, 1.0 - 1e-15)

@@ -65,7 +65,7 @@ def decide_vote(
 def _signal_left(rows: Matrices, point: PathPoint, scale: float) -> float:
     """The p-value of all the genes' ranks together, given the fit `point`."""
     assert rows.origin and rows.origin.pair_term
-    effects = Effects(point.beta, point.loadings, point.modes @ point.loadings.T, point.scale)
+    effects = Effects(point.beta, point.loadings, point.modes @ point.loadings.T, ())
     mean = predict_rows(rows.response.family, effects, fitted_rows(rows), "mean")
     weights = rows.response.trials / (scale * (mean * (1.0 - mean)).clip(min=1e-10))
     return global_pvalue(

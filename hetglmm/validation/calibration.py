@@ -5,9 +5,9 @@ import math
 import numpy as np
 from scipy import optimize, special
 
-from _modelkit.families.responses import inverse_link
+from _modelkit.families import Family
 from _modelkit.numerics.compiled import Floats
-from hetglmm.design.response import BINOMIAL, GAUSSIAN, POISSON, Family
+from hetglmm.design.response import BINOMIAL, POISSON
 from hetglmm.validation.estimates import Estimate, proportion, student
 from hetglmm.validation.scores import Sample, is_constant
 
@@ -24,7 +24,7 @@ def linear_predictor(family: Family, mean: Floats) -> Floats:
 def intercept_beside(family: Family, y: Floats, counts: Floats, offset: Floats) -> float:
     """The intercept of a GLM that has nothing else but `offset`."""
     mean = np.average(y, weights=counts)
-    if family == GAUSSIAN:
+    if family.is_linear:
         return mean - np.average(offset, weights=counts)
     if family == POISSON:
         return math.log(counts @ y) - special.logsumexp(offset, b=counts)
@@ -48,7 +48,7 @@ def calibration(family: Family, sample: Sample, method: str, alpha: float) -> di
 
     def wald(columns: Floats, linear: Floats, value: float) -> Estimate:
         """For the last column, with the HC3 error, as the predictions may be of the wrong shape."""
-        mean = inverse_link(family.code, linear)
+        mean = family.mean(linear)
         variance = {BINOMIAL: mean * (1.0 - mean), POISSON: mean}.get(family, np.ones(len(y)))
         solved = np.linalg.pinv(columns * (counts * variance) @ columns.T) @ columns
         spare = np.maximum(1.0 - variance * (solved * columns).sum(axis=0), _NEAREST)
@@ -66,7 +66,7 @@ def calibration(family: Family, sample: Sample, method: str, alpha: float) -> di
 
         columns = np.array([ones, (eta - eta.mean()) / eta.std()])
         # Least squares needs no iteration, and the GLM would warn of an exact fit.
-        if family == GAUSSIAN:
+        if family.is_linear:
             params = np.polyfit(columns[1], y, 1, w=np.sqrt(counts))[::-1]
         else:
             kind = families.Binomial() if family == BINOMIAL else families.Poisson()
@@ -79,7 +79,7 @@ def calibration(family: Family, sample: Sample, method: str, alpha: float) -> di
 
 
 def _separates(family: Family, y: Floats, eta: Floats) -> bool:
-    if family == GAUSSIAN:
+    if family.is_linear:
         return False
     events, others = eta[y > 0], eta[y == 0] if family == BINOMIAL else eta
     return bool(events.min() >= others.max() or events.max() <= others.min())

@@ -10,7 +10,6 @@ import numpy as np
 import pandas as pd
 from scipy.special import expit
 
-from _modelkit.families.responses import inverse_link
 from _modelkit.numerics.compiled import Floats
 from hetglmm.design.intake import Intake
 from hetglmm.design.matrices import Columns, Matrices
@@ -156,7 +155,7 @@ def _null(trial: Trial) -> Forecast:
     rows = trial.training
     family, counts = rows.response.family, rows.frequencies * rows.response.trials
     intercept = intercept_beside(family, rows.response.y, counts, rows.offset)
-    return Forecast(inverse_link(family.code, intercept + trial.held_out.offset), 0)
+    return Forecast(family.mean(intercept + trial.held_out.offset), 0)
 
 
 METHODS: dict[str, Method] = {

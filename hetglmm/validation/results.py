@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 
 from _modelkit.arguments import check_alpha, check_choice
+from _modelkit.families import Family
 from _modelkit.results.summary import Report
-from hetglmm.design.response import Family
 from hetglmm.validation import calibration, curves, recurrence
 from hetglmm.validation import summary as validation_report
 from hetglmm.validation.comparators import NULL

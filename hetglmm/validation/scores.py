@@ -7,8 +7,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import expit, logit, ndtri, xlogy
 
+from _modelkit.families import Family
 from _modelkit.numerics.compiled import Floats, floats
-from hetglmm.design.response import BINOMIAL, GAUSSIAN, POISSON, Family, Response
+from hetglmm.design.response import BINOMIAL, GAUSSIAN, POISSON, Response
 from hetglmm.validation.estimates import Estimate, student
 
 _TINY = 1e-15

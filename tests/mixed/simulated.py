@@ -2,10 +2,29 @@
 
 import numpy as np
 
-from _modelkit.families.densities import BINOMIAL, GAUSSIAN, POISSON
-from _modelkit.families.responses import draw_responses
+from _modelkit.families import Beta, Binomial, Gamma, Gaussian, NegativeBinomial, Poisson
+from _modelkit.mixed.grouped.likelihood import log_likelihood
+from _modelkit.numerics.trust_region import maximize
 
+BINOMIAL, PROBIT, CLOGLOG = BINOMIALS = [Binomial(link) for link in Binomial.terms]
+POISSON, NEGATIVE_BINOMIAL = COUNTS = [Poisson("log"), NegativeBinomial("log")]
+GAUSSIAN, GAUSSIAN_LOG, BETA = Gaussian("identity"), Gaussian("log"), Beta("logit")
+GAMMA_LOG, GAMMA_INVERSE = GAMMAS = [Gamma("log"), Gamma("inverse")]
+DISPERSED = [GAUSSIAN, GAUSSIAN_LOG, *GAMMAS, NEGATIVE_BINOMIAL, BETA]
 FAMILIES = [BINOMIAL, POISSON, GAUSSIAN]
+
+
+def extras(family, dispersion):
+    """From σ², alpha or 1/phi."""
+    value = (
+        dispersion**0.5 if family.is_scaled else 1 / dispersion if family == BETA else dispersion
+    )
+    return [value] * len(family.extras)
+
+
+def draw_responses(family, eta, trials, dispersion, rng):
+    trials = np.broadcast_to(np.asarray(trials, dtype=float), np.shape(eta))
+    return family.draw(family.mean(eta), trials, extras(family, dispersion), rng)
 
 
 def simulated(family, sds, n_groups=30, size=12, seed=0, intercept=0.3):
@@ -18,6 +37,15 @@ def simulated(family, sds, n_groups=30, size=12, seed=0, intercept=0.3):
     eta = X @ [intercept, 0.5, -0.4, 0.0] + np.sum(X[:, :q] * effects[groups], axis=1)
     y = draw_responses(family, eta, np.ones(n), 1.0, rng)
     return {"y": y, "X": X, "Z": X[:, :q], "groups": groups, "family": family}
+
+
+def climb(data, layout, params, work, tolerance, most):
+    """Newton's method on the Laplace likelihood, without any conditioning."""
+
+    def objective(point):
+        return log_likelihood(data, layout, point, work)
+
+    return maximize(objective, params, work, tolerance, most, data.constant)
 
 
 def central_differences(function, point, step=1e-4):

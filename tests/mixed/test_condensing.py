@@ -5,12 +5,11 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import stats
 
-from _modelkit.families.densities import BINOMIAL, GAUSSIAN, POISSON
-from _modelkit.families.responses import draw_responses
 from _modelkit.mixed.estimate import fit_glmm
 from _modelkit.mixed.fit import Likelihood, fit_mixed
 from _modelkit.mixed.sparse.condensing import condensed, distinct_groups
-from _modelkit.mixed.sparse.data import Factor, mixed_data
+from _modelkit.mixed.sparse.data import GroupingFactor, mixed_data
+from tests.mixed.simulated import BINOMIAL, GAUSSIAN, POISSON, draw_responses
 
 
 def assert_same_fit(short, full):
@@ -26,7 +25,7 @@ def test_condensed_crossed_rows_have_the_dense_normal_likelihood():
     X = np.column_stack([np.ones(n), rng.normal(size=(n, 2))])
     a, b, weights = rng.integers(9, size=n), rng.integers(5, size=n), rng.uniform(0.2, 5, n)
     y, offset = rng.normal(size=(2, n))
-    factors = [Factor(b, X[:, :1], [1]), Factor(a, X[:, :2], [2])]
+    factors = [GroupingFactor(b, X[:, :1], [1]), GroupingFactor(a, X[:, :2], [2])]
     data = mixed_data(y, X, factors, GAUSSIAN, trials=weights, offset=offset)
     assert len(condensed(data).rows.y) <= 2 * 45 + 4
     U = X[:, :2] @ [[0.5, 0.0], [0.2, 0.3]]
@@ -43,14 +42,16 @@ def test_condensing_survives_lone_rows_empty_groups_and_distant_origins(origin):
     x = np.where(groups == 5, 0.5, rng.normal(size=len(groups)))
     y = rng.normal(size=30)[groups] + x * rng.normal(size=30)[groups] + rng.normal(size=len(x))
     X = np.column_stack([np.ones(len(x)), x + origin])
-    data = mixed_data(y + 1e3 * origin, X, [Factor(groups, X, [2])], GAUSSIAN)
+    data = mixed_data(y + 1e3 * origin, X, [GroupingFactor(groups, X, [2])], GAUSSIAN)
     assert len(condensed(data).rows.y) < 60
     assert_same_fit(fit_mixed(data), fit_glmm(data.rows, [2]))
 
 
 def test_a_response_that_the_columns_reproduce_is_still_refused():
     X = np.column_stack([np.ones(5000), np.random.default_rng(0).normal(size=5000)])
-    data = mixed_data(X @ [1.0, 2.0], X, [Factor(np.arange(5000) % 7, X[:, :1], [1])], GAUSSIAN)
+    data = mixed_data(
+        X @ [1.0, 2.0], X, [GroupingFactor(np.arange(5000) % 7, X[:, :1], [1])], GAUSSIAN
+    )
     with pytest.raises(ValueError, match="reproduce the response exactly"):
         fit_mixed(data)
 
@@ -63,6 +64,6 @@ def test_subjects_with_one_pattern_are_fitted_once(family):
     X = np.column_stack([np.ones(len(groups)), visit, groups % 2])
     eta = X @ [-1.5, 0.2, 0.4] + rng.normal(size=900)[groups]
     y = draw_responses(family, eta, np.ones(len(eta)), 1.0, rng)
-    data = mixed_data(y, X, [Factor(groups, X[:, :1], [1])], family)
+    data = mixed_data(y, X, [GroupingFactor(groups, X[:, :1], [1])], family)
     assert distinct_groups(data.rows)[0].repeats.sum() == 900
     assert_same_fit(fit_mixed(data), fit_glmm(data.rows, [1]))

@@ -10,10 +10,10 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy.linalg import block_diag
 
-from _modelkit.families.densities import BINOMIAL, GAUSSIAN, POISSON
 from _modelkit.mixed.data import group_rows
 from _modelkit.mixed.estimate import evaluate, fit_glmm
 from tests.data import extra_data, r_data
+from tests.mixed.simulated import BINOMIAL, GAUSSIAN, POISSON
 
 
 def reference(name):
@@ -84,7 +84,7 @@ def test_fit_matches_lme4(name):
     assert np.all(np.abs(fit.beta - beta) < np.maximum(1e-3 * errors, 1e-4))
     assert_allclose(np.sqrt(fit.cov_params.diagonal()[: len(beta)]), errors, rtol=5e-3)
     assert_allclose(fit.covariance, block_diag(*covariances), rtol=5e-3)
-    assert np.sqrt(fit.dispersion) == pytest.approx(lme4["sigma"] or 1.0, rel=1e-5)
+    assert np.prod(fit.extras) == pytest.approx(lme4["sigma"] or 1.0, rel=1e-5)
     assert_allclose(fit.effects[:5], lme4["conditional_modes"][0]["values"], atol=1e-4)
 
 

@@ -8,12 +8,12 @@ from numpy.testing import assert_allclose
 from scipy import integrate, special, stats
 
 import hetglmm
-from _modelkit.families import densities as f
-from _modelkit.families import responses
 from _modelkit.mixed.data import group_rows
 from _modelkit.mixed.estimate import evaluate, fit_glmm
-from hetglmm.design.response import read_counts, read_family, read_response
+from hetglmm.design.response import Response, read_counts, read_family, read_response
+from hetglmm.inference.residuals import deviance_residuals
 from tests.data import extra_data, r_data
+from tests.mixed import simulated as f
 from tests.mixed.simulated import central_differences
 from tests.mixed.test_estimate_references import cbpp, grouseticks, reference, rows
 
@@ -26,7 +26,7 @@ GLMS = {
     f.GAMMA_LOG: sm.families.Gamma(links.Log()),
     f.GAMMA_INVERSE: sm.families.Gamma(),
 }
-CURVED = [f.BINOMIAL, f.POISSON, *GLMS]
+CURVED = [f.BINOMIAL, f.POISSON, f.BETA, *GLMS]
 
 
 def sample(family, n_groups=8, size=10, seed=0):
@@ -34,26 +34,28 @@ def sample(family, n_groups=8, size=10, seed=0):
     rng = np.random.default_rng(seed)
     n = n_groups * size
     groups, X = np.arange(n) % n_groups, np.column_stack([np.ones(n), rng.uniform(-1, 1, (n, 2))])
-    eta = X @ [-0.2 if family in f.BINOMIALS else 2.5, 0.3, -0.2]
+    eta = X @ [-0.2 if family in (*f.BINOMIALS, f.BETA) else 2.5, 0.3, -0.2]
     eta += np.sum(X[:, :2] * 0.4 * rng.normal(size=(n_groups, 2))[groups], axis=1)
     trials = rng.integers(1, 4, n) * 1.0
-    y = responses.draw_responses(family, eta, trials, 0.16, rng)
+    y = f.draw_responses(family, eta, trials, 0.16, rng)
     return {"y": y, "X": X, "Z": X[:, :2], "groups": groups, "family": family, "trials": trials}
 
 
 def point(family, gamma, last=0.4):
-    beta = [-0.1 if family in f.BINOMIALS else 2.4, 0.2, -0.1]
+    beta = [-0.1 if family in (*f.BINOMIALS, f.BETA) else 2.4, 0.2, -0.1]
     return np.array([*beta, *gamma, *[last] * (family in f.DISPERSED)])
 
 
 def log_density(family, y, eta, trials, last):
-    mean = responses.inverse_link(family, eta)
+    mean = family.mean(eta)
     if family in f.BINOMIALS:
         return stats.binom.logpmf(np.rint(y * trials), trials, mean)
     if family in f.GAMMAS:
         return stats.gamma.logpdf(y, trials / last**2, scale=mean * last**2 / trials)
     if family == f.NEGATIVE_BINOMIAL:
         return trials * stats.nbinom.logpmf(y, 1 / last, 1 / (1 + last * mean))
+    if family == f.BETA:
+        return trials * stats.beta.logpdf(y, mean * last, (1 - mean) * last)
     if family == f.POISSON:
         return trials * stats.poisson.logpmf(y, mean)
     return stats.norm.logpdf(y, mean, last / np.sqrt(trials))
@@ -80,13 +82,18 @@ def test_fit_matches_r(name, data, n_quad):
     assert np.all(np.abs(fit.beta - beta) < np.maximum(1e-3 * errors, 1e-4))
     assert_allclose(np.sqrt(fit.cov_params.diagonal()[: len(beta)]), errors, rtol=5e-3)
     assert_allclose(fit.covariance, r["random_effect_covariance"][0]["cov"], rtol=5e-3)
-    assert 1 / fit.dispersion == pytest.approx(r["dispersion"], rel=1e-4)
+    assert 1 / np.prod(fit.extras) == pytest.approx(r["dispersion"], rel=1e-4)
 
 
 @pytest.mark.parametrize("n_quad", [1, 3])
 @pytest.mark.parametrize(
     ("family", "last"),
-    [*((family, 0.4) for family in CURVED), (f.NEGATIVE_BINOMIAL, 1e-3), (f.GAMMA_LOG, 0.2)],
+    [
+        *((family, 0.4) for family in CURVED),
+        (f.NEGATIVE_BINOMIAL, 1e-3),
+        (f.GAMMA_LOG, 0.2),
+        (f.BETA, 40.0),
+    ],
 )
 def test_derivatives_match_central_differences(family, last, n_quad):
     data, at = group_rows(**sample(family)), point(family, [0.4, -0.1, 0.3], last)
@@ -117,7 +124,7 @@ def test_without_random_effects_it_is_the_glm(family):
     fit = fit_glmm(group_rows(**{**s, "Z": s["Z"][:, :0]}), [])
     spec = GLMS[family]
     if family == f.NEGATIVE_BINOMIAL:
-        spec = sm.families.NegativeBinomial(alpha=fit.dispersion)
+        spec = sm.families.NegativeBinomial(alpha=fit.extras[0])
     with pytest.MonkeyPatch.context() as patch:  # It warns of its own default gamma link.
         patch.setattr(spec, "safe_links", [type(spec.link)])
         glm = sm.GLM(s["y"], s["X"], spec, var_weights=s["trials"]).fit(tol=1e-13)
@@ -125,15 +132,15 @@ def test_without_random_effects_it_is_the_glm(family):
     assert_allclose(fit.beta, glm.params, atol=1e-5)
     expected = log_density(family, s["y"], s["X"] @ fit.beta, s["trials"], fit.params[-1]).sum()
     assert fit.loglik == pytest.approx(expected, abs=1e-8)
-    mean, scale = glm.fittedvalues, fit.dispersion if family in f.SCALED else 1.0
-    residuals = responses.deviance_residuals(family, s["y"], mean, s["trials"], fit.dispersion)
+    mean, scale = glm.fittedvalues, family.scale(fit.extras)
+    residuals = deviance_residuals(Response("y", family, s["y"], s["trials"]), mean, fit.extras)
     assert_allclose(residuals, glm.resid_deviance, atol=1e-7)
-    weights = responses.working_weights(family, mean, fit.dispersion)
+    weights = family.working_weights(mean, fit.extras)
     assert_allclose(weights * scale, spec.weights(mean), rtol=1e-7)
 
 
 @pytest.mark.parametrize("n_quad", [1, 3])
-@pytest.mark.parametrize("family", GLMS)
+@pytest.mark.parametrize("family", [*GLMS, f.BETA])
 def test_a_fit_is_a_maximum_on_the_scale_of_the_data(family, n_quad):
     data = group_rows(**sample(family, n_groups=30, size=40))
     fit = fit_glmm(data, [2], n_quad=n_quad)
@@ -161,7 +168,7 @@ def test_counts_without_overdispersion_end_at_the_poisson_fit(n_quad):
     poisson, fit = (
         fit_glmm(group_rows(**{**s, "family": family}), [1], n_quad=n_quad) for family in f.COUNTS
     )
-    assert fit.converged and fit.dispersion == 0.0
+    assert fit.converged and fit.extras[0] == 0.0
     assert fit.loglik == pytest.approx(poisson.loglik, abs=1e-8)
     assert_allclose(fit.cov_params[:-1, :-1], poisson.cov_params, atol=1e-6)
 
@@ -172,7 +179,7 @@ def test_binomial_links_keep_their_digits_in_the_tails(family, eta):
     law = stats.norm if family == f.PROBIT else stats.gumbel_l
     for y, expected in ((1.0, law.logcdf(eta)), (0.0, law.logsf(eta))):
         below, terms, above = (
-            np.array(f.family_terms(family, y, eta + h, 0.0)) for h in (-1e-4, 0.0, 1e-4)
+            np.array(family.terms[family.link](y, eta + h, np.zeros(0))) for h in (-1e-4, 0.0, 1e-4)
         )
         assert terms[0] == pytest.approx(expected, rel=1e-12, abs=1e-15)
         slopes = (above - below)[:4] / 2e-4 * [1, -1, 1, 1]
@@ -188,22 +195,22 @@ def test_a_level_with_one_outcome_is_named_as_separating(family):
     assert fit.separating == (2,) and not fit.converged
 
 
-@pytest.mark.parametrize("family", GLMS)
+@pytest.mark.parametrize("family", [*GLMS, f.BETA])
 def test_means_over_groups_and_draws(family):
     for sd in (0.0, 0.2) if family == f.GAMMA_INVERSE else (0.0, 0.9, 1.1, 2.0):
         expected = integrate.quad(
-            lambda z, sd=sd: responses.inverse_link(family, 2.1 + sd * z) * stats.norm.pdf(z),
+            lambda z, sd=sd: family.mean(2.1 + sd * z) * stats.norm.pdf(z),
             -9,
             11,
         )[0]
-        assert responses.marginal_mean(family, [2.1], sd)[0] == pytest.approx(expected, rel=1e-8)
+        assert family.marginal_mean([2.1], sd)[0] == pytest.approx(expected, rel=1e-8)
     eta, rng = np.full(200_000, 0.5), np.random.default_rng(0)
     y, mean = (
-        responses.draw_responses(family, eta, 1.0, 0.3, rng),
-        responses.inverse_link(family, 0.5),
+        f.draw_responses(family, eta, 1.0, 0.3, rng),
+        family.mean(0.5),
     )
     assert y.mean() == pytest.approx(mean, rel=0.01)
-    assert y.var() == pytest.approx(responses.variance(family, mean, 0.3), rel=0.02)
+    assert y.var() == pytest.approx(family.variance(mean, f.extras(family, 0.3)), rel=0.02)
 
 
 @pytest.mark.parametrize("n_quad", [0, 2.5, True, 51])
@@ -213,9 +220,9 @@ def test_unusable_numbers_of_points_are_refused(n_quad):
 
 
 def test_families_and_links_are_read_by_name_or_from_statsmodels():
-    assert [read_family(spec).code for spec in GLMS.values()] == list(GLMS)
+    assert [read_family(spec) for spec in GLMS.values()] == list(GLMS)
     assert read_family("Gamma").link == read_family(sm.families.Gamma).link == "inverse"
-    assert read_family("negative binomial").code == f.NEGATIVE_BINOMIAL
+    assert read_family("negative binomial") == f.NEGATIVE_BINOMIAL
     assert read_family("binomial", "probit") == read_family("binomial", links.Probit())
     with pytest.raises(ValueError, match="risk ratios"):
         read_family("binomial", "log")

@@ -5,12 +5,19 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import optimize, special, stats
 
-from _modelkit.families.densities import BINOMIAL, GAUSSIAN, POISSON
-from _modelkit.mixed.data import Layout, count_params, group_rows, workspace
+from _modelkit.mixed.data import Layout, count_params, group_rows
 from _modelkit.mixed.estimate import evaluate
-from _modelkit.mixed.grouped.laplace import laplace
+from _modelkit.mixed.grouped.likelihood import log_likelihood
+from _modelkit.mixed.workspace import workspace
 from _modelkit.numerics.compiled import ints
-from tests.mixed.simulated import FAMILIES, central_differences, simulated
+from tests.mixed.simulated import (
+    BINOMIAL,
+    FAMILIES,
+    GAUSSIAN,
+    POISSON,
+    central_differences,
+    simulated,
+)
 
 LAYOUTS = {
     "full": Layout(ints(range(4)), *map(ints, np.tril_indices(3)), 3),
@@ -72,10 +79,10 @@ def test_derivatives_match_central_differences(family, layout):
     point = 0.5 * np.random.default_rng(1).normal(size=count_params(data, layout))
 
     def value_and_gradient(params):
-        return np.r_[laplace(data, layout, params, work), work.gradient]
+        return np.r_[log_likelihood(data, layout, params, work), work.gradient]
 
     slopes = central_differences(value_and_gradient, point)
-    laplace(data, layout, point, work)
+    log_likelihood(data, layout, point, work)
     assert_allclose(work.gradient, slopes[:, 0], rtol=1e-5, atol=1e-4)
     assert_allclose(work.hessian, slopes[:, 1:], rtol=1e-5, atol=1e-3)
 
@@ -106,9 +113,9 @@ def test_frequencies_equal_repeated_rows(family):
 def test_a_bad_warm_start_reaches_the_same_value(family, start):
     data, layout = group_rows(**simulated(family, [2.0])), LAYOUTS["no fixed effect"]
     work = workspace(data, layout, hessian=False)
-    expected = laplace(data, layout, np.array([3.0]), work)
+    expected = log_likelihood(data, layout, np.array([3.0]), work)
     work.modes[:] = start
-    assert laplace(data, layout, np.array([3.0]), work) == pytest.approx(expected, abs=1e-8)
+    assert log_likelihood(data, layout, np.array([3.0]), work) == pytest.approx(expected, abs=1e-8)
 
 
 def test_impossible_parameters_have_zero_likelihood():

@@ -6,12 +6,11 @@ import statsmodels.api as sm
 from numpy.testing import assert_allclose
 from scipy import optimize
 
-from _modelkit.families.densities import BINOMIAL, GAUSSIAN, POISSON
 from _modelkit.mixed.covariance import block_layout
-from _modelkit.mixed.data import group_rows, workspace
+from _modelkit.mixed.data import group_rows
 from _modelkit.mixed.estimate import evaluate, fit_glmm
-from _modelkit.mixed.grouped.maximize import climb, search_space
-from tests.mixed.simulated import FAMILIES, simulated
+from _modelkit.mixed.workspace import workspace
+from tests.mixed.simulated import BINOMIAL, FAMILIES, GAUSSIAN, POISSON, climb, simulated
 
 GLM_FAMILIES = {BINOMIAL: sm.families.Binomial(), POISSON: sm.families.Poisson()}
 
@@ -32,7 +31,7 @@ def test_balanced_one_way_layout_has_its_closed_form(between):
     estimate = fit_glmm(group_rows(y.ravel(), ones, ones, np.arange(240) // 20, GAUSSIAN), [1])
     within, of_means = y.var(axis=1, ddof=1).mean(), y.mean(axis=1).var()
     assert estimate.converged
-    assert estimate.dispersion == pytest.approx(within, rel=1e-5)
+    assert estimate.extras[0] ** 2 == pytest.approx(within, rel=1e-5)
     assert estimate.covariance[0, 0] == pytest.approx(of_means - within / 20, rel=1e-5)
     assert errors(estimate)[0] == pytest.approx(np.sqrt(of_means / 12), rel=1e-5)
 
@@ -57,7 +56,7 @@ def test_a_climb_leaves_a_zero_that_is_only_stationary(family):
     data, layout = group_rows(**rows), block_layout(4, [2])
     work = workspace(data, layout, hessian=True)
     params = np.zeros_like(work.gradient)
-    loglik, converged, _ = climb(data, layout, params, work, search_space(work), 1e-10, 100)
+    loglik, converged, _ = climb(data, layout, params, work, 1e-10, 100)
     assert converged
     assert loglik == pytest.approx(fit(rows, [2]).loglik, abs=1e-7)
 
@@ -65,7 +64,7 @@ def test_a_climb_leaves_a_zero_that_is_only_stationary(family):
 def test_a_climb_cut_short_says_so():
     data, layout = group_rows(**simulated(POISSON, [1.0])), block_layout(4, [1])
     work = workspace(data, layout, hessian=True)
-    assert not climb(data, layout, np.ones(5), work, search_space(work), 1e-10, 2)[1]
+    assert not climb(data, layout, np.ones(5), work, 1e-10, 2)[1]
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -10,16 +10,16 @@ import statsmodels.api as sm
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import expit, xlogy
 
-from _modelkit.families.densities import BINOMIAL
-from _modelkit.mixed.data import Layout, group_rows, workspace
-from _modelkit.mixed.grouped.laplace import laplace
-from _modelkit.mixed.grouped.maximize import climb, search_space
+from _modelkit.mixed.data import Layout, group_rows
+from _modelkit.mixed.grouped.likelihood import log_likelihood
+from _modelkit.mixed.workspace import workspace
 from hetglmm.pairs import best_pairs, rank_samples, score_pairs
 from hetglmm.pairs.bounds import table_bounds, xlogx_table
 from hetglmm.pairs.counts import count_above, gather, sort_into_cells
 from hetglmm.pairs.laplace import POINT, STUDY, evaluate
 from hetglmm.pairs.scores import fit_pairs
 from tests.data import extra_data
+from tests.mixed.simulated import BINOMIAL, climb
 
 
 def test_ranks_keep_ties_and_order():
@@ -92,7 +92,7 @@ def general_model(counts, totals):
 
 def general_loglik(model, params):
     data, layout, work = model
-    return laplace(data, layout, params, work)
+    return log_likelihood(data, layout, params, work)
 
 
 def test_separation_scores_its_limit():
@@ -104,7 +104,7 @@ def test_separation_scores_its_limit():
     assert_allclose(apart, fit_pairs(np.array([one_side]), totals).loglik, atol=1e-6, rtol=0)
     data, layout, work = general_model(np.array([9, 0, 4, 0]), totals + np.array([9, 0, 4, 0]))
     start = np.array([0.0, 0.0, 1.0, 0.0, 0.0, 1.0])
-    limit, _, _ = climb(data, layout, start, work, search_space(work), 1e-8, 100)
+    limit, _, _ = climb(data, layout, start, work, 1e-8, 100)
     assert_allclose(apart, limit, atol=1e-6, rtol=0)
 
 
@@ -164,7 +164,7 @@ def test_fits_are_maxima_of_the_general_likelihood(n_studies, size):
         data, layout, work = model = general_model(counts[pair], totals)
         params = np.append(fits.means[pair], fits.roots[pair])
         assert general_loglik(model, params) == pytest.approx(fits.loglik[pair], abs=1e-6, rel=0)
-        polished, _, _ = climb(data, layout, params, work, search_space(work), 1e-8, 100)
+        polished, _, _ = climb(data, layout, params, work, 1e-8, 100)
         assert polished < fits.loglik[pair] + 1e-6
 
 

@@ -13,12 +13,12 @@ from numpy.testing import assert_allclose
 from scipy import special, stats
 
 import hetglmm
-from _modelkit.families import densities as families
 from hetglmm import glmm
 from hetglmm.datasets import simulate_expression
 from hetglmm.replication import firth
 from hetglmm.replication.pooling import Pooled, pool
 from tests.data import r_data
+from tests.mixed import simulated as families
 
 LIMITS = ["ci_lower", "ci_upper"]
 

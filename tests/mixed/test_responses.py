@@ -5,8 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import integrate, stats
 
-from _modelkit.families.densities import BINOMIAL, GAUSSIAN, POISSON
-from _modelkit.families.responses import draw_responses, inverse_link, marginal_mean
+from tests.mixed.simulated import BINOMIAL, GAUSSIAN, POISSON, draw_responses
 
 
 @pytest.mark.parametrize(
@@ -16,14 +15,14 @@ from _modelkit.families.responses import draw_responses, inverse_link, marginal_
 @pytest.mark.parametrize("eta", [-12.0, -1.0, 0.4, 6.0])
 def test_marginal_mean_matches_quadrature(family, sds, eta):
     def integrand(z):
-        return inverse_link(family, eta + np.array(sds) * z) * stats.norm.pdf(z)
+        return family.mean(eta + np.array(sds) * z) * stats.norm.pdf(z)
 
     expected, _ = integrate.quad_vec(integrand, -12, 12, epsrel=1e-11)
-    assert_allclose(marginal_mean(family, eta, sds), expected, rtol=1e-7)
+    assert_allclose(family.marginal_mean(eta, sds), expected, rtol=1e-7)
 
 
 def test_marginal_mean_passes_missing_values_through():
-    means = marginal_mean(BINOMIAL, [np.nan, 0.0, 0.0], [2.0, np.nan, 2.0])
+    means = BINOMIAL.marginal_mean([np.nan, 0.0, 0.0], [2.0, np.nan, 2.0])
     assert_allclose(means, [np.nan, np.nan, 0.5])
 
 

@@ -5,15 +5,16 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import optimize, special, stats
 
-from _modelkit.families.densities import BINOMIAL, GAUSSIAN, POISSON
-from _modelkit.mixed.data import Layout, group_rows, workspace
-from _modelkit.mixed.grouped.laplace import laplace
+from _modelkit.mixed.data import Layout, group_rows
+from _modelkit.mixed.grouped.likelihood import log_likelihood
+from _modelkit.mixed.workspace import workspace
 from _modelkit.numerics.penalties import penalty_shape, penalty_terms
 from hetglmm.datasets.studies import simulate_studies
 from hetglmm.selection.cholesky import cholesky_factor
 from hetglmm.selection.path import checked_lambdas, diagonal_path
 from hetglmm.selection.problem import standardise
 from tests.data import extra_data
+from tests.mixed.simulated import BINOMIAL, GAUSSIAN, POISSON
 
 FAMILIES = {"binomial": BINOMIAL, "poisson": POISSON, "gaussian": GAUSSIAN}
 
@@ -78,7 +79,7 @@ def loglik(data, beta, gamma, scale=1.0):
     layout = Layout(np.arange(len(beta)), rows, cols, len(gamma))
     log_sd = [0.5 * np.log(scale)] * (data.family == GAUSSIAN)
     params = np.concatenate([beta, gamma[rows, cols], log_sd])
-    return laplace(data, layout, params, workspace(data, layout, hessian=False))
+    return log_likelihood(data, layout, params, workspace(data, layout, hessian=False))
 
 
 def kept(values):

@@ -9,22 +9,23 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import linalg, optimize, stats
 
-from _modelkit.families import densities as families
-from _modelkit.families.densities import BINOMIAL, GAUSSIAN, POISSON
-from _modelkit.families.responses import draw_responses
 from _modelkit.mixed.conditional import Conditional
 from _modelkit.mixed.fit import Likelihood, fit_mixed
 from _modelkit.mixed.satterthwaite import Satterthwaite
-from _modelkit.mixed.sparse.data import Factor, mixed_data
+from _modelkit.mixed.sparse.data import GroupingFactor, mixed_data
 from _modelkit.mixed.sparse.pattern import find_pattern, number_effects
 from tests.data import r_data
+from tests.mixed import simulated as families
+from tests.mixed.simulated import BINOMIAL, GAUSSIAN, POISSON, draw_responses
 from tests.mixed.test_estimate_references import reference
 
 FAMILIES = [*families.BINOMIALS, POISSON, *families.DISPERSED]
 
 
 def intercepts(labels):
-    return Factor(pd.factorize(np.asarray(labels), sort=True)[0], np.ones((len(labels), 1)), [1])
+    return GroupingFactor(
+        pd.factorize(np.asarray(labels), sort=True)[0], np.ones((len(labels), 1)), [1]
+    )
 
 
 def penicillin():
@@ -43,7 +44,9 @@ def verbagg():
 def sleepstudy(blocks):
     t = r_data("lme4", "sleepstudy")
     X = np.asarray(patsy.dmatrix("Days", t))
-    return mixed_data(t.Reaction, X, [Factor(intercepts(t.Subject).codes, X, blocks)], GAUSSIAN)
+    return mixed_data(
+        t.Reaction, X, [GroupingFactor(intercepts(t.Subject).codes, X, blocks)], GAUSSIAN
+    )
 
 
 @pytest.mark.parametrize(
@@ -76,10 +79,10 @@ def tangled(family, seed=0, n=400, sd=0.3):
     X = np.column_stack([np.ones(n), rng.normal(size=(n, 2))])
     unit = rng.integers(120, size=n)
     factors = [
-        Factor(unit // 10, X[:, :2], [2]),
-        Factor(rng.integers(4, size=n), X[:, [0, 2]], [1, 1]),
-        Factor(unit, X[:, :1], [1]),
-        Factor(unit // 2, X[:, 1:2], [1]),
+        GroupingFactor(unit // 10, X[:, :2], [2]),
+        GroupingFactor(rng.integers(4, size=n), X[:, [0, 2]], [1, 1]),
+        GroupingFactor(unit, X[:, :1], [1]),
+        GroupingFactor(unit // 2, X[:, 1:2], [1]),
     ]
     offset, trials = rng.normal(0.0, 0.1, n), rng.integers(1, 4, n)
     eta = offset + X @ [6.0 if family == families.GAMMA_INVERSE else 0.5, 0.2, -0.2]
@@ -153,8 +156,8 @@ def test_derivatives_match_differences(family, reml):
 def test_two_copies_of_a_factor_are_one_factor_with_two_blocks(family):
     rows = tangled(family, seed=1)
     codes, Z, _ = rows.pop("factors")[0]
-    apart = [Factor(codes, Z[:, :1], [1]), Factor(codes, Z[:, 1:], [1])]
-    one = fit_mixed(mixed_data(factors=[Factor(codes, Z, [1, 1])], **rows))
+    apart = [GroupingFactor(codes, Z[:, :1], [1]), GroupingFactor(codes, Z[:, 1:], [1])]
+    one = fit_mixed(mixed_data(factors=[GroupingFactor(codes, Z, [1, 1])], **rows))
     two = fit_mixed(mixed_data(factors=apart, **rows))
     assert two.converged
     assert two.loglik == pytest.approx(one.loglik, abs=1e-7)
@@ -187,7 +190,7 @@ def test_frequencies_repeat_rows_whatever_their_order_and_units(family, reml):
     weighted = fit_mixed(mixed_data(**rows, frequencies=counts), reml=reml)
     order = rng.permutation(np.repeat(np.arange(400), counts))
     copies = {name: rows[name][order] for name in ("y", "X", "trials", "offset")}
-    factors = [Factor(f.codes[order], 1e4 * f.Z[order], f.blocks) for f in rows["factors"]]
+    factors = [GroupingFactor(f.codes[order], 1e4 * f.Z[order], f.blocks) for f in rows["factors"]]
     repeated = fit_mixed(mixed_data(**copies, factors=factors, family=family), reml=reml)
     assert repeated.loglik == pytest.approx(weighted.loglik, abs=1e-7)
     assert_allclose(repeated.beta, weighted.beta, atol=1e-6)
@@ -216,7 +219,9 @@ def test_conditional_variances_are_those_of_the_dense_posterior():
     data, factors = mixed_data(**rows), rows["factors"]
     fit = fit_mixed(data, reml=True)
     Z, prior = dense(factors, fit.covariance)
-    gain = prior @ Z.T @ np.linalg.inv(Z @ prior @ Z.T + np.diag(fit.dispersion / rows["trials"]))
+    gain = (
+        prior @ Z.T @ np.linalg.inv(Z @ prior @ Z.T + np.diag(fit.extras[0] ** 2 / rows["trials"]))
+    )
     posterior, conditional = prior - gain @ Z @ prior, Conditional(data, fit.params)
     blocks = [block for factor in conditional.covariances() for block in factor]
     within = linalg.block_diag(*map(np.ones_like, blocks))

@@ -8,8 +8,8 @@ from numpy.testing import assert_allclose
 from scipy.linalg import cython_lapack
 
 from _modelkit.numerics import compiled
+from _modelkit.numerics.compiled import lean_kernel
 from _modelkit.numerics.lapack import blank_sizes, factor_square
-from _modelkit.numerics.vectors import lean_kernel
 
 
 def uncached(decorate):

@@ -14,12 +14,12 @@ SOURCES = {
     "settings": "SHIFT = 1.0\n",
     "report": "TITLE = 'a file that no kernel imports'\n",
     "inner": (
-        "from _modelkit.compiled import kernel\n"
+        "from _modelkit.numerics.compiled import kernel\n"
         "from toy.settings import (\n    SHIFT,\n)\n"
         "@kernel\ndef shifted(x):\n    return x + SHIFT\n"
     ),
     "outer": (
-        "from _modelkit.compiled import kernel\n"
+        "from _modelkit.numerics.compiled import kernel\n"
         "from toy import inner\n"
         "@kernel\ndef doubled(x):\n    return 2 * inner.shifted(x)\n"
     ),
@@ -69,7 +69,7 @@ def test_only_a_change_to_what_a_kernel_imports_compiles_it_again(toy):
     edit(toy / "settings.py", "1.0", "5.0")
     assert run() == (-8.0, False)
     assert run() == (-8.0, True)
-    assert len(list(toy.glob("__pycache__/*"))) == 2
+    assert len(list(toy.glob("__pycache__/*"))) == 1
 
 
 def test_a_process_that_outlives_an_upgrade_leaves_no_old_kernel_behind(toy):
@@ -99,7 +99,7 @@ def test_a_full_disk_costs_only_time(toy, monkeypatch):
     edit(toy / "settings.py", "1.0", "5.0")
     monkeypatch.setattr(Path, "write_bytes", fill)
     assert run() == run() == (12.0, False)
-    assert len(list(toy.glob("__pycache__/*"))) == 2
+    assert len(list(toy.glob("__pycache__/*"))) == 1
 
 
 def test_having_no_writable_folder_costs_only_time(toy, monkeypatch):

@@ -5,22 +5,15 @@ docs/glmm-method.md derives the formulas, in the symbols used here.
 
 import math
 
-from _modelkit.families.densities import (
-    GAUSSIAN,
-    GAUSSIAN_LOG,
-    NEGATIVE_BINOMIAL,
-    alpha_terms,
-    family_terms,
-    row_terms,
-)
-from _modelkit.mixed.data import GroupedData, Layout, Workspace
-from _modelkit.numerics.compiled import Floats, inlined
+from _modelkit.mixed.data import GroupedData, Layout
+from _modelkit.mixed.terms import fill_side_terms, fill_terms
+from _modelkit.mixed.workspace import SideScratch, Workspace
+from _modelkit.numerics.compiled import Floats, inlined, lean_kernel
 from _modelkit.numerics.linalg import cholesky, cholesky_inverse, cholesky_solve
 from _modelkit.numerics.vectors import (
     add_scaled,
     clear,
     dot,
-    lean_kernel,
     multiply,
     row_dots,
     set_scaled,
@@ -35,23 +28,18 @@ _MODE_EVALUATIONS = 200
 
 
 @lean_kernel
-def laplace(data: GroupedData, layout: Layout, params: Floats, work: Workspace) -> float:
-    """The log-likelihood, constants included. Derivatives, modes and η are left in `work`.
-
-    Returns −inf, and leaves nothing of use, where the likelihood overflows. For the gamma and
-    negative binomial families, `likelihood.normalizer` is yet to be added.
-    """
-    size = len(layout.fixed) + len(layout.rows)
+def laplace(
+    data: GroupedData, layout: Layout, params: Floats, work: Workspace, sides: SideScratch | None
+) -> float:
+    """The kernel of `log_likelihood`, which lacks the family's normalizer."""
+    size = len(layout.fixed) + len(layout.rows) + len(data.Wt)
     second_order = len(work.hessian) > 0
-    is_scaled = data.family == GAUSSIAN or data.family >= GAUSSIAN_LOG
-    has_alpha = data.family == NEGATIVE_BINOMIAL
-    log_sd = params[size] if is_scaled else 0.0
-    excess = params[size] if has_alpha else 0.0
+    log_sd = params[size] if data.density.is_scaled else 0.0
     precision = math.exp(-2.0 * log_sd)
-    clear(work.gradient, size + has_alpha)
+    clear(work.gradient, size)
     clear(work.scratch.joint_gradient, size)
     for j in range(len(work.hessian)):
-        clear(work.hessian[j], size + has_alpha)
+        clear(work.hessian[j], size)
 
     joint = penalty = log_det = 0.0
     repeats = 1.0  # The derivatives are summed in units of the current group's repeats.
@@ -61,7 +49,7 @@ def laplace(data: GroupedData, layout: Layout, params: Floats, work: Workspace) 
             repeats = data.repeats[k]
         for _ in range(2):  # from the warm start, and from zero if that fails
             load_group(data, layout, params, work, k)
-            peak = find_mode(data, layout.rank, precision, excess, work, k)
+            peak = find_mode(data, layout.rank, precision, work, k)
             if math.isfinite(peak):
                 break
             clear(work.modes[k], layout.rank)
@@ -73,17 +61,17 @@ def laplace(data: GroupedData, layout: Layout, params: Floats, work: Workspace) 
         if second_order:
             _differentiate_mode(data, layout, work, k)
             _add_hessian(data, layout, work, k)
-        if has_alpha:
-            _add_alpha(data, layout, excess, work, k)
+        if sides is not None:
+            _add_sides(data, layout, precision, work, sides, k)
 
     _scale_derivatives(work.gradient, work.hessian, repeats, size)
     if second_order:
-        for j in range(size + has_alpha):
+        for j in range(size):
             for i in range(j + 1):
                 work.hessian[i, j] = work.hessian[j, i] = work.hessian[i, j] + work.hessian[j, i]
-    if is_scaled:
+    if data.density.is_scaled:
         _differentiate_scale(
-            layout, params, work, -2.0 * joint - data.nobs, 4 * joint + 2 * penalty
+            layout, params, size, work, -2.0 * joint - data.nobs, 4 * joint + 2 * penalty
         )
     return data.constant - data.nobs * log_sd + joint - 0.5 * log_det
 
@@ -114,28 +102,17 @@ def load_group(data: GroupedData, layout: Layout, params: Floats, work: Workspac
 
 @inlined
 @lean_kernel
-def find_mode(
-    data: GroupedData, rank: int, precision: float, excess: float, work: Workspace, k: int
-) -> float:
+def find_mode(data: GroupedData, rank: int, precision: float, work: Workspace, k: int) -> float:
     """Maximise Σ log f − ½‖α‖² by Newton steps, halved until they climb. Returns the maximum.
 
     Leaves the row terms, the factor of H, and a last tiny step that is yet to be taken.
-    `excess` is the negative binomial's alpha.
     """
     first, n = data.starts[k], data.starts[k + 1] - data.starts[k]
-    y, weights, eta = data.y[first:], data.weights[first:], work.eta[first:]
-    b, alpha = work.scratch, work.modes[k]
+    b, alpha, eta = work.scratch, work.modes[k], work.eta[first:]
     best, decrement = -math.inf, math.inf
     for _ in range(_MODE_EVALUATIONS):
-        value = -0.5 * dot(alpha, alpha, rank)
-        for i in range(n):
-            if data.family <= GAUSSIAN:  # These are small enough for the compiler to inline.
-                log_density, s, w, w1, w2 = row_terms(data.family, y[i], eta[i])
-            else:
-                log_density, s, w, w1, w2 = family_terms(data.family, y[i], eta[i], excess)
-            weight = weights[i] * precision
-            value += weight * log_density
-            b.s[i], b.w[i], b.w1[i], b.w2[i] = weight * s, weight * w, weight * w1, weight * w2
+        value = fill_terms(data, first, n, precision, eta, b.s, b.w, b.w1, b.w2)
+        value -= 0.5 * dot(alpha, alpha, rank)
         direction = 1.0
         if value > best - 1e-14 * abs(best) or decrement < _MODE_NEARBY:
             for attempt in range(2):  # noqa: B007
@@ -146,7 +123,7 @@ def find_mode(
                     b.factor[c, c] += 1.0
                 if cholesky(b.factor, rank):
                     break
-                for i in range(n):  # Far below a Gaussian response, a log link curves upwards.
+                for i in range(n):  # Away from the mode, some rows curve upwards.
                     b.w[i] = abs(b.w[i])
             else:
                 break
@@ -201,7 +178,7 @@ def _add_gradient(data: GroupedData, layout: Layout, work: Workspace, k: int) ->
     for j in range(p):
         x = data.Xt[layout.fixed[j]][first:]
         work.gradient[j] += dot(x, e, n)
-        if data.family >= GAUSSIAN:  # Only the derivatives in σ read it.
+        if data.density.is_scaled:  # Only the derivatives in σ read it.
             b.joint_gradient[j] += dot(x, b.s, n)
     for j in range(len(layout.rows)):
         z, c = data.Zt[layout.rows[j]][first:], layout.cols[j]
@@ -284,76 +261,78 @@ def _add_hessian(data: GroupedData, layout: Layout, work: Workspace, k: int) -> 
 
 
 @lean_kernel
-def _add_alpha(data: GroupedData, layout: Layout, excess: float, work: Workspace, k: int) -> None:
-    """Add the derivatives in the negative binomial's alpha, once all the others are in."""
+def _add_sides(
+    data: GroupedData, layout: Layout, precision: float, work: Workspace, sides: SideScratch, k: int
+) -> None:
+    """Add the derivatives in each coefficient of the side predictors, once all others are in."""
     first, n = data.starts[k], data.starts[k + 1] - data.starts[k]
-    b, p, rank = work.scratch, len(layout.fixed), layout.rank
-    size = p + len(layout.rows)
-    # The row terms that are no longer needed give up their buffers.
-    s_a, w_a, mixed = b.s, b.spare, b.scaled
-    curvature = 0.0
-    for i in range(n):
-        t, weight = (
-            alpha_terms(data.y[first + i], work.eta[first + i], excess),
-            data.weights[first + i],
-        )
-        half, m = 0.5 * b.h[i], b.m[i]
-        work.gradient[size] += weight * (t[0] - half * t[2] - m * t[1])
-        curvature += weight * (t[4] - half * t[6] - m * t[5])
-        s_a[i], w_a[i], mixed[i] = (
-            weight * t[1],
-            weight * t[2],
-            weight * (t[1] - half * t[3] + m * t[2]),
-        )
-    if len(work.hessian) == 0:
-        return
+    b, t, p, rank = work.scratch, sides.terms, len(layout.fixed), layout.rank
+    size, second_order, eta = p + len(layout.rows), len(work.hessian) > 0, work.eta[first:]
+    s_a, w_a = t[1], t[2]
+    for a in range(len(sides.owners)):
+        x, own, mixed = data.Wt[a][first:], size + a, sides.mixed[a]
+        for other in range(0 if second_order else a, a + 1):
+            fill_side_terms(data, first, n, precision, eta, sides.owners[a], sides.owners[other], t)
+            if second_order:
+                for i in range(n):
+                    b.spare[i] = t[4, i] - 0.5 * b.h[i] * t[6, i] - b.m[i] * t[5, i]
+                curvature = weighted_dot(x, b.spare, data.Wt[other][first:], n)
+                work.hessian[own, size + other] += curvature if other < a else 0.5 * curvature
+        for i in range(n):
+            s_a[i], w_a[i] = x[i] * s_a[i], x[i] * w_a[i]
+            mixed[i] = s_a[i] - 0.5 * b.h[i] * x[i] * t[3, i] + b.m[i] * w_a[i]
+        direct = dot(x, t[0], n)
+        b.joint_gradient[own] += direct
+        work.gradient[own] += direct - 0.5 * dot(b.h, w_a, n) - dot(b.m, s_a, n)
+        if not second_order:
+            continue
 
-    D, slope, H_slope, row = b.D[size], b.mode_slopes[size], b.H_slopes[size], work.hessian[size]
-    for c in range(rank):
-        slope[c] = dot(b.U[c], s_a, n)
-    cholesky_solve(b.factor, slope, rank)
-    clear(D, n)
-    for c in range(rank):
-        add_scaled(D, slope[c], b.U[c], n)
-    row[size] += 0.5 * (curvature + dot(mixed, D, n))
-    for i in range(n):
-        mixed[i] += (b.m[i] * b.w1[i] - b.w[i] - 0.5 * b.w2[i] * b.h[i]) * D[i]
-        s_a[i] -= b.w[i] * D[i]
-        w_a[i] += b.w1[i] * D[i]
-    for c in range(rank):
-        for d in range(rank):
-            H_slope[c, d] = weighted_dot(b.U[c], w_a, b.V[d], n)
-    for j in range(size + 1):
-        term = dot(mixed, b.D[j], n)
+        D, slope, H_slope = b.D[own], b.mode_slopes[own], b.H_slopes[own]
         for c in range(rank):
-            term -= slope[c] * b.mode_slopes[j, c]
+            slope[c] = dot(b.U[c], s_a, n)
+        cholesky_solve(b.factor, slope, rank)
+        clear(D, n)
+        for c in range(rank):
+            add_scaled(D, slope[c], b.U[c], n)
+        for i in range(n):
+            b.scaled[i] = mixed[i] + (b.m[i] * b.w1[i] - b.w[i] - 0.5 * b.w2[i] * b.h[i]) * D[i]
+            s_a[i] -= b.w[i] * D[i]
+            w_a[i] += b.w1[i] * D[i]
+        for c in range(rank):
             for d in range(rank):
-                term += 0.5 * H_slope[c, d] * b.H_slopes[j, d, c]
-        if p <= j < size:
-            z, c = data.Zt[layout.rows[j - p]][first:], layout.cols[j - p]
-            term += dot(z, work.residual[first:], n) * slope[c] - b.a[c] * dot(z, s_a, n)
-            term -= weighted_dot(z, w_a, b.V[c], n)
-        row[j] += term if j < size else 0.5 * term
+                H_slope[c, d] = weighted_dot(b.U[c], w_a, b.V[d], n)
+        for j in range(own + 1):
+            term = dot(b.scaled, b.D[j], n)
+            for c in range(rank):
+                term -= slope[c] * b.mode_slopes[j, c]
+                for d in range(rank):
+                    term += 0.5 * H_slope[c, d] * b.H_slopes[j, d, c]
+            if j >= size:
+                term += dot(sides.mixed[j - size], D, n)
+            elif j >= p:
+                z, c = data.Zt[layout.rows[j - p]][first:], layout.cols[j - p]
+                term += dot(z, work.residual[first:], n) * slope[c] - b.a[c] * dot(z, s_a, n)
+                term -= weighted_dot(z, w_a, b.V[c], n)
+            work.hessian[own, j] += term if j < own else 0.5 * term
 
 
 @lean_kernel
 def _differentiate_scale(
-    layout: Layout, params: Floats, work: Workspace, slope: float, curvature: float
+    layout: Layout, params: Floats, size: int, work: Workspace, slope: float, curvature: float
 ) -> None:
-    """Fill in the derivatives in log σ from those in Γ.
+    """Fill in the derivatives in log σ, which is at `size`, from those in Γ.
 
     Scaling σ and Γ together leaves H and η as they are, and changes the log-likelihood at the
     rate `slope`. `curvature` is the derivative of that rate in log σ alone.
     """
-    p = len(layout.fixed)
-    size = p + len(layout.rows)
-    gamma, entries = params[p:], size - p
+    p, entries = len(layout.fixed), len(layout.rows)
+    gamma = params[p:]
     work.gradient[size] = slope - dot(gamma, work.gradient[p:], entries)
     if len(work.hessian) == 0:
         return
     for j in range(size):
         mixed = -dot(gamma, work.hessian[j][p:], entries) - 2.0 * work.scratch.joint_gradient[j]
-        if j >= p:
+        if p <= j < p + entries:
             mixed -= work.gradient[j]
         work.hessian[j, size] = work.hessian[size, j] = mixed
     work.hessian[size, size] = curvature - dot(gamma, work.hessian[size][p:], entries)

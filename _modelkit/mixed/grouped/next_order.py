@@ -9,19 +9,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from _modelkit.families.densities import GAMMA_INVERSE, NEGATIVE_BINOMIAL, SCALED, family_terms
 from _modelkit.mixed.covariance import unpack_gamma
-from _modelkit.mixed.data import GroupedData, Layout, Workspace
-from _modelkit.numerics.compiled import Floats, Ints, floats
+from _modelkit.mixed.data import GroupedData, Layout
+from _modelkit.mixed.terms import row_terms
+from _modelkit.mixed.workspace import Workspace
+from _modelkit.numerics.compiled import Floats, Ints, floats, lean_kernel
 from _modelkit.numerics.linalg import cholesky, cholesky_solve
-from _modelkit.numerics.vectors import add_scaled, clear, dot, lean_kernel
+from _modelkit.numerics.vectors import add_scaled, clear, dot
 
 _DIFFERENCE = 1e-6
 _ROWS_AT_A_TIME = 5000
 # Several factors take three passes, as each needs the others' h and then their slopes in its own.
 _VARIANCES, _PULLS, _SLOPES = range(3)
 
-Factor = tuple[slice, Ints, Ints]  # its columns, the rows in order, and where each group starts
+FactorRuns = tuple[slice, Ints, Ints]  # its columns, the rows in order, and where each group starts
 
 
 class Slopes(NamedTuple):
@@ -33,16 +34,15 @@ class Slopes(NamedTuple):
 
 
 class Expansion:
-    """The rows' derivatives at the modes. `params` are those of a climb."""
+    """The rows' derivatives at the modes. `params` are those of a search."""
 
     def __init__(self, data: GroupedData, layout: Layout, params: Floats, eta: Floats) -> None:
-        self._data, self._layout, self._eta, self._last = data, layout, eta, float(params[-1])
-        self._alpha = self._last**2 if data.family == NEGATIVE_BINOMIAL else 0.0
-        self._weights = data.weights * np.exp(-2.0 * self._last * (data.family in SCALED))
-        self.terms = self._terms(self._alpha)
+        self._data, self._layout, self._eta = data, layout, eta
+        self._chain = data.family.from_searched(params)
+        self.terms = self._terms(self._chain.params)
         self.U = floats(unpack_gamma(layout, params).T @ data.Zt)
 
-    def slopes(self, factors: Sequence[Factor]) -> list[Slopes]:
+    def slopes(self, factors: Sequence[FactorRuns]) -> list[Slopes]:
         """Of each factor's term, in which the others add to the variance h of every row."""
         n = self.U.shape[1]
         shared, parts = np.zeros((len(factors), 2, n)), []
@@ -64,18 +64,24 @@ class Expansion:
         e = (slopes.terms[3] - w * moved) * repeats
         T = e * modes + (s * slopes.a + slopes.U) * repeats
         parts = [data.Xt @ e, (data.Zt @ T.T)[layout.rows, layout.cols]]
-        if data.family in SCALED or data.family == NEGATIVE_BINOMIAL:
-            change = -2.0 * self.terms
-            if data.family == NEGATIVE_BINOMIAL:
-                change = self._terms(self._alpha + _DIFFERENCE) - self.terms
-                change *= 2.0 * self._last / _DIFFERENCE
+        own = self._chain.params
+        for place in range(len(own) - len(data.family.extras), len(own)):
+            if data.family.is_scaled and place == len(own) - 1:
+                change = -2.0 * self.terms
+            else:
+                nearby = own + _DIFFERENCE * (np.arange(len(own)) == place)
+                change = (self._terms(nearby) - self.terms) / _DIFFERENCE
             parts.append([moved @ change[0] + np.vdot(slopes.terms[:3], change[1:4])])
-        return np.concatenate(parts)
+        gradient = np.concatenate(parts)
+        self._chain.pull_back(gradient)
+        return gradient
 
-    def _terms(self, alpha: float) -> Floats:
-        terms, data = np.empty((5, len(self._eta))), self._data
-        _fill_terms(data.family, data.y, self._weights, self._eta, alpha, terms)
-        return terms
+    def _terms(self, params: Floats) -> Floats:
+        """Each row's s, w, and three derivatives of w."""
+        data, eta, precision = self._data.at(params), self._eta, self._data.precision(params)
+        step = _DIFFERENCE * (eta if data.family.link == "inverse" else 1.0)
+        at, beside = row_terms(data, eta, precision)[1], row_terms(data, eta + step, precision)[1]
+        return np.concatenate([at, (beside[3:] - at[3:]) / step])
 
 
 def grouped_error_slope(
@@ -86,27 +92,12 @@ def grouped_error_slope(
     firsts = starts.searchsorted(np.arange(0, len(data.y), _ROWS_AT_A_TIME)).tolist()
     for first, end in itertools.pairwise(dict.fromkeys([*firsts, len(starts) - 1])):
         rows, own = slice(starts[first], starts[end]), starts[first : end + 1] - starts[first]
-        part = data._replace(
-            y=data.y[rows], weights=data.weights[rows], Xt=data.Xt[:, rows], Zt=data.Zt[:, rows]
-        )
+        part = data if len(firsts) == 1 else data.take(rows, own)
         expansion, sizes = Expansion(part, layout, params, work.eta[rows]), own[1:] - own[:-1]
         slopes = expansion.slopes([(slice(None), np.arange(own[-1]), own)])[0]
         repeats = data.repeats[first:end].repeat(sizes) if len(data.repeats) else 1.0
         total += expansion.gradient(slopes, work.modes[first:end].T.repeat(sizes, axis=1), repeats)
     return total
-
-
-@lean_kernel
-def _fill_terms(
-    family: int, y: Floats, weights: Floats, eta: Floats, alpha: float, terms: Floats
-) -> None:
-    """Each row's s, w, and three derivatives of w."""
-    for i in range(len(y)):
-        step = _DIFFERENCE * (eta[i] if family == GAMMA_INVERSE else 1.0)
-        _, s, w, w1, w2 = family_terms(family, y[i], eta[i], alpha)
-        w3 = (family_terms(family, y[i], eta[i] + step, alpha)[4] - w2) / step
-        terms[0, i], terms[1, i], terms[2, i] = weights[i] * s, weights[i] * w, weights[i] * w1
-        terms[3, i], terms[4, i] = weights[i] * w2, weights[i] * w3
 
 
 @lean_kernel

@@ -10,25 +10,17 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from _modelkit.families.densities import (
-    GAUSSIAN,
-    NEGATIVE_BINOMIAL,
-    alpha_terms,
-    family_terms,
-    row_terms,
-)
 from _modelkit.mixed.covariance import block_layout
-from _modelkit.mixed.data import GroupedData, Layout, Workspace, workspace
+from _modelkit.mixed.data import GroupedData, Layout
 from _modelkit.mixed.grouped.laplace import find_mode, load_group
-from _modelkit.numerics.compiled import Floats, Ints, floats, ints
+from _modelkit.mixed.terms import fill_side_terms, fill_terms
+from _modelkit.mixed.workspace import Workspace, workspace
+from _modelkit.numerics.compiled import Floats, Ints, floats, ints, lean_kernel
 from _modelkit.numerics.interrupts import interruptibly
 from _modelkit.numerics.linalg import cholesky_solve
-from _modelkit.numerics.vectors import add_scaled, clear, dot, lean_kernel, set_scaled, weighted_dot
+from _modelkit.numerics.vectors import add_scaled, clear, dot, set_scaled, weighted_dot
 
 _NEGLIGIBLE = 30.0  # a fall in the log density from its peak
-
-# Whether the family has σ, then 1/σ², then the negative binomial's alpha.
-Dispersion = tuple[bool, float, float]
 
 
 class Integrated(NamedTuple):
@@ -37,7 +29,13 @@ class Integrated(NamedTuple):
     values: Floats  # of each group; −inf where there is none
     e: Floats  # ∇β = Xᵀe
     T: Floats  # columns of Z by rows: ∇Γ = ZᵀTᵀ
-    last: Floats  # whose sum is the slope in log σ or alpha
+    extra: Floats  # side predictors, then any log σ, by rows: see `GroupedData.extra_slopes`
+
+    @classmethod
+    def blank(cls, data: GroupedData, n_groups: int = 1) -> "Integrated":
+        """With no likelihood."""
+        n, n_extra = len(data.y), data.family.n_sides + data.family.is_scaled
+        return cls(np.full(n_groups, -np.inf), *map(np.zeros, [(n,), data.Zt.shape, (n_extra, n)]))
 
 
 class Sums(NamedTuple):
@@ -48,6 +46,7 @@ class Sums(NamedTuple):
     node: Floats
     scores: Floats  # for each row, the means of s·α and lastly of s
     moments: Floats  # with g the gradient at a node, the means of Rᵀg zᵀ and lastly of Rᵀg
+    terms: Floats  # of the rows at a node
 
 
 class Grid(NamedTuple):
@@ -79,16 +78,25 @@ class Groups:
         self._work = workspace(data, self._layout, hessian=False)
         rank, longest = len(data.Zt), len(self._work.scratch.s)
         shapes = (rank, rank), (rank, longest), rank, (rank + 1, longest), (rank, rank + 1)
-        self._sums = Sums._make(map(np.zeros, shapes))
+        self._sums = Sums._make(map(np.zeros, (*shapes, (7, longest))))
 
     def __call__(
-        self, offset: Floats, gamma: Floats, dispersion: Dispersion, points: tuple[int, ...]
+        self, offset: Floats, gamma: Floats, extras: Floats, points: tuple[int, ...]
     ) -> Integrated:
         """`offset` is all of η but these effects, and `points` the nodes along each of them."""
-        data, layout, n = self._data._replace(offset=offset), self._layout, len(offset)
-        found = Integrated._make(map(np.zeros, (len(data.starts) - 1, n, (layout.rank, n), n)))
+        data, layout, n = self._data._replace(offset=offset).at(extras), self._layout, len(offset)
+        found = Integrated.blank(data, len(data.starts) - 1)
         entries, rule = gamma[layout.rows, layout.cols], product_rule(points)
-        arguments = data, layout, entries, self._work, dispersion, rule, self._sums, found
+        arguments = (
+            data,
+            layout,
+            entries,
+            self._work,
+            data.precision(extras),
+            rule,
+            self._sums,
+            found,
+        )
         interruptibly(50 * n * math.prod(points), _integrate, *arguments)
         return found
 
@@ -99,7 +107,7 @@ def _integrate(
     layout: Layout,
     params: Floats,
     work: Workspace,
-    dispersion: Dispersion,
+    precision: float,
     rule: Grid,
     sums: Sums,
     found: Integrated,
@@ -110,7 +118,7 @@ def _integrate(
         # A second search polishes the mode, so that gradients can be differenced.
         for _ in range(3):
             load_group(data, layout, params, work, k)
-            peak = find_mode(data, rank, dispersion[1], dispersion[2], work, k)
+            peak = find_mode(data, rank, precision, work, k)
             if math.isfinite(peak):
                 add_scaled(work.modes[k], 1.0, work.scratch.step, rank)
                 searches += 1
@@ -118,20 +126,16 @@ def _integrate(
                 clear(work.modes[k], rank)
             if searches == 2:
                 break
-        found.values[k] = -math.inf
         if searches < 2:
             continue
         log_det = _place_nodes(data, work, k, sums)
-        mass, slope = _sum_nodes(data, work, k, dispersion, peak, rule, sums)
+        mass = _sum_nodes(data, work, k, precision, peak, rule, sums, found.extra)
         if not 0.0 < mass < math.inf:
             continue
         found.values[k] = peak + math.log(mass) - 0.5 * log_det
         _follow_nodes(data, work, k, mass, sums)
         _share_gradient(data, work, k, mass, sums, found)
-        is_dispersed = dispersion[0] or data.family == NEGATIVE_BINOMIAL
-        if is_dispersed and data.starts[k] < data.starts[k + 1]:
-            moved = _follow_dispersion(data, work, k, dispersion)
-            found.last[data.starts[k]] = slope / mass - moved
+        _follow_extras(data, work, k, precision, mass, sums.terms, found.extra)
 
 
 @lean_kernel
@@ -158,21 +162,16 @@ def _sum_nodes(
     data: GroupedData,
     work: Workspace,
     k: int,
-    dispersion: Dispersion,
+    precision: float,
     peak: float,
     rule: Grid,
     sums: Sums,
-) -> tuple[float, float]:
-    """The integral over its Laplace approximation, and the like sum of the slope in dispersion."""
+    extra: Floats,
+) -> float:
+    """The integral over its Laplace approximation. `extra` gets like sums of the rows' slopes."""
     first, n = data.starts[k], data.starts[k + 1] - data.starts[k]
-    y, weights, eta, s = (
-        data.y[first:],
-        data.weights[first:],
-        work.scratch.spare,
-        work.scratch.scaled,
-    )
-    (is_scaled, precision, excess), (nodes, logs, starts) = dispersion, rule
-    rank, node, mass, slope = len(sums.Rt), sums.node, 0.0, 0.0
+    eta, s, t, (nodes, logs, starts) = work.scratch.spare, work.scratch.scaled, sums.terms, rule
+    rank, node, mass = len(sums.Rt), sums.node, 0.0
     q, line, previous = -1, 0, -math.inf
     while (q := q + 1) < len(nodes):
         if q == starts[line]:
@@ -182,14 +181,7 @@ def _sum_nodes(
         for c in range(rank):
             add_scaled(eta, nodes[q, c], sums.Q[c], n)
             add_scaled(node, nodes[q, c], sums.Rt[c], rank)
-        value = 0.0
-        for i in range(n):
-            if data.family <= GAUSSIAN:  # These are small enough for the compiler to inline.
-                terms = row_terms(data.family, y[i], eta[i])
-            else:
-                terms = family_terms(data.family, y[i], eta[i], excess)
-            weight = weights[i] * precision
-            value, s[i] = value + weight * terms[0], weight * terms[1]
+        value = fill_terms(data, first, n, precision, eta, s, t[0], t[1], t[2])
         fall = value - 0.5 * dot(node, node, rank) - peak
         if not fall > -_NEGLIGIBLE:
             # A log-concave density that falls here goes on falling.
@@ -197,18 +189,18 @@ def _sum_nodes(
             continue
         height, previous = math.exp(fall + logs[q]), fall
         mass += height
-        if is_scaled:
-            slope -= 2.0 * height * value
-        elif data.family == NEGATIVE_BINOMIAL:
-            for i in range(n):
-                slope += height * weights[i] * alpha_terms(y[i], eta[i], excess)[0]
+        for side in range(data.sides.shape[1]):
+            fill_side_terms(data, first, n, precision, eta, side, side, t)
+            add_scaled(extra[side][first:], height, t[0], n)
+        if data.density.is_scaled and n:  # All rows share σ, so the first stands for its group.
+            extra[-1, first] -= 2.0 * height * value
         add_scaled(sums.scores[rank], height, s, n)
         for c in range(rank):
             add_scaled(sums.scores[c], height * node[c], s, n)
             pull = height * (dot(sums.Q[c], s, n) - dot(sums.Rt[c], node, rank))
             add_scaled(sums.moments[c], pull, nodes[q], rank)
             sums.moments[c, rank] += pull
-    return mass, slope
+    return mass
 
 
 @lean_kernel
@@ -248,13 +240,21 @@ def _share_gradient(
 
 
 @lean_kernel
-def _follow_dispersion(data: GroupedData, work: Workspace, k: int, dispersion: Dispersion) -> float:
-    """Σ (½ h ∂w + m ∂s), with the derivatives in log σ or alpha."""
+def _follow_extras(
+    data: GroupedData,
+    work: Workspace,
+    k: int,
+    precision: float,
+    mass: float,
+    t: Floats,
+    extra: Floats,
+) -> None:
+    """Turn the sums into means, less ½ h ∂w + m ∂s for the movement of the nodes."""
     first, n, b = data.starts[k], data.starts[k + 1] - data.starts[k], work.scratch
-    if dispersion[0]:
-        return -dot(b.h, b.w, n) - 2.0 * dot(b.m, b.s, n)
-    total = 0.0
-    for i in range(n):
-        terms = alpha_terms(data.y[first + i], work.eta[first + i], dispersion[2])
-        total += data.weights[first + i] * (0.5 * b.h[i] * terms[2] + b.m[i] * terms[1])
-    return total
+    for side in range(data.sides.shape[1]):
+        fill_side_terms(data, first, n, precision, work.eta[first:], side, side, t)
+        for i in range(n):
+            moved = 0.5 * b.h[i] * t[2, i] + b.m[i] * t[1, i]
+            extra[side, first + i] = extra[side, first + i] / mass - moved
+    if data.density.is_scaled and n:
+        extra[-1, first] = extra[-1, first] / mass + dot(b.h, b.w, n) + 2.0 * dot(b.m, b.s, n)

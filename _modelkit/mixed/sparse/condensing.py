@@ -4,12 +4,11 @@ import math
 
 import numpy as np
 
-from _modelkit.families.densities import BINOMIALS, DISPERSED, GAUSSIAN
 from _modelkit.mixed.data import GroupedData
 from _modelkit.mixed.sparse.data import MixedData
-from _modelkit.numerics.compiled import Bools, Floats, Ints, floats
+from _modelkit.numerics.compiled import Bools, Floats, Ints, floats, lean_kernel
 from _modelkit.numerics.linalg import triangle
-from _modelkit.numerics.vectors import add_scaled, clear, dot, lean_kernel
+from _modelkit.numerics.vectors import add_scaled, clear, dot
 
 # The work repays itself if it can remove this many rows, and half of all.
 _WORTHWHILE = 200
@@ -25,7 +24,7 @@ def distinct_groups(rows: GroupedData) -> tuple[GroupedData, Ints | slice]:
     Panels of discrete responses and predictors have far fewer patterns than subjects.
     """
     n, firsts, sizes = len(rows.y), rows.starts[:-1], np.diff(rows.starts)
-    if rows.family in DISPERSED or not _WORTHWHILE <= n <= _SHORT * len(sizes) or not sizes.all():
+    if rows.family.extras or not _WORTHWHILE <= n <= _SHORT * len(sizes) or not sizes.all():
         return rows, slice(None)
     columns = np.concatenate([[rows.y, rows.weights, rows.offset], rows.Xt, rows.Zt])
     places = np.arange(n) - firsts.repeat(sizes)
@@ -41,17 +40,8 @@ def distinct_groups(rows: GroupedData) -> tuple[GroupedData, Ints | slice]:
         return rows, slice(None)
     starts = np.concatenate([[0], sizes[kept].cumsum()])
     shifts = (firsts[kept] - starts[:-1]).repeat(sizes[kept])
-    short = columns.take(np.arange(starts[-1]) + shifts, axis=1)
-    fewer = rows._replace(
-        y=short[0],
-        weights=short[1],
-        offset=short[2],
-        Xt=short[3 : 3 + len(rows.Xt)],
-        Zt=short[3 + len(rows.Xt) :],
-        starts=starts,
-        repeats=repeats.astype(float),
-    )
-    return fewer, copies
+    fewer = rows.take(np.arange(starts[-1]) + shifts, starts)
+    return fewer._replace(repeats=repeats.astype(float)), copies
 
 
 def distinct_rows(rows: GroupedData, codes: Ints) -> tuple[GroupedData, Ints]:
@@ -59,20 +49,13 @@ def distinct_rows(rows: GroupedData, codes: Ints) -> tuple[GroupedData, Ints]:
 
     A binomial log density is linear in the response, so its outcomes are pooled too.
     """
-    outcomes = rows.y * (rows.family not in BINOMIALS)
-    columns = np.concatenate([codes, rows.Zt, rows.Xt, [rows.offset, outcomes]])
+    outcomes = rows.y * (not rows.family.is_binomial)
+    columns = np.concatenate([codes, rows.Zt, rows.Xt, rows.Wt, [rows.offset, outcomes]])
     _, kept, copies = np.unique(columns, axis=1, return_index=True, return_inverse=True)
-    weights = floats(np.bincount(copies, rows.weights))
-    y = np.bincount(copies, rows.weights * rows.y) / weights
-    fewer = rows._replace(
-        y=y.clip(max=1.0) if rows.family in BINOMIALS else rows.y[kept],
-        weights=weights,
-        offset=rows.offset[kept],
-        Xt=floats(rows.Xt[:, kept]),
-        Zt=floats(rows.Zt[:, kept]),
-        starts=np.array([0, len(kept)]),
-    )
-    return fewer, kept
+    fewer, weights = rows.take(kept, np.array([0, len(kept)])), np.bincount(copies, rows.weights)
+    if rows.family.is_binomial:
+        fewer = fewer._replace(y=(np.bincount(copies, rows.weights * rows.y) / weights).clip(max=1))
+    return fewer._replace(weights=floats(weights)), kept
 
 
 def condensed(data: MixedData) -> MixedData:
@@ -82,7 +65,7 @@ def condensed(data: MixedData) -> MixedData:
     left of all such cells is reduced to one triangle.
     """
     rows, codes = data.rows, data.levels.codes
-    if rows.family != GAUSSIAN or len(rows.y) < _WORTHWHILE:
+    if not rows.family.is_linear or len(rows.y) < _WORTHWHILE:
         return data
     n, q = len(rows.y), len(rows.Zt)
     changes = np.flatnonzero((codes[:, 1:] != codes[:, :-1]).any(axis=0)) + 1
@@ -109,6 +92,8 @@ def condensed(data: MixedData) -> MixedData:
         offset=np.zeros(size),
         Xt=short[q:-1],
         Zt=short[:q],
+        Wt=np.zeros((0, size)),
+        sides=np.zeros((size, 0)),
         starts=np.searchsorted(origins, rows.starts),
     )
     return MixedData(fewer, data.levels._replace(codes=codes.take(origins, axis=1)), data.blocks)

@@ -5,7 +5,6 @@ from collections.abc import Callable
 
 import numpy as np
 
-from _modelkit.families.densities import SCALED
 from _modelkit.mixed.sparse.point import SparseLaplace
 from _modelkit.numerics.compiled import Floats
 
@@ -16,7 +15,7 @@ _DIFFERENCE = 2e-6
 def difference_steps(point: SparseLaplace) -> Floats:
     """A step for each parameter that moves η by the same small share of its spread."""
     data, U = point.data, point.state.U
-    noise = data.nobs / np.abs(point.state.w).sum() if data.family in SCALED else 1.0
+    noise = data.nobs / np.abs(point.state.w).sum() if data.family.is_scaled else 1.0
     spread = np.sqrt(noise + np.vdot(U, U) / len(U))
     squares = [np.einsum("ji,ji->j", columns, columns) for columns in (data.Xt, data.Zt)]
     sizes = np.sqrt(np.append(squares[0], squares[1][point.layout.rows]) / len(data.y))

@@ -6,12 +6,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from _modelkit.families import Family
 from _modelkit.mixed.covariance import block_slices
 from _modelkit.mixed.data import GroupedData, group_rows, row_order
 from _modelkit.numerics.compiled import Floats, Ints, ints
 
 
-class Factor(NamedTuple):
+class GroupingFactor(NamedTuple):
     """A grouping factor with the random effects that vary over its levels."""
 
     codes: ArrayLike  # each row's level: 0, 1, ...
@@ -54,16 +55,17 @@ class MixedData(NamedTuple):
 def mixed_data(
     y: ArrayLike,
     X: ArrayLike,
-    factors: Sequence[Factor],
-    family: int,
+    factors: Sequence[GroupingFactor],
+    family: Family,
     *,
     trials: ArrayLike = 1.0,
     frequencies: ArrayLike = 1.0,
     offset: ArrayLike = 0.0,
+    W: ArrayLike | None = None,
 ) -> MixedData:
     """Gather the rows as `group_rows` does for one factor."""
     n = np.shape(y)[0]
-    factors = factors or [Factor(np.zeros(n), np.zeros((n, 0)), [])]
+    factors = factors or [GroupingFactor(np.zeros(n), np.zeros((n, 0)), [])]
     codes = ints([np.asarray(factor.codes) for factor in factors])
     counts = (codes.max(axis=1) + 1).tolist()
     # Rows that share all their levels end up side by side.
@@ -71,7 +73,7 @@ def mixed_data(
     order = row_order(keys, np.multiply(trials, frequencies))
     Z = np.concatenate([factor.Z for factor in factors], axis=1)
     per_row = {"trials": trials, "frequencies": frequencies, "offset": offset}
-    rows = group_rows(y, X, Z, keys[-1], family, **per_row, order=order)
+    rows = group_rows(y, X, Z, keys[-1], family, **per_row, W=W, order=order)
     owners = np.arange(len(factors)).repeat([sum(factor.blocks) for factor in factors])
     blocks = [size for factor in factors for size in factor.blocks]
     return MixedData(rows, Levels(codes.take(order, axis=1), counts, owners), blocks)

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from _modelkit.mixed.sparse.pattern import Pattern, Places
-from _modelkit.numerics.compiled import Floats, floats
+from _modelkit.numerics.compiled import Floats, floats, lean_kernel
 from _modelkit.numerics.lapack import Sizes, blank_sizes, factor_square, invert_square
-from _modelkit.numerics.vectors import add_scaled, clear, dot, lean_kernel, set_scaled
+from _modelkit.numerics.vectors import add_scaled, clear, dot, set_scaled
 
 
 class Precision(NamedTuple):

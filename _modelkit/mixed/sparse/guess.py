@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from _modelkit.families.densities import GAUSSIAN, GAUSSIAN_LOG, NEGATIVE_BINOMIAL
 from _modelkit.mixed.data import GroupedData, Layout
 from _modelkit.mixed.sparse.elimination import Precision, scatter
 from _modelkit.mixed.sparse.laplace import State, regress
-from _modelkit.numerics.compiled import Floats
+from _modelkit.mixed.sparse.point import SparseLaplace
+from _modelkit.numerics.compiled import Floats, lean_kernel
 from _modelkit.numerics.lapack import Sizes, eigenvectors, row_products
 from _modelkit.numerics.linalg import cholesky
-from _modelkit.numerics.vectors import clear, dot, lean_kernel, set_scaled
+from _modelkit.numerics.vectors import clear, dot, set_scaled
 
 # Only steps shorter than this say something about the curvature at their end.
 _LOCAL = 0.3
@@ -43,7 +43,7 @@ def average_information(
 ) -> None:
     """Gilmour, Thompson and Cullis's stand-in for minus the Hessian, on the working model.
 
-    It needs solves with H, but no entry of its inverse. As the climb does, it takes √alpha.
+    It needs solves with H, but no entry of its inverse. The side extras are left at zero.
     """
     (n, q), p, index = b.U.shape, len(data.Xt), H.pattern.unknowns
     modes, scores, w, information = b.effects[0], b.effects[2], b.fixed, guess.information
@@ -53,7 +53,7 @@ def average_information(
             b.V[i, c] = data.Zt[c, i]
     scatter(b.V, index, b.s, scores)
     known, end = len(b.fixed_information), p + len(layout.rows)
-    count = end + (data.family == GAUSSIAN)
+    count = end + data.density.is_linear
     for j in range(known, count):
         row = b.stack[j - known]
         if j < p:
@@ -77,15 +77,19 @@ def average_information(
             information[j, k] = information[k, j] = entry
     if q:
         _pull_to_boundary(layout, b.slopes, params, guess, H.sizes)
-    if data.family == NEGATIVE_BINOMIAL:
-        squares = 0.0
-        for i in range(n):
-            damped = w[i] * (1.0 - w[i] * b.h[i])
-            squares += damped * damped / data.weights[i]
-        information[end, end] = 2.0 * (params[end] * params[end] * squares)
-        information[end, end] += max(-2.0 * b.gradient[end], 0.0)
-    elif data.family >= GAUSSIAN_LOG:
-        information[end, end] = 2.0 * (data.nobs - dot(w, b.h, n))
+    if data.density.is_scaled and not data.density.is_linear:
+        information[-1, -1] = 2.0 * (data.nobs - dot(w, b.h, n))
+
+
+def add_side_information(point: SparseLaplace, params: Floats, information: Floats) -> None:
+    """Fill in the diagonal for the side extras, on the scale of the search."""
+    family, b = point.data.family, point.state
+    expected = family.side_information(np.abs(b.w), b.h, point.data.weights)
+    own = expected or np.abs(point.side_curvatures)
+    for j, (extra, value) in enumerate(zip(family.side_extras, own, strict=True)):
+        place = j - len(family.extras)
+        _, slope, bend = extra.searched.forward(params[place])
+        information[place, place] = slope * slope * value + max(-bend * b.gradient[place], 0.0)
 
 
 @lean_kernel

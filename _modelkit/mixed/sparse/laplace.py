@@ -8,20 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from _modelkit.families.densities import (
-    GAUSSIAN,
-    GAUSSIAN_LOG,
-    NEGATIVE_BINOMIAL,
-    alpha_terms,
-    family_terms,
-    row_terms,
-)
 from _modelkit.mixed.data import GroupedData, Layout, count_params
 from _modelkit.mixed.sparse.elimination import Precision, factorize, gather, invert, scatter, solve
-from _modelkit.numerics.compiled import Floats
+from _modelkit.mixed.terms import fill_terms
+from _modelkit.numerics.compiled import Floats, lean_kernel
 from _modelkit.numerics.lapack import row_products
 from _modelkit.numerics.linalg import cholesky, cholesky_solve
-from _modelkit.numerics.vectors import add_scaled, clear, dot, lean_kernel, multiply, set_scaled
+from _modelkit.numerics.vectors import add_scaled, clear, dot, multiply, set_scaled
 
 # On the squared length of the Newton step, in posterior standard deviations.
 _MODE_TOLERANCE = 1e-18
@@ -52,6 +45,7 @@ class State(NamedTuple):
     s: Floats
     w: Floats
     w1: Floats
+    w2: Floats
     h: Floats
     move: Floats  # of η in the modes' last step, and later U a
     stack: Floats  # of columns, each followed by its modes
@@ -64,24 +58,66 @@ def sparse_state(
     """Allocate, with all modes at zero."""
     (p, n), q, size = data.Xt.shape, layout.rank, count_params(data, layout)
     m = len(H.pattern.starts) - 1
-    shapes = [p, size, (q, q), (p * profile,) * 2, (n, q), (n, q), (q, n), (3, m), *[n] * 7]
+    shapes = [p, size, (q, q), (p * profile,) * 2, (n, q), (n, q), (q, n), (3, m), *[n] * 8]
     return State(profile, reml, *map(np.zeros, [*shapes, (size, n + m), (size, size)]))
 
 
 @lean_kernel
-def sparse_laplace(
-    data: GroupedData, layout: Layout, H: Precision, b: State, params: Floats, is_warm: bool
+def linear_laplace(
+    data: GroupedData, layout: Layout, H: Precision, b: State, params: Floats, precision: float
 ) -> float:
-    """The log-likelihood but for `likelihood.normalizer`, or −inf.
+    """The log-likelihood of a linear model, or −inf."""
+    _load(data, layout, b, params)
+    fit = _solve_linear(data, H, b, precision)
+    if not math.isfinite(fit):
+        return -math.inf
+    value = _leverages(H, b)
+    clear(b.effects[2], b.effects.shape[1])
+    value += _differentiate(data, H, b, params, fit)
+    if b.reml:
+        value += _restrict(H, b)
+    return value if _gather_gradient(data, layout, b) else -math.inf
+
+
+@lean_kernel
+def curved_laplace(
+    data: GroupedData,
+    layout: Layout,
+    H: Precision,
+    b: State,
+    params: Floats,
+    precision: float,
+    is_warm: bool,
+) -> float:
+    """That of any other, but for the normalizer and the slopes in the side predictors.
 
     `is_warm` says that H and the modes are those of an earlier point.
     """
-    p, n, modes = len(data.Xt), len(data.y), b.effects[0]
-    is_scaled = data.family == GAUSSIAN or data.family >= GAUSSIAN_LOG
-    log_sd = params[-1] if is_scaled else 0.0
-    excess = params[-1] if data.family == NEGATIVE_BINOMIAL else 0.0
-    precision = math.exp(-2.0 * log_sd)
+    _load(data, layout, b, params)
+    if is_warm:
+        _foresee_modes(H, b)
+    for attempt in range(0 if is_warm else 1, 2):  # from the last modes, then from zero
+        clear(b.effects[0], attempt * b.effects.shape[1])
+        fit = _find_modes(data, H, b, precision)
+        if math.isfinite(fit):
+            break
+    else:
+        return -math.inf
+    value, a, bend = _leverages(H, b), b.effects[2], b.fixed
+    value -= dot(bend, b.move, len(bend))
+    scatter(b.U, H.pattern.unknowns, bend, a)
+    solve(H, a)
+    gather(b.U, H.pattern.unknowns, a, b.move)
+    value += _differentiate(data, H, b, params, fit)
+    return value if _gather_gradient(data, layout, b) else -math.inf
+
+
+@lean_kernel
+def _load(data: GroupedData, layout: Layout, b: State, params: Floats) -> None:
+    """Form U, and η without the random effects."""
+    p, n = len(data.Xt), len(data.y)
     set_scaled(b.fixed, 1.0, data.offset, n)
+    clear(b.gradient, len(b.gradient))
     for j in range(0 if b.profile else p):
         b.beta[j] = params[j]
         add_scaled(b.fixed, params[j], data.Xt[j], n)
@@ -89,34 +125,6 @@ def sparse_laplace(
         z, c, entry = data.Zt[layout.rows[j]], layout.cols[j], params[p + j]
         for i in range(n):  # The diagonal entry of a column comes first.
             b.U[i, c] = entry * z[i] + (b.U[i, c] if layout.rows[j] > c else 0.0)
-
-    fit = -math.inf
-    if data.family == GAUSSIAN:
-        fit = _solve_linear(data, H, b, precision)
-    else:
-        if is_warm:
-            _foresee_modes(H, b)
-        for attempt in range(0 if is_warm else 1, 2):  # from the last modes, then from zero
-            clear(modes, attempt * len(modes))
-            fit = _find_modes(data, H, b, precision, excess)
-            if math.isfinite(fit):
-                break
-    if not math.isfinite(fit):
-        return -math.inf
-    value = data.constant - data.nobs * log_sd + fit
-    value -= 0.5 * (dot(modes, modes, len(modes)) + _differentiate(data, H, b, excess))
-    if is_scaled:
-        b.gradient[-1] = dot(b.h, b.w, n) + 2.0 * (dot(b.move, b.s, n) - fit) - data.nobs
-    if b.reml:
-        value += _restrict(H, b)
-    for j in range(len(layout.rows)):
-        r, c = layout.rows[j], layout.cols[j]
-        b.slopes[c, r] = dot(data.Zt[c], b.T[r], n)
-        b.gradient[p + j] = b.slopes[r, c] = dot(data.Zt[r], b.T[c], n)
-    for slope in b.gradient:
-        if not math.isfinite(slope):
-            return -math.inf
-    return value
 
 
 @lean_kernel
@@ -189,24 +197,14 @@ def _foresee_modes(H: Precision, b: State) -> None:
 
 
 @lean_kernel
-def _find_modes(
-    data: GroupedData, H: Precision, b: State, precision: float, excess: float
-) -> float:
+def _find_modes(data: GroupedData, H: Precision, b: State, precision: float) -> float:
     """Newton steps, halved until they climb. Returns Σ log f at the maximum."""
     modes, step, score, index = b.effects[0], b.effects[1], b.effects[2], H.pattern.unknowns
     n, m, best, decrement = len(data.y), len(modes), -math.inf, math.inf
     for _ in range(_MODE_EVALUATIONS):
         gather(b.U, index, modes, b.eta)
-        fit = 0.0
-        for i in range(n):
-            eta = b.eta[i] = b.eta[i] + b.fixed[i]
-            if data.family <= GAUSSIAN:  # These are small enough for the compiler to inline.
-                terms = row_terms(data.family, data.y[i], eta)
-            else:
-                terms = family_terms(data.family, data.y[i], eta, excess)
-            weight = data.weights[i] * precision
-            fit += weight * terms[0]
-            b.s[i], b.w[i], b.w1[i] = weight * terms[1], weight * terms[2], weight * terms[3]
+        add_scaled(b.eta, 1.0, b.fixed, n)
+        fit = fill_terms(data, 0, n, precision, b.eta, b.s, b.w, b.w1, b.w2)
         value = fit - 0.5 * dot(modes, modes, m)
         if not (value > best - 1e-14 * abs(best) or decrement < _MODE_NEARBY):
             if best == -math.inf:
@@ -239,27 +237,26 @@ def _find_modes(
 
 
 @lean_kernel
-def _differentiate(data: GroupedData, H: Precision, b: State, excess: float) -> float:
-    """Fill in T, and the gradient in β and alpha. Returns log det H."""
-    (n, q), index = b.U.shape, H.pattern.unknowns
-    modes, a, e = b.effects[0], b.effects[2], b.fixed
-    log_det = 0.0
-    for j in range(len(modes)):
-        log_det += 2.0 * math.log(H.factor[H.pattern.starts[j]])
+def _leverages(H: Precision, b: State) -> float:
+    """Fill in V and h, and put ½ w′h in place of `fixed`. Returns −½ log det H."""
+    (n, q), value = b.U.shape, 0.0
+    for j in range(b.effects.shape[1]):
+        value -= math.log(H.factor[H.pattern.starts[j]])
     invert(H, b.U, b.V)
     clear(b.h, n)
     for c in range(q):
         for i in range(n):
             b.h[i] += b.U[i, c] * b.V[i, c]
     for i in range(n):
-        e[i] = 0.5 * b.w1[i] * b.h[i]
-    if data.family == GAUSSIAN:
-        clear(a, len(a))
-    else:
-        log_det += 2.0 * dot(e, b.move, n)
-        scatter(b.U, index, e, a)
-        solve(H, a)
-        gather(b.U, index, a, b.move)
+        b.fixed[i] = 0.5 * b.w1[i] * b.h[i]
+    return value
+
+
+@lean_kernel
+def _differentiate(data: GroupedData, H: Precision, b: State, params: Floats, fit: float) -> float:
+    """Fill in T, and the gradient in β and log σ. Returns the value without its determinants."""
+    (n, q), index = b.U.shape, H.pattern.unknowns
+    modes, a, e = b.effects[0], b.effects[2], b.fixed
     for i in range(n):
         e[i] = b.s[i] - e[i] + b.w[i] * b.move[i]
     for c in range(q):
@@ -267,13 +264,24 @@ def _differentiate(data: GroupedData, H: Precision, b: State, excess: float) -> 
             b.T[c, i] = e[i] * modes[index[i, c]] - b.s[i] * a[index[i, c]] - b.w[i] * b.V[i, c]
     for j in range(0 if b.profile else len(data.Xt)):
         b.gradient[j] = dot(data.Xt[j], e, n)
-    if data.family == NEGATIVE_BINOMIAL:
-        slope = 0.0
-        for i in range(n):
-            terms = alpha_terms(data.y[i], b.eta[i], excess)
-            slope += data.weights[i] * (terms[0] - b.move[i] * terms[1] - 0.5 * b.h[i] * terms[2])
-        b.gradient[-1] = slope
-    return log_det
+    value = data.constant + fit - 0.5 * dot(modes, modes, len(modes))
+    if data.density.is_scaled:
+        b.gradient[-1] = dot(b.h, b.w, n) + 2.0 * (dot(b.move, b.s, n) - fit) - data.nobs
+        value -= data.nobs * params[-1]
+    return value
+
+
+@lean_kernel
+def _gather_gradient(data: GroupedData, layout: Layout, b: State) -> bool:
+    """Fill in the gradient in Γ. False if any slope is not finite."""
+    p, n, total = len(data.Xt), len(data.y), 0.0
+    for j in range(len(layout.rows)):
+        r, c = layout.rows[j], layout.cols[j]
+        b.slopes[c, r] = dot(data.Zt[c], b.T[r], n)
+        b.gradient[p + j] = b.slopes[r, c] = dot(data.Zt[r], b.T[c], n)
+    for j in range(len(b.gradient)):
+        total += b.gradient[j]
+    return math.isfinite(total)
 
 
 @lean_kernel

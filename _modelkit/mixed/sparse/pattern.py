@@ -6,8 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from _modelkit.mixed.sparse.data import Levels
-from _modelkit.numerics.compiled import Ints, ints
-from _modelkit.numerics.vectors import lean_kernel
+from _modelkit.numerics.compiled import Ints, ints, lean_kernel
 
 # Once a column fills this share of what remains, LAPACK is quicker on all the rest.
 _DENSE = 0.1

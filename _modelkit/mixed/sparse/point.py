@@ -5,16 +5,17 @@ import math
 import numpy as np
 
 from _modelkit.mixed.data import GroupedData, Layout
-from _modelkit.mixed.grouped.likelihood import normalizer
 from _modelkit.mixed.sparse.elimination import Precision
-from _modelkit.mixed.sparse.laplace import regress, sparse_laplace, sparse_state
+from _modelkit.mixed.sparse.laplace import curved_laplace, linear_laplace, regress, sparse_state
+from _modelkit.mixed.terms import add_normalizer, side_terms
 from _modelkit.numerics.compiled import Floats
 
 
 class SparseLaplace:
-    """Called with β, the entries of Γ, and log σ or alpha. Leaves its findings in `state`.
+    """Called with β, the entries of Γ, and the kernels' extras. Leaves its findings in `state`.
 
     With `profile` or `reml`, for linear models, β is replaced by its best value, `state.beta`.
+    `side_curvatures` are those of Σ log f in each of the side extras, while η is held.
     """
 
     def __init__(
@@ -32,14 +33,27 @@ class SparseLaplace:
 
     def __call__(self, params: Floats) -> float:
         """The log-likelihood, or −inf where it overflows."""
-        value = sparse_laplace(self.data, self.layout, self.H, self.state, params, self._is_warm)
-        if self.data.tally.size and math.isfinite(value):
-            with np.errstate(all="ignore"):
-                extra, slope, _ = normalizer(self.data, params[-1])
-            value += extra if math.isfinite(slope) else math.nan
-            self.state.gradient[-1] += slope
+        data, state = self.data.at(params), self.state
+        arguments = data, self.layout, self.H, state, params, data.precision(params)
+        if data.density.is_linear:
+            return linear_laplace(*arguments)
+        value = curved_laplace(*arguments, self._is_warm)
+        if math.isfinite(value) and data.family.extras:
+            value += self._add_extras(data, params)
         self._is_warm = math.isfinite(value)
         return value if self._is_warm else -math.inf
+
+    def _add_extras(self, data: GroupedData, params: Floats) -> float:
+        """Fill in the slopes in the side predictors, and return the normalizer."""
+        b, first = self.state, len(params) - len(data.family.extras)
+        self.side_curvatures = np.zeros(len(data.Wt))
+        for side in range(data.family.n_sides):
+            t = side_terms(data, b.eta, data.precision(params), side)
+            own = np.flatnonzero([extra.side == side for extra in data.family.side_extras])
+            b.gradient[first + own] = data.Wt[own] @ (t[0] - b.move * t[1] - 0.5 * b.h * t[2])
+            self.side_curvatures[own] = data.Wt[own] ** 2 @ t[4]
+        value = add_normalizer(data, params, b.gradient)
+        return value if math.isfinite(b.gradient.sum()) else math.nan
 
     def move_to(self, data: GroupedData) -> None:
         """Start afresh on rows of the same shape and levels."""

@@ -10,17 +10,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from _modelkit.families.densities import DISPERSED
 from _modelkit.mixed.covariance import block_layout
 from _modelkit.mixed.data import GroupedData
-from _modelkit.mixed.grouped.quadrature import Dispersion, Integrated
+from _modelkit.mixed.grouped.quadrature import Integrated
 from _modelkit.mixed.sparse.cells import Cells
 from _modelkit.mixed.sparse.data import Levels
 from _modelkit.mixed.sparse.elimination import factorize, gather, invert, precision, scatter, solve
 from _modelkit.mixed.sparse.pattern import find_pattern, number_effects
 from _modelkit.mixed.sparse.point import SparseLaplace
 from _modelkit.mixed.sparse.tilting import Sites, TiltedRows, integrate_levels
-from _modelkit.numerics.compiled import Floats, Ints, floats
+from _modelkit.numerics.compiled import Floats, Ints, floats, ints
 from _modelkit.numerics.interrupts import interruptibly
 
 # On the squared change of a sweep, in posterior standard deviations.
@@ -81,15 +80,15 @@ class Propagation:
         self.most_nodes = np.ones(len(levels.owners), dtype=np.int64)
 
     def __call__(
-        self, offset: Floats, gamma: Floats, dispersion: Dispersion, points: tuple[int, ...]
+        self, offset: Floats, gamma: Floats, extras: Floats, points: tuple[int, ...]
     ) -> Integrated:
         """The levels place their own nodes, so `points` is not read."""
-        U = floats(self._data.Zt.T @ gamma)
-        if self._last and (found := self._settle(offset, U, dispersion, *self._last)):
+        U, self._data = floats(self._data.Zt.T @ gamma), self._data.at(extras)
+        if self._last and (found := self._settle(offset, U, extras, *self._last)):
             return found
-        start = self._laplace_sites(offset, gamma, dispersion)
-        found = start and self._settle(offset, U, dispersion, *start)
-        return found or Integrated(np.array([-np.inf]), offset, U.T, offset)
+        start = self._laplace_sites(offset, gamma, extras)
+        found = start and self._settle(offset, U, extras, *start)
+        return found or Integrated.blank(self._data)
 
     @property
     def curvatures(self) -> Floats:
@@ -98,20 +97,19 @@ class Propagation:
         return self._last[0].tau
 
     def _laplace_sites(
-        self, offset: Floats, gamma: Floats, dispersion: Dispersion
+        self, offset: Floats, gamma: Floats, extras: Floats
     ) -> tuple[Sites, Floats] | None:
         data = self._data._replace(offset=offset, Xt=self._data.Xt[:0])
         layout = block_layout(0, [len(gamma)])
-        last = [-0.5 * np.log(dispersion[1]) + dispersion[2]] * (data.family in DISPERSED)
         point = SparseLaplace(data, layout, self._H)
-        if not math.isfinite(point(np.append(gamma[layout.rows, layout.cols], last))):
+        if not math.isfinite(point(np.append(gamma[layout.rows, layout.cols], extras))):
             return None
         return Sites(
             point.state.eta, point.state.s, point.state.w.clip(min=0.0)
         ), point.state.effects[0]
 
     def _settle(
-        self, offset: Floats, U: Floats, dispersion: Dispersion, sites: Sites, modes: Floats
+        self, offset: Floats, U: Floats, extras: Floats, sites: Sites, modes: Floats
     ) -> Integrated | None:
         """Update all sites at once, with damping where that overshoots, until they stay."""
         cost = len(self._H.factor) ** 1.5 + 5000 * U.size
@@ -120,7 +118,7 @@ class Propagation:
         for _ in range(_SWEEPS):
             if normal is None:
                 break
-            value, found = interruptibly(cost, self._tilted, normal, dispersion)
+            value, found = interruptibly(cost, self._tilted, normal, extras)
             (centre, s, tau), value = normal.sites, value + normal.value
             # A site that curved upwards could leave other rows without a proper integral.
             bend = np.minimum(found[1], tau)
@@ -136,7 +134,7 @@ class Propagation:
                 self._last, (_, s, tau) = (normal.sites, normal.modes), normal.sites
                 self.effects = normal.modes[self._H.pattern.unknowns]
                 T = s * self.effects.T - (tau - found[1] + bend) * normal.V.T
-                return Integrated(np.array([value]), s, T, found[2])
+                return Integrated(np.array([value]), s, T, found[2:])
             previous = change
         return None
 
@@ -161,15 +159,15 @@ class Propagation:
         centred = Sites(mean, s - tau * (mean - centre), tau)
         return _Normal(centred, modes, V, (U * V).sum(axis=1), value, float(step @ score))
 
-    def _tilted(self, normal: _Normal, dispersion: Dispersion) -> tuple[float, Floats]:
+    def _tilted(self, normal: _Normal, extras: Floats) -> tuple[float, Floats]:
         """The correction of the value, and for each row what `integrate_levels` finds."""
         n = len(normal.h)
         rows = np.arange(n + 1)
-        value, alone, _ = self._integrate(normal, dispersion, np.zeros((0, n)), rows[:-1], rows)
+        value, alone, _ = self._integrate(normal, extras, np.zeros((0, n)), rows[:-1], rows)
         curvature = normal.sites.tau - alone[1]
 
         def tilt(loadings: Floats, *runs: Ints) -> tuple[_Tilt, Ints]:
-            part, found, nodes = self._integrate(normal, dispersion, loadings, *runs)
+            part, found, nodes = self._integrate(normal, extras, loadings, *runs)
             return _Tilt(part - value, found - alone), nodes
 
         directions, tilts = {}, {}
@@ -230,7 +228,7 @@ class Propagation:
     def _integrate(
         self,
         normal: _Normal,
-        dispersion: Dispersion,
+        extras: Floats,
         loadings: Floats,
         order: Ints,
         starts: Ints,
@@ -238,12 +236,13 @@ class Propagation:
     ) -> tuple[float, Floats, Ints]:
         """Over no, one or two directions. With `firsts`, runs are cells that share the second."""
         n, limits = len(order), starts if firsts is None else starts[firsts]
-        spreads, found, nodes = np.zeros((4, n)), np.zeros((3, n)), np.ones(2, dtype=np.int64)
+        data, n_extra = self._data, self._data.family.n_sides + self._data.family.is_scaled
+        spreads, found, nodes = np.zeros((4, n)), np.zeros((2 + n_extra, n)), ints([1, 1])
         spreads[slice(len(loadings)) if firsts is None else [0, 3]] = loadings
         spreads[2] = np.sqrt((normal.h - (loadings**2).sum(axis=0)).clip(min=0.0))
-        rows = TiltedRows(self._data, dispersion, normal.sites, spreads)
+        rows = TiltedRows(data, data.precision(extras), normal.sites, spreads, np.zeros((8, 1)))
         firsts = np.arange(len(starts)) if firsts is None else firsts
-        buffers = np.zeros((3, int(np.diff(limits).max()), 5))
+        buffers = np.zeros((3, int(np.diff(limits).max()), 4 + n_extra))
         value = integrate_levels(rows, order, starts, firsts, buffers, found, nodes)
         return value, found, nodes
 
@@ -251,7 +250,7 @@ class Propagation:
 def _combined(tilts: list[_Tilt], curvature: Floats) -> _Tilt:
     """Where two levels each cut a row's expected count, the cuts multiply."""
     cuts = [np.where(curvature > 0.0, -t.change[1] / curvature, 0.0) for t in tilts]
-    halves, change = 1.0 + 0.5 * np.clip(cuts, -1.0, 1.0), np.zeros((3, len(curvature)))
+    halves, change = 1.0 + 0.5 * np.clip(cuts, -1.0, 1.0), np.zeros(len(curvature))
     for tilt, half in zip(tilts, halves, strict=True):
-        change += tilt.change * (halves.prod(axis=0) / half)
+        change = change + tilt.change * (halves.prod(axis=0) / half)
     return _Tilt(sum(tilt.value for tilt in tilts), change)

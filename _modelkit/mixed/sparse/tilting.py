@@ -6,17 +6,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from _modelkit.families.densities import (
-    GAUSSIAN,
-    NEGATIVE_BINOMIAL,
-    alpha_terms,
-    family_terms,
-    row_terms,
-)
 from _modelkit.mixed.data import GroupedData
-from _modelkit.mixed.grouped.quadrature import Dispersion
-from _modelkit.numerics.compiled import Floats, Ints, inlined
-from _modelkit.numerics.vectors import clear, lean_kernel
+from _modelkit.mixed.terms import fill_side_terms, fill_terms
+from _modelkit.numerics.compiled import Floats, Ints, inlined, lean_kernel
+from _modelkit.numerics.vectors import clear
 
 # A trapezoid rule is spaced by at most so much in η, and by so many SDs.
 _SPACING_IN_ETA, _SPACING = 0.9, 1.25
@@ -44,10 +37,11 @@ class TiltedRows(NamedTuple):
     """What the kernels read."""
 
     data: GroupedData
-    dispersion: Dispersion
+    precision: float
     sites: Sites
     # Of η: its slopes along two directions, the SD of the rest, and its slope along an outer one.
     spreads: Floats
+    terms: Floats  # a column for those of one row, and lastly its η
 
 
 @lean_kernel
@@ -63,10 +57,10 @@ def integrate_levels(
     """Put the true densities of each level's rows in place of their sites.
 
     Level k has the cells from `firsts[k]` on, and cell c the rows from `starts[c]` on in `order`.
-    `found` gets the regression on η of what each site misses of the score, and the mean slope in
-    the dispersion. Returns the sum of the logs of the integrals.
+    `found` gets the regression on η of what each site misses of the score, and the mean slopes in
+    the side predictors and in log σ. Returns the sum of the logs of the integrals.
     """
-    total, sums, data = 0.0, buffers[2], rows.data
+    total, sums = 0.0, buffers[2]
     for k in range(len(firsts) - 1):
         cells = starts[firsts[k] : firsts[k + 1] + 1]
         value, mass = _integrate_level(rows, order, cells, buffers, nodes)
@@ -76,11 +70,11 @@ def integrate_levels(
             variance = sums[j, 1] / mass - mean * mean
             bend = (sums[j, 3] / mass - missed * mean) / variance
             if variance < _POINT_MASS:
-                w = family_terms(data.family, data.y[i], rows.sites.centre[i], rows.dispersion[2])[
-                    2
-                ]
-                bend = rows.sites.tau[i] - data.weights[i] * rows.dispersion[1] * w
-            found[0, i], found[1, i], found[2, i] = missed - bend * mean, bend, sums[j, 4] / mass
+                _evaluate(rows, i, rows.sites.centre[i])
+                bend = rows.sites.tau[i] - rows.terms[1, 0]
+            found[0, i], found[1, i] = missed - bend * mean, bend
+            for c in range(2, len(found)):
+                found[c, i] = sums[j, c + 2] / mass
     return total
 
 
@@ -95,7 +89,7 @@ def _integrate_level(
     means, sums, size, wide = buffers[1], buffers[2], cells[-1] - cells[0], 0.0
     for j in range(size):
         wide = max(wide, abs(rows.spreads[3, order[cells[0] + j]]))
-        clear(sums[j], 5)
+        clear(sums[j], sums.shape[1])
     rule, top, mass, place, side = _rule(wide), -math.inf, 0.0, 0, 1
     while side:
         held, height = _node(rule, place)
@@ -104,7 +98,7 @@ def _integrate_level(
             value, own_mass = _integrate_cell(rows, members, held, buffers[0], own, nodes)
             height += value
             for j in range(len(members)):
-                for c in range(5):
+                for c in range(own.shape[1]):
                     own[j, c] /= own_mass
         if height > top - 2.0 * _NEGLIGIBLE:
             top, mass = _add_node(height, means, size, top, mass, sums)
@@ -120,7 +114,10 @@ def _add_node(
     """Add to sums that are on the scale of the highest node. Returns its height, and their mass."""
     old, new = math.exp(min(top - height, 0.0)), math.exp(min(height - top, 0.0))
     for j in range(size):
-        for c in range(5):
+        for c in range(4):  # apart from the rest, so that the compiler unrolls them
+            sums[j, c] = old * sums[j, c] + new * terms[j, c]
+    for c in range(4, sums.shape[1]):
+        for j in range(size):
             sums[j, c] = old * sums[j, c] + new * terms[j, c]
     return max(top, height), old * mass + new
 
@@ -137,7 +134,7 @@ def _integrate_cell(
     first, second, wide, high = rows.spreads[0], rows.spreads[1], 0.0, 0.0
     for j, i in enumerate(members):
         wide, high = max(wide, abs(first[i])), max(high, abs(second[i]))
-        clear(sums[j], 5)
+        clear(sums[j], sums.shape[1])
     across, up = _rule(wide), _rule(high)
     top, mass, line, turn, ridge, lines = -math.inf, 0.0, 0, 1, 0, 0
     while turn:
@@ -166,38 +163,48 @@ def _integrate_cell(
 def _integrate_row(rows: TiltedRows, i: int, shift: float, out: Floats) -> float:
     """The log of the mean of density over site, with η normal about its centre plus `shift`.
 
-    `out` gets the tilted means of d, d², the missed score r, r d, and the slope in the dispersion.
+    `out` gets the tilted means of d, d², the missed score r, r d, and the slopes in the extras.
     """
-    data, (is_scaled, precision, excess), sites, spreads = rows
-    y, weight, s, tau = data.y[i], data.weights[i] * precision, sites.s[i], sites.tau[i]
+    data, precision, sites, spreads, terms = rows
+    s, tau = sites.s[i], sites.tau[i]
+    clear(out, len(out))
     sd, place, side = spreads[2, i], 0, 1
     rule = _rule(sd * math.sqrt(max(tau, 1.0)) if sd < _NARROW else sd)
-    top, scale, mass, d1, d2, r0, r1, last = -math.inf, -math.inf, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0
+    top, scale, mass, d1, d2, r0, r1 = -math.inf, -math.inf, 0.0, 0.0, 0.0, 0.0, 0.0
     while side:
         z, log_weight = _node(rule, place)
         d = shift + sd * z
-        eta = sites.centre[i] + d
-        if data.family <= GAUSSIAN:  # These are small enough for the compiler to inline.
-            terms = row_terms(data.family, y, eta)
-        else:
-            terms = family_terms(data.family, y, eta, excess)
-        level = weight * terms[0] - d * (s - 0.5 * tau * d) + log_weight
+        value = _evaluate(rows, i, sites.centre[i] + d)
+        level = value - d * (s - 0.5 * tau * d) + log_weight
         if level > -math.inf:
             top, height = max(top, level), math.exp(level - scale)
             if height > 1e20:  # The sums are kept on the scale of one of their large terms.
                 old, scale, height = 1.0 / height, level, 1.0
                 mass, d1, d2, r0, r1 = old * mass, old * d1, old * d2, old * r0, old * r1
-                last *= old
-            missed = height * (weight * terms[1] - s + tau * d) if height else 0.0
+                for c in range(4, len(out)):
+                    out[c] *= old
+            missed = height * (terms[0, 0] - s + tau * d) if height else 0.0
             mass, d1, d2 = mass + height, d1 + height * d, d2 + height * d * d
             r0, r1 = r0 + missed, r1 + missed * d
-            if is_scaled:
-                last -= 2.0 * height * weight * terms[0]
-            elif data.family == NEGATIVE_BINOMIAL and height:
-                last += height * weight * alpha_terms(y, eta, excess)[0]
+            for one in range(data.sides.shape[1] if height else 0):
+                slope = fill_side_terms(data, i, 1, precision, terms[7], one, one, terms)
+                out[4 + one] += height * slope
+            if data.density.is_scaled:
+                out[-1] -= 2.0 * height * value
         place, side = _walk(place, side, 0, rule[0], not level > top - _NEGLIGIBLE)
-    out[0], out[1], out[2], out[3], out[4] = d1 / mass, d2 / mass, r0 / mass, r1 / mass, last / mass
+    out[0], out[1], out[2], out[3] = d1 / mass, d2 / mass, r0 / mass, r1 / mass
+    for c in range(4, len(out)):
+        out[c] /= mass
     return scale + math.log(mass)
+
+
+@inlined
+@lean_kernel
+def _evaluate(rows: TiltedRows, i: int, eta: float) -> float:
+    """One row's weighted log density. Its s and w are left in `rows.terms`."""
+    t = rows.terms
+    t[7, 0] = eta
+    return fill_terms(rows.data, i, 1, rows.precision, t[7], t[0], t[1], t[2], t[3])
 
 
 @inlined

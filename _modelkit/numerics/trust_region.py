@@ -1,28 +1,36 @@
-"""Newton's method in a trust region, on the exact Hessian of the Laplace log-likelihood."""
+"""Newton's method in a trust region."""
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from _modelkit.mixed.data import GroupedData, Layout, Workspace
-from _modelkit.mixed.grouped.laplace import laplace
-from _modelkit.numerics.compiled import Floats
+from _modelkit.numerics.compiled import Floats, lean_kernel
 from _modelkit.numerics.linalg import cholesky, cholesky_solve
-from _modelkit.numerics.vectors import add_scaled, dot, lean_kernel, set_scaled
+from _modelkit.numerics.vectors import add_scaled, dot, set_scaled
 
 # Curvature of either sign below this counts as none, so that a flat ridge can be a maximum.
 _FLAT = 1e-8
-_CLIMBING, _ARRIVED, _STUCK = 0, 1, 2
+_ACCEPTED, _REJECTED, _ARRIVED, _STUCK = range(4)
 
 
-class Search(NamedTuple):
-    """The derivatives and modes at the best point so far, and buffers for the next step."""
+class Derivatives(Protocol):
+    """Where an objective leaves them, with the state that its next call starts from."""
+
+    @property
+    def gradient(self) -> Floats: ...
+    @property
+    def hessian(self) -> Floats: ...
+    @property
+    def modes(self) -> Floats: ...
+
+
+class _Search(NamedTuple):
+    """What the objective found at the best point so far, and buffers for the next step."""
 
     gradient: Floats
     information: Floats
-    modes: Floats
     factor: Floats
     step: Floats
     trial: Floats
@@ -30,68 +38,48 @@ class Search(NamedTuple):
     state: Floats  # the best value, the gain that the step promises, and the trust radius
 
 
-def search_space(work: Workspace) -> Search:
-    """Allocate for `climb`, beside a workspace that holds a Hessian."""
-    vector, matrix = work.gradient, work.hessian
-    likes = vector, matrix, work.modes, matrix, vector, vector, vector
-    return Search._make([*(np.zeros(like.shape) for like in likes), np.zeros(3)])
-
-
-@lean_kernel
-def climb(
-    data: GroupedData,
-    layout: Layout,
-    params: Floats,
-    work: Workspace,
-    search: Search,
-    tolerance: float,
-    max_evaluations: int,
-) -> tuple[float, bool, int]:
-    """Move `params` to a local maximum. Returns the log-likelihood, success and evaluations.
-
-    Success means that no direction curves upwards, which rules out a zero standard deviation
-    that is merely stationary, and that gᵀ(−Hessian)⁻¹g is below `tolerance`. Only then does
-    `work` describe `params`. The columns should be of order one.
-    """
-    _begin(search, params)
-    for evaluations in range(1, max_evaluations + 1):
-        value = laplace(data, layout, search.trial, work)
-        outcome = _advance(search, params, work, value, data.constant, tolerance)
-        if outcome != _CLIMBING:
-            return search.state[0], outcome == _ARRIVED, evaluations
-    return search.state[0], False, max_evaluations
-
-
-def climb_by(
+def maximize(
     objective: Callable[[Floats], float],
     params: Floats,
-    work: Workspace,
-    search: Search,
+    found: Derivatives,
     tolerance: float,
     max_evaluations: int,
     constant: float,
 ) -> tuple[float, bool, int]:
-    """`climb` on any log-likelihood that leaves its derivatives in `work` and has this constant."""
-    _begin(search, params)
-    outcome, evaluations = _CLIMBING, 0
-    while outcome == _CLIMBING and evaluations < max_evaluations:
-        outcome = _advance(search, params, work, objective(search.trial), constant, tolerance)
-        evaluations += 1
-    return float(search.state[0]), outcome == _ARRIVED, evaluations
+    """Move `params` to a local maximum. Returns the value, success and evaluations.
 
-
-@lean_kernel
-def _begin(search: Search, params: Floats) -> None:
-    search.state[0], search.state[1], search.state[2] = -math.inf, 0.0, 1.0
-    for j in range(len(params)):
-        search.step[j], search.trial[j] = 0.0, params[j]
+    Success means that no direction curves upwards, which rules out a zero standard deviation
+    that is merely stationary, and that gᵀ(−Hessian)⁻¹g is below `tolerance`. Only then does
+    `found` describe `params`. The parameters should be of order one. `constant` is the part of the
+    value that they do not enter, and so has no rounding.
+    """
+    vectors, squares = np.zeros((3, len(params))), np.zeros((2, len(params), len(params)))
+    trial, state = params.copy(), np.array([-math.inf, 0.0, 1.0])
+    search = _Search(vectors[0], squares[0], squares[1], vectors[1], trial, vectors[2], state)
+    outcome, evaluations, modes = _ACCEPTED, 0, np.zeros(found.modes.shape)
+    while outcome <= _REJECTED and evaluations < max_evaluations:
+        value, evaluations = objective(trial), evaluations + 1
+        outcome = _advance(
+            search, params, found.gradient, found.hessian, value, constant, tolerance
+        )
+        if outcome == _ACCEPTED:
+            modes = found.modes.copy()
+        elif outcome == _REJECTED:
+            found.modes[:] = modes
+    return float(state[0]), outcome == _ARRIVED, evaluations
 
 
 @lean_kernel
 def _advance(
-    search: Search, params: Floats, work: Workspace, value: float, constant: float, tolerance: float
+    search: _Search,
+    params: Floats,
+    gradient: Floats,
+    hessian: Floats,
+    value: float,
+    constant: float,
+    tolerance: float,
 ) -> int:
-    """Accept or reject the trial point, whose log-likelihood is `value`, and choose the next."""
+    """Accept or reject the trial point, from what was found there, and choose the next."""
     size, state = len(params), search.state
     best, predicted, radius = state[0], state[1], state[2]
     rounding = 1e-9 + 1e-14 * abs(value - constant)
@@ -99,15 +87,13 @@ def _advance(
     length = math.sqrt(dot(search.step, search.step, size))
     if gain > 0.0:
         state[0] = value
-        set_scaled(params, 1.0, search.trial, size)
-        _remember(work, search, size)
+        for j in range(size):
+            params[j], search.gradient[j] = search.trial[j], gradient[j]
+            set_scaled(search.information[j], -1.0, hessian[j], size)
         if _solve(search, _FLAT, size) and dot(search.gradient, search.step, size) < tolerance:
             return _ARRIVED
     elif length < 1e-12:
         return _STUCK
-    else:
-        for k in range(len(work.modes)):
-            set_scaled(work.modes[k], 1.0, search.modes[k], work.modes.shape[1])
     if not gain > 0.2 * predicted:
         radius = 0.3 * length
     elif gain > 0.7 * predicted:
@@ -115,20 +101,11 @@ def _advance(
     state[1], state[2] = _trust_step(search, radius, size), radius
     for j in range(size):
         search.trial[j] = params[j] + search.step[j]
-    return _CLIMBING
+    return _ACCEPTED if gain > 0.0 else _REJECTED
 
 
 @lean_kernel
-def _remember(work: Workspace, search: Search, size: int) -> None:
-    for j in range(size):
-        search.gradient[j] = work.gradient[j]
-        set_scaled(search.information[j], -1.0, work.hessian[j], size)
-    for k in range(len(work.modes)):
-        set_scaled(search.modes[k], 1.0, work.modes[k], work.modes.shape[1])
-
-
-@lean_kernel
-def _solve(search: Search, damping: float, size: int) -> bool:
+def _solve(search: _Search, damping: float, size: int) -> bool:
     """Set the step to (information + damping)⁻¹ gradient, if that matrix is positive definite."""
     for j in range(size):
         set_scaled(search.factor[j], 1.0, search.information[j], j + 1)
@@ -141,7 +118,7 @@ def _solve(search: Search, damping: float, size: int) -> bool:
 
 
 @lean_kernel
-def _trust_step(search: Search, radius: float, size: int) -> float:
+def _trust_step(search: _Search, radius: float, size: int) -> float:
     """Set the best step of about `radius` or less, and return the gain that it promises.
 
     The damping is found by Moré and Sorensen's safeguarded Newton iteration.
@@ -177,7 +154,7 @@ def _trust_step(search: Search, radius: float, size: int) -> float:
 
 
 @lean_kernel
-def _leave_saddle(search: Search, radius: float, size: int) -> None:
+def _leave_saddle(search: _Search, radius: float, size: int) -> None:
     """Extend a short step along the direction that curves upwards most, by inverse iteration."""
     step, direction = search.step, search.spare
     for j in range(size):

@@ -1,0 +1,141 @@
+"""Proportions strictly between 0 and 1, with the variance μ(1 − μ) / (1 + φ).
+
+With G(t) = log Γ(t) − t log t + t, the log density is, but for −log y(1 − y),
+
+    ℓ = −φ K + G(φ) − G(μφ) − G((1 − μ)φ),    K = μ log(μ / y) + (1 − μ) log((1 − μ) / (1 − y)).
+
+Unlike the gamma functions themselves, these terms do not cancel when φ is large.
+"""
+
+import math
+from typing import Any, ClassVar
+
+import numpy as np
+from scipy import special
+
+from _modelkit.families.extras import LOG, Extra
+from _modelkit.families.family import Extras, Family, SideTerms, Terms
+from _modelkit.numerics.compiled import Bools, Floats, lean_kernel
+
+# Stirling's series for G, in odd powers of 1/t. It is exact to rounding from `_SERIES_START` on.
+_SERIES = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156)
+_SERIES_START = 12.0
+
+
+@lean_kernel
+def _reduced_gamma(t: float) -> Terms:
+    """G(t), and its first four derivatives in log t."""
+    # log Γ(t) = log Γ(t + 1) − log t. The sums are of powers of t over the arguments passed.
+    far, product, p1, p2, p3, p4 = t, 1.0, 0.0, 0.0, 0.0, 0.0
+    while far < _SERIES_START:
+        r = t / far
+        product, p1, p2, p3, p4 = product * far, p1 + r, p2 + r * r, p3 + r**3, p4 + r**4
+        far += 1.0
+    # g holds G(far), and far^k times its k-th derivative.
+    g0, g1, g2, g3, g4 = 0.5 * math.log(2.0 * math.pi / far), -0.5, 0.5, -1.0, 3.0
+    power, m = 1.0 / far, 1.0
+    for coefficient in _SERIES:
+        term = coefficient * power
+        g0, g1, g2 = g0 + term, g1 - m * term, g2 + m * (m + 1) * term
+        g3, g4 = g3 - m * (m + 1) * (m + 2) * term, g4 + m * (m + 1) * (m + 2) * (m + 3) * term
+        power, m = power / (far * far), m + 2.0
+    if far > t:
+        r, shift = t / far, t * math.log(far / t)
+        g0 += (far - t) * (math.log(far) - 1.0) + shift - math.log(product)
+        g1, g2 = r * g1 + shift - p1, r * r * g2 + t * (r - 1.0) + p2
+        g3 = r**3 * g3 + t * (1.0 - r * r) - 2.0 * p3
+        g4 = r**4 * g4 - 2.0 * t * (1.0 - r**3) + 6.0 * p4
+    return g0, g1, g1 + g2, g1 + 3.0 * g2 + g3, g1 + 7.0 * g2 + 6.0 * g3 + g4
+
+
+@lean_kernel
+def _half(y: float, eta: float, phi: float) -> tuple[Terms, SideTerms]:
+    """What μφ adds to both kinds of terms. The rest is the same at 1 − y and −η.
+
+    As a function of v = log μφ it is F = −μφ log(μ / y) − G, plus μφ − yφ, which cancels between
+    the halves. A step in log φ moves v by as much, and one in η by q = 1 − μ.
+    """
+    mean, q = 1.0 / (1.0 + math.exp(-eta)), 1.0 / (1.0 + math.exp(eta))
+    a, gap, g = mean * phi, math.log(mean / y), _reduced_gamma(mean * phi)
+    fit = -phi * (mean * gap - (mean - y))
+    f1, f2, f3, f4 = (
+        -a * gap - g[1],
+        -a * (gap + 1) - g[2],
+        -a * (gap + 2) - g[3],
+        -a * (gap + 3) - g[4],
+    )
+    # The first part is proportional to φ, so it is its own derivative in log φ.
+    h1, h2, h3 = -a * gap - g[2], -a * (gap + 1) - g[3], -a * (gap + 2) - g[4]
+    k1, k2 = -a * gap - g[3], -a * (gap + 1) - g[4]
+    v2 = -mean * q
+    v3, v4 = v2 * (q - mean), v2 * (1.0 + 6.0 * v2)
+    fourth = f4 * q**4 + 6.0 * f3 * q * q * v2 + f2 * (3.0 * v2 * v2 + 4.0 * q * v3) + f1 * v4
+    third = f3 * q**3 + 3.0 * f2 * q * v2 + f1 * v3
+    return (fit - g[0], f1 * q, -f2 * q * q - f1 * v2, -third, -fourth), (
+        fit - g[1],
+        h1 * q,
+        -h2 * q * q - h1 * v2,
+        -h3 * q**3 - 3.0 * h2 * q * v2 - h1 * v3,
+        fit - g[2],
+        k1 * q,
+        -k2 * q * q - k1 * v2,
+    )
+
+
+@lean_kernel
+def _logit(y: float, eta: float, sides: Floats) -> Terms:
+    phi = math.exp(sides[0])
+    a, b = _half(y, eta, phi)[0], _half(1.0 - y, -eta, phi)[0]
+    return a[0] + b[0] + _reduced_gamma(phi)[0], a[1] - b[1], a[2] + b[2], a[3] - b[3], a[4] + b[4]
+
+
+@lean_kernel
+def _in_log_phi(y: float, eta: float, sides: Floats, one: int, other: int) -> SideTerms:
+    phi = math.exp(sides[0])
+    a, b, g = _half(y, eta, phi)[1], _half(1.0 - y, -eta, phi)[1], _reduced_gamma(phi)
+    slopes = a[0] + b[0] + g[1], a[1] - b[1], a[2] + b[2], a[3] - b[3]
+    return slopes + (a[4] + b[4] + g[2], a[5] - b[5], a[6] + b[6])  # noqa: RUF005
+
+
+class Beta(Family):
+    name, aliases = "beta", ("betafamily",)
+    terms: ClassVar = {"logit": _logit}
+    side_terms: ClassVar = {"logit": _in_log_phi}
+    extras = (Extra("phi", reported=LOG),)
+    refusal = (
+        "A beta response lies strictly between 0 and 1, but {name} has {values} in rows {rows}. "
+        "Divide percentages by 100. If it is successes out of trials, write cbind(successes, "
+        "failures). Otherwise model exact 0s and 1s apart."
+    )
+
+    def variance(self, mean: Floats, extras: Extras) -> Floats:
+        return mean * (1.0 - mean) / (1.0 + extras[0])
+
+    def deviance(self, y: Floats, mean: Floats, extras: Extras) -> Floats:
+        divergence = special.kl_div(y, mean) + special.kl_div(1.0 - y, 1.0 - mean)
+        return 2.0 * (1.0 + extras[0]) * divergence
+
+    def constants(self, y: Floats, trials: Floats) -> Floats:
+        return -trials * (np.log(y) + np.log1p(-y))
+
+    def starting_eta(self, y: Floats, weights: Floats) -> Floats:
+        # Under a small φ the log odds of single responses are wild.
+        return self.linear(0.5 * (y + np.average(y, weights=weights)))
+
+    def draw(
+        self, mean: Floats, trials: Floats, extras: Extras, rng: np.random.Generator
+    ) -> Floats:
+        y = rng.beta(mean * extras[0], (1.0 - mean) * extras[0])
+        return y.clip(np.finfo(float).tiny, 1.0 - np.finfo(float).epsneg)
+
+    def distribution(self, mean: Floats, trials: Floats, extras: Extras) -> Any:
+        from scipy import stats
+
+        return stats.beta(mean * extras[0], (1.0 - mean) * extras[0])
+
+    def impossible(self, y: Floats) -> Bools:
+        return (y <= 0.0) | (y >= 1.0)
+
+    def starting_sides(self, y: Floats, mean: Floats, weights: Floats) -> list[float]:
+        spread = np.average((y - mean) ** 2 / self.variance(mean, self.neutral), weights=weights)
+        return [-math.log(max(spread, 1e-12))]
