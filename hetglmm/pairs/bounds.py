@@ -1,6 +1,6 @@
 """An upper bound on a pair's Laplace score, far cheaper than the fit.
 
-docs/pairs-method.md derives it. It holds at every value of the model's parameters.
+docs/selection-method.md derives it. It holds at every value of the model's parameters.
 """
 
 import math

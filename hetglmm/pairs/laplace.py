@@ -2,7 +2,7 @@
 
 Each pair has a *lane*, the last axis of every field. Loops over lanes have no branches and no calls
 to the maths library, so that they compile to vector instructions, and no lane affects another.
-docs/pairs-method.md derives the formulas, in the symbols used here.
+docs/selection-method.md derives the formulas, in the symbols used here.
 """
 
 import math

@@ -1,6 +1,6 @@
 """The Laplace log-likelihood of several factors, with its exact gradient.
 
-docs/crossed-method.md gives the formulas, in the symbols used here.
+docs/glmm-method.md gives the formulas, in the symbols used here.
 """
 
 import math

@@ -1,6 +1,6 @@
 """Expectation propagation, corrected by quadrature over each level's effects.
 
-It serves where no grid can: for crossed factors, and for many effects. docs/crossed-method.md
+It serves where no grid can: for crossed factors, and for many effects. docs/glmm-method.md
 gives the formulas, in the symbols used here.
 """
 
