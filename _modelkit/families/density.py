@@ -24,6 +24,7 @@ class Density(NamedTuple):
 
     terms: int
     side_terms: int
+    slopes: int
     is_scaled: bool
     is_linear: bool
     key: int
@@ -40,9 +41,25 @@ class Density(NamedTuple):
 def density_of(family: Family) -> Density:
     """Compiles the family's kernels, or finds them on disk."""
     _families[id(family)] = family
-    sides = _side_loop(family.side_terms[family.link]) if family.n_sides else 0
-    terms = _loop(family.terms[family.link])
-    return Density(terms, sides, family.is_scaled, family.is_linear, id(family))
+    row, side_row = family.terms[family.link], family.side_terms.get(family.link)
+    addresses = _loop(row), _side_loop(side_row) if side_row else 0, _slopes(row, side_row)
+    return Density(*addresses, family.is_scaled, family.is_linear, id(family))
+
+
+@functools.cache
+def _slopes(row: Callable[..., Any], side_row: Any) -> int:
+    """For the nodes of an integral, which need no more than first derivatives."""
+    has_sides = side_row is not None
+
+    def slopes(y, eta, sides, k, out):  # type: ignore[no-untyped-def]
+        found = row(y, eta, sides)
+        if has_sides:
+            for side in range(k):
+                out[1 + side] = side_row(y, eta, sides, side, side)[0]
+        out[0] = found[1]
+        return found[0]
+
+    return address_of(slopes, row, (types.float64, types.float64, _VECTOR, types.intp, _VECTOR))
 
 
 @functools.cache

@@ -49,6 +49,13 @@ def fill_side_terms(
     return call_at(data.density.side_terms, arguments)
 
 
+@inlined
+@lean_kernel
+def row_slopes(data: GroupedData, i: int, eta: float, out: Floats) -> float:
+    """ℓ of one row at unit weight. `out` gets its slopes in η and in each side predictor."""
+    return call_at(data.density.slopes, (data.y[i], eta, data.sides[i], data.sides.shape[1], out))
+
+
 def row_terms(data: GroupedData, eta: Floats, precision: float = 1.0) -> tuple[float, Floats]:
     """The sum of ℓ over all rows, and their s, w, w′ and w″."""
     terms = np.empty((4, len(eta)))

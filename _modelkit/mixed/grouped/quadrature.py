@@ -13,7 +13,7 @@ from scipy import special
 from _modelkit.mixed.covariance import block_layout
 from _modelkit.mixed.data import GroupedData, Layout
 from _modelkit.mixed.grouped.laplace import find_mode, load_group
-from _modelkit.mixed.terms import fill_side_terms, fill_terms
+from _modelkit.mixed.terms import fill_side_terms, row_slopes
 from _modelkit.mixed.workspace import Workspace, workspace
 from _modelkit.numerics.compiled import Floats, Ints, floats, ints, lean_kernel
 from _modelkit.numerics.interrupts import interruptibly
@@ -46,7 +46,8 @@ class Sums(NamedTuple):
     node: Floats
     scores: Floats  # for each row, the means of s·α and lastly of s
     moments: Floats  # with g the gradient at a node, the means of Rᵀg zᵀ and lastly of Rᵀg
-    terms: Floats  # of the rows at a node
+    slopes: Floats  # of each row at a node
+    terms: Floats
 
 
 class Grid(NamedTuple):
@@ -78,7 +79,9 @@ class Groups:
         self._work = workspace(data, self._layout, hessian=False)
         rank, longest = len(data.Zt), len(self._work.scratch.s)
         shapes = (rank, rank), (rank, longest), rank, (rank + 1, longest), (rank, rank + 1)
-        self._sums = Sums._make(map(np.zeros, (*shapes, (7, longest))))
+        self._sums = Sums._make(
+            map(np.zeros, (*shapes, (longest, data.family.n_sides + 1), (7, longest)))
+        )
 
     def __call__(
         self, offset: Floats, gamma: Floats, extras: Floats, points: tuple[int, ...]
@@ -170,7 +173,7 @@ def _sum_nodes(
 ) -> float:
     """The integral over its Laplace approximation. `extra` gets like sums of the rows' slopes."""
     first, n = data.starts[k], data.starts[k + 1] - data.starts[k]
-    eta, s, t, (nodes, logs, starts) = work.scratch.spare, work.scratch.scaled, sums.terms, rule
+    eta, s, (nodes, logs, starts) = work.scratch.spare, work.scratch.scaled, rule
     rank, node, mass = len(sums.Rt), sums.node, 0.0
     q, line, previous = -1, 0, -math.inf
     while (q := q + 1) < len(nodes):
@@ -181,7 +184,11 @@ def _sum_nodes(
         for c in range(rank):
             add_scaled(eta, nodes[q, c], sums.Q[c], n)
             add_scaled(node, nodes[q, c], sums.Rt[c], rank)
-        value = fill_terms(data, first, n, precision, eta, s, t[0], t[1], t[2])
+        value = 0.0
+        for i in range(n):
+            weight = data.weights[first + i] * precision
+            value += weight * row_slopes(data, first + i, eta[i], sums.slopes[i])
+            s[i] = weight * sums.slopes[i, 0]
         fall = value - 0.5 * dot(node, node, rank) - peak
         if not fall > -_NEGLIGIBLE:
             # A log-concave density that falls here goes on falling.
@@ -190,8 +197,9 @@ def _sum_nodes(
         height, previous = math.exp(fall + logs[q]), fall
         mass += height
         for side in range(data.sides.shape[1]):
-            fill_side_terms(data, first, n, precision, eta, side, side, t)
-            add_scaled(extra[side][first:], height, t[0], n)
+            for i in range(n):
+                weight = data.weights[first + i] * precision
+                extra[side, first + i] += height * weight * sums.slopes[i, 1 + side]
         if data.density.is_scaled and n:  # All rows share σ, so the first stands for its group.
             extra[-1, first] -= 2.0 * height * value
         add_scaled(sums.scores[rank], height, s, n)

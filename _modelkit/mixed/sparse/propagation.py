@@ -6,6 +6,7 @@ gives the formulas, in the symbols used here.
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from _modelkit.mixed.sparse.elimination import factorize, gather, invert, precis
 from _modelkit.mixed.sparse.pattern import find_pattern, number_effects
 from _modelkit.mixed.sparse.point import SparseLaplace
 from _modelkit.mixed.sparse.tilting import Sites, TiltedRows, integrate_levels
+from _modelkit.mixed.terms import row_terms
 from _modelkit.numerics.compiled import Floats, Ints, floats, ints
 from _modelkit.numerics.interrupts import interruptibly
 
@@ -161,13 +163,15 @@ class Propagation:
 
     def _tilted(self, normal: _Normal, extras: Floats) -> tuple[float, Floats]:
         """The correction of the value, and for each row what `integrate_levels` finds."""
-        n = len(normal.h)
-        rows = np.arange(n + 1)
-        value, alone, _ = self._integrate(normal, extras, np.zeros((0, n)), rows[:-1], rows)
+        data, n, precision = self._data, len(normal.h), self._data.precision(extras)
+        w, slopes = row_terms(data, normal.sites.centre, precision)[1][1], data.family.n_sides + 1
+        rows = TiltedRows(data, precision, normal.sites, np.zeros((4, 0)), w, np.zeros(slopes))
+        integrate, single = partial(self._integrate, rows, normal.h), np.arange(n + 1)
+        value, alone, _ = integrate(np.zeros((0, n)), single[:-1], single)
         curvature = normal.sites.tau - alone[1]
 
         def tilt(loadings: Floats, *runs: Ints) -> tuple[_Tilt, Ints]:
-            part, found, nodes = self._integrate(normal, extras, loadings, *runs)
+            part, found, nodes = integrate(loadings, *runs)
             return _Tilt(part - value, found - alone), nodes
 
         directions, tilts = {}, {}
@@ -227,8 +231,8 @@ class Propagation:
 
     def _integrate(
         self,
-        normal: _Normal,
-        extras: Floats,
+        rows: TiltedRows,
+        h: Floats,
         loadings: Floats,
         order: Ints,
         starts: Ints,
@@ -236,11 +240,11 @@ class Propagation:
     ) -> tuple[float, Floats, Ints]:
         """Over no, one or two directions. With `firsts`, runs are cells that share the second."""
         n, limits = len(order), starts if firsts is None else starts[firsts]
-        data, n_extra = self._data, self._data.family.n_sides + self._data.family.is_scaled
+        n_extra = self._data.family.n_sides + self._data.family.is_scaled
         spreads, found, nodes = np.zeros((4, n)), np.zeros((2 + n_extra, n)), ints([1, 1])
         spreads[slice(len(loadings)) if firsts is None else [0, 3]] = loadings
-        spreads[2] = np.sqrt((normal.h - (loadings**2).sum(axis=0)).clip(min=0.0))
-        rows = TiltedRows(data, data.precision(extras), normal.sites, spreads, np.zeros((8, 1)))
+        spreads[2] = np.sqrt((h - (loadings**2).sum(axis=0)).clip(min=0.0))
+        rows = rows._replace(spreads=spreads)
         firsts = np.arange(len(starts)) if firsts is None else firsts
         buffers = np.zeros((3, int(np.diff(limits).max()), 4 + n_extra))
         value = integrate_levels(rows, order, starts, firsts, buffers, found, nodes)

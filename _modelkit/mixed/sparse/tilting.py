@@ -7,7 +7,7 @@ import numpy as np
 from scipy import special
 
 from _modelkit.mixed.data import GroupedData
-from _modelkit.mixed.terms import fill_side_terms, fill_terms
+from _modelkit.mixed.terms import row_slopes
 from _modelkit.numerics.compiled import Floats, Ints, inlined, lean_kernel
 from _modelkit.numerics.vectors import clear
 
@@ -41,7 +41,8 @@ class TiltedRows(NamedTuple):
     sites: Sites
     # Of η: its slopes along two directions, the SD of the rest, and its slope along an outer one.
     spreads: Floats
-    terms: Floats  # a column for those of one row, and lastly its η
+    curvatures: Floats  # each row's w at the centre of its site
+    slopes: Floats  # of one row, at one node
 
 
 @lean_kernel
@@ -70,8 +71,7 @@ def integrate_levels(
             variance = sums[j, 1] / mass - mean * mean
             bend = (sums[j, 3] / mass - missed * mean) / variance
             if variance < _POINT_MASS:
-                _evaluate(rows, i, rows.sites.centre[i])
-                bend = rows.sites.tau[i] - rows.terms[1, 0]
+                bend = rows.sites.tau[i] - rows.curvatures[i]
             found[0, i], found[1, i] = missed - bend * mean, bend
             for c in range(2, len(found)):
                 found[c, i] = sums[j, c + 2] / mass
@@ -165,16 +165,17 @@ def _integrate_row(rows: TiltedRows, i: int, shift: float, out: Floats) -> float
 
     `out` gets the tilted means of d, d², the missed score r, r d, and the slopes in the extras.
     """
-    data, precision, sites, spreads, terms = rows
-    s, tau = sites.s[i], sites.tau[i]
-    clear(out, len(out))
+    data, precision, sites, spreads, _, slopes = rows
+    weight, s, tau = data.weights[i] * precision, sites.s[i], sites.tau[i]
+    for c in range(4, len(out)):
+        out[c] = 0.0
     sd, place, side = spreads[2, i], 0, 1
     rule = _rule(sd * math.sqrt(max(tau, 1.0)) if sd < _NARROW else sd)
     top, scale, mass, d1, d2, r0, r1 = -math.inf, -math.inf, 0.0, 0.0, 0.0, 0.0, 0.0
     while side:
         z, log_weight = _node(rule, place)
         d = shift + sd * z
-        value = _evaluate(rows, i, sites.centre[i] + d)
+        value = weight * row_slopes(data, i, sites.centre[i] + d, slopes)
         level = value - d * (s - 0.5 * tau * d) + log_weight
         if level > -math.inf:
             top, height = max(top, level), math.exp(level - scale)
@@ -183,12 +184,11 @@ def _integrate_row(rows: TiltedRows, i: int, shift: float, out: Floats) -> float
                 mass, d1, d2, r0, r1 = old * mass, old * d1, old * d2, old * r0, old * r1
                 for c in range(4, len(out)):
                     out[c] *= old
-            missed = height * (terms[0, 0] - s + tau * d) if height else 0.0
+            missed = height * (weight * slopes[0] - s + tau * d) if height else 0.0
             mass, d1, d2 = mass + height, d1 + height * d, d2 + height * d * d
             r0, r1 = r0 + missed, r1 + missed * d
             for one in range(data.sides.shape[1] if height else 0):
-                slope = fill_side_terms(data, i, 1, precision, terms[7], one, one, terms)
-                out[4 + one] += height * slope
+                out[4 + one] += height * weight * slopes[1 + one]
             if data.density.is_scaled:
                 out[-1] -= 2.0 * height * value
         place, side = _walk(place, side, 0, rule[0], not level > top - _NEGLIGIBLE)
@@ -196,15 +196,6 @@ def _integrate_row(rows: TiltedRows, i: int, shift: float, out: Floats) -> float
     for c in range(4, len(out)):
         out[c] /= mass
     return scale + math.log(mass)
-
-
-@inlined
-@lean_kernel
-def _evaluate(rows: TiltedRows, i: int, eta: float) -> float:
-    """One row's weighted log density. Its s and w are left in `rows.terms`."""
-    t = rows.terms
-    t[7, 0] = eta
-    return fill_terms(rows.data, i, 1, rows.precision, t[7], t[0], t[1], t[2], t[3])
 
 
 @inlined
