@@ -20,6 +20,7 @@ from curetree.fitting.selection import sparsities
 from curetree.inference.folds import Folds, HeldOut, cross_fit
 from curetree.latency.cox import Cox
 from curetree.likelihood.parts import Fit
+from curetree.likelihood.row import frailty
 
 
 class Folding(NamedTuple):
@@ -161,6 +162,7 @@ def _strata(problem: Problem, fit: Fit, used: Ints) -> Iterator[Stratum]:
             own,
             own_x[:, used],
             np.exp(linear - linear[0]),
+            frailty,
             log_odds[among],
             jacobian[among],
             fit.posterior.uncured[among],

@@ -15,7 +15,7 @@ from _modelkit.numerics.compiled import Floats
 from curetree.design import sample as samples
 from curetree.design.formula import parse
 from curetree.design.incidences import INCIDENCES
-from curetree.design.latencies import LATENCIES, ParametricMethod
+from curetree.design.latencies import LATENCIES
 from curetree.fitting.problem import Problem, Solution
 from curetree.incidence.learned import Learned
 from curetree.likelihood.profile import Profile, profile_likelihood
@@ -167,8 +167,7 @@ class MixtureCure(Model):
     ) -> None:
         frame, outcome = sample.frame, sample.outcome
         kind = INCIDENCES[incidence.kind]
-        default = "parametric" if issubclass(LATENCIES[latency.kind], ParametricMethod) else "auto"
-        self.tail = default if tail is None else tail
+        self.tail = LATENCIES[latency.kind].default_tail if tail is None else tail
         self.choices = incidence, latency
         self.problem = Problem.of(
             frame,

@@ -1,18 +1,20 @@
-"""A score test of proportional hazards among the uncured.
+"""A score test of proportional hazards, given an unseen frailty that multiplies each hazard.
 
 Each coefficient β may drift as β + θ g(t), where g is the rank of t among the events. The score
-for θ is a sum of Schoenfeld residuals, with each row's risk weighted by its chance of being
-uncured. Its variance comes from the hazard that is actually observed, w(t) λ(t), so it allows for
-not knowing who is cured, and for a drift that the incidence could mimic.
+for θ is a sum of Schoenfeld residuals, with each row's risk weighted by its expected frailty. Its
+variance comes from the hazard that is actually observed, so it allows for not knowing the frailty,
+and for a drift that the frailty's own parameters could mimic.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.special import expit, exprel
+from scipy.special import exprel
 
 from _modelkit.numerics.compiled import Floats, Ints, floats
 from _modelkit.survival.followup import FollowUp, entry_times
+from _modelkit.survival.risksets import baseline_steps
 from _modelkit.survival.scoring import mid_ranks
 
 # The baseline is a nuisance in a few pieces. Centring x on the risk sets takes care of the rest.
@@ -27,9 +29,12 @@ class Stratum(NamedTuple):
     rows: FollowUp
     x: Floats
     risk: Floats  # relative to the baseline
-    log_odds: Floats
-    jacobian: Floats  # of the log-odds, in the incidence's parameters
-    uncured: Floats  # given the follow-up
+    # From the natural parameter of a frailty's law to its mean, and its variance over that mean.
+    # Survival lowers that parameter by the cumulative hazard.
+    moments: Callable[[Floats], tuple[Floats, Floats]]
+    natural: Floats  # at time 0
+    jacobian: Floats  # of `natural`, in the parameters that it has
+    frailty: Floats  # expected, given the follow-up
     times: Floats  # the distinct event times
     baseline: Floats  # the cumulative hazard at those
 
@@ -58,37 +63,32 @@ class _Clock(NamedTuple):
 
     entered: Ints  # the steps before each row's entry
     left: Ints  # the steps up to each row's exit
-    at_entry: Floats  # each row's chance of being uncured when it entered
+    at_entry: Floats  # each row's expected frailty when it entered
     events: Floats
     rank: Floats
-    mean: Floats  # of x over the uncured at risk
+    mean: Floats  # of x over the risk set
 
     @classmethod
     def of(cls, stratum: Stratum) -> "_Clock":
-        rows, x, risk, log_odds, _, uncured, times, baseline = stratum
-        entered = times.searchsorted(entry_times(rows), "right")
-        left = times.searchsorted(rows.time, "right")
-        at_entry = expit(log_odds - risk * np.append(0.0, baseline)[entered])
-        terms = np.column_stack((np.ones(len(x)), x)) * (rows.weight * risk)[:, None]
-        ends = np.zeros((len(times) + 1, terms.shape[1]))
-        np.add.at(ends, left, terms * uncured[:, None])
-        np.subtract.at(ends, entered, terms * at_entry[:, None])
-        sums = ends[:0:-1].cumsum(axis=0)[::-1]
-        events = floats(np.bincount(left, rows.weight * rows.event)[1:])
+        rows, x, risk, moments, natural, _, frailty, times, baseline = stratum
+        steps, weight = baseline_steps(rows, "breslow"), rows.weight * risk
+        entered, events = steps.locate(entry_times(rows), 0), steps.mass[1:]
+        at_entry, _ = moments(natural - risk * np.append(0.0, baseline)[entered])
+        sums = steps.at_risk(rows, weight * frailty, weight * at_entry, x)
         rank = mid_ranks(times, events)[:, None]
-        return cls(entered, left, at_entry, events, rank, sums[:, 1:] / sums[:, :1])
+        return cls(entered, steps.last, at_entry, events, rank, sums[:, 1:] / sums[:, :1])
 
 
 def _score(stratum: Stratum, clock: _Clock) -> Floats:
-    """In θ, β and the incidence's parameters. The baseline's is 0."""
+    """In θ, β and the frailty's parameters. The baseline's is 0."""
     rows, step = stratum.rows, clock.left - 1
     # Tied events happened somewhere within their step. Its hazard λ then counts as in the grouped
     # likelihood, by λ / (1 − exp(−λ)); otherwise heavy ties would look like a drift.
     jumps = np.diff(stratum.baseline, prepend=0.0) * (1 - 1 / np.maximum(clock.events, 1.0))
     weight = rows.weight * rows.event / exprel(-rows.event * stratum.risk * jumps[step])
     residual = weight[:, None] * (stratum.x - clock.mean[step])
-    incidence = (rows.weight * (stratum.uncured - clock.at_entry)) @ stratum.jacobian
-    return np.concatenate(((clock.rank[step, 0] - 0.5) @ residual, residual.sum(axis=0), incidence))
+    frailty = (rows.weight * (stratum.frailty - clock.at_entry)) @ stratum.jacobian
+    return np.concatenate(((clock.rank[step, 0] - 0.5) @ residual, residual.sum(axis=0), frailty))
 
 
 def _information(stratum: Stratum, clock: _Clock) -> Floats:
@@ -96,7 +96,7 @@ def _information(stratum: Stratum, clock: _Clock) -> Floats:
     count = int(np.clip(clock.events.sum() // _EVENTS_A_PIECE, 1, _MOST_PIECES))
     piece = (clock.rank * count).astype(int) == np.arange(count)
     shape = np.column_stack((clock.rank - 0.5, np.ones(len(piece))))
-    # A direction moves the log hazard of the uncured by slope(t) · x + level(t).
+    # A direction moves the log hazard, given the frailty, by slope(t) · x + level(t).
     slope = np.column_stack((shape.repeat(stratum.x.shape[1], axis=1), np.zeros(piece.shape)))
     level = np.column_stack((-shape[:, :1] * clock.mean, -clock.mean, piece))
     x = np.column_stack((stratum.x, stratum.x, np.zeros((len(stratum.x), count))))
@@ -111,14 +111,14 @@ def _information(stratum: Stratum, clock: _Clock) -> Floats:
     for step, share in zip(*np.unique(nodes, return_counts=True), strict=True):
         among = (clock.entered <= step) & (step < clock.left)
         risk, own = stratum.risk[among, None], x[among]
-        log_odds = stratum.log_odds[among, None] - risk * (stratum.baseline[step] - jumps[step] / 2)
-        cured = expit(-log_odds)
+        cumhaz = risk * (stratum.baseline[step] - jumps[step] / 2)
+        frailty, dispersion = stratum.moments(stratum.natural[among, None] - cumhaz)
         spent = risk * (own * slope_so_far[step] + level_so_far[step])
-        latency = own * slope[step] + level[step] - cured * spent
+        direct = own * slope[step] + level[step] - dispersion * spent
         gradient = np.hstack(
-            (latency[:, :-count], cured * stratum.jacobian[among], latency[:, -count:])
+            (direct[:, :-count], dispersion * stratum.jacobian[among], direct[:, -count:])
         )
-        hazard = stratum.rows.weight[among] * (risk * expit(log_odds))[:, 0]
+        hazard = stratum.rows.weight[among] * (risk * frailty)[:, 0]
         information += (gradient.T * (share * hazard / hazard.sum())) @ gradient
     return information * clock.events.sum() / _NODES
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from _modelkit.numerics.compiled import Floats, Ints, floats, ints, kernel
 from _modelkit.numerics.linalg import cholesky, cholesky_solve
-from _modelkit.survival.followup import FollowUp
+from _modelkit.survival.followup import FollowUp, entry_times
 
 # Under delayed entry a risk set is a difference, which can vanish far from the optimum. Newton's
 # step counts it as at least this share of the one that the jump implies.
@@ -40,6 +40,24 @@ class Steps(NamedTuple):
         """The last step of `stratum` that is not after each of `times`."""
         key = stratum * (len(self.grid) + 1) + self.grid.searchsorted(times, "right")
         return self.key.searchsorted(key, "right") - 1
+
+    def reaching(self, last: Ints, scale: Floats, x: Floats | None = None) -> Floats:
+        """Σ scale · (1, x) at each event time, over the rows whose `last` step is not before it.
+
+        For one stratum under Breslow's rule, as is `at_risk`.
+        """
+        x = np.empty((len(last), 0)) if x is None else floats(x)
+        sums = step_sums(x, floats(scale), self.parts, ints(last), np.zeros(len(last)))
+        return sums[:0:-1].cumsum(axis=0)[::-1]
+
+    def at_risk(
+        self, rows: FollowUp, at_exit: Floats, at_entry: Floats, x: Floats | None = None
+    ) -> Floats:
+        """The same over each risk set: the rows yet to leave, less those yet to enter."""
+        sums = self.reaching(self.last, at_exit, x)
+        if rows.entry is None:
+            return sums
+        return sums - self.reaching(self.locate(entry_times(rows), 0), at_entry, x)
 
 
 def baseline_steps(rows: FollowUp, ties: str, stratum: Ints | int = 0, n_strata: int = 1) -> Steps:

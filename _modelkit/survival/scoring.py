@@ -1,4 +1,4 @@
-"""Scores of predictions against censored follow-up. None of them leans on a cure model."""
+"""Scores of predictions against censored follow-up."""
 
 from typing import NamedTuple
 
@@ -8,6 +8,7 @@ from scipy.special import logit
 from _modelkit.numerics.compiled import Floats, Ints, floats, ints, kernel
 from _modelkit.survival.followup import FollowUp, entry_times
 from _modelkit.survival.kaplan_meier import kaplan_meier
+from _modelkit.survival.risksets import baseline_steps
 
 # By default, predictions are judged no later than this many, and this share, are still followed.
 _FEWEST_FOLLOWED = 10
@@ -30,12 +31,10 @@ class Censoring:
     """
 
     def __init__(self, rows: FollowUp) -> None:
-        curve = kaplan_meier(rows)
-        self.rows, self.times, self.survival = rows, curve.time, np.append(1.0, curve.survival)
-        self._entry = entry_times(rows)
-        step = self.times.searchsorted(rows.time).clip(max=len(self.times) - 1)
-        events = np.bincount(step, rows.weight * rows.event, len(self.times))
-        self._case = rows.event * (-np.diff(self.survival) / events)[step]
+        self.rows, self._entry = rows, entry_times(rows)
+        self._steps = steps = baseline_steps(rows, "breslow")
+        self.times, self.survival = steps.grid, np.append(1.0, kaplan_meier(rows).survival)
+        self._case = rows.event * (-np.diff(self.survival) / steps.mass[1:])[steps.last - 1]
 
     def status(self, time: float) -> Status:
         rows = self.rows
@@ -48,8 +47,8 @@ class Censoring:
         """`asked`, checked; or the last event time at which enough patients are still followed."""
         rows = self.rows
         if asked is None:
-            later = np.append(rows.weight[::-1].cumsum()[::-1], 0.0)
-            followed = later[rows.time.searchsorted(self.times, "right")]
+            outlived = self.times.searchsorted(rows.time)
+            followed = self._steps.reaching(outlived, rows.weight)[:, 0]
             least = _LEAST_SHARE_FOLLOWED * rows.weight.sum() * self.survival[1:]
             enough = self.times[followed >= np.maximum(least, _FEWEST_FOLLOWED)]
             asked = enough[-1] if len(enough) else self.times[(len(self.times) - 1) // 2]

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -10,13 +10,15 @@ from _modelkit.arguments import check_choice
 from _modelkit.design.matrix import INTERCEPT
 from _modelkit.numerics.compiled import Floats
 from _modelkit.survival.followup import FollowUp
+from _modelkit.survival.tail import Tail
 from curetree import limits
 from curetree.design.columns import Columns
 from curetree.design.penalty import PENALTY_SETTINGS, read_penalty
 from curetree.design.tails import check_tail
-from curetree.latency import aft, parametric
+from curetree.latency import aft, location_scale
 from curetree.latency.cox import start_cox
-from curetree.latency.tail import Tail
+from curetree.latency.distribution import Distribution
+from curetree.latency.parametric import start_parametric
 from curetree.likelihood.em import Estimate
 from curetree.likelihood.parts import Latency
 from curetree.likelihood.scaling import Scaling
@@ -30,6 +32,7 @@ class LatencyMethod(ABC):
     """How one kind of latency is fitted and reported. `x` is always the result of `prepare`."""
 
     settings: ClassVar[tuple[str, ...]] = ()  # the keywords that it takes in a formula
+    default_tail: ClassVar[str] = "auto"
     title: str
     heading = _HAZARDS
     ratio = "hazard ratio"  # what the exponential of a coefficient is
@@ -139,11 +142,8 @@ class AftMethod(LatencyMethod):
 class ParametricMethod(LatencyMethod):
     """A named distribution for the event times of the uncured, which has its own tail."""
 
-    family: ClassVar[parametric.Family]
-    heading, ratio = _TIMES, "time ratio"
-    not_ratios: tuple[str, ...] = (INTERCEPT, "log_scale")
-
-    def __init__(self, columns: Columns, tail: str) -> None:
+    def __init__(self, columns: Columns, tail: str, distribution: Distribution) -> None:
+        self.describe(distribution)
         if tail != "parametric":
             raise ValueError(
                 f"A parametric latency has a tail of its own, so it cannot take tail={tail!r}. "
@@ -153,46 +153,48 @@ class ParametricMethod(LatencyMethod):
             raise ValueError(f"A column named {clash.pop()!r} clashes with a parameter. Rename it.")
         super().__init__(columns.independent("latency", beside_constant=True), tail)
 
+    def describe(self, distribution: Distribution) -> None:
+        """Take the words for reports from `distribution`."""
+        self.distribution, self.not_ratios = distribution, (INTERCEPT, *distribution.ancillary)
+        self.title = f"{distribution.title}, proportional hazards"
+        if not distribution.proportional:
+            self.title = f"{distribution.title}, accelerated time"
+            self.heading, self.ratio = _TIMES, "time ratio"
+
     @property
     def names(self) -> list[str]:
-        intercept, spread = self.not_ratios
-        return [intercept, *self.columns.names, spread]
+        return [INTERCEPT, *self.columns.names, *self.distribution.ancillary]
 
     @property
     def to_data_units(self) -> Floats:
-        units = np.diag(np.concatenate(([1.0], 1 / self.scaling.spread, [1.0])))
-        units[0, 1:-1] = -self.scaling.centre / self.scaling.spread
+        units, slopes = np.eye(len(self.names)), slice(1, 1 + len(self.columns.names))
+        units[slopes, slopes] = self.scaling.to_data_units
+        units[0, slopes] = -self.scaling.centre / self.scaling.spread
         return units
 
     def prepare(self, matrix: Floats) -> Floats:
         return np.column_stack((np.ones(len(matrix)), super().prepare(matrix)))
 
     def start(self, rows: FollowUp, x: Floats, tail: Tail) -> Latency:
-        return parametric.start_parametric(rows, x, self.family)
+        return start_parametric(rows, x, self.distribution)
 
 
-class WeibullMethod(ParametricMethod):
-    family = parametric.WEIBULL
-    title = "Weibull, proportional hazards"
-    heading, ratio = _HAZARDS, "hazard ratio"
-    not_ratios = (INTERCEPT, "log_shape")
+class ParametricKind(NamedTuple):
+    """Stands in the registry for a class: it builds the method of one distribution."""
 
+    distribution: Distribution
+    settings: tuple[str, ...] = ()
+    default_tail: str = "parametric"
 
-class LogNormalMethod(ParametricMethod):
-    family = parametric.LOGNORMAL
-    title = "log-normal, accelerated time"
-
-
-class LogLogisticMethod(ParametricMethod):
-    family = parametric.LOGLOGISTIC
-    title = "log-logistic, accelerated time"
+    def __call__(self, columns: Columns, tail: str) -> ParametricMethod:
+        return ParametricMethod(columns, tail, self.distribution)
 
 
 # Bare terms in a formula mean the first.
-LATENCIES: dict[str, type[LatencyMethod]] = {
+LATENCIES: dict[str, type[LatencyMethod] | ParametricKind] = {
     "cox": CoxMethod,
     "aft": AftMethod,
-    "weibull": WeibullMethod,
-    "lognormal": LogNormalMethod,
-    "loglogistic": LogLogisticMethod,
+    "weibull": ParametricKind(location_scale.WEIBULL),
+    "lognormal": ParametricKind(location_scale.LOGNORMAL),
+    "loglogistic": ParametricKind(location_scale.LOGLOGISTIC),
 }

@@ -3,8 +3,8 @@
 import math
 
 from _modelkit.arguments import check_choice
+from _modelkit.survival.tail import ZERO, Tail
 from curetree.latency.extrapolation import baseline_of
-from curetree.latency.tail import ZERO, Tail
 from curetree.likelihood.parts import Fit
 
 WITHDRAWN = ("soft", "light")

@@ -11,9 +11,8 @@ import numpy as np
 from _modelkit.numerics.compiled import Bools, Floats, floats
 from _modelkit.numerics.penalties import Penalty
 from _modelkit.survival.followup import FollowUp
-from curetree.latency.tail import Tail
+from _modelkit.survival.tail import Tail
 from curetree.likelihood.em import Estimate, evaluate
-from curetree.likelihood.entry import uncured_at_entry
 from curetree.likelihood.parts import Fit
 from curetree.likelihood.proximal import MARGIN, Cost, maximize_penalized
 from curetree.likelihood.sparsity import Sparsity
@@ -93,14 +92,13 @@ class Candidates(NamedTuple):
 
     def score(self, fit: Fit) -> Floats:
         """The log-likelihood's slope in every column of a penalized part, in use or not."""
-        weight, (uncured, prior, *_) = self.rows.weight, fit.posterior
-        expected = _expected_events(uncured, fit.latency.cumhaz)
+        weight, posterior = self.rows.weight, fit.posterior
+        expected = _expected_events(posterior.uncured, fit.latency.cumhaz)
         if self.rows.entry is not None:
-            prior = uncured_at_entry(fit.incidence.log_odds, fit.latency)
-            expected -= _expected_events(prior, fit.latency.entry_cumhaz)
+            expected -= _expected_events(posterior.entered, fit.latency.entry_cumhaz)
         score = np.zeros(len(self.spread))
         if self.z is not None:
-            score[: self.split] = (weight * (uncured - prior)) @ self.z
+            score[: self.split] = (weight * posterior.residual) @ self.z
         if self.cox_data is not None:
             score[self.split :] = (weight * (self.rows.event - expected)) @ self.cox_data.x
         return score

@@ -15,15 +15,17 @@ import numpy as np
 from scipy import special
 
 from _modelkit.numerics.compiled import Floats, kernel
+from _modelkit.numerics.newton import ascent_direction
 from _modelkit.survival.followup import FollowUp
-from curetree.incidence.logit import Logit, newton_update
+from _modelkit.survival.tail import Tail
+from curetree.incidence.logit import Logit, scoring_step
 from curetree.latency.aft import Aft
 from curetree.latency.cox import Cox
 from curetree.latency.extrapolation import count_strata, extrapolate, fading
-from curetree.latency.tail import Tail
 from curetree.likelihood.em import Estimate, expectation
-from curetree.likelihood.information import FLAT, ascent_direction
-from curetree.likelihood.parts import Derivatives, Fit, Incidence, Posterior
+from curetree.likelihood.information import FLAT
+from curetree.likelihood.parts import Derivatives, Fit, Incidence
+from curetree.likelihood.row import Posterior, chances
 from curetree.likelihood.uncertainty import invert_information
 
 TOLERANCE = 0.02  # each point is within a seventh of a standard error of the ridge
@@ -55,9 +57,7 @@ def _level_terms(weight: Floats, log_odds: Floats) -> tuple[float, Floats]:
     """The level; and for each row, its slope in the log-odds and that slope times 1 − 2π."""
     uncured, cured, terms = 1e-300, 1e-300, np.empty((2, len(weight)))
     for i in range(len(weight)):
-        smaller = math.exp(-abs(log_odds[i]))
-        larger = 1.0 / (1.0 + smaller)
-        yes, no = (larger, smaller * larger) if log_odds[i] > 0.0 else (smaller * larger, larger)
+        yes, no = chances(log_odds[i])
         uncured, cured = uncured + weight[i] * yes, cured + weight[i] * no
         terms[0, i] = weight[i] * yes * no
         terms[1, i] = terms[0, i] * (no - yes)
@@ -96,7 +96,7 @@ class _Tethered(NamedTuple):
         return self.inner.penalty + (prior + self.stiffness * (self.level - self.target) ** 2) / 2
 
     def update(self, rows: FollowUp, posterior: Posterior) -> Self:
-        return newton_update(self, rows, posterior)
+        return scoring_step(self, *posterior.with_unseen(rows.weight))
 
     def at(self, params: Floats) -> Self:
         inner = self.inner.at(params)

@@ -14,10 +14,10 @@ import numpy as np
 from _modelkit.numerics.compiled import Bools, Floats
 from _modelkit.numerics.penalties import Penalty
 from _modelkit.survival.followup import FollowUp
+from _modelkit.survival.tail import ZERO
 from curetree.fitting.candidates import Candidates, Point, narrow_cox
 from curetree.incidence.learned import with_verdict_of
 from curetree.latency.cox import Cox
-from curetree.latency.tail import ZERO
 from curetree.likelihood.em import Estimate, maximize
 from curetree.likelihood.information import FLAT
 from curetree.likelihood.parts import Latency

@@ -9,6 +9,7 @@ from _modelkit.design.frame import Frame
 from _modelkit.numerics.compiled import Floats
 from _modelkit.numerics.interrupts import plain_interrupts
 from _modelkit.survival.followup import FollowUp, sort_rows
+from _modelkit.survival.tail import ZERO, Tail
 from curetree.design.incidences import Method
 from curetree.design.latencies import LatencyMethod
 from curetree.design.learners import linear_fit
@@ -20,7 +21,6 @@ from curetree.fitting.working import Working, with_efron_ties
 from curetree.incidence.learned import with_verdict_of
 from curetree.incidence.tree import Tree
 from curetree.latency.extrapolation import extrapolate, fading, is_decisive
-from curetree.latency.tail import ZERO, Tail
 from curetree.likelihood.em import Estimate, are_apart, maximize
 from curetree.likelihood.parts import Latency
 from curetree.likelihood.uncertainty import invert_information

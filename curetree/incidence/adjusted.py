@@ -6,8 +6,9 @@ import numpy as np
 
 from _modelkit.numerics.compiled import Floats
 from _modelkit.survival.followup import FollowUp
-from curetree.incidence.logit import newton_update
-from curetree.likelihood.parts import Derivatives, Incidence, Posterior
+from curetree.incidence.logit import scoring_step
+from curetree.likelihood.parts import Derivatives, Incidence
+from curetree.likelihood.row import Posterior
 
 _TRUSTED = 8.0  # log-odds beyond this only say that π is 0 or 1, and could not be shifted back
 _TRENDS_SD = 2.0  # prior, of all the trends' sum
@@ -57,7 +58,7 @@ class Adjusted(NamedTuple):
         return float(0.5 * self.precision @ self.params**2)
 
     def update(self, rows: FollowUp, posterior: Posterior) -> Self:
-        return newton_update(self, rows, posterior)
+        return scoring_step(self, *posterior.with_unseen(rows.weight))
 
     def at(self, params: Floats) -> Self:
         return self._replace(params=params, log_odds=self.columns @ np.append(1.0, params))

@@ -16,7 +16,8 @@ from scipy.special import logit
 from _modelkit.numerics.compiled import Floats
 from _modelkit.survival.followup import FollowUp
 from curetree.likelihood.em import Estimate, evaluate, maximize
-from curetree.likelihood.parts import Derivatives, Fit, Posterior
+from curetree.likelihood.parts import Derivatives, Fit
+from curetree.likelihood.row import Posterior
 
 DRIFT = 0.05  # in one round, as a share of the sampling error
 MAX_ROUNDS = 60

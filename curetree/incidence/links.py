@@ -5,13 +5,14 @@ from collections.abc import Callable
 from typing import NamedTuple, Self
 
 import numpy as np
-from scipy.special import expit, log_ndtr
+from scipy.special import log_ndtr
 
 from _modelkit.numerics.compiled import Floats
 from _modelkit.survival.followup import FollowUp
-from curetree.incidence.logit import newton_update
+from curetree.incidence.logit import scoring_step
 from curetree.likelihood.em import evaluate
-from curetree.likelihood.parts import Derivatives, Fit, Posterior
+from curetree.likelihood.parts import Derivatives, Fit
+from curetree.likelihood.row import Posterior
 
 # From the linear predictor to the log-odds, with the first two derivatives.
 Link = Callable[[Floats], tuple[Floats, Floats, Floats]]
@@ -47,7 +48,7 @@ class Linked(NamedTuple):
     penalty: float = 0.0
 
     def update(self, rows: FollowUp, posterior: Posterior) -> Self:
-        return newton_update(self, rows, posterior)
+        return scoring_step(self, *posterior.with_unseen(rows.weight))
 
     def at(self, params: Floats) -> Self:
         return type(self)(self.link, self.z, params, *self.link(self.z @ params))
@@ -66,5 +67,4 @@ class Linked(NamedTuple):
 def relink(rows: FollowUp, z: Floats, start: Fit, link: Link) -> Fit:
     """A start under `link`, by one step from γ = 0 towards the π of `start`."""
     origin = Linked(link, z, np.zeros(z.shape[1]), *link(np.zeros(len(z))))
-    target = Posterior(start.posterior.prior, expit(origin.log_odds), np.ones(len(z)), np.nan)
-    return evaluate(rows, origin.update(rows, target), start.latency)
+    return evaluate(rows, scoring_step(origin, rows.weight, start.posterior.prior), start.latency)

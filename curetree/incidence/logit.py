@@ -3,38 +3,33 @@
 from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
+from scipy.special import expit
 
 from _modelkit.numerics.compiled import Floats, floats
+from _modelkit.numerics.newton import ascent_direction, backtrack
 from _modelkit.survival.followup import FollowUp
 from curetree.likelihood.em import evaluate
-from curetree.likelihood.entry import with_unseen
-from curetree.likelihood.information import ascent_direction
-from curetree.likelihood.parts import Derivatives, Fit, Incidence, Latency, Posterior
-
-_HALVINGS = 20
+from curetree.likelihood.parts import Derivatives, Fit, Incidence, Latency
+from curetree.likelihood.row import Posterior
 
 Regression = TypeVar("Regression", bound=Incidence)
 
 
-def newton_update(current: Regression, rows: FollowUp, posterior: Posterior) -> Regression:
-    """One scoring step on the binomial likelihood of the posterior weights."""
-    rows, posterior = with_unseen(rows, posterior)
-    prior, uncured = posterior.prior, posterior.uncured
+def scoring_step(current: Regression, weight: Floats, uncured: Floats) -> Regression:
+    """One step on the binomial likelihood of the shares `uncured`."""
+    prior = expit(current.log_odds)
 
     def merit(one: Incidence) -> float:
         expected = uncured * one.log_odds - np.logaddexp(0.0, one.log_odds)
-        return float(rows.weight @ expected) - one.penalty
+        return float(weight @ expected) - one.penalty
 
     jacobian, gradient, curvature = current.derivatives(np.zeros(len(prior)))
-    information = (jacobian.T * (rows.weight * prior * (1 - prior))) @ jacobian + curvature
-    step, _ = ascent_direction(information, (rows.weight * (uncured - prior)) @ jacobian - gradient)
-    start = merit(current)
-    for _ in range(_HALVINGS):
-        trial = current.at(current.params + step)
-        if merit(trial) >= start:
-            return trial
-        step = step / 2
-    return current
+    information = (jacobian.T * (weight * prior * (1 - prior))) @ jacobian + curvature
+    step, _ = ascent_direction(information, (weight * (uncured - prior)) @ jacobian - gradient)
+    better = backtrack(
+        lambda share: current.at(current.params + share * step), merit, merit(current)
+    )
+    return better or current
 
 
 class Logit(NamedTuple):
@@ -46,7 +41,7 @@ class Logit(NamedTuple):
     penalty: float = 0.0
 
     def update(self, rows: FollowUp, posterior: Posterior) -> Self:
-        return newton_update(self, rows, posterior)
+        return scoring_step(self, *posterior.with_unseen(rows.weight))
 
     def at(self, params: Floats) -> Self:
         return type(self)(self.z, params, self.z @ params)
@@ -64,12 +59,11 @@ class Logit(NamedTuple):
 def start_logit(rows: FollowUp, z: Floats, latency: Latency, *, few_cured: bool = False) -> Fit:
     """One M-step as if every censored row were cured. `z` is sorted, with its intercept.
 
-    The likelihood can have a second summit, where few are cured and low hazards stand in for cure.
+    The likelihood can have a second maximum, where few are cured and low hazards stand in for cure.
     `few_cured` starts near that one, by calling only the rows after the last event cured.
     """
     uncured = rows.event
     if few_cured:
         uncured = floats(rows.time <= rows.time[rows.event > 0][-1])
-    guess = Posterior(uncured, np.full(len(z), 0.5), np.ones(len(z)), np.nan)
-    incidence = Logit(z, np.zeros(z.shape[1]), np.zeros(len(z))).update(rows, guess)
+    incidence = scoring_step(Logit(z, np.zeros(z.shape[1]), np.zeros(len(z))), rows.weight, uncured)
     return evaluate(rows, incidence, latency.update(rows, uncured))

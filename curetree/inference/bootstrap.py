@@ -7,8 +7,8 @@ import numpy as np
 
 from _modelkit.numerics.compiled import Floats
 from _modelkit.numerics.resampling import ResampleFailed
+from _modelkit.survival.tail import Tail
 from curetree.fitting.problem import Problem
-from curetree.latency.tail import Tail
 from curetree.likelihood.parts import Parts
 from curetree.likelihood.uncertainty import cure_fraction, invert_information
 

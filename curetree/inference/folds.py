@@ -7,6 +7,7 @@ import numpy as np
 
 from _modelkit.arguments import check_count
 from _modelkit.numerics.compiled import Floats, Ints
+from _modelkit.numerics.folds import at_random
 from _modelkit.numerics.parallel import parallel_map
 from _modelkit.survival.followup import FollowUp
 from _modelkit.survival.scoring import Status, mid_ranks
@@ -30,16 +31,10 @@ class Folds(NamedTuple):
         """Deal the patients at random, with the events spread evenly."""
         check_count("cv", cv, least=2)
         limits.refuse_over(limits.FOLDS, cv, "folds", "Five or ten are usual.")
-        rng = np.random.default_rng(rng)
-        counts = np.zeros((cv, len(rows.time)))
         for event, kind in enumerate(("censored patients", "events")):
-            among = rows.event == event
-            left = rows.weight[among].astype(np.int64)
-            if left.sum() < cv:
-                raise ValueError(f"{cv} folds need {cv} {kind}, but there are {left.sum()}.")
-            for fold in range(cv):
-                drawn = rng.multivariate_hypergeometric(left, left.sum() // (cv - fold))
-                counts[fold, among], left = drawn, left - drawn
+            if (total := int(rows.weight[rows.event == event].sum())) < cv:
+                raise ValueError(f"{cv} folds need {cv} {kind}, but there are {total}.")
+        counts = at_random(rows.event, rows.weight, cv, np.random.default_rng(rng))
         number, position = np.nonzero(counts)
         ends = number.searchsorted(np.arange(cv + 1))
         parts = [slice(*ends[fold : fold + 2]) for fold in range(cv)]

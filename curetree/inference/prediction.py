@@ -18,7 +18,7 @@ from curetree import limits
 from curetree.design.columns import Columns
 from curetree.design.outcome import on_event_times
 from curetree.fitting.problem import Problem
-from curetree.likelihood.entry import log_survival
+from curetree.likelihood import row
 from curetree.likelihood.parts import Fit, Parts
 
 PROBABILITIES = ("cure", "uncured")
@@ -81,7 +81,7 @@ class Query(NamedTuple):
             # Past a zero tail both hazards are infinite, and nobody uncured lasts any longer.
             since = cumhaz - np.where(np.isfinite(survived), survived, 0.0)
             cumhaz = np.where(self.times > self.given, since.clip(min=0.0), 0.0)
-        return log_odds - survived, cumhaz
+        return row.log_odds_given(log_odds, survived), cumhaz
 
     def answer(self, ingredients: Ingredients) -> Floats:
         """Rows by times, or one column for a probability."""
@@ -150,8 +150,8 @@ def curve(which: str, log_odds: Floats, cumhaz: Floats) -> Floats:
     if which == "latency":
         return np.exp(-cumhaz)
     if which == "survival":
-        return 1 + expit(log_odds) * np.expm1(-cumhaz)
-    return 0.0 - log_survival(log_odds, cumhaz)
+        return row.survival(log_odds, cumhaz)
+    return 0.0 - row.log_survival(log_odds, cumhaz)
 
 
 def _read_rows(

@@ -11,6 +11,7 @@ from _modelkit.survival.kaplan_meier import KaplanMeier, kaplan_meier
 from curetree import limits
 from curetree.fitting.problem import Problem
 from curetree.likelihood.parts import Fit, Latency
+from curetree.likelihood.row import log_odds_given
 
 
 def simulate(problem: Problem, fit: Fit, n: int, rng: np.random.Generator) -> pd.DataFrame:
@@ -26,7 +27,7 @@ def simulate(problem: Problem, fit: Fit, n: int, rng: np.random.Generator) -> pd
     survived = np.zeros(len(x))
     if rows.entry is not None:
         survived = fit.latency.predict(x, rows.entry[patients, None])[:, 0]
-    uncured = expit(log_odds - survived)
+    uncured = expit(log_odds_given(log_odds, survived))
     censoring = kaplan_meier(rows._replace(event=1 - rows.event))
     tables = []
     for _ in range(n):

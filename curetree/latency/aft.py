@@ -11,12 +11,13 @@ import numpy as np
 
 from _modelkit.numerics.compiled import Floats
 from _modelkit.survival.followup import NO_ROWS, FollowUp
+from _modelkit.survival.tail import Tail
 from curetree.incidence.learned import with_verdict_of
 from curetree.latency.cox import Cox, start_cox
 from curetree.latency.gehan import minimize_gehan
-from curetree.latency.tail import Tail
 from curetree.likelihood.em import Estimate, evaluate, maximize
-from curetree.likelihood.parts import Entrants, Profiled
+from curetree.likelihood.parts import Profiled
+from curetree.likelihood.row import Exposure
 
 # The minimiser sits where some residuals tie, so rounding error would decide their order. They are
 # ordered as for a slightly smaller β instead, and rounded so that true ties stay ties.
@@ -54,7 +55,7 @@ class Aft(NamedTuple):
         return np.zeros(len(self.x))
 
     @property
-    def log_hazard(self) -> float:
+    def log_hazard(self) -> Floats:
         return self.errors.log_hazard
 
     def with_tail(self, tail: Tail) -> Self:
@@ -72,15 +73,10 @@ class Aft(NamedTuple):
         return self._replace(params=params, errors=_errors(self.rows, residuals, self.tail))
 
     def profile(
-        self,
-        rows: FollowUp,
-        uncured: Floats,
-        variance: Floats,
-        jacobian: Floats,
-        entrants: Entrants | None = None,
+        self, jacobian: Floats, at_exit: Exposure, at_entry: Exposure | None
     ) -> Profiled | None:
         """β has no score. Its information only tells in which directions the events vary."""
-        inner = self.errors.profile(rows, uncured, variance, jacobian)
+        inner = self.errors.profile(jacobian, at_exit, None)
         if inner is None:
             return None
         split, size = len(inner.score), len(inner.score) + len(self.params)

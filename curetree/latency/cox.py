@@ -5,103 +5,13 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from _modelkit.numerics.compiled import Bools, Floats, Ints, floats, ints, kernel
+from _modelkit.numerics.compiled import Floats, Ints, floats, ints, kernel
 from _modelkit.survival import risksets
-from _modelkit.survival.followup import FollowUp, entry_times
-from curetree.latency.tail import Late, Tail
-from curetree.likelihood.parts import Entrants, Profiled
-
-_HALVINGS = 20
-# In log relative risk. So far ahead of all others, a row fills its risk set to every digit.
-_LEAD = 50.0
-_LARGEST_EXPONENT = 340.0  # the square of a relative risk must stay finite
-
-
-class CoxData(NamedTuple):
-    """What stays fixed while a Cox latency is fitted."""
-
-    x: Floats  # less `centre`
-    centre: Floats
-    event: Floats
-    events: Floats  # the weight of each row's event
-    steps: risksets.Steps
-    tail: Tail
-    late: Late  # what the tail means for each row
-    entry: tuple[Ints, Late] | None = None  # each row's last step and tail, as of its entry
-    logged: bool = False  # whether the times are logarithms already
-
-    def linear(self, params: Floats) -> tuple[Floats, Floats]:
-        """Each row's log relative risk, and its derivatives.
-
-        A stratum's first event may lead the others so far, or its last lag so far, that going
-        further changes only its own jump. It is held there, which keeps the likelihood exact and
-        finite. Any other event is left to overflow, and so to be rejected.
-        """
-        linear = self.x @ params
-        if not np.abs(linear).max(initial=0.0) > _LEAD:
-            return linear, self.x
-        last, mass, is_event = self.steps.last, np.append(self.steps.mass, 0.0), self.event > 0
-        alone = is_event & (np.bincount(last, self.event)[last] == 1)
-        first = alone & (mass[last - self.steps.parts[last]] == 0)
-        final = alone & (mass[last + 1] == 0)
-        others = linear[is_event & ~first & ~final]
-        highest = np.where(first, others.max(initial=0.0) + _LEAD, np.inf)
-        lowest = np.where(final, others.min(initial=0.0) - _LEAD, -np.inf)
-        held = linear.clip(lowest, np.where(is_event, highest, _LARGEST_EXPONENT))
-        return held, self.x * (held == linear)[:, None]
-
-    def hazards(self, jumps: Floats) -> Floats:
-        steps = self.steps
-        total = risksets.cumulate(jumps, steps.mass)
-        return self.late.hazard(risksets.row_hazards(total, steps.parts, steps.last, self.event))
-
-    def sums(self, columns: Floats, scale: Floats) -> Floats:
-        steps, scale = self.steps, scale * self.late.stretch
-        return risksets.step_sums(columns, scale, steps.parts, steps.last, self.event)
-
-    def until_entry(self) -> Self:
-        """The same rows, censored as they enter."""
-        assert self.entry is not None
-        (last, late), none = self.entry, np.zeros(len(self.event))
-        steps = self.steps._replace(last=last)
-        return self._replace(event=none, events=none, steps=steps, late=late, entry=None)
-
-    def beyond(self, times: Floats, stratum: Ints | int) -> Floats:
-        """How far `times` lie past their stratum's last event, in log time; 0 if they do not."""
-        end = self.steps.end[stratum]
-        with np.errstate(divide="ignore", invalid="ignore"):
-            return np.where(times > end, times - end if self.logged else np.log(times / end), 0.0)
-
-    def has_events(self) -> Bools:
-        """For each stratum."""
-        return np.bincount(self.steps.stratum, self.steps.mass) > 0
-
-
-class Partial(NamedTuple):
-    """Cox's partial likelihood at one β, with the baseline that goes with it."""
-
-    loglik: float
-    jumps: Floats
-    direction: Floats  # Newton's step for β
-    factor: Floats  # the information's Cholesky factor, in the lower triangle
-
-
-def partial_likelihood(data: CoxData, weight: Floats, params: Floats) -> Partial:
-    """Evaluate with each row's risk times `weight`, which is its own weight times w."""
-    (linear, x), size = data.linear(params), len(params)
-    risk = weight * np.exp(linear)
-    jumps, information = np.zeros(len(data.steps.mass)), np.zeros((size, size))
-    sums = data.sums(x, risk)
-    before = None if data.entry is None else data.until_entry()
-    if before:
-        sums -= before.sums(x, risk)
-    loglik = data.events @ linear
-    loglik += risksets.breslow_jumps(sums, data.steps.mass, jumps, information)
-    exposure = data.hazards(jumps)
-    if before:
-        exposure -= np.where(risk > 0, before.hazards(jumps), 0.0)
-    direction = risksets.cox_direction(x, data.events @ x, risk, exposure, information)
-    return Partial(float(loglik), jumps, direction, information)
+from _modelkit.survival.cox import LARGEST_EXPONENT, CoxData, newton_step
+from _modelkit.survival.followup import FollowUp
+from _modelkit.survival.tail import Tail
+from curetree.likelihood.parts import Profiled
+from curetree.likelihood.row import Exposure
 
 
 class Cox(NamedTuple):
@@ -118,7 +28,7 @@ class Cox(NamedTuple):
     @classmethod
     def of(cls, data: CoxData, params: Floats, jumps: Floats) -> Self:
         linear, slopes = data.linear(params)
-        risk = np.exp(linear.clip(min=-2 * _LARGEST_EXPONENT))  # never 0: the tail may be infinite
+        risk = np.exp(linear.clip(min=-2 * LARGEST_EXPONENT))  # never 0: the tail may be infinite
         return cls(data, params, jumps, linear, slopes, risk, data.hazards(jumps) * risk)
 
     @property
@@ -126,47 +36,33 @@ class Cox(NamedTuple):
         return self.data.until_entry().hazards(self.jumps) * self.relative_risk
 
     @property
-    def log_hazard(self) -> float:
-        mass = self.data.steps.mass
-        jumps = mass @ np.log(np.where(mass > 0, self.jumps, 1.0))
-        return float(jumps + self.data.events @ self.linear)
+    def log_hazard(self) -> Floats:
+        steps = self.data.steps
+        logs = np.log(np.where(steps.mass > 0, self.jumps, 1.0))
+        return risksets.row_hazards(logs, steps.parts, steps.last, self.data.event) + self.linear
 
     def with_tail(self, tail: Tail) -> Self:
         """The same coefficients and jumps under another tail."""
-        data = self.data
-        entry = data.entry and (data.entry[0], tail.at(data.entry[1].beyond))
-        data = data._replace(tail=tail, late=tail.at(data.late.beyond), entry=entry)
+        data = self.data.with_tail(tail)
         return self._replace(data=data, cumhaz=data.hazards(self.jumps) * self.relative_risk)
 
     def update(self, rows: FollowUp, uncured: Floats) -> Self:
         """One Newton step on the weighted partial likelihood, then the baseline."""
-        data = self.data
-        weight = rows.weight * uncured * (data.late.added < np.inf)
-        with np.errstate(over="ignore", invalid="ignore"):  # a wild step loses
-            start = partial_likelihood(data, weight, self.params)
-            for halvings in range(_HALVINGS):
-                params = self.params + start.direction * 0.5**halvings
-                trial = partial_likelihood(data, weight, params)
-                if start.loglik - 1e-13 * abs(start.loglik) <= trial.loglik < np.inf:
-                    return self.of(data, params, trial.jumps)
-        return self.of(data, self.params, start.jumps)
+        weight = rows.weight * uncured * (self.data.late.added < np.inf)
+        better = newton_step(self.data, weight, self.params)
+        return self.of(self.data, better.params, better.jumps)
 
     def at(self, params: Floats) -> Self:
         return self.of(self.data, params, self.jumps)
 
     def profile(
-        self,
-        rows: FollowUp,
-        uncured: Floats,
-        variance: Floats,
-        jacobian: Floats,
-        entrants: Entrants | None = None,
+        self, jacobian: Floats, at_exit: Exposure, at_entry: Exposure | None
     ) -> Profiled | None:
         data, split = self.data, jacobian.shape[1]
-        terms = self._terms(rows.weight * uncured, variance, jacobian)
-        if entrants:
+        terms = self._terms(*at_exit, jacobian)
+        if at_entry:
             before = self._replace(data=data.until_entry(), cumhaz=self.entry_cumhaz)
-            for total, part in zip(terms, before._terms(*entrants, jacobian), strict=True):
+            for total, part in zip(terms, before._terms(*at_entry, jacobian), strict=True):
                 total -= part
         score, information, at_risk, missing, cross = terms
         pivots = np.zeros((3, len(self.jumps)))
@@ -219,7 +115,7 @@ class Cox(NamedTuple):
     def _read(self, x: Floats) -> tuple[Floats, Ints | int]:
         """New rows' relative risks and strata, each as a column."""
         linear = (x[:, : len(self.params)] - self.data.centre) @ self.params
-        risk = np.exp(linear.clip(-_LARGEST_EXPONENT, _LARGEST_EXPONENT))
+        risk = np.exp(linear.clip(-LARGEST_EXPONENT, LARGEST_EXPONENT))
         return risk[:, None], ints(x[:, -1:]) if len(self.data.steps.end) > 1 else 0
 
     def predict(self, x: Floats, times: Floats) -> Floats:
@@ -278,31 +174,8 @@ def rowless_cox(
 def start_cox(
     rows: FollowUp, x: Floats, tail: Tail, ties: str, n_strata: int = 0, logged: bool = False
 ) -> Cox:
-    """A Cox latency with β = 0, whose baseline takes every censored row to be cured.
-
-    `x` is in the order of `rows`, has no intercept, and is near 0 for a typical row. With strata,
-    its last column is their code.
-    """
-    stratum: Ints | int = 0
-    if n_strata:
-        x, stratum = x[:, :-1], ints(x[:, -1])
-    events, origin = rows.weight * rows.event, np.zeros(x.shape[1])
-    # A saved file's finite addition is that of a patient with the events' mean covariates.
-    centre = events @ x / events.sum() if 0 < tail.added < np.inf else origin
-    steps = risksets.baseline_steps(rows, ties, stratum, max(n_strata, 1))
-    x = floats(x - centre)
-    data = CoxData(x, centre, rows.event, events, steps, tail, tail.at(origin), None, logged)
-
-    def late(times: Floats) -> Late:
-        # In a stratum without events, everyone has outlasted them all.
-        outlasted = ~data.has_events()[stratum] & (times > -np.inf)
-        return tail.at(np.where(outlasted, np.inf, data.beyond(times, stratum)))
-
-    data = data._replace(late=late(rows.time))
-    jumps = np.zeros(len(steps.mass))
-    sums = data.sums(np.empty((len(x), 0)), events)
-    risksets.breslow_jumps(sums, steps.mass, jumps, np.empty((0, 0)))
-    if rows.entry is not None:
-        entry = entry_times(rows)
-        data = data._replace(entry=(steps.locate(entry, stratum), late(entry)))
-    return Cox.of(data, origin, jumps)
+    """A Cox latency with β = 0, whose baseline takes every censored row to be cured."""
+    data = CoxData.of(rows, x, tail, ties, n_strata, logged)
+    jumps, sums = np.zeros(len(data.steps.mass)), data.sums(np.empty((len(x), 0)), data.events)
+    risksets.breslow_jumps(sums, data.steps.mass, jumps, np.empty((0, 0)))
+    return Cox.of(data, np.zeros(len(data.centre)), jumps)

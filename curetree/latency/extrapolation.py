@@ -8,9 +8,9 @@ from scipy import special
 
 from _modelkit.numerics.compiled import Floats
 from _modelkit.survival.followup import FollowUp
+from _modelkit.survival.tail import Tail, power_tail
 from curetree.latency.aft import Aft
 from curetree.latency.cox import Cox
-from curetree.latency.tail import Tail, power_tail
 from curetree.likelihood.em import MAX_ITERATIONS, TOLERANCE, Estimate, evaluate, maximize
 from curetree.likelihood.parts import Fit, Latency
 

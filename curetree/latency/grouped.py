@@ -7,7 +7,8 @@ import numpy as np
 from _modelkit.numerics.compiled import Floats
 from _modelkit.survival.followup import FollowUp
 from curetree.latency.parametric import Parametric
-from curetree.likelihood.parts import Entrants, Profiled
+from curetree.likelihood.parts import Profiled
+from curetree.likelihood.row import Exposure
 
 
 def step_starts(rows: FollowUp) -> Floats | None:
@@ -35,14 +36,13 @@ class Grouped(NamedTuple):
     law: Parametric
     starts: Floats  # a censored row's is its own time
     cumhaz: Floats  # at `starts`
-    log_hazard: float
+    log_hazard: Floats
 
     @classmethod
     def of(cls, law: Parametric, starts: Floats) -> Self:
-        rows, cumhaz = law.rows, law.predict(law.x, starts[:, None])[:, 0]
-        events = rows.event > 0
-        chance = -np.expm1((cumhaz - law.cumhaz)[events])
-        return cls(law, starts, cumhaz, float(rows.weight[events] @ np.log(chance)))
+        cumhaz = law.predict(law.x, starts[:, None])[:, 0]
+        chance = np.where(law.rows.event > 0, -np.expm1(cumhaz - law.cumhaz), 1.0)
+        return cls(law, starts, cumhaz, np.log(chance))
 
     @property
     def params(self) -> Floats:
@@ -58,22 +58,16 @@ class Grouped(NamedTuple):
     def at(self, params: Floats) -> Self:
         return self.of(self.law.at(params), self.starts)
 
-    def profile(
-        self,
-        rows: FollowUp,
-        uncured: Floats,
-        variance: Floats,
-        jacobian: Floats,
-        entrants: Entrants | None = None,
-    ) -> Profiled:
+    def profile(self, jacobian: Floats, at_exit: Exposure, at_entry: Exposure | None) -> Profiled:
         """The rows are censored at their starts, and each event adds log(1 − exp(−its hazard))."""
-        law, split = self.law, jacobian.shape[1]
+        law, rows, split = self.law, self.law.rows, jacobian.shape[1]
         censored = rows._replace(time=self.starts, event=0 * rows.event)
-        whole = law.profile(censored, uncured, variance, jacobian, entrants)
+        whole = law._replace(rows=censored).profile(jacobian, at_exit, at_entry)
         odds = rows.event / np.expm1(np.where(rows.event > 0, law.cumhaz - self.cumhaz, 1.0))
         pull, none = rows.weight * odds, 0 * odds
         (up, bend_up, to_end), (down, bend_down, to_start) = (
-            law.terms(time, none, pull, none, jacobian[:, :0]) for time in (rows.time, self.starts)
+            law.terms(time, none, Exposure(pull, none), jacobian[:, :0])
+            for time in (rows.time, self.starts)
         )
         slopes = to_end - to_start
         whole.score[split:] += down - up

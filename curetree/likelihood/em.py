@@ -5,24 +5,28 @@ objective never falls. The loop stops on the score.
 """
 
 import math
+from functools import partial
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
 
-from _modelkit.numerics.compiled import Floats, kernel
+from _modelkit.numerics.compiled import Floats
+from _modelkit.numerics.newton import ascent_direction, backtrack, less_rounding
 from _modelkit.survival.followup import FollowUp
-from curetree.likelihood.entry import given_entry
-from curetree.likelihood.information import FLAT, ascent_direction, expand, latency_proposals
-from curetree.likelihood.parts import Fit, Incidence, Latency, Posterior, Profiled
+from curetree.likelihood import row
+from curetree.likelihood.information import FLAT, expand, expand_latency
+from curetree.likelihood.parts import Fit, Incidence, Latency, Profiled
 from curetree.likelihood.sparsity import Path
 
 # On scoreᵀ information⁻¹ score: every estimate is within 1e-5 standard errors of the optimum.
 TOLERANCE = 1e-10
 MAX_ITERATIONS = 500
 
-_FRACTIONS = (1.0, 0.5, 0.25, 0.1, 0.03, 0.01)
+FRACTIONS = (1.0, 0.5, 0.25, 0.1, 0.03, 0.01)
 _LARGEST_MOVE = 5.0  # of any row's log-odds in one step, unless it is that extreme already
 _SATURATED = 150.0  # log-odds beyond this may move freely, as long as the likelihood gains
+_objective = attrgetter("objective")
 
 
 class Estimate(NamedTuple):
@@ -47,39 +51,10 @@ class Estimate(NamedTuple):
         return cls(fit, False, unknown, np.outer(unknown, unknown), objectives)
 
 
-@kernel
-def _expect(log_odds: Floats, cumhaz: Floats, event: Floats, weight: Floats, out: Floats) -> float:
-    """Write w, π and F to the rows of `out`. Return the log-likelihood less the log hazards."""
-    loglik = 0.0
-    for i in range(len(event)):
-        smaller = math.exp(-abs(log_odds[i]))
-        likelier = 1.0 / (1.0 + smaller)
-        prior, cured = likelier, smaller * likelier
-        if log_odds[i] < 0.0:
-            prior, cured = cured, prior
-        if event[i] > 0.0:
-            out[0, i], out[1, i], out[2, i] = 1.0, prior, 1.0
-            loglik += weight[i] * (min(log_odds[i], 0.0) + math.log(likelier) - cumhaz[i])
-            continue
-        survival = math.exp(-cumhaz[i])
-        event_free = cured + prior * survival
-        out[1, i], out[2, i] = prior, 1.0 - survival
-        if event_free > 1e-300:
-            out[0, i] = min(prior * survival / event_free, 1.0)
-            loglik += weight[i] * math.log(event_free)
-        else:  # Both terms underflow, so they are added as logarithms.
-            given = log_odds[i] - cumhaz[i]
-            out[0, i] = 1.0 / (1.0 + math.exp(-given))
-            loglik += weight[i] * (math.log1p(math.exp(-abs(given))) - min(log_odds[i], cumhaz[i]))
-    return loglik
-
-
-def expectation(rows: FollowUp, log_odds: Floats, latency: Latency) -> Posterior:
+def expectation(rows: FollowUp, log_odds: Floats, latency: Latency) -> row.Posterior:
     """The E-step."""
-    out = np.empty((3, len(log_odds)))
-    loglik = _expect(log_odds, latency.cumhaz, rows.event, rows.weight, out)
-    posterior = Posterior(out[0], out[1], out[2], loglik + latency.log_hazard)
-    return given_entry(rows, log_odds, latency, posterior)
+    before = np.zeros(len(log_odds)) if rows.entry is None else latency.entry_cumhaz
+    return row.posterior(rows, log_odds, before, latency.cumhaz, latency.log_hazard)
 
 
 def evaluate(rows: FollowUp, incidence: Incidence, latency: Latency) -> Fit:
@@ -88,12 +63,20 @@ def evaluate(rows: FollowUp, incidence: Incidence, latency: Latency) -> Fit:
 
 
 def latency_step(rows: FollowUp, fit: Fit) -> Fit:
-    """An EM step with the incidence held."""
-    if rows.entry is not None:
-        with np.errstate(over="ignore", invalid="ignore", divide="ignore"):  # a wild step loses
-            trials = (evaluate(rows, fit.incidence, new) for new in latency_proposals(rows, fit))
-            return next((new for new in trials if fit.objective <= new.objective < np.inf), fit)
-    return evaluate(rows, fit.incidence, fit.latency.update(rows, fit.posterior.uncured))
+    """An EM step with the incidence held. Delayed entry has no plain M-step, and takes Newton's."""
+    if rows.entry is None:
+        return evaluate(rows, fit.incidence, fit.latency.update(rows, fit.posterior.uncured))
+    with np.errstate(over="ignore", invalid="ignore", divide="ignore"):
+        quadratic = expand_latency(rows, fit, np.empty((len(rows.time), 0)))
+        if quadratic is None or not np.isfinite(quadratic.profiled.information).all():
+            return fit
+        profiled = quadratic.profiled
+        step, _ = ascent_direction(profiled.information, profiled.score)
+
+    def move(fraction: float) -> Fit:
+        return evaluate(rows, fit.incidence, profiled.move(step, fraction))
+
+    return backtrack(move, _objective, fit.objective) or fit
 
 
 def em_step(rows: FollowUp, fit: Fit) -> Fit:
@@ -127,10 +110,11 @@ def maximize(
                 step, definite = ascent_direction(profiled.information, profiled.score, root)
             flat = profiled.score @ step + profiled.baseline_decrement < tolerance
             if flat or len(objectives) > max_iterations:
-                summit = definite or np.linalg.eigvalsh(profiled.information)[0] > -FLAT
-                converged = bool(flat and summit and quadratic.exact)
+                is_maximum = definite or np.linalg.eigvalsh(profiled.information)[0] > -FLAT
+                converged = bool(flat and is_maximum and quadratic.exact)
                 return Estimate(fit, converged, profiled.score, profiled.information, objectives)
-            better = _newton_step(rows, fit, profiled, step)
+            move = partial(try_step, rows, fit, profiled, step)
+            better = backtrack(move, _objective, less_rounding(fit.objective), FRACTIONS)
             if better is None and baseline_only:
                 break
             fit = better or em_step(rows, fit)
@@ -143,16 +127,6 @@ def are_apart(first: Estimate, second: Estimate) -> bool:
     gap = first.params - second.params
     distances = [gap @ one.information @ gap for one in (first, second)]
     return not (first.converged and min(distances) < 1.0) and math.isfinite(distances[1])
-
-
-def _newton_step(rows: FollowUp, fit: Fit, profiled: Profiled, step: Floats) -> Fit | None:
-    """The longest of a few fractions of `step` that does not lower the objective."""
-    floor = fit.objective - 1e-13 * abs(fit.objective)  # allows for rounding in a long sum
-    for fraction in _FRACTIONS:
-        trial = try_step(rows, fit, profiled, step, fraction)
-        if trial is not None and floor <= trial.objective < np.inf:
-            return trial
-    return None
 
 
 def try_step(

@@ -11,16 +11,7 @@ import numpy as np
 
 from _modelkit.numerics.compiled import Floats
 from _modelkit.survival.followup import FollowUp
-
-
-class Posterior(NamedTuple):
-    """The E-step, for each row."""
-
-    uncured: Floats  # w, the probability of being uncured given the row's follow-up
-    prior: Floats  # π, the same before follow-up
-    detection: Floats  # F: 1 for an event, else the chance that an uncured row had had its event
-    loglik: float  # of the observed data, without penalties
-    missed: Floats | float = 0.0  # G: the chance that an uncured row had its event before entry
+from curetree.likelihood.row import Exposure, Posterior
 
 
 class Derivatives(NamedTuple):
@@ -62,13 +53,6 @@ class Incidence(Protocol):
         """A copy that can predict, but holds nothing of the training rows."""
 
 
-class Entrants(NamedTuple):
-    """Each row as it stood on entering, times its weight."""
-
-    uncured: Floats  # the probability of being uncured
-    variance: Floats  # of its cure status
-
-
 class Profiled(NamedTuple):
     """The latency's share of the score and information, with its baseline eliminated.
 
@@ -102,8 +86,8 @@ class Latency(Protocol):
         """The same at each row's entry. Only for rows with delayed entry."""
 
     @property
-    def log_hazard(self) -> float:
-        """The weighted sum of the log hazards at the events."""
+    def log_hazard(self) -> Floats:
+        """Of each row at its own time. Only an event's is read."""
 
     def update(self, rows: FollowUp, uncured: Floats) -> Self:
         """The M-step: improve the fit with each row's risk weighted by `uncured`."""
@@ -112,14 +96,9 @@ class Latency(Protocol):
         """The same model and baseline at other parameters."""
 
     def profile(
-        self,
-        rows: FollowUp,
-        uncured: Floats,
-        variance: Floats,
-        jacobian: Floats,
-        entrants: Entrants | None = None,
+        self, jacobian: Floats, at_exit: Exposure, at_entry: Exposure | None
     ) -> Profiled | None:
-        """Second derivatives, given each row's weighted variance of cure status.
+        """The chain rule from the rows' derivatives. `at_entry` is None unless entry is delayed.
 
         None where the likelihood is not concave in the baseline.
         """

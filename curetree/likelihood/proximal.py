@@ -4,21 +4,23 @@ Each step replaces the penalty by its tangent, which lies above it, and so solve
 quadratic expansion that the EM loop uses. Only steps that raise the objective are taken.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 from scipy.linalg.lapack import dposv
 
 from _modelkit.numerics.compiled import Floats, floats, kernel
+from _modelkit.numerics.newton import backtrack, less_rounding
 from _modelkit.numerics.penalties import Penalty, penalty_terms
 from _modelkit.survival.followup import FollowUp
-from curetree.likelihood.em import TOLERANCE, Estimate, try_step
+from curetree.likelihood.em import FRACTIONS, TOLERANCE, Estimate, try_step
 from curetree.likelihood.information import FLAT, expand
 from curetree.likelihood.parts import Fit, Profiled
 
 _MAX_ITERATIONS = 100
 _MAX_SWEEPS = 500
-_FRACTIONS = (1.0, 0.5, 0.25, 0.1, 0.03, 0.01, 0.001)
+_FRACTIONS = (*FRACTIONS, 0.001)
 
 # A score must pass its threshold by this factor, so that rounding never selects a covariate.
 MARGIN = 1 + 1e-7
@@ -70,7 +72,11 @@ def _lasso(information: Floats, score: Floats, threshold: Floats, params: Floats
 
 def maximize_penalized(rows: FollowUp, fit: Fit, cost: Cost) -> Estimate:
     """Climb until the optimality conditions hold. The score is that of the smooth part alone."""
-    objectives = [fit.objective - cost.terms(fit.params)[0]]
+
+    def net(fit: Fit) -> float:
+        return fit.objective - cost.terms(fit.params)[0]
+
+    objectives = [net(fit)]
     with np.errstate(over="ignore", invalid="ignore", divide="ignore"):
         while len(objectives) <= _MAX_ITERATIONS and (quadratic := expand(rows, fit)) is not None:
             profiled, params = quadratic.profiled, fit.params
@@ -82,16 +88,15 @@ def maximize_penalized(rows: FollowUp, fit: Fit, cost: Cost) -> Estimate:
             same = np.array_equal(kept, (params != 0) | (threshold == 0))
             if same and step @ information @ step + profiled.baseline_decrement < TOLERANCE:
                 curved = (profiled.information + np.diag(bend))[np.ix_(kept, kept)]
-                summit = bool((np.linalg.eigvalsh(curved) > -FLAT).all() and quadratic.exact)
-                return Estimate(fit, summit, profiled.score, profiled.information, objectives)
+                is_maximum = bool((np.linalg.eigvalsh(curved) > -FLAT).all() and quadratic.exact)
+                return Estimate(fit, is_maximum, profiled.score, profiled.information, objectives)
             exact = _exact_step(profiled, params, target, threshold, bend)
-            floor = objectives[-1] - 1e-13 * abs(objectives[-1])
-            trials = [] if exact is None else [(exact, 1.0)]
-            trials += [(step, fraction) for fraction in _FRACTIONS]
-            if (better := _first_gain(rows, fit, profiled, cost, trials, floor)) is None:
+            move, floor = partial(try_step, rows, fit, profiled), less_rounding(objectives[-1])
+            leap = None if exact is None else backtrack(partial(move, exact), net, floor, [1.0])
+            if (better := leap or backtrack(partial(move, step), net, floor, _FRACTIONS)) is None:
                 break
             fit = better
-            objectives.append(fit.objective - cost.terms(fit.params)[0])
+            objectives.append(net(fit))
     return Estimate.abandoned(fit, objectives)
 
 
@@ -114,19 +119,3 @@ def _exact_step(
     _, step[kept], failed = dposv(curved, pull[kept])
     crossed = (np.sign(params + step) != np.sign(target)) & (threshold > 0)
     return None if failed or crossed.any() else step
-
-
-def _first_gain(
-    rows: FollowUp,
-    fit: Fit,
-    profiled: Profiled,
-    cost: Cost,
-    trials: list[tuple[Floats, float]],
-    floor: float,
-) -> Fit | None:
-    """The first of `trials`, each a step and a fraction of it, whose objective reaches `floor`."""
-    for step, fraction in trials:
-        trial = try_step(rows, fit, profiled, step, fraction)
-        if trial is not None and floor <= trial.objective - cost.terms(trial.params)[0] < np.inf:
-            return trial
-    return None

@@ -142,8 +142,8 @@ def _restriction(small: Problem, large: Problem) -> Floats:
         lengths = np.linalg.norm(outer, axis=0)
         within = np.linalg.lstsq(outer / lengths, inner)[0]
         blocks.append(np.linalg.qr(within, "complete")[0][:, inner.shape[1] :].T * lengths)
-    # A parametric latency has its intercept first and its shape last.
-    blocks[1] = np.pad(blocks[1], ((0, 0), (len(large.latency.not_ratios) // 2,) * 2))
+    if baseline := len(large.latency.not_ratios):  # the intercept leads, and the others come last
+        blocks[1] = np.pad(blocks[1], ((0, 0), (1, baseline - 1)))
     return linalg.block_diag(*blocks)
 
 

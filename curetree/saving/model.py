@@ -15,7 +15,7 @@ from _modelkit.saving.rowless import NO_ROWS, label_without_rows
 from _modelkit.saving.values import Record
 from curetree.design.columns import Columns, Relations
 from curetree.design.incidences import INCIDENCES
-from curetree.design.latencies import LATENCIES
+from curetree.design.latencies import LATENCIES, ParametricKind, ParametricMethod
 from curetree.design.outcome import Outcome
 from curetree.design.sample import Sample
 from curetree.design.strata import Strata
@@ -132,7 +132,11 @@ def read_model(record: Record, rows: Record | None) -> MixtureCure:
 def _set_up_without_rows(model: MixtureCure, record: Record) -> None:
     methods: list[Any] = []
     for kinds, part in ((INCIDENCES, record["incidence"]), (LATENCIES, record["latency"])):
-        methods.append(object.__new__(kinds[part["kind"]]))
+        if isinstance(kind := kinds[part["kind"]], ParametricKind):
+            methods.append(object.__new__(ParametricMethod))
+            methods[-1].describe(kind.distribution)
+        else:
+            methods.append(object.__new__(kind))
         methods[-1].columns = _read_columns(part, NO_ROWS, NO_ROWS)
     incidence, latency = methods
     model.tail = latency.tail = record["tail"]

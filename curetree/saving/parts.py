@@ -10,6 +10,8 @@ from _modelkit.saving.checks import numbers, positions, require
 from _modelkit.saving.values import Record
 from _modelkit.survival.followup import NO_ROWS, FollowUp
 from _modelkit.survival.risksets import baseline_steps, cumulate
+from _modelkit.survival.tail import Tail
+from curetree.design.latencies import LATENCIES, ParametricKind
 from curetree.incidence import links
 from curetree.incidence.adjusted import Adjusted
 from curetree.incidence.learned import Learned
@@ -18,16 +20,10 @@ from curetree.incidence.tree import SoftTree
 from curetree.latency import parametric
 from curetree.latency.aft import Aft
 from curetree.latency.cox import Cox, rowless_cox, start_cox
-from curetree.latency.tail import Tail
 from curetree.likelihood.parts import Incidence, Latency
 from curetree.saving.predictors import Describer, read_predictor, read_tree, tree_record
 
 _LINKS = {"probit": links.probit, "cloglog": links.cloglog}
-_FAMILIES = {
-    "weibull": parametric.WEIBULL,
-    "lognormal": parametric.LOGNORMAL,
-    "loglogistic": parametric.LOGLOGISTIC,
-}
 _FEW = 2  # patients
 _EMPTY = np.empty(0)
 
@@ -82,7 +78,7 @@ def latency_record(latency: Latency, rounded: bool) -> Record:
         about = {"kind": "aft", "centre": latency.centre, "baseline": baseline}
     else:
         assert isinstance(latency, parametric.Parametric)
-        about = {"kind": _name(latency.family, _FAMILIES), "centre": latency.centre}
+        about = {"kind": latency.distribution.name, "centre": latency.centre}
     return about | {"coef": latency.params}
 
 
@@ -142,8 +138,9 @@ def read_latency(record: Record) -> Latency:
     if record["kind"] == "aft":
         errors = _read_cox(record["baseline"], _EMPTY, _EMPTY, logged=True)
         return Aft(NO_ROWS, np.empty((0, len(coef))), centre, coef, errors)
-    family, x = _FAMILIES[record["kind"]], np.empty((0, len(coef) - 1))
-    return parametric.Parametric(family, NO_ROWS, x, centre, coef, _EMPTY, 0.0)
+    kind = LATENCIES[record["kind"]]
+    assert isinstance(kind, ParametricKind)
+    return parametric.rowless_parametric(kind.distribution, centre, coef)
 
 
 def _read_cox(baseline: Record, coef: Floats, centre: Floats, logged: bool) -> Cox:

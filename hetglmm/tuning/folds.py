@@ -8,6 +8,7 @@ import numpy as np
 from scipy.special import xlog1py, xlogy
 
 from _modelkit.numerics.compiled import Bools, Floats, Ints, ints
+from _modelkit.numerics.folds import by_value
 from hetglmm.design.matrices import Matrices
 from hetglmm.design.response import BINOMIAL, GAUSSIAN
 from hetglmm.inference.prediction import Effects, Rows, predict_rows
@@ -94,8 +95,8 @@ def deal(matrices: Matrices) -> Ints:
         keys = [np.bincount(units, matrices.frequencies * key) for key in keys]
         # Without genes to tell them by, groups of a balanced design would pass for copies.
         keys += [np.arange(len(keys[0]))] * (term is None)
-    places = np.unique(np.transpose(keys).round(8), axis=0, return_inverse=True)[1].ravel()
-    return (places if units is None else places[units]) % _MOST_FOLDS
+    folds = by_value(np.transpose(keys), _MOST_FOLDS)
+    return folds if units is None else folds[units]
 
 
 def held_out_lambda(unscreened: Matrices, fit: Callable[[Matrices, float], PathPoint]) -> float:

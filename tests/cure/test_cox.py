@@ -7,22 +7,21 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
+from _modelkit.survival.cox import CoxData, newton_step, partial_likelihood
 from _modelkit.survival.followup import sort_rows
+from _modelkit.survival.tail import Tail
 from curetree.datasets import load_bmt
-from curetree.latency.cox import partial_likelihood, start_cox
-from curetree.latency.tail import ZERO
+from curetree.latency.cox import Cox
 
 COXPH = json.loads((Path(__file__).parent / "reference" / "coxph.json").read_text())
 
 
 def fit_cox(rows, x, uncured, ties):
-    # coxph knows no tail, so rows that outlive the last event count as censored at it.
-    rows = rows._replace(time=np.minimum(rows.time, rows.time[rows.event == 1].max()))
-    cox = start_cox(rows, x, ZERO, ties)
-    at_zero = partial_likelihood(cox.data, rows.weight * uncured, cox.params)
+    data, weight = CoxData.of(rows, x, Tail(), ties), rows.weight * uncured
+    best = at_zero = partial_likelihood(data, weight, np.zeros(x.shape[1]))
     for _ in range(8):
-        cox = cox.update(rows, uncured)
-    return cox, at_zero, partial_likelihood(cox.data, rows.weight * uncured, cox.params)
+        best = newton_step(data, weight, best.params)
+    return Cox.of(data, best.params, best.jumps), at_zero, best
 
 
 @pytest.mark.parametrize("case", COXPH)

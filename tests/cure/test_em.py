@@ -6,10 +6,10 @@ from numpy.testing import assert_allclose
 from statsmodels.tools.numdiff import approx_hess3
 
 from _modelkit.survival.followup import sort_rows
+from _modelkit.survival.tail import ZERO, Tail
 from curetree.datasets import simulate
 from curetree.incidence.logit import start_logit
 from curetree.latency.cox import start_cox
-from curetree.latency.tail import ZERO, Tail
 from curetree.likelihood.em import em_step, evaluate, maximize
 
 pytestmark = [

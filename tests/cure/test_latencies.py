@@ -17,11 +17,11 @@ from statsmodels.tools.sm_exceptions import PerfectSeparationWarning
 
 from _modelkit.survival.followup import sort_rows
 from _modelkit.survival.kaplan_meier import kaplan_meier
+from _modelkit.survival.tail import ZERO
 from curetree import MixtureCure, mixture_cure
 from curetree.datasets import load_bmt
 from curetree.latency.cox import start_cox
 from curetree.latency.gehan import minimize_gehan
-from curetree.latency.tail import ZERO
 from curetree.likelihood.em import em_step, evaluate
 from tests.data import extra_data
 

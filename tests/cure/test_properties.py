@@ -12,9 +12,9 @@ from statsmodels.duration.hazard_regression import PHReg
 from statsmodels.tools.numdiff import approx_fprime
 from statsmodels.tools.sm_exceptions import ModelWarning
 
+from _modelkit.survival.tail import ZERO
 from curetree import mixture_cure
 from curetree.design.tails import tail_of
-from curetree.latency.tail import ZERO
 from curetree.likelihood.em import em_step, evaluate, maximize
 
 quick = settings(max_examples=20, derandomize=True, database=None, deadline=None)

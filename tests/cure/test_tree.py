@@ -8,12 +8,12 @@ from numpy.testing import assert_allclose
 from scipy.special import expit
 
 from _modelkit.survival.followup import sort_rows
+from _modelkit.survival.tail import Tail
 from curetree import datasets, mixture_cure
 from curetree.incidence.tree import TreeSettings, Variable, describe, fit_tree
 from curetree.incidence.tree.conditions import Range
 from curetree.incidence.tree.rules import Branch, Tree
 from curetree.latency.cox import start_cox
-from curetree.latency.tail import Tail
 from curetree.plots.tree import draw_tree
 from tests.data import extra_data
 

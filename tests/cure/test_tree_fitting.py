@@ -47,7 +47,7 @@ def rows():
     failed = rng.uniform(0.5, 1.0, N)
     event = rng.random(N) < by_hand(NODES.params, features) * failed
     return Rows.whole(
-        features, event * 1.0, np.where(event, 1, failed), rng.integers(1, 4, N) * 1.0
+        features, event * 1.0, np.where(event, 1, failed), rng.integers(1, 4, N) * 1.0, 0 * failed
     )
 
 

@@ -73,7 +73,7 @@ def test_delayed_entry_conditions_on_being_event_free():
 
     slope, p = approx_fprime(np.array([0.4]), loglik, centered=True)[0], expit(0.4)
     assert_allclose(score_and_information(Nodes.leaf(0.4, 1), rows)[0], slope - 0.4 / 25, 1e-6)
-    assert_allclose(rows.derivative(np.full(3, p)).sum() * p * (1 - p), slope, 1e-6)
+    assert_allclose(rows.terms(np.full(3, p))[1].sum() * p * (1 - p), slope, 1e-6)
 
 
 def test_the_rules_show_that_stage_matters_with_favourable_histology():

@@ -13,10 +13,12 @@ from scipy.optimize import minimize
 from scipy.special import expit, logit
 
 from _modelkit.numerics.compiled import Floats
+from _modelkit.numerics.folds import in_turn
 from _modelkit.survival.followup import FollowUp
 from curetree.incidence.learned import Average, Learned, Predictor
 from curetree.incidence.learning.target import Member, Target
-from curetree.likelihood.parts import Fit, Posterior
+from curetree.likelihood.parts import Fit
+from curetree.likelihood.row import Posterior
 
 FOLDS = 5
 _MOST_COPIES = 10  # a resample draws one patient more often than this once in 10⁸
@@ -32,12 +34,8 @@ def deal(event: Floats, weight: Floats, resampled: bool, rng: np.random.Generato
     The patients behind a frequency weight are different people, and are dealt one by one. A
     resample's copies of one patient stay together, or the copy would give away the original.
     """
-    order = np.lexsort((rng.random(len(event)), event))
     cards = np.where(resampled & (weight <= _MOST_COPIES), 1.0, np.ceil(weight))
-    dealt = np.append(0.0, cards[order].cumsum())
-    held = np.empty((FOLDS, len(event)))
-    held[:, order] = np.diff((dealt + np.arange(FOLDS)[:, None]) // FOLDS)
-    return held * (weight / cards)
+    return in_turn(event, cards, FOLDS, rng) * (weight / cards)
 
 
 class Blend(NamedTuple):

@@ -9,32 +9,27 @@ from scipy.special import expit
 from _modelkit.numerics.compiled import Floats, Ints
 from _modelkit.survival.followup import FollowUp
 from curetree.incidence.learned import Predictor
-from curetree.likelihood.entry import with_unseen
-from curetree.likelihood.parts import Posterior
+from curetree.likelihood.row import Posterior, held_rows
 
 
 class Target(NamedTuple):
     """The E-step for some rows.
 
     A classifier fits `uncured`. Other learners fit the observed likelihood with the latency held,
-    in which an event counts π and a censored row 1 − πF; that takes far fewer rounds of EM.
+    which takes far fewer rounds of EM.
     """
 
     event: Floats
     failed: Floats  # F, and 1 for an event
-    missed: Floats  # G: the same at entry, which divides the likelihood by 1 − πG
+    missed: Floats  # G: the same at entry
     uncured: Floats  # w, of the row and its like who had their event before they could enter
     multiple: Floats  # how many times the row's weight they are together; 1 without delayed entry
     weight: Floats
 
     @classmethod
     def of(cls, rows: FollowUp, posterior: Posterior) -> "Target":
-        everyone, completed = with_unseen(rows, posterior)
-        missed = np.zeros(len(rows.weight)) + posterior.missed
-        multiple = everyone.weight / rows.weight
-        return cls(
-            rows.event, posterior.detection, missed, completed.uncured, multiple, rows.weight
-        )
+        multiple, uncured = posterior.with_unseen(np.ones(len(rows.weight)))
+        return cls(rows.event, posterior.failed, posterior.missed, uncured, multiple, rows.weight)
 
     @property
     def class_weights(self) -> Floats:
@@ -48,12 +43,11 @@ class Target(NamedTuple):
         """The log-likelihood, with each row's score and Fisher information in its log-odds."""
         bounded = np.clip(log_odds, -30.0, 30.0)
         uncured, cured = expit(bounded), expit(-bounded)
-        event_free = cured + uncured * (1.0 - self.failed)
-        entered = cured + uncured * (1.0 - self.missed)
-        loglik = self.weight @ np.log(np.where(self.event > 0, uncured, event_free) / entered)
-        odds, odds_missed = self.failed * uncured / event_free, self.missed * uncured / entered
-        score = self.weight * cured * (np.where(self.event > 0, 1.0, -odds) + odds_missed)
-        return float(loglik), score, self.weight * cured**2 * (odds - odds_missed)
+        value, slope, information = held_rows(uncured, cured, self.event, self.failed, self.missed)
+        rate = uncured * cured  # of π in the log-odds
+        information *= cured + uncured * (1.0 - self.missed)
+        loglik = float(self.weight @ np.log(value))
+        return loglik, self.weight * rate * slope, self.weight * rate**2 * information
 
 
 class Learner(Protocol):

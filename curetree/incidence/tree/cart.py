@@ -10,6 +10,7 @@ from scipy.optimize import minimize
 from scipy.special import expit
 
 from _modelkit.numerics.compiled import Bools, Floats, Ints, floats, ints, kernel
+from _modelkit.numerics.folds import by_group
 from curetree.incidence.tree.covariates import Coding
 from curetree.incidence.tree.structure import LEAF, STEP, Nodes
 
@@ -31,7 +32,7 @@ class Labelled(NamedTuple):
         return Labelled(self.values[chosen], self.uncured[chosen], self.group[chosen])
 
     def folds(self, count: int, rng: np.random.Generator) -> list[Bools]:
-        fold = rng.permutation(self.group.max() + 1)[self.group] % count
+        fold = by_group(self.group, count, rng)
         return [held for k in range(count) if (held := fold == k).any()]
 
 

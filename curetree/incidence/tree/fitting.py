@@ -1,9 +1,4 @@
-"""Fit a tree's coefficients to the observed-data likelihood, with the latency held.
-
-An event contributes π and a censored row 1 − πF, where F = 1 − S_u is the probability that an
-uncured subject would have had the event by then. With delayed entry, both are divided by 1 − πG,
-where G is the same probability at entry.
-"""
+"""Fit a tree's coefficients to the observed-data likelihood, with the latency held."""
 
 import math
 from typing import NamedTuple
@@ -13,6 +8,7 @@ import numpy as np
 from _modelkit.numerics.compiled import Bools, Floats, Ints, kernel
 from _modelkit.numerics.linalg import cholesky, cholesky_solve
 from curetree.incidence.tree.structure import BLOCK, LEAF, Nodes, flow_through, route
+from curetree.likelihood.row import held_row, held_rows
 
 # Normal priors, on standardised features, keep the fit finite where a leaf or a gate separates.
 LEAF_SD, SLOPE_SD, BIAS_SD = 5.0, 10.0, 20.0
@@ -36,30 +32,17 @@ class Rows(NamedTuple):
 
     @classmethod
     def whole(
-        cls, features: Floats, event: Floats, failed: Floats, weight: Floats,
-        missed: Floats | float = 0.0,
-    ) -> "Rows":  # fmt: skip
+        cls, features: Floats, event: Floats, failed: Floats, weight: Floats, missed: Floats
+    ) -> "Rows":
         zeros = np.zeros(len(event))
-        return cls(features, event, failed, weight, zeros, zeros + 1.0, zeros + missed)
+        return cls(features, event, failed, weight, zeros, zeros + 1.0, missed)
 
     def take(self, index: Ints) -> "Rows":
         return Rows(*[array.take(index, -1) for array in self])
 
-    def likelihood(self, uncured: Floats) -> Floats:
-        seen = np.where(self.event > 0.0, uncured, 1.0 - uncured * self.failed)
-        return seen / (1.0 - uncured * self.missed)
-
-    def derivative(self, uncured: Floats) -> Floats:
-        """Of each row's log-likelihood in π."""
-        seen = np.where(
-            self.event > 0.0, 1.0 / uncured, -self.failed / (1.0 - uncured * self.failed)
-        )
-        return seen + self.missed / (1.0 - uncured * self.missed)
-
-    def information(self, uncured: Floats) -> Floats:
-        """Each row's Fisher information about π."""
-        spread = uncured * (1.0 - uncured * self.failed) * (1.0 - uncured * self.missed) ** 2
-        return (self.failed - self.missed) / spread
+    def terms(self, uncured: Floats) -> Floats:
+        """Each row's likelihood, and its log's slope and Fisher information in π."""
+        return held_rows(uncured, 1.0 - uncured, self.event, self.failed, self.missed)
 
 
 class Fitted(NamedTuple):
@@ -168,11 +151,8 @@ def _evaluate(
         w, held, part = weight[first:], rest[first:], share[first:]
         for i in range(size):
             uncured = min(max(held[i] + part[i] * value[i], 1e-14), 1.0 - 1e-14)
-            survives, inflation = 1.0 - uncured * f[i], 1.0 / (1.0 - uncured * g[i])
-            seen, window = d[i] * uncured + (1.0 - d[i]) * survives, max(f[i] - g[i], 0.0)
-            likelihood[i] = seen * inflation
-            root[i] = part[i] * inflation * math.sqrt(w[i] * window / (uncured * survives))
-            residual[i] = part[i] * w[i] * ((d[i] - (1.0 - d[i]) * f[i]) / seen + g[i] * inflation)
+            likelihood[i], pull, fisher = held_row(uncured, 1.0 - uncured, d[i], f[i], g[i])
+            root[i], residual[i] = part[i] * math.sqrt(w[i] * fisher), part[i] * w[i] * pull
         for i in range(size):
             objective += w[i] * math.log(likelihood[i])
         n_active = 0

@@ -13,8 +13,8 @@ from curetree.incidence.tree.covariates import Coding, Variable, prepare_covaria
 from curetree.incidence.tree.incidence import SoftTree
 from curetree.incidence.tree.structure import Nodes, uncured_probability
 from curetree.likelihood.em import Estimate, evaluate
-from curetree.likelihood.entry import with_unseen
-from curetree.likelihood.parts import Latency, Posterior
+from curetree.likelihood.parts import Latency
+from curetree.likelihood.row import Posterior
 
 IMPUTATIONS = 5  # in each round
 WINDOW = 5  # the rounds that are averaged
@@ -47,7 +47,7 @@ def fit_cart(
     def impute(posterior: Posterior) -> Labelled:
         uncured = rng.binomial(counts, posterior.uncured[order])
         cured = counts - uncured
-        uncured += rng.poisson((with_unseen(rows, posterior)[0].weight - rows.weight)[order])
+        uncured += rng.poisson((posterior.with_unseen(rows.weight)[0] - rows.weight)[order])
         group, label = np.divmod(np.arange(2 * len(z)).repeat(np.c_[cured, uncured].ravel()), 2)
         return Labelled(values[order[group]], label.astype(float), group)
 

@@ -9,7 +9,8 @@ from _modelkit.survival.followup import FollowUp
 from curetree.incidence.tree.covariates import Coding
 from curetree.incidence.tree.fitting import Rows, fit_nodes, prior_precision
 from curetree.incidence.tree.structure import BLOCK, Nodes, route, subtree_ends, uncured_probability
-from curetree.likelihood.parts import Derivatives, Posterior
+from curetree.likelihood.parts import Derivatives
+from curetree.likelihood.row import Posterior
 
 _STRIDE = 2 * BLOCK
 
@@ -42,7 +43,7 @@ class SoftTree(NamedTuple):
 
     def update(self, rows: FollowUp, posterior: Posterior) -> Self:
         held = Rows.whole(
-            self.features, rows.event, posterior.detection, rows.weight, posterior.missed
+            self.features, rows.event, posterior.failed, rows.weight, posterior.missed
         )
         return self.at(fit_nodes(self.nodes, held, tolerance=1e-12, max_steps=5).nodes.params)
 

@@ -52,15 +52,17 @@ class Standing(NamedTuple):
 
     flow: Flow
     derivative: Floats  # of the row's log-likelihood in π
-    residual: Floats  # w − π
+    information: Floats  # Fisher's, about π
+    residual: Floats  # the derivative in the log-odds
     loglik: Floats  # times the row's weight
 
     @classmethod
     def of(cls, nodes: Nodes, rows: Rows) -> "Standing":
         flow = flow_through(nodes, rows.features)
         uncured = flow.value[0]
-        derivative, loglik = rows.derivative(uncured), np.log(rows.likelihood(uncured))
-        return cls(flow, derivative, uncured * (1.0 - uncured) * derivative, rows.weight * loglik)
+        likelihood, derivative, information = rows.terms(uncured)
+        residual = uncured * (1.0 - uncured) * derivative
+        return cls(flow, derivative, information, residual, rows.weight * np.log(likelihood))
 
 
 def propose_branches(
@@ -217,8 +219,8 @@ def _screen_terms(
     gates = (nodes.kind == SOFT).nonzero()[0]
     if len(gates) == 0:
         return gates, gates
-    uncured, slope, features = standing.flow.value[0], standing.flow.slope[gates], rows.features
-    fisher = slope**2 * (rows.weight * rows.information(uncured))
+    slope, features = standing.flow.slope[gates], rows.features
+    fisher = slope**2 * (rows.weight * standing.information)
     score = (slope * (rows.weight * standing.derivative)) @ features.T
     first, second = fisher @ features.T, fisher @ (features**2).T
     variance = second - first**2 / (first[:, :1] + BIAS_SD**-2) + SLOPE_SD**-2

@@ -40,14 +40,10 @@ def _gate_cuts(nodes: Nodes, rows: Rows, charges: Charges) -> tuple[Ints, Ints, 
     gates = (nodes.kind != LEAF).nonzero()[0]
     no, yes = gates + 1, ends[gates + 1]
     gate, kept, dropped = (np.concatenate(pair) for pair in ((gates, gates), (no, yes), (yes, no)))
-    # A row's likelihood is a ratio of two lines in π, so it changes by the factor
-    # 1 + derivative · change / (1 − hidden · change), where `hidden` is 0 without delayed entry.
-    change = flow.value[kept] - flow.value[gate]
-    change *= flow.reach[gate]
-    if rows.missed.any():
-        change /= 1.0 - change * (rows.missed / (1.0 - flow.value[0] * rows.missed))
-    change *= rows.derivative(flow.value[0])
-    loss = -np.log1p(np.maximum(change, 1e-12 - 1.0, out=change), out=change) @ rows.weight
+    uncured = flow.value[0]
+    ratio = rows.terms(uncured + flow.reach[gate] * (flow.value[kept] - flow.value[gate]))[0]
+    ratio /= rows.terms(uncured)[0]
+    loss = -np.log(np.maximum(ratio, 1e-12, out=ratio), out=ratio) @ rows.weight
     own = charges.by_node(nodes)
     upto = own.cumsum()
     return gate, kept, loss, own[gate] + upto[ends[dropped] - 1] - upto[dropped - 1]

@@ -119,7 +119,7 @@ def _hold_latency(rows: FollowUp, fit: Fit, search: Search) -> tuple[Nodes, Rows
     tree, covariates = fit.incidence, search.covariates
     assert isinstance(tree, SoftTree)
     held = Rows.whole(
-        tree.features, rows.event, fit.posterior.detection, search.weight, fit.posterior.missed
+        tree.features, rows.event, fit.posterior.failed, search.weight, fit.posterior.missed
     )
     if len(rows.event) > 8 * BLOCK or not search.weight.all():
         index = search.weight.nonzero()[0]

@@ -8,7 +8,7 @@ import numpy as np
 from _modelkit.numerics.compiled import Floats, Ints, kernel
 from _modelkit.survival.risksets import Steps, cumulate
 
-_LONGEST_STRETCH = 100.0  # in log hazard; no uncured patient lasts a fraction of it
+_LONGEST_STRETCH = 100.0  # in log hazard; no patient lasts a fraction of it
 
 
 class Late(NamedTuple):
@@ -26,7 +26,7 @@ class Late(NamedTuple):
 class Tail(NamedTuple):
     """After the last event τ, the baseline is H₀(τ) · (t / τ)^power + added.
 
-    A fit has either a power, or an infinite addition. Only saved files have a finite one.
+    By default the baseline stays flat. Only saved files have a finite addition other than 0.
     """
 
     power: float = 0.0

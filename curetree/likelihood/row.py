@@ -1,0 +1,177 @@
+"""The mixture cure likelihood of one row. No other module knows its form.
+
+A row has the log-odds ζ of being uncured, with π = expit(ζ), and if uncured the cumulative hazards
+H₀ at entry and H at exit, and the hazard h. With δ for its event and K(a) = log(1 + exp a),
+
+    ℓ = δ (ζ + log h − H) + (1 − δ) K(ζ − H) − K(ζ − H₀).
+
+So surviving lowers the log-odds by the cumulative hazard, and a row that enters late is an ordinary
+row with the log-odds ζ − H₀. If w and w₀ are its chances of being uncured at exit and at entry,
+
+    ∇ℓ = δ ∇log h + w ∇(ζ − H) − w₀ ∇(ζ − H₀),
+
+and in (ζ, H₀, H) the Hessian is w (1 − w) ∇(ζ − H)² − w₀ (1 − w₀) ∇(ζ − H₀)².
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import expit, log_expit
+
+from _modelkit.numerics.compiled import Floats, floats, inlined, kernel
+from _modelkit.survival.followup import FollowUp
+
+
+class Exposure(NamedTuple):
+    """Each row's weight times its first and second derivatives in ζ − H, at exit or at entry."""
+
+    uncured: Floats  # the probability of being uncured then
+    variance: Floats  # of its cure status
+
+    @classmethod
+    def of(cls, weight: Floats, uncured: Floats) -> "Exposure":
+        weighted = weight * uncured
+        return cls(weighted, weighted * (1 - uncured))
+
+
+class Posterior(NamedTuple):
+    """The E-step, for each row."""
+
+    uncured: Floats  # w, the probability of being uncured given the row's follow-up
+    prior: Floats  # π, the same at time 0
+    entered: Floats  # w₀, the same at entry
+    failed: Floats  # F: 1 for an event, else the chance that an uncured row had had its event
+    missed: Floats  # G: the chance that an uncured row had its event before entry
+    loglik: float  # of the observed data, without penalties
+
+    @property
+    def residual(self) -> Floats:
+        """∂ℓ/∂ζ."""
+        return self.uncured - self.entered
+
+    def with_unseen(self, weight: Floats) -> tuple[Floats, Floats]:
+        """The weight and w of each row with its like who had their event before they could enter.
+
+        All of those were uncured (Turnbull, 1976). Fitting π to the result is an M-step.
+        """
+        if not self.missed.any():
+            return weight, self.uncured
+        seen = np.maximum(1 - self.prior * self.missed, 1e-12)
+        return weight / seen, 1 - (1 - self.uncured) * seen
+
+
+@inlined
+@kernel
+def chances(log_odds: float) -> tuple[float, float]:
+    """π and 1 − π, each to full precision."""
+    smaller = math.exp(-abs(log_odds))
+    likelier = 1.0 / (1.0 + smaller)
+    return (smaller * likelier, likelier) if log_odds < 0.0 else (likelier, smaller * likelier)
+
+
+@kernel
+def _expect(
+    log_odds: Floats, entry_cumhaz: Floats, cumhaz: Floats, log_hazard: Floats,
+    event: Floats, weight: Floats, out: Floats,
+) -> float:  # fmt: skip
+    """Write the arrays of a `Posterior` to the rows of `out`, and return the log-likelihood."""
+    loglik = 0.0
+    for i in range(len(event)):
+        odds, since, missed = log_odds[i], cumhaz[i], 0.0
+        entered, cured = chances(odds)
+        out[1, i] = entered
+        if entry_cumhaz[i] > 0.0:
+            odds, missed = odds - entry_cumhaz[i], -math.expm1(-entry_cumhaz[i])
+            since -= entry_cumhaz[i] if entry_cumhaz[i] < math.inf else 0.0
+            entered, cured = chances(odds)
+        out[0, i], out[2, i], out[3, i], out[4, i] = 1.0, entered, 1.0, missed
+        if event[i] > 0.0:
+            log_entered = min(odds, 0.0) + math.log(max(entered, cured))
+            loglik += weight[i] * (log_entered + log_hazard[i] - since)
+            continue
+        lasted = math.exp(-since)
+        event_free = cured + entered * lasted
+        out[3, i] = 1.0 - (1.0 - missed) * lasted
+        if event_free > 1e-300:
+            out[0, i] = min(entered * lasted / event_free, 1.0)
+            loglik += weight[i] * math.log(event_free)
+        else:  # Both terms underflow, so they are added as logarithms.
+            out[0, i] = 1.0 / (1.0 + math.exp(since - odds))
+            loglik += weight[i] * (math.log1p(math.exp(-abs(odds - since))) - min(odds, since))
+    return loglik
+
+
+def posterior(
+    rows: FollowUp, log_odds: Floats, entry_cumhaz: Floats, cumhaz: Floats, log_hazard: Floats
+) -> Posterior:
+    """`log_hazard` is read only at events. The cumulative hazards may be infinite."""
+    out = np.empty((5, len(log_odds)))
+    loglik = _expect(log_odds, entry_cumhaz, cumhaz, log_hazard, rows.event, rows.weight, out)
+    return Posterior(out[0], out[1], out[2], out[3], out[4], loglik)
+
+
+@inlined
+@kernel
+def held_row(
+    uncured: float, cured: float, event: float, failed: float, missed: float
+) -> tuple[float, float, float]:
+    """With the latency held: the likelihood, and its log's slope and Fisher information in π.
+
+    An event counts π and a censored row 1 − πF, each over 1 − πG. It has no branch and no
+    exponential, so that a loop over it vectorises.
+    """
+    event_free = cured + uncured * (1.0 - failed)
+    inflation = 1.0 / (cured + uncured * (1.0 - missed))
+    seen = event * uncured + (1.0 - event) * event_free
+    slope = (event - (1.0 - event) * failed) / seen + missed * inflation
+    information = max(failed - missed, 0.0) * inflation * inflation / (uncured * event_free)
+    return seen * inflation, slope, information
+
+
+@kernel
+def _held_rows(
+    uncured: Floats, cured: Floats, event: Floats, failed: Floats, missed: Floats, out: Floats
+) -> None:
+    for k in range(len(uncured)):
+        yes, no, value, slope, information = uncured[k], cured[k], out[0, k], out[1, k], out[2, k]
+        for i in range(len(event)):
+            value[i], slope[i], information[i] = held_row(
+                yes[i], no[i], event[i], failed[i], missed[i]
+            )
+
+
+def held_rows(
+    uncured: Floats, cured: Floats, event: Floats, failed: Floats, missed: Floats
+) -> Floats:
+    """The three results of `held_row`, each shaped like `uncured`: by row, or several by row."""
+    yes, no = floats(np.atleast_2d(uncured)), floats(np.atleast_2d(cured))
+    out = np.empty((3, *yes.shape))
+    _held_rows(yes, no, event, failed, missed, out)
+    return out.reshape(3, *uncured.shape)
+
+
+def log_odds_given(log_odds: Floats, cumhaz: Floats) -> Floats:
+    """Of being uncured, for a patient who is still event-free at the cumulative hazard `cumhaz`."""
+    return log_odds - cumhaz
+
+
+def frailty(log_odds: Floats) -> tuple[Floats, Floats]:
+    """Cure as a factor of 0 or 1 on the hazard: its mean, and its variance over that mean."""
+    return expit(log_odds), expit(-log_odds)
+
+
+def survival(log_odds: Floats, cumhaz: Floats) -> Floats:
+    """Of the cured and the uncured together: 1 − π + π exp(−H)."""
+    return 1 + expit(log_odds) * np.expm1(-cumhaz)
+
+
+def log_survival(log_odds: Floats, cumhaz: Floats) -> Floats:
+    """The log of `survival`, to full precision however near 0 or 1."""
+    failed = expit(log_odds) * -np.expm1(-cumhaz)
+    with np.errstate(divide="ignore"):
+        logged = np.log1p(-failed)
+    if (failed > 0.5).any():
+        exact = np.logaddexp(log_expit(-log_odds), log_expit(log_odds) - cumhaz)
+        logged = np.where(failed > 0.5, exact, logged)
+    return logged
