@@ -16,7 +16,6 @@ from _modelkit.survival.followup import FollowUp
 from _modelkit.survival.kaplan_meier import kaplan_meier
 from _modelkit.survival.proportionality import Stratum, drift_score
 from curetree.fitting.problem import Problem
-from curetree.fitting.selection import sparsities
 from curetree.inference.folds import Folds, HeldOut, cross_fit
 from curetree.latency.cox import Cox
 from curetree.likelihood.parts import Fit
@@ -103,7 +102,7 @@ def check_ph(problem: Problem, fit: Fit, others: list[Fit]) -> pd.DataFrame:
     """
     if not isinstance(fit.latency, Cox):
         raise ValueError("check_ph() tests a Cox latency. Fit the same terms in cox(...).")
-    used = np.flatnonzero((fit.latency.params != 0) | (sparsities(problem)[1] is None))
+    used = np.flatnonzero((fit.latency.params != 0) | (problem.latency.sparsity is None))
     if not len(used):
         raise ValueError("The latency has no covariates, so there is no hazard ratio to check.")
     with np.errstate(over="ignore"):

@@ -1,6 +1,6 @@
 """The kinds of incidence, each as the bridge from named columns to the solver's arrays."""
 
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -8,10 +8,11 @@ from _modelkit.numerics.compiled import Floats
 from _modelkit.survival.followup import FollowUp
 from curetree.design import learners as learned
 from curetree.design.columns import Columns
+from curetree.design.method import Method
 from curetree.design.penalty import PENALTY_SETTINGS, read_penalty
+from curetree.incidence import links
 from curetree.incidence.learned import Learned
-from curetree.incidence.links import cloglog, probit, relink
-from curetree.incidence.logit import start_logit
+from curetree.incidence.regression import start_regression
 from curetree.incidence.tree import (
     SoftTree,
     Tree,
@@ -26,43 +27,10 @@ from curetree.likelihood.parts import Fit, Incidence, Latency
 from curetree.likelihood.scaling import Scaling
 
 
-class Method(Protocol):
-    """How one kind of incidence is fitted. `z` is always the result of `prepare`."""
-
-    settings: ClassVar[tuple[str, ...]]  # the keywords that it takes in a formula
-    # A regression has an intercept, contrasts, and the same coefficients in every resample. Any
-    # other kind takes level codes, and learns its own structure.
-    is_regression: ClassVar[bool]
-    columns: Columns
-
-    def __init__(self, columns: Columns, **settings: Any) -> None: ...
-
-    @property
-    def title(self) -> str:
-        """Its name in the summary."""
-
-    def prepare(self, matrix: Floats) -> Floats:
-        """The solver's version of rows of `columns`."""
-
-    def fit(
-        self, rows: FollowUp, z: Floats, latency: Latency, resampled: bool, seed: int = 0
-    ) -> Estimate:
-        """Make every choice that depends on the data, and run to convergence.
-
-        `seed` is the source of any random numbers.
-        """
-
-    def distant_start(self, rows: FollowUp, z: Floats, latency: Latency) -> Fit | None:
-        """A start from which to look for a second maximum, if the model has one."""
-
-    def report(self, incidence: Incidence, rows: FollowUp) -> tuple[list[str], Floats, Tree | None]:
-        """The parameters' names, the matrix that takes them to reported units, and any tree."""
-
-
-class LogitMethod:
+class LogitMethod(Method):
     """Logistic regression."""
 
-    title: ClassVar[str] = "logistic"
+    title, link = "logistic", staticmethod(links.logit)
     settings: ClassVar[tuple[str, ...]] = PENALTY_SETTINGS
     is_regression: ClassVar[bool] = True
 
@@ -79,43 +47,33 @@ class LogitMethod:
     def fit(
         self, rows: FollowUp, z: Floats, latency: Latency, resampled: bool, seed: int = 0
     ) -> Estimate:
-        return maximize(rows, self._start(rows, z, latency, few_cured=False))
+        return maximize(rows, start_regression(rows, z, latency, self.link))
 
     def distant_start(self, rows: FollowUp, z: Floats, latency: Latency) -> Fit:
-        return self._start(rows, z, latency, few_cured=True)
+        return start_regression(rows, z, latency, self.link, few_cured=True)
 
     def report(self, incidence: Incidence, rows: FollowUp) -> tuple[list[str], Floats, None]:
         return self.columns.names, self.scaling.to_data_units, None
-
-    def _start(self, rows: FollowUp, z: Floats, latency: Latency, few_cured: bool) -> Fit:
-        return start_logit(rows, z, latency, few_cured=few_cured)
 
 
 class ProbitMethod(LogitMethod):
     """Probit regression."""
 
-    title: ClassVar[str] = "probit"
+    title, link = "probit", staticmethod(links.probit)
     settings: ClassVar[tuple[str, ...]] = ()
-
-    def _start(self, rows: FollowUp, z: Floats, latency: Latency, few_cured: bool) -> Fit:
-        return relink(rows, z, super()._start(rows, z, latency, few_cured), probit)
 
 
 class CloglogMethod(LogitMethod):
     """Complementary log-log regression."""
 
-    title: ClassVar[str] = "complementary log-log"
+    title, link = "complementary log-log", staticmethod(links.cloglog)
     settings: ClassVar[tuple[str, ...]] = ()
 
-    def _start(self, rows: FollowUp, z: Floats, latency: Latency, few_cured: bool) -> Fit:
-        return relink(rows, z, super()._start(rows, z, latency, few_cured), cloglog)
 
-
-class TreeMethod:
+class TreeMethod(Method):
     """A decision tree: soft, hard, or the average of CARTs on imputed labels."""
 
     settings: ClassVar[tuple[str, ...]] = tuple(TreeSettings.__dataclass_fields__)
-    is_regression: ClassVar[bool] = False
 
     def __init__(self, columns: Columns, **settings: Any) -> None:
         if not columns.names:
@@ -132,18 +90,12 @@ class TreeMethod:
             raise ValueError("max_leaves must be at least 2 for splits='cart'.")
         self.variables = columns.variables
 
-    def prepare(self, matrix: Floats) -> Floats:
-        return np.ascontiguousarray(matrix)
-
     def fit(
         self, rows: FollowUp, z: Floats, latency: Latency, resampled: bool, seed: int = 0
     ) -> Estimate:
         if self.tree_settings.splits == "cart":
             return fit_cart(rows, z, self.variables, latency, self.cart_leaves, seed)
         return fit_tree(rows, z, self.variables, latency, self.tree_settings, resampled)
-
-    def distant_start(self, rows: FollowUp, z: Floats, latency: Latency) -> None:
-        return None
 
     def report(self, incidence: Incidence, rows: FollowUp) -> tuple[list[str], Floats, Tree]:
         z = self.columns.matrix[rows.source]

@@ -22,10 +22,13 @@ from curetree.latency.parametric import start_parametric
 from curetree.likelihood.em import Estimate
 from curetree.likelihood.parts import Latency
 from curetree.likelihood.scaling import Scaling
+from curetree.likelihood.sparsity import Sparsity
 
 _MOST_TIED = 0.025  # of the pairs of events, as with two arms and 20 distinct times
 _HAZARDS = "Latency: hazard among the uncured (a ratio over 1 means earlier events)"
 _TIMES = "Latency: time to the event among the uncured (a ratio over 1 means LATER events)"
+
+FitBeside = Callable[[Latency], Estimate]
 
 
 class LatencyMethod(ABC):
@@ -39,6 +42,7 @@ class LatencyMethod(ABC):
     not_ratios: tuple[str, ...] = ()  # the parameters that describe the baseline
     has_likelihood = True  # if not, errors come from the bootstrap alone
     logs_time = True
+    sparsity: Sparsity | None = None
 
     def __init__(self, columns: Columns, tail: str) -> None:
         self.columns, self.tail = columns, tail
@@ -65,13 +69,7 @@ class LatencyMethod(ABC):
     def start(self, rows: FollowUp, x: Floats, tail: Tail) -> Latency:
         """Starting values, from `x` in the order of `rows`."""
 
-    def fit(
-        self,
-        rows: FollowUp,
-        start: Latency,
-        fit_beside: Callable[[Latency], Estimate],
-        regrow: bool,
-    ) -> Estimate:
+    def fit(self, rows: FollowUp, start: Latency, fit_beside: FitBeside, regrow: bool) -> Estimate:
         """`fit_beside` fits the whole model from a latency; `regrow` if it learns a structure."""
         return fit_beside(start)
 
@@ -127,13 +125,7 @@ class AftMethod(LatencyMethod):
     def start(self, rows: FollowUp, x: Floats, tail: Tail) -> Latency:
         return aft.start_aft(rows, x, tail)
 
-    def fit(
-        self,
-        rows: FollowUp,
-        start: Latency,
-        fit_beside: Callable[[Latency], Estimate],
-        regrow: bool,
-    ) -> Estimate:
+    def fit(self, rows: FollowUp, start: Latency, fit_beside: FitBeside, regrow: bool) -> Estimate:
         estimate = aft.settle(rows, fit_beside(start))
         # The first structure was chosen beside a rough β.
         return aft.settle(rows, fit_beside(estimate.fit.latency)) if regrow else estimate

@@ -1,7 +1,7 @@
 """The learned kinds of incidence: which learners each one blends, and its settings."""
 
 import math
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Sequence
 from numbers import Real
 from typing import Any, ClassVar
@@ -14,6 +14,7 @@ from _modelkit.numerics.compiled import Floats
 from _modelkit.survival.followup import FollowUp
 from curetree import limits
 from curetree.design.columns import Columns
+from curetree.design.method import Method
 from curetree.incidence.learned import alternate
 from curetree.incidence.learning.boosting import Booster
 from curetree.incidence.learning.classifiers import (
@@ -22,27 +23,24 @@ from curetree.incidence.learning.classifiers import (
     Network,
     check_classifier,
 )
-from curetree.incidence.learning.crossfit import FOLDS, CrossFit, Plan
+from curetree.incidence.learning.crossfit import FOLDS, CrossFit
 from curetree.incidence.learning.forest import Trees
 from curetree.incidence.learning.splines import Basis, Splines
 from curetree.incidence.learning.target import Member
-from curetree.incidence.logit import start_logit
+from curetree.incidence.regression import start_regression
 from curetree.incidence.tree import TreeSettings, fit_tree
 from curetree.incidence.tree.covariates import Coding, Variable, prepare_covariates
 from curetree.likelihood.em import Estimate, maximize
-from curetree.likelihood.parts import Fit, Incidence, Latency
+from curetree.likelihood.parts import Fit, Latency
 
 _DECISIVE = 10.0  # in log-likelihood, after a charge of 1 for each parameter
 _MOST_FEATURES = 50
 _NOISY_WINDOW = 3  # rounds of EM averaged for a classifier, whose fit jumps as the weights move
 
 
-class LearnedMethod(ABC):
+class LearnedMethod(Method):
     """A cross-fitted blend of one or more learners."""
 
-    title: ClassVar[str]
-    settings: ClassVar[tuple[str, ...]] = ()
-    is_regression: ClassVar[bool] = False
     repeats = 1  # of the split into folds
     window = 1
 
@@ -58,9 +56,6 @@ class LearnedMethod(ABC):
     def members(self, coding: Coding, z: Floats, weight: Floats) -> list[Member]:
         """The learners, with inputs suited to these rows."""
 
-    def prepare(self, matrix: Floats) -> Floats:
-        return np.ascontiguousarray(matrix)
-
     def fit(
         self, rows: FollowUp, z: Floats, latency: Latency, resampled: bool, seed: int = 0
     ) -> Estimate:
@@ -73,20 +68,14 @@ class LearnedMethod(ABC):
         tree = fit_tree(rows, z, self.variables, latency, TreeSettings(), resampled).fit
         start = _choose_start(linear_fit(rows, z, self.variables, latency), tree)
         members = self.members(covariates.coding, z, rows.weight)
-        learn = CrossFit(members, rows, z, start, Plan(self.repeats, resampled, seed))
+        learn = CrossFit(members, rows, z, start, self.repeats, resampled, seed)
         return alternate(rows, start, learn, window=self.window)
-
-    def distant_start(self, rows: FollowUp, z: Floats, latency: Latency) -> None:
-        return None
-
-    def report(self, incidence: Incidence, rows: FollowUp) -> tuple[list[str], Floats, None]:
-        return [], np.empty((0, 0)), None
 
 
 class SplineMethod(LearnedMethod):
     """Additive penalized splines."""
 
-    title: ClassVar[str] = "additive splines"
+    title = "additive splines"
     repeats = 2
 
     def members(self, coding: Coding, z: Floats, weight: Floats) -> list[Member]:
@@ -97,7 +86,7 @@ class SplineMethod(LearnedMethod):
 class ForestMethod(LearnedMethod):
     """Bagged soft trees."""
 
-    title: ClassVar[str] = "forest of soft trees"
+    title = "forest of soft trees"
     settings: ClassVar[tuple[str, ...]] = ("n_trees", "max_leaves")
 
     def __init__(self, columns: Columns, n_trees: int = 20, max_leaves: int = 24) -> None:
@@ -114,7 +103,7 @@ class ForestMethod(LearnedMethod):
 class BoostMethod(LearnedMethod):
     """Gradient boosting."""
 
-    title: ClassVar[str] = "gradient boosting"
+    title = "gradient boosting"
     settings: ClassVar[tuple[str, ...]] = ("n_trees", "max_leaves", "learning_rate")
 
     def __init__(
@@ -144,7 +133,7 @@ class BoostMethod(LearnedMethod):
 class NetworkMethod(LearnedMethod):
     """A neural network."""
 
-    title: ClassVar[str] = "neural network"
+    title = "neural network"
     settings: ClassVar[tuple[str, ...]] = ("layers", "alpha")
     window = _NOISY_WINDOW
 
@@ -168,7 +157,7 @@ class NetworkMethod(LearnedMethod):
 class StackMethod(LearnedMethod):
     """Splines with interactions, and forests with and without products of covariates."""
 
-    title: ClassVar[str] = "stack of splines and forests"
+    title = "stack of splines and forests"
     repeats = 3
 
     def members(self, coding: Coding, z: Floats, weight: Floats) -> list[Member]:
@@ -183,7 +172,7 @@ class StackMethod(LearnedMethod):
 class ClassifierMethod(LearnedMethod):
     """The caller's scikit-learn classifier."""
 
-    title: ClassVar[str] = "scikit-learn classifier"
+    title = "scikit-learn classifier"
     settings: ClassVar[tuple[str, ...]] = ("estimator",)
     window = _NOISY_WINDOW
 
@@ -204,7 +193,7 @@ def linear_fit(rows: FollowUp, z: Floats, variables: Sequence[Variable], latency
     events = rows.weight * (rows.event - np.average(rows.event, weights=rows.weight))
     pull = np.append(np.inf, np.abs(features[1:] @ events).round(6))
     features = features[np.sort(np.argsort(-pull, kind="stable")[: 1 + _MOST_FEATURES])].T
-    start = start_logit(rows, features[:, independent_columns(features)], latency)
+    start = start_regression(rows, features[:, independent_columns(features)], latency)
     return maximize(rows, start, max_iterations=30, tolerance=0.01).fit
 
 

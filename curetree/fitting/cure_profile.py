@@ -18,7 +18,7 @@ from _modelkit.numerics.compiled import Floats, kernel
 from _modelkit.numerics.newton import ascent_direction
 from _modelkit.survival.followup import FollowUp
 from _modelkit.survival.tail import Tail
-from curetree.incidence.logit import Logit, scoring_step
+from curetree.incidence.regression import Regression, scoring_step
 from curetree.latency.aft import Aft
 from curetree.latency.cox import Cox
 from curetree.latency.extrapolation import count_strata, extrapolate, fading
@@ -148,7 +148,7 @@ class Ridge:
 
     def __init__(self, rows: FollowUp, fit: Fit) -> None:
         """The incidence of `fit` is a regression, on the columns `z`."""
-        columns = cast(Logit, fit.incidence).z.clip(-_OUTLYING, _OUTLYING)
+        columns = cast(Regression, fit.incidence).z.clip(-_OUTLYING, _OUTLYING)
         self.rows = rows
         share = rows.weight / rows.weight.sum()
         columns = columns - share @ columns

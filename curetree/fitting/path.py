@@ -6,15 +6,17 @@ against the right set, and BIC would buy it off with false covariates.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple, cast
 
 import numpy as np
 
 from _modelkit.numerics.compiled import Bools, Floats
 from _modelkit.numerics.penalties import Penalty
+from _modelkit.numerics.resampling import ResampleFailed
 from _modelkit.survival.followup import FollowUp
 from _modelkit.survival.tail import ZERO
+from curetree.design.method import Method
 from curetree.fitting.candidates import Candidates, Point, narrow_cox
 from curetree.incidence.learned import with_verdict_of
 from curetree.latency.cox import Cox
@@ -24,16 +26,11 @@ from curetree.likelihood.parts import Latency
 from curetree.likelihood.sparsity import Path, Sparsity
 
 Sparsities = tuple[Sparsity | None, Sparsity | None]
-FitIncidence = Callable[[Floats, Latency], Estimate]
 
 _LEVELS = 0.92 ** np.arange(84)  # shares of the largest λ, down to a thousandth
 _EVENTS_A_COVARIATE = 3  # with fewer the likelihood nears saturation, where BIC falls again
 _HOPELESS = 8  # the path ends when BIC is this many covariates' charges above its least
 _NO_PENALTY = Penalty(0.0, math.inf, math.inf, 0.0)
-
-
-class Saturated(Exception):
-    """A given λ selects more covariates than there are events."""
 
 
 class _Step(NamedTuple):
@@ -51,16 +48,15 @@ def follow_path(
     z: Floats,
     latency: Latency,
     sparsities: Sparsities,
-    fit_incidence: FitIncidence,
-    *,
-    regrow: bool,
+    method: Method,
     resampled: bool,
+    seed: int,
 ) -> Estimate:
     """The chosen fit on all columns, with its path.
 
-    `latency` is a start on all columns. `fit_incidence` fits given incidence columns beside a given
-    latency. With `regrow` the incidence learns a structure, which at first also stands in for the
-    latency's covariates; so it is learned again beside the selected ones, and the path is repeated.
+    `latency` is a start on all columns. An incidence that learns a structure at first also stands
+    in for the latency's covariates; so it is learned again beside the selected ones, and the path
+    is repeated.
     """
     first, second = sparsities
     free_z = z if first is None else z[:, ~first.penalized]
@@ -69,7 +65,8 @@ def follow_path(
     # them every reason to select one. So the path is walked under the zero tail, and each of its
     # fits is the start for one under the power tail.
     guided = first is not None and isinstance(free, Cox) and free.data.tail.power > 0
-    start = fit_incidence(free_z, cast(Cox, free).with_tail(ZERO) if guided else free)
+    free = cast(Cox, free).with_tail(ZERO) if guided else free
+    start = method.fit(rows, free_z, free, resampled, seed)
     candidates = Candidates.of(rows, z, latency, sparsities, len(start.fit.incidence.params))
     search = _Search(candidates, sparsities, resampled)
     if guided:
@@ -77,9 +74,9 @@ def follow_path(
         search.candidates = candidates._replace(tail=cast(Cox, latency).data.tail)
     estimate = search.run(Point(start, ~candidates.penalized))
     assert estimate.path is not None
-    if regrow and estimate.path.sizes[estimate.path.best].any():
+    if not method.is_regression and estimate.path.sizes[estimate.path.best].any():
         kept = ~estimate.path.dropped[candidates.split :]
-        start = fit_incidence(z, _only(latency, kept))
+        start = method.fit(rows, z, _only(latency, kept), resampled, seed)
         candidates = Candidates.of(rows, z, latency, sparsities, len(start.fit.incidence.params))
         grown = Point(start, np.concatenate((np.ones(candidates.split, dtype=bool), kept)))
         empty = maximize(rows, candidates.narrow(grown, ~candidates.penalized))
@@ -101,7 +98,7 @@ class _Search:
 
     def __init__(self, candidates: Candidates, sparsities: Sparsities, resampled: bool) -> None:
         self.candidates, self.guide, self.sparsities = candidates, candidates, sparsities
-        rows = candidates.rows
+        rows, self.resampled = candidates.rows, resampled
         self.patients, self.events = float(rows.weight.sum()), float(rows.weight @ rows.event)
         share = self.events / self.patients
         # Roughly one patient's information on a standardized coefficient.
@@ -169,8 +166,13 @@ class _Search:
         for level in (*_LEVELS[1:], 0.0) if given.any() else ():
             lams = np.where(given, np.maximum(level * tops, self.given), np.nan)
             found = self.guide.solve(point, self._penalties(lams), self.events)
+            if found is None and self.resampled:
+                raise ResampleFailed("selected more covariates than it had events")
             if found is None:
-                raise Saturated
+                raise ValueError(
+                    "lam is too small: it selects more covariates than there are events. Raise it, "
+                    "or omit it to tune by BIC."
+                )
             point = found
             if (lams == self.given)[given].all():
                 break

@@ -10,13 +10,13 @@ from _modelkit.numerics.compiled import Floats
 from _modelkit.numerics.interrupts import plain_interrupts
 from _modelkit.survival.followup import FollowUp, sort_rows
 from _modelkit.survival.tail import ZERO, Tail
-from curetree.design.incidences import Method
 from curetree.design.latencies import LatencyMethod
 from curetree.design.learners import linear_fit
+from curetree.design.method import Method
 from curetree.design.outcome import Outcome, refuse_instant_events, with_ties
 from curetree.design.tails import tail_of
 from curetree.fitting.cure_profile import ITERATIONS, TOLERANCE, Ridge
-from curetree.fitting.selection import select, sparsities
+from curetree.fitting.path import Sparsities, follow_path
 from curetree.fitting.working import Working, with_efron_ties
 from curetree.incidence.learned import with_verdict_of
 from curetree.incidence.tree import Tree
@@ -50,12 +50,16 @@ class Problem(NamedTuple):
         z, x = incidence.prepare(incidence.columns.matrix), latency.prepare(latency.columns.coded)
         event_times = np.unique(rows.time[rows.event > 0])
         problem = cls(frame, outcome, rows, incidence, latency, z, x, event_times)
-        if not latency.has_likelihood and (rows.entry is not None or any(sparsities(problem))):
+        if not latency.has_likelihood and (rows.entry is not None or any(problem.sparsities)):
             raise ValueError(
                 "aft() has no likelihood, so it takes neither delayed entry nor a penalized "
                 "incidence. Use cox(), weibull(), lognormal() or loglogistic()."
             )
         return problem
+
+    @property
+    def sparsities(self) -> Sparsities:
+        return self.incidence.sparsity, self.latency.sparsity
 
     @plain_interrupts()
     def solve(self, rows: FollowUp, seed: int = 0) -> Estimate:
@@ -63,7 +67,7 @@ class Problem(NamedTuple):
         if self.latency.tail in ("zero", "parametric"):
             return self.solve_under(ZERO, rows, seed=seed)
         z, estimate = self.z[rows.source], None
-        if self.incidence.is_regression or any(sparsities(self)):
+        if self.incidence.is_regression or any(self.sparsities):
             estimate = self.solve_under(ZERO, rows, seed=seed, twice=False)
             zero = Working.of(rows, z, estimate, self.incidence.is_regression).estimate.fit
         else:
@@ -75,7 +79,7 @@ class Problem(NamedTuple):
         if self.latency.tail == "auto" and not is_decisive(zero, power, fading(rows, power)):
             estimate = estimate or self.solve_under(ZERO, rows, seed=seed, twice=False)
             return self._higher(rows, estimate, maximize)
-        if any(sparsities(self)) or not self.latency.has_likelihood:
+        if any(self.sparsities) or not self.latency.has_likelihood:
             return self.solve_under(tail_of(power), rows, seed=seed)
         if estimate and estimate.fit is zero:
             return self._higher(rows, extrapolate(rows, power), extrapolate)
@@ -89,8 +93,9 @@ class Problem(NamedTuple):
     ) -> Estimate:
         """The same under a given tail. Unless `twice`, a second maximum is not looked for."""
         start = self.latency.start(rows, self.x[rows.source], tail)
-        if any(sparsities(self)):
-            return select(self, rows, start, resampled, seed)
+        if any(self.sparsities):
+            z = self.z[rows.source]
+            return follow_path(rows, z, start, self.sparsities, self.incidence, resampled, seed)
 
         def fit_beside(latency: Latency) -> Estimate:
             return self.incidence.fit(rows, self.z[rows.source], latency, resampled, seed)

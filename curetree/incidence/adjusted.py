@@ -6,7 +6,7 @@ import numpy as np
 
 from _modelkit.numerics.compiled import Floats
 from _modelkit.survival.followup import FollowUp
-from curetree.incidence.logit import scoring_step
+from curetree.incidence.regression import scoring_step
 from curetree.likelihood.parts import Derivatives, Incidence
 from curetree.likelihood.row import Posterior
 

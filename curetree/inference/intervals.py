@@ -19,7 +19,6 @@ from _modelkit.survival.followup import FollowUp
 from curetree.inference.prediction import PROBABILITIES, Ingredients, Query, curve
 from curetree.inference.sensitivity import Sensitivity
 from curetree.latency.extrapolation import baseline_of
-from curetree.latency.parametric import Parametric
 from curetree.likelihood.information import expand
 from curetree.likelihood.parts import Fit, Parts, Profiled
 from curetree.likelihood.uncertainty import Spread
@@ -65,7 +64,7 @@ def with_others(
     centres = np.array([_unbounded(query, query.ingredients(one)) for one in others.parts])
     error = np.zeros(centres.shape[1:])
     # The resamples show how a baseline varies, and need no rows to do so.
-    if query.x is None or not resampled or isinstance(fit.latency, Parametric):
+    if query.x is None or not resampled or baseline_of(fit.latency) is None:
         error = np.sqrt(_variance(query, rows, others.typical, others.spread))
     predicted = query.answer(query.ingredients(fit))
 
@@ -187,12 +186,11 @@ def _normal_limits(query: Query, centre: Floats, error: Floats, alpha: float) ->
 
 def _variance(query: Query, rows: FollowUp, fit: Fit, spread: Spread) -> Floats:
     profiled = None
-    if query.x is not None and not isinstance(fit.latency, Parametric):
+    if query.x is not None and baseline_of(fit.latency) is not None:
         # Only a baseline needs the rows, to tell how it follows the parameters.
-        quadratic = expand(rows, fit)
-        if quadratic is None:
+        profiled = expand(rows, fit)
+        if profiled is None:
             return np.full(query.ingredients(fit).reached.shape, np.nan)
-        profiled = quadratic.profiled
     covariance = None if profiled is None else profiled.baseline_covariance
     variance = _baseline_variance(query, query.ingredients(fit), covariance)
     for step in spread.root.T:

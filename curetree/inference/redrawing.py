@@ -12,7 +12,6 @@ from _modelkit.design.matrix import Block, Design
 from _modelkit.design.table import Table
 from _modelkit.numerics.compiled import Floats, Ints
 from curetree.design.incidences import LogitMethod
-from curetree.incidence.links import Linked
 from curetree.likelihood.parts import Incidence
 
 _CELLS_AT_ONCE = 2_000_000
@@ -43,7 +42,7 @@ class RedrawnRegression:
         self, method: LogitMethod, incidence: Incidence, table: pd.DataFrame, rows: Ints
     ) -> None:
         columns = method.columns
-        self._incidence, self._design, self._table = incidence, columns.design, table.take(rows)
+        self._link, self._design, self._table = method.link, columns.design, table.take(rows)
         self._linear = method.prepare(columns.matrix[rows]) @ incidence.params
         slopes = incidence.params / method.scaling.spread
         self._slopes = dict(zip(columns.names, slopes, strict=True))
@@ -65,8 +64,7 @@ class RedrawnRegression:
             tables = with_settings(own, pd.DataFrame({name: values}), len(design.names))
             redrawn = np.concatenate([self._terms(design, table) for table in tables])
             change = redrawn.reshape(len(values), -1) - self._terms(design, own)
-        linear, incidence = self._linear + change, self._incidence
-        return expit(-(incidence.link(linear)[0] if isinstance(incidence, Linked) else linear))
+        return expit(-self._link(self._linear + change)[0])
 
     def _terms(self, design: Design, table: pd.DataFrame) -> Floats:
         """The share of the linear predictor that comes from `design`."""

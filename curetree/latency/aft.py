@@ -38,10 +38,6 @@ class Aft(NamedTuple):
     errors: Cox
 
     @property
-    def tail(self) -> Tail:
-        return self.errors.data.tail
-
-    @property
     def residuals(self) -> Floats:
         """Each row's log time on its own accelerated clock."""
         return _residuals(self.rows.time, self.x @ self.params, self.centre)
@@ -70,7 +66,8 @@ class Aft(NamedTuple):
         if not len(self.rows.time):
             return self._replace(params=params)
         residuals = _residuals(self.rows.time, self.x @ params, self.centre)
-        return self._replace(params=params, errors=_errors(self.rows, residuals, self.tail))
+        errors = _errors(self.rows, residuals, self.errors.data.tail)
+        return self._replace(params=params, errors=errors)
 
     def profile(
         self, jacobian: Floats, at_exit: Exposure, at_entry: Exposure | None

@@ -6,6 +6,7 @@ Each has the cumulative hazard g(u), where u is linear in log time:
     accelerated time:      u = (log t − η) / scale
 """
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -30,7 +31,7 @@ def _extreme_value(u: Floats) -> Standard:
 def _normal(u: Floats) -> Standard:
     cumhaz = -special.log_ndtr(-u)
     log_hazard = cumhaz - 0.5 * (u**2 + np.log(2 * np.pi))
-    hazard = _bounded_exp(log_hazard)
+    hazard = np.exp(np.minimum(log_hazard, _LARGEST_EXPONENT))
     return cumhaz, log_hazard, hazard - u, hazard * (hazard - u) - 1
 
 
@@ -51,7 +52,7 @@ class LocationScale(NamedTuple):
     def start(self, mean: float, spread: float) -> tuple[float, float]:
         return (-mean / spread, -np.log(spread)) if self.proportional else (mean, np.log(spread))
 
-    def _line(self, log_time: Floats, linear: Floats, ancillary: Floats) -> tuple[Floats, Floats]:
+    def _line(self, log_time: Floats, linear: Floats, ancillary: Floats) -> tuple[Floats, float]:
         """u, and its slope in log time."""
         slope = _bounded_exp(ancillary[0] if self.proportional else -ancillary[0])
         return slope * log_time + (linear if self.proportional else -slope * linear), slope
@@ -59,7 +60,8 @@ class LocationScale(NamedTuple):
     def hazards(self, log_time: Floats, linear: Floats, ancillary: Floats) -> tuple[Floats, Floats]:
         u, slope = self._line(log_time, linear, ancillary)
         cumhaz, log_hazard, _, _ = self.standard(u)
-        return cumhaz, log_hazard + np.log(slope)
+        log_hazard += np.log(slope)
+        return cumhaz, log_hazard
 
     def derivatives(
         self, log_time: Floats, linear: Floats, ancillary: Floats, events: Floats, exposure: Floats
@@ -81,12 +83,12 @@ class LocationScale(NamedTuple):
 
 def _curve(centre: float, ancillary: Floats, step: Floats) -> tuple[float, float]:
     """Straight in u at the typical time."""
-    level = centre * float(_bounded_exp(ancillary[0]))
+    level = centre * _bounded_exp(ancillary[0])
     return level * (_bounded_exp(step[0]) - 1 - step[0]), level
 
 
-def _bounded_exp(linear: Floats) -> Floats:
-    return np.exp(np.minimum(linear, _LARGEST_EXPONENT))
+def _bounded_exp(value: float) -> float:
+    return math.exp(min(value, _LARGEST_EXPONENT))
 
 
 WEIBULL = LocationScale(_extreme_value, True).named("weibull", "Weibull")

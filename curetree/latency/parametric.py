@@ -65,7 +65,7 @@ class Parametric(NamedTuple):
         if at_entry and rows.entry is not None:
             before = self.terms(rows.entry, 0 * events, at_entry, jacobian)
             score, information = score - before[0], information - before[1]
-        bend, last = np.zeros_like(information), slice(len(score) - len(ancillary), None)
+        bend, last = np.zeros(information.shape), slice(len(score) - len(ancillary), None)
         if curve := self.distribution.curve:
             bend[last, last] = -score[split] * curve(self.centre, ancillary, 0 * ancillary)[1]
 
@@ -82,9 +82,9 @@ class Parametric(NamedTuple):
         derivatives = self.distribution.derivatives(
             _log(time), *self._predictors(x), events, exposure.uncured * begun
         )
-        slopes, first, second = map(np.asarray, derivatives)
-        slopes = slopes * -1.0 * begun
-        gradient = np.column_stack((jacobian, x * slopes[0, :, None], *slopes[1:]))
+        slopes, first, second = map(np.array, derivatives)
+        slopes *= -1.0 * begun
+        gradient = np.concatenate((jacobian, x * slopes[0, :, None], slopes[1:].T), axis=1)
         information = (gradient.T * -exposure.variance) @ gradient
         beta, last = slice(split, split + x.shape[1]), slice(split + x.shape[1], None)
         cross = second[0, 1:] @ x
@@ -121,4 +121,6 @@ def start_parametric(rows: FollowUp, x: Floats, distribution: Distribution) -> P
 
 def _log(times: Floats) -> Floats:
     """With a stand-in at time 0, where callers set the hazard to 0."""
+    if times.min(initial=1.0) > 0:
+        return np.log(times)
     return np.log(np.where(times > 0, times, times.max(initial=0.0) or 1.0))

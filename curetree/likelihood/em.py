@@ -53,7 +53,7 @@ class Estimate(NamedTuple):
 
 def expectation(rows: FollowUp, log_odds: Floats, latency: Latency) -> row.Posterior:
     """The E-step."""
-    before = np.zeros(len(log_odds)) if rows.entry is None else latency.entry_cumhaz
+    before = np.empty(0) if rows.entry is None else latency.entry_cumhaz
     return row.posterior(rows, log_odds, before, latency.cumhaz, latency.log_hazard)
 
 
@@ -67,10 +67,9 @@ def latency_step(rows: FollowUp, fit: Fit) -> Fit:
     if rows.entry is None:
         return evaluate(rows, fit.incidence, fit.latency.update(rows, fit.posterior.uncured))
     with np.errstate(over="ignore", invalid="ignore", divide="ignore"):
-        quadratic = expand_latency(rows, fit, np.empty((len(rows.time), 0)))
-        if quadratic is None or not np.isfinite(quadratic.profiled.information).all():
+        profiled = expand_latency(rows, fit, np.empty((len(rows.time), 0)))
+        if profiled is None or not np.isfinite(profiled.information).all():
             return fit
-        profiled = quadratic.profiled
         step, _ = ascent_direction(profiled.information, profiled.score)
 
     def move(fraction: float) -> Fit:
@@ -103,15 +102,14 @@ def maximize(
     size = len(fit.params)
     # A wild trial step may overflow. Its objective is then not a number, and it is rejected.
     with np.errstate(over="ignore", invalid="ignore", divide="ignore"):
-        while (quadratic := expand(rows, fit)) is not None:
-            profiled = quadratic.profiled
+        while (profiled := expand(rows, fit)) is not None:
             step, definite = np.zeros(size), True
             if not baseline_only:
                 step, definite = ascent_direction(profiled.information, profiled.score, root)
             flat = profiled.score @ step + profiled.baseline_decrement < tolerance
             if flat or len(objectives) > max_iterations:
                 is_maximum = definite or np.linalg.eigvalsh(profiled.information)[0] > -FLAT
-                converged = bool(flat and is_maximum and quadratic.exact)
+                converged = bool(flat and is_maximum and profiled.exact)
                 return Estimate(fit, converged, profiled.score, profiled.information, objectives)
             move = partial(try_step, rows, fit, profiled, step)
             better = backtrack(move, _objective, less_rounding(fit.objective), FRACTIONS)

@@ -1,7 +1,5 @@
 """The score and observed information of a cure model, with its baseline profiled out."""
 
-from typing import NamedTuple
-
 import numpy as np
 
 from _modelkit.numerics.compiled import Floats
@@ -17,35 +15,28 @@ _MISSING_SHARES = (1.0, 0.9, 0.5, 0.0)
 FLAT = 1e-6
 
 
-class Quadratic(NamedTuple):
-    """The objective to second order, in the incidence's parameters and then the latency's."""
-
-    profiled: Profiled
-    exact: bool  # False if the information was inflated to make the baseline's part definite
-
-
-def expand(rows: FollowUp, fit: Fit) -> Quadratic | None:
+def expand(rows: FollowUp, fit: Fit) -> Profiled | None:
     """Expand the penalized log-likelihood about `fit`. None if its derivatives overflow."""
     residual = rows.weight * fit.posterior.residual
     jacobian, penalty_gradient, curvature = fit.incidence.derivatives(residual)
-    quadratic = expand_latency(rows, fit, jacobian)
-    if quadratic is None:
+    profiled = expand_latency(rows, fit, jacobian)
+    if profiled is None:
         return None
-    profiled, split = quadratic.profiled, jacobian.shape[1]
+    split = jacobian.shape[1]
     profiled.score[:split] += residual @ jacobian - penalty_gradient
     profiled.information[:split, :split] += curvature
     if rows.entry is None:  # The latency has no hazard at entry, and leaves that term out.
         variance = Exposure.of(rows.weight, fit.posterior.entered).variance
         profiled.information[:split, :split] += (jacobian.T * variance) @ jacobian
-    return quadratic if np.isfinite(profiled.information).all() else None
+    return profiled if np.isfinite(profiled.information).all() else None
 
 
-def expand_latency(rows: FollowUp, fit: Fit, jacobian: Floats) -> Quadratic | None:
+def expand_latency(rows: FollowUp, fit: Fit, jacobian: Floats) -> Profiled | None:
     """The latency's share, where the log-odds have this `jacobian`."""
     uncured, variance = Exposure.of(rows.weight, fit.posterior.uncured)
     at_entry = None if rows.entry is None else Exposure.of(rows.weight, fit.posterior.entered)
     for share in _MISSING_SHARES:
         profiled = fit.latency.profile(jacobian, Exposure(uncured, share * variance), at_entry)
         if profiled is not None:
-            return Quadratic(profiled, share == 1.0)
+            return profiled if share == 1.0 else profiled._replace(exact=False)
     return None

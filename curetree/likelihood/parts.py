@@ -68,6 +68,7 @@ class Profiled(NamedTuple):
     baseline_covariance: Callable[[Floats, Floats, Floats], Floats] | None = None
     # Information that `move` allows for by following a curve. It vanishes at the optimum.
     bend: Floats | float = 0.0
+    exact: bool = True  # False if the information was inflated to make the baseline's definite
 
 
 class Latency(Protocol):

@@ -29,7 +29,7 @@ def profile_likelihood(rows: FollowUp, near: Fit, params: Floats) -> Profile:
     score, hessian = best.score, -best.information
     score[:split] += gradient
     hessian[:split, :split] += curvature
-    if quadratic := expand(rows, best.fit):
-        hessian -= quadratic.profiled.bend
+    if profiled := expand(rows, best.fit):
+        hessian -= profiled.bend
     lost = 0.0 if best.converged else np.nan
     return Profile(best.fit.posterior.loglik + lost, score + lost, hessian + lost)

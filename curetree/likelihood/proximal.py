@@ -78,8 +78,8 @@ def maximize_penalized(rows: FollowUp, fit: Fit, cost: Cost) -> Estimate:
 
     objectives = [net(fit)]
     with np.errstate(over="ignore", invalid="ignore", divide="ignore"):
-        while len(objectives) <= _MAX_ITERATIONS and (quadratic := expand(rows, fit)) is not None:
-            profiled, params = quadratic.profiled, fit.params
+        while len(objectives) <= _MAX_ITERATIONS and (profiled := expand(rows, fit)) is not None:
+            params = fit.params
             _, threshold, bend = cost.terms(params)
             information = _definite(profiled.information)
             target = params.copy()
@@ -88,7 +88,7 @@ def maximize_penalized(rows: FollowUp, fit: Fit, cost: Cost) -> Estimate:
             same = np.array_equal(kept, (params != 0) | (threshold == 0))
             if same and step @ information @ step + profiled.baseline_decrement < TOLERANCE:
                 curved = (profiled.information + np.diag(bend))[np.ix_(kept, kept)]
-                is_maximum = bool((np.linalg.eigvalsh(curved) > -FLAT).all() and quadratic.exact)
+                is_maximum = bool((np.linalg.eigvalsh(curved) > -FLAT).all() and profiled.exact)
                 return Estimate(fit, is_maximum, profiled.score, profiled.information, objectives)
             exact = _exact_step(profiled, params, target, threshold, bend)
             move, floor = partial(try_step, rows, fit, profiled), less_rounding(objectives[-1])

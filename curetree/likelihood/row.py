@@ -19,7 +19,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import expit, log_expit
 
-from _modelkit.numerics.compiled import Floats, floats, inlined, kernel
+from _modelkit.numerics.compiled import Floats, inlined, kernel
 from _modelkit.survival.followup import FollowUp
 
 
@@ -75,40 +75,44 @@ def _expect(
     log_odds: Floats, entry_cumhaz: Floats, cumhaz: Floats, log_hazard: Floats,
     event: Floats, weight: Floats, out: Floats,
 ) -> float:  # fmt: skip
-    """Write the arrays of a `Posterior` to the rows of `out`, and return the log-likelihood."""
-    loglik = 0.0
+    """Write w, π, F, and under delayed entry w₀ and G, to `out`. Return the log-likelihood."""
+    loglik, product = 0.0, 1.0
     for i in range(len(event)):
-        odds, since, missed = log_odds[i], cumhaz[i], 0.0
+        odds, since, lasted = log_odds[i], cumhaz[i], 1.0
         entered, cured = chances(odds)
         out[1, i] = entered
-        if entry_cumhaz[i] > 0.0:
-            odds, missed = odds - entry_cumhaz[i], -math.expm1(-entry_cumhaz[i])
+        if len(entry_cumhaz):
+            odds, lasted = odds - entry_cumhaz[i], math.exp(-entry_cumhaz[i])
             since -= entry_cumhaz[i] if entry_cumhaz[i] < math.inf else 0.0
             entered, cured = chances(odds)
-        out[0, i], out[2, i], out[3, i], out[4, i] = 1.0, entered, 1.0, missed
+            out[3, i], out[4, i] = entered, 1.0 - lasted
+        # The row's likelihood is factor · exp(rest).
         if event[i] > 0.0:
-            log_entered = min(odds, 0.0) + math.log(max(entered, cured))
-            loglik += weight[i] * (log_entered + log_hazard[i] - since)
-            continue
-        lasted = math.exp(-since)
-        event_free = cured + entered * lasted
-        out[3, i] = 1.0 - (1.0 - missed) * lasted
-        if event_free > 1e-300:
-            out[0, i] = min(entered * lasted / event_free, 1.0)
-            loglik += weight[i] * math.log(event_free)
-        else:  # Both terms underflow, so they are added as logarithms.
-            out[0, i] = 1.0 / (1.0 + math.exp(since - odds))
-            loglik += weight[i] * (math.log1p(math.exp(-abs(odds - since))) - min(odds, since))
-    return loglik
+            out[0, i] = out[2, i] = 1.0
+            factor, rest = max(entered, cured), min(odds, 0.0) + log_hazard[i] - since
+        else:
+            kept = math.exp(-since)
+            factor, rest = cured + entered * kept, 0.0
+            out[0, i], out[2, i] = min(entered * kept / factor, 1.0), 1.0 - lasted * kept
+            if factor < 1e-100:  # Both terms may underflow, so they are added as logarithms.
+                out[0, i], other = chances(odds - since)
+                factor, rest = 1.0 / max(out[0, i], other), -min(odds, since)
+        if weight[i] == 1.0 and product > 1e-200:  # Logarithms would be a third of the work.
+            loglik, product = loglik + rest, product * factor
+        else:
+            loglik += weight[i] * (rest + math.log(factor)) + math.log(product)
+            product = 1.0
+    return loglik + math.log(product)
 
 
 def posterior(
     rows: FollowUp, log_odds: Floats, entry_cumhaz: Floats, cumhaz: Floats, log_hazard: Floats
 ) -> Posterior:
-    """`log_hazard` is read only at events. The cumulative hazards may be infinite."""
+    """`entry_cumhaz` is empty unless entry is delayed, and `log_hazard` is read only at events."""
     out = np.empty((5, len(log_odds)))
     loglik = _expect(log_odds, entry_cumhaz, cumhaz, log_hazard, rows.event, rows.weight, out)
-    return Posterior(out[0], out[1], out[2], out[3], out[4], loglik)
+    entered, missed = out[3:] if len(entry_cumhaz) else (out[1], np.zeros(len(log_odds)))
+    return Posterior(out[0], out[1], entered, out[2], missed, loglik)
 
 
 @inlined
@@ -130,25 +134,23 @@ def held_row(
 
 
 @kernel
-def _held_rows(
-    uncured: Floats, cured: Floats, event: Floats, failed: Floats, missed: Floats, out: Floats
-) -> None:
-    for k in range(len(uncured)):
-        yes, no, value, slope, information = uncured[k], cured[k], out[0, k], out[1, k], out[2, k]
-        for i in range(len(event)):
-            value[i], slope[i], information[i] = held_row(
-                yes[i], no[i], event[i], failed[i], missed[i]
-            )
-
-
 def held_rows(
     uncured: Floats, cured: Floats, event: Floats, failed: Floats, missed: Floats
 ) -> Floats:
-    """The three results of `held_row`, each shaped like `uncured`: by row, or several by row."""
-    yes, no = floats(np.atleast_2d(uncured)), floats(np.atleast_2d(cured))
-    out = np.empty((3, *yes.shape))
-    _held_rows(yes, no, event, failed, missed, out)
-    return out.reshape(3, *uncured.shape)
+    """The three results of `held_row`, for every row."""
+    out = np.empty((3, len(event)))
+    for i in range(len(event)):
+        terms = held_row(uncured[i], cured[i], event[i], failed[i], missed[i])
+        out[0, i], out[1, i], out[2, i] = terms
+    return out
+
+
+def held_gain(uncured: Floats, change: Floats, slope: Floats, missed: Floats) -> Floats:
+    """Overwrite a `change` in π with its exact gain: the likelihood is a ratio of lines in π."""
+    if missed.any():
+        change /= 1.0 - change * (missed / (1.0 - uncured * missed))
+    change *= slope
+    return np.log1p(np.maximum(change, 1e-12 - 1.0, out=change), out=change)
 
 
 def log_odds_given(log_odds: Floats, cumhaz: Floats) -> Floats:

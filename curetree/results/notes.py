@@ -88,7 +88,9 @@ def notes(results: "MixtureCureResults", plateau: float) -> Iterator[str]:
     if left_out := [*problem.incidence.columns.left_out, *problem.latency.columns.left_out]:
         yield left_out_note(left_out)
     if results._path is not None:
-        yield from selection_notes(problem, results._path, results.replicates is not None)
+        yield from selection_notes(
+            problem.sparsities, results._path, results.replicates is not None
+        )
     yield from common[len(failures) :]
     yield from problem.outcome.notes
     if results.tree is not None:

@@ -12,10 +12,10 @@ from _modelkit.survival.followup import NO_ROWS, FollowUp
 from _modelkit.survival.risksets import baseline_steps, cumulate
 from _modelkit.survival.tail import Tail
 from curetree.design.latencies import LATENCIES, ParametricKind
-from curetree.incidence import links
 from curetree.incidence.adjusted import Adjusted
 from curetree.incidence.learned import Learned
-from curetree.incidence.logit import Logit
+from curetree.incidence.links import LINKS
+from curetree.incidence.regression import Regression
 from curetree.incidence.tree import SoftTree
 from curetree.latency import parametric
 from curetree.latency.aft import Aft
@@ -23,7 +23,6 @@ from curetree.latency.cox import Cox, rowless_cox, start_cox
 from curetree.likelihood.parts import Incidence, Latency
 from curetree.saving.predictors import Describer, read_predictor, read_tree, tree_record
 
-_LINKS = {"probit": links.probit, "cloglog": links.cloglog}
 _FEW = 2  # patients
 _EMPTY = np.empty(0)
 
@@ -36,8 +35,8 @@ def incidence_record(incidence: Incidence, describer: Describer) -> Record:
         return {"kind": "learned", "predictor": describer(incidence.predictor)}
     if isinstance(incidence, SoftTree):
         return {"kind": "tree", **tree_record(incidence.nodes, incidence.coding)}
-    link = _name(incidence.link, _LINKS) if isinstance(incidence, links.Linked) else "logit"
-    return {"kind": link, "coef": incidence.params}
+    assert isinstance(incidence, Regression)
+    return {"kind": incidence.link.__name__, "coef": incidence.params}
 
 
 def read_incidence(record: Record, z: Floats, log_odds: Floats = _EMPTY) -> Incidence:
@@ -48,10 +47,7 @@ def read_incidence(record: Record, z: Floats, log_odds: Floats = _EMPTY) -> Inci
         nodes, coding = read_tree(record)
         return SoftTree.of(nodes, coding, coding.features(z))
     coef = numbers(record["coef"], z.shape[1], finite=False)
-    if record["kind"] == "logit":
-        return Logit(z, coef, z @ coef)
-    link = _LINKS[record["kind"]]
-    return links.Linked(link, z, coef, *link(z @ coef))
+    return Regression.of(LINKS[record["kind"]], z, coef)
 
 
 def read_varied(record: Record, z: Floats, base: Incidence) -> Incidence:
@@ -173,7 +169,3 @@ def _placed(start: Cox, saved: Cox) -> Cox:
     jumps[start.data.steps.mass > 0] = saved.jumps[saved.data.steps.mass > 0]
     moved = np.exp((start.data.centre - saved.data.centre) @ saved.params)
     return Cox.of(start.data, saved.params, jumps * moved)
-
-
-def _name(value: Any, known: dict[str, Any]) -> str:
-    return next(name for name, one in known.items() if one == value)

@@ -8,7 +8,7 @@ from statsmodels.tools.numdiff import approx_hess3
 from _modelkit.survival.followup import sort_rows
 from _modelkit.survival.tail import ZERO, Tail
 from curetree.datasets import simulate
-from curetree.incidence.logit import start_logit
+from curetree.incidence.regression import start_regression
 from curetree.latency.cox import start_cox
 from curetree.likelihood.em import em_step, evaluate, maximize
 
@@ -23,7 +23,7 @@ def start(patients, tail, ties, weight=None):
     rows = sort_rows(np.round(patients.time.to_numpy()), patients.event.to_numpy(), weight)
     x = patients[["z1", "z2"]].to_numpy()[rows.source]
     z = np.column_stack((np.ones(len(x)), x))
-    return rows, start_logit(rows, z, start_cox(rows, x, tail, ties))
+    return rows, start_regression(rows, z, start_cox(rows, x, tail, ties))
 
 
 def test_plain_em_climbs_to_the_accelerated_optimum(tail, ties):

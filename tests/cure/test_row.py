@@ -12,7 +12,8 @@ from curetree.likelihood import row
 
 def one_row(event, log_odds, entry_cumhaz, cumhaz, log_hazard, weight=1.0):
     rows = FollowUp(np.ones(1), np.full(1, float(event)), np.full(1, weight), np.arange(1))
-    return row.posterior(rows, *np.array([[log_odds], [entry_cumhaz], [cumhaz], [log_hazard]]))
+    odds, before, *at_exit = np.array([[log_odds], [entry_cumhaz], [cumhaz], [log_hazard]])
+    return row.posterior(rows, odds, before if entry_cumhaz else np.empty(0), *at_exit)
 
 
 # π = 3/4, and the uncured have the hazard 2 and the survival 1/6 at exit. If theirs is 1/3 at
@@ -81,3 +82,10 @@ def test_the_held_information_is_the_variance_of_the_slope():
         row.held_row(uncured, 1 - uncured, event, failed, missed) for event in (0.0, 1.0)
     )
     assert_allclose(information, chance * up**2 + (1 - chance) * down**2)
+
+
+def test_the_gain_from_a_change_in_the_probability_is_exact():
+    held = np.array([[1, 0, 0], [1, 0.8, 0.5], [0.3, 0.6, 0.0]])
+    old, new = np.array([[0.2, 0.5, 0.9], [0.7, 0.1, 0.4]])
+    (before, slope, _), (after, _, _) = (row.held_rows(p, 1 - p, *held) for p in (old, new))
+    assert_allclose(row.held_gain(old, new - old, slope, held[2]), np.log(after / before))

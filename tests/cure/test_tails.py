@@ -209,13 +209,13 @@ def test_the_likelihood_of_the_profile_has_the_derivatives_that_it_claims(latenc
         )
 
     def score(params):
-        return expand(rows, at(params)).profiled.score
+        return expand(rows, at(params)).score
 
     point = res._fit.params
     assert_allclose(
         score(point), approx_fprime(point, lambda p: at(p).objective, centered=True), 1e-5
     )
-    information = expand(rows, at(point)).profiled.information
+    information = expand(rows, at(point)).information
     assert_allclose(information, -approx_fprime(point, score, centered=True), rtol=1e-4, atol=1e-4)
 
 

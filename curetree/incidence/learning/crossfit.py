@@ -78,30 +78,21 @@ def weigh(votes: Floats, shares: Floats, target: Target) -> tuple[float, Floats]
     return best[0], best[1:]
 
 
-class Plan(NamedTuple):
-    """How to draw the folds."""
-
-    repeats: int
-    resampled: bool
-    seed: int
-
-
 class CrossFit:
     """The M-step of a learned incidence. Its folds and seeds are the same in every round."""
 
     def __init__(
-        self, members: Sequence[Member], rows: FollowUp, z: Floats, start: Fit, plan: Plan
-    ) -> None:
-        rng = np.random.default_rng(plan.seed)
+        self, members: Sequence[Member], rows: FollowUp, z: Floats, start: Fit,
+        repeats: int, resampled: bool, seed: int,
+    ) -> None:  # fmt: skip
+        rng = np.random.default_rng(seed)
         # Tied times are put in an order of their own, so that the caller's order decides nothing.
         ties = start.latency.cumhaz.astype(np.float32)
         self.order = order = np.lexsort((rows.weight, *z.T, ties, rows.event, rows.time))
         self.members, self.rows = members, rows
         event, weight = rows.event[order], rows.weight[order]
         self.inputs = [member.inputs(z[order]) for member in members]
-        self.held = np.vstack(
-            [deal(event, weight, plan.resampled, rng) for _ in range(plan.repeats)]
-        )
+        self.held = np.vstack([deal(event, weight, resampled, rng) for _ in range(repeats)])
         self.seeds = rng.integers(2**31, size=(len(members), len(self.held))).tolist()
         self.models: list[list[Predictor]] = [[] for _ in members]
 

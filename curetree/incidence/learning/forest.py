@@ -11,7 +11,8 @@ from curetree.incidence.learning.target import Target
 from curetree.incidence.tree.covariates import Coding, Variable, prepare_covariates
 from curetree.incidence.tree.criterion import set_charges
 from curetree.incidence.tree.fitting import Rows, fit_nodes
-from curetree.incidence.tree.growth import Search, grow, prune
+from curetree.incidence.tree.growth import grow, prune
+from curetree.incidence.tree.proposals import Search
 from curetree.incidence.tree.search import LARGE_SAMPLE, ROUNDS_PER_LEAF
 from curetree.incidence.tree.structure import Nodes, uncured_probability
 

@@ -54,18 +54,19 @@ class Split(NamedTuple):
     blend: float  # the distance at which a soft gate sends nine tenths one way; inf for a trend
 
 
-class Patients(NamedTuple):
-    """The rows of the fit. Those who do not meet the rule so far have no weight."""
-
-    z: Floats
-    weight: Floats
-
-
 def read_gate(
-    coef: Floats, soft: bool, coding: Coding, variables: Sequence[Variable], patients: Patients
+    coef: Floats,
+    soft: bool,
+    coding: Coding,
+    variables: Sequence[Variable],
+    z: Floats,
+    weight: Floats,
 ) -> Split:
-    """The conditions under which a gate sends most of a row one way or the other."""
-    z, used = patients.z, np.flatnonzero(coef[1:]) + 1
+    """The conditions under which a gate sends most of a row one way or the other.
+
+    Rows that do not meet the rule so far have no `weight`.
+    """
+    used = np.flatnonzero(coef[1:]) + 1
     owners = coding.column_of[used]
     if coding.discrete[owners].all():
         return _read_step(coef, coding, variables[owners[0]], owners[0], z[:, owners[0]])
@@ -75,17 +76,17 @@ def read_gate(
     weights = np.array([float(f"{slope / slopes[0]:.3g}") for slope in slopes])
     threshold = weights @ coding.centre[used] - coef[0] / slopes[0]
     subject, total = "", np.zeros(len(z))
-    for feature, weight in zip(used, weights, strict=True):
+    for feature, times in zip(used, weights, strict=True):
         j = coding.column_of[feature]
         level = feature - coding.first[j]
-        total += weight * (z[:, j] == level if coding.n_levels[j] else z[:, j])
-        factor = f" {'+-'[int(weight < 0)]} {_number(abs(weight))} * " if subject else ""
+        total += times * (z[:, j] == level if coding.n_levels[j] else z[:, j])
+        factor = f" {'+-'[int(times < 0)]} {_number(abs(times))} * " if subject else ""
         subject += factor + variables[j].feature_names[level]
-    here, steepness = patients.weight > 0, abs(slopes[0])
+    here, steepness = weight > 0, abs(slopes[0])
     blend = math.log(9) / steepness if soft else math.nan
     if soft and here.any():
         shares = expit(steepness * (total[here] - threshold))
-        if (cut := _cut_of_trend(shares, patients.weight[here])) is not None:
+        if (cut := _cut_of_trend(shares, weight[here])) is not None:
             threshold, blend = threshold + logit(cut) / steepness, math.inf
     digits = 2 - math.floor(math.log10(coding.scale[used[0]]) + 0.5)
     while not soft and ((total > threshold) != (total > round(threshold, digits)))[here].any():

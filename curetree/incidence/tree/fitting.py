@@ -15,6 +15,8 @@ LEAF_SD, SLOPE_SD, BIAS_SD = 5.0, 10.0, 20.0
 _NEGLIGIBLE = 1e-4  # information in a block; leaving it out changes steps, but not the optimum
 _WORK_PER_CALL = 2e9  # multiplications in one kernel call, which cannot be interrupted
 
+Arrays = tuple[Floats, ...]  # of `Rows`: numba takes a plain tuple sooner than a named one
+
 
 class Rows(NamedTuple):
     """The data that a tree is fitted to.
@@ -60,7 +62,7 @@ def fit_nodes(
     per_call = 1 + int(_WORK_PER_CALL / (len(rows.event) * (3 * len(coef) + 10) ** 2))
     for first in range(0, max_steps + 1, per_call):
         steps = first, first + per_call, max_steps
-        if _climb(nodes.kind, coef, nodes.free, *rows, *state, *steps, tolerance, floor):
+        if _climb(nodes.kind, coef, nodes.free, tuple(rows), *state, *steps, tolerance, floor):
             break
     return Fitted(Nodes(nodes.kind, coef, nodes.free), float(state[0][0]))
 
@@ -75,7 +77,7 @@ def score_and_information(nodes: Nodes, rows: Rows) -> tuple[Floats, Floats]:
     """The objective's gradient in the free coefficients, and their Fisher information."""
     where = nodes.free.ravel().nonzero()[0]
     score, information = np.empty(len(where)), np.empty((len(where), len(where)))
-    _evaluate(nodes.kind, nodes.coef, where, *rows, score, information)
+    _evaluate(nodes.kind, nodes.coef, where, tuple(rows), score, information)
     return score, information
 
 
@@ -116,20 +118,10 @@ def _add_products(jacobian: Floats, active: Ints, size: int, information: Floats
 
 @kernel
 def _evaluate(
-    kind: Ints,
-    coef: Floats,
-    where: Ints,
-    features: Floats,
-    event: Floats,
-    failed: Floats,
-    weight: Floats,
-    rest: Floats,
-    share: Floats,
-    missed: Floats,
-    score: Floats,
-    information: Floats,
+    kind: Ints, coef: Floats, where: Ints, rows: Arrays, score: Floats, information: Floats
 ) -> float:
     """Return the objective, and write its derivatives in the coefficients at `where`."""
+    features, event, failed, weight, rest, share, missed = rows
     count, width = len(where), len(features)
     objective = 0.0
     for a in range(count):
@@ -180,13 +172,7 @@ def _climb(
     kind: Ints,
     coef: Floats,
     free: Bools,
-    features: Floats,
-    event: Floats,
-    failed: Floats,
-    weight: Floats,
-    rest: Floats,
-    share: Floats,
-    missed: Floats,
+    rows: Arrays,
     state: Floats,
     scores: Floats,
     informations: Floats,
@@ -200,7 +186,7 @@ def _climb(
 
     `state` holds the objective and the damping, so that the next call goes on where this one ends.
     """
-    width = len(features)
+    width = coef.shape[1]
     where, count = np.empty(coef.size, np.int64), 0
     for k in range(coef.size):
         if free[k // width, k % width]:
@@ -211,10 +197,7 @@ def _climb(
     step, point, factor = scores[2], scores[3], informations[2]
     objective, damping, last = state[0], state[1], False
     for steps in range(first, stop):
-        tried = _evaluate(
-            kind, coef, where, features, event, failed, weight, rest, share, missed,
-            scores[0], informations[0],
-        )  # fmt: skip
+        tried = _evaluate(kind, coef, where, rows, scores[0], informations[0])
         gain = tried - objective
         if gain >= 0.0:
             objective, damping = tried, damping / 4

@@ -2,42 +2,21 @@
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 
-from _modelkit.numerics.compiled import Floats
-from curetree.incidence.tree.covariates import Covariates
-from curetree.incidence.tree.criterion import Charges
-from curetree.incidence.tree.fitting import Fitted, Rows, fit_nodes
+from curetree.incidence.tree.fitting import Fitted, Rows
 from curetree.incidence.tree.proposals import (
     Proposal,
-    Shape,
+    Search,
     Standing,
     propose_branches,
     propose_terms,
 )
 from curetree.incidence.tree.pruning import propose_cuts
-from curetree.incidence.tree.structure import LEAF, Nodes
-from curetree.incidence.tree.thresholds import fit_thresholds
+from curetree.incidence.tree.structure import LEAF
 
 ADDITIONS, CUTS = 3, 2  # the proposals refitted in a round
-
-
-class Search(NamedTuple):
-    """What stays fixed while a tree grows."""
-
-    covariates: Covariates
-    weight: Floats  # by row; rows of weight 0 sit out
-    charges: Charges
-    max_leaves: int
-    oblique: bool
-    hard: bool = False
-
-    def refit(self, nodes: Nodes, rows: Rows, floor: float = -math.inf) -> Fitted:
-        if self.hard:
-            return fit_thresholds(nodes, rows, self.covariates.coding.numeric)
-        return fit_nodes(nodes, rows, floor)
 
 
 def _merit(gain: float, charge: float) -> float:
@@ -50,12 +29,9 @@ def grow(current: Fitted, rows: Rows, search: Search) -> Fitted | None:
     nodes = current.nodes
     standing = Standing.of(nodes, rows)
     proposals: list[Proposal] = []
-    if room := search.max_leaves - nodes.n_leaves:
-        shape = Shape(room, search.hard, search.oblique)
+    if nodes.n_leaves < search.max_leaves:
         for leaf in np.flatnonzero(nodes.kind == LEAF).tolist():
-            proposals += propose_branches(
-                nodes, leaf, standing, rows, search.covariates, search.charges, shape
-            )
+            proposals += propose_branches(nodes, leaf, standing, rows, search)
     if search.oblique:
         proposals += propose_terms(nodes, standing, rows, search.charges)
     # Rounded, so that the order of the rows never decides between equal proposals.

@@ -59,16 +59,8 @@ class SoftTree(NamedTuple):
         for start in range(0, n_rows, _STRIDE):
             block = slice(start, start + _STRIDE)
             route(nodes.kind, nodes.coef, features, start, len(residual[block]), work)
-            _differentiate(
-                ends,
-                where,
-                features,
-                start,
-                work,
-                floats(residual[block]),
-                jacobian[block],
-                curvature,
-            )
+            own = floats(residual[block])
+            _differentiate(ends, where, features, start, work, own, jacobian[block], curvature)
         return Derivatives(jacobian, self.precision * self.params, curvature)
 
     def without_rows(self) -> Self:

@@ -1,5 +1,6 @@
 """Additions to a tree that are worth refitting: new branches, and new terms in gates."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from curetree.incidence.tree.fitting import (
     BIAS_SD,
     LEAF_SD,
     SLOPE_SD,
+    Fitted,
     Rows,
     fit_nodes,
     score_and_information,
@@ -39,12 +41,20 @@ class Proposal(NamedTuple):
     charge: float  # for what it adds; negative for a cut
 
 
-class Shape(NamedTuple):
-    """What a new branch may look like."""
+class Search(NamedTuple):
+    """What stays fixed while a tree grows."""
 
-    room: int  # for more leaves
-    hard: bool
+    covariates: Covariates
+    weight: Floats  # by row; rows of weight 0 sit out
+    charges: Charges
+    max_leaves: int
     oblique: bool
+    hard: bool = False
+
+    def refit(self, nodes: Nodes, rows: Rows, floor: float = -math.inf) -> Fitted:
+        if self.hard:
+            return fit_thresholds(nodes, rows, self.covariates.coding.numeric)
+        return fit_nodes(nodes, rows, floor)
 
 
 class Standing(NamedTuple):
@@ -66,11 +76,10 @@ class Standing(NamedTuple):
 
 
 def propose_branches(
-    nodes: Nodes, leaf: int, standing: Standing, rows: Rows, covariates: Covariates,
-    charges: Charges, shape: Shape,
-) -> Iterator[Proposal]:  # fmt: skip
+    nodes: Nodes, leaf: int, standing: Standing, rows: Rows, search: Search
+) -> Iterator[Proposal]:
     """Subtrees for a leaf, each fitted with the other nodes held."""
-    flow = standing.flow
+    flow, covariates, charges = standing.flow, search.covariates, search.charges
     near, mass, residual, total, squares = _leaf_residuals(
         flow.reach[leaf], rows.weight, standing.residual
     )
@@ -82,8 +91,9 @@ def propose_branches(
     lenient = squares / total * charges.split
     start, numeric = min(max(logit, -1.5), 1.5), covariates.coding.numeric
     plans = _plans(bins, covariates.coding.n_levels, mass, residual, lenient)
-    branches = [_build(plan, order, covariates, start, shape) for plan, order in plans]
-    if shape.oblique and not shape.hard and nodes.n_leaves > SMALL_TREE + 1:
+    room = search.max_leaves - nodes.n_leaves
+    branches = [_build(plan, order, search, start, room) for plan, order in plans]
+    if search.oblique and not search.hard and nodes.n_leaves > SMALL_TREE + 1:
         corner = best_corner(features, numeric, mass, residual, CORNER * max(lenient.tolist()))
         branches += [_build_corner(*corner, start)] if corner else []
     if not branches:
@@ -97,7 +107,7 @@ def propose_branches(
     for branch in branches:
         charge = charges.by_node(branch).sum() - charges.coefficient[0]
         floor = before + PROMISE * charge
-        if shape.hard:
+        if search.hard:
             fitted = fit_thresholds(branch, local, numeric)
         else:
             fitted = fit_nodes(branch, local, floor, tolerance=0.1, max_steps=10)
@@ -159,11 +169,11 @@ def _build_corner(used: list[int], gate: Floats, logit: float) -> Nodes:
     return Nodes(np.array([SOFT, LEAF, LEAF]), coef, free)
 
 
-def _build(plan: Ints, order: Ints, covariates: Covariates, logit: float, shape: Shape) -> Nodes:
+def _build(plan: Ints, order: Ints, search: Search, logit: float, room: int) -> Nodes:
     """The nodes of a plan, cut short to the gates that have room, with every leaf at `logit`."""
-    coding = covariates.coding
+    coding, cuts = search.covariates.coding, search.covariates.cuts
     steps = plan.tolist()
-    gates = [k for k in range(7) if steps[k][0] >= 0][: shape.room]
+    gates = [k for k in range(7) if steps[k][0] >= 0][:room]
     size = 2 * len(gates) + 1
     kind, coef = np.array([LEAF] * size), np.zeros((size, len(coding.centre)))
     free = np.zeros(coef.shape, bool)
@@ -182,13 +192,13 @@ def _build(plan: Ints, order: Ints, covariates: Covariates, logit: float, shape:
             coef[node, feature + order[column, :count]] = signs
         elif coding.discrete[column]:
             kind[node], coef[node, feature] = STEP, 1.0
-        elif shape.hard:
+        elif search.hard:
             kind[node], coef[node, feature] = STEP, 1.0
-            coef[node, 0] = -covariates.cuts[column, cut]
+            coef[node, 0] = -cuts[column, cut]
         else:
             kind[node], free[node, 0], free[node, feature] = SOFT, True, True
             coef[node, feature] = START_SLOPE
-            coef[node, 0] = -START_SLOPE * covariates.cuts[column, cut]
+            coef[node, 0] = -START_SLOPE * cuts[column, cut]
     return Nodes(kind, coef, free)
 
 

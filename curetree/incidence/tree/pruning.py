@@ -7,6 +7,7 @@ from curetree.incidence.tree.criterion import Charges
 from curetree.incidence.tree.fitting import Rows, score_and_information
 from curetree.incidence.tree.proposals import Proposal
 from curetree.incidence.tree.structure import LEAF, Nodes, flow_through, subtree_ends
+from curetree.likelihood.row import held_gain
 
 _RECOVERY = 3.0  # a refit may shrink the loss from cutting out a gate by about this factor
 
@@ -40,10 +41,9 @@ def _gate_cuts(nodes: Nodes, rows: Rows, charges: Charges) -> tuple[Ints, Ints, 
     gates = (nodes.kind != LEAF).nonzero()[0]
     no, yes = gates + 1, ends[gates + 1]
     gate, kept, dropped = (np.concatenate(pair) for pair in ((gates, gates), (no, yes), (yes, no)))
-    uncured = flow.value[0]
-    ratio = rows.terms(uncured + flow.reach[gate] * (flow.value[kept] - flow.value[gate]))[0]
-    ratio /= rows.terms(uncured)[0]
-    loss = -np.log(np.maximum(ratio, 1e-12, out=ratio), out=ratio) @ rows.weight
+    change, uncured = flow.value[kept] - flow.value[gate], flow.value[0]
+    change *= flow.reach[gate]
+    loss = -held_gain(uncured, change, rows.terms(uncured)[1], rows.missed) @ rows.weight
     own = charges.by_node(nodes)
     upto = own.cumsum()
     return gate, kept, loss, own[gate] + upto[ends[dropped] - 1] - upto[dropped - 1]

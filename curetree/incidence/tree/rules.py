@@ -13,7 +13,7 @@ from scipy.special import expit
 
 from _modelkit.numerics.compiled import Bools, Floats
 from _modelkit.survival.followup import FollowUp
-from curetree.incidence.tree.conditions import Patients, Split, read_gate
+from curetree.incidence.tree.conditions import Split, read_gate
 from curetree.incidence.tree.covariates import Variable
 from curetree.incidence.tree.incidence import SoftTree
 from curetree.incidence.tree.structure import LEAF, SOFT, subtree_ends
@@ -197,7 +197,7 @@ def describe(
         """Pass over gates that send all these patients one way: they act through soft shares."""
         while nodes.kind[node] != LEAF:
             soft = nodes.kind[node] == SOFT
-            split = read_gate(nodes.coef[node], soft, tree.coding, variables, Patients(z, weight))
+            split = read_gate(nodes.coef[node], soft, tree.coding, variables, z, weight)
             if weight[split.second].any() and weight[~split.second].any():
                 return node, split
             node = children(node, split)[int(weight[split.second].any())]

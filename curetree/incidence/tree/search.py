@@ -18,8 +18,9 @@ from _modelkit.survival.followup import FollowUp
 from curetree.incidence.tree.covariates import Variable, prepare_covariates
 from curetree.incidence.tree.criterion import discount, set_charges
 from curetree.incidence.tree.fitting import Rows, group_by_leaf
-from curetree.incidence.tree.growth import Search, cheap_cuts, grow, prune
+from curetree.incidence.tree.growth import cheap_cuts, grow, prune
 from curetree.incidence.tree.incidence import SoftTree
+from curetree.incidence.tree.proposals import Search
 from curetree.incidence.tree.structure import BLOCK, Nodes
 from curetree.likelihood.em import Estimate, evaluate, latency_step, maximize
 from curetree.likelihood.parts import Fit, Latency
@@ -64,17 +65,6 @@ def fit_tree(
     are a bootstrap's counts: a resample repeats the sample's noise and adds its own, so the usual
     charges would grow a larger tree on it.
     """
-    return maximize(rows, _search(rows, z, variables, latency, settings, resampled))
-
-
-def _search(
-    rows: FollowUp,
-    z: Floats,
-    variables: Sequence[Variable],
-    latency: Latency,
-    settings: TreeSettings,
-    resampled: bool,
-) -> Fit:
     covariates = prepare_covariates(z, variables, rows.weight)
     coding, size = covariates.coding, rows.weight.sum() / LARGE_SAMPLE
     strictness = RESAMPLE_STRICTNESS if resampled else 1.0
@@ -90,14 +80,14 @@ def _search(
     fit = _join(rows, Nodes.leaf(0.0, len(covariates.features)), latency, search)
     fit = _settle(rows, _revise(rows, fit, early) or fit)
     if is_large:
-        return _revise(rows, fit, search, LARGE_ROUNDS) or fit
+        return maximize(rows, _revise(rows, fit, search, LARGE_ROUNDS) or fit)
     for _ in range(MAX_PASSES):
         revised = _revise(rows, fit, search)
         better = _settle(rows, revised) if revised else _cut_jointly(rows, fit, search)
         if better is None:
             break
         fit = better
-    return fit
+    return maximize(rows, fit)
 
 
 def _thin(rows: FollowUp, z: Floats) -> Floats:

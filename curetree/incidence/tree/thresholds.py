@@ -32,7 +32,7 @@ def _move_threshold(nodes: Nodes, gate: int, feature: int, rows: Rows) -> Nodes:
     index = index[rows.features[feature, index].argsort()]
     local = rows.take(index)
     sides = flow.value[[gate + 1, subtree_ends(nodes.kind)[gate + 1]]][:, index]
-    no, yes = np.log(local.terms(local.rest + local.share * sides)[0])
+    no, yes = (np.log(local.terms(local.rest + local.share * side)[0]) for side in sides)
     values, below = local.features[feature], local.weight.cumsum()[:-1]
     smaller_side = np.minimum(below, local.weight.sum() - below)
     gaps = ((values[1:] > values[:-1]) & (smaller_side >= MIN_LEAF)).nonzero()[0]

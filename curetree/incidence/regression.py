@@ -1,4 +1,4 @@
-"""The logistic incidence."""
+"""The incidence as a binomial regression."""
 
 from typing import NamedTuple, Self, TypeVar
 
@@ -8,14 +8,15 @@ from scipy.special import expit
 from _modelkit.numerics.compiled import Floats, floats
 from _modelkit.numerics.newton import ascent_direction, backtrack
 from _modelkit.survival.followup import FollowUp
+from curetree.incidence.links import Link, logit
 from curetree.likelihood.em import evaluate
 from curetree.likelihood.parts import Derivatives, Fit, Incidence, Latency
 from curetree.likelihood.row import Posterior
 
-Regression = TypeVar("Regression", bound=Incidence)
+Smooth = TypeVar("Smooth", bound=Incidence)
 
 
-def scoring_step(current: Regression, weight: Floats, uncured: Floats) -> Regression:
+def scoring_step(current: Smooth, weight: Floats, uncured: Floats) -> Smooth:
     """One step on the binomial likelihood of the shares `uncured`."""
     prior = expit(current.log_odds)
 
@@ -32,31 +33,43 @@ def scoring_step(current: Regression, weight: Floats, uncured: Floats) -> Regres
     return better or current
 
 
-class Logit(NamedTuple):
-    """logit π = zᵀγ."""
+class Regression(NamedTuple):
+    """link(π) = zᵀγ."""
 
+    link: Link
     z: Floats
     params: Floats
     log_odds: Floats
+    slope: Floats | float
+    bend: Floats | float
     penalty: float = 0.0
+
+    @classmethod
+    def of(cls, link: Link, z: Floats, params: Floats) -> Self:
+        return cls(link, z, params, *link(z @ params))
 
     def update(self, rows: FollowUp, posterior: Posterior) -> Self:
         return scoring_step(self, *posterior.with_unseen(rows.weight))
 
     def at(self, params: Floats) -> Self:
-        return type(self)(self.z, params, self.z @ params)
+        return self.of(self.link, self.z, params)
 
     def derivatives(self, residual: Floats) -> Derivatives:
-        return Derivatives(self.z)
+        if self.link is logit:
+            return Derivatives(self.z)
+        curvature = (self.z.T * -(residual * self.bend)) @ self.z
+        return Derivatives(self.z * np.reshape(self.slope, (-1, 1)), curvature=curvature)
 
     def predict(self, z: Floats) -> Floats:
-        return z @ self.params
+        return self.link(z @ self.params)[0]
 
     def without_rows(self) -> Self:
-        return self._replace(z=np.empty((0, len(self.params))), log_odds=np.empty(0))
+        return self.of(self.link, np.empty((0, len(self.params))), self.params)
 
 
-def start_logit(rows: FollowUp, z: Floats, latency: Latency, *, few_cured: bool = False) -> Fit:
+def start_regression(
+    rows: FollowUp, z: Floats, latency: Latency, link: Link = logit, few_cured: bool = False
+) -> Fit:
     """One M-step as if every censored row were cured. `z` is sorted, with its intercept.
 
     The likelihood can have a second maximum, where few are cured and low hazards stand in for cure.
@@ -65,5 +78,10 @@ def start_logit(rows: FollowUp, z: Floats, latency: Latency, *, few_cured: bool 
     uncured = rows.event
     if few_cured:
         uncured = floats(rows.time <= rows.time[rows.event > 0][-1])
-    incidence = scoring_step(Logit(z, np.zeros(z.shape[1]), np.zeros(len(z))), rows.weight, uncured)
+    origin = np.zeros(z.shape[1])
+    incidence = scoring_step(Regression.of(logit, z, origin), rows.weight, uncured)
+    if link is not logit:  # one step towards the same π
+        incidence = scoring_step(
+            Regression.of(link, z, origin), rows.weight, expit(incidence.log_odds)
+        )
     return evaluate(rows, incidence, latency.update(rows, uncured))

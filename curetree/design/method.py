@@ -1,0 +1,49 @@
+"""What every kind of incidence offers: the bridge from named columns to the solver's arrays."""
+
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+import numpy as np
+
+from _modelkit.numerics.compiled import Floats
+from _modelkit.survival.followup import FollowUp
+from curetree.design.columns import Columns
+from curetree.incidence.tree import Tree
+from curetree.likelihood.em import Estimate
+from curetree.likelihood.parts import Fit, Incidence, Latency
+from curetree.likelihood.sparsity import Sparsity
+
+
+class Method(ABC):
+    """How one kind of incidence is fitted. `z` is always the result of `prepare`."""
+
+    settings: ClassVar[tuple[str, ...]] = ()  # the keywords that it takes in a formula
+    # A regression has an intercept, contrasts, and the same coefficients in every resample. Any
+    # other kind takes level codes, and learns its own structure.
+    is_regression: ClassVar[bool] = False
+    title: str  # its name in the summary
+    sparsity: Sparsity | None = None
+
+    def __init__(self, columns: Columns, **settings: Any) -> None:
+        self.columns = columns
+
+    def prepare(self, matrix: Floats) -> Floats:
+        """The solver's version of rows of `columns`."""
+        return np.ascontiguousarray(matrix)
+
+    @abstractmethod
+    def fit(
+        self, rows: FollowUp, z: Floats, latency: Latency, resampled: bool, seed: int = 0
+    ) -> Estimate:
+        """Make every choice that depends on the data, and run to convergence.
+
+        `seed` is the source of any random numbers.
+        """
+
+    def distant_start(self, rows: FollowUp, z: Floats, latency: Latency) -> Fit | None:
+        """A start from which to look for a second maximum, if the model has one."""
+        return None
+
+    def report(self, incidence: Incidence, rows: FollowUp) -> tuple[list[str], Floats, Tree | None]:
+        """The parameters' names, the matrix that takes them to reported units, and any tree."""
+        return [], np.empty((0, 0)), None
