@@ -167,6 +167,16 @@ def test_the_held_likelihood_and_its_score_with_delayed_entry():
     assert_allclose(score, approx_fprime(log_odds, lambda at: target.expand(at)[0], centered=True))
 
 
+def test_the_held_information_with_delayed_entry_is_the_variance_of_the_score():
+    # An event has the chance π (F − G) / (1 − πG) = 3/8, and the score in the log-odds is 5/8
+    # with one and −3/8 without.
+    ones = np.ones(2)
+    target = Target(np.array([1.0, 0]), ones, 0.4 * ones, ones, ones, ones)
+    _, score, information = target.expand(np.zeros(2))
+    assert_allclose(score, [5 / 8, -3 / 8])
+    assert_allclose(information, 3 / 8 * 5 / 8)
+
+
 def test_products_are_found_off_centre_and_not_in_noise():
     rng = np.random.default_rng(8)
     x, ones = rng.normal(size=(1000, 6)), np.ones(1000)

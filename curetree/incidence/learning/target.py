@@ -45,7 +45,6 @@ class Target(NamedTuple):
         uncured, cured = expit(bounded), expit(-bounded)
         value, slope, information = held_rows(uncured, cured, self.event, self.failed, self.missed)
         rate = uncured * cured  # of π in the log-odds
-        information *= cured + uncured * (1.0 - self.missed)
         loglik = float(self.weight @ np.log(value))
         return loglik, self.weight * rate * slope, self.weight * rate**2 * information
 
