@@ -5,7 +5,7 @@ from types import ModuleType
 
 from curetree import datasets
 from curetree.crossval import CrossValidation, cross_validate
-from curetree.incidence.tree import Tree
+from curetree.incidence.tree.rules import Tree
 from curetree.model import MixtureCure
 from curetree.results.comparison import compare
 from curetree.results.cure import MixtureCureResults

@@ -18,7 +18,7 @@ from _modelkit.survival.proportionality import Stratum, drift_score
 from curetree.fitting.problem import Problem
 from curetree.inference.folds import Folds, HeldOut, cross_fit
 from curetree.latency.cox import Cox
-from curetree.likelihood.parts import Fit
+from curetree.likelihood.parts import CureFit
 from curetree.likelihood.row import frailty
 
 
@@ -70,7 +70,7 @@ def crossfitted_roc(problem: Problem, folding: Folding) -> ROC:
     return ROC(curve.auc, curve.auc_se, _rates(curve), "crossfit", horizon)
 
 
-def circular_roc(rows: FollowUp, fit: Fit) -> ROC:
+def circular_roc(rows: FollowUp, fit: CureFit) -> ROC:
     """The limit of imputing cure status from the fit many times: each row counts as both."""
     uncured = fit.posterior.uncured
     score = fit.posterior.prior.round(12)
@@ -94,7 +94,7 @@ def calibration(problem: Problem, folding: Folding, groups: int) -> tuple[pd.Dat
     return pd.DataFrame(table, columns=["predicted", "observed", "upper", "lower"]), horizon
 
 
-def check_ph(problem: Problem, fit: Fit, others: list[Fit]) -> pd.DataFrame:
+def check_ph(problem: Problem, fit: CureFit, others: list[CureFit]) -> pd.DataFrame:
     """A test for each term of the latency, and one for all.
 
     A zero tail that comes too early makes hazard ratios seem to fade, so a drift counts only if it
@@ -142,7 +142,7 @@ def _rates(curve: scoring.Curve) -> pd.DataFrame:
     return pd.DataFrame({"fpr": curve.false_positive, "tpr": curve.true_positive})
 
 
-def _strata(problem: Problem, fit: Fit, used: Ints) -> Iterator[Stratum]:
+def _strata(problem: Problem, fit: CureFit, used: Ints) -> Iterator[Stratum]:
     """Those with events: the others say nothing about hazard ratios."""
     rows, incidence, params = problem.rows, fit.incidence, fit.latency.params
     x, log_odds = problem.x[rows.source], incidence.log_odds

@@ -17,7 +17,7 @@ from _modelkit.survival.scoring import concordant_pairs
 from curetree.design.incidences import INCIDENCES
 from curetree.design.latencies import LATENCIES
 from curetree.inference.prediction import Query, Request, read
-from curetree.likelihood.parts import Fit
+from curetree.likelihood.parts import CureFit
 from curetree.model import MixtureCure
 
 _OUTCOME = "Surv(_time, _event)"
@@ -162,7 +162,7 @@ class StepFunction:
 
     x: Floats
     _query: Query = field(repr=False)
-    _fit: Fit = field(repr=False)
+    _fit: CureFit = field(repr=False)
     _row: int = field(repr=False)
 
     @property

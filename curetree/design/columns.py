@@ -23,7 +23,7 @@ from _modelkit.formula.expression import Expression
 from _modelkit.formula.syntax import Terms
 from _modelkit.numerics.compiled import Bools, Floats, Ints, ints
 from curetree.design.strata import Strata
-from curetree.incidence.tree import Variable
+from curetree.incidence.tree.covariates import SplitVariable
 
 
 class Relations(NamedTuple):
@@ -74,10 +74,10 @@ class Columns:
         return {} if self.design is None else self.design.levels
 
     @property
-    def variables(self) -> list[Variable]:
+    def variables(self) -> list[SplitVariable]:
         """The columns as a tree knows them, with the levels that any codes stand for."""
         levels = {name: tuple(map(str, values)) for name, values in self.levels.items()}
-        return [Variable(name, levels.get(name)) for name in self.names]
+        return [SplitVariable(name, levels.get(name)) for name in self.names]
 
     @property
     def coded(self) -> Floats:

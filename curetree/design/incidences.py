@@ -8,26 +8,21 @@ from _modelkit.numerics.compiled import Floats
 from _modelkit.survival.followup import FollowUp
 from curetree.design import learners as learned
 from curetree.design.columns import Columns
-from curetree.design.method import Method
+from curetree.design.method import IncidenceMethod
 from curetree.design.penalty import PENALTY_SETTINGS, read_penalty
 from curetree.incidence import links
 from curetree.incidence.learned import Learned
 from curetree.incidence.regression import start_regression
-from curetree.incidence.tree import (
-    SoftTree,
-    Tree,
-    TreeSettings,
-    describe,
-    fit_cart,
-    fit_tree,
-    typical_tree,
-)
+from curetree.incidence.tree.imputation import fit_cart, typical_tree
+from curetree.incidence.tree.incidence import SoftTree
+from curetree.incidence.tree.rules import Tree, describe
+from curetree.incidence.tree.search import TreeSettings, fit_tree
 from curetree.likelihood.em import Estimate, maximize
-from curetree.likelihood.parts import Fit, Incidence, Latency
+from curetree.likelihood.parts import CureFit, Incidence, Latency
 from curetree.likelihood.scaling import Scaling
 
 
-class LogitMethod(Method):
+class LogitMethod(IncidenceMethod):
     """Logistic regression."""
 
     title, link = "logistic", staticmethod(links.logit)
@@ -49,7 +44,7 @@ class LogitMethod(Method):
     ) -> Estimate:
         return maximize(rows, start_regression(rows, z, latency, self.link))
 
-    def distant_start(self, rows: FollowUp, z: Floats, latency: Latency) -> Fit:
+    def distant_start(self, rows: FollowUp, z: Floats, latency: Latency) -> CureFit:
         return start_regression(rows, z, latency, self.link, few_cured=True)
 
     def report(self, incidence: Incidence, rows: FollowUp) -> tuple[list[str], Floats, None]:
@@ -70,7 +65,7 @@ class CloglogMethod(LogitMethod):
     settings: ClassVar[tuple[str, ...]] = ()
 
 
-class TreeMethod(Method):
+class TreeMethod(IncidenceMethod):
     """A decision tree: soft, hard, or the average of CARTs on imputed labels."""
 
     settings: ClassVar[tuple[str, ...]] = tuple(TreeSettings.__dataclass_fields__)
@@ -108,7 +103,7 @@ class TreeMethod(Method):
 
 
 # Bare terms in a formula mean the first.
-INCIDENCES: dict[str, type[Method]] = {
+INCIDENCES: dict[str, type[IncidenceMethod]] = {
     "logit": LogitMethod,
     "probit": ProbitMethod,
     "cloglog": CloglogMethod,

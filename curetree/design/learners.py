@@ -14,7 +14,7 @@ from _modelkit.numerics.compiled import Floats
 from _modelkit.survival.followup import FollowUp
 from curetree import limits
 from curetree.design.columns import Columns
-from curetree.design.method import Method
+from curetree.design.method import IncidenceMethod
 from curetree.incidence.learned import alternate
 from curetree.incidence.learning.boosting import Booster
 from curetree.incidence.learning.classifiers import (
@@ -28,17 +28,17 @@ from curetree.incidence.learning.forest import Trees
 from curetree.incidence.learning.splines import Basis, Splines
 from curetree.incidence.learning.target import Member
 from curetree.incidence.regression import start_regression
-from curetree.incidence.tree import TreeSettings, fit_tree
-from curetree.incidence.tree.covariates import Coding, Variable, prepare_covariates
+from curetree.incidence.tree.covariates import Coding, SplitVariable, prepare_covariates
+from curetree.incidence.tree.search import TreeSettings, fit_tree
 from curetree.likelihood.em import Estimate, maximize
-from curetree.likelihood.parts import Fit, Latency
+from curetree.likelihood.parts import CureFit, Latency
 
 _DECISIVE = 10.0  # in log-likelihood, after a charge of 1 for each parameter
 _MOST_FEATURES = 50
 _NOISY_WINDOW = 3  # rounds of EM averaged for a classifier, whose fit jumps as the weights move
 
 
-class LearnedMethod(Method):
+class LearnedMethod(IncidenceMethod):
     """A cross-fitted blend of one or more learners."""
 
     repeats = 1  # of the split into folds
@@ -187,7 +187,9 @@ class ClassifierMethod(LearnedMethod):
         return [Member(Indicators(coding, standardised=False), Classifier(self.estimator))]
 
 
-def linear_fit(rows: FollowUp, z: Floats, variables: Sequence[Variable], latency: Latency) -> Fit:
+def linear_fit(
+    rows: FollowUp, z: Floats, variables: Sequence[SplitVariable], latency: Latency
+) -> CureFit:
     """A rough logistic fit to a flexible incidence's features, or to those most like the events."""
     features = prepare_covariates(z, variables, rows.weight).features
     events = rows.weight * (rows.event - np.average(rows.event, weights=rows.weight))
@@ -197,7 +199,7 @@ def linear_fit(rows: FollowUp, z: Floats, variables: Sequence[Variable], latency
     return maximize(rows, start, max_iterations=30, tolerance=0.01).fit
 
 
-def _choose_start(linear: Fit, tree: Fit) -> Fit:
+def _choose_start(linear: CureFit, tree: CureFit) -> CureFit:
     """The logistic fit, unless the tree is decisively better.
 
     Where hazards are low the data barely tell cure from a late event. A tree can settle on the

@@ -8,13 +8,13 @@ import numpy as np
 from _modelkit.numerics.compiled import Floats
 from _modelkit.survival.followup import FollowUp
 from curetree.design.columns import Columns
-from curetree.incidence.tree import Tree
+from curetree.incidence.tree.rules import Tree
 from curetree.likelihood.em import Estimate
-from curetree.likelihood.parts import Fit, Incidence, Latency
+from curetree.likelihood.parts import CureFit, Incidence, Latency
 from curetree.likelihood.sparsity import Sparsity
 
 
-class Method(ABC):
+class IncidenceMethod(ABC):
     """How one kind of incidence is fitted. `z` is always the result of `prepare`."""
 
     settings: ClassVar[tuple[str, ...]] = ()  # the keywords that it takes in a formula
@@ -40,7 +40,7 @@ class Method(ABC):
         `seed` is the source of any random numbers.
         """
 
-    def distant_start(self, rows: FollowUp, z: Floats, latency: Latency) -> Fit | None:
+    def distant_start(self, rows: FollowUp, z: Floats, latency: Latency) -> CureFit | None:
         """A start from which to look for a second maximum, if the model has one."""
         return None
 

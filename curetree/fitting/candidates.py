@@ -13,14 +13,14 @@ from _modelkit.numerics.penalties import Penalty
 from _modelkit.survival.followup import FollowUp
 from _modelkit.survival.tail import Tail
 from curetree.likelihood.em import Estimate, evaluate
-from curetree.likelihood.parts import Fit
+from curetree.likelihood.parts import CureFit
 from curetree.likelihood.proximal import MARGIN, Cost, maximize_penalized
 from curetree.likelihood.sparsity import Sparsity
 
 _ENTRANTS = 10  # the most columns that join at once
 
 
-class Point(NamedTuple):
+class PathFit(NamedTuple):
     """An estimate on the columns `in_use`."""
 
     estimate: Estimate
@@ -72,7 +72,7 @@ class Candidates(NamedTuple):
             len(masks[0]),
         )
 
-    def narrow(self, point: Point, in_use: Bools) -> Fit:
+    def narrow(self, point: PathFit, in_use: Bools) -> CureFit:
         """The fit of `point` on other columns, among which are all of its nonzero ones."""
         incidence: Any = point.estimate.fit.incidence
         latency: Any = point.estimate.fit.latency
@@ -85,12 +85,12 @@ class Candidates(NamedTuple):
             self.rows, incidence, latency.with_tail(self.tail) if self.tail else latency
         )
 
-    def pulls(self, fit: Fit) -> Floats:
+    def pulls(self, fit: CureFit) -> Floats:
         """The size of each penalized column's score, per patient and standard deviation."""
         scale = np.where(self.spread > 0, self.spread * self.rows.weight.sum(), np.inf)
         return np.abs(self.score(fit)) / scale
 
-    def score(self, fit: Fit) -> Floats:
+    def score(self, fit: CureFit) -> Floats:
         """The log-likelihood's slope in every column of a penalized part, in use or not."""
         weight, posterior = self.rows.weight, fit.posterior
         expected = _expected_events(posterior.uncured, fit.latency.cumhaz)
@@ -103,7 +103,9 @@ class Candidates(NamedTuple):
             score[self.split :] = (weight * (self.rows.event - expected)) @ self.cox_data.x
         return score
 
-    def solve(self, point: Point, penalties: tuple[Penalty, Penalty], most: float) -> Point | None:
+    def solve(
+        self, point: PathFit, penalties: tuple[Penalty, Penalty], most: float
+    ) -> PathFit | None:
         """The optimum that is reached from `point`. None if it selects more than `most` columns."""
         slopes = np.where(np.arange(len(self.spread)) < self.split, *(p.slope for p in penalties))
         settled = False
@@ -121,11 +123,13 @@ class Candidates(NamedTuple):
             in_use[entrants] = True
             point, settled = self.solve_on(point, penalties, in_use), True
 
-    def solve_on(self, point: Point, penalties: tuple[Penalty, Penalty], in_use: Bools) -> Point:
+    def solve_on(
+        self, point: PathFit, penalties: tuple[Penalty, Penalty], in_use: Bools
+    ) -> PathFit:
         """The optimum among the columns `in_use`."""
         split = int(in_use[: self.split].sum())
         cost = Cost(penalties, self.spread[in_use], split, self.rows.weight.sum())
-        return Point(maximize_penalized(self.rows, self.narrow(point, in_use), cost), in_use)
+        return PathFit(maximize_penalized(self.rows, self.narrow(point, in_use), cost), in_use)
 
 
 def narrow_cox(latency: Any, data: Any, columns: Bools, params: Floats) -> Any:

@@ -24,8 +24,8 @@ from curetree.latency.cox import Cox
 from curetree.latency.extrapolation import count_strata, extrapolate, fading
 from curetree.likelihood.em import Estimate, expectation
 from curetree.likelihood.information import FLAT
-from curetree.likelihood.parts import Derivatives, Fit, Incidence
-from curetree.likelihood.row import Posterior, chances
+from curetree.likelihood.parts import CureFit, Derivatives, Incidence
+from curetree.likelihood.row import EStep, chances
 from curetree.likelihood.uncertainty import invert_information
 
 TOLERANCE = 0.02  # each point is within a seventh of a standard error of the ridge
@@ -43,10 +43,10 @@ _SPREAD = 4.0
 _OUTLYING = 5.0  # mean deviations, beyond which a covariate's value does not tighten that prior
 
 
-class Point(NamedTuple):
+class ProfilePoint(NamedTuple):
     """The best fit with one cure fraction."""
 
-    fit: Fit
+    fit: CureFit
     level: float
     z: float  # how far the data are from supporting it, in standard normal units
     root: Floats  # root rootᵀ is the covariance of the parameters, given the cure fraction
@@ -95,7 +95,7 @@ class _Tethered(NamedTuple):
         prior = float(self.params @ self.precision @ self.params)
         return self.inner.penalty + (prior + self.stiffness * (self.level - self.target) ** 2) / 2
 
-    def update(self, rows: FollowUp, posterior: Posterior) -> Self:
+    def update(self, rows: FollowUp, posterior: EStep) -> Self:
         return scoring_step(self, *posterior.with_unseen(rows.weight))
 
     def at(self, params: Floats) -> Self:
@@ -146,7 +146,7 @@ class _Support(NamedTuple):
 class Ridge:
     """The profile on either side of `summit`, which is the maximum nearest to `fit`."""
 
-    def __init__(self, rows: FollowUp, fit: Fit) -> None:
+    def __init__(self, rows: FollowUp, fit: CureFit) -> None:
         """The incidence of `fit` is a regression, on the columns `z`."""
         columns = cast(Regression, fit.incidence).z.clip(-_OUTLYING, _OUTLYING)
         self.rows = rows
@@ -156,14 +156,14 @@ class Ridge:
         self.top = self._climb(fit, 0.0, 0.0)
 
     @functools.cached_property
-    def summit(self) -> Point:
+    def summit(self) -> ProfilePoint:
         return self._point(self.top)
 
-    def point_near(self, start: Fit, level: float, stride: float) -> Point:
+    def point_near(self, start: CureFit, level: float, stride: float) -> ProfilePoint:
         """The point at about `level`, reached from `start`."""
         return self._point(self._climb(start, level, (8 / stride) ** 2, self._root))
 
-    def walk(self, start: Point, stride: float, past: float) -> Iterator[Point]:
+    def walk(self, start: ProfilePoint, stride: float, past: float) -> Iterator[ProfilePoint]:
         """Points from `start` on, until the data reject them and the level is `past` too."""
         side = math.copysign(1.0, stride)
         for _ in range(_MOST_POINTS):
@@ -182,7 +182,7 @@ class Ridge:
                 yield point
                 start, stride = point, stride * 1.2 / max(rise, 0.4)
 
-    def refined(self, points: list[Point]) -> list[Point]:
+    def refined(self, points: list[ProfilePoint]) -> list[ProfilePoint]:
         """With another point wherever the usual limit lies well between two."""
         found = points[:1]
         for one, other in itertools.pairwise(points):
@@ -195,7 +195,7 @@ class Ridge:
         return found
 
     def _climb(
-        self, fit: Fit, target: float, stiffness: float, root: Floats | None = None
+        self, fit: CureFit, target: float, stiffness: float, root: Floats | None = None
     ) -> Estimate:
         weight = self.rows.weight
         start = _level_terms(weight, fit.log_odds)
@@ -218,14 +218,16 @@ class Ridge:
     def _best(self) -> _Support:
         return self._support(self.top)
 
-    def _point(self, estimate: Estimate) -> Point:
+    def _point(self, estimate: Estimate) -> ProfilePoint:
         best = self._best
         own = best if estimate is self.top else self._support(estimate)
         deviance = max(2 * (best.loglik - own.loglik), 0.0)
         deviance += max(own.fading**2 - max(best.fading, _NOISE) ** 2, 0.0)
         # Slopes that the summit can fit and this point cannot are degrees of freedom too.
         pvalue = special.chdtrc(1 + max(own.idle - best.idle, 0.0), min(deviance, 1000.0))
-        return Point(estimate.fit, own.level, float(abs(special.ndtri(pvalue / 2))), own.root)
+        return ProfilePoint(
+            estimate.fit, own.level, float(abs(special.ndtri(pvalue / 2))), own.root
+        )
 
     def _support(self, estimate: Estimate) -> _Support:
         fit, weight = estimate.fit, self.rows.weight
@@ -245,7 +247,7 @@ class Ridge:
         return _Support(level, loglik, fading(self.rows, fit), idle, root)
 
 
-def _allowance(rows: FollowUp, fit: Fit) -> float:
+def _allowance(rows: FollowUp, fit: CureFit) -> float:
     """What the likelihood charges too much for the quiet time after the last event.
 
     It charges E, the events that the fit expects then. Under the true model each stratum's is

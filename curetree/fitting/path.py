@@ -16,14 +16,14 @@ from _modelkit.numerics.penalties import Penalty
 from _modelkit.numerics.resampling import ResampleFailed
 from _modelkit.survival.followup import FollowUp
 from _modelkit.survival.tail import ZERO
-from curetree.design.method import Method
-from curetree.fitting.candidates import Candidates, Point, narrow_cox
+from curetree.design.method import IncidenceMethod
+from curetree.fitting.candidates import Candidates, PathFit, narrow_cox
 from curetree.incidence.learned import with_verdict_of
 from curetree.latency.cox import Cox
 from curetree.likelihood.em import Estimate, maximize
 from curetree.likelihood.information import FLAT
 from curetree.likelihood.parts import Latency
-from curetree.likelihood.sparsity import Path, Sparsity
+from curetree.likelihood.sparsity import PenaltyPath, Sparsity
 
 Sparsities = tuple[Sparsity | None, Sparsity | None]
 
@@ -48,7 +48,7 @@ def follow_path(
     z: Floats,
     latency: Latency,
     sparsities: Sparsities,
-    method: Method,
+    method: IncidenceMethod,
     resampled: bool,
     seed: int,
 ) -> Estimate:
@@ -68,20 +68,20 @@ def follow_path(
     free = cast(Cox, free).with_tail(ZERO) if guided else free
     start = method.fit(rows, free_z, free, resampled, seed)
     candidates = Candidates.of(rows, z, latency, sparsities, len(start.fit.incidence.params))
-    search = _Search(candidates, sparsities, resampled)
+    search = _PathWalk(candidates, sparsities, resampled)
     if guided:
         search.guide = candidates._replace(tail=ZERO)
         search.candidates = candidates._replace(tail=cast(Cox, latency).data.tail)
-    estimate = search.run(Point(start, ~candidates.penalized))
+    estimate = search.run(PathFit(start, ~candidates.penalized))
     assert estimate.path is not None
     if not method.is_regression and estimate.path.sizes[estimate.path.best].any():
         kept = ~estimate.path.dropped[candidates.split :]
         start = method.fit(rows, z, _only(latency, kept), resampled, seed)
         candidates = Candidates.of(rows, z, latency, sparsities, len(start.fit.incidence.params))
-        grown = Point(start, np.concatenate((np.ones(candidates.split, dtype=bool), kept)))
+        grown = PathFit(start, np.concatenate((np.ones(candidates.split, dtype=bool), kept)))
         empty = maximize(rows, candidates.narrow(grown, ~candidates.penalized))
-        estimate = _Search(candidates, sparsities, resampled).run(
-            Point(empty, ~candidates.penalized)
+        estimate = _PathWalk(candidates, sparsities, resampled).run(
+            PathFit(empty, ~candidates.penalized)
         )
     return with_verdict_of(start, estimate)
 
@@ -93,7 +93,7 @@ def _only(latency: Latency, columns: Bools | None) -> Latency:
     return narrow_cox(latency, data, columns, np.zeros(columns.sum()))
 
 
-class _Search:
+class _PathWalk:
     """One walk down the path. Pairs are incidence, then latency."""
 
     def __init__(self, candidates: Candidates, sparsities: Sparsities, resampled: bool) -> None:
@@ -118,7 +118,7 @@ class _Search:
         self.retained = np.where(self.tuned, self.lasso / math.sqrt(1 + resampled), 1.0)
         self.bics: dict[bytes, float] = {}
 
-    def run(self, empty: Point) -> Estimate:
+    def run(self, empty: PathFit) -> Estimate:
         """Walk from the fit without any penalized column, and widen the best fit to all columns."""
         steps: list[_Step] = []
         cut_short, least, best, chosen = False, math.inf, 0, empty
@@ -136,7 +136,7 @@ class _Search:
                 break
         return self._finish(steps, best, chosen, cut_short)
 
-    def _fits(self, empty: Point) -> Iterator[tuple[Floats, Point | None]]:
+    def _fits(self, empty: PathFit) -> Iterator[tuple[Floats, PathFit | None]]:
         """Each pair of λ with its fit, which is None where the model would be too large."""
         point = self._at_given(empty)
         tops = self._tops(point, self.tuned)
@@ -151,7 +151,7 @@ class _Search:
             if found is not None and found.estimate.converged:
                 point = found
 
-    def _followed(self, point: Point, lams: Floats) -> Point:
+    def _followed(self, point: PathFit, lams: Floats) -> PathFit:
         """The fit that a point of the guide's path leads to."""
         if self.guide is self.candidates:
             return point
@@ -159,7 +159,7 @@ class _Search:
         start = self.candidates.solve_on(point, penalties, point.in_use)
         return self.candidates.solve(start, penalties, self.events) or start
 
-    def _at_given(self, point: Point) -> Point:
+    def _at_given(self, point: PathFit) -> PathFit:
         """Come down to each given λ gradually, since MCP and SCAD have many optima."""
         given = ~np.isnan(self.given)
         tops = self._tops(point, given)
@@ -178,7 +178,7 @@ class _Search:
                 break
         return point
 
-    def _tops(self, point: Point, parts: Bools) -> Floats:
+    def _tops(self, point: PathFit, parts: Bools) -> Floats:
         """The least λ, in the path's ratio, at which `parts` select nothing."""
         pulls = np.split(self.candidates.pulls(point.estimate.fit), [self.candidates.split])
         noise = np.sqrt(self.curvatures)
@@ -197,7 +197,7 @@ class _Search:
         parts = np.split(chosen & self.candidates.penalized, [self.candidates.split])
         return np.array([part.sum() for part in parts])
 
-    def _bic(self, point: Point) -> float:
+    def _bic(self, point: PathFit) -> float:
         free = ~self.candidates.penalized
         kept = (point.params != 0) | free
         if (key := kept.tobytes()) not in self.bics:
@@ -207,14 +207,14 @@ class _Search:
             self.bics[key] = charge - 2 * refit.fit.objective
         return self.bics[key]
 
-    def _finish(self, steps: list[_Step], best: int, final: Point, cut_short: bool) -> Estimate:
+    def _finish(self, steps: list[_Step], best: int, final: PathFit, cut_short: bool) -> Estimate:
         """`final` is the fit at step `best`."""
         params = np.array([step.params for step in steps])
         lams = self.retained * steps[best].lams
         if (self.retained < 1).any():
             kept = (final.params != 0) | ~self.candidates.penalized
             final = self.candidates.solve_on(final, self._penalties(lams), kept)
-        path = Path(
+        path = PenaltyPath(
             lams=np.array([step.lams for step in steps]),
             sizes=np.array([self._count(row != 0) for row in params]),
             loglik=np.array([step.loglik for step in steps]),
@@ -234,7 +234,7 @@ class _Search:
         information = np.broadcast_to(np.nan, (size, size))
         return Estimate(fit, estimate.converged, score, information, estimate.objectives, path=path)
 
-    def _flat(self, point: Point, lasso: Bools) -> Floats:
+    def _flat(self, point: PathFit, lasso: Bools) -> Floats:
         """Directions in which the likelihood does not fall, and which no lasso holds back."""
         size = len(point.in_use)
         held = np.where(np.arange(size) < self.candidates.split, *lasso) | (point.params == 0)

@@ -12,14 +12,14 @@ from _modelkit.survival.followup import FollowUp, sort_rows
 from _modelkit.survival.tail import ZERO, Tail
 from curetree.design.latencies import LatencyMethod
 from curetree.design.learners import linear_fit
-from curetree.design.method import Method
+from curetree.design.method import IncidenceMethod
 from curetree.design.outcome import Outcome, refuse_instant_events, with_ties
 from curetree.design.tails import tail_of
 from curetree.fitting.cure_profile import ITERATIONS, TOLERANCE, Ridge
 from curetree.fitting.path import Sparsities, follow_path
 from curetree.fitting.working import Working, with_efron_ties
 from curetree.incidence.learned import with_verdict_of
-from curetree.incidence.tree import Tree
+from curetree.incidence.tree.rules import Tree
 from curetree.latency.extrapolation import extrapolate, fading, is_decisive
 from curetree.likelihood.em import Estimate, are_apart, maximize
 from curetree.likelihood.parts import Latency
@@ -32,14 +32,16 @@ class Problem(NamedTuple):
     frame: Frame
     outcome: Outcome
     rows: FollowUp
-    incidence: Method
+    incidence: IncidenceMethod
     latency: LatencyMethod
     z: Floats
     x: Floats
     event_times: Floats  # distinct and in order
 
     @classmethod
-    def of(cls, frame: Frame, outcome: Outcome, incidence: Method, latency: LatencyMethod) -> Self:
+    def of(
+        cls, frame: Frame, outcome: Outcome, incidence: IncidenceMethod, latency: LatencyMethod
+    ) -> Self:
         if latency.logs_time:
             refuse_instant_events(outcome, frame.index)
         else:

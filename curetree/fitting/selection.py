@@ -7,12 +7,12 @@ import numpy as np
 import pandas as pd
 
 from curetree.fitting.path import Sparsities
-from curetree.likelihood.sparsity import Path, Sparsity
+from curetree.likelihood.sparsity import PenaltyPath, Sparsity
 
 _ROLES = ("incidence", "latency")
 
 
-def path_table(path: Path) -> pd.DataFrame:
+def path_table(path: PenaltyPath) -> pd.DataFrame:
     """One row for each fit on the path."""
     table: dict[str, Any] = {}
     for part, role in enumerate(_ROLES):
@@ -23,7 +23,7 @@ def path_table(path: Path) -> pd.DataFrame:
     return pd.DataFrame(table | fits).rename_axis("step")
 
 
-def selection_notes(sparsities: Sparsities, path: Path, resampled: bool) -> Iterator[str]:
+def selection_notes(sparsities: Sparsities, path: PenaltyPath, resampled: bool) -> Iterator[str]:
     """What the penalties did, and how far the estimates can be trusted."""
     for part, (role, sparsity) in enumerate(zip(_ROLES, sparsities, strict=True)):
         if sparsity is not None:

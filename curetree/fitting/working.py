@@ -12,17 +12,17 @@ from _modelkit.numerics.compiled import Bools, Floats, floats
 from _modelkit.survival.followup import FollowUp
 from curetree.design.tails import tail_of
 from curetree.fitting.candidates import narrow_cox
-from curetree.fitting.cure_profile import ITERATIONS, TOLERANCE, Point
+from curetree.fitting.cure_profile import ITERATIONS, TOLERANCE, ProfilePoint
 from curetree.incidence.adjusted import Adjusted
 from curetree.incidence.learned import Average, Learned
-from curetree.incidence.tree import SoftTree
+from curetree.incidence.tree.incidence import SoftTree
 from curetree.latency.aft import Aft
 from curetree.latency.cox import Cox, start_cox
 from curetree.latency.extrapolation import baseline_of
 from curetree.latency.grouped import Grouped, step_starts
 from curetree.latency.parametric import Parametric
 from curetree.likelihood.em import Estimate, evaluate, maximize
-from curetree.likelihood.parts import Fit, Latency
+from curetree.likelihood.parts import CureFit, Latency
 from curetree.likelihood.uncertainty import Spread
 from curetree.limits import EFRON_EVENTS
 
@@ -34,7 +34,7 @@ class Working(NamedTuple):
     """`estimate` is the stand-in's maximum, under the tail of the `whole` fit."""
 
     rows: FollowUp
-    whole: Fit
+    whole: CureFit
     estimate: Estimate
     kept: Bools | None  # the latency's columns, if it has others too
 
@@ -53,7 +53,7 @@ class Working(NamedTuple):
         start = evaluate(rows, incidence, latency)
         return cls(rows, fit, maximize(rows, start, tolerance=1e-6, max_iterations=50), kept)
 
-    def for_profile(self) -> Fit:
+    def for_profile(self) -> CureFit:
         """With Efron's ties, many strata pooled, and a parametric law's tied events grouped.
 
         Each stratum's last event is followed by a gap, as if by a plateau, and the gaps of many
@@ -64,7 +64,7 @@ class Working(NamedTuple):
             return evaluate(rows, fit.incidence, Grouped.of(fit.latency, starts))
         return with_efron_ties(rows, fit, pooled=_has_many_strata(fit.latency))
 
-    def restored(self, point: Point, spread: Spread) -> Point:
+    def restored(self, point: ProfilePoint, spread: Spread) -> ProfilePoint:
         """A point of the profile, with the ties, strata and columns of the whole model.
 
         `spread` is that of `estimate`.
@@ -90,7 +90,7 @@ class Working(NamedTuple):
         return point._replace(fit=evaluate(rows, fit.incidence, latency), root=root)
 
 
-def with_efron_ties(rows: FollowUp, fit: Fit, pooled: bool = False) -> Fit:
+def with_efron_ties(rows: FollowUp, fit: CureFit, pooled: bool = False) -> CureFit:
     """`fit` itself, or its like under Efron's rule and, if `pooled`, without its strata.
 
     Under Breslow's rule, tied events leave so many of the uncured that there seems to be a tail.
@@ -125,7 +125,7 @@ def _has_many_strata(latency: Latency) -> bool:
     return isinstance(latency, Cox) and len(latency.data.steps.end) > _FEW_STRATA
 
 
-def _trends(rows: FollowUp, fit: Fit) -> Floats:
+def _trends(rows: FollowUp, fit: CureFit) -> Floats:
     """For a tree, the features that it may have been wrong to drop: those with the most pull."""
     if not isinstance(tree := fit.incidence, SoftTree):
         return np.empty((0, 4))

@@ -8,7 +8,7 @@ from _modelkit.numerics.compiled import Floats
 from _modelkit.survival.followup import FollowUp
 from curetree.incidence.regression import scoring_step
 from curetree.likelihood.parts import Derivatives, Incidence
-from curetree.likelihood.row import Posterior
+from curetree.likelihood.row import EStep
 
 _TRUSTED = 8.0  # log-odds beyond this only say that π is 0 or 1, and could not be shifted back
 _TRENDS_SD = 2.0  # prior, of all the trends' sum
@@ -57,7 +57,7 @@ class Adjusted(NamedTuple):
     def penalty(self) -> float:
         return float(0.5 * self.precision @ self.params**2)
 
-    def update(self, rows: FollowUp, posterior: Posterior) -> Self:
+    def update(self, rows: FollowUp, posterior: EStep) -> Self:
         return scoring_step(self, *posterior.with_unseen(rows.weight))
 
     def at(self, params: Floats) -> Self:

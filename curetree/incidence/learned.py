@@ -16,8 +16,8 @@ from scipy.special import logit
 from _modelkit.numerics.compiled import Floats
 from _modelkit.survival.followup import FollowUp
 from curetree.likelihood.em import Estimate, evaluate, maximize
-from curetree.likelihood.parts import Derivatives, Fit
-from curetree.likelihood.row import Posterior
+from curetree.likelihood.parts import CureFit, Derivatives
+from curetree.likelihood.row import EStep
 
 DRIFT = 0.05  # in one round, as a share of the sampling error
 MAX_ROUNDS = 60
@@ -56,7 +56,7 @@ class Learned(NamedTuple):
     def params(self) -> Floats:
         return np.empty(0)
 
-    def update(self, rows: FollowUp, posterior: Posterior) -> Self:
+    def update(self, rows: FollowUp, posterior: EStep) -> Self:
         return self
 
     def at(self, params: Floats) -> Self:
@@ -84,8 +84,8 @@ class _Round(NamedTuple):
 
 def alternate(
     rows: FollowUp,
-    fit: Fit,
-    learn: Callable[[Posterior], Learned],
+    fit: CureFit,
+    learn: Callable[[EStep], Learned],
     *,
     window: int = 1,
     max_rounds: int = MAX_ROUNDS,

@@ -10,8 +10,8 @@ from _modelkit.numerics.newton import ascent_direction, backtrack
 from _modelkit.survival.followup import FollowUp
 from curetree.incidence.links import Link, logit
 from curetree.likelihood.em import evaluate
-from curetree.likelihood.parts import Derivatives, Fit, Incidence, Latency
-from curetree.likelihood.row import Posterior
+from curetree.likelihood.parts import CureFit, Derivatives, Incidence, Latency
+from curetree.likelihood.row import EStep
 
 Smooth = TypeVar("Smooth", bound=Incidence)
 
@@ -48,7 +48,7 @@ class Regression(NamedTuple):
     def of(cls, link: Link, z: Floats, params: Floats) -> Self:
         return cls(link, z, params, *link(z @ params))
 
-    def update(self, rows: FollowUp, posterior: Posterior) -> Self:
+    def update(self, rows: FollowUp, posterior: EStep) -> Self:
         return scoring_step(self, *posterior.with_unseen(rows.weight))
 
     def at(self, params: Floats) -> Self:
@@ -69,7 +69,7 @@ class Regression(NamedTuple):
 
 def start_regression(
     rows: FollowUp, z: Floats, latency: Latency, link: Link = logit, few_cured: bool = False
-) -> Fit:
+) -> CureFit:
     """One M-step as if every censored row were cured. `z` is sorted, with its intercept.
 
     The likelihood can have a second maximum, where few are cured and low hazards stand in for cure.

@@ -13,9 +13,9 @@ from _modelkit.numerics.compiled import Floats, Ints, floats
 from curetree import limits
 from curetree.design.incidences import LogitMethod
 from curetree.fitting.problem import Problem
-from curetree.incidence.tree import SoftTree
+from curetree.incidence.tree.incidence import SoftTree
 from curetree.inference.redrawing import RedrawnRegression, with_settings
-from curetree.likelihood.parts import Fit
+from curetree.likelihood.parts import CureFit
 
 _MOST_PATIENTS = 1000  # averages over more patients use an evenly spread sample of this size
 _QUANTILES = 20
@@ -26,7 +26,7 @@ _RANGE = (0.01, 0.99)
 class Variables:
     """The columns that the incidence reads, on the fitted rows."""
 
-    def __init__(self, problem: Problem, fit: Fit, predict: Callable[..., Any]) -> None:
+    def __init__(self, problem: Problem, fit: CureFit, predict: Callable[..., Any]) -> None:
         columns, frame = problem.incidence.columns, problem.frame
         self._predict, self._design = predict, columns.design
         self._method, self._incidence = problem.incidence, fit.incidence

@@ -20,7 +20,7 @@ from curetree.inference.prediction import PROBABILITIES, Ingredients, Query, cur
 from curetree.inference.sensitivity import Sensitivity
 from curetree.latency.extrapolation import baseline_of
 from curetree.likelihood.information import expand
-from curetree.likelihood.parts import Fit, Parts, Profiled
+from curetree.likelihood.parts import CureFit, Parts, Profiled
 from curetree.likelihood.uncertainty import Spread
 
 _STEP = 1e-4  # of central differences: in standard errors, or as a share of a hazard
@@ -37,7 +37,7 @@ class Errors(NamedTuple):
     limits: Callable[[float], Floats]
 
 
-def by_delta_method(query: Query, rows: FollowUp, fit: Fit, spread: Spread) -> Errors:
+def by_delta_method(query: Query, rows: FollowUp, fit: CureFit, spread: Spread) -> Errors:
     """The variance is that of the parameters, with the baseline following, plus the baseline's."""
     centre = _unbounded(query, query.ingredients(fit))
     error = np.full(centre.shape, np.nan)
@@ -58,7 +58,7 @@ def from_resamples(query: Query, refits: Sequence[Parts]) -> Errors:
 
 
 def with_others(
-    query: Query, rows: FollowUp, fit: Fit, own: Errors, others: Sensitivity, resampled: bool
+    query: Query, rows: FollowUp, fit: CureFit, own: Errors, others: Sensitivity, resampled: bool
 ) -> Errors:
     """The limits reach as far as those of any other account of the data."""
     centres = np.array([_unbounded(query, query.ingredients(one)) for one in others.parts])
@@ -75,7 +75,7 @@ def with_others(
     return Errors(own.se, limits)
 
 
-def reaching_certainty(query: Query, fit: Fit, own: Errors, errors: list[Floats]) -> Errors:
+def reaching_certainty(query: Query, fit: CureFit, own: Errors, errors: list[Floats]) -> Errors:
     """For a flexible incidence, the limits for π are also taken on its own scale.
 
     A leaf's estimate is kept off 0 and 1, which no limits on the log-odds then reach. These do,
@@ -93,7 +93,7 @@ def reaching_certainty(query: Query, fit: Fit, own: Errors, errors: list[Floats]
     return own._replace(limits=limits)
 
 
-def before_first_event(query: Query, fit: Fit, own: Errors) -> Errors:
+def before_first_event(query: Query, fit: CureFit, own: Errors) -> Errors:
     """A baseline has no hazard yet, and no error: its limit is Poisson's for a count of none."""
     if (baseline := baseline_of(fit.latency)) is None or query.x is None:
         return own
@@ -113,7 +113,11 @@ def before_first_event(query: Query, fit: Fit, own: Errors) -> Errors:
 
 
 def past_zero_tail(
-    query: Query, fit: Fit, own: Errors, extrapolated: Callable[[Query], Errors | None], last: float
+    query: Query,
+    fit: CureFit,
+    own: Errors,
+    extrapolated: Callable[[Query], Errors | None],
+    last: float,
 ) -> Errors:
     """Where a zero tail makes the answer certain, the limits are those of a hazard that goes on.
 
@@ -140,7 +144,9 @@ def past_zero_tail(
     return Errors(np.where(assumed, np.nan, own.se), limits)
 
 
-def assemble(query: Query, fit: Fit, spread: Spread, errors: Errors, cov_type: str) -> Prediction:
+def assemble(
+    query: Query, fit: CureFit, spread: Spread, errors: Errors, cov_type: str
+) -> Prediction:
     """A prediction that rests on a parameter with no finite estimate has no error or limits."""
     predicted = query.answer(query.ingredients(fit))
     blank = np.zeros(predicted.shape)
@@ -184,7 +190,7 @@ def _normal_limits(query: Query, centre: Floats, error: Floats, alpha: float) ->
     return np.sort([_bounded(query, centre - margin), _bounded(query, centre + margin)], axis=0)
 
 
-def _variance(query: Query, rows: FollowUp, fit: Fit, spread: Spread) -> Floats:
+def _variance(query: Query, rows: FollowUp, fit: CureFit, spread: Spread) -> Floats:
     profiled = None
     if query.x is not None and baseline_of(fit.latency) is not None:
         # Only a baseline needs the rows, to tell how it follows the parameters.
@@ -198,7 +204,9 @@ def _variance(query: Query, rows: FollowUp, fit: Fit, spread: Spread) -> Floats:
     return variance
 
 
-def _slope_along(step: Floats, query: Query, fit: Fit, profiled: Profiled | None = None) -> Floats:
+def _slope_along(
+    step: Floats, query: Query, fit: CureFit, profiled: Profiled | None = None
+) -> Floats:
     """How the unbounded prediction moves with the parameters. A `profiled` baseline follows."""
     params = fit.incidence.params
 

@@ -19,7 +19,7 @@ from curetree.design.columns import Columns
 from curetree.design.outcome import on_event_times
 from curetree.fitting.problem import Problem
 from curetree.likelihood import row
-from curetree.likelihood.parts import Fit, Parts
+from curetree.likelihood.parts import CureFit, Parts
 
 PROBABILITIES = ("cure", "uncured")
 CURVES = ("survival", "latency", "cumhaz")
@@ -61,7 +61,7 @@ class Query(NamedTuple):
         z, x, given = (None if a is None else a[block] for a in (self.z, self.x, self.given))
         return self._replace(z=z, x=x, given=given, n_rows=len(range(self.n_rows)[block]))
 
-    def ingredients(self, fit: Fit | Parts) -> Ingredients:
+    def ingredients(self, fit: CureFit | Parts) -> Ingredients:
         cells = self.n_rows * (1 if self.times is None else len(self.times))
         remedy = "Ask for fewer times, or for some of the rows at a time."
         limits.refuse_over(limits.PREDICTED_CELLS, cells, "predictions", remedy)
@@ -97,7 +97,7 @@ class Query(NamedTuple):
         return self.frame.spread(values, pd.Index(self.asked, name="time"))
 
 
-def predict(problem: Problem, fit: Fit, request: Request) -> pd.Series | pd.DataFrame:
+def predict(problem: Problem, fit: CureFit, request: Request) -> pd.Series | pd.DataFrame:
     """One fit's answer to `request`."""
     query = read(problem, request)
     return query.label(query.answer(query.ingredients(fit)))
@@ -130,7 +130,7 @@ def read(problem: Problem, request: Request) -> Query:
     return Query(frame, which, z, x, given, times, asked, len(frame))
 
 
-def baseline_survival(problem: Problem, fit: Fit) -> pd.Series | pd.DataFrame:
+def baseline_survival(problem: Problem, fit: CureFit) -> pd.Series | pd.DataFrame:
     """Of the uncured with every covariate at 0, at each event time; a column for each stratum."""
     times, columns = problem.event_times, problem.latency.columns
     index, origin = pd.Index(times, name="time"), np.zeros((1, len(columns.names)))

@@ -15,13 +15,13 @@ from scipy import special
 from _modelkit.numerics.compiled import Floats
 from _modelkit.survival.followup import FollowUp
 from curetree.design.tails import tail_name
-from curetree.fitting.cure_profile import NOBODY, USUAL_LIMIT, Point, Ridge, level_of
+from curetree.fitting.cure_profile import NOBODY, USUAL_LIMIT, ProfilePoint, Ridge, level_of
 from curetree.fitting.problem import Problem
 from curetree.fitting.working import Working
-from curetree.incidence.tree import SoftTree
+from curetree.incidence.tree.incidence import SoftTree
 from curetree.latency.extrapolation import is_decisive
 from curetree.likelihood.em import Estimate
-from curetree.likelihood.parts import Fit, Parts
+from curetree.likelihood.parts import CureFit, Parts
 from curetree.likelihood.uncertainty import (
     Spread,
     cure_fraction,
@@ -46,8 +46,8 @@ class Sensitivity(NamedTuple):
     params: Floats  # as they are reported
     roots: Floats  # of their covariance
     parts: list[Parts]
-    typical: Fit  # the point whose errors serve all points' predictions
-    summit: Fit  # of the points that the data support fully, the one with the fewest cured
+    typical: CureFit  # the point whose errors serve all points' predictions
+    summit: CureFit  # of the points that the data support fully, the one with the fewest cured
     spread: Spread  # of `typical`
     alone: bool  # whether the fit's own errors mean nothing, and are not counted
     is_profile: bool  # if not, it is one point, for a tree's dropped trends
@@ -133,7 +133,7 @@ def assess(
     if is_profile := bool(points):
         points = [working.restored(point, inner) for point in points]
     elif is_tree and inner.has_errors:
-        points = [Point(stand_in, level, 0.0, inner.root)]
+        points = [ProfilePoint(stand_in, level, 0.0, inner.root)]
     else:
         return None
 
@@ -162,12 +162,12 @@ def assess(
     )
 
 
-def _level_error(rows: FollowUp, fit: Fit, root: Floats) -> float:
+def _level_error(rows: FollowUp, fit: CureFit, root: Floats) -> float:
     fraction = cure_fraction(rows, fit)
     return cure_fraction_error(rows, fit, Spread(root, root[:, :0])) / (fraction - fraction**2 or 1)
 
 
-def _profile(working: Working, level: float, error: float, other: float) -> list[Point]:
+def _profile(working: Working, level: float, error: float, other: float) -> list[ProfilePoint]:
     """No points if Wald's limits, from `level` and `error`, hold. `other` is a second summit."""
     pooled = working.for_profile()
     ridge = Ridge(working.rows, pooled)

@@ -10,11 +10,11 @@ from _modelkit.survival.followup import FollowUp
 from _modelkit.survival.kaplan_meier import KaplanMeier, kaplan_meier
 from curetree import limits
 from curetree.fitting.problem import Problem
-from curetree.likelihood.parts import Fit, Latency
+from curetree.likelihood.parts import CureFit, Latency
 from curetree.likelihood.row import log_odds_given
 
 
-def simulate(problem: Problem, fit: Fit, n: int, rng: np.random.Generator) -> pd.DataFrame:
+def simulate(problem: Problem, fit: CureFit, n: int, rng: np.random.Generator) -> pd.DataFrame:
     """`n` data sets, one after another, each with the patients in the caller's order."""
     check_count("n", n, least=1)
     rows = problem.rows

@@ -12,7 +12,7 @@ from _modelkit.survival.tail import Tail, power_tail
 from curetree.latency.aft import Aft
 from curetree.latency.cox import Cox
 from curetree.likelihood.em import MAX_ITERATIONS, TOLERANCE, Estimate, evaluate, maximize
-from curetree.likelihood.parts import Fit, Latency
+from curetree.likelihood.parts import CureFit, Latency
 
 # Strict, since real data never fit exactly, and a low hazard can then pass for a better model.
 # Keeping the plateau by mistake costs little: the intervals allow for the other tail.
@@ -28,7 +28,7 @@ def baseline_of(latency: Latency) -> Cox | None:
 
 def extrapolate(
     rows: FollowUp,
-    fit: Fit,
+    fit: CureFit,
     tolerance: float = TOLERANCE,
     max_iterations: int = MAX_ITERATIONS,
     root: Floats | None = None,
@@ -57,13 +57,13 @@ def extrapolate(
     return estimate._replace(converged=False, objectives=objectives)
 
 
-def count_strata(fit: Fit) -> int:
+def count_strata(fit: CureFit) -> int:
     """Those with events, and so with a tail."""
     baseline = baseline_of(fit.latency)
     return 1 if baseline is None else int(baseline.data.has_events().sum())
 
 
-def is_decisive(plateau: Fit, other: Fit, fades: float = 0.0) -> bool:
+def is_decisive(plateau: CureFit, other: CureFit, fades: float = 0.0) -> bool:
     """Whether `other` gains more log-likelihood than sufficient follow-up explains.
 
     The gain is about the number of uncured patients whom the zero tail calls cured. With sufficient
@@ -74,7 +74,7 @@ def is_decisive(plateau: Fit, other: Fit, fades: float = 0.0) -> bool:
     return bool(gain > special.gammainccinv(count_strata(plateau), LEVEL))
 
 
-def fading(rows: FollowUp, fit: Fit) -> float:
+def fading(rows: FollowUp, fit: CureFit) -> float:
     """The z statistic, if positive, for a hazard that falls faster than 1 / t in the later half.
 
     No Weibull, gamma, log-normal or log-logistic law has one. A baseline that fades so fast is

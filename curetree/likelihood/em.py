@@ -16,8 +16,8 @@ from _modelkit.numerics.newton import ascent_direction, backtrack, less_rounding
 from _modelkit.survival.followup import FollowUp
 from curetree.likelihood import row
 from curetree.likelihood.information import FLAT, expand, expand_latency
-from curetree.likelihood.parts import Fit, Incidence, Latency, Profiled
-from curetree.likelihood.sparsity import Path
+from curetree.likelihood.parts import CureFit, Incidence, Latency, Profiled
+from curetree.likelihood.sparsity import PenaltyPath
 
 # On scoreᵀ information⁻¹ score: every estimate is within 1e-5 standard errors of the optimum.
 TOLERANCE = 1e-10
@@ -32,37 +32,37 @@ _objective = attrgetter("objective")
 class Estimate(NamedTuple):
     """Where the loop ended. Parameters run over the incidence's, then the latency's."""
 
-    fit: Fit
+    fit: CureFit
     converged: bool
     score: Floats
     information: Floats  # observed, of the penalized likelihood, with the baseline profiled out
     objectives: list[float]  # at the start and after each iteration
-    path: Path | None = None  # of a penalized fit
-    rival: Fit | None = None  # a lower maximum, if another start led to one
+    path: PenaltyPath | None = None  # of a penalized fit
+    rival: CureFit | None = None  # a lower maximum, if another start led to one
 
     @property
     def params(self) -> Floats:
         return self.fit.params
 
     @classmethod
-    def abandoned(cls, fit: Fit, objectives: list[float]) -> "Estimate":
+    def abandoned(cls, fit: CureFit, objectives: list[float]) -> "Estimate":
         """Where a loop gave up, with no derivatives to report."""
         unknown = np.full(len(fit.params), np.nan)
         return cls(fit, False, unknown, np.outer(unknown, unknown), objectives)
 
 
-def expectation(rows: FollowUp, log_odds: Floats, latency: Latency) -> row.Posterior:
+def expectation(rows: FollowUp, log_odds: Floats, latency: Latency) -> row.EStep:
     """The E-step."""
     before = np.empty(0) if rows.entry is None else latency.entry_cumhaz
     return row.posterior(rows, log_odds, before, latency.cumhaz, latency.log_hazard)
 
 
-def evaluate(rows: FollowUp, incidence: Incidence, latency: Latency) -> Fit:
+def evaluate(rows: FollowUp, incidence: Incidence, latency: Latency) -> CureFit:
     """Join two parts by their E-step."""
-    return Fit(incidence, latency, expectation(rows, incidence.log_odds, latency))
+    return CureFit(incidence, latency, expectation(rows, incidence.log_odds, latency))
 
 
-def latency_step(rows: FollowUp, fit: Fit) -> Fit:
+def latency_step(rows: FollowUp, fit: CureFit) -> CureFit:
     """An EM step with the incidence held. Delayed entry has no plain M-step, and takes Newton's."""
     if rows.entry is None:
         return evaluate(rows, fit.incidence, fit.latency.update(rows, fit.posterior.uncured))
@@ -72,13 +72,13 @@ def latency_step(rows: FollowUp, fit: Fit) -> Fit:
             return fit
         step, _ = ascent_direction(profiled.information, profiled.score)
 
-    def move(fraction: float) -> Fit:
+    def move(fraction: float) -> CureFit:
         return evaluate(rows, fit.incidence, profiled.move(step, fraction))
 
     return backtrack(move, _objective, fit.objective) or fit
 
 
-def em_step(rows: FollowUp, fit: Fit) -> Fit:
+def em_step(rows: FollowUp, fit: CureFit) -> CureFit:
     """Update each part in turn. The E-step between lets the incidence use either likelihood."""
     fit = latency_step(rows, fit)
     return evaluate(rows, fit.incidence.update(rows, fit.posterior), fit.latency)
@@ -86,7 +86,7 @@ def em_step(rows: FollowUp, fit: Fit) -> Fit:
 
 def maximize(
     rows: FollowUp,
-    fit: Fit,
+    fit: CureFit,
     *,
     max_iterations: int = MAX_ITERATIONS,
     tolerance: float = TOLERANCE,
@@ -128,8 +128,8 @@ def are_apart(first: Estimate, second: Estimate) -> bool:
 
 
 def try_step(
-    rows: FollowUp, fit: Fit, profiled: Profiled, step: Floats, fraction: float
-) -> Fit | None:
+    rows: FollowUp, fit: CureFit, profiled: Profiled, step: Floats, fraction: float
+) -> CureFit | None:
     """The fit after a `fraction` of `step`. None if that moves some row's log-odds too far."""
     params = fit.incidence.params
     incidence = fit.incidence.at(params + fraction * step[: len(params)])

@@ -4,7 +4,7 @@ import numpy as np
 
 from _modelkit.numerics.compiled import Floats
 from _modelkit.survival.followup import FollowUp
-from curetree.likelihood.parts import Fit, Profiled
+from curetree.likelihood.parts import CureFit, Profiled
 from curetree.likelihood.row import Exposure
 
 # Shares of the missing information to count. The first is Newton's method; the last has the
@@ -15,7 +15,7 @@ _MISSING_SHARES = (1.0, 0.9, 0.5, 0.0)
 FLAT = 1e-6
 
 
-def expand(rows: FollowUp, fit: Fit) -> Profiled | None:
+def expand(rows: FollowUp, fit: CureFit) -> Profiled | None:
     """Expand the penalized log-likelihood about `fit`. None if its derivatives overflow."""
     residual = rows.weight * fit.posterior.residual
     jacobian, penalty_gradient, curvature = fit.incidence.derivatives(residual)
@@ -31,7 +31,7 @@ def expand(rows: FollowUp, fit: Fit) -> Profiled | None:
     return profiled if np.isfinite(profiled.information).all() else None
 
 
-def expand_latency(rows: FollowUp, fit: Fit, jacobian: Floats) -> Profiled | None:
+def expand_latency(rows: FollowUp, fit: CureFit, jacobian: Floats) -> Profiled | None:
     """The latency's share, where the log-odds have this `jacobian`."""
     uncured, variance = Exposure.of(rows.weight, fit.posterior.uncured)
     at_entry = None if rows.entry is None else Exposure.of(rows.weight, fit.posterior.entered)

@@ -11,7 +11,7 @@ import numpy as np
 
 from _modelkit.numerics.compiled import Floats
 from _modelkit.survival.followup import FollowUp
-from curetree.likelihood.row import Exposure, Posterior
+from curetree.likelihood.row import EStep, Exposure
 
 
 class Derivatives(NamedTuple):
@@ -37,7 +37,7 @@ class Incidence(Protocol):
     def penalty(self) -> float:
         """What the objective subtracts from the log-likelihood."""
 
-    def update(self, rows: FollowUp, posterior: Posterior) -> Self:
+    def update(self, rows: FollowUp, posterior: EStep) -> Self:
         """Improve the fit to `posterior.uncured`, or the likelihood with the latency held."""
 
     def at(self, params: Floats) -> Self:
@@ -118,12 +118,12 @@ class Parts(NamedTuple):
     latency: Latency
 
 
-class Fit(NamedTuple):
+class CureFit(NamedTuple):
     """Both parts, and the E-step that they imply."""
 
     incidence: Incidence
     latency: Latency
-    posterior: Posterior
+    posterior: EStep
 
     @property
     def params(self) -> Floats:

@@ -8,7 +8,7 @@ from _modelkit.numerics.compiled import Floats
 from _modelkit.survival.followup import FollowUp
 from curetree.likelihood.em import evaluate, maximize
 from curetree.likelihood.information import expand
-from curetree.likelihood.parts import Fit
+from curetree.likelihood.parts import CureFit
 
 
 class Profile(NamedTuple):
@@ -19,7 +19,7 @@ class Profile(NamedTuple):
     hessian: Floats
 
 
-def profile_likelihood(rows: FollowUp, near: Fit, params: Floats) -> Profile:
+def profile_likelihood(rows: FollowUp, near: CureFit, params: Floats) -> Profile:
     """At `params`, starting from the baseline of `near`. NaN if no best baseline is found."""
     split = len(near.incidence.params)
     incidence = near.incidence.at(params[:split])

@@ -16,7 +16,7 @@ from _modelkit.numerics.penalties import Penalty, penalty_terms
 from _modelkit.survival.followup import FollowUp
 from curetree.likelihood.em import FRACTIONS, TOLERANCE, Estimate, try_step
 from curetree.likelihood.information import FLAT, expand
-from curetree.likelihood.parts import Fit, Profiled
+from curetree.likelihood.parts import CureFit, Profiled
 
 _MAX_ITERATIONS = 100
 _MAX_SWEEPS = 500
@@ -70,10 +70,10 @@ def _lasso(information: Floats, score: Floats, threshold: Floats, params: Floats
             break
 
 
-def maximize_penalized(rows: FollowUp, fit: Fit, cost: Cost) -> Estimate:
+def maximize_penalized(rows: FollowUp, fit: CureFit, cost: Cost) -> Estimate:
     """Climb until the optimality conditions hold. The score is that of the smooth part alone."""
 
-    def net(fit: Fit) -> float:
+    def net(fit: CureFit) -> float:
         return fit.objective - cost.terms(fit.params)[0]
 
     objectives = [net(fit)]

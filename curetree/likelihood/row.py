@@ -35,7 +35,7 @@ class Exposure(NamedTuple):
         return cls(weighted, weighted * (1 - uncured))
 
 
-class Posterior(NamedTuple):
+class EStep(NamedTuple):
     """The E-step, for each row."""
 
     uncured: Floats  # w, the probability of being uncured given the row's follow-up
@@ -107,12 +107,12 @@ def _expect(
 
 def posterior(
     rows: FollowUp, log_odds: Floats, entry_cumhaz: Floats, cumhaz: Floats, log_hazard: Floats
-) -> Posterior:
+) -> EStep:
     """`entry_cumhaz` is empty unless entry is delayed, and `log_hazard` is read only at events."""
     out = np.empty((5, len(log_odds)))
     loglik = _expect(log_odds, entry_cumhaz, cumhaz, log_hazard, rows.event, rows.weight, out)
     entered, missed = out[3:] if len(entry_cumhaz) else (out[1], np.zeros(len(log_odds)))
-    return Posterior(out[0], out[1], entered, out[2], missed, loglik)
+    return EStep(out[0], out[1], entered, out[2], missed, loglik)
 
 
 @inlined

@@ -14,7 +14,7 @@ class Sparsity(NamedTuple):
     lam: float | None  # None to tune it
 
 
-class Path(NamedTuple):
+class PenaltyPath(NamedTuple):
     """A row for each fit, from the sparsest on. Pairs of columns are incidence, then latency."""
 
     lams: Floats  # NaN for a part without a penalty

@@ -8,7 +8,7 @@ from _modelkit.numerics.compiled import Bools, Floats
 from _modelkit.survival.followup import FollowUp
 from curetree.likelihood.em import Estimate
 from curetree.likelihood.information import FLAT
-from curetree.likelihood.parts import Fit
+from curetree.likelihood.parts import CureFit
 
 
 class Spread(NamedTuple):
@@ -49,12 +49,12 @@ def invert_information(estimate: Estimate) -> Spread:
     return Spread(vectors[:, curved] / np.sqrt(values[curved]), vectors[:, ~curved])
 
 
-def cure_fraction(rows: FollowUp, fit: Fit) -> float:
+def cure_fraction(rows: FollowUp, fit: CureFit) -> float:
     """The mean probability of cure."""
     return float(rows.weight @ (1 - fit.posterior.prior) / rows.weight.sum())
 
 
-def cure_fraction_error(rows: FollowUp, fit: Fit, spread: Spread) -> float:
+def cure_fraction_error(rows: FollowUp, fit: CureFit, spread: Spread) -> float:
     """By the delta method, plus the chance in which patients were sampled. NaN at 0 or 1."""
     fraction = cure_fraction(rows, fit)
     if not (1e-6 < fraction < 1 - 1e-6 and spread.has_errors):

@@ -18,11 +18,11 @@ from _modelkit.survival.followup import FollowUp, entry_times
 from _modelkit.survival.kaplan_meier import kaplan_meier
 from curetree.fitting.problem import Problem
 from curetree.inference.prediction import curve
-from curetree.likelihood.parts import Fit
+from curetree.likelihood.parts import CureFit
 from curetree.plots.common import MOST_CURVES, legend, time_grid
 
 
-def plot_fit(problem: Problem, fit: Fit, ax: Axes | None, by: Any) -> Figure:
+def plot_fit(problem: Problem, fit: CureFit, ax: Axes | None, by: Any) -> Figure:
     """Kaplan–Meier curves with 95% bands, the mean fitted curves, and the cure fractions."""
     groups = _groups(problem, by)
     ax = axes(ax)
@@ -85,14 +85,16 @@ def _draw_kaplan_meier(ax: Axes, rows: FollowUp, colour: str) -> None:
     ax.fill_between(times, lower, upper, step="post", color=colour, alpha=0.15, linewidth=0)
 
 
-def _before_entry(fit: Fit, rows: FollowUp, log_odds: Floats, x: Floats) -> FollowUp:
+def _before_entry(fit: CureFit, rows: FollowUp, log_odds: Floats, x: Floats) -> FollowUp:
     """Under delayed entry a row also stands for those like it whose event came too soon."""
     entry = entry_times(rows).clip(min=0.0)
     cumhaz = np.where(entry > 0, fit.latency.predict(x, entry[:, None])[:, 0], 0.0)
     return rows._replace(weight=rows.weight / curve("survival", log_odds, cumhaz))
 
 
-def _mean_survival(fit: Fit, rows: FollowUp, log_odds: Floats, x: Floats) -> tuple[Floats, Floats]:
+def _mean_survival(
+    fit: CureFit, rows: FollowUp, log_odds: Floats, x: Floats
+) -> tuple[Floats, Floats]:
     """One time at once, to keep memory linear."""
     times = time_grid(rows)
     survival = [

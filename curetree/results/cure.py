@@ -28,7 +28,7 @@ from curetree.inference.bootstrap import Refit
 from curetree.inference.sensitivity import assess
 from curetree.latency.extrapolation import extrapolate
 from curetree.likelihood import uncertainty
-from curetree.likelihood.parts import Fit, Parts
+from curetree.likelihood.parts import CureFit, Parts
 from curetree.results import notes
 from curetree.results import summary as report
 from curetree.results.hypotheses import SensitiveResults
@@ -396,7 +396,7 @@ class MixtureCureResults(Judging, SensitiveResults):
         spread = uncertainty.invert_information(estimate)
         return intervals.by_delta_method(query, problem.rows, estimate.fit, spread)
 
-    def _best_supported(self) -> list[Fit]:
+    def _best_supported(self) -> list[CureFit]:
         """The profile's fit with the fewest cured that the data support as well as any."""
         others = self._sensitivity
         return [others.summit] if others is not None and others.is_profile else []

@@ -8,9 +8,9 @@ import pandas as pd
 from _modelkit.arguments import check_choice
 from curetree import diagnostics, plateau
 from curetree.fitting.problem import Problem
-from curetree.incidence.tree import Tree
+from curetree.incidence.tree.rules import Tree
 from curetree.inference.effects import Variables
-from curetree.likelihood.parts import Fit
+from curetree.likelihood.parts import CureFit
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -21,10 +21,10 @@ class Judging:
     """A part of `MixtureCureResults`. Each plot draws on `ax` if given, and returns the figure."""
 
     _problem: Problem
-    _fit: Fit
+    _fit: CureFit
     tree: Tree | None
     unsettled: list[str]
-    _best_supported: Callable[[], list[Fit]]
+    _best_supported: Callable[[], list[CureFit]]
     predict: Callable[..., Any]
     get_prediction: Callable[..., Any]
 

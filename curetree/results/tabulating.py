@@ -18,7 +18,7 @@ from _modelkit.results.tabulating import (
     without_syntax,
 )
 from curetree.design.columns import Columns
-from curetree.incidence.tree import Variable
+from curetree.incidence.tree.covariates import SplitVariable
 from curetree.results.cure import MixtureCureResults
 
 _ODDS = Measure("Odds ratio", True, "odds")
@@ -127,14 +127,14 @@ def _variables(columns: Columns, wording: Wording) -> dict[str, str]:
     if columns.design is None:
         return {name: wording.column(name) for name in columns.names}
     variables = columns.design.variables.items()
-    return {Variable(code).label: wording.expression(v.expression) for code, v in variables}
+    return {SplitVariable(code).label: wording.expression(v.expression) for code, v in variables}
 
 
 def _choices(rule: str, columns: Columns, wording: Wording) -> dict[str, str]:
     """Words for the conditions that `rule` may put on a categorical."""
     words: dict[str, str] = {}
     for term, variable in columns.design.variables.items() if columns.design else ():
-        code = Variable(term).label
+        code = SplitVariable(term).label
         name, levels = wording.expression(variable.expression), variable.levels or ()
         own = dict(zip(map(str, levels), wording.levels(variable.expression, levels), strict=True))
         words |= {f"{code} = {level}": f"{name} = {word}" for level, word in own.items()}

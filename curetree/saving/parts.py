@@ -16,7 +16,7 @@ from curetree.incidence.adjusted import Adjusted
 from curetree.incidence.learned import Learned
 from curetree.incidence.links import LINKS
 from curetree.incidence.regression import Regression
-from curetree.incidence.tree import SoftTree
+from curetree.incidence.tree.incidence import SoftTree
 from curetree.latency import parametric
 from curetree.latency.aft import Aft
 from curetree.latency.cox import Cox, rowless_cox, start_cox

@@ -18,7 +18,7 @@ from curetree.incidence.learned import Average, Predictor
 from curetree.incidence.learning.boosting import Boosted
 from curetree.incidence.learning.classifiers import Classified, Constant, Indicators
 from curetree.incidence.learning.crossfit import Blend
-from curetree.incidence.learning.forest import Grown, Widening
+from curetree.incidence.learning.forest import ForestTree, Widening
 from curetree.incidence.learning.products import Product
 from curetree.incidence.learning.splines import Basis, Curves, Surface, cubic_splines
 from curetree.incidence.tree.covariates import Coding
@@ -87,7 +87,7 @@ class Describer(NamedTuple):
                 return {"kind": "constant", "uncured": level}
             case Cart(nodes, coding):
                 return {"kind": "tree", **tree_record(nodes, coding), "products": None}
-            case Grown(nodes, coding, widening):
+            case ForestTree(nodes, coding, widening):
                 factors = [{"of": [*p.columns], "centres": [*p.centres]} for p in widening.products]
                 products = {"coding": _coding_record(widening.coding), "factors": factors}
                 return {"kind": "tree", **tree_record(nodes, coding), "products": products}
@@ -131,7 +131,7 @@ def read_predictor(record: Record) -> Predictor:
         case "tree":
             coding, factors = record["products"]["coding"], record["products"]["factors"]
             products = [Product(tuple(one["of"]), tuple(one["centres"])) for one in factors]
-            return Grown(*read_tree(record), Widening(_read_coding(coding), products))
+            return ForestTree(*read_tree(record), Widening(_read_coding(coding), products))
         case "surface":
             terms = list(map(tuple, record["terms"]))
             return Surface(terms, np.full(len(terms), np.nan), record["coef"])

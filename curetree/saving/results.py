@@ -21,8 +21,8 @@ from curetree.inference import intervals
 from curetree.inference.prediction import Query
 from curetree.inference.sensitivity import Sensitivity
 from curetree.likelihood.em import Estimate, evaluate
-from curetree.likelihood.parts import Fit, Incidence, Latency, Parts
-from curetree.likelihood.sparsity import Path
+from curetree.likelihood.parts import CureFit, Incidence, Latency, Parts
+from curetree.likelihood.sparsity import PenaltyPath
 from curetree.likelihood.uncertainty import Spread
 from curetree.results.cure import MixtureCureResults
 from curetree.saving import parts
@@ -38,7 +38,7 @@ def describe(results: MixtureCureResults, rows: bool) -> Record:
         _refuse_patients_as_strata(problem)
     describer = Describer(model.choices[0].kind == "nn", rows, z)
 
-    def parts_record(one: Fit | Parts) -> Record:
+    def parts_record(one: CureFit | Parts) -> Record:
         incidence = parts.incidence_record(one.incidence, describer)
         latency = parts.latency_record(one.latency, rounded=z is not None and not rows)
         return {"incidence": incidence, "latency": latency}
@@ -148,22 +148,22 @@ def _read_parts(record: Record, problem: Problem) -> Parts:
     )
 
 
-def _read_fit(record: Record, problem: Problem, saved_rows: Record | None) -> Fit:
+def _read_fit(record: Record, problem: Problem, saved_rows: Record | None) -> CureFit:
     if saved_rows is None:
-        return Fit(*_read_parts(record, problem), NO_ROWS)
+        return CureFit(*_read_parts(record, problem), NO_ROWS)
     order = problem.rows.source
     log_odds = numbers(saved_rows["log_odds"], len(order))[order]
     incidence = parts.read_incidence(record["incidence"], problem.z[order], log_odds)
     return _on_rows(problem, incidence, parts.read_latency(record["latency"]))
 
 
-def _on_rows(problem: Problem, incidence: Incidence, latency: Latency) -> Fit:
+def _on_rows(problem: Problem, incidence: Incidence, latency: Latency) -> CureFit:
     rows, ties = problem.rows, getattr(problem.latency, "ties", "breslow")
     return evaluate(rows, incidence, parts.with_rows(latency, rows, problem.x[rows.source], ties))
 
 
 def _sensitivity_record(
-    sensitivity: Sensitivity | None, parts_record: Callable[[Fit | Parts], Record]
+    sensitivity: Sensitivity | None, parts_record: Callable[[CureFit | Parts], Record]
 ) -> Record | None:
     return sensitivity and {
         "z": sensitivity.z,
@@ -180,7 +180,7 @@ def _sensitivity_record(
     }
 
 
-def _read_sensitivity(whole: Record, problem: Problem, fit: Fit) -> Sensitivity | None:
+def _read_sensitivity(whole: Record, problem: Problem, fit: CureFit) -> Sensitivity | None:
     if (record := whole.get("sensitivity")) is None:
         return None
 
@@ -189,9 +189,9 @@ def _read_sensitivity(whole: Record, problem: Problem, fit: Fit) -> Sensitivity 
         incidence = parts.read_varied(one["incidence"], nobody, fit.incidence.without_rows())
         return Parts(incidence, parts.read_latency(one["latency"]))
 
-    def read_fit(one: Record) -> Fit:
+    def read_fit(one: Record) -> CureFit:
         if whole["rows"] is None:
-            return Fit(*read_parts(one), NO_ROWS)
+            return CureFit(*read_parts(one), NO_ROWS)
         z = problem.z[problem.rows.source]
         incidence = parts.read_varied(one["incidence"], z, fit.incidence)
         return _on_rows(problem, incidence, parts.read_latency(one["latency"]))
@@ -214,7 +214,7 @@ def _read_sensitivity(whole: Record, problem: Problem, fit: Fit) -> Sensitivity 
     )
 
 
-def _units(problem: Problem, fit: Fit) -> Floats:
+def _units(problem: Problem, fit: CureFit) -> Floats:
     if problem.incidence.is_regression:
         own = problem.incidence.report(fit.incidence, problem.rows)[1]
     else:
@@ -258,7 +258,7 @@ def _read_tree(record: Record) -> Tree:
     return Tree(tuple(branches), tuple(record["params"]), record["is_typical"])
 
 
-def _path_record(path: Path) -> Record:
+def _path_record(path: PenaltyPath) -> Record:
     return {
         "lam": path.lams,
         "sizes": path.sizes,
@@ -273,8 +273,8 @@ def _path_record(path: Path) -> Record:
     }
 
 
-def _read_path(record: Record, spread: Spread) -> Path:
-    return Path(
+def _read_path(record: Record, spread: Spread) -> PenaltyPath:
+    return PenaltyPath(
         lams=record["lam"],
         sizes=record["sizes"],
         loglik=record["llf"],

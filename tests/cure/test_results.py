@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 from curetree import mixture_cure
 from curetree.datasets import load_bmt, simulate
 from curetree.design import incidences
-from curetree.incidence.tree import fit_tree
+from curetree.incidence.tree.search import fit_tree
 
 matplotlib.use("agg")
 

@@ -10,9 +10,10 @@ from scipy.special import expit
 from _modelkit.survival.followup import sort_rows
 from _modelkit.survival.tail import Tail
 from curetree import datasets, mixture_cure
-from curetree.incidence.tree import TreeSettings, Variable, describe, fit_tree
 from curetree.incidence.tree.conditions import Range
-from curetree.incidence.tree.rules import Branch, Tree
+from curetree.incidence.tree.covariates import SplitVariable
+from curetree.incidence.tree.rules import Branch, Tree, describe
+from curetree.incidence.tree.search import TreeSettings, fit_tree
 from curetree.latency.cox import start_cox
 from curetree.plots.tree import draw_tree
 from tests.data import extra_data
@@ -27,7 +28,7 @@ def follow(uncured, x, rng):
 
 def grow(time, event, z, variables=None, weight=None, resampled=False, **settings):
     """The fitted tree and its view, with the first column in the latency."""
-    variables = variables or [Variable(f"z{j + 1}") for j in range(z.shape[1])]
+    variables = variables or [SplitVariable(f"z{j + 1}") for j in range(z.shape[1])]
     rows = sort_rows(time, event, weight)
     z = z[rows.source]
     latency = start_cox(rows, z[:, :1], Tail(power=0.5), "breslow")
@@ -54,13 +55,13 @@ def test_recovers_the_incidence_of_each_scenario(number, bound):
 @pytest.mark.parametrize(("columns", "levels"), [(2, 0), (10, 0), (50, 0), (2, 30)])
 def test_rarely_splits_on_noise(columns, levels):
     rng = np.random.default_rng(columns)
-    variables = [Variable(f"z{j}") for j in range(columns)]
+    variables = [SplitVariable(f"z{j}") for j in range(columns)]
     splits = 0
     for _ in range(60):
         z = rng.normal(size=(600, columns))
         if levels:
             z[:, 1] = rng.integers(levels, size=600)
-            variables[1] = Variable("centre", tuple(map(str, range(levels))))
+            variables[1] = SplitVariable("centre", tuple(map(str, range(levels))))
         splits += grow(*follow(0.55, z[:, 0], rng), z, variables)[1].n_leaves > 1
     assert splits <= 6
 
@@ -88,7 +89,7 @@ def test_levels_split_as_sets_and_two_valued_columns_as_yes_or_no():
     rng = np.random.default_rng(0)
     z = np.column_stack((rng.integers(2, size=3000), rng.integers(5, size=3000))).astype(float)
     uncured = np.where(np.isin(z[:, 1], (1, 3)), 0.9, np.where(z[:, 0], 0.4, 0.1))
-    variables = [Variable("treated"), Variable("site", tuple("abcde"))]
+    variables = [SplitVariable("treated"), SplitVariable("site", tuple("abcde"))]
     rules = grow(*follow(uncured, z[:, 0], rng), z, variables)[1].rules()
     assert list(rules.rule) == [
         "site in {a, c, e} and treated = 0",
@@ -126,7 +127,7 @@ def test_constant_columns_absent_levels_and_outliers_do_no_harm():
     time, event, z = scenario(2, 600, 0)
     z = np.column_stack((z, np.full(600, 7.0), np.ones(600)))
     z[0, 1] = 1e9
-    variables = [*map(Variable, "abc"), Variable("d", ("x", "y", "z"))]
+    variables = [*map(SplitVariable, "abc"), SplitVariable("d", ("x", "y", "z"))]
     rules = grow(time, event, z, variables)[1].rules()
     assert len(rules) == 4
     assert rules.cure_rate.max() > 0.8 > 0.2 > rules.cure_rate.min()
@@ -194,7 +195,7 @@ def test_histology_leads_the_wilms_tumour_tree():
 
 @pytest.mark.parametrize("limit", [1, 12])
 def test_print_and_plot_keep_long_and_odd_names_as_text(limit):
-    names = [Variable(rf"cost in $\frac{j}$ of the_first line of treatment") for j in range(5)]
+    names = [SplitVariable(rf"cost in $\frac{j}$ of the_first line of treatment") for j in range(5)]
     _, view = grow(*scenario(4, 1500, 0), names, max_leaves=limit)
     assert max(map(len, str(view).splitlines())) <= 100
     for ax in None, plt.subplots()[1]:
@@ -207,7 +208,7 @@ def test_print_and_plot_keep_long_and_odd_names_as_text(limit):
 
 
 def test_a_small_plot_stays_legible_and_says_what_it_merged():
-    _, view = grow(*scenario(4, 1500, 0), [Variable(f"z{j}") for j in range(5)], max_leaves=12)
+    _, view = grow(*scenario(4, 1500, 0), [SplitVariable(f"z{j}") for j in range(5)], max_leaves=12)
     figure = draw_tree(view, plt.subplots(figsize=(4.5, 3))[1])
     texts = figure.axes[0].texts
     assert min(text.get_fontsize() for text in texts) >= 6

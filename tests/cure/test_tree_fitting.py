@@ -11,9 +11,9 @@ from statsmodels.tools.numdiff import approx_fprime, approx_hess3
 
 from curetree import mixture_cure
 from curetree.datasets import simulate
-from curetree.incidence.tree import SoftTree, Variable
-from curetree.incidence.tree.covariates import prepare_covariates
-from curetree.incidence.tree.fitting import Rows, fit_nodes, score_and_information
+from curetree.incidence.tree.covariates import SplitVariable, prepare_covariates
+from curetree.incidence.tree.fitting import TreeRows, fit_nodes, score_and_information
+from curetree.incidence.tree.incidence import SoftTree
 from curetree.incidence.tree.lookahead import best_stump, best_subtree
 from curetree.incidence.tree.structure import LEAF, SOFT, STEP, Nodes, uncured_probability
 
@@ -46,7 +46,7 @@ def rows():
     features = np.vstack((np.ones(N), rng.normal(size=(2, N))))
     failed = rng.uniform(0.5, 1.0, N)
     event = rng.random(N) < by_hand(NODES.params, features) * failed
-    return Rows.whole(
+    return TreeRows.whole(
         features, event * 1.0, np.where(event, 1, failed), rng.integers(1, 4, N) * 1.0, 0 * failed
     )
 
@@ -116,7 +116,7 @@ def test_lookahead_matches_exhaustive_search(depth):
     z = np.array(list(itertools.product(range(4), repeat=3)) * 3, float)
     residual = rng.normal(size=len(z)) + (z[:, 0] > 0) * np.sign((z[:, 1] - 1.5) * (z[:, 2] - 0.5))
     weight, charge = np.ones(len(z)), np.full(3, 0.5)
-    bins = prepare_covariates(z, [Variable(name) for name in "abc"], weight).bins
+    bins = prepare_covariates(z, [SplitVariable(name) for name in "abc"], weight).bins
     order, below, merit = np.empty((3, 64), np.int64), np.empty((3, 64)), np.empty(3)
     plan, numeric = np.full((7, 2), -1), np.zeros(3, np.int64)
     gain = best_stump(bins, numeric, weight, residual, charge, order, below, merit, plan)

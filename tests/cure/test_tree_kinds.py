@@ -12,7 +12,7 @@ from statsmodels.tools.numdiff import approx_fprime
 from _modelkit.numerics.compiled import ints
 from curetree import datasets, mixture_cure
 from curetree.incidence.tree.cart import COMPLEXITIES, platt_scaling, stand_ins
-from curetree.incidence.tree.fitting import Rows, score_and_information
+from curetree.incidence.tree.fitting import TreeRows, score_and_information
 from curetree.incidence.tree.structure import Nodes
 
 
@@ -65,7 +65,7 @@ def test_platt_scaling_is_a_logistic_fit_to_smoothed_labels():
 
 def test_delayed_entry_conditions_on_being_event_free():
     event, failed, missed = np.array([[1, 0, 0], [1, 0.8, 0.5], [0.3, 0.6, 0.0]])
-    rows = Rows.whole(np.ones((1, 3)), event.copy(), failed.copy(), np.ones(3), missed)
+    rows = TreeRows.whole(np.ones((1, 3)), event.copy(), failed.copy(), np.ones(3), missed)
 
     def loglik(logit):
         p = expit(logit[0])

@@ -17,8 +17,8 @@ from _modelkit.numerics.folds import in_turn
 from _modelkit.survival.followup import FollowUp
 from curetree.incidence.learned import Average, Learned, Predictor
 from curetree.incidence.learning.target import Member, Target
-from curetree.likelihood.parts import Fit
-from curetree.likelihood.row import Posterior
+from curetree.likelihood.parts import CureFit
+from curetree.likelihood.row import EStep
 
 FOLDS = 5
 _MOST_COPIES = 10  # a resample draws one patient more often than this once in 10⁸
@@ -82,7 +82,7 @@ class CrossFit:
     """The M-step of a learned incidence. Its folds and seeds are the same in every round."""
 
     def __init__(
-        self, members: Sequence[Member], rows: FollowUp, z: Floats, start: Fit,
+        self, members: Sequence[Member], rows: FollowUp, z: Floats, start: CureFit,
         repeats: int, resampled: bool, seed: int,
     ) -> None:  # fmt: skip
         rng = np.random.default_rng(seed)
@@ -96,7 +96,7 @@ class CrossFit:
         self.seeds = rng.integers(2**31, size=(len(members), len(self.held))).tolist()
         self.models: list[list[Predictor]] = [[] for _ in members]
 
-    def __call__(self, posterior: Posterior) -> Learned:
+    def __call__(self, posterior: EStep) -> Learned:
         order = self.order
         target = Target.of(self.rows, posterior).take(order)
         votes = _votes([self._refit(m, target) for m in range(len(self.members))])

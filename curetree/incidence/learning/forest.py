@@ -8,11 +8,11 @@ from scipy.special import logit
 from _modelkit.numerics.compiled import Floats, floats
 from curetree.incidence.learning.products import Product, find_products
 from curetree.incidence.learning.target import Target
-from curetree.incidence.tree.covariates import Coding, Variable, prepare_covariates
+from curetree.incidence.tree.covariates import Coding, SplitVariable, prepare_covariates
 from curetree.incidence.tree.criterion import set_charges
-from curetree.incidence.tree.fitting import Rows, fit_nodes
+from curetree.incidence.tree.fitting import TreeRows, fit_nodes
 from curetree.incidence.tree.growth import grow, prune
-from curetree.incidence.tree.proposals import Search
+from curetree.incidence.tree.proposals import TreeSearch
 from curetree.incidence.tree.search import LARGE_SAMPLE, ROUNDS_PER_LEAF
 from curetree.incidence.tree.structure import Nodes, uncured_probability
 
@@ -31,7 +31,7 @@ class Widening(NamedTuple):
         return np.column_stack((z, *(product.at(features) for product in self.products)))
 
 
-class Grown(NamedTuple):
+class ForestTree(NamedTuple):
     nodes: Nodes
     coding: Coding
     widening: Widening
@@ -46,15 +46,15 @@ class Grown(NamedTuple):
 class Trees(NamedTuple):
     """The learner. After the first round of EM a tree keeps its structure."""
 
-    variables: list[Variable]
+    variables: list[SplitVariable]
     coding: Coding
     max_leaves: int
     products: bool
 
-    def fit(self, x: Floats, target: Target, seed: int, previous: Grown | None) -> Grown:
+    def fit(self, x: Floats, target: Target, seed: int, previous: ForestTree | None) -> ForestTree:
         weight = np.random.default_rng(seed).gamma(EVENNESS * target.weight) / EVENNESS
         if previous is not None:
-            rows = Rows.whole(
+            rows = TreeRows.whole(
                 previous.features(x), target.event, target.failed, weight, target.missed
             )
             return previous._replace(nodes=fit_nodes(previous.nodes, rows).nodes)
@@ -62,16 +62,18 @@ class Trees(NamedTuple):
         if self.products:
             products = find_products(self.coding.features(x)[1:].T, target.uncured, target.weight)
         widening = Widening(self.coding, products)
-        variables = self.variables + [Variable("product")] * len(products)
+        variables = self.variables + [SplitVariable("product")] * len(products)
         covariates = prepare_covariates(floats(widening(x)), variables, target.weight)
         strictness = STRICTNESS * max(weight.sum() / LARGE_SAMPLE, 1.0) ** 0.5
         charges = set_charges(covariates.coding, strictness)
-        search = Search(covariates, weight, charges, self.max_leaves, True)
-        rows = Rows.whole(covariates.features, target.event, target.failed, weight, target.missed)
+        search = TreeSearch(covariates, weight, charges, self.max_leaves, True)
+        rows = TreeRows.whole(
+            covariates.features, target.event, target.failed, weight, target.missed
+        )
         level = np.clip(logit(np.average(target.uncured, weights=weight)), -4.0, 4.0)
         tree = fit_nodes(Nodes.leaf(level, len(covariates.features)), rows)
         for _ in range(ROUNDS_PER_LEAF * self.max_leaves):
             if (larger := grow(tree, rows, search)) is None:
                 break
             tree = larger
-        return Grown(prune(tree, rows, search).nodes, covariates.coding, widening)
+        return ForestTree(prune(tree, rows, search).nodes, covariates.coding, widening)

@@ -9,7 +9,7 @@ from scipy.special import expit
 from _modelkit.numerics.compiled import Floats, Ints
 from _modelkit.survival.followup import FollowUp
 from curetree.incidence.learned import Predictor
-from curetree.likelihood.row import Posterior, held_rows
+from curetree.likelihood.row import EStep, held_rows
 
 
 class Target(NamedTuple):
@@ -27,7 +27,7 @@ class Target(NamedTuple):
     weight: Floats
 
     @classmethod
-    def of(cls, rows: FollowUp, posterior: Posterior) -> "Target":
+    def of(cls, rows: FollowUp, posterior: EStep) -> "Target":
         multiple, uncured = posterior.with_unseen(np.ones(len(rows.weight)))
         return cls(rows.event, posterior.failed, posterior.missed, uncured, multiple, rows.weight)
 

@@ -41,7 +41,7 @@ class Tuning(NamedTuple):
     complexity: int  # its position in COMPLEXITIES
 
 
-class _Grown(NamedTuple):
+class _Unpruned(NamedTuple):
     """An unpruned tree, which splits a categorical column on the `ranks` of its levels."""
 
     tree: Any
@@ -84,7 +84,7 @@ class Grower(NamedTuple):
         grown = self._grow(data, tuning.min_split)
         return self._as_nodes(grown, tuning.complexity, intercept + slope * grown.share)
 
-    def _grow(self, data: Labelled, min_split: int) -> _Grown:
+    def _grow(self, data: Labelled, min_split: int) -> _Unpruned:
         from sklearn import config_context
         from sklearn.tree import DecisionTreeRegressor
 
@@ -107,9 +107,9 @@ class Grower(NamedTuple):
         stand_in = stand_ins(
             ints(tree.children_left), ints(tree.children_right), risk, COMPLEXITIES
         )
-        return _Grown(tree, ranks, tree.value[:, 0, 0], stand_in)
+        return _Unpruned(tree, ranks, tree.value[:, 0, 0], stand_in)
 
-    def _as_nodes(self, grown: _Grown, complexity: int, log_odds: Floats) -> Nodes:
+    def _as_nodes(self, grown: _Unpruned, complexity: int, log_odds: Floats) -> Nodes:
         tree, stand_in = grown.tree, grown.stand_in[complexity]
         kinds, coefs, waiting = [], [], [0]
         while waiting:

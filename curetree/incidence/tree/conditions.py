@@ -8,7 +8,7 @@ import numpy as np
 from scipy.special import expit, logit
 
 from _modelkit.numerics.compiled import Bools, Floats
-from curetree.incidence.tree.covariates import Coding, Variable
+from curetree.incidence.tree.covariates import Coding, SplitVariable
 
 _DECISIVE = 0.8  # a soft gate is a trend unless each side keeps this share of its own patients
 
@@ -30,14 +30,14 @@ class Range(NamedTuple):
         return f"{start}{self.subject} <= {_number(self.high)}"
 
 
-class Choice(NamedTuple):
+class Membership(NamedTuple):
     """The subject takes one of these values."""
 
     subject: str
     values: tuple[str, ...]
 
-    def narrow(self, other: "Choice") -> "Choice":
-        return Choice(self.subject, tuple(v for v in self.values if v in other.values))
+    def narrow(self, other: "Membership") -> "Membership":
+        return Membership(self.subject, tuple(v for v in self.values if v in other.values))
 
     def __str__(self) -> str:
         if len(self.values) == 1:
@@ -48,7 +48,7 @@ class Choice(NamedTuple):
 class Split(NamedTuple):
     """A gate's two sides, in the order in which they are shown."""
 
-    sides: Sequence[Range | Choice]
+    sides: Sequence[Range | Membership]
     second: Bools  # the rows that meet the second condition
     flipped: bool  # the first side shown is the gate's "yes"
     blend: float  # the distance at which a soft gate sends nine tenths one way; inf for a trend
@@ -58,7 +58,7 @@ def read_gate(
     coef: Floats,
     soft: bool,
     coding: Coding,
-    variables: Sequence[Variable],
+    variables: Sequence[SplitVariable],
     z: Floats,
     weight: Floats,
 ) -> Split:
@@ -114,7 +114,9 @@ def _cut_of_trend(shares: Floats, weight: Floats) -> float | None:
     return float(np.clip(values[best : best + 2].mean(), 1e-15, 1 - 1e-15))
 
 
-def _read_step(coef: Floats, coding: Coding, variable: Variable, j: int, values: Floats) -> Split:
+def _read_step(
+    coef: Floats, coding: Coding, variable: SplitVariable, j: int, values: Floats
+) -> Split:
     if coding.n_levels[j]:
         yes = coef[coding.first[j] : coding.first[j + 1]] > 0
         codes, labels = np.arange(len(yes)), list(variable.levels or ())
@@ -124,7 +126,7 @@ def _read_step(coef: Floats, coding: Coding, variable: Variable, j: int, values:
         labels = [_number(code) for code in codes.tolist()]
     second = yes != yes[0]
     first_side, second_side = (
-        Choice(variable.label, tuple(labels[k] for k in np.flatnonzero(side)))
+        Membership(variable.label, tuple(labels[k] for k in np.flatnonzero(side)))
         for side in (~second, second)
     )
     return Split((first_side, second_side), np.isin(values, codes[second]), bool(yes[0]), math.nan)

@@ -12,7 +12,7 @@ N_BINS = 64
 _NORMAL_DECILE_RANGE = 2.563  # from the first decile to the last, in standard deviations
 
 
-class Variable(NamedTuple):
+class SplitVariable(NamedTuple):
     """A covariate. If it has `levels`, its column holds their positions, from 0."""
 
     name: str
@@ -66,7 +66,9 @@ class Covariates(NamedTuple):
     cuts: Floats  # [j, b] parts bin b of a numeric column from the next, on the feature's scale
 
 
-def prepare_covariates(exog: Floats, variables: Sequence[Variable], weight: Floats) -> Covariates:
+def prepare_covariates(
+    exog: Floats, variables: Sequence[SplitVariable], weight: Floats
+) -> Covariates:
     """Learn the coding and the bins from rows of positive weight."""
     levels = np.array([len(variable.levels or ()) for variable in variables], np.int64)
     first = np.cumsum(np.append(1, np.maximum(levels, 1)))

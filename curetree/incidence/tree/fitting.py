@@ -15,10 +15,10 @@ LEAF_SD, SLOPE_SD, BIAS_SD = 5.0, 10.0, 20.0
 _NEGLIGIBLE = 1e-4  # information in a block; leaving it out changes steps, but not the optimum
 _WORK_PER_CALL = 2e9  # multiplications in one kernel call, which cannot be interrupted
 
-Arrays = tuple[Floats, ...]  # of `Rows`: numba takes a plain tuple sooner than a named one
+Arrays = tuple[Floats, ...]  # of `TreeRows`: numba takes a plain tuple sooner than a named one
 
 
-class Rows(NamedTuple):
+class TreeRows(NamedTuple):
     """The data that a tree is fitted to.
 
     A branch is fitted alone by holding the rest of its tree: π = rest + share · branch.
@@ -35,12 +35,12 @@ class Rows(NamedTuple):
     @classmethod
     def whole(
         cls, features: Floats, event: Floats, failed: Floats, weight: Floats, missed: Floats
-    ) -> "Rows":
+    ) -> "TreeRows":
         zeros = np.zeros(len(event))
         return cls(features, event, failed, weight, zeros, zeros + 1.0, missed)
 
-    def take(self, index: Ints) -> "Rows":
-        return Rows(*[array.take(index, -1) for array in self])
+    def take(self, index: Ints) -> "TreeRows":
+        return TreeRows(*[array.take(index, -1) for array in self])
 
     def terms(self, uncured: Floats) -> Floats:
         """Each row's likelihood, and its log's slope and Fisher information in π."""
@@ -53,7 +53,11 @@ class Fitted(NamedTuple):
 
 
 def fit_nodes(
-    nodes: Nodes, rows: Rows, floor: float = -math.inf, tolerance: float = 0.03, max_steps: int = 30
+    nodes: Nodes,
+    rows: TreeRows,
+    floor: float = -math.inf,
+    tolerance: float = 0.03,
+    max_steps: int = 30,
 ) -> Fitted:
     """Climb until a step would gain under `tolerance`, or until `floor` is plainly out of reach."""
     coef = nodes.coef.copy()
@@ -73,7 +77,7 @@ def group_by_leaf(nodes: Nodes, features: Floats) -> Ints:
     return reach[nodes.kind == LEAF].argmax(axis=0).astype(np.int16).argsort(kind="stable")
 
 
-def score_and_information(nodes: Nodes, rows: Rows) -> tuple[Floats, Floats]:
+def score_and_information(nodes: Nodes, rows: TreeRows) -> tuple[Floats, Floats]:
     """The objective's gradient in the free coefficients, and their Fisher information."""
     where = nodes.free.ravel().nonzero()[0]
     score, information = np.empty(len(where)), np.empty((len(where), len(where)))

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from curetree.incidence.tree.fitting import Fitted, Rows
+from curetree.incidence.tree.fitting import Fitted, TreeRows
 from curetree.incidence.tree.proposals import (
     Proposal,
-    Search,
     Standing,
+    TreeSearch,
     propose_branches,
     propose_terms,
 )
@@ -24,7 +24,7 @@ def _merit(gain: float, charge: float) -> float:
     return (gain - charge) / math.sqrt(charge)
 
 
-def grow(current: Fitted, rows: Rows, search: Search) -> Fitted | None:
+def grow(current: Fitted, rows: TreeRows, search: TreeSearch) -> Fitted | None:
     """The tree after the best addition that pays for itself, if there is one."""
     nodes = current.nodes
     standing = Standing.of(nodes, rows)
@@ -47,7 +47,7 @@ def grow(current: Fitted, rows: Rows, search: Search) -> Fitted | None:
 
 
 def cheap_cuts(
-    current: Fitted, rows: Rows, search: Search, slack: float = 1.0, count: int = CUTS
+    current: Fitted, rows: TreeRows, search: TreeSearch, slack: float = 1.0, count: int = CUTS
 ) -> Iterator[Proposal]:
     """Cuts, refitted, that lose less than `slack` times the charge that they save."""
     if current.nodes.n_leaves == 1:
@@ -60,7 +60,7 @@ def cheap_cuts(
             yield Proposal(fitted.nodes, fitted.objective - current.objective, cut.charge)
 
 
-def prune(current: Fitted, rows: Rows, search: Search) -> Fitted:
+def prune(current: Fitted, rows: TreeRows, search: TreeSearch) -> Fitted:
     """The tree without the gates and terms that no longer pay."""
     while cut := next(cheap_cuts(current, rows, search), None):
         current = Fitted(cut.nodes, current.objective + cut.gain)

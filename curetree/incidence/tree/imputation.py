@@ -9,12 +9,12 @@ from _modelkit.numerics.compiled import Floats, ints
 from _modelkit.survival.followup import FollowUp
 from curetree.incidence.learned import Average, Learned, Predictor, alternate
 from curetree.incidence.tree.cart import Grower, Labelled
-from curetree.incidence.tree.covariates import Coding, Variable, prepare_covariates
+from curetree.incidence.tree.covariates import Coding, SplitVariable, prepare_covariates
 from curetree.incidence.tree.incidence import SoftTree
 from curetree.incidence.tree.structure import Nodes, uncured_probability
 from curetree.likelihood.em import Estimate, evaluate
 from curetree.likelihood.parts import Latency
-from curetree.likelihood.row import Posterior
+from curetree.likelihood.row import EStep
 
 IMPUTATIONS = 5  # in each round
 WINDOW = 5  # the rounds that are averaged
@@ -31,7 +31,7 @@ class Cart(NamedTuple):
 
 
 def fit_cart(
-    rows: FollowUp, z: Floats, variables: Sequence[Variable], latency: Latency,
+    rows: FollowUp, z: Floats, variables: Sequence[SplitVariable], latency: Latency,
     max_leaves: int | None, seed: int,
 ) -> Estimate:  # fmt: skip
     """Start with every censored patient cured, and alternate trees with the latency.
@@ -44,14 +44,14 @@ def fit_cart(
     order = np.lexsort((*z.T, rows.event, rows.time))  # so that tied rows draw alike in any order
     grower, counts = Grower(coding, max_leaves, rng), ints(rows.weight[order])
 
-    def impute(posterior: Posterior) -> Labelled:
+    def impute(posterior: EStep) -> Labelled:
         uncured = rng.binomial(counts, posterior.uncured[order])
         cured = counts - uncured
         uncured += rng.poisson((posterior.with_unseen(rows.weight)[0] - rows.weight)[order])
         group, label = np.divmod(np.arange(2 * len(z)).repeat(np.c_[cured, uncured].ravel()), 2)
         return Labelled(values[order[group]], label.astype(float), group)
 
-    def learn(posterior: Posterior) -> Learned:
+    def learn(posterior: EStep) -> Learned:
         imputed = [impute(posterior) for _ in range(IMPUTATIONS)]
         tuning = grower.tune(imputed[0])
         mean = Average(tuple(Cart(grower.fit(data, tuning), coding) for data in imputed))

@@ -7,10 +7,10 @@ import numpy as np
 from _modelkit.numerics.compiled import Floats, Ints, floats, kernel
 from _modelkit.survival.followup import FollowUp
 from curetree.incidence.tree.covariates import Coding
-from curetree.incidence.tree.fitting import Rows, fit_nodes, prior_precision
+from curetree.incidence.tree.fitting import TreeRows, fit_nodes, prior_precision
 from curetree.incidence.tree.structure import BLOCK, Nodes, route, subtree_ends, uncured_probability
 from curetree.likelihood.parts import Derivatives
-from curetree.likelihood.row import Posterior
+from curetree.likelihood.row import EStep
 
 _STRIDE = 2 * BLOCK
 
@@ -41,8 +41,8 @@ class SoftTree(NamedTuple):
         """The covariates that some gate reads."""
         return np.unique(self.coding.column_of[1:][self.nodes.coef[:, 1:].any(axis=0)])
 
-    def update(self, rows: FollowUp, posterior: Posterior) -> Self:
-        held = Rows.whole(
+    def update(self, rows: FollowUp, posterior: EStep) -> Self:
+        held = TreeRows.whole(
             self.features, rows.event, posterior.failed, rows.weight, posterior.missed
         )
         return self.at(fit_nodes(self.nodes, held, tolerance=1e-12, max_steps=5).nodes.params)

@@ -15,7 +15,7 @@ from curetree.incidence.tree.fitting import (
     LEAF_SD,
     SLOPE_SD,
     Fitted,
-    Rows,
+    TreeRows,
     fit_nodes,
     score_and_information,
 )
@@ -41,7 +41,7 @@ class Proposal(NamedTuple):
     charge: float  # for what it adds; negative for a cut
 
 
-class Search(NamedTuple):
+class TreeSearch(NamedTuple):
     """What stays fixed while a tree grows."""
 
     covariates: Covariates
@@ -51,7 +51,7 @@ class Search(NamedTuple):
     oblique: bool
     hard: bool = False
 
-    def refit(self, nodes: Nodes, rows: Rows, floor: float = -math.inf) -> Fitted:
+    def refit(self, nodes: Nodes, rows: TreeRows, floor: float = -math.inf) -> Fitted:
         if self.hard:
             return fit_thresholds(nodes, rows, self.covariates.coding.numeric)
         return fit_nodes(nodes, rows, floor)
@@ -67,7 +67,7 @@ class Standing(NamedTuple):
     loglik: Floats  # times the row's weight
 
     @classmethod
-    def of(cls, nodes: Nodes, rows: Rows) -> "Standing":
+    def of(cls, nodes: Nodes, rows: TreeRows) -> "Standing":
         flow = flow_through(nodes, rows.features)
         uncured = flow.value[0]
         likelihood, derivative, information = rows.terms(uncured)
@@ -76,7 +76,7 @@ class Standing(NamedTuple):
 
 
 def propose_branches(
-    nodes: Nodes, leaf: int, standing: Standing, rows: Rows, search: Search
+    nodes: Nodes, leaf: int, standing: Standing, rows: TreeRows, search: TreeSearch
 ) -> Iterator[Proposal]:
     """Subtrees for a leaf, each fitted with the other nodes held."""
     flow, covariates, charges = standing.flow, search.covariates, search.charges
@@ -99,7 +99,7 @@ def propose_branches(
     if not branches:
         return
     share = flow.reach[leaf][near]
-    local = Rows(
+    local = TreeRows(
         features, rows.event[near], rows.failed[near], rows.weight[near],
         flow.value[0][near] - share * flow.value[leaf, 0], share, rows.missed[near],
     )  # fmt: skip
@@ -169,7 +169,7 @@ def _build_corner(used: list[int], gate: Floats, logit: float) -> Nodes:
     return Nodes(np.array([SOFT, LEAF, LEAF]), coef, free)
 
 
-def _build(plan: Ints, order: Ints, search: Search, logit: float, room: int) -> Nodes:
+def _build(plan: Ints, order: Ints, search: TreeSearch, logit: float, room: int) -> Nodes:
     """The nodes of a plan, cut short to the gates that have room, with every leaf at `logit`."""
     coding, cuts = search.covariates.coding, search.covariates.cuts
     steps = plan.tolist()
@@ -203,7 +203,7 @@ def _build(plan: Ints, order: Ints, search: Search, logit: float, room: int) -> 
 
 
 def propose_terms(
-    nodes: Nodes, standing: Standing, rows: Rows, charges: Charges
+    nodes: Nodes, standing: Standing, rows: TreeRows, charges: Charges
 ) -> Iterator[Proposal]:
     """Features that a score test, which allows for every coefficient, would add to soft gates."""
     gate, feature = _screen_terms(nodes, standing, rows, charges)
@@ -223,7 +223,7 @@ def propose_terms(
 
 
 def _screen_terms(
-    nodes: Nodes, standing: Standing, rows: Rows, charges: Charges
+    nodes: Nodes, standing: Standing, rows: TreeRows, charges: Charges
 ) -> tuple[Ints, Ints]:
     """The gates and features with the best score tests that allow for the gate's bias only."""
     gates = (nodes.kind == SOFT).nonzero()[0]

@@ -4,7 +4,7 @@ import numpy as np
 
 from _modelkit.numerics.compiled import Bools, Floats, Ints
 from curetree.incidence.tree.criterion import Charges
-from curetree.incidence.tree.fitting import Rows, score_and_information
+from curetree.incidence.tree.fitting import TreeRows, score_and_information
 from curetree.incidence.tree.proposals import Proposal
 from curetree.incidence.tree.structure import LEAF, Nodes, flow_through, subtree_ends
 from curetree.likelihood.row import held_gain
@@ -13,7 +13,7 @@ _RECOVERY = 3.0  # a refit may shrink the loss from cutting out a gate by about 
 
 
 def propose_cuts(
-    nodes: Nodes, rows: Rows, charges: Charges, numeric: Bools, slack: float, count: int
+    nodes: Nodes, rows: TreeRows, charges: Charges, numeric: Bools, slack: float, count: int
 ) -> list[Proposal]:
     """The `count` cuts that seem to lose least for what they save, and under `slack` times it.
 
@@ -35,7 +35,7 @@ def propose_cuts(
     return cuts
 
 
-def _gate_cuts(nodes: Nodes, rows: Rows, charges: Charges) -> tuple[Ints, Ints, Floats, Floats]:
+def _gate_cuts(nodes: Nodes, rows: TreeRows, charges: Charges) -> tuple[Ints, Ints, Floats, Floats]:
     """Each gate twice, with the child that replaces it, the loss before a refit, and the saving."""
     flow, ends = flow_through(nodes, rows.features), subtree_ends(nodes.kind)
     gates = (nodes.kind != LEAF).nonzero()[0]
@@ -49,7 +49,7 @@ def _gate_cuts(nodes: Nodes, rows: Rows, charges: Charges) -> tuple[Ints, Ints, 
     return gate, kept, loss, own[gate] + upto[ends[dropped] - 1] - upto[dropped - 1]
 
 
-def _term_cuts(nodes: Nodes, rows: Rows, numeric: Bools) -> tuple[Ints, Ints, Floats]:
+def _term_cuts(nodes: Nodes, rows: TreeRows, numeric: Bools) -> tuple[Ints, Ints, Floats]:
     """The terms whose gate would keep a numeric feature without them, with Wald's loss."""
     node, feature = nodes.free.nonzero()
     spare = (feature > 0) & ((nodes.free & numeric).sum(axis=1)[node] > numeric[feature])

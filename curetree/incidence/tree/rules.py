@@ -14,7 +14,7 @@ from scipy.special import expit
 from _modelkit.numerics.compiled import Bools, Floats
 from _modelkit.survival.followup import FollowUp
 from curetree.incidence.tree.conditions import Split, read_gate
-from curetree.incidence.tree.covariates import Variable
+from curetree.incidence.tree.covariates import SplitVariable
 from curetree.incidence.tree.incidence import SoftTree
 from curetree.incidence.tree.structure import LEAF, SOFT, subtree_ends
 from curetree.incidence.tree.trends import trends
@@ -156,7 +156,7 @@ def _distance(branch: Branch) -> str:
 
 
 def describe(
-    tree: SoftTree, rows: FollowUp, z: Floats, variables: Sequence[Variable],
+    tree: SoftTree, rows: FollowUp, z: Floats, variables: Sequence[SplitVariable],
     average: Incidence | None = None,
 ) -> Tree:  # fmt: skip
     """Read the rules off a tree that was fitted to `rows` and `z`.
@@ -210,7 +210,7 @@ def describe(
 
 
 def _parameter_names(
-    tree: SoftTree, branches: list[Branch], variables: Sequence[Variable]
+    tree: SoftTree, branches: list[Branch], variables: Sequence[SplitVariable]
 ) -> tuple[str, ...]:
     """Names for `tree.params`, with leaves and splits numbered in the order they are printed.
 

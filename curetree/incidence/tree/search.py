@@ -15,15 +15,15 @@ import numpy as np
 from _modelkit.arguments import check_count
 from _modelkit.numerics.compiled import Floats
 from _modelkit.survival.followup import FollowUp
-from curetree.incidence.tree.covariates import Variable, prepare_covariates
+from curetree.incidence.tree.covariates import SplitVariable, prepare_covariates
 from curetree.incidence.tree.criterion import discount, set_charges
-from curetree.incidence.tree.fitting import Rows, group_by_leaf
+from curetree.incidence.tree.fitting import TreeRows, group_by_leaf
 from curetree.incidence.tree.growth import cheap_cuts, grow, prune
 from curetree.incidence.tree.incidence import SoftTree
-from curetree.incidence.tree.proposals import Search
+from curetree.incidence.tree.proposals import TreeSearch
 from curetree.incidence.tree.structure import BLOCK, Nodes
 from curetree.likelihood.em import Estimate, evaluate, latency_step, maximize
-from curetree.likelihood.parts import Fit, Latency
+from curetree.likelihood.parts import CureFit, Latency
 
 RESAMPLE_STRICTNESS = 1.5  # grows trees of about the same size on resamples as on the sample
 # A larger sample's first growth uses this many patients, and its charges rise as √n, which keeps
@@ -54,7 +54,7 @@ class TreeSettings:
 def fit_tree(
     rows: FollowUp,
     z: Floats,
-    variables: Sequence[Variable],
+    variables: Sequence[SplitVariable],
     latency: Latency,
     settings: TreeSettings,
     resampled: bool = False,
@@ -70,7 +70,7 @@ def fit_tree(
     strictness = RESAMPLE_STRICTNESS if resampled else 1.0
     charges = set_charges(coding, strictness * math.sqrt(max(size, 1.0)))
     hard = settings.splits == "hard"
-    early = search = Search(
+    early = search = TreeSearch(
         covariates, rows.weight, charges, settings.max_leaves, settings.oblique, hard
     )
     if is_large := size > 2.0:
@@ -99,16 +99,18 @@ def _thin(rows: FollowUp, z: Floats) -> Floats:
     return counts
 
 
-def _join(rows: FollowUp, nodes: Nodes, latency: Latency, search: Search) -> Fit:
+def _join(rows: FollowUp, nodes: Nodes, latency: Latency, search: TreeSearch) -> CureFit:
     covariates = search.covariates
     return evaluate(rows, SoftTree.of(nodes, covariates.coding, covariates.features), latency)
 
 
-def _hold_latency(rows: FollowUp, fit: Fit, search: Search) -> tuple[Nodes, Rows, Search]:
+def _hold_latency(
+    rows: FollowUp, fit: CureFit, search: TreeSearch
+) -> tuple[Nodes, TreeRows, TreeSearch]:
     """The tree, its rows in whichever order is quickest, and the search at its present charges."""
     tree, covariates = fit.incidence, search.covariates
     assert isinstance(tree, SoftTree)
-    held = Rows.whole(
+    held = TreeRows.whole(
         tree.features, rows.event, fit.posterior.failed, search.weight, fit.posterior.missed
     )
     if len(rows.event) > 8 * BLOCK or not search.weight.all():
@@ -120,12 +122,14 @@ def _hold_latency(rows: FollowUp, fit: Fit, search: Search) -> tuple[Nodes, Rows
     return tree.nodes, held, search._replace(charges=search.charges.times(share))
 
 
-def _settle(rows: FollowUp, fit: Fit) -> Fit:
+def _settle(rows: FollowUp, fit: CureFit) -> CureFit:
     """Fit both parts together, closely enough to compare structures."""
     return maximize(rows, fit, max_iterations=8, tolerance=0.1).fit
 
 
-def _revise(rows: FollowUp, fit: Fit, search: Search, rounds: int | None = None) -> Fit | None:
+def _revise(
+    rows: FollowUp, fit: CureFit, search: TreeSearch, rounds: int | None = None
+) -> CureFit | None:
     """Prune, make one addition and nudge the latency, while that changes the structure.
 
     None if the structure needed no change.
@@ -146,7 +150,7 @@ def _revise(rows: FollowUp, fit: Fit, search: Search, rounds: int | None = None)
     return revised
 
 
-def _cut_jointly(rows: FollowUp, fit: Fit, search: Search) -> Fit | None:
+def _cut_jointly(rows: FollowUp, fit: CureFit, search: TreeSearch) -> CureFit | None:
     """The fit after a cut that pays once the latency takes over the work of what was cut."""
     nodes, held, local = _hold_latency(rows, fit, search)
     for cut in cheap_cuts(local.refit(nodes, held), held, local, DOUBT, DOUBTFUL_CUTS):

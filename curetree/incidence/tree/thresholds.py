@@ -3,7 +3,7 @@
 import numpy as np
 
 from _modelkit.numerics.compiled import Bools
-from curetree.incidence.tree.fitting import Fitted, Rows, fit_nodes
+from curetree.incidence.tree.fitting import Fitted, TreeRows, fit_nodes
 from curetree.incidence.tree.lookahead import MIN_LEAF
 from curetree.incidence.tree.structure import STEP, Nodes, flow_through, subtree_ends
 
@@ -11,7 +11,7 @@ _SWEEPS = 5
 _TIE = 1e-6  # gains this close are equal, so that rounding never decides between thresholds
 
 
-def fit_thresholds(nodes: Nodes, rows: Rows, numeric: Bools) -> Fitted:
+def fit_thresholds(nodes: Nodes, rows: TreeRows, numeric: Bools) -> Fitted:
     """Fit the leaves, and move each threshold in turn to its best place, until none moves."""
     fitted = fit_nodes(nodes, rows)
     steps = np.argwhere((nodes.kind == STEP)[:, None] & (nodes.coef != 0.0) & numeric)
@@ -25,7 +25,7 @@ def fit_thresholds(nodes: Nodes, rows: Rows, numeric: Bools) -> Fitted:
     return fitted
 
 
-def _move_threshold(nodes: Nodes, gate: int, feature: int, rows: Rows) -> Nodes:
+def _move_threshold(nodes: Nodes, gate: int, feature: int, rows: TreeRows) -> Nodes:
     """Try every gap between the values of the rows that reach the gate, with all else held."""
     flow = flow_through(nodes, rows.features)
     index = flow.reach[gate].nonzero()[0]

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from _modelkit.numerics.compiled import Floats
-from curetree.incidence.tree.conditions import Choice
-from curetree.incidence.tree.covariates import Variable, quantile_positions
+from curetree.incidence.tree.conditions import Membership
+from curetree.incidence.tree.covariates import SplitVariable, quantile_positions
 
 VISIBLE = 0.02  # the least difference in cure rate that is reported
 MOST = 3  # covariates for one leaf
@@ -14,7 +14,7 @@ _PATIENTS = 1000  # evenly spaced, to stand for a larger leaf
 
 
 def trends(
-    cure: Callable[[Floats], Floats], z: Floats, weight: Floats, variables: Sequence[Variable]
+    cure: Callable[[Floats], Floats], z: Floats, weight: Floats, variables: Sequence[SplitVariable]
 ) -> tuple[str, ...]:
     """The mean cure rate of the rows of `z` with one covariate set to each of a few values."""
     order = np.lexsort(z.T)
@@ -32,13 +32,13 @@ def trends(
     return tuple(text for _, text in sorted(found)[:MOST])
 
 
-def _phrases(variable: Variable, values: Floats, rates: Floats) -> Iterator[str]:
+def _phrases(variable: SplitVariable, values: Floats, rates: Floats) -> Iterator[str]:
     alike: dict[str, list[str]] = {}
     for value, rate in zip(values, rates, strict=True):
         label = variable.levels[int(value)] if variable.levels else _rounded(value, np.ptp(values))
         alike.setdefault(f"{rate:.2f}", []).append(label)
     for text, labels in alike.items():
-        yield f"{text} at {Choice(variable.label, tuple(labels))}"
+        yield f"{text} at {Membership(variable.label, tuple(labels))}"
 
 
 def _rounded(value: float, spread: float) -> str:
