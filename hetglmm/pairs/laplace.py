@@ -2,7 +2,7 @@
 
 Each pair has a *lane*, the last axis of every field. Loops over lanes have no branches and no calls
 to the maths library, so that they compile to vector instructions, and no lane affects another.
-docs/pairs-method.md derives the formulas, in the symbols used here.
+docs/selection-method.md derives the formulas, in the symbols used here.
 """
 
 import math
@@ -10,8 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from _modelkit.numerics.compiled import inlined
-from _modelkit.numerics.vectors import lean_kernel
+from _modelkit.numerics.compiled import inlined, lean_kernel
 
 LANES = 32
 
