@@ -11,16 +11,7 @@ import numpy as np
 
 from _modelkit.numerics.compiled import Floats
 from _modelkit.survival.followup import FollowUp
-
-
-class Posterior(NamedTuple):
-    """The E-step, for each row."""
-
-    uncured: Floats  # w, the probability of being uncured given the row's follow-up
-    prior: Floats  # π, the same before follow-up
-    detection: Floats  # F: 1 for an event, else the chance that an uncured row had had its event
-    loglik: float  # of the observed data, without penalties
-    missed: Floats | float = 0.0  # G: the chance that an uncured row had its event before entry
+from curetree.likelihood.row import EStep, Exposure
 
 
 class Derivatives(NamedTuple):
@@ -46,7 +37,7 @@ class Incidence(Protocol):
     def penalty(self) -> float:
         """What the objective subtracts from the log-likelihood."""
 
-    def update(self, rows: FollowUp, posterior: Posterior) -> Self:
+    def update(self, rows: FollowUp, posterior: EStep) -> Self:
         """Improve the fit to `posterior.uncured`, or the likelihood with the latency held."""
 
     def at(self, params: Floats) -> Self:
@@ -60,13 +51,6 @@ class Incidence(Protocol):
 
     def without_rows(self) -> Self:
         """A copy that can predict, but holds nothing of the training rows."""
-
-
-class Entrants(NamedTuple):
-    """Each row as it stood on entering, times its weight."""
-
-    uncured: Floats  # the probability of being uncured
-    variance: Floats  # of its cure status
 
 
 class Profiled(NamedTuple):
@@ -84,6 +68,7 @@ class Profiled(NamedTuple):
     baseline_covariance: Callable[[Floats, Floats, Floats], Floats] | None = None
     # Information that `move` allows for by following a curve. It vanishes at the optimum.
     bend: Floats | float = 0.0
+    exact: bool = True  # False if the information was inflated to make the baseline's definite
 
 
 class Latency(Protocol):
@@ -102,8 +87,8 @@ class Latency(Protocol):
         """The same at each row's entry. Only for rows with delayed entry."""
 
     @property
-    def log_hazard(self) -> float:
-        """The weighted sum of the log hazards at the events."""
+    def log_hazard(self) -> Floats:
+        """Of each row at its own time. Only an event's is read."""
 
     def update(self, rows: FollowUp, uncured: Floats) -> Self:
         """The M-step: improve the fit with each row's risk weighted by `uncured`."""
@@ -112,14 +97,9 @@ class Latency(Protocol):
         """The same model and baseline at other parameters."""
 
     def profile(
-        self,
-        rows: FollowUp,
-        uncured: Floats,
-        variance: Floats,
-        jacobian: Floats,
-        entrants: Entrants | None = None,
+        self, jacobian: Floats, at_exit: Exposure, at_entry: Exposure | None
     ) -> Profiled | None:
-        """Second derivatives, given each row's weighted variance of cure status.
+        """The chain rule from the rows' derivatives. `at_entry` is None unless entry is delayed.
 
         None where the likelihood is not concave in the baseline.
         """
@@ -138,12 +118,12 @@ class Parts(NamedTuple):
     latency: Latency
 
 
-class Fit(NamedTuple):
+class CureFit(NamedTuple):
     """Both parts, and the E-step that they imply."""
 
     incidence: Incidence
     latency: Latency
-    posterior: Posterior
+    posterior: EStep
 
     @property
     def params(self) -> Floats:

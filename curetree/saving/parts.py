@@ -10,24 +10,19 @@ from _modelkit.saving.checks import numbers, positions, require
 from _modelkit.saving.values import Record
 from _modelkit.survival.followup import NO_ROWS, FollowUp
 from _modelkit.survival.risksets import baseline_steps, cumulate
-from curetree.incidence import links
+from _modelkit.survival.tail import Tail
+from curetree.design.latencies import LATENCIES, ParametricKind
 from curetree.incidence.adjusted import Adjusted
 from curetree.incidence.learned import Learned
-from curetree.incidence.logit import Logit
-from curetree.incidence.tree import SoftTree
+from curetree.incidence.links import LINKS
+from curetree.incidence.regression import Regression
+from curetree.incidence.tree.incidence import SoftTree
 from curetree.latency import parametric
 from curetree.latency.aft import Aft
 from curetree.latency.cox import Cox, rowless_cox, start_cox
-from curetree.latency.tail import Tail
 from curetree.likelihood.parts import Incidence, Latency
 from curetree.saving.predictors import Describer, read_predictor, read_tree, tree_record
 
-_LINKS = {"probit": links.probit, "cloglog": links.cloglog}
-_FAMILIES = {
-    "weibull": parametric.WEIBULL,
-    "lognormal": parametric.LOGNORMAL,
-    "loglogistic": parametric.LOGLOGISTIC,
-}
 _FEW = 2  # patients
 _EMPTY = np.empty(0)
 
@@ -40,8 +35,8 @@ def incidence_record(incidence: Incidence, describer: Describer) -> Record:
         return {"kind": "learned", "predictor": describer(incidence.predictor)}
     if isinstance(incidence, SoftTree):
         return {"kind": "tree", **tree_record(incidence.nodes, incidence.coding)}
-    link = _name(incidence.link, _LINKS) if isinstance(incidence, links.Linked) else "logit"
-    return {"kind": link, "coef": incidence.params}
+    assert isinstance(incidence, Regression)
+    return {"kind": incidence.link.__name__, "coef": incidence.params}
 
 
 def read_incidence(record: Record, z: Floats, log_odds: Floats = _EMPTY) -> Incidence:
@@ -52,10 +47,7 @@ def read_incidence(record: Record, z: Floats, log_odds: Floats = _EMPTY) -> Inci
         nodes, coding = read_tree(record)
         return SoftTree.of(nodes, coding, coding.features(z))
     coef = numbers(record["coef"], z.shape[1], finite=False)
-    if record["kind"] == "logit":
-        return Logit(z, coef, z @ coef)
-    link = _LINKS[record["kind"]]
-    return links.Linked(link, z, coef, *link(z @ coef))
+    return Regression.of(LINKS[record["kind"]], z, coef)
 
 
 def read_varied(record: Record, z: Floats, base: Incidence) -> Incidence:
@@ -82,7 +74,7 @@ def latency_record(latency: Latency, rounded: bool) -> Record:
         about = {"kind": "aft", "centre": latency.centre, "baseline": baseline}
     else:
         assert isinstance(latency, parametric.Parametric)
-        about = {"kind": _name(latency.family, _FAMILIES), "centre": latency.centre}
+        about = {"kind": latency.distribution.name, "centre": latency.centre}
     return about | {"coef": latency.params}
 
 
@@ -142,8 +134,9 @@ def read_latency(record: Record) -> Latency:
     if record["kind"] == "aft":
         errors = _read_cox(record["baseline"], _EMPTY, _EMPTY, logged=True)
         return Aft(NO_ROWS, np.empty((0, len(coef))), centre, coef, errors)
-    family, x = _FAMILIES[record["kind"]], np.empty((0, len(coef) - 1))
-    return parametric.Parametric(family, NO_ROWS, x, centre, coef, _EMPTY, 0.0)
+    kind = LATENCIES[record["kind"]]
+    assert isinstance(kind, ParametricKind)
+    return parametric.rowless_parametric(kind.distribution, centre, coef)
 
 
 def _read_cox(baseline: Record, coef: Floats, centre: Floats, logged: bool) -> Cox:
@@ -176,7 +169,3 @@ def _placed(start: Cox, saved: Cox) -> Cox:
     jumps[start.data.steps.mass > 0] = saved.jumps[saved.data.steps.mass > 0]
     moved = np.exp((start.data.centre - saved.data.centre) @ saved.params)
     return Cox.of(start.data, saved.params, jumps * moved)
-
-
-def _name(value: Any, known: dict[str, Any]) -> str:
-    return next(name for name, one in known.items() if one == value)

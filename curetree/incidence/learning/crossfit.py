@@ -13,10 +13,12 @@ from scipy.optimize import minimize
 from scipy.special import expit, logit
 
 from _modelkit.numerics.compiled import Floats
+from _modelkit.numerics.folds import in_turn
 from _modelkit.survival.followup import FollowUp
 from curetree.incidence.learned import Average, Learned, Predictor
 from curetree.incidence.learning.target import Member, Target
-from curetree.likelihood.parts import Fit, Posterior
+from curetree.likelihood.parts import CureFit
+from curetree.likelihood.row import EStep
 
 FOLDS = 5
 _MOST_COPIES = 10  # a resample draws one patient more often than this once in 10⁸
@@ -32,12 +34,8 @@ def deal(event: Floats, weight: Floats, resampled: bool, rng: np.random.Generato
     The patients behind a frequency weight are different people, and are dealt one by one. A
     resample's copies of one patient stay together, or the copy would give away the original.
     """
-    order = np.lexsort((rng.random(len(event)), event))
     cards = np.where(resampled & (weight <= _MOST_COPIES), 1.0, np.ceil(weight))
-    dealt = np.append(0.0, cards[order].cumsum())
-    held = np.empty((FOLDS, len(event)))
-    held[:, order] = np.diff((dealt + np.arange(FOLDS)[:, None]) // FOLDS)
-    return held * (weight / cards)
+    return in_turn(event, cards, FOLDS, rng) * (weight / cards)
 
 
 class Blend(NamedTuple):
@@ -80,34 +78,25 @@ def weigh(votes: Floats, shares: Floats, target: Target) -> tuple[float, Floats]
     return best[0], best[1:]
 
 
-class Plan(NamedTuple):
-    """How to draw the folds."""
-
-    repeats: int
-    resampled: bool
-    seed: int
-
-
 class CrossFit:
     """The M-step of a learned incidence. Its folds and seeds are the same in every round."""
 
     def __init__(
-        self, members: Sequence[Member], rows: FollowUp, z: Floats, start: Fit, plan: Plan
-    ) -> None:
-        rng = np.random.default_rng(plan.seed)
+        self, members: Sequence[Member], rows: FollowUp, z: Floats, start: CureFit,
+        repeats: int, resampled: bool, seed: int,
+    ) -> None:  # fmt: skip
+        rng = np.random.default_rng(seed)
         # Tied times are put in an order of their own, so that the caller's order decides nothing.
         ties = start.latency.cumhaz.astype(np.float32)
         self.order = order = np.lexsort((rows.weight, *z.T, ties, rows.event, rows.time))
         self.members, self.rows = members, rows
         event, weight = rows.event[order], rows.weight[order]
         self.inputs = [member.inputs(z[order]) for member in members]
-        self.held = np.vstack(
-            [deal(event, weight, plan.resampled, rng) for _ in range(plan.repeats)]
-        )
+        self.held = np.vstack([deal(event, weight, resampled, rng) for _ in range(repeats)])
         self.seeds = rng.integers(2**31, size=(len(members), len(self.held))).tolist()
         self.models: list[list[Predictor]] = [[] for _ in members]
 
-    def __call__(self, posterior: Posterior) -> Learned:
+    def __call__(self, posterior: EStep) -> Learned:
         order = self.order
         target = Target.of(self.rows, posterior).take(order)
         votes = _votes([self._refit(m, target) for m in range(len(self.members))])

@@ -13,8 +13,8 @@ from scipy.special import expit
 
 from _modelkit.numerics.compiled import Bools, Floats
 from _modelkit.survival.followup import FollowUp
-from curetree.incidence.tree.conditions import Patients, Split, read_gate
-from curetree.incidence.tree.covariates import Variable
+from curetree.incidence.tree.conditions import Split, read_gate
+from curetree.incidence.tree.covariates import SplitVariable
 from curetree.incidence.tree.incidence import SoftTree
 from curetree.incidence.tree.structure import LEAF, SOFT, subtree_ends
 from curetree.incidence.tree.trends import trends
@@ -156,7 +156,7 @@ def _distance(branch: Branch) -> str:
 
 
 def describe(
-    tree: SoftTree, rows: FollowUp, z: Floats, variables: Sequence[Variable],
+    tree: SoftTree, rows: FollowUp, z: Floats, variables: Sequence[SplitVariable],
     average: Incidence | None = None,
 ) -> Tree:  # fmt: skip
     """Read the rules off a tree that was fitted to `rows` and `z`.
@@ -197,7 +197,7 @@ def describe(
         """Pass over gates that send all these patients one way: they act through soft shares."""
         while nodes.kind[node] != LEAF:
             soft = nodes.kind[node] == SOFT
-            split = read_gate(nodes.coef[node], soft, tree.coding, variables, Patients(z, weight))
+            split = read_gate(nodes.coef[node], soft, tree.coding, variables, z, weight)
             if weight[split.second].any() and weight[~split.second].any():
                 return node, split
             node = children(node, split)[int(weight[split.second].any())]
@@ -210,7 +210,7 @@ def describe(
 
 
 def _parameter_names(
-    tree: SoftTree, branches: list[Branch], variables: Sequence[Variable]
+    tree: SoftTree, branches: list[Branch], variables: Sequence[SplitVariable]
 ) -> tuple[str, ...]:
     """Names for `tree.params`, with leaves and splits numbered in the order they are printed.
 
