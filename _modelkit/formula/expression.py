@@ -74,7 +74,10 @@ class Expression:
         categories = {n: t for n, t in types.items() if isinstance(t, pd.CategoricalDtype)}
         lookups = find_lookups(self.code, self.constants, {n: columns[n] for n in self.columns})
         learner = dataclasses.replace(self, learned={}, categories=categories, lookups=lookups)
-        return learner, learner._run(columns, learner._learning_call)
+        value = learner._run(columns, learner._learning_call)
+        if isinstance(value, Factor) and value.values.ndim != 1:
+            raise ValueError(f"{self.code} has several columns, so it cannot be categorical.")
+        return learner, value
 
     def evaluate(self, columns: Mapping[str, Values]) -> Any:
         """Plain values, or a `Factor` that holds them."""
@@ -169,7 +172,7 @@ def _as_fitted(values: Values, dtype: pd.CategoricalDtype | None, name: str) -> 
 
 
 def _from_user_code(value: Any) -> Values:
-    if np.ndim(value) not in (1, 2):
+    if np.ndim(value) not in (1, 2) or np.shape(value)[1:] == (0,):
         raise ValueError("A term must give one value for each row of the data.")
     if isinstance(value, pd.Series):
         value = value.array
@@ -177,6 +180,8 @@ def _from_user_code(value: Any) -> Values:
         value = np.asarray(value)
     elif isinstance(value, pd.DataFrame):
         value = value.to_numpy()
+    if value.dtype.kind == "c":
+        raise ValueError("A term must give real numbers, not complex ones.")
     return plain_values(value)
 
 

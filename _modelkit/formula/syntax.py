@@ -144,7 +144,7 @@ def summands(right: str) -> list[tuple[str, str]]:
 
 def split_call(code: str) -> Call | None:
     """The pieces of `name(...)`, or None for any other code. Arguments need not be Python."""
-    if not re.fullmatch(r"\w+\s*\(.*\)", code):
+    if not re.fullmatch(r"\w+\s*\(.*\)", code, re.DOTALL):
         return None
     (_, name, _), (_, _, opener), *rest = tokens.tokens_of(code)
     pieces, depth, start = [], 0, opener.end
@@ -157,7 +157,7 @@ def split_call(code: str) -> Call | None:
         depth += (token in OPENER.values()) - (token in OPENER)
     call = Call(name, [], {})
     for piece in filter(None, pieces):
-        if keyword := re.fullmatch(r"([\w.]+)\s*=(?!=)\s*(.*)", piece):
+        if keyword := re.fullmatch(r"([\w.]+)\s*=(?!=)\s*(.*)", piece, re.DOTALL):
             if keyword[1] in call.keywords:
                 raise formula_error(f"{keyword[1]}= is given twice.", code, piece)
             call.keywords[keyword[1]] = keyword[2]

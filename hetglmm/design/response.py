@@ -1,6 +1,7 @@
 """The response and its family, from what the user wrote."""
 
 import re
+from numbers import Number
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -235,7 +236,7 @@ def _sorted_by_case(values: Values, levels: tuple[Any, ...]) -> bool:
 
 
 def _check_binary(levels: tuple[Any, ...], name: str) -> None:
-    numeric = not any(isinstance(level, str) for level in levels)
+    numeric = all(isinstance(level, Number) for level in levels)
     if numeric and all(0 <= level <= 1 for level in levels) and set(levels) != {0, 1}:
         raise ValueError(
             f"The response {name!r} holds proportions such as {listing(levels, 3)}, which need "

@@ -1,18 +1,19 @@
 """Any text gives a model or a documented error. `FUZZ_EXAMPLES=20000` searches for longer."""
 
-import contextlib
+import dis
 import os
 import warnings
 
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 from patsy import PatsyError
 
 import curetree
 import hetglmm
+from _modelkit.formula.functions.calling import numbers
 
 fuzzed = settings(
     max_examples=int(os.environ.get("FUZZ_EXAMPLES", 250)),
@@ -105,16 +106,42 @@ def with_slips(formulas):
     return st.one_of(formulas, formulas.map(str), slipped, noise)
 
 
+def is_deliberate(error):
+    """Whether the traceback ends at a `raise` of ours, and not in a library or an operator."""
+    last = error.__traceback__
+    while last.tb_next:
+        last = last.tb_next
+    module = last.tb_frame.f_globals.get("__name__", "")
+    is_ours = module.partition(".")[0] in ("_modelkit", "curetree", "hetglmm")
+    # We leave misplaced operators and numbers to patsy's grammar, which underlines the place.
+    is_grammar = module in ("patsy.desc", "patsy.infix_parser") and isinstance(error, PatsyError)
+    step = dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]]
+    return (is_ours or is_grammar) and step == "RAISE_VARARGS"
+
+
 def build(from_formula, formula):
-    with warnings.catch_warnings(), contextlib.suppress(ValueError, TypeError, PatsyError):
-        warnings.simplefilter("ignore")
-        return from_formula(formula, TABLE, eval_env=SCOPE)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return from_formula(formula, TABLE, eval_env=SCOPE)
+    except (ValueError, TypeError, PatsyError) as error:
+        if not is_deliberate(error):
+            raise
     return None
+
+
+def test_an_error_of_numpy_is_not_a_documented_one():
+    assert build(hetglmm.glmm, "y ~ nothing") is None
+    with pytest.raises(ValueError, match="could not convert"):
+        build(lambda formula, *_, **__: numbers(formula), "y ~ x")
 
 
 @pytest.mark.parametrize("from_formula", [hetglmm.glmm, hetglmm.penalized_glmm])
 @fuzzed
 @given(formula=with_slips(mixed))
+@example(formula="C(day) ~ x + (1 | g)")
+@example(formula="y ~ te(x, constraints=k) + (1 | g)")
+@example(formula="C(m) ~ x + (1 | g)")
+@example(formula="z * 1j ~ x + (1 | g)")
 def test_any_text_is_a_mixed_model_or_a_documented_error(from_formula, formula):
     if model := build(from_formula, formula):
         assert np.isfinite(model.endog).all()
@@ -124,6 +151,7 @@ def test_any_text_is_a_mixed_model_or_a_documented_error(from_formula, formula):
 
 @fuzzed
 @given(formula=with_slips(cure))
+@example(formula="Surv(t, y) ~ I(f == '\n') | x")
 def test_any_text_is_a_cure_model_or_a_documented_error(formula):
     if model := build(curetree.mixture_cure, formula):
         assert np.isfinite(model.endog).all()
