@@ -1,7 +1,8 @@
 PYTHON ?= python3
+MICROMAMBA ?= micromamba
 BIN := .venv/bin
 
-.PHONY: demo docs test test-oldest test-install bench calibrate reproduce
+.PHONY: demo docs test test-oldest test-install references bench calibrate reproduce
 
 demo: .venv/.data
 	MPLBACKEND=Agg $(BIN)/python examples/demo.py
@@ -29,8 +30,12 @@ test-oldest:
 test-install:
 	.ci/check-install
 
+# Rewrites the numbers from R that tests compare with. `SCRIPTS="lme4 coxph"` runs only those.
+references: .venv/.data .venv-r/.installed
+	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m tests.references .venv-r/bin/Rscript $(SCRIPTS)
+
 # `make bench ROWS="S1 A6"` prints some rows only.
-bench: .venv/.data .venv-peers/.installed
+bench: .venv/.data .venv-peers/.installed .venv-r/.installed
 	$(BIN)/python -m benchmarks $(ROWS)
 
 # `make calibrate OPTIONS="cure --designs 500"` runs part of one study, and records nothing.
@@ -51,4 +56,15 @@ $(BIN)/python:
 .venv-peers/.installed: benchmarks/peer-requirements.txt
 	$(PYTHON) -m venv .venv-peers
 	.venv-peers/bin/python -m pip install --quiet --requirement $<
+	touch $@
+
+.venv-r/.installed: tests/references/r-packages.txt
+	@command -v $(MICROMAMBA) >/dev/null || { \
+		echo "R is installed by micromamba, which is not on PATH. Get it with"; \
+		echo "'brew install micromamba' or 'conda install -c conda-forge micromamba', or see"; \
+		echo "'Micromamba Installation' in Mamba's manual. MICROMAMBA=/its/path names a copy."; \
+		exit 1; } >&2
+	rm -rf .venv-r
+	$(MICROMAMBA) create --yes --quiet --prefix "$(CURDIR)/.venv-r" \
+		--override-channels --channel conda-forge --file $<
 	touch $@

@@ -1,8 +1,5 @@
 """The weighted Cox step alone, against R's coxph and a case worked by hand."""
 
-import json
-from pathlib import Path
-
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -11,8 +8,9 @@ from _modelkit.survival.followup import sort_rows
 from curetree.datasets import load_bmt
 from curetree.latency.cox import partial_likelihood, start_cox
 from curetree.latency.tail import ZERO
+from tests.references import cases
 
-COXPH = json.loads((Path(__file__).parent / "reference" / "coxph.json").read_text())
+COXPH = cases("coxph")
 
 
 def fit_cox(rows, x, uncured, ties):

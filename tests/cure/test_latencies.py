@@ -1,8 +1,6 @@
 """Parametric and rank latencies, strata and delayed entry, against independent likelihoods."""
 
-import json
 import pickle
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -23,9 +21,9 @@ from curetree.latency.cox import start_cox
 from curetree.latency.gehan import minimize_gehan
 from curetree.latency.tail import ZERO
 from curetree.likelihood.em import em_step, evaluate
-from tests.data import extra_data
+from tests.references import cases
+from tests.references.tables import colon
 
-REFERENCE = json.loads((Path(__file__).parent / "reference" / "latencies.json").read_text())
 PARAMETRIC = ["weibull", "lognormal", "loglogistic"]
 KINDS = ["cox", "aft", *PARAMETRIC]
 
@@ -45,10 +43,10 @@ def cohort(n, seed, late=False):
 DATA, LATE = cohort(240, 1), cohort(330, 2, late=True)
 
 
-def test_weibull_matches_lifelines():
-    reference = REFERENCE["weibull_e1684"]
-    formula = "Surv(FAILTIME, FAILCENS) ~ TRT + SEX + AGE | weibull(TRT, SEX, AGE)"
-    res = mixture_cure(formula, extra_data("e1684.csv")).fit()
+def test_weibull_matches_optim_in_r():
+    reference = cases("weibull_cure")["colon"]
+    formula = "Surv(years, status) ~ treated + sex + age | weibull(treated, sex, age)"
+    res = mixture_cure(formula, colon()).fit()
     for found, name in (res.params, "coefficients"), (res.bse, "observed_information_se"):
         parts = reference[name]
         expected = {f"{p}:{k}": v for p in ("incidence", "latency") for k, v in parts[p].items()}
@@ -61,7 +59,7 @@ def test_weibull_matches_lifelines():
 
 
 def test_weibull_without_covariates_matches_lifelines():
-    reference = REFERENCE["weibull_bmt"]
+    reference = cases("recorded/lifelines")["weibull_bmt"]
     res = mixture_cure("Surv(t, d) ~ 1 | weibull()", load_bmt()).fit()
     intercept, shape = res.latency_params["Intercept"], np.exp(res.latency_params["log_shape"])
     found = [res.cure_fraction, np.exp(-intercept / shape), shape]
@@ -72,9 +70,9 @@ def test_weibull_without_covariates_matches_lifelines():
     assert res.llf == pytest.approx(reference["loglik"], abs=1e-4)
 
 
-def test_aft_matches_smcure_with_an_exact_minimiser():
-    expected = REFERENCE["aft_bmt"]["coefficients_with_exact_rank_minimiser"]
-    res = mixture_cure("Surv(Time, Status) ~ TRT | aft(TRT)", extra_data("bmt_smcure.csv")).fit()
+def test_aft_matches_a_plain_em_in_r():
+    expected = cases("plain_em")["aft"]["coefficients"]
+    res = mixture_cure("Surv(years, status) ~ treated | aft(treated)", colon()).fit()
     assert res.converged
     assert res.latency_params.to_dict() == pytest.approx(expected["latency"], abs=1e-6)
     assert res.incidence_params.to_dict() == pytest.approx(expected["incidence"], abs=1e-4)

@@ -1,8 +1,6 @@
-"""Other links and learned incidences, against smcure, exact reductions and simulated truth."""
+"""Other links and learned incidences, against R, exact reductions and simulated truth."""
 
-import json
 import pickle
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -23,9 +21,10 @@ from curetree.incidence.learned import Learned, alternate
 from curetree.incidence.learning.crossfit import deal
 from curetree.incidence.learning.products import find_products
 from curetree.incidence.learning.target import Target
-from tests.data import extra_data
+from tests.references import cases
+from tests.references.tables import colon
 
-LINKS = json.loads((Path(__file__).parent / "reference" / "smcure_links.json").read_text())
+LINKS = ["probit", "cloglog"]
 PATIENTS, NEW = simulate(3, 400, rng=1), simulate(3, 1000, rng=2)
 
 
@@ -39,15 +38,16 @@ def error(res, new=NEW):
 
 
 @pytest.mark.parametrize("link", LINKS)
-def test_links_match_corrected_smcure(link):
-    formula = (
-        f"Surv(FAILTIME, FAILCENS) ~ {link}(TRT, SEX, AGE) | cox(TRT, SEX, AGE, ties='breslow')"
-    )
-    res, expected = mixture_cure(formula, extra_data("e1684.csv")).fit(), LINKS[link]
+def test_links_match_a_plain_em_in_r(link):
+    terms = "treated, sex, age"
+    formula = f"Surv(years, status) ~ {link}({terms}) | cox({terms}, ties='breslow')"
+    res, expected = mixture_cure(formula, colon()).fit(), cases("plain_em")[link]
     assert res.converged and res.llf == pytest.approx(expected["loglik"], abs=1e-6)
-    assert res.incidence_params.to_dict() == pytest.approx(expected["incidence"], abs=1e-5)
-    assert res.latency_params.to_dict() == pytest.approx(expected["latency"], abs=1e-5)
-    assert_allclose(res.predict(expected["patient"], "uncured"), expected["uncured"], atol=1e-5)
+    coefficients, patient = expected["coefficients"], expected["predictions"][0]
+    assert res.incidence_params.to_dict() == pytest.approx(coefficients["incidence"], abs=1e-5)
+    assert res.latency_params.to_dict() == pytest.approx(coefficients["latency"], abs=1e-5)
+    uncured = res.predict(patient["covariates"], "uncured")
+    assert_allclose(uncured, patient["prob_uncured"], atol=1e-5)
 
 
 @pytest.mark.parametrize("link", LINKS)

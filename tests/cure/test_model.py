@@ -1,8 +1,6 @@
 """Fits through the public interface, against smcure and against exact reductions."""
 
-import json
 import pickle
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -20,9 +18,10 @@ from curetree.datasets import load_bmt, load_colon, load_nwtco, simulate
 from curetree.design import incidences
 from curetree.fitting import problem
 from curetree.likelihood.em import maximize
-from tests.data import extra_data
+from tests.references import cases
+from tests.references.tables import colon
 
-SMCURE = json.loads((Path(__file__).parent / "reference" / "smcure.json").read_text())
+IN_R = cases("recorded/smcure") | {"colon": cases("plain_em")["logit"]}
 BMT = load_bmt()
 
 
@@ -30,13 +29,11 @@ def words(results):
     return " ".join(results.summary().as_text().split())
 
 
-@pytest.mark.parametrize("case", SMCURE)
-def test_matches_smcure(case):
-    reference = SMCURE[case]
+@pytest.mark.parametrize("case", IN_R)
+def test_matches_smcure_and_a_plain_em_in_r(case):
+    reference = IN_R[case]
     spec = reference["model"]
-    data = (
-        extra_data("e1684.csv") if case == "e1684" else BMT.assign(dfs_time=BMT.t, dfs_event=BMT.d)
-    )
+    data = colon() if case == "colon" else BMT.assign(dfs_time=BMT.t, dfs_event=BMT.d)
     incidence, latency = (", ".join(spec[f"{part}_terms"]) for part in ("incidence", "latency"))
     parts = f"logit({incidence}) | cox({latency}, ties='breslow')"
     formula = f"Surv({spec['time']}, {spec['event']}) ~ {parts}"

@@ -15,7 +15,7 @@ from curetree.incidence.tree.rules import Branch, Tree
 from curetree.latency.cox import start_cox
 from curetree.latency.tail import Tail
 from curetree.plots.tree import draw_tree
-from tests.data import extra_data
+from tests.data import r_data
 
 
 def follow(uncured, x, rng):
@@ -178,9 +178,9 @@ def test_no_split_on_the_bone_marrow_data():
     assert "no split" in str(tree)
 
 
-def test_no_split_on_e1684():
-    formula = "Surv(FAILTIME, FAILCENS) ~ tree(TRT, SEX, AGE) | cox(TRT, SEX, AGE)"
-    assert mixture_cure(formula, extra_data("e1684.csv")).fit().tree.n_leaves == 1
+def test_no_split_on_the_melanoma_data():
+    formula = "Surv(time, status == 1) ~ tree(sex, age) | cox(sex, age)"
+    assert mixture_cure(formula, r_data("MASS", "Melanoma")).fit().tree.n_leaves == 1
 
 
 def test_histology_leads_the_wilms_tumour_tree():

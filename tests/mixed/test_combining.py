@@ -7,7 +7,7 @@ import pytest
 import hetglmm
 from hetglmm import combine_studies
 from hetglmm.datasets import load_basal, simulate_expression
-from tests.data import EXTRA_DATA, extra_data
+from tests.references import FOLDER, tables
 
 GENES = ["G1", "G2", "G3", "G4", "G5", "G6"]
 
@@ -165,8 +165,6 @@ def test_awkward_gene_names_work_from_screening_to_prediction():
         fit.predict(pd.concat([awkward, awkward[["C"]]], axis=1))
 
 
-def test_the_basal_file_equals_the_table_written_by_r():
-    expected = extra_data("basal.csv")
-    if not (EXTRA_DATA / "basal.RData").exists():
-        pytest.skip("set EXTRA_DATA to a folder that holds glmmPen's basal.RData")
-    pd.testing.assert_frame_equal(load_basal(EXTRA_DATA / "basal.RData"), expected)
+def test_a_file_laid_out_as_basal_gives_the_table_that_r_saved():
+    expected = tables.pairs().iloc[::30, :5].reset_index(drop=True).rename(columns={"y": "basal"})
+    pd.testing.assert_frame_equal(load_basal(FOLDER / "pairs.RData"), expected)

@@ -1,8 +1,5 @@
 """The solver against lme4, from arrays."""
 
-import json
-from pathlib import Path
-
 import numpy as np
 import pandas as pd
 import patsy
@@ -13,11 +10,13 @@ from scipy.linalg import block_diag
 from _modelkit.families.densities import BINOMIAL, GAUSSIAN, POISSON
 from _modelkit.mixed.data import group_rows
 from _modelkit.mixed.estimate import evaluate, fit_glmm
-from tests.data import extra_data, r_data
+from tests.data import r_data
+from tests.references import cases
+from tests.references.tables import pairs
 
 
 def reference(name):
-    return json.loads((Path(__file__).parent / "references" / f"{name}.json").read_text())
+    return (cases("lme4") | cases("glmmtmb"))[name]
 
 
 def rows(table, y, fixed, random, group, family, **options):
@@ -48,9 +47,9 @@ def epil_slope():
     return rows(t, t.y, "lbase + trt + lage + period + lbase:trt", "period", "subject", POISSON)
 
 
-def grouseticks():
+def grouseticks(family=POISSON):
     t = r_data("lme4", "grouseticks")
-    return rows(t, t.TICKS, "C(YEAR) + I(cHEIGHT / 100)", "1", "BROOD", POISSON)
+    return rows(t, t.TICKS, "C(YEAR) + I(cHEIGHT / 100)", "1", "BROOD", family)
 
 
 def sleepstudy():
@@ -84,15 +83,13 @@ def test_fit_matches_lme4(name):
     assert np.all(np.abs(fit.beta - beta) < np.maximum(1e-3 * errors, 1e-4))
     assert_allclose(np.sqrt(fit.cov_params.diagonal()[: len(beta)]), errors, rtol=5e-3)
     assert_allclose(fit.covariance, block_diag(*covariances), rtol=5e-3)
-    assert np.sqrt(fit.dispersion) == pytest.approx(lme4["sigma"] or 1.0, rel=1e-5)
+    assert np.sqrt(fit.dispersion) == pytest.approx(lme4.get("sigma", 1.0), rel=1e-5)
     assert_allclose(fit.effects[:5], lme4["conditional_modes"][0]["values"], atol=1e-4)
 
 
-def test_the_fifty_basal_pairs_match_lme4():
-    basal = extra_data("basal.csv")
-    expected = reference("basal_tsp_screening")["loglik_polished"]
-    fits = [
-        fit_glmm(rows(basal, basal.basal, pair, pair, "study", BINOMIAL), [2]) for pair in expected
-    ]
+def test_fifty_pairs_match_lme4():
+    table, expected = pairs(), cases("pairs")
+    fits = [fit_glmm(rows(table, table.y, pair, pair, "study", BINOMIAL), [2]) for pair in expected]
+    assert {fit.singular for fit in fits} == {False, True}
     assert all(fit.converged for fit in fits)
     assert_allclose([fit.loglik for fit in fits], [*expected.values()], rtol=0, atol=1e-4)

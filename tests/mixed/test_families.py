@@ -13,9 +13,9 @@ from _modelkit.families import responses
 from _modelkit.mixed.data import group_rows
 from _modelkit.mixed.estimate import evaluate, fit_glmm
 from hetglmm.design.response import read_counts, read_family, read_response
-from tests.data import extra_data, r_data
+from tests.data import r_data
 from tests.mixed.simulated import central_differences
-from tests.mixed.test_estimate_references import cbpp, grouseticks, reference, rows
+from tests.mixed.test_estimate_references import cbpp, grouseticks, reference
 
 links = sm.families.links
 GLMS = {
@@ -59,15 +59,10 @@ def log_density(family, y, eta, trials, last):
     return stats.norm.logpdf(y, mean, last / np.sqrt(trials))
 
 
-def salamanders():
-    t = extra_data("Salamanders.csv")
-    return rows(t, t["count"], "spp + mined", "1", "site", f.NEGATIVE_BINOMIAL)
-
-
 @pytest.mark.parametrize(
     ("name", "data", "n_quad"),
     [
-        ("salamanders_nbinom2", salamanders, 1),
+        ("grouseticks_nbinom2", lambda: grouseticks(f.NEGATIVE_BINOMIAL), 1),
         ("cbpp_agq25", cbpp, 25),
         ("grouseticks_poisson_agq25", grouseticks, 25),
     ],

@@ -1,4 +1,4 @@
-"""Inference after the fit, against lme4's published output, ANOVA and dense algebra."""
+"""Inference after the fit, against lme4, ANOVA and dense algebra."""
 
 import numpy as np
 import pandas as pd
@@ -14,9 +14,11 @@ import hetglmm
 from hetglmm import compare, glmm
 from hetglmm.datasets import simulate_studies
 from tests.data import r_data
+from tests.references import cases
 
 SLEEP, CBPP, DYE = (r_data("lme4", name) for name in ("sleepstudy", "cbpp", "Dyestuff"))
 HERDS = "cbind(incidence, size - incidence) ~ factor(period) + (1 | herd)"
+LME4 = cases("lme4_inference")
 CI, PI = ["ci_lower", "ci_upper"], ["pi_lower", "pi_upper"]
 
 
@@ -216,7 +218,7 @@ def test_a_variance_is_tested_against_a_mixture(sleep):
     forms = ["", "+ (1 | Subject)", "+ (Days || Subject)", "+ (Days | Subject)"]
     fits = [sleep.update(f". ~ Days {bars}", reml=False) for bars in forms]
     table = compare(*fits)
-    assert_allclose(table.chi2[2:], [42.075, 0.0639], atol=1e-3)
+    assert_allclose(table.chi2[2:], LME4["likelihood_ratios"], atol=1e-3)
     assert_allclose(table.pvalue[1:], stats.chi2.sf(table.chi2[1:], 1) * [0.5, 0.5, 1])
     both = compare(fits[3], fits[1]).iloc[1]
     assert both.pvalue == pytest.approx(stats.chi2.sf(both.chi2, [1, 2]).mean(), abs=0)
@@ -229,7 +231,7 @@ def test_reml_fits_with_other_fixed_effects_are_refitted(sleep):
     assert set(compare(sleep.update(". ~ Days + (1 | Subject)"), sleep).method) == {"REML"}
     table = compare(sleep.update(". ~ . - Days"), sleep)
     assert set(table.method) == {"refitted by ML"}
-    assert table.llf.iloc[1] == pytest.approx(-875.96967)
+    assert table.llf.iloc[1] == pytest.approx(cases("lme4")["sleepstudy_corr_ml"]["loglik"])
     rescaled = compare(sleep.update(". ~ . - Days + I(Days / 7)"), sleep)
     assert rescaled.llf.iloc[0] == pytest.approx(rescaled.llf.iloc[1])
 
@@ -254,16 +256,8 @@ def test_compare_gives_no_invalid_test(sleep, herds, penalized):
 
 
 def test_profile_limits_are_lme4s(sleep):
-    published = [
-        [237.6806955, 265.129515],
-        [7.3586533, 13.575919],
-        [14.3814729, 37.715993],
-        [3.8011645, 8.753386],
-        [-0.4815007, 0.684986],
-        [22.8982669, 28.857997],
-    ]
     limits = sleep.update(reml=False).profile_conf_int(n_jobs=1)
-    assert_allclose(limits, published, rtol=1e-4)
+    assert_allclose(limits, [*LME4["profile_limits"].values()], rtol=1e-4)
     assert list(limits.index[2:]) == list(sleep.variance_components().index)
 
 

@@ -1,8 +1,6 @@
 """Pasted formulas against fits by lme4 and glmmTMB."""
 
-import json
 import re
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -10,14 +8,10 @@ import pytest
 from numpy.testing import assert_allclose
 
 import hetglmm
-from tests.data import extra_data, r_data
+from tests.references import cases
+from tests.references.tables import TABLES
 
-PACKAGES = {"Contraception": "mlmRev", "epil": "MASS"}
-REFERENCES = [
-    path
-    for path in sorted((Path(__file__).parent / "references").glob("*.json"))
-    if not path.name.startswith("basal")
-]
+REFERENCES = cases("lme4") | cases("glmmtmb")
 
 
 def r_name(name):
@@ -25,17 +19,13 @@ def r_name(name):
 
 
 def fit_like(r):
-    item = r["data"].removesuffix(".csv")
-    is_public = item != "Salamanders"
-    table = r_data(PACKAGES.get(item, "lme4"), item) if is_public else extra_data(r["data"])
-    family = r["family"].removesuffix(" (NB2)").replace(" ", "")
-    model = hetglmm.glmm(r["formula"], table, family=family)
+    model = hetglmm.glmm(r["formula"], TABLES[r["data"]](), family=r["family"], link=r["link"])
     return model.fit(n_quad=25 if "25 nodes" in r["method"] else 1, reml=r["method"] == "REML")
 
 
-@pytest.mark.parametrize("path", REFERENCES, ids=lambda path: path.stem)
-def test_a_pasted_formula_gives_rs_answer(path):
-    r = json.loads(path.read_text())
+@pytest.mark.parametrize("name", REFERENCES)
+def test_a_pasted_formula_gives_rs_answer(name):
+    r = REFERENCES[name]
     res = fit_like(r)
 
     assert res.converged
@@ -50,7 +40,7 @@ def test_a_pasted_formula_gives_rs_answer(path):
     for block in r["random_effect_covariance"]:
         ours = res.cov_re[block["group"]].rename(index=r_name, columns=r_name)
         assert_allclose(ours.loc[block["terms"], block["terms"]], block["cov"], rtol=5e-3)
-    assert_allclose(res.scale, (r["sigma"] or 1) ** 2, rtol=5e-3)
+    assert_allclose(res.scale, r.get("sigma", 1) ** 2, rtol=5e-3)
     for modes in r["conditional_modes"]:
         ours = res.random_effects[modes["group"]].rename(index=str, columns=r_name)
         assert_allclose(ours.loc[modes["levels"], modes["terms"]], modes["values"], 1e-3, 1e-3)

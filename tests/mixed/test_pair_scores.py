@@ -1,8 +1,5 @@
 """Counts, scores and bounds of single pairs."""
 
-import json
-from pathlib import Path
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -19,7 +16,8 @@ from hetglmm.pairs.bounds import table_bounds, xlogx_table
 from hetglmm.pairs.counts import count_above, gather, sort_into_cells
 from hetglmm.pairs.laplace import POINT, STUDY, evaluate
 from hetglmm.pairs.scores import fit_pairs
-from tests.data import extra_data
+from tests.references import cases
+from tests.references.tables import pairs
 
 
 def test_ranks_keep_ties_and_order():
@@ -57,14 +55,12 @@ def test_weights_must_be_counts(weight):
         sort_into_cells([0, 1], [weight, 1], [0, 0])
 
 
-def test_basal_scores_equal_lme4():
-    path = Path(__file__).parent / "references" / "basal_tsp_screening.json"
-    reference = json.loads(path.read_text())
-    basal = extra_data("basal.csv")
-    study, trials = pd.factorize(basal.study)[0], np.ones(len(basal))
-    for name, expected in reference["loglik_polished"].items():
-        ranks = rank_samples(np.column_stack([basal[name], np.full(len(basal), 0.5)]))
-        found = best_pairs(ranks, basal.basal, trials, study)
+def test_scores_equal_lme4():
+    table = pairs()
+    study, trials = pd.factorize(table.study)[0], np.ones(len(table))
+    for name, expected in cases("pairs").items():
+        ranks = rank_samples(np.column_stack([table[name], np.full(len(table), 0.5)]))
+        found = best_pairs(ranks, table.y, trials, study)
         assert_allclose(found.loglik, [expected], atol=1e-5, rtol=0, err_msg=name)
 
 

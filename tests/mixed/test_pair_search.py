@@ -23,7 +23,7 @@ from hetglmm.pairs import (
     sort_into_cells,
 )
 from hetglmm.pairs.scores import fit_pairs
-from tests.data import extra_data
+from tests.data import r_data
 
 
 def simulated(*sizes, **options):
@@ -62,9 +62,10 @@ def greedy(pairs, top, disjoint):
     return kept[:top]
 
 
-def glioma():
-    table = extra_data("glioma_gbm.csv.gz")
-    return table.iloc[:, 3:63].to_numpy(), table.label.to_numpy(), pd.factorize(table.study)[0]
+def tissues():
+    table = r_data("dslabs", "tissue_gene_expression")
+    is_gut = table.y.isin(["colon", "liver"]).to_numpy(int)
+    return table.iloc[:, :60].to_numpy(), is_gut, np.arange(len(table)) % 5
 
 
 def tied_counts():
@@ -100,7 +101,7 @@ CASES = {
     "uneven studies": uneven_studies,
     "tied counts": tied_counts,
     "one-class study": one_class_study,
-    "glioma": glioma,
+    "tissues": tissues,
 }
 
 

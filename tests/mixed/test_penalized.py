@@ -11,7 +11,7 @@ from statsmodels.tools.sm_exceptions import SpecificationWarning
 
 import hetglmm
 from hetglmm.datasets import simulate_expression, simulate_studies
-from tests.data import extra_data
+from tests.data import r_data
 
 PAIRS = "basal ~ tsp(genes, top=10) + (tsp | study)"
 
@@ -146,15 +146,17 @@ def test_plots_name_the_selected_effects(pair_fit):
     pyplot.close("all")
 
 
-def test_the_glioma_studies_give_a_readable_signature():
-    glioma = extra_data("glioma_gbm.csv.gz")
-    res = fit_pairs(glioma, glioma.columns[3:], "label ~ tsp(genes) + (tsp | study)")
+def test_real_measurements_give_a_readable_signature():
+    biopsies = r_data("dslabs", "brca")
+    markers = biopsies.drop(columns="y").apply(stats.zscore)
+    table = markers.assign(label=1 * (biopsies.y == "M"), study=biopsies.index % 5)
+    res = fit_pairs(table, markers.columns, "label ~ tsp(genes) + (tsp | study)")
     assert res.converged
     assert max(map(len, res.summary().as_text().splitlines())) <= 100
     best = res.pairs.iloc[0]
-    by_best_pair = glioma.label.groupby(glioma[best["first"]] > glioma[best["second"]])
-    errors = glioma.label - res.predict(glioma, "marginal")
-    assert np.mean(errors**2) < np.mean((glioma.label - by_best_pair.transform("mean")) ** 2)
+    by_best_pair = table.label.groupby(table[best["first"]] > table[best["second"]])
+    errors = table.label - res.predict(table, "marginal")
+    assert np.mean(errors**2) < np.mean((table.label - by_best_pair.transform("mean")) ** 2)
 
 
 def test_ebic_charges_a_screened_pair_for_every_pair_that_it_beat():

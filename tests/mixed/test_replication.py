@@ -1,7 +1,6 @@
 """Each study's own estimate and their meta-analysis, against R, statsmodels and hand work.
 
-The numbers from R are those of R 4.3.3, with metafor 4.8.0 (`rma(yi, vi, test="knha")`, its
-`predict` and `confint`, and `test="adhoc"`) and brglm2 0.9.2 (`type="MPL_Jeffreys"`).
+The numbers typed here are those of brglm2 0.9.2 (`type="MPL_Jeffreys"`) on R 4.3.3.
 """
 
 import numpy as np
@@ -19,8 +18,10 @@ from hetglmm.datasets import simulate_expression
 from hetglmm.replication import firth
 from hetglmm.replication.pooling import Pooled, pool
 from tests.data import r_data
+from tests.references import cases
 
 LIMITS = ["ci_lower", "ci_upper"]
+METAFOR = cases("metafor")
 
 
 def tables(cells):
@@ -60,34 +61,35 @@ def pairs(tumours):
 def test_the_bcg_trials_match_metafor():
     cells = r_data("HSAUR", "BCG")[["BCGTB", "BCGVacc", "NoVaccTB", "NoVacc"]].to_numpy(copy=True)
     cells[:, 1::2] -= cells[:, ::2]
-    found = tables(cells).heterogeneity("x", method="knha")
+    found, r = tables(cells).heterogeneity("x", method="knha"), METAFOR["bcg"]
     own = [[-0.8656571056, 0.5726127292], [-1.6030845795, 0.4419872987]]
     assert_allclose(found.studies[["estimate", "std_err"]][:2], own, rtol=1e-6)
     assert found.studies.loc[0, ["rows", "trials", "events"]].tolist() == [2, 262, 15]
-    assert_allclose(found.studies["weight"][:2], [0.05072515611, 0.06365712795], rtol=1e-6)
-    pooled = [-0.730559318, 0.181824889, 12, -1.126721719, -0.334396917, 0.001705800616]
-    assert_allclose(found.pooled.loc["pooled"], pooled, rtol=1e-6)
-    assert_allclose(found.prediction_interval, [-2.0334116846, 0.5722930478], rtol=1e-6)
-    spread = [[0.569649942, 0.3535869281, 1.052352059], [0.9184443005, 0.8126938, 0.97464054]]
-    assert_allclose(found.spread, spread, rtol=1e-6)
-    assert_allclose([found.q, found.q_pvalue], [162.1733334, 1.893869767e-28], rtol=1e-4)
+    assert_allclose(found.studies["weight"], r["weights"], rtol=1e-6)
+    assert_allclose(found.pooled.loc["pooled"], r["knha"], rtol=1e-6)
+    assert_allclose(found.prediction_interval, r["prediction_interval"], rtol=1e-6)
+    assert_allclose(found.spread, [r["tau"], r["i_squared"]], rtol=1e-6)
+    assert_allclose([found.q, found.q_pvalue], [r["q"], r["q_pvalue"]], rtol=1e-4)
     assert "0.4816" in str(found)  # the pooled odds ratio
 
 
 def test_the_sleep_study_matches_metafor(sleep):
-    found = sleep.heterogeneity("Days")
-    assert_allclose(found.pooled.loc["pooled", LIMITS], [6.863284293, 13.408430054], rtol=1e-5)
-    assert_allclose([found.tau, found.i_squared, found.q], [6.082387, 0.9187814, 226.36313], 1e-6)
+    found, r = sleep.heterogeneity("Days"), METAFOR["sleepstudy"]
+    assert_allclose(found.pooled.loc["pooled", LIMITS], r["adhoc_limits"], rtol=1e-5)
+    expected = [r["tau"][0], r["i_squared"][0], r["q"]]
+    assert_allclose([found.tau, found.i_squared, found.q], expected, 1e-6)
     usual = sleep.heterogeneity("Days", method="knha")
-    assert_allclose(usual.prediction_interval, [-3.101072487, 23.372786834], rtol=1e-6)
+    assert_allclose(usual.prediction_interval, r["prediction_interval"], rtol=1e-6)
     assert found.q_pvalue == pytest.approx(stats.chi2.sf(found.q * 6 / 8, 17), rel=1e-6, abs=0)
 
 
 def test_chance_agreement_does_not_narrow_the_interval():
     pooled = pool(np.array([0.5, 0.55, 0.4]), np.array([0.04, 0.1, 0.2]))
+    r = METAFOR["chance_agreement"]
     assert pooled.tau2 == 0
-    assert pooled.std_err(floored=False) == pytest.approx(0.030618621785)
-    assert 0.5 + stats.t.ppf(0.975, 2) * pooled.std_err(floored=True) == pytest.approx(1.18030913)
+    assert pooled.std_err(floored=False) == pytest.approx(r["knha"][1])
+    upper = 0.5 + stats.t.ppf(0.975, 2) * pooled.std_err(floored=True)
+    assert upper == pytest.approx(r["adhoc_limits"][1])
 
 
 def test_exact_estimates_give_students_interval_for_a_new_value():

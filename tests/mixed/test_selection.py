@@ -1,4 +1,4 @@
-"""The penalized solver against exact reductions, ncvreg and the conditions for an optimum."""
+"""The penalized solver against exact reductions, glmnet and the conditions for an optimum."""
 
 import numpy as np
 import pytest
@@ -13,44 +13,11 @@ from hetglmm.datasets.studies import simulate_studies
 from hetglmm.selection.cholesky import cholesky_factor
 from hetglmm.selection.path import checked_lambdas, diagonal_path
 from hetglmm.selection.problem import standardise
-from tests.data import extra_data
+from tests.references import cases
+from tests.references.tables import pairs
 
 FAMILIES = {"binomial": BINOMIAL, "poisson": POISSON, "gaussian": GAUSSIAN}
-
-# ncvreg 3.16.0 on R 4.2.2, lasso on the basal data, eps = 1e-10. By λ: variables, log-likelihood.
-NCVREG = {
-    0.2: (4, -500.75835),
-    0.1: (9, -357.641358),
-    0.05: (23, -269.188377),
-    0.02: (27, -203.637259),
-    0.01: (31, -180.403012),
-}
-NCVREG_AT_5_PERCENT = {
-    "(Intercept)": -0.2956979,
-    "SLC2A1_AGR2": 0.761403,
-    "TFF3_KRT6A": -0.0579165,
-    "GPR160_CD109": -0.5784558,
-    "KRT6A_BCAS1": 0.8791495,
-    "SLC44A4_KRT16": -0.4709797,
-    "SPDEF_MFI2": -0.2692379,
-    "RNF2_GPR160": 0.532786,
-    "VSTM2L_TFF3": 0.3149187,
-    "DCBLD2_CMBL": 0.1982371,
-    "FAM3D_DHRS9": -0.2119215,
-    "MFI2_INPP4B": 0.013976,
-    "SLC40A1_CDH3": -0.1170107,
-    "PKIB_CTSL2": -0.0786886,
-    "KCNE3_IL18": -0.3343333,
-    "MSMB_CHST6": -0.1722947,
-    "KRT20_CDKN2A": -0.5842618,
-    "PLEK2_HSD17B2": 0.0863181,
-    "GPX2_ERO1L": -0.0833971,
-    "PIK3C2B_CTNNBIP1": -0.0224497,
-    "MYO1A_FGFBP1": -0.0192717,
-    "SPINK5_IL20RB": -0.091829,
-    "MPZL2_HPGD": 0.0709648,
-    "ATP8B3_ATP7B": 0.0158876,
-}
+GLMNET = cases("glmnet")
 
 
 def selection_path(data, shape, lam=None, **roles):
@@ -267,14 +234,14 @@ def test_criteria_count_parameters():
     assert best.ebic == pytest.approx(best.bich + 2 * np.log(8))
 
 
-@pytest.mark.parametrize("lam", NCVREG)
-def test_basal_lasso_matches_ncvreg(lam):
-    table = extra_data("basal.csv")
-    X = table.drop(columns=["basal", "study"]).assign(**{"(Intercept)": 1.0})
-    (point,) = trace(table["basal"], X.to_numpy(), penalty="lasso", lam=(lam, 0.0)).points
-    assert (point.n_fixed - 1, point.loglik) == pytest.approx(NCVREG[lam], abs=1e-4)
-    if lam == 0.05:
-        assert_allclose(point.beta, [NCVREG_AT_5_PERCENT.get(name, 0) for name in X], atol=1e-5)
+@pytest.mark.parametrize("lam", GLMNET)
+def test_lasso_matches_glmnet(lam):
+    table, expected = pairs(), GLMNET[lam]["coefficients"]
+    X = table.drop(columns=["y", "study"]).assign(**{"(Intercept)": 1.0})
+    (point,) = trace(table["y"], X.to_numpy(), penalty="lasso", lam=(float(lam), 0.0)).points
+    assert point.n_fixed == len(expected)
+    assert point.loglik == pytest.approx(GLMNET[lam]["loglik"], abs=1e-4)
+    assert_allclose(point.beta, [expected.get(name, 0) for name in X], atol=1e-5)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

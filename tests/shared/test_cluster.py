@@ -3,6 +3,7 @@
 import os
 import time
 
+import distributed
 import joblib
 import numpy as np
 import pandas as pd
@@ -14,8 +15,6 @@ from _modelkit.numerics.parallel import parallel_map
 from curetree.datasets import simulate
 from hetglmm.datasets import simulate_expression
 from hetglmm.validation.leave_out import leave_one_study_out
-
-distributed = pytest.importorskip("distributed")
 
 CURE = "Surv(time, event) ~ z1 + z2 | z1 + z2"
 

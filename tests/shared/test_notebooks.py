@@ -1,9 +1,7 @@
 """What a notebook shows."""
 
-import pytest
-
-nbclient = pytest.importorskip("nbclient", reason="needs the docs extra")
-nbformat = pytest.importorskip("nbformat", reason="needs the docs extra")
+import nbclient
+import nbformat
 
 SETUP = """
 import curetree, hetglmm

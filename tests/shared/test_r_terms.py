@@ -1,7 +1,6 @@
-"""Terms pasted from R give R's design matrix. reference/terms.R made the expected values."""
+"""Terms pasted from R give R's design matrix. references/terms.R made the expected values."""
 
 import json
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -14,8 +13,8 @@ from _modelkit.formula.syntax import sides
 from _modelkit.saving.checks import Trust
 from _modelkit.saving.designs import design_record, read_design
 from _modelkit.saving.values import Encoder, decode
+from tests.references import FOLDER
 
-FOLDER = Path(__file__).with_name("reference")
 EXPECTED = json.loads((FOLDER / "terms.json").read_text())["terms"]
 STAGES = pd.CategoricalDtype(["I", "II", "III", "IV"])
 DATA = pd.read_csv(FOLDER / "terms.csv", dtype={"text": object, "stage": STAGES})

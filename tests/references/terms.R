@@ -1,5 +1,4 @@
 # Writes terms.json: R's design matrix for each line of terms.txt, on the rows of terms.csv.
-# Run it in this folder.
 suppressMessages({library(splines); library(survival); library(lme4)})
 icuSetCollate(locale = "en_US")
 data <- read.csv("terms.csv", colClasses = c(text = "character"))

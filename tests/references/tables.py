@@ -1,0 +1,67 @@
+"""The tables that both R and the tests fit. `TABLES[case["data"]]()` gives that of a case.
+
+Simulations draw from RandomState, whose stream is the same in every version of NumPy.
+"""
+
+from functools import partial
+
+import numpy as np
+import pandas as pd
+from scipy.special import expit
+
+from curetree.datasets import load_bmt, load_colon
+from tests.data import r_data
+
+
+def colon():
+    """Years to recurrence, by whether fluorouracil was given. Age is in years from 60."""
+    trial = load_colon()
+    return trial[["status", "sex"]].assign(
+        years=trial.time / 365.25, treated=1 * (trial.rx == "Lev+5FU"), age=trial.age - 60
+    )
+
+
+def gasoline():
+    """The share of crude oil that became gasoline."""
+    return r_data("betareg", "GasolineYield").rename(columns={"yield": "share"})
+
+
+def pairs():
+    """50 columns of 0 and 1 in four uneven studies. The effects of every second one vary."""
+    draws = np.random.RandomState(0)
+    study = np.repeat(np.arange(4), [450, 250, 140, 60])
+    y = 1 * (draws.random_sample(len(study)) < np.array([0.2, 0.5, 0.35, 0.6])[study])
+    effects = np.linspace(2, 0, 50) * draws.choice([-1, 1], 50)
+    effects = effects + draws.normal(0, 0.7, (4, 50)) * (np.arange(50) % 2)
+    chance = expit(draws.normal(0, 0.6, (4, 50))[study] + effects[study] * (y[:, None] - 0.5))
+    columns = 1 * (draws.random_sample(chance.shape) < chance)
+    table = pd.DataFrame(columns, columns=[f"pair{j + 1}" for j in range(50)])
+    return pd.DataFrame({"y": y, "study": np.array(list("abcd"))[study]}).join(table)
+
+
+def proportions():
+    """Beta responses of precision 12, with slopes that vary by clinic, and crossed raters."""
+    draws = np.random.RandomState(0)
+    clinic, rater = draws.randint(30, size=600), draws.randint(12, size=600)
+    x, treated = draws.standard_normal(600), draws.randint(2, size=600)
+    level, slope = np.array([[0.6, 0], [0.12, 0.3]]) @ draws.standard_normal((2, 30))
+    eta = -0.4 + level[clinic] + (0.5 + slope[clinic]) * x + 0.4 * treated
+    mean = expit(eta + draws.normal(0, 0.35, 12)[rater])
+    y = draws.beta(12 * mean, 12 * (1 - mean))
+    return pd.DataFrame({"y": y, "x": x, "treated": treated, "clinic": clinic, "rater": rater})
+
+
+TABLES = {
+    **{
+        name: partial(r_data, "lme4", name)
+        for name in ("cbpp", "grouseticks", "Penicillin", "sleepstudy", "VerbAgg")
+    },
+    "Contraception": partial(r_data, "mlmRev", "Contraception"),
+    "epil": partial(r_data, "MASS", "epil"),
+    "bcg": partial(r_data, "HSAUR", "BCG"),
+    "bmt": load_bmt,
+    "colon": colon,
+    "gasoline": gasoline,
+    "pairs": pairs,
+    "proportions": proportions,
+}
