@@ -30,7 +30,7 @@ for name in chosen:
     for row in BENCHMARKS[name]():
         rows.append(row)
         print(tables.line(name, row), flush=True)
-    missed += sum(not row.met for row in rows)
+    missed += sum(not row.met for row in rows if row.met is not None)
     kind = BENCHMARKS[name].__module__.removeprefix("benchmarks.").partition("_")[0]
     tables.record("growth" if name.startswith("growth") else kind, name, rows)
 print(f"\nTargets missed: {missed}.")

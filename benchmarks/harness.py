@@ -17,6 +17,7 @@ import pandas as pd
 ROOT = Path(__file__).parents[1]
 EXTRA_DATA = Path(os.environ.get("EXTRA_DATA", ROOT.parent / "shared" / "data"))
 PEER_PYTHON = ROOT / ".venv-peers" / "bin" / "python"
+PEER_R = ROOT / ".venv-r" / "bin" / "Rscript"
 # Methods were tuned on seeds below 10,000 only.
 FIRST_SEED = 1_000_000
 
@@ -27,7 +28,7 @@ class Row(NamedTuple):
     task: str
     measured: str
     target: str
-    met: bool
+    met: bool | None  # None where the row could not run
     peers: str = ""
 
 
@@ -87,6 +88,19 @@ def run_peer(task: str, table: pd.DataFrame, **settings: Any) -> dict[str, Any]:
             json.dumps(settings),
         ]
         return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+
+
+def run_r(
+    task: str, table: pd.DataFrame, timeout: float | None = None, **settings: Any
+) -> dict[str, Any]:
+    """Call a function of `peers.R` on the table. After `timeout` seconds, raise TimeoutExpired."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "table.csv"
+        table.to_csv(path, index=False)
+        script = Path(__file__).with_name("peers.R")
+        command = [PEER_R, "--vanilla", script, task, path, json.dumps(settings)]
+        done = subprocess.run(command, check=True, stdout=subprocess.PIPE, timeout=timeout)
+        return json.loads(done.stdout)
 
 
 def extra_data(filename: str, stand_in: Callable[[], pd.DataFrame]) -> tuple[pd.DataFrame, str]:

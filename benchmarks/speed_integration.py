@@ -14,8 +14,8 @@ from benchmarks.speed_glmm import CONTRACEPTION, LARGE, VERBAGG, large_logistic
 from benchmarks.speed_public import REPEATS, public_table
 
 ORDINARY = [
-    ("mlmRev", "Contraception", "binomial", CONTRACEPTION[0].replace("age2", "I(age**2)")),
-    ("lme4", "VerbAgg", "binomial", VERBAGG[0]),
+    ("mlmRev", "Contraception", "binomial", CONTRACEPTION.replace("age2", "I(age**2)")),
+    ("lme4", "VerbAgg", "binomial", VERBAGG),
     ("MASS", "epil", "poisson", "y ~ lbase * trt + lage + V4 + (1 | subject)"),
     ("lme4", "grouseticks", "poisson", "TICKS ~ HEIGHT + C(YEAR) + (1 | BROOD)"),
 ]

@@ -11,6 +11,7 @@ from benchmarks.harness import (
     benchmark,
     extra_data,
     run_peer,
+    run_r,
     speed_row,
     timed,
 )
@@ -100,7 +101,7 @@ def screening() -> Iterator[Row]:
         sample = pd.DataFrame({"y": table.basal, "study": table.study, **columns})
         peers = {
             "glmm (50 pairs, scaled up)": n_pairs * run_peer("glmm_pairs", sample)["seconds"],
-            "lme4 (recorded, scaled up)": n_pairs * 0.295,
+            "lme4 (50 pairs, scaled up)": n_pairs * run_r("lme4_pairs", sample)["seconds"],
         }
         yield speed_row(
             f"Screen 302 genes, 1,000 samples, {planted} true pairs", seconds, 0.5, peers

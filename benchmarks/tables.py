@@ -15,7 +15,8 @@ def place(name: str) -> tuple[int, int, str]:
 
 
 def line(name: str, row: Row) -> str:
-    cells = name, row.task, row.measured, row.target, "yes" if row.met else "**no**", row.peers
+    met = "not run" if row.met is None else "yes" if row.met else "**no**"
+    cells = name, row.task, row.measured, row.target, met, row.peers
     return "| " + " | ".join(re.sub(r"([|<])", r"\\\1", cell) for cell in cells) + " |"
 
 

@@ -1,0 +1,37 @@
+# R's fits at their default settings, run by `harness.run_r`. Prints JSON.
+
+timed <- function(fit_once, repeats) {
+  seconds <- numeric(repeats)
+  for (k in seq_len(repeats)) seconds[k] <- system.time(fit <- fit_once())[["elapsed"]]
+  list(seconds = median(seconds), loglik = c(logLik(fit)))
+}
+
+# A Gaussian model is fitted by REML.
+lme4_fit <- function(table, formula, family, repeats = 1) {
+  library(lme4)
+  formula <- as.formula(formula)
+  timed(function() {
+    if (family == "gaussian") lmer(formula, table) else glmer(formula, table, family)
+  }, repeats)
+}
+
+# The mean time to score one pair, over the columns beside `y` and `study`.
+lme4_pairs <- function(table) {
+  seconds <- sapply(table[setdiff(names(table), c("y", "study"))], function(pair) {
+    lme4_fit(cbind(table[c("y", "study")], pair), "y ~ pair + (pair | study)", "binomial")$seconds
+  })
+  list(seconds = mean(seconds))
+}
+
+glmmtmb_fit <- function(table, formula, family) {
+  library(glmmTMB)
+  fit <- timed(function() glmmTMB(as.formula(formula), table, family), 1)
+  peak <- grep("^VmHWM", readLines("/proc/self/status"), value = TRUE)
+  c(fit, megabytes = as.numeric(gsub("\\D", "", peak)) / 1024)
+}
+
+arguments <- commandArgs(TRUE)
+table <- read.csv(arguments[2], stringsAsFactors = TRUE)
+settings <- jsonlite::fromJSON(arguments[3])
+result <- suppressMessages(suppressWarnings(do.call(arguments[1], c(list(table), settings))))
+cat(jsonlite::toJSON(result, auto_unbox = TRUE, digits = NA))
