@@ -10,12 +10,11 @@ from typing import Any, NamedTuple
 from numba import types
 
 from _modelkit.families.family import Family
-from _modelkit.numerics.compiled import address_of, moved
+from _modelkit.numerics.addresses import VECTOR, address_of, moved
 
-_VECTOR = types.CPointer(types.float64)
 # The first row and the count, the number of side predictors, and the precision. Then all rows'
 # responses, weights and side predictors, and η from the first row on.
-_ROWS = *[types.intp] * 3, types.float64, *[_VECTOR] * 4
+_ROWS = *[types.intp] * 3, types.float64, *[VECTOR] * 4
 _families: dict[int, Family] = {}
 
 
@@ -59,7 +58,7 @@ def _slopes(row: Callable[..., Any], side_row: Any) -> int:
         out[0] = found[1]
         return found[0]
 
-    return address_of(slopes, row, (types.float64, types.float64, _VECTOR, types.intp, _VECTOR))
+    return address_of(slopes, row, (types.float64, types.float64, VECTOR, types.intp, VECTOR))
 
 
 @functools.cache
@@ -74,7 +73,7 @@ def _loop(row: Callable[..., Any]) -> int:
             w1[i], w2[i] = weight * found[3], weight * found[4]
         return total
 
-    return address_of(terms, row, (*_ROWS, *[_VECTOR] * 4))
+    return address_of(terms, row, (*_ROWS, *[VECTOR] * 4))
 
 
 @functools.cache
@@ -89,4 +88,4 @@ def _side_loop(row: Callable[..., Any]) -> int:
                 out[term * width + i] = weight * found[term]
         return total
 
-    return address_of(side_terms, row, (*_ROWS, types.intp, types.intp, _VECTOR, types.intp))
+    return address_of(side_terms, row, (*_ROWS, types.intp, types.intp, VECTOR, types.intp))

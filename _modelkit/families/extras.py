@@ -6,7 +6,7 @@ its root, so that the Poisson limit is an ordinary point.
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -60,9 +60,9 @@ SIGMA = Extra("sd(Residual)", reported=LOG, neutral=1.0)
 class Chain:
     """A parameter vector with its last entries transformed, and the chain rule back."""
 
-    def __init__(self, params: Floats, transforms: Iterable[Transform]) -> None:
+    def __init__(self, params: Floats, transforms: Sequence[Transform]) -> None:
         self.params, self._changes = params, []
-        for back, transform in enumerate(reversed(list(transforms)), start=1):
+        for back, transform in enumerate(transforms[::-1], start=1):
             if transform is not IDENTITY:
                 self.params = self.params.copy()
                 self.params[-back], slope, curvature = transform.forward(float(params[-back]))

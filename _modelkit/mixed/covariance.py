@@ -7,6 +7,7 @@ import numpy as np
 
 from _modelkit.mixed.data import Layout
 from _modelkit.numerics.compiled import Floats, ints
+from _modelkit.numerics.linalg import orthonormal
 
 
 def block_slices(blocks: Sequence[int]) -> list[slice]:
@@ -54,11 +55,13 @@ def triangulate(factor: Floats, changes: Floats) -> tuple[Floats, Floats]:
     kept = factor.any(axis=0)
     rank = int(kept.sum())
     lower, slopes = np.zeros_like(factor), np.zeros_like(changes)
-    rotation, upper = np.linalg.qr(factor[:, kept].T)
-    signs = np.where(upper.diagonal() < 0.0, -1.0, 1.0)
-    lower[:, :rank] = upper.T * signs + 0.0  # Adding zero clears negative zeros.
-    if rank and len(changes):
-        moved = changes[:, :, kept] @ (rotation * signs)
+    if not rank:
+        return lower, slopes
+    rotation, diagonal = orthonormal(factor[:, kept].T)
+    rotation *= np.where(diagonal < 0.0, -1.0, 1.0)
+    lower[:, :rank] += np.tril(factor[:, kept] @ rotation)  # Adding clears negative zeros.
+    if len(changes):
+        moved = changes[:, :, kept] @ rotation
         # The rotation turns too, by just enough to keep the upper triangle at zero.
         norms = np.linalg.norm(lower[:rank], axis=1, keepdims=True).clip(min=np.finfo(float).tiny)
         turn = np.triu(np.linalg.pinv(lower[:rank, :rank] / norms) @ (moved[:, :rank] / norms), 1)

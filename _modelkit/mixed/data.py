@@ -47,7 +47,7 @@ class GroupedData(NamedTuple):
         values = params[len(params) - len(family.extras) :]
         for extra, column, value in zip(family.side_extras, self.Wt, values, strict=False):
             sides[:, extra.side] += value * column
-        return self._replace(sides=sides)
+        return GroupedData(*self[:6], sides, *self[7:])
 
     def precision(self, params: Floats) -> float:
         """1/σ² for such a vector, or 1."""

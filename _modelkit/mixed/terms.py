@@ -4,8 +4,10 @@ import math
 
 import numpy as np
 
+from _modelkit.families.density import Density
 from _modelkit.mixed.data import GroupedData
-from _modelkit.numerics.compiled import Floats, call_at, floats, inlined, lean_kernel
+from _modelkit.numerics.addresses import call_at
+from _modelkit.numerics.compiled import Floats, floats, inlined, lean_kernel
 
 
 @inlined
@@ -51,9 +53,9 @@ def fill_side_terms(
 
 @inlined
 @lean_kernel
-def row_slopes(data: GroupedData, i: int, eta: float, out: Floats) -> float:
+def row_slopes(density: Density, y: float, eta: float, sides: Floats, out: Floats) -> float:
     """ℓ of one row at unit weight. `out` gets its slopes in η and in each side predictor."""
-    return call_at(data.density.slopes, (data.y[i], eta, data.sides[i], data.sides.shape[1], out))
+    return call_at(density.slopes, (y, eta, sides, len(sides), out))
 
 
 def row_terms(data: GroupedData, eta: Floats, precision: float = 1.0) -> tuple[float, Floats]:

@@ -8,7 +8,7 @@ import math
 import numpy as np
 from scipy.linalg import lapack
 
-from _modelkit.numerics.compiled import Floats, inlined, kernel
+from _modelkit.numerics.compiled import Floats, inlined, lean_kernel
 
 
 def triangle(matrix: Floats) -> Floats:
@@ -22,8 +22,16 @@ def triangle(matrix: Floats) -> Floats:
     return upper
 
 
+def orthonormal(matrix: Floats) -> tuple[Floats, Floats]:
+    """Likewise the Q, with the diagonal of R."""
+    size = min(matrix.shape)
+    packed, turns, *_ = lapack.dgeqrf(matrix, lwork=64 * matrix.shape[1], overwrite_a=True)
+    diagonal = packed.diagonal().copy()
+    return lapack.dorgqr(packed[:, :size], turns, lwork=64 * size, overwrite_a=True)[0], diagonal
+
+
 @inlined
-@kernel
+@lean_kernel
 def cholesky(matrix: Floats, size: int) -> bool:
     """Overwrite the lower triangle with L, where matrix = L Lᵀ. False if not positive definite."""
     for i in range(size):
@@ -41,7 +49,7 @@ def cholesky(matrix: Floats, size: int) -> bool:
 
 
 @inlined
-@kernel
+@lean_kernel
 def cholesky_solve(factor: Floats, vector: Floats, size: int) -> None:
     """Overwrite `vector` with (L Lᵀ)⁻¹ vector."""
     for i in range(size):
@@ -57,7 +65,7 @@ def cholesky_solve(factor: Floats, vector: Floats, size: int) -> None:
 
 
 @inlined
-@kernel
+@lean_kernel
 def cholesky_inverse(factor: Floats, inverse: Floats, size: int) -> None:
     """Write (L Lᵀ)⁻¹ to `inverse`."""
     for i in range(size):

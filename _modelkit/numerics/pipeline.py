@@ -59,22 +59,6 @@ class Kernel(registry.CPUDispatcher):
         return found.signature
 
 
-class Pipeline(compiler.Compiler):
-    """numba's usual one, into a `_Finished` library."""
-
-    def compile_extra(self, func: Any) -> Any:
-        self.state.library = _Finished(self.state.targetctx.codegen(), func.__qualname__)
-        self.state.library.enable_object_caching()
-        return super().compile_extra(func)
-
-
-class _Finished(codegen.JITCodeLibrary):
-    """Leaves out the passes over single functions, which those over the whole module repeat."""
-
-    def _optimize_functions(self, ll_module: Any) -> None:
-        ll_module.data_layout = self._codegen._data_layout
-
-
 class _Unfinished(codegen.JITCodeLibrary):
     """Intermediate code that is only ever linked into other code."""
 

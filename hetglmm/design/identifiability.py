@@ -138,8 +138,9 @@ def check_residual(response: Response, extras: Extras) -> None:
     """Refuse a fit that ended with no residual but rounding error, and so at no maximum."""
     seen = response.trials > 0
     y = response.y[seen]
-    noise = np.sqrt(response.family.variance(y, extras).max() / response.trials[seen].mean())
-    if noise < max(_NO_RESIDUAL * np.ptp(y), 1e-14 * np.abs(y).max()):
+    largest = np.abs(y).max()
+    noise = np.sqrt(response.family.variance(largest, extras) / response.trials[seen].mean())
+    if noise < max(_NO_RESIDUAL * np.ptp(y), 1e-14 * largest):
         raise ValueError(
             f"The fixed and random effects reproduce {response.name!r} exactly, so the likelihood "
             "has no maximum. Use fewer effects, or check that it is measured afresh in each row."

@@ -13,7 +13,7 @@ from scipy.linalg import lapack
 
 from _modelkit.mixed.covariance import block_entries, block_slices
 from _modelkit.numerics.compiled import Bools, Floats, Ints
-from _modelkit.numerics.linalg import triangle
+from _modelkit.numerics.linalg import orthonormal, triangle
 from hetglmm.design.matrices import Matrices
 
 _ROUNDING = 1e-9  # beside matrices of order one
@@ -105,10 +105,9 @@ def _orthonormal(columns: Floats, scales: Floats) -> tuple[Floats, bool]:
         # Beside a constant a shift changes no span, and keeps a far column's precision.
         columns[:, 1:] -= columns[scales.argmax(), 1:].copy()
     columns *= scales[:, None]
-    lengths, size = np.linalg.norm(columns, axis=0), min(columns.shape)
-    packed, turns, *_ = lapack.dgeqrf(columns, lwork=64 * len(lengths), overwrite_a=True)
-    is_whole = size == len(lengths) and (np.abs(packed.diagonal()) > _ROUNDING * lengths).all()
-    basis = lapack.dorgqr(packed[:, :size], turns, lwork=64 * size, overwrite_a=True)[0]
+    lengths = np.sqrt(np.einsum("ij,ij->j", columns, columns))
+    basis, diagonal = orthonormal(columns)
+    is_whole = len(diagonal) == len(lengths) and (np.abs(diagonal) > _ROUNDING * lengths).all()
     return basis, bool(is_whole)
 
 
@@ -128,11 +127,11 @@ def _flat_parameters(design: _Design) -> Bools:
             # Each column's share of a level falls with their number, which the root makes up for.
             met = np.array([s[c[rows]] * len(s) ** 0.5 for s, c in zip(sums, codes, strict=True)])
             images = Zt[first, rows] * met[second] + Zt[second, rows] * met[first]
-            columns = np.vstack([X[rows].T, images, noise[:, rows] * probe[rows]])
-            upper = triangle(np.hstack([upper.T, columns]).T)
+            columns = np.concatenate([X[rows].T, images, noise[:, rows] * probe[rows]])
+            upper = triangle((np.hstack([upper.T, columns]) if start else columns).T)
         left = upper[X.shape[1] :, X.shape[1] :] @ flat.T
-        _, values, axes = np.linalg.svd(np.vstack([left, np.zeros(before)]))
+        _, values, axes = lapack.dgesdd(np.concatenate([left, np.zeros((1, before))]))[:3]
         flat = axes[(values > _ROUNDING).sum() :] @ flat
         if len(flat) == before:
             break
-    return np.linalg.norm(flat, axis=0) > _ROUNDING**0.5
+    return (flat * flat).sum(axis=0) > _ROUNDING

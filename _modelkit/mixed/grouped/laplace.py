@@ -260,6 +260,7 @@ def _add_hessian(data: GroupedData, layout: Layout, work: Workspace, k: int) -> 
             work.hessian[j, i] += ze * b.mode_slopes[i, c] + b.products[i]
 
 
+@inlined
 @lean_kernel
 def _add_sides(
     data: GroupedData, layout: Layout, precision: float, work: Workspace, sides: SideScratch, k: int
@@ -274,16 +275,18 @@ def _add_sides(
         for other in range(0 if second_order else a, a + 1):
             fill_side_terms(data, first, n, precision, eta, sides.owners[a], sides.owners[other], t)
             if second_order:
+                curvature, beside = 0.0, data.Wt[other][first:]
                 for i in range(n):
-                    b.spare[i] = t[4, i] - 0.5 * b.h[i] * t[6, i] - b.m[i] * t[5, i]
-                curvature = weighted_dot(x, b.spare, data.Wt[other][first:], n)
+                    bend = t[4, i] - 0.5 * b.h[i] * t[6, i] - b.m[i] * t[5, i]
+                    curvature += x[i] * bend * beside[i]
                 work.hessian[own, size + other] += curvature if other < a else 0.5 * curvature
+        direct = moved = 0.0
         for i in range(n):
             s_a[i], w_a[i] = x[i] * s_a[i], x[i] * w_a[i]
             mixed[i] = s_a[i] - 0.5 * b.h[i] * x[i] * t[3, i] + b.m[i] * w_a[i]
-        direct = dot(x, t[0], n)
+            direct, moved = direct + x[i] * t[0, i], moved + 0.5 * b.h[i] * w_a[i] + b.m[i] * s_a[i]
         b.joint_gradient[own] += direct
-        work.gradient[own] += direct - 0.5 * dot(b.h, w_a, n) - dot(b.m, s_a, n)
+        work.gradient[own] += direct - moved
         if not second_order:
             continue
 

@@ -15,7 +15,7 @@ from _modelkit.mixed.data import GroupedData, Layout
 from _modelkit.mixed.grouped.laplace import find_mode, load_group
 from _modelkit.mixed.terms import fill_side_terms, row_slopes
 from _modelkit.mixed.workspace import Workspace, workspace
-from _modelkit.numerics.compiled import Floats, Ints, floats, ints, lean_kernel
+from _modelkit.numerics.compiled import Floats, Ints, floats, inlined, ints, lean_kernel
 from _modelkit.numerics.interrupts import interruptibly
 from _modelkit.numerics.linalg import cholesky_solve
 from _modelkit.numerics.vectors import add_scaled, clear, dot, set_scaled, weighted_dot
@@ -44,7 +44,7 @@ class Sums(NamedTuple):
     Rt: Floats  # Rᵀ = L⁻¹, where H = LLᵀ
     Q: Floats  # UR
     node: Floats
-    scores: Floats  # for each row, the means of s·α and lastly of s
+    scores: Floats  # for each row, the means of s·z and lastly of s
     moments: Floats  # with g the gradient at a node, the means of Rᵀg zᵀ and lastly of Rᵀg
     slopes: Floats  # of each row at a node
     terms: Floats
@@ -141,6 +141,7 @@ def _integrate(
         _follow_extras(data, work, k, precision, mass, sums.terms, found.extra)
 
 
+@inlined
 @lean_kernel
 def _place_nodes(data: GroupedData, work: Workspace, k: int, sums: Sums) -> float:
     """Form R and Q, clear the sums, and return log det H."""
@@ -160,6 +161,7 @@ def _place_nodes(data: GroupedData, work: Workspace, k: int, sums: Sums) -> floa
     return log_det
 
 
+@inlined
 @lean_kernel
 def _sum_nodes(
     data: GroupedData,
@@ -173,22 +175,27 @@ def _sum_nodes(
 ) -> float:
     """The integral over its Laplace approximation. `extra` gets like sums of the rows' slopes."""
     first, n = data.starts[k], data.starts[k + 1] - data.starts[k]
-    eta, s, (nodes, logs, starts) = work.scratch.spare, work.scratch.scaled, rule
+    y, weights, sides = data.y[first:], data.weights[first:], data.sides[first:]
+    at_mode, s, slopes = work.eta[first:], work.scratch.scaled, sums.slopes
+    nodes, logs, starts = rule
     rank, node, mass = len(sums.Rt), sums.node, 0.0
     q, line, previous = -1, 0, -math.inf
     while (q := q + 1) < len(nodes):
         if q == starts[line]:
             line, previous = line + 1, -math.inf
-        set_scaled(eta, 1.0, work.eta[first:], n)
-        set_scaled(node, 1.0, work.modes[k], rank)
-        for c in range(rank):
-            add_scaled(eta, nodes[q, c], sums.Q[c], n)
-            add_scaled(node, nodes[q, c], sums.Rt[c], rank)
         value = 0.0
+        for c in range(rank):
+            total = work.modes[k, c]
+            for d in range(rank):
+                total += nodes[q, d] * sums.Rt[d, c]
+            node[c] = total
         for i in range(n):
-            weight = data.weights[first + i] * precision
-            value += weight * row_slopes(data, first + i, eta[i], sums.slopes[i])
-            s[i] = weight * sums.slopes[i, 0]
+            eta = at_mode[i]
+            for c in range(rank):
+                eta += nodes[q, c] * sums.Q[c, i]
+            density = row_slopes(data.density, y[i], eta, sides[i], slopes[i])
+            weight = weights[i] * precision
+            value, s[i] = value + weight * density, weight * slopes[i, 0]
         fall = value - 0.5 * dot(node, node, rank) - peak
         if not fall > -_NEGLIGIBLE:
             # A log-concave density that falls here goes on falling.
@@ -198,19 +205,25 @@ def _sum_nodes(
         mass += height
         for side in range(data.sides.shape[1]):
             for i in range(n):
-                weight = data.weights[first + i] * precision
-                extra[side, first + i] += height * weight * sums.slopes[i, 1 + side]
+                extra[side, first + i] += height * precision * weights[i] * slopes[i, 1 + side]
         if data.density.is_scaled and n:  # All rows share σ, so the first stands for its group.
             extra[-1, first] -= 2.0 * height * value
         add_scaled(sums.scores[rank], height, s, n)
         for c in range(rank):
-            add_scaled(sums.scores[c], height * node[c], s, n)
-            pull = height * (dot(sums.Q[c], s, n) - dot(sums.Rt[c], node, rank))
-            add_scaled(sums.moments[c], pull, nodes[q], rank)
-            sums.moments[c, rank] += pull
+            add_scaled(sums.scores[c], height * nodes[q, c], s, n)
+            sums.moments[c, rank] -= height * node[c]
+            for d in range(rank):
+                sums.moments[c, d] -= height * node[c] * nodes[q, d]
+    for c in range(rank - 1, -1, -1):  # Rᵀg = Qᵀs − Rᵀα, and Rᵀ is lower triangular.
+        for d in range(rank + 1):
+            total = dot(sums.Q[c], sums.scores[d], n)
+            for e in range(c + 1):
+                total += sums.Rt[c, e] * sums.moments[e, d]
+            sums.moments[c, d] = total
     return mass
 
 
+@inlined
 @lean_kernel
 def _follow_nodes(data: GroupedData, work: Workspace, k: int, mass: float, sums: Sums) -> None:
     """Form V, h, a and m, which carry the movement of the nodes into the gradient."""
@@ -234,6 +247,7 @@ def _follow_nodes(data: GroupedData, work: Workspace, k: int, mass: float, sums:
         add_scaled(b.m, pull, sums.Q[c], n)
 
 
+@inlined
 @lean_kernel
 def _share_gradient(
     data: GroupedData, work: Workspace, k: int, mass: float, sums: Sums, found: Integrated
@@ -243,10 +257,13 @@ def _share_gradient(
         moved = b.w[i] * b.m[i] - 0.5 * b.w1[i] * b.h[i]
         found.e[first + i] = sums.scores[rank, i] / mass + moved
         for c in range(rank):
-            direct = sums.scores[c, i] / mass + moved * work.modes[k, c]
+            direct = found.e[first + i] * work.modes[k, c]
+            for d in range(c, rank):
+                direct += sums.Rt[d, c] * sums.scores[d, i] / mass
             found.T[c, first + i] = direct - b.s[i] * b.a[c] - b.w[i] * b.V[c, i]
 
 
+@inlined
 @lean_kernel
 def _follow_extras(
     data: GroupedData,

@@ -49,9 +49,10 @@ class SparseLaplace:
         self.side_curvatures = np.zeros(len(data.Wt))
         for side in range(data.family.n_sides):
             t = side_terms(data, b.eta, data.precision(params), side)
-            own = np.flatnonzero([extra.side == side for extra in data.family.side_extras])
-            b.gradient[first + own] = data.Wt[own] @ (t[0] - b.move * t[1] - 0.5 * b.h * t[2])
-            self.side_curvatures[own] = data.Wt[own] ** 2 @ t[4]
+            slopes = t[0] - b.move * t[1] - 0.5 * b.h * t[2]
+            for j, (extra, x) in enumerate(zip(data.family.side_extras, data.Wt, strict=True)):
+                if extra.side == side:
+                    b.gradient[first + j], self.side_curvatures[j] = x @ slopes, x * x @ t[4]
         value = add_normalizer(data, params, b.gradient)
         return value if math.isfinite(b.gradient.sum()) else math.nan
 

@@ -164,9 +164,10 @@ class Propagation:
     def _tilted(self, normal: _Normal, extras: Floats) -> tuple[float, Floats]:
         """The correction of the value, and for each row what `integrate_levels` finds."""
         data, n, precision = self._data, len(normal.h), self._data.precision(extras)
-        w, slopes = row_terms(data, normal.sites.centre, precision)[1][1], data.family.n_sides + 1
-        rows = TiltedRows(data, precision, normal.sites, np.zeros((4, 0)), w, np.zeros(slopes))
-        integrate, single = partial(self._integrate, rows, normal.h), np.arange(n + 1)
+        given = data.density, data.y, precision * data.weights, data.sides, normal.sites
+        rows = TiltedRows(*given, np.zeros((4, 0)), np.zeros(data.family.n_sides + 1))
+        w = row_terms(data, normal.sites.centre, precision)[1][1]
+        integrate, single = partial(self._integrate, rows, w, normal.h), np.arange(n + 1)
         value, alone, _ = integrate(np.zeros((0, n)), single[:-1], single)
         curvature = normal.sites.tau - alone[1]
 
@@ -232,6 +233,7 @@ class Propagation:
     def _integrate(
         self,
         rows: TiltedRows,
+        w: Floats,
         h: Floats,
         loadings: Floats,
         order: Ints,
@@ -247,7 +249,7 @@ class Propagation:
         rows = rows._replace(spreads=spreads)
         firsts = np.arange(len(starts)) if firsts is None else firsts
         buffers = np.zeros((3, int(np.diff(limits).max()), 4 + n_extra))
-        value = integrate_levels(rows, order, starts, firsts, buffers, found, nodes)
+        value = integrate_levels(rows, w, order, starts, firsts, buffers, found, nodes)
         return value, found, nodes
 
 

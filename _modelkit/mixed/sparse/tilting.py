@@ -6,10 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from _modelkit.mixed.data import GroupedData
+from _modelkit.families.density import Density
 from _modelkit.mixed.terms import row_slopes
 from _modelkit.numerics.compiled import Floats, Ints, inlined, lean_kernel
-from _modelkit.numerics.vectors import clear
 
 # A trapezoid rule is spaced by at most so much in η, and by so many SDs.
 _SPACING_IN_ETA, _SPACING = 0.9, 1.25
@@ -20,6 +19,7 @@ _GAUSS = np.array(
     [np.pad(special.roots_hermitenorm(n), [(0, 0), (2 - n // 2,) * 2]) for n in (1, 3, 5)]
 )
 _GAUSS[:, 1] = np.log(_GAUSS[:, 1].clip(min=1e-300) / math.sqrt(2.0 * math.pi))
+_VAST = math.log(1e20)
 _MOST_NODES = 200  # to each side
 # A row whose η varies less than this takes the derivatives at its mean.
 _POINT_MASS = 1e-14
@@ -36,18 +36,20 @@ class Sites(NamedTuple):
 class TiltedRows(NamedTuple):
     """What the kernels read."""
 
-    data: GroupedData
-    precision: float
+    density: Density
+    y: Floats
+    weights: Floats  # over σ²
+    sides: Floats
     sites: Sites
     # Of η: its slopes along two directions, the SD of the rest, and its slope along an outer one.
     spreads: Floats
-    curvatures: Floats  # each row's w at the centre of its site
     slopes: Floats  # of one row, at one node
 
 
 @lean_kernel
 def integrate_levels(
     rows: TiltedRows,
+    curvatures: Floats,
     order: Ints,
     starts: Ints,
     firsts: Ints,
@@ -58,6 +60,7 @@ def integrate_levels(
     """Put the true densities of each level's rows in place of their sites.
 
     Level k has the cells from `firsts[k]` on, and cell c the rows from `starts[c]` on in `order`.
+    `curvatures` are the rows' w at their centres.
     `found` gets the regression on η of what each site misses of the score, and the mean slopes in
     the side predictors and in log σ. Returns the sum of the logs of the integrals.
     """
@@ -71,7 +74,7 @@ def integrate_levels(
             variance = sums[j, 1] / mass - mean * mean
             bend = (sums[j, 3] / mass - missed * mean) / variance
             if variance < _POINT_MASS:
-                bend = rows.sites.tau[i] - rows.curvatures[i]
+                bend = rows.sites.tau[i] - curvatures[i]
             found[0, i], found[1, i] = missed - bend * mean, bend
             for c in range(2, len(found)):
                 found[c, i] = sums[j, c + 2] / mass
@@ -89,7 +92,7 @@ def _integrate_level(
     means, sums, size, wide = buffers[1], buffers[2], cells[-1] - cells[0], 0.0
     for j in range(size):
         wide = max(wide, abs(rows.spreads[3, order[cells[0] + j]]))
-        clear(sums[j], sums.shape[1])
+    _clear(sums, size)
     rule, top, mass, place, side = _rule(wide), -math.inf, 0.0, 0, 1
     while side:
         held, height = _node(rule, place)
@@ -97,9 +100,7 @@ def _integrate_level(
             members, own = order[cells[k] : cells[k + 1]], means[cells[k] - cells[0] :]
             value, own_mass = _integrate_cell(rows, members, held, buffers[0], own, nodes)
             height += value
-            for j in range(len(members)):
-                for c in range(own.shape[1]):
-                    own[j, c] /= own_mass
+            _blend(own, 1.0 / own_mass, own, 0.0, len(members))
         if height > top - 2.0 * _NEGLIGIBLE:
             top, mass = _add_node(height, means, size, top, mass, sums)
         place, side = _walk(place, side, 0, rule[0], not height > top - _NEGLIGIBLE)
@@ -112,14 +113,25 @@ def _add_node(
     height: float, terms: Floats, size: int, top: float, mass: float, sums: Floats
 ) -> tuple[float, float]:
     """Add to sums that are on the scale of the highest node. Returns its height, and their mass."""
-    old, new = math.exp(min(top - height, 0.0)), math.exp(min(height - top, 0.0))
-    for j in range(size):
-        for c in range(4):  # apart from the rest, so that the compiler unrolls them
-            sums[j, c] = old * sums[j, c] + new * terms[j, c]
-    for c in range(4, sums.shape[1]):
-        for j in range(size):
-            sums[j, c] = old * sums[j, c] + new * terms[j, c]
+    lesser = math.exp(-abs(top - height)) if mass else 0.0
+    old, new = (lesser, 1.0) if height > top else (1.0, lesser)
+    _blend(sums, old, terms, new, size)
     return max(top, height), old * mass + new
+
+
+@inlined
+@lean_kernel
+def _blend(sums: Floats, old: float, terms: Floats, new: float, size: int) -> None:
+    """For the first `size` rows, which lie end to end."""
+    for c in range(size * sums.shape[1]):
+        sums.flat[c] = old * sums.flat[c] + new * terms.flat[c]
+
+
+@inlined
+@lean_kernel
+def _clear(sums: Floats, size: int) -> None:
+    for c in range(size * sums.shape[1]):
+        sums.flat[c] = 0.0
 
 
 @lean_kernel
@@ -132,9 +144,9 @@ def _integrate_cell(
     is `held`. Returns the log of the integral, and the mass by which to divide `sums`.
     """
     first, second, wide, high = rows.spreads[0], rows.spreads[1], 0.0, 0.0
-    for j, i in enumerate(members):
+    for i in members:
         wide, high = max(wide, abs(first[i])), max(high, abs(second[i]))
-        clear(sums[j], sums.shape[1])
+    _clear(sums, len(members))
     across, up = _rule(wide), _rule(high)
     top, mass, line, turn, ridge, lines = -math.inf, 0.0, 0, 1, 0, 0
     while turn:
@@ -165,8 +177,8 @@ def _integrate_row(rows: TiltedRows, i: int, shift: float, out: Floats) -> float
 
     `out` gets the tilted means of d, d², the missed score r, r d, and the slopes in the extras.
     """
-    data, precision, sites, spreads, _, slopes = rows
-    weight, s, tau = data.weights[i] * precision, sites.s[i], sites.tau[i]
+    density, y, weights, sides, sites, spreads, slopes = rows
+    weight, s, tau = weights[i], sites.s[i], sites.tau[i]
     for c in range(4, len(out)):
         out[c] = 0.0
     sd, place, side = spreads[2, i], 0, 1
@@ -175,21 +187,23 @@ def _integrate_row(rows: TiltedRows, i: int, shift: float, out: Floats) -> float
     while side:
         z, log_weight = _node(rule, place)
         d = shift + sd * z
-        value = weight * row_slopes(data, i, sites.centre[i] + d, slopes)
+        value = weight * row_slopes(density, y[i], sites.centre[i] + d, sides[i], slopes)
         level = value - d * (s - 0.5 * tau * d) + log_weight
         if level > -math.inf:
-            top, height = max(top, level), math.exp(level - scale)
-            if height > 1e20:  # The sums are kept on the scale of one of their large terms.
-                old, scale, height = 1.0 / height, level, 1.0
+            top = max(top, level)
+            if level - scale < _VAST:
+                height = math.exp(level - scale)
+            else:  # The sums are kept on the scale of one of their large terms.
+                old, scale, height = math.exp(scale - level) if mass else 0.0, level, 1.0
                 mass, d1, d2, r0, r1 = old * mass, old * d1, old * d2, old * r0, old * r1
                 for c in range(4, len(out)):
                     out[c] *= old
             missed = height * (weight * slopes[0] - s + tau * d) if height else 0.0
             mass, d1, d2 = mass + height, d1 + height * d, d2 + height * d * d
             r0, r1 = r0 + missed, r1 + missed * d
-            for one in range(data.sides.shape[1] if height else 0):
+            for one in range(sides.shape[1] if height else 0):
                 out[4 + one] += height * weight * slopes[1 + one]
-            if data.density.is_scaled:
+            if density.is_scaled:
                 out[-1] -= 2.0 * height * value
         place, side = _walk(place, side, 0, rule[0], not level > top - _NEGLIGIBLE)
     out[0], out[1], out[2], out[3] = d1 / mass, d2 / mass, r0 / mass, r1 / mass
