@@ -7,7 +7,15 @@ from benchmarks import tables
 from benchmarks.calibration.study import run, worst
 from benchmarks.harness import FIRST_SEED, ROOT
 
-STUDIES = ["cure", "cure_bootstrap", "mixed", "selection", "selection_bootstrap", "replication"]
+STUDIES = [
+    "cure",
+    "cure_bootstrap",
+    "mixed",
+    "beta",
+    "selection",
+    "selection_bootstrap",
+    "replication",
+]
 
 
 def main() -> None:

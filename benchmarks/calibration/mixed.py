@@ -24,6 +24,7 @@ FAMILIES = {
     ("gamma", "inverse"): 0.065,
     ("gaussian", "log"): 0.065,
 }
+CONTINUOUS = "gaussian", "gamma", "beta"
 MEANS = {
     "identity": np.asarray,
     "logit": special.expit,
@@ -62,11 +63,11 @@ class Design(NamedTuple):
     correlation: float
     other_sd: float  # of `h`
     rate: float  # the share of rows that have an event, for binary responses and counts
-    dispersion: float  # σ, or alpha
+    dispersion: float  # σ, alpha or phi
 
     @property
     def is_discrete(self) -> bool:
-        return self.family not in ("gaussian", "gamma")
+        return self.family not in CONTINUOUS
 
     @property
     def information(self) -> float:
@@ -96,9 +97,9 @@ def log_uniform(rng: np.random.Generator, low: float, high: float) -> float:
     return math.exp(rng.uniform(math.log(low), math.log(high)))
 
 
-def draw_design(rng: np.random.Generator) -> Design:
-    family, link = list(FAMILIES)[rng.choice(len(FAMILIES), p=list(FAMILIES.values()))]
-    is_discrete = family not in ("gaussian", "gamma")
+def draw_design(rng: np.random.Generator, families: dict = FAMILIES) -> Design:
+    family, link = list(families)[rng.choice(len(families), p=list(families.values()))]
+    is_discrete = family not in CONTINUOUS
     rate = log_uniform(rng, 0.005, 0.5) if rng.random() < 0.6 else rng.uniform(0.1, 0.5)
     structure = str(rng.choice(["one factor", "nested", "crossed"], p=[0.5, 0.25, 0.25]))
     has_slope = rng.random() < 0.3
@@ -159,6 +160,8 @@ def draw_sample(design: Design, rng: np.random.Generator) -> Sample:
 
 
 def intercept(design: Design, fixed: np.ndarray, x: np.ndarray, rng: np.random.Generator) -> float:
+    if design.family == "beta":
+        return rng.uniform(-3.0, 3.0)
     if not design.is_discrete:
         return 1.0
     if design.family != "binomial" and design.rate > 0.3:
@@ -177,6 +180,7 @@ def responses(design: Design, eta: np.ndarray, rng: np.random.Generator) -> np.n
         "negativebinomial": lambda: rng.poisson(rng.gamma(1 / noise, noise * mean)),
         "gaussian": lambda: rng.normal(mean, noise),
         "gamma": lambda: rng.gamma(noise**-2, noise**2 * mean),
+        "beta": lambda: rng.beta(noise * mean, noise * (1 - mean)),
     }[design.family]()
 
 
@@ -205,7 +209,11 @@ def features(design: Design) -> dict[str, str]:
 
 def trial(rng: np.random.Generator) -> Trial:
     design = draw_design(rng)
-    sample, identified = draw_sample(design, rng), design.information >= ENOUGH
+    return Trial(features(design), judge(design, draw_sample(design, rng), rng))
+
+
+def judge(design: Design, sample: Sample, rng: np.random.Generator) -> dict[Measure, float]:
+    identified = design.information >= ENOUGH
     formula = "y ~ x + arm + visit + " + " + ".join(design.bars)
     try:
         fit = hetglmm.glmm(formula, sample.table, family=design.family, link=design.link).fit()
@@ -222,7 +230,7 @@ def trial(rng: np.random.Generator) -> Trial:
             on_edge = ("group's mean" in name or "SD" in name) and not design.sd
             scores |= coverage(name, covered, identified and not on_edge)
         scores |= tests(design, sample, fit, rng) | biases(design, sample, fit, identified)
-    return Trial(features(design), scores)
+    return scores
 
 
 def share_within(truth: object, lower: pd.Series, upper: pd.Series) -> float:
@@ -239,7 +247,7 @@ def intervals(
     design: Design, sample: Sample, fit: hetglmm.GLMMResults, rng: np.random.Generator
 ) -> dict[str, float]:
     spreads = {"sd(Intercept | g)": design.sd, "sd(Intercept | h)": design.other_sd}
-    spreads |= dict.fromkeys(["sd(Residual)", "alpha"], design.dispersion)
+    spreads |= dict.fromkeys(["sd(Residual)", "alpha", "phi"], design.dispersion)
     limits = fit.conf_int()
     truth = pd.concat([sample.beta, pd.Series(spreads)]).reindex(limits.index, fill_value=0.0)
     kinds = {
@@ -247,7 +255,7 @@ def intervals(
         "an effect within groups": "x|visit",
         "an effect between groups": "arm",
         "Wald's interval for an SD": r"sd\(Intercept",
-        "Wald's interval for a dispersion": r"sd\(Residual|alpha",
+        "Wald's interval for a dispersion": r"sd\(Residual|alpha|phi",
     }
     shares = {}
     for name, pattern in kinds.items():

@@ -79,7 +79,10 @@ class Containment(NamedTuple):
         if matrices.response.family.is_discrete:
             return self
         absorbed = [own.modes.size for own in effects.by_factor() if own.loadings.any()]
-        left = matrices.nobs - max(absorbed, default=0) - self._n_within
+        n = matrices.nobs
+        if matrices.response.family.weights_are_repeats:
+            n = round(matrices.frequencies @ matrices.response.trials)
+        left = n - max(absorbed, default=0) - self._n_within
         return self._replace(rows_left=max(left, 1.0))
 
     @property

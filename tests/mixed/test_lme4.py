@@ -11,7 +11,7 @@ import hetglmm
 from tests.references import cases
 from tests.references.tables import TABLES
 
-REFERENCES = cases("lme4") | cases("glmmtmb")
+REFERENCES = cases("lme4") | cases("glmmtmb") | cases("beta")
 
 
 def r_name(name):
@@ -41,6 +41,7 @@ def test_a_pasted_formula_gives_rs_answer(name):
         ours = res.cov_re[block["group"]].rename(index=r_name, columns=r_name)
         assert_allclose(ours.loc[block["terms"], block["terms"]], block["cov"], rtol=5e-3)
     assert_allclose(res.scale, r.get("sigma", 1) ** 2, rtol=5e-3)
+    assert_allclose(res.params.get("phi", 1), r.get("phi", 1), rtol=1e-4)
     for modes in r["conditional_modes"]:
         ours = res.random_effects[modes["group"]].rename(index=str, columns=r_name)
         assert_allclose(ours.loc[modes["levels"], modes["terms"]], modes["values"], 1e-3, 1e-3)
