@@ -7,7 +7,7 @@ CROSSED_TERMS = 100_000
 CATEGORICALS_IN_A_TERM = 8  # finding a full-rank coding takes six times as long for each one more
 LEVELS = 2_000
 BASIS_COLUMNS = 500
-COLUMNS = 30_000  # results hold the covariance of their effects as a full square
+COLUMNS = 30_000  # a ridge has the covariance of its effects as a full square
 CELLS = 1_000_000_000
 REPEATED_ROWS = 50_000_000
 

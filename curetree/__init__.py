@@ -8,9 +8,8 @@ from curetree.crossval import CrossValidation, cross_validate
 from curetree.incidence.tree import Tree
 from curetree.model import MixtureCure
 from curetree.results.comparison import compare
-from curetree.results.cure import MixtureCureResults
+from curetree.results.cure import MixtureCureResults, load
 from curetree.results.notes import FollowUpWarning
-from curetree.saving import load
 
 mixture_cure = MixtureCure.from_formula
 

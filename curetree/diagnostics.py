@@ -16,7 +16,7 @@ from _modelkit.survival.followup import FollowUp
 from _modelkit.survival.kaplan_meier import kaplan_meier
 from _modelkit.survival.proportionality import Stratum, drift_score
 from curetree.fitting.problem import Problem
-from curetree.fitting.selection import sparsities
+from curetree.inference.fitted import CureFit
 from curetree.inference.folds import Folds, HeldOut, cross_fit
 from curetree.latency.cox import Cox
 from curetree.likelihood.parts import Fit
@@ -94,15 +94,22 @@ def calibration(problem: Problem, folding: Folding, groups: int) -> tuple[pd.Dat
     return pd.DataFrame(table, columns=["predicted", "observed", "upper", "lower"]), horizon
 
 
-def check_ph(problem: Problem, fit: Fit, others: list[Fit]) -> pd.DataFrame:
+def check_ph(fitted: CureFit) -> pd.DataFrame:
     """A test for each term of the latency, and one for all.
 
     A zero tail that comes too early makes hazard ratios seem to fade, so a drift counts only if it
-    shows in the `others` too: the fits that follow-up cannot tell from this one.
+    shows too in the fit with the fewest cured that follow-up cannot tell from this one.
     """
+    if infinite := [name for name in fitted.estimates.unsettled if name.startswith("latency:")]:
+        raise ValueError(
+            f"There is no finite estimate of {', '.join(infinite)}, so there is no hazard ratio "
+            "to check. Merge levels, or drop terms."
+        )
+    problem, fit, profile = fitted.problem, fitted.on_rows, fitted.estimates.sensitivity
+    others = [cast(Fit, profile.summit)] if profile is not None and profile.is_profile else []
     if not isinstance(fit.latency, Cox):
         raise ValueError("check_ph() tests a Cox latency. Fit the same terms in cox(...).")
-    used = np.flatnonzero((fit.latency.params != 0) | (sparsities(problem)[1] is None))
+    used = np.flatnonzero((fit.latency.params != 0) | (problem.spec.latency.sparsity is None))
     if not len(used):
         raise ValueError("The latency has no covariates, so there is no hazard ratio to check.")
     with np.errstate(over="ignore"):

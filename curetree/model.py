@@ -1,32 +1,28 @@
 """The mixture cure model."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
-from scipy.linalg import block_diag
 
 from _modelkit.arguments import check_choice
 from _modelkit.design.inherited import check_keywords
-from _modelkit.design.model import Model, parameter_vector
+from _modelkit.design.model import Model, needed, parameter_vector
 from _modelkit.design.table import Table, caller_scope
 from _modelkit.design.updating import Source
 from _modelkit.numerics.compiled import Floats
+from _modelkit.results.base import RESTORERS
 from curetree.design import sample as samples
 from curetree.design.formula import parse
 from curetree.design.incidences import INCIDENCES
-from curetree.design.latencies import LATENCIES, ParametricMethod
-from curetree.fitting.problem import Problem, Solution
+from curetree.design.latencies import LATENCIES
+from curetree.design.specification import Specification
+from curetree.fitting.problem import Choice, Problem
 from curetree.incidence.learned import Learned
+from curetree.inference.fitted import CureFit
 from curetree.likelihood.profile import Profile, profile_likelihood
 from curetree.results.cure import MixtureCureResults
-
-
-class Choice(NamedTuple):
-    """One part's kind, with its keywords."""
-
-    kind: str
-    settings: Mapping[str, Any]
+from curetree.results.notes import warn_of_doubts
 
 
 def _choose(role: str, kinds: Mapping[str, Any], kind: str, settings: Mapping[str, Any]) -> Choice:
@@ -92,16 +88,39 @@ class MixtureCure(Model):
         missing: str = "drop",
         freq_weights: Any = None,
     ) -> None:
-        latency_options = {**(latency_options or {}), **({} if ties is None else {"ties": ties})}
-        choices = (
-            _choose("incidence", INCIDENCES, incidence, incidence_options or {}),
-            _choose("latency", LATENCIES, latency, latency_options),
-        )
-        arrays = {"endog": endog, "status": status, "entry": entry}
-        arrays |= {"exog": exog, "exog_incidence": exog_incidence}
-        is_regression = INCIDENCES[incidence].is_regression
-        sample = samples.from_arrays(arrays, is_regression, missing, freq_weights)
-        self._set_up(sample, *choices, tail)
+        if not isinstance(endog, Problem | Specification):
+            latency_options = {
+                **(latency_options or {}),
+                **({} if ties is None else {"ties": ties}),
+            }
+            choices = (
+                _choose("incidence", INCIDENCES, incidence, incidence_options or {}),
+                _choose("latency", LATENCIES, latency, latency_options),
+            )
+            arrays = {"endog": endog, "status": status, "entry": entry}
+            arrays |= {"exog": exog, "exog_incidence": exog_incidence}
+            is_regression = INCIDENCES[incidence].is_regression
+            sample = samples.from_arrays(arrays, is_regression, missing, freq_weights)
+            endog = Problem.of(sample, choices, tail)
+        # A fit without rows has only the specification.
+        problem, spec = (endog, endog.spec) if isinstance(endog, Problem) else (None, endog)
+        self.formula, self.tail, self.n_incomplete = spec.formula, spec.tail, spec.n_incomplete
+        self.freq_weights, rows, has_constant = None, None, False
+        self._problem = problem
+        self._latest: CureFit | None = None  # whose structure `loglike` keeps
+        if problem is not None:
+            outcome, columns = problem.outcome, problem.latency.columns
+            rows = (
+                np.column_stack((outcome.time, outcome.event)),
+                columns.matrix,
+                problem.frame.index,
+            )
+            self.freq_weights, has_constant = problem.frame.freq_weights, columns.has_intercept
+        super().__init__(rows, spec.response, list(spec.latency.columns.names), has_constant)
+
+    @property
+    def problem(self) -> Problem:
+        return needed(self._problem)
 
     @classmethod
     def from_formula(
@@ -156,32 +175,9 @@ class MixtureCure(Model):
         )
         rows = {"subset": subset, "missing": missing, "freq_weights": freq_weights}
         sample = samples.from_table(table, parsed, INCIDENCES[incidence.kind].is_regression, rows)
-        model = cls.__new__(cls)
-        model._set_up(sample, incidence, latency, tail)
-        model.formula = formula
+        model = cls(Problem.of(sample, (incidence, latency), tail, formula))
         model.source = Source.of(table, subset, freq_weights, missing=missing, tail=tail)
         return model
-
-    def _set_up(
-        self, sample: samples.Sample, incidence: Choice, latency: Choice, tail: str | None
-    ) -> None:
-        frame, outcome = sample.frame, sample.outcome
-        kind = INCIDENCES[incidence.kind]
-        default = "parametric" if issubclass(LATENCIES[latency.kind], ParametricMethod) else "auto"
-        self.tail = default if tail is None else tail
-        self.choices = incidence, latency
-        self.problem = Problem.of(
-            frame,
-            outcome,
-            kind(sample.incidence, **incidence.settings),
-            LATENCIES[latency.kind](sample.latency, self.tail, **latency.settings),
-        )
-        self.n_incomplete, self.freq_weights = frame.n_incomplete, frame.freq_weights
-        self._solution: Solution | None = None
-        response = np.column_stack((outcome.time, outcome.event))
-        columns = self.problem.latency.columns
-        names = [outcome.time_name, outcome.event_name]
-        super().__init__(response, columns.matrix, frame.index, names, list(columns.names))
 
     def fit(self, rng: Any = None, **keywords: Any) -> MixtureCureResults:
         """Maximise the likelihood by accelerated EM, growing the tree if there is one.
@@ -198,7 +194,9 @@ class MixtureCure(Model):
         """
         check_keywords("fit", keywords)
         seed = 0 if rng is None else int(np.random.default_rng(rng).integers(2**32))
-        return MixtureCureResults(self, self._solve(seed))
+        record = self._solve(seed)
+        warn_of_doubts(record)
+        return MixtureCureResults(self, record)
 
     def loglike(self, params: Any) -> float:
         """The log-likelihood at `params`, with the baseline hazard at its best for them.
@@ -215,26 +213,33 @@ class MixtureCure(Model):
         """The second derivatives of `loglike`."""
         return self._profile(params).hessian
 
-    def _solve(self, seed: int = 0) -> Solution:
+    def _solve(self, seed: int = 0) -> CureFit:
         problem = self.problem
         estimate = problem.solve(problem.rows, seed=seed)
         problem.latency.check(estimate.fit.latency)
-        names, units, tree = problem.incidence.report(estimate.fit.incidence, problem.rows)
-        names = [f"incidence:{name}" for name in names]
-        names += [f"latency:{name}" for name in problem.latency.names]
-        units = block_diag(units, problem.latency.to_data_units)
-        self.param_names = names
+        return self._keep(CureFit.of(problem, estimate))
+
+    def _keep(self, record: CureFit) -> CureFit:
+        self._latest, self.param_names = record, list(record.estimates.names)
         self.__dict__.pop("data", None)  # statsmodels' record is built on first use, with the names
-        self._solution = Solution(estimate, names, units, tree)
-        return self._solution
+        return record
 
     def _profile(self, params: Any) -> Profile:
-        solution = self._solution or self._solve()
-        if isinstance(solution.estimate.fit.incidence, Learned):
+        problem, record = self.problem, self._latest or self._solve()
+        if isinstance(record.on_rows.incidence, Learned):
             raise ValueError("A learned incidence has no parameters to take a likelihood in.")
-        if not self.problem.latency.has_likelihood:
+        if not problem.latency.has_likelihood:
             raise ValueError("aft() is fitted by ranks and has no likelihood. Try lognormal().")
-        inverse = np.linalg.inv(solution.to_data_units)
-        point = inverse @ parameter_vector(params, solution.names)
-        loglik, score, hessian = profile_likelihood(self.problem.rows, solution.estimate.fit, point)
+        names, units = record.estimates.names, problem.spec.units(record.n_incidence)
+        inverse = np.linalg.inv(units.of_params(np.eye(len(names))))
+        point = inverse @ parameter_vector(params, names)
+        loglik, score, hessian = profile_likelihood(problem.rows, record.on_rows, point)
         return Profile(loglik, score @ inverse, inverse.T @ hessian @ inverse)
+
+
+def _restore(record: CureFit) -> MixtureCureResults:
+    model = MixtureCure(record.rows or record.spec)
+    return MixtureCureResults(model, model._keep(record))
+
+
+RESTORERS[CureFit.kind] = _restore

@@ -45,12 +45,9 @@ class FollowUpTest(NamedTuple):
     @property
     def verdict(self) -> str:
         """The outcome in plain words."""
-        pvalue = "P < 0.001" if self.pvalue < 0.001 else f"P = {self.pvalue:.3f}"
-        if not self.sufficient:
-            return (
-                f"Follow-up is not shown to be sufficient ({pvalue}): events may still have been "
-                "coming when it ended, so some who count as cured may have a late event."
-            )
+        if doubt := insufficiency_note(self.pvalue):
+            return doubt
+        pvalue = _shown(self.pvalue)
         if self.gap_pvalue < self.rate_pvalue:
             return f"Follow-up looks sufficient ({pvalue}): the plateau is too long to be chance."
         return f"Follow-up looks sufficient ({pvalue}): late events are too rare to matter much."
@@ -69,6 +66,20 @@ def followup_test(rows: FollowUp) -> FollowUpTest:
     total = rows.weight.sum()
     maller_zhou = float((1 - events[rows.time > 2 * last - end].sum() / total) ** total)
     return FollowUpTest(pvalue, gap, rate, pvalue < _LEVEL, last, end, maller_zhou)
+
+
+def insufficiency_note(pvalue: float) -> str | None:
+    """What to say if the test does not show that follow-up suffices."""
+    if pvalue < _LEVEL:
+        return None
+    return (
+        f"Follow-up is not shown to be sufficient ({_shown(pvalue)}): events may still have been "
+        "coming when it ended, so some who count as cured may have a late event."
+    )
+
+
+def _shown(pvalue: float) -> str:
+    return "P < 0.001" if pvalue < 0.001 else f"P = {pvalue:.3f}"
 
 
 def _person_time(rows: FollowUp, start: float, stop: float) -> float:

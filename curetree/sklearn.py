@@ -17,7 +17,7 @@ from _modelkit.survival.scoring import concordant_pairs
 from curetree.design.incidences import INCIDENCES
 from curetree.design.latencies import LATENCIES
 from curetree.inference.prediction import Query, Request, read
-from curetree.likelihood.parts import Fit
+from curetree.likelihood.parts import Fit, Parts
 from curetree.model import MixtureCure
 
 _OUTCOME = "Surv(_time, _event)"
@@ -134,20 +134,20 @@ class MixtureCureEstimator(BaseEstimator):
     def _query(self, X: Any, which: str, times: Floats | None = None) -> Query:
         check_is_fitted(self)
         request = Request(self._table(X, reset=False), None, which, times, None)
-        query = read(self.results_.model.problem, request)
+        query = read(self.results_.record.spec, None, request)
         if query.n_rows < len(request.exog):
             raise ValueError("X has missing values (NaN). Impute them first, as in a Pipeline.")
         return query
 
     def _predict(self, X: Any, which: str, times: Floats | None = None) -> Floats:
         query = self._query(X, which, times)
-        return query.answer(query.ingredients(self.results_._fit))
+        return query.answer(query.ingredients(self.results_.record.estimates.parts))
 
     def _curves(self, X: Any, which: str, return_array: bool) -> np.ndarray:
         check_is_fitted(self)
         if return_array:
             return self._predict(X, which, self.unique_times_)
-        query, fit = self._query(X, which, self.unique_times_), self.results_._fit
+        query, fit = self._query(X, which, self.unique_times_), self.results_.record.estimates.parts
         return np.array(
             [StepFunction(self.unique_times_, query, fit, row) for row in range(query.n_rows)]
         )
@@ -162,7 +162,7 @@ class StepFunction:
 
     x: Floats
     _query: Query = field(repr=False)
-    _fit: Fit = field(repr=False)
+    _fit: Fit | Parts = field(repr=False)
     _row: int = field(repr=False)
 
     @property

@@ -2,7 +2,8 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn
+from types import SimpleNamespace
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -12,6 +13,19 @@ from statsmodels.base.model import LikelihoodModel
 from _modelkit.design.inherited import NotOffered, refuse_anova
 from _modelkit.design.updating import Source
 from _modelkit.numerics.compiled import Floats, floats
+
+Kept = TypeVar("Kept")
+
+
+def needed(rows: Kept | None) -> Kept:
+    """The way to the fitted rows, or to anything of them, which a loaded fit may lack."""
+    if rows is None:
+        raise ValueError(
+            "This needs the fitted rows, which these results no longer hold. Use the original "
+            "results, or save them with save(path, rows=True). predict(new_rows) and summary() "
+            "work without them."
+        )
+    return rows
 
 
 class _Data(PandasData):
@@ -28,11 +42,18 @@ class Model(LikelihoodModel):
     n_incomplete = 0
 
     def __init__(
-        self, endog: Floats, exog: Floats, index: pd.Index, ynames: list[str], xnames: list[str]
+        self,
+        rows: tuple[Floats, Floats, pd.Index] | None,
+        ynames: list[str],
+        xnames: list[str],
+        has_constant: bool,
     ) -> None:
-        """Sets what statsmodels' constructor does, but leaves the labelled tables until needed."""
-        self.endog, self.exog = endog, exog if xnames else None
-        self.k_constant = int(bool(xnames) and (exog[:, 0] == 1).all())
+        """Sets what statsmodels' constructor does, but leaves the labelled tables until needed.
+
+        `rows` are the response, the columns and their labels.
+        """
+        endog, exog, index = rows or (None, None, None)
+        self.endog, self.exog, self.k_constant = endog, exog if xnames else None, int(has_constant)
         self._labels = index, ynames, xnames
         self._data_attr = ["exog", "endog", "data.exog", "data.endog"]
         self._data_attr += ["data.orig_endog", "data.orig_exog"]
@@ -42,13 +63,17 @@ class Model(LikelihoodModel):
     def data(self) -> PandasData:
         """statsmodels' record of the rows and their labels."""
         index, ynames, xnames = self._labels
+        names = getattr(self, "param_names", None)
+        if self.endog is None:
+            response = ynames[0] if len(ynames) == 1 else ynames
+            return SimpleNamespace(ynames=response, xnames=xnames, param_names=names)
         endog = pd.DataFrame(self.endog, index, ynames, copy=False)
         exog = pd.DataFrame(self.exog, index, xnames, copy=False) if xnames else None
         # Saying whether there is a constant spares statsmodels a rank computation.
         data = _Data(
             endog if self.endog.ndim == 2 else endog.iloc[:, 0], exog, hasconst=self.k_constant > 0
         )
-        data.param_names = getattr(self, "param_names", None)
+        data.param_names = names
         return data
 
     def __getstate__(self) -> dict[str, Any]:

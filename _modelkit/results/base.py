@@ -1,29 +1,28 @@
-"""What all results share: labelled estimates, Wald tests, intervals and bootstrap errors."""
+"""What all results offer, in statsmodels' words: estimates, Wald tests, intervals and files."""
 
-import copy
+import functools
 import importlib.util
-import math
-import os
-import warnings
-from types import ModuleType
-from typing import Any, ClassVar, Self
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
-from statsmodels.tools.sm_exceptions import ConvergenceWarning
+from statsmodels.base.model import LikelihoodModelResults
+from statsmodels.stats.contrast import ContrastResults, MultiCompResult, WaldTestResults
 
 from _modelkit.design.inherited import refuse_anova
 from _modelkit.design.model import Model
-from _modelkit.numerics.compiled import Floats
-from _modelkit.numerics.resampling import failure_account
-from _modelkit.results.hypotheses import Testing
+from _modelkit.results import coefficients, hypotheses
+from _modelkit.results.estimability import read_hypotheses
+from _modelkit.results.hypotheses import Contrasts
 from _modelkit.results.journal import JournalTable
-from _modelkit.results.summary import incomplete_notes
+from _modelkit.results.records import Covariance, Fitted
 
-NOT_CONVERGED = "The fit did NOT converge. Do not report these estimates."
+# By `Fitted.kind`, what gives a record its model and its results. Each model enters its own.
+RESTORERS: dict[str, Callable[[Any], Any]] = {}
 
 
-class Results(Testing):
+class Results(LikelihoodModelResults):
     """Estimates with their uncertainty.
 
     Attributes
@@ -41,45 +40,19 @@ class Results(Testing):
         After `bootstrap`, how many resamples failed for each reason.
     """
 
-    _package: ClassVar[str]  # whose `saving` module knows these results
-    _llf_error = 0.0  # how far `llf` may be from the maximum, where it is approximated
+    # Each package's functions of the record.
+    _tabulate: Callable[..., JournalTable]
+    _without_rows: Callable[..., Fitted]
 
-    def __init__(
-        self,
-        model: Model,
-        params: pd.Series | Floats,
-        covariance: Floats | None,
-        *,
-        cov_type: str,
-        llf: float,
-        nobs: int,
-        n_params: float,
-        df_model: float,
-        converged: bool,
-        fit_history: dict[str, Any],
-        scale: float = 1.0,
-    ) -> None:
-        """`covariance` has NaN where a parameter has no error, and is None if none has.
-
-        `n_params` is what AIC and BIC charge for. A fit that did not converge warns here.
-        """
-        self._attach(model, params, scale)
-        self._covariance = np.full((len(params),) * 2, np.nan) if covariance is None else covariance
-        self._llf = float(llf)
-        self.cov_type = cov_type
-        self.nobs, self.n_params, self.df_model = nobs, n_params, df_model
-        self.df_resid = nobs - n_params
-        self.converged = bool(converged)
-        self.fit_history = fit_history
-        self.replicates: pd.DataFrame | None = None
-        self.failed_resamples: dict[str, int] = {}
-        if not converged:
-            warnings.warn(NOT_CONVERGED, ConvergenceWarning, stacklevel=4)
-
-    def _attach(self, model: Model, params: pd.Series | Floats, scale: float) -> None:
-        """What statsmodels' constructor sets, but for the attributes that are properties here."""
-        self.initialize(model, params)
-        self.scale = scale
+    def __init__(self, model: Model, record: Fitted) -> None:
+        """`record` is the fit as plain data. `model` has the same specification and rows."""
+        self.model, self.record, self.k_constant = model, record, model.k_constant
+        own = record.estimates
+        self.cov_type, self.scale = own.cov_type, own.scale
+        self.nobs, self.n_params, self.df_model = own.nobs, own.n_params, own.df_model
+        self.df_resid = own.nobs - own.n_params
+        self.converged, self.fit_history = own.converged, own.fit_history
+        self.replicates, self.failed_resamples = own.replicates, own.failed_resamples
 
     def __repr__(self) -> str:
         state = "" if self.converged else ", NOT converged"
@@ -88,25 +61,45 @@ class Results(Testing):
     def _repr_html_(self) -> str:
         return self.summary().as_html()
 
+    @functools.cached_property
+    def params(self) -> pd.Series:
+        """The estimates."""
+        return self.record.estimates.params.copy()
+
     @property
     def llf(self) -> float:
         """The log-likelihood at the estimates."""
-        return self._llf
+        return self.record.estimates.llf
 
     @property
     def aic(self) -> float:
         """Akaike's information criterion."""
-        return -2 * self.llf + 2 * self.n_params
+        return self.record.estimates.aic
 
     @property
     def bic(self) -> float:
         """The Bayesian information criterion."""
-        return -2 * self.llf + math.log(self.nobs) * self.n_params
+        return self.record.estimates.bic
 
     @property
     def bse(self) -> pd.Series:
         """Standard errors."""
-        return pd.Series(np.sqrt(np.diag(self._covariance)), index=self.params.index)
+        return self.record.estimates.bse
+
+    @property
+    def use_t(self) -> bool:
+        """Whether some tests are Student's, on finite degrees of freedom."""
+        return self.record.use_t
+
+    @property
+    def tvalues(self) -> pd.Series:
+        """Wald statistics. A variance has none, and nor has an effect that a penalty dropped."""
+        return coefficients.tvalues(self.record)
+
+    @property
+    def pvalues(self) -> pd.Series:
+        """Two-sided p-values: the `alpha` at which a limit of `conf_int` reaches zero."""
+        return coefficients.pvalues(self.record)
 
     @property
     def normalized_cov_params(self) -> pd.DataFrame:
@@ -126,21 +119,32 @@ class Results(Testing):
         """The covariance of `params`, of some of them, or of the contrasts in `r_matrix`."""
         if scale is not None:
             raise ValueError("The covariance already includes the scale, so leave it out.")
-        covariance = self._covariance if cov_p is None else np.asarray(cov_p)
         if r_matrix is not None:
             left = np.atleast_2d(r_matrix)
             right = left if other is None else np.atleast_2d(other)
-            # A parameter with no error spoils only the contrasts that use it.
-            spoilt = (left != 0) @ np.isnan(covariance) @ (right != 0).T
-            return np.where(spoilt, np.nan, left @ np.nan_to_num(covariance) @ right.T)
-        labelled = pd.DataFrame(covariance, self.params.index, self.params.index, copy=True)
-        if column is None:
-            return labelled
-        by_name = np.asarray(column).dtype.kind in "OU"
-        return (labelled.loc if by_name else labelled.iloc)[column, column]
+            return hypotheses.contrast_covariance(self.record, left, right, cov_p)
+        names, own = self.params.index, self.record.estimates.covariance
+        own = own if cov_p is None else Covariance.from_square(np.asarray(cov_p))
+        places = pd.Series(np.arange(len(names)), names)
+        if column is not None:
+            by_name = np.asarray(column).dtype.kind in "OU"
+            places = (places.loc if by_name else places.iloc)[column]
+        if not isinstance(places, pd.Series):
+            return own.among([places])[0, 0]
+        return pd.DataFrame(own.among(places), places.index, places.index, copy=False)
+
+    def conf_int(self, alpha: float = 0.05, cols: Any = None) -> pd.DataFrame:
+        """Confidence limits in columns 0 and 1: Wald's, or the bootstrap's after `bootstrap`.
+
+        Wald's do not suit a variance, which has NaN until `bootstrap`. A cure model's reach further
+        where follow-up is too short to settle the cure fraction. `cols` picks parameters by
+        position.
+        """
+        limits = coefficients.conf_int(self.record, alpha)
+        return limits if cols is None else limits.iloc[np.atleast_1d(cols)]
 
     def summary_frame(self, exponentiate: bool = False, alpha: float = 0.05) -> pd.DataFrame:
-        """The coefficient table.
+        """The coefficient table. A mixed model's has `df` if its tests are t tests.
 
         Parameters
         ----------
@@ -150,23 +154,86 @@ class Results(Testing):
         alpha : float
             One minus the coverage of the intervals.
         """
-        limits = self.conf_int(alpha)
-        frame = pd.DataFrame(
-            {
-                "coef": self.params,
-                "std err": self.bse,
-                "z": self.tvalues,
-                "P>|z|": self.pvalues,
-                f"[{alpha / 2:g}": limits[0],
-                f"{1 - alpha / 2:g}]": limits[1],
-            }
-        ).loc[self._coefficient_names()]
-        if exponentiate:
-            ratios = frame.columns[[0, 4, 5]]
-            with np.errstate(over="ignore"):
-                frame[ratios] = np.exp(frame[ratios])
-            frame = frame.rename(columns={"coef": "exp(coef)"})
-        return frame
+        return coefficients.summary_frame(self.record, exponentiate, alpha)
+
+    def t_test(self, r_matrix: Any, cov_p: Any = None, use_t: bool | None = None) -> Contrasts:
+        """Test linear hypotheses one by one, given as text such as `"a = b"` or as a matrix.
+
+        By default the tests and intervals are those of `pvalues` and `conf_int`. `use_t` forces
+        t tests or z tests. A contrast that names a redundant column is NaN unless it is estimable.
+        """
+        asked = read_hypotheses(self.record, r_matrix, whole=True)
+        return hypotheses.single_tests(self.record, asked, cov_p, use_t)
+
+    def t_test_pairwise(
+        self,
+        term_name: str,
+        method: str | list[str] = "hs",
+        alpha: float = 0.05,
+        factor_labels: Sequence[str] | None = None,
+    ) -> MultiCompResult:
+        """Each later level of a categorical less each earlier one, in `result_frame`.
+
+        Where the term is part of an interaction, the columns of the other variables are at zero.
+
+        Parameters
+        ----------
+        term_name : str
+        method : str or list of str
+            How statsmodels' `multipletests` adjusts the p-values.
+        alpha : float
+        factor_labels : list of str, optional
+            In place of the levels' own names.
+        """
+        return hypotheses.pairwise_tests(self.record, term_name, method, alpha, factor_labels)
+
+    def wald_test(
+        self,
+        r_matrix: Any,
+        cov_p: Any = None,
+        use_f: bool | None = None,
+        scalar: bool = True,
+        *,
+        invcov: Any = None,
+        df_constraints: int | None = None,
+    ) -> ContrastResults:
+        """A joint test of linear hypotheses: by default F where `t_test` is t, else chi-squared.
+
+        `invcov` replaces the inverse of the contrasts' covariance, and `df_constraints` its rank.
+        If the hypotheses name a redundant column, only their estimable part is tested. A cure
+        model's statistic is the least among the fits that follow-up cannot tell apart.
+        """
+        given = cov_p, use_f, scalar, invcov, df_constraints
+        return hypotheses.joint_test(self.record, r_matrix, *given)
+
+    def f_test(self, r_matrix: Any, cov_p: Any = None, invcov: Any = None) -> ContrastResults:
+        """The F form of `wald_test`."""
+        return self.wald_test(r_matrix, cov_p, use_f=True, invcov=invcov)
+
+    def wald_test_terms(
+        self,
+        skip_single: bool = False,
+        scalar: bool = True,
+        *,
+        extra_constraints: Iterable[tuple[str, Any]] | None = None,
+        combine_terms: Iterable[str] | None = None,
+    ) -> WaldTestResults:
+        """A joint test of each term's columns, such as all levels of a categorical.
+
+        Where redundant columns were left out, only the estimable part of each term is tested.
+
+        Parameters
+        ----------
+        skip_single : bool
+            Leave out the terms of one column.
+        scalar : bool
+        extra_constraints : list of (name, hypotheses), optional
+            More rows, each as `wald_test` takes it.
+        combine_terms : list of str, optional
+            For each, a joint test of all the terms whose name holds it.
+        """
+        more = extra_constraints or (), combine_terms or ()
+        return hypotheses.term_tests(self.record, skip_single, scalar, *more)
 
     def table(self, alpha: float = 0.05, *, labels: Any = None, digits: int = 2) -> JournalTable:
         """What a journal prints: each ratio with its interval, reference rows, and notes.
@@ -180,85 +247,28 @@ class Results(Testing):
         digits : int
             Decimals. A row gets more if it would otherwise read 1.00 (1.00 to 1.00).
         """
-        own = importlib.import_module(f"{self._package}.results.tabulating")
-        return own.tabulate(self, alpha, labels, digits)
-
-    def save(
-        self, path: str | os.PathLike[str], *, rows: bool = False, remove_data: bool | None = None
-    ) -> None:
-        """Write a file of plain data, which `load` opens in this and every later release.
-
-        A failure leaves any earlier file at `path` whole.
-
-        Parameters
-        ----------
-        path : str or pathlib.Path
-        rows : bool
-            Keep the patients' rows too, for resampling, residuals and plots of the data.
-        remove_data : bool, optional
-            statsmodels' name for the opposite of `rows`. Only `rows=True` keeps them.
-        """
-        self._check_removal(rows, remove_data)
-        self._saving().write(self, path, rows)
-
-    @staticmethod
-    def _check_removal(rows: bool, remove_data: bool | None) -> None:
-        if remove_data is not None and bool(remove_data) == bool(rows):
-            raise ValueError(
-                f"remove_data={remove_data} contradicts rows={rows}: use rows=True alone to keep "
-                "the patients' rows in the file, and neither to leave them out."
-            )
-
-    @classmethod
-    def load(cls, path: str | os.PathLike[str], **options: Any) -> "Results":
-        """The same as the package's `load`."""
-        return cls._saving().load(path, **options)
+        return self._tabulate(self.record, alpha, labels, digits)
 
     def remove_data(self) -> None:
         """Drop the patients' rows, and keep what `save` would. Other results are not affected."""
-        saving = self._saving()
-        rowless = saving.restore(saving.describe(self, rows=False))
-        self.__class__, self.__dict__ = type(rowless), vars(rowless)
+        self.__dict__ = vars(restore(self._without_rows(self.record)))
 
-    @classmethod
-    def _saving(cls) -> ModuleType:
-        # It builds on the classes of results, so it is looked up only when they are complete.
-        return importlib.import_module(f"{cls._package}.saving")
 
-    def _coefficient_names(self) -> list[str]:
-        """The entries of `params` that `summary_frame` shows."""
-        return [name for names in self._term_columns().values() for name in names]
+def restore(record: Fitted) -> Any:
+    """The results of a record that came from a file, or has lost its rows."""
+    return RESTORERS[record.kind](record)
 
-    @property
-    def _shown(self) -> list[str]:
-        """The coefficients that summaries, plots and tables for papers show."""
-        return self._coefficient_names()
 
-    def _with_replicates(
-        self, replicates: pd.DataFrame, failures: dict[str, int], cov_type: str
-    ) -> Self:
-        """A copy whose errors come from `replicates`. A parameter that they lack has none."""
-        resampled = copy.copy(self)
-        resampled.replicates, resampled.failed_resamples = replicates, failures
-        resampled.cov_type, resampled._resample_df = cov_type, len(replicates) - 1.0
-        resampled.__dict__.pop("_untested", None)
-        aligned = replicates.reindex(columns=self.params.index).to_numpy()
-        resampled._covariance = np.atleast_2d(np.cov(aligned, rowvar=False))
-        return resampled
-
-    def _common_notes(self) -> list[str]:
-        """What every summary says about convergence, dropped rows and failed resamples."""
-        notes = [] if self.converged else [NOT_CONVERGED]
-        notes += incomplete_notes(self.model.n_incomplete)
-        if self.replicates is not None and self.failed_resamples:
-            failed = sum(self.failed_resamples.values())
-            notes.append(
-                f"{failed} of {failed + len(self.replicates)} resamples failed and are left out "
-                f"({failure_account(self.failed_resamples)}), so the errors may be too small."
-            )
-        return notes
+def check_removal(rows: bool, remove_data: bool | None) -> None:
+    if remove_data is not None and bool(remove_data) == bool(rows):
+        raise ValueError(
+            f"remove_data={remove_data} contradicts rows={rows}: use rows=True alone to keep "
+            "the patients' rows in the file, and neither to leave them out."
+        )
 
 
 if importlib.util.find_spec("stargazer"):
     # It looks results up in a register, which must know ours before any table is made.
-    importlib.import_module("_modelkit.results.stargazing").register(Results)
+    from _modelkit.results.stargazing import register
+
+    register(Results)

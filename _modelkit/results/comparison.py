@@ -11,16 +11,16 @@ from scipy import special
 from _modelkit.numerics.compiled import Floats
 from _modelkit.results.base import Results
 
-Fitted = TypeVar("Fitted", bound=Results)
+Compared = TypeVar("Compared", bound=Results)
 
 _ROUNDING = 1e-6  # in a log-likelihood, and in a share of a column's length
 
 
 def comparison_table(
-    fits: Sequence[Fitted],
-    objection: Callable[[Fitted, Fitted], str | None],
-    on_boundary: Callable[[Fitted, Fitted], int] = lambda *_: 0,
-    units: Callable[[Fitted, Fitted], tuple[float, float]] = lambda *_: (np.inf, np.inf),
+    fits: Sequence[Compared],
+    objection: Callable[[Compared, Compared], str | None],
+    on_boundary: Callable[[Compared, Compared], int] = lambda *_: 0,
+    units: Callable[[Compared, Compared], tuple[float, float]] = lambda *_: (np.inf, np.inf),
 ) -> pd.DataFrame:
     """One row for each fit, in order. Each is tested against the fit above it.
 
@@ -92,7 +92,7 @@ def _boundary_pvalue(statistic: float, df: float, on_boundary: int) -> tuple[flo
 
 
 def _common_objection(
-    smaller: Fitted, larger: Fitted, objection: Callable[[Fitted, Fitted], str | None]
+    smaller: Compared, larger: Compared, objection: Callable[[Compared, Compared], str | None]
 ) -> str | None:
     if not (smaller.converged and larger.converged):
         return "a fit did not converge"
@@ -100,6 +100,8 @@ def _common_objection(
         return reason
     if smaller.n_params == larger.n_params:
         return "the same model"
-    if larger.llf < smaller.llf - max(_ROUNDING, smaller._llf_error + larger._llf_error):
+    if larger.llf < smaller.llf - max(
+        _ROUNDING, smaller.record.llf_error + larger.record.llf_error
+    ):
         return "the larger model is at a lower, local maximum"
     return None

@@ -8,18 +8,16 @@ import numpy as np
 import pandas as pd
 from patsy import DesignInfo
 from scipy.linalg import block_diag
-from statsmodels.base.model import LikelihoodModelResults
 
 from _modelkit.data.values import listing
 from _modelkit.design.collinearity import (
-    Aliases,
     EstimabilityWarning,
     clean_product,
     estimable_combinations,
     estimable_contrasts,
 )
-from _modelkit.design.matrix import Design
 from _modelkit.numerics.compiled import Bools, Floats
+from _modelkit.results.records import Fitted
 
 _REMEDY = "Merge levels, or drop the interaction or the redundant column."
 
@@ -32,109 +30,92 @@ class Hypotheses(NamedTuple):
     estimable: Bools
 
 
-class Estimability(LikelihoodModelResults):
-    """The part of all results that reads hypotheses."""
+def read_hypotheses(fit: Fitted, r_matrix: Any, whole: bool) -> Hypotheses:
+    """Of those that name a column left out: the estimable part, or each `whole` one."""
+    if isinstance(r_matrix, Hypotheses):
+        return r_matrix
+    contrasts, values = _parsed(fit, r_matrix)
+    # The others are about the model as it was fitted, as the coefficient table is.
+    as_fitted = ~contrasts.iloc[:, len(fit.estimates.params) :].any(axis=1).to_numpy()
+    if as_fitted.all():
+        return Hypotheses(_of_params(fit, contrasts), values, as_fitted)
+    if whole:
+        return estimable_rows(fit, contrasts, values, as_fitted)
+    return estimable_part(fit, contrasts, values, "the hypothesis")
 
-    params: pd.Series
 
-    def _designs(self) -> Mapping[str, Design]:
-        """The design of each part's fixed terms, under the prefix that its `params` have."""
-        return {}
-
-    def _aliases(self) -> Sequence[Aliases]:
-        """The columns that were left out as redundant, named as they would be in `params`."""
-        return []
-
-    def _left_out_terms(self) -> Mapping[str, str]:
-        """The term of each column in `_aliases` that was left out."""
-        owners = {
-            prefix + name: prefix + term
-            for prefix, design in self._designs().items()
-            for term, names in design.term_columns.items()
-            for name in names
-        }
-        return {name: owners.get(name, name) for own in self._aliases() for name in own.left_out}
-
-    def _parsed(self, r_matrix: Any) -> tuple[pd.DataFrame, Floats]:
-        """Contrasts and their values. Text may also name the columns that were left out."""
-        names, given = list(self.params.index), r_matrix
-        given = given[0] if isinstance(given, list | tuple) and len(given) else given
-        if isinstance(given, str | Mapping):
-            names += [name for aliases in self._aliases() for name in aliases.left_out]
-        parsed = DesignInfo(names).linear_constraint(r_matrix)
-        return pd.DataFrame(parsed.coefs, columns=names), parsed.constants.ravel()
-
-    def _against_directions(self, contrasts: pd.DataFrame) -> tuple[Floats, Floats]:
-        """The contrasts of the aliased columns, and the moves of those that the rows cannot see."""
-        columns, directions = [], [np.empty((0, 0))]
-        for aliases in self._aliases():
-            columns += [*aliases.kept, *aliases.left_out]
-            directions.append(aliases.directions(self.bse.reindex(aliases.kept).to_numpy()))
-        aliased = contrasts.reindex(columns=columns, fill_value=0.0)
-        return aliased.to_numpy(dtype=float), block_diag(*directions)
-
-    def _of_params(self, contrasts: pd.DataFrame) -> Floats:
-        """An estimable contrast has the same value if the effects left out are zero."""
-        return contrasts.reindex(columns=self.params.index, fill_value=0.0).to_numpy()
-
-    def _estimable(
-        self, contrasts: pd.DataFrame, values: Floats, as_fitted: Bools | bool = False
-    ) -> Hypotheses:
-        """Separate hypotheses, from contrasts of the columns before any was left out."""
-        estimable = estimable_contrasts(*self._against_directions(contrasts)) | as_fitted
-        if not estimable.all():
-            warnings.warn(
-                f"{(~estimable).sum()} of {len(estimable)} contrasts are NaN, since the fitted "
-                f"rows cannot tell them from other effects. {_REMEDY}",
-                EstimabilityWarning,
-                stacklevel=3,
-            )
-        return Hypotheses(self._of_params(contrasts), values, estimable)
-
-    def _hypotheses(self, r_matrix: Any, whole: bool) -> Hypotheses:
-        """Of those that name a column left out: the estimable part, or each `whole` one."""
-        if isinstance(r_matrix, Hypotheses):
-            return r_matrix
-        contrasts, values = self._parsed(r_matrix)
-        # The others are about the model as it was fitted, as the coefficient table is.
-        as_fitted = ~contrasts.iloc[:, len(self.params) :].any(axis=1).to_numpy()
-        if as_fitted.all():
-            return Hypotheses(self._of_params(contrasts), values, as_fitted)
-        if whole:
-            return self._estimable(contrasts, values, as_fitted)
-        return self._estimable_part(contrasts, values, "the hypothesis")
-
-    def _estimable_part(self, contrasts: pd.DataFrame, values: Floats, label: str) -> Hypotheses:
-        """All that a joint hypothesis implies whichever columns were left out."""
-        own, aliased = self._of_params(contrasts), self._against_directions(contrasts)
-        if (estimable := estimable_contrasts(*aliased)).all():
-            return Hypotheses(own, values, estimable)
-        weights = estimable_combinations(*aliased)
-        part = clean_product(weights, own)
-        # Hypotheses that repeat each other combine to nothing.
-        used = np.count_nonzero(part, axis=1) > 0
-        outcome = "only the rest is tested" if used.any() else "its test is NaN"
+def estimable_rows(
+    fit: Fitted, contrasts: pd.DataFrame, values: Floats, as_fitted: Bools | bool = False
+) -> Hypotheses:
+    """Separate hypotheses, from contrasts of the columns before any was left out."""
+    estimable = estimable_contrasts(*_against_directions(fit, contrasts)) | as_fitted
+    if not estimable.all():
         warnings.warn(
-            f"The fitted rows cannot tell {'part of ' * bool(used.any())}{label} from other "
-            f"effects, so {outcome}. {_REMEDY}",
+            f"{(~estimable).sum()} of {len(estimable)} contrasts are NaN, since the fitted "
+            f"rows cannot tell them from other effects. {_REMEDY}",
             EstimabilityWarning,
             stacklevel=4,
         )
-        if not used.any():
-            return Hypotheses(own, values, np.zeros(len(own), dtype=bool))
-        return Hypotheses(part[used], weights[used] @ values, used[used])
+    return Hypotheses(_of_params(fit, contrasts), values, estimable)
 
-    def _coding(self, term: str) -> tuple[Sequence[Any], Floats, list[str]]:
-        """A categorical's levels, the row of its columns at each, and those columns' names."""
-        found = {
-            prefix + block.label: (levels, coding, [prefix + name for name in block.names])
-            for prefix, design in self._designs().items()
-            for block in design.blocks
-            if len(block.term) == 1
-            and (coding := block.contrasts.get(block.label)) is not None
-            and len(levels := design.levels[block.label]) > 1
-        }
-        if term not in found:
-            others = f"one of {listing(found)}, or " if found else ""
-            raise ValueError(f"{term!r} has no levels to compare here: use {others}t_test.")
-        return found[term]
+
+def estimable_part(fit: Fitted, contrasts: pd.DataFrame, values: Floats, label: str) -> Hypotheses:
+    """All that a joint hypothesis implies whichever columns were left out."""
+    own, aliased = _of_params(fit, contrasts), _against_directions(fit, contrasts)
+    if (estimable := estimable_contrasts(*aliased)).all():
+        return Hypotheses(own, values, estimable)
+    weights = estimable_combinations(*aliased)
+    part = clean_product(weights, own)
+    # Hypotheses that repeat each other combine to nothing.
+    used = np.count_nonzero(part, axis=1) > 0
+    outcome = "only the rest is tested" if used.any() else "its test is NaN"
+    warnings.warn(
+        f"The fitted rows cannot tell {'part of ' * bool(used.any())}{label} from other "
+        f"effects, so {outcome}. {_REMEDY}",
+        EstimabilityWarning,
+        stacklevel=5,
+    )
+    if not used.any():
+        return Hypotheses(own, values, np.zeros(len(own), dtype=bool))
+    return Hypotheses(part[used], weights[used] @ values, used[used])
+
+
+def level_coding(fit: Fitted, term: str) -> tuple[Sequence[Any], Floats, list[str]]:
+    """A categorical's levels, the row of its columns at each, and those columns' names."""
+    found = {
+        prefix + block.label: (levels, coding, [prefix + name for name in block.names])
+        for prefix, design in fit.designs.items()
+        for block in design.blocks
+        if len(block.term) == 1
+        and (coding := block.contrasts.get(block.label)) is not None
+        and len(levels := design.levels[block.label]) > 1
+    }
+    if term not in found:
+        others = f"one of {listing(found)}, or " if found else ""
+        raise ValueError(f"{term!r} has no levels to compare here: use {others}t_test.")
+    return found[term]
+
+
+def _parsed(fit: Fitted, r_matrix: Any) -> tuple[pd.DataFrame, Floats]:
+    """Contrasts and their values. Text may also name the columns that were left out."""
+    names, given = list(fit.estimates.params.index), r_matrix
+    given = given[0] if isinstance(given, list | tuple) and len(given) else given
+    if isinstance(given, str | Mapping):
+        names += [name for aliases in fit.aliases for name in aliases.left_out]
+    parsed = DesignInfo(names).linear_constraint(r_matrix)
+    return pd.DataFrame(parsed.coefs, columns=names), parsed.constants.ravel()
+
+
+def _against_directions(fit: Fitted, contrasts: pd.DataFrame) -> tuple[Floats, Floats]:
+    """The contrasts of the aliased columns, and the moves of those that the rows cannot see."""
+    columns, directions = [], [np.empty((0, 0))]
+    for aliases in fit.aliases:
+        columns += [*aliases.kept, *aliases.left_out]
+        directions.append(aliases.directions(fit.estimates.bse.reindex(aliases.kept).to_numpy()))
+    aliased = contrasts.reindex(columns=columns, fill_value=0.0)
+    return aliased.to_numpy(dtype=float), block_diag(*directions)
+
+
+def _of_params(fit: Fitted, contrasts: pd.DataFrame) -> Floats:
+    """An estimable contrast has the same value if the effects left out are zero."""
+    return contrasts.reindex(columns=fit.estimates.params.index, fill_value=0.0).to_numpy()

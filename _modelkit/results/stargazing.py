@@ -50,7 +50,7 @@ def _table_entries(results: Any) -> dict[str, Any]:
         "cov_values": dict(results.params),
         # Stargazer gives a p-value of NaN three stars.
         "p_values": dict(pvalues.astype(object).where(pvalues.notna(), None)),
-        "cov_names": [_Name(name) for name in results._shown],
+        "cov_names": [_Name(name) for name in results.record.shown],
         "dependent_variable": _Name(title + ("" if results.converged else " (NOT converged)")),
         "nobs": results.nobs,
         "resid_std_err": None,

@@ -4,17 +4,16 @@ import math
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from _modelkit.arguments import check_count
 from _modelkit.design.labels import Label
+from _modelkit.results.coefficients import conf_int, pvalues
 from _modelkit.results.journal import P_VALUE, JournalTable
-
-if TYPE_CHECKING:
-    from _modelkit.results.base import Results
+from _modelkit.results.records import Fitted
 
 _MOST_EXTRA_DIGITS = 5
 _KEY = {
@@ -55,10 +54,10 @@ class Row(NamedTuple):
 class Sheet:
     """Gathers the rows of one fit's table."""
 
-    def __init__(self, results: "Results", alpha: float, digits: int) -> None:
+    def __init__(self, fit: Fitted, alpha: float, digits: int) -> None:
         check_count("digits", digits, 0)
-        self.results, self.alpha, self.digits = results, alpha, digits
-        self.limits, self.pvalues = results.conf_int(alpha), results.pvalues
+        self.estimates, self.alpha, self.digits = fit.estimates, alpha, digits
+        self.limits, self.pvalues = conf_int(fit, alpha), pvalues(fit)
         self.coverage = f"{100 * (1 - alpha):.10g}% CI"
         self.rows: list[Row] = []
         self.has_intervals = False
@@ -96,7 +95,7 @@ class Sheet:
     def table(self, measure: str, notes: Sequence[str], closing: Sequence[str]) -> JournalTable:
         """`notes` come before the key to the rows, and `closing` after it."""
         heading = measure + f" ({self.coverage})" * self.has_intervals
-        heading += "" if self.results.converged else ", NOT converged"
+        heading += "" if self.estimates.converged else ", NOT converged"
         frame = pd.DataFrame(self.rows, columns=["Part", "Variable", "Level", heading, P_VALUE])
         unused = [name for name in ("Part", P_VALUE) if not any(frame[name])]
         index = [name for name in ("Part", "Variable", "Level") if name not in unused]
@@ -107,10 +106,10 @@ class Sheet:
 
     def method_note(self) -> str:
         """Where the intervals come from, if from resamples."""
-        replicates = self.results.replicates
+        replicates = self.estimates.replicates
         if replicates is None or not self.has_intervals:
             return ""
-        return f"Intervals are from {len(replicates):,} resamples ({self.results.cov_type})."
+        return f"Intervals are from {len(replicates):,} resamples ({self.estimates.cov_type})."
 
     def untested_note(self, cause: str) -> str:
         """Why some estimates stand alone, if any do."""
@@ -119,7 +118,7 @@ class Sheet:
         return f"{which} {what}: {cause}" if self.n_untested else ""
 
     def _cells(self, name: str, measure: Measure) -> tuple[str, str]:
-        values = np.array([self.results.params[name], *self.limits.loc[name]], dtype=float)
+        values = np.array([self.estimates.params[name], *self.limits.loc[name]], dtype=float)
         pvalue = float(self.pvalues[name])
         self.has_intervals |= not np.isnan(values).any()
         self.n_untested += math.isnan(pvalue)

@@ -8,7 +8,7 @@ import zipfile
 import zlib
 from pathlib import Path
 
-FORMAT = 2
+FORMAT = 3
 HEADER, DOCUMENT, ARRAYS = "format.json", "model.json", "arrays.bin"
 # Unpacked bytes. Parsed JSON takes many times its size in memory, and arrays do not.
 LIMITS = {HEADER: 2**12, DOCUMENT: 2**28, ARRAYS: 2**31}
@@ -48,16 +48,18 @@ def write_archive(path: FilePath, package: str, document: bytes, arrays: bytes) 
         draft.unlink(missing_ok=True)
 
 
-def read_archive(path: FilePath, package: str) -> tuple[bytes, bytes]:
-    """The document and the arrays, once the header, the sizes and the checksums have passed."""
+def read_archive(path: FilePath, package: str) -> tuple[int, bytes, bytes]:
+    """The format, the document and the arrays, once the header, sizes and checksums have passed."""
     source = Path(path).expanduser()
     if (size := source.stat().st_size) > _MAX_FILE:
         raise ValueError(f"{source} has {size:,} bytes, and no saved model has over {_MAX_FILE:,}.")
     with source.open("rb") as file:
         try:
             with zipfile.ZipFile(file) as archive:
-                _check_header(json.loads(_member(archive, HEADER, source)), package, source)
-                return _member(archive, DOCUMENT, source), _member(archive, ARRAYS, source)
+                header = json.loads(_member(archive, HEADER, source))
+                _check_header(header, package, source)
+                document, arrays = (_member(archive, name, source) for name in (DOCUMENT, ARRAYS))
+                return header["format"], document, arrays
         except (
             zipfile.BadZipFile,
             zlib.error,

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from _modelkit.design.collinearity import Aliases
 from _modelkit.numerics.compiled import Floats, Ints, floats, ints
 
 
@@ -40,6 +41,11 @@ def positions(values: Any, count: int, *shape: int | None, least: int = 0) -> In
     array = numbers(values, *shape)
     require(((array >= least) & (array < count) & (array % 1 == 0)).all(), "a position")
     return ints(array)
+
+
+def check_aliases(aliases: Aliases) -> None:
+    numbers(aliases.weights, len(aliases.kept), len(aliases.left_out))
+    numbers(aliases.slack, len(aliases.left_out))
 
 
 def check_children(left: Any, right: Any, feature: Any, n_features: int) -> None:

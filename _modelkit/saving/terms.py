@@ -8,7 +8,7 @@ import dataclasses
 import importlib
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ import pandas as pd
 import patsy
 from scipy import special
 
+from _modelkit.design.variable import Variable
 from _modelkit.formula.expression import Expression
 from _modelkit.formula.functions import EDITIONS, OPERATORS
 from _modelkit.formula.lookups import FEW
@@ -72,39 +73,43 @@ _STATE = {
 }
 
 
-def refuse_rows_in_terms(record: Any, nobs: int) -> None:
+def refuse_rows_in_terms(
+    variables: Iterable[Variable], others: Iterable[Expression], nobs: int
+) -> None:
     """A term keeps the caller's variables that it names, and those may be patients' data too."""
-    if isinstance(record, dict | list):
-        for item in record.values() if isinstance(record, dict) else record:
-            refuse_rows_in_terms(item, nobs)
-        if isinstance(record, dict) and isinstance(record.get("term"), Expression):
-            _refuse_many_levels(record["term"], record["levels"], nobs)
-    elif isinstance(record, Expression):
-        for name, value in record.constants.items():
-            most = FEW if isinstance(value, pd.DataFrame) else max(FEW, nobs / 2)
-            if count_entries(value) > most:
+    for variable in variables:
+        _refuse_rows(variable.expression, nobs)
+        _refuse_many_levels(variable.expression, variable.levels, nobs)
+    for term in others:
+        _refuse_rows(term, nobs)
+
+
+def _refuse_rows(term: Expression, nobs: int) -> None:
+    for name, value in term.constants.items():
+        most = FEW if isinstance(value, pd.DataFrame) else max(FEW, nobs / 2)
+        if count_entries(value) > most:
+            raise ValueError(
+                f"The term {term.code} keeps your variable {name}, whose {len(value):,} "
+                "entries look like patients' rows. Compute what it needs beforehand, or use "
+                "save(path, rows=True)."
+            )
+        for column, n_values in term.lookups.get(name, {}).items():
+            if n_values > max(FEW, nobs / 2):
                 raise ValueError(
-                    f"The term {record.code} keeps your variable {name}, whose {len(value):,} "
-                    "entries look like patients' rows. Compute what it needs beforehand, or use "
-                    "save(path, rows=True)."
+                    f"The term {term.code} keeps your variable {name}, which holds values "
+                    f"of {column!r}, and those look like patients' identifiers. Make the term "
+                    "a column of the table, or use save(path, rows=True)."
                 )
-            for column, n_values in record.lookups.get(name, {}).items():
-                if n_values > max(FEW, nobs / 2):
-                    raise ValueError(
-                        f"The term {record.code} keeps your variable {name}, which holds values "
-                        f"of {column!r}, and those look like patients' identifiers. Make the term "
-                        "a column of the table, or use save(path, rows=True)."
-                    )
-        for name, dtype in needed_categories(record).items():
-            if len(dtype.categories) > max(FEW, nobs / 2):
-                raise ValueError(
-                    f"The term {record.code} keeps the {len(dtype.categories):,} categories of "
-                    f"{name!r}, which look like patients' identifiers. Fit with that column as "
-                    "text, or use save(path, rows=True)."
-                )
-        for state in record.learned.values():
-            levels = state.get("levels", ()) if isinstance(state, dict) else ()
-            _refuse_many_levels(record, levels, nobs)
+    for name, dtype in needed_categories(term).items():
+        if len(dtype.categories) > max(FEW, nobs / 2):
+            raise ValueError(
+                f"The term {term.code} keeps the {len(dtype.categories):,} categories of "
+                f"{name!r}, which look like patients' identifiers. Fit with that column as "
+                "text, or use save(path, rows=True)."
+            )
+    for state in term.learned.values():
+        levels = state.get("levels", ()) if isinstance(state, dict) else ()
+        _refuse_many_levels(term, levels, nobs)
 
 
 def _refuse_many_levels(term: Expression, levels: Any, nobs: int) -> None:

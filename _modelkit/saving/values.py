@@ -1,5 +1,6 @@
 """Values to JSON and back. What JSON lacks is an object whose `$` names one of a few types."""
 
+import dataclasses
 import datetime
 import json
 import math
@@ -24,20 +25,27 @@ class Unsavable(TypeError):
 class Encoder:
     """Collects the bytes of arrays while it turns records into JSON."""
 
-    def __init__(self) -> None:
+    def __init__(self, types: Mapping[str, type]) -> None:
+        """`types` are the records that may be written field by field, by their names in a file."""
         self.arrays = bytearray()
+        self._records = {cls: (name, _field_names(cls)) for name, cls in types.items()}
 
     def document(self, record: Record) -> bytes:
         return json.dumps(self.value(record), allow_nan=False, separators=(",", ":")).encode()
 
     def value(self, value: Any) -> Any:
+        if value is None or type(value) in (str, int, bool):
+            return value
+        if type(value) in self._records:
+            kind, names = self._records[type(value)]
+            return {"$": kind} | {name: self.value(getattr(value, name)) for name in names}
         if isinstance(value, np.datetime64 | np.timedelta64):
             value = pd.Index([value])[0]
         elif isinstance(value, np.generic):
             value = float(value) if isinstance(value, np.floating) else value.item()
         if isinstance(value, float) and not math.isfinite(value):
             return {"$": "float", "text": repr(value)}
-        if value is None or isinstance(value, str | int | float):
+        if isinstance(value, str | int | float):
             return value
         if isinstance(value, list):
             return [self.value(item) for item in value]
@@ -72,9 +80,15 @@ class Encoder:
         return {"dtype": stored, "shape": [*array.shape], "start": start}
 
 
+def _field_names(cls: Any) -> list[str]:
+    if dataclasses.is_dataclass(cls):
+        return [field.name for field in dataclasses.fields(cls)]
+    return list(cls._fields)
+
+
 def _is_savable(value: Any) -> bool:
     try:
-        Encoder().value(value)
+        Encoder({}).value(value)
     except Unsavable:
         return False
     return True
@@ -89,7 +103,11 @@ def _from_pandas(value: Any) -> tuple[str, Record]:
             return "series", {"index": value.index, "name": value.name, "values": _column(value)}
         case pd.Index():
             levels = [_column(value.get_level_values(k)) for k in range(value.nlevels)]
-            return "index", {"names": [*value.names], "levels": levels}
+            return "index", {
+                "names": [*value.names],
+                "levels": levels,
+                "is_multi": isinstance(value, pd.MultiIndex),
+            }
         case pd.Categorical():
             fields = {"levels": value.categories, "ordered": bool(value.ordered)}
             return "categorical", fields | {"codes": value.codes}
@@ -117,8 +135,8 @@ def _column(values: pd.Series | pd.Index) -> Any:
     return values.to_numpy() if isinstance(values.dtype, np.dtype) else values.array
 
 
-def decode(document: bytes, arrays: bytes, trust: Trust) -> Record:
-    """The record that `Encoder` wrote. Nothing is built but the types named here."""
+def decode(document: bytes, arrays: bytes, types: Mapping[str, type], trust: Trust) -> Record:
+    """The record that `Encoder` wrote. Nothing is built but `types` and those named here."""
     unread = len(arrays)
 
     def array(dtype: str, shape: list[int], start: int) -> np.ndarray:
@@ -132,6 +150,7 @@ def decode(document: bytes, arrays: bytes, trust: Trust) -> Record:
 
     readers: Mapping[str, Callable[..., Any]] = {
         **_PLAIN_READERS,
+        **types,
         "array": array,
         "term": lambda **record: terms.read_term(record, trust),
         "learner": lambda skops: learners.Learner(learners.load(skops, trust)),
@@ -143,8 +162,8 @@ def decode(document: bytes, arrays: bytes, trust: Trust) -> Record:
     return json.loads(document, object_hook=typed)
 
 
-def _index(names: list[Any], levels: list[Any]) -> pd.Index:
-    if len(levels) > 1:
+def _index(names: list[Any], levels: list[Any], is_multi: bool = False) -> pd.Index:
+    if is_multi or len(levels) > 1:
         return pd.MultiIndex.from_arrays(levels, names=names)
     (labels,) = levels
     is_untyped = labels.dtype == object and len(labels)

@@ -92,6 +92,11 @@ class Columns:
         strata = [] if self.strata is None else [v.expression for v in self.strata.variables]
         return [*(self.design.expressions if self.design else []), *strata]
 
+    def without_rows(self) -> Self:
+        """The same columns of no patients, which read new rows as these do."""
+        strata = self.strata and self.strata._replace(codes=np.empty(0, dtype=np.int64))
+        return dataclasses.replace(self, matrix=np.empty((0, len(self.names))), strata=strata)
+
     def read_frame(self, frame: Frame) -> Floats:
         """`coded` for new rows of a formula's data."""
         assert self.design is not None
@@ -127,9 +132,10 @@ class Columns:
         )
 
     def term_columns(self, role: str) -> dict[str, list[str]]:
-        """The entries of `params` that each term owns."""
-        terms = self.design.term_columns if self.design else {name: [name] for name in self.names}
-        used = set(self.names)
+        """The entries of `params` that each term owns, and those that it would but for aliasing."""
+        aliased = self.relations.aliases.left_out if self.relations else []
+        own = [*self.names, *(name.partition(":")[2] for name in aliased)]
+        terms, used = self.design.term_columns if self.design else {n: [n] for n in own}, set(own)
         return {
             f"{role}:{term}": [f"{role}:{name}" for name in names if name in used]
             for term, names in terms.items()

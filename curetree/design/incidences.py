@@ -2,8 +2,6 @@
 
 from typing import Any, ClassVar, Protocol
 
-import numpy as np
-
 from _modelkit.numerics.compiled import Floats
 from _modelkit.survival.followup import FollowUp
 from curetree.design import learners as learned
@@ -23,11 +21,10 @@ from curetree.incidence.tree import (
 )
 from curetree.likelihood.em import Estimate, maximize
 from curetree.likelihood.parts import Fit, Incidence, Latency
-from curetree.likelihood.scaling import Scaling
 
 
 class Method(Protocol):
-    """How one kind of incidence is fitted. `z` is always the result of `prepare`."""
+    """How one kind of incidence is fitted. `z` is always on the solver's scale."""
 
     settings: ClassVar[tuple[str, ...]]  # the keywords that it takes in a formula
     # A regression has an intercept, contrasts, and the same coefficients in every resample. Any
@@ -41,9 +38,6 @@ class Method(Protocol):
     def title(self) -> str:
         """Its name in the summary."""
 
-    def prepare(self, matrix: Floats) -> Floats:
-        """The solver's version of rows of `columns`."""
-
     def fit(
         self, rows: FollowUp, z: Floats, latency: Latency, resampled: bool, seed: int = 0
     ) -> Estimate:
@@ -55,8 +49,8 @@ class Method(Protocol):
     def distant_start(self, rows: FollowUp, z: Floats, latency: Latency) -> Fit | None:
         """A start from which to look for a second maximum, if the model has one."""
 
-    def report(self, incidence: Incidence, rows: FollowUp) -> tuple[list[str], Floats, Tree | None]:
-        """The parameters' names, the matrix that takes them to reported units, and any tree."""
+    def tree(self, incidence: Incidence, rows: FollowUp) -> Tree | None:
+        """The rules of a fitted incidence, if it has any."""
 
 
 class LogitMethod:
@@ -70,11 +64,6 @@ class LogitMethod:
         self.columns, self.sparsity = read_penalty(columns, "incidence", **penalty)
         if not self.columns.names:
             raise ValueError("The incidence has no terms. For a single cure rate, write 1.")
-        intercept = self.columns.has_intercept
-        self.scaling = Scaling.learn(self.columns.matrix, intercept=intercept, centred=intercept)
-
-    def prepare(self, matrix: Floats) -> Floats:
-        return self.scaling.apply(matrix)
 
     def fit(
         self, rows: FollowUp, z: Floats, latency: Latency, resampled: bool, seed: int = 0
@@ -84,8 +73,8 @@ class LogitMethod:
     def distant_start(self, rows: FollowUp, z: Floats, latency: Latency) -> Fit:
         return self._start(rows, z, latency, few_cured=True)
 
-    def report(self, incidence: Incidence, rows: FollowUp) -> tuple[list[str], Floats, None]:
-        return self.columns.names, self.scaling.to_data_units, None
+    def tree(self, incidence: Incidence, rows: FollowUp) -> None:
+        return None
 
     def _start(self, rows: FollowUp, z: Floats, latency: Latency, few_cured: bool) -> Fit:
         return start_logit(rows, z, latency, few_cured=few_cured)
@@ -132,9 +121,6 @@ class TreeMethod:
             raise ValueError("max_leaves must be at least 2 for splits='cart'.")
         self.variables = columns.variables
 
-    def prepare(self, matrix: Floats) -> Floats:
-        return np.ascontiguousarray(matrix)
-
     def fit(
         self, rows: FollowUp, z: Floats, latency: Latency, resampled: bool, seed: int = 0
     ) -> Estimate:
@@ -145,14 +131,12 @@ class TreeMethod:
     def distant_start(self, rows: FollowUp, z: Floats, latency: Latency) -> None:
         return None
 
-    def report(self, incidence: Incidence, rows: FollowUp) -> tuple[list[str], Floats, Tree]:
+    def tree(self, incidence: Incidence, rows: FollowUp) -> Tree:
         z = self.columns.matrix[rows.source]
         if isinstance(incidence, Learned):
-            tree = describe(typical_tree(incidence, rows, z), rows, z, self.variables, incidence)
-        else:
-            assert isinstance(incidence, SoftTree)
-            tree = describe(incidence, rows, z, self.variables)
-        return list(tree.param_names), np.eye(len(tree.param_names)), tree
+            return describe(typical_tree(incidence, rows, z), rows, z, self.variables, incidence)
+        assert isinstance(incidence, SoftTree)
+        return describe(incidence, rows, z, self.variables)
 
 
 # Bare terms in a formula mean the first.

@@ -4,8 +4,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-import numpy as np
-
 from _modelkit.arguments import check_choice
 from _modelkit.design.matrix import INTERCEPT
 from _modelkit.numerics.compiled import Floats
@@ -19,41 +17,22 @@ from curetree.latency.cox import start_cox
 from curetree.latency.tail import Tail
 from curetree.likelihood.em import Estimate
 from curetree.likelihood.parts import Latency
-from curetree.likelihood.scaling import Scaling
 
 _MOST_TIED = 0.025  # of the pairs of events, as with two arms and 20 distinct times
-_HAZARDS = "Latency: hazard among the uncured (a ratio over 1 means earlier events)"
-_TIMES = "Latency: time to the event among the uncured (a ratio over 1 means LATER events)"
 
 
 class LatencyMethod(ABC):
-    """How one kind of latency is fitted and reported. `x` is always the result of `prepare`."""
+    """How one kind of latency is fitted. `x` is always on the solver's scale."""
 
     settings: ClassVar[tuple[str, ...]] = ()  # the keywords that it takes in a formula
     title: str
-    heading = _HAZARDS
-    ratio = "hazard ratio"  # what the exponential of a coefficient is
+    accelerated = False  # whether its effects are on times, and not on hazards
     not_ratios: tuple[str, ...] = ()  # the parameters that describe the baseline
     has_likelihood = True  # if not, errors come from the bootstrap alone
     logs_time = True
 
     def __init__(self, columns: Columns, tail: str) -> None:
         self.columns, self.tail = columns, tail
-        self.scaling = Scaling.learn(columns.matrix, intercept=False, centred=True)
-
-    @property
-    def names(self) -> list[str]:
-        """Of the parameters."""
-        return self.columns.names
-
-    @property
-    def to_data_units(self) -> Floats:
-        """The matrix that takes the solver's parameters to the reported ones."""
-        return self.scaling.to_data_units
-
-    def prepare(self, matrix: Floats) -> Floats:
-        """The solver's version of rows of `columns.coded`."""
-        return self.scaling.apply(matrix)
 
     def check(self, latency: Latency) -> None:  # noqa: B027
         """Refuse an estimate that is an artefact of the method."""
@@ -88,11 +67,6 @@ class CoxMethod(LatencyMethod):
         if strata := columns.strata:
             self.title += f", {len(strata.labels)} strata"
 
-    def prepare(self, matrix: Floats) -> Floats:
-        if self.columns.strata is None:
-            return super().prepare(matrix)
-        return np.column_stack((super().prepare(matrix[:, :-1]), matrix[:, -1]))
-
     def start(self, rows: FollowUp, x: Floats, tail: Tail) -> Latency:
         if self.ties == "efron":
             events, remedy = float(rows.weight @ rows.event), "Use ties='breslow'."
@@ -105,7 +79,7 @@ class AftMethod(LatencyMethod):
     """Accelerated failure times among the uncured, with errors of any law."""
 
     title = "accelerated failure time, Gehan ranks"
-    heading, ratio = _TIMES, "time ratio"
+    accelerated = True
     has_likelihood = False
 
     def __init__(self, columns: Columns, tail: str) -> None:
@@ -140,7 +114,7 @@ class ParametricMethod(LatencyMethod):
     """A named distribution for the event times of the uncured, which has its own tail."""
 
     family: ClassVar[parametric.Family]
-    heading, ratio = _TIMES, "time ratio"
+    accelerated = True
     not_ratios: tuple[str, ...] = (INTERCEPT, "log_scale")
 
     def __init__(self, columns: Columns, tail: str) -> None:
@@ -153,20 +127,6 @@ class ParametricMethod(LatencyMethod):
             raise ValueError(f"A column named {clash.pop()!r} clashes with a parameter. Rename it.")
         super().__init__(columns.independent("latency", beside_constant=True), tail)
 
-    @property
-    def names(self) -> list[str]:
-        intercept, spread = self.not_ratios
-        return [intercept, *self.columns.names, spread]
-
-    @property
-    def to_data_units(self) -> Floats:
-        units = np.diag(np.concatenate(([1.0], 1 / self.scaling.spread, [1.0])))
-        units[0, 1:-1] = -self.scaling.centre / self.scaling.spread
-        return units
-
-    def prepare(self, matrix: Floats) -> Floats:
-        return np.column_stack((np.ones(len(matrix)), super().prepare(matrix)))
-
     def start(self, rows: FollowUp, x: Floats, tail: Tail) -> Latency:
         return parametric.start_parametric(rows, x, self.family)
 
@@ -174,7 +134,7 @@ class ParametricMethod(LatencyMethod):
 class WeibullMethod(ParametricMethod):
     family = parametric.WEIBULL
     title = "Weibull, proportional hazards"
-    heading, ratio = _HAZARDS, "hazard ratio"
+    accelerated = False
     not_ratios = (INTERCEPT, "log_shape")
 
 

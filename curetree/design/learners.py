@@ -58,9 +58,6 @@ class LearnedMethod(ABC):
     def members(self, coding: Coding, z: Floats, weight: Floats) -> list[Member]:
         """The learners, with inputs suited to these rows."""
 
-    def prepare(self, matrix: Floats) -> Floats:
-        return np.ascontiguousarray(matrix)
-
     def fit(
         self, rows: FollowUp, z: Floats, latency: Latency, resampled: bool, seed: int = 0
     ) -> Estimate:
@@ -79,8 +76,8 @@ class LearnedMethod(ABC):
     def distant_start(self, rows: FollowUp, z: Floats, latency: Latency) -> None:
         return None
 
-    def report(self, incidence: Incidence, rows: FollowUp) -> tuple[list[str], Floats, None]:
-        return [], np.empty((0, 0)), None
+    def tree(self, incidence: Incidence, rows: FollowUp) -> None:
+        return None
 
 
 class SplineMethod(LearnedMethod):

@@ -5,7 +5,7 @@ import math
 from _modelkit.arguments import check_choice
 from curetree.latency.extrapolation import baseline_of
 from curetree.latency.tail import ZERO, Tail
-from curetree.likelihood.parts import Fit
+from curetree.likelihood.parts import Fit, Parts
 
 WITHDRAWN = ("soft", "light")
 
@@ -19,13 +19,13 @@ def check_tail(name: str) -> None:
     check_choice("tail", name, ("auto", "zero", "power"))
 
 
-def tail_of(fit: Fit) -> Tail:
+def tail_of(fit: Fit | Parts) -> Tail:
     """The tail that `fit` was made under. A parametric latency ignores it."""
     baseline = baseline_of(fit.latency)
     return ZERO if baseline is None else baseline.data.tail
 
 
-def tail_name(fit: Fit) -> str:
+def tail_name(fit: Fit | Parts) -> str:
     if baseline_of(fit.latency) is None:
         return "parametric"
     return "zero" if math.isinf(tail_of(fit).added) else "power"

@@ -1,7 +1,7 @@
 """A model as matrices: where every fit and every resample starts."""
 
-from collections.abc import Callable
-from typing import NamedTuple, Self
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -9,16 +9,17 @@ from _modelkit.design.frame import Frame
 from _modelkit.numerics.compiled import Floats
 from _modelkit.numerics.interrupts import plain_interrupts
 from _modelkit.survival.followup import FollowUp, sort_rows
-from curetree.design.incidences import Method
-from curetree.design.latencies import LatencyMethod
+from curetree.design.incidences import INCIDENCES, Method
+from curetree.design.latencies import LATENCIES, LatencyMethod, ParametricMethod
 from curetree.design.learners import linear_fit
 from curetree.design.outcome import Outcome, refuse_instant_events, with_ties
+from curetree.design.sample import Sample
+from curetree.design.specification import Part, Specification
 from curetree.design.tails import tail_of
 from curetree.fitting.cure_profile import ITERATIONS, TOLERANCE, Ridge
-from curetree.fitting.selection import select, sparsities
+from curetree.fitting.selection import select
 from curetree.fitting.working import Working, with_efron_ties
 from curetree.incidence.learned import with_verdict_of
-from curetree.incidence.tree import Tree
 from curetree.latency.extrapolation import extrapolate, fading, is_decisive
 from curetree.latency.tail import ZERO, Tail
 from curetree.likelihood.em import Estimate, are_apart, maximize
@@ -26,9 +27,18 @@ from curetree.likelihood.parts import Latency
 from curetree.likelihood.uncertainty import invert_information
 
 
-class Problem(NamedTuple):
-    """`z` and `x` are on the solver's scale, in the order of `frame`."""
+class Choice(NamedTuple):
+    """One part's kind, with its keywords."""
 
+    kind: str
+    settings: Mapping[str, Any]
+
+
+class Problem(NamedTuple):
+    """A specification with its rows. `z` and `x` are on the solver's scale, in `frame`'s order."""
+
+    spec: Specification
+    choices: tuple[Choice, Choice]
     frame: Frame
     outcome: Outcome
     rows: FollowUp
@@ -36,26 +46,46 @@ class Problem(NamedTuple):
     latency: LatencyMethod
     z: Floats
     x: Floats
-    event_times: Floats  # distinct and in order
 
     @classmethod
-    def of(cls, frame: Frame, outcome: Outcome, incidence: Method, latency: LatencyMethod) -> Self:
+    def of(
+        cls,
+        sample: Sample,
+        choices: tuple[Choice, Choice],
+        tail: str | None,
+        formula: str | None = None,
+        spec: Specification | None = None,
+    ) -> Self:
+        """A saved fit gives its `spec`, since its coefficients belong to the scales in that."""
+        (frame, outcome, *columns), (first, second) = sample, choices
+        if tail is None:
+            tail = "parametric" if issubclass(LATENCIES[second.kind], ParametricMethod) else "auto"
+        incidence = INCIDENCES[first.kind](columns[0], **first.settings)
+        latency = LATENCIES[second.kind](columns[1], tail, **second.settings)
         if latency.logs_time:
             refuse_instant_events(outcome, frame.index)
         else:
             outcome = with_ties(outcome, frame.index)
-        if strata := latency.columns.strata:
-            outcome = outcome._replace(notes=[*outcome.notes, *strata.notes(outcome.event)])
         rows = sort_rows(outcome.time, outcome.event, frame.freq_weights, outcome.entry)
-        z, x = incidence.prepare(incidence.columns.matrix), latency.prepare(latency.columns.coded)
-        event_times = np.unique(rows.time[rows.event > 0])
-        problem = cls(frame, outcome, rows, incidence, latency, z, x, event_times)
-        if not latency.has_likelihood and (rows.entry is not None or any(sparsities(problem))):
+        strata = latency.columns.strata
+        spec = spec or Specification(
+            formula,
+            [outcome.time_name, outcome.event_name],
+            Part.of_incidence(first.kind, incidence),
+            Part.of_latency(second.kind, latency),
+            tail,
+            np.unique(rows.time[rows.event > 0]),
+            frame.n_incomplete,
+            [*outcome.notes, *(strata.notes(outcome.event) if strata else [])],
+        )
+        if not latency.has_likelihood and (rows.entry is not None or any(spec.sparsities)):
             raise ValueError(
                 "aft() has no likelihood, so it takes neither delayed entry nor a penalized "
                 "incidence. Use cox(), weibull(), lognormal() or loglogistic()."
             )
-        return problem
+        z = spec.incidence.prepare(incidence.columns.matrix)
+        x = spec.latency.prepare(latency.columns.coded)
+        return cls(spec, choices, frame, outcome, rows, incidence, latency, z, x)
 
     @plain_interrupts()
     def solve(self, rows: FollowUp, seed: int = 0) -> Estimate:
@@ -63,7 +93,7 @@ class Problem(NamedTuple):
         if self.latency.tail in ("zero", "parametric"):
             return self.solve_under(ZERO, rows, seed=seed)
         z, estimate = self.z[rows.source], None
-        if self.incidence.is_regression or any(sparsities(self)):
+        if self.incidence.is_regression or any(self.spec.sparsities):
             estimate = self.solve_under(ZERO, rows, seed=seed, twice=False)
             zero = Working.of(rows, z, estimate, self.incidence.is_regression).estimate.fit
         else:
@@ -75,7 +105,7 @@ class Problem(NamedTuple):
         if self.latency.tail == "auto" and not is_decisive(zero, power, fading(rows, power)):
             estimate = estimate or self.solve_under(ZERO, rows, seed=seed, twice=False)
             return self._higher(rows, estimate, maximize)
-        if any(sparsities(self)) or not self.latency.has_likelihood:
+        if any(self.spec.sparsities) or not self.latency.has_likelihood:
             return self.solve_under(tail_of(power), rows, seed=seed)
         if estimate and estimate.fit is zero:
             return self._higher(rows, extrapolate(rows, power), extrapolate)
@@ -89,8 +119,10 @@ class Problem(NamedTuple):
     ) -> Estimate:
         """The same under a given tail. Unless `twice`, a second maximum is not looked for."""
         start = self.latency.start(rows, self.x[rows.source], tail)
-        if any(sparsities(self)):
-            return select(self, rows, start, resampled, seed)
+        if any(self.spec.sparsities):
+            return select(
+                rows, self.z[rows.source], start, self.spec, self.incidence, resampled, seed
+            )
 
         def fit_beside(latency: Latency) -> Estimate:
             return self.incidence.fit(rows, self.z[rows.source], latency, resampled, seed)
@@ -125,12 +157,3 @@ class Problem(NamedTuple):
             and not invert_information(second).flat.size
         )
         return second._replace(rival=first.fit) if wins else first._replace(rival=second.fit)
-
-
-class Solution(NamedTuple):
-    """An estimate, and what is needed to report it."""
-
-    estimate: Estimate
-    names: list[str]
-    to_data_units: Floats  # takes the solver's parameters to the reported ones
-    tree: Tree | None

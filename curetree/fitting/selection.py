@@ -1,41 +1,42 @@
 """Penalized fits: the bridge to the solver's path, and what results say about it."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from _modelkit.numerics.compiled import Floats
 from _modelkit.numerics.resampling import ResampleFailed
 from _modelkit.survival.followup import FollowUp
+from curetree.design.incidences import Method
+from curetree.design.specification import Specification
 from curetree.fitting.path import Saturated, follow_path
 from curetree.likelihood.em import Estimate
 from curetree.likelihood.parts import Latency
 from curetree.likelihood.sparsity import Path, Sparsity
 
-if TYPE_CHECKING:
-    from curetree.fitting.problem import Problem
-
 _ROLES = ("incidence", "latency")
 
 
-def sparsities(problem: "Problem") -> tuple[Sparsity | None, Sparsity | None]:
-    """The penalties of the incidence and of the latency."""
-    return getattr(problem.incidence, "sparsity", None), getattr(problem.latency, "sparsity", None)
-
-
 def select(
-    problem: "Problem", rows: FollowUp, start: Latency, resampled: bool, seed: int
+    rows: FollowUp,
+    z: Floats,
+    start: Latency,
+    spec: Specification,
+    incidence: Method,
+    resampled: bool,
+    seed: int,
 ) -> Estimate:
     """Follow the path on `rows`, and return the fit that BIC prefers."""
     try:
         return follow_path(
             rows,
-            problem.z[rows.source],
+            z,
             start,
-            sparsities(problem),
-            lambda columns, latency: problem.incidence.fit(rows, columns, latency, resampled, seed),
-            regrow=not problem.incidence.is_regression,
+            spec.sparsities,
+            lambda columns, latency: incidence.fit(rows, columns, latency, resampled, seed),
+            regrow=not incidence.is_regression,
             resampled=resampled,
         )
     except Saturated:
@@ -58,9 +59,9 @@ def path_table(path: Path) -> pd.DataFrame:
     return pd.DataFrame(table | fits).rename_axis("step")
 
 
-def selection_notes(problem: "Problem", path: Path, resampled: bool) -> Iterator[str]:
+def selection_notes(spec: Specification, path: Path, resampled: bool) -> Iterator[str]:
     """What the penalties did, and how far the estimates can be trusted."""
-    for part, (role, sparsity) in enumerate(zip(_ROLES, sparsities(problem), strict=True)):
+    for part, (role, sparsity) in enumerate(zip(_ROLES, spec.sparsities, strict=True)):
         if sparsity is not None:
             size = len(sparsity.penalized)
             dropped = path.dropped[-size:] if part else path.dropped[:size]

@@ -1,13 +1,16 @@
-"""One bootstrap resample of a cure model."""
+"""The bootstrap of a cure model."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+import dataclasses
+from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
-from _modelkit.numerics.compiled import Floats
-from _modelkit.numerics.resampling import ResampleFailed
+from _modelkit.numerics.compiled import Bools, Floats
+from _modelkit.numerics.resampling import ResampleFailed, resample
+from curetree.design.tails import tail_of
 from curetree.fitting.problem import Problem
+from curetree.inference.fitted import CureFit
 from curetree.latency.tail import Tail
 from curetree.likelihood.parts import Parts
 from curetree.likelihood.uncertainty import cure_fraction, invert_information
@@ -20,16 +23,16 @@ class Replicate(NamedTuple):
     parts: Parts
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Refit:
     """Draws patients with replacement and fits afresh.
 
-    `contrasts` take the trailing parameters of the solver to the coefficients that are wanted. A
-    tree's own parameters lead, and differ in number from one resample to the next.
+    `wanted` picks among the trailing parameters. A tree's own lead, and differ in number from one
+    resample to the next.
     """
 
     problem: Problem
-    contrasts: Floats
+    wanted: Bools
     tail: Tail  # the sample's: a resample's doubled noise would fail the test that chose it
     twice: bool  # whether the sample had two maxima
 
@@ -47,11 +50,32 @@ class Refit:
         estimate = self.problem.solve_under(self.tail, rows, True, seed, self.twice)
         if not estimate.converged:
             raise ResampleFailed("did not converge")
-        params = estimate.params
-        contrasts = np.zeros((len(self.contrasts), len(params)))
-        contrasts[:, len(params) - self.contrasts.shape[1] :] = self.contrasts
-        if invert_information(estimate).unsettled(contrasts).any():
-            raise ResampleFailed("lost a level or had an infinite coefficient")
         fit = estimate.fit
-        parts = Parts(fit.incidence.without_rows(), fit.latency.without_rows())
-        return Replicate(np.append(contrasts @ params, cure_fraction(rows, fit)), parts)
+        units = self.problem.spec.units(len(fit.incidence.params))
+        wanted = len(units.scale) - len(self.wanted) + np.flatnonzero(self.wanted)
+        if invert_information(estimate).unsettled(units)[wanted].any():
+            raise ResampleFailed("lost a level or had an infinite coefficient")
+        values = np.append(units.of_params(estimate.params)[wanted], cure_fraction(rows, fit))
+        return Replicate(values, Parts(fit.incidence.without_rows(), fit.latency.without_rows()))
+
+
+def bootstrap(fit: CureFit, n: int, **options: Any) -> CureFit:
+    """The same fit with errors from `n` resamples. `options` are those of `resample`."""
+    own, names = fit.estimates, pd.Index(fit.coefficient_names)
+    wanted, twice = ~names.isin(own.unsettled), bool(own.fit_history.get("other_maximum"))
+    values, failures = resample(Refit(fit.problem, wanted, tail_of(own.parts), twice), n, **options)
+    replicates = pd.DataFrame(
+        np.array([replicate.values for replicate in values.values()]),
+        pd.Index(values, name="resample"),
+        [*names[wanted], "cure_fraction"],
+    )
+    estimates = own.resampled(
+        replicates,
+        failures,
+        "bootstrap" + ("" if own.tree is None else ", tree regrown"),
+        has_errors=True,
+        untested=(own.values == 0) & (own.path is not None),
+        cure_fraction_se=float(replicates["cure_fraction"].std()),
+        refits=[replicate.parts for replicate in values.values()],
+    )
+    return dataclasses.replace(fit, estimates=estimates)

@@ -11,11 +11,10 @@ from _modelkit.data.containers import unlabelled
 from _modelkit.data.values import Values, find_levels, is_missing, listing
 from _modelkit.numerics.compiled import Floats, Ints, floats
 from curetree import limits
-from curetree.design.incidences import LogitMethod
-from curetree.fitting.problem import Problem
 from curetree.incidence.tree import SoftTree
+from curetree.inference.fitted import CureFit
+from curetree.inference.prediction import Request
 from curetree.inference.redrawing import RedrawnRegression, with_settings
-from curetree.likelihood.parts import Fit
 
 _MOST_PATIENTS = 1000  # averages over more patients use an evenly spread sample of this size
 _QUANTILES = 20
@@ -26,10 +25,10 @@ _RANGE = (0.01, 0.99)
 class Variables:
     """The columns that the incidence reads, on the fitted rows."""
 
-    def __init__(self, problem: Problem, fit: Fit, predict: Callable[..., Any]) -> None:
+    def __init__(self, fitted: CureFit) -> None:
+        problem, fit = fitted.problem, fitted.on_rows
         columns, frame = problem.incidence.columns, problem.frame
-        self._predict, self._design = predict, columns.design
-        self._method, self._incidence = problem.incidence, fit.incidence
+        self._fitted, self._design = fitted, columns.design
         self.weight = frame.frequencies
         active = set(columns.names)
         if problem.incidence.is_regression:
@@ -58,9 +57,10 @@ class Variables:
         order = np.lexsort(problem.z.T[::-1]) if problem.z.size else np.arange(len(frame))
         self._sample, self._shares = _spread(order, self.weight, _MOST_PATIENTS)
 
-    def argument(self, table: pd.DataFrame) -> dict[str, pd.DataFrame]:
-        """`table` as the keyword that `predict` wants for the incidence."""
-        return {"exog_incidence" if self._design is None else "exog": table}
+    def request(self, table: pd.DataFrame, which: str = "cure") -> Request:
+        """For a probability of the patients in `table`."""
+        exog, exog_incidence = (None, table) if self._design is None else (table, None)
+        return Request(exog, exog_incidence, which, None, None)
 
     def is_discrete(self, name: str) -> bool:
         """Whether the variable has levels, or so few values that each can be shown."""
@@ -145,13 +145,14 @@ class Variables:
     def _cure(self, settings: pd.DataFrame) -> Floats:
         """Settings by sampled patients."""
         tables = with_settings(self.table.take(self._sample), settings, self.table.shape[1])
-        cure = [self._predict(**self.argument(table)).to_numpy() for table in tables]
+        cure = [self._fitted.predict(self.request(table)).to_numpy() for table in tables]
         return np.concatenate(cure).reshape(len(settings), len(self._sample))
 
     def _redrawn(self) -> Callable[[str, Values], Floats]:
         """`_cure` for the values of one variable."""
-        if isinstance(self._method, LogitMethod):
-            return RedrawnRegression(self._method, self._incidence, self.table, self._sample).cure
+        problem, incidence = self._fitted.problem, self._fitted.on_rows.incidence
+        if problem.incidence.is_regression:
+            return RedrawnRegression(problem, incidence, self.table, self._sample).cure
         return lambda name, values: self._cure(pd.DataFrame({name: values}))
 
 

@@ -90,7 +90,7 @@ def cross_fit(
 
         def predict(which: str, times: Floats | None) -> Floats:
             request = prediction.Request(None, None, which, times, None)
-            values = prediction.predict(problem, estimate.fit, request)
+            values = prediction.predict(problem.spec, problem, estimate.fit, request)
             return values.to_numpy()[held.source].round(_DIGITS)
 
         return HeldOut(predict("cure", None), predict("survival", times), not estimate.converged)

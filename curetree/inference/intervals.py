@@ -12,17 +12,19 @@ from typing import NamedTuple, cast
 import numpy as np
 from scipy.special import expit, logit, ndtri
 
+from _modelkit.design.model import needed
 from _modelkit.numerics.compiled import Floats
-from _modelkit.numerics.resampling import percentile_limits
+from _modelkit.numerics.resampling import percentile_limits, t_multiplier
 from _modelkit.results.intervals import Prediction
 from _modelkit.survival.followup import FollowUp
-from curetree.inference.prediction import PROBABILITIES, Ingredients, Query, curve
+from curetree.inference.fitted import CureFit
+from curetree.inference.prediction import PROBABILITIES, Ingredients, Query, Request, curve, read
 from curetree.inference.sensitivity import Sensitivity
-from curetree.latency.extrapolation import baseline_of
+from curetree.latency.extrapolation import baseline_of, extrapolate
 from curetree.latency.parametric import Parametric
 from curetree.likelihood.information import expand
 from curetree.likelihood.parts import Fit, Parts, Profiled
-from curetree.likelihood.uncertainty import Spread
+from curetree.likelihood.uncertainty import Spread, invert_information
 
 _STEP = 1e-4  # of central differences: in standard errors, or as a share of a hazard
 _LEANING = 1e-4  # a prediction with this slope along a flat direction has no error
@@ -38,7 +40,27 @@ class Errors(NamedTuple):
     limits: Callable[[float], Floats]
 
 
-def by_delta_method(query: Query, rows: FollowUp, fit: Fit, spread: Spread) -> Errors:
+def get_prediction(fitted: CureFit, request: Request) -> Prediction:
+    """The errors of the fit or of its resamples, with limits that allow for every doubt."""
+    own, query = fitted.estimates, read(fitted.spec, fitted.rows, request)
+    fit, rows = own.parts, None if fitted.rows is None else fitted.rows.rows
+    if own.refits:
+        errors = from_resamples(query, own.refits)
+    else:
+        errors = by_delta_method(query, rows, fit, own.spread)
+    if own.sensitivity is not None and own.has_errors:
+        errors = with_others(query, rows, fit, errors, own.sensitivity, bool(own.refits))
+    if not fitted.spec.incidence.is_regression and query.z is not None:
+        errors = (_as_in_format_1 if own.widened else reaching_certainty)(fitted, query, errors)
+    errors = before_first_event(query, fit, errors)
+    extrapolated, last = functools.partial(_under_power_tail, fitted), fitted.spec.event_times[-1]
+    errors = past_zero_tail(query, fit, errors, extrapolated, last)
+    return assemble(query, fit, own.spread, errors, own.cov_type)
+
+
+def by_delta_method(
+    query: Query, rows: FollowUp | None, fit: Fit | Parts, spread: Spread
+) -> Errors:
     """The variance is that of the parameters, with the baseline following, plus the baseline's."""
     centre = _unbounded(query, query.ingredients(fit))
     error = np.full(centre.shape, np.nan)
@@ -59,7 +81,12 @@ def from_resamples(query: Query, refits: Sequence[Parts]) -> Errors:
 
 
 def with_others(
-    query: Query, rows: FollowUp, fit: Fit, own: Errors, others: Sensitivity, resampled: bool
+    query: Query,
+    rows: FollowUp | None,
+    fit: Fit | Parts,
+    own: Errors,
+    others: Sensitivity,
+    resampled: bool,
 ) -> Errors:
     """The limits reach as far as those of any other account of the data."""
     centres = np.array([_unbounded(query, query.ingredients(one)) for one in others.parts])
@@ -76,14 +103,21 @@ def with_others(
     return Errors(own.se, limits)
 
 
-def reaching_certainty(query: Query, fit: Fit, own: Errors, errors: list[Floats]) -> Errors:
+def reaching_certainty(fitted: CureFit, query: Query, own: Errors) -> Errors:
     """For a flexible incidence, the limits for π are also taken on its own scale.
 
     A leaf's estimate is kept off 0 and 1, which no limits on the log-odds then reach. These do,
-    wherever too few patients speak against them. The largest of π's `errors` counts.
+    wherever too few patients speak against them. The larger of π's two errors counts.
     """
-    ingredients = query.ingredients(fit)
-    uncured, error = expit(ingredients.log_odds), np.fmax.reduce(errors)
+    estimates, plain = (
+        fitted.estimates,
+        query._replace(which="uncured", x=None, given=None, times=None),
+    )
+    error = by_delta_method(plain, None, estimates.parts, estimates.spread).se
+    if estimates.refits:
+        error = np.fmax(error, from_resamples(plain, estimates.refits).se)
+    ingredients = query.ingredients(estimates.parts)
+    uncured = expit(ingredients.log_odds)
 
     def limits(alpha: float) -> Floats:
         ends = logit((uncured + np.multiply.outer([1, -1], ndtri(alpha / 2) * error)).clip(0, 1))
@@ -94,7 +128,7 @@ def reaching_certainty(query: Query, fit: Fit, own: Errors, errors: list[Floats]
     return own._replace(limits=limits)
 
 
-def before_first_event(query: Query, fit: Fit, own: Errors) -> Errors:
+def before_first_event(query: Query, fit: Fit | Parts, own: Errors) -> Errors:
     """A baseline has no hazard yet, and no error: its limit is Poisson's for a count of none."""
     if (baseline := baseline_of(fit.latency)) is None or query.x is None:
         return own
@@ -114,7 +148,11 @@ def before_first_event(query: Query, fit: Fit, own: Errors) -> Errors:
 
 
 def past_zero_tail(
-    query: Query, fit: Fit, own: Errors, extrapolated: Callable[[Query], Errors | None], last: float
+    query: Query,
+    fit: Fit | Parts,
+    own: Errors,
+    extrapolated: Callable[[Query], Errors | None],
+    last: float,
 ) -> Errors:
     """Where a zero tail makes the answer certain, the limits are those of a hazard that goes on.
 
@@ -141,7 +179,9 @@ def past_zero_tail(
     return Errors(np.where(assumed, np.nan, own.se), limits)
 
 
-def assemble(query: Query, fit: Fit, spread: Spread, errors: Errors, cov_type: str) -> Prediction:
+def assemble(
+    query: Query, fit: Fit | Parts, spread: Spread, errors: Errors, cov_type: str
+) -> Prediction:
     """A prediction that rests on a parameter with no finite estimate has no error or limits."""
     predicted = query.answer(query.ingredients(fit))
     blank = np.zeros(predicted.shape)
@@ -149,6 +189,30 @@ def assemble(query: Query, fit: Fit, spread: Spread, errors: Errors, cov_type: s
         blank[np.abs(_slope_along(step, query, fit)) > _LEANING] = np.nan
     se = errors.se + blank
     return Prediction(predicted, se, lambda a: errors.limits(a) + blank, query.label, cov_type)
+
+
+def _under_power_tail(fitted: CureFit, query: Query) -> Errors | None:
+    """The errors of the same fit with its hazard going on, if it has any and may do that."""
+    if fitted.rows is None or fitted.spec.tail != "auto" or not fitted.estimates.spread.has_errors:
+        return None
+    estimate = extrapolate(fitted.rows.rows, fitted.on_rows)
+    return by_delta_method(query, fitted.rows.rows, estimate.fit, invert_information(estimate))
+
+
+def _as_in_format_1(fitted: CureFit, query: Query, own: Errors) -> Errors:
+    """After a bootstrap, the limits of such a file go at least as far as normal ones."""
+    estimates = fitted.estimates
+    if not estimates.refits:
+        return own
+    predicted = query.answer(query.ingredients(estimates.parts))
+
+    def limits(alpha: float) -> Floats:
+        margin = t_multiplier(len(estimates.refits), alpha) * own.se
+        margin += ndtri(alpha / 2) ** 2 / estimates.nobs * (own.se > 0)
+        ends = np.sort([*own.limits(alpha), predicted - margin, predicted + margin], axis=0)
+        return ends[[0, -1]].clip(0.0, np.inf if query.which == "cumhaz" else 1.0)
+
+    return own._replace(limits=limits)
 
 
 def _spanning(own: Sequence[Floats] | Floats, others: Floats) -> Floats:
@@ -185,11 +249,11 @@ def _normal_limits(query: Query, centre: Floats, error: Floats, alpha: float) ->
     return np.sort([_bounded(query, centre - margin), _bounded(query, centre + margin)], axis=0)
 
 
-def _variance(query: Query, rows: FollowUp, fit: Fit, spread: Spread) -> Floats:
+def _variance(query: Query, rows: FollowUp | None, fit: Fit | Parts, spread: Spread) -> Floats:
     profiled = None
     if query.x is not None and not isinstance(fit.latency, Parametric):
         # Only a baseline needs the rows, to tell how it follows the parameters.
-        quadratic = expand(rows, fit)
+        quadratic = expand(needed(rows), cast(Fit, fit))
         if quadratic is None:
             return np.full(query.ingredients(fit).reached.shape, np.nan)
         profiled = quadratic.profiled
@@ -200,7 +264,9 @@ def _variance(query: Query, rows: FollowUp, fit: Fit, spread: Spread) -> Floats:
     return variance
 
 
-def _slope_along(step: Floats, query: Query, fit: Fit, profiled: Profiled | None = None) -> Floats:
+def _slope_along(
+    step: Floats, query: Query, fit: Fit | Parts, profiled: Profiled | None = None
+) -> Floats:
     """How the unbounded prediction moves with the parameters. A `profiled` baseline follows."""
     params = fit.incidence.params
 

@@ -12,11 +12,13 @@ from _modelkit.data.containers import all_as_pandas, as_dataframe
 from _modelkit.data.values import as_numbers, listing, plain_values
 from _modelkit.design.arrays import shared_index
 from _modelkit.design.frame import Frame
+from _modelkit.design.model import needed
 from _modelkit.design.table import Table
 from _modelkit.numerics.compiled import Floats, floats
 from curetree import limits
 from curetree.design.columns import Columns
 from curetree.design.outcome import on_event_times
+from curetree.design.specification import Specification
 from curetree.fitting.problem import Problem
 from curetree.likelihood.entry import log_survival
 from curetree.likelihood.parts import Fit, Parts
@@ -97,13 +99,15 @@ class Query(NamedTuple):
         return self.frame.spread(values, pd.Index(self.asked, name="time"))
 
 
-def predict(problem: Problem, fit: Fit, request: Request) -> pd.Series | pd.DataFrame:
+def predict(
+    spec: Specification, problem: Problem | None, fit: Fit | Parts, request: Request
+) -> pd.Series | pd.DataFrame:
     """One fit's answer to `request`."""
-    query = read(problem, request)
+    query = read(spec, problem, request)
     return query.label(query.answer(query.ingredients(fit)))
 
 
-def read(problem: Problem, request: Request) -> Query:
+def read(spec: Specification, problem: Problem | None, request: Request) -> Query:
     """Only the covariates of the parts that the answer depends on are read."""
     which = request.which
     check_choice("which", which, PROBABILITIES + CURVES)
@@ -114,32 +118,32 @@ def read(problem: Problem, request: Request) -> Query:
         )
     wanted = {}
     if which != "latency":
-        wanted["exog_incidence"] = problem.incidence.columns
+        wanted["exog_incidence"] = spec.incidence.columns
     if which in CURVES or request.given is not None:
-        wanted["exog"] = problem.latency.columns
+        wanted["exog"] = spec.latency.columns
     frame, given, matrices = _read_rows(problem, request, wanted)
     z = x = times = asked = None
     if "exog_incidence" in wanted and len(frame):
-        z = problem.incidence.prepare(matrices["exog_incidence"])
+        z = spec.incidence.prepare(matrices["exog_incidence"])
     if "exog" in wanted:
-        x = problem.latency.prepare(matrices["exog"])
+        x = spec.latency.prepare(matrices["exog"])
     if which in CURVES:
-        asked = _default_times(problem) if request.times is None else _times(request.times)
-        times = on_event_times(asked, problem.event_times)
-    given = None if given is None else on_event_times(given, problem.event_times)[:, None]
+        asked = _default_times(spec) if request.times is None else _times(request.times)
+        times = on_event_times(asked, spec.event_times)
+    given = None if given is None else on_event_times(given, spec.event_times)[:, None]
     return Query(frame, which, z, x, given, times, asked, len(frame))
 
 
-def baseline_survival(problem: Problem, fit: Fit) -> pd.Series | pd.DataFrame:
+def baseline_survival(spec: Specification, fit: Fit | Parts) -> pd.Series | pd.DataFrame:
     """Of the uncured with every covariate at 0, at each event time; a column for each stratum."""
-    times, columns = problem.event_times, problem.latency.columns
+    times, columns = spec.event_times, spec.latency.columns
     index, origin = pd.Index(times, name="time"), np.zeros((1, len(columns.names)))
     if strata := columns.strata:
         codes = np.arange(len(strata.labels))
         cells, remedy = len(codes) * len(times), "Use predict(which='latency', times=...)."
         limits.refuse_over(limits.PREDICTED_CELLS, cells, "strata by event times", remedy)
         origin = np.column_stack((origin.repeat(len(codes), axis=0), codes))
-    survival = np.exp(-fit.latency.predict(problem.latency.prepare(origin), times))
+    survival = np.exp(-fit.latency.predict(spec.latency.prepare(origin), times))
     if strata:
         return pd.DataFrame(survival.T, index, pd.Index(strata.labels, name=strata.name))
     return pd.Series(survival[0], index, name="baseline_survival")
@@ -155,15 +159,17 @@ def curve(which: str, log_odds: Floats, cumhaz: Floats) -> Floats:
 
 
 def _read_rows(
-    problem: Problem, request: Request, wanted: dict[str, Columns]
+    problem: Problem | None, request: Request, wanted: dict[str, Columns]
 ) -> tuple[Frame, Floats | None, dict[str, Floats]]:
     """The complete rows, with their `given` times and the matrix of each wanted part."""
     from_formula = any(part.design is not None for part in wanted.values())
     if from_formula and request.exog_incidence is not None:
         raise ValueError("A model built from a formula takes all covariates in one table, exog.")
     if request.exog is None and request.exog_incidence is None:
+        problem = needed(problem)
         table = Table(pd.DataFrame(problem.frame.columns, problem.frame.index))
-        matrices = {name: part.coded for name, part in wanted.items()}
+        fitted = {"exog_incidence": problem.incidence.columns, "exog": problem.latency.columns}
+        matrices = {name: fitted[name].coded for name in wanted}
     elif from_formula:
         table, matrices = Table(request.exog), {}
     else:
@@ -229,7 +235,7 @@ def _times(values: Any, name: str = "times") -> Floats:
     return times
 
 
-def _default_times(problem: Problem) -> Floats:
-    times = problem.event_times
+def _default_times(spec: Specification) -> Floats:
+    times = spec.event_times
     positions = np.linspace(0, len(times) - 1, min(len(times), _DEFAULT_TIMES))
     return floats(times[positions.round().astype(int)])

@@ -11,7 +11,7 @@ from _modelkit.data.values import Values
 from _modelkit.design.matrix import Block, Design
 from _modelkit.design.table import Table
 from _modelkit.numerics.compiled import Floats, Ints
-from curetree.design.incidences import LogitMethod
+from curetree.fitting.problem import Problem
 from curetree.incidence.links import Linked
 from curetree.likelihood.parts import Incidence
 
@@ -40,12 +40,13 @@ class RedrawnRegression:
     """
 
     def __init__(
-        self, method: LogitMethod, incidence: Incidence, table: pd.DataFrame, rows: Ints
+        self, problem: Problem, incidence: Incidence, table: pd.DataFrame, rows: Ints
     ) -> None:
-        columns = method.columns
+        columns, scaling = problem.incidence.columns, problem.spec.incidence.scaling
+        assert scaling is not None
         self._incidence, self._design, self._table = incidence, columns.design, table.take(rows)
-        self._linear = method.prepare(columns.matrix[rows]) @ incidence.params
-        slopes = incidence.params / method.scaling.spread
+        self._linear = problem.z[rows] @ incidence.params
+        slopes = incidence.params / scaling.spread
         self._slopes = dict(zip(columns.names, slopes, strict=True))
         self._blocks: dict[str, list[Block]] = defaultdict(list)
         if design := columns.design:

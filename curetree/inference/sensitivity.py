@@ -22,6 +22,7 @@ from curetree.incidence.tree import SoftTree
 from curetree.latency.extrapolation import is_decisive
 from curetree.likelihood.em import Estimate
 from curetree.likelihood.parts import Fit, Parts
+from curetree.likelihood.scaling import Units
 from curetree.likelihood.uncertainty import (
     Spread,
     cure_fraction,
@@ -46,8 +47,8 @@ class Sensitivity(NamedTuple):
     params: Floats  # as they are reported
     roots: Floats  # of their covariance
     parts: list[Parts]
-    typical: Fit  # the point whose errors serve all points' predictions
-    summit: Fit  # of the points that the data support fully, the one with the fewest cured
+    typical: Fit | Parts  # the point whose errors serve all points' predictions
+    summit: Fit | Parts  # of the points that the data support fully, the one with the fewest cured
     spread: Spread  # of `typical`
     alone: bool  # whether the fit's own errors mean nothing, and are not counted
     is_profile: bool  # if not, it is one point, for a tree's dropped trends
@@ -107,9 +108,9 @@ class Sensitivity(NamedTuple):
 
 
 def assess(
-    problem: Problem, estimate: Estimate, spread: Spread, units: Floats
+    problem: Problem, estimate: Estimate, spread: Spread, units: Units
 ) -> Sensitivity | None:
-    """None if the fit's own errors say all. `units` takes its parameters to the reported ones."""
+    """None if the fit's own errors say all."""
     if not estimate.converged:
         return None
     rows, fit, is_tree = problem.rows, estimate.fit, isinstance(estimate.fit.incidence, SoftTree)
@@ -141,18 +142,20 @@ def assess(
     own, theirs = len(fit.incidence.params), len(stand_in.incidence.params)
     varied = np.arange(own if stand_in is fit else 0)
     if estimate.path is None and problem.latency.has_likelihood:
-        varied = np.append(varied, np.arange(own, len(units)))
+        varied = np.append(varied, np.arange(own, len(units.scale)))
     source = np.where(varied < own, varied, varied - own + theirs)
     params = np.tile(estimate.params, (len(points), 1))
     params[:, varied] = [point.fit.params[source] for point in points]
+    roots = np.zeros((len(points), len(units.scale), points[0].root.shape[1]))
+    roots[:, varied] = [point.root[source] for point in points]
     z = np.array([point.z for point in points])
     typical = points[int(np.argmax(z <= 2.5))]
     return Sensitivity(
         z,
         np.array([point.level for point in points]),
         np.nan_to_num([_level_error(rows, point.fit, point.root) for point in points]),
-        params @ units.T,
-        np.array([units[:, varied] @ point.root[source] for point in points]),
+        units.of_params(params.T).T,
+        np.array([units.of_params(root) for root in roots]),
         [Parts(p.fit.incidence.without_rows(), p.fit.latency.without_rows()) for p in points],
         typical.fit,
         points[np.flatnonzero(z == 0)[-1]].fit,

@@ -4,7 +4,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from _modelkit.numerics.compiled import Floats
+from _modelkit.numerics.compiled import Floats, Ints
 
 
 class Scaling(NamedTuple):
@@ -25,9 +25,31 @@ class Scaling(NamedTuple):
     def apply(self, matrix: Floats) -> Floats:
         return (matrix - self.centre) / self.spread
 
+
+class Units(NamedTuple):
+    """The linear map from the solver's parameters to the reported ones.
+
+    It is diagonal but for the intercepts' rows, and is not stored as a square, which thousands of
+    columns would make too large.
+    """
+
+    scale: Floats
+    intercepts: Ints
+    shifts: Floats  # what each intercept takes up of every parameter
+
     @property
-    def to_data_units(self) -> Floats:
-        """The matrix that takes the solver's coefficients to those of the original columns."""
-        transform = np.diag(1 / self.spread)
-        transform[: self.intercept] -= self.centre / self.spread
-        return transform
+    def lengths(self) -> Floats:
+        """Of the map's rows."""
+        squares = self.scale**2
+        squares[self.intercepts] += (self.shifts**2).sum(axis=1)
+        return np.sqrt(squares)
+
+    def of_params(self, params: Floats) -> Floats:
+        """The parameters run along the first axis."""
+        reported = (params.T * self.scale).T
+        reported[self.intercepts] += self.shifts @ params
+        return reported
+
+    def of_score(self, score: Floats) -> Floats:
+        """A gradient in the solver's parameters, as one in the reported ones."""
+        return (score - (score / self.scale)[self.intercepts] @ self.shifts) / self.scale

@@ -9,6 +9,7 @@ from _modelkit.survival.followup import FollowUp
 from curetree.likelihood.em import Estimate
 from curetree.likelihood.information import FLAT
 from curetree.likelihood.parts import Fit
+from curetree.likelihood.scaling import Units
 
 
 class Spread(NamedTuple):
@@ -21,19 +22,13 @@ class Spread(NamedTuple):
     def has_errors(self) -> bool:
         return bool(len(self.root) and np.isfinite(self.root).all())
 
-    def unsettled(self, contrasts: Floats) -> Bools:
-        """Which contrasts have no finite estimate, or no single one."""
-        leaning = np.linalg.norm(contrasts @ self.flat, axis=1)
-        return leaning > 1e-5 * np.linalg.norm(contrasts, axis=1)
+    def unsettled(self, units: Units) -> Bools:
+        """Which of the reported parameters have no finite estimate, or no single one."""
+        return np.linalg.norm(units.of_params(self.flat), axis=1) > 1e-5 * units.lengths
 
     def without_errors(self) -> "Spread":
         """For a fit whose information understates the doubt. What is unsettled stays so."""
         return self._replace(root=np.full((len(self.root), 1), np.nan))
-
-    def covariance(self, contrasts: Floats) -> Floats:
-        """Of `contrasts @ params`, with NaN for the unsettled."""
-        root, unsettled = contrasts @ self.root, self.unsettled(contrasts)
-        return np.where(unsettled | unsettled[:, None], np.nan, root @ root.T)
 
 
 def invert_information(estimate: Estimate) -> Spread:

@@ -3,7 +3,7 @@
 import itertools
 import textwrap
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Self, cast
+from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 import pandas as pd
@@ -18,12 +18,12 @@ from _modelkit.data.containers import as_dataframe
 from _modelkit.data.values import listing
 from _modelkit.numerics.compiled import Floats
 from _modelkit.plotting import COLOURS, axes, finished, literal
-from curetree.fitting.problem import Problem
+from curetree.design.specification import Specification
 from curetree.inference.effects import Variables
+from curetree.inference.fitted import CureFit
+from curetree.inference.intervals import get_prediction
+from curetree.inference.prediction import Request
 from curetree.plots.common import DASHES, MOST_CURVES, legend, time_grid
-
-if TYPE_CHECKING:
-    from curetree.results.judging import Judging
 
 _CURVES = {
     "survival": "Probability of no event",
@@ -36,34 +36,18 @@ _MESH = 31
 _MOST_NAMED = 6
 
 
-class Patients(NamedTuple):
-    """As `predict` takes them."""
-
-    exog: Any
-    exog_incidence: Any
-    given: Any
-
-
-def plot_survival(
-    results: "Judging",
-    problem: Problem,
-    patients: Patients,
-    which: str,
-    alpha: float,
-    ax: Axes | None,
-) -> Figure:
+def plot_survival(fit: CureFit, request: Request, alpha: float, ax: Axes | None) -> Figure:
     """One curve and band for each patient."""
+    which, given, labels = request.which, request.given, None
     check_choice("which", which, _CURVES)
-    labels = None
-    if patients.exog is None and patients.exog_incidence is None:
-        patients, labels = _spread_of_risk(results, problem, patients.given)
-    exog, exog_incidence, given = patients
-    if len(results.predict(exog, which, [0.0], given, exog_incidence=exog_incidence)) > MOST_CURVES:
+    if request.exog is None and request.exog_incidence is None:
+        request, labels = _spread_of_risk(fit, request)
+    if len(fit.predict(request._replace(times=[0.0]))) > MOST_CURVES:
         raise ValueError(f"Give up to {MOST_CURVES} patients. For groups, use plot_fit(by=...).")
-    times = time_grid(problem.rows)
-    prediction = results.get_prediction(exog, which, times, given, exog_incidence=exog_incidence)
+    times = time_grid(fit.problem.rows)
+    prediction = get_prediction(fit, request._replace(times=times))
     values = np.array([prediction.predicted, *prediction.limits(alpha)])
-    labels = labels or _patient_labels(problem, exog, prediction.predicted.index)
+    labels = labels or _patient_labels(fit.spec, request.exog, prediction.predicted.index)
     ax, lines = axes(ax), []
     styles = zip(labels, itertools.cycle(COLOURS), itertools.cycle(DASHES))
     for (label, colour, dashes), curve, lower, upper in zip(styles, *values, strict=True):
@@ -72,36 +56,41 @@ def plot_survival(
     legend(ax, [*lines, *_band_key(values[1], alpha)], below=True)
     condition = f", given none by {given:g}" if isinstance(given, int | float) else ""
     ax.set(xlim=(0, times[-1]), ylim=(0, None if which == "cumhaz" else 1.02))
-    ax.set(xlabel=f"Time ({literal(problem.outcome.time_name)})", ylabel=_CURVES[which] + condition)
+    ax.set(xlabel=f"Time ({literal(fit.spec.response[0])})", ylabel=_CURVES[which] + condition)
     return finished(ax)
 
 
-def _spread_of_risk(results: "Judging", problem: Problem, given: Any) -> tuple[Patients, list[str]]:
+def _spread_of_risk(fit: CureFit, request: Request) -> tuple[Request, list[str]]:
+    problem = fit.problem
     rows, latency, incidence = problem.rows, problem.latency.columns, problem.incidence.columns
     times = np.quantile(rows.time[rows.event > 0], [0.25, 0.5, 0.75, 1.0])
-    risk = -results.predict(None, "survival", times).to_numpy().mean(axis=1)[rows.source]
+    risk = (
+        -fit.predict(Request(None, None, "survival", times, None))
+        .to_numpy()
+        .mean(axis=1)[rows.source]
+    )
     order = np.argsort(risk)
     reached = rows.weight[order].cumsum()
     chosen = rows.source[order[reached.searchsorted(np.array(_PERCENTILES) / 100 * reached[-1])]]
     labels = [f"Patient at the {percent}th percentile of risk" for percent in _PERCENTILES]
     if incidence.design is not None:
-        return Patients(pd.DataFrame(problem.frame.columns).iloc[chosen], None, given), labels
+        return request._replace(exog=pd.DataFrame(problem.frame.columns).iloc[chosen]), labels
     x, z = (
         pd.DataFrame(part.matrix[chosen], columns=part.names).reindex(
             columns=part.offered, fill_value=0.0
         )
         for part in (latency, incidence)
     )
-    return Patients(x, z, given), labels
+    return request._replace(exog=x, exog_incidence=z), labels
 
 
-def _patient_labels(problem: Problem, exog: Any, index: pd.Index) -> list[str]:
+def _patient_labels(spec: Specification, exog: Any, index: pd.Index) -> list[str]:
     """The index if it is text; else the values in which the patients differ, if those are few."""
     if index.dtype.kind == "O":
         return [str(label) for label in index]
-    if problem.incidence.columns.design is not None:
+    if spec.incidence.columns.design is not None:
         table = as_dataframe(exog)
-        parts = problem.incidence.columns, problem.latency.columns
+        parts = spec.incidence.columns, spec.latency.columns
         used = {name for part in parts for e in part.expressions for name in e.columns}
         names = [n for n in table if n in used and (len(table) == 1 or table[n].nunique() > 1)]
         if 0 < len(names) <= _MOST_NAMED:
@@ -135,10 +124,10 @@ class Slice(NamedTuple):
         return cls(variables, names, table.join(pd.DataFrame(held, table.index)), held)
 
 
-def plot_cure(results: "Judging", cut: Slice, which: str, alpha: float, ax: Axes | None) -> Figure:
+def plot_cure(fit: CureFit, cut: Slice, which: str, alpha: float, ax: Axes | None) -> Figure:
     """Curves, points or a surface, as the variables are continuous or not."""
     check_choice("which", which, _PROBABILITIES)
-    prediction = results.get_prediction(which=which, **cut.variables.argument(cut.table))
+    prediction = get_prediction(fit, cut.variables.request(cut.table, which))
     size = cut.table[cut.names[-1]].nunique()
     values = np.array([prediction.predicted, *prediction.limits(alpha)]).reshape(3, -1, size)
     if len(cut.names) == 1 or cut.variables.is_discrete(cut.names[0]):

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
@@ -9,6 +10,7 @@ from scipy import linalg, special
 
 from _modelkit.numerics.compiled import Floats
 from _modelkit.results.comparison import check_same_rows, comparison_table, spans
+from _modelkit.results.hypotheses import least_statistic
 from curetree.design.columns import Columns
 from curetree.fitting.problem import Problem
 from curetree.results.cure import MixtureCureResults
@@ -40,8 +42,8 @@ def compare(*results: MixtureCureResults) -> pd.DataFrame:
                 f"Fit {number} maximises no likelihood, as its incidence is learned or its latency "
                 "is aft(), so it has no criteria. Compare it by cross_validate()."
             )
-        _check_rows(results[0].model.problem, fit.model.problem)
-    chosen = all(fit.model.tail == "auto" for fit in results)
+        _check_rows(results[0].record.problem, fit.record.problem)
+    chosen = all(fit.record.spec.tail == "auto" for fit in results)
     if chosen and len({fit.tail for fit in results}) > 1:
         results = tuple(fit if fit.tail == "power" else _under_power(fit) for fit in results)
     for fit in results:
@@ -49,9 +51,9 @@ def compare(*results: MixtureCureResults) -> pd.DataFrame:
     table = comparison_table(results, _objection)
     for place, pair in enumerate(itertools.pairwise(results), 1):
         smaller, larger = sorted(pair, key=lambda fit: fit.n_params)
-        if larger._sensitivity is not None and not np.isnan(table.pvalue.iloc[place]):
-            contrasts = _restriction(smaller.model.problem, larger.model.problem)
-            chi2 = larger._least_statistic(contrasts, np.zeros(len(contrasts)))
+        if larger.record.rivals and not np.isnan(table.pvalue.iloc[place]):
+            contrasts = _restriction(smaller.record.problem, larger.record.problem)
+            chi2 = least_statistic(larger.record, contrasts, np.zeros(len(contrasts)))
             if chi2 < table.chi2.iloc[place]:
                 test = chi2, len(contrasts), special.chdtrc(len(contrasts), chi2)
                 table.iloc[place, -4:] = [*test, "allows for short follow-up"]
@@ -60,11 +62,10 @@ def compare(*results: MixtureCureResults) -> pd.DataFrame:
 
 
 def _under_power(fit: MixtureCureResults) -> MixtureCureResults:
-    model = copy.copy(fit.model)
-    latency = copy.copy(model.problem.latency)
-    model.tail = latency.tail = "power"
-    model.problem = model.problem._replace(latency=latency)
-    return model.fit()
+    problem, build = fit.record.problem, cast(Any, type(fit.model))
+    spec, latency = problem.spec._replace(tail="power"), copy.copy(problem.latency)
+    latency.tail = "power"
+    return build(problem._replace(spec=spec, latency=latency)).fit()
 
 
 def _follow_up(problem: Problem) -> pd.DataFrame:
@@ -88,7 +89,7 @@ def _check_rows(one: Problem, other: Problem) -> None:
 
 
 def _check_likelihood(one: MixtureCureResults, other: MixtureCureResults) -> None:
-    first, second = one.model.problem, other.model.problem
+    first, second = one.record.problem, other.record.problem
     if (one.tail == "parametric") != (other.tail == "parametric"):
         raise ValueError(
             "A Cox latency's likelihood holds jumps and a parametric one's holds densities, so "
@@ -100,7 +101,7 @@ def _check_likelihood(one: MixtureCureResults, other: MixtureCureResults) -> Non
             "likelihoods cannot be compared. Give both one tail, as by update(tail='power')."
         )
     if one.tail != "parametric" and (
-        first.latency.ties != second.latency.ties
+        vars(first.latency)["ties"] != vars(second.latency)["ties"]
         or not np.array_equal(_strata(first), _strata(second))
     ):
         raise ValueError(
@@ -117,7 +118,7 @@ def _strata(problem: Problem) -> Floats:
 
 
 def _objection(smaller: MixtureCureResults, larger: MixtureCureResults) -> str | None:
-    small, large = smaller.model.problem, larger.model.problem
+    small, large = smaller.record.problem, larger.record.problem
     if not (small.incidence.is_regression and large.incidence.is_regression):
         return "the data chose the incidence's form"
     if smaller.path is not None or larger.path is not None:
@@ -126,8 +127,8 @@ def _objection(smaller: MixtureCureResults, larger: MixtureCureResults) -> str |
         return "a coefficient is infinite"
     one_rate = small.incidence.columns.has_intercept and len(small.incidence.columns.names) == 1
     nested = (
-        (one_rate or small.incidence.title == large.incidence.title)
-        and small.latency.title == large.latency.title
+        (one_rate or small.spec.incidence.kind == large.spec.incidence.kind)
+        and small.spec.latency.kind == large.spec.latency.kind
         and spans(_matrix(large, large.incidence.columns), _matrix(small, small.incidence.columns))
         and spans(_latency_matrix(large), _latency_matrix(small))
     )

@@ -1,47 +1,59 @@
 """The results of a mixture cure model."""
 
 import math
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pandas as pd
-from scipy import special
-from statsmodels.tools.sm_exceptions import PerfectSeparationWarning
 
-from _modelkit.arguments import check_alpha
-from _modelkit.design.collinearity import Aliases
+from _modelkit.arguments import check_choice
 from _modelkit.design.inherited import check_keywords
-from _modelkit.design.matrix import Design
+from _modelkit.design.model import Model
 from _modelkit.design.table import caller_scope
-from _modelkit.numerics.resampling import resample, t_multiplier
+from _modelkit.results.base import Results, check_removal, restore
 from _modelkit.results.intervals import Prediction
 from _modelkit.results.summary import Report
-from curetree.design.tails import tail_name, tail_of
+from _modelkit.saving.archive import FilePath
+from curetree import diagnostics, plateau, saving
+from curetree.design.tails import tail_of
 from curetree.design.updating import updated_formula
 from curetree.fitting import selection
-from curetree.fitting.problem import Problem, Solution
-from curetree.incidence.learned import Learned
 from curetree.inference import intervals, prediction, simulation
-from curetree.inference.bootstrap import Refit
-from curetree.inference.sensitivity import assess
-from curetree.latency.extrapolation import extrapolate
-from curetree.likelihood import uncertainty
-from curetree.likelihood.parts import Fit, Parts
-from curetree.results import notes
-from curetree.results import summary as report
-from curetree.results.hypotheses import SensitiveResults
-from curetree.results.judging import Judging
+from curetree.inference.bootstrap import bootstrap
+from curetree.inference.effects import Variables
+from curetree.inference.fitted import CureFit
+from curetree.results.summary import summarise
+from curetree.results.tabulating import tabulate
 
 if TYPE_CHECKING:
-    from curetree.model import MixtureCure
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
-_CURE_FRACTION = "cure_fraction"
+
+def load(
+    path: FilePath, *, functions: Mapping[str, Any] | None = None, trusted: Iterable[str] = ()
+) -> "MixtureCureResults":
+    """Open results that `save` wrote, in this release or any earlier one.
+
+    Parameters
+    ----------
+    path : str or pathlib.Path
+    functions : dict, optional
+        Your own functions that the formula used, by name. The file holds no code.
+    trusted : list of str
+        Terms of the formula that may run although they use more than the known functions, and
+        the full names of further types that a `learner` may be built from.
+
+    Returns
+    -------
+    MixtureCureResults
+    """
+    return restore(saving.FILES.load(path, functions, trusted))
 
 
-class MixtureCureResults(Judging, SensitiveResults):
-    """A fitted mixture cure model.
+class MixtureCureResults(Results):
+    """A fitted mixture cure model. Each plot draws on `ax` if given, and returns the figure.
 
     Attributes
     ----------
@@ -61,62 +73,21 @@ class MixtureCureResults(Judging, SensitiveResults):
         no standard errors.
     """
 
-    _package = "curetree"
+    record: CureFit
+    load = staticmethod(load)
+    _tabulate = staticmethod(tabulate)
+    _without_rows = staticmethod(saving.without_rows)
 
-    def __init__(self, model: "MixtureCure", solution: Solution) -> None:
-        problem, (estimate, names, units, tree) = model.problem, solution
-        self._problem: Problem = problem
-        self._fit, self._units = estimate.fit, units
-        self._path = path = estimate.path
-        self._is_learned = isinstance(estimate.fit.incidence, Learned)
-        self._refits: list[Parts] = []
-        self._spread = spread = uncertainty.invert_information(estimate)
-        has_likelihood = problem.latency.has_likelihood
-        has_errors = has_likelihood and path is None and not self._is_learned
-        if not has_errors:
-            self._spread = spread = spread.without_errors()
-        self._sensitivity = assess(problem, estimate, spread, units)
-        other_maximum = estimate.rival and {
-            "llf": estimate.rival.posterior.loglik,
-            "cure_fraction": uncertainty.cure_fraction(problem.rows, estimate.rival),
-        }
-        conditional = "" if tree is None else ", given the tree"
-        n_params: float = len(names) - (0 if path is None else int(path.dropped.sum()))
-        n_params = math.nan if self._is_learned else n_params
-        constants = (tree is not None or problem.incidence.columns.has_intercept) + len(
-            problem.latency.not_ratios
-        )
-        super().__init__(
-            model,
-            pd.Series(units @ estimate.params, pd.Index(names, dtype=str)),
-            spread.covariance(units),
-            cov_type="observed information" + conditional if has_errors else notes.NO_ERRORS,
-            llf=estimate.fit.posterior.loglik if has_likelihood else math.nan,
-            nobs=int(problem.rows.weight.sum()),
-            n_params=n_params,
-            df_model=n_params - constants,
-            converged=estimate.converged,
-            fit_history={
-                "iterations": len(estimate.objectives) - 1,
-                "objective": estimate.objectives,
-                "score": pd.Series(np.linalg.solve(units.T, estimate.score), names),
-                "other_maximum": other_maximum,
-            },
-        )
-        self.tree, self.tail = tree, tail_name(estimate.fit)
-        self.cure_fraction = uncertainty.cure_fraction(problem.rows, estimate.fit)
-        self.cure_fraction_se = uncertainty.cure_fraction_error(problem.rows, estimate.fit, spread)
-        self.unsettled = list(self.params.index[spread.unsettled(units)])
-        if self.unsettled:
-            note = notes.unsettled_note(self.unsettled)
-            warnings.warn(note, PerfectSeparationWarning, stacklevel=3)
-        if doubt := notes.unidentified_note(self) or notes.maximum_note(self):
-            warnings.warn(doubt, notes.FollowUpWarning, stacklevel=3)
+    def __init__(self, model: Model, record: CureFit) -> None:
+        super().__init__(model, record)
+        own = record.estimates
+        self.tree, self.tail, self.unsettled = own.tree, own.tail, own.unsettled
+        self.cure_fraction, self.cure_fraction_se = own.cure_fraction, own.cure_fraction_se
 
     @property
     def tail_power(self) -> float:
         """Under the power tail, k in H₀(t) = H₀(τ) · (t / τ)ᵏ after the last event τ; else NaN."""
-        return tail_of(self._fit).power or math.nan
+        return tail_of(self.record.estimates.parts).power or math.nan
 
     @property
     def incidence_params(self) -> pd.Series:
@@ -131,35 +102,38 @@ class MixtureCureResults(Judging, SensitiveResults):
     @property
     def selected(self) -> list[str] | None:
         """For a penalized fit, the penalized entries of `params` that are not 0."""
-        path = self._path
+        path = self.record.estimates.path
         return None if path is None else list(self.params.index[path.penalized & ~path.dropped])
 
     @property
     def selection_frequency(self) -> pd.Series | None:
         """After `bootstrap` of a penalized fit, the share of resamples that kept each candidate."""
-        if self._path is None or self.replicates is None:
+        if (path := self.record.estimates.path) is None or self.replicates is None:
             return None
-        candidates = self.replicates.columns.intersection(self.params.index[self._path.penalized])
+        candidates = self.replicates.columns.intersection(self.params.index[path.penalized])
         return (self.replicates[candidates] != 0).mean().rename("selection_frequency")
 
     @property
     def path(self) -> pd.DataFrame | None:
         """For a penalized fit, one row for each point of the path."""
-        return None if self._path is None else selection.path_table(self._path)
+        path = self.record.estimates.path
+        return None if path is None else selection.path_table(path)
 
     @property
     def path_params(self) -> pd.DataFrame | None:
         """For a penalized fit, `params` at each point of the path."""
-        if self._path is None:
+        if (path := self.record.estimates.path) is None:
             return None
-        return pd.DataFrame(self._path.params @ self._units.T, columns=self.params.index)
+        units = self.record.spec.units(self.record.n_incidence)
+        return pd.DataFrame(units.of_params(path.params.T).T, columns=self.params.index)
 
     @property
     def posterior_uncured(self) -> pd.Series:
         """Each fitted row's probability of being uncured, given its follow-up: 1 for an event."""
-        uncured = np.empty(len(self._problem.frame))
-        uncured[self._problem.rows.source] = self._fit.posterior.uncured
-        return pd.Series(uncured, self._problem.frame.index, name="posterior_uncured")
+        problem = self.record.problem
+        uncured = np.empty(len(problem.frame))
+        uncured[problem.rows.source] = self.record.on_rows.posterior.uncured
+        return pd.Series(uncured, problem.frame.index, name="posterior_uncured")
 
     @property
     def baseline_survival(self) -> pd.Series | pd.DataFrame:
@@ -167,7 +141,7 @@ class MixtureCureResults(Judging, SensitiveResults):
 
         With strata, it has a column for each.
         """
-        return prediction.baseline_survival(self._problem, self._fit)
+        return prediction.baseline_survival(self.record.spec, self.record.estimates.parts)
 
     @property
     def icq(self) -> float:
@@ -175,9 +149,7 @@ class MixtureCureResults(Judging, SensitiveResults):
 
         It is `bic` plus twice the entropy of who is cured, so it favours models that tell.
         """
-        uncured = self._fit.posterior.uncured
-        entropy = self._problem.rows.weight @ (special.entr(uncured) + special.entr(1 - uncured))
-        return self.bic + 2 * float(entropy)
+        return self.record.estimates.icq
 
     def cure_fraction_conf_int(self, alpha: float = 0.05) -> tuple[float, float]:
         """Limits for `cure_fraction`: normal on the logit scale, from `cure_fraction_se`.
@@ -185,17 +157,7 @@ class MixtureCureResults(Judging, SensitiveResults):
         Where follow-up is short, they reach as far as those of the profile likelihood with the
         hazard going on after the last event. The lower one is 0 if nobody need be cured.
         """
-        check_alpha(alpha)
-        fraction, sensitivity, limits = self.cure_fraction, self._sensitivity, np.full(2, np.nan)
-        if 1e-6 < fraction < 1 - 1e-6:
-            multiplier = t_multiplier(len(self._refits) or math.inf, alpha)
-            margin = multiplier * self.cure_fraction_se / (fraction * (1 - fraction))
-            limits = special.expit(special.logit(fraction) + np.array([-margin, margin]))
-        if sensitivity is not None and self.cov_type != notes.NO_ERRORS:
-            own = [fraction] if sensitivity.alone and not self._refits else limits
-            limits = np.append(own, sensitivity.cure_limits(alpha))
-            limits = np.array([np.nanmin(limits), np.nanmax(limits)])
-        return float(limits[0]), float(limits[1])
+        return self.record.cure_limits(alpha)
 
     def predict(
         self,
@@ -232,8 +194,7 @@ class MixtureCureResults(Judging, SensitiveResults):
             column for each time.
         """
         check_keywords("predict", keywords)
-        request = prediction.Request(exog, exog_incidence, which, times, given)
-        return prediction.predict(self._problem, self._fit, request)
+        return self.record.predict(prediction.Request(exog, exog_incidence, which, times, given))
 
     def get_prediction(
         self,
@@ -262,17 +223,7 @@ class MixtureCureResults(Judging, SensitiveResults):
             With `predicted`, `se`, `limits(alpha)` and `summary_frame(alpha)`.
         """
         request = prediction.Request(exog, exog_incidence, which, times, given)
-        query, fit = prediction.read(self._problem, request), self._fit
-        errors = self._errors(query)
-        if self._sensitivity is not None and self.cov_type != notes.NO_ERRORS:
-            rows, resampled = self._problem.rows, bool(self._refits)
-            errors = intervals.with_others(query, rows, fit, errors, self._sensitivity, resampled)
-        if not self._problem.incidence.is_regression and query.z is not None:
-            errors = self._for_flexible(query, errors)
-        errors = intervals.before_first_event(query, fit, errors)
-        last = self._problem.event_times[-1]
-        errors = intervals.past_zero_tail(query, fit, errors, self._under_power_tail, last)
-        return intervals.assemble(query, fit, self._spread, errors, self.cov_type)
+        return intervals.get_prediction(self.record, request)
 
     def bootstrap(
         self,
@@ -301,22 +252,8 @@ class MixtureCureResults(Judging, SensitiveResults):
             are in `replicates`, and for `get_prediction`. A tree's own parameters have none: each
             tree is different.
         """
-        skipped = 0 if self.tree is None else len(self.incidence_params)
-        wanted = ~self.params.index.isin(self.unsettled)
-        wanted[:skipped] = False
-        twice = bool(self.fit_history.get("other_maximum"))
-        refit = Refit(self._problem, self._units[wanted, skipped:], tail_of(self._fit), twice)
-        values, failures = resample(refit, n, rng=rng, n_jobs=n_jobs, progress=progress)
-        replicates = pd.DataFrame(
-            np.array([replicate.values for replicate in values.values()]),
-            pd.Index(values, name="resample"),
-            [*self.params.index[wanted], _CURE_FRACTION],
-        )
-        regrown = "" if self.tree is None else ", tree regrown"
-        resampled = self._with_replicates(replicates, failures, "bootstrap" + regrown)
-        resampled.cure_fraction_se = float(replicates[_CURE_FRACTION].std())
-        resampled._refits = [replicate.parts for replicate in values.values()]
-        return resampled
+        record = bootstrap(self.record, n, rng=rng, n_jobs=n_jobs, progress=progress)
+        return type(self)(self.model, record)
 
     def simulate(self, n: int = 1, rng: Any = None) -> pd.DataFrame:
         """Draw new follow-up for the fitted patients from the fit.
@@ -337,7 +274,8 @@ class MixtureCureResults(Judging, SensitiveResults):
             `time`, `event` and `cured`, indexed by simulation and then by the fitted rows, so that
             `.loc[0]` is the first data set. A row appears as often as `freq_weights` says.
         """
-        return simulation.simulate(self._problem, self._fit, n, np.random.default_rng(rng))
+        fit = self.record
+        return simulation.simulate(fit.problem, fit.on_rows, n, np.random.default_rng(rng))
 
     def update(
         self, formula: str = ". ~ .", *, rng: Any = None, eval_env: Any = 0, **changes: Any
@@ -374,52 +312,218 @@ class MixtureCureResults(Judging, SensitiveResults):
         alpha : float
             One minus the coverage of the intervals.
         """
-        return report.summarise(self, alpha)
+        return summarise(self.record, alpha)
 
-    def _errors(self, query: prediction.Query) -> intervals.Errors:
-        if self._refits:
-            return intervals.from_resamples(query, self._refits)
-        return intervals.by_delta_method(query, self._problem.rows, self._fit, self._spread)
+    def save(self, path: FilePath, *, rows: bool = False, remove_data: bool | None = None) -> None:
+        """Write a file of plain data, which `load` opens in this and every later release.
 
-    def _for_flexible(self, query: prediction.Query, errors: intervals.Errors) -> intervals.Errors:
-        plain = query._replace(which="uncured", x=None, given=None, times=None)
-        of_uncured = [intervals.by_delta_method(plain, self._problem.rows, self._fit, self._spread)]
-        of_uncured += [self._errors(plain)] if self._refits else []
-        return intervals.reaching_certainty(query, self._fit, errors, [e.se for e in of_uncured])
+        A failure leaves any earlier file at `path` whole.
 
-    def _under_power_tail(self, query: prediction.Query) -> intervals.Errors | None:
-        """The errors of the same fit with its hazard going on, if it has any and may do that."""
-        problem, fit = self._problem, self._fit
-        if problem.latency.tail != "auto" or not self._spread.has_errors:
-            return None
-        estimate = extrapolate(problem.rows, fit)
-        spread = uncertainty.invert_information(estimate)
-        return intervals.by_delta_method(query, problem.rows, estimate.fit, spread)
+        Parameters
+        ----------
+        path : str or pathlib.Path
+        rows : bool
+            Keep the patients' rows too, for resampling, residuals and plots of the data.
+        remove_data : bool, optional
+            statsmodels' name for the opposite of `rows`. Only `rows=True` keeps them.
+        """
+        check_removal(rows, remove_data)
+        saving.FILES.save(path, saving.describe(self.record, rows))
 
-    def _best_supported(self) -> list[Fit]:
-        """The profile's fit with the fewest cured that the data support as well as any."""
-        others = self._sensitivity
-        return [others.summit] if others is not None and others.is_profile else []
+    def roc(
+        self,
+        method: str = "crossfit",
+        cv: int = 5,
+        rng: Any = None,
+        *,
+        horizon: float | None = None,
+        n_jobs: int | None = None,
+        progress: bool | None = None,
+    ) -> diagnostics.ROC:
+        """The ROC curve of the probability of being uncured.
 
-    def _designs(self) -> Mapping[str, Design]:
-        parts = {"latency:": self._problem.latency.columns}
-        if self._problem.incidence.is_regression:
-            parts["incidence:"] = self._problem.incidence.columns
-        return {prefix: part.design for prefix, part in parts.items() if part.design is not None}
+        Parameters
+        ----------
+        method : {"crossfit", "paper"}
+            `"crossfit"` scores each patient by a fit to the other folds, against what was seen: an
+            event by `horizon`, or none. `"paper"` follows Aselisewine and Pal, and scores the fit
+            against cure statuses imputed from itself, which flatters even pure noise.
+        cv, rng, horizon, n_jobs, progress
+            As in `cross_validate`.
 
-    def _aliases(self) -> Sequence[Aliases]:
-        parts = self._problem.incidence.columns, self._problem.latency.columns
-        return [part.relations.aliases for part in parts if part.relations is not None]
+        Returns
+        -------
+        ROC
+            With `auc`, `auc_se` and `curve`.
+        """
+        check_choice("method", method, ("crossfit", "paper"))
+        if method == "paper":
+            return diagnostics.circular_roc(self.record.problem.rows, self.record.on_rows)
+        folding = diagnostics.Folding(cv, rng, horizon, n_jobs, progress)
+        return diagnostics.crossfitted_roc(self.record.problem, folding)
+
+    def followup_test(self) -> plateau.FollowUpTest:
+        """Test whether follow-up is long enough to tell cure from a late event.
+
+        It uses the times and events alone. A small `pvalue` is evidence that follow-up suffices.
+        """
+        return plateau.followup_test(self.record.problem.rows)
+
+    def check_ph(self) -> pd.DataFrame:
+        """Test proportional hazards among the uncured, against a drift with the rank of time.
+
+        Returns
+        -------
+        pandas.DataFrame
+            `chi2`, `df` and `pvalue` for each term of a Cox latency, and for all in `GLOBAL`. A
+            small `pvalue` means that the hazard ratio changes over time: try `strata()` or `aft()`.
+        """
+        return diagnostics.check_ph(self.record)
+
+    def importance(self) -> pd.Series:
+        """How far each variable moves the probability of cure, largest first.
+
+        It is the standard deviation of a patient's cure probability as that variable alone ranges
+        over its observed values, as a root mean square over patients. Interactions count, and a
+        variable that the fit does not use has 0. It describes the fit, and is not a test.
+        """
+        return Variables(self.record).importance()
+
+    def partial_dependence(self, *names: str, grid: Mapping[str, Any] | None = None) -> pd.Series:
+        """The mean probability of cure, had every patient the same values of some variables.
+
+        Parameters
+        ----------
+        *names : str
+            Columns of the data that the incidence uses.
+        grid : dict, optional
+            Values for any of them. By default every level, or the 1st to the 99th percentile.
+
+        Returns
+        -------
+        pandas.Series
+            Indexed by the values. For two variables, `.unstack()` makes a table.
+        """
+        return Variables(self.record).partial_dependence(names, grid or {})
+
+    def plot_tree(self, ax: "Axes | None" = None) -> "Figure":
+        """Draw the tree's rules, with each leaf's size and cure rate.
+
+        A new figure is as large as the tree needs. On an `ax` too small to read it, the details
+        within leaves are left out, and then the deepest splits.
+        """
+        if self.tree is None:
+            raise ValueError("This model has no tree. Fit one with '~ tree(...) | ...'.")
+        from curetree.plots.tree import draw_tree
+
+        return draw_tree(self.tree, ax)
+
+    def plot_fit(self, ax: "Axes | None" = None, by: Any = None) -> "Figure":
+        """Draw the mean fitted survival over the Kaplan–Meier curve.
+
+        Parameters
+        ----------
+        by : str or array_like, optional
+            One pair of curves for each group: a column of the formula, or a label for each row.
+        """
+        from curetree.plots.fit import plot_fit
+
+        return plot_fit(self.record.problem, self.record.on_rows, ax, by)
+
+    def plot_survival(
+        self,
+        exog: Any = None,
+        which: str = "survival",
+        given: Any = None,
+        *,
+        exog_incidence: Any = None,
+        alpha: float = 0.05,
+        ax: "Axes | None" = None,
+    ) -> "Figure":
+        """Draw the curves of a few patients, with pointwise bands.
+
+        Parameters
+        ----------
+        exog : DataFrame or dict, optional
+            Up to 12 patients, labelled by the index if it is text, and otherwise by their values.
+            By default, the fitted patients at the 10th, 50th and 90th percentiles of risk.
+        which : {"survival", "latency", "cumhaz"}
+        given, exog_incidence
+            As in `predict`.
+        alpha : float
+            One minus the coverage of the bands.
+        """
+        from curetree.plots.predictions import plot_survival
+
+        request = prediction.Request(exog, exog_incidence, which, None, given)
+        return plot_survival(self.record, request, alpha, ax)
+
+    def plot_cure(
+        self,
+        *names: str,
+        at: Mapping[str, Any] | None = None,
+        which: str = "cure",
+        alpha: float = 0.05,
+        ax: "Axes | None" = None,
+    ) -> "Figure":
+        """Draw the probability of cure against one or two variables, with pointwise bands.
+
+        Parameters
+        ----------
+        *names : str
+            One gives a curve, or points for levels. A second with few values gives a curve for
+            each. Two continuous ones give a surface between its limits, or a contour map if `ax`
+            is flat. By default, the two most important.
+        at : dict, optional
+            Values of the other variables; by default their medians and commonest levels.
+        which : {"cure", "uncured"}
+        alpha : float
+            One minus the coverage of the bands. They are left out if the fit has no errors.
+        """
+        from curetree.plots.predictions import Slice, plot_cure
+
+        return plot_cure(
+            self.record, Slice.of(Variables(self.record), names, at or {}), which, alpha, ax
+        )
+
+    def plot_roc(self, ax: "Axes | None" = None, **options: Any) -> "Figure":
+        """Draw `roc(**options)`."""
+        from curetree.plots.validation import plot_roc
+
+        return plot_roc(self.roc(**options), ax)
+
+    def plot_importance(self, ax: "Axes | None" = None, top: int = 20) -> "Figure":
+        """Draw the `top` largest values of `importance()`."""
+        from curetree.plots.validation import plot_importance
+
+        return plot_importance(self.importance().head(top), ax)
+
+    def plot_calibration(
+        self,
+        ax: "Axes | None" = None,
+        groups: int = 5,
+        cv: int = 5,
+        rng: Any = None,
+        *,
+        horizon: float | None = None,
+        n_jobs: int | None = None,
+        progress: bool | None = None,
+    ) -> "Figure":
+        """Draw the observed against the held-out predicted risk of an event by `horizon`.
+
+        Parameters
+        ----------
+        groups : int
+            The number of equal groups by predicted risk, each with its Kaplan–Meier estimate.
+        cv, rng, horizon, n_jobs, progress
+            As in `cross_validate`.
+        """
+        from curetree.plots.validation import plot_calibration
+
+        folding = diagnostics.Folding(cv, rng, horizon, n_jobs, progress)
+        table, horizon = diagnostics.calibration(self.record.problem, folding, groups)
+        return plot_calibration(table, horizon, ax)
 
     def _part(self, prefix: str) -> pd.Series:
         part = self.params[self.params.index.str.startswith(prefix)]
         return part.set_axis(part.index.str.removeprefix(prefix))
-
-    def _coefficient_names(self) -> list[str]:
-        latency = [f"latency:{name}" for name in self._problem.latency.names]
-        return [*(self.params.index if self._problem.incidence.is_regression else latency)]
-
-    def _term_columns(self) -> Mapping[str, Sequence[str]]:
-        incidence, latency = self._problem.incidence, self._problem.latency
-        terms = incidence.columns.term_columns("incidence") if incidence.is_regression else {}
-        return terms | latency.columns.term_columns("latency")

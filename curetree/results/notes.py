@@ -1,21 +1,17 @@
 """What changes how a fit is read, gravest first."""
 
+import warnings
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+
+from statsmodels.tools.sm_exceptions import ConvergenceWarning, PerfectSeparationWarning
 
 from _modelkit.design.collinearity import left_out_note
-from _modelkit.survival.followup import FollowUp
-from _modelkit.survival.kaplan_meier import kaplan_meier
+from _modelkit.results.notes import NOT_CONVERGED, loss_notes
 from curetree.fitting.selection import selection_notes
-from curetree.plateau import followup_test
-
-if TYPE_CHECKING:
-    from curetree.results.cure import MixtureCureResults
-
-NO_ERRORS = "none: use bootstrap()"
+from curetree.inference.fitted import CureFit
+from curetree.plateau import insufficiency_note
 
 _FEW_EVENTS_A_PARAMETER = 5
-_LATE_SHARE = 0.1  # of the fall of the Kaplan–Meier curve, in the second half of follow-up
 _VISIBLE_GAIN = 0.01  # in the log-likelihood, as it is printed
 _FAR_FROM_PLATEAU = 0.05  # in the cure fraction
 
@@ -24,8 +20,44 @@ class FollowUpWarning(UserWarning):
     """Follow-up is too short to tell cure from a late event."""
 
 
-def unsettled_note(names: list[str]) -> str:
-    """What a warning and a summary say of parameters with no finite estimate."""
+def warn_of_doubts(fit: CureFit) -> None:
+    """What a new fit says without being asked."""
+    if not fit.estimates.converged:
+        warnings.warn(NOT_CONVERGED, ConvergenceWarning, stacklevel=3)
+    if unsettled := fit.estimates.unsettled:
+        warnings.warn(_unsettled(unsettled), PerfectSeparationWarning, stacklevel=3)
+    if doubt := _unidentified(fit) or _higher_maximum(fit):
+        warnings.warn(doubt, FollowUpWarning, stacklevel=3)
+
+
+def summary_notes(fit: CureFit) -> list[str]:
+    own = fit.estimates
+    if own.recovered_notes is not None:
+        return own.recovered_notes
+    return [*filter(None, _doubts(fit)), *fit.spec.notes, *(own.tree.notes if own.tree else [])]
+
+
+def _doubts(fit: CureFit) -> Iterator[str | None]:
+    spec, own, events = fit.spec, fit.estimates, fit.observed.n_events
+    if not own.converged:
+        yield NOT_CONVERGED
+    if own.unsettled:
+        yield _unsettled(own.unsettled)
+    yield _unidentified(fit) or _follow_up(fit)
+    yield _higher_maximum(fit)
+    if events < _FEW_EVENTS_A_PARAMETER * own.df_model:
+        yield (
+            f"There are only {events} events for {own.df_model} parameters, so the "
+            "estimates may be exaggerated and the intervals inexact."
+        )
+    if left_out := [*spec.incidence.columns.left_out, *spec.latency.columns.left_out]:
+        yield left_out_note(left_out)
+    if own.path is not None:
+        yield from selection_notes(spec, own.path, own.replicates is not None)
+    yield from loss_notes(fit)
+
+
+def _unsettled(names: list[str]) -> str:
     return (
         f"The data give no finite estimate of {', '.join(names)}. Usually a subgroup has no "
         "events, or nobody in it was followed beyond the last event. Such a value only shows where "
@@ -33,12 +65,12 @@ def unsettled_note(names: list[str]) -> str:
     )
 
 
-def unidentified_note(results: "MixtureCureResults") -> str | None:
-    """What a warning and a summary say if cure cannot be told from a late event at all."""
-    rows, others = results._problem.rows, results._sensitivity
-    if rows.time[rows.event > 0][-1] == rows.time[-1] and results.tail != "parametric":
+def _unidentified(fit: CureFit) -> str | None:
+    """If cure cannot be told from a late event at all."""
+    others = fit.estimates.sensitivity
+    if fit.observed.ends_in_event and fit.estimates.tail != "parametric":
         cause = "nobody was followed beyond the last event"
-    elif others and others.cure_limits(0.05)[0] == 0 and _still_falls(rows):
+    elif others and others.cure_limits(0.05)[0] == 0 and fit.observed.still_falls:
         cause = "the data fit as well if nobody is cured and the hazard goes on as it was going"
     else:
         return None
@@ -48,19 +80,12 @@ def unidentified_note(results: "MixtureCureResults") -> str | None:
     ) + " Intervals and p-values allow for this; std err and z do not." * bool(others)
 
 
-def _still_falls(rows: FollowUp) -> bool:
-    """If not, the estimate is at least the level of a long and nearly flat stretch."""
-    curve = kaplan_meier(rows)
-    halfway = curve.survival[curve.time <= rows.time[-1] / 2].min(initial=1.0)
-    return bool(halfway - curve.survival[-1] > _LATE_SHARE * (1 - curve.survival[-1]))
-
-
-def maximum_note(results: "MixtureCureResults") -> str | None:
-    """What a warning and a summary say of a higher maximum that was passed over."""
-    other = results.fit_history.get("other_maximum")
-    if not other or other["llf"] < results.llf + _VISIBLE_GAIN:
+def _higher_maximum(fit: CureFit) -> str | None:
+    """If one was passed over."""
+    other = fit.estimates.fit_history.get("other_maximum")
+    if not other or other["llf"] < fit.estimates.llf + _VISIBLE_GAIN:
         return None
-    allowed = " The intervals allow for it." * (results._sensitivity is not None)
+    allowed = " The intervals allow for it." * (fit.estimates.sensitivity is not None)
     return (
         f"These estimates are a local maximum. The log-likelihood is higher ({other['llf']:.2f}) "
         f"at a cure fraction of {other['cure_fraction']:.3f}, where low hazards stand in for cure, "
@@ -68,55 +93,29 @@ def maximum_note(results: "MixtureCureResults") -> str | None:
     )
 
 
-def notes(results: "MixtureCureResults", plateau: float) -> Iterator[str]:
-    """`plateau` is the end of the Kaplan–Meier curve."""
-    problem, common = results._problem, results._common_notes()
-    failures = common[: not results.converged]
-    yield from failures
-    if results.unsettled:
-        yield unsettled_note(results.unsettled)
-    if follow_up := unidentified_note(results) or _follow_up(results, plateau):
-        yield follow_up
-    if rival := maximum_note(results):
-        yield rival
-    events = int(problem.rows.weight @ problem.rows.event)
-    if events < _FEW_EVENTS_A_PARAMETER * results.df_model:
-        yield (
-            f"There are only {events} events for {results.df_model} parameters, so the "
-            "estimates may be exaggerated and the intervals inexact."
-        )
-    if left_out := [*problem.incidence.columns.left_out, *problem.latency.columns.left_out]:
-        yield left_out_note(left_out)
-    if results._path is not None:
-        yield from selection_notes(problem, results._path, results.replicates is not None)
-    yield from common[len(failures) :]
-    yield from problem.outcome.notes
-    if results.tree is not None:
-        yield from results.tree.notes
-
-
-def _follow_up(results: "MixtureCureResults", plateau: float) -> str | None:
+def _follow_up(fit: CureFit) -> str | None:
     """One note at most, on how far the cure fraction rests on what follows the last event."""
-    problem, fraction, sensitivity = results._problem, results.cure_fraction, results._sensitivity
-    if problem.latency.tail == "auto" and results.tail == "power":
+    spec, observed = fit.spec, fit.observed
+    fraction, sensitivity = fit.estimates.cure_fraction, fit.estimates.sensitivity
+    if spec.tail == "auto" and fit.estimates.tail == "power":
         return (
             "The data reject the zero tail: it would call patients cured whose covariates say "
             "that they are slow to have an event. So the hazard goes on after the last event as "
             "it was going, and the cure fraction rests on that."
             + " A missing interaction can have the same effect: compare with tree()."
-            * problem.incidence.is_regression
+            * spec.incidence.is_regression
         )
-    if problem.latency.tail == "zero" and not (test := followup_test(problem.rows)).sufficient:
-        return f"{test.verdict} Under tail='zero' the intervals do not allow for that."
+    if spec.tail == "zero" and (doubt := insufficiency_note(observed.followup_pvalue)):
+        return f"{doubt} Under tail='zero' the intervals do not allow for that."
     if sensitivity is not None and sensitivity.is_profile:
         lower, upper = sensitivity.cure_limits(0.05)
-        assumption = " tail='zero' takes it that events stop." * (results.tail == "zero")
+        assumption = " tail='zero' takes it that events stop." * (fit.estimates.tail == "zero")
         if fraction - lower > upper - fraction + _FAR_FROM_PLATEAU:
             return (
                 f"Follow-up is short: if the hazard goes on as it was going, as few as {lower:.1%} "
                 "may be cured. All intervals and p-values allow for that." + assumption
             )
-    if (gap := abs(fraction - plateau)) > _FAR_FROM_PLATEAU and problem.rows.entry is None:
+    if (gap := abs(fraction - observed.plateau)) > _FAR_FROM_PLATEAU and not observed.is_delayed:
         return (
             f"The cure fraction is {gap:.2f} away from the end of the Kaplan-Meier curve, so it "
             "leans on the model as well as on the plateau. Check plot_fit()."

@@ -6,8 +6,8 @@ from typing import Any
 
 from _modelkit.design.labels import DesignLabels, Label, Wording
 from _modelkit.design.matrix import INTERCEPT
-from _modelkit.results.base import NOT_CONVERGED
 from _modelkit.results.journal import JournalTable
+from _modelkit.results.notes import NOT_CONVERGED
 from _modelkit.results.tabulating import (
     COEFFICIENT,
     Measure,
@@ -19,88 +19,82 @@ from _modelkit.results.tabulating import (
 )
 from curetree.design.columns import Columns
 from curetree.incidence.tree import Variable
-from curetree.results.cure import MixtureCureResults
+from curetree.inference.fitted import CureFit
+from curetree.results.notes import summary_notes
+from curetree.results.summary import ratio_name
 
 _ODDS = Measure("Odds ratio", True, "odds")
 _CURE = "Probability of cure"
-_EARLIER = {"hazard ratio": "earlier", "time ratio": "later"}
 
 
-def tabulate(results: MixtureCureResults, alpha: float, own: Any, digits: int) -> JournalTable:
+def tabulate(fit: CureFit, alpha: float, own: Any, digits: int) -> JournalTable:
     """`own` has the user's labels."""
-    wording, sheet = Wording(own), Sheet(results, alpha, digits)
-    incidence, latency, summary = (
-        results._problem.incidence,
-        results._problem.latency,
-        results.summary(),
-    )
-    labels, words = _labels(results, wording)
-    meaning, all_ratios = [], incidence.title == "logistic"
-    # A file without rows knows its events from its summary alone.
-    facts = {a: b for line in summary.tables[0].cells for a, b in (line[:2], line[2:])}
-    sizes = f"{counted(results.nobs, 'patient')}; {facts['Events:']} events."
-    limits = results.cure_fraction_conf_int(sheet.alpha)
-    fraction, has_limits = _percent(results.cure_fraction, sheet), not math.isnan(sum(limits))
+    wording, sheet = Wording(own), Sheet(fit, alpha, digits)
+    incidence, latency, estimates = fit.spec.incidence, fit.spec.latency, fit.estimates
+    labels, words = _labels(fit, wording)
+    meaning, all_ratios = [], incidence.kind == "logit"
+    sizes = f"{counted(estimates.nobs, 'patient')}; {fit.observed.n_events:,} events."
+    limits = fit.cure_limits(sheet.alpha)
+    fraction, has_limits = _percent(estimates.cure_fraction, sheet), not math.isnan(sum(limits))
     interval = " to ".join(_percent(limit, sheet) for limit in limits)
 
     if any("intercept" not in label.kinds for label in labels["incidence"].values()):
         sizes += f" Cure fraction {fraction}{f' ({sheet.coverage} {interval})' * has_limits}."
         if all_ratios:
-            sheet.add(labels["incidence"], _ODDS, results.unsettled, "Odds ratio of being uncured")
+            sheet.add(
+                labels["incidence"], _ODDS, estimates.unsettled, "Odds ratio of being uncured"
+            )
             meaning.append("An odds ratio over 1 means less chance of cure.")
         else:
             part = "Coefficient for being uncured"
-            sheet.add(labels["incidence"], COEFFICIENT, results.unsettled, part)
+            sheet.add(labels["incidence"], COEFFICIENT, estimates.unsettled, part)
             meaning.append(f"A positive coefficient ({incidence.title}) means less chance of cure.")
     else:
         all_ratios, sheet.has_intervals = False, has_limits
         sheet.n_untested += not has_limits
         sheet.rows.append(Row(_CURE, "All patients", "", fraction + f" ({interval})" * has_limits))
     if not incidence.is_regression:
-        meaning += _flexible(results, wording, sheet)
+        meaning += _flexible(fit, wording, sheet)
 
     if labels["latency"]:
-        measure = Measure(latency.ratio.capitalize(), True)
+        measure = Measure(ratio_name(latency).capitalize(), True)
         sheet.add(
-            labels["latency"], measure, results.unsettled, f"{measure.name} among the uncured"
+            labels["latency"], measure, estimates.unsettled, f"{measure.name} among the uncured"
         )
-        meaning.append(f"A {latency.ratio} over 1 means {_EARLIER[latency.ratio]} events.")
+        when = "later" if latency.accelerated else "earlier"
+        meaning.append(f"A {ratio_name(latency)} over 1 means {when} events.")
     model = f"Mixture cure model (incidence: {incidence.title}; latency: {latency.title})."
 
-    of_tree = results.tree.notes if results.tree else []
-    doubts = [note for note in summary.notes if note not in (NOT_CONVERGED, *of_tree)]
-    notes = [NOT_CONVERGED * (not results.converged), " ".join([model, *meaning]), sizes]
-    closing = [sheet.untested_note(_cause(results)), sheet.method_note()]
+    of_tree = estimates.tree.notes if estimates.tree else []
+    doubts = [note for note in summary_notes(fit) if note not in (NOT_CONVERGED, *of_tree)]
+    notes = [NOT_CONVERGED * (not estimates.converged), " ".join([model, *meaning]), sizes]
+    closing = [sheet.untested_note(_cause(fit)), sheet.method_note()]
     closing += without_syntax(doubts, words)
     return sheet.table("Ratio" if all_ratios else "Estimate", notes, closing)
 
 
-def _labels(
-    results: MixtureCureResults, wording: Wording
-) -> tuple[dict[str, dict[str, Label]], dict[str, str]]:
+def _labels(fit: CureFit, wording: Wording) -> tuple[dict[str, dict[str, Label]], dict[str, str]]:
     """Each part's rows by their names in `params`, and words for any name in a note."""
-    problem, path = results._problem, results._path
-    shown = set(results._shown) - set(() if path is None else results.params.index[path.dropped])
-    shown -= {f"latency:{name}" for name in problem.latency.not_ratios}
+    params, path = fit.estimates.params, fit.estimates.path
+    shown = set(fit.shown) - set(() if path is None else params.index[path.dropped])
+    shown -= {f"latency:{name}" for name in fit.spec.latency.baseline}
     labels, words = dict[str, dict[str, Label]](), {}
-    for role, method in ("incidence", problem.incidence), ("latency", problem.latency):
-        columns, labels[role] = method.columns, {}
-        is_coded = role == "latency" or problem.incidence.is_regression
-        has_intercept = role == "incidence" and is_coded and vars(method)["scaling"].intercept
-        intercept = columns.names[0] if has_intercept and columns.design is None else INTERCEPT
-        label = DesignLabels(columns.design if is_coded else None, wording, intercept)
-        for full in [*results.params.index, *columns.left_out]:
-            part, _, name = full.partition(":")
-            if part == role:
+    for role, part in fit.spec.parts.items():
+        columns, labels[role] = part.columns, {}
+        intercept = columns.names[0] if part.has_intercept and columns.design is None else INTERCEPT
+        label = DesignLabels(columns.design if part.is_regression else None, wording, intercept)
+        for full in [*params.index, *columns.left_out]:
+            prefix, _, name = full.partition(":")
+            if prefix == role:
                 own = label(name)
                 words[full] = f"{own} in the {role}"
                 labels[role] |= {full: own} if full in shown else {}
     return labels, words
 
 
-def _flexible(results: MixtureCureResults, wording: Wording, sheet: Sheet) -> list[str]:
+def _flexible(fit: CureFit, wording: Wording, sheet: Sheet) -> list[str]:
     """Add a tree's leaves. A learner has only the cure fraction to show."""
-    columns, tree = results._problem.incidence.columns, results.tree
+    columns, tree = fit.spec.incidence.columns, fit.estimates.tree
     words = _variables(columns, wording)
     covariates = ", ".join(words.values())
     if tree is None:
@@ -149,14 +143,14 @@ def _percent(share: float, sheet: Sheet) -> str:
     return f"{share:.{max(sheet.digits - 1, 0)}%}"
 
 
-def _cause(results: MixtureCureResults) -> str:
-    if results.replicates is not None:
+def _cause(fit: CureFit) -> str:
+    if fit.estimates.replicates is not None:
         return "the resamples give no valid test of them."
-    if results._path is not None:
+    if fit.estimates.path is not None:
         return (
             "these same data chose the terms, so the usual ones would overstate the evidence. "
             "bootstrap() repeats the selection."
         )
-    if results.bse.isna().all():
+    if fit.estimates.bse.isna().all():
         return "this model's errors come from bootstrap() alone."
     return "the likelihood's curvature does not determine their errors."

@@ -1,37 +1,9 @@
-"""Cure models in files. docs/saving.md gives the format, whose names never change."""
+"""Cure models in files. docs/saving.md gives the format."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from _modelkit.saving.results import Format
+from curetree.saving.document import TYPES, describe, read, without_rows
+from curetree.saving.migration import migrate
 
-from _modelkit.saving.archive import FilePath
-from _modelkit.saving.results import load_results, save_record
-from curetree.results.cure import MixtureCureResults
-from curetree.saving.results import describe, restore
+FILES = Format("curetree", TYPES, read, migrate)
 
-__all__ = ["describe", "load", "restore", "write"]
-
-
-def write(results: MixtureCureResults, path: FilePath, rows: bool) -> None:
-    """What `results.save` does."""
-    save_record(path, "curetree", describe(results, rows))
-
-
-def load(
-    path: FilePath, *, functions: Mapping[str, Any] | None = None, trusted: Iterable[str] = ()
-) -> MixtureCureResults:
-    """Open results that `save` wrote, in this release or any earlier one.
-
-    Parameters
-    ----------
-    path : str or pathlib.Path
-    functions : dict, optional
-        Your own functions that the formula used, by name. The file holds no code.
-    trusted : list of str
-        Terms of the formula that may run although they use more than the known functions, and
-        the full names of further types that a `learner` may be built from.
-
-    Returns
-    -------
-    MixtureCureResults
-    """
-    return load_results(path, "curetree", restore, functions, trusted)
+__all__ = ["FILES", "describe", "without_rows"]

@@ -1,0 +1,234 @@
+"""A fitted cure model as plain data."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self, cast
+
+import numpy as np
+import pandas as pd
+from scipy import special
+
+from _modelkit.arguments import check_alpha
+from _modelkit.design.collinearity import Aliases
+from _modelkit.design.matrix import Design
+from _modelkit.design.model import needed
+from _modelkit.numerics.resampling import t_multiplier
+from _modelkit.results.records import Covariance, Estimates, Fitted
+from _modelkit.survival.followup import FollowUp
+from _modelkit.survival.kaplan_meier import kaplan_meier
+from curetree.design.specification import Specification
+from curetree.design.tails import tail_name
+from curetree.fitting.problem import Problem
+from curetree.incidence.learned import Learned
+from curetree.incidence.tree import Tree
+from curetree.inference import prediction
+from curetree.inference.sensitivity import Sensitivity, assess
+from curetree.likelihood import uncertainty
+from curetree.likelihood.em import Estimate
+from curetree.likelihood.parts import Fit, Parts
+from curetree.likelihood.sparsity import Path
+from curetree.plateau import followup_test
+
+NO_ERRORS = "none: use bootstrap()"
+_LATE_SHARE = 0.1  # of the fall of the Kaplan–Meier curve, in the second half of follow-up
+
+
+class Observed(NamedTuple):
+    """What a summary needs of the times and events."""
+
+    n_events: int
+    plateau: float  # the end of the Kaplan–Meier curve
+    still_falls: bool = False  # if not, it ends in a long and nearly flat stretch
+    ends_in_event: bool = False
+    is_delayed: bool = False
+    followup_pvalue: float = math.nan  # only where the zero tail was asked for
+
+    @classmethod
+    def of(cls, rows: FollowUp, tail: str) -> Self:
+        curve = kaplan_meier(rows)
+        plateau = float(curve.survival[-1])
+        halfway = curve.survival[curve.time <= rows.time[-1] / 2].min(initial=1.0)
+        return cls(
+            int(rows.weight @ rows.event),
+            plateau,
+            bool(halfway - plateau > _LATE_SHARE * (1 - plateau)),
+            bool(curve.time[-1] == rows.time[-1]),
+            rows.entry is not None,
+            followup_test(rows).pvalue if tail == "zero" else math.nan,
+        )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class CureEstimates(Estimates):
+    """`MixtureCureResults` describes the fields that it shows."""
+
+    parts: Fit | Parts  # a `Fit` if the rows are kept
+    spread: uncertainty.Spread
+    sensitivity: Sensitivity | None
+    has_errors: bool
+    tail: str
+    cure_fraction: float
+    cure_fraction_se: float
+    icq: float
+    unsettled: list[str]
+    tree: Tree | None
+    path: Path | None
+    refits: list[Parts] = dataclasses.field(default_factory=list)
+    observed: Observed | None = None  # worked out on request while there are rows
+    widened: bool = False  # whether predictions have the limits of a format-1 tree or learner
+
+    def with_parts(self, change: Callable[[Any], Any]) -> Self:
+        """With `change` made to the fit's own parts, and to those of every other fit within."""
+        others = self.sensitivity and self.sensitivity._replace(
+            parts=list(map(change, self.sensitivity.parts)),
+            typical=change(self.sensitivity.typical),
+            summit=change(self.sensitivity.summit),
+        )
+        refits = list(map(change, self.refits))
+        return dataclasses.replace(
+            self, parts=change(self.parts), refits=refits, sensitivity=others
+        )
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class CureFit(Fitted):
+    """The record behind `MixtureCureResults`."""
+
+    spec: Specification
+    estimates: CureEstimates
+    rows: Problem | None
+
+    kind = "cure"
+
+    @classmethod
+    def of(cls, problem: Problem, estimate: Estimate) -> Self:
+        """From what the solver found."""
+        spec, rows, fit, path = problem.spec, problem.rows, estimate.fit, estimate.path
+        tree = problem.incidence.tree(fit.incidence, rows)
+        names = param_names(spec, tree)
+        units, is_learned = (
+            spec.units(len(fit.incidence.params)),
+            isinstance(fit.incidence, Learned),
+        )
+        spread = uncertainty.invert_information(estimate)
+        has_errors = problem.latency.has_likelihood and path is None and not is_learned
+        spread = spread if has_errors else spread.without_errors()
+        unsettled = spread.unsettled(units)
+        known = np.flatnonzero(~unsettled & spread.has_errors)
+        root = units.of_params(spread.root)[known]
+        nobs, n_dropped = int(rows.weight.sum()), 0 if path is None else int(path.dropped.sum())
+        n_params = math.nan if is_learned else len(names) - n_dropped
+        constants = (tree is not None or spec.incidence.has_intercept) + len(spec.latency.baseline)
+        llf = float(fit.posterior.loglik) if problem.latency.has_likelihood else math.nan
+        uncured = fit.posterior.uncured
+        entropy = float(rows.weight @ (special.entr(uncured) + special.entr(1 - uncured)))
+        conditional = "" if tree is None else ", given the tree"
+        other_maximum = estimate.rival and {
+            "llf": estimate.rival.posterior.loglik,
+            "cure_fraction": uncertainty.cure_fraction(rows, estimate.rival),
+        }
+        estimates = CureEstimates(
+            names=names,
+            values=units.of_params(estimate.params),
+            covariance=Covariance(known, root @ root.T),
+            cov_type="observed information" + conditional if has_errors else NO_ERRORS,
+            untested=np.zeros(len(names), dtype=bool),
+            llf=llf,
+            nobs=nobs,
+            n_params=n_params,
+            df_model=n_params - constants,
+            converged=bool(estimate.converged),
+            fit_history={
+                "iterations": len(estimate.objectives) - 1,
+                "objective": estimate.objectives,
+                "score": pd.Series(units.of_score(estimate.score), names),
+                "other_maximum": other_maximum,
+            },
+            parts=fit,
+            spread=spread,
+            sensitivity=assess(problem, estimate, spread, units),
+            has_errors=has_errors,
+            tail=tail_name(fit),
+            cure_fraction=uncertainty.cure_fraction(rows, fit),
+            cure_fraction_se=uncertainty.cure_fraction_error(rows, fit, spread),
+            icq=-2 * llf + math.log(nobs) * n_params + 2 * entropy,
+            unsettled=[names[j] for j in np.flatnonzero(unsettled)],
+            tree=tree,
+            path=path,
+        )
+        return cls(spec, estimates, problem)
+
+    @property
+    def problem(self) -> Problem:
+        return needed(self.rows)
+
+    @property
+    def on_rows(self) -> Fit:
+        """Both parts on the fitted rows, with their posterior."""
+        needed(self.rows)
+        return cast(Fit, self.estimates.parts)
+
+    @functools.cached_property
+    def observed(self) -> Observed:
+        return self.estimates.observed or Observed.of(self.problem.rows, self.spec.tail)
+
+    @property
+    def coefficient_names(self) -> list[str]:
+        names = self.estimates.names
+        return names if self.spec.incidence.is_regression else names[self.n_incidence :]
+
+    @property
+    def n_incidence(self) -> int:
+        """How many of the parameters are the incidence's, which lead."""
+        return len(self.estimates.names) - len(self.spec.latency.names)
+
+    @property
+    def terms(self) -> dict[str, list[str]]:
+        parts = self.spec.parts.items()
+        found = [part.columns.term_columns(role) for role, part in parts if part.is_regression]
+        return {term: names for own in found for term, names in own.items()}
+
+    @property
+    def designs(self) -> dict[str, Design]:
+        parts = reversed(self.spec.parts.items())
+        return {f"{role}:": d for role, p in parts if p.is_regression and (d := p.columns.design)}
+
+    @property
+    def aliases(self) -> list[Aliases]:
+        return [own.aliases for part in self.spec.parts.values() if (own := part.columns.relations)]
+
+    @property
+    def by_percentiles(self) -> bool:
+        """The replicates of a selected effect pile up at zero, so their spread says too little."""
+        return self.estimates.path is not None and self.estimates.replicates is not None
+
+    @property
+    def rivals(self) -> Sensitivity | None:
+        others = self.estimates.sensitivity
+        return others if others is not None and others.roots.any() else None
+
+    def predict(self, request: prediction.Request) -> pd.Series | pd.DataFrame:
+        return prediction.predict(self.spec, self.rows, self.estimates.parts, request)
+
+    def cure_limits(self, alpha: float) -> tuple[float, float]:
+        """Of the cure fraction."""
+        check_alpha(alpha)
+        own = self.estimates
+        fraction, limits = own.cure_fraction, np.full(2, np.nan)
+        if 1e-6 < fraction < 1 - 1e-6:
+            multiplier = t_multiplier(len(own.refits) or math.inf, alpha)
+            margin = multiplier * own.cure_fraction_se / (fraction * (1 - fraction))
+            limits = special.expit(special.logit(fraction) + np.array([-margin, margin]))
+        if own.sensitivity is not None and own.has_errors:
+            counted = [fraction] if own.sensitivity.alone and not own.refits else limits
+            limits = np.append(counted, own.sensitivity.cure_limits(alpha))
+            limits = np.array([np.nanmin(limits), np.nanmax(limits)])
+        return float(limits[0]), float(limits[1])
+
+
+def param_names(spec: Specification, tree: Tree | None) -> list[str]:
+    """A learner has no parameters."""
+    own = spec.incidence.names if spec.incidence.is_regression else tree.param_names if tree else ()
+    return [*(f"incidence:{n}" for n in own), *(f"latency:{n}" for n in spec.latency.names)]

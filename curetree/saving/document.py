@@ -1,0 +1,137 @@
+"""A fitted cure model as the document of a file, and back."""
+
+import dataclasses
+
+import numpy as np
+
+from _modelkit.saving.checks import check_aliases, numbers, require
+from _modelkit.saving.terms import refuse_rows_in_terms
+from _modelkit.saving.values import Record
+from curetree.design.columns import Columns, Relations
+from curetree.design.specification import Part, Specification
+from curetree.design.strata import Strata
+from curetree.fitting.problem import Problem
+from curetree.incidence.tree.rules import Branch, Tree
+from curetree.inference.fitted import CureEstimates, CureFit, Observed
+from curetree.inference.sensitivity import Sensitivity
+from curetree.likelihood.em import evaluate
+from curetree.likelihood.parts import Fit, Incidence, Parts
+from curetree.likelihood.scaling import Scaling
+from curetree.likelihood.sparsity import Path, Sparsity
+from curetree.likelihood.uncertainty import Spread
+from curetree.saving import parts
+from curetree.saving.predictors import Describer
+from curetree.saving.rows import read_rows, rows_record
+
+# Each is saved field by field, so to rename one of its fields is to change the format.
+TYPES = {
+    "branch": Branch,
+    "columns": Columns,
+    "estimates": CureEstimates,
+    "observed": Observed,
+    "part": Part,
+    "path": Path,
+    "relations": Relations,
+    "scaling": Scaling,
+    "sensitivity": Sensitivity,
+    "sparsity": Sparsity,
+    "specification": Specification,
+    "spread": Spread,
+    "strata": Strata,
+    "tree": Tree,
+}
+
+
+def describe(fit: CureFit, rows: bool) -> Record:
+    """Without `rows`, nothing in it shows a single patient, or else it is refused."""
+    z = None if fit.rows is None else fit.rows.z
+    if not rows:
+        _refuse_patients(fit)
+    describer = Describer(fit.spec.incidence.kind == "nn", rows, z)
+
+    def parts_record(one: Fit | Parts) -> Record:
+        incidence = parts.incidence_record(one.incidence, describer)
+        latency = parts.latency_record(one.latency, rounded=z is not None and not rows)
+        return {"incidence": incidence, "latency": latency}
+
+    kept = rows_record(fit.problem, fit.on_rows) if rows else None
+    estimates = dataclasses.replace(fit.estimates.with_parts(parts_record), observed=fit.observed)
+    return {"spec": fit.spec, "estimates": estimates, "rows": kept}
+
+
+def without_rows(fit: CureFit) -> CureFit:
+    """What a file without rows would give back."""
+    return read(describe(fit, rows=False))
+
+
+def read(document: Record) -> CureFit:
+    """The fit that `describe` was given."""
+    spec, saved, rows = document["spec"], document["estimates"], document["rows"]
+    _check(spec, saved)
+    nobody = np.empty((0, len(spec.incidence.columns.names)))
+    base = parts.read_incidence(saved.parts["incidence"], nobody)
+
+    def read_parts(record: Record) -> Parts:
+        incidence = parts.read_varied(record["incidence"], nobody, base)
+        return Parts(incidence, parts.read_latency(record["latency"]))
+
+    estimates = saved.with_parts(read_parts)
+    size = len(estimates.parts.incidence.params) + len(estimates.parts.latency.params)
+    require(size == len(estimates.names), "the number of parameters")
+    if rows is None:
+        return CureFit(spec, estimates, None)
+    problem = read_rows(rows, spec)
+    order = problem.rows.source
+    z, log_odds = problem.z[order], numbers(rows["log_odds"], len(order))[order]
+    incidence = parts.read_incidence(saved.parts["incidence"], z, log_odds)
+    fit = _on_rows(problem, incidence, saved.parts)
+
+    def varied(record: Record) -> Fit:
+        return _on_rows(problem, parts.read_varied(record["incidence"], z, incidence), record)
+
+    others = estimates.sensitivity and estimates.sensitivity._replace(
+        typical=varied(saved.sensitivity.typical), summit=varied(saved.sensitivity.summit)
+    )
+    return CureFit(spec, dataclasses.replace(estimates, parts=fit, sensitivity=others), problem)
+
+
+def _on_rows(problem: Problem, incidence: Incidence, record: Record) -> Fit:
+    rows, ties = problem.rows, getattr(problem.latency, "ties", "breslow")
+    latency = parts.read_latency(record["latency"])
+    return evaluate(rows, incidence, parts.with_rows(latency, rows, problem.x[rows.source], ties))
+
+
+def _check(spec: Specification, estimates: CureEstimates) -> None:
+    size = len(estimates.names)
+    numbers(spec.event_times, None)
+    numbers(estimates.spread.root, size, None, finite=False)
+    numbers(estimates.spread.flat, size, None)
+    for part in spec.parts.values():
+        if part.scaling is not None:
+            numbers(part.scaling[:2], 2, len(part.columns.names))
+        if part.columns.relations is not None:
+            aliases, levels = part.columns.relations
+            check_aliases(aliases)
+            numbers(levels, None, len(aliases.left_out))
+    if (others := estimates.sensitivity) is not None:
+        count = len(others.parts)
+        numbers([others.z, others.level, others.level_error], 3, count)
+        numbers(others.params, count, size)
+        numbers(others.roots, count, size, None)
+        numbers(others.spread.root, None, None)
+
+
+def _refuse_patients(fit: CureFit) -> None:
+    columns = [part.columns for part in fit.spec.parts.values()]
+    variables = [v for own in columns if own.design for v in own.design.variables.values()]
+    strata = None if fit.rows is None else fit.rows.latency.columns.strata
+    if fit.rows is not None and strata is not None:
+        sizes = np.bincount(strata.codes[fit.rows.rows.source], fit.rows.rows.weight)
+        if len(sizes) > 20 and np.median(sizes) <= 3:
+            raise ValueError(
+                f"strata({strata.name}) has {len(sizes):,} strata of a few rows each, so their "
+                "labels and baselines would show single patients, and the results cannot do "
+                "without rows. Use save(path, rows=True), or share summary_frame() instead."
+            )
+    variables += [v for own in columns if own.strata for v in own.strata.variables]
+    refuse_rows_in_terms(variables, [], fit.estimates.nobs)

@@ -1,0 +1,81 @@
+"""The fitted rows of a cure model as a record, for those who ask to keep them."""
+
+import dataclasses
+
+import numpy as np
+
+from _modelkit.design.frame import Frame
+from _modelkit.saving.checks import numbers, positions, require
+from _modelkit.saving.learners import Learner
+from _modelkit.saving.values import Record
+from curetree.design.columns import Columns
+from curetree.design.outcome import Outcome
+from curetree.design.sample import Sample
+from curetree.design.specification import Specification
+from curetree.fitting.problem import Choice, Problem
+from curetree.likelihood.parts import Fit
+
+
+def rows_record(problem: Problem, fit: Fit) -> Record:
+    """The rows in the caller's order, with the settings by which to fit them again."""
+    frame, outcome, strata = problem.frame, problem.outcome, problem.latency.columns.strata
+    incidence, latency = (dict(choice.settings) for choice in problem.choices)
+    if "estimator" in incidence:
+        incidence["estimator"] = Learner(vars(problem.incidence)["estimator"])
+    if ties := getattr(problem.latency, "ties", None):
+        latency["ties"] = ties
+    log_odds = np.empty(len(frame))
+    log_odds[problem.rows.source] = fit.incidence.log_odds
+    return {
+        "index": frame.full_index,
+        "used": frame.kept,
+        "variables": frame.columns,
+        "frequencies": frame.freq_weights,
+        "time": outcome.time,
+        "event": outcome.event,
+        "entry": outcome.entry,
+        "incidence": problem.incidence.columns.matrix,
+        "latency": problem.latency.columns.matrix,
+        "stratum": None if strata is None else strata.codes,
+        "log_odds": log_odds,  # a learner's are cross-fitted, and cannot be predicted again
+        "incidence_options": incidence,
+        "latency_options": latency,
+    }
+
+
+def read_rows(rows: Record, spec: Specification) -> Problem:
+    """The problem that `rows_record` was given."""
+    n = int(rows["used"].sum())
+    weights, entry = (
+        None if rows[k] is None else numbers(rows[k], n) for k in ("frequencies", "entry")
+    )
+    require(weights is None or (weights >= 1).all(), "a frequency")
+    frame = Frame({}, rows["used"], rows["index"], {}, weights, spec.n_incomplete)
+    frame.columns = rows["variables"]
+    event, (time_name, event_name) = numbers(positions(rows["event"], 2, n), n), spec.response
+    outcome = Outcome(numbers(rows["time"], n), event, time_name, event_name, [], entry)
+    incidence, latency = (_filled(part.columns, rows, role, n) for role, part in spec.parts.items())
+    if not spec.incidence.is_regression:
+        for name, column in zip(incidence.names, incidence.matrix.T, strict=True):
+            if name in incidence.levels:
+                positions(column, len(incidence.levels[name]), n)
+    settings = {
+        name: value.estimator if isinstance(value, Learner) else value
+        for name, value in rows["incidence_options"].items()
+    }
+    choices = (
+        Choice(spec.incidence.kind, settings),
+        Choice(spec.latency.kind, rows["latency_options"]),
+    )
+    problem = Problem.of(Sample(frame, outcome, incidence, latency), choices, spec.tail, spec=spec)
+    require(problem.incidence.is_regression == spec.incidence.is_regression, "the incidence")
+    fitted = problem.incidence.columns.names, problem.latency.columns.names
+    require(fitted == (incidence.names, latency.names), "the list of columns")
+    return problem
+
+
+def _filled(columns: Columns, rows: Record, role: str, n: int) -> Columns:
+    if strata := columns.strata:
+        strata = strata._replace(codes=positions(rows["stratum"], len(strata.combinations), n))
+    matrix = numbers(rows[role], n, len(columns.names))
+    return dataclasses.replace(columns, matrix=matrix, strata=strata)
