@@ -16,10 +16,11 @@ from _modelkit.survival.followup import FollowUp
 from _modelkit.survival.kaplan_meier import kaplan_meier
 from _modelkit.survival.proportionality import Stratum, drift_score
 from curetree.fitting.problem import Problem
-from curetree.inference.fitted import CureFit
+from curetree.inference.fitted import FittedCure
 from curetree.inference.folds import Folds, HeldOut, cross_fit
 from curetree.latency.cox import Cox
-from curetree.likelihood.parts import Fit
+from curetree.likelihood.parts import CureFit
+from curetree.likelihood.row import frailty
 
 
 class Folding(NamedTuple):
@@ -70,7 +71,7 @@ def crossfitted_roc(problem: Problem, folding: Folding) -> ROC:
     return ROC(curve.auc, curve.auc_se, _rates(curve), "crossfit", horizon)
 
 
-def circular_roc(rows: FollowUp, fit: Fit) -> ROC:
+def circular_roc(rows: FollowUp, fit: CureFit) -> ROC:
     """The limit of imputing cure status from the fit many times: each row counts as both."""
     uncured = fit.posterior.uncured
     score = fit.posterior.prior.round(12)
@@ -94,7 +95,7 @@ def calibration(problem: Problem, folding: Folding, groups: int) -> tuple[pd.Dat
     return pd.DataFrame(table, columns=["predicted", "observed", "upper", "lower"]), horizon
 
 
-def check_ph(fitted: CureFit) -> pd.DataFrame:
+def check_ph(fitted: FittedCure) -> pd.DataFrame:
     """A test for each term of the latency, and one for all.
 
     A zero tail that comes too early makes hazard ratios seem to fade, so a drift counts only if it
@@ -106,10 +107,10 @@ def check_ph(fitted: CureFit) -> pd.DataFrame:
             "to check. Merge levels, or drop terms."
         )
     problem, fit, profile = fitted.problem, fitted.on_rows, fitted.estimates.sensitivity
-    others = [cast(Fit, profile.summit)] if profile is not None and profile.is_profile else []
+    others = [cast(CureFit, profile.summit)] if profile is not None and profile.is_profile else []
     if not isinstance(fit.latency, Cox):
         raise ValueError("check_ph() tests a Cox latency. Fit the same terms in cox(...).")
-    used = np.flatnonzero((fit.latency.params != 0) | (problem.spec.latency.sparsity is None))
+    used = np.flatnonzero((fit.latency.params != 0) | (problem.latency.sparsity is None))
     if not len(used):
         raise ValueError("The latency has no covariates, so there is no hazard ratio to check.")
     with np.errstate(over="ignore"):
@@ -149,7 +150,7 @@ def _rates(curve: scoring.Curve) -> pd.DataFrame:
     return pd.DataFrame({"fpr": curve.false_positive, "tpr": curve.true_positive})
 
 
-def _strata(problem: Problem, fit: Fit, used: Ints) -> Iterator[Stratum]:
+def _strata(problem: Problem, fit: CureFit, used: Ints) -> Iterator[Stratum]:
     """Those with events: the others say nothing about hazard ratios."""
     rows, incidence, params = problem.rows, fit.incidence, fit.latency.params
     x, log_odds = problem.x[rows.source], incidence.log_odds
@@ -168,6 +169,7 @@ def _strata(problem: Problem, fit: Fit, used: Ints) -> Iterator[Stratum]:
             own,
             own_x[:, used],
             np.exp(linear - linear[0]),
+            frailty,
             log_odds[among],
             jacobian[among],
             fit.posterior.uncured[among],

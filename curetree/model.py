@@ -19,7 +19,7 @@ from curetree.design.latencies import LATENCIES
 from curetree.design.specification import Specification
 from curetree.fitting.problem import Choice, Problem
 from curetree.incidence.learned import Learned
-from curetree.inference.fitted import CureFit
+from curetree.inference.fitted import FittedCure
 from curetree.likelihood.profile import Profile, profile_likelihood
 from curetree.results.cure import MixtureCureResults
 from curetree.results.notes import warn_of_doubts
@@ -107,7 +107,7 @@ class MixtureCure(Model):
         self.formula, self.tail, self.n_incomplete = spec.formula, spec.tail, spec.n_incomplete
         self.freq_weights, rows, has_constant = None, None, False
         self._problem = problem
-        self._latest: CureFit | None = None  # whose structure `loglike` keeps
+        self._latest: FittedCure | None = None  # whose structure `loglike` keeps
         if problem is not None:
             outcome, columns = problem.outcome, problem.latency.columns
             rows = (
@@ -213,13 +213,13 @@ class MixtureCure(Model):
         """The second derivatives of `loglike`."""
         return self._profile(params).hessian
 
-    def _solve(self, seed: int = 0) -> CureFit:
+    def _solve(self, seed: int = 0) -> FittedCure:
         problem = self.problem
         estimate = problem.solve(problem.rows, seed=seed)
         problem.latency.check(estimate.fit.latency)
-        return self._keep(CureFit.of(problem, estimate))
+        return self._keep(FittedCure.of(problem, estimate))
 
-    def _keep(self, record: CureFit) -> CureFit:
+    def _keep(self, record: FittedCure) -> FittedCure:
         self._latest, self.param_names = record, list(record.estimates.names)
         self.__dict__.pop("data", None)  # statsmodels' record is built on first use, with the names
         return record
@@ -237,9 +237,9 @@ class MixtureCure(Model):
         return Profile(loglik, score @ inverse, inverse.T @ hessian @ inverse)
 
 
-def _restore(record: CureFit) -> MixtureCureResults:
+def _restore(record: FittedCure) -> MixtureCureResults:
     model = MixtureCure(record.rows or record.spec)
     return MixtureCureResults(model, model._keep(record))
 
 
-RESTORERS[CureFit.kind] = _restore
+RESTORERS[FittedCure.kind] = _restore

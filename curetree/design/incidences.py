@@ -1,62 +1,28 @@
 """The kinds of incidence, each as the bridge from named columns to the solver's arrays."""
 
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar
 
 from _modelkit.numerics.compiled import Floats
 from _modelkit.survival.followup import FollowUp
 from curetree.design import learners as learned
 from curetree.design.columns import Columns
+from curetree.design.method import IncidenceMethod
 from curetree.design.penalty import PENALTY_SETTINGS, read_penalty
+from curetree.incidence import links
 from curetree.incidence.learned import Learned
-from curetree.incidence.links import cloglog, probit, relink
-from curetree.incidence.logit import start_logit
-from curetree.incidence.tree import (
-    SoftTree,
-    Tree,
-    TreeSettings,
-    describe,
-    fit_cart,
-    fit_tree,
-    typical_tree,
-)
+from curetree.incidence.regression import start_regression
+from curetree.incidence.tree.imputation import fit_cart, typical_tree
+from curetree.incidence.tree.incidence import SoftTree
+from curetree.incidence.tree.rules import Tree, describe
+from curetree.incidence.tree.search import TreeSettings, fit_tree
 from curetree.likelihood.em import Estimate, maximize
-from curetree.likelihood.parts import Fit, Incidence, Latency
+from curetree.likelihood.parts import CureFit, Incidence, Latency
 
 
-class Method(Protocol):
-    """How one kind of incidence is fitted. `z` is always on the solver's scale."""
-
-    settings: ClassVar[tuple[str, ...]]  # the keywords that it takes in a formula
-    # A regression has an intercept, contrasts, and the same coefficients in every resample. Any
-    # other kind takes level codes, and learns its own structure.
-    is_regression: ClassVar[bool]
-    columns: Columns
-
-    def __init__(self, columns: Columns, **settings: Any) -> None: ...
-
-    @property
-    def title(self) -> str:
-        """Its name in the summary."""
-
-    def fit(
-        self, rows: FollowUp, z: Floats, latency: Latency, resampled: bool, seed: int = 0
-    ) -> Estimate:
-        """Make every choice that depends on the data, and run to convergence.
-
-        `seed` is the source of any random numbers.
-        """
-
-    def distant_start(self, rows: FollowUp, z: Floats, latency: Latency) -> Fit | None:
-        """A start from which to look for a second maximum, if the model has one."""
-
-    def tree(self, incidence: Incidence, rows: FollowUp) -> Tree | None:
-        """The rules of a fitted incidence, if it has any."""
-
-
-class LogitMethod:
+class LogitMethod(IncidenceMethod):
     """Logistic regression."""
 
-    title: ClassVar[str] = "logistic"
+    title, link = "logistic", staticmethod(links.logit)
     settings: ClassVar[tuple[str, ...]] = PENALTY_SETTINGS
     is_regression: ClassVar[bool] = True
 
@@ -68,43 +34,30 @@ class LogitMethod:
     def fit(
         self, rows: FollowUp, z: Floats, latency: Latency, resampled: bool, seed: int = 0
     ) -> Estimate:
-        return maximize(rows, self._start(rows, z, latency, few_cured=False))
+        return maximize(rows, start_regression(rows, z, latency, self.link))
 
-    def distant_start(self, rows: FollowUp, z: Floats, latency: Latency) -> Fit:
-        return self._start(rows, z, latency, few_cured=True)
-
-    def tree(self, incidence: Incidence, rows: FollowUp) -> None:
-        return None
-
-    def _start(self, rows: FollowUp, z: Floats, latency: Latency, few_cured: bool) -> Fit:
-        return start_logit(rows, z, latency, few_cured=few_cured)
+    def distant_start(self, rows: FollowUp, z: Floats, latency: Latency) -> CureFit:
+        return start_regression(rows, z, latency, self.link, few_cured=True)
 
 
 class ProbitMethod(LogitMethod):
     """Probit regression."""
 
-    title: ClassVar[str] = "probit"
+    title, link = "probit", staticmethod(links.probit)
     settings: ClassVar[tuple[str, ...]] = ()
-
-    def _start(self, rows: FollowUp, z: Floats, latency: Latency, few_cured: bool) -> Fit:
-        return relink(rows, z, super()._start(rows, z, latency, few_cured), probit)
 
 
 class CloglogMethod(LogitMethod):
     """Complementary log-log regression."""
 
-    title: ClassVar[str] = "complementary log-log"
+    title, link = "complementary log-log", staticmethod(links.cloglog)
     settings: ClassVar[tuple[str, ...]] = ()
 
-    def _start(self, rows: FollowUp, z: Floats, latency: Latency, few_cured: bool) -> Fit:
-        return relink(rows, z, super()._start(rows, z, latency, few_cured), cloglog)
 
-
-class TreeMethod:
+class TreeMethod(IncidenceMethod):
     """A decision tree: soft, hard, or the average of CARTs on imputed labels."""
 
     settings: ClassVar[tuple[str, ...]] = tuple(TreeSettings.__dataclass_fields__)
-    is_regression: ClassVar[bool] = False
 
     def __init__(self, columns: Columns, **settings: Any) -> None:
         if not columns.names:
@@ -128,9 +81,6 @@ class TreeMethod:
             return fit_cart(rows, z, self.variables, latency, self.cart_leaves, seed)
         return fit_tree(rows, z, self.variables, latency, self.tree_settings, resampled)
 
-    def distant_start(self, rows: FollowUp, z: Floats, latency: Latency) -> None:
-        return None
-
     def tree(self, incidence: Incidence, rows: FollowUp) -> Tree:
         z = self.columns.matrix[rows.source]
         if isinstance(incidence, Learned):
@@ -140,7 +90,7 @@ class TreeMethod:
 
 
 # Bare terms in a formula mean the first.
-INCIDENCES: dict[str, type[Method]] = {
+INCIDENCES: dict[str, type[IncidenceMethod]] = {
     "logit": LogitMethod,
     "probit": ProbitMethod,
     "cloglog": CloglogMethod,

@@ -2,34 +2,41 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from _modelkit.arguments import check_choice
 from _modelkit.design.matrix import INTERCEPT
 from _modelkit.numerics.compiled import Floats
 from _modelkit.survival.followup import FollowUp
+from _modelkit.survival.tail import Tail
 from curetree import limits
 from curetree.design.columns import Columns
 from curetree.design.penalty import PENALTY_SETTINGS, read_penalty
 from curetree.design.tails import check_tail
-from curetree.latency import aft, parametric
+from curetree.latency import aft, location_scale
 from curetree.latency.cox import start_cox
-from curetree.latency.tail import Tail
+from curetree.latency.distribution import Distribution
+from curetree.latency.parametric import start_parametric
 from curetree.likelihood.em import Estimate
 from curetree.likelihood.parts import Latency
+from curetree.likelihood.sparsity import Sparsity
 
 _MOST_TIED = 0.025  # of the pairs of events, as with two arms and 20 distinct times
+
+FitBeside = Callable[[Latency], Estimate]
 
 
 class LatencyMethod(ABC):
     """How one kind of latency is fitted. `x` is always on the solver's scale."""
 
     settings: ClassVar[tuple[str, ...]] = ()  # the keywords that it takes in a formula
+    default_tail: ClassVar[str] = "auto"
     title: str
     accelerated = False  # whether its effects are on times, and not on hazards
     not_ratios: tuple[str, ...] = ()  # the parameters that describe the baseline
     has_likelihood = True  # if not, errors come from the bootstrap alone
     logs_time = True
+    sparsity: Sparsity | None = None
 
     def __init__(self, columns: Columns, tail: str) -> None:
         self.columns, self.tail = columns, tail
@@ -41,13 +48,7 @@ class LatencyMethod(ABC):
     def start(self, rows: FollowUp, x: Floats, tail: Tail) -> Latency:
         """Starting values, from `x` in the order of `rows`."""
 
-    def fit(
-        self,
-        rows: FollowUp,
-        start: Latency,
-        fit_beside: Callable[[Latency], Estimate],
-        regrow: bool,
-    ) -> Estimate:
+    def fit(self, rows: FollowUp, start: Latency, fit_beside: FitBeside, regrow: bool) -> Estimate:
         """`fit_beside` fits the whole model from a latency; `regrow` if it learns a structure."""
         return fit_beside(start)
 
@@ -98,13 +99,7 @@ class AftMethod(LatencyMethod):
     def start(self, rows: FollowUp, x: Floats, tail: Tail) -> Latency:
         return aft.start_aft(rows, x, tail)
 
-    def fit(
-        self,
-        rows: FollowUp,
-        start: Latency,
-        fit_beside: Callable[[Latency], Estimate],
-        regrow: bool,
-    ) -> Estimate:
+    def fit(self, rows: FollowUp, start: Latency, fit_beside: FitBeside, regrow: bool) -> Estimate:
         estimate = aft.settle(rows, fit_beside(start))
         # The first structure was chosen beside a rough β.
         return aft.settle(rows, fit_beside(estimate.fit.latency)) if regrow else estimate
@@ -113,11 +108,11 @@ class AftMethod(LatencyMethod):
 class ParametricMethod(LatencyMethod):
     """A named distribution for the event times of the uncured, which has its own tail."""
 
-    family: ClassVar[parametric.Family]
-    accelerated = True
-    not_ratios: tuple[str, ...] = (INTERCEPT, "log_scale")
-
-    def __init__(self, columns: Columns, tail: str) -> None:
+    def __init__(self, columns: Columns, tail: str, distribution: Distribution) -> None:
+        self.distribution, self.not_ratios = distribution, (INTERCEPT, *distribution.ancillary)
+        self.accelerated = not distribution.proportional
+        effects = "accelerated time" if self.accelerated else "proportional hazards"
+        self.title = f"{distribution.title}, {effects}"
         if tail != "parametric":
             raise ValueError(
                 f"A parametric latency has a tail of its own, so it cannot take tail={tail!r}. "
@@ -128,31 +123,25 @@ class ParametricMethod(LatencyMethod):
         super().__init__(columns.independent("latency", beside_constant=True), tail)
 
     def start(self, rows: FollowUp, x: Floats, tail: Tail) -> Latency:
-        return parametric.start_parametric(rows, x, self.family)
+        return start_parametric(rows, x, self.distribution)
 
 
-class WeibullMethod(ParametricMethod):
-    family = parametric.WEIBULL
-    title = "Weibull, proportional hazards"
-    accelerated = False
-    not_ratios = (INTERCEPT, "log_shape")
+class ParametricKind(NamedTuple):
+    """Stands in the registry for a class: it builds the method of one distribution."""
 
+    distribution: Distribution
+    settings: tuple[str, ...] = ()
+    default_tail: str = "parametric"
 
-class LogNormalMethod(ParametricMethod):
-    family = parametric.LOGNORMAL
-    title = "log-normal, accelerated time"
-
-
-class LogLogisticMethod(ParametricMethod):
-    family = parametric.LOGLOGISTIC
-    title = "log-logistic, accelerated time"
+    def __call__(self, columns: Columns, tail: str) -> ParametricMethod:
+        return ParametricMethod(columns, tail, self.distribution)
 
 
 # Bare terms in a formula mean the first.
-LATENCIES: dict[str, type[LatencyMethod]] = {
+LATENCIES: dict[str, type[LatencyMethod] | ParametricKind] = {
     "cox": CoxMethod,
     "aft": AftMethod,
-    "weibull": WeibullMethod,
-    "lognormal": LogNormalMethod,
-    "loglogistic": LogLogisticMethod,
+    "weibull": ParametricKind(location_scale.WEIBULL),
+    "lognormal": ParametricKind(location_scale.LOGNORMAL),
+    "loglogistic": ParametricKind(location_scale.LOGLOGISTIC),
 }

@@ -6,8 +6,8 @@ import numpy as np
 
 from _modelkit.numerics.compiled import Floats
 from curetree.design.columns import Columns
-from curetree.design.incidences import Method
 from curetree.design.latencies import LatencyMethod
+from curetree.design.method import IncidenceMethod
 from curetree.likelihood.scaling import Scaling, Units
 from curetree.likelihood.sparsity import Sparsity
 
@@ -24,18 +24,17 @@ class Part(NamedTuple):
     accelerated: bool = False  # whether a latency's effects are on times, and not on hazards
 
     @classmethod
-    def of_incidence(cls, kind: str, method: Method) -> Self:
+    def of_incidence(cls, kind: str, method: IncidenceMethod) -> Self:
         columns, scaling = method.columns, None
         if method.is_regression:
             intercept = columns.has_intercept
             scaling = Scaling.learn(columns.matrix, intercept=intercept, centred=intercept)
-        sparsity = getattr(method, "sparsity", None)
-        return cls(kind, method.title, columns.without_rows(), scaling, sparsity)
+        return cls(kind, method.title, columns.without_rows(), scaling, method.sparsity)
 
     @classmethod
     def of_latency(cls, kind: str, method: LatencyMethod) -> Self:
         scaling = Scaling.learn(method.columns.matrix, intercept=False, centred=True)
-        columns, sparsity = method.columns.without_rows(), getattr(method, "sparsity", None)
+        columns, sparsity = method.columns.without_rows(), method.sparsity
         return cls(
             kind, method.title, columns, scaling, sparsity, method.not_ratios, method.accelerated
         )
@@ -79,10 +78,6 @@ class Specification(NamedTuple):
     @property
     def parts(self) -> dict[str, Part]:
         return {"incidence": self.incidence, "latency": self.latency}
-
-    @property
-    def sparsities(self) -> tuple[Sparsity | None, Sparsity | None]:
-        return self.incidence.sparsity, self.latency.sparsity
 
     def units(self, n_incidence: int) -> Units:
         """For a fit whose incidence has so many parameters. A tree's are reported as they are."""

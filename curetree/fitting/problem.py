@@ -9,19 +9,20 @@ from _modelkit.design.frame import Frame
 from _modelkit.numerics.compiled import Floats
 from _modelkit.numerics.interrupts import plain_interrupts
 from _modelkit.survival.followup import FollowUp, sort_rows
-from curetree.design.incidences import INCIDENCES, Method
-from curetree.design.latencies import LATENCIES, LatencyMethod, ParametricMethod
+from _modelkit.survival.tail import ZERO, Tail
+from curetree.design.incidences import INCIDENCES
+from curetree.design.latencies import LATENCIES, LatencyMethod
 from curetree.design.learners import linear_fit
+from curetree.design.method import IncidenceMethod
 from curetree.design.outcome import Outcome, refuse_instant_events, with_ties
 from curetree.design.sample import Sample
 from curetree.design.specification import Part, Specification
 from curetree.design.tails import tail_of
 from curetree.fitting.cure_profile import ITERATIONS, TOLERANCE, Ridge
-from curetree.fitting.selection import select
+from curetree.fitting.path import Sparsities, follow_path
 from curetree.fitting.working import Working, with_efron_ties
 from curetree.incidence.learned import with_verdict_of
 from curetree.latency.extrapolation import extrapolate, fading, is_decisive
-from curetree.latency.tail import ZERO, Tail
 from curetree.likelihood.em import Estimate, are_apart, maximize
 from curetree.likelihood.parts import Latency
 from curetree.likelihood.uncertainty import invert_information
@@ -42,7 +43,7 @@ class Problem(NamedTuple):
     frame: Frame
     outcome: Outcome
     rows: FollowUp
-    incidence: Method
+    incidence: IncidenceMethod
     latency: LatencyMethod
     z: Floats
     x: Floats
@@ -58,8 +59,7 @@ class Problem(NamedTuple):
     ) -> Self:
         """A saved fit gives its `spec`, since its coefficients belong to the scales in that."""
         (frame, outcome, *columns), (first, second) = sample, choices
-        if tail is None:
-            tail = "parametric" if issubclass(LATENCIES[second.kind], ParametricMethod) else "auto"
+        tail = LATENCIES[second.kind].default_tail if tail is None else tail
         incidence = INCIDENCES[first.kind](columns[0], **first.settings)
         latency = LATENCIES[second.kind](columns[1], tail, **second.settings)
         if latency.logs_time:
@@ -78,7 +78,7 @@ class Problem(NamedTuple):
             frame.n_incomplete,
             [*outcome.notes, *(strata.notes(outcome.event) if strata else [])],
         )
-        if not latency.has_likelihood and (rows.entry is not None or any(spec.sparsities)):
+        if not latency.has_likelihood and (rows.entry is not None or incidence.sparsity):
             raise ValueError(
                 "aft() has no likelihood, so it takes neither delayed entry nor a penalized "
                 "incidence. Use cox(), weibull(), lognormal() or loglogistic()."
@@ -87,13 +87,17 @@ class Problem(NamedTuple):
         x = spec.latency.prepare(latency.columns.coded)
         return cls(spec, choices, frame, outcome, rows, incidence, latency, z, x)
 
+    @property
+    def sparsities(self) -> Sparsities:
+        return self.incidence.sparsity, self.latency.sparsity
+
     @plain_interrupts()
     def solve(self, rows: FollowUp, seed: int = 0) -> Estimate:
         """Fit from scratch to `rows`, which are this problem's under any weights."""
         if self.latency.tail in ("zero", "parametric"):
             return self.solve_under(ZERO, rows, seed=seed)
         z, estimate = self.z[rows.source], None
-        if self.incidence.is_regression or any(self.spec.sparsities):
+        if self.incidence.is_regression or any(self.sparsities):
             estimate = self.solve_under(ZERO, rows, seed=seed, twice=False)
             zero = Working.of(rows, z, estimate, self.incidence.is_regression).estimate.fit
         else:
@@ -105,7 +109,7 @@ class Problem(NamedTuple):
         if self.latency.tail == "auto" and not is_decisive(zero, power, fading(rows, power)):
             estimate = estimate or self.solve_under(ZERO, rows, seed=seed, twice=False)
             return self._higher(rows, estimate, maximize)
-        if any(self.spec.sparsities) or not self.latency.has_likelihood:
+        if any(self.sparsities) or not self.latency.has_likelihood:
             return self.solve_under(tail_of(power), rows, seed=seed)
         if estimate and estimate.fit is zero:
             return self._higher(rows, extrapolate(rows, power), extrapolate)
@@ -119,10 +123,9 @@ class Problem(NamedTuple):
     ) -> Estimate:
         """The same under a given tail. Unless `twice`, a second maximum is not looked for."""
         start = self.latency.start(rows, self.x[rows.source], tail)
-        if any(self.spec.sparsities):
-            return select(
-                rows, self.z[rows.source], start, self.spec, self.incidence, resampled, seed
-            )
+        if any(self.sparsities):
+            z = self.z[rows.source]
+            return follow_path(rows, z, start, self.sparsities, self.incidence, resampled, seed)
 
         def fit_beside(latency: Latency) -> Estimate:
             return self.incidence.fit(rows, self.z[rows.source], latency, resampled, seed)

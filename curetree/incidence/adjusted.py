@@ -6,8 +6,9 @@ import numpy as np
 
 from _modelkit.numerics.compiled import Floats
 from _modelkit.survival.followup import FollowUp
-from curetree.incidence.logit import newton_update
-from curetree.likelihood.parts import Derivatives, Incidence, Posterior
+from curetree.incidence.regression import scoring_step
+from curetree.likelihood.parts import Derivatives, Incidence
+from curetree.likelihood.row import EStep
 
 _TRUSTED = 8.0  # log-odds beyond this only say that π is 0 or 1, and could not be shifted back
 _TRENDS_SD = 2.0  # prior, of all the trends' sum
@@ -56,8 +57,8 @@ class Adjusted(NamedTuple):
     def penalty(self) -> float:
         return float(0.5 * self.precision @ self.params**2)
 
-    def update(self, rows: FollowUp, posterior: Posterior) -> Self:
-        return newton_update(self, rows, posterior)
+    def update(self, rows: FollowUp, posterior: EStep) -> Self:
+        return scoring_step(self, *posterior.with_unseen(rows.weight))
 
     def at(self, params: Floats) -> Self:
         return self._replace(params=params, log_odds=self.columns @ np.append(1.0, params))

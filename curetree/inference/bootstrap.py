@@ -8,10 +8,10 @@ import pandas as pd
 
 from _modelkit.numerics.compiled import Bools, Floats
 from _modelkit.numerics.resampling import ResampleFailed, resample
+from _modelkit.survival.tail import Tail
 from curetree.design.tails import tail_of
 from curetree.fitting.problem import Problem
-from curetree.inference.fitted import CureFit
-from curetree.latency.tail import Tail
+from curetree.inference.fitted import FittedCure
 from curetree.likelihood.parts import Parts
 from curetree.likelihood.uncertainty import cure_fraction, invert_information
 
@@ -59,7 +59,7 @@ class Refit:
         return Replicate(values, Parts(fit.incidence.without_rows(), fit.latency.without_rows()))
 
 
-def bootstrap(fit: CureFit, n: int, **options: Any) -> CureFit:
+def bootstrap(fit: FittedCure, n: int, **options: Any) -> FittedCure:
     """The same fit with errors from `n` resamples. `options` are those of `resample`."""
     own, names = fit.estimates, pd.Index(fit.coefficient_names)
     wanted, twice = ~names.isin(own.unsettled), bool(own.fit_history.get("other_maximum"))

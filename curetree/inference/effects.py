@@ -11,8 +11,8 @@ from _modelkit.data.containers import unlabelled
 from _modelkit.data.values import Values, find_levels, is_missing, listing
 from _modelkit.numerics.compiled import Floats, Ints, floats
 from curetree import limits
-from curetree.incidence.tree import SoftTree
-from curetree.inference.fitted import CureFit
+from curetree.incidence.tree.incidence import SoftTree
+from curetree.inference.fitted import FittedCure
 from curetree.inference.prediction import Request
 from curetree.inference.redrawing import RedrawnRegression, with_settings
 
@@ -25,7 +25,7 @@ _RANGE = (0.01, 0.99)
 class Variables:
     """The columns that the incidence reads, on the fitted rows."""
 
-    def __init__(self, fitted: CureFit) -> None:
+    def __init__(self, fitted: FittedCure) -> None:
         problem, fit = fitted.problem, fitted.on_rows
         columns, frame = problem.incidence.columns, problem.frame
         self._fitted, self._design = fitted, columns.design

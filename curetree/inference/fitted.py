@@ -22,13 +22,13 @@ from curetree.design.specification import Specification
 from curetree.design.tails import tail_name
 from curetree.fitting.problem import Problem
 from curetree.incidence.learned import Learned
-from curetree.incidence.tree import Tree
+from curetree.incidence.tree.rules import Tree
 from curetree.inference import prediction
 from curetree.inference.sensitivity import Sensitivity, assess
 from curetree.likelihood import uncertainty
 from curetree.likelihood.em import Estimate
-from curetree.likelihood.parts import Fit, Parts
-from curetree.likelihood.sparsity import Path
+from curetree.likelihood.parts import CureFit, Parts
+from curetree.likelihood.sparsity import PenaltyPath
 from curetree.plateau import followup_test
 
 NO_ERRORS = "none: use bootstrap()"
@@ -64,7 +64,7 @@ class Observed(NamedTuple):
 class CureEstimates(Estimates):
     """`MixtureCureResults` describes the fields that it shows."""
 
-    parts: Fit | Parts  # a `Fit` if the rows are kept
+    parts: CureFit | Parts  # a `CureFit` if the rows are kept
     spread: uncertainty.Spread
     sensitivity: Sensitivity | None
     has_errors: bool
@@ -74,7 +74,7 @@ class CureEstimates(Estimates):
     icq: float
     unsettled: list[str]
     tree: Tree | None
-    path: Path | None
+    path: PenaltyPath | None
     refits: list[Parts] = dataclasses.field(default_factory=list)
     observed: Observed | None = None  # worked out on request while there are rows
     widened: bool = False  # whether predictions have the limits of a format-1 tree or learner
@@ -93,7 +93,7 @@ class CureEstimates(Estimates):
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class CureFit(Fitted):
+class FittedCure(Fitted):
     """The record behind `MixtureCureResults`."""
 
     spec: Specification
@@ -165,10 +165,10 @@ class CureFit(Fitted):
         return needed(self.rows)
 
     @property
-    def on_rows(self) -> Fit:
+    def on_rows(self) -> CureFit:
         """Both parts on the fitted rows, with their posterior."""
         needed(self.rows)
-        return cast(Fit, self.estimates.parts)
+        return cast(CureFit, self.estimates.parts)
 
     @functools.cached_property
     def observed(self) -> Observed:

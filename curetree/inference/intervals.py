@@ -17,13 +17,12 @@ from _modelkit.numerics.compiled import Floats
 from _modelkit.numerics.resampling import percentile_limits, t_multiplier
 from _modelkit.results.intervals import Prediction
 from _modelkit.survival.followup import FollowUp
-from curetree.inference.fitted import CureFit
+from curetree.inference.fitted import FittedCure
 from curetree.inference.prediction import PROBABILITIES, Ingredients, Query, Request, curve, read
 from curetree.inference.sensitivity import Sensitivity
 from curetree.latency.extrapolation import baseline_of, extrapolate
-from curetree.latency.parametric import Parametric
 from curetree.likelihood.information import expand
-from curetree.likelihood.parts import Fit, Parts, Profiled
+from curetree.likelihood.parts import CureFit, Parts, Profiled
 from curetree.likelihood.uncertainty import Spread, invert_information
 
 _STEP = 1e-4  # of central differences: in standard errors, or as a share of a hazard
@@ -40,7 +39,7 @@ class Errors(NamedTuple):
     limits: Callable[[float], Floats]
 
 
-def get_prediction(fitted: CureFit, request: Request) -> Prediction:
+def get_prediction(fitted: FittedCure, request: Request) -> Prediction:
     """The errors of the fit or of its resamples, with limits that allow for every doubt."""
     own, query = fitted.estimates, read(fitted.spec, fitted.rows, request)
     fit, rows = own.parts, None if fitted.rows is None else fitted.rows.rows
@@ -59,7 +58,7 @@ def get_prediction(fitted: CureFit, request: Request) -> Prediction:
 
 
 def by_delta_method(
-    query: Query, rows: FollowUp | None, fit: Fit | Parts, spread: Spread
+    query: Query, rows: FollowUp | None, fit: CureFit | Parts, spread: Spread
 ) -> Errors:
     """The variance is that of the parameters, with the baseline following, plus the baseline's."""
     centre = _unbounded(query, query.ingredients(fit))
@@ -83,7 +82,7 @@ def from_resamples(query: Query, refits: Sequence[Parts]) -> Errors:
 def with_others(
     query: Query,
     rows: FollowUp | None,
-    fit: Fit | Parts,
+    fit: CureFit | Parts,
     own: Errors,
     others: Sensitivity,
     resampled: bool,
@@ -92,7 +91,7 @@ def with_others(
     centres = np.array([_unbounded(query, query.ingredients(one)) for one in others.parts])
     error = np.zeros(centres.shape[1:])
     # The resamples show how a baseline varies, and need no rows to do so.
-    if query.x is None or not resampled or isinstance(fit.latency, Parametric):
+    if query.x is None or not resampled or baseline_of(fit.latency) is None:
         error = np.sqrt(_variance(query, rows, others.typical, others.spread))
     predicted = query.answer(query.ingredients(fit))
 
@@ -103,7 +102,7 @@ def with_others(
     return Errors(own.se, limits)
 
 
-def reaching_certainty(fitted: CureFit, query: Query, own: Errors) -> Errors:
+def reaching_certainty(fitted: FittedCure, query: Query, own: Errors) -> Errors:
     """For a flexible incidence, the limits for π are also taken on its own scale.
 
     A leaf's estimate is kept off 0 and 1, which no limits on the log-odds then reach. These do,
@@ -128,7 +127,7 @@ def reaching_certainty(fitted: CureFit, query: Query, own: Errors) -> Errors:
     return own._replace(limits=limits)
 
 
-def before_first_event(query: Query, fit: Fit | Parts, own: Errors) -> Errors:
+def before_first_event(query: Query, fit: CureFit | Parts, own: Errors) -> Errors:
     """A baseline has no hazard yet, and no error: its limit is Poisson's for a count of none."""
     if (baseline := baseline_of(fit.latency)) is None or query.x is None:
         return own
@@ -149,7 +148,7 @@ def before_first_event(query: Query, fit: Fit | Parts, own: Errors) -> Errors:
 
 def past_zero_tail(
     query: Query,
-    fit: Fit | Parts,
+    fit: CureFit | Parts,
     own: Errors,
     extrapolated: Callable[[Query], Errors | None],
     last: float,
@@ -180,7 +179,7 @@ def past_zero_tail(
 
 
 def assemble(
-    query: Query, fit: Fit | Parts, spread: Spread, errors: Errors, cov_type: str
+    query: Query, fit: CureFit | Parts, spread: Spread, errors: Errors, cov_type: str
 ) -> Prediction:
     """A prediction that rests on a parameter with no finite estimate has no error or limits."""
     predicted = query.answer(query.ingredients(fit))
@@ -191,7 +190,7 @@ def assemble(
     return Prediction(predicted, se, lambda a: errors.limits(a) + blank, query.label, cov_type)
 
 
-def _under_power_tail(fitted: CureFit, query: Query) -> Errors | None:
+def _under_power_tail(fitted: FittedCure, query: Query) -> Errors | None:
     """The errors of the same fit with its hazard going on, if it has any and may do that."""
     if fitted.rows is None or fitted.spec.tail != "auto" or not fitted.estimates.spread.has_errors:
         return None
@@ -199,7 +198,7 @@ def _under_power_tail(fitted: CureFit, query: Query) -> Errors | None:
     return by_delta_method(query, fitted.rows.rows, estimate.fit, invert_information(estimate))
 
 
-def _as_in_format_1(fitted: CureFit, query: Query, own: Errors) -> Errors:
+def _as_in_format_1(fitted: FittedCure, query: Query, own: Errors) -> Errors:
     """After a bootstrap, the limits of such a file go at least as far as normal ones."""
     estimates = fitted.estimates
     if not estimates.refits:
@@ -249,14 +248,13 @@ def _normal_limits(query: Query, centre: Floats, error: Floats, alpha: float) ->
     return np.sort([_bounded(query, centre - margin), _bounded(query, centre + margin)], axis=0)
 
 
-def _variance(query: Query, rows: FollowUp | None, fit: Fit | Parts, spread: Spread) -> Floats:
+def _variance(query: Query, rows: FollowUp | None, fit: CureFit | Parts, spread: Spread) -> Floats:
     profiled = None
-    if query.x is not None and not isinstance(fit.latency, Parametric):
+    if query.x is not None and baseline_of(fit.latency) is not None:
         # Only a baseline needs the rows, to tell how it follows the parameters.
-        quadratic = expand(needed(rows), cast(Fit, fit))
-        if quadratic is None:
+        profiled = expand(needed(rows), cast(CureFit, fit))
+        if profiled is None:
             return np.full(query.ingredients(fit).reached.shape, np.nan)
-        profiled = quadratic.profiled
     covariance = None if profiled is None else profiled.baseline_covariance
     variance = _baseline_variance(query, query.ingredients(fit), covariance)
     for step in spread.root.T:
@@ -265,7 +263,7 @@ def _variance(query: Query, rows: FollowUp | None, fit: Fit | Parts, spread: Spr
 
 
 def _slope_along(
-    step: Floats, query: Query, fit: Fit | Parts, profiled: Profiled | None = None
+    step: Floats, query: Query, fit: CureFit | Parts, profiled: Profiled | None = None
 ) -> Floats:
     """How the unbounded prediction moves with the parameters. A `profiled` baseline follows."""
     params = fit.incidence.params

@@ -20,8 +20,8 @@ from curetree.design.columns import Columns
 from curetree.design.outcome import on_event_times
 from curetree.design.specification import Specification
 from curetree.fitting.problem import Problem
-from curetree.likelihood.entry import log_survival
-from curetree.likelihood.parts import Fit, Parts
+from curetree.likelihood import row
+from curetree.likelihood.parts import CureFit, Parts
 
 PROBABILITIES = ("cure", "uncured")
 CURVES = ("survival", "latency", "cumhaz")
@@ -63,7 +63,7 @@ class Query(NamedTuple):
         z, x, given = (None if a is None else a[block] for a in (self.z, self.x, self.given))
         return self._replace(z=z, x=x, given=given, n_rows=len(range(self.n_rows)[block]))
 
-    def ingredients(self, fit: Fit | Parts) -> Ingredients:
+    def ingredients(self, fit: CureFit | Parts) -> Ingredients:
         cells = self.n_rows * (1 if self.times is None else len(self.times))
         remedy = "Ask for fewer times, or for some of the rows at a time."
         limits.refuse_over(limits.PREDICTED_CELLS, cells, "predictions", remedy)
@@ -83,7 +83,7 @@ class Query(NamedTuple):
             # Past a zero tail both hazards are infinite, and nobody uncured lasts any longer.
             since = cumhaz - np.where(np.isfinite(survived), survived, 0.0)
             cumhaz = np.where(self.times > self.given, since.clip(min=0.0), 0.0)
-        return log_odds - survived, cumhaz
+        return row.log_odds_given(log_odds, survived), cumhaz
 
     def answer(self, ingredients: Ingredients) -> Floats:
         """Rows by times, or one column for a probability."""
@@ -100,7 +100,7 @@ class Query(NamedTuple):
 
 
 def predict(
-    spec: Specification, problem: Problem | None, fit: Fit | Parts, request: Request
+    spec: Specification, problem: Problem | None, fit: CureFit | Parts, request: Request
 ) -> pd.Series | pd.DataFrame:
     """One fit's answer to `request`."""
     query = read(spec, problem, request)
@@ -134,7 +134,7 @@ def read(spec: Specification, problem: Problem | None, request: Request) -> Quer
     return Query(frame, which, z, x, given, times, asked, len(frame))
 
 
-def baseline_survival(spec: Specification, fit: Fit | Parts) -> pd.Series | pd.DataFrame:
+def baseline_survival(spec: Specification, fit: CureFit | Parts) -> pd.Series | pd.DataFrame:
     """Of the uncured with every covariate at 0, at each event time; a column for each stratum."""
     times, columns = spec.event_times, spec.latency.columns
     index, origin = pd.Index(times, name="time"), np.zeros((1, len(columns.names)))
@@ -154,8 +154,8 @@ def curve(which: str, log_odds: Floats, cumhaz: Floats) -> Floats:
     if which == "latency":
         return np.exp(-cumhaz)
     if which == "survival":
-        return 1 + expit(log_odds) * np.expm1(-cumhaz)
-    return 0.0 - log_survival(log_odds, cumhaz)
+        return row.survival(log_odds, cumhaz)
+    return 0.0 - row.log_survival(log_odds, cumhaz)
 
 
 def _read_rows(

@@ -11,8 +11,8 @@ from _modelkit.data.values import Values
 from _modelkit.design.matrix import Block, Design
 from _modelkit.design.table import Table
 from _modelkit.numerics.compiled import Floats, Ints
+from curetree.design.incidences import LogitMethod
 from curetree.fitting.problem import Problem
-from curetree.incidence.links import Linked
 from curetree.likelihood.parts import Incidence
 
 _CELLS_AT_ONCE = 2_000_000
@@ -42,9 +42,10 @@ class RedrawnRegression:
     def __init__(
         self, problem: Problem, incidence: Incidence, table: pd.DataFrame, rows: Ints
     ) -> None:
-        columns, scaling = problem.incidence.columns, problem.spec.incidence.scaling
-        assert scaling is not None
-        self._incidence, self._design, self._table = incidence, columns.design, table.take(rows)
+        method, scaling = problem.incidence, problem.spec.incidence.scaling
+        assert isinstance(method, LogitMethod) and scaling is not None
+        columns = method.columns
+        self._link, self._design, self._table = method.link, columns.design, table.take(rows)
         self._linear = problem.z[rows] @ incidence.params
         slopes = incidence.params / scaling.spread
         self._slopes = dict(zip(columns.names, slopes, strict=True))
@@ -66,8 +67,7 @@ class RedrawnRegression:
             tables = with_settings(own, pd.DataFrame({name: values}), len(design.names))
             redrawn = np.concatenate([self._terms(design, table) for table in tables])
             change = redrawn.reshape(len(values), -1) - self._terms(design, own)
-        linear, incidence = self._linear + change, self._incidence
-        return expit(-(incidence.link(linear)[0] if isinstance(incidence, Linked) else linear))
+        return expit(-self._link(self._linear + change)[0])
 
     def _terms(self, design: Design, table: pd.DataFrame) -> Floats:
         """The share of the linear predictor that comes from `design`."""

@@ -5,98 +5,80 @@ objective never falls. The loop stops on the score.
 """
 
 import math
+from functools import partial
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
 
-from _modelkit.numerics.compiled import Floats, kernel
+from _modelkit.numerics.compiled import Floats
+from _modelkit.numerics.newton import ascent_direction, backtrack, less_rounding
 from _modelkit.survival.followup import FollowUp
-from curetree.likelihood.entry import given_entry
-from curetree.likelihood.information import FLAT, ascent_direction, expand, latency_proposals
-from curetree.likelihood.parts import Fit, Incidence, Latency, Posterior, Profiled
-from curetree.likelihood.sparsity import Path
+from curetree.likelihood import row
+from curetree.likelihood.information import FLAT, expand, expand_latency
+from curetree.likelihood.parts import CureFit, Incidence, Latency, Profiled
+from curetree.likelihood.sparsity import PenaltyPath
 
 # On scoreᵀ information⁻¹ score: every estimate is within 1e-5 standard errors of the optimum.
 TOLERANCE = 1e-10
 MAX_ITERATIONS = 500
 
-_FRACTIONS = (1.0, 0.5, 0.25, 0.1, 0.03, 0.01)
+FRACTIONS = (1.0, 0.5, 0.25, 0.1, 0.03, 0.01)
 _LARGEST_MOVE = 5.0  # of any row's log-odds in one step, unless it is that extreme already
 _SATURATED = 150.0  # log-odds beyond this may move freely, as long as the likelihood gains
+_objective = attrgetter("objective")
 
 
 class Estimate(NamedTuple):
     """Where the loop ended. Parameters run over the incidence's, then the latency's."""
 
-    fit: Fit
+    fit: CureFit
     converged: bool
     score: Floats
     information: Floats  # observed, of the penalized likelihood, with the baseline profiled out
     objectives: list[float]  # at the start and after each iteration
-    path: Path | None = None  # of a penalized fit
-    rival: Fit | None = None  # a lower maximum, if another start led to one
+    path: PenaltyPath | None = None  # of a penalized fit
+    rival: CureFit | None = None  # a lower maximum, if another start led to one
 
     @property
     def params(self) -> Floats:
         return self.fit.params
 
     @classmethod
-    def abandoned(cls, fit: Fit, objectives: list[float]) -> "Estimate":
+    def abandoned(cls, fit: CureFit, objectives: list[float]) -> "Estimate":
         """Where a loop gave up, with no derivatives to report."""
         unknown = np.full(len(fit.params), np.nan)
         return cls(fit, False, unknown, np.outer(unknown, unknown), objectives)
 
 
-@kernel
-def _expect(log_odds: Floats, cumhaz: Floats, event: Floats, weight: Floats, out: Floats) -> float:
-    """Write w, π and F to the rows of `out`. Return the log-likelihood less the log hazards."""
-    loglik = 0.0
-    for i in range(len(event)):
-        smaller = math.exp(-abs(log_odds[i]))
-        likelier = 1.0 / (1.0 + smaller)
-        prior, cured = likelier, smaller * likelier
-        if log_odds[i] < 0.0:
-            prior, cured = cured, prior
-        if event[i] > 0.0:
-            out[0, i], out[1, i], out[2, i] = 1.0, prior, 1.0
-            loglik += weight[i] * (min(log_odds[i], 0.0) + math.log(likelier) - cumhaz[i])
-            continue
-        survival = math.exp(-cumhaz[i])
-        event_free = cured + prior * survival
-        out[1, i], out[2, i] = prior, 1.0 - survival
-        if event_free > 1e-300:
-            out[0, i] = min(prior * survival / event_free, 1.0)
-            loglik += weight[i] * math.log(event_free)
-        else:  # Both terms underflow, so they are added as logarithms.
-            given = log_odds[i] - cumhaz[i]
-            out[0, i] = 1.0 / (1.0 + math.exp(-given))
-            loglik += weight[i] * (math.log1p(math.exp(-abs(given))) - min(log_odds[i], cumhaz[i]))
-    return loglik
-
-
-def expectation(rows: FollowUp, log_odds: Floats, latency: Latency) -> Posterior:
+def expectation(rows: FollowUp, log_odds: Floats, latency: Latency) -> row.EStep:
     """The E-step."""
-    out = np.empty((3, len(log_odds)))
-    loglik = _expect(log_odds, latency.cumhaz, rows.event, rows.weight, out)
-    posterior = Posterior(out[0], out[1], out[2], loglik + latency.log_hazard)
-    return given_entry(rows, log_odds, latency, posterior)
+    before = np.empty(0) if rows.entry is None else latency.entry_cumhaz
+    return row.posterior(rows, log_odds, before, latency.cumhaz, latency.log_hazard)
 
 
-def evaluate(rows: FollowUp, incidence: Incidence, latency: Latency) -> Fit:
+def evaluate(rows: FollowUp, incidence: Incidence, latency: Latency) -> CureFit:
     """Join two parts by their E-step."""
-    return Fit(incidence, latency, expectation(rows, incidence.log_odds, latency))
+    return CureFit(incidence, latency, expectation(rows, incidence.log_odds, latency))
 
 
-def latency_step(rows: FollowUp, fit: Fit) -> Fit:
-    """An EM step with the incidence held."""
-    if rows.entry is not None:
-        with np.errstate(over="ignore", invalid="ignore", divide="ignore"):  # a wild step loses
-            trials = (evaluate(rows, fit.incidence, new) for new in latency_proposals(rows, fit))
-            return next((new for new in trials if fit.objective <= new.objective < np.inf), fit)
-    return evaluate(rows, fit.incidence, fit.latency.update(rows, fit.posterior.uncured))
+def latency_step(rows: FollowUp, fit: CureFit) -> CureFit:
+    """An EM step with the incidence held. Delayed entry has no plain M-step, and takes Newton's."""
+    if rows.entry is None:
+        return evaluate(rows, fit.incidence, fit.latency.update(rows, fit.posterior.uncured))
+    with np.errstate(over="ignore", invalid="ignore", divide="ignore"):
+        profiled = expand_latency(rows, fit, np.empty((len(rows.time), 0)))
+        if profiled is None or not np.isfinite(profiled.information).all():
+            return fit
+        step, _ = ascent_direction(profiled.information, profiled.score)
+
+    def move(fraction: float) -> CureFit:
+        return evaluate(rows, fit.incidence, profiled.move(step, fraction))
+
+    return backtrack(move, _objective, fit.objective) or fit
 
 
-def em_step(rows: FollowUp, fit: Fit) -> Fit:
+def em_step(rows: FollowUp, fit: CureFit) -> CureFit:
     """Update each part in turn. The E-step between lets the incidence use either likelihood."""
     fit = latency_step(rows, fit)
     return evaluate(rows, fit.incidence.update(rows, fit.posterior), fit.latency)
@@ -104,7 +86,7 @@ def em_step(rows: FollowUp, fit: Fit) -> Fit:
 
 def maximize(
     rows: FollowUp,
-    fit: Fit,
+    fit: CureFit,
     *,
     max_iterations: int = MAX_ITERATIONS,
     tolerance: float = TOLERANCE,
@@ -120,17 +102,17 @@ def maximize(
     size = len(fit.params)
     # A wild trial step may overflow. Its objective is then not a number, and it is rejected.
     with np.errstate(over="ignore", invalid="ignore", divide="ignore"):
-        while (quadratic := expand(rows, fit)) is not None:
-            profiled = quadratic.profiled
+        while (profiled := expand(rows, fit)) is not None:
             step, definite = np.zeros(size), True
             if not baseline_only:
                 step, definite = ascent_direction(profiled.information, profiled.score, root)
             flat = profiled.score @ step + profiled.baseline_decrement < tolerance
             if flat or len(objectives) > max_iterations:
-                summit = definite or np.linalg.eigvalsh(profiled.information)[0] > -FLAT
-                converged = bool(flat and summit and quadratic.exact)
+                is_maximum = definite or np.linalg.eigvalsh(profiled.information)[0] > -FLAT
+                converged = bool(flat and is_maximum and profiled.exact)
                 return Estimate(fit, converged, profiled.score, profiled.information, objectives)
-            better = _newton_step(rows, fit, profiled, step)
+            move = partial(try_step, rows, fit, profiled, step)
+            better = backtrack(move, _objective, less_rounding(fit.objective), FRACTIONS)
             if better is None and baseline_only:
                 break
             fit = better or em_step(rows, fit)
@@ -145,19 +127,9 @@ def are_apart(first: Estimate, second: Estimate) -> bool:
     return not (first.converged and min(distances) < 1.0) and math.isfinite(distances[1])
 
 
-def _newton_step(rows: FollowUp, fit: Fit, profiled: Profiled, step: Floats) -> Fit | None:
-    """The longest of a few fractions of `step` that does not lower the objective."""
-    floor = fit.objective - 1e-13 * abs(fit.objective)  # allows for rounding in a long sum
-    for fraction in _FRACTIONS:
-        trial = try_step(rows, fit, profiled, step, fraction)
-        if trial is not None and floor <= trial.objective < np.inf:
-            return trial
-    return None
-
-
 def try_step(
-    rows: FollowUp, fit: Fit, profiled: Profiled, step: Floats, fraction: float
-) -> Fit | None:
+    rows: FollowUp, fit: CureFit, profiled: Profiled, step: Floats, fraction: float
+) -> CureFit | None:
     """The fit after a `fraction` of `step`. None if that moves some row's log-odds too far."""
     params = fit.incidence.params
     incidence = fit.incidence.at(params + fraction * step[: len(params)])

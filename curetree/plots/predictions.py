@@ -20,7 +20,7 @@ from _modelkit.numerics.compiled import Floats
 from _modelkit.plotting import COLOURS, axes, finished, literal
 from curetree.design.specification import Specification
 from curetree.inference.effects import Variables
-from curetree.inference.fitted import CureFit
+from curetree.inference.fitted import FittedCure
 from curetree.inference.intervals import get_prediction
 from curetree.inference.prediction import Request
 from curetree.plots.common import DASHES, MOST_CURVES, legend, time_grid
@@ -36,7 +36,7 @@ _MESH = 31
 _MOST_NAMED = 6
 
 
-def plot_survival(fit: CureFit, request: Request, alpha: float, ax: Axes | None) -> Figure:
+def plot_survival(fit: FittedCure, request: Request, alpha: float, ax: Axes | None) -> Figure:
     """One curve and band for each patient."""
     which, given, labels = request.which, request.given, None
     check_choice("which", which, _CURVES)
@@ -60,7 +60,7 @@ def plot_survival(fit: CureFit, request: Request, alpha: float, ax: Axes | None)
     return finished(ax)
 
 
-def _spread_of_risk(fit: CureFit, request: Request) -> tuple[Request, list[str]]:
+def _spread_of_risk(fit: FittedCure, request: Request) -> tuple[Request, list[str]]:
     problem = fit.problem
     rows, latency, incidence = problem.rows, problem.latency.columns, problem.incidence.columns
     times = np.quantile(rows.time[rows.event > 0], [0.25, 0.5, 0.75, 1.0])
@@ -124,7 +124,7 @@ class Slice(NamedTuple):
         return cls(variables, names, table.join(pd.DataFrame(held, table.index)), held)
 
 
-def plot_cure(fit: CureFit, cut: Slice, which: str, alpha: float, ax: Axes | None) -> Figure:
+def plot_cure(fit: FittedCure, cut: Slice, which: str, alpha: float, ax: Axes | None) -> Figure:
     """Curves, points or a surface, as the variables are continuous or not."""
     check_choice("which", which, _PROBABILITIES)
     prediction = get_prediction(fit, cut.variables.request(cut.table, which))

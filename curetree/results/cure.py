@@ -22,7 +22,7 @@ from curetree.fitting import selection
 from curetree.inference import intervals, prediction, simulation
 from curetree.inference.bootstrap import bootstrap
 from curetree.inference.effects import Variables
-from curetree.inference.fitted import CureFit
+from curetree.inference.fitted import FittedCure
 from curetree.results.summary import summarise
 from curetree.results.tabulating import tabulate
 
@@ -73,12 +73,12 @@ class MixtureCureResults(Results):
         no standard errors.
     """
 
-    record: CureFit
+    record: FittedCure
     load = staticmethod(load)
     _tabulate = staticmethod(tabulate)
     _without_rows = staticmethod(saving.without_rows)
 
-    def __init__(self, model: Model, record: CureFit) -> None:
+    def __init__(self, model: Model, record: FittedCure) -> None:
         super().__init__(model, record)
         own = record.estimates
         self.tree, self.tail, self.unsettled = own.tree, own.tail, own.unsettled

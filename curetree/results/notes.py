@@ -8,7 +8,7 @@ from statsmodels.tools.sm_exceptions import ConvergenceWarning, PerfectSeparatio
 from _modelkit.design.collinearity import left_out_note
 from _modelkit.results.notes import NOT_CONVERGED, loss_notes
 from curetree.fitting.selection import selection_notes
-from curetree.inference.fitted import CureFit
+from curetree.inference.fitted import FittedCure
 from curetree.plateau import insufficiency_note
 
 _FEW_EVENTS_A_PARAMETER = 5
@@ -20,7 +20,7 @@ class FollowUpWarning(UserWarning):
     """Follow-up is too short to tell cure from a late event."""
 
 
-def warn_of_doubts(fit: CureFit) -> None:
+def warn_of_doubts(fit: FittedCure) -> None:
     """What a new fit says without being asked."""
     if not fit.estimates.converged:
         warnings.warn(NOT_CONVERGED, ConvergenceWarning, stacklevel=3)
@@ -30,14 +30,14 @@ def warn_of_doubts(fit: CureFit) -> None:
         warnings.warn(doubt, FollowUpWarning, stacklevel=3)
 
 
-def summary_notes(fit: CureFit) -> list[str]:
+def summary_notes(fit: FittedCure) -> list[str]:
     own = fit.estimates
     if own.recovered_notes is not None:
         return own.recovered_notes
     return [*filter(None, _doubts(fit)), *fit.spec.notes, *(own.tree.notes if own.tree else [])]
 
 
-def _doubts(fit: CureFit) -> Iterator[str | None]:
+def _doubts(fit: FittedCure) -> Iterator[str | None]:
     spec, own, events = fit.spec, fit.estimates, fit.observed.n_events
     if not own.converged:
         yield NOT_CONVERGED
@@ -53,7 +53,8 @@ def _doubts(fit: CureFit) -> Iterator[str | None]:
     if left_out := [*spec.incidence.columns.left_out, *spec.latency.columns.left_out]:
         yield left_out_note(left_out)
     if own.path is not None:
-        yield from selection_notes(spec, own.path, own.replicates is not None)
+        sparsities = spec.incidence.sparsity, spec.latency.sparsity
+        yield from selection_notes(sparsities, own.path, own.replicates is not None)
     yield from loss_notes(fit)
 
 
@@ -65,7 +66,7 @@ def _unsettled(names: list[str]) -> str:
     )
 
 
-def _unidentified(fit: CureFit) -> str | None:
+def _unidentified(fit: FittedCure) -> str | None:
     """If cure cannot be told from a late event at all."""
     others = fit.estimates.sensitivity
     if fit.observed.ends_in_event and fit.estimates.tail != "parametric":
@@ -80,7 +81,7 @@ def _unidentified(fit: CureFit) -> str | None:
     ) + " Intervals and p-values allow for this; std err and z do not." * bool(others)
 
 
-def _higher_maximum(fit: CureFit) -> str | None:
+def _higher_maximum(fit: FittedCure) -> str | None:
     """If one was passed over."""
     other = fit.estimates.fit_history.get("other_maximum")
     if not other or other["llf"] < fit.estimates.llf + _VISIBLE_GAIN:
@@ -93,7 +94,7 @@ def _higher_maximum(fit: CureFit) -> str | None:
     )
 
 
-def _follow_up(fit: CureFit) -> str | None:
+def _follow_up(fit: FittedCure) -> str | None:
     """One note at most, on how far the cure fraction rests on what follows the last event."""
     spec, observed = fit.spec, fit.observed
     fraction, sensitivity = fit.estimates.cure_fraction, fit.estimates.sensitivity

@@ -9,14 +9,14 @@ import pandas as pd
 from _modelkit.results.coefficients import summary_frame
 from _modelkit.results.summary import Report, Section, section
 from curetree.design.specification import Part
-from curetree.inference.fitted import CureFit
+from curetree.inference.fitted import FittedCure
 from curetree.results.notes import summary_notes
 
 _HAZARDS = "Latency: hazard among the uncured (a ratio over 1 means earlier events)"
 _TIMES = "Latency: time to the event among the uncured (a ratio over 1 means LATER events)"
 
 
-def summarise(fit: CureFit, alpha: float) -> Report:
+def summarise(fit: FittedCure, alpha: float) -> Report:
     own, table = fit.estimates, summary_frame(fit, alpha=alpha)
     if own.path is not None:
         table = table[~table.index.isin(own.params.index[own.path.dropped])]
@@ -29,7 +29,7 @@ def ratio_name(latency: Part) -> str:
     return "time ratio" if latency.accelerated else "hazard ratio"
 
 
-def _facts(fit: CureFit) -> dict[str, Any]:
+def _facts(fit: FittedCure) -> dict[str, Any]:
     own = fit.estimates
     count = "" if own.replicates is None else f" ({len(own.replicates)} resamples)"
     is_profiled = own.has_errors and own.sensitivity is not None and own.sensitivity.is_profile
@@ -48,7 +48,7 @@ def _facts(fit: CureFit) -> dict[str, Any]:
     }
 
 
-def _method(fit: CureFit) -> str:
+def _method(fit: FittedCure) -> str:
     own = fit.estimates
     if np.isnan(own.aic):
         return "EM" if np.isnan(own.llf) else "EM, with a learner"
@@ -56,7 +56,7 @@ def _method(fit: CureFit) -> str:
     return f"{'penalized' if is_penalized else 'maximum'} likelihood, by EM"
 
 
-def _cure_fraction(fit: CureFit, alpha: float) -> Section:
+def _cure_fraction(fit: FittedCure, alpha: float) -> Section:
     fitted = [fit.estimates.cure_fraction, fit.estimates.cure_fraction_se, *fit.cure_limits(alpha)]
     table = pd.DataFrame(
         [fitted, [fit.observed.plateau, np.nan, np.nan, np.nan]],
@@ -66,7 +66,7 @@ def _cure_fraction(fit: CureFit, alpha: float) -> Section:
     return section("", table, dict.fromkeys(table.columns, ".3f"))
 
 
-def _incidence(fit: CureFit, coefficients: pd.DataFrame) -> Iterator[Section]:
+def _incidence(fit: FittedCure, coefficients: pd.DataFrame) -> Iterator[Section]:
     part, table = fit.spec.incidence, _part(coefficients, "incidence:")
     if fit.estimates.tree is not None:
         yield _rules(fit.estimates.tree.rules())
@@ -80,7 +80,7 @@ def _incidence(fit: CureFit, coefficients: pd.DataFrame) -> Iterator[Section]:
         yield _filled(title, table)
 
 
-def _latency(fit: CureFit, coefficients: pd.DataFrame) -> Iterator[Section]:
+def _latency(fit: FittedCure, coefficients: pd.DataFrame) -> Iterator[Section]:
     part, table = fit.spec.latency, _part(coefficients, "latency:")
     if len(table):
         no_ratio = [*(f"latency:{name}" for name in part.baseline), *fit.estimates.unsettled]

@@ -18,8 +18,8 @@ from _modelkit.results.tabulating import (
     without_syntax,
 )
 from curetree.design.columns import Columns
-from curetree.incidence.tree import Variable
-from curetree.inference.fitted import CureFit
+from curetree.incidence.tree.covariates import SplitVariable
+from curetree.inference.fitted import FittedCure
 from curetree.results.notes import summary_notes
 from curetree.results.summary import ratio_name
 
@@ -27,7 +27,7 @@ _ODDS = Measure("Odds ratio", True, "odds")
 _CURE = "Probability of cure"
 
 
-def tabulate(fit: CureFit, alpha: float, own: Any, digits: int) -> JournalTable:
+def tabulate(fit: FittedCure, alpha: float, own: Any, digits: int) -> JournalTable:
     """`own` has the user's labels."""
     wording, sheet = Wording(own), Sheet(fit, alpha, digits)
     incidence, latency, estimates = fit.spec.incidence, fit.spec.latency, fit.estimates
@@ -73,7 +73,9 @@ def tabulate(fit: CureFit, alpha: float, own: Any, digits: int) -> JournalTable:
     return sheet.table("Ratio" if all_ratios else "Estimate", notes, closing)
 
 
-def _labels(fit: CureFit, wording: Wording) -> tuple[dict[str, dict[str, Label]], dict[str, str]]:
+def _labels(
+    fit: FittedCure, wording: Wording
+) -> tuple[dict[str, dict[str, Label]], dict[str, str]]:
     """Each part's rows by their names in `params`, and words for any name in a note."""
     params, path = fit.estimates.params, fit.estimates.path
     shown = set(fit.shown) - set(() if path is None else params.index[path.dropped])
@@ -92,7 +94,7 @@ def _labels(fit: CureFit, wording: Wording) -> tuple[dict[str, dict[str, Label]]
     return labels, words
 
 
-def _flexible(fit: CureFit, wording: Wording, sheet: Sheet) -> list[str]:
+def _flexible(fit: FittedCure, wording: Wording, sheet: Sheet) -> list[str]:
     """Add a tree's leaves. A learner has only the cure fraction to show."""
     columns, tree = fit.spec.incidence.columns, fit.estimates.tree
     words = _variables(columns, wording)
@@ -121,14 +123,14 @@ def _variables(columns: Columns, wording: Wording) -> dict[str, str]:
     if columns.design is None:
         return {name: wording.column(name) for name in columns.names}
     variables = columns.design.variables.items()
-    return {Variable(code).label: wording.expression(v.expression) for code, v in variables}
+    return {SplitVariable(code).label: wording.expression(v.expression) for code, v in variables}
 
 
 def _choices(rule: str, columns: Columns, wording: Wording) -> dict[str, str]:
     """Words for the conditions that `rule` may put on a categorical."""
     words: dict[str, str] = {}
     for term, variable in columns.design.variables.items() if columns.design else ():
-        code = Variable(term).label
+        code = SplitVariable(term).label
         name, levels = wording.expression(variable.expression), variable.levels or ()
         own = dict(zip(map(str, levels), wording.levels(variable.expression, levels), strict=True))
         words |= {f"{code} = {level}": f"{name} = {word}" for level, word in own.items()}
@@ -143,7 +145,7 @@ def _percent(share: float, sheet: Sheet) -> str:
     return f"{share:.{max(sheet.digits - 1, 0)}%}"
 
 
-def _cause(fit: CureFit) -> str:
+def _cause(fit: FittedCure) -> str:
     if fit.estimates.replicates is not None:
         return "the resamples give no valid test of them."
     if fit.estimates.path is not None:

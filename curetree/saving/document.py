@@ -12,12 +12,12 @@ from curetree.design.specification import Part, Specification
 from curetree.design.strata import Strata
 from curetree.fitting.problem import Problem
 from curetree.incidence.tree.rules import Branch, Tree
-from curetree.inference.fitted import CureEstimates, CureFit, Observed
+from curetree.inference.fitted import CureEstimates, FittedCure, Observed
 from curetree.inference.sensitivity import Sensitivity
 from curetree.likelihood.em import evaluate
-from curetree.likelihood.parts import Fit, Incidence, Parts
+from curetree.likelihood.parts import CureFit, Incidence, Parts
 from curetree.likelihood.scaling import Scaling
-from curetree.likelihood.sparsity import Path, Sparsity
+from curetree.likelihood.sparsity import PenaltyPath, Sparsity
 from curetree.likelihood.uncertainty import Spread
 from curetree.saving import parts
 from curetree.saving.predictors import Describer
@@ -30,7 +30,7 @@ TYPES = {
     "estimates": CureEstimates,
     "observed": Observed,
     "part": Part,
-    "path": Path,
+    "path": PenaltyPath,
     "relations": Relations,
     "scaling": Scaling,
     "sensitivity": Sensitivity,
@@ -42,14 +42,14 @@ TYPES = {
 }
 
 
-def describe(fit: CureFit, rows: bool) -> Record:
+def describe(fit: FittedCure, rows: bool) -> Record:
     """Without `rows`, nothing in it shows a single patient, or else it is refused."""
     z = None if fit.rows is None else fit.rows.z
     if not rows:
         _refuse_patients(fit)
     describer = Describer(fit.spec.incidence.kind == "nn", rows, z)
 
-    def parts_record(one: Fit | Parts) -> Record:
+    def parts_record(one: CureFit | Parts) -> Record:
         incidence = parts.incidence_record(one.incidence, describer)
         latency = parts.latency_record(one.latency, rounded=z is not None and not rows)
         return {"incidence": incidence, "latency": latency}
@@ -59,12 +59,12 @@ def describe(fit: CureFit, rows: bool) -> Record:
     return {"spec": fit.spec, "estimates": estimates, "rows": kept}
 
 
-def without_rows(fit: CureFit) -> CureFit:
+def without_rows(fit: FittedCure) -> FittedCure:
     """What a file without rows would give back."""
     return read(describe(fit, rows=False))
 
 
-def read(document: Record) -> CureFit:
+def read(document: Record) -> FittedCure:
     """The fit that `describe` was given."""
     spec, saved, rows = document["spec"], document["estimates"], document["rows"]
     _check(spec, saved)
@@ -79,23 +79,23 @@ def read(document: Record) -> CureFit:
     size = len(estimates.parts.incidence.params) + len(estimates.parts.latency.params)
     require(size == len(estimates.names), "the number of parameters")
     if rows is None:
-        return CureFit(spec, estimates, None)
+        return FittedCure(spec, estimates, None)
     problem = read_rows(rows, spec)
     order = problem.rows.source
     z, log_odds = problem.z[order], numbers(rows["log_odds"], len(order))[order]
     incidence = parts.read_incidence(saved.parts["incidence"], z, log_odds)
     fit = _on_rows(problem, incidence, saved.parts)
 
-    def varied(record: Record) -> Fit:
+    def varied(record: Record) -> CureFit:
         return _on_rows(problem, parts.read_varied(record["incidence"], z, incidence), record)
 
     others = estimates.sensitivity and estimates.sensitivity._replace(
         typical=varied(saved.sensitivity.typical), summit=varied(saved.sensitivity.summit)
     )
-    return CureFit(spec, dataclasses.replace(estimates, parts=fit, sensitivity=others), problem)
+    return FittedCure(spec, dataclasses.replace(estimates, parts=fit, sensitivity=others), problem)
 
 
-def _on_rows(problem: Problem, incidence: Incidence, record: Record) -> Fit:
+def _on_rows(problem: Problem, incidence: Incidence, record: Record) -> CureFit:
     rows, ties = problem.rows, getattr(problem.latency, "ties", "breslow")
     latency = parts.read_latency(record["latency"])
     return evaluate(rows, incidence, parts.with_rows(latency, rows, problem.x[rows.source], ties))
@@ -121,7 +121,7 @@ def _check(spec: Specification, estimates: CureEstimates) -> None:
         numbers(others.spread.root, None, None)
 
 
-def _refuse_patients(fit: CureFit) -> None:
+def _refuse_patients(fit: FittedCure) -> None:
     columns = [part.columns for part in fit.spec.parts.values()]
     variables = [v for own in columns if own.design for v in own.design.variables.values()]
     strata = None if fit.rows is None else fit.rows.latency.columns.strata

@@ -15,7 +15,7 @@ from curetree.incidence.tree.rules import Branch, Tree
 from curetree.inference.fitted import CureEstimates, Observed
 from curetree.inference.sensitivity import Sensitivity
 from curetree.likelihood.scaling import Scaling
-from curetree.likelihood.sparsity import Path, Sparsity
+from curetree.likelihood.sparsity import PenaltyPath, Sparsity
 from curetree.likelihood.uncertainty import Spread
 
 _BASELINES = {
@@ -111,6 +111,6 @@ def _tree(old: Record) -> Tree:
     return Tree(tuple(branches), tuple(old["params"]), old["is_typical"])
 
 
-def _path(old: Record, flat: np.ndarray) -> Path:
+def _path(old: Record, flat: np.ndarray) -> PenaltyPath:
     fields = "lam sizes llf ebic converged coef chosen penalized dropped cut_short"
-    return Path._make([*(old[name] for name in fields.split()), flat])
+    return PenaltyPath._make([*(old[name] for name in fields.split()), flat])

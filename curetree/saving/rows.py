@@ -13,10 +13,10 @@ from curetree.design.outcome import Outcome
 from curetree.design.sample import Sample
 from curetree.design.specification import Specification
 from curetree.fitting.problem import Choice, Problem
-from curetree.likelihood.parts import Fit
+from curetree.likelihood.parts import CureFit
 
 
-def rows_record(problem: Problem, fit: Fit) -> Record:
+def rows_record(problem: Problem, fit: CureFit) -> Record:
     """The rows in the caller's order, with the settings by which to fit them again."""
     frame, outcome, strata = problem.frame, problem.outcome, problem.latency.columns.strata
     incidence, latency = (dict(choice.settings) for choice in problem.choices)

@@ -1,6 +1,6 @@
 """An upper bound on a pair's Laplace score, far cheaper than the fit.
 
-docs/pairs-method.md derives it. It holds at every value of the model's parameters.
+docs/selection-method.md derives it. It holds at every value of the model's parameters.
 """
 
 import math
@@ -8,8 +8,7 @@ import math
 import numpy as np
 from scipy.special import xlogy
 
-from _modelkit.numerics.compiled import Floats, Ints
-from _modelkit.numerics.vectors import lean_kernel
+from _modelkit.numerics.compiled import Floats, Ints, lean_kernel
 from hetglmm.pairs.counts import Narrow
 
 _LONGEST_TABLE = 2**16

@@ -8,8 +8,9 @@ import numpy as np
 from scipy.special import xlog1py, xlogy
 
 from _modelkit.numerics.compiled import Bools, Floats, Ints, ints
+from _modelkit.numerics.folds import by_value
 from hetglmm.design.matrices import Matrices
-from hetglmm.design.response import BINOMIAL, GAUSSIAN
+from hetglmm.design.response import BINOMIAL
 from hetglmm.inference.prediction import Effects, Rows, predict_rows
 from hetglmm.selection.points import PathPoint, SelectionPath
 
@@ -28,7 +29,9 @@ class Fold(NamedTuple):
     def predict(self, point: PathPoint) -> Floats:
         """The mean of each held-out row, averaged over the effects of its unseen group."""
         rows, loadings = self.held_out, point.loadings
-        effects = Effects(point.beta, loadings, np.empty((0, len(loadings))), point.scale)
+        effects = Effects(
+            point.beta, loadings, np.empty((0, len(loadings))), point.extras(rows.response.family)
+        )
         unseen = np.full((min(len(loadings), 1), len(rows.groups)), -1)
         new = Rows(rows.fixed.values, rows.random.values, unseen, rows.offset)
         return predict_rows(rows.response.family, effects, new, "marginal")
@@ -94,8 +97,8 @@ def deal(matrices: Matrices) -> Ints:
         keys = [np.bincount(units, matrices.frequencies * key) for key in keys]
         # Without genes to tell them by, groups of a balanced design would pass for copies.
         keys += [np.arange(len(keys[0]))] * (term is None)
-    places = np.unique(np.transpose(keys).round(8), axis=0, return_inverse=True)[1].ravel()
-    return (places if units is None else places[units]) % _MOST_FOLDS
+    folds = by_value(np.transpose(keys), _MOST_FOLDS)
+    return folds if units is None else folds[units]
 
 
 def held_out_lambda(unscreened: Matrices, fit: Callable[[Matrices, float], PathPoint]) -> float:
@@ -128,7 +131,7 @@ def _counterpart(point: PathPoint, path: SelectionPath) -> PathPoint:
 
 def _deviance(rows: Matrices, mean: Floats) -> float:
     y, family = rows.response.y, rows.response.family
-    if family == GAUSSIAN:
+    if family.is_linear:
         each = (y - mean) ** 2
     elif family == BINOMIAL:
         mean = np.clip(mean, 1e-15, 1.0 - 1e-15)
