@@ -9,9 +9,10 @@ from hetglmm.genes.combining import combine_studies
 from hetglmm.penalized import PenalizedGLMM
 from hetglmm.replication.heterogeneity import Heterogeneity
 from hetglmm.results.comparison import compare
+from hetglmm.results.mixed import load
 from hetglmm.results.penalized import PenalizedGLMMResults
-from hetglmm.saving import load
-from hetglmm.unpenalized import GLMM, GLMMResults
+from hetglmm.results.unpenalized import GLMMResults
+from hetglmm.unpenalized import GLMM
 from hetglmm.validation.leave_out import StudyValidation, leave_one_study_out
 
 glmm = GLMM.from_formula

@@ -1,7 +1,5 @@
 """`PenalizedGLMM`: selection of fixed and random effects along a tuned path."""
 
-import copy
-import dataclasses
 import functools
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
@@ -13,34 +11,28 @@ from _modelkit import limits
 from _modelkit.arguments import check_choice
 from _modelkit.data.values import listing
 from _modelkit.design.inherited import check_keywords
-from _modelkit.design.model import parameter_vector
+from _modelkit.design.model import needed, parameter_vector
 from _modelkit.design.table import Table, caller_scope
 from _modelkit.design.updating import Source
 from _modelkit.mixed.data import GroupedData
 from _modelkit.mixed.estimate import evaluate
-from _modelkit.numerics.compiled import Floats, floats
-from _modelkit.numerics.interrupts import plain_interrupts
+from _modelkit.numerics.compiled import Floats
 from _modelkit.numerics.penalties import PenaltyShape, penalty_shape
+from _modelkit.results.base import RESTORERS
 from hetglmm.design import identifiability
 from hetglmm.design.grouping import require_one_factor
 from hetglmm.design.intake import Intake, from_arrays, from_table
-from hetglmm.design.matrices import Matrices
-from hetglmm.design.model import MixedModel
+from hetglmm.design.model import MixedModel, respecified
 from hetglmm.design.response import BINOMIAL, GAUSSIAN, POISSON, Response, read_family
+from hetglmm.design.specification import Setup
+from hetglmm.results.notes import warn_of_doubts
 from hetglmm.results.penalized import PenalizedGLMMResults
-from hetglmm.selection.cholesky import Entries, nonzero_entries
-from hetglmm.selection.correlated import CORRELATED, correlated_path
+from hetglmm.selection.cholesky import Entries
+from hetglmm.selection.correlated import CORRELATED
 from hetglmm.selection.criteria import CRITERIA
-from hetglmm.selection.diffuse import decide
-from hetglmm.selection.doubts import with_doubts
-from hetglmm.selection.mcecm import mcecm_path
-from hetglmm.selection.path import checked_lambdas, diagonal_path
-from hetglmm.selection.points import PathPoint, SelectionPath, Verdict
-from hetglmm.selection.problem import Problem, original_loadings, standardise
-from hetglmm.selection.ridge import ridge_path
-from hetglmm.selection.shared import SharedDescent
-from hetglmm.tuning.folds import cross_validated, held_out_lambda
-from hetglmm.tuning.vote import Ballot, decide_vote, voting_columns
+from hetglmm.selection.path import checked_lambdas
+from hetglmm.tuning.fitted import PenalizedFit
+from hetglmm.tuning.selector import Selector, centred, entry_names, squeezed
 
 _OWN_SCREEN = ("auto", "vote")
 
@@ -55,9 +47,6 @@ class PenalizedGLMM(MixedModel):
     penalty, cov, unpenalized, l1_ratio, concavity
         As for `from_formula`.
     """
-
-    _entries: Entries | None = None
-    _screened_elsewhere = 0  # how many pairs the columns were chosen from, in a pipeline
 
     def __init__(
         self,
@@ -79,22 +68,17 @@ class PenalizedGLMM(MixedModel):
         missing: str = "drop",
     ) -> None:
         check_choice("cov", cov, ["diagonal", *CORRELATED, "shared"])
-        self._shape = shape_of(penalty, l1_ratio, concavity)
-        self.penalty, self.cov = penalty, cov
-        self.unpenalized = (unpenalized,) if isinstance(unpenalized, str) else tuple(unpenalized)
-        if not isinstance(endog, Intake):
+        shape = _shape_of(penalty, l1_ratio, concavity)
+        if not isinstance(endog, Intake | Setup):
             rows = {"offset": offset, "freq_weights": freq_weights, "missing": missing}
             known = read_family(family, link)
             endog = from_arrays(endog, exog, groups, exog_re, known, True, weights=weights, **rows)
-        check_response(endog.matrices.response, "PenalizedGLMM")
-        if penalty in _OWN_SCREEN:
-            endog = endog._replace(matrices=endog.matrices.with_quick_screen())
+        if not isinstance(endog, Setup):
+            kept = (unpenalized,) if isinstance(unpenalized, str) else tuple(unpenalized)
+            endog = _set_up(endog, penalty, shape, cov, kept)
         super().__init__(endog)
-        if penalty == "vote" and (self._is_correlated or not self._can_vote(self.matrices)):
-            raise ValueError(
-                "penalty='vote' needs a penalized tsp(genes) term whose pairs are screened, and "
-                "cov='diagonal' or 'shared'. For other columns, use penalty='ridge'."
-            )
+        own: Selector = self.spec.options
+        self.penalty, self.cov, self.unpenalized = own.penalty, own.cov, own.unpenalized
 
     @classmethod
     def from_formula(
@@ -186,181 +170,78 @@ class PenalizedGLMM(MixedModel):
         if lam is not None:
             is_single = np.ndim(lam) == 0 and not np.ptp(self.matrices.random.values, axis=0).any()
             pair = checked_lambdas((lam, 0.0) if is_single else lam)
-        return PenalizedGLMMResults(self, self._path(self.matrices, pair, seed), criterion)
+        path = self.spec.options.path(self.matrices, pair, seed)
+        record = PenalizedFit.of(self.spec, needed(self.rows), path, criterion)
+        warn_of_doubts(record)
+        return PenalizedGLMMResults(respecified(self, record.spec), record)
 
     def _seed(self, method: str, rng: int | np.random.Generator | None) -> int | None:
         """The seed of the Monte Carlo method, or None for the deterministic one."""
         check_choice("method", method, ["laplace", "mcecm"])
         if method == "laplace":
             return None
-        if self.cov == "shared" or self._shape.l1_ratio == 0.0:
+        if self.cov == "shared" or self.spec.options.shape.l1_ratio == 0.0:
             raise ValueError(
                 "method='mcecm' fits neither a pure ridge penalty nor cov='shared'. "
                 "Use method='laplace'."
             )
         return int(np.random.default_rng(0 if rng is None else rng).integers(2**63))
 
-    @plain_interrupts()
-    def _path(
-        self, matrices: Matrices, lam: tuple[float, float] | None, seed: int | None = None
-    ) -> SelectionPath:
-        if self.penalty == "vote":
-            return Ballot(matrices, self._problem).path()
-        problem = self._problem(matrices)
-        if (
-            lam is None
-            and self._shape.l1_ratio == 0.0
-            and matrices.origin
-            and problem.screened_from.any()
-        ):
-            strength = held_out_lambda(matrices.origin, self._ridge_at)
-            return dataclasses.replace(self._solve(problem, (strength, strength)), tuned=True)
-        path = self._trace(problem, lam, seed)
-        chooses = self.penalty == "auto" and lam is None and seed is None
-        return self._decided(matrices, path) if chooses else path
-
-    def _trace(
-        self, problem: Problem, lam: tuple[float, float] | None, seed: int | None
-    ) -> SelectionPath:
-        path = self._solve(problem, lam)
-        return path if seed is None else mcecm_path(path, seed)
-
-    def _decided(self, matrices: Matrices, sparse: SelectionPath) -> SelectionPath:
-        """The `sparse` path, or the diffuse fit if the data ask for that."""
-        problem, sparse = sparse.problem, with_doubts(sparse)
-        if problem.screened_from.any():
-            if not self._is_correlated and self._can_vote(matrices):
-                return decide_vote(matrices, self._problem, sparse)
-        elif problem.n_candidates and not self._is_correlated:
-            return decide(sparse, lambda: self._problem(matrices, penalty_shape("ridge")))
-        return dataclasses.replace(sparse, verdict=Verdict(False, {}, sparse))
-
-    def _can_vote(self, matrices: Matrices) -> bool:
-        columns = voting_columns(matrices)
-        return columns.size > 0 and not np.array(self._is_unpenalized(matrices))[columns].any()
-
-    def _ridge_at(self, matrices: Matrices, lam: float) -> PathPoint:
-        return self._solve(self._problem(matrices), (lam, lam)).best("ebic")
-
-    def _scored(
-        self, path: SelectionPath, criterion: str, unscreened: Matrices, seed: int | None
-    ) -> SelectionPath:
-        """`path`, cross-validated on its rows `unscreened` if `criterion` needs that."""
-        if criterion != "cv" or "cv" in path.scores:
-            return path
-        if len(path.points) == 1:
-            return dataclasses.replace(path, scores={"cv": np.full(1, np.nan)})
-        lam = None if path.tuned else path.points[0].lam
-        return cross_validated(
-            path, unscreened, lambda rows: self._trace(self._problem(rows), lam, seed)
-        )
-
-    def _solve(self, problem: Problem, lam: tuple[float, float] | None) -> SelectionPath:
-        if self._is_correlated:
-            return correlated_path(problem, lam, self.cov)
-        if problem.shape.l1_ratio == 0.0:
-            return ridge_path(problem, lam, shared=self.cov == "shared")
-        if self.cov == "shared":
-            return diagonal_path(problem, lam, SharedDescent)
-        return diagonal_path(problem, lam)
-
-    def _problem(self, matrices: Matrices, shape: PenaltyShape | None = None) -> Problem:
-        return standardise(
-            matrices.grouped(),
-            shape or self._shape,
-            fixed_of_random=matrices.fixed_of_random,
-            unpenalized=np.flatnonzero(self._is_unpenalized(matrices)),
-            screened_from=[
-                self.unscreened.n_pairs_screened if c.pair else self._screened_elsewhere
-                for c in matrices.fixed.about
-            ],
-        )
-
-    def _is_unpenalized(self, matrices: Matrices) -> list[bool]:
-        wanted = set(map(_squeezed, self.unpenalized))
-        return [bool(wanted & {_squeezed(c.name), _squeezed(c.term)}) for c in matrices.fixed.about]
-
-    def _usable(self, matrices: Matrices) -> Matrices:
-        require_one_factor(self.groupings, "PenalizedGLMM")
-        n_effects = len(matrices.fixed.about) + len(matrices.random.about)
-        remedy = "Keep the columns that vary most, or screen genes with tsp()."
-        limits.refuse_over(limits.COLUMNS, n_effects, "fixed and random columns", remedy)
-        terms = list(dict.fromkeys(column.term for column in matrices.fixed.about))
-        known = set(map(_squeezed, [*terms, *matrices.fixed.names]))
-        if unknown := [name for name in self.unpenalized if _squeezed(name) not in known]:
-            raise ValueError(
-                f"unpenalized names {listing(unknown)}, but the terms are {listing(terms, 12)}."
-            )
-        if self.grouping:
-            identifiability.check_replication(matrices, self.grouping.name, 1)
-            identifiability.check_variation_within(matrices, self.grouping.name)
-        return matrices
-
-    def _on(self, intake: Intake) -> Self:
-        shape = self._shape
-        return type(self)(
-            intake,
-            penalty=self.penalty,
-            cov=self.cov,
-            unpenalized=self.unpenalized,
-            l1_ratio=shape.l1_ratio,
-            concavity=shape.concavity if np.isfinite(shape.concavity) else None,
-        )
-
-    def _covariance_names(self, matrices: Matrices) -> list[str]:
-        return [self._label("sd", name) for name in matrices.random.names]
-
-    @property
-    def _is_correlated(self) -> bool:
-        return self.cov in CORRELATED and len(self.matrices.random.names) > 1
-
-    def _entry_names(self, matrices: Matrices, entries: Entries) -> list[str]:
-        names = matrices.random.names
-        return [self._label("chol", names[i], names[j]) for i, j in zip(*entries, strict=True)]
-
-    def _names_with(self, entries: Entries) -> list[str]:
-        """The parameters' names, with `entries` of the Cholesky factor for the covariance."""
-        names, p = self._parameter_names(self.matrices), len(self.matrices.fixed.names)
-        rest = names[p + len(self.matrices.random.names) :]
-        return [*names[:p], *self._entry_names(self.matrices, entries), *rest]
-
-    def _at(self, point: PathPoint) -> Self:
-        """The model whose parameters are those of `point`.
-
-        The whole Cholesky factor of 500 effects has 125,000 entries, so only the nonzero count.
-        """
-        if not self._is_correlated:
-            return self
-        model = copy.copy(self)
-        model.source = self.source
-        model.data, model._entries = copy.copy(self.data), nonzero_entries(point.loadings)[0]
-        model.param_names = model.data.param_names = self._names_with(model._entries)
-        return model
-
     def _evaluate(self, params: Any, hessian: bool = False) -> tuple[float, Floats, Floats]:
-        entries = self._entries
-        if self._is_correlated and isinstance(params, pd.Series):
+        spec, entries, matrices = self.spec, self.spec.options.entries, self.matrices
+        if spec.options.is_correlated and isinstance(params, pd.Series):
             # Labels say which entries are meant, so the model can take those of any of its fits.
-            triangle = Entries(*np.tril_indices(len(self.matrices.random.names)))
-            named = pd.Index(self._entry_names(self.matrices, triangle)).isin(params.index)
+            triangle = Entries(*np.tril_indices(len(spec.random)))
+            named = pd.Index(entry_names(spec, spec.random, triangle)).isin(params.index)
             entries = Entries(*np.array(triangle)[:, named]) if named.any() else entries
         if entries is None:
             vector = parameter_vector(params, self.param_names)
-            return evaluate(*self._engine_input, vector, hessian=hessian)
-        data, vector = self.matrices.grouped(), parameter_vector(params, self._names_with(entries))
-        return evaluate(data, entries.layout(np.arange(len(data.Xt))), vector, hessian=hessian)
+            return evaluate(self._centred, [1] * len(spec.random), vector, hessian=hessian)
+        names = spec.names_with(spec.fixed_names, entry_names(spec, spec.random, entries))
+        layout = entries.layout(np.arange(len(spec.fixed)))
+        return evaluate(
+            matrices.grouped(), layout, parameter_vector(params, names), hessian=hessian
+        )
 
     @functools.cached_property
-    def _engine_input(self) -> tuple[GroupedData, list[int]]:
-        # The effects are independent at the centre of the data, so Z is shifted to there.
-        data = self.matrices.grouped()
-        problem = standardise(data, self._shape, self.matrices.fixed_of_random)
-        unit_sds: Floats = problem.scales[problem.random_columns] / problem.unit
-        shift = original_loadings(problem, np.arange(len(unit_sds)), unit_sds)
-        return data._replace(Zt=floats(shift.T @ data.Zt)), [1] * len(unit_sds)
+    def _centred(self) -> GroupedData:
+        problem = self.spec.options.problem(self.matrices)
+        return centred(self.matrices, problem, np.arange(len(self.spec.random)))
 
 
-def shape_of(penalty: str, l1_ratio: float, concavity: float | None) -> PenaltyShape:
+def _set_up(
+    intake: Intake, penalty: str, shape: PenaltyShape, cov: str, unpenalized: tuple[str, ...]
+) -> Setup:
+    """Screen any pairs, and refuse what the rows or the penalty cannot support."""
+    check_response(intake.matrices.response, "PenalizedGLMM")
+    unscreened = intake.matrices.with_quick_screen() if penalty in _OWN_SCREEN else intake.matrices
+    matrices, pairs = unscreened.screened(intake.n_jobs, intake.progress)
+    require_one_factor(intake.groupings, "PenalizedGLMM")
+    fixed, random = matrices.fixed.about, matrices.random.about
+    remedy = "Keep the columns that vary most, or screen genes with tsp()."
+    limits.refuse_over(limits.COLUMNS, len(fixed) + len(random), "fixed and random columns", remedy)
+    terms = list(dict.fromkeys(column.term for column in fixed))
+    known = set(map(squeezed, [*terms, *matrices.fixed.names]))
+    if unknown := [name for name in unpenalized if squeezed(name) not in known]:
+        raise ValueError(
+            f"unpenalized names {listing(unknown)}, but the terms are {listing(terms, 12)}."
+        )
+    for grouping in intake.groupings:
+        identifiability.check_replication(matrices, grouping.name, 1)
+        identifiability.check_variation_within(matrices, grouping.name)
+    is_correlated = cov in CORRELATED and len(random) > 1
+    selector = Selector(
+        penalty, shape, cov, unpenalized, is_correlated, unscreened.n_pairs_screened
+    )
+    if penalty == "vote" and (is_correlated or not selector.can_vote(matrices)):
+        raise ValueError(
+            "penalty='vote' needs a penalized tsp(genes) term whose pairs are screened, and "
+            "cov='diagonal' or 'shared'. For other columns, use penalty='ridge'."
+        )
+    return Setup.of(intake, matrices, pairs, selector)
+
+
+def _shape_of(penalty: str, l1_ratio: float, concavity: float | None) -> PenaltyShape:
     """The penalty that traces the path. Beside a vote, MCP selects the other terms."""
     check_choice("penalty", penalty, ["auto", "mcp", "scad", "lasso", "ridge", "vote"])
     if penalty in _OWN_SCREEN and l1_ratio == 0.0:
@@ -383,5 +264,6 @@ def check_response(response: Response, caller: str) -> None:
         )
 
 
-def _squeezed(name: str) -> str:
-    return "".join(str(name).split())
+RESTORERS[PenalizedFit.kind] = lambda fit: PenalizedGLMMResults(
+    PenalizedGLMM(Setup(fit.spec, fit.rows)), fit
+)

@@ -9,7 +9,9 @@ import pandas as pd
 
 from _modelkit.data.values import listing, match_levels, plain_values
 from _modelkit.families import Family
+from _modelkit.results.coefficients import pvalues
 from _modelkit.results.summary import without_mathematics
+from hetglmm.inference.fitted import MixedFit
 
 # Weights and variances of three normal distributions whose mixture is within 0.00006 of the
 # logistic one everywhere. A normal random effect only adds to each variance, so the bound holds.
@@ -43,35 +45,37 @@ class Signature(pd.DataFrame):
         return f"{table}<pre>{html.escape(self.rule)}</pre>"
 
 
-def signature(results: Any, group: Any) -> Signature:
+def signature(fit: MixedFit, group: Any) -> Signature:
     """The rule for a sample from `group`, or from a new group if that is None."""
-    if len(results.cov_re) > 1:
+    spec = fit.spec
+    if len(spec.groupings) > 1:
         raise ValueError(
-            f"signature() takes one grouping factor, but the model has {listing(results.cov_re)}. "
-            "Use predict()."
+            "signature() takes one grouping factor, but the model has "
+            f"{listing(grouping.name for grouping in spec.groupings)}. Use predict()."
         )
-    matrices = results.model.matrices
-    covariance = next(iter(results.cov_re.values()), pd.DataFrame())
-    varying = covariance.index[np.diag(covariance) > 0]
-    names = results.fe_params.index.union(varying, sort=False)
-    effects = results.fe_params.reindex(names, fill_value=0.0)
+    varying, loadings = (
+        pd.Index(spec.random_names, dtype=str)[fit.sds > 0],
+        fit.effects.loadings[fit.sds > 0],
+    )
+    names = fit.fe_params.index.union(varying, sort=False)
+    effects = fit.fe_params.reindex(names, fill_value=0.0)
     table = effects[(effects != 0) | names.isin(varying)].to_frame("effect")
     if group is None:
-        table["se"] = results.bse_fe.where(results.pvalues.notna())
-        constant = results.model.random_intercepts
-        table = table.join(_spread(covariance.loc[varying, varying], constant, table.index))
+        table["se"] = fit.estimates.bse.where(pvalues(fit).notna()).iloc[: len(spec.fixed)]
+        covariance = pd.DataFrame(loadings @ loadings.T, varying, varying)
+        table = table.join(_spread(covariance, spec.random_intercepts, table.index))
         table = _without_unit_correlations(table)
     else:
-        table["effect"] += _deviations(results, group).reindex(table.index, fill_value=0.0)
-    pairs = {c.name: c.pair for c in (*matrices.fixed.about, *matrices.random.about) if c.pair}
+        table["effect"] += _deviations(fit, group).reindex(table.index, fill_value=0.0)
+    pairs = {c.name: c.pair for c in (*spec.fixed, *spec.random) if c.pair}
     if any(name in pairs for name in table.index):
         for place, label in enumerate(["first", "second"]):
             genes = pd.Series({name: pair[place] for name, pair in pairs.items()})
             table.insert(place, label, genes)
     signed = Signature(table)
     steps = [
-        *_score_steps(table, results.model.has_offset),
-        *_mean_steps(table, results.model.family),
+        *_score_steps(table, fit.spec.has_offset),
+        *_mean_steps(table, fit.spec.family),
     ]
     signed.rule = "\n".join(
         f"{number}.  "
@@ -109,10 +113,10 @@ def _without_unit_correlations(table: pd.DataFrame) -> pd.DataFrame:
     return table.drop(columns=correlations.columns).assign(together=together)
 
 
-def _deviations(results: Any, group: Any) -> pd.Series:
-    if not results.random_effects:
+def _deviations(fit: MixedFit, group: Any) -> pd.Series:
+    if not fit.random_effects:
         raise ValueError("The model has no groups, so leave group= out.")
-    ((factor, deviations),) = results.random_effects.items()
+    ((factor, deviations),) = fit.random_effects.items()
     wanted = plain_values(np.array([group], dtype=object))
     (place,) = match_levels(wanted, list(deviations.index), factor)
     if place < 0:

@@ -1,5 +1,6 @@
 """Pair screening and mixed models as scikit-learn estimators."""
 
+import dataclasses
 import math
 import warnings
 from typing import Any, ClassVar, Self
@@ -17,6 +18,7 @@ from _modelkit.data.containers import as_dataframe, as_pandas, unlabelled
 from _modelkit.data.values import is_missing, listing
 from _modelkit.design.table import Table
 from _modelkit.numerics.compiled import Floats
+from hetglmm.design.model import respecified
 from hetglmm.design.pairs import screen_pairs
 from hetglmm.genes.platforms import signature_genes
 from hetglmm.penalized import PenalizedGLMM
@@ -232,7 +234,8 @@ class _MixedEstimator(_Grouped):
             self.results_ = GLMM(*rows, independent=self.cov == "diagonal").fit()
         else:
             model = PenalizedGLMM(*rows, penalty=self.penalty, cov=self.cov, l1_ratio=self.l1_ratio)
-            model._screened_elsewhere = searched
+            options = dataclasses.replace(model.spec.options, screened_elsewhere=searched)
+            model = respecified(model, dataclasses.replace(model.spec, options=options))
             tuning: dict[str, Any] = {} if self.criterion is None else {"criterion": self.criterion}
             self.results_ = model.fit(lam=self.lam, **tuning)
         effects = self.results_.fe_params.reindex(exog.columns, fill_value=0.0).to_numpy()

@@ -1,39 +1,30 @@
 """`GLMM`: the generalized linear mixed model by maximum likelihood or REML."""
 
-import copy
 import functools
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, Self
 
 import numpy as np
-import pandas as pd
 from statsmodels.tools.sm_exceptions import CollinearityWarning
 
 from _modelkit.design.collinearity import left_out_note
 from _modelkit.design.inherited import check_keywords
-from _modelkit.design.model import parameter_vector
+from _modelkit.design.model import needed, parameter_vector
 from _modelkit.design.table import Table, caller_scope
 from _modelkit.design.updating import Source
-from _modelkit.mixed.covariance import block_entries, block_layout, gamma_entries, unpack_gamma
-from _modelkit.mixed.estimate import GLMMEstimate
-from _modelkit.mixed.fit import Likelihood, fit_mixed
+from _modelkit.mixed.fit import Likelihood
 from _modelkit.mixed.integrals import Rule
-from _modelkit.mixed.refining import LARGEST_ERROR
-from _modelkit.mixed.satterthwaite import Satterthwaite
-from _modelkit.mixed.sparse.data import MixedData
-from _modelkit.numerics.compiled import Bools, Floats
-from _modelkit.numerics.resampling import ResampleFailed
+from _modelkit.numerics.compiled import Floats
+from _modelkit.results.base import RESTORERS
 from hetglmm.design import identifiability
 from hetglmm.design.intake import Intake, from_arrays, from_table
-from hetglmm.design.matrices import Matrices
-from hetglmm.design.model import MixedModel
+from hetglmm.design.model import MixedModel, respecified
 from hetglmm.design.response import read_family
-from hetglmm.inference.containment import Containment
-from hetglmm.inference.prediction import Effects
-from hetglmm.inference.profile import profile_limits
-from hetglmm.results import summary as report
-from hetglmm.results.mixed import MixedResults
+from hetglmm.design.specification import Integration, Setup
+from hetglmm.inference.unpenalized import UnpenalizedFit
+from hetglmm.results.notes import warn_of_doubts
+from hetglmm.results.unpenalized import GLMMResults
 
 
 class GLMM(MixedModel):
@@ -74,13 +65,14 @@ class GLMM(MixedModel):
         freq_weights: Any = None,
         missing: str = "drop",
     ) -> None:
-        if not isinstance(endog, Intake):
+        if not isinstance(endog, Intake | Setup):
             vectors = {"offset": offset, "weights": weights, "freq_weights": freq_weights}
             known = read_family(family, link)
             endog = from_arrays(
                 endog, exog, groups, exog_re, known, independent, missing, **vectors
             )
-        super().__init__(endog)
+        super().__init__(endog if isinstance(endog, Setup) else _set_up(endog))
+        self.reml, self.rule = self.spec.options
 
     @classmethod
     def from_formula(
@@ -133,7 +125,7 @@ class GLMM(MixedModel):
 
     def fit(
         self, n_quad: int | str | Rule = "auto", reml: bool | None = None, **unknown: Any
-    ) -> "GLMMResults":
+    ) -> GLMMResults:
         """Maximise the likelihood.
 
         Parameters
@@ -151,218 +143,36 @@ class GLMM(MixedModel):
         check_keywords("fit", unknown)
         if not isinstance(reml, bool | np.bool_ | None):
             raise TypeError(f"reml must be True or False, not {reml!r}.")
-        is_reml = self.family.is_linear if reml is None else bool(reml)
-        estimate = fit_mixed(self._engine_data, reml=is_reml, n_quad=n_quad)
-        if not self.family.is_discrete:
-            identifiability.check_residual(self.matrices.response, estimate.extras.tolist())
-        model = self
-        if (estimate.rule, is_reml) != (self.rule, self.reml):
-            # Earlier results keep the likelihood that they were fitted by.
-            model = copy.copy(self)
-            model.rule, model.reml, model.source = estimate.rule, is_reml, self.source
-            model._engine_data = self._engine_data
-        return GLMMResults(model, estimate, {"n_quad": n_quad, "reml": reml})
+        record = UnpenalizedFit.of(self.spec, needed(self.rows), n_quad, reml)
+        warn_of_doubts(record)
+        return GLMMResults(respecified(self, record.spec), record)
 
     def __getstate__(self) -> dict[str, Any]:
-        cached = ("_engine_data", "_likelihood")
-        return {name: value for name, value in super().__getstate__().items() if name not in cached}
-
-    @functools.cached_property
-    def _engine_data(self) -> MixedData:
-        return self.matrices.mixed()
+        return {name: own for name, own in super().__getstate__().items() if name != "_likelihood"}
 
     @functools.cached_property
     def _likelihood(self) -> Likelihood:
-        return Likelihood(self._engine_data, reml=self.reml, n_quad=self.rule)
+        return Likelihood(needed(self.rows).engine_data, reml=self.reml, n_quad=self.rule)
 
     def _evaluate(self, params: Any, hessian: bool = False) -> tuple[float, Floats, Floats]:
         return self._likelihood(parameter_vector(params, self.param_names), hessian=hessian)
 
-    def _usable(self, matrices: Matrices) -> Matrices:
-        identifiability.check_enough_rows(matrices)
-        for grouping, own in zip(self.groupings, matrices.by_factor(), strict=True):
-            identifiability.check_enough_groups(own, grouping.name)
-        usable, left_out = identifiability.without_redundant_columns(matrices)
-        identifiability.check_factors(usable, self.groupings)
-        if left_out:
-            self.redundant = identifiability.relations(matrices, usable, self.unscreened.screens)
-            self.notes.append(left_out_note(left_out))
-            warnings.warn(self.notes[-1], CollinearityWarning, stacklevel=5)
-        return usable
 
-    def _covariance_names(self, matrices: Matrices) -> list[str]:
-        entries, about = block_entries(matrices.blocks), matrices.random.about
-        correlated = {k for row, col in entries if row != col for k in (row, col)}
-        return [
-            self._label("chol", about[row].name, about[col].name, factor=about[row].factor)
-            if row in correlated
-            else self._label("sd", about[row].name, factor=about[row].factor)
-            for row, col in entries
-        ]
+def _set_up(intake: Intake) -> Setup:
+    """With the columns that can be fitted, or an error if the rows cannot support the model."""
+    whole, pairs = intake.matrices.screened(intake.n_jobs, intake.progress)
+    identifiability.check_enough_rows(whole)
+    for grouping, own in zip(intake.groupings, whole.by_factor(), strict=True):
+        identifiability.check_enough_groups(own, grouping.name)
+    usable, left_out = identifiability.without_redundant_columns(whole)
+    identifiability.check_factors(usable, intake.groupings)
+    if not left_out:
+        return Setup.of(intake, usable, pairs, Integration())
+    warnings.warn(note := left_out_note(left_out), CollinearityWarning, stacklevel=4)
+    redundant = identifiability.relations(whole, usable, intake.matrices.screens)
+    return Setup.of(
+        intake._replace(notes=(*intake.notes, note)), usable, pairs, Integration(), redundant
+    )
 
 
-class GLMMResults(MixedResults):
-    """A fitted `GLMM`.
-
-    `params` holds the fixed effects, then the standard deviation of each independent random
-    effect or the Cholesky factor of each correlated block, then any dispersion:
-    ``sd(Residual)``, which for the gamma is the coefficient of variation; the negative
-    binomial's ``alpha``, which is R's 1/theta; or the beta's precision ``phi``.
-    `cov_re` is easier to read.
-
-    Attributes
-    ----------
-    reml : bool
-        Whether `llf` is the restricted log-likelihood.
-    integration : str
-        How the random effects were integrated out: "Laplace", which is exact for a linear model,
-        "quadrature" or "expectation propagation".
-    n_quad : int
-        The most nodes along any one random effect: 1 for Laplace's approximation.
-    """
-
-    model: GLMM
-
-    def __init__(self, model: GLMM, estimate: GLMMEstimate, asked: dict[str, Any]) -> None:
-        """`asked` holds the arguments of `fit`."""
-        self._asked = asked
-        self._estimate, self.reml, self.n_quad = estimate, model.reml, model.n_quad
-        self.integration = model.rule.method
-        is_gaussian = model.family.is_linear
-        shapes = tuple(
-            (len(grouping.combinations), own.stop - own.start)
-            for grouping, own in zip(model.groupings, model.matrices.factor_columns, strict=True)
-        )
-        super().__init__(
-            model,
-            Effects(
-                estimate.beta, estimate.gamma, estimate.effects, estimate.extras.tolist(), shapes
-            ),
-            estimate.params,
-            estimate.cov_params,
-            separating=estimate.separating,
-            cov_type="information, given the variances" if is_gaussian else "observed information",
-            llf=estimate.loglik,
-            n_params=len(estimate.params),
-            converged=estimate.converged,
-            fit_history=estimate.record._asdict(),
-        )
-
-    @property
-    def is_singular(self) -> bool:
-        """Whether a variance is zero, or a correlation ±1."""
-        return self._estimate.singular
-
-    def profile_conf_int(
-        self,
-        alpha: float = 0.05,
-        names: Sequence[str] | None = None,
-        *,
-        n_jobs: int | None = None,
-        progress: bool | None = None,
-    ) -> pd.DataFrame:
-        """Limits from the profile likelihood, in columns 0 and 1, which allow for few groups.
-
-        They stop at a standard deviation of 0 and a correlation of ±1. A REML fit is refitted by
-        maximum likelihood first. After ``fit(reml=False)``, or with a number for `n_quad`, they
-        are the plain ones of lme4's ``confint``.
-
-        Parameters
-        ----------
-        alpha : float
-            One minus the coverage.
-        names : list of str, optional
-            Some of the labels of `fe_params` and `variance_components`. The default is all.
-        n_jobs, progress : optional
-        """
-        if self._selects:
-            raise ValueError(
-                "The response chose the pairs, so their likelihood overstates the evidence. Name "
-                "them with tsp(pairs=...), and fit them to other patients."
-            )
-        fit = self.model.fit(reml=False) if self.reml else self
-        is_plain = not (self.reml or self._chose_its_rule)
-        return profile_limits(fit, names, alpha, is_plain, n_jobs, progress)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_satterthwaite"}
-
-    @property
-    def use_t(self) -> bool:
-        """Whether some tests are Student's, on finite degrees of freedom."""
-        if super().use_t or self.model.family.is_linear:
-            return True
-        return bool(self._containment.limits) or self._containment.rows_left < np.inf
-
-    @functools.cached_property
-    def _containment(self) -> Containment:
-        fit = self.model.matrices, self._effects
-        return self._contained(self._effects, self.fittedvalues.to_numpy()).with_residual(*fit)
-
-    def _contained(self, effects: Effects, mean: Floats) -> Containment:
-        return Containment.of(self.model.matrices, effects, mean)
-
-    @functools.cached_property
-    def _satterthwaite(self) -> Satterthwaite:
-        return Satterthwaite(self.model._engine_data, self._estimate, self.reml)
-
-    def _df(self, contrast: Floats) -> float:
-        p = len(self.fe_params)
-        is_fixed = contrast[..., :p].any() and not contrast[..., p:].any()
-        if self.replicates is not None or not is_fixed:
-            return super()._df(contrast)
-        if self.model.family.is_linear:
-            return self._satterthwaite.df(contrast[..., :p])
-        return self._containment.df(contrast)
-
-    @property
-    def _llf_error(self) -> float:  # type: ignore[override]
-        return self.model.rule.slack
-
-    @property
-    def _chose_its_rule(self) -> bool:
-        """Whether there is an integral to approximate, and the caller left its nodes to the fit."""
-        has_integral = bool(self.model.groupings) and not self.model.family.is_linear
-        return has_integral and isinstance(self._asked["n_quad"], str | Rule)
-
-    @property
-    def _fit_settings(self) -> dict[str, Any]:
-        return dict(self._asked)
-
-    @property
-    def _in_model(self) -> Bools:
-        return np.ones(len(self._effects.beta), dtype=bool)  # even one estimated at exactly 0
-
-    @property
-    def _variance_places(self) -> range:
-        return range(len(self.fe_params), len(self.params))
-
-    def _effects_at(self, params: Floats) -> Effects:
-        layout = block_layout(len(self.fe_params), self.model.matrices.blocks)
-        extras = params[gamma_entries(layout).stop :].tolist()
-        return self._effects._replace(loadings=unpack_gamma(layout, params), extras=extras)
-
-    def _failure(self) -> str | None:
-        if cause := super()._failure():
-            return cause
-        if self._estimate.extreme_variance:
-            return report.extreme_variance_note(self.converged)
-        error = self.fit_history.get("integration_error", np.nan)
-        return (
-            None if self.converged or not error > LARGEST_ERROR else report.integration_note(error)
-        )
-
-    def _refit(self, matrices: Matrices) -> pd.Series:
-        usable, redundant = identifiability.without_redundant_columns(matrices)
-        same_columns = usable.fixed.names == self.model.matrices.fixed.names
-        lost_factor = len(usable.factor_columns) < len(matrices.factor_columns)
-        if lost_factor or (redundant and self.model.pairs is None):
-            raise ResampleFailed("lost a level or made a column redundant")
-        start = (
-            self._estimate if same_columns and usable.blocks == self.model.matrices.blocks else None
-        )
-        method = {"reml": self.reml, "n_quad": self._asked["n_quad"]}
-        estimate = fit_mixed(usable.mixed(), start, errors=False, **method)
-        if not estimate.converged:
-            raise ResampleFailed("had separation" if estimate.separating else "did not converge")
-        return self._replicate(usable, estimate.params, estimate.gamma)
+RESTORERS[UnpenalizedFit.kind] = lambda fit: GLMMResults(GLMM(Setup(fit.spec, fit.rows)), fit)

@@ -1,6 +1,6 @@
 """Satterthwaite's degrees of freedom for the fixed effects of a linear mixed model."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,7 +14,7 @@ from _modelkit.mixed.optimum import LAPLACE, residual_sd
 from _modelkit.mixed.sparse.condensing import condensed
 from _modelkit.mixed.sparse.curvature import difference_steps, differenced_hessian
 from _modelkit.mixed.sparse.data import MixedData
-from _modelkit.numerics.compiled import Bools, Floats
+from _modelkit.numerics.compiled import Bools, Floats, floats
 
 _DIFFERENCE = 1e-4
 
@@ -26,10 +26,16 @@ class _Curvatures(NamedTuple):
     moved: Floats  # the fixed information after each step up, then after each step down
 
 
-class Satterthwaite:
+class Satterthwaite(NamedTuple):
     """How well the covariance of β is known. Variances on the boundary count as known."""
 
-    def __init__(self, data: MixedData, estimate: GLMMEstimate, reml: bool = False) -> None:
+    basis: Floats  # takes a contrast of β to the scale of the rest
+    cov_fixed: Floats
+    cov_variances: Floats
+    slopes: Floats  # of `cov_fixed`, in each of those variances
+
+    @classmethod
+    def of(cls, data: MixedData, estimate: GLMMEstimate, reml: bool = False) -> Self:
         data = condensed(data)
         frame = condition(data.rows, data.blocks)
         layout, p = frame.layout, len(estimate.beta)
@@ -43,26 +49,29 @@ class Satterthwaite:
             found = _sparse_curvatures(SparseOptimizer(data.levels, reml, frame), params, free)
         else:
             found = _grouped_curvatures(frame, params, free)
-        self._fixed_map, self._cov_beta = frame.fixed_map, np.linalg.inv(found.fixed_information)
-        self._cov_variances = found.covariance[np.ix_(free, free)]
         above, below = np.split(np.linalg.inv(found.moved), 2)
-        self._slopes = (above - below) / (2.0 * found.steps[:, None, None])
+        return cls(
+            frame.fixed_map,
+            floats(np.linalg.inv(found.fixed_information)),
+            found.covariance[np.ix_(free, free)],
+            (above - below) / (2.0 * found.steps[:, None, None]),
+        )
 
     def df(self, contrast: ArrayLike) -> float:
         """For the t test of a vector, or the denominator of the F test of a matrix's rows.
 
         Several rows are turned into independent contrasts and pooled as Fai and Cornelius do.
         """
-        rows = np.atleast_2d(np.asarray(contrast, dtype=float)) @ self._fixed_map
+        rows = np.atleast_2d(np.asarray(contrast, dtype=float)) @ self.basis
         rows = rows[rows.any(axis=1)]
         if not len(rows):
             return np.nan
-        root = np.linalg.cholesky(self._cov_beta)
+        root = np.linalg.cholesky(self.cov_fixed)
         rank = np.linalg.matrix_rank(rows / np.linalg.norm(rows, axis=1, keepdims=True))
         rows = np.linalg.svd(rows @ root, full_matrices=False)[0][:, :rank].T @ rows
         variances = ((rows @ root) ** 2).sum(axis=1)
-        slopes = np.einsum("ki,jil,kl->kj", rows, self._slopes, rows) / variances[:, None]
-        each = 2.0 / ((slopes @ self._cov_variances) * slopes).sum(axis=1)
+        slopes = np.einsum("ki,jil,kl->kj", rows, self.slopes, rows) / variances[:, None]
+        each = 2.0 / ((slopes @ self.cov_variances) * slopes).sum(axis=1)
         if each.min() <= 2.0:
             return float(min(each.max(), 2.0))
         return float(2.0 + len(each) / (1.0 / (each - 2.0)).sum())

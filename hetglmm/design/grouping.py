@@ -19,16 +19,22 @@ class Grouping(NamedTuple):
 
     name: str
     parts: tuple[str, ...]
-    part_levels: tuple[tuple, ...]
-    combinations: Ints  # sorted positions in the full grid of the parts' levels
+    part_levels: tuple[tuple, ...] = ()
+    combinations: Ints = np.empty(0, dtype=np.int64)  # sorted positions in the grid of those
 
     @property
     def is_known(self) -> bool:
         """A saved file may leave the groups out."""
-        return isinstance(self.combinations, np.ndarray)
+        return bool(self.part_levels)
 
     @property
     def levels(self) -> pd.Index:
+        if not self.is_known:
+            raise ValueError(
+                f"The labels and effects of {self.name!r} were left out of these results, as "
+                "patients' data. To keep them, use save(path, group_effects=True), or "
+                "save(path, rows=True) if each group is one row."
+            )
         positions = np.unravel_index(self.combinations, self._shape)
         labels = [
             [levels[i] for i in at] for levels, at in zip(self.part_levels, positions, strict=True)

@@ -31,6 +31,18 @@ class Column(NamedTuple):
     factor: int = 0  # which grouping factor a column of Z varies by
 
 
+def factor_slices(random: Sequence[Column]) -> list[slice]:
+    """Each grouping factor's columns of Z."""
+    sizes = collections.Counter(column.factor for column in random).values()
+    return [slice(*ends) for ends in itertools.pairwise(itertools.accumulate(sizes, initial=0))]
+
+
+def block_sizes(random: Sequence[Column]) -> list[int]:
+    """Of the correlated blocks along the columns of Z."""
+    keys = [(c.bar, j if c.independent else -1) for j, c in enumerate(random)]
+    return [len(list(run)) for _, run in itertools.groupby(keys)]
+
+
 class Columns(NamedTuple):
     """A matrix with a description of each column."""
 
@@ -40,6 +52,11 @@ class Columns(NamedTuple):
     @property
     def names(self) -> list[str]:
         return [column.name for column in self.about]
+
+    @property
+    def ones(self) -> list[str]:
+        """The columns that are 1 in every row."""
+        return [self.about[j].name for j in np.flatnonzero((self.values == 1).all(axis=0))]
 
     def where(self, keep: np.ndarray) -> "Columns":
         if keep.all():
@@ -83,6 +100,11 @@ class Matrices:
     other_groups: tuple[Ints, ...] = ()
     origin: "Matrices | None" = None  # the same rows before they were given their pairs
 
+    @property
+    def unscreened(self) -> "Matrices":
+        """Where a resample or a fold starts, so as to screen afresh."""
+        return self.origin or self
+
     @functools.cached_property
     def nobs(self) -> int:
         """The rows with their frequencies, but for those that a prior weight of zero removes."""
@@ -97,10 +119,7 @@ class Matrices:
 
     @functools.cached_property
     def factor_columns(self) -> list[slice]:
-        """Each grouping factor's columns of Z."""
-        sizes = collections.Counter(column.factor for column in self.random.about).values()
-        ends = itertools.accumulate(sizes, initial=0)
-        return [slice(*limits) for limits in itertools.pairwise(ends)]
+        return factor_slices(self.random.about)
 
     def by_factor(self) -> list["Matrices"]:
         """For each grouping factor, the model that has its random effects alone."""
@@ -123,9 +142,7 @@ class Matrices:
 
     @property
     def blocks(self) -> list[int]:
-        """The sizes of the correlated blocks along the columns of Z."""
-        keys = [(c.bar, j if c.independent else -1) for j, c in enumerate(self.random.about)]
-        return [len(list(run)) for _, run in itertools.groupby(keys)]
+        return block_sizes(self.random.about)
 
     @property
     def fixed_of_random(self) -> list[int]:

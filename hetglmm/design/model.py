@@ -1,67 +1,37 @@
 """What `GLMM` and `PenalizedGLMM` share: their rows, and the likelihood as a function."""
 
-import functools
-from typing import Any, Self
+from typing import Any, TypeVar
 
-from _modelkit.design.model import Model
-from _modelkit.families.extras import SIGMA
+from _modelkit.design.model import Model, needed
 from _modelkit.mixed.integrals import Rule
 from _modelkit.numerics.compiled import Floats
-from hetglmm.design.grouping import Grouping
-from hetglmm.design.identifiability import Redundant
-from hetglmm.design.intake import Intake
 from hetglmm.design.matrices import Matrices
-
-RESIDUAL_SD = SIGMA.name
+from hetglmm.design.specification import Setup, Specification
 
 
 class MixedModel(Model):
-    """Rows, pairs and likelihood. Subclasses say how the covariance is parameterised."""
+    """A specification, with its rows unless it belongs to results that have none."""
 
     reml = False
     rule = Rule()
-    redundant: tuple[Redundant, ...] = ()
 
-    def __init__(self, intake: Intake) -> None:
-        self.unscreened = intake.matrices
-        screened, self.pairs = intake.matrices.screened(intake.n_jobs, intake.progress)
-        self.groupings, self.recipe = intake.groupings, intake.recipe
-        self.notes = list(intake.notes)
-        self.formula, self.n_incomplete = intake.formula, intake.n_incomplete
-        self.matrices = self._usable(screened)
-        response, fixed = self.matrices.response, self.matrices.fixed
-        self.family = response.family
-        super().__init__(response.y, fixed.values, intake.index, [response.name], fixed.names)
-        self.param_names = self._parameter_names(self.matrices)
+    def __init__(self, setup: Setup) -> None:
+        self.spec, self.rows = spec, rows = setup
+        self.formula, self.n_incomplete, self.notes = spec.formula, spec.n_incomplete, spec.notes
+        self.family, self.pairs, self.param_names = spec.family, spec.pairs, spec.param_names
+        arrays = None
+        if rows is not None:
+            arrays = rows.matrices.response.y, rows.matrices.fixed.values, rows.index
+        super().__init__(arrays, [spec.response], list(spec.fixed_names), spec.has_intercept)
+
+    @property
+    def matrices(self) -> Matrices:
+        return needed(self.rows).matrices
 
     @property
     def n_quad(self) -> int:
         """The most nodes along any one random effect, in `loglike`."""
         return self.rule.n_quad
-
-    @property
-    def grouping(self) -> Grouping | None:
-        """The first grouping factor, if there is one."""
-        return self.groupings[0] if self.groupings else None
-
-    @functools.cached_property
-    def random_intercepts(self) -> list[str]:
-        """The columns of Z that are 1 in every row."""
-        random = self.matrices.random
-        return random.where((random.values == 1).all(axis=0)).names
-
-    @functools.cached_property
-    def has_offset(self) -> bool:
-        """Whether any row has an offset."""
-        return bool(self.matrices.offset.any())
-
-    @functools.cached_property
-    def _event_counts(self) -> list[int] | None:
-        """The successes and the trials of a binomial response."""
-        if not self.family.is_binomial:
-            return None
-        trials = self.matrices.frequencies * self.matrices.response.trials
-        return [round((trials * self.matrices.response.y).sum()), round(trials.sum())]
 
     def loglike(self, params: Any) -> float:
         """The marginal log-likelihood, by Laplace's approximation, which is exact if Gaussian.
@@ -81,23 +51,14 @@ class MixedModel(Model):
     def _evaluate(self, params: Any, hessian: bool = False) -> tuple[float, Floats, Floats]:
         raise NotImplementedError
 
-    def _on(self, intake: Intake) -> Self:
-        """A model with these settings, for other matrices."""
-        return type(self)(intake)
 
-    def _usable(self, matrices: Matrices) -> Matrices:
-        """The matrices to fit, or an error if the rows cannot support them."""
-        return matrices
+Respecified = TypeVar("Respecified", bound=MixedModel)
 
-    def _parameter_names(self, matrices: Matrices) -> list[str]:
-        fixed = matrices.fixed.names
-        last = [own.name + " (dispersion)" * (own.name in fixed) for own in self.family.extras]
-        return [*fixed, *self._covariance_names(matrices), *last]
 
-    def _covariance_names(self, matrices: Matrices) -> list[str]:
-        raise NotImplementedError
-
-    def _label(self, kind: str, *effects: str, factor: int = 0) -> str:
-        """The name of a covariance parameter, such as `sd(x | study)`."""
-        name = self.groupings[factor].name if self.groupings else ""
-        return f"{kind}({', '.join(effects)} | {name})"
+def respecified(model: Respecified, spec: Specification) -> Respecified:
+    """A model of the same rows and table, so that earlier results keep the one that they had."""
+    if spec is model.spec:
+        return model
+    other = type(model)(Setup(spec, model.rows))
+    other.source = model.source
+    return other

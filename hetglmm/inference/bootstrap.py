@@ -1,18 +1,27 @@
-"""One resample of a mixed model, and what many of them say about the selection."""
+"""The bootstrap of a mixed model, and what its subsamples say about the selection."""
 
+import dataclasses
 import itertools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pandas as pd
 
-from _modelkit.numerics.resampling import ResampleFailed
+from _modelkit.arguments import check_choice
+from _modelkit.families.extras import SIGMA
+from _modelkit.mixed.covariance import block_entries
+from _modelkit.numerics.compiled import Floats
+from _modelkit.numerics.resampling import ResampleFailed, resample
+from _modelkit.results.records import Covariance
 from hetglmm.design.matrices import Column, Columns, Matrices
-from hetglmm.design.model import MixedModel
+from hetglmm.inference.containment import Containment
+from hetglmm.inference.fitted import MixedFit, Resampling
+from hetglmm.inference.intervals import Spread, group_noise, with_dropped_slopes
 from hetglmm.inference.prediction import Effects
-from hetglmm.inference.resamples import SCHEMES, subsample
+from hetglmm.inference.resamples import SCHEMES, check_scheme, subsample
+
+Resampled = TypeVar("Resampled", bound=MixedFit)
 
 
 class Replicate(NamedTuple):
@@ -22,33 +31,31 @@ class Replicate(NamedTuple):
     chosen: list[Column] | None  # by a subsample; None if it failed, or nothing is ever selected
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Refit:
-    """Draws a data set, screens it, and hands it to `fit`, which tunes afresh."""
+    """Draws a data set, screens it, and refits it, tuning afresh."""
 
-    model: MixedModel
+    fit: MixedFit
     effects: Effects
-    fit: Callable[[Matrices], pd.Series]
     method: str
-    selects: bool
 
     def __call__(self, rng: np.random.Generator) -> Replicate:
-        drawn = SCHEMES[self.method](self.model, self.effects, rng)
+        drawn = SCHEMES[self.method](self.fit, self.effects, rng)
         own = self._own_columns(drawn)
         screened, values = self._screen_and_fit(drawn)
         if drawn.screens:
             values = _credited_to(own, screened, values)
-        return Replicate(values, self._choice(rng) if self.selects else None)
+        return Replicate(values, self._choice(rng) if self.fit.selects else None)
 
     def _screen_and_fit(self, drawn: Matrices) -> tuple[Matrices, pd.Series]:
         if not drawn.response.varies:
             raise ResampleFailed("had only one outcome")
         screened = drawn.screened(n_jobs=1)[0]
-        return screened, self.fit(screened)
+        return screened, self.fit.refit(screened)
 
     def _own_columns(self, drawn: Matrices) -> Columns:
         """The columns that the original fit uses, on the drawn rows."""
-        original = self.model.matrices.fixed.where(self.effects.beta != 0)
+        original = self.fit.matrices.fixed.where(self.effects.beta != 0)
         columns = drawn.fixed
         if drawn.pair_term:
             pairs = list(dict.fromkeys(column.pair for column in original.about if column.pair))
@@ -61,11 +68,76 @@ class Refit:
 
     def _choice(self, rng: np.random.Generator) -> list[Column] | None:
         try:
-            screened, values = self._screen_and_fit(subsample(self.model, rng))
+            screened, values = self._screen_and_fit(subsample(self.fit, rng))
         except ResampleFailed:
             return None
         kept = values.reindex(screened.fixed.names, fill_value=0.0) != 0
         return list(itertools.compress(screened.fixed.about, kept))
+
+
+def bootstrap(fit: Resampled, n: int, method: str, **options: Any) -> Resampled:
+    """The same fit with errors from `n` resamples. `options` are those of `resample`."""
+    check_choice("method", method, SCHEMES)
+    own = fit.estimates
+    if not own.converged:
+        raise ValueError("The fit did not converge, so there is no estimate to resample.")
+    check_scheme(method, fit)
+    drawn, mean = fit.effects, fit.predict().to_numpy()
+    if fit.selects and fit.spec.groupings and not fit.is_diffuse:
+        drawn = with_dropped_slopes(fit.matrices, drawn, mean)
+    done = resample(Refit(fit, drawn, method), n, **options, prefer="processes")
+    table = pd.DataFrame([r.values for r in done.replicates.values()], list(done.replicates))
+    table = table.reindex(columns=own.params.index.union(table.columns, sort=False)).fillna(0.0)
+    resampling = _allow_for_groups(fit, drawn, mean, len(table), across=method != "within")
+    if choices := {i: r.chosen for i, r in done.replicates.items() if r.chosen is not None}:
+        resampling = _with_selections(resampling, fit, choices)
+    changes: dict[str, Any] = {"resampling": resampling, "untested": fit.spreads}
+    if fit.selects:
+        changes["untested"][: len(fit.spec.fixed)] = fit.beyond_bootstrap
+        # About the estimate: an effect that resamples seldom find has a small spread about 0.
+        kept = np.flatnonzero(own.values)
+        misses = table[own.params.index[kept]].to_numpy() - own.values[kept]
+        changes["covariance"] = Covariance(kept, misses.T @ misses / len(misses))
+    estimates = own.resampled(table, done.failures, f"{method} bootstrap", **changes)
+    return dataclasses.replace(fit, estimates=estimates)
+
+
+def _allow_for_groups(
+    fit: MixedFit, drawn: Effects, mean: Floats, n_resamples: int, across: bool
+) -> Resampling:
+    """The groups limit the degrees of freedom, if the errors are `across` them."""
+    spec, params, p = fit.spec, fit.estimates.params, len(fit.spec.fixed)
+    limit = np.full(len(params), np.inf)
+    contained = fit.contained(drawn, mean) if across else Containment.of_each(limit[:p])
+    n_groups = np.array([len(own.modes) if across else np.inf for own in drawn.by_factor()])
+    if across:
+        for j in np.flatnonzero(fit.in_model).tolist():
+            limit[j] = contained.df(np.eye(1, p, j))
+        factors = [0] * (len(params) - p - len(spec.family.extras))
+        if len(spec.groupings) > 1:
+            factors = [spec.random[row].factor for row, _ in block_entries(fit.matrices.blocks)]
+        limit[p : p + len(factors)] = n_groups[factors] - 1
+    spreads = {SIGMA.name: Spread(np.sqrt(fit.estimates.scale))}
+    sds, noise = fit.sds, group_noise(fit.matrices, mean, fit.effects)
+    for j, column in enumerate(() if fit.is_diffuse else spec.random):
+        label = spec.label("sd", column)
+        spreads[label] = Spread(
+            params.get(label, sds[j]), noise[j], n_groups[column.factor], fit.reml
+        )
+    df = pd.Series(limit.clip(max=n_resamples - 1.0), params.index)
+    return Resampling(not across, df, contained, spreads)
+
+
+def _with_selections(
+    resampling: Resampling, fit: MixedFit, choices: dict[int, list[Column]]
+) -> Resampling:
+    fixed = fit.matrices.fixed
+    table = _selections(choices, fixed)
+    genes = None if fit.spec.pairs is None else _gene_frequency(list(choices.values()), fixed)
+    frequency = table.mean().sort_values(ascending=False, kind="stable")
+    return resampling._replace(
+        selections=table, selection_frequency=frequency, gene_frequency=genes
+    )
 
 
 def _credited_to(own: Columns, screened: Matrices, values: pd.Series) -> pd.Series:
@@ -81,7 +153,7 @@ def _credited_to(own: Columns, screened: Matrices, values: pd.Series) -> pd.Seri
     return pd.concat([credited, values.drop(beta.index, errors="ignore")])
 
 
-def selections(choices: dict[int, list[Column]], fixed: Columns) -> pd.DataFrame:
+def _selections(choices: dict[int, list[Column]], fixed: Columns) -> pd.DataFrame:
     """Subsamples by variables, true where selected. The intercept is no variable."""
     # A subsample may turn a pair round. It counts under the name that the two genes first had.
     columns = [*fixed.about, *itertools.chain(*choices.values())]
@@ -93,7 +165,7 @@ def selections(choices: dict[int, list[Column]], fixed: Columns) -> pd.DataFrame
     return table.drop(columns=[column.name for column in constant if not column.pair])
 
 
-def gene_frequency(choices: Sequence[list[Column]], fixed: Columns) -> pd.Series:
+def _gene_frequency(choices: Sequence[list[Column]], fixed: Columns) -> pd.Series:
     """The share of the subsamples that selected some pair with each gene."""
     counts = dict.fromkeys(_genes(fixed.about), 0.0)
     for gene in itertools.chain.from_iterable(map(_genes, choices)):

@@ -7,7 +7,7 @@ from _modelkit.mixed.conditional import Conditional
 from _modelkit.mixed.sparse.data import GroupingFactor, mixed_data
 from _modelkit.numerics.compiled import Floats
 from hetglmm.design.matrices import Matrices
-from hetglmm.design.model import MixedModel
+from hetglmm.design.specification import Specification
 from hetglmm.inference.prediction import Effects, Rows
 
 
@@ -62,26 +62,26 @@ class Posterior:
         return [Z[:, self._shares[k].columns] @ self._shares[k].loadings for k in self._varying]
 
 
-def covariance_tables(model: MixedModel, effects: Effects) -> dict[str, pd.DataFrame]:
+def covariance_tables(spec: Specification, posterior: Posterior) -> dict[str, pd.DataFrame]:
     """For each factor, the levels' covariance matrices one below another."""
-    tables, covariances = {}, Posterior(model.matrices, effects).covariances()
-    for grouping, own, stack in zip(model.groupings, effects.by_factor(), covariances, strict=True):
-        names = model.matrices.random.names[own.columns]
+    tables, covariances = {}, posterior.covariances()
+    for grouping, own, stack in zip(spec.groupings, spec.factor_columns, covariances, strict=True):
+        names = spec.random_names[own]
         index = pd.MultiIndex.from_product([grouping.levels, names])
         tables[grouping.name] = pd.DataFrame(stack.reshape(-1, len(names)), index, names)
     return tables
 
 
-def error_tables(model: MixedModel, effects: Effects) -> dict[str, pd.DataFrame]:
+def error_tables(spec: Specification, posterior: Posterior) -> dict[str, pd.DataFrame]:
     """For each factor, the standard deviations as levels by columns."""
-    covariances = Posterior(model.matrices, effects).covariances()
+    covariances = posterior.covariances()
     return {
         grouping.name: pd.DataFrame(
             np.sqrt(stack.diagonal(axis1=1, axis2=2).clip(min=0.0)),
             grouping.levels,
-            model.matrices.random.names[own.columns],
+            spec.random_names[own],
         )
         for grouping, own, stack in zip(
-            model.groupings, effects.by_factor(), covariances, strict=True
+            spec.groupings, spec.factor_columns, covariances, strict=True
         )
     }

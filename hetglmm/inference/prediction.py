@@ -15,7 +15,7 @@ from _modelkit.families.family import Extras
 from _modelkit.numerics.compiled import Bools, Floats, Ints
 from hetglmm.design.grouping import forgotten_note
 from hetglmm.design.matrices import Matrices
-from hetglmm.design.model import MixedModel
+from hetglmm.design.specification import Specification
 
 KINDS = ("mean", "marginal", "fixed", "linear")
 
@@ -93,42 +93,39 @@ def unknown_variance(effects: Effects, rows: Rows) -> Floats:
 
 
 def read_rows(
-    model: MixedModel,
+    spec: Specification,
     exog: Any,
     which: str,
     arrays: dict[str, Any],
-    fixed: Bools | None = None,
-    random: Bools | None = None,
+    fixed: Bools,
+    random: Bools,
 ) -> tuple[Frame, Rows]:
     """The complete rows of `exog`. Columns outside the masks are not read, and hold zeros."""
-    matrices = model.matrices
-    n_fixed, about = len(matrices.fixed.about), matrices.fixed.about + matrices.random.about
-    read = np.ones(len(about), dtype=bool)
-    read[:n_fixed] = True if fixed is None else fixed
-    read[n_fixed:] = (True if random is None else random) & (which != "fixed")
+    n_fixed, about = len(spec.fixed), spec.fixed + spec.random
+    read = np.append(fixed, random & (which != "fixed"))
     wanted = list(itertools.compress(about, read))
-    new = model.recipe.new_rows(exog, wanted, which in ("mean", "linear"), arrays)
+    new = spec.recipe.new_rows(exog, wanted, which in ("mean", "linear"), arrays)
     columns = np.zeros((len(new.frame), len(about)), order="F")
     columns[:, read] = new.columns
-    codes = np.full((len(model.groupings), len(new.frame)), -1)
-    for k, grouping in enumerate(model.groupings):
+    codes = np.full((len(spec.groupings), len(new.frame)), -1)
+    for k, grouping in enumerate(spec.groupings):
         if grouping.name in new.groups and grouping.is_known:
             codes[k] = grouping.codes(new.groups[grouping.name])
-    if lost := [g.name for g in model.groupings if g.name in new.groups and not g.is_known]:
-        warnings.warn(forgotten_note(lost), stacklevel=4)
+    if lost := [g.name for g in spec.groupings if g.name in new.groups and not g.is_known]:
+        warnings.warn(forgotten_note(lost), stacklevel=5)
     offset = new.offset
-    if model.redundant and len(new.frame):
-        estimable = _estimable(model, exog, which, arrays)[new.frame.kept]
-        left_out = [name for own in model.redundant for name in own.aliases.left_out]
-        warn_of_inestimable_rows(estimable, list(dict.fromkeys(left_out)), stacklevel=4)
+    if spec.redundant and len(new.frame):
+        estimable = _estimable(spec, exog, which, arrays)[new.frame.kept]
+        left_out = [name for own in spec.redundant for name in own.aliases.left_out]
+        warn_of_inestimable_rows(estimable, list(dict.fromkeys(left_out)), stacklevel=5)
         offset = np.where(estimable, offset, np.nan)
     return new.frame, Rows(columns[:, :n_fixed], columns[:, n_fixed:], codes, offset)
 
 
-def _estimable(model: MixedModel, exog: Any, which: str, arrays: dict[str, Any]) -> Bools:
+def _estimable(spec: Specification, exog: Any, which: str, arrays: dict[str, Any]) -> Bools:
     """For every row of `exog`, whether it relates its columns as the fitted rows did."""
-    estimable = np.ones(len(model.recipe.new_rows(exog, [], False, arrays).frame.kept), dtype=bool)
-    for aliases, columns in model.redundant:
+    estimable = np.ones(len(spec.recipe.new_rows(exog, [], False, arrays).frame.kept), dtype=bool)
+    for aliases, columns in spec.redundant:
         if which == "fixed" and columns[-1].bar >= 0:
             continue
         # New rows need not have the variables of a left-out column, so each term is read apart.
@@ -136,7 +133,7 @@ def _estimable(model: MixedModel, exog: Any, which: str, arrays: dict[str, Any])
         values = np.full((len(estimable), len(columns)), np.nan)
         for own in [np.arange(n_kept), *_runs(terms, n_kept)]:
             with contextlib.suppress(PatsyError, ValueError):
-                new = model.recipe.new_rows(exog, [columns[j] for j in own], False, arrays)
+                new = spec.recipe.new_rows(exog, [columns[j] for j in own], False, arrays)
                 values[np.ix_(new.frame.kept, own)] = new.columns
         estimable &= aliases.estimable(values)
     return estimable

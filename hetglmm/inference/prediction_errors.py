@@ -3,23 +3,19 @@
 import warnings
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 from scipy import special
 
 from _modelkit.design.collinearity import EstimabilityWarning
 from _modelkit.families import Family
-from _modelkit.numerics.compiled import Floats, floats
+from _modelkit.numerics.compiled import Floats
+from _modelkit.results.coefficients import why_withheld, withheld
 from _modelkit.results.intervals import Prediction
-from hetglmm.inference.posterior import Posterior
+from hetglmm.inference.fitted import MixedFit
 from hetglmm.inference.prediction import Effects, Rows, predict_rows, unknown_variance
-
-if TYPE_CHECKING:
-    from hetglmm.results.mixed import MixedResults
-
-_STEP = 1e-5  # of differences in a variance parameter, in standard errors
+from hetglmm.inference.unpenalized import UnpenalizedFit
 
 
 class Uncertain(NamedTuple):
@@ -44,20 +40,20 @@ class Parts(NamedTuple):
         return self.fixed + with_groups * self.groups + (self.residual if with_residual else 0.0)
 
 
-def prediction(
-    results: "MixedResults",
-    rows: Rows,
-    which: str,
-    weights: Floats,
-    label: Callable[[Floats], pd.Series],
-) -> Prediction:
-    """`weights` divide the residual variance of each row."""
-    family, effects = results.model.family, results._effects
+def prediction(fit: MixedFit, exog: Any, which: str, weights: Any, **given: Any) -> Prediction:
+    """The arguments are those of `get_prediction`."""
+    frame, rows = fit.read(exog, which, **given)
+    if frame is not None:
+        weights = _row_weights(1.0 if weights is None else weights, len(frame.kept))[frame.kept]
+    else:
+        trials = fit.matrices.response.trials
+        weights = trials if weights is None else _row_weights(weights, len(trials))
+    family, effects = fit.spec.family, fit.effects
     own_group = which in ("mean", "linear")
     if not own_group:
         rows = rows._replace(codes=np.full_like(rows.codes, -1))
     eta = predict_rows(family, effects, rows, "linear")
-    errors = _Errors(results, rows, weights)
+    errors = _Errors(fit, rows, weights)
     to_mean: Callable[[Floats], Floats] = family.mean
     slope = family.mean_slope(eta)
     if which == "linear":
@@ -67,11 +63,11 @@ def prediction(
         slope, shift = _marginal_slopes(family, to_mean, eta)
         errors.include_variances(shift)
     of_mean = errors.pooled(own_group, with_residual=False)
-    is_skewed = which == "marginal" and family.link == "log" and results._allows_for_skew
+    is_skewed = which == "marginal" and family.link == "log" and fit.estimates.allows_for_skew
 
     def limits(alpha: float) -> Floats:
-        if results._withheld.any():
-            warnings.warn(results._why_withheld, EstimabilityWarning, stacklevel=4)
+        if withheld(fit).any():
+            warnings.warn(why_withheld(fit), EstimabilityWarning, stacklevel=4)
             return np.full((2, len(eta)), np.nan)
         reaches = errors.skewed_reach(of_mean.df, alpha) if is_skewed else of_mean.reach(alpha)
         with np.errstate(over="ignore"):
@@ -89,10 +85,17 @@ def prediction(
         predict_rows(family, effects, rows, which),
         np.where(np.isnan(eta), np.nan, np.abs(slope) * np.sqrt(of_mean.variance)),
         limits,
-        label,
-        results.cov_type,
+        partial(fit.labelled, frame=frame, name=which),
+        fit.estimates.cov_type,
         None if of_response is None else lambda alpha: eta + of_response.reach(alpha),
     )
+
+
+def _row_weights(weights: Any, n: int) -> Floats:
+    values = np.asarray(weights)
+    if values.dtype.kind not in "iuf" or values.shape not in ((), (n,)) or (values <= 0).any():
+        raise ValueError(f"weights must be a positive number, or one for each of the {n:,} rows.")
+    return np.broadcast_to(values.astype(float), n)
 
 
 def _marginal_slopes(
@@ -108,40 +111,24 @@ def _marginal_slopes(
     return rise / (2 * step), (above - 2 * at + below) / (step * np.where(rise != 0, rise, np.inf))
 
 
-def fixed_covariances(results: "MixedResults") -> list[Floats]:
-    """A linear model's covariance of β: at the estimates, then a step along each variance."""
-    points = [results._effects, *neighbourhood(results)[2]]
-    posteriors = (Posterior(results.model.matrices, effects) for effects in points)
-    return [floats(np.linalg.inv(own.fixed_information)) for own in posteriors]
-
-
-def neighbourhood(results: "MixedResults") -> tuple[list[int], Floats, list[Effects]]:
-    """The variance parameters that have errors, a step in each, and the effects after it."""
-    errors, params = results.bse.to_numpy(), results.params.to_numpy()
-    places = [k for k in results._variance_places if errors[k] > 0]
-    steps = _STEP * errors[places]
-    nearby = [
-        results._effects_at(params + step * (np.arange(len(params)) == k))
-        for k, step in zip(places, steps, strict=True)
-    ]
-    return places, steps, nearby
-
-
 class _Errors:
     """The variances of some rows' predictions, at the estimates and a step from them."""
 
-    def __init__(self, results: "MixedResults", rows: Rows, weights: Floats) -> None:
-        self._results, self._rows, self._weights = results, rows, weights
-        self._kept = np.flatnonzero(results._in_model)
-        # A linear model's errors are a known function of its variances, unless they are resampled.
-        self._is_exact = is_exact = (
-            results.use_t and results.replicates is None and results.model.family.is_linear
-        )
-        self._places, self._steps, self._nearby = neighbourhood(results)
-        points = [results._effects, *self._nearby]
+    def __init__(self, fit: MixedFit, rows: Rows, weights: Floats) -> None:
+        self._fit, self._rows, self._weights = fit, rows, weights
+        self._kept, self._is_exact = np.flatnonzero(fit.in_model), False
+        self._places, self._steps, self._nearby = fit.neighbourhood()
+        points = [fit.effects, *self._nearby]
         covariances = [self._covariance(self._kept)] * len(points)
-        if is_exact:
-            self._kept, covariances = np.arange(len(results.fe_params)), results._fixed_covariances
+        # A linear model's errors are a known function of its variances, unless they are resampled.
+        if (
+            isinstance(fit, UnpenalizedFit)
+            and fit.spec.family.is_linear
+            and not fit.estimates.resampling
+        ):
+            (at, slopes), self._is_exact = fit.fixed_covariance, True
+            moves = zip(self._places, self._steps, strict=True)
+            covariances = [at, *(at + step * slopes[k - len(at)] for k, step in moves)]
         self._at, *self._moved = map(self._parts, points, covariances)
 
     def include_variances(self, shift: Floats) -> None:
@@ -149,8 +136,8 @@ class _Errors:
         between = [unknown_variance(effects, self._rows) for effects in self._nearby]
         for moved, effects in zip(between, self._nearby, strict=True):
             # The step's own square is no slope, and is not small beside a slope's far origin.
-            step = effects._replace(loadings=effects.loadings - self._results._effects.loadings)
-            moved -= self._results._allows_for_skew * unknown_variance(step, self._rows)
+            step = effects._replace(loadings=effects.loadings - self._fit.effects.loadings)
+            moved -= self._fit.estimates.allows_for_skew * unknown_variance(step, self._rows)
         slopes = shift[:, None] * self._slopes(between, self._at.groups)
         self._apart = self._at.fixed, _quadratic(slopes, self._covariance(self._places))
         gradient = np.hstack([self._rows.X[:, self._kept], slopes])
@@ -164,7 +151,7 @@ class _Errors:
         Each part gets limits of its own, v's from the chi-squared law, and they are combined with
         their correlation as Zou and Donner (2008) do.
         """
-        (of_eta, of_v), effects, rows = self._apart, self._results._effects, self._rows
+        (of_eta, of_v), effects, rows = self._apart, self._fit.effects, self._rows
         total, squares = np.zeros((2, len(df)))
         for own in effects.by_factor():
             share = ((rows.Z[:, own.columns] @ own.loadings) ** 2).sum(axis=1)
@@ -179,15 +166,15 @@ class _Errors:
 
     def pooled(self, with_groups: bool, with_residual: bool) -> Uncertain:
         """The sum, with Satterthwaite's degrees of freedom."""
-        results, total = self._results, self._at.total(with_groups, with_residual)
+        fit, total = self._fit, self._at.total(with_groups, with_residual)
         moved = [parts.total(with_groups, with_residual) for parts in self._moved]
         doubt = np.sqrt(_quadratic(self._slopes(moved, total), self._covariance(self._places)))
-        if with_groups and not self._places and results.model.groupings:
+        if with_groups and not self._places and fit.spec.groupings:
             # Where the variances have no errors, the number of groups still limits their precision.
-            between = unknown_variance(results._effects, self._rows)
-            doubt = between * np.sqrt(2 / (len(results._effects.modes) - 1))
+            between = unknown_variance(fit.effects, self._rows)
+            doubt = between * np.sqrt(2 / (len(fit.effects.modes) - 1))
         if not self._is_exact:
-            each = results.df.to_numpy()[self._kept]
+            each = fit.each_df[self._kept]
             used = np.where(self._rows.X[:, self._kept] != 0, each, np.inf)
             doubt += self._at.fixed * np.sqrt(2 / used.min(axis=1, initial=np.inf))
         with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
@@ -195,19 +182,19 @@ class _Errors:
         return Uncertain(total, df.clip(min=1.0))
 
     def _parts(self, effects: Effects, covariance: Floats) -> Parts:
-        rows = self._rows
+        rows = self._rows._replace(X=self._rows.X[:, self._kept])
         groups, slopes = unknown_variance(effects, rows), rows.X
         if (rows.codes >= 0).any():
-            groups, slopes = Posterior(self._results.model.matrices, effects).of_rows(rows)
-        fixed = _quadratic(slopes[:, self._kept], covariance)
-        weights, scale = self._weights, self._results.model.family.scale(effects.extras)
+            groups, slopes = self._fit.posterior(effects).of_rows(rows)
+        fixed = _quadratic(slopes, covariance)
+        weights, scale = self._weights, self._fit.spec.family.scale(effects.extras)
         return Parts(fixed, groups, scale / np.where(weights > 0, weights, np.nan))
 
     def _slopes(self, moved: list[Floats], at: Floats) -> Floats:
         return (np.reshape(moved, (len(moved), len(at))) - at).T / self._steps
 
     def _covariance(self, places: list[int] | np.ndarray) -> Floats:
-        return self._results._covariance[places][:, places]
+        return self._fit.estimates.covariance.among(places)
 
 
 def _quadratic(rows: Floats, matrix: Floats) -> Floats:

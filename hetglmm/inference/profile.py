@@ -12,7 +12,7 @@ import itertools
 import warnings
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -21,6 +21,7 @@ from statsmodels.tools.sm_exceptions import ConvergenceWarning
 
 from _modelkit.arguments import check_alpha
 from _modelkit.data.values import listing
+from _modelkit.design.model import needed
 from _modelkit.mixed.covariance import block_layout, block_slices
 from _modelkit.mixed.estimate import GLMMEstimate
 from _modelkit.mixed.fit import Likelihood
@@ -28,9 +29,7 @@ from _modelkit.mixed.integrals import PROPAGATION, QUADRATURE, Rule
 from _modelkit.mixed.sparse.data import MixedData
 from _modelkit.numerics.compiled import Floats
 from _modelkit.numerics.parallel import parallel_map
-
-if TYPE_CHECKING:
-    from hetglmm.unpenalized import GLMMResults
+from hetglmm.inference.unpenalized import UnpenalizedFit
 
 _DOUBLINGS = 20  # of the Wald margin, after which a limit counts as infinite
 _NOWHERE = 1e10  # the depth of a point that has no likelihood
@@ -64,7 +63,7 @@ class _OutOfReach(_LostProfile):
 
 
 def profile_limits(
-    results: "GLMMResults",
+    fit: UnpenalizedFit,
     names: Sequence[str] | None,
     alpha: float,
     is_plain: bool,
@@ -73,18 +72,18 @@ def profile_limits(
 ) -> pd.DataFrame:
     """The limits of a maximum-likelihood fit, in columns 0 and 1. Plain ones are set by χ²."""
     check_alpha(alpha)
-    if not results.converged:
+    if not fit.estimates.converged:
         raise ValueError("The fit did not converge, so its likelihood has no maximum to profile.")
-    targets = _targets(results)
+    targets = _targets(fit)
     names = list(targets) if names is None else [names] if isinstance(names, str) else list(names)
     if unknown := [name for name in names if name not in targets]:
         raise ValueError(f"There is no {listing(unknown)} to profile, only {listing(targets, 30)}.")
 
-    def profile(fit: "GLMMResults", names: list[str]) -> pd.DataFrame:
-        peak = Peak(fit.model._engine_data, fit._estimate, fit._chose_its_rule, _noise(fit))
+    def profile(one: UnpenalizedFit, names: list[str]) -> pd.DataFrame:
+        peak = Peak(needed(one.rows).engine_data, one.solution, one.chose_its_rule, _noise(one))
         found = parallel_map(
             partial(_limits, peak),
-            [_at_level(fit, targets[name], alpha, is_plain) for name in names],
+            [_at_level(one, targets[name], alpha, is_plain) for name in names],
             label="Profiling",
             n_jobs=n_jobs,
             progress=progress,
@@ -92,12 +91,12 @@ def profile_limits(
         )
         return pd.DataFrame(list(found), names, [0, 1], dtype=float)
 
-    table = profile(results, names)
+    table = profile(fit, names)
     failed = table.isna().any(axis=1).to_numpy()
     # Laplace's approximation can suit the maximum and fail at a limit, where an SD is larger.
-    if failed.any() and results._chose_its_rule and results.model.rule == Rule():
-        exact = results.model.fit(Rule(QUADRATURE))
-        if exact.converged:
+    if failed.any() and fit.chose_its_rule and fit.rule == Rule():
+        exact = UnpenalizedFit.of(fit.spec, needed(fit.rows), Rule(QUADRATURE), None)
+        if exact.estimates.converged:
             table.loc[failed] = profile(exact, list(table.index[failed])).to_numpy()
     if lost := list(table.index[table.isna().any(axis=1)]):
         warnings.warn(
@@ -109,27 +108,25 @@ def profile_limits(
     return table
 
 
-def _targets(results: "GLMMResults") -> dict[str, Target]:
-    model, about = results.model, results.model.matrices.random.about
-    targets = {name: Target(j) for j, name in enumerate(results.fe_params.index)}
-    blocks = [range(block.start, block.stop) for block in block_slices(model.matrices.blocks)]
+def _targets(fit: UnpenalizedFit) -> dict[str, Target]:
+    spec, names = fit.spec, fit.estimates.names
+    targets = {name: Target(j) for j, name in enumerate(spec.fixed_names)}
+    blocks = [range(block.start, block.stop) for block in block_slices(fit.matrices.blocks)]
     for kind, size in (("sd", 1), ("corr", 2)):
         for columns in (c for block in blocks for c in itertools.combinations(block, size)):
-            names = (about[j].name for j in columns)
-            label = model._label(kind, *names, factor=about[columns[0]].factor)
-            targets[label] = Target(columns=columns)
-    for place in range(len(results.params) - len(model.family.extras), len(results.params)):
-        targets[results.params.index[place]] = Target(place)
+            targets[spec.label(kind, *(spec.random[j] for j in columns))] = Target(columns=columns)
+    for place in range(len(names) - len(spec.family.extras), len(names)):
+        targets[names[place]] = Target(place)
     return targets
 
 
-def _at_level(fit: "GLMMResults", target: Target, alpha: float, is_plain: bool) -> Target:
+def _at_level(fit: UnpenalizedFit, target: Target, alpha: float, is_plain: bool) -> Target:
     """With its critical values, from the `units` that inform it and the `df` that they leave."""
     lower = upper = -special.ndtri(alpha / 2)
     if is_plain:
         return target._replace(critical=(lower, upper))
     units = df = np.inf
-    is_fixed, containment = 0 <= target.place < len(fit.fe_params), fit._containment
+    is_fixed, containment = 0 <= target.place < len(fit.fe_params), fit.containment
     if is_fixed:
         units, df = containment.units(np.eye(1, len(fit.fe_params), target.place))
     elif len(target.columns) == 1:
@@ -146,10 +143,10 @@ def _at_level(fit: "GLMMResults", target: Target, alpha: float, is_plain: bool) 
     return target._replace(critical=(lower, upper))
 
 
-def _noise(results: "GLMMResults") -> Floats:
-    matrices, effects = results.model.matrices, results._effects
-    mean, Z = results.fittedvalues.to_numpy(), matrices.random.values
-    weights = results.model.family.working_weights(mean, effects.extras)
+def _noise(fit: UnpenalizedFit) -> Floats:
+    matrices, effects = fit.matrices, fit.effects
+    mean, Z = fit.predict().to_numpy(), matrices.random.values
+    weights = fit.spec.family.working_weights(mean, effects.extras)
     information = weights @ (matrices.frequencies * matrices.response.trials)
     levels = [len(own.modes) for own in effects.by_factor() for _ in own.loadings]
     squares = np.where(np.ptp(Z, axis=0) > 0, Z.var(axis=0), Z[0] ** 2)

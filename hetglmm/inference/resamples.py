@@ -9,7 +9,7 @@ from _modelkit.numerics.compiled import Ints
 from _modelkit.numerics.resampling import ResampleFailed
 from hetglmm.design.grouping import is_nested
 from hetglmm.design.matrices import Matrices
-from hetglmm.design.model import MixedModel
+from hetglmm.inference.fitted import MixedFit
 from hetglmm.inference.prediction import Effects, fitted_rows, predict_rows
 
 # The share of the rows that a bootstrap resample contains at least once.
@@ -63,26 +63,26 @@ def _has_fractional_repeats(matrices: Matrices) -> bool:
     return matrices.response.family.weights_are_repeats and not is_whole
 
 
-def parametric(model: MixedModel, effects: Effects, rng: np.random.Generator) -> Matrices:
+def parametric(fit: MixedFit, effects: Effects, rng: np.random.Generator) -> Matrices:
     """The same predictors, with new group effects and responses from the fit."""
-    source, drawn = _source(model), draw_modes(effects, rng)
-    for own in [] if model.reml else drawn.by_factor():
+    source, drawn = _source(fit), draw_modes(effects, rng)
+    for own in [] if fit.reml else drawn.by_factor():
         # Maximum likelihood divides by the number of groups, though their mean was estimated.
         own.modes[:] *= np.sqrt(len(own.modes) / max(len(own.modes) - 1, 1))
-    eta = predict_rows(model.family, drawn, fitted_rows(model.matrices), "linear")
+    eta = predict_rows(fit.spec.family, drawn, fitted_rows(fit.matrices), "linear")
     if (source.frequencies != 1).any():
         rows = np.repeat(np.arange(len(eta)), source.frequencies.astype(np.int64))
         source = dataclasses.replace(source.take(rows), frequencies=np.ones(len(rows)))
         eta = eta[rows]
-    y = model.family.draw(model.family.mean(eta), source.response.trials, effects.extras, rng)
+    y = fit.spec.family.draw(fit.spec.family.mean(eta), source.response.trials, effects.extras, rng)
     if np.isnan(y).any():
         raise ResampleFailed("drew group effects for which the link has no mean")
     return dataclasses.replace(source, response=source.response._replace(y=y))
 
 
-def whole_groups(model: MixedModel, effects: Effects, rng: np.random.Generator) -> Matrices:
+def whole_groups(fit: MixedFit, effects: Effects, rng: np.random.Generator) -> Matrices:
     """The outermost groups, drawn with replacement. One drawn twice counts as two groups."""
-    source = _source(model)
+    source = _source(fit)
     members = _members(source.codes[-1])
     drawn = [members[k] for k in rng.integers(len(members), size=len(members))]
     copies = np.repeat(np.arange(len(drawn)), [len(rows) for rows in drawn])
@@ -90,9 +90,9 @@ def whole_groups(model: MixedModel, effects: Effects, rng: np.random.Generator) 
     return taken.with_codes([copies * len(source.groups) + codes for codes in taken.codes])
 
 
-def within_groups(model: MixedModel, effects: Effects, rng: np.random.Generator) -> Matrices:
+def within_groups(fit: MixedFit, effects: Effects, rng: np.random.Generator) -> Matrices:
     """Rows drawn with replacement inside each of the innermost groups."""
-    source = _source(model)
+    source = _source(fit)
     counts = source.frequencies.copy()
     for members in _members(source.groups):
         # A row of weight zero is no observation, and must not be drawn in place of one.
@@ -105,9 +105,9 @@ def within_groups(model: MixedModel, effects: Effects, rng: np.random.Generator)
 SCHEMES = {"parametric": parametric, "groups": whole_groups, "within": within_groups}
 
 
-def check_scheme(method: str, model: MixedModel) -> None:
+def check_scheme(method: str, fit: MixedFit) -> None:
     """Refuse a way of resampling that would break up the model's groups, or change nothing."""
-    matrices, codes = model.matrices, model.matrices.codes
+    matrices, codes = fit.matrices, fit.matrices.codes
     if method == "groups" and not len(codes):
         raise ValueError("The model has no groups to resample. Use method='within'.")
     if method != "groups":
@@ -127,9 +127,9 @@ def check_scheme(method: str, model: MixedModel) -> None:
         )
 
 
-def subsample(model: MixedModel, rng: np.random.Generator) -> Matrices:
+def subsample(fit: MixedFit, rng: np.random.Generator) -> Matrices:
     """Some rows of each group, without replacement: repeated rows make noise look like signal."""
-    source = _source(model)
+    source = _source(fit)
     counts = np.zeros_like(source.frequencies)
     for rows in _members(source.groups):
         available = source.frequencies[rows].astype(np.int64)
@@ -139,8 +139,8 @@ def subsample(model: MixedModel, rng: np.random.Generator) -> Matrices:
     return drawn.with_codes([drawn.groups, *drawn.other_groups])
 
 
-def _source(model: MixedModel) -> Matrices:
-    return weights_as_repeats(model.matrices if model.pairs is None else model.unscreened)
+def _source(fit: MixedFit) -> Matrices:
+    return weights_as_repeats(fit.matrices.unscreened)
 
 
 def _members(groups: Ints) -> list[Ints]:

@@ -1,6 +1,6 @@
 """What the plots of mixed models share."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,10 +10,9 @@ from matplotlib.ticker import LogLocator, NullFormatter
 from _modelkit.arguments import check_choice
 from _modelkit.numerics.compiled import Bools
 from _modelkit.plotting import literal
+from _modelkit.results.coefficients import conf_int
 from hetglmm.design.grouping import NO_GROUPS
-
-if TYPE_CHECKING:
-    from hetglmm.results.mixed import MixedResults
+from hetglmm.inference.fitted import MixedFit
 
 ASSUMED = "Assumed equal"
 AXIS_LABELS = {
@@ -42,29 +41,29 @@ def legend_beside(ax: Axes, marks: list[Any], names: list[Any]) -> None:
     )
 
 
-def shown_slopes(results: Any) -> list[str]:
+def shown_slopes(fit: MixedFit) -> list[str]:
     """The fixed effects to draw: without the intercept, unless it stands alone."""
-    if not (names := results._shown):
+    if not (names := fit.shown):
         raise ValueError("The fit has no fixed effect to draw.")
-    return [name for name in names if name not in _intercepts(results)] or names
+    return [name for name in names if name not in _intercepts(fit)] or names
 
 
-def _intercepts(results: "MixedResults") -> list[str]:
+def _intercepts(fit: MixedFit) -> list[str]:
     """Under `0 + arm` the model has a constant, but no column is the intercept."""
-    first = results.model.matrices.fixed.about[: results.model.k_constant]
+    first = fit.spec.fixed[: fit.spec.has_intercept]
     return [column.name for column in first if column.name == column.term]
 
 
-def effect_label(results: "MixedResults") -> str:
+def effect_label(fit: MixedFit) -> str:
     """What the numbers of `shown_slopes` are."""
-    if shown_slopes(results) != _intercepts(results):
-        return AXIS_LABELS[results.model.family.link]
-    return "Linear predictor" + " (no predictor was selected)" * (len(results.fe_params) > 1)
+    if shown_slopes(fit) != _intercepts(fit):
+        return AXIS_LABELS[fit.spec.family.link]
+    return "Linear predictor" + " (no predictor was selected)" * (len(fit.fe_params) > 1)
 
 
-def grouping_factor(results: Any, factor: str | None) -> str:
+def grouping_factor(fit: MixedFit, factor: str | None) -> str:
     """The factor named, or else the first."""
-    names = [grouping.name for grouping in results.model.groupings]
+    names = [grouping.name for grouping in fit.spec.groupings]
     if not names:
         raise ValueError(NO_GROUPS)
     if factor is not None:
@@ -72,22 +71,20 @@ def grouping_factor(results: Any, factor: str | None) -> str:
     return factor or names[0]
 
 
-def fitted_sds(results: "MixedResults", factor: str) -> pd.Series:
+def fitted_sds(fit: MixedFit, factor: str) -> pd.Series:
     """Each shown effect's SD between groups, or NaN if the fit takes it as equal in all.
 
     A slope that is absent, dropped or estimated at zero is no evidence that groups agree.
     """
-    covariance = results.cov_re[factor]
-    sds = pd.Series(np.sqrt(np.diag(covariance)), covariance.index)
-    return sds[sds > 0].reindex(shown_slopes(results))
+    own = fit.spec.factor_columns[[grouping.name for grouping in fit.spec.groupings].index(factor)]
+    sds = pd.Series(fit.sds[own], fit.spec.random_names[own])
+    return sds[sds > 0].reindex(shown_slopes(fit))
 
 
-def draw_means(
-    ax: Axes, results: "MixedResults", names: list[str], is_assumed: Bools
-) -> dict[str, Any]:
+def draw_means(ax: Axes, fit: MixedFit, names: list[str], is_assumed: Bools) -> dict[str, Any]:
     """A square for each effect, hollow if `is_assumed` equal, and any interval. Returns the key."""
-    places, means = np.arange(len(names)), results.fe_params[names].to_numpy()
-    limits = results.conf_int().loc[names].to_numpy()
+    places, means = np.arange(len(names)), fit.fe_params[names].to_numpy()
+    limits = conf_int(fit).loc[names].to_numpy()
     known = np.isfinite(limits).all(axis=1)
     if known.any():
         ax.hlines(places[known], *limits[known].T, color="black", linewidth=1.2)

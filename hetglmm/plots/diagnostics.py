@@ -1,7 +1,7 @@
 """Plots that check a mixed model's assumptions."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from matplotlib import pyplot
@@ -12,18 +12,18 @@ from statsmodels.nonparametric.smoothers_lowess import lowess
 
 from _modelkit.numerics.compiled import Floats
 from _modelkit.plotting import COLOURS, finished, literal
+from hetglmm.inference.fitted import MixedFit
+from hetglmm.inference.posterior import error_tables
+from hetglmm.inference.prediction_errors import prediction
 from hetglmm.inference.residuals import quantile_residuals
-
-if TYPE_CHECKING:
-    from hetglmm.results.mixed import MixedResults
 
 _MOST_REPEATS = 100_000  # rows that frequency weights may add before a sample is drawn instead
 _MEAN_ROOT = 0.8222  # of the root of a standard normal's size
 
 
-def diagnostics(results: Any, ax: Any, rng: np.random.Generator) -> Figure:
+def diagnostics(fit: MixedFit, ax: Any, rng: np.random.Generator) -> Figure:
     """Up to four panels, as many as there are axes."""
-    scores = _effect_scores(results)
+    scores = _effect_scores(fit)
     if ax is None:
         shape, size = ((2, 2), (7.2, 6.0)) if scores else ((1, 3), (9.6, 3.2))
         _, ax = pyplot.subplots(*shape, figsize=size, layout="constrained")
@@ -32,8 +32,8 @@ def diagnostics(results: Any, ax: Any, rng: np.random.Generator) -> Figure:
     panels: Sequence[Axes] = list(np.ravel(ax))
     if not 1 <= len(panels) <= 4:
         raise ValueError(f"plot_diagnostics draws on one to four axes, not {len(panels)}.")
-    eta, residuals = _residuals(results, rng)
-    family = results.model.family
+    eta, residuals = _residuals(fit, rng)
+    family = fit.spec.family
     is_normal = family.name == "gaussian"
     name = "Standardised residual" if is_normal else "Quantile residual"
     fitted = "Fitted value" if family.is_linear else f"Linear predictor ({family.link})"
@@ -52,29 +52,29 @@ def diagnostics(results: Any, ax: Any, rng: np.random.Generator) -> Figure:
     return finished(panels[0])
 
 
-def _residuals(results: "MixedResults", rng: np.random.Generator) -> tuple[Floats, Floats]:
+def _residuals(fit: MixedFit, rng: np.random.Generator) -> tuple[Floats, Floats]:
     """The linear predictor and a standard normal residual, for each observation."""
-    matrices = results.model.matrices
+    matrices = fit.matrices
     counts = (matrices.frequencies * (matrices.response.trials > 0)).astype(np.int64)
     if counts.sum() > len(counts) + _MOST_REPEATS:
         counts = rng.multinomial(len(counts) + _MOST_REPEATS, counts / counts.sum())
     rows = np.repeat(np.arange(len(counts)), counts)
-    response, mean = matrices.response.take(rows), results.fittedvalues.to_numpy()[rows]
-    residuals = quantile_residuals(response, mean, results._effects.extras, rng)
-    if results.model.family.is_linear:
+    response, mean = matrices.response.take(rows), fit.predict().to_numpy()[rows]
+    residuals = quantile_residuals(response, mean, fit.effects.extras, rng)
+    if fit.spec.family.is_linear:
         # A row pulls the fit towards itself, which shrinks its residual by its leverage.
-        errors = results.get_prediction().se.to_numpy()[rows]
-        free = 1 - np.nan_to_num(errors) ** 2 * response.trials / results.scale
+        errors = prediction(fit, None, "mean", None).se.to_numpy()[rows]
+        free = 1 - np.nan_to_num(errors) ** 2 * response.trials / fit.estimates.scale
         residuals = residuals / np.sqrt(np.where(free > 1e-8, free, np.inf))
-    return results.predict(which="linear").to_numpy()[rows], residuals
+    return fit.predict(which="linear").to_numpy()[rows], residuals
 
 
-def _effect_scores(results: "MixedResults") -> dict[str, Floats]:
+def _effect_scores(fit: MixedFit) -> dict[str, Floats]:
     """Each varying effect's modes, over the spread that shrinkage leaves them."""
-    scores, modes, covariances = {}, results.random_effects, results.cov_re
-    for factor, errors in results.random_effects_se.items():
-        for name, error in errors.items():
-            prior = covariances[factor].loc[name, name]
+    tables = error_tables(fit.spec, fit.posterior(fit.effects))
+    scores, modes = {}, fit.random_effects
+    for (factor, errors), own in zip(tables.items(), fit.spec.factor_columns, strict=True):
+        for (name, error), prior in zip(errors.items(), fit.sds[own] ** 2, strict=True):
             spread = prior - error**2
             if (informed := spread > 1e-8 * prior).any():
                 values = modes[factor][name][informed] / np.sqrt(spread[informed])

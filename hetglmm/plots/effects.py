@@ -1,13 +1,12 @@
 """Plots of the fixed effects: at the fit, and along the path of penalties."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from _modelkit.plotting import COLOURS, axes, finished, literal
+from hetglmm.inference.fitted import MixedFit
 from hetglmm.plots.common import (
     draw_means,
     effect_label,
@@ -16,23 +15,22 @@ from hetglmm.plots.common import (
     log_penalty_axis,
     shown_slopes,
 )
-
-if TYPE_CHECKING:
-    from hetglmm.results.mixed import MixedResults
+from hetglmm.tuning.fitted import PenalizedFit
 
 
-def effects(results: "MixedResults", ax: Axes | None) -> Figure:
+def effects(fit: MixedFit, ax: Axes | None) -> Figure:
     """The means, with a dot for each group's predicted effect where the fit lets it vary."""
-    names = shown_slopes(results)
+    names = shown_slopes(fit)
     ax = axes(ax, (6.8, min(max(1.5 + 0.32 * len(names), 2.4), 40)))
-    is_assumed = np.full(len(names), bool(results.model.groupings))
-    for grouping in results.model.groupings:
-        is_assumed &= fitted_sds(results, grouping.name).isna().to_numpy()
+    is_assumed = np.full(len(names), bool(fit.spec.groupings))
+    for grouping in fit.spec.groupings:
+        is_assumed &= fitted_sds(fit, grouping.name).isna().to_numpy()
     ax.axvline(0, color="0.7", linewidth=0.8)
-    key = list(draw_means(ax, results, names, is_assumed).items())
-    for factor, deviations in results._effects_of(results._labelled_factors).items():
-        varying = list(fitted_sds(results, factor).dropna().index)
-        by_group = deviations[varying] + results.fe_params[varying]
+    key = list(draw_means(ax, fit, names, is_assumed).items())
+    known = {g.name: fit.deviations(k) for k, g in enumerate(fit.spec.groupings) if g.is_known}
+    for factor, deviations in known.items():
+        varying = list(fitted_sds(fit, factor).dropna().index)
+        by_group = deviations[varying] + fit.fe_params[varying]
         heights = np.array([names.index(name) for name in varying]) + 0.25
         if varying and len(by_group) < len(COLOURS):
             for (level, row), colour in zip(by_group.iterrows(), COLOURS, strict=False):
@@ -43,12 +41,33 @@ def effects(results: "MixedResults", ax: Axes | None) -> Figure:
             (mark,) = ax.plot(*dots, "o", color=COLOURS[0], markersize=3, alpha=0.5)
             key.append((f"Each {factor} (shrunken)", mark))
     ax.set_yticks(range(len(names)), list(map(literal, names)))
-    ax.set(ylim=(len(names) - 0.4, -0.6), xlabel=effect_label(results))
+    ax.set(ylim=(len(names) - 0.4, -0.6), xlabel=effect_label(fit))
     legend_beside(ax, [mark for _, mark in key], [label for label, _ in key])
     return finished(ax)
 
 
-def coefficient_path(
+def coefficient_path(fit: PenalizedFit, ax: Axes | None) -> Figure:
+    """The fit's own path, or the sparse one that lost to it."""
+    own, verdict = fit.estimates, fit.path.verdict
+    rival = verdict.sparse if verdict and verdict.is_diffuse else None
+    lam, factors = own.lam, own.rank_limit
+    if rival:
+        lam, factors = (best := rival.best("ebic")).lam, best.factors
+    row = [point for point in (rival or fit.path).points if point.lam[1] == lam[1]]
+    alike = [point for point in row if point.factors == factors]
+    # A point with factors may be the only one of its kind.
+    row = alike if len(alike) > 1 else [p for p in row if p.factors == row[0].factors]
+    path = pd.DataFrame(
+        np.array([p.beta for p in row]), [p.lam[0] for p in row], fit.spec.fixed_names
+    )
+    intercept = fit.path.problem.intercept
+    slopes = path.drop(columns=path.columns[intercept]) if intercept >= 0 else path
+    named = slopes.iloc[-1][slopes.iloc[-1] != 0] if rival else fit.fe_params[own.selected]
+    title = f"The MCP path, which lost to a {own.penalty}" * bool(rival)
+    return _draw_path(slopes, named, lam[0], ax, len(alike) > 1, title)
+
+
+def _draw_path(
     path: pd.DataFrame,
     selected: pd.Series,
     chosen: float,

@@ -1,7 +1,7 @@
 """The forest plot of one effect across studies."""
 
 import textwrap
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -12,23 +12,37 @@ from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 from _modelkit.numerics.compiled import Floats
 from _modelkit.plotting import COLOURS, axes, finished, literal
 
-if TYPE_CHECKING:
-    from hetglmm.replication.heterogeneity import Heterogeneity
-
 _MOST_LABELS = 60
 _CROWDED_ROWS = 22  # the height that unlabelled groups share
 _LETTER = 5.2  # points, at the small size
 
 
-def forest(found: "Heterogeneity", ax: Axes | None) -> Figure:
+class Forest(NamedTuple):
+    """The tables are those of `Heterogeneity`, on the scale of the link."""
+
+    term: str
+    studies: pd.DataFrame
+    pooled: pd.DataFrame
+    measure: str
+    is_ratio: bool
+    alpha: float
+    caption: list[str]
+
+
+def forest(found: Forest, ax: Axes | None) -> Figure:
     """Labels and sizes on the left, and numbers on the right. Arrows mark intervals that go on."""
     studies, level = found.studies, f"{100 * (1 - found.alpha):g}%"
     if is_crowded := len(studies) > _MOST_LABELS:
         studies = studies.dropna(subset="estimate").sort_values("estimate")
     n_rows = _CROWDED_ROWS if is_crowded else len(studies)
-    places, caption = np.linspace(0, n_rows - 1, len(studies)), _caption(found)
+    places = np.linspace(0, n_rows - 1, len(studies))
+    caption = [part for line in found.caption for part in textwrap.wrap(line, 108)]
     ax = axes(ax, (8.5, 1.7 + 0.21 * n_rows + 0.15 * len(caption)))
-    own, pooled = (found._shown(table).to_numpy() for table in (studies, found.pooled))
+    own, pooled = (
+        t[["estimate", "ci_lower", "ci_upper"]].to_numpy() for t in (studies, found.pooled)
+    )
+    with np.errstate(over="ignore"):
+        own, pooled = (np.exp(own), np.exp(pooled)) if found.is_ratio else (own, pooled)
     left, right = _set_axis(ax, found)
 
     colour = (COLOURS[0], 0.5 if is_crowded else 1.0)
@@ -43,7 +57,7 @@ def forest(found: "Heterogeneity", ax: Axes | None) -> Figure:
         ax.plot(mean, at[0], "D", color="black", markerfacecolor="white")
     _intervals(ax, at[:1], pooled[:1], "black", 0.5)
     _intervals(ax, at[1:], pooled[1:], COLOURS[1], 3)
-    ax.axvline(float(found._is_ratio), color="0.5", linewidth=0.8)
+    ax.axvline(float(found.is_ratio), color="0.5", linewidth=0.8)
     ax.vlines(mean, -0.5, at[0], color="black", linestyle=":", linewidth=0.8)
     ax.axhline(n_rows - 0.25, color="0.8", linewidth=0.8)
     ax.set(ylim=(n_rows + 2.2, -0.7), yticks=[], xlabel=found.measure)
@@ -58,7 +72,7 @@ def forest(found: "Heterogeneity", ax: Axes | None) -> Figure:
         before.append([size.title(), *map("{:,}".format, [*studies[size], used[size].sum()]), ""])
     cells = [note or _cell(row) for note, row in zip(studies["note"], own, strict=True)]
     after = [
-        [f"{found.measure if found._is_ratio else 'Estimate'} ({level} CI)", *cells],
+        [f"{found.measure if found.is_ratio else 'Estimate'} ({level} CI)", *cells],
         ["Weight", *(f"{w:.1%}" if w > 0 else "" for w in studies["weight"]), "", ""],
     ]
     if has_limits:
@@ -83,7 +97,7 @@ def forest(found: "Heterogeneity", ax: Axes | None) -> Figure:
     return finished(ax)
 
 
-def _set_axis(ax: Axes, found: "Heterogeneity") -> Floats:
+def _set_axis(ax: Axes, found: Forest) -> Floats:
     """Room for every estimate and for no effect, but not for a few very long intervals."""
     studies = found.studies.dropna(subset="estimate")
     ends = pd.concat([studies, found.pooled])[["ci_lower", "ci_upper"]].dropna().to_numpy()
@@ -91,7 +105,7 @@ def _set_axis(ax: Axes, found: "Heterogeneity") -> Floats:
     low, high = min(studies["estimate"].min(), 0), max(studies["estimate"].max(), 0)
     limits = np.array([min(ends.min(), 0), max(ends.max(), 0)]).clip(low - typical, high + typical)
     limits += 0.04 * np.ptp(limits) * np.array([-1, 1])
-    if found._is_ratio:
+    if found.is_ratio:
         limits = np.exp(limits.clip(-300, 300))
         ax.set_xscale("log")
         span = limits[1] / limits[0]
@@ -145,12 +159,3 @@ def _number(value: float) -> str:
 
 def _cell(row: Floats) -> str:
     return "{} ({} to {})".format(*map(_number, row))
-
-
-def _caption(found: "Heterogeneity") -> list[str]:
-    spread = (
-        f"τ = {found.tau:.3g}{' (log scale)' * found._is_ratio}, I² = {found.i_squared:.0%}, "
-        f"{found._cochran}. New study: prediction interval."
-    )
-    lines = [spread, *found._caption]
-    return [part for line in lines for part in textwrap.wrap(line, 108)]

@@ -15,6 +15,7 @@ from _modelkit.arguments import check_choice
 from _modelkit.numerics.compiled import Floats
 from _modelkit.plotting import COLOURS, axes, finished, literal
 from hetglmm.design.response import BINOMIAL
+from hetglmm.inference.fitted import MixedFit
 from hetglmm.plots.common import (
     ASSUMED,
     effect_label,
@@ -23,19 +24,20 @@ from hetglmm.plots.common import (
     log_penalty_axis,
     shown_slopes,
 )
+from hetglmm.tuning.fitted import PenalizedFit
 
 _ABOVE, _NOT_ABOVE, _SUCCESS, _FAILURE = "#33415C", "#ECEFF4", "#B2182B", "#FDDBC7"
 _MOST_NUMBERED_GROUPS = 12
 _CRITERIA = {"ebic": "EBIC", "icq": "ICQ", "bic": "BIC", "bich": "BICh", "cv": "Held-out loss"}
 
 
-def pairs(results: Any, screened: bool, ax: Axes | None) -> Figure:
+def pairs(fit: MixedFit, screened: bool, ax: Axes | None) -> Figure:
     """Samples are sorted by study, then outcome, then fitted value."""
-    indicators, matrices = _indicators(results, screened), results.model.matrices
-    response, grouping = matrices.response, results.model.grouping
+    indicators, matrices = _indicators(fit, screened), fit.matrices
+    response = matrices.response
     ax = axes(ax, (8.0, 1.7 + 0.17 * indicators.shape[1]))
     tracks, key = {}, {}
-    if grouping:
+    for grouping in fit.spec.groupings[:1]:
         colours = _group_colours(len(grouping.levels))
         tracks[grouping.name] = colours[matrices.groups]
         if len(colours) <= _MOST_NUMBERED_GROUPS:
@@ -54,7 +56,7 @@ def pairs(results: Any, screened: bool, ax: Axes | None) -> Figure:
         ("Equal or lower", _NOT_ABOVE),
     ]
     rows = [*tracks.values(), *(_blend(v, _NOT_ABOVE, _ABOVE) for v in indicators.to_numpy().T)]
-    order = np.lexsort((results.fittedvalues, response.y, matrices.groups))
+    order = np.lexsort((fit.predict(), response.y, matrices.groups))
     ax.imshow(np.array(rows)[:, order], aspect="auto", interpolation="none")
     for boundary in np.flatnonzero(np.diff(matrices.groups[order])) if key else ():
         ax.axvline(boundary + 0.5, color="white", linewidth=1.5)
@@ -67,14 +69,15 @@ def pairs(results: Any, screened: bool, ax: Axes | None) -> Figure:
 
 
 def effects_by_group(
-    results: Any, factor: str, own: pd.DataFrame | None, ax: Axes | None
+    fit: MixedFit, factor: str, own: pd.DataFrame | None, ax: Axes | None
 ) -> Figure:
     """The groups' `own` estimates, or else the fixed effects plus each group's deviations."""
-    names = shown_slopes(results)
-    mean, table = results.fe_params[names], own
+    names = shown_slopes(fit)
+    mean, table = fit.fe_params[names], own
     if table is None:
-        varying = fitted_sds(results, factor).dropna().index
-        table = results._effects_of([factor])[factor][varying].reindex(columns=names) + mean
+        varying = fitted_sds(fit, factor).dropna().index
+        place = [grouping.name for grouping in fit.spec.groupings].index(factor)
+        table = fit.deviations(place)[varying].reindex(columns=names) + mean
     values = np.column_stack([table.T, mean])
     is_numbered = len(table) <= _MOST_NUMBERED_GROUPS
     width = 3.2 + 0.55 * min(len(table), _MOST_NUMBERED_GROUPS)
@@ -97,15 +100,16 @@ def effects_by_group(
     title = "Shrunken effects" if own is None else "Own estimates (grey: none)"
     ax.set_title(title, fontsize="medium")
     _label_rows(ax, names)
-    label = textwrap.fill(effect_label(results), 28)
+    label = textwrap.fill(effect_label(fit), 28)
     ax.figure.colorbar(image, ax=ax, label=label, aspect=12)
     return finished(ax)
 
 
-def criterion_surface(results: Any, criterion: str | None, ax: Axes | None) -> Figure:
+def criterion_surface(fit: PenalizedFit, criterion: str | None, ax: Axes | None) -> Figure:
     """A surface over both penalties, or a curve if only one varies."""
-    path, criterion = results.path, criterion or results.criterion
-    check_choice("criterion", criterion, [c for c in path if c in (*_CRITERIA, results.criterion)])
+    own = fit.estimates.settings["criterion"]
+    path, criterion = fit.path_table, criterion or own
+    check_choice("criterion", criterion, [c for c in path if c in (*_CRITERIA, own)])
     if "doubt" in path and criterion != "cv":
         path = path.assign(**{criterion: path[criterion] + path["doubt"]})
     if "penalty" in path:  # the fit is diffuse, so show the path that lost, and its best point
@@ -114,7 +118,7 @@ def criterion_surface(results: Any, criterion: str | None, ax: Axes | None) -> F
     if "factors" in path:
         path = path[path["factors"] == path.loc[path["chosen"], "factors"].item()]
     if len(path) < 2:  # the only one of its kind: show the best point at each pair of penalties
-        ranked = results.path.sort_values(["chosen", criterion], ascending=[False, True])
+        ranked = fit.path_table.sort_values(["chosen", criterion], ascending=[False, True])
         path = ranked.drop_duplicates(["lam_fixed", "lam_random"]).sort_index()
     if len(path) < 2:
         raise ValueError("There is no surface to draw, since only one penalty was fitted.")
@@ -135,7 +139,9 @@ def criterion_surface(results: Any, criterion: str | None, ax: Axes | None) -> F
     star = ax.plot(
         *chosen, "*", color=COLOURS[1], markersize=14, markeredgecolor="white", clip_on=False
     )
-    name = f"Best MCP fit, which lost to a {results.penalty}" if "penalty" in path else "Chosen"
+    name = (
+        f"Best MCP fit, which lost to a {fit.estimates.penalty}" if "penalty" in path else "Chosen"
+    )
     ax.legend(star, [name], loc="lower right", bbox_to_anchor=(1, 1), frameon=False)
     return finished(ax)
 
@@ -159,19 +165,21 @@ def _penalty_label(column: str) -> str:
     return f"Penalty on {column.removeprefix('lam_')} effects"
 
 
-def _indicators(results: Any, screened: bool) -> pd.DataFrame:
+def _indicators(fit: MixedFit, screened: bool) -> pd.DataFrame:
     """The pairs to draw as 0/1 columns: by effect, or if `screened` by score."""
-    if results.pairs is None:
+    if fit.spec.pairs is None:
         raise ValueError("The model has no gene pairs to draw. They come from a tsp(...) term.")
-    genes = zip(results.pairs["first"], results.pairs["second"], strict=True)
-    names = dict(zip(genes, results.pairs.index, strict=True))
+    genes = zip(fit.spec.pairs["first"], fit.spec.pairs["second"], strict=True)
+    names = dict(zip(genes, fit.spec.pairs.index, strict=True))
     if not screened:
-        effects = zip(results.fe_params, results.model.matrices.fixed.about, strict=True)
+        effects = zip(fit.fe_params, fit.spec.fixed, strict=True)
         used = sorted((-effect, c.pair) for effect, c in effects if effect and c.pair)
         names = {pair: names[pair] for _, pair in used}
     if not names:
         raise ValueError("No pair was selected. To draw the screened ones, pass screened=True.")
-    values = results.model.unscreened.pair_term.indicators(list(names))
+    term = fit.matrices.unscreened.pair_term
+    assert term is not None
+    values = term.indicators(list(names))
     return pd.DataFrame(values, columns=list(names.values()), dtype=float)
 
 

@@ -13,6 +13,8 @@ from scipy.special import ndtri
 
 from _modelkit.data.values import listing
 from _modelkit.plotting import COLOURS, axes, finished, literal
+from hetglmm.inference.fitted import MixedFit
+from hetglmm.inference.posterior import error_tables
 from hetglmm.plots.common import (
     ASSUMED,
     draw_means,
@@ -29,10 +31,10 @@ _MOST_PANELS, _MOST_LABELS = 3, 60
 _DEVIATION = "Shrunken deviation from the mean effect, with 95% interval"
 
 
-def random_effects(results: Any, factor: str | None, ax: Axes | None) -> Figure:
+def random_effects(fit: MixedFit, factor: str | None, ax: Axes | None) -> Figure:
     """Caterpillar plots: a band of the figure for each factor, or one factor on the given axes."""
-    first = grouping_factor(results, factor)
-    deviations, errors = results.random_effects, results.random_effects_se
+    first = grouping_factor(fit, factor)
+    deviations, errors = fit.random_effects, error_tables(fit.spec, fit.posterior(fit.effects))
     factors = list(deviations) if factor is None else [factor]
     errors = {name: errors[name].loc[:, errors[name].any()] for name in factors}
     errors = {name: table for name, table in errors.items() if not table.empty}
@@ -44,7 +46,7 @@ def random_effects(results: Any, factor: str | None, ax: Axes | None) -> Figure:
     if ax is not None:
         name = next(iter(errors))
         _caterpillar(ax, deviations[name], errors[name])
-        ax.set_xlabel(_caption(results, [name]))
+        ax.set_xlabel(_caption(fit, [name]))
         return finished(ax)
     # Effects have units of their own, so a few get a panel each.
     apart = {name: t.shape[1] <= min(len(t), _MOST_PANELS) for name, t in errors.items()}
@@ -63,15 +65,15 @@ def random_effects(results: Any, factor: str | None, ax: Axes | None) -> Figure:
             panel.spines[["top", "right"]].set_visible(False)
         for panel in panels[1:]:
             panel.set_ylabel("")
-    figure.supxlabel(_caption(results, factors), fontsize="medium")
+    figure.supxlabel(_caption(fit, factors), fontsize="medium")
     return finished(figure.axes[0])
 
 
-def _caption(results: Any, factors: list[str]) -> str:
+def _caption(fit: MixedFit, factors: list[str]) -> str:
     """The axis label, and which effects have no deviations to draw."""
-    if not results._shown:
+    if not fit.shown:
         return _DEVIATION
-    sds = pd.concat([fitted_sds(results, factor) for factor in factors], axis=1)
+    sds = pd.concat([fitted_sds(fit, factor) for factor in factors], axis=1)
     if not len(equal := sds.index[sds.isna().all(axis=1)]):
         return _DEVIATION
     note = f"{ASSUMED} in all groups, so not drawn: {literal(listing(equal, 3))}"
@@ -120,27 +122,27 @@ def _caterpillar(
         legend_beside(ax, marks, list(deviations))
 
 
-def heterogeneity(results: Any, factor: str | None, ax: Axes | None) -> Figure:
+def heterogeneity(fit: MixedFit, factor: str | None, ax: Axes | None) -> Figure:
     """A row for each effect, steadiest first, and last those that the fit takes as equal.
 
     A band that crosses zero is coloured apart.
     """
-    factor = grouping_factor(results, factor)
-    sds = fitted_sds(results, factor)
-    table = pd.DataFrame({"effect": results.fe_params[sds.index], "sd": sds})
+    factor = grouping_factor(fit, factor)
+    sds = fitted_sds(fit, factor)
+    table = pd.DataFrame({"effect": fit.fe_params[sds.index], "sd": sds})
     table = table.sort_values(["sd", "effect"])
     ax = axes(ax, (6.8, min(1.9 + 0.22 * len(table), 40)))
     varying = table.dropna()
     reach = _Z * varying["sd"]
     colours = np.where(reach > varying["effect"].abs(), _REVERSES, _HOLDS)
     ax.axvline(0, color="0.5", linewidth=0.8)
-    key = draw_means(ax, results, list(table.index), table["sd"].isna().to_numpy())
+    key = draw_means(ax, fit, list(table.index), table["sd"].isna().to_numpy())
     if len(varying):
         ax.barh(range(len(varying)), 2 * reach, 0.7, varying["effect"] - reach, color=colours)
     key |= {label: Patch(color=colour) for colour, label in _BANDS.items() if colour in colours}
     ax.use_sticky_edges = False
     ax.set_yticks(range(len(table)), list(map(literal, table.index)), size="small")
-    ax.set(ylim=(len(table) - 0.4, -0.6), xlabel=effect_label(results))
+    ax.set(ylim=(len(table) - 0.4, -0.6), xlabel=effect_label(fit))
     right = ax.secondary_yaxis("right")
     labels = [ASSUMED.lower() if np.isnan(sd) else f"{sd:.3g}" for sd in table["sd"]]
     right.set_yticks(range(len(table)), labels, size="small")

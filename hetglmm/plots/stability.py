@@ -13,22 +13,24 @@ from matplotlib.ticker import PercentFormatter
 
 from _modelkit.arguments import check_count
 from _modelkit.plotting import COLOURS, finished, literal
+from hetglmm.inference.fitted import MixedFit
 
 _KEY = {"In this fit": COLOURS[0], "Not in this fit": "0.75"}
 
 
-def stability(results: Any, ax: Any, top: int) -> Figure:
+def stability(fit: MixedFit, ax: Any, top: int) -> Figure:
     """A panel of variables, and one of genes if there are pairs."""
     check_count("top", top, least=1)
-    if results.selections is None:
-        raise ValueError(_why_not(results))
-    shown = set(results._shown)
-    panels = {"variables": _ranked(_frequency(results), shown, top)}
-    if results.gene_frequency is not None:
-        used = [column for column in results.model.matrices.fixed.about if column.name in shown]
+    own = fit.estimates.resampling
+    if own is None or own.selections is None:
+        raise ValueError(_why_not(fit))
+    shown = set(fit.shown)
+    panels = {"variables": _ranked(_frequency(own, fit.shown), shown, top)}
+    if own.gene_frequency is not None:
+        used = [column for column in fit.spec.fixed if column.name in shown]
         genes = {gene for column in used for gene in column.pair or ()}
-        kind = "pairs" if all(">" in name for name in results.selections) else "variables"
-        panels = {kind: panels["variables"], "genes": _ranked(results.gene_frequency, genes, top)}
+        kind = "pairs" if all(">" in name for name in own.selections) else "variables"
+        panels = {kind: panels["variables"], "genes": _ranked(own.gene_frequency, genes, top)}
     if ax is None:
         size = 2.2 + 3.2 * len(panels), 1.6 + 0.19 * max(len(t) for t, _ in panels.values())
         _, ax = pyplot.subplots(1, len(panels), figsize=size, layout="constrained")
@@ -37,16 +39,16 @@ def stability(results: Any, ax: Any, top: int) -> Figure:
         _bars(panel, table)
         title = f"{(table['share'] > 0).sum()} of the {n_ever:,} {kind} ever selected"
         panel.set_title(title if n_ever else f"No {kind} were ever selected", fontsize="medium")
-        panel.set_xlabel(f"Share of {len(results.selections):,} subsamples")
+        panel.set_xlabel(f"Share of {len(own.selections):,} subsamples")
     marks = [Patch(color=colour) for colour in _KEY.values()]
     given[0].legend(marks, _KEY, loc="best", fontsize="small")
     return finished(given[0])
 
 
-def _why_not(results: Any) -> str:
-    if not results._selects:
+def _why_not(fit: MixedFit) -> str:
+    if not fit.selects:
         return "This fit selects nothing, so it has no stability to draw. Use penalized_glmm."
-    if results.replicates is not None:
+    if fit.estimates.replicates is not None:
         return "No subsample of the bootstrap could be fitted, so there are no selections to draw."
     return (
         "plot_stability needs the selections of a bootstrap, which returns new results: "
@@ -54,16 +56,16 @@ def _why_not(results: Any) -> str:
     )
 
 
-def _frequency(results: Any) -> pd.Series:
+def _frequency(own: Any, shown: list[str]) -> pd.Series:
     """With `A>B` and `B>A` as one, under the name that the fit or most subsamples gave it."""
-    genes = () if results.gene_frequency is None else results.gene_frequency.index
-    by_preference = dict.fromkeys([*results._shown, *results.selection_frequency.index])
+    genes = () if own.gene_frequency is None else own.gene_frequency.index
+    by_preference = dict.fromkeys([*shown, *own.selection_frequency.index])
     names: dict[str, str] = {}
     for name in by_preference:
         first, _, second = name.partition(">")
         is_pair = first in genes and second in genes
         names[name] = names.get(f"{second}>{first}", name) if is_pair else name
-    return results.selections.T.groupby(names, sort=False).any().mean(axis=1)
+    return own.selections.T.groupby(names, sort=False).any().mean(axis=1)
 
 
 def _ranked(shares: pd.Series, fitted: Collection[str], top: int) -> tuple[pd.DataFrame, int]:

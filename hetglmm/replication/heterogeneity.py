@@ -12,6 +12,7 @@ from _modelkit.arguments import check_alpha, check_choice
 from _modelkit.data.values import listing
 from _modelkit.results.summary import Report, section
 from hetglmm.design.grouping import NO_GROUPS
+from hetglmm.inference.fitted import MixedFit
 from hetglmm.replication.own import (
     CONSTANT,
     EMPTY,
@@ -29,8 +30,6 @@ from hetglmm.selection.luck import luck
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
-
-    from hetglmm.results.mixed import MixedResults
 
 _RATIOS = {"logit": "Odds ratio", "cloglog": "Hazard ratio", "log": "Ratio of means"}
 _DIFFERENCES = {"probit": "Effect on the probit", "inverse": "Effect on the reciprocal of the mean"}
@@ -131,9 +130,14 @@ class Heterogeneity:
 
     def plot(self, ax: "Axes | None" = None) -> "Figure":
         """The forest plot. Over 60 groups are drawn in order of their estimates, without labels."""
-        from hetglmm.plots.forest import forest
+        from hetglmm.plots.forest import Forest, forest
 
-        return forest(self, ax)
+        spread = (
+            f"τ = {self.tau:.3g}{' (log scale)' * self._is_ratio}, I² = {self.i_squared:.0%}, "
+            f"{self._cochran}. New study: prediction interval."
+        )
+        shown, caption = (self.term, self.studies, self.pooled), [spread, *self._caption]
+        return forest(Forest(*shown, self.measure, self._is_ratio, self.alpha, caption), ax)
 
     def _shown(self, table: pd.DataFrame) -> pd.DataFrame:
         """The estimates and limits in the units of `measure`."""
@@ -148,28 +152,28 @@ class Heterogeneity:
         return f"Q = {self.q:.2f} on {self.studies['estimate'].count() - 1} df, {p}"
 
 
-def own_estimates(results: Any, terms: list[str], factor: str) -> pd.DataFrame:
+def own_estimates(fit: MixedFit, terms: list[str], factor: str) -> pd.DataFrame:
     """Groups by terms, with NaN where a group has no estimate."""
-    model, columns = results.model, {}
-    for term in (find_term(model, name) for name in terms):
-        own = Regressions(results, term, find_factor(model, term, factor), "auto")
+    columns = {}
+    for term in (find_term(fit, name) for name in terms):
+        own = Regressions(fit, term, find_factor(fit, term, factor), "auto")
         columns[term.name] = pd.Series([study.estimate for study in own.fits], own.levels)
     return pd.DataFrame(columns)
 
 
 def heterogeneity(
-    results: Any, term: Any, factor: str | None, adjust: Any, method: str, alpha: float
+    fit: MixedFit, term: Any, factor: str | None, adjust: Any, method: str, alpha: float
 ) -> Heterogeneity:
-    """See `Presenting.heterogeneity`."""
+    """See `MixedResults.heterogeneity`."""
     check_alpha(alpha)
     check_choice("method", method, _METHODS)
     if isinstance(adjust, bool):
         adjust = "auto" if adjust else NOTHING
     check_choice("adjust", adjust, ["auto", TERMS, SCORES, NOTHING])
-    if not results.model.groupings:
+    if not fit.spec.groupings:
         raise ValueError(NO_GROUPS)
-    term = find_term(results.model, term)
-    own = Regressions(results, term, find_factor(results.model, term, factor), adjust)
+    term = find_term(fit, term)
+    own = Regressions(fit, term, find_factor(fit, term, factor), adjust)
     studies, usable = own.table(alpha), [study for study in own.fits if study.fit]
     if studies["note"].isin([CONSTANT, EMPTY]).all():
         raise ValueError(
@@ -189,19 +193,19 @@ def heterogeneity(
         column = pd.Series(values, studies.index[studies["note"] == ""])
         studies.insert(studies.columns.get_loc("adjusted_for"), name, column)
     table = _pooled_table(pooled, wide, method, alpha, *own.shared_variance(shares["weight"]))
-    if selection := _selection(results, own.term):
+    if selection := _selection(fit, own.term):
         table["pvalue"] = np.nan
-    if _may_be_luck(results, own.term):
+    if _may_be_luck(fit, own.term):
         table[["std_err", "ci_lower", "ci_upper"]] = np.nan
         selection = selection.replace("has no p-value", _LUCK)
     most = max(version.quantile(1 - alpha / 2).tau2 for version in wide)
     ends = [pooled, pooled.at(narrow.quantile(alpha / 2).tau2), pooled.at(most)]
     spread = {"tau": [end.tau2**0.5 for end in ends], "i_squared": [end.i_squared for end in ends]}
-    link, q = results.model.family.link, pooled.at(0.0).q
+    link, q = fit.spec.family.link, pooled.at(0.0).q
     is_ratio = link in _RATIOS and not own.is_baseline
     measure = _RATIOS[link] if is_ratio else _DIFFERENCES.get(link, "Effect")
     adjustment = _adjustment(own, studies)
-    notes = [selection, adjustment, *_notes(results, own, studies, is_ratio, method), *weighting]
+    notes = [selection, adjustment, *_notes(fit, own, studies, is_ratio, method), *weighting]
     return Heterogeneity(
         own.term.name,
         studies,
@@ -243,13 +247,13 @@ def _pooled_table(
     )
 
 
-def _selection(results: "MixedResults", term: Term) -> str:
+def _selection(fit: MixedFit, term: Term) -> str:
     """What to say if the response had a say in the model's terms."""
-    if not results._selects:
+    if not fit.selects:
         return ""
-    column, forced = term.column, getattr(results.model, "unpenalized", None)
+    column, forced = term.column, getattr(fit.spec.options, "unpenalized", None)
     is_forced = not column.pair if forced is None else {column.name, column.term} & set(forced)
-    if column.name not in results._shown:
+    if column.name not in fit.shown:
         cause = "These same studies chose the model and left this term out, which may bias it."
     elif is_forced or np.ptp(term.values) == 0:
         cause = "These same studies chose the model's other terms."
@@ -261,9 +265,9 @@ def _selection(results: "MixedResults", term: Term) -> str:
     return f"{cause} The pooled effect has no p-value. To validate, use leave_one_study_out."
 
 
-def _may_be_luck(results: "MixedResults", term: Term) -> bool:
+def _may_be_luck(fit: MixedFit, term: Term) -> bool:
     """Whether screening kept this pair, and its test within groups falls short of that search."""
-    rows, searched = results.model.matrices, results.model.unscreened.n_pairs_screened
+    rows, searched = fit.matrices, fit.matrices.unscreened.n_pairs_screened
     if not (searched and term.column.pair and term.column.name in rows.fixed.names):
         return False
     weights, groups = rows.frequencies * rows.response.trials, rows.groups
@@ -290,30 +294,30 @@ def _reasons(studies: pd.DataFrame) -> str:
 
 
 def _notes(
-    results: "MixedResults", own: Regressions, studies: pd.DataFrame, is_ratio: bool, method: str
+    fit: MixedFit, own: Regressions, studies: pd.DataFrame, is_ratio: bool, method: str
 ) -> list[str]:
-    model, term, fitted = results.model, own.term, studies[studies["note"] == ""]
+    spec, term, fitted = fit.spec, own.term, studies[studies["note"] == ""]
     notes = []
     if (fitted["adjusted_for"] == SCORES).any():
         notes.append(
             "The scores are what the other terms predict of the response and of this term, with "
             "weights from all groups." + f" They serve groups with under {EVENTS_PER_COEFFICIENT} "
-            f"{'events' if model.family.is_discrete else 'rows'} for each coefficient."
+            f"{'events' if spec.family.is_discrete else 'rows'} for each coefficient."
             * (own.adjust == "auto")
         )
     if term.name != term.column.name:
         notes.append(f"This is the model's {term.column.name} reversed, so a tie counts as 1.")
     if own.absorbed:
         notes.append(f"A group's own effect includes its share of {listing(own.absorbed)}.")
-    if len(model.groupings) > 1:
-        others = listing(g.name for g in model.groupings if g.name != studies.index.name)
+    if len(spec.groupings) > 1:
+        others = listing(g.name for g in spec.groupings if g.name != studies.index.name)
         notes.append(
             f"Own estimates average over {others}, and their errors allow for clustering by it. "
             "If groups share its levels, tau, I² and Q are understated."
         )
     if len(fitted) < len(studies):
         notes.append(f"Groups without an estimate are not pooled ({_reasons(studies)}).")
-    if model.family.is_discrete and np.median([s.events for s in own.fits if s.fit]) < _RARE:
+    if spec.family.is_discrete and np.median([s.events for s in own.fits if s.fit]) < _RARE:
         notes.append(
             f"Most groups have under {_RARE} events, which hides variation between them, so the "
             "interval for a new study may be too short."
@@ -321,7 +325,7 @@ def _notes(
     if len(fitted) < _FEW_STUDIES:
         notes.append(f"{len(fitted)} groups say little about tau, I² or a new study.")
     notes.append(
-        "Own estimates have Firth's correction. " * model.family.is_discrete
+        "Own estimates have Firth's correction. " * spec.family.is_discrete
         + "Pooled by REML, with Knapp and Hartung's interval"
         + (", never narrower than Wald's." if method == "auto" else ".")
         + " tau is on the log scale." * is_ratio

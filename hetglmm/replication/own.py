@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -11,11 +11,9 @@ from scipy import special
 from _modelkit.design.collinearity import independent_columns
 from _modelkit.numerics.compiled import Floats, Ints
 from hetglmm.design.grouping import is_nested
+from hetglmm.inference.fitted import MixedFit
 from hetglmm.replication import firth
 from hetglmm.replication.terms import Term, defines, model_columns
-
-if TYPE_CHECKING:
-    from hetglmm.results.mixed import MixedResults
 
 TERMS, SCORES, NOTHING = "terms", "scores", "none"
 EMPTY, CONSTANT = "no rows", "term is constant"
@@ -39,10 +37,10 @@ class Own(NamedTuple):
 class Regressions:
     """The regressions for one term, in each group of the model's `factor`-th grouping factor."""
 
-    def __init__(self, results: "MixedResults", term: Term, factor: int, adjust: str) -> None:
-        model, matrices = results.model, results.model.matrices
+    def __init__(self, fit: MixedFit, term: Term, factor: int, adjust: str) -> None:
+        spec, matrices = fit.spec, fit.matrices
         self.term, self.adjust, self._matrices = term, adjust, matrices
-        self.levels, self._groups = model.groupings[factor].levels, matrices.codes[factor]
+        self.levels, self._groups = spec.groupings[factor].levels, matrices.codes[factor]
         self._clusters = np.delete(matrices.codes, factor, axis=0)
         self._weights = matrices.response.trials * matrices.frequencies
         used = np.flatnonzero(self._weights > 0)
@@ -52,18 +50,18 @@ class Regressions:
         self.is_baseline = bool(
             np.ptp(term.values) == 0 and term.values[0] and not term.column.pair
         )
-        self._choose_columns(results)
+        self._choose_columns(fit)
         self.fits = [self._estimate(rows) for rows in self._members]
 
-    def _choose_columns(self, results: "MixedResults") -> None:
+    def _choose_columns(self, fit: MixedFit) -> None:
         """Sort the model's columns into those that define the term, and others to adjust for."""
-        model, x = results.model, self.term.values
-        varying = model.matrices.random.where(
-            np.count_nonzero(results._effects.loadings, axis=1) > 0
+        spec, x = fit.spec, self.term.values
+        varying = fit.matrices.random.where(
+            np.count_nonzero(fit.effects.loadings, axis=1) > 0
         ).names
-        in_use = {*results.fe_params.index[results._in_model], *varying}
+        in_use = {*fit.fe_params.index[fit.in_model], *varying}
         basic, others, self.absorbed = [], {}, []
-        for name, (column, values) in model_columns(model).items():
+        for name, (column, values) in model_columns(fit).items():
             if name == self.term.column.name or np.ptp(values) == 0:
                 continue
             if defines(column, self.term.column):
@@ -72,13 +70,13 @@ class Regressions:
                 self.absorbed.append(name)
             elif name in in_use and not self._is_multiple(values, np.ones(len(x))):
                 others[name] = values
-        has_constant = model.k_constant or model.random_intercepts
+        has_constant = spec.has_intercept or spec.random_intercepts
         if has_constant and np.ptp(sum(basic, x)) > 1e-12:  # unless these columns span it
             basic.insert(0, np.ones(len(x)))
         self.others = [] if self.adjust == NOTHING else list(others)
         self._basic = np.column_stack([np.empty((len(x), 0)), *basic])
         self._others = np.column_stack([np.empty((len(x), 0)), *(others[n] for n in self.others)])
-        self._slopes = results.fe_params.reindex(self.others, fill_value=0.0).to_numpy()
+        self._slopes = fit.fe_params.reindex(self.others, fill_value=0.0).to_numpy()
 
     def _is_multiple(self, values: Floats, of: Floats) -> bool:
         """Within every group, as a term's interaction with a trait of the groups is of the term."""

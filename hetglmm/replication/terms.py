@@ -8,8 +8,8 @@ from _modelkit.arguments import check_choice
 from _modelkit.data.values import listing
 from _modelkit.numerics.compiled import Floats
 from hetglmm.design.matrices import Column
-from hetglmm.design.model import MixedModel
 from hetglmm.design.pairs import Pair, pair_name, read_pairs
+from hetglmm.inference.fitted import MixedFit
 
 
 class Term(NamedTuple):
@@ -20,18 +20,18 @@ class Term(NamedTuple):
     values: Floats
 
 
-def model_columns(model: MixedModel) -> dict[str, tuple[Column, Floats]]:
+def model_columns(fit: MixedFit) -> dict[str, tuple[Column, Floats]]:
     """The fixed columns, then those that have a random effect alone."""
     columns: dict[str, tuple[Column, Floats]] = {}
-    for part in (model.matrices.fixed, model.matrices.random):
+    for part in (fit.matrices.fixed, fit.matrices.random):
         for column, values in zip(part.about, part.values.T, strict=True):
             columns.setdefault(column.name, (column, values))
     return columns
 
 
-def find_term(model: MixedModel, term: Any) -> Term:
+def find_term(fit: MixedFit, term: Any) -> Term:
     """A column by its name, a term that has one column, or any pair of the model's genes."""
-    columns = model_columns(model)
+    columns = model_columns(fit)
     if isinstance(term, str):
         names = [name for name, (column, _) in columns.items() if column.term == term]
         names = [term] if term in columns else names
@@ -39,11 +39,11 @@ def find_term(model: MixedModel, term: Any) -> Term:
             return Term(names[0], *columns[names[0]])
         if names:
             raise ValueError(f"{term!r} has several columns. Name one of {listing(names)}.")
-    if model.pairs is not None and (pair := _as_pair(term)):
-        return _pair_term(model, pair, columns)
+    if fit.spec.pairs is not None and (pair := _as_pair(term)):
+        return _pair_term(fit, pair, columns)
     if not isinstance(term, str):
         raise TypeError(f"term must be one name, such as {list(columns)[-1]!r}, not {term!r}.")
-    if any(term in own.aliases.left_out for own in model.redundant):
+    if any(term in own.aliases.left_out for own in fit.spec.redundant):
         raise ValueError(
             f"{term!r} was left out of the model, as constant or as a combination of other "
             "columns, so it has no effect of its own."
@@ -59,13 +59,13 @@ def _as_pair(term: Any) -> Pair | None:
     return read_pairs([genes[::-1] if "<" in term else genes])[0] if len(genes) == 2 else None
 
 
-def _pair_term(model: MixedModel, pair: Pair, columns: dict[str, tuple[Column, Floats]]) -> Term:
+def _pair_term(fit: MixedFit, pair: Pair, columns: dict[str, tuple[Column, Floats]]) -> Term:
     name, opposite = pair_name(pair), pair_name((pair[1], pair[0]))
     if name in columns:
         return Term(name, *columns[name])
     if opposite in columns:
         return Term(name, columns[opposite][0], 1 - columns[opposite][1])
-    source = model.unscreened.pair_term
+    source = fit.matrices.unscreened.pair_term
     assert source is not None
     for gene in pair:
         if gene not in source.genes:
@@ -81,13 +81,13 @@ def _nearest(name: str, names: list[str]) -> str:
     return f"Did you mean {by_folded[near[0]]!r}?" if near else ""
 
 
-def find_factor(model: MixedModel, term: Term, factor: str | None) -> int:
+def find_factor(fit: MixedFit, term: Term, factor: str | None) -> int:
     """The factor named, or the only one, or the only one by which the term has a random effect."""
-    names = [grouping.name for grouping in model.groupings]
+    names = [grouping.name for grouping in fit.spec.groupings]
     if factor is not None:
         check_choice("factor", factor, names)
         return names.index(factor)
-    sloped = [c.factor for c in model.matrices.random.about if c.name == term.column.name]
+    sloped = [c.factor for c in fit.matrices.random.about if c.name == term.column.name]
     if len(names) > 1 and len(sloped) != 1:
         raise ValueError(
             f"The model has the grouping factors {listing(names)}. Say which to compare, as in "

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
+from _modelkit.design.model import needed
 from _modelkit.mixed.choice import best_method
 from _modelkit.mixed.covariance import block_slices
 from _modelkit.mixed.integrals import PROPAGATION, QUADRATURE, Rule
@@ -13,7 +14,7 @@ from _modelkit.results.comparison import check_same_rows, comparison_table, span
 from hetglmm.design.grouping import is_nested
 from hetglmm.design.matrices import Matrices
 from hetglmm.results.mixed import MixedResults
-from hetglmm.unpenalized import GLMMResults
+from hetglmm.results.unpenalized import GLMMResults
 
 
 def compare(*results: MixedResults) -> pd.DataFrame:
@@ -51,14 +52,18 @@ def _by_one_integral(fits: list[MixedResults]) -> list[MixedResults]:
 
     An approximation that leaves the estimates alone may still be far off in the log-likelihood.
     """
-    mixed = [f for f in fits if isinstance(f, GLMMResults) and f.model.groupings and f.converged]
+    mixed = [
+        f for f in fits if isinstance(f, GLMMResults) and f.record.spec.groupings and f.converged
+    ]
     mixed = [fit for fit in mixed if not fit.model.family.is_linear]
-    rules = [(fit.model._engine_data.levels, fit.model.rule) for fit in mixed]
-    if all(rule == Rule() for _, rule in rules) or not any(fit._chose_its_rule for fit in mixed):
+    rules = [(needed(fit.record.rows).engine_data.levels, fit.model.rule) for fit in mixed]
+    if all(rule == Rule() for _, rule in rules) or not any(
+        fit.record.chose_its_rule for fit in mixed
+    ):
         return fits
     needed = {best_method(levels, None if rule == Rule() else rule) for levels, rule in rules}
     method = PROPAGATION if PROPAGATION in needed else QUADRATURE
-    stale = [f for f in mixed if f.model.rule.method != method or not f._chose_its_rule]
+    stale = [f for f in mixed if f.model.rule.method != method or not f.record.chose_its_rule]
     return [fit.model.fit(Rule(method)) if fit in stale else fit for fit in fits]
 
 
@@ -74,7 +79,7 @@ def _outcomes(fit: MixedResults) -> pd.DataFrame:
     """Each row's label, response and frequency, in an order of their own."""
     matrices = fit.model.matrices
     columns = {
-        "label": pd.util.hash_pandas_object(fit.model.data.row_labels).to_numpy(),
+        "label": pd.util.hash_pandas_object(fit.record.index).to_numpy(),
         "y": matrices.response.y,
         "frequency": matrices.frequencies,
         # A Gaussian or gamma model's weights are part of the model, and the others' of the data.
@@ -122,7 +127,7 @@ def _fixed_set(matrices: Matrices) -> set[bytes]:
 def _objection(smaller: MixedResults, larger: MixedResults) -> str | None:
     if not (isinstance(smaller, GLMMResults) and isinstance(larger, GLMMResults)):
         return "a fit is penalized"
-    if smaller._selects or larger._selects:
+    if smaller.record.selects or larger.record.selects:
         return "the response chose the pairs"
     small, large = _aligned(smaller), _aligned(larger)
     families = small.response.family, large.response.family
@@ -134,8 +139,8 @@ def _objection(smaller: MixedResults, larger: MixedResults) -> str | None:
     )
     if not nested:
         return "not nested"
-    are_fixed = not (smaller._chose_its_rule or larger._chose_its_rule)
-    if are_fixed and smaller.model.groupings and smaller.n_quad != larger.n_quad:
+    are_fixed = not (smaller.record.chose_its_rule or larger.record.chose_its_rule)
+    if are_fixed and smaller.record.spec.groupings and smaller.n_quad != larger.n_quad:
         return "n_quad differs"
     return None
 
@@ -150,7 +155,7 @@ def _units(smaller: MixedResults, larger: MixedResults) -> tuple[float, float]:
     norms = np.linalg.norm(X, axis=0)
     # The contrasts that are zero in the smaller model.
     axes = np.linalg.qr(np.linalg.lstsq(X / norms, held)[0], "complete")[0]
-    return larger._containment.units(axes[:, held.shape[1] :].T * norms)
+    return larger.record.containment.units(axes[:, held.shape[1] :].T * norms)
 
 
 def _added_variances(smaller: MixedResults, larger: MixedResults) -> int:

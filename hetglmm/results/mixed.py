@@ -1,41 +1,59 @@
 """What every fitted mixed model offers: effects, predictions, the bootstrap and plots."""
 
 import functools
-import os
-import warnings
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pandas as pd
-from scipy import special
-from statsmodels.tools.sm_exceptions import ConvergenceWarning, PerfectSeparationWarning
 
-from _modelkit.arguments import check_choice
-from _modelkit.design.collinearity import Aliases
-from _modelkit.design.frame import Frame
 from _modelkit.design.inherited import check_keywords
-from _modelkit.design.matrix import Design
-from _modelkit.numerics.compiled import Bools, Floats
-from _modelkit.numerics.resampling import resample
+from _modelkit.design.table import caller_scope
+from _modelkit.results.base import Results, check_removal, restore
+from _modelkit.results.intervals import Prediction
 from _modelkit.results.summary import Report
-from hetglmm.design.matrices import Column, Matrices
-from hetglmm.design.model import RESIDUAL_SD, MixedModel
-from hetglmm.design.recipe import FormulaRecipe
-from hetglmm.inference import bootstrap, intervals
-from hetglmm.inference.containment import Containment
-from hetglmm.inference.degrees_of_freedom import StudentResults
-from hetglmm.inference.prediction import KINDS, Effects, Rows, fitted_rows, predict_rows, read_rows
-from hetglmm.inference.resamples import SCHEMES, check_scheme
-from hetglmm.results import summary as report
-from hetglmm.results.inference import Inference
-from hetglmm.results.presenting import Presenting
+from _modelkit.saving.archive import FilePath
+from hetglmm import saving
+from hetglmm.design.model import MixedModel
+from hetglmm.inference import components, posterior
+from hetglmm.inference.bootstrap import bootstrap
+from hetglmm.inference.fitted import MixedFit
+from hetglmm.inference.prediction_errors import prediction
+from hetglmm.inference.residuals import deviance_residuals, pearson_residuals
+from hetglmm.inference.simulation import simulate
+from hetglmm.replication.heterogeneity import Heterogeneity, heterogeneity, own_estimates
+from hetglmm.results.summary import summarise
+from hetglmm.results.tabulating import tabulate
+from hetglmm.results.updating import UNCHANGED, updated_model
+from hetglmm.signature import Signature, signature
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 
-class MixedResults(Presenting, Inference, StudentResults):
-    """A fitted mixed model.
+def load(
+    path: FilePath, *, functions: Mapping[str, Any] | None = None, trusted: Iterable[str] = ()
+) -> "MixedResults":
+    """Open results that `save` wrote, in this release or any earlier one.
+
+    Parameters
+    ----------
+    path : str or pathlib.Path
+    functions : dict, optional
+        Your own functions that the formula used, by name. The file holds no code.
+    trusted : list of str
+        Terms of the formula that may run although they use more than the known functions.
+
+    Returns
+    -------
+    GLMMResults or PenalizedGLMMResults
+    """
+    return restore(saving.FILES.load(path, functions, trusted))
+
+
+class MixedResults(Results):
+    """A fitted mixed model. Each plot draws on `ax` if given, and returns the figure.
 
     Attributes
     ----------
@@ -53,52 +71,27 @@ class MixedResults(Presenting, Inference, StudentResults):
         After `bootstrap`, the degrees of freedom of each parameter's test and interval.
     """
 
-    _package = "hetglmm"
     model: MixedModel
-    selections: pd.DataFrame | None = None
-    selection_frequency: pd.Series | None = None
-    gene_frequency: pd.Series | None = None
+    record: MixedFit
+    load = staticmethod(load)
+    _tabulate = staticmethod(tabulate)
+    _without_rows = staticmethod(saving.without_rows)
 
-    def __init__(
-        self,
-        model: MixedModel,
-        effects: Effects,
-        params: Floats,
-        covariance: Floats | None,
-        *,
-        separating: tuple[int, ...],
-        **facts: Any,
-    ) -> None:
-        fixed = model.matrices.fixed
-        self._effects = effects
-        self._separating = [fixed.names[j] for j in separating]
-        self.pairs = model.pairs
-        super().__init__(
-            model,
-            params,
-            covariance,
-            nobs=model.matrices.nobs,
-            df_model=int(np.count_nonzero(effects.beta)) - model.k_constant,
-            scale=model.family.scale(effects.extras),
-            **facts,
-        )
-        if cause := self._failure():
-            kind = PerfectSeparationWarning if separating else ConvergenceWarning
-            warnings.warn(cause, kind, stacklevel=4)
-
-    def initialize(self, model: MixedModel, params: Floats | pd.Series, **kwargs: Any) -> None:
-        """statsmodels' hook. Labels cost a tenth of a small fit, so they wait until needed."""
-        self.model, self.k_constant, self._values = model, model.k_constant, np.array(params)
-
-    @functools.cached_property
-    def params(self) -> pd.Series:
-        """The fixed effects, the parameters of the covariance, and any dispersion."""
-        return pd.Series(self._values, self.model.param_names, copy=True)
+    def __init__(self, model: MixedModel, record: MixedFit) -> None:
+        super().__init__(model, record)
+        self.pairs = record.spec.pairs
+        self.selections = self.selection_frequency = self.gene_frequency = None
+        if (own := record.estimates.resampling) is not None:
+            self.bootstrap_df, self.selections = own.df, own.selections
+            self.selection_frequency, self.gene_frequency = (
+                own.selection_frequency,
+                own.gene_frequency,
+            )
 
     @functools.cached_property
     def fe_params(self) -> pd.Series:
         """The fixed effects, on the data's own scale."""
-        return pd.Series(self._effects.beta, self.model.matrices.fixed.names, copy=True)
+        return self.record.fe_params.copy()
 
     @property
     def bse_fe(self) -> pd.Series:
@@ -106,36 +99,52 @@ class MixedResults(Presenting, Inference, StudentResults):
         return self.bse.iloc[: len(self.fe_params)]
 
     @property
+    def df(self) -> pd.Series:
+        """The degrees of freedom of each parameter's test and interval; infinite for a z test.
+
+        For the fixed effects of a linear `GLMM` they are Satterthwaite's. In other families, an
+        effect that is learned from the groups has their number less that of such effects, and
+        where σ is estimated the others have the rows that are left. After `bootstrap` they are
+        `bootstrap_df`.
+        """
+        return pd.Series(self.record.each_df, self.params.index, copy=True)
+
+    @property
     def is_singular(self) -> bool:
-        """Whether the random effects' covariance lies on its boundary."""
-        raise NotImplementedError
+        """Whether a variance is zero, or a correlation ±1.
+
+        Under a penalty only the random intercept counts, and not the slopes that it dropped.
+        """
+        return self.record.estimates.is_singular
 
     @property
     def cov_re(self) -> dict[str, pd.DataFrame]:
         """The covariance of the random effects, for each grouping factor."""
-        names, tables = self.model.matrices.random.names, {}
-        for grouping, own in zip(self.model.groupings, self._effects.by_factor(), strict=True):
-            labels = names[own.columns]
+        spec, tables = self.record.spec, {}
+        for grouping, own in zip(spec.groupings, self.record.effects.by_factor(), strict=True):
+            labels = spec.random_names[own.columns]
             tables[grouping.name] = pd.DataFrame(own.loadings @ own.loadings.T, labels, labels)
         return tables
 
     @property
     def random_effects(self) -> dict[str, pd.DataFrame]:
         """Each group's deviations from the fixed effects: their conditional modes."""
-        return self._effects_of([grouping.name for grouping in self.model.groupings])
+        return self.record.random_effects
 
     @property
-    def _labelled_factors(self) -> list[str]:
-        """The factors whose groups are known. A saved file may leave some out."""
-        return [grouping.name for grouping in self.model.groupings if grouping.is_known]
+    def random_effects_cov(self) -> dict[str, pd.DataFrame]:
+        """The covariance of each group's effects given the data and parameters: lme4's condVar.
 
-    def _effects_of(self, factors: list[str]) -> dict[str, pd.DataFrame]:
-        names = self.model.matrices.random.names
-        return {
-            grouping.name: pd.DataFrame(own.modes, grouping.levels, names[own.columns], copy=True)
-            for grouping, own in zip(self.model.groupings, self._effects.by_factor(), strict=True)
-            if grouping.name in factors
-        }
+        ``random_effects_cov[factor].loc[level]`` is one group's matrix.
+        """
+        fit = self.record
+        return posterior.covariance_tables(fit.spec, fit.posterior(fit.effects))
+
+    @property
+    def random_effects_se(self) -> dict[str, pd.DataFrame]:
+        """The standard deviations of `random_effects_cov`, shaped like `random_effects`."""
+        fit = self.record
+        return posterior.error_tables(fit.spec, fit.posterior(fit.effects))
 
     @property
     def fittedvalues(self) -> pd.Series:
@@ -145,7 +154,42 @@ class MixedResults(Presenting, Inference, StudentResults):
     @property
     def resid(self) -> pd.Series:
         """The response (a proportion, for counts of successes) minus `fittedvalues`."""
-        return (self.model.matrices.response.y - self.fittedvalues).rename(None)
+        return (self.record.matrices.response.y - self.fittedvalues).rename(None)
+
+    @property
+    def resid_pearson(self) -> pd.Series:
+        """`resid` over the root of the variance function, with the weights but without σ."""
+        mean, response = self.fittedvalues, self.record.matrices.response
+        values = pearson_residuals(response, mean.to_numpy(), self.record.effects.extras)
+        return pd.Series(values, mean.index)
+
+    @property
+    def resid_deviance(self) -> pd.Series:
+        """The signed root of each row's deviance, with the weights but without σ."""
+        mean, own = self.fittedvalues, self.record.matrices.response
+        values = deviance_residuals(own, mean.to_numpy(), self.record.effects.extras)
+        return pd.Series(values, mean.index)
+
+    @property
+    def icc(self) -> pd.Series:
+        """Each factor's share of the variance that the fixed effects leave, on the link's scale.
+
+        Their sum is the adjusted intraclass correlation. Random slopes count by their mean
+        variance over the rows.
+        """
+        return self.record.shares.icc.copy()
+
+    @property
+    def r_squared(self) -> pd.Series:
+        """Nakagawa's R²: `marginal` for the fixed effects, and `conditional` for all effects."""
+        return self.record.shares.r_squared.copy()
+
+    def variance_components(self, alpha: float = 0.05) -> pd.DataFrame:
+        """The standard deviations and correlations of the random effects, and any dispersion.
+
+        After `bootstrap`, `ci_lower` and `ci_upper` stand beside each `estimate`.
+        """
+        return components.variance_components(self.record, alpha)
 
     def predict(
         self,
@@ -174,11 +218,33 @@ class MixedResults(Presenting, Inference, StudentResults):
             For a model built from arrays.
         """
         check_keywords("predict", unknown)
-        frame, rows = self._rows(exog, which, groups=groups, exog_re=exog_re, offset=offset)
-        values = predict_rows(self.model.family, self._effects, rows, which)
-        if frame is None:
-            return pd.Series(values, index=self.model.data.row_labels, name=which)
-        return frame.spread(values, which)
+        return self.record.predict(exog, which, groups=groups, exog_re=exog_re, offset=offset)
+
+    def get_prediction(
+        self,
+        exog: Any = None,
+        which: str = "mean",
+        *,
+        weights: Any = None,
+        groups: Any = None,
+        exog_re: Any = None,
+        offset: Any = None,
+    ) -> Prediction:
+        """`predict` with errors and intervals, which `summary_frame()` gives as a table.
+
+        The intervals of "mean" and "linear" are for the row's own group, so a new group's hold
+        all the variation between groups. Those of "marginal" and "fixed" hold only the errors of
+        the parameters. A linear model adds prediction intervals for a response, except to "fixed".
+
+        Parameters
+        ----------
+        exog, which, groups, exog_re, offset
+            As for `predict`.
+        weights : float or array_like, optional
+            The prior weight of each row, for prediction intervals. By default 1 for new rows.
+        """
+        arrays = {"groups": groups, "exog_re": exog_re, "offset": offset}
+        return prediction(self.record, exog, which, weights, **arrays)
 
     def bootstrap(
         self,
@@ -208,30 +274,64 @@ class MixedResults(Presenting, Inference, StudentResults):
             outermost and the innermost groups. Crossed factors need "parametric".
         progress : bool, optional
         """
-        check_choice("method", method, SCHEMES)
-        if not self.converged:
-            raise ValueError("The fit did not converge, so there is no estimate to resample.")
-        check_scheme(method, self.model)
-        effects, mean = self._effects, self.fittedvalues.to_numpy()
-        if self._selects and self.model.grouping and not self._is_diffuse:
-            effects = intervals.with_dropped_slopes(self.model.matrices, effects, mean)
-        refit = bootstrap.Refit(self.model, effects, self._refit, method, self._selects)
-        done = resample(refit, n, rng=rng, n_jobs=n_jobs, progress=progress, prefer="processes")
-        table = pd.DataFrame([r.values for r in done.replicates.values()], list(done.replicates))
-        table = table.reindex(columns=self.params.index.union(table.columns, sort=False))
-        resampled = self._with_replicates(table.fillna(0.0), done.failures, f"{method} bootstrap")
-        resampled._allow_for_groups(effects, mean, len(table), across=method != "within")
-        if choices := {i: r.chosen for i, r in done.replicates.items() if r.chosen is not None}:
-            resampled._count_selections(choices)
-        return resampled
+        record = bootstrap(self.record, n, method, rng=rng, n_jobs=n_jobs, progress=progress)
+        return type(self)(self.model, record)
+
+    def simulate(self, n: int = 1, rng: Any = None, *, conditional: bool = False) -> pd.DataFrame:
+        """New responses for the fitted rows, with new effects for every group.
+
+        Parameters
+        ----------
+        n : int
+            The number of data sets.
+        rng : int or numpy.random.Generator, optional
+        conditional : bool
+            Keep the groups' fitted effects.
+
+        Returns
+        -------
+        pandas.DataFrame
+            A column for each data set. Binomial responses are numbers of successes. A row with a
+            frequency weight appears that many times, and so does a count with a prior weight,
+            which must be whole. Outside the binomial family, rows of weight zero are left out.
+        """
+        return simulate(self.record, n, np.random.default_rng(rng), conditional)
+
+    def update(
+        self,
+        formula: str = UNCHANGED,
+        *,
+        genes: Any = None,
+        eval_env: int | Mapping[str, Any] = 0,
+        **changes: Any,
+    ) -> Self:
+        """Refit with a changed formula, by the same method and on the same table.
+
+        Parameters
+        ----------
+        formula : str
+            A dot stands for what was there, as in ``". ~ . + age - (1 | site)"``.
+        genes : list of str or table, optional
+            The genes that another platform has, or its table, whose empty columns do not count.
+            ``tsp(...)``, or else ``cols(...)``, keeps only those, and screening and tuning are
+            repeated. Other names are ignored.
+        eval_env : int or mapping
+            Where to look for variables that the old formula did not name.
+        **changes
+            Other arguments of `from_formula` or `fit`, such as `family`, `data` or `reml`.
+        """
+        scope = caller_scope(eval_env)
+        asked = self.record.estimates.settings
+        settings = {name: changes.pop(name, value) for name, value in asked.items()}
+        return updated_model(self.model, formula, genes, scope, changes).fit(**settings)
 
     def summary(self, alpha: float = 0.05) -> Report:
         """The fixed and random effects, and what is doubtful about them."""
-        return report.glmm_summary(self, alpha)
+        return summarise(self.record, alpha)
 
     def save(
         self,
-        path: str | os.PathLike[str],
+        path: FilePath,
         *,
         rows: bool = False,
         group_effects: bool = False,
@@ -253,151 +353,168 @@ class MixedResults(Presenting, Inference, StudentResults):
         remove_data : bool, optional
             statsmodels' name for the opposite of `rows`. Only `rows=True` keeps them.
         """
-        self._check_removal(rows, remove_data)
-        self._saving().write(self, path, rows, group_effects)
+        check_removal(rows, remove_data)
+        saving.FILES.save(path, saving.describe(self.record, rows, group_effects))
+
+    def signature(self, group: Any = None) -> Signature:
+        """The fit as a table from which one sample can be scored by hand, as `predict` would.
+
+        Parameters
+        ----------
+        group : label, optional
+            A group of the fit, whose own effects are then given. The default is a new group.
+
+        Returns
+        -------
+        pandas.DataFrame
+            A row for each column in use: the genes `first` and `second` of a pair, the `effect`,
+            its error `se`, and its `sd` between groups. The intercept's `sd` holds where each
+            column is at its `centre`. Correlated slopes add `corr(...)` columns. The steps are in
+            the attribute `rule`, and print below the table.
+        """
+        return signature(self.record, group)
+
+    def heterogeneity(
+        self,
+        term: str | tuple[str, str],
+        *,
+        factor: str | None = None,
+        adjust: str | bool = "auto",
+        method: str = "auto",
+        alpha: float = 0.05,
+    ) -> Heterogeneity:
+        """Each study's own estimate of one effect, unshrunken, and their meta-analysis.
+
+        Parameters
+        ----------
+        term : str or (str, str)
+            A column of the model, selected or not, or a pair of its genes in either order.
+        factor : str, optional
+            The grouping factor to compare. With several, the default is the one by which the
+            term has a random slope.
+        adjust : {"auto", "terms", "scores", "none"} or bool
+            "terms" refits the model's other terms in each study. "scores" stands two summaries
+            of them in their place. "auto" takes "terms" in each study that is large enough.
+            "none", or False, gives unadjusted estimates.
+        method : {"auto", "knha"}
+            "knha" is metafor's ``rma(estimate, sei=std_err, test="knha")``. "auto" departs from
+            it where its intervals would fall short of their level: with few or small studies.
+        alpha : float
+        """
+        return heterogeneity(self.record, term, factor, adjust, method, alpha)
 
     def plot_effects(self, ax: Any = None) -> "Figure":
         """Each fixed effect with any 95% interval, and the groups' shrunken effects."""
         from hetglmm.plots.effects import effects
 
-        return effects(self, ax)
+        return effects(self.record, ax)
 
-    def _rows(self, exog: Any, which: str, **given: Any) -> tuple[Frame | None, Rows]:
-        """The rows that `predict`'s arguments describe. The fitted ones have no frame."""
-        check_choice("which", which, KINDS)
-        arrays = {name: value for name, value in given.items() if value is not None}
-        if exog is not None:
-            in_use = self._in_model, np.count_nonzero(self._effects.loadings, axis=1) > 0
-            return read_rows(self.model, exog, which, arrays, *in_use)
-        if arrays:
-            raise ValueError(f"{next(iter(arrays))}= describes new rows, so give exog too.")
-        return None, fitted_rows(self.model.matrices)
+    def plot_forest(
+        self,
+        term: str | tuple[str, str],
+        ax: "Axes | None" = None,
+        *,
+        factor: str | None = None,
+        adjust: str | bool = "auto",
+        method: str = "auto",
+        alpha: float = 0.05,
+    ) -> "Figure":
+        """The forest plot of `heterogeneity`, which explains the arguments."""
+        return heterogeneity(self.record, term, factor, adjust, method, alpha).plot(ax)
 
-    @property
-    def _selects(self) -> bool:
-        """Whether the response had a say in which columns are in the model."""
-        return self.model.unscreened.screens
+    def plot_stability(self, ax: Any = None, *, top: int = 25) -> "Figure":
+        """After `bootstrap`, how often subsamples selected each variable, and each gene.
 
-    @property
-    def _is_diffuse(self) -> bool:
-        """Whether many effects are shrunk together, so that none stands for itself."""
-        return False
-
-    def _failure(self) -> str | None:
-        """What makes the estimates unusable, if that is known."""
-        return report.separation_note(self._separating) if self._separating else None
-
-    def _term_columns(self) -> dict[str, list[str]]:
-        terms: dict[str, list[str]] = {}
-        shown = set(self._shown)
-        for column in self.model.matrices.fixed.about:
-            if column.name in shown:
-                terms.setdefault(column.term, []).append(column.name)
-        return terms
-
-    def _designs(self) -> dict[str, Design]:
-        recipe = self.model.recipe
-        return {"": recipe.designs[-1]} if isinstance(recipe, FormulaRecipe) else {}
-
-    def _aliases(self) -> list[Aliases]:
-        return [own.aliases for own in self.model.redundant if own.columns[-1].bar < 0]
-
-    def _left_out_terms(self) -> dict[str, str]:
-        lost = (c for own in self.model.redundant for c in own.columns[len(own.aliases.kept) :])
-        return {column.name: column.term for column in lost if column.bar < 0}
-
-    @property
-    def _spreads_among_params(self) -> Bools:
-        return np.arange(len(self.params)) >= len(self._effects.beta)
-
-    @functools.cached_property
-    def _untested(self) -> Bools:
-        untested = self._spreads_among_params
-        if self._selects:
-            untested[: len(self._effects.beta)] = self.replicates is None or self._beyond_bootstrap
-        return untested
-
-    @property
-    def _beyond_bootstrap(self) -> Bools:
-        """The fixed effects that not even resampling can test.
-
-        A resample takes a pair's estimate for the truth, and so cannot tell that it was luck.
+        Parameters
+        ----------
+        ax : matplotlib.axes.Axes or a list of two, optional
+            They get the variables, then the genes.
+        top : int
+            How many of the most frequent to draw. Those of the fit are added, up to as many again.
         """
-        is_pair = np.array([c.pair is not None for c in self.model.matrices.fixed.about], bool)
-        return is_pair & self.model.unscreened.screens
+        from hetglmm.plots.stability import stability
 
-    def _coefficient_names(self) -> list[str]:
-        return list(self.fe_params.index)
+        return stability(self.record, ax, top)
 
-    def _with_replicates(
-        self, replicates: pd.DataFrame, failures: dict[str, int], cov_type: str
-    ) -> Self:
-        resampled = super()._with_replicates(replicates, failures, cov_type)
-        resampled.selections = resampled.selection_frequency = resampled.gene_frequency = None
-        if self._selects:
-            # About the estimate: an effect that resamples seldom find has a small spread about 0.
-            misses = (replicates[self.params.index] - self.params).to_numpy()
-            kept = np.where(self.params != 0, 1.0, np.nan)
-            resampled._covariance = misses.T @ misses / len(misses) * np.outer(kept, kept)
-        return resampled
+    def plot_pairs(self, ax: "Axes | None" = None, *, screened: bool = False) -> "Figure":
+        """A heat map of the selected gene pairs by sample, under tracks for study and outcome.
 
-    def _allow_for_groups(
-        self, drawn: Effects, mean: Floats, n_resamples: int, across: bool
-    ) -> None:
-        """Set the degrees of freedom, which the groups limit if the errors are `across` them."""
-        model, effects, matrices = self.model, self._effects, self.model.matrices
-        df, p = pd.Series(n_resamples - 1.0, self.params.index), len(effects.beta)
-        sds = np.linalg.norm(effects.loadings, axis=1)
-        noise = intervals.group_noise(matrices, mean, effects)
-        limit = np.full(len(df), np.inf)
-        contained = self._contained(drawn, mean) if across else Containment.of_each(limit[:p])
-        self._bootstrap_containment = contained
-        if across:
-            for j in np.flatnonzero(self._in_model).tolist():
-                limit[j] = contained.df(np.eye(1, p, j))
-            for grouping, share in zip(model.groupings, drawn.by_factor(), strict=True):
-                is_its_own = df.index.str.endswith(f" | {grouping.name})")
-                limit[is_its_own] = len(share.modes) - 1
-            df = df.clip(upper=limit)
-        self._spreads = {RESIDUAL_SD: intervals.Spread(np.sqrt(self.scale))}
-        for k, (own, share) in enumerate(zip(matrices.by_factor(), drawn.by_factor(), strict=True)):
-            n_groups = len(share.modes) if across else np.inf
-            names = [] if self._is_diffuse else own.random.names
-            for j, name in enumerate(names, start=share.columns.start):
-                label = model._label("sd", name, factor=k)
-                self._spreads[label] = intervals.Spread(
-                    self.params.get(label, sds[j]), noise[j], n_groups, model.reml
-                )
-        self.bootstrap_df = df
+        Parameters
+        ----------
+        ax : matplotlib.axes.Axes, optional
+        screened : bool
+            Show all screened pairs, best first, and not only those with an effect.
+        """
+        from hetglmm.plots import heatmaps
 
-    def _contained(self, effects: Effects, mean: Floats) -> Containment:
-        return Containment.of_columns(self.model.matrices, effects, mean, self._in_model)
+        return heatmaps.pairs(self.record, screened, ax)
 
-    def _count_selections(self, choices: dict[int, list[Column]]) -> None:
-        fixed = self.model.matrices.fixed
-        self.selections = bootstrap.selections(choices, fixed)
-        frequency = self.selections.mean()
-        self.selection_frequency = frequency.sort_values(ascending=False, kind="stable")
-        if self.pairs is not None:
-            self.gene_frequency = bootstrap.gene_frequency(list(choices.values()), fixed)
+    def plot_effects_by_group(
+        self, ax: "Axes | None" = None, *, factor: str | None = None, own: bool = False
+    ) -> "Figure":
+        """A heat map of the effects that the fit predicts for each group, beside their mean.
 
-    def _bootstrap_limits(self, replicates: pd.DataFrame, alpha: float) -> pd.DataFrame:
-        limits = self._student_limits(alpha).reindex(replicates.columns)
-        extras = self.params.index[len(self.params) - len(self.model.family.extras) :]
-        for last in extras.intersection(limits.index):
-            reach = special.stdtrit(self.bootstrap_df[last], alpha / 2) * self.bse[last]
-            limits.loc[last] = max(self.params[last] + reach, 0.0), self.params[last] - reach
-        for name in replicates.columns.intersection(list(self._spreads)):
-            limits.loc[name] = self._spreads[name].limits(replicates[name].to_numpy(), alpha)
-        return limits
+        An effect that the fit takes as equal in all groups is marked so, and has only its mean.
 
-    def _refit(self, matrices: Matrices) -> pd.Series:
-        """One replicate, or `ResampleFailed`."""
-        raise NotImplementedError
+        Parameters
+        ----------
+        ax : matplotlib.axes.Axes, optional
+        factor : str, optional
+            The default is the first grouping factor.
+        own : bool
+            Show each group's own estimate of every effect instead, as `heterogeneity` gives it.
+        """
+        from hetglmm.plots import common, heatmaps
 
-    def _replicate(self, matrices: Matrices, params: Floats, loadings: Floats) -> pd.Series:
-        """`params` by name, and the standard deviation of each effect that has none among them."""
-        values = dict(zip(self.model._parameter_names(matrices), params, strict=True))
-        for column, sd in zip(matrices.random.about, np.linalg.norm(loadings, axis=1), strict=True):
-            values.setdefault(self.model._label("sd", column.name, factor=column.factor), sd)
-        return pd.Series(values)
+        factor = common.grouping_factor(self.record, factor)
+        estimates = (
+            own_estimates(self.record, common.shown_slopes(self.record), factor) if own else None
+        )
+        return heatmaps.effects_by_group(self.record, factor, estimates, ax)
+
+    def plot_random_effects(
+        self, ax: "Axes | None" = None, *, factor: str | None = None
+    ) -> "Figure":
+        """Each group's deviations, with 95% intervals given the fitted parameters.
+
+        Parameters
+        ----------
+        ax : matplotlib.axes.Axes, optional
+        factor : str, optional
+            The default is every grouping factor, or on a given `ax` the first that varies.
+        """
+        from hetglmm.plots import spread
+
+        return spread.random_effects(self.record, factor, ax)
+
+    def plot_diagnostics(self, ax: Any = None, *, rng: Any = 0) -> "Figure":
+        """Residuals against the fit, their normality and spread, and the random effects' normality.
+
+        Parameters
+        ----------
+        ax : matplotlib.axes.Axes or a list of up to four, optional
+            They get the panels in that order.
+        rng : int or numpy.random.Generator
+            Counts and binary responses get randomised quantile residuals, which are normal if the
+            model holds. A real pattern stays when the seed changes.
+        """
+        from hetglmm.plots.diagnostics import diagnostics
+
+        return diagnostics(self.record, ax, np.random.default_rng(rng))
+
+    def plot_heterogeneity(
+        self, ax: "Axes | None" = None, *, factor: str | None = None
+    ) -> "Figure":
+        """Each effect with its fitted SD between groups, and the range of 95% of groups' effects.
+
+        An effect that the fit takes as equal in all groups is marked so, and has no SD.
+
+        Parameters
+        ----------
+        ax : matplotlib.axes.Axes, optional
+        factor : str, optional
+            The default is the first grouping factor.
+        """
+        from hetglmm.plots import spread
+
+        return spread.heterogeneity(self.record, factor, ax)

@@ -9,8 +9,8 @@ import numpy as np
 
 from _modelkit.design.labels import DesignLabels, Label, Wording
 from _modelkit.design.matrix import INTERCEPT
-from _modelkit.results.base import NOT_CONVERGED
 from _modelkit.results.journal import JournalTable
+from _modelkit.results.notes import NOT_CONVERGED, loss_notes
 from _modelkit.results.tabulating import (
     COEFFICIENT,
     Measure,
@@ -21,10 +21,11 @@ from _modelkit.results.tabulating import (
 )
 from hetglmm.design.grouping import Grouping
 from hetglmm.design.matrices import Column
-from hetglmm.design.model import MixedModel
 from hetglmm.design.recipe import FormulaRecipe
-from hetglmm.results import summary as report
-from hetglmm.results.mixed import MixedResults
+from hetglmm.design.specification import Specification
+from hetglmm.inference.fitted import MixedFit
+from hetglmm.results.notes import failure, few_groups_notes
+from hetglmm.tuning.fitted import PenalizedFit
 
 # By link, and whether the response is discrete. Any other has no ratio, and gives its coefficients.
 _MEASURES = {
@@ -37,39 +38,39 @@ _MEASURES = {
 _MOST_SLOPES, _MOST_CORRELATED = 8, 3
 
 
-def tabulate(results: MixedResults, alpha: float, own: Any, digits: int) -> JournalTable:
+def tabulate(fit: MixedFit, alpha: float, own: Any, digits: int) -> JournalTable:
     """`own` has the user's labels."""
-    wording, sheet = Wording(own), Sheet(results, alpha, digits)
-    model = results.model
-    label = _Labels(model, wording)
-    shown = set(results._shown)
-    labels = {c.name: label(c) for c in model.matrices.fixed.about if c.name in shown}
+    wording, sheet = Wording(own), Sheet(fit, alpha, digits)
+    spec = fit.spec
+    label = _Labels(spec, wording)
+    shown = set(fit.shown)
+    labels = {c.name: label(c) for c in spec.fixed if c.name in shown}
     kinds = {kind for one in labels.values() for kind in one.kinds}
-    measure, meaning = _meaning(model, wording, compares=kinds != {"baseline"})
-    sheet.add(labels, measure, results._separating)
+    measure, meaning = _meaning(spec, wording, compares=kinds != {"baseline"})
+    sheet.add(labels, measure, fit.estimates.separating)
 
-    left_out = [column for one in model.redundant for column in one.columns]
+    left_out = [column for one in spec.redundant for column in one.columns]
     words = {c.name: str(label(c)) for c in left_out} | {n: str(one) for n, one in labels.items()}
-    doubts = [NOT_CONVERGED] * (not results.converged) + [results._failure() or ""]
-    others = [*report._few_groups_notes(results) * sheet.has_intervals, *model.notes]
-    others += [note for note in results._common_notes() if note != NOT_CONVERGED]
-    notes = [*without_syntax(doubts, words), meaning, _sizes(results, wording)]
-    notes += [_spreads(results, wording, label, sheet.digits)]
-    closing = [*_inference(results, sheet), *without_syntax(others, words)]
+    doubts = [NOT_CONVERGED] * (not fit.estimates.converged) + [failure(fit) or ""]
+    others = [*few_groups_notes(fit) * sheet.has_intervals, *spec.notes]
+    others += loss_notes(fit)
+    notes = [*without_syntax(doubts, words), meaning, _sizes(fit, wording)]
+    notes += [_spreads(fit, wording, label, sheet.digits)]
+    closing = [*_inference(fit, sheet), *without_syntax(others, words)]
     return sheet.table(measure.name, notes, closing)
 
 
 class _Labels:
     """The label of any column of X or Z."""
 
-    def __init__(self, model: MixedModel, wording: Wording) -> None:
+    def __init__(self, spec: Specification, wording: Wording) -> None:
         self.wording, self.designs = wording, {}
-        self.constants = {INTERCEPT, "const", *model.random_intercepts}
-        if isinstance(model.recipe, FormulaRecipe):
-            designs = model.recipe.designs.items()
+        self.constants = {INTERCEPT, "const", *spec.random_intercepts}
+        if isinstance(spec.recipe, FormulaRecipe):
+            designs = spec.recipe.designs.items()
             self.designs = {bar: DesignLabels(one, wording, INTERCEPT) for bar, one in designs}
-        elif model.exog is not None:
-            self.constants |= set(itertools.compress(model.exog_names, (model.exog == 1).all(0)))
+        else:
+            self.constants |= set(spec.fixed_intercepts)
 
     def __call__(self, column: Column) -> Label:
         if self.designs:
@@ -77,54 +78,53 @@ class _Labels:
         return self.wording.plain(column.name, column.name in self.constants)
 
 
-def _meaning(model: MixedModel, wording: Wording, compares: bool) -> tuple[Measure, str]:
-    family, response = model.family, model.matrices.response
+def _meaning(spec: Specification, wording: Wording, compares: bool) -> tuple[Measure, str]:
+    family = spec.family
     other = COEFFICIENT, f"Coefficients for {{}}, on the {family.link} scale"
     measure, sentence = _MEASURES.get((family.link, family.is_discrete), other)
     if measure.baseline and not compares:
         sentence = f"The {measure.baseline} of {{}}"
         measure = Measure(measure.baseline.capitalize(), measure.is_ratio)
-    outcome = wording.code(response.success or response.name)
-    if (response.success or "").startswith(prefix := f"{response.name} = "):
-        name, level = wording.code(response.name), str(response.success).removeprefix(prefix)
-        names = response.name, Wording(None).code(response.name)
+    outcome = wording.code(spec.success or spec.response)
+    if (spec.success or "").startswith(prefix := f"{spec.response} = "):
+        name, level = wording.code(spec.response), str(spec.success).removeprefix(prefix)
+        names = spec.response, Wording(None).code(spec.response)
         word = wording.level(names, True if level == "True" else level)
         is_condition = (level, word) == ("True", "Yes") and re.search("[<>=]", name)
         outcome = name if is_condition else f"{name} = {word}"
     sentence = sentence.format(outcome)
-    if model.groupings and family.link != "identity":
-        factors = " and ".join(_factor(model, grouping, wording) for grouping in model.groupings)
+    if spec.groupings and family.link != "identity":
+        factors = " and ".join(_factor(spec, grouping, wording) for grouping in spec.groupings)
         sentence += f", within the same {factors} (conditional on the random effects)"
     return measure, sentence + "."
 
 
-def _factor(model: MixedModel, grouping: Grouping, wording: Wording) -> str:
-    if not isinstance(model.recipe, FormulaRecipe) or grouping.name in wording.own:
+def _factor(spec: Specification, grouping: Grouping, wording: Wording) -> str:
+    if not isinstance(spec.recipe, FormulaRecipe) or grouping.name in wording.own:
         return wording.column(grouping.name)
-    return " × ".join(wording.expression(model.recipe.parts[code]) for code in grouping.parts)
+    return " × ".join(wording.expression(spec.recipe.parts[code]) for code in grouping.parts)
 
 
-def _sizes(results: MixedResults, wording: Wording) -> str:
-    model, sizes = results.model, [counted(results.nobs, "observation")]
-    if model._event_counts is not None:
-        events, trials = model._event_counts
-        of_trials = f" in {counted(trials, 'trial')}" * (trials != results.nobs)
+def _sizes(fit: MixedFit, wording: Wording) -> str:
+    spec, sizes = fit.spec, [counted(fit.estimates.nobs, "observation")]
+    if spec.event_counts is not None:
+        events, trials = spec.event_counts
+        of_trials = f" in {counted(trials, 'trial')}" * (trials != fit.estimates.nobs)
         sizes.append(counted(events, "event") + of_trials)
-    for grouping, own in zip(model.groupings, results._effects.by_factor(), strict=True):
-        sizes.append(f"{counted(len(own.modes), 'group')} ({_factor(model, grouping, wording)})")
+    for grouping, own in zip(spec.groupings, fit.effects.by_factor(), strict=True):
+        sizes.append(f"{counted(len(own.modes), 'group')} ({_factor(spec, grouping, wording)})")
     return "; ".join(sizes) + "."
 
 
-def _spreads(results: MixedResults, wording: Wording, label: _Labels, digits: int) -> str:
+def _spreads(fit: MixedFit, wording: Wording, label: _Labels, digits: int) -> str:
     """The standard deviations of the summary. A penalized fit lists only the slopes it kept."""
-    model, sentences = results.model, []
-    is_penalized = hasattr(results, "selected_random")
-    for k, covariance in enumerate(results.cov_re.values()):
-        columns = model.matrices.random.about[model.matrices.factor_columns[k]]
-        roots, items, slopes = np.sqrt(np.diag(covariance)), [], []
+    spec, sentences = fit.spec, []
+    is_penalized = isinstance(fit, PenalizedFit)
+    for k, own in enumerate(fit.effects.by_factor()):
+        columns, roots, items, slopes = spec.random[own.columns], fit.sds[own.columns], [], []
         names = ["intercept" if "intercept" in label(c).kinds else str(label(c)) for c in columns]
         for column, name, root in zip(columns, names, roots, strict=True):
-            sd = results.params.get(model._label("sd", column.name, factor=k), root)
+            sd = fit.estimates.params.get(spec.label("sd", column), root)
             if name == "intercept":
                 centred = " (at the predictors' means)" * (not np.isclose(sd, root))
                 items.append(f"{name}{centred} {figure(sd, digits)}")
@@ -139,25 +139,25 @@ def _spreads(results: MixedResults, wording: Wording, label: _Labels, digits: in
             items += [
                 f"correlation of {names[i]} and {names[j]} {value / (roots[i] * roots[j]):.2f}"
                 for i, j in itertools.combinations(range(len(columns)), 2)
-                if (value := covariance.iloc[i, j])
+                if (value := own.loadings[i] @ own.loadings[j])
             ]
-        factor = _factor(model, model.groupings[k], wording)
+        factor = _factor(spec, spec.groupings[k], wording)
         scale = {"identity": "", "logit": ", in log-odds"}
-        units = scale.get(model.family.link, f", on the {model.family.link} scale")
+        units = scale.get(spec.family.link, f", on the {spec.family.link} scale")
         sentences.append(f"SD of random effects by {factor}{units}: {'; '.join(items) or 'none'}.")
-    if results.is_singular and results.converged:
+    if fit.estimates.is_singular and fit.estimates.converged:
         sentences.append("The fit is singular: a variance is 0 or a correlation is ±1.")
-    if model.family.name == "gaussian":
-        sentences.append(f"Residual SD {figure(np.sqrt(results.scale), digits)}.")
+    if spec.family.name == "gaussian":
+        sentences.append(f"Residual SD {figure(np.sqrt(fit.estimates.scale), digits)}.")
     return " ".join(sentences)
 
 
-def _inference(results: Any, sheet: Sheet) -> Iterator[str]:
+def _inference(fit: MixedFit, sheet: Sheet) -> Iterator[str]:
     """How the terms were chosen, and what that means for their intervals."""
-    model, is_resampled = results.model, results.replicates is not None
-    if hasattr(results, "selected"):
-        penalty = results.penalty
-        kept, offered = len(results.selected), len(results.fe_params) - model.k_constant
+    is_resampled = fit.estimates.replicates is not None
+    if isinstance(fit, PenalizedFit):
+        penalty = fit.estimates.penalty
+        kept, offered = len(fit.estimates.selected), len(fit.spec.fixed) - fit.spec.has_intercept
         name = penalty.upper() if penalty in ("mcp", "scad") else penalty
         accounts = {
             "ridge": "A ridge penalty shrinks all estimates, which are to be read as one score.",
@@ -165,9 +165,9 @@ def _inference(results: Any, sheet: Sheet) -> Iterator[str]:
         }
         selection = f"The {name} penalty selected {kept:,} of {counted(offered, 'candidate')}."
         yield accounts.get(penalty, selection) if kept else "No predictor was selected."
-    if not results._selects:
+    if not fit.selects:
         yield sheet.untested_note("the likelihood's curvature does not determine their errors.")
-    elif is_resampled or results._is_diffuse:
+    elif is_resampled or fit.is_diffuse:
         yield sheet.untested_note("no test is valid for terms chosen this way, even by resampling.")
     else:
         yield sheet.untested_note(

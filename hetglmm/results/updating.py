@@ -3,7 +3,7 @@
 import dataclasses
 import warnings
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import pandas as pd
 from statsmodels.tools.sm_exceptions import SpecificationWarning
@@ -23,9 +23,10 @@ from _modelkit.formula.syntax import (
 )
 from hetglmm.design.formula import MixedFormula, read_formula
 from hetglmm.design.intake import Intake
-from hetglmm.design.model import MixedModel
+from hetglmm.design.model import MixedModel, respecified
 from hetglmm.design.pairs import pair_term
 from hetglmm.genes.platforms import PLATFORM, near_matches, on_platform, platform_genes
+from hetglmm.tuning.selector import Selector
 
 UNCHANGED = ". ~ ."
 
@@ -51,7 +52,8 @@ def updated_model(
     if PLATFORM in source.variables:
         rebuilt.source.variables[PLATFORM] = source.variables[PLATFORM]
     if gone:
-        rebuilt.notes.append(f"Refitted without what another platform lacks: {listing(gone)}.")
+        notes = [*rebuilt.notes, f"Refitted without what another platform lacks: {listing(gone)}."]
+        return respecified(rebuilt, dataclasses.replace(rebuilt.spec, notes=notes))
     return rebuilt
 
 
@@ -59,7 +61,7 @@ def _on_platform(
     model: MixedModel, formula: str, source: Source, platform: frozenset[str]
 ) -> tuple[Source, list[str]]:
     """The source with fewer genes in `tsp`, or else in `cols`; and those that left `cols`."""
-    if term := model.unscreened.pair_term:
+    if term := model.matrices.unscreened.pair_term:
         _warn_of_near_matches(term.genes, platform)
         both = platform & source.variables.get(PLATFORM, platform)
         return source._replace(variables=source.variables | {PLATFORM: both}), []
@@ -97,7 +99,7 @@ def _refuse_leftovers(
 
 def _from_saved_rows(model: MixedModel, platform: frozenset[str]) -> MixedModel:
     """Saved rows hold the order of the genes in each sample, which is all that screening reads."""
-    if model.endog is None or not (term := model.unscreened.pair_term):
+    if model.rows is None or not (term := model.matrices.unscreened.pair_term):
         raise ValueError(
             "A refit on other genes needs the patients' genes, which these results do not hold. "
             "Update the original results, or save a fit that has a tsp(...) term with "
@@ -108,17 +110,18 @@ def _from_saved_rows(model: MixedModel, platform: frozenset[str]) -> MixedModel:
     ranks = pd.DataFrame(term.ranks, columns=term.genes)[sorted(names)]
     term = pair_term(term.code, ranks, term.top, term.disjoint, pairs, term.screen)
     # The last note is on collinear columns, if there were any, and the new model makes its own.
-    earlier = model.notes[:-1] if model.redundant else model.notes
+    earlier = model.notes[:-1] if model.spec.redundant else model.notes
     intake = Intake(
-        dataclasses.replace(model.unscreened, pair_term=term),
-        model.data.row_labels,
-        model.groupings,
-        model.recipe,
+        dataclasses.replace(model.matrices.unscreened, pair_term=term),
+        model.rows.index,
+        model.spec.groupings,
+        model.spec.recipe,
         model.n_incomplete,
         model.formula,
         (*earlier, *notes),
     )
-    return model._on(intake)
+    options, build = model.spec.options, cast(Any, type(model))
+    return build(intake, **(options.keywords if isinstance(options, Selector) else {}))
 
 
 def _warn_of_near_matches(names: Iterable[str], platform: frozenset[str]) -> None:

@@ -13,6 +13,7 @@ from scipy.special import expit
 from _modelkit.numerics.compiled import Floats
 from hetglmm.design.intake import Intake
 from hetglmm.design.matrices import Columns, Matrices
+from hetglmm.design.model import MixedModel
 from hetglmm.inference.prediction import Rows, predict_rows
 from hetglmm.penalized import PenalizedGLMM
 from hetglmm.results.penalized import PenalizedGLMMResults
@@ -70,7 +71,7 @@ class Trial:
         )
         return PenalizedGLMM(intake, unpenalized=self.unpenalized, **settings)
 
-    def new_rows(self, model: PenalizedGLMM, pairs: pd.DataFrame | None) -> Rows:
+    def new_rows(self, model: MixedModel, pairs: pd.DataFrame | None) -> Rows:
         """The held-out rows in the columns of `model`, as those of an unseen study."""
         rows = self.held_out
 
@@ -82,13 +83,13 @@ class Trial:
             return own.values[:, [places[name] for name in wanted.names]]
 
         X, Z = values(rows.fixed, model.matrices.fixed), values(rows.random, model.matrices.random)
-        return Rows(X, Z, np.full((len(model.groupings), len(X)), -1), rows.offset)
+        return Rows(X, Z, np.full((len(model.spec.groupings), len(X)), -1), rows.offset)
 
     def forecast(self, results: PenalizedGLMMResults, pairs: pd.DataFrame | None) -> Forecast:
         """The fit's predictions, averaged over the effects of a new study."""
         rows = self.new_rows(results.model, pairs)
-        predicted = predict_rows(results.model.family, results._effects, rows, "marginal")
-        converged = results.converged and not results._separating
+        predicted = predict_rows(results.model.family, results.record.effects, rows, "marginal")
+        converged = results.converged and not results.record.estimates.separating
         return Forecast(predicted, len(results.selected), converged, results.signature())
 
     def informative_studies(self) -> list[Matrices]:
@@ -108,7 +109,7 @@ def _fixed_part(rows: Matrices) -> Matrices:
 
 
 def _as_one_study(rows: Matrices) -> Matrices:
-    return dataclasses.replace(rows, groups=np.zeros_like(rows.groups))
+    return dataclasses.replace(rows, groups=np.zeros_like(rows.groups), origin=None)
 
 
 def _glmm(trial: Trial) -> Forecast:
@@ -144,7 +145,7 @@ def _meta_lasso(trial: Trial) -> Forecast:
     varies = [rows.response.take(rows.groups == k).varies for k in range(rows.groups.max() + 1)]
     rows = renumbered(rows, np.array(varies)[rows.groups]) if any(varies) else _as_one_study(rows)
     model = trial.model(_fixed_part(rows), penalty="lasso")
-    effects, converged = meta_lasso(model._problem(model.matrices))
+    effects, converged = meta_lasso(model.spec.options.problem(model.matrices))
     new = trial.new_rows(model, pairs)
     size = np.count_nonzero(effects.any(axis=0) & (np.ptp(rows.fixed.values, axis=0) > 0.0))
     return Forecast(expit(new.offset + effects @ new.X.T).mean(axis=0), int(size), converged)

@@ -1,25 +1,21 @@
 """The summary of a leave-one-study-out validation, and its verdict in words."""
 
-from typing import TYPE_CHECKING
-
 import pandas as pd
 
 from _modelkit.data.values import listing
 from _modelkit.results.summary import Report, Section, section
 from hetglmm.plots.captions import capitalised, with_interval
 from hetglmm.validation.comparators import NULL
-
-if TYPE_CHECKING:
-    from hetglmm.validation.results import StudyValidation
+from hetglmm.validation.held_out import HeldOutStudies
 
 # As a share of the null method's score. An empty fit differs from it by the solver's tolerance.
 _NEGLIGIBLE = 1e-6
 _WIDEST = 7  # methods side by side
 
 
-def summary(validation: "StudyValidation", alpha: float, cutoff: float | None) -> Report:
+def summarise(validation: HeldOutStudies, alpha: float, cutoff: float | None) -> Report:
     """The tables and notes of `StudyValidation.summary`."""
-    scoring, scores, fits = validation._scoring, validation.scores, validation.fits
+    scoring, scores, fits = validation.scoring, validation.scores, validation.fits
     main, level = [scoring.overall, scoring.ranking], f"{100 * (1 - alpha):g}%"
     means = scores.assign(variables=fits["n_selected"]).groupby(level="method", sort=False).mean()
     differences = validation.differences(NULL, alpha)
@@ -36,7 +32,7 @@ def summary(validation: "StudyValidation", alpha: float, cutoff: float | None) -
         *(section(title, table) for title, table in tables.items()),
         *_by_study(validation),
     ]
-    ranking, n_studies = scoring.scores[scoring.ranking].label, len(validation._samples)
+    ranking, n_studies = scoring.scores[scoring.ranking].label, len(validation.samples)
     notes = [
         *_verdict(validation, differences, alpha),
         "Each study is predicted by fits that never saw it, with any screening and all tuning "
@@ -47,7 +43,7 @@ def summary(validation: "StudyValidation", alpha: float, cutoff: float | None) -
         f"Lower is better, except for {ranking}."
         + " The median error rewards overconfidence, so judge by the Brier score and log-loss."
         * ("median_error" in scores),
-        *validation._notes,
+        *validation.notes,
     ]
     if undefined := list(scores.index[scores[scoring.ranking].isna()].unique("study")):
         notes.append(
@@ -63,17 +59,17 @@ def summary(validation: "StudyValidation", alpha: float, cutoff: float | None) -
         notes.append(unconverged_note(fits))
     facts = {
         "Studies": n_studies,
-        "Observations": round(sum(sample.counts.sum() for sample in validation._samples.values())),
-        "Family": validation._family.name,
+        "Observations": round(sum(sample.counts.sum() for sample in validation.samples.values())),
+        "Family": validation.family.name,
     }
-    if validation._success:
-        facts["Success"] = validation._success
+    if validation.success:
+        facts["Success"] = validation.success
     return Report("Leave-one-study-out validation", validation.formula, facts, sections, notes)
 
 
-def sides(validation: "StudyValidation", differences: pd.DataFrame) -> pd.DataFrame:
+def sides(validation: HeldOutStudies, differences: pd.DataFrame) -> pd.DataFrame:
     """For each method, where its `differences` from the null method lie."""
-    scoring, names = validation._scoring, differences.index.get_level_values("score")
+    scoring, names = validation.scoring, differences.index.get_level_values("score")
     overall, ranking = (
         differences[names == name].droplevel("score") for name in (scoring.overall, scoring.ranking)
     )
@@ -89,14 +85,14 @@ def sides(validation: "StudyValidation", differences: pd.DataFrame) -> pd.DataFr
     )
 
 
-def _verdict(validation: "StudyValidation", differences: pd.DataFrame, alpha: float) -> list[str]:
+def _verdict(validation: HeldOutStudies, differences: pd.DataFrame, alpha: float) -> list[str]:
     if not len(differences):
         return []
-    scoring, side = validation._scoring, sides(validation, differences)
+    scoring, side = validation.scoring, sides(validation, differences)
     overall, ranking = (scoring.scores[name].label for name in (scoring.overall, scoring.ranking))
-    baseline, n_studies = scoring.baseline, len(validation._samples)
+    baseline, n_studies = scoring.baseline, len(validation.samples)
     better, seems_better, ranks = side["better"], side["seems_better"], side["ranks"]
-    here = validation.beats_null(alpha, new_studies=False)
+    here = sides(validation, validation.differences(NULL, alpha, new_studies=False))["better"]
     notes = []
     if not seems_better.any():
         notes.append(f"No method beats {baseline}: none has a lower {overall} on average.")
@@ -122,10 +118,10 @@ def _verdict(validation: "StudyValidation", differences: pd.DataFrame, alpha: fl
     ]
 
 
-def _by_study(validation: "StudyValidation") -> list[Section]:
-    name, methods = validation._scoring.overall, validation.methods
-    title = f"{capitalised(validation._scoring.scores[name].label)} in each held-out study"
-    table = validation.scores[name].unstack("method").loc[list(validation._samples), methods]
+def _by_study(validation: HeldOutStudies) -> list[Section]:
+    name, methods = validation.scoring.overall, validation.methods
+    title = f"{capitalised(validation.scoring.scores[name].label)} in each held-out study"
+    table = validation.scores[name].unstack("method").loc[list(validation.samples), methods]
     return [section(title, table.iloc[:, j : j + _WIDEST]) for j in range(0, len(methods), _WIDEST)]
 
 

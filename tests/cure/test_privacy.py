@@ -52,7 +52,8 @@ def test_a_loaded_hazard_is_within_an_eighth_of_its_error(time, tail, tmp_path):
 def test_residual_times_are_rounded(tmp_path):
     res = mixture_cure("Surv(t, d) ~ 1 | aft(age)", BMT).fit()
     exact, saved = (
-        one._fit.latency.errors.data.steps.grid for one in (res, reloaded(res, tmp_path))
+        one.record.estimates.parts.latency.errors.data.steps.grid
+        for one in (res, reloaded(res, tmp_path))
     )
     assert not np.isin(exact, saved).any()
     assert np.abs(exact[:, None] - saved).min(axis=1).max() < exact.std() / np.sqrt(83) / 7

@@ -142,13 +142,13 @@ def test_derivatives_are_the_numerical_ones(table, incidence, latency, seed):
 @given(studies(), incidences, latencies, seeds)
 def test_em_never_lowers_the_likelihood_from_any_start(table, incidence, latency, seed):
     res = any_fit(table, incidence, latency)
-    problem, incidence = res.model.problem, res._fit.incidence
+    problem, incidence = res.model.problem, res.record.on_rows.incidence
     rows, start = problem.rows, np.random.default_rng(seed).normal(size=len(incidence.params))
     fits = [
         evaluate(
             rows,
             incidence.at(start),
-            problem.latency.start(rows, problem.x[rows.source], tail_of(res._fit)),
+            problem.latency.start(rows, problem.x[rows.source], tail_of(res.record.on_rows)),
         )
     ]
     for _ in range(10):

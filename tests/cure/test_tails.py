@@ -199,7 +199,7 @@ def test_a_parametric_lower_limit_is_the_profile_likelihoods():
 def test_the_likelihood_of_the_profile_has_the_derivatives_that_it_claims(latency):
     table = study(effect=0.5).assign(t=lambda x: np.ceil(2 * x.t) / 2, entry=lambda x: x.arm / 2)
     res = fit(f"probit(x) | {latency}(x)", table[table.t > table.entry], "entry, t, d")
-    rows, (incidence, law, _) = res.model.problem.rows, res._fit
+    rows, (incidence, law, _) = res.model.problem.rows, res.record.on_rows
     start = cure_profile._level_terms(rows.weight, incidence.log_odds)
     incidence = cure_profile._Tethered(incidence, rows.weight, np.eye(2), 1.0, 5.0, *start)
 
@@ -211,7 +211,7 @@ def test_the_likelihood_of_the_profile_has_the_derivatives_that_it_claims(latenc
     def score(params):
         return expand(rows, at(params)).score
 
-    point = res._fit.params
+    point = res.record.on_rows.params
     assert_allclose(
         score(point), approx_fprime(point, lambda p: at(p).objective, centered=True), 1e-5
     )
@@ -286,7 +286,7 @@ def test_a_decisively_higher_maximum_is_taken(monkeypatch):
 @pytest.mark.parametrize("seed", range(3))
 def test_where_nobody_is_cured_the_data_say_nothing_of_the_slopes(seed):
     table = study(seed, n=200, cured=0.0, follow_up=(0.3, 1))
-    profile = fit("x + w | x", table)._sensitivity
+    profile = fit("x + w | x", table).record.estimates.sensitivity
     assert profile.level[-1] > cure_profile.NOBODY
     errors = np.linalg.norm(profile.roots[-1][1:3], axis=1)
     # Only the prior is left, whose SD is 4 for each standardised slope.

@@ -76,7 +76,7 @@ def test_a_huge_penalty_leaves_what_is_unpenalized(family, cov):
 )
 def test_no_small_change_lowers_the_objective(family, penalty, l1_ratio, cov):
     fit = model(family, cov, penalty=penalty, l1_ratio=l1_ratio).fit(lam=(0.02, 0.01))
-    problem, point = fit._path.problem, fit._point
+    problem, point = fit.record.path.problem, fit.record.search[1]
     data, rows = problem.data, Rows.of(point.state, point.modes)
     fixed, random = (problem.shape.at(lam / problem.unit, problem.curvature) for lam in fit.lam)
     assert fit.converged
@@ -129,7 +129,7 @@ def test_the_likelihood_is_real(tuned):
 @pytest.mark.parametrize("criterion", ["ebic", "bic", "bich", "icq"])
 def test_each_criterion_selects_its_lowest_point(tuned, criterion):
     chosen = tuned.select(criterion)
-    assert getattr(chosen._point, criterion, chosen.icq) == pytest.approx(
+    assert getattr(chosen.record.search[1], criterion, chosen.icq) == pytest.approx(
         tuned.path[criterion].min()
     )
     assert {"x0", "x1", "x2"} <= set(chosen.selected_random)

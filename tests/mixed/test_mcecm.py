@@ -45,7 +45,7 @@ def test_it_agrees_with_laplace_where_that_is_accurate(family, n, options):
 
 def test_it_finds_the_optimum_from_a_poor_start():
     table = simulate_studies(400, 4, 8, family="gaussian", rng=2)
-    path = hetglmm.penalized_glmm(FORMULA, table, family="gaussian").fit()._path
+    path = hetglmm.penalized_glmm(FORMULA, table, family="gaussian").fit().record.path
     problem, point = path.problem, path.best("ebic")
     start = evaluate(problem, point.state._replace(params=0.3 * point.state.params))
     objective = Objective(problem, np.divide(point.lam, problem.unit))

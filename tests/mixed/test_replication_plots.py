@@ -8,7 +8,10 @@ from matplotlib.text import Text
 from numpy.testing import assert_allclose
 
 import hetglmm
+from _modelkit.results.records import Covariance
 from hetglmm.datasets import simulate_expression, simulate_studies
+from hetglmm.inference.fitted import Resampling
+from tests.saved.cases import edited
 
 PLOTS = ["effects", "effects_by_group", "heterogeneity", "random_effects"]
 
@@ -61,10 +64,9 @@ def test_the_heat_map_can_show_own_estimates(fit):
 
 
 @pytest.mark.parametrize("plot", ["effects", "heterogeneity"])
-def test_no_legend_claims_a_missing_interval(plot, fit, monkeypatch):
+def test_no_legend_claims_a_missing_interval(plot, fit):
     assert "95% interval" in words(getattr(fit, f"plot_{plot}")())
-    limits = fit.conf_int() * np.nan
-    monkeypatch.setattr(fit, "conf_int", lambda: limits)
+    fit = edited(fit, covariance=Covariance())
     assert "95% interval" not in words(getattr(fit, f"plot_{plot}")())
 
 
@@ -91,13 +93,14 @@ def test_a_loaded_fit_draws_its_frequencies(pairs, tmp_path):
     assert genes == resampled.gene_frequency[lambda share: share > 0].to_dict()
 
 
-def test_a_pair_counts_once_and_is_drawn_among_hundreds(pairs, monkeypatch):
+def test_a_pair_counts_once_and_is_drawn_among_hundreds(pairs):
     kept, (first, second) = pairs.selected[0], pairs.selected[0].split(">")
     chosen = pd.DataFrame(True, range(10), [f"a{j}>b{j}" for j in range(300)])
     chosen[kept], chosen[f"{second}>{first}"] = chosen.index < 2, chosen.index.isin([1, 2, 3])
-    monkeypatch.setattr(pairs, "selections", chosen)
-    monkeypatch.setattr(pairs, "selection_frequency", chosen.mean())
-    monkeypatch.setattr(pairs, "gene_frequency", pd.Series(0.4, [first, second]))
+    genes = pd.Series(0.4, [first, second])
+    pairs = edited(
+        pairs, resampling=Resampling(False, None, None, {}, chosen, chosen.mean(), genes)
+    )
     drawn = bars(pairs.plot_stability(pyplot.subplots()[1], top=10).axes[0])
     assert len(drawn) == 11
     assert drawn[kept] == 0.4

@@ -71,7 +71,7 @@ def test_the_evidence_for_a_ridge_is_the_density_of_a_linear_response():
     x = table.iloc[:, :30] / table.iloc[:, :30].std(ddof=0)
     covariance = fit.scale * (np.eye(60) + x @ x.T / (60 * fit.lam[0]))
     expected = -2 * stats.multivariate_normal(cov=covariance).logpdf(table.y)
-    assert fit._path.evidence == pytest.approx(expected)
+    assert fit.record.path.evidence == pytest.approx(expected)
 
 
 def test_no_criterion_selects_noise_among_many_columns():

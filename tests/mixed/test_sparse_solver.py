@@ -244,7 +244,7 @@ def test_degrees_of_freedom_of_a_split_plot_are_those_of_its_anova():
     X = np.asarray(patsy.dmatrix("C(Variety, Sum) * C(nitro, Sum)", t))
     factors = [intercepts(t.Block), intercepts(t.Block + t.Variety)]
     data = mixed_data(t["yield"], X, factors, GAUSSIAN)
-    df, unit = Satterthwaite(data, fit_mixed(data, reml=True), reml=True).df, np.eye(12)
+    df, unit = Satterthwaite.of(data, fit_mixed(data, reml=True), reml=True).df, np.eye(12)
     contrasts = unit[0], unit[1], unit[1:3], unit[3:6], unit[6:], unit[[1, 2, 1]]
     assert_allclose([df(contrast) for contrast in contrasts], [5, 10, 10, 45, 45, 10], rtol=1e-4)
 
@@ -275,7 +275,7 @@ def test_with_no_variance_between_groups_reml_is_least_squares():
         assert not fit.gamma.any()
         assert_allclose(fit.beta, beta)
         assert_allclose(fit.cov_params[:2, :2], squares / 58 * np.linalg.inv(X.T @ X), rtol=1e-5)
-        assert Satterthwaite(data, fit, reml=True).df([0, 1]) == pytest.approx(58, rel=1e-4)
+        assert Satterthwaite.of(data, fit, reml=True).df([0, 1]) == pytest.approx(58, rel=1e-4)
 
 
 def test_a_pickled_likelihood_gives_the_same_values():

@@ -198,7 +198,7 @@ def test_cv_is_the_deviance_of_groups_left_out(studies):
 
 def test_meta_lasso_satisfies_its_optimality_conditions(studies):
     model = penalized_glmm(FORMULA, studies)
-    problem, lam = model._problem(model.matrices), 6.0
+    problem, lam = model.spec.options.problem(model.matrices), 6.0
     beta, converged = fit_meta_lasso(problem, lam)
     data, sizes = problem.data, np.abs(beta).sum(axis=0)
     assert converged

@@ -1,5 +1,6 @@
 """One small fit of each kind on simulated patients, and the questions to ask of it."""
 
+import dataclasses
 import functools
 import warnings
 
@@ -225,6 +226,12 @@ def assert_same(found, expected, rounded=False):
     for key in expected.keys() - {"summary"}:
         atol = ROUNDING if rounded and key in ("survival", "given", "baseline") else 1e-10
         np.testing.assert_allclose(found[key], expected[key], rtol=1e-7, atol=atol, err_msg=key)
+
+
+def edited(results, **changes):
+    """The same results with other values in some fields of their estimates."""
+    estimates = dataclasses.replace(results.record.estimates, **changes)
+    return type(results)(results.model, dataclasses.replace(results.record, estimates=estimates))
 
 
 def package(name):

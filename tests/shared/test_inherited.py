@@ -36,7 +36,7 @@ def works_or_advises():
 
 def calls(res, path):
     """For each inherited method, its needed arguments, and a value for each of its keywords."""
-    one, values = f"{res._shown[-1]} = 0", res.params.to_numpy()
+    one, values = f"{res.record.shown[-1]} = 0", res.params.to_numpy()
     given = {"cov_p": res.cov_params(), "invcov": [[1.0]]}
     column = {"column": [0], "r_matrix": np.eye(len(values))[0]}
     return {

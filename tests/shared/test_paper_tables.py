@@ -21,7 +21,7 @@ from statsmodels.tools.sm_exceptions import (
 import curetree
 import hetglmm
 from _modelkit.results.tabulating import p_value, with_interval
-from tests.saved.cases import fitted, package, patients
+from tests.saved.cases import edited, fitted, package, patients
 
 SAVED = sorted(f for f in Path(__file__).parents[1].glob("saved/format-*/*") if f.suffix != ".json")
 
@@ -261,9 +261,7 @@ def test_estimates_without_tests_stand_alone():
 
 def withheld(fit):
     """As a fit that keeps its errors, and gives no tests."""
-    fit = copy.copy(fit)
-    fit._untested = np.ones(len(fit.params), dtype=bool)
-    return fit
+    return edited(fit, untested=np.ones(len(fit.params), dtype=bool))
 
 
 def test_no_export_shows_the_error_of_a_withheld_test(mixed):
@@ -280,8 +278,7 @@ def test_no_export_shows_the_error_of_a_withheld_test(mixed):
 
 
 def test_failures_show_in_the_table():
-    fit = copy.copy(counts("stage"))
-    fit.converged = False
+    fit = edited(counts("stage"), converged=False)
     table = fit.table()
     assert table.columns[0].endswith("NOT converged") and "NOT converge" in table.notes[0]
     data = pd.DataFrame({"arm": list("ABC"), "yes": [5, 9, 0], "no": [5, 3, 9]})

@@ -5,13 +5,13 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
+from _modelkit.saving.designs import design_record, read_design
 from numpy.testing import assert_allclose, assert_array_equal
 
 from _modelkit.design.matrix import learn_design
 from _modelkit.design.table import Table
 from _modelkit.formula.syntax import sides
 from _modelkit.saving.checks import Trust
-from _modelkit.saving.designs import design_record, read_design
 from _modelkit.saving.values import Encoder, decode
 from tests.references import FOLDER
 

@@ -252,9 +252,41 @@ def test_a_learners_tree_that_points_outside_itself_is_refused(path, monkeypatch
 )
 def test_a_tree_that_does_not_add_up_is_refused(change, path):
     fitted("tree").save(path)
-    rewrite(path, "model.json", lambda record: change(record["fit"]["incidence"]))
+    rewrite(path, "model.json", lambda record: change(record["estimates"]["parts"]["incidence"]))
     with pytest.raises(ValueError, match=r"does not hold results as save\(\) writes them"):
         curetree.load(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("glmm", lambda spec, own: own["effects"]["loadings"].update(shape=[1, 4])),
+        ("glmm", lambda spec, own: own["effects"]["modes"].update(shape=[5, 2])),
+        ("glmm", lambda spec, own: own["covariance"]["values"].update(shape=[2, 2])),
+        ("glmm", lambda spec, own: own["containment"]["root"].update(shape=[1, 1])),
+        ("glmm", lambda spec, own: spec["random"]["items"][0].update(factor=3)),
+        (
+            "glmm",
+            lambda spec, own: spec["groupings"]["items"][0]["part_levels"]["items"][0][
+                "items"
+            ].pop(),
+        ),
+        ("glmm", lambda spec, own: spec.update(family=["binomial", "os.system"])),
+        ("glmm", lambda spec, own: spec.update(unheard_of=1)),
+        (
+            "glmm_quadrature",
+            lambda spec, own: spec["options"]["rule"]["points"].update(items=[10**9]),
+        ),
+        ("penalized_correlated", lambda spec, own: spec["options"]["entries"].update(rows=[9])),
+        ("logit_cox", lambda spec, own: spec["latency"]["scaling"]["centre"].update(shape=[3])),
+        ("logit_cox", lambda spec, own: own["spread"]["root"].update(shape=[1, 1])),
+    ],
+)
+def test_records_that_do_not_fit_together_are_refused(name, change, path):
+    fitted(name).save(path, rows=True)
+    rewrite(path, "model.json", lambda record: change(record["spec"], record["estimates"]))
+    with pytest.raises(ValueError, match=r"does not hold results as save\(\) writes them"):
+        package(name).load(path)
 
 
 def test_kept_rows_in_a_group_that_does_not_exist_are_refused(path):
@@ -282,7 +314,8 @@ def test_a_file_cannot_choose_code_to_run(code, path):
     fitted("glm").save(path)
 
     def plant(record):
-        term = record["model"]["recipe"]["fixed"]["variables"]["x"]["term"]
+        (design,) = record["spec"]["recipe"]["designs"]["items"]
+        term = design["variables"]["x"]["expression"]
         term["code"] = code.replace("MARK", repr(str(mark)))
 
     rewrite(path, "model.json", plant)
@@ -346,14 +379,6 @@ def test_kept_rows_keep_their_index_weights_and_gaps(path):
     loaded = curetree.load(path)
     pd.testing.assert_series_equal(loaded.posterior_uncured, results.posterior_uncured)
     assert str(loaded.summary(0.2)) == str(results.summary(0.2))
-
-
-def test_other_levels_of_confidence_without_rows(path):
-    fitted("tree").save(path)
-    loaded = curetree.load(path)
-    assert loaded.summary(0.1).as_html() == fitted("tree").summary(0.1).as_html()
-    with pytest.raises(ValueError, match=r"summary_frame\(alpha=0.2\)"):
-        loaded.summary(0.2)
 
 
 def test_a_file_that_is_cut_short_or_has_any_byte_changed_is_refused_or_unharmed(path):

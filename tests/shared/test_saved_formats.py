@@ -5,11 +5,14 @@ import json
 import pickle
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+import curetree
+import hetglmm
 from _modelkit.saving.archive import FORMAT
 from tests.saved.cases import (
     CASES,
@@ -44,6 +47,36 @@ def test_the_current_format_has_a_file_for_every_kind_of_result():
     assert saved >= set(CASES)
 
 
+def fields_by_type(*files):
+    found = set()
+    for file in files:
+        with zipfile.ZipFile(file) as archive:
+            json.loads(
+                archive.read("model.json"),
+                object_hook=lambda own: found.add((own["$"], *sorted(own))) if "$" in own else None,
+            )
+    return found
+
+
+def test_the_fields_that_are_written_are_those_of_the_current_formats_files(tmp_path):
+    """Records are saved field by field, so to rename or add one is to change the format."""
+    current = [file for file in FILES if file.parent.name == f"format-{FORMAT}"]
+    for file in current:
+        name, has_rows = file.name.partition(".")[0], ".rows" in file.suffixes
+        package(name).load(file).save(tmp_path / file.name, rows=has_rows, **with_groups(name))
+    pinned = fields_by_type(*current)
+    assert fields_by_type(*tmp_path.iterdir()) == pinned
+    for files in curetree.saving.FILES, hetglmm.saving.FILES:
+        assert {kind for kind, *_ in pinned} >= set(files.types)
+
+
+@pytest.mark.parametrize("name", ["penalized_pairs", "probit_strata"])
+def test_a_bootstrap_of_an_old_file_writes_its_notes_afresh(name):
+    old = package(name).load(ROOT / f"tests/saved/format-2/{name}.rows.{package(name).__name__}")
+    notes = old.bootstrap(4, rng=0).summary().notes
+    assert notes == fitted(name).bootstrap(4, rng=0).summary().notes
+
+
 @pytest.mark.parametrize("file", FILES, ids=lambda file: f"{file.parent.name}/{file.name}")
 def test_an_old_file_gives_its_answers_and_can_be_saved_again(file, tmp_path):
     name, has_rows = file.name.partition(".")[0], ".rows" in file.suffixes
@@ -55,7 +88,8 @@ def test_an_old_file_gives_its_answers_and_can_be_saved_again(file, tmp_path):
     assert_same(answers(name, results), expected)
     if has_rows:
         np.testing.assert_allclose(results.predict(), of_rows, rtol=1e-7)
-        assert ("[0.1" in str(results.summary(alpha=0.2))) == (name != "penalized_vote")
+    is_tested = any("[0.025" in table.header for table in results.summary().tables)
+    assert ("[0.1" in str(results.summary(alpha=0.2))) == is_tested
     results.save(tmp_path / "again", rows=has_rows, **with_groups(name))
     assert_same(answers(name, package(name).load(tmp_path / "again")), expected)
 

@@ -25,7 +25,7 @@ from tests.saved.cases import (
 
 NEEDS_ROWS = r"save\(path, rows=True\)"
 # What may differ between two equal results, takes arguments, or is tested by itself.
-NOT_COMPARED = {"model", "save", "load", "remove_data", "update", "bootstrap", "simulate"}
+NOT_COMPARED = {"model", "record", "save", "load", "remove_data", "update", "bootstrap", "simulate"}
 REFITS = {"roc", "plot_roc", "plot_calibration", "profile_conf_int"}
 
 
@@ -84,7 +84,11 @@ def assert_equal(found, expected, rounding=0.0):
 @pytest.mark.parametrize("name", CASES)
 def test_without_rows_everything_is_the_same_or_asks_for_them(name, tmp_path):
     loaded = reloaded(name, tmp_path)
-    assert isinstance(loaded, type(fitted(name)))
+    assert (type(loaded), type(loaded.model)) == (type(fitted(name)), type(fitted(name).model))
+    for attribute in "formula", "endog_names", "param_names", "k_constant":
+        assert getattr(loaded.model, attribute) == getattr(fitted(name).model, attribute)
+    assert loaded.model.exog_names == fitted(name).model.exog_names
+    assert str(loaded.summary(alpha=0.23)) == str(fitted(name).summary(alpha=0.23))
     assert_same(answers(name, loaded), answers(name, fitted(name)), rounded=name not in MIXED)
     refused = set()
     for attribute, expected in offered(fitted(name), plots=False):

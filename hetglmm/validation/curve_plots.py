@@ -4,7 +4,7 @@ Studies are never pooled. Leaving out a study with many events lowers its own pr
 the base rate would have a pooled AUC under 0.5 and a negative calibration slope.
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -15,10 +15,8 @@ from _modelkit.numerics.compiled import Floats
 from _modelkit.plotting import COLOURS, axes, finished, literal
 from hetglmm.plots.captions import with_interval
 from hetglmm.plots.common import legend_beside
-from hetglmm.plots.validation import GREY, MARKERS, method_colour
-
-if TYPE_CHECKING:
-    from hetglmm.validation.results import StudyValidation
+from hetglmm.validation.held_out import HeldOutStudies
+from hetglmm.validation.score_plots import GREY, MARKERS, method_colour
 
 _SIZE = (7.6, 4.2)
 _LINES = ("-", "--", "-.", ":")
@@ -27,7 +25,7 @@ _MOST_NAMED = 15  # studies in a legend
 
 
 def roc_curves(
-    validation: "StudyValidation", points: dict[str, dict[Any, Any]], alpha: float, ax: Axes | None
+    validation: HeldOutStudies, points: dict[str, dict[Any, Any]], alpha: float, ax: Axes | None
 ) -> Figure:
     """The mean curve of each method, from `points` by method and study. One shows its studies."""
     auc, means = validation.scores["auc"], validation.intervals(alpha)
@@ -55,16 +53,16 @@ def roc_curves(
 
 
 def calibration_curves(
-    validation: "StudyValidation",
+    validation: HeldOutStudies,
     method: str,
     points: dict[Any, Floats],
     alpha: float,
     ax: Axes | None,
 ) -> Figure:
     """Each study's mean response in groups of like predictions, with intervals."""
-    each, means = (validation._calibration([method], alpha, by).loc[method] for by in (True, False))
+    each, means = (validation.calibration([method], alpha, by).loc[method] for by in (True, False))
     ax, marks, names, drawn = axes(ax, _SIZE), [], [], []
-    is_binary = validation._family.is_binomial
+    is_binary = validation.family.is_binomial
     for k, (study, (x, y, lower, upper)) in enumerate(points.items()):
         colour, marker = _HUES[k % len(_HUES)], MARKERS[k % len(MARKERS)]
         ax.vlines(x, lower, upper, colour, linewidth=0.7, alpha=0.4)

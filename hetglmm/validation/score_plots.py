@@ -1,7 +1,6 @@
 """The errors and scores of a leave-one-study-out validation, by held-out study."""
 
 import functools
-from typing import TYPE_CHECKING
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -9,15 +8,13 @@ from matplotlib.figure import Figure
 
 from _modelkit.plotting import COLOURS, axes, finished, literal
 from hetglmm.plots.captions import capitalised, with_interval
-
-if TYPE_CHECKING:
-    from hetglmm.validation.results import StudyValidation
+from hetglmm.validation.held_out import HeldOutStudies
 
 GREY = "0.55"
 MARKERS = "osD^vP<X>*h"  # so that series can be told apart without colour
 
 
-def method_colour(validation: "StudyValidation", method: str) -> str:
+def method_colour(validation: HeldOutStudies, method: str) -> str:
     """A method has one colour in every plot."""
     return GREY if method == "null" else COLOURS[validation.methods.index(method) % len(COLOURS)]
 
@@ -29,9 +26,9 @@ def _legend_above(ax: Axes, marks: list, methods: list[str], most: int) -> None:
     )
 
 
-def held_out_errors(validation: "StudyValidation", ax: Axes | None) -> Figure:
+def held_out_errors(validation: HeldOutStudies, ax: Axes | None) -> Figure:
     """A box for each study and method."""
-    methods, samples = validation.methods, validation._samples
+    methods, samples = validation.methods, validation.samples
     ax = axes(ax, (min(max(6.4, 1.5 + 0.3 * len(samples) * len(methods)), 16.0), 4.2))
     width, places, marks = 0.8 / len(methods), np.arange(len(samples)), []
     for j, method in enumerate(methods):
@@ -53,14 +50,14 @@ def held_out_errors(validation: "StudyValidation", ax: Axes | None) -> Figure:
         marks.append(drawn["boxes"][0])
     ax.set_xticks(places, list(map(literal, samples)), rotation=90 * (len(samples) > 8))
     ax.set(xlabel="Held-out study", ylabel="Absolute error")
-    if validation._family.is_binomial:
+    if validation.family.is_binomial:
         ax.set(ylabel="Absolute error of the probability", ylim=(-0.02, 1.02))
     _legend_above(ax, marks, methods, 3 if len(samples) < 4 else 6)
     return finished(ax)
 
 
 def score_forest(
-    validation: "StudyValidation",
+    validation: HeldOutStudies,
     score: str,
     methods: list[str],
     reference: str | None,
@@ -71,7 +68,7 @@ def score_forest(
     find = validation.intervals
     if reference is not None:
         find = functools.partial(validation.differences, reference)
-    each, means, samples = find(alpha, by_study=True), find(alpha), validation._samples
+    each, means, samples = find(alpha, by_study=True), find(alpha), validation.samples
     n_rows, step = len(samples) + 1, 0.8 / len(methods)
     ax = axes(ax, (7.2, min(1.3 + n_rows * (0.14 + 0.17 * len(methods)), 24.0)))
     places = np.append(np.arange(len(samples)), len(samples) + 0.3)
@@ -91,7 +88,7 @@ def score_forest(
         )
         for height, row in zip(heights, [*(row for _, row in own.iterrows()), mean], strict=True):
             ax.text(1.02, height, with_interval(row), transform=beside, va="center", size="small")
-    label = capitalised(validation._scoring.scores[score].label)
+    label = capitalised(validation.scoring.scores[score].label)
     if reference is not None:
         label = f"{label} less that of {literal(reference)}"
     chance = 0.0 if reference is not None else {"auc": 0.5, "correlation": 0.0}.get(score)

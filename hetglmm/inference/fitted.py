@@ -1,0 +1,268 @@
+"""A fitted mixed model as plain data, with or without a penalty."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy import special
+
+from _modelkit.arguments import check_choice
+from _modelkit.design.collinearity import Aliases
+from _modelkit.design.frame import Frame
+from _modelkit.design.matrix import Design
+from _modelkit.design.model import needed
+from _modelkit.numerics.compiled import Bools, Floats
+from _modelkit.results.records import Estimates, Fitted
+from hetglmm.design.matrices import Matrices
+from hetglmm.design.recipe import FormulaRecipe
+from hetglmm.design.specification import FittedRows, Specification
+from hetglmm.inference.containment import Containment
+from hetglmm.inference.intervals import Spread
+from hetglmm.inference.posterior import Posterior
+from hetglmm.inference.prediction import KINDS, Effects, Rows, fitted_rows, predict_rows, read_rows
+from hetglmm.inference.shares import Shares, variance_shares
+
+
+class Resampling(NamedTuple):
+    """What a bootstrap leaves besides its replicates."""
+
+    is_within: bool  # whether its errors hold for these groups only
+    df: pd.Series
+    containment: Containment
+    spreads: dict[str, Spread]
+    selections: pd.DataFrame | None = None
+    selection_frequency: pd.Series | None = None
+    gene_frequency: pd.Series | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class MixedEstimates(Estimates):
+    """A field that defaults to None is worked out on request while there are rows."""
+
+    effects: Effects
+    separating: list[str]
+    is_singular: bool
+    settings: dict[str, Any]  # the arguments of `fit`
+    resampling: Resampling | None
+    allows_for_skew: bool = True  # in the limits of a marginal mean; not in a file of format 1
+    shares: Shares | None = None
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class MixedFit(Fitted):
+    """The record behind `MixedResults`."""
+
+    spec: Specification
+    estimates: MixedEstimates
+    rows: FittedRows | None
+
+    shows_df = True
+
+    def settled(self) -> MixedEstimates:
+        """The estimates with all that is worked out on request, so that the rows may go."""
+        return dataclasses.replace(self.estimates, **self._learned())
+
+    def _learned(self) -> dict[str, Any]:
+        return {"shares": self.shares}
+
+    @property
+    def matrices(self) -> Matrices:
+        return needed(self.rows).matrices
+
+    @property
+    def index(self) -> pd.Index:
+        return needed(self.rows).index
+
+    @property
+    def effects(self) -> Effects:
+        return self.estimates.effects
+
+    @functools.cached_property
+    def fe_params(self) -> pd.Series:
+        return pd.Series(self.effects.beta, self.spec.fixed_names, copy=True)
+
+    @property
+    def sds(self) -> Floats:
+        """Of each random effect, at the origin of the columns."""
+        return np.linalg.norm(self.effects.loadings, axis=1)
+
+    @functools.cached_property
+    def shares(self) -> Shares:
+        return self.estimates.shares or variance_shares(self.spec, self.matrices, self.effects)
+
+    def deviations(self, k: int) -> pd.DataFrame:
+        """The modes of the groups of the `k`-th factor."""
+        own, levels = self.effects.by_factor()[k], self.spec.groupings[k].levels
+        return pd.DataFrame(own.modes, levels, self.spec.random_names[own.columns], copy=True)
+
+    @property
+    def random_effects(self) -> dict[str, pd.DataFrame]:
+        """For the factors whose groups are known. If none is, an error says why."""
+        groupings = list(enumerate(self.spec.groupings))
+        known = [(k, grouping) for k, grouping in groupings if grouping.is_known]
+        return {grouping.name: self.deviations(k) for k, grouping in known or groupings}
+
+    def posterior(self, effects: Effects) -> Posterior:
+        """Over the fixed effects `in_model` only, which may be a few among thousands."""
+        matrices, kept = self.matrices, self.in_model
+        narrowed = dataclasses.replace(matrices, fixed=matrices.fixed.where(kept))
+        return Posterior(narrowed, effects._replace(beta=effects.beta[kept]))
+
+    def read(self, exog: Any, which: str, **given: Any) -> tuple[Frame | None, Rows]:
+        """The rows that `predict`'s arguments describe. The fitted ones have no frame."""
+        check_choice("which", which, KINDS)
+        arrays = {name: value for name, value in given.items() if value is not None}
+        if exog is not None:
+            in_use = self.in_model, np.count_nonzero(self.effects.loadings, axis=1) > 0
+            return read_rows(self.spec, exog, which, arrays, *in_use)
+        if arrays:
+            raise ValueError(f"{next(iter(arrays))}= describes new rows, so give exog too.")
+        return None, fitted_rows(self.matrices)
+
+    def predict(self, exog: Any = None, which: str = "mean", **given: Any) -> pd.Series:
+        frame, rows = self.read(exog, which, **given)
+        return self.labelled(
+            predict_rows(self.spec.family, self.effects, rows, which), frame, which
+        )
+
+    def labelled(self, values: Floats, frame: Frame | None, name: str) -> pd.Series:
+        """On the rows that `read` gave."""
+        return (
+            pd.Series(values, self.index, name=name)
+            if frame is None
+            else frame.spread(values, name)
+        )
+
+    # What tests and tables ask.
+
+    @property
+    def coefficient_names(self) -> list[str]:
+        return self.spec.fixed_names
+
+    @property
+    def terms(self) -> dict[str, list[str]]:
+        shown, terms = set(self.shown), dict[str, list[str]]()
+        lost = [c for own in self.spec.redundant for c in own.columns[len(own.aliases.kept) :]]
+        for column in [c for c in self.spec.fixed if c.name in shown] + [
+            c for c in lost if c.bar < 0
+        ]:
+            terms.setdefault(column.term, []).append(column.name)
+        return terms
+
+    @property
+    def designs(self) -> dict[str, Design]:
+        recipe = self.spec.recipe
+        return {"": recipe.designs[-1]} if isinstance(recipe, FormulaRecipe) else {}
+
+    @property
+    def aliases(self) -> list[Aliases]:
+        return [own.aliases for own in self.spec.redundant if own.columns[-1].bar < 0]
+
+    @property
+    def spreads(self) -> Bools:
+        return np.arange(len(self.estimates.values)) >= len(self.spec.fixed)
+
+    @property
+    def use_t(self) -> bool:
+        return self.estimates.resampling is not None
+
+    def df(self, contrast: Floats) -> float:
+        if (own := self.estimates.resampling) is None:
+            return np.inf
+        p = len(self.spec.fixed)
+        others = own.df[p:][np.atleast_2d(contrast)[:, p:].any(axis=0)]
+        return min(self.estimates.resample_df, own.containment.df(contrast), *others)
+
+    @functools.cached_property
+    def each_df(self) -> Floats:
+        if self.estimates.resampling is not None:
+            return self.estimates.resampling.df.to_numpy()
+        each = np.full(len(self.estimates.values), np.inf)
+        for j in range(len(self.spec.fixed) * self.use_t):
+            each[j] = self.df(np.eye(1, len(each), j)[0])
+        return each
+
+    def spread_limits(self, names: pd.Index, alpha: float) -> dict[str, tuple[float, float]]:
+        own, limits = self.estimates, {}
+        assert own.resampling is not None and own.replicates is not None
+        extras = own.params.index[len(own.values) - len(self.spec.family.extras) :]
+        for last in extras.intersection(names):
+            reach = special.stdtrit(own.resampling.df[last], alpha / 2) * own.bse[last]
+            limits[last] = max(own.params[last] + reach, 0.0), own.params[last] - reach
+        for name in names.intersection(list(own.resampling.spreads)):
+            limits[name] = own.resampling.spreads[name].limits(
+                own.replicates[name].to_numpy(), alpha
+            )
+        return limits
+
+    # Where a penalty makes a difference.
+
+    @property
+    def reml(self) -> bool:
+        return False
+
+    @property
+    def selects(self) -> bool:
+        """Whether the response had a say in which columns are in the model."""
+        return self.spec.screens
+
+    @property
+    def is_diffuse(self) -> bool:
+        """Whether many effects are shrunk together, so that none stands for itself."""
+        return False
+
+    @property
+    def in_model(self) -> Bools:
+        """Which fixed effects were estimated, even if at exactly 0."""
+        return np.ones(len(self.spec.fixed), dtype=bool)
+
+    @property
+    def beyond_bootstrap(self) -> Bools:
+        """The fixed effects that not even resampling can test.
+
+        A resample takes a pair's estimate for the truth, and so cannot tell that it was luck.
+        """
+        return np.array([c.pair is not None for c in self.spec.fixed], bool) & self.spec.screens
+
+    def contained(self, effects: Effects, mean: Floats) -> Containment:
+        """Which of the fixed effects are learned from the groups, were these the `effects`."""
+        raise NotImplementedError
+
+    def neighbourhood(self) -> tuple[list[int], Floats, list[Effects]]:
+        """The variance parameters whose errors predictions allow for.
+
+        With them come a small step in each, and the effects after it.
+        """
+        return [], np.empty(0), []
+
+    def refit(self, matrices: Matrices) -> pd.Series:
+        """One replicate, or `ResampleFailed`."""
+        raise NotImplementedError
+
+    def replicate(
+        self, matrices: Matrices, covariance_names: list[str], params: Floats, loadings: Floats
+    ) -> pd.Series:
+        """`params` by name, and the standard deviation of each effect that has none among them."""
+        names = self.spec.names_with(matrices.fixed.names, covariance_names)
+        values = dict(zip(names, params, strict=True))
+        for column, sd in zip(matrices.random.about, np.linalg.norm(loadings, axis=1), strict=True):
+            values.setdefault(self.spec.label("sd", column), sd)
+        return pd.Series(values)
+
+
+def first_estimates(
+    spec: Specification, matrices: Matrices, effects: Effects, separating: Sequence[int]
+) -> dict[str, Any]:
+    """The fields of `MixedEstimates` that every new fit fills in alike."""
+    return {
+        "names": spec.param_names,
+        "effects": effects,
+        "separating": [spec.fixed_names[j] for j in separating],
+        "nobs": matrices.nobs,
+        "df_model": int(np.count_nonzero(effects.beta)) - spec.has_intercept,
+        "scale": spec.family.scale(effects.extras),
+        "resampling": None,
+    }

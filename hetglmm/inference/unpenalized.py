@@ -1,0 +1,212 @@
+"""A fitted `GLMM` as plain data."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import pandas as pd
+
+from _modelkit.design.model import needed
+from _modelkit.mixed.covariance import block_layout, gamma_entries, unpack_gamma
+from _modelkit.mixed.estimate import FitRecord, GLMMEstimate
+from _modelkit.mixed.fit import fit_mixed
+from _modelkit.mixed.integrals import Rule
+from _modelkit.mixed.satterthwaite import Satterthwaite
+from _modelkit.numerics.compiled import Floats, floats
+from _modelkit.numerics.resampling import ResampleFailed
+from _modelkit.results.records import Covariance
+from hetglmm.design import identifiability
+from hetglmm.design.matrices import Matrices, block_sizes
+from hetglmm.design.specification import FittedRows, Integration, Specification
+from hetglmm.inference.containment import Containment
+from hetglmm.inference.fitted import MixedEstimates, MixedFit, first_estimates
+from hetglmm.inference.prediction import Effects
+
+_STEP = 1e-5  # of differences in a variance parameter, in standard errors
+
+
+class FixedCovariance(NamedTuple):
+    """A linear model's covariance of β: all that its intervals for new groups need of the rows."""
+
+    value: Floats
+    slopes: Floats  # in each parameter that follows β
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class UnpenalizedEstimates(MixedEstimates):
+    extreme_variance: bool  # the random effects all but separate a binomial response
+    containment: Containment | None = None
+    satterthwaite: Satterthwaite | None = None
+    fixed_covariance: FixedCovariance | None = None
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class UnpenalizedFit(MixedFit):
+    """The record behind `GLMMResults`."""
+
+    estimates: UnpenalizedEstimates
+
+    kind = "glmm"
+
+    @classmethod
+    def of(
+        cls, spec: Specification, rows: FittedRows, n_quad: int | str | Rule, reml: bool | None
+    ) -> Self:
+        """Maximise the likelihood. The arguments are those of `GLMM.fit`."""
+        family, is_reml = spec.family, spec.family.is_linear if reml is None else bool(reml)
+        found = fit_mixed(rows.engine_data, reml=is_reml, n_quad=n_quad)
+        if not family.is_discrete:
+            identifiability.check_residual(rows.matrices.response, found.extras.tolist())
+        if (options := Integration(is_reml, found.rule)) != spec.options:
+            spec = dataclasses.replace(spec, options=options)
+        shapes = tuple(
+            (len(grouping.combinations), own.stop - own.start)
+            for grouping, own in zip(spec.groupings, spec.factor_columns, strict=True)
+        )
+        effects = Effects(found.beta, found.gamma, found.effects, found.extras.tolist(), shapes)
+        estimates = UnpenalizedEstimates(
+            **first_estimates(spec, rows.matrices, effects, found.separating),
+            values=found.params,
+            covariance=Covariance.from_square(found.cov_params),
+            cov_type="information, given the variances"
+            if family.is_linear
+            else "observed information",
+            untested=np.arange(len(found.params)) >= (0 if spec.screens else len(found.beta)),
+            llf=float(found.loglik),
+            n_params=len(found.params),
+            converged=bool(found.converged),
+            fit_history=found.record._asdict(),
+            is_singular=found.singular,
+            settings={"n_quad": n_quad, "reml": reml},
+            extreme_variance=found.extreme_variance,
+        )
+        return cls(spec, estimates, rows)
+
+    def _learned(self) -> dict[str, Any]:
+        learned = super()._learned()
+        if not self.spec.family.is_linear:
+            return learned | {"containment": self.containment}
+        if self.estimates.replicates is not None:
+            return learned
+        return learned | {
+            "satterthwaite": self.satterthwaite,
+            "fixed_covariance": self.fixed_covariance,
+        }
+
+    @property
+    def solution(self) -> GLMMEstimate:
+        """The estimates as the solver takes them, to start from."""
+        own, effects = self.estimates, self.effects
+        has_errors = len(own.covariance.of) > 0
+        return GLMMEstimate(
+            params=own.values,
+            beta=effects.beta,
+            gamma=effects.loadings,
+            covariance=effects.loadings @ effects.loadings.T,
+            extras=np.array(effects.extras),
+            effects=effects.modes,
+            loglik=own.llf,
+            cov_params=own.covariance.among(range(len(own.values))) if has_errors else None,
+            singular=own.is_singular,
+            converged=own.converged,
+            separating=tuple(map(self.spec.fixed_names.index, own.separating)),
+            extreme_variance=own.extreme_variance,
+            record=FitRecord(0, 0, np.nan, np.nan),
+            rule=self.rule,
+        )
+
+    @property
+    def reml(self) -> bool:
+        return self.spec.options.reml
+
+    @property
+    def rule(self) -> Rule:
+        return self.spec.options.rule
+
+    @property
+    def chose_its_rule(self) -> bool:
+        """Whether there is an integral to approximate, and the caller left its nodes to the fit."""
+        has_integral = bool(self.spec.groupings) and not self.spec.family.is_linear
+        return has_integral and isinstance(self.estimates.settings["n_quad"], str | Rule)
+
+    @property
+    def llf_error(self) -> float:
+        return self.rule.slack
+
+    @functools.cached_property
+    def containment(self) -> Containment:
+        if self.estimates.containment is not None:
+            return self.estimates.containment
+        between = self.contained(self.effects, self.predict().to_numpy())
+        return between.with_residual(self.matrices, self.effects)
+
+    @functools.cached_property
+    def satterthwaite(self) -> Satterthwaite:
+        saved = self.estimates.satterthwaite
+        return saved or Satterthwaite.of(needed(self.rows).engine_data, self.solution, self.reml)
+
+    @functools.cached_property
+    def fixed_covariance(self) -> FixedCovariance:
+        if self.estimates.fixed_covariance is not None:
+            return self.estimates.fixed_covariance
+        places, steps, nearby = self.neighbourhood()
+        posteriors = map(self.posterior, [self.effects, *nearby])
+        at, *moved = (floats(np.linalg.inv(own.fixed_information)) for own in posteriors)
+        slopes = np.zeros((len(self.estimates.values) - len(at), *at.shape))
+        for place, step, after in zip(places, steps, moved, strict=True):
+            slopes[place - len(at)] = (after - at) / step
+        return FixedCovariance(at, slopes)
+
+    @property
+    def use_t(self) -> bool:
+        if super().use_t or self.spec.family.is_linear:
+            return True
+        return bool(self.containment.limits) or self.containment.rows_left < np.inf
+
+    def df(self, contrast: Floats) -> float:
+        p = len(self.spec.fixed)
+        is_fixed = contrast[..., :p].any() and not contrast[..., p:].any()
+        if self.estimates.replicates is not None or not is_fixed:
+            return super().df(contrast)
+        if self.spec.family.is_linear:
+            return self.satterthwaite.df(contrast[..., :p])
+        return self.containment.df(contrast)
+
+    def contained(self, effects: Effects, mean: Floats) -> Containment:
+        return Containment.of(self.matrices, effects, mean)
+
+    def neighbourhood(self) -> tuple[list[int], Floats, list[Effects]]:
+        errors, params, p = (
+            self.estimates.bse.to_numpy(),
+            self.estimates.values,
+            len(self.spec.fixed),
+        )
+        places = [k for k in range(p, len(params)) if errors[k] > 0]
+        steps, layout = _STEP * errors[places], block_layout(p, block_sizes(self.spec.random))
+        nearby = []
+        for k, step in zip(places, steps, strict=True):
+            moved = params + step * (np.arange(len(params)) == k)
+            extras = moved[gamma_entries(layout).stop :].tolist()
+            nearby.append(
+                self.effects._replace(loadings=unpack_gamma(layout, moved), extras=extras)
+            )
+        return places, steps, nearby
+
+    def refit(self, matrices: Matrices) -> pd.Series:
+        usable, redundant = identifiability.without_redundant_columns(matrices)
+        lost_factor = len(usable.factor_columns) < len(matrices.factor_columns)
+        if lost_factor or (redundant and self.spec.pairs is None):
+            raise ResampleFailed("lost a level or made a column redundant")
+        is_alike = (usable.fixed.names, usable.blocks) == (
+            self.spec.fixed_names,
+            self.matrices.blocks,
+        )
+        method = {"reml": self.reml, "n_quad": self.estimates.settings["n_quad"]}
+        found = fit_mixed(
+            usable.mixed(), self.solution if is_alike else None, errors=False, **method
+        )
+        if not found.converged:
+            raise ResampleFailed("had separation" if found.separating else "did not converge")
+        names = self.spec.options.covariance_names(self.spec, usable.random.about)
+        return self.replicate(usable, names, found.params, found.gamma)

@@ -1,0 +1,118 @@
+"""A fitted mixed model as the document of a file, and back."""
+
+import dataclasses
+import math
+from typing import Any, cast
+
+from _modelkit.mixed.integrals import MAX_POINTS, MOST_CHOSEN_NODES, PROPAGATION, QUADRATURE, Rule
+from _modelkit.mixed.satterthwaite import Satterthwaite
+from _modelkit.saving.checks import check_aliases, numbers, positions, require
+from _modelkit.saving.values import Record
+from hetglmm.design.grouping import Grouping
+from hetglmm.design.identifiability import Redundant
+from hetglmm.design.matrices import Column
+from hetglmm.design.recipe import ArrayRecipe, FormulaRecipe
+from hetglmm.design.response import read_family
+from hetglmm.design.specification import Integration, Specification
+from hetglmm.inference.containment import Containment, Stratum
+from hetglmm.inference.fitted import MixedFit, Resampling
+from hetglmm.inference.intervals import Spread
+from hetglmm.inference.prediction import Effects
+from hetglmm.inference.shares import Shares
+from hetglmm.inference.unpenalized import FixedCovariance, UnpenalizedEstimates, UnpenalizedFit
+from hetglmm.saving.privacy import without_rows
+from hetglmm.saving.rows import read_rows, rows_record
+from hetglmm.selection.cholesky import Entries
+from hetglmm.tuning.fitted import PenalizedEstimates, PenalizedFit
+from hetglmm.tuning.selector import Selector
+
+# Each is saved field by field, so to rename one of its fields is to change the format.
+TYPES = {
+    "array recipe": ArrayRecipe,
+    "column": Column,
+    "containment": Containment,
+    "effects": Effects,
+    "entries": Entries,
+    "fixed covariance": FixedCovariance,
+    "formula recipe": FormulaRecipe,
+    "grouping": Grouping,
+    "integration": Integration,
+    "penalized estimates": PenalizedEstimates,
+    "redundant": Redundant,
+    "resampling": Resampling,
+    "rule": Rule,
+    "satterthwaite": Satterthwaite,
+    "selector": Selector,
+    "shares": Shares,
+    "specification": Specification,
+    "spread": Spread,
+    "stratum": Stratum,
+    "unpenalized estimates": UnpenalizedEstimates,
+}
+
+
+def describe(fit: MixedFit, rows: bool, group_effects: bool) -> Record:
+    """The arguments are those of `save`."""
+    kept = rows_record(fit.matrices, fit.index) if rows else None
+    fit = fit if rows else without_rows(fit, group_effects)
+    family = [fit.spec.family.name, fit.spec.family.link]
+    spec = dataclasses.replace(fit.spec, family=cast(Any, family))
+    return {"spec": spec, "estimates": fit.settled(), "rows": kept}
+
+
+def read(document: Record) -> MixedFit:
+    """The fit that `describe` was given."""
+    saved, estimates = document["spec"], document["estimates"]
+    name, link = saved.family
+    spec = dataclasses.replace(saved, family=cast(Any, read_family(str(name), link)))
+    _check_effects(spec, estimates.effects)
+    require(len(spec.param_names) == len(estimates.names), "the number of parameters")
+    for redundant in spec.redundant:
+        check_aliases(redundant.aliases)
+    if estimates.resampling is not None:
+        _check_containment(estimates.resampling.containment, len(spec.fixed))
+    rows = document["rows"] and read_rows(document["rows"], spec)
+    if isinstance(estimates, PenalizedEstimates):
+        numbers(estimates.sds, len(spec.random), finite=False)
+        if spec.options.entries is not None:
+            positions(spec.options.entries, len(spec.random), 2, None)
+        return PenalizedFit(spec, estimates, rows)
+    numbers(estimates.effects.loadings, len(spec.random), len(spec.random), finite=False)
+    for rule in spec.options.rule, estimates.settings["n_quad"]:
+        if isinstance(rule, Rule) and rule.points:
+            _check_rule(rule, len(spec.random))
+    if estimates.containment is not None:
+        _check_containment(estimates.containment, len(spec.fixed))
+    return UnpenalizedFit(spec, estimates, rows)
+
+
+def _check_effects(spec: Specification, effects: Effects) -> None:
+    """A fit that failed may hold any numbers, but not any shapes."""
+    owners = [column.factor for column in spec.random]
+    require(owners == sorted(owners) and set(owners) == {*range(len(spec.groupings))}, "a factor")
+    numbers(effects.beta, len(spec.fixed), finite=False)
+    numbers(effects.loadings, len(spec.random), None, finite=False)
+    numbers(effects.modes, None, len(spec.random), finite=False)
+    numbers(effects.extras, len(spec.family.extras), finite=False)
+    factors = effects.by_factor()
+    require([own.columns for own in factors] == spec.factor_columns, "a factor")
+    for grouping, own in zip(spec.groupings, factors, strict=True):
+        if grouping.is_known:
+            n_cells = math.prod(map(len, grouping.part_levels))
+            positions(grouping.combinations, n_cells, len(own.modes))
+
+
+def _check_rule(rule: Rule, rank: int) -> None:
+    method, points = rule
+    is_grid = (
+        method == QUADRATURE
+        and max(points) <= MAX_POINTS
+        and math.prod(points) <= MOST_CHOSEN_NODES
+    )
+    positions(points, max(points) + 1, rank, least=1)
+    require(is_grid or method == PROPAGATION, "the nodes")
+
+
+def _check_containment(containment: Containment, p: int) -> None:
+    for root in containment.root, *(stratum.root for stratum in containment.strata):
+        numbers(root, p, None)

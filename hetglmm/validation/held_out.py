@@ -1,0 +1,125 @@
+"""The held-out predictions of a validation as plain data, and the tables that follow from them."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from _modelkit.arguments import check_alpha, check_choice
+from _modelkit.families import Family
+from hetglmm.validation import calibration
+from hetglmm.validation.estimates import Estimate, over_studies
+from hetglmm.validation.scores import SCORINGS, Sample, Scoring
+
+_COLUMNS = ["estimate", "ci_lower", "ci_upper"]
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class HeldOutStudies:
+    """The record behind `StudyValidation`, which describes the tables."""
+
+    scores: pd.DataFrame
+    fits: pd.DataFrame
+    formula: str
+    family: Family
+    success: str | None
+    samples: dict[Any, Sample]
+    notes: tuple[str, ...]
+
+    @property
+    def methods(self) -> list[str]:
+        return list(self.fits.index.unique("method"))
+
+    @property
+    def scoring(self) -> Scoring:
+        return SCORINGS[self.family]
+
+    def intervals(
+        self, alpha: float, by_study: bool = False, new_studies: bool = True
+    ) -> pd.DataFrame:
+        scores = self.scoring.scores
+
+        def measure(sample: Sample, method: str) -> dict[str, Estimate]:
+            return {name: score.estimate(sample, method, alpha) for name, score in scores.items()}
+
+        def bounds(name: str) -> tuple[float, float]:
+            return scores[name].bounds
+
+        return self._table(measure, self.methods, alpha, by_study, new_studies, bounds)
+
+    def differences(
+        self, reference: str, alpha: float, by_study: bool = False, new_studies: bool = True
+    ) -> pd.DataFrame:
+        check_choice("reference", reference, self.methods)
+        scores, ranking = self.scoring.scores, self.scoring.ranking
+
+        def measure(sample: Sample, method: str) -> dict[str, Estimate]:
+            return {n: s.difference(sample, method, reference, alpha) for n, s in scores.items()}
+
+        def bounds(name: str) -> tuple[float, float]:
+            least, most = scores[name].bounds
+            if (own := self.scores[name][reference]).nunique() == 1 and name == ranking:
+                return least - own.max(), most - own.max()
+            return least - most, most - least
+
+        others = [method for method in self.methods if method != reference]
+        return self._table(measure, others, alpha, by_study, new_studies, bounds)
+
+    def classification(
+        self, cutoff: float, alpha: float, by_study: bool = False, new_studies: bool = True
+    ) -> pd.DataFrame:
+        self.require_binary("classification")
+        if not (isinstance(cutoff, int | float | np.number) and 0 <= cutoff <= 1):
+            raise ValueError(f"cutoff must be a probability, from 0 to 1, not {cutoff!r}.")
+
+        def measure(sample: Sample, method: str) -> dict[str, Estimate]:
+            return calibration.classification(sample, method, float(cutoff), alpha)
+
+        return self._table(
+            measure, self.methods, alpha, by_study, new_studies, lambda _: (0.0, 1.0)
+        )
+
+    def calibration(self, methods: list[str], alpha: float, by_study: bool) -> pd.DataFrame:
+        def measure(sample: Sample, method: str) -> dict[str, Estimate]:
+            return calibration.calibration(self.family, sample, method, alpha)
+
+        # A study whose predictions hardly vary can have any slope, so precision has to count.
+        return self._table(measure, methods, alpha, by_study, True, by_precision=True)
+
+    def require_binary(self, what: str) -> None:
+        if not self.family.is_binomial:
+            raise ValueError(
+                f"{what} needs a binary response, but this one is {self.family.name}. Use "
+                "intervals() and plot_calibration()."
+            )
+
+    def _table(
+        self,
+        measure: Callable[[Sample, str], Mapping[str, Estimate]],
+        methods: list[str],
+        alpha: float,
+        by_study: bool,
+        new_studies: bool,
+        bounds: Callable[[str], tuple[float, float]] = lambda _: (-math.inf, math.inf),
+        by_precision: bool = False,
+    ) -> pd.DataFrame:
+        check_alpha(alpha)
+        rows: list[tuple] = []
+        for method in methods:
+            found = [measure(sample, method) for sample in self.samples.values()]
+            for name in found[0]:
+                each = [estimates[name] for estimates in found]
+                if by_study:
+                    for study, own in zip(self.samples, each, strict=True):
+                        rows.append((method, name, study, *np.clip(own[:3], *bounds(name))))
+                else:
+                    mean, count = over_studies(each, alpha, new_studies, by_precision)
+                    rows.append((method, name, *np.clip(mean[:3], *bounds(name)), count))
+        keys = ["method", "score", *["study"] * by_study]
+        table = pd.DataFrame(rows, columns=[*keys, *_COLUMNS, *["n_studies"] * (not by_study)])
+        # With its levels in the rows' order, pandas takes the index as sorted and does not warn.
+        codes, levels = zip(*(pd.factorize(table.pop(key)) for key in keys), strict=True)
+        return table.set_axis(pd.MultiIndex(levels, codes, names=keys))
