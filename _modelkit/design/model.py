@@ -66,7 +66,7 @@ class Model(LikelihoodModel):
         names = getattr(self, "param_names", None)
         if self.endog is None:
             response = ynames[0] if len(ynames) == 1 else ynames
-            return SimpleNamespace(ynames=response, xnames=xnames, param_names=names)
+            return SimpleNamespace(ynames=response, xnames=xnames or None, param_names=names)
         endog = pd.DataFrame(self.endog, index, ynames, copy=False)
         exog = pd.DataFrame(self.exog, index, xnames, copy=False) if xnames else None
         # Saying whether there is a constant spares statsmodels a rank computation.

@@ -9,7 +9,7 @@ from _modelkit.formula.lookups import FEW, labels_in, matches_values
 from _modelkit.saving.terms import count_entries, needed_categories
 
 
-class Groups(NamedTuple):
+class GroupLabels(NamedTuple):
     """A grouping factor, or a part of one that has labels enough to name patients."""
 
     name: str
@@ -24,7 +24,7 @@ class Groups(NamedTuple):
 
 
 def refuse_groups_in_terms(
-    designs: Sequence[Design], others: Sequence[Expression], groups: Groups
+    designs: Sequence[Design], others: Sequence[Expression], groups: GroupLabels
 ) -> None:
     """`others` are the terms outside any design. Labels in a term's own text may stay."""
     variables = [variable for design in designs for variable in design.variables.values()]
@@ -66,7 +66,7 @@ def levels_refusal(code: str, factor: str) -> str:
     )
 
 
-def _lists_groups(term: Expression, name: str, groups: Groups) -> bool:
+def _lists_groups(term: Expression, name: str, groups: GroupLabels) -> bool:
     value, is_matched = term.constants[name], matches_values(term.code)
     held, size = labels_in(value, is_matched), count_entries(value)
     if groups.columns.intersection(term.columns):
@@ -81,7 +81,7 @@ def _lists_groups(term: Expression, name: str, groups: Groups) -> bool:
     return size == groups.n_labels > FEW or groups.are_among(held)
 
 
-def _are_groups(term: Expression, levels: Sequence[Any], groups: Groups) -> bool:
+def _are_groups(term: Expression, levels: Sequence[Any], groups: GroupLabels) -> bool:
     if groups.columns.isdisjoint(term.columns):
         return len(levels) == groups.n_labels > FEW or groups.are_among(_many(levels))
     if all(isinstance(level, bool) for level in levels):

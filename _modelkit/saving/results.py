@@ -13,7 +13,7 @@ from _modelkit.saving.checks import Refused, Trust, numbers, positions, require
 from _modelkit.saving.values import Encoder, Record, decode
 
 # A record is saved field by field, so to rename a field of one of these is to change the format.
-_SHARED_TYPES = {
+SHARED_TYPES = {
     "aliases": Aliases,
     "block": Block,
     "covariance": Covariance,
@@ -32,7 +32,7 @@ class Format(NamedTuple):
     migrate: Callable[[Record], Record]  # takes one of format 1 or 2 to the current one
 
     def save(self, path: FilePath, document: Record) -> None:
-        encoder = Encoder({**_SHARED_TYPES, **self.types})
+        encoder = Encoder({**SHARED_TYPES, **self.types})
         write_archive(path, self.package, encoder.document(document), bytes(encoder.arrays))
 
     def load(
@@ -43,7 +43,7 @@ class Format(NamedTuple):
         version, text, arrays = read_archive(path, self.package)
         trust = Trust(functions or {}, frozenset(trusted))
         try:
-            document = decode(text, arrays, {**_SHARED_TYPES, **self.types}, trust)
+            document = decode(text, arrays, {**SHARED_TYPES, **self.types}, trust)
             document = document if version == FORMAT else self.migrate(document)
             _check(document["estimates"])
             return self.read(document)

@@ -12,7 +12,7 @@ from curetree.likelihood.scaling import Scaling, Units
 from curetree.likelihood.sparsity import Sparsity
 
 
-class Part(NamedTuple):
+class PartDesign(NamedTuple):
     """The incidence or the latency."""
 
     kind: str  # as a formula names it
@@ -68,15 +68,15 @@ class Specification(NamedTuple):
 
     formula: str | None
     response: list[str]  # the names of the time and of the event
-    incidence: Part
-    latency: Part
+    incidence: PartDesign
+    latency: PartDesign
     tail: str  # as it was asked for
     event_times: Floats  # distinct and in order
     n_incomplete: int
     notes: list[str]  # on how the rows were read
 
     @property
-    def parts(self) -> dict[str, Part]:
+    def parts(self) -> dict[str, PartDesign]:
         return {"incidence": self.incidence, "latency": self.latency}
 
     def units(self, n_incidence: int) -> Units:

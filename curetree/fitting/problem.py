@@ -16,7 +16,7 @@ from curetree.design.learners import linear_fit
 from curetree.design.method import IncidenceMethod
 from curetree.design.outcome import Outcome, refuse_instant_events, with_ties
 from curetree.design.sample import Sample
-from curetree.design.specification import Part, Specification
+from curetree.design.specification import PartDesign, Specification
 from curetree.design.tails import tail_of
 from curetree.fitting.cure_profile import ITERATIONS, TOLERANCE, Ridge
 from curetree.fitting.path import Sparsities, follow_path
@@ -71,8 +71,8 @@ class Problem(NamedTuple):
         spec = spec or Specification(
             formula,
             [outcome.time_name, outcome.event_name],
-            Part.of_incidence(first.kind, incidence),
-            Part.of_latency(second.kind, latency),
+            PartDesign.of_incidence(first.kind, incidence),
+            PartDesign.of_latency(second.kind, latency),
             tail,
             np.unique(rows.time[rows.event > 0]),
             frame.n_incomplete,

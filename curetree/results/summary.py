@@ -8,7 +8,7 @@ import pandas as pd
 
 from _modelkit.results.coefficients import summary_frame
 from _modelkit.results.summary import Report, Section, section
-from curetree.design.specification import Part
+from curetree.design.specification import PartDesign
 from curetree.inference.fitted import FittedCure
 from curetree.results.notes import summary_notes
 
@@ -24,7 +24,7 @@ def summarise(fit: FittedCure, alpha: float) -> Report:
     return Report("Mixture cure model", fit.spec.formula, _facts(fit), sections, summary_notes(fit))
 
 
-def ratio_name(latency: Part) -> str:
+def ratio_name(latency: PartDesign) -> str:
     """What the exponential of a coefficient is."""
     return "time ratio" if latency.accelerated else "hazard ratio"
 

@@ -8,7 +8,7 @@ from _modelkit.saving.checks import check_aliases, numbers, require
 from _modelkit.saving.terms import refuse_rows_in_terms
 from _modelkit.saving.values import Record
 from curetree.design.columns import Columns, Relations
-from curetree.design.specification import Part, Specification
+from curetree.design.specification import PartDesign, Specification
 from curetree.design.strata import Strata
 from curetree.fitting.problem import Problem
 from curetree.incidence.tree.rules import Branch, Tree
@@ -29,7 +29,7 @@ TYPES = {
     "columns": Columns,
     "estimates": CureEstimates,
     "observed": Observed,
-    "part": Part,
+    "part": PartDesign,
     "path": PenaltyPath,
     "relations": Relations,
     "scaling": Scaling,

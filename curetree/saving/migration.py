@@ -8,7 +8,7 @@ from _modelkit.numerics.penalties import penalty_shape
 from _modelkit.saving.migration import design, printed_facts, shared_estimates, variable
 from _modelkit.saving.values import Record
 from curetree.design.columns import Columns, Relations
-from curetree.design.specification import Part, Specification
+from curetree.design.specification import PartDesign, Specification
 from curetree.design.strata import Strata
 from curetree.design.tails import WITHDRAWN
 from curetree.incidence.tree.rules import Branch, Tree
@@ -64,7 +64,7 @@ def _observed(old: Record) -> Observed:
     return Observed(int(printed_facts(old)["Events"].replace(",", "")), float(plateau))
 
 
-def _part(old: Record, role: str) -> Part:
+def _part(old: Record, role: str) -> PartDesign:
     part = old["model"][role]
     kind, names, scaling = part["kind"], part["names"], part["scaling"]
     if strata := part["strata"]:
@@ -92,7 +92,9 @@ def _part(old: Record, role: str) -> Part:
     )
     scaling = scaling and Scaling(scaling["centre"], scaling["spread"], scaling["has_intercept"])
     baseline = _BASELINES.get(kind, ())
-    return Part(kind, part["title"], columns, scaling, sparsity, baseline, kind in _ACCELERATED)
+    return PartDesign(
+        kind, part["title"], columns, scaling, sparsity, baseline, kind in _ACCELERATED
+    )
 
 
 def _sensitivity(old: Record) -> Sensitivity:

@@ -132,8 +132,8 @@ def _with_selections(
     resampling: Resampling, fit: MixedFit, choices: dict[int, list[Column]]
 ) -> Resampling:
     fixed = fit.matrices.fixed
-    table = _selections(choices, fixed)
-    genes = None if fit.spec.pairs is None else _gene_frequency(list(choices.values()), fixed)
+    table = selections(choices, fixed)
+    genes = None if fit.spec.pairs is None else gene_frequency(list(choices.values()), fixed)
     frequency = table.mean().sort_values(ascending=False, kind="stable")
     return resampling._replace(
         selections=table, selection_frequency=frequency, gene_frequency=genes
@@ -153,7 +153,7 @@ def _credited_to(own: Columns, screened: Matrices, values: pd.Series) -> pd.Seri
     return pd.concat([credited, values.drop(beta.index, errors="ignore")])
 
 
-def _selections(choices: dict[int, list[Column]], fixed: Columns) -> pd.DataFrame:
+def selections(choices: dict[int, list[Column]], fixed: Columns) -> pd.DataFrame:
     """Subsamples by variables, true where selected. The intercept is no variable."""
     # A subsample may turn a pair round. It counts under the name that the two genes first had.
     columns = [*fixed.about, *itertools.chain(*choices.values())]
@@ -165,7 +165,7 @@ def _selections(choices: dict[int, list[Column]], fixed: Columns) -> pd.DataFram
     return table.drop(columns=[column.name for column in constant if not column.pair])
 
 
-def _gene_frequency(choices: Sequence[list[Column]], fixed: Columns) -> pd.Series:
+def gene_frequency(choices: Sequence[list[Column]], fixed: Columns) -> pd.Series:
     """The share of the subsamples that selected some pair with each gene."""
     counts = dict.fromkeys(_genes(fixed.about), 0.0)
     for gene in itertools.chain.from_iterable(map(_genes, choices)):

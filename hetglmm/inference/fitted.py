@@ -22,7 +22,14 @@ from hetglmm.design.specification import FittedRows, Specification
 from hetglmm.inference.containment import Containment
 from hetglmm.inference.intervals import Spread
 from hetglmm.inference.posterior import Posterior
-from hetglmm.inference.prediction import KINDS, Effects, Rows, fitted_rows, predict_rows, read_rows
+from hetglmm.inference.prediction import (
+    KINDS,
+    DesignRows,
+    Effects,
+    fitted_rows,
+    predict_rows,
+    read_rows,
+)
 from hetglmm.inference.shares import Shares, variance_shares
 
 
@@ -111,7 +118,7 @@ class MixedFit(Fitted):
         narrowed = dataclasses.replace(matrices, fixed=matrices.fixed.where(kept))
         return Posterior(narrowed, effects._replace(beta=effects.beta[kept]))
 
-    def read(self, exog: Any, which: str, **given: Any) -> tuple[Frame | None, Rows]:
+    def read(self, exog: Any, which: str, **given: Any) -> tuple[Frame | None, DesignRows]:
         """The rows that `predict`'s arguments describe. The fitted ones have no frame."""
         check_choice("which", which, KINDS)
         arrays = {name: value for name, value in given.items() if value is not None}

@@ -8,7 +8,7 @@ from _modelkit.mixed.sparse.data import GroupingFactor, mixed_data
 from _modelkit.numerics.compiled import Floats
 from hetglmm.design.matrices import Matrices
 from hetglmm.design.specification import Specification
-from hetglmm.inference.prediction import Effects, Rows
+from hetglmm.inference.prediction import DesignRows, Effects
 
 
 class Posterior:
@@ -50,7 +50,7 @@ class Posterior:
             for k, own in enumerate(self._shares)
         ]
 
-    def of_rows(self, rows: Rows) -> tuple[Floats, Floats]:
+    def of_rows(self, rows: DesignRows) -> tuple[Floats, Floats]:
         """The variance of each row's zᵀb, and how its linear predictor moves with β."""
         if not (self._varying and len(rows.X)):
             return np.zeros(len(rows.X)), rows.X

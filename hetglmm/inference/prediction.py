@@ -49,7 +49,7 @@ class Effects(NamedTuple):
         return shares
 
 
-class Rows(NamedTuple):
+class DesignRows(NamedTuple):
     """The rows to predict."""
 
     X: Floats
@@ -58,12 +58,14 @@ class Rows(NamedTuple):
     offset: Floats
 
 
-def fitted_rows(matrices: Matrices) -> Rows:
+def fitted_rows(matrices: Matrices) -> DesignRows:
     """The rows of the fit."""
-    return Rows(matrices.fixed.values, matrices.random.values, matrices.codes, matrices.offset)
+    return DesignRows(
+        matrices.fixed.values, matrices.random.values, matrices.codes, matrices.offset
+    )
 
 
-def predict_rows(family: Family, effects: Effects, rows: Rows, which: str) -> Floats:
+def predict_rows(family: Family, effects: Effects, rows: DesignRows, which: str) -> Floats:
     """Use the effects of a row's known levels, and average over those of its new ones."""
     if which in ("marginal", "fixed"):
         rows = rows._replace(codes=np.full_like(rows.codes, -1))
@@ -83,7 +85,7 @@ def predict_rows(family: Family, effects: Effects, rows: Rows, which: str) -> Fl
     return mean
 
 
-def unknown_variance(effects: Effects, rows: Rows) -> Floats:
+def unknown_variance(effects: Effects, rows: DesignRows) -> Floats:
     """The variance that the effects of each row's new levels add to its linear predictor."""
     variance = np.zeros(len(rows.offset))
     for factor, codes in zip(effects.by_factor(), rows.codes, strict=True):
@@ -99,7 +101,7 @@ def read_rows(
     arrays: dict[str, Any],
     fixed: Bools,
     random: Bools,
-) -> tuple[Frame, Rows]:
+) -> tuple[Frame, DesignRows]:
     """The complete rows of `exog`. Columns outside the masks are not read, and hold zeros."""
     n_fixed, about = len(spec.fixed), spec.fixed + spec.random
     read = np.append(fixed, random & (which != "fixed"))
@@ -119,7 +121,7 @@ def read_rows(
         left_out = [name for own in spec.redundant for name in own.aliases.left_out]
         warn_of_inestimable_rows(estimable, list(dict.fromkeys(left_out)), stacklevel=5)
         offset = np.where(estimable, offset, np.nan)
-    return new.frame, Rows(columns[:, :n_fixed], columns[:, n_fixed:], codes, offset)
+    return new.frame, DesignRows(columns[:, :n_fixed], columns[:, n_fixed:], codes, offset)
 
 
 def _estimable(spec: Specification, exog: Any, which: str, arrays: dict[str, Any]) -> Bools:

@@ -14,7 +14,7 @@ from _modelkit.numerics.compiled import Floats
 from _modelkit.results.coefficients import why_withheld, withheld
 from _modelkit.results.intervals import Prediction
 from hetglmm.inference.fitted import MixedFit
-from hetglmm.inference.prediction import Effects, Rows, predict_rows, unknown_variance
+from hetglmm.inference.prediction import DesignRows, Effects, predict_rows, unknown_variance
 from hetglmm.inference.unpenalized import UnpenalizedFit
 
 
@@ -114,7 +114,7 @@ def _marginal_slopes(
 class _Errors:
     """The variances of some rows' predictions, at the estimates and a step from them."""
 
-    def __init__(self, fit: MixedFit, rows: Rows, weights: Floats) -> None:
+    def __init__(self, fit: MixedFit, rows: DesignRows, weights: Floats) -> None:
         self._fit, self._rows, self._weights = fit, rows, weights
         self._kept, self._is_exact = np.flatnonzero(fit.in_model), False
         self._places, self._steps, self._nearby = fit.neighbourhood()

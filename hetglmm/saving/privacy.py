@@ -4,7 +4,7 @@ import dataclasses
 import math
 
 from _modelkit.formula.lookups import FEW, labels_in
-from _modelkit.saving.groups import Groups, levels_refusal, refuse_groups_in_terms
+from _modelkit.saving.groups import GroupLabels, levels_refusal, refuse_groups_in_terms
 from _modelkit.saving.terms import refuse_rows_in_terms
 from hetglmm.design.grouping import Grouping
 from hetglmm.design.recipe import FormulaRecipe
@@ -49,7 +49,7 @@ def _refuse_labels(
         # In `(1 | arm:patient)` the arms name nobody, and are usually a fixed effect too.
         if len(columns) == 1 or len(levels) > FEW or len(levels) == count:
             labels = frozenset(labels_in(levels, True))
-            groups = Groups(grouping.name, own, labels, len(levels) or count, code in labelled)
+            groups = GroupLabels(grouping.name, own, labels, len(levels) or count, code in labelled)
             refuse_groups_in_terms(designs, [*recipe.offsets, *parts], groups)
     if len(columns) > 1:
         _refuse_combinations(recipe, grouping.name, frozenset().union(*columns), count, is_kept)
@@ -62,7 +62,7 @@ def _refuse_combinations(
     designs = recipe.designs.values()
     terms = [*recipe.offsets, *(term for design in designs for term in design.expressions)]
     whole = [term for term in terms if columns.issubset(term.columns)]
-    refuse_groups_in_terms([], whole, Groups(name, columns, frozenset(), count, is_kept))
+    refuse_groups_in_terms([], whole, GroupLabels(name, columns, frozenset(), count, is_kept))
     for design in [] if is_kept else designs:
         for block in design.blocks:
             coded = [design.variables[code] for code in block.term if code in design.levels]

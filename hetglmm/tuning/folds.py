@@ -11,7 +11,7 @@ from _modelkit.numerics.compiled import Bools, Floats, Ints, ints
 from _modelkit.numerics.folds import by_value
 from hetglmm.design.matrices import Matrices
 from hetglmm.design.response import BINOMIAL
-from hetglmm.inference.prediction import Effects, Rows, predict_rows
+from hetglmm.inference.prediction import DesignRows, Effects, predict_rows
 from hetglmm.selection.points import PathPoint, SelectionPath
 
 _MOST_FOLDS = 10
@@ -33,7 +33,7 @@ class Fold(NamedTuple):
             point.beta, loadings, np.empty((0, len(loadings))), point.extras(rows.response.family)
         )
         unseen = np.full((min(len(loadings), 1), len(rows.groups)), -1)
-        new = Rows(rows.fixed.values, rows.random.values, unseen, rows.offset)
+        new = DesignRows(rows.fixed.values, rows.random.values, unseen, rows.offset)
         return predict_rows(rows.response.family, effects, new, "marginal")
 
 

@@ -14,7 +14,7 @@ from _modelkit.numerics.compiled import Floats
 from hetglmm.design.intake import Intake
 from hetglmm.design.matrices import Columns, Matrices
 from hetglmm.design.model import MixedModel
-from hetglmm.inference.prediction import Rows, predict_rows
+from hetglmm.inference.prediction import DesignRows, predict_rows
 from hetglmm.penalized import PenalizedGLMM
 from hetglmm.results.penalized import PenalizedGLMMResults
 from hetglmm.selection.meta_lasso import meta_lasso
@@ -71,7 +71,7 @@ class Trial:
         )
         return PenalizedGLMM(intake, unpenalized=self.unpenalized, **settings)
 
-    def new_rows(self, model: MixedModel, pairs: pd.DataFrame | None) -> Rows:
+    def new_rows(self, model: MixedModel, pairs: pd.DataFrame | None) -> DesignRows:
         """The held-out rows in the columns of `model`, as those of an unseen study."""
         rows = self.held_out
 
@@ -83,7 +83,7 @@ class Trial:
             return own.values[:, [places[name] for name in wanted.names]]
 
         X, Z = values(rows.fixed, model.matrices.fixed), values(rows.random, model.matrices.random)
-        return Rows(X, Z, np.full((len(model.spec.groupings), len(X)), -1), rows.offset)
+        return DesignRows(X, Z, np.full((len(model.spec.groupings), len(X)), -1), rows.offset)
 
     def forecast(self, results: PenalizedGLMMResults, pairs: pd.DataFrame | None) -> Forecast:
         """The fit's predictions, averaged over the effects of a new study."""

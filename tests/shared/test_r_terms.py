@@ -5,13 +5,13 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
-from _modelkit.saving.designs import design_record, read_design
 from numpy.testing import assert_allclose, assert_array_equal
 
 from _modelkit.design.matrix import learn_design
 from _modelkit.design.table import Table
 from _modelkit.formula.syntax import sides
 from _modelkit.saving.checks import Trust
+from _modelkit.saving.results import SHARED_TYPES
 from _modelkit.saving.values import Encoder, decode
 from tests.references import FOLDER
 
@@ -37,9 +37,9 @@ def on_new_rows(design, rows):
 
 
 def saved_and_loaded(design):
-    encoder = Encoder()
-    document = encoder.document(design_record(design))
-    return read_design(decode(document, bytes(encoder.arrays), Trust({}, frozenset())))
+    encoder = Encoder(SHARED_TYPES)
+    document = encoder.document({"design": design})
+    return decode(document, bytes(encoder.arrays), SHARED_TYPES, Trust({}, frozenset()))["design"]
 
 
 def assert_columns(matrix, expected):

@@ -70,7 +70,7 @@ def test_the_fields_that_are_written_are_those_of_the_current_formats_files(tmp_
         assert {kind for kind, *_ in pinned} >= set(files.types)
 
 
-@pytest.mark.parametrize("name", ["penalized_pairs", "probit_strata"])
+@pytest.mark.parametrize("name", ["penalized_correlated", "probit_strata"])
 def test_a_bootstrap_of_an_old_file_writes_its_notes_afresh(name):
     old = package(name).load(ROOT / f"tests/saved/format-2/{name}.rows.{package(name).__name__}")
     notes = old.bootstrap(4, rng=0).summary().notes
