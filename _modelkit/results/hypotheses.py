@@ -175,12 +175,11 @@ def term_tests(
         if not combined:
             raise ValueError(f"No term holds {part!r}: use a part of {listing(terms)}.")
         wanted.append((part, combined))
-    asked = []
-    for term, names in wanted:
-        each = pd.DataFrame(np.eye(len(names)), columns=names)
-        asked.append((term, estimable_part(fit, each, np.zeros(len(names)), term)))
+    # One at a time, since each has a column for every parameter.
+    each = ((term, pd.DataFrame(np.eye(len(names)), columns=names)) for term, names in wanted)
+    asked = ((term, estimable_part(fit, own, np.zeros(len(own)), term)) for term, own in each)
     labels, rows, use_t = [], [], fit.use_t
-    for label, hypotheses in [*asked, *extra_constraints]:
+    for label, hypotheses in itertools.chain(asked, extra_constraints):
         test = joint_test(fit, hypotheses, scalar=scalar)
         is_f = test.distribution == "F"
         rank, df = (test.df_num, test.df_denom) if is_f else (test.df_denom, np.inf)

@@ -47,6 +47,7 @@ _OBJECTS = {library: module for library, (module, _) in _LIBRARIES.items()} | {
     for library, (module, names) in _LIBRARIES.items()
     for name in names.split()
 }
+_KNOWN_AS = {id(value): name for name, value in _OBJECTS.items()}
 _ATTRIBUTES = {*_METHODS.split(), *" ".join(names for _, names in _LIBRARIES.values()).split()}
 _BUILTINS = {"bool", "float", "int", "len", "list", "max", "min", "pow", "range", "str", "sum"}
 _NAMES = {*_BUILTINS, *OPERATORS, "_call", "_column"}
@@ -135,11 +136,10 @@ def count_entries(value: Any) -> int:
 def term_record(expression: Expression, is_savable: Callable[[Any], bool]) -> dict[str, Any]:
     """The caller's variables are saved as data, named as a known object, or left for `load`."""
     modules = {name: importlib.import_module(own) for name, own in expression.modules.items()}
-    known_as = {id(value): name for name, value in _OBJECTS.items()}
     constants, known, supplied = {}, {}, []
     for name, value in (expression.constants | modules).items():
-        if id(value) in known_as and not isinstance(value, float):
-            known[name] = known_as[id(value)]
+        if id(value) in _KNOWN_AS and not isinstance(value, float):
+            known[name] = _KNOWN_AS[id(value)]
         elif is_savable(value):
             constants[name] = value
         else:

@@ -61,8 +61,8 @@ def _by_one_integral(fits: list[MixedResults]) -> list[MixedResults]:
         fit.record.chose_its_rule for fit in mixed
     ):
         return fits
-    needed = {best_method(levels, None if rule == Rule() else rule) for levels, rule in rules}
-    method = PROPAGATION if PROPAGATION in needed else QUADRATURE
+    methods = {best_method(levels, None if rule == Rule() else rule) for levels, rule in rules}
+    method = PROPAGATION if PROPAGATION in methods else QUADRATURE
     stale = [f for f in mixed if f.model.rule.method != method or not f.record.chose_its_rule]
     return [fit.model.fit(Rule(method)) if fit in stale else fit for fit in fits]
 

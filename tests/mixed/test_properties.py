@@ -68,8 +68,9 @@ def fit(table, model, method=None, **options):
     return res
 
 
-def assert_same_fit(one, table, other, changed):
-    assert_allclose(other.llf, one.llf, atol=1e-4)
+def assert_same_fit(one, table, other, changed, unit=1.0):
+    """A restricted likelihood falls by the log of the `unit` that a fixed column is scaled by."""
+    assert_allclose(other.llf + one.model.reml * np.log(unit), one.llf, atol=1e-4)
     for which in ("mean", "marginal"):
         found, expected = other.predict(changed, which), one.predict(table, which)
         assert_allclose(found, expected, rtol=1e-3, atol=1e-4)
@@ -90,7 +91,7 @@ def test_row_order_and_group_labels_do_not_matter(table, model, seed):
 def test_the_units_and_origin_of_a_predictor_do_not_matter(table, model, unit, origin):
     changed = table.assign(x=unit * (table.x + origin))
     one, other = fit(table, model), fit(changed, model)
-    assert_same_fit(one, table, other, changed)
+    assert_same_fit(one, table, other, changed, unit)
     assert_allclose(unit * other.bse["x"], one.bse["x"], rtol=2e-3)
 
 
