@@ -106,13 +106,14 @@ def check_ph(fitted: FittedCure) -> pd.DataFrame:
             f"There is no finite estimate of {', '.join(infinite)}, so there is no hazard ratio "
             "to check. Merge levels, or drop terms."
         )
-    problem, fit, profile = fitted.problem, fitted.on_rows, fitted.estimates.sensitivity
-    others = [cast(CureFit, profile.summit)] if profile is not None and profile.is_profile else []
-    if not isinstance(fit.latency, Cox):
+    latency, profile = fitted.estimates.parts.latency, fitted.estimates.sensitivity
+    if not isinstance(latency, Cox):
         raise ValueError("check_ph() tests a Cox latency. Fit the same terms in cox(...).")
-    used = np.flatnonzero((fit.latency.params != 0) | (problem.latency.sparsity is None))
+    used = np.flatnonzero((latency.params != 0) | (fitted.spec.latency.sparsity is None))
     if not len(used):
         raise ValueError("The latency has no covariates, so there is no hazard ratio to check.")
+    problem, fit = fitted.problem, fitted.on_rows
+    others = [cast(CureFit, profile.summit)] if profile is not None and profile.is_profile else []
     with np.errstate(over="ignore"):
         found = [drift_score(list(_strata(problem, one, used))) for one in (fit, *others)]
     if not (drifts := [drift for drift in found if drift is not None]):

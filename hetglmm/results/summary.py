@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import pandas as pd
-
 from _modelkit.mixed.integrals import PROPAGATION, QUADRATURE
 from _modelkit.results.coefficients import summary_frame
 from _modelkit.results.summary import Report, section
@@ -21,7 +19,8 @@ def summarise(fit: MixedFit, alpha: float) -> Report:
     """That of a penalized fit has the selected effects only."""
     family, resampling = fit.spec.family, fit.estimates.resampling
     if isinstance(fit, PenalizedFit):
-        kind, facts, hidden = "Penalized generalized linear", _penalized_facts(fit), _weakest(fit)
+        kind, facts = "Penalized generalized linear", _penalized_facts(fit)
+        hidden = fit.estimates.by_strength[:-_MOST_SHOWN] if fit.is_diffuse else []
     else:
         kind = "Linear" if family.is_linear else "Generalized linear"
         facts, hidden = _unpenalized_facts(fit), []
@@ -34,21 +33,10 @@ def summarise(fit: MixedFit, alpha: float) -> Report:
         *random_sections(fit, alpha, hidden),
     ]
     cut = f"The {_MOST_SHOWN} strongest are shown. fe_params and table() have them all."
-    is_cut = isinstance(fit, PenalizedFit) and _is_long(fit)
     title = f"{kind} mixed model" if fit.spec.groupings else f"{kind} model"
-    return Report(title, fit.spec.formula, facts, sections, summary_notes(fit, [cut] * is_cut))
-
-
-def _is_long(fit: PenalizedFit) -> bool:
-    return fit.is_diffuse and len(fit.estimates.selected) > _MOST_SHOWN
-
-
-def _weakest(fit: PenalizedFit) -> list[str]:
-    """The penalized effects for which a diffuse fit's summary has no room."""
-    if not _is_long(fit):
-        return []
-    sizes = pd.Series(fit.estimates.strengths, fit.estimates.selected)
-    return list(sizes.drop(fit.free_columns, errors="ignore").sort_values().index[:-_MOST_SHOWN])
+    return Report(
+        title, fit.spec.formula, facts, sections, summary_notes(fit, [cut] * bool(hidden))
+    )
 
 
 def _unpenalized_facts(fit: MixedFit) -> dict[str, Any]:
@@ -112,7 +100,7 @@ def _tuning(fit: PenalizedFit) -> str:
     name += ", MCECM" * (settings["method"] == "mcecm")
     tuner = settings["criterion"].upper()
     if fit.is_diffuse:
-        tuner = "held-out rows" if fit.spec.screens else "marginal likelihood"
+        tuner = "held-out rows" if fit.estimates.tuned_on_held_out else "marginal likelihood"
     return f"{name}, tuned by {tuner}" if settings["lam"] is None else name
 
 

@@ -1,5 +1,6 @@
 """A mixed model's file of format 1 or 2, as a document of the current format."""
 
+import itertools
 import math
 import re
 from typing import Any, cast
@@ -194,6 +195,10 @@ def _selector(old: Record) -> Selector:
 def _penalized(old: Record, shared: Record) -> PenalizedEstimates:
     facts, lam = printed_facts(old), (old["lam"][0], old["lam"][1])
     printed = {line[0] for line in old["summaries"][0]["tables"][1]["cells"]}
+    fixed = _columns(old["model"]["fixed"])
+    free = {c.name for c in itertools.compress(fixed, _selector(old).is_unpenalized(fixed))}
+    penalized = [name for name in old["selected"] if name not in free]
+    hidden = [name for name in penalized if name not in printed]
     rivals = re.search(r"better than the (\d+) that MCP", " ".join(shared["recovered_notes"]))
     same = ("ebic", "icq", "path", "sds", "rank_limit", "selected", "selected_random")
     return PenalizedEstimates(
@@ -209,7 +214,8 @@ def _penalized(old: Record, shared: Record) -> PenalizedEstimates:
         lam=lam,
         n_factors=old["rank"],
         n_candidates=int(facts["Selected"].split()[2].replace(",", "")),
-        strengths=np.array([name in printed for name in old["selected"]], dtype=float),
+        by_strength=hidden and hidden + [n for n in penalized if n in printed],
+        tuned_on_held_out="held-out" in facts["Method"],
         has_random_intercept=bool(old["model"]["random_intercepts"]),
         judged_signal="Signal" in facts,
         n_rival_pairs=int(rivals[1]) if rivals else 0,

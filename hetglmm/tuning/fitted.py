@@ -43,7 +43,8 @@ class PenalizedEstimates(MixedEstimates):
     n_candidates: int
     selected: list[str]
     selected_random: list[str]
-    strengths: Floats  # the size of each of `selected`, for a column of unit spread
+    by_strength: list[str]  # the penalized among `selected`, weakest first for their spread
+    tuned_on_held_out: bool  # for a diffuse fit; if not, by the marginal likelihood
     has_random_intercept: bool
     judged_signal: bool  # whether the data chose between a sparse and a diffuse fit
     n_rival_pairs: int  # that MCP selects, where a vote won
@@ -80,6 +81,7 @@ class PenalizedFit(MixedFit):
         modes = point.modes @ point.loadings.T
         effects = Effects(point.beta, point.loadings, modes, point.extras(spec.family))
         kept = np.flatnonzero((point.beta != 0) & (np.arange(len(point.beta)) != problem.intercept))
+        weakest = kept[np.argsort(np.abs(point.beta[kept] * problem.scales[kept]))]
         varying = (point.sds != 0) & problem.penalized_random
         has_random_intercept, n_rival_pairs = bool(problem.random_intercept >= 0), 0
         if path.verdict and path.penalty == "vote":
@@ -116,7 +118,8 @@ class PenalizedFit(MixedFit):
             n_candidates=len(point.beta) - bool(problem.intercept >= 0),
             selected=[spec.fixed_names[j] for j in kept],
             selected_random=list(itertools.compress(spec.random_names, varying)),
-            strengths=np.abs(point.beta[kept] * problem.scales[kept]),
+            by_strength=[spec.fixed_names[j] for j in weakest if problem.penalized[j]],
+            tuned_on_held_out=spec.screens,
             has_random_intercept=has_random_intercept,
             judged_signal=path.verdict is not None,
             n_rival_pairs=n_rival_pairs,

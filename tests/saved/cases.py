@@ -118,6 +118,7 @@ MIXED = {
         "I(size + 2 * cos(site) > 3) ~ ns(age, 2) + scale(x) + I(2 * x) + (1 | study) + (1 | site)"
     ),
     "glm": lambda: glmm("dose ~ x", family="gamma", link="log"),
+    "glmm_beta": lambda: glmm("I(1 / (1 + exp(-size / 3))) ~ x + (1 | study)", family="beta"),
     "glmm_arrays": _mixed_arrays,
     "glmm_bootstrap": lambda: fitted("glmm").bootstrap(6, rng=0),
     "penalized_pairs": lambda: penalized("basal ~ tsp(genes, top=3) + (tsp | study)"),
@@ -144,6 +145,7 @@ CURE = {
     "cloglog_weibull": lambda: cure("Surv(t, d) ~ cloglog(x) | weibull(w)"),
     "logit_aft": lambda: cure("Surv(t, d) ~ x | aft(w)"),
     "logit_lasso": lambda: cure("Surv(t, d) ~ logit(x, w, age, penalty='lasso') | cox(w)"),
+    "logit_redundant": lambda: cure("Surv(t, d) ~ x + I(2 * x) | w + I(w + 1)"),
     "cure_arrays": _cure_arrays,
     "tree": lambda: cure("Surv(t, d) ~ tree(x, age, stage) | cox(w)"),
     "tree_hard": lambda: cure("Surv(t, d) ~ tree(x, stage, splits='hard') | lognormal(w)"),
