@@ -2,8 +2,6 @@
 
 from typing import Any, ClassVar
 
-import numpy as np
-
 from _modelkit.numerics.compiled import Floats
 from _modelkit.survival.followup import FollowUp
 from curetree.design import learners as learned
@@ -19,7 +17,6 @@ from curetree.incidence.tree.rules import Tree, describe
 from curetree.incidence.tree.search import TreeSettings, fit_tree
 from curetree.likelihood.em import Estimate, maximize
 from curetree.likelihood.parts import CureFit, Incidence, Latency
-from curetree.likelihood.scaling import Scaling
 
 
 class LogitMethod(IncidenceMethod):
@@ -33,11 +30,6 @@ class LogitMethod(IncidenceMethod):
         self.columns, self.sparsity = read_penalty(columns, "incidence", **penalty)
         if not self.columns.names:
             raise ValueError("The incidence has no terms. For a single cure rate, write 1.")
-        intercept = self.columns.has_intercept
-        self.scaling = Scaling.learn(self.columns.matrix, intercept=intercept, centred=intercept)
-
-    def prepare(self, matrix: Floats) -> Floats:
-        return self.scaling.apply(matrix)
 
     def fit(
         self, rows: FollowUp, z: Floats, latency: Latency, resampled: bool, seed: int = 0
@@ -46,9 +38,6 @@ class LogitMethod(IncidenceMethod):
 
     def distant_start(self, rows: FollowUp, z: Floats, latency: Latency) -> CureFit:
         return start_regression(rows, z, latency, self.link, few_cured=True)
-
-    def report(self, incidence: Incidence, rows: FollowUp) -> tuple[list[str], Floats, None]:
-        return self.columns.names, self.scaling.to_data_units, None
 
 
 class ProbitMethod(LogitMethod):
@@ -92,14 +81,12 @@ class TreeMethod(IncidenceMethod):
             return fit_cart(rows, z, self.variables, latency, self.cart_leaves, seed)
         return fit_tree(rows, z, self.variables, latency, self.tree_settings, resampled)
 
-    def report(self, incidence: Incidence, rows: FollowUp) -> tuple[list[str], Floats, Tree]:
+    def tree(self, incidence: Incidence, rows: FollowUp) -> Tree:
         z = self.columns.matrix[rows.source]
         if isinstance(incidence, Learned):
-            tree = describe(typical_tree(incidence, rows, z), rows, z, self.variables, incidence)
-        else:
-            assert isinstance(incidence, SoftTree)
-            tree = describe(incidence, rows, z, self.variables)
-        return list(tree.param_names), np.eye(len(tree.param_names)), tree
+            return describe(typical_tree(incidence, rows, z), rows, z, self.variables, incidence)
+        assert isinstance(incidence, SoftTree)
+        return describe(incidence, rows, z, self.variables)
 
 
 # Bare terms in a formula mean the first.

@@ -4,8 +4,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
-import numpy as np
-
 from _modelkit.arguments import check_choice
 from _modelkit.design.matrix import INTERCEPT
 from _modelkit.numerics.compiled import Floats
@@ -21,24 +19,20 @@ from curetree.latency.distribution import Distribution
 from curetree.latency.parametric import start_parametric
 from curetree.likelihood.em import Estimate
 from curetree.likelihood.parts import Latency
-from curetree.likelihood.scaling import Scaling
 from curetree.likelihood.sparsity import Sparsity
 
 _MOST_TIED = 0.025  # of the pairs of events, as with two arms and 20 distinct times
-_HAZARDS = "Latency: hazard among the uncured (a ratio over 1 means earlier events)"
-_TIMES = "Latency: time to the event among the uncured (a ratio over 1 means LATER events)"
 
 FitBeside = Callable[[Latency], Estimate]
 
 
 class LatencyMethod(ABC):
-    """How one kind of latency is fitted and reported. `x` is always the result of `prepare`."""
+    """How one kind of latency is fitted. `x` is always on the solver's scale."""
 
     settings: ClassVar[tuple[str, ...]] = ()  # the keywords that it takes in a formula
     default_tail: ClassVar[str] = "auto"
     title: str
-    heading = _HAZARDS
-    ratio = "hazard ratio"  # what the exponential of a coefficient is
+    accelerated = False  # whether its effects are on times, and not on hazards
     not_ratios: tuple[str, ...] = ()  # the parameters that describe the baseline
     has_likelihood = True  # if not, errors come from the bootstrap alone
     logs_time = True
@@ -46,21 +40,6 @@ class LatencyMethod(ABC):
 
     def __init__(self, columns: Columns, tail: str) -> None:
         self.columns, self.tail = columns, tail
-        self.scaling = Scaling.learn(columns.matrix, intercept=False, centred=True)
-
-    @property
-    def names(self) -> list[str]:
-        """Of the parameters."""
-        return self.columns.names
-
-    @property
-    def to_data_units(self) -> Floats:
-        """The matrix that takes the solver's parameters to the reported ones."""
-        return self.scaling.to_data_units
-
-    def prepare(self, matrix: Floats) -> Floats:
-        """The solver's version of rows of `columns.coded`."""
-        return self.scaling.apply(matrix)
 
     def check(self, latency: Latency) -> None:  # noqa: B027
         """Refuse an estimate that is an artefact of the method."""
@@ -89,11 +68,6 @@ class CoxMethod(LatencyMethod):
         if strata := columns.strata:
             self.title += f", {len(strata.labels)} strata"
 
-    def prepare(self, matrix: Floats) -> Floats:
-        if self.columns.strata is None:
-            return super().prepare(matrix)
-        return np.column_stack((super().prepare(matrix[:, :-1]), matrix[:, -1]))
-
     def start(self, rows: FollowUp, x: Floats, tail: Tail) -> Latency:
         if self.ties == "efron":
             events, remedy = float(rows.weight @ rows.event), "Use ties='breslow'."
@@ -106,7 +80,7 @@ class AftMethod(LatencyMethod):
     """Accelerated failure times among the uncured, with errors of any law."""
 
     title = "accelerated failure time, Gehan ranks"
-    heading, ratio = _TIMES, "time ratio"
+    accelerated = True
     has_likelihood = False
 
     def __init__(self, columns: Columns, tail: str) -> None:
@@ -135,7 +109,10 @@ class ParametricMethod(LatencyMethod):
     """A named distribution for the event times of the uncured, which has its own tail."""
 
     def __init__(self, columns: Columns, tail: str, distribution: Distribution) -> None:
-        self.describe(distribution)
+        self.distribution, self.not_ratios = distribution, (INTERCEPT, *distribution.ancillary)
+        self.accelerated = not distribution.proportional
+        effects = "accelerated time" if self.accelerated else "proportional hazards"
+        self.title = f"{distribution.title}, {effects}"
         if tail != "parametric":
             raise ValueError(
                 f"A parametric latency has a tail of its own, so it cannot take tail={tail!r}. "
@@ -144,28 +121,6 @@ class ParametricMethod(LatencyMethod):
         if clash := set(columns.names) & set(self.not_ratios):
             raise ValueError(f"A column named {clash.pop()!r} clashes with a parameter. Rename it.")
         super().__init__(columns.independent("latency", beside_constant=True), tail)
-
-    def describe(self, distribution: Distribution) -> None:
-        """Take the words for reports from `distribution`."""
-        self.distribution, self.not_ratios = distribution, (INTERCEPT, *distribution.ancillary)
-        self.title = f"{distribution.title}, proportional hazards"
-        if not distribution.proportional:
-            self.title = f"{distribution.title}, accelerated time"
-            self.heading, self.ratio = _TIMES, "time ratio"
-
-    @property
-    def names(self) -> list[str]:
-        return [INTERCEPT, *self.columns.names, *self.distribution.ancillary]
-
-    @property
-    def to_data_units(self) -> Floats:
-        units, slopes = np.eye(len(self.names)), slice(1, 1 + len(self.columns.names))
-        units[slopes, slopes] = self.scaling.to_data_units
-        units[0, slopes] = -self.scaling.centre / self.scaling.spread
-        return units
-
-    def prepare(self, matrix: Floats) -> Floats:
-        return np.column_stack((np.ones(len(matrix)), super().prepare(matrix)))
 
     def start(self, rows: FollowUp, x: Floats, tail: Tail) -> Latency:
         return start_parametric(rows, x, self.distribution)

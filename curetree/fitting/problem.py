@@ -1,7 +1,7 @@
 """A model as matrices: where every fit and every resample starts."""
 
-from collections.abc import Callable
-from typing import NamedTuple, Self
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -10,25 +10,36 @@ from _modelkit.numerics.compiled import Floats
 from _modelkit.numerics.interrupts import plain_interrupts
 from _modelkit.survival.followup import FollowUp, sort_rows
 from _modelkit.survival.tail import ZERO, Tail
-from curetree.design.latencies import LatencyMethod
+from curetree.design.incidences import INCIDENCES
+from curetree.design.latencies import LATENCIES, LatencyMethod
 from curetree.design.learners import linear_fit
 from curetree.design.method import IncidenceMethod
 from curetree.design.outcome import Outcome, refuse_instant_events, with_ties
+from curetree.design.sample import Sample
+from curetree.design.specification import PartDesign, Specification
 from curetree.design.tails import tail_of
 from curetree.fitting.cure_profile import ITERATIONS, TOLERANCE, Ridge
 from curetree.fitting.path import Sparsities, follow_path
 from curetree.fitting.working import Working, with_efron_ties
 from curetree.incidence.learned import with_verdict_of
-from curetree.incidence.tree.rules import Tree
 from curetree.latency.extrapolation import extrapolate, fading, is_decisive
 from curetree.likelihood.em import Estimate, are_apart, maximize
 from curetree.likelihood.parts import Latency
 from curetree.likelihood.uncertainty import invert_information
 
 
-class Problem(NamedTuple):
-    """`z` and `x` are on the solver's scale, in the order of `frame`."""
+class Choice(NamedTuple):
+    """One part's kind, with its keywords."""
 
+    kind: str
+    settings: Mapping[str, Any]
+
+
+class Problem(NamedTuple):
+    """A specification with its rows. `z` and `x` are on the solver's scale, in `frame`'s order."""
+
+    spec: Specification
+    choices: tuple[Choice, Choice]
     frame: Frame
     outcome: Outcome
     rows: FollowUp
@@ -36,28 +47,45 @@ class Problem(NamedTuple):
     latency: LatencyMethod
     z: Floats
     x: Floats
-    event_times: Floats  # distinct and in order
 
     @classmethod
     def of(
-        cls, frame: Frame, outcome: Outcome, incidence: IncidenceMethod, latency: LatencyMethod
+        cls,
+        sample: Sample,
+        choices: tuple[Choice, Choice],
+        tail: str | None,
+        formula: str | None = None,
+        spec: Specification | None = None,
     ) -> Self:
+        """A saved fit gives its `spec`, since its coefficients belong to the scales in that."""
+        (frame, outcome, *columns), (first, second) = sample, choices
+        tail = LATENCIES[second.kind].default_tail if tail is None else tail
+        incidence = INCIDENCES[first.kind](columns[0], **first.settings)
+        latency = LATENCIES[second.kind](columns[1], tail, **second.settings)
         if latency.logs_time:
             refuse_instant_events(outcome, frame.index)
         else:
             outcome = with_ties(outcome, frame.index)
-        if strata := latency.columns.strata:
-            outcome = outcome._replace(notes=[*outcome.notes, *strata.notes(outcome.event)])
         rows = sort_rows(outcome.time, outcome.event, frame.freq_weights, outcome.entry)
-        z, x = incidence.prepare(incidence.columns.matrix), latency.prepare(latency.columns.coded)
-        event_times = np.unique(rows.time[rows.event > 0])
-        problem = cls(frame, outcome, rows, incidence, latency, z, x, event_times)
-        if not latency.has_likelihood and (rows.entry is not None or any(problem.sparsities)):
+        strata = latency.columns.strata
+        spec = spec or Specification(
+            formula,
+            [outcome.time_name, outcome.event_name],
+            PartDesign.of_incidence(first.kind, incidence),
+            PartDesign.of_latency(second.kind, latency),
+            tail,
+            np.unique(rows.time[rows.event > 0]),
+            frame.n_incomplete,
+            [*outcome.notes, *(strata.notes(outcome.event) if strata else [])],
+        )
+        if not latency.has_likelihood and (rows.entry is not None or incidence.sparsity):
             raise ValueError(
                 "aft() has no likelihood, so it takes neither delayed entry nor a penalized "
                 "incidence. Use cox(), weibull(), lognormal() or loglogistic()."
             )
-        return problem
+        z = spec.incidence.prepare(incidence.columns.matrix)
+        x = spec.latency.prepare(latency.columns.coded)
+        return cls(spec, choices, frame, outcome, rows, incidence, latency, z, x)
 
     @property
     def sparsities(self) -> Sparsities:
@@ -132,12 +160,3 @@ class Problem(NamedTuple):
             and not invert_information(second).flat.size
         )
         return second._replace(rival=first.fit) if wins else first._replace(rival=second.fit)
-
-
-class Solution(NamedTuple):
-    """An estimate, and what is needed to report it."""
-
-    estimate: Estimate
-    names: list[str]
-    to_data_units: Floats  # takes the solver's parameters to the reported ones
-    tree: Tree | None
