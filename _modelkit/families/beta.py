@@ -102,6 +102,7 @@ class Beta(Family):
     terms: ClassVar = {"logit": _logit}
     side_terms: ClassVar = {"logit": _in_log_phi}
     extras = (Extra("phi", reported=LOG),)
+    mean_range = 0.0, 1.0
     refusal = (
         "A beta response lies strictly between 0 and 1, but {name} has {values} in rows {rows}. "
         "Divide percentages by 100. If it is successes out of trials, write cbind(successes, "

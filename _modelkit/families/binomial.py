@@ -95,6 +95,7 @@ class Binomial(Family):
         "ratios, divide the marginal predictions of a logit model; for a rare outcome, cloglog is "
         "nearly the log."
     }
+    mean_range = 0.0, 1.0
     is_discrete = is_binomial = True
 
     def variance(self, mean: Floats, extras: Extras) -> Floats:

@@ -56,6 +56,7 @@ class Family:
     extras: ClassVar[tuple[Extra, ...]] = ()
     refusal: ClassVar[str] = ""
     refused_links: ClassVar[Mapping[str, str]] = {}  # with the reason
+    mean_range: ClassVar[tuple[float, float]] = -math.inf, math.inf
     is_discrete: ClassVar[bool] = False
     is_binomial: ClassVar[bool] = False
 
@@ -125,6 +126,10 @@ class Family:
         """The link."""
         with np.errstate(divide="ignore"):
             return LINKS[self.link].linear(np.asarray(mean, dtype=float))
+
+    def inside(self, mean: ArrayLike, margin: float) -> Floats:
+        """Means kept `margin` away from the ends of their range."""
+        return np.clip(mean, self.mean_range[0] + margin, self.mean_range[1] - margin)
 
     def marginal_mean(self, eta: ArrayLike, sd: ArrayLike) -> Floats:
         """The mean response when the linear predictor is normal, with mean `eta` and SD `sd`."""

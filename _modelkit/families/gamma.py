@@ -34,6 +34,7 @@ class Gamma(Family):
     name = "gamma"
     terms: ClassVar = {"inverse": _inverse, "log": _log}  # the default is R's and statsmodels'
     extras = (SIGMA,)
+    mean_range = 0.0, math.inf
     refusal = (
         "A gamma response must be positive, but {name} has {values} in rows {rows}. Model zeros "
         "apart, or use family='gaussian', link='log'."

@@ -31,6 +31,7 @@ class Poisson(Family):
         "rates, model the count with offset(log(exposure)); for proportions, write "
         "cbind(successes, failures)."
     )
+    mean_range = 0.0, math.inf
     is_discrete = True
 
     def variance(self, mean: Floats, extras: Extras) -> Floats:

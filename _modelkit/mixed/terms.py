@@ -64,6 +64,11 @@ def row_terms(data: GroupedData, eta: Floats, precision: float = 1.0) -> tuple[f
     return _all_terms(data, precision, floats(eta), terms), terms
 
 
+def working_weights(data: GroupedData, eta: Floats, dispersion: float) -> Floats:
+    """Each row's w."""
+    return row_terms(data, eta, 1.0 / dispersion)[1][1]
+
+
 def side_terms(data: GroupedData, eta: Floats, precision: float, side: int) -> Floats:
     """The `SideTerms` of all rows, in one side predictor."""
     terms = np.empty((7, len(eta)))

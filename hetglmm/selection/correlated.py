@@ -8,11 +8,11 @@ import numpy as np
 
 from _modelkit.numerics.compiled import Floats, floats
 from hetglmm.selection import criteria, grid
-from hetglmm.selection.loadings import Rows, by_rows, held_finite
-from hetglmm.selection.objective import Fit, Objective, Settled, State
-from hetglmm.selection.path import approach, describe, trace_row
+from hetglmm.selection.loadings import Rows
+from hetglmm.selection.objective import Fit, State
+from hetglmm.selection.path import approach, trace_row
 from hetglmm.selection.points import PathPoint, SelectionPath
-from hetglmm.selection.problem import Problem, original_loadings
+from hetglmm.selection.problem import Problem
 from hetglmm.selection.ridge import ridge_path
 from hetglmm.selection.row_moves import CorrelatedDescent
 
@@ -27,11 +27,6 @@ _COMPARED = ("ebic", "bic", "bich")
 
 class CorrelatedPath(SelectionPath):
     """A path whose points hold a `Loaded` state."""
-
-    def icq(self, points: Sequence[PathPoint]) -> Floats:
-        distinct = {id(point.state): point for point in points}
-        values = {key: self._icq(point) for key, point in distinct.items()}
-        return np.array([values[id(point.state)] for point in points])
 
     def _icq(self, point: PathPoint) -> float:
         reference, posterior = self._reference
@@ -66,7 +61,7 @@ def _padded(problem: Problem, point: PathPoint, rank: int) -> Floats:
 
 def _as_independent(problem: Problem, state: State, columns: Floats) -> tuple[Problem, State]:
     """The same model, with `columns` as independent effects of unit variance."""
-    params = np.concatenate([state.coefficients, np.ones(len(columns)), state.log_sigma])
+    params = state.params_with(np.ones(len(columns)))
     data = problem.data._replace(Zt=floats(columns))
     return problem._replace(data=data), State(state.fixed, np.arange(len(columns)), params)
 
@@ -79,7 +74,7 @@ def correlated_path(problem: Problem, lam: tuple[float, float] | None, cov: str)
     pair = lam or (_ridge_lambdas(problem) if is_ridge else None)
     searches: list[_Search] = []
     for rank in ranks:
-        search = _Search(CorrelatedDescent(problem, rank), rank if cov == "factor" else 0)
+        search = _Search(CorrelatedDescent(problem, rank))
         if pair is None:
             search.try_out(searches[-1] if searches else None)
         else:
@@ -89,7 +84,11 @@ def correlated_path(problem: Problem, lam: tuple[float, float] | None, cov: str)
             break
     for search in _winners(searches) if pair is None else ():
         search.complete()
-    points = tuple(point for search in searches for point in search.points)
+    points = tuple(
+        point._replace(factors=rank if cov == "factor" else 0)
+        for rank, search in zip(ranks, searches, strict=False)
+        for point in search.points
+    )
     return CorrelatedPath(problem, points, tuned=lam is None)
 
 
@@ -104,8 +103,8 @@ def _ridge_lambdas(problem: Problem) -> tuple[float, float]:
 class _Search:
     """The rows of the grid traced so far under one limit on the rank."""
 
-    def __init__(self, descent: CorrelatedDescent, factors: int) -> None:
-        self.descent, self.factors = descent, factors
+    def __init__(self, descent: CorrelatedDescent) -> None:
+        self.descent = descent
         self.rows: dict[float, list[PathPoint]] = {}
 
     @property
@@ -114,7 +113,7 @@ class _Search:
 
     def fit_at(self, lam: tuple[float, float], unit: float) -> None:
         """Fit one point, whose λ times `unit` is in the units of the response."""
-        point = approach(self.descent, (lam[0] * unit, lam[1] * unit), self._describe)
+        point = approach(self.descent, (lam[0] * unit, lam[1] * unit))
         self.rows[lam[1]] = [point._replace(lam=lam)]
 
     def try_out(self, previous: "_Search | None") -> None:
@@ -126,9 +125,7 @@ class _Search:
             self.lambdas.append(following)
         start, largest = previous.best if previous else (self.null, self.largest)
         lam = self.lambdas[: _TRIAL_ROW + 1][-1]
-        self.rows[lam], fit = trace_row(
-            self.descent, start, largest, lam, self._describe, _TRIAL_PATIENCE
-        )
+        self.rows[lam], fit = trace_row(self.descent, start, largest, lam, _TRIAL_PATIENCE)
         at = min(self.rows[lam], key=lambda point: point.ebic).lam[0]
         self.best: tuple[Fit, float] = fit, at / self.descent.problem.unit
 
@@ -140,32 +137,9 @@ class _Search:
             toll = grid.slope_toll(self.descent, self.null, lam)
             if lam < min(self.rows) and toll < rank * log_k / 4:
                 break
-            start = self.descent, self.null, self.largest
-            row = trace_row(*start, lam, self._describe, _PATIENCE)[0]
+            row = trace_row(self.descent, self.null, self.largest, lam, _PATIENCE)[0]
             trial = self.rows.get(lam, row)
             self.rows[lam] = row if _lowest(row, "ebic") <= _lowest(trial, "ebic") + 1e-6 else trial
-
-    def _describe(
-        self, objective: Objective, settled: Settled, lam: tuple[float, float]
-    ) -> PathPoint:
-        return describe_correlated(objective, settled, lam, self.factors)
-
-
-def describe_correlated(
-    objective: Objective, settled: Settled, lam: tuple[float, float], factors: int
-) -> PathPoint:
-    """The point of a fit with correlated effects."""
-    problem, fit = objective.problem, settled.fit
-    rows, separated = Rows.of(fit.state, fit.modes), held_finite(objective, fit)
-    point = describe(objective, settled._replace(fit=by_rows(fit)), lam, separated)
-    return point._replace(
-        loadings=original_loadings(problem, rows.effects, np.ones(len(rows.sds))) @ rows.gamma,
-        modes=fit.modes,
-        n_params=fit.state.params.size,
-        **criteria.likelihood_criteria(problem, fit.state, point.loglik)._asdict(),
-        state=fit.state,
-        factors=factors,
-    )
 
 
 def _lowest(points: Sequence[PathPoint], criterion: str) -> float:

@@ -5,10 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from _modelkit.mixed.terms import row_terms
+from _modelkit.mixed.terms import row_terms, working_weights
 from _modelkit.numerics.compiled import Floats, Ints, floats
 from hetglmm.selection.luck import luck
-from hetglmm.selection.moves import working_weights
 from hetglmm.selection.objective import State, evaluate
 from hetglmm.selection.problem import Problem
 
@@ -16,15 +15,8 @@ CRITERIA = ("ebic", "icq", "bic", "bich")
 _NODES, _NODE_WEIGHTS = np.polynomial.hermite_e.hermegauss(20)
 
 
-class Criteria(NamedTuple):
-    """The criteria that need only the log-likelihood and counts."""
-
-    ebic: float
-    bic: float
-    bich: float
-
-
-def likelihood_criteria(problem: Problem, state: State, loglik: float) -> Criteria:
+def likelihood_criteria(problem: Problem, state: State, loglik: float) -> tuple[float, ...]:
+    """EBIC, BIC and BICh, which need only the log-likelihood and counts."""
     log_n, log_k = math.log(problem.data.nobs), math.log(problem.n_groups)
     n_random, selected = state.random.size, state.fixed[problem.penalized[state.fixed]]
     without_random = -2.0 * loglik + log_n * (state.params.size - n_random)
@@ -33,7 +25,7 @@ def likelihood_criteria(problem: Problem, state: State, loglik: float) -> Criter
     search = float(np.maximum(_excess_of_luck(problem, searched), np.log(searched)).sum())
     screening = screening_charge(problem, state.fixed)
     bic = without_random + log_n * n_random
-    return Criteria(bich + search, bic + screening, bich + screening)
+    return bich + search, bic + screening, bich + screening
 
 
 def screening_charge(problem: Problem, fixed: Ints) -> float:
@@ -57,13 +49,14 @@ class Posterior(NamedTuple):
 def posterior(problem: Problem, reference: State, effects: Ints) -> Posterior:
     """The posterior under `reference`, whose random effects must be among `effects`."""
     data, fit = problem.data, evaluate(problem, reference)
-    groups, n_groups = _groups(problem), len(fit.modes)
+    groups, n_groups = problem.groups, len(fit.modes)
     places = np.searchsorted(effects, reference.random)
     means = np.zeros((n_groups, effects.size))
     means[:, places] = fit.modes
     precision = np.tile(np.eye(effects.size), (n_groups, 1, 1))
-    loaded = data.Zt[reference.random] * reference.sds[:, None]
-    for t, weighted in zip(places, loaded * working_weights(problem, fit), strict=True):
+    loaded = reference.columns(problem)
+    weights = working_weights(data, fit.eta, reference.dispersion)
+    for t, weighted in zip(places, loaded * weights, strict=True):
         for u, column in zip(places, loaded, strict=True):
             precision[:, t, u] += np.bincount(groups, weighted * column, n_groups)
     return Posterior(effects, means, floats(np.linalg.inv(precision)))
@@ -75,9 +68,9 @@ def icq(problem: Problem, state: State, given: Posterior) -> float:
     Q is the complete-data log-likelihood at `state`, averaged over `given`. Each row's η is then
     normal, so one quadrature for each row does it.
     """
-    data, groups = problem.data, _groups(problem)
+    data, groups = problem.data, problem.groups
     places = np.searchsorted(given.effects, state.random)
-    loaded = data.Zt[state.random] * state.sds[:, None]
+    loaded = state.columns(problem)
     mean = data.offset + state.coefficients @ data.Xt[state.fixed]
     variance = np.zeros(mean.size)
     for t, column in zip(places, loaded, strict=True):
@@ -93,8 +86,3 @@ def icq(problem: Problem, state: State, given: Posterior) -> float:
     expected -= 0.5 * (excess + problem.n_groups * len(data.Zt) * (1.0 + math.log(2.0 * math.pi)))
     charge = math.log(data.nobs) * state.params.size + screening_charge(problem, state.fixed)
     return float(-2.0 * expected + charge)
-
-
-def _groups(problem: Problem) -> Ints:
-    sizes = np.diff(problem.data.starts)
-    return np.repeat(np.arange(sizes.size), sizes)

@@ -1,7 +1,9 @@
 """The search for a minimum at one pair of λ: Newton's method, with jumps between models."""
 
 import math
+from collections.abc import Callable, Iterator
 from itertools import islice
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -15,6 +17,8 @@ _ENTRANTS = 20
 # How many numbers the remembered fits may hold together.
 _MEMORY = 4_000_000
 
+Survey = TypeVar("Survey")
+
 
 class Descent:
     """Minimises objectives on one problem.
@@ -26,7 +30,7 @@ class Descent:
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
         self._fits: dict[tuple[bytes, bytes], Fit] = {}
-        self._profiles: dict[tuple[bytes, bytes], tuple[Fit, Profile]] = {}
+        self._surveys: dict[tuple[bytes, bytes], tuple[Fit, Any]] = {}
         self._capacity = max(4, _MEMORY // (2 * len(problem.data.y) + 40 * len(problem.design)))
 
     def null_fit(self) -> Fit:
@@ -71,41 +75,53 @@ class Descent:
         return best._replace(stationary=False)
 
     def profile(self, fit: Fit) -> Profile:
-        known = self._profiles.get(fit.state.support)
+        return self._surveyed(fit, profile)
+
+    def _surveyed(self, fit: Fit, survey: Callable[[Problem, Fit], Survey]) -> Survey:
+        known = self._surveys.get(fit.state.support)
         if known is None or known[0] is not fit:
-            known = self._profiles[fit.state.support] = fit, profile(self.problem, fit)
-            self._forget_oldest(self._profiles)
+            known = self._remember(self._surveys, fit, (fit, survey(self.problem, fit)))
         return known[1]
 
     def _settle(self, objective: Objective, start: Fit, rival: float = math.nan) -> Settled:
-        settled = objective.settle(start, rival)
-        self._fits[settled.fit.state.support] = settled.fit
-        self._forget_oldest(self._fits)
+        settled = self._newton(objective, start, rival)
+        self._remember(self._fits, settled.fit, settled.fit)
         return settled
 
-    def _forget_oldest(self, memory: dict) -> None:
+    def _newton(self, objective: Objective, start: Fit, rival: float) -> Settled:
+        return objective.settle(start, rival)
+
+    def _remember(self, memory: dict, fit: Fit, value: Any) -> Any:
+        memory[fit.state.support] = value
         if len(memory) > self._capacity:
             del memory[next(iter(memory))]
+        return value
 
     def _jump(self, objective: Objective, best: Settled, visited: set) -> Settled | None:
         """The first promising move that lowers the true objective."""
+        for trial, cost in self._trials(objective, best):
+            state = trial.fit.state
+            # The lasso's cost of a slope changes from move to move, so it could cycle.
+            circular = objective.convex and state.support in visited
+            cost *= len(set(state.random.tolist())) != len(set(best.fit.state.random.tolist()))
+            if trial.value + cost < best.value - 1e-7 / best.fit.strength and not circular:
+                return trial
+        return None
+
+    def _trials(self, objective: Objective, best: Settled) -> Iterator[tuple[Settled, float]]:
+        """Where each promising move leads, and what counts against it."""
         fit, profiled = best.fit, self.profile(best.fit)
         for move in islice(promising_moves(objective, fit, profiled), _MOVES_TRIED):
             state, modes = after_move(self.problem, fit, profiled, move)
-            is_new = state.support != fit.state.support
-            start = self._fits.get(state.support) if is_new else None
-            start = start or evaluate(
+            start = self._known(state, fit) or evaluate(
                 self.problem, state, modes, information_after(fit, profiled, move, state)
             )
-            if not math.isfinite(start.loglik):
-                continue
-            trial = self._settle(objective, start, best.value - move.cost)
-            # The lasso's cost of a slope changes from move to move, so it could cycle.
-            circular = objective.convex and trial.fit.state.support in visited
-            cost = move.cost * (trial.fit.state.random.size != fit.state.random.size)
-            if trial.value + cost < best.value - 1e-7 / fit.strength and not circular:
-                return trial
-        return None
+            if math.isfinite(start.loglik):
+                yield self._settle(objective, start, best.value - move.cost), move.cost
+
+    def _known(self, state: State, present: Fit) -> Fit | None:
+        """The last fit of another model than the present one."""
+        return self._fits.get(state.support) if state.support != present.state.support else None
 
     def _entrants(self, objective: Objective, fit: Fit) -> Ints:
         """The columns at zero whose score exceeds the penalty's slope by most."""

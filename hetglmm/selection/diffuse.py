@@ -11,11 +11,12 @@ from collections.abc import Callable
 import numpy as np
 from scipy import linalg
 
+from _modelkit.mixed.terms import working_weights
 from _modelkit.numerics.compiled import Floats, floats
 from hetglmm.selection.doubts import dispersion
 from hetglmm.selection.kernels import working_model
 from hetglmm.selection.luck import LEVEL
-from hetglmm.selection.moves import candidates, working_weights
+from hetglmm.selection.moves import candidates
 from hetglmm.selection.objective import Fit, evaluate
 from hetglmm.selection.points import PathPoint, SelectionPath, Verdict
 from hetglmm.selection.problem import Problem
@@ -32,7 +33,8 @@ def decide(sparse: SelectionPath, ridge_problem: Callable[[], Problem]) -> Selec
     """The `sparse` path or the ridge fit, with the verdict between them."""
     problem, chosen = sparse.problem, sparse.best("ebic")
     fit = evaluate(problem, chosen.state, chosen.modes)
-    weights, kept = working_weights(problem, fit), _count(problem, chosen)
+    weights = working_weights(problem.data, fit.eta, fit.state.dispersion)
+    kept = _count(problem, chosen)
     # A long list, of over √p variables, may hold lucky ones that hide what it leaves.
     is_short = kept <= max(_SHORT, math.sqrt(problem.n_candidates))
     if is_short and _signal_left(problem, fit, weights, sparse.dispersion) <= _NEGLIGIBLE:
@@ -88,7 +90,7 @@ def _sparse_evidence(problem: Problem, point: PathPoint, information: float) -> 
 def _stand_ins(problem: Problem, fit: Fit) -> float:
     """By what log factor the models with another variable in the place of one add to `fit`'s."""
     fixed, random, _ = state = fit.state
-    found = candidates(problem, fit, problem.data.Zt[random] * state.sds[:, None])
+    found = candidates(problem, fit, state.columns(problem))[0]
     others = (found.curvature > 0.0) & problem.penalized
     others[fixed] = False
     swapped = problem.penalized[fixed] & ~np.isin(fixed, problem.random_columns[random])
@@ -115,7 +117,7 @@ def _signal_left(problem: Problem, fit: Fit, weights: Floats, scale: float) -> f
         gram.flat[:: len(gram) + 1] += 1e-9 * gram.diagonal().mean()
         columns = linalg.cholesky(gram, overwrite_a=True)
     design = floats(np.vstack([data.Xt[state.fixed], columns]))
-    effects = data.Zt[state.random] * state.sds[:, None]
+    effects = state.columns(problem)
     information = working_model(design, effects, weights, fit.residual, data.starts)[0] @ design.T
     score = design @ fit.residual
     across = information[k:, :k] @ np.linalg.pinv(information[:k, :k], hermitian=True)

@@ -8,8 +8,8 @@ import math
 
 import numpy as np
 
+from _modelkit.mixed.terms import working_weights
 from _modelkit.numerics.compiled import Floats
-from hetglmm.selection.moves import working_weights
 from hetglmm.selection.objective import Fit, State, evaluate
 from hetglmm.selection.points import SelectionPath
 from hetglmm.selection.problem import Problem
@@ -45,9 +45,8 @@ def dispersion(problem: Problem, eta: Floats, modes: Floats, n_params: float) ->
     if data.family.is_linear or (data.family.is_binomial and data.weights.sum() <= data.nobs):
         return 1.0
     mean = data.family.mean(eta)
-    pearson = data.weights @ (
-        (data.y - mean) ** 2 / data.family.variance(mean, data.family.neutral).clip(min=1e-10)
-    )
+    variance = data.family.variance(mean, data.family.neutral).clip(min=1e-10)
+    pearson = data.weights @ ((data.y - mean) ** 2 / variance)
     return max(float(pearson + np.sum(modes**2)) / max(data.nobs - n_params, 1.0), 1.0)
 
 
@@ -62,6 +61,7 @@ def _between_groups(problem: Problem, fit: Fit) -> float:
         return 0.0
     starts = data.starts[:-1][np.diff(data.starts) > 0]
     residual = data.weights * (data.y - data.family.mean(fit.eta)) / fit.state.dispersion
-    information = np.add.reduceat(working_weights(problem, fit), starts).clip(min=1e-10)
+    weights = working_weights(data, fit.eta, fit.state.dispersion)
+    information = np.add.reduceat(weights, starts).clip(min=1e-10)
     squares = np.add.reduceat(residual, starts) ** 2 * (spread + 1.0 / information)
     return float(np.sum(np.log1p(spread * information) + squares))

@@ -6,9 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from _modelkit.mixed.data import GroupedData
-from _modelkit.mixed.terms import row_terms
+from _modelkit.mixed.terms import working_weights
 from _modelkit.numerics.compiled import Floats, Ints, floats
-from _modelkit.numerics.penalties import penalty_terms
 from hetglmm.selection.metropolis import Chain, coordinate_descent, sweep
 from hetglmm.selection.objective import Objective
 
@@ -45,7 +44,7 @@ def _draw(data: GroupedData, current: Iterate, draws: int, rng: np.random.Genera
     eta = data.offset + current.beta @ data.Xt
     eta += np.einsum("ti,it->i", loaded, np.repeat(alpha, np.diff(data.starts), axis=0))
     # N(0, 1) candidates are almost never accepted in a large group, so there they stay closer.
-    weights = row_terms(data, eta, 1.0 / current.dispersion)[1][1]
+    weights = working_weights(data, eta, current.dispersion)
     totals = np.cumsum(np.pad(loaded**2 * weights, ((0, 0), (1, 0))), axis=1)
     information = np.diff(totals[:, data.starts], axis=1).T
     reach = floats(np.minimum(2.4 / np.sqrt(1.0 + information), 1.0))
@@ -60,14 +59,6 @@ def _draw(data: GroupedData, current: Iterate, draws: int, rng: np.random.Genera
     for total in sums:
         total /= draws
     return chain
-
-
-def _row_ridges(objective: Objective, current: Iterate) -> Floats:
-    """For each row of Γ, the ridge that touches its penalty from above at its present length."""
-    lengths = np.linalg.norm(current.gamma, axis=1)
-    slopes = np.array([penalty_terms(objective.random, length)[1] for length in lengths])
-    is_charged = objective.problem.penalized_random[current.effects] & (lengths > 0.0)
-    return np.divide(slopes, lengths, np.zeros(lengths.size), where=is_charged)
 
 
 def _descend(
@@ -89,7 +80,7 @@ def _descend(
     penalties[:p][problem.penalized[:p]] = objective.fixed
     sloped = problem.random_columns[current.effects[rows]]
     penalties[sloped[sloped < p], :3] = 0.0  # the hierarchy: only the ridge part shrinks these
-    penalties[p:, 3] = _row_ridges(objective, current)[rows]
+    penalties[p:, 3] = objective.row_ridges(current.effects, current.gamma)[rows]
     order = np.flatnonzero(np.append(problem.usable[:p], np.ones(rows.size, dtype=bool)))
     values = np.append(current.beta, current.gamma[rows, cols])
     target = coordinate_descent(columns, weights, scores, extra, values, penalties, order)
@@ -128,7 +119,8 @@ def _recentre(objective: Objective, moved: Iterate, chain: Chain, strength: floa
     # The new covariance S of α solves size·S + S A S = scatter, with A from the rows' ridges.
     root = np.linalg.cholesky(scatter + 1e-12 * np.eye(rank))
     turned = gamma @ root
-    values, axes = np.linalg.eigh(strength * turned.T * _row_ridges(objective, moved) @ turned)
+    row_ridges = objective.row_ridges(moved.effects, gamma)
+    values, axes = np.linalg.eigh(strength * turned.T * row_ridges @ turned)
     half = root @ axes * np.sqrt(2.0 / (size + np.sqrt(size**2 + 4.0 * np.abs(values))))
     stretch = np.linalg.cholesky(half @ half.T)
     alpha = floats(np.linalg.solve(stretch, (moved.alpha - shift).T).T)

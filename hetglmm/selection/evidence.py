@@ -16,7 +16,7 @@ import numpy as np
 
 from _modelkit.mixed.data import GroupedData, Layout
 from _modelkit.mixed.grouped.likelihood import log_likelihood
-from _modelkit.mixed.terms import row_terms
+from _modelkit.mixed.terms import working_weights
 from _modelkit.mixed.workspace import workspace
 from _modelkit.numerics.compiled import Bools, Floats, floats
 from hetglmm.selection.kernels import newton_target, working_model
@@ -135,7 +135,7 @@ def _find_mode(
     for _ in range(_STEPS):
         # Close to the mode the information hardly changes, and it is the costly part.
         if decrement > 1e-4 or decrement > 0.2 * previous:
-            weights = row_terms(data, work.eta, 1.0 / variances[-1])[1][1]
+            weights = working_weights(data, work.eta, variances[-1])
             precise = working_model(data.Xt, loaded, weights, work.residual, data.starts)[0]
             covariance = _inverse(precise @ data.Xt.T + np.diag(precisions))
         gradient = work.gradient[: beta.size] - precisions * beta

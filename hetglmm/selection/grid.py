@@ -34,7 +34,7 @@ def largest_lambdas(descent: Descent, null: Fit) -> tuple[float, float]:
     fixed = random = 0.0
     if problem.n_candidates:
         candidates = problem.usable & problem.penalized
-        steepest = np.abs(profiled.score[candidates]).max() / null.strength
+        steepest = np.abs(profiled.fixed.score[candidates]).max() / null.strength
         fixed = max(steepest, 1e-8) / (problem.shape.l1_ratio or 1.0) * (1.0 + 1e-9)
         while fixed < 1e6 and attracts((fixed, 1e50), slopes=False):
             fixed /= _RATIO
@@ -73,7 +73,7 @@ def next_random_lambda(descent: Descent, best: Fit, previous: float) -> float | 
 def slope_toll(descent: Descent, fit: Fit, lam: float) -> float:
     """The penalty on a slope whose SD is twice the error of a group's own estimate."""
     problem = descent.problem
-    sd = 2.0 * math.sqrt(problem.n_groups / descent.profile(fit).row_information)
+    sd = 2.0 * math.sqrt(problem.n_groups / descent.profile(fit).fixed.row_information)
     return fit.strength * penalty_terms(problem.shape.at(lam, problem.curvature), sd)[0]
 
 
@@ -103,7 +103,7 @@ def is_past_best(descent: Descent, objective: Objective, fit: Fit, excess: float
 
 def _admits(descent: Descent, objective: Objective, fit: Fit, z: float) -> bool:
     """Whether a typical coefficient, `z` standard errors from zero, would enter."""
-    information = descent.profile(fit).row_information
+    information = descent.profile(fit).fixed.row_information
     linear = z * math.sqrt(information) / fit.strength
     return penalized_minimum(objective.fixed, linear, information / fit.strength)[0] > 0.0
 

@@ -13,15 +13,7 @@ from scipy.linalg import qr
 from _modelkit.mixed.data import Layout
 from _modelkit.numerics.compiled import Floats, Ints, floats, ints
 from hetglmm.selection.kernels import newton_target
-from hetglmm.selection.objective import (
-    NEARBY,
-    TOLERANCE,
-    Fit,
-    Objective,
-    Settled,
-    State,
-    evaluate,
-)
+from hetglmm.selection.objective import NEARBY, Fit, Objective, Settled, State, evaluate
 from hetglmm.selection.problem import Problem
 
 # A direction with less spread than this, on the standardised scale, has none.
@@ -63,6 +55,12 @@ class Rows(NamedTuple):
     def sds(self) -> Floats:
         return np.linalg.norm(self.gamma, axis=1)
 
+    def among(self, size: int) -> "Rows":
+        """With the rows of zeros too."""
+        gamma = np.zeros((size, self.gamma.shape[1]))
+        gamma[self.effects] = self.gamma
+        return Rows(np.arange(size), gamma, self.modes)
+
     def columns(self, problem: Problem) -> Floats:
         """(ZΓ)ᵀ."""
         return floats(self.gamma.T @ problem.data.Zt[self.effects])
@@ -71,7 +69,7 @@ class Rows(NamedTuple):
 def by_rows(fit: Fit) -> Fit:
     """`fit` with one standard deviation for each row of Γ. Its derivatives no longer apply."""
     state, rows = fit.state, Rows.of(fit.state, fit.modes)
-    params = np.concatenate([state.coefficients, rows.sds, state.log_sigma])
+    params = state.params_with(rows.sds)
     modes = fit.modes @ rows.gamma.T / rows.sds
     return fit._replace(state=State(state.fixed, rows.effects, params), modes=modes)
 
@@ -83,8 +81,7 @@ def arrange(state: State, rows: Rows) -> tuple[Loaded, Floats]:
     rotation, upper, order = qr(rows.gamma[kept].T, mode="economic", pivoting=True)
     signs = np.sign(upper.diagonal()[np.abs(upper.diagonal()) > least])
     places, cols = np.nonzero(np.tri(order.size, signs.size))
-    entries = upper[cols, places] * signs[cols]
-    params = np.concatenate([state.coefficients, entries, state.log_sigma])
+    params = state.params_with(upper[cols, places] * signs[cols])
     loaded = Loaded(state.fixed, ints(rows.effects[kept][order][places]), params)
     return loaded, rows.modes @ rotation[:, : signs.size] * signs
 
@@ -126,11 +123,6 @@ class _Polar:
         roles.signs[entries] *= (pull > 0.0) & (objective.random.slope > 0.0)
         self.signs, self.first = roles.signs, first
 
-    @property
-    def is_stationary(self) -> bool:
-        spread = np.abs(self.fit.information.diagonal()) + np.abs(self.bend)
-        return bool((self.gradient**2 <= TOLERANCE**2 * spread).all())
-
     def newton_step(self) -> tuple[Floats, Floats, float]:
         """The step, where it ends once rows of no length are cleared, and its slope."""
         params = self.fit.state.params
@@ -149,13 +141,12 @@ def settle(objective: Objective, fit: Fit) -> Settled:
     """Descend by guarded Newton steps. Effects, rows and factors that vanish leave."""
     here, previous = _Polar(objective, fit), -math.inf
     for _ in range(_NEWTON_STEPS):
-        if here.is_stationary:
+        if here.fit.is_stationary(here.gradient, here.bend):
             return Settled(fit, here.value, True)
         if fit.state.fits_exactly:
             break
         step, end, slope = here.newton_step()
-        reach = max(2.0, np.abs(fit.state.coefficients).max(initial=0.0))
-        length = reach / max(reach, np.abs(step).max())
+        length = fit.state.modest_length(step)
         nearby, previous = fit if max(-NEARBY, 0.1 * previous) < slope else None, slope
         for _ in range(30):
             params = end if length == 1.0 else fit.state.params + length * step

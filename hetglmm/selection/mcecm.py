@@ -12,7 +12,6 @@ from functools import cached_property
 import numpy as np
 
 from _modelkit.numerics.compiled import Floats
-from hetglmm.selection.correlated import describe_correlated
 from hetglmm.selection.ecm import Iterate, iterate
 from hetglmm.selection.kernels import penalty_table
 from hetglmm.selection.loadings import Loaded, Rows, arrange, by_rows
@@ -66,11 +65,10 @@ def _objective(problem: Problem, lam: tuple[float, float]) -> Objective:
 def _refit(problem: Problem, point: PathPoint, rng: np.random.Generator) -> PathPoint:
     objective = _objective(problem, point.lam)
     settled = mcecm(objective, evaluate(problem, point.state, point.modes), rng)
-    if not isinstance(point.state, Loaded):
-        return describe(objective, settled, point.lam)
-    state = settled.fit.state
-    fit = evaluate(problem, *arrange(state, Rows.of(state, settled.fit.modes)))
-    return describe_correlated(objective, settled._replace(fit=fit), point.lam, point.factors)
+    if isinstance(state := settled.fit.state, Loaded):
+        fit = evaluate(problem, *arrange(state, Rows.of(state, settled.fit.modes)))
+        settled = settled._replace(fit=fit)
+    return describe(objective, settled, point.lam)._replace(factors=point.factors)
 
 
 def _still_holds(problem: Problem, point: PathPoint, lam: tuple[float, float]) -> bool:

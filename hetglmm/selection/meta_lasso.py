@@ -7,8 +7,8 @@ the best g leaves the penalty 2λ Σ_j √(Σ_k |β_kj|), which is minimised by 
 import math
 
 import numpy as np
-from scipy.special import log_expit
 
+from _modelkit.mixed.terms import row_terms
 from _modelkit.numerics.compiled import Floats, floats, kernel
 from hetglmm.selection.problem import Problem, original_coefficients
 
@@ -34,7 +34,7 @@ def meta_lasso(problem: Problem) -> tuple[Floats, bool]:
             best, lowest = fit, value
         elif value > lowest + _PATIENCE * math.log(data.nobs):
             break
-    return np.array([original_coefficients(problem, columns, row) for row in best[0]]), best[1]
+    return original_coefficients(problem, columns, best[0]), best[1]
 
 
 def fit_meta_lasso(problem: Problem, lam: float) -> tuple[Floats, bool]:
@@ -56,13 +56,10 @@ def fit_meta_lasso(problem: Problem, lam: float) -> tuple[Floats, bool]:
 
 
 def _bic(problem: Problem, beta: Floats) -> float:
-    data, total = problem.data, 0.0
-    for row, first, last in zip(beta, data.starts[:-1], data.starts[1:], strict=True):
-        y, weights = data.y[first:last], data.weights[first:last]
-        eta = data.offset[first:last] + row @ data.Xt[:, first:last]
-        total -= 2.0 * weights @ (y * log_expit(eta) + (1.0 - y) * log_expit(-eta))
-        total += math.log(weights.sum()) * np.count_nonzero(row)
-    return float(total)
+    data = problem.data
+    eta = data.offset + np.einsum("ji,ij->i", data.Xt, beta[problem.groups])
+    charges = np.log(np.add.reduceat(data.weights, data.starts[:-1]))
+    return float(-2.0 * row_terms(data, eta)[0] + charges @ np.count_nonzero(beta, axis=1))
 
 
 @kernel

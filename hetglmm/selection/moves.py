@@ -9,13 +9,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg import lapack
 
-from _modelkit.mixed.terms import row_terms
+from _modelkit.mixed.terms import working_weights
 from _modelkit.numerics.compiled import Floats, floats
-from hetglmm.selection.kernels import (
-    best_coefficients,
-    heterogeneity_profile,
-    working_model,
-)
+from hetglmm.selection.kernels import best_coefficients, heterogeneity_profile, working_model
 from hetglmm.selection.objective import SMALLEST_GAIN, Fit, Objective, State
 from hetglmm.selection.problem import Problem
 
@@ -25,22 +21,27 @@ _SD_GRID = np.geomspace(0.02, 2.0, 20)
 _COLLINEAR = 1e-9
 
 
-class Profile(NamedTuple):
-    """The working likelihood of each variable, with the other fixed effects refitted.
-
-    The first four have an entry for each row of the design, and describe the model in which that
-    variable has no random slope. The others have a row for each random effect, whose first entry
-    is for its present standard deviation.
-    """
+class Candidates(NamedTuple):
+    """The working likelihood of each row of the design, with the other fixed effects refitted."""
 
     score: Floats
+    present: Floats  # its coefficient, or 0
     free: Floats  # the coefficient that maximises the likelihood
     curvature: Floats  # about that maximum; 0 for a column that cannot enter
     knock_on: Floats  # how the coefficients in the model respond to a unit change
+    row_information: float  # the sum of the working weights
+
+
+class Profile(NamedTuple):
+    """What the moves from one fit need, whatever the λ.
+
+    The arrays have a row for each random effect, whose first entry is for its present SD.
+    """
+
+    fixed: Candidates  # each in the model in which it has no random slope
     sds: Floats
     gains: Floats
     means: Floats  # the coefficient that goes with each standard deviation
-    row_information: float  # the sum of the working weights
 
 
 class Move(NamedTuple):
@@ -53,63 +54,40 @@ class Move(NamedTuple):
     cost: float  # counted against the move, beyond the change in the objective
 
 
-def working_weights(problem: Problem, fit: Fit) -> Floats:
-    return row_terms(problem.data, fit.eta, 1.0 / fit.state.dispersion)[1][1]
-
-
-class Candidates(NamedTuple):
-    """Each row of the design in the working model, with the random effects as they are."""
-
-    scores: Floats  # by group
-    informations: Floats  # by group
-    present: Floats  # its coefficient, or 0
-    free: Floats  # this and the next two are as in `Profile`
-    curvature: Floats
-    knock_on: Floats
-    row_information: float
-
-
-def candidates(problem: Problem, fit: Fit, effects: Floats) -> Candidates:
-    """`effects` is (ZΓ)ᵀ at `fit`."""
+def candidates(problem: Problem, fit: Fit, effects: Floats) -> tuple[Candidates, Floats, Floats]:
+    """With (ZΓ)ᵀ held at `effects`. Also the score and information of each column of Z by group."""
     data, design, state = problem.data, problem.design, fit.state
-    weights = working_weights(problem, fit)
+    weights = working_weights(data, fit.eta, state.dispersion)
     precise, scores, informations = working_model(
         design, effects, weights, fit.residual, data.starts
     )
-    alone = informations.sum(axis=1)
+    score, alone = scores.sum(axis=1), informations.sum(axis=1)
     curvature, knock_on = _refit_others(precise @ design[state.fixed].T, alone, state)
     curvature *= problem.usable & (curvature > _COLLINEAR * alone)
     curvature[len(data.Xt) :] = 0.0
     present = np.zeros(len(design))
     present[state.fixed] = state.coefficients
-    step = np.divide(scores.sum(axis=1), curvature, np.zeros(len(design)), where=curvature > 0.0)
-    return Candidates(
-        scores, informations, present, present + step, curvature, knock_on, float(weights.sum())
-    )
+    step = np.divide(score, curvature, np.zeros(len(design)), where=curvature > 0.0)
+    found = Candidates(score, present, present + step, curvature, knock_on, float(weights.sum()))
+    return found, scores[problem.random_columns], informations[problem.random_columns]
 
 
 def profile(problem: Problem, fit: Fit) -> Profile:
-    """Profile every variable at `fit`. The result serves every λ."""
-    state = fit.state
-    scores, informations, present, free, curvature, knock_on, row_information = candidates(
-        problem, fit, problem.data.Zt[state.random] * state.sds[:, None]
-    )
-    score, alone, enters = scores.sum(axis=1), informations.sum(axis=1), curvature > 0.0
-
-    columns = problem.random_columns
-    scores, informations = scores[columns], informations[columns]
+    """Profile every variable at `fit`, whose effects are independent."""
+    state, columns = fit.state, problem.random_columns
+    found, scores, informations = candidates(problem, fit, state.columns(problem))
+    alone, enters = informations.sum(axis=1), found.curvature[columns] > 0.0
     # Take each effect in the model out of its own V.
     left = np.maximum(1.0 - state.sds[:, None] ** 2 * informations[state.random], 1e-12)
     scores[state.random] /= left
     informations[state.random] /= left
     sds = trial_sds(problem, state, scores, informations)
-    gains, shifts = heterogeneity_profile(scores, informations, floats(enters[columns]), sds)
-    for_slopes = state.random[enters[columns[state.random]]]
+    gains, shifts = heterogeneity_profile(scores, informations, floats(enters), sds)
+    for_slopes = state.random[enters[state.random]]
     sloped, pooled = columns[for_slopes], informations[for_slopes].sum(axis=1)
-    free[sloped] = present[sloped] + scores[for_slopes].sum(axis=1) / pooled
-    curvature[sloped] *= pooled / alone[sloped]
-    means = present[columns, None] + shifts
-    return Profile(score, free, curvature, knock_on, sds, gains, means, row_information)
+    found.free[sloped] = found.present[sloped] + scores[for_slopes].sum(axis=1) / pooled
+    found.curvature[sloped] *= pooled / alone[for_slopes]
+    return Profile(found, sds, gains, found.present[columns, None] + shifts)
 
 
 def _refit_others(cross: Floats, alone: Floats, state: State) -> tuple[Floats, Floats]:
@@ -137,17 +115,16 @@ def trial_sds(problem: Problem, state: State, scores: Floats, informations: Floa
 
 def promising_moves(objective: Objective, fit: Fit, profiled: Profile) -> Iterator[Move]:
     """The moves that the working model expects to lower the objective, best first."""
-    problem, state = objective.problem, fit.state
+    problem, state, fixed = objective.problem, fit.state, profiled.fixed
     columns, size = problem.random_columns, len(problem.design)
     # Costs are in units of loss, over that of a free coefficient with no random slope.
-    curvature = np.maximum(profiled.curvature / fit.strength, 1e-100)
-    at_zero = 0.5 * curvature * profiled.free**2
-    best, lowest = best_coefficients(objective.fixed, curvature * profiled.free, curvature)
-    best = np.where(problem.penalized, best, profiled.free)
+    curvature = np.maximum(fixed.curvature / fit.strength, 1e-100)
+    at_zero = 0.5 * curvature * fixed.free**2
+    best, lowest = best_coefficients(objective.fixed, curvature * fixed.free, curvature)
+    best = np.where(problem.penalized, best, fixed.free)
     without_slope = (lowest + at_zero) * problem.penalized
-    present = np.zeros(size)
-    present[state.fixed] = state.coefficients
-    now = 0.5 * curvature * (present - profiled.free) ** 2 + objective.fixed_penalties(present)
+    now = 0.5 * curvature * (fixed.present - fixed.free) ** 2
+    now += objective.fixed_penalties(fixed.present)
     now *= problem.penalized
 
     # The lasso has no ceiling to charge, so there a slope is judged on its heterogeneity alone.
@@ -164,7 +141,7 @@ def promising_moves(objective: Objective, fit: Fit, profiled: Profile) -> Iterat
         without_slope[columns[state.random]] - with_slope[state.random, 0]
     )
     changes[columns[state.random]] = 0.0
-    changes[:size] *= (profiled.curvature > 0.0) & (not objective.convex)
+    changes[:size] *= (fixed.curvature > 0.0) & (not objective.convex)
     changes[size:] *= problem.usable[columns]
     found = np.flatnonzero(changes < -0.1 * SMALLEST_GAIN / fit.strength)
     for j in found[np.argsort(changes[found])].tolist():
@@ -192,7 +169,7 @@ def after_move(problem: Problem, fit: Fit, profiled: Profile, move: Move) -> tup
     if move.column < p:
         if move.effect < 0:
             change = move.coefficient - beta[move.column]
-            beta[state.fixed] += change * profiled.knock_on[move.column]
+            beta[state.fixed] += change * profiled.fixed.knock_on[move.column]
         beta[move.column] = move.coefficient
         kept[move.column] = bool(move.coefficient or move.sd or not problem.penalized[move.column])
     fixed, random = np.flatnonzero(kept), np.flatnonzero(sds)
@@ -208,9 +185,9 @@ def information_after(fit: Fit, profiled: Profile, move: Move, state: State) -> 
     (fixed, random, params), information = fit.state, fit.information
     if state.fixed.size > fixed.size:
         # The entrant is a combination of the columns in the model, and a part that is its own.
-        weights, place = -profiled.knock_on[move.column], np.searchsorted(fixed, move.column)
+        weights, place = -profiled.fixed.knock_on[move.column], np.searchsorted(fixed, move.column)
         row = weights @ information[: fixed.size]
-        own = profiled.curvature[move.column] + row[: fixed.size] @ weights
+        own = profiled.fixed.curvature[move.column] + row[: fixed.size] @ weights
         order = np.r_[:place, params.size, place : params.size]
         information = np.vstack([np.column_stack([information, row]), np.append(row, own)])
     else:

@@ -59,6 +59,19 @@ class State(NamedTuple):
         """Whether a Gaussian response has no noise left."""
         return self.dispersion < math.exp(2.0 * _EXACT_FIT)
 
+    def columns(self, problem: Problem) -> Floats:
+        """(ZΓ)ᵀ, for independent effects."""
+        return problem.data.Zt[self.random] * self.sds[:, None]
+
+    def params_with(self, entries: Floats) -> Floats:
+        """The parameters, with other `entries` of Γ."""
+        return np.concatenate([self.coefficients, entries, self.log_sigma])
+
+    def modest_length(self, step: Floats) -> float:
+        """The share of `step` that moves nothing by over 2, or by over the largest coefficient."""
+        reach = max(2.0, np.abs(self.coefficients).max(initial=0.0))
+        return reach / max(reach, np.abs(step).max(initial=0.0))
+
     @property
     def layout(self) -> Layout:
         return Layout(self.fixed, self.random, np.arange(self.random.size), self.random.size)
@@ -80,6 +93,11 @@ class Fit(NamedTuple):
     residual: Floats  # the score of any column x, in the model or not, is xᵀ residual
     loss: float  # what the penalty is added to
     strength: float  # units of log-likelihood to one unit of loss
+
+    def is_stationary(self, gradient: Floats, bend: Floats) -> bool:
+        """Given an objective's gradient here, and the curvature that its penalty adds."""
+        spread = np.abs(self.information.diagonal()) + np.abs(bend)
+        return bool((gradient * gradient <= TOLERANCE**2 * spread).all())
 
 
 def evaluate(
@@ -152,6 +170,13 @@ class Objective:
         kinds = np.full(sds.size, _RANDOM)
         return penalty_table(self.table, kinds, sds.ravel())[0].reshape(sds.shape)
 
+    def row_ridges(self, effects: Ints, gamma: Floats) -> Floats:
+        """For each row of Γ, the ridge that touches its penalty from above at its length."""
+        lengths = np.linalg.norm(gamma, axis=1)
+        slopes = penalty_table(self.table, np.full(lengths.size, _RANDOM), lengths)[1]
+        is_charged = self.problem.penalized_random[effects] & (lengths > 0.0)
+        return np.divide(slopes, lengths, np.zeros(lengths.size), where=is_charged)
+
     def settle(self, fit: Fit, rival: float = math.nan) -> Settled:
         """Descend by guarded Newton steps. Effects that reach zero leave, and none enter.
 
@@ -161,8 +186,7 @@ class Objective:
         value, gradient, bend = self.expand(fit, roles)
         previous = -math.inf
         for _ in range(_NEWTON_STEPS):
-            spread = np.abs(fit.information.diagonal()) + np.abs(bend)
-            if (gradient * gradient <= TOLERANCE**2 * spread).all() and not _has_zeros(fit, roles):
+            if fit.is_stationary(gradient, bend) and not _has_zeros(fit, roles):
                 return Settled(fit, value, True)
             if fit.state.fits_exactly:
                 break
@@ -248,9 +272,7 @@ class Objective:
     def _longest_step(self, fit: Fit, step: Floats) -> float:
         """Keep a step modest, and a sizeable SD from leaping over its optimum to zero."""
         state = fit.state
-        moved = state._replace(params=np.abs(step))
-        reach = max(2.0, np.abs(state.coefficients).max(initial=0.0))
-        length = reach / max(reach, moved.params.max(initial=0.0))
+        length = state.modest_length(step)
         falls = -state._replace(params=step).sds / state.sds
         if falls.max(initial=0.0) > 0.7:
             sizeable = (fit.modes**2).mean(axis=0) > 0.02

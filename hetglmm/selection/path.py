@@ -1,16 +1,15 @@
 """The selection path over the two λ, and its points on the data's scale."""
 
 import math
-from collections.abc import Callable, Sequence
 from functools import cached_property
 from itertools import takewhile
 from typing import Any
 
 import numpy as np
 
-from _modelkit.numerics.compiled import Floats, Ints
 from hetglmm.selection import criteria, grid
 from hetglmm.selection.descent import Descent
+from hetglmm.selection.loadings import Loaded, Rows, held_finite
 from hetglmm.selection.objective import Fit, Objective, Settled
 from hetglmm.selection.points import PathPoint, SelectionPath
 from hetglmm.selection.problem import (
@@ -20,16 +19,12 @@ from hetglmm.selection.problem import (
     original_sds,
 )
 
-Describe = Callable[[Objective, Settled, tuple[float, float]], PathPoint]
-
 
 class DiagonalPath(SelectionPath):
     """A path with independent random effects, whose points hold a `State`."""
 
-    def icq(self, points: Sequence[PathPoint]) -> Floats:
-        states = {id(point.state): point.state for point in points}
-        values = {key: criteria.icq(self.problem, s, self._posterior) for key, s in states.items()}
-        return np.array([values[id(point.state)] for point in points])
+    def _icq(self, point: PathPoint) -> float:
+        return criteria.icq(self.problem, point.state, self._posterior)
 
     @cached_property
     def _posterior(self) -> criteria.Posterior:
@@ -52,9 +47,7 @@ def diagonal_path(
 ) -> DiagonalPath:
     """The tuned path with independent random effects, or its one point at `lam`."""
     if lam is not None:
-        return DiagonalPath(problem, (approach(search(problem), lam, describe),), tuned=False)
-    if problem.shape.l1_ratio == 0.0:
-        raise ValueError("A ridge penalty selects nothing, so it needs lam=(fixed, random).")
+        return DiagonalPath(problem, (approach(search(problem), lam),), tuned=False)
     return DiagonalPath(problem, _tune(problem, search), tuned=True)
 
 
@@ -67,7 +60,7 @@ def _tune(problem: Problem, search: type[Descent] = Descent) -> tuple[PathPoint,
     points: list[PathPoint] = []
     best, lowest = null, math.inf
     while random is not None:
-        row, fit = trace_row(descent, null, largest, random, describe)
+        row, fit = trace_row(descent, null, largest, random)
         points += row
         if row and min(point.ebic for point in row) < lowest:
             best, lowest = fit, min(point.ebic for point in row)
@@ -76,12 +69,7 @@ def _tune(problem: Problem, search: type[Descent] = Descent) -> tuple[PathPoint,
 
 
 def trace_row(
-    descent: Descent,
-    start: Fit,
-    largest: float,
-    random: float,
-    describe: Describe,
-    patience: float = math.inf,
+    descent: Descent, start: Fit, largest: float, random: float, patience: float = math.inf
 ) -> tuple[list[PathPoint], Fit]:
     """The points at one random λ, and the fit with the lowest EBIC among them.
 
@@ -115,7 +103,7 @@ def trace_row(
     return row, best
 
 
-def approach(descent: Descent, lam: tuple[float, float], describe: Describe) -> PathPoint:
+def approach(descent: Descent, lam: tuple[float, float]) -> PathPoint:
     """Approach `lam` as the grid would, since a concave penalty has many local minima."""
     problem = descent.problem
     fixed, random = (value / problem.unit for value in lam)
@@ -130,25 +118,33 @@ def approach(descent: Descent, lam: tuple[float, float], describe: Describe) -> 
     return describe(objective, descent.minimise(objective, fit), (float(lam[0]), float(lam[1])))
 
 
-def describe(
-    objective: Objective, settled: Settled, lam: tuple[float, float], separated: Ints | None = None
-) -> PathPoint:
-    """The point of a fit with independent effects."""
-    problem, state = objective.problem, settled.fit.state
-    loglik = settled.fit.loglik - problem.data.nobs * math.log(problem.unit)
+def describe(objective: Objective, settled: Settled, lam: tuple[float, float]) -> PathPoint:
+    """The point of a fit."""
+    problem, fit, state = objective.problem, settled.fit, settled.fit.state
+    if isinstance(state, Loaded):
+        rows, separated = Rows.of(state, fit.modes), held_finite(objective, fit)
+        effects, sds = rows.effects, rows.sds
+        loadings = original_loadings(problem, effects, np.ones(effects.size)) @ rows.gamma
+    else:
+        effects, sds, separated = state.random, state.sds, objective.held_finite(fit)
+        loadings = original_loadings(problem, effects, sds)
+    loglik = fit.loglik - problem.data.nobs * math.log(problem.unit)
+    ebic, bic, bich = criteria.likelihood_criteria(problem, state, loglik)
     return PathPoint(
         lam=lam,
         beta=original_coefficients(problem, state.fixed, state.coefficients),
-        sds=original_sds(problem, state.random, state.sds),
-        loadings=original_loadings(problem, state.random, state.sds),
-        modes=settled.fit.modes,
+        sds=original_sds(problem, effects, sds),
+        loadings=loadings,
+        modes=fit.modes,
         scale=state.dispersion * problem.unit**2,
         loglik=loglik,
         n_fixed=state.fixed.size,
-        n_random=state.random.size,
+        n_random=effects.size,
         n_params=state.params.size,
-        **criteria.likelihood_criteria(problem, state, loglik)._asdict(),
+        ebic=ebic,
+        bic=bic,
+        bich=bich,
         converged=settled.stationary,
-        separated=objective.held_finite(settled.fit) if separated is None else separated,
+        separated=separated,
         state=state,
     )

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from _modelkit.arguments import check_choice
 from _modelkit.families import Family
 from _modelkit.numerics.compiled import Floats, Ints
 from hetglmm.selection.criteria import CRITERIA
@@ -65,9 +66,7 @@ class SelectionPath:
 
     def best(self, criterion: str) -> PathPoint:
         """The converged point with the lowest criterion; among equals, the most penalized."""
-        if criterion not in (known := dict.fromkeys([*CRITERIA, *self.scores])):
-            choices = ", ".join(map(repr, known))
-            raise ValueError(f"criterion must be one of {choices}, not {criterion!r}.")
+        check_choice("criterion", criterion, dict.fromkeys([*CRITERIA, *self.scores]))
         usable = [i for i, p in enumerate(self.points) if p.converged] or range(len(self.points))
         points = [self.points[i] for i in usable]
         if len(points) == 1:
@@ -89,4 +88,9 @@ class SelectionPath:
 
     def icq(self, points: Sequence[PathPoint]) -> Floats:
         """ICQ of each of `points`, computed on request: it takes a quadrature for each row."""
+        distinct = {id(point.state): point for point in points}
+        values = {key: self._icq(point) for key, point in distinct.items()}
+        return np.array([values[id(point.state)] for point in points])
+
+    def _icq(self, point: PathPoint) -> float:
         raise NotImplementedError

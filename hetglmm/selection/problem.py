@@ -43,6 +43,12 @@ class Problem(NamedTuple):
         return int(np.count_nonzero((self.usable & self.penalized)[: len(self.data.Xt)]))
 
     @property
+    def groups(self) -> Ints:
+        """Each row's group."""
+        sizes = np.diff(self.data.starts)
+        return np.repeat(np.arange(sizes.size), sizes)
+
+    @property
     def n_groups(self) -> int:
         return int(np.count_nonzero(np.diff(self.data.starts)))
 
@@ -153,18 +159,16 @@ def _response_scale(data: GroupedData, shares: Floats) -> tuple[float, float]:
 def null_intercept(data: GroupedData) -> float:
     """A start for the intercept."""
     mean, offset = (float(np.average(v, weights=data.weights)) for v in (data.y, data.offset))
-    if data.family.is_discrete:
-        mean = min(max(mean, 1e-10), 1.0 - 1e-10 if data.family.is_binomial else np.inf)
-    return float(data.family.linear(mean)) - offset
+    return float(data.family.linear(data.family.inside(mean, 1e-10))) - offset
 
 
 def original_coefficients(problem: Problem, fixed: Ints, values: Floats) -> Floats:
-    """β on the data's scale, from the standardised `values` of the columns `fixed`."""
-    beta = np.zeros(len(problem.data.Xt))
-    beta[fixed] = problem.unit * values / problem.scales[fixed]
+    """β on the data's scale, from the standardised `values` of the columns `fixed`, row by row."""
+    beta = np.zeros((*values.shape[:-1], len(problem.data.Xt)))
+    beta[..., fixed] = problem.unit * values / problem.scales[fixed]
     if problem.intercept >= 0:
-        shift = beta[fixed] @ problem.centres[fixed]
-        beta[problem.intercept] -= shift / problem.scales[problem.intercept]
+        shift = beta[..., fixed] @ problem.centres[fixed]
+        beta[..., problem.intercept] -= shift / problem.scales[problem.intercept]
     return beta
 
 

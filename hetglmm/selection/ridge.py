@@ -1,7 +1,6 @@
 """The ridge fit: nothing is selected, and the data choose how much to shrink."""
 
 import math
-from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -41,24 +40,18 @@ class RidgePath(SelectionPath):
     def evidence(self) -> float:
         return float(self.points[0].state.evidence)
 
-    def icq(self, points: Sequence[PathPoint]) -> Floats:
-        (point,) = points
-        state = point.state.state
-        value = criteria.icq(
-            self.problem, state, criteria.posterior(self.problem, state, state.random)
-        )
-        spared = state.params.size - point.n_params
-        return np.array([value - spared * math.log(self.problem.data.nobs)])
+    def _icq(self, point: PathPoint) -> float:
+        problem, state = self.problem, point.state.state
+        value = criteria.icq(problem, state, criteria.posterior(problem, state, state.random))
+        return value - (state.params.size - point.n_params) * math.log(problem.data.nobs)
 
     def covariance(self, size: int) -> Floats:
         """The posterior covariance of `size` parameters that β leads. The rest are held."""
         problem, (state, root, basis, unseen, *_) = self.problem, self.points[0].state
 
         def outer(columns: Floats) -> Floats:
-            moved = np.zeros((len(problem.data.Xt), columns.shape[1]))
-            for j, column in enumerate(columns.T):
-                moved[:, j] = original_coefficients(problem, state.fixed, column)
-            return moved @ moved.T
+            moved = original_coefficients(problem, state.fixed, columns.T)
+            return moved.T @ moved
 
         block = outer(root)
         if basis.shape[1] < state.fixed.size:

@@ -14,7 +14,6 @@ from _modelkit.mixed.data import Layout
 from _modelkit.mixed.grouped.likelihood import log_likelihood
 from _modelkit.mixed.workspace import workspace
 from _modelkit.numerics.compiled import Floats, floats, ints
-from _modelkit.numerics.penalties import penalty_terms
 from hetglmm.selection import moves
 from hetglmm.selection.descent import Descent
 from hetglmm.selection.kernels import heterogeneity_profile
@@ -38,6 +37,7 @@ class _Survey(NamedTuple):
     """What the jumps from one fit need, whatever the λ."""
 
     fit: Fit
+    rows: Rows
     view: Fit  # the same, by rows
     profile: Profile  # its last standard deviations are lengths along `directions`
     directions: Floats  # for each row, the steepest way out of zero
@@ -51,69 +51,42 @@ class CorrelatedDescent(Descent):
     def __init__(self, problem: Problem, most_factors: int) -> None:
         super().__init__(problem)
         self.most_factors = most_factors
-        self._surveys: dict[tuple[bytes, bytes], _Survey] = {}
 
     def profile(self, fit: Fit) -> Profile:
-        return self._survey(fit).profile
+        return self._surveyed(fit, self._survey).profile
 
-    def _survey(self, fit: Fit) -> _Survey:
-        known = self._surveys.get(fit.state.support)
-        if known is None or known.fit is not fit:
-            known = self._surveys[fit.state.support] = _survey(self.problem, fit, self.most_factors)
-            self._forget_oldest(self._surveys)
-        return known
+    def _newton(self, objective: Objective, start: Fit, rival: float) -> Settled:
+        return settle(objective, start)
 
-    def _settle(self, objective: Objective, start: Fit, rival: float = math.nan) -> Settled:
-        settled = settle(objective, start)
-        self._fits[settled.fit.state.support] = settled.fit
-        self._forget_oldest(self._fits)
-        return settled
-
-    def _jump(self, objective: Objective, best: Settled, visited: set) -> Settled | None:
-        """The first promising move that lowers the true objective."""
-        fit, survey = best.fit, self._survey(best.fit)
+    def _trials(self, objective: Objective, best: Settled) -> Iterator[tuple[Settled, float]]:
+        survey = self._surveyed(best.fit, self._survey)
         promising = moves.promising_moves(objective, survey.view, survey.profile)
         ends = ((_after(self.problem, survey, m), m.cost) for m in islice(promising, _MOVES_TRIED))
         for (state, modes), cost in chain(_new_factor(objective, survey), ends):
-            known = self._fits.get(state.support) if state.support != fit.state.support else None
+            known = self._known(state, best.fit)
             start = known or evaluate(self.problem, state, modes)
-            if not math.isfinite(start.loglik):
-                continue
-            trial = self._settle(objective, start)
-            if known:
-                self._fits[state.support] = trial.fit
-            circular = objective.convex and trial.fit.state.support in visited
-            cost *= np.unique(trial.fit.state.random).size != survey.view.state.random.size
-            if trial.value + cost < best.value - 1e-7 / fit.strength and not circular:
-                return trial
-        return None
+            if math.isfinite(start.loglik):
+                trial = self._settle(objective, start)
+                if known:
+                    self._fits[state.support] = trial.fit
+                yield trial, cost
 
-
-def _survey(problem: Problem, fit: Fit, most_factors: int) -> _Survey:
-    rows = Rows.of(fit.state, fit.modes)
-    scores, informations, present, free, curvature, knock_on, row_information = moves.candidates(
-        problem, fit, rows.columns(problem)
-    )
-    score = scores.sum(axis=1)
-
-    columns, view = problem.random_columns, by_rows(fit)
-    scores, informations = scores[columns], informations[columns]
-    can_grow = rows.gamma.shape[1] < most_factors
-    sds = moves.trial_sds(problem, view.state, scores, informations)
-    sds = sds if can_grow else floats(sds[:, :1])
-    gains, shifts = heterogeneity_profile(scores, informations, floats(curvature[columns] > 0), sds)
-    gains[rows.effects, 0] = _worth(problem, fit, rows, informations[rows.effects])
-    directions, lengths, rises = _on_present_factors(problem, fit, rows, informations)
-    means = np.hstack(
-        [present[columns, None] + shifts, np.tile(free[columns, None], _LENGTHS.size)]
-    )
-    profile = Profile(
-        score, free, curvature, knock_on, np.hstack([sds, lengths]), np.hstack([gains, rises]),
-        means, row_information,
-    )  # fmt: skip
-    has_room = can_grow and rows.gamma.shape[1] < rows.effects.size
-    covariance_score = _covariance_score(problem, fit, rows) if has_room else np.empty((0, 0))
-    return _Survey(fit, view, profile, directions, informations, covariance_score)
+    def _survey(self, problem: Problem, fit: Fit) -> _Survey:
+        rows, view, columns = Rows.of(fit.state, fit.modes), by_rows(fit), problem.random_columns
+        found, scores, informations = moves.candidates(problem, fit, rows.columns(problem))
+        can_grow = rows.gamma.shape[1] < self.most_factors
+        sds = moves.trial_sds(problem, view.state, scores, informations)
+        sds = sds if can_grow else floats(sds[:, :1])
+        enters = floats(found.curvature[columns] > 0)
+        gains, shifts = heterogeneity_profile(scores, informations, enters, sds)
+        gains[rows.effects, 0] = _worth(problem, fit, rows, informations[rows.effects])
+        directions, lengths, rises = _on_present_factors(problem, fit, rows, informations)
+        free = np.tile(found.free[columns, None], _LENGTHS.size)
+        means = np.hstack([found.present[columns, None] + shifts, free])
+        profile = Profile(found, np.hstack([sds, lengths]), np.hstack([gains, rises]), means)
+        has_room = can_grow and rows.gamma.shape[1] < rows.effects.size
+        covariance_score = _covariance_score(problem, fit, rows) if has_room else np.empty((0, 0))
+        return _Survey(fit, rows, view, profile, directions, informations, covariance_score)
 
 
 def _likelihood(problem: Problem, state: State, rows: Rows) -> tuple[float, Floats]:
@@ -122,8 +95,7 @@ def _likelihood(problem: Problem, state: State, rows: Rows) -> tuple[float, Floa
     layout = Layout(state.fixed, rows.effects[places], ints(cols), rows.gamma.shape[1])
     work = workspace(problem.data, layout, hessian=False)
     work.modes[:] = rows.modes
-    params = np.concatenate([state.coefficients, rows.gamma.ravel(), state.log_sigma])
-    loglik = log_likelihood(problem.data, layout, params, work)
+    loglik = log_likelihood(problem.data, layout, state.params_with(rows.gamma.ravel()), work)
     return loglik, work.gradient[state.fixed.size :][: cols.size].reshape(rows.gamma.shape)
 
 
@@ -143,9 +115,7 @@ def _on_present_factors(
     problem: Problem, fit: Fit, rows: Rows, informations: Floats
 ) -> tuple[Floats, Floats, Floats]:
     """For each row at zero: its best direction, some lengths, and what each would gain."""
-    gamma = np.zeros((len(informations), rows.gamma.shape[1]))
-    gamma[rows.effects] = rows.gamma
-    gradient = _likelihood(problem, fit.state, Rows(np.arange(len(gamma)), gamma, rows.modes))[1]
+    gradient = _likelihood(problem, fit.state, rows.among(len(informations)))[1]
     steepness = np.linalg.norm(gradient, axis=1, keepdims=True)
     directions = gradient / np.maximum(steepness, 1e-100)
     curvature = np.sum(informations * (directions @ rows.modes.T) ** 2, axis=1, keepdims=True)
@@ -171,10 +141,8 @@ def _new_factor(
     """A further column for the rows in the model, if any would lower the objective."""
     if survey.covariance_score.size == 0:
         return
-    fit = survey.fit
-    rows = Rows.of(fit.state, fit.modes)
-    pull = np.array([penalty_terms(objective.random, sd)[1] / sd for sd in rows.sds])
-    pull *= fit.strength * objective.problem.penalized_random[rows.effects]
+    fit, rows = survey.fit, survey.rows
+    pull = fit.strength * objective.row_ridges(rows.effects, rows.gamma)
     values, vectors = np.linalg.eigh(survey.covariance_score - np.diag(pull))
     variance = values[-1] / np.sum((vectors[:, -1] ** 2 @ survey.informations[rows.effects]) ** 2)
     if variance > 0.0 and 0.25 * variance * values[-1] > 0.1 * SMALLEST_GAIN:
@@ -185,13 +153,10 @@ def _new_factor(
 def _after(problem: Problem, survey: _Survey, move: Move) -> tuple[State, Floats]:
     """The state that `move` leads to, and a start for its modes."""
     state = moves.after_move(problem, survey.view, survey.profile, move)[0]
-    rows = Rows.of(survey.fit.state, survey.fit.modes)
-    gamma = np.zeros(survey.directions.shape)
-    gamma[rows.effects] = rows.gamma
-    rows = Rows(np.arange(len(gamma)), gamma, rows.modes)
+    rows = survey.rows.among(len(survey.directions))
     if move.effect < 0:
         return arrange(state, rows)
     if move.sd in (0.0, *survey.profile.sds[move.effect, -_LENGTHS.size :]):
-        gamma[move.effect] = move.sd * survey.directions[move.effect]
+        rows.gamma[move.effect] = move.sd * survey.directions[move.effect]
         return arrange(state, rows)
     return arrange(state, _widened(rows, move.sd * (rows.effects == move.effect)[:, None]))

@@ -1,7 +1,5 @@
 """Selection when the random slopes that are kept share one standard deviation."""
 
-import math
-
 import numpy as np
 
 from _modelkit.numerics.compiled import Floats, Ints, floats
@@ -13,13 +11,13 @@ from hetglmm.selection.objective import Fit, Objective, Roles, Settled, evaluate
 class SharedDescent(Descent):
     """Slopes enter and leave one by one, and each model is then fitted with their SDs tied."""
 
-    def _settle(self, objective: Objective, start: Fit, rival: float = math.nan) -> Settled:
+    def _newton(self, objective: Objective, start: Fit, rival: float) -> Settled:
         tied = _TiedObjective(objective)
         slopes, params = tied.slopes(start), start.state.params.copy()
         if slopes.size and np.ptp(params[slopes]) > 0.0:
             params[slopes] = np.sqrt(np.mean(params[slopes] ** 2))
             start = evaluate(self.problem, start.state._replace(params=params), start.modes)
-        return super()._settle(tied, start, rival)
+        return tied.settle(start, rival)
 
 
 class _TiedObjective(Objective):

@@ -30,9 +30,8 @@ class VotePath(SelectionPath):
         problem, (point,) = self.tally.problem, self.points
         fixed, k = point.state.fixed, point.state.fixed.size
         information = evaluate(problem, point.state, point.modes).information[:k, :k]
-        units = [original_coefficients(problem, fixed, unit) for unit in np.eye(k)]
         kept = np.flatnonzero(point.beta)
-        moves = self.shares[kept] @ np.reshape(units, (k, self.shares.shape[1])).T
+        moves = self.shares[kept] @ original_coefficients(problem, fixed, np.eye(k)).T
         covariance = np.full((size, size), np.nan)
         covariance[np.ix_(kept, kept)] = moves @ np.linalg.pinv(information) @ moves.T
         return covariance

@@ -120,8 +120,8 @@ class Ballot:
         problem = self._problem_of(rows)
         problem.usable[columns] = np.ptp(self._votes, axis=0) > 1e-9  # copies of another too
         descent = Descent(problem)
-        profile = descent.profile(descent.null_fit())
-        return np.append(0.0, (profile.curvature * profile.free.clip(min=0.0) ** 2)[columns])
+        found = descent.profile(descent.null_fit()).fixed
+        return np.append(0.0, (found.curvature * found.free.clip(min=0.0) ** 2)[columns])
 
     def _with_votes(self, votes: Floats) -> tuple[Matrices, Ints]:
         """The rows with `votes` in the place of the pairs, and where those are in X."""
