@@ -14,16 +14,11 @@ from _modelkit.numerics.compiled import Bools, Floats, Ints
 from hetglmm.design.response import BINOMIAL, Response, read_response
 from hetglmm.genes.expression import read_genes, refuse_genes_in_rows
 from hetglmm.genes.gaps import usable_genes
-from hetglmm.pairs import (
-    PairEffects,
-    best_pairs,
-    order_genes,
-    pair_effects,
-    rank_samples,
-    score_pairs,
-    sort_into_cells,
-)
 from hetglmm.pairs.association import Association
+from hetglmm.pairs.counts import rank_samples, sort_into_cells
+from hetglmm.pairs.effects import PairEffects, pair_effects
+from hetglmm.pairs.ordering import order_genes
+from hetglmm.pairs.search import best_pairs
 
 Pair = tuple[str, str]
 
@@ -69,36 +64,42 @@ class PairTerm(NamedTuple):
         progress: bool | None,
     ) -> pd.DataFrame:
         """The best pairs of these rows, or the given ones, with their scores and effects."""
-        trials = response.trials * frequencies
-        rows = self.ranks, np.round(response.y * trials), np.round(trials), groups
-        is_binomial = response.family == BINOMIAL
+        counts, is_binomial = whole_counts(response, frequencies), response.family == BINOMIAL
         if self.given is not None:
             first, second = self._positions(self.given)
-            loglik = score_pairs(*rows, first, second) if is_binomial else np.nan
-        elif is_binomial and self.screen == "association":
-            first, second = Association.of(*rows).best_pairs(self.size, self.disjoint)
-            loglik = score_pairs(*rows, first, second)
         elif is_binomial:
-            first, second, loglik = best_pairs(*rows, self.size, self.disjoint, n_jobs, progress)
+            first, second = self.best(*counts, groups, n_jobs, progress)
         else:
             raise ValueError(
                 f"{self.code} screens pairs on a binary response, but {response.name!r} is "
                 f"{response.family.name}. Name the pairs with pairs=[...]."
             )
-        table = pd.DataFrame(
-            {"first": self.genes[first], "second": self.genes[second], "loglik": loglik}
-        )
+        effects = dict.fromkeys(PairEffects._fields, np.nan)
         if is_binomial:
-            effects = pair_effects(self.ranks, sort_into_cells(*rows[1:]), first, second)
-            table = table.assign(**effects._asdict())
-        else:
-            table = table.assign(**dict.fromkeys(PairEffects._fields, np.nan))
+            cells = sort_into_cells(*counts, groups)
+            effects = pair_effects(self.ranks, cells, first, second)._asdict()
+        table = pd.DataFrame({"first": self.genes[first], "second": self.genes[second], **effects})
         table.index = pd.Index(table["first"] + ">" + table["second"], name="pair")
         return table
+
+    def best(
+        self, successes: Floats, trials: Floats, groups: Ints, *parallel: Any
+    ) -> tuple[Ints, Ints]:
+        """Where the screened pairs are in `genes`. `parallel` is `n_jobs` and `progress`."""
+        rows = self.ranks, successes, trials, groups
+        if self.screen == "association":
+            return Association.of(*rows).best_pairs(self.size, self.disjoint)
+        return best_pairs(*rows, self.size, self.disjoint, *parallel)
 
     def _positions(self, pairs: Sequence[Pair]) -> tuple[Ints, Ints]:
         first, second = (self.genes.get_indexer([pair[i] for pair in pairs]) for i in (0, 1))
         return first, second
+
+
+def whole_counts(response: Response, frequencies: Floats) -> tuple[Floats, Floats]:
+    """Each row's successes and trials."""
+    trials = response.trials * frequencies
+    return np.round(response.y * trials), np.round(trials)
 
 
 def pair_term(

@@ -93,6 +93,12 @@ class Association(NamedTuple):
         return z.round(_DECIMALS)
 
 
+def group_means(values: Floats, weights: Floats, groups: Ints) -> Floats:
+    """For each row, the weighted mean in its group."""
+    sizes = np.bincount(groups, weights).clip(min=1e-300)
+    return (np.bincount(groups, weights * values) / sizes)[groups]
+
+
 @kernel
 def _outcome_variance(successes: float, trials: float) -> float:
     return successes * (trials - successes) / (trials * max(trials - 1.0, 1.0))

@@ -1,9 +1,10 @@
-"""Which way a pair points, by how much, and how well the studies agree."""
+"""How well a pair fits, which way it points, by how much, and how well the studies agree."""
 
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy.special import xlogy
 
 from _modelkit.numerics.compiled import Floats, Ints, ints
 from hetglmm.pairs.counts import Cells, Narrow, count_pairs
@@ -16,6 +17,7 @@ _RUNAWAY = 10.0
 class PairEffects(NamedTuple):
     """The columns that `screen_pairs` describes, for each pair."""
 
+    loglik: Floats
     direction: Ints
     effect: Floats
     effect_sd: Floats
@@ -44,7 +46,13 @@ def pair_effects(ranks: Narrow, cells: Cells, first: ArrayLike, second: ArrayLik
     n_studies = (~np.isnan(own)).sum(axis=1)
     n_agree = (np.sign(own) == direction[:, None]).sum(axis=1)
     sd[~np.isfinite(effect) | (n_studies < 2)] = np.nan
-    return PairEffects(direction, effect, sd, n_agree, n_studies)
+    loglik = fits.loglik if above.shape[1] > 1 else _saturated(above) + _saturated(below)
+    return PairEffects(loglik.round(DECIMALS), direction, effect, sd, n_agree, n_studies)
+
+
+def _saturated(side: Ints) -> Floats:
+    """One study's exact log-likelihood on one side of each pair."""
+    return xlogy(side, side / side.sum(axis=2, keepdims=True).clip(min=1)).sum(axis=(1, 2))
 
 
 def _log_odds_ratio(above: Ints, below: Ints) -> Floats:

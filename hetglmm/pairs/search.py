@@ -2,41 +2,22 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from _modelkit.numerics.compiled import Bools, Floats, Ints
+from _modelkit.numerics.compiled import Bools, Ints
 from _modelkit.numerics.interrupts import plain_interrupts
-from hetglmm.pairs.bounds import table_bounds, xlogx_table
 from hetglmm.pairs.counts import Cells, Narrow, count_pairs, has_ties, sort_into_cells
 from hetglmm.pairs.effects import pair_effects
 from hetglmm.pairs.ordering import order_genes
-from hetglmm.pairs.scores import DECIMALS, fit_pairs
-from hetglmm.pairs.shortlist import (
-    NO_CUTOFF,
-    Keys,
-    Scan,
-    bounds_are_scores,
-    genes_of,
-    refine,
-    shortlist_pairs,
-)
+from hetglmm.pairs.shortlist import NO_CUTOFF, Keys, Scan, genes_of, refine, shortlist_pairs
 
 _MOST_PAIRS_HELD = 2**20
 _MOST_COUNTS_HELD = 2**24
 _FITS_AT_ONCE = 1024
 # A guessed cutoff leaves room for this many pairs too many, lest it prove a little too high.
 _SPARE = 3
-
-
-class ScoredPairs(NamedTuple):
-    """Pairs of columns, best first. A pair is 1 where `first` is strictly above `second`."""
-
-    first: Ints
-    second: Ints
-    loglik: Floats
 
 
 @plain_interrupts()
@@ -49,33 +30,13 @@ def best_pairs(
     disjoint: bool = True,
     n_jobs: int | None = None,
     progress: bool | None = None,
-) -> ScoredPairs:
-    """The `top` pairs of genes by the Laplace log-likelihood of `y ~ pair + (pair | group)`.
+) -> tuple[Ints, Ints]:
+    """The first and second genes of the `top` pairs, by the score of `fit_pairs`, best first.
 
-    Parameters
-    ----------
-    ranks : ndarray
-        Samples by genes, from `rank_samples`.
-    successes, trials : array_like
-        Whole numbers for each sample. Samples with no trials are ignored.
-    group_codes : array_like
-        Each sample's study. One study alone gives the plain logistic likelihood.
-    top : int
-        Fewer are returned if there are no more. A pair that is constant never is.
-    disjoint : bool
-        Pass over a pair that shares a gene with a better one already taken.
-    n_jobs, progress
-        As in `parallel_map`. The result does not depend on them.
-
-    Returns
-    -------
-    ScoredPairs
-        Two genes that are tied in some sample give two columns, of which the better is returned.
-        Others are oriented so that the effect is positive. Scores have six decimals, and equal
-        ones go by `order_genes`.
+    A pair that is constant is never returned, and if `disjoint` nor is one that shares a gene with
+    a better. Two genes that are tied in some sample give two columns, of which the better is
+    returned. Others are oriented so that the effect is positive. Equal scores go by `order_genes`.
     """
-    if isinstance(top, bool) or not isinstance(top, int | np.integer) or top < 1:
-        raise ValueError(f"top is the number of pairs to keep, at least 1, and cannot be {top!r}.")
     cells = sort_into_cells(successes, trials, group_codes)
     # An informative gene scores well with most partners, and those pairs crowd the shortlist.
     crowd = int(top) * ranks.shape[1] + 2**16
@@ -83,30 +44,8 @@ def best_pairs(
     capacity = max(held, 2 * (int(top) + _SPARE))  # two genes may be held both ways round
     order = order_genes(ranks, trials)
     scan = Scan(ranks.take(order, axis=1), has_ties(ranks), cells, capacity, n_jobs, progress)
-    chosen = _search(scan, top, disjoint)
-    first, second = (order[genes] for genes in genes_of(chosen))
-    return ScoredPairs(*_oriented(ranks, cells, first, second), loglik=0.0 - chosen.real)
-
-
-def score_pairs(
-    ranks: Narrow,
-    successes: ArrayLike,
-    trials: ArrayLike,
-    group_codes: ArrayLike,
-    first: ArrayLike,
-    second: ArrayLike,
-) -> Floats:
-    """The scores of given pairs of columns, in either orientation. See `best_pairs`."""
-    cells = sort_into_cells(successes, trials, group_codes)
-    counts = count_pairs(ranks, cells, first, second)
-    if not bounds_are_scores(cells):
-        return fit_pairs(counts, cells.totals).loglik.round(DECIMALS)
-    tables = counts[:, :, None].astype(cells.weights.dtype)
-    return table_bounds(tables, cells.totals, xlogx_table(cells.totals))[:, 0].round(DECIMALS)
-
-
-def _oriented(ranks: Narrow, cells: Cells, first: Ints, second: Ints) -> tuple[Ints, Ints]:
-    """Reverse the pairs of negative effect, where that is the same split of the samples."""
+    first, second = (order[genes] for genes in genes_of(_search(scan, top, disjoint)))
+    # Reverse the pairs of negative effect, where that is the same split of the samples.
     counts = count_pairs(ranks, cells, first, second)
     same_split = (counts + count_pairs(ranks, cells, second, first) == cells.totals).all(axis=1)
     reverse = same_split & (pair_effects(ranks, cells, first, second).direction < 0)
@@ -119,7 +58,7 @@ def _search(scan: Scan, top: int, disjoint: bool) -> Keys:
     The other choices tell how good the last pair is likely to be, so that the next pass, over the
     genes still free, can afford to fit all that might beat it.
     """
-    exact = bounds_are_scores(scan.cells)
+    exact = len(scan.cells.totals) == 2  # with one study, the bound is the score
     chosen = np.empty(0, np.complex128)
     fitted, cutoff = False, NO_CUTOFF
     while True:

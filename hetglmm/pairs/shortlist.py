@@ -23,11 +23,6 @@ _TILE_GENES = 512
 _COUNTS_AT_ONCE = 2**18
 
 
-def bounds_are_scores(cells: Cells) -> bool:
-    """With one study the bound is the logistic likelihood, and nothing need be fitted."""
-    return len(cells.totals) == 2
-
-
 def refine(keys: Keys, counts: Narrow, cells: Cells) -> Keys:
     """The keys with scores in place of bounds. A value never rises."""
     scores = fit_pairs(counts, cells.totals).loglik.round(DECIMALS)

@@ -12,6 +12,7 @@ from _modelkit.arguments import check_alpha, check_choice
 from _modelkit.data.values import listing
 from _modelkit.results.summary import Report, section
 from hetglmm.design.grouping import NO_GROUPS
+from hetglmm.pairs.association import group_means
 from hetglmm.replication.own import (
     CONSTANT,
     EMPTY,
@@ -213,11 +214,7 @@ def heterogeneity(
         alpha,
         list(filter(None, notes)),
         is_ratio,
-        [
-            adjustment,
-            _AT_POOLED * (SMOOTHED in weighting),
-            selection,
-        ],
+        [adjustment, _AT_POOLED * (SMOOTHED in weighting), selection],
     )
 
 
@@ -266,11 +263,10 @@ def _may_be_luck(results: "MixedResults", term: Term) -> bool:
     rows, searched = results.model.matrices, results.model.unscreened.n_pairs_screened
     if not (searched and term.column.pair and term.column.name in rows.fixed.names):
         return False
-    weights, groups = rows.frequencies * rows.response.trials, rows.groups
-    sizes = np.bincount(groups, weights).clip(min=1.0)
-    y, x = (np.bincount(groups, weights * v) / sizes for v in (rows.response.y, term.values))
-    centred = term.values - x[groups]
-    variance = (weights * (y * (1.0 - y))[groups]) @ centred**2
+    weights = rows.frequencies * rows.response.trials
+    centred = term.values - group_means(term.values, weights, rows.groups)
+    rate = group_means(rows.response.y, weights, rows.groups)
+    variance = (weights * rate * (1.0 - rate)) @ centred**2
     return bool(((weights * rows.response.y) @ centred) ** 2 <= variance * luck(searched))
 
 

@@ -12,9 +12,9 @@ from scipy.special import chdtri
 
 from _modelkit.numerics.compiled import Bools, Floats, Ints, ints
 from hetglmm.design.matrices import Columns, Matrices
-from hetglmm.design.pairs import PairTerm
+from hetglmm.design.pairs import PairTerm, whole_counts
 from hetglmm.inference.prediction import Effects, fitted_rows, predict_rows
-from hetglmm.pairs.association import Association
+from hetglmm.pairs.association import Association, group_means
 from hetglmm.pairs.global_test import global_pvalue
 from hetglmm.selection.descent import Descent
 from hetglmm.selection.luck import LEVEL
@@ -67,11 +67,12 @@ def _signal_left(rows: Matrices, point: PathPoint, scale: float) -> float:
     assert rows.origin and rows.origin.pair_term
     effects = Effects(point.beta, point.loadings, point.modes @ point.loadings.T, ())
     mean = predict_rows(rows.response.family, effects, fitted_rows(rows), "mean")
-    weights = rows.response.trials / (scale * (mean * (1.0 - mean)).clip(min=1e-10))
+    variance = rows.response.family.variance(mean, ())
+    weights = rows.response.trials / (scale * variance.clip(min=1e-10))
     return global_pvalue(
         rows.origin.pair_term.ranks,
         (rows.response.y - mean) * np.sqrt(weights),
-        rows.response.trials * mean * (1.0 - mean),
+        rows.response.trials * variance,
         rows.frequencies,
         rows.groups,
         rows.fixed.values[:, point.beta != 0],
@@ -145,32 +146,27 @@ def _held_out_pairs(
     unscreened: Matrices, term: PairTerm, widely: bool
 ) -> Iterator[tuple[Bools, Bools]]:
     """For each fold: its rows, and for all rows the indicators of the pairs chosen without it."""
-    response, folds = unscreened.response, deal(unscreened)
-    trials, size = response.trials * unscreened.frequencies, folds.max() + 1
-    counts = np.round(response.y * trials), np.round(trials)
-    quick = term.screen == "association"
-    genes = Association.of(term.ranks, *counts, unscreened.groups * size + folds) if quick else None
+    successes, trials = whole_counts(unscreened.response, unscreened.frequencies)
+    folds, groups, genes = deal(unscreened), unscreened.groups, None
+    size = folds.max() + 1
+    if term.screen == "association":  # whose sums over each fold serve all the others
+        genes = Association.of(term.ranks, successes, trials, groups * size + folds)
     for fold in np.unique(folds):
         held = folds == fold
         if not trials[~held].any():
             continue
         if genes:
-            first, second = genes.best_pairs(
-                term.size, term.disjoint, genes.strata % size != fold, widely
-            )
-            yield held, term.ranks[:, first] > term.ranks[:, second]
+            used = genes.strata % size != fold
+            first, second = genes.best_pairs(term.size, term.disjoint, used, widely)
         else:
-            table = term.choose(
-                response, unscreened.frequencies * ~held, unscreened.groups, 1, False
-            )
-            yield held, term.indicators(list(zip(table["first"], table["second"], strict=True)))
+            first, second = term.best(successes * ~held, trials * ~held, groups, 1, False)
+        yield held, term.ranks[:, first] > term.ranks[:, second]
 
 
 def _signs(matrices: Matrices, indicators: np.ndarray, weights: Floats) -> Floats:
     """Which way each pair points within the groups. With ties, a pair may be best backwards."""
-    y, groups = matrices.response.y, matrices.groups
-    means = np.bincount(groups, weights * y) / np.bincount(groups, weights).clip(min=1e-300)
-    return np.where((weights * (y - means[groups])) @ indicators < 0.0, -1.0, 1.0)
+    residuals = matrices.response.y - group_means(matrices.response.y, weights, matrices.groups)
+    return np.where((weights * residuals) @ indicators < 0.0, -1.0, 1.0)
 
 
 def _shares(columns: Columns, weights: Floats) -> Floats:

@@ -1,7 +1,6 @@
 """Counts, scores and bounds of single pairs."""
 
 import numpy as np
-import pandas as pd
 import pytest
 import statsmodels.api as sm
 from numpy.testing import assert_allclose, assert_array_equal
@@ -10,9 +9,9 @@ from scipy.special import expit, xlogy
 from _modelkit.mixed.data import Layout, group_rows
 from _modelkit.mixed.grouped.likelihood import log_likelihood
 from _modelkit.mixed.workspace import workspace
-from hetglmm.pairs import best_pairs, rank_samples, score_pairs
+from hetglmm import screen_pairs
 from hetglmm.pairs.bounds import table_bounds, xlogx_table
-from hetglmm.pairs.counts import count_above, gather, sort_into_cells
+from hetglmm.pairs.counts import count_above, gather, rank_samples, sort_into_cells
 from hetglmm.pairs.laplace import POINT, STUDY, evaluate
 from hetglmm.pairs.scores import fit_pairs
 from tests.mixed.simulated import BINOMIAL, climb
@@ -57,23 +56,20 @@ def test_weights_must_be_counts(weight):
 
 def test_scores_equal_lme4():
     table = pairs()
-    study, trials = pd.factorize(table.study)[0], np.ones(len(table))
     for name, expected in cases("pairs").items():
-        ranks = rank_samples(np.column_stack([table[name], np.full(len(table), 0.5)]))
-        found = best_pairs(ranks, table.y, trials, study)
+        found = screen_pairs(table[[name]].assign(half=0.5), table.y, table.study)
         assert_allclose(found.loglik, [expected], atol=1e-5, rtol=0, err_msg=name)
 
 
 def test_one_study_scores_by_logistic_regression():
     rng = np.random.default_rng(1)
     values, y = rng.normal(size=(90, 5)), rng.integers(0, 2, 90)
-    inputs = rank_samples(values), y, np.ones(90), np.zeros(90, int)
-    found = best_pairs(*inputs, disjoint=False)
-    columns = (values[:, found.first] > values[:, found.second]).T.astype(float)
+    found = screen_pairs(values, y, np.zeros(90), disjoint=False)
+    first, second = found[["first", "second"]].to_numpy(int).T
+    columns = (values[:, first] > values[:, second]).T.astype(float)
     expected = [sm.Logit(y, sm.add_constant(column)).fit(disp=0).llf for column in columns]
     assert len(expected) == 10
     assert_allclose(found.loglik, expected, atol=1e-6, rtol=0)
-    assert_array_equal(score_pairs(*inputs, found.first, found.second), found.loglik)
 
 
 def general_model(counts, totals):

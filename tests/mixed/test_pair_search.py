@@ -12,16 +12,10 @@ import hetglmm
 from hetglmm.datasets.expression import simulate_expression
 from hetglmm.design.matrices import Column, Columns
 from hetglmm.inference.bootstrap import selections
-from hetglmm.pairs import (
-    best_pairs,
-    order_genes,
-    pair_effects,
-    rank_samples,
-    score_pairs,
-    search,
-    shortlist,
-    sort_into_cells,
-)
+from hetglmm.pairs import search, shortlist
+from hetglmm.pairs.counts import rank_samples, sort_into_cells
+from hetglmm.pairs.effects import pair_effects
+from hetglmm.pairs.ordering import order_genes
 from hetglmm.pairs.scores import fit_pairs
 from tests.data import r_data
 
@@ -31,8 +25,11 @@ def simulated(*sizes, **options):
     return table.iloc[:, 2:].to_numpy(), table.basal.to_numpy(), pd.factorize(table.study)[0]
 
 
-def screen(values, y, study, **options):
-    return best_pairs(rank_samples(values), y, np.ones(len(y)), study, **options)
+def screen(values, y, study, trials=None, **options):
+    """The first genes, the second genes and the scores."""
+    ranks, rows = rank_samples(values), (y, np.ones(len(y)) if trials is None else trials, study)
+    pairs = search.best_pairs(ranks, *rows, **options)
+    return *pairs, pair_effects(ranks, sort_into_cells(*rows), *pairs).loglik
 
 
 def every_pair(values, y, study):
@@ -204,9 +201,7 @@ def test_weights_equal_repeated_rows():
     ones, zeros = np.random.default_rng(8).poisson([1.5 * y + 0.2, 1.7 - 1.5 * y]) * (study != 1)
     rows = np.repeat(np.tile(np.arange(120), 2), np.concatenate([ones, zeros]))
     repeated = screen(values[rows], np.arange(len(rows)) < ones.sum(), study[rows])
-    inputs = rank_samples(values), ones, ones + zeros, study
-    assert_array_equal(best_pairs(*inputs), repeated)
-    assert_array_equal(score_pairs(*inputs, repeated.first, repeated.second), repeated.loglik)
+    assert_array_equal(screen(values, ones, study, ones + zeros), repeated)
 
 
 @pytest.mark.parametrize("n_genes", [0, 1, 6])
@@ -218,18 +213,16 @@ def test_constant_pairs_are_never_chosen(n_genes):
 
 @pytest.mark.parametrize("top", [0, 2.5, True])
 def test_top_must_be_a_positive_integer(top):
-    with pytest.raises(ValueError, match="top is the number of pairs"):
-        screen(*simulated(20, 4, 2, 0, rng=0), top=top)
+    with pytest.raises(ValueError, match="top must be a whole number"):
+        hetglmm.screen_pairs(*simulated(20, 4, 2, 0, rng=0), top=top)
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_planted_pairs_come_first(seed):
     table = simulate_expression(1000, 100, 4, 4, rng=seed)
     genes = np.array(table.attrs["genes"])
-    found = screen(table[genes], table.basal, pd.factorize(table.study)[0], top=4)
-    assert sorted(zip(genes[found.first], genes[found.second], strict=True)) == list(
-        table.attrs["pairs"]
-    )
+    first, second, _ = screen(table[genes], table.basal, pd.factorize(table.study)[0], top=4)
+    assert sorted(zip(genes[first], genes[second], strict=True)) == list(table.attrs["pairs"])
 
 
 def test_simulated_studies_are_seeded_and_on_different_scales():

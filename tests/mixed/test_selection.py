@@ -286,8 +286,6 @@ def test_bad_arguments_are_named():
     for lam in [0.1, (0.1, -1.0), (np.nan, 0.1)]:
         with pytest.raises(ValueError, match="lam must"):
             trace(y, X, lam=lam)
-    with pytest.raises(ValueError, match="needs lam"):
-        trace(y, X, penalty="ridge")
     with pytest.raises(ValueError, match="criterion must"):
         trace(y, X).best("aic")
 

@@ -13,7 +13,7 @@ from statsmodels.tools.sm_exceptions import SpecificationWarning
 
 import hetglmm
 from hetglmm.datasets import simulate_expression
-from hetglmm.pairs import rank_samples
+from hetglmm.pairs.counts import rank_samples
 from hetglmm.pairs.global_test import global_pvalue
 from tests.mixed.test_signature import by_hand
 
