@@ -4,9 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
-from scipy.special import expit
 
-from _modelkit.numerics.compiled import Floats, Ints
+from _modelkit.arguments import check_choice
+from _modelkit.numerics.compiled import Ints
+from hetglmm.design.response import BINOMIAL, GAUSSIAN, POISSON
+
+_FAMILIES = {family.name: family for family in (BINOMIAL, POISSON, GAUSSIAN)}
 
 
 def simulate_studies(
@@ -47,13 +50,16 @@ def simulate_studies(
     """
     if len(effects) > n_predictors:
         raise ValueError(f"{len(effects)} effects need as many predictors, not {n_predictors}.")
-    generator = np.random.default_rng(rng)
+    check_choice("family", family, _FAMILIES)
+    generator, chosen = np.random.default_rng(rng), _FAMILIES[family]
     study = np.repeat(np.arange(n_studies), _study_sizes(n_samples, n_studies))
     x = generator.standard_normal((n_samples, n_predictors))
     means = np.array([0.0, *effects])
     deviations = generator.normal(0.0, sd, (n_studies, means.size))
     design = np.column_stack([np.ones(n_samples), x[:, : len(effects)]])
-    y = _draw(family, np.sum(design * (means + deviations[study]), axis=1), generator)
+    mean = chosen.mean(np.sum(design * (means + deviations[study]), axis=1))
+    y = chosen.draw(mean, np.ones(n_samples), chosen.neutral, generator)
+    y = y.astype(int) if chosen.is_discrete else y
 
     names = [f"x{j + 1}" for j in range(n_predictors)]
     terms = ["Intercept", *names[: len(effects)]]
@@ -75,13 +81,3 @@ def _study_sizes(n_samples: int, n_studies: int) -> Ints:
         raise ValueError(f"{n_samples} rows cannot be shared among {n_studies} studies.")
     each, extra = divmod(n_samples - first, n_studies - 1)
     return np.array([first, *(each + (k < extra) for k in range(n_studies - 1))])
-
-
-def _draw(family: str, linear: Floats, generator: np.random.Generator) -> Floats | Ints:
-    if family == "binomial":
-        return generator.binomial(1, expit(linear))
-    if family == "poisson":
-        return generator.poisson(np.exp(linear))
-    if family == "gaussian":
-        return generator.normal(linear)
-    raise ValueError(f"family must be 'binomial', 'poisson' or 'gaussian', not {family!r}.")

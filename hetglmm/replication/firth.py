@@ -119,7 +119,7 @@ def fit(sample: Sample, alpha: float | None = None) -> Fit | None:
 def _moment_alpha(found: Fit) -> float:
     if found.pearson(0.0) <= found.df:
         return 0.0
-    ratios = found.sample.y * np.exp(-found.eta)
+    ratios = found.sample.y / found.sample.family.mean(found.eta)
     most = 2 * found.sample.weights @ (ratios - 1) ** 2 / found.df
     return optimize.brentq(lambda alpha: found.pearson(alpha) - found.df, 0.0, most)
 
@@ -128,17 +128,15 @@ def _terms(sample: Sample, eta: Floats, alpha: float) -> Floats:
     """The score and the expected information about η in each row, at unit weight."""
     family = sample.family
     mean, slope = family.mean(eta), family.mean_slope(eta)
-    inside = mean.clip(1e-14, 1 - 1e-14) if family.is_binomial else mean
+    inside = family.inside(mean, 1e-14) if family.is_binomial else mean
     ratio = slope / family.variance(inside, sample.extras(alpha))
     return np.array([(sample.y - mean) * ratio, np.maximum(slope * ratio, 1e-300)])
 
 
 def _loss(sample: Sample, basis: Floats, eta: Floats, alpha: float) -> float:
     """The deviance, with any penalty."""
-    mean = sample.family.mean(eta)
-    loss = sample.weights @ sample.family.deviance(sample.y, mean, sample.extras(alpha)).clip(
-        min=0.0
-    )
+    deviances = sample.family.deviance(sample.y, sample.family.mean(eta), sample.extras(alpha))
+    loss = sample.weights @ deviances.clip(min=0.0)
     if sample.family.is_discrete:
         information = sample.weights * _terms(sample, eta, alpha)[1]
         loss -= np.linalg.slogdet(basis.T * information @ basis)[1]

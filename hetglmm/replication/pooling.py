@@ -35,10 +35,14 @@ class Pooled(NamedTuple):
         return float(self.weights @ (self.estimates - self.mean) ** 2)
 
     @property
-    def i_squared(self) -> float:
-        """τ² as a share of itself plus Higgins and Thompson's typical variance."""
+    def typical_variance(self) -> float:
+        """Of one estimate, by Higgins and Thompson."""
         w = 1 / self.variances
-        return float(self.tau2 / (self.tau2 + self.df / (w.sum() - w @ w / w.sum())))
+        return float(self.df / (w.sum() - w @ w / w.sum()))
+
+    @property
+    def i_squared(self) -> float:
+        return float(self.tau2 / (self.tau2 + self.typical_variance))
 
     def at(self, tau2: float) -> "Pooled":
         return self._replace(tau2=tau2)

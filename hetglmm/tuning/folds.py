@@ -1,16 +1,15 @@
 """Leaving whole groups out, and the criterion that tunes a path by doing so."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
-from scipy.special import xlog1py, xlogy
+import pandas as pd
 
 from _modelkit.numerics.compiled import Bools, Floats, Ints, ints
 from _modelkit.numerics.folds import by_value
-from hetglmm.design.matrices import Matrices
-from hetglmm.design.response import BINOMIAL
+from hetglmm.design.matrices import Columns, Matrices
 from hetglmm.inference.prediction import Effects, Rows, predict_rows
 from hetglmm.selection.points import PathPoint, SelectionPath
 
@@ -20,37 +19,50 @@ _PRIME = 2**31 - 1
 _FLATTEST, _RUNGS = 81.0, 11
 
 
-class Fold(NamedTuple):
-    """Training and held-out rows, both with the pairs that the training rows chose."""
+class Fold:
+    """The rows `held`, and the others to train on. Both are unscreened."""
 
-    training: Matrices
-    held_out: Matrices
+    def __init__(self, matrices: Matrices, held: Bools) -> None:
+        self.held, self.training = held, renumbered(matrices, ~held)
+        self.held_out = matrices.take(np.flatnonzero(held))
+        if not self.training.response.varies:
+            raise ValueError(
+                f"{matrices.response.name!r} varies only within one group, so nothing can be "
+                "learnt when that group is left out."
+            )
 
-    def predict(self, point: PathPoint) -> Floats:
-        """The mean of each held-out row, averaged over the effects of its unseen group."""
-        rows, loadings = self.held_out, point.loadings
-        effects = Effects(
-            point.beta, loadings, np.empty((0, len(loadings))), point.extras(rows.response.family)
-        )
-        unseen = np.full((min(len(loadings), 1), len(rows.groups)), -1)
-        new = Rows(rows.fixed.values, rows.random.values, unseen, rows.offset)
-        return predict_rows(rows.response.family, effects, new, "marginal")
+    @functools.cached_property
+    def screening(self) -> tuple[Matrices, pd.DataFrame | None]:
+        """The screened training rows, and their pairs."""
+        return self.training.screened(1)
 
+    def new_rows(self, training: Matrices, pairs: pd.DataFrame | None) -> Rows:
+        """The held-out rows in the columns of `training`, as those of an unseen group."""
+        rows = self.held_out
 
-def split(matrices: Matrices, held: Bools) -> Fold:
-    """Screen without the rows `held`."""
-    unscreened, held_out = renumbered(matrices, ~held), matrices.take(np.flatnonzero(held))
-    if not unscreened.response.varies:
-        raise ValueError(
-            f"{matrices.response.name!r} varies only within one group, so nothing can be learnt "
-            "when that group is left out."
-        )
-    training, table = unscreened.screened(1)
-    if table is not None and (term := held_out.pair_term):
-        pairs = list(zip(table["first"], table["second"], strict=True))
-        fixed, random = (part.with_pairs(term, pairs) for part in (held_out.fixed, held_out.random))
-        held_out = dataclasses.replace(held_out, fixed=fixed, random=random, pair_term=None)
-    return Fold(training, held_out)
+        def values(own: Columns, wanted: Columns) -> Floats:
+            if pairs is not None and rows.pair_term:
+                named = list(zip(pairs["first"], pairs["second"], strict=True))
+                own = own.with_pairs(rows.pair_term, named)
+            places = {name: j for j, name in enumerate(own.names)}
+            return own.values[:, [places[name] for name in wanted.names]]
+
+        X, Z = values(rows.fixed, training.fixed), values(rows.random, training.random)
+        return Rows(X, Z, np.full((min(Z.shape[1], 1), len(X)), -1), rows.offset)
+
+    @functools.cached_property
+    def _screened_rows(self) -> Rows:
+        return self.new_rows(*self.screening)
+
+    def deviance(self, point: PathPoint) -> float:
+        """Of the held-out rows, by a fit to the screened ones, averaged over a new group."""
+        response, loadings = self.held_out.response, point.loadings
+        family, no_groups = response.family, np.empty((0, len(loadings)))
+        effects = Effects(point.beta, loadings, no_groups, point.extras(family))
+        mean = predict_rows(family, effects, self._screened_rows, "marginal")
+        mean = family.inside(mean, 1e-15 if family.is_binomial else 1e-100).clip(max=1e100)
+        each = family.deviance(response.y, mean, family.neutral)
+        return float((self.held_out.frequencies * response.trials) @ each)
 
 
 def renumbered(matrices: Matrices, kept: Bools) -> Matrices:
@@ -74,10 +86,9 @@ def cross_validated(
         )
     folds, deviances = deal(matrices), np.zeros(len(path.points))
     for number in np.unique(folds):
-        fold = split(matrices, folds == number)
-        own = tune(fold.training)
-        for i, point in enumerate(path.points):
-            deviances[i] += _deviance(fold.held_out, fold.predict(_counterpart(point, own)))
+        fold = Fold(matrices, folds == number)
+        own = tune(fold.screening[0])
+        deviances += [fold.deviance(_counterpart(point, own)) for point in path.points]
     return dataclasses.replace(path, scores={**path.scores, "cv": deviances})
 
 
@@ -108,10 +119,10 @@ def held_out_lambda(unscreened: Matrices, fit: Callable[[Matrices, float], PathP
     """
     dealt = deal(unscreened)
     held = [dealt == k for k in np.unique(dealt) if dealt.any()]
-    folds = [split(unscreened, rows) for rows in held if unscreened.response.take(~rows).varies]
+    folds = [Fold(unscreened, rows) for rows in held if unscreened.response.take(~rows).varies]
     best, lowest = _FLATTEST, np.inf
     for value in _FLATTEST / 3.0 ** np.arange(_RUNGS):
-        total = sum(_deviance(f.held_out, f.predict(fit(f.training, value))) for f in folds)
+        total = sum(fold.deviance(fit(fold.screening[0], value)) for fold in folds)
         if total >= lowest:
             break
         best, lowest = value, total
@@ -127,16 +138,3 @@ def _counterpart(point: PathPoint, path: SelectionPath) -> PathPoint:
     logs = np.log(np.maximum([p.lam for p in (point, *alike)], 1e-300))
     # The two λ move in separate ladders, so the row is found first.
     return alike[np.lexsort(np.abs(logs[1:] - logs[0]).T)[0]]
-
-
-def _deviance(rows: Matrices, mean: Floats) -> float:
-    y, family = rows.response.y, rows.response.family
-    if family.is_linear:
-        each = (y - mean) ** 2
-    elif family == BINOMIAL:
-        mean = np.clip(mean, 1e-15, 1.0 - 1e-15)
-        each = 2.0 * (xlogy(y, y / mean) + xlogy(1.0 - y, 1.0 - y) - xlog1py(1.0 - y, -mean))
-    else:
-        mean = np.clip(mean, 1e-100, 1e100)
-        each = 2.0 * (xlogy(y, y / mean) - y + mean)
-    return float((rows.frequencies * rows.response.trials) @ each)

@@ -7,18 +7,10 @@ from scipy import optimize, special
 
 from _modelkit.families import Family
 from _modelkit.numerics.compiled import Floats
-from hetglmm.design.response import BINOMIAL, POISSON
 from hetglmm.validation.estimates import Estimate, proportion, student
 from hetglmm.validation.scores import Sample, is_constant
 
 _NEAREST = 1e-8  # to a certain prediction, whose linear predictor would be infinite
-
-
-def linear_predictor(family: Family, mean: Floats) -> Floats:
-    """The canonical link of `mean`."""
-    if family == BINOMIAL:
-        return special.logit(np.clip(mean, _NEAREST, 1.0 - _NEAREST))
-    return np.log(np.maximum(mean, _NEAREST)) if family == POISSON else mean
 
 
 def intercept_beside(family: Family, y: Floats, counts: Floats, offset: Floats) -> float:
@@ -26,11 +18,11 @@ def intercept_beside(family: Family, y: Floats, counts: Floats, offset: Floats) 
     mean = np.average(y, weights=counts)
     if family.is_linear:
         return mean - np.average(offset, weights=counts)
-    if family == POISSON:
+    if family.link == "log":
         return math.log(counts @ y) - special.logsumexp(offset, b=counts)
-    start = special.logit(mean)
+    start = float(family.linear(mean))
     return optimize.brentq(
-        lambda intercept: counts @ (special.expit(intercept + offset) - y),
+        lambda intercept: counts @ (family.mean(intercept + offset) - y),
         start - offset.max() - 1.0,
         start - offset.min() + 1.0,
         xtol=1e-14,
@@ -41,7 +33,7 @@ def calibration(family: Family, sample: Sample, method: str, alpha: float) -> di
     """The intercept with the slope held at 1, and the slope. Each is NaN if it has no maximum."""
     seen = sample.counts > 0
     y, counts = sample.y[seen], sample.counts[seen]
-    eta, n = linear_predictor(family, sample.predicted[method][seen]), counts.sum()
+    eta, n = family.linear(family.inside(sample.predicted[method][seen], _NEAREST)), counts.sum()
     found = {"intercept": Estimate(), "slope": Estimate()}
     if n < 3 or is_constant(y):
         return found
@@ -49,30 +41,28 @@ def calibration(family: Family, sample: Sample, method: str, alpha: float) -> di
     def wald(columns: Floats, linear: Floats, value: float) -> Estimate:
         """For the last column, with the HC3 error, as the predictions may be of the wrong shape."""
         mean = family.mean(linear)
-        variance = {BINOMIAL: mean * (1.0 - mean), POISSON: mean}.get(family, np.ones(len(y)))
+        variance = family.variance(mean, family.neutral)
         solved = np.linalg.pinv(columns * (counts * variance) @ columns.T) @ columns
         spare = np.maximum(1.0 - variance * (solved * columns).sum(axis=0), _NEAREST)
         sandwich = counts @ (solved[-1] * (y - mean) / spare) ** 2
-        if family == BINOMIAL:  # near separation the residuals, and so the sandwich, vanish
-            return student(
-                value, max(sandwich, counts * variance @ solved[-1] ** 2), math.inf, alpha
-            )
+        if family.is_binomial:  # near separation the residuals, and so the sandwich, vanish
+            least = counts * variance @ solved[-1] ** 2
+            return student(value, max(sandwich, least), math.inf, alpha)
         return student(value, sandwich, n - len(columns), alpha)
 
     ones, intercept = np.ones(len(y)), intercept_beside(family, y, counts, eta)
     found["intercept"] = wald(ones[None], intercept + eta, intercept)
     if not (is_constant(eta) or _separates(family, y, eta)):
-        from statsmodels.genmod import families, generalized_linear_model
+        from statsmodels.genmod.families import Binomial, Poisson
+        from statsmodels.genmod.generalized_linear_model import GLM
 
         columns = np.array([ones, (eta - eta.mean()) / eta.std()])
         # Least squares needs no iteration, and the GLM would warn of an exact fit.
         if family.is_linear:
             params = np.polyfit(columns[1], y, 1, w=np.sqrt(counts))[::-1]
         else:
-            kind = families.Binomial() if family == BINOMIAL else families.Poisson()
-            params = (
-                generalized_linear_model.GLM(y, columns.T, kind, freq_weights=counts).fit().params
-            )
+            kind = Binomial() if family.is_binomial else Poisson()
+            params = GLM(y, columns.T, kind, freq_weights=counts).fit().params
         slope = wald(columns, params @ columns, params[1])
         found["slope"] = Estimate(*np.divide(slope, eta.std() ** np.array([1, 1, 1, 2])))
     return found
@@ -81,7 +71,7 @@ def calibration(family: Family, sample: Sample, method: str, alpha: float) -> di
 def _separates(family: Family, y: Floats, eta: Floats) -> bool:
     if family.is_linear:
         return False
-    events, others = eta[y > 0], eta[y == 0] if family == BINOMIAL else eta
+    events, others = eta[y > 0], eta[y == 0] if family.is_binomial else eta
     return bool(events.min() >= others.max() or events.max() <= others.min())
 
 

@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -12,13 +11,13 @@ from scipy.special import expit
 
 from _modelkit.numerics.compiled import Floats
 from hetglmm.design.intake import Intake
-from hetglmm.design.matrices import Columns, Matrices
-from hetglmm.inference.prediction import Rows, predict_rows
+from hetglmm.design.matrices import Matrices
+from hetglmm.inference.prediction import predict_rows
 from hetglmm.penalized import PenalizedGLMM
 from hetglmm.results.penalized import PenalizedGLMMResults
 from hetglmm.selection.meta_lasso import meta_lasso
 from hetglmm.signature import Signature
-from hetglmm.tuning.folds import renumbered
+from hetglmm.tuning.folds import Fold, renumbered
 from hetglmm.validation.calibration import intercept_beside
 
 NULL = "null"
@@ -35,28 +34,16 @@ class Forecast(NamedTuple):
     signature: Signature | None = None
 
 
-class Trial:
-    """One fold: the rows of every study but one, unscreened, and what builds models of them."""
+class Trial(Fold):
+    """The fold that holds one study out, and what builds models of the others."""
 
     def __init__(
         self, intake: Intake, study: int, unpenalized: tuple[str, ...], options: Mapping[str, Any]
     ) -> None:
+        super().__init__(intake.matrices, intake.matrices.groups == study)
         self.intake, self.unpenalized, self.options = intake, unpenalized, options
-        self.held = intake.matrices.groups == study
-        self.training = renumbered(intake.matrices, ~self.held)
-        self.held_out = intake.matrices.take(np.flatnonzero(self.held))
         (grouping,) = intake.groupings
         self.grouping = grouping._replace(combinations=np.delete(grouping.combinations, study))
-        if not self.training.response.varies:
-            raise ValueError(
-                f"{self.training.response.name!r} varies only within one group, so nothing can be "
-                "learnt when that group is left out."
-            )
-
-    @functools.cached_property
-    def screening(self) -> tuple[Matrices, pd.DataFrame | None]:
-        """The screened training rows and their pairs, which the lassos share."""
-        return self.training.screened(1)
 
     def model(self, rows: Matrices, **settings: Any) -> PenalizedGLMM:
         """A model of some training rows. One study has no random effects."""
@@ -70,23 +57,9 @@ class Trial:
         )
         return PenalizedGLMM(intake, unpenalized=self.unpenalized, **settings)
 
-    def new_rows(self, model: PenalizedGLMM, pairs: pd.DataFrame | None) -> Rows:
-        """The held-out rows in the columns of `model`, as those of an unseen study."""
-        rows = self.held_out
-
-        def values(own: Columns, wanted: Columns) -> Floats:
-            if pairs is not None and rows.pair_term:
-                named = list(zip(pairs["first"], pairs["second"], strict=True))
-                own = own.with_pairs(rows.pair_term, named)
-            places = {name: j for j, name in enumerate(own.names)}
-            return own.values[:, [places[name] for name in wanted.names]]
-
-        X, Z = values(rows.fixed, model.matrices.fixed), values(rows.random, model.matrices.random)
-        return Rows(X, Z, np.full((len(model.groupings), len(X)), -1), rows.offset)
-
     def forecast(self, results: PenalizedGLMMResults, pairs: pd.DataFrame | None) -> Forecast:
         """The fit's predictions, averaged over the effects of a new study."""
-        rows = self.new_rows(results.model, pairs)
+        rows = self.new_rows(results.model.matrices, pairs)
         predicted = predict_rows(results.model.family, results._effects, rows, "marginal")
         converged = results.converged and not results._separating
         return Forecast(predicted, len(results.selected), converged, results.signature())
@@ -145,7 +118,7 @@ def _meta_lasso(trial: Trial) -> Forecast:
     rows = renumbered(rows, np.array(varies)[rows.groups]) if any(varies) else _as_one_study(rows)
     model = trial.model(_fixed_part(rows), penalty="lasso")
     effects, converged = meta_lasso(model._problem(model.matrices))
-    new = trial.new_rows(model, pairs)
+    new = trial.new_rows(model.matrices, pairs)
     size = np.count_nonzero(effects.any(axis=0) & (np.ptp(rows.fixed.values, axis=0) > 0.0))
     return Forecast(expit(new.offset + effects @ new.X.T).mean(axis=0), int(size), converged)
 

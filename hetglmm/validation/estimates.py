@@ -7,6 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import ndtri, stdtrit
 
+from hetglmm.replication.pooling import Pooled
+
 
 class Estimate(NamedTuple):
     """A value with its limits, and the variance that sampling the study's rows gives it."""
@@ -52,16 +54,10 @@ def over_studies(
         return Estimate(*values), k
     weights = np.full(k, 1.0 / k)
     if by_precision and within.all():
-        weights = 1.0 / (within + _between(values, within))
+        fixed = Pooled(values, within, 0.0)  # and then at DerSimonian and Laird's τ²
+        weights = fixed.at(max(fixed.q / fixed.df - 1.0, 0.0) * fixed.typical_variance).weights
         weights /= weights.sum()
     mean, factor = weights @ values, 1.0 + k / (k - 1)
     own = student(mean, factor * weights**2 @ within, math.inf, alpha)
     across = student(mean, factor * weights @ (values - mean) ** 2 / (k - 1), k - 1, alpha)
     return across if new_studies and across.upper > own.upper else own, k
-
-
-def _between(values: np.ndarray, within: np.ndarray) -> float:
-    """DerSimonian and Laird's variance between studies."""
-    weights = 1.0 / within
-    q = weights @ (values - np.average(values, weights=weights)) ** 2
-    return max(q - (len(values) - 1), 0.0) / (weights.sum() - weights @ weights / weights.sum())

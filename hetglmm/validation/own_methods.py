@@ -13,7 +13,6 @@ from _modelkit.numerics.compiled import Floats
 from hetglmm.design.formula import read_formula
 from hetglmm.design.intake import Intake
 from hetglmm.validation.comparators import Forecast, Trial
-from hetglmm.validation.scores import SCORINGS
 
 Predictor = Callable[[pd.DataFrame, pd.DataFrame], Any]
 
@@ -60,7 +59,7 @@ class OwnMethod:
                 "what it lacks, or leave those rows out with subset=."
             )
         family = trial.training.response.family
-        least, most = SCORINGS[family].bounds
+        least, most = family.mean_range
         if (bad := (values < least - 1e-12) | (values > most + 1e-12)).any():
             raise ValueError(
                 f"The method {self.name!r} gave {listing(values[bad], 3)} for rows "

@@ -78,10 +78,9 @@ class StudyValidation:
         def measure(sample: Sample, method: str) -> dict[str, Estimate]:
             return {name: score.estimate(sample, method, alpha) for name, score in scores.items()}
 
-        def bounds(name: str) -> tuple[float, float]:
-            return scores[name].bounds
-
-        return self._table(measure, self.methods, alpha, by_study, new_studies, bounds)
+        return self._table(
+            measure, self.methods, alpha, by_study, new_studies, lambda name: scores[name].bounds
+        )
 
     def differences(
         self,

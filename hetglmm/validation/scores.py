@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import expit, logit, ndtri, xlogy
+from scipy.special import expit, logit, ndtri
 
 from _modelkit.families import Family
 from _modelkit.numerics.compiled import Floats, floats
@@ -123,7 +123,7 @@ def _log_loss(y: Floats, probability: Floats) -> Floats:
 
 
 def _poisson_deviance(y: Floats, mean: Floats) -> Floats:
-    return 2.0 * (xlogy(y, y / np.maximum(mean, _TINY)) - y + mean)
+    return POISSON.deviance(y, POISSON.inside(mean, _TINY), ())
 
 
 def tallies(y: Floats, counts: Floats, probability: Floats) -> tuple[Floats, Floats, np.ndarray]:
@@ -150,9 +150,8 @@ def _auc(y: Floats, counts: Floats, probability: Floats) -> tuple[float, Floats]
 def _ranked(values: Floats, counts: Floats, ranks: list[float]) -> Floats:
     """The order statistics of these ranks, counted from 1."""
     order = np.argsort(values)
-    return values[
-        order[np.searchsorted(counts[order].cumsum(), np.clip(ranks, 1, counts.sum()) - 1e-6)]
-    ]
+    places = np.searchsorted(counts[order].cumsum(), np.clip(ranks, 1, counts.sum()) - 1e-6)
+    return values[order[places]]
 
 
 def _median_limits(values: Floats, counts: Floats, alpha: float) -> Floats:
@@ -194,7 +193,6 @@ class Scoring(NamedTuple):
     overall: str  # the proper score that decides whether a method beats the null one
     ranking: str  # the score that ignores calibration, and the only one for which higher is better
     baseline: str  # what the null method predicts
-    bounds: tuple[float, float]  # of a prediction
 
 
 _SQUARED = _mean_of(lambda y, mean: (y - mean) ** 2)
@@ -211,7 +209,7 @@ _BINARY = {
 _COUNTS = {"deviance": Score("mean deviance", _mean_of(_poisson_deviance)), **_MEASURED}
 _NORMAL = {"mse": Score("mean squared error", _SQUARED), **_MEASURED}
 SCORINGS: dict[Family, Scoring] = {
-    BINOMIAL: Scoring(_BINARY, "brier", "auc", "the base rate", (0.0, 1.0)),
-    POISSON: Scoring(_COUNTS, "deviance", "correlation", "the base rate", (0.0, math.inf)),
-    GAUSSIAN: Scoring(_NORMAL, "mse", "correlation", "the training mean", (-math.inf, math.inf)),
+    BINOMIAL: Scoring(_BINARY, "brier", "auc", "the base rate"),
+    POISSON: Scoring(_COUNTS, "deviance", "correlation", "the base rate"),
+    GAUSSIAN: Scoring(_NORMAL, "mse", "correlation", "the training mean"),
 }
