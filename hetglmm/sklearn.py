@@ -275,13 +275,8 @@ class GLMMClassifier(ClassifierMixin, _MixedEstimator):
         """Fit to complete rows."""
         table, y, groups = self._read_fitted(X, y, groups)
         self.classes_, codes = _two_classes(y)
-        self._fit(
-            table,
-            codes.astype(float),
-            groups,
-            "binomial",
-            getattr(X, "attrs", {}).get(_SEARCHED, 0),
-        )
+        searched = getattr(X, "attrs", {}).get(_SEARCHED, 0)
+        self._fit(table, codes.astype(float), groups, "binomial", searched)
         self.intercept_, self.coef_ = np.atleast_1d(self.intercept_), np.atleast_2d(self.coef_)
         return self
 

@@ -1,5 +1,6 @@
 """The values of one column: what counts as missing, plain types, and levels."""
 
+import difflib
 import functools
 import re
 import unicodedata
@@ -71,6 +72,13 @@ def listing(items: Iterable[Any], most: int = 6) -> str:
     if len(shown) > most:
         return f"{', '.join(shown[:most])} and {len(shown) - most} more"
     return ", ".join(shown)
+
+
+def did_you_mean(name: str, names: Iterable[str]) -> str:
+    """A question that offers the nearest of `names`, if any is near."""
+    by_folded = {own.strip().casefold(): own for own in names}
+    near = difflib.get_close_matches(name.strip().casefold(), by_folded, n=1)
+    return f"Did you mean {by_folded[near[0]]!r}?" if near else ""
 
 
 def is_missing(values: Any) -> Bools:

@@ -1,7 +1,6 @@
 """Terms to a design matrix, with patsy's names and contrasts, by a recipe that can be pickled."""
 
 import dataclasses
-import functools
 import itertools
 import math
 from collections.abc import Container, Hashable, Mapping
@@ -124,7 +123,7 @@ def learn_design(
         return np.arange(len(levels), dtype=float)[:, None], ("",)
 
     planned, n_columns = [], 0
-    for term, full_rank in _codings(terms, frozenset(numeric)):
+    for term, full_rank in codings(terms, frozenset(numeric)):
         present = [code for code in term if code in numeric or code in full_rank]
         coded = {code: code_factor(code, term, full_rank.get(code, False)) for code in present}
         planned.append((term, coded))
@@ -146,13 +145,6 @@ def _check_size(n_rows: int, n_columns: int) -> None:
     limits.refuse_over(limits.COLUMNS, n_columns, "columns of predictors", remedy)
     remedy = "Use fewer levels or interactions, or fewer rows at a time."
     limits.refuse_over(limits.CELLS, n_rows * n_columns, "numbers (rows times columns)", remedy)
-
-
-@functools.lru_cache(maxsize=64)
-def _codings(
-    terms: Terms, numeric: frozenset[str]
-) -> list[tuple[tuple[str, ...], dict[str, bool]]]:
-    return list(codings(terms, set(numeric)))
 
 
 def _contrast(

@@ -1,6 +1,5 @@
 """The caller's table and variables, and the choice of rows that a model may use."""
 
-import difflib
 import functools
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
@@ -11,7 +10,14 @@ import pandas as pd
 from patsy import EvalEnvironment, PatsyError
 
 from _modelkit.data.containers import as_dataframe, as_pandas, unlabelled
-from _modelkit.data.values import as_numbers, is_missing, listing, plain_values, read_text
+from _modelkit.data.values import (
+    as_numbers,
+    did_you_mean,
+    is_missing,
+    listing,
+    plain_values,
+    read_text,
+)
 from _modelkit.design.frame import Frame
 from _modelkit.formula.expression import Expression
 from _modelkit.formula.resolving import resolve
@@ -71,8 +77,6 @@ class Table:
 
     def unknown(self, name: str) -> PatsyError:
         """The error for a name that is not a column, with the nearest that is."""
-        by_folded = {column.strip().casefold(): column for column in self._positions}
-        near = difflib.get_close_matches(name.strip().casefold(), by_folded, n=1)
         # `donor age` and `HLA-A` reach here in pieces.
         whole = [n for n in self._positions if name in n and n in self.formula]
         if whole and not is_name(whole[0]):
@@ -81,9 +85,7 @@ class Table:
             hint = "It is in the index; make it a column with reset_index()."
         elif separator := _unsplit_separator(self._positions):
             hint = f"Its heading is one piece of text, so read the file with sep={separator!r}."
-        elif near:
-            hint = f"Did you mean {by_folded[near[0]]!r}?"
-        else:
+        elif not (hint := did_you_mean(name, self._positions)):
             hint = f"Its columns are {listing(self._positions, 12)}."
             if not all(map(is_heading, list(self._positions)[1:])):
                 hint += " If a title stands above the headings, read the file with skiprows=."

@@ -183,10 +183,11 @@ def read_terms(text: str, expand: Callable[[str], list[str]] = lambda code: [cod
     return Terms(not value.intercept_removed, tuple(term.factors for term in value.terms))
 
 
-def codings(terms: Terms, numeric: set[str]) -> Iterator[tuple[tuple[str, ...], dict[str, bool]]]:
+@functools.lru_cache(maxsize=64)
+def codings(terms: Terms, numeric: frozenset[str]) -> list[tuple[tuple[str, ...], dict[str, bool]]]:
     """Each block of design columns, in patsy's order and with its full-rank coding.
 
-    Yields the term, and for each categorical factor in the block whether it keeps every level.
+    Each is the term, and for each of its categorical factors whether it keeps every level.
     """
     buckets: dict[frozenset[str], list[tuple[str, ...]]] = {frozenset(): [()] * terms.intercept}
     for term in terms.terms:
@@ -197,11 +198,12 @@ def codings(terms: Terms, numeric: set[str]) -> Iterator[tuple[tuple[str, ...], 
                 f"{limits.CATEGORICALS_IN_A_TERM}. Join them in one column, or cross fewer."
             )
         buckets.setdefault(frozenset(numeric.intersection(term)), []).append(term)
+    blocks = []
     for bucket in buckets.values():
         spanned: set[object] = set()
         for term in sorted(bucket, key=len):
-            for coding in pick_contrasts_for_term(Term(term), numeric, spanned):
-                yield term, coding
+            blocks += [(term, own) for own in pick_contrasts_for_term(Term(term), numeric, spanned)]
+    return blocks
 
 
 class _TermAlgebra(Evaluator):

@@ -1,11 +1,10 @@
 """The column that a user names, the groups to compare it in, and what to adjust it for."""
 
-import difflib
 import re
 from typing import Any, NamedTuple
 
 from _modelkit.arguments import check_choice
-from _modelkit.data.values import listing
+from _modelkit.data.values import did_you_mean, listing
 from _modelkit.numerics.compiled import Floats
 from hetglmm.design.matrices import Column
 from hetglmm.design.model import MixedModel
@@ -48,7 +47,7 @@ def find_term(model: MixedModel, term: Any) -> Term:
             f"{term!r} was left out of the model, as constant or as a combination of other "
             "columns, so it has no effect of its own."
         )
-    hint = _nearest(term, list(columns)) or f"Its columns are {listing(columns, 12)}."
+    hint = did_you_mean(term, columns) or f"Its columns are {listing(columns, 12)}."
     raise ValueError(f"The model has no term {term!r}. {hint}")
 
 
@@ -69,16 +68,10 @@ def _pair_term(model: MixedModel, pair: Pair, columns: dict[str, tuple[Column, F
     assert source is not None
     for gene in pair:
         if gene not in source.genes:
-            hint = _nearest(name, [*columns]) or _nearest(gene, list(source.genes))
+            hint = did_you_mean(name, columns) or did_you_mean(gene, source.genes)
             raise ValueError(f"{gene!r} is not among the model's genes. {hint}".strip())
     column = Column(name, name, source.code, pair=pair)
     return Term(name, column, source.indicators([pair])[:, 0].astype(float))
-
-
-def _nearest(name: str, names: list[str]) -> str:
-    by_folded = {own.casefold(): own for own in names}
-    near = difflib.get_close_matches(name.strip().casefold(), by_folded, n=1)
-    return f"Did you mean {by_folded[near[0]]!r}?" if near else ""
 
 
 def find_factor(model: MixedModel, term: Term, factor: str | None) -> int:
