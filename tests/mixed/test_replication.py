@@ -151,6 +151,26 @@ def test_an_own_estimate_is_the_glm_of_that_studys_rows(family):
         assert_allclose(found[["estimate", "std_err", *LIMITS]].astype(float), expected, rtol=1e-5)
 
 
+@pytest.mark.parametrize("phi", [0.5, 20.0])
+def test_a_beta_study_is_the_quasi_binomial_glm_of_its_rows(phi):
+    data = studies(2)
+    mean = special.expit(data.x + 0.3 * data.z - 0.2 * data.g + data.o)
+    data["y"] = np.random.default_rng(2).beta(mean * phi, (1 - mean) * phi).clip(1e-12, 1 - 1e-12)
+    res = glmm("y ~ x + z + offset(o) + (1 | g)", data, family="beta", weights="w").fit()
+    expected, family = [], sm.families.Binomial()
+    for _, rows in data.loc[data.index.repeat(data.w)].groupby("g"):  # its weights are repeats
+        own = smf.glm("y ~ x + z", rows, family=family, offset=rows.o)
+        own = own.fit(scale="X2", use_t=True, tol=1e-13)
+        expected.append([own.params.x, own.bse.x, *own.conf_int().loc["x"]])
+    found = res.heterogeneity("x")
+    assert_allclose(found.studies[["estimate", "std_err", *LIMITS]], expected, rtol=1e-6)
+    assert "Firth" not in str(found)
+    ax = res.plot_forest("x").axes[0]
+    assert (ax.get_xscale(), ax.get_xlabel()) == ("log", "Odds ratio")
+    squares = next(each for each in ax.collections if len(each.get_offsets()) == 5)
+    assert_allclose(squares.get_offsets()[:, 0], np.exp(expected)[:, 0], rtol=1e-6)
+
+
 def test_a_negative_binomial_study_has_its_own_dispersion():
     rows = studies(1, size=3000).query("g == 0")
     X = np.column_stack([np.ones(3000), rows.z, rows.x])
