@@ -322,10 +322,7 @@ def _unsplit_separator(names: Collection[str]) -> str | None:
 
 
 def _any_of(gaps: Mapping[str, Bools], n_rows: int) -> Bools:
-    incomplete = np.zeros(n_rows, dtype=bool)
-    for gap in gaps.values():
-        incomplete |= gap
-    return incomplete
+    return functools.reduce(np.logical_or, gaps.values(), np.zeros(n_rows, dtype=bool))
 
 
 def _why_empty(chosen: Bools, incomplete: Bools, gaps: Mapping[str, Bools]) -> str:

@@ -41,7 +41,7 @@ def decide(sparse: SelectionPath, ridge_problem: Callable[[], Problem]) -> Selec
         return dataclasses.replace(sparse, verdict=Verdict(False, {}, sparse))
     ridge = ridge_path(ridge_problem(), None, shared=True)
     (rival,) = ridge.points
-    scale = dispersion(ridge.problem, rival.state.eta, rival.modes, rival.n_params)
+    scale = dispersion(ridge.problem, ridge.eta, rival.modes, rival.n_params)
 
     # A ridge can take up counts' overdispersion, which the sparse side has for one parameter more.
     excess, n = max(sparse.dispersion / scale, 1.0), problem.data.nobs

@@ -21,7 +21,7 @@ from hetglmm.selection.problem import (
 
 
 class DiagonalPath(SelectionPath):
-    """A path with independent random effects, whose points hold a `State`."""
+    """A path with independent random effects."""
 
     def _icq(self, point: PathPoint) -> float:
         return criteria.icq(self.problem, point.state, self._posterior)

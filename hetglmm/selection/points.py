@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from _modelkit.arguments import check_choice
 from _modelkit.families import Family
 from _modelkit.numerics.compiled import Floats, Ints
 from hetglmm.selection.criteria import CRITERIA
+from hetglmm.selection.objective import State
 from hetglmm.selection.problem import Problem
 
 
@@ -31,7 +32,7 @@ class PathPoint(NamedTuple):
     bich: float
     converged: bool
     separated: Ints  # columns of X whose coefficients would be infinite without their bound
-    state: Any  # the solver's own form of the estimate
+    state: State  # the estimate on the standardised scale
     factors: int = 0  # the limit on the rank of Γ, in a factor model
 
     def extras(self, family: Family) -> list[float]:

@@ -1,8 +1,8 @@
 """The ridge fit: nothing is selected, and the data choose how much to shrink."""
 
+import dataclasses
 import math
 from itertools import pairwise
-from typing import NamedTuple
 
 import numpy as np
 
@@ -22,40 +22,32 @@ from hetglmm.selection.problem import (
 _TIGHTEST, _LOOSEST = 1e-8, 1e9
 
 
-class RidgeState(NamedTuple):
-    """A ridge estimate on the standardised scale."""
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RidgePath(SelectionPath):
+    """The one point of a ridge fit, with its posterior on the standardised scale."""
 
-    state: State
-    root: Floats  # R, such that the coefficients' covariance is RRᵀ + `unseen` (I − BBᵀ)
+    root: Floats  # R, such that the coefficients' covariance is RRᵀ + τ² (I − BBᵀ)
     basis: Floats  # B, whose columns span the combinations of coefficients that the data inform
-    unseen: float
+    prior: float  # τ²
     evidence: float  # −2 log of the likelihood with the effects integrated out, and BIC's charges
     eta: Floats
 
-
-class RidgePath(SelectionPath):
-    """The one point of a ridge fit."""
-
-    @property
-    def evidence(self) -> float:
-        return float(self.points[0].state.evidence)
-
     def _icq(self, point: PathPoint) -> float:
-        problem, state = self.problem, point.state.state
+        problem, state = self.problem, point.state
         value = criteria.icq(problem, state, criteria.posterior(problem, state, state.random))
         return value - (state.params.size - point.n_params) * math.log(problem.data.nobs)
 
     def covariance(self, size: int) -> Floats:
         """The posterior covariance of `size` parameters that β leads. The rest are held."""
-        problem, (state, root, basis, unseen, *_) = self.problem, self.points[0].state
+        problem, state, basis = self.problem, self.points[0].state, self.basis
 
         def outer(columns: Floats) -> Floats:
             moved = original_coefficients(problem, state.fixed, columns.T)
             return moved.T @ moved
 
-        block = outer(root)
+        block = outer(self.root)
         if basis.shape[1] < state.fixed.size:
-            block += unseen * (outer(np.eye(state.fixed.size)) - outer(basis))
+            block += self.prior * (outer(np.eye(state.fixed.size)) - outer(basis))
         covariance, places = np.full((size, size), np.nan), np.ix_(state.fixed, state.fixed)
         covariance[places] = block[places]
         return covariance
@@ -90,14 +82,19 @@ def ridge_path(
     varies = sds > 0.0
     state = State(fixed, random[varies], np.concatenate([basis @ mode.beta, sds[varies], rest]))
     values, vectors = np.linalg.eigh(mode.covariance)
-    root = basis @ (vectors * np.sqrt(np.maximum(values, 0.0)))
-    estimate = RidgeState(
-        state, root, basis, mode.variances[0], _evidence(problem, model, mode), mode.eta
-    )
     chosen = float(mode.variances[-1] / mode.variances[0] / data.nobs)
     pair = lam or (chosen * bool(penalized.any()), lam_random)
-    point = _describe(problem, model, mode, estimate, modes[:, varies], pair)
-    return RidgePath(problem, (point,), tuned=lam is None)
+    point = _describe(problem, model, mode, state, modes[:, varies], pair)
+    return RidgePath(
+        problem,
+        (point,),
+        tuned=lam is None,
+        root=basis @ (vectors * np.sqrt(np.maximum(values, 0.0))),
+        basis=basis,
+        prior=mode.variances[0],
+        evidence=_evidence(problem, model, mode),
+        eta=mode.eta,
+    )
 
 
 def _default_lam_random(problem: Problem, n_slopes: int) -> float:
@@ -188,12 +185,12 @@ def _describe(
     problem: Problem,
     model: Components,
     mode: Mode,
-    estimate: RidgeState,
+    state: State,
     modes: Floats,
     lam: tuple[float, float],
 ) -> PathPoint:
     """The point, with criteria that count effective degrees of freedom."""
-    data, state = problem.data, estimate.state
+    data = problem.data
     loglik = mode.loglik - data.nobs * math.log(problem.unit)
     n_sds = _count_sds(model, mode)
     n_others = float(degrees_of_freedom(model, mode).sum()) + (data.family.is_linear)
@@ -217,5 +214,5 @@ def _describe(
         bich=bich,
         converged=mode.stationary,
         separated=state.fixed[is_free & is_huge & (state.fixed != problem.intercept)],
-        state=estimate,
+        state=state,
     )

@@ -64,11 +64,12 @@ class Trial(Fold):
         converged = results.converged and not results._separating
         return Forecast(predicted, len(results.selected), converged, results.signature())
 
-    def informative_studies(self) -> list[Matrices]:
+    def informative_rows(self) -> Matrices:
         """The screened training studies whose response varies. If there is none, all as one."""
         rows = self.screening[0]
-        studies = [renumbered(rows, rows.groups == k) for k in np.unique(rows.groups)]
-        return [study for study in studies if study.response.varies] or [_as_one_study(rows)]
+        varies = [rows.response.take(rows.groups == k).varies for k in range(rows.groups.max() + 1)]
+        kept = np.array(varies)[rows.groups]
+        return renumbered(rows, kept) if kept.any() else _as_one_study(rows)
 
 
 Method = Callable[[Trial], Forecast]
@@ -103,7 +104,9 @@ def _pooled(trial: Trial) -> Forecast:
 
 
 def _per_study(trial: Trial) -> Forecast:
-    fits = [trial.model(rows, penalty="lasso").fit("bic") for rows in trial.informative_studies()]
+    rows = trial.informative_rows()
+    studies = (renumbered(rows, rows.groups == k) for k in np.unique(rows.groups))
+    fits = [trial.model(study, penalty="lasso").fit("bic") for study in studies]
     forecasts = [trial.forecast(fit, trial.screening[1]) for fit in fits]
     return Forecast(
         np.mean([forecast.predicted for forecast in forecasts], axis=0),
@@ -113,9 +116,7 @@ def _per_study(trial: Trial) -> Forecast:
 
 
 def _meta_lasso(trial: Trial) -> Forecast:
-    rows, pairs = trial.screening
-    varies = [rows.response.take(rows.groups == k).varies for k in range(rows.groups.max() + 1)]
-    rows = renumbered(rows, np.array(varies)[rows.groups]) if any(varies) else _as_one_study(rows)
+    rows, pairs = trial.informative_rows(), trial.screening[1]
     model = trial.model(_fixed_part(rows), penalty="lasso")
     effects, converged = meta_lasso(model._problem(model.matrices))
     new = trial.new_rows(model.matrices, pairs)
