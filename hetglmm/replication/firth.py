@@ -119,7 +119,7 @@ def fit(sample: Sample, alpha: float | None = None) -> Fit | None:
 def _moment_alpha(found: Fit) -> float:
     if found.pearson(0.0) <= found.df:
         return 0.0
-    ratios = found.sample.y / found.sample.family.mean(found.eta)
+    ratios = found.sample.y * np.exp(-found.eta)
     most = 2 * found.sample.weights @ (ratios - 1) ** 2 / found.df
     return optimize.brentq(lambda alpha: found.pearson(alpha) - found.df, 0.0, most)
 

@@ -9,14 +9,11 @@ import numpy as np
 
 from hetglmm.selection import criteria, grid
 from hetglmm.selection.descent import Descent
-from hetglmm.selection.loadings import Loaded, Rows, held_finite
+from hetglmm.selection.loadings import Loaded, held_finite
 from hetglmm.selection.objective import Fit, Objective, Settled
-from hetglmm.selection.points import PathPoint, SelectionPath
+from hetglmm.selection.points import PathPoint, SelectionPath, path_point
 from hetglmm.selection.problem import (
     Problem,
-    original_coefficients,
-    original_loadings,
-    original_sds,
 )
 
 
@@ -120,31 +117,7 @@ def approach(descent: Descent, lam: tuple[float, float]) -> PathPoint:
 
 def describe(objective: Objective, settled: Settled, lam: tuple[float, float]) -> PathPoint:
     """The point of a fit."""
-    problem, fit, state = objective.problem, settled.fit, settled.fit.state
-    if isinstance(state, Loaded):
-        rows, separated = Rows.of(state, fit.modes), held_finite(objective, fit)
-        effects, sds = rows.effects, rows.sds
-        loadings = original_loadings(problem, effects, np.ones(effects.size)) @ rows.gamma
-    else:
-        effects, sds, separated = state.random, state.sds, objective.held_finite(fit)
-        loadings = original_loadings(problem, effects, sds)
-    loglik = fit.loglik - problem.data.nobs * math.log(problem.unit)
-    ebic, bic, bich = criteria.likelihood_criteria(problem, state, loglik)
-    return PathPoint(
-        lam=lam,
-        beta=original_coefficients(problem, state.fixed, state.coefficients),
-        sds=original_sds(problem, effects, sds),
-        loadings=loadings,
-        modes=fit.modes,
-        scale=state.dispersion * problem.unit**2,
-        loglik=loglik,
-        n_fixed=state.fixed.size,
-        n_random=effects.size,
-        n_params=state.params.size,
-        ebic=ebic,
-        bic=bic,
-        bich=bich,
-        converged=settled.stationary,
-        separated=separated,
-        state=state,
-    )
+    fit, is_loaded = settled.fit, isinstance(settled.fit.state, Loaded)
+    separated = held_finite(objective, fit) if is_loaded else objective.held_finite(fit)
+    estimate = fit.state, fit.modes, fit.loglik
+    return path_point(objective.problem, lam, *estimate, settled.stationary, separated)

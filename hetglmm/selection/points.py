@@ -1,5 +1,6 @@
 """What every solver hands to the results: a path of estimates on the data's scale."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -9,9 +10,15 @@ import numpy as np
 from _modelkit.arguments import check_choice
 from _modelkit.families import Family
 from _modelkit.numerics.compiled import Floats, Ints
-from hetglmm.selection.criteria import CRITERIA
+from hetglmm.selection.criteria import CRITERIA, likelihood_criteria
+from hetglmm.selection.loadings import Loaded, Rows
 from hetglmm.selection.objective import State
-from hetglmm.selection.problem import Problem
+from hetglmm.selection.problem import (
+    Problem,
+    original_coefficients,
+    original_loadings,
+    original_sds,
+)
 
 
 class PathPoint(NamedTuple):
@@ -38,6 +45,45 @@ class PathPoint(NamedTuple):
     def extras(self, family: Family) -> list[float]:
         """σ, if the family has it."""
         return [self.scale**0.5] * family.is_scaled
+
+
+def path_point(
+    problem: Problem,
+    lam: tuple[float, float],
+    state: State,
+    modes: Floats,
+    loglik: float,
+    converged: bool,
+    separated: Ints,
+) -> PathPoint:
+    """From an estimate and its log-likelihood on the standardised scale."""
+    if isinstance(state, Loaded):
+        rows = Rows.of(state, modes)
+        effects, sds = rows.effects, rows.sds
+        loadings = original_loadings(problem, effects, np.ones(effects.size)) @ rows.gamma
+    else:
+        effects, sds = state.random, state.sds
+        loadings = original_loadings(problem, effects, sds)
+    loglik -= problem.data.nobs * math.log(problem.unit)
+    ebic, bic, bich = likelihood_criteria(problem, state, loglik)
+    return PathPoint(
+        lam=lam,
+        beta=original_coefficients(problem, state.fixed, state.coefficients),
+        sds=original_sds(problem, effects, sds),
+        loadings=loadings,
+        modes=modes,
+        scale=state.dispersion * problem.unit**2,
+        loglik=loglik,
+        n_fixed=state.fixed.size,
+        n_random=effects.size,
+        n_params=state.params.size,
+        ebic=ebic,
+        bic=bic,
+        bich=bich,
+        converged=converged,
+        separated=separated,
+        state=state,
+    )
 
 
 class Verdict(NamedTuple):

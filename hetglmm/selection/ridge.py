@@ -10,12 +10,10 @@ from _modelkit.numerics.compiled import Bools, Floats, Ints, floats
 from hetglmm.selection import criteria
 from hetglmm.selection.evidence import Components, Mode, degrees_of_freedom, maximise_evidence
 from hetglmm.selection.objective import State
-from hetglmm.selection.points import PathPoint, SelectionPath
+from hetglmm.selection.points import PathPoint, SelectionPath, path_point
 from hetglmm.selection.problem import (
     Problem,
     original_coefficients,
-    original_loadings,
-    original_sds,
 )
 
 # The least τ², and that for no penalty at all.
@@ -84,10 +82,12 @@ def ridge_path(
     values, vectors = np.linalg.eigh(mode.covariance)
     chosen = float(mode.variances[-1] / mode.variances[0] / data.nobs)
     pair = lam or (chosen * bool(penalized.any()), lam_random)
-    point = _describe(problem, model, mode, state, modes[:, varies], pair)
+    is_free = (~problem.penalized[fixed] | (pair[0] == 0.0)) & (fixed != problem.intercept)
+    huge = fixed[is_free & (np.abs(state.coefficients) > problem.bounds[fixed])]
+    point = path_point(problem, pair, state, modes[:, varies], mode.loglik, mode.stationary, huge)
     return RidgePath(
         problem,
-        (point,),
+        (_recounted(problem, model, mode, point),),
         tuned=lam is None,
         root=basis @ (vectors * np.sqrt(np.maximum(values, 0.0))),
         basis=basis,
@@ -181,38 +181,10 @@ def _evidence(problem: Problem, model: Components, mode: Mode) -> float:
     return float(deviance + mode.beta[shrunk] @ mode.beta[shrunk] / prior - narrowing + variances)
 
 
-def _describe(
-    problem: Problem,
-    model: Components,
-    mode: Mode,
-    state: State,
-    modes: Floats,
-    lam: tuple[float, float],
-) -> PathPoint:
-    """The point, with criteria that count effective degrees of freedom."""
-    data = problem.data
-    loglik = mode.loglik - data.nobs * math.log(problem.unit)
-    n_sds = _count_sds(model, mode)
-    n_others = float(degrees_of_freedom(model, mode).sum()) + (data.family.is_linear)
-    without_random = -2.0 * loglik + math.log(data.nobs) * n_others
-    bich = without_random + math.log(problem.n_groups) * n_sds
-    is_free = ~problem.penalized[state.fixed] | (lam[0] == 0.0)
-    is_huge = np.abs(state.coefficients) > problem.bounds[state.fixed]
-    return PathPoint(
-        lam=lam,
-        beta=original_coefficients(problem, state.fixed, state.coefficients),
-        sds=original_sds(problem, state.random, state.sds),
-        loadings=original_loadings(problem, state.random, state.sds),
-        modes=modes,
-        scale=state.dispersion * problem.unit**2,
-        loglik=loglik,
-        n_fixed=state.fixed.size,
-        n_random=state.random.size,
-        n_params=n_others + n_sds,
-        ebic=bich,  # nothing was searched for, so there is no search to charge
-        bic=without_random + math.log(data.nobs) * n_sds,
-        bich=bich,
-        converged=mode.stationary,
-        separated=state.fixed[is_free & is_huge & (state.fixed != problem.intercept)],
-        state=state,
-    )
+def _recounted(problem: Problem, model: Components, mode: Mode, point: PathPoint) -> PathPoint:
+    """With criteria that count effective degrees of freedom, and charge for no search."""
+    log_n, n_sds = math.log(problem.data.nobs), _count_sds(model, mode)
+    n_others = float(degrees_of_freedom(model, mode).sum()) + problem.data.family.is_linear
+    without_random = -2.0 * point.loglik + log_n * n_others
+    bic, bich = without_random + log_n * n_sds, without_random + math.log(problem.n_groups) * n_sds
+    return point._replace(n_params=n_others + n_sds, ebic=bich, bic=bic, bich=bich)
