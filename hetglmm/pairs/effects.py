@@ -47,7 +47,7 @@ def pair_effects(ranks: Narrow, cells: Cells, first: ArrayLike, second: ArrayLik
     n_agree = (np.sign(own) == direction[:, None]).sum(axis=1)
     sd[~np.isfinite(effect) | (n_studies < 2)] = np.nan
     loglik = fits.loglik if above.shape[1] > 1 else _saturated(above) + _saturated(below)
-    return PairEffects(loglik.round(DECIMALS), direction, effect, sd, n_agree, n_studies)
+    return PairEffects(loglik.round(DECIMALS) + 0.0, direction, effect, sd, n_agree, n_studies)
 
 
 def _saturated(side: Ints) -> Floats:
