@@ -16,7 +16,7 @@ from _modelkit.formula.expression import Expression
 from _modelkit.formula.functions import EDITION, EDITIONS, RESERVED, Function
 from _modelkit.formula.functions.contrasts import SHORT_NAMES
 from _modelkit.formula.syntax import formula_error
-from _modelkit.formula.translation import Names, as_python, unknown_function
+from _modelkit.formula.translation import Namespace, as_python, unknown_function
 
 _HANDLES_MISSING = {"fillna", "isna", "isnull", "notna", "notnull"}
 _TAKES_A_LOOKUP = {"isin", "map", "replace"}
@@ -40,7 +40,7 @@ _COMPARISONS = {
 }
 
 
-def resolve(code: str, names: Names, rows: bool = True, edition: int = EDITION) -> Expression:
+def resolve(code: str, names: Namespace, rows: bool = True, edition: int = EDITION) -> Expression:
     """With `rows=False` the code is an option's value, in which no name is a column."""
     if rows and code in names:
         return Expression(code, (code,), edition=edition)
@@ -66,7 +66,7 @@ def resolve(code: str, names: Names, rows: bool = True, edition: int = EDITION) 
     )
 
 
-def _parsed(code: str, names: Names, rows: bool) -> ast.expr:
+def _parsed(code: str, names: Namespace, rows: bool) -> ast.expr:
     try:
         tree = ast.parse(as_python(code, names, rows).strip(), mode="eval").body
     except (MemoryError, RecursionError):  # how Python's parser says that it is too deep
@@ -123,7 +123,7 @@ class _Resolver(ast.NodeTransformer):
     Operators get the meaning that they had in the first edition.
     """
 
-    def __init__(self, names: Names, rows: bool, code: str, edition: int) -> None:
+    def __init__(self, names: Namespace, rows: bool, code: str, edition: int) -> None:
         self.names, self.rows, self.code, self.known = names, rows, code, EDITIONS[edition]
         self.columns: dict[str, int] = {}  # how often each is read
         self.guarded: list[str] = []  # each reading that allows for a missing value

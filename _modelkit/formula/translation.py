@@ -31,7 +31,7 @@ _NEVER_COLUMNS = {"and", "or", "not", "True", "False", "None"}
 _LOOSER_THAN_NOT = {",", "and", "or", "if", "else", "=", ":"}
 
 
-class Names(Protocol):
+class Namespace(Protocol):
     """Where an expression finds what its names mean."""
 
     formula: str
@@ -47,7 +47,7 @@ class _Piece(NamedTuple):
     is_operand: bool
 
 
-def as_python(code: str, names: Names, rows: bool) -> str:
+def as_python(code: str, names: Namespace, rows: bool) -> str:
     """Columns that Python cannot spell become `Q(name)`, unless `rows` is False."""
     marked = list(with_ranges(list(tokens_of(code))))
     texts = [token.text for token, _ in marked]
@@ -80,7 +80,7 @@ def _other(token: Token, is_range: bool) -> _Piece:
     return _Piece(token.text, True)
 
 
-def _name(name: str, after: str, names: Names, rows: bool) -> str:
+def _name(name: str, after: str, names: Namespace, rows: bool) -> str:
     if after == "=":
         return python_name(name)
     is_called = after == "(" and name not in KEYWORDS

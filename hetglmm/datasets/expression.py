@@ -5,7 +5,7 @@ import pandas as pd
 from scipy.special import expit
 
 from _modelkit.numerics.compiled import Floats
-from hetglmm.genes.expression import Names
+from hetglmm.genes.expression import NameList
 
 
 def simulate_expression(
@@ -75,7 +75,7 @@ def simulate_expression(
     for k in range(n_studies):
         levels[study == k] = _measure(levels[study == k], k, rng)
 
-    genes = Names(f"G{j + 1:0{len(str(n_genes))}d}" for j in range(n_genes))
+    genes = NameList(f"G{j + 1:0{len(str(n_genes))}d}" for j in range(n_genes))
     names = np.array([f"study{k + 1:0{len(str(n_studies))}d}" for k in range(n_studies)])
     table = pd.DataFrame(levels, columns=list(genes), copy=False)
     table.insert(0, "study", names[study])

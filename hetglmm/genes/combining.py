@@ -17,7 +17,7 @@ from _modelkit.data.values import (
     refuse_numbers_as_text,
 )
 from _modelkit.design.table import Table, is_heading
-from hetglmm.genes.expression import Names, read_genes
+from hetglmm.genes.expression import NameList, read_genes
 from hetglmm.genes.gaps import describe_losses, find_losses
 
 
@@ -106,7 +106,7 @@ def combine_studies(
         (spelling[key], f"not measured in {listing(lacking[key], len(parts))}")
         for key in sorted(lacking.keys() - names.keys())
     ]
-    gene_names = Names(spelling[key] for key in genes)
+    gene_names = NameList(spelling[key] for key in genes)
     account = list(_account(table, gene_names, outcome, overlap))
     if left_out:
         columns = listing((name for name, _ in left_out), 3)
@@ -115,7 +115,7 @@ def combine_studies(
         account.append(f"Kept, but not as genes: {listing(names[key] for key in others)}.")
     table.attrs = {
         "genes": gene_names,
-        "left_out": Names(left_out),
+        "left_out": NameList(left_out),
         "account": "\n".join([*account, *_spelling_notes(parts, names, repeated)]),
     }
     return table

@@ -15,11 +15,11 @@ from _modelkit.design.table import Table
 _DISTINCT_VALUES = 20
 
 
-class Names(list):
+class NameList(list):
     """A list of names that pandas, which deep-copies `attrs` at every step, need not walk."""
 
-    def __deepcopy__(self, memo: dict) -> "Names":
-        return Names(self)
+    def __deepcopy__(self, memo: dict) -> "NameList":
+        return NameList(self)
 
 
 def read_genes(table: Table, names: Iterable[str]) -> pd.DataFrame:

@@ -10,7 +10,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from _modelkit.numerics.compiled import Bools, Floats, Ints, ints, kernel
-from hetglmm.pairs.counts import Cells, Narrow, count_above, gather, midranks, sort_into_cells
+from hetglmm.pairs.counts import Narrow, StudyCells, count_above, gather, midranks, sort_into_cells
 from hetglmm.selection.luck import luck
 
 _GENES_EACH_WAY = 100
@@ -23,7 +23,7 @@ class Association(NamedTuple):
     """Each stratum's share of the score test of each gene's rank, to be summed over any of them."""
 
     ranks: Narrow  # with their rows in the order of the cells
-    cells: Cells
+    cells: StudyCells
     strata: Ints  # the codes of those that have trials, in the order of the cells
     scores: Floats  # strata by genes
     variances: Floats

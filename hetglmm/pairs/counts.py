@@ -17,7 +17,7 @@ _VALUES_RANKED_AT_ONCE = 2**20
 _ROWS_AT_ONCE = 4
 
 
-class Cells(NamedTuple):
+class StudyCells(NamedTuple):
     """The samples sorted by cell. One with both successes and failures is listed twice."""
 
     rows: Ints
@@ -52,7 +52,7 @@ def midranks(ranks: Narrow) -> Floats:
     return middles
 
 
-def sort_into_cells(successes: ArrayLike, trials: ArrayLike, group_codes: ArrayLike) -> Cells:
+def sort_into_cells(successes: ArrayLike, trials: ArrayLike, group_codes: ArrayLike) -> StudyCells:
     """Rows with no trials are left out, and so are studies with none."""
     classes = np.column_stack([successes, np.subtract(trials, successes, dtype=float)])
     if not np.all(np.isfinite(classes) & (classes >= 0) & (classes == np.round(classes))):
@@ -71,7 +71,7 @@ def sort_into_cells(successes: ArrayLike, trials: ArrayLike, group_codes: ArrayL
     filler = np.repeat(np.arange(n_cells), -np.bincount(cell, minlength=n_cells) % _ROWS_AT_ONCE)
     cell = np.concatenate([cell, filler])
     order = np.argsort(cell, kind="stable")
-    return Cells(
+    return StudyCells(
         rows=np.pad(rows, (0, len(filler)))[order],
         weights=np.pad(weights, (0, len(filler)))[order].astype(_narrowest(totals.max())),
         starts=ints(np.searchsorted(cell[order], np.arange(n_cells + 1))),
@@ -79,19 +79,19 @@ def sort_into_cells(successes: ArrayLike, trials: ArrayLike, group_codes: ArrayL
     )
 
 
-def gather(ranks: Narrow, cells: Cells, genes: Ints) -> Narrow:
+def gather(ranks: Narrow, cells: StudyCells, genes: Ints) -> Narrow:
     """The ranks of some genes, with their rows in the order of the cells."""
     return np.ascontiguousarray(ranks.take(genes, axis=1).take(cells.rows, axis=0))
 
 
-def count_above(left: Narrow, right: Narrow, cells: Cells) -> Narrow:
+def count_above(left: Narrow, right: Narrow, cells: StudyCells) -> Narrow:
     """counts[i, c, j]: how many of cell c have gathered gene left[:, i] above right[:, j]."""
     counts = np.zeros((left.shape[1], len(cells.totals), right.shape[1]), cells.weights.dtype)
     _add_comparisons(left, right, cells.weights, cells.starts, counts)
     return counts
 
 
-def count_pairs(ranks: Narrow, cells: Cells, first: ArrayLike, second: ArrayLike) -> Ints:
+def count_pairs(ranks: Narrow, cells: StudyCells, first: ArrayLike, second: ArrayLike) -> Ints:
     """The counts of given pairs of columns, as pairs by cells."""
     above = gather(ranks, cells, ints(first)) > gather(ranks, cells, ints(second))
     by_cell = zip(*(np.split(a, cells.starts[1:-1]) for a in (cells.weights, above)), strict=True)

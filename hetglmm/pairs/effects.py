@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 from scipy.special import xlogy
 
 from _modelkit.numerics.compiled import Floats, Ints, ints
-from hetglmm.pairs.counts import Cells, Narrow, count_pairs
+from hetglmm.pairs.counts import Narrow, StudyCells, count_pairs
 from hetglmm.pairs.scores import DECIMALS, fit_pairs
 
 # An effect or its spread beyond this many logits comes of separation within studies.
@@ -25,7 +25,9 @@ class PairEffects(NamedTuple):
     n_studies: Ints
 
 
-def pair_effects(ranks: Narrow, cells: Cells, first: ArrayLike, second: ArrayLike) -> PairEffects:
+def pair_effects(
+    ranks: Narrow, cells: StudyCells, first: ArrayLike, second: ArrayLike
+) -> PairEffects:
     """The effect of each column `first` > `second` in `y ~ pair + (pair | study)`."""
     counts = count_pairs(ranks, cells, first, second)
     fits = fit_pairs(counts, cells.totals)

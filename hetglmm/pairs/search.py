@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from _modelkit.numerics.compiled import Bools, Ints
 from _modelkit.numerics.interrupts import plain_interrupts
-from hetglmm.pairs.counts import Cells, Narrow, count_pairs, has_ties, sort_into_cells
+from hetglmm.pairs.counts import Narrow, StudyCells, count_pairs, has_ties, sort_into_cells
 from hetglmm.pairs.effects import pair_effects
 from hetglmm.pairs.ordering import order_genes
 from hetglmm.pairs.shortlist import NO_CUTOFF, Keys, Scan, genes_of, refine, shortlist_pairs
@@ -115,7 +115,9 @@ def _in_batches(pairs: Ints, available: Callable[[Ints], Bools]) -> Iterator[Int
             yield batch
 
 
-def _reorder(batches: Iterable[Ints], keys: Keys, counts: Narrow, cells: Cells) -> Iterator[Ints]:
+def _reorder(
+    batches: Iterable[Ints], keys: Keys, counts: Narrow, cells: StudyCells
+) -> Iterator[Ints]:
     """From pairs in order of their bounds, yield them in order of their scores.
 
     A fitted pair waits until it beats the bound of all that are still to come.

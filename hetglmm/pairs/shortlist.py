@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from _modelkit.numerics.compiled import Bools, Floats, Ints
 from _modelkit.numerics.parallel import parallel_map
 from hetglmm.pairs.bounds import table_bounds, xlogx_table
-from hetglmm.pairs.counts import Cells, Narrow, count_above, gather
+from hetglmm.pairs.counts import Narrow, StudyCells, count_above, gather
 from hetglmm.pairs.scores import DECIMALS, fit_pairs
 
 # A key is −value + i (first × 2²⁶ + second). NumPy orders complex numbers by real part, then by
@@ -23,7 +23,7 @@ _TILE_GENES = 512
 _COUNTS_AT_ONCE = 2**18
 
 
-def refine(keys: Keys, counts: Narrow, cells: Cells) -> Keys:
+def refine(keys: Keys, counts: Narrow, cells: StudyCells) -> Keys:
     """The keys with scores in place of bounds. A value never rises."""
     scores = fit_pairs(counts, cells.totals).loglik.round(DECIMALS)
     return np.maximum(keys.real, -scores) + 1j * keys.imag
@@ -77,7 +77,7 @@ class Scan(NamedTuple):
 
     ranks: Narrow
     tied: bool  # whether any sample has tied genes
-    cells: Cells
+    cells: StudyCells
     capacity: int
     n_jobs: int | None
     progress: bool | None
@@ -110,7 +110,7 @@ def shortlist_pairs(scan: Scan, genes: Ints, fitted: bool, cutoff: np.complex128
 
 
 def _scan_tile(
-    left: _Block, right: _Block, cells: Cells, tied: bool, fitted: bool, best: Shortlist
+    left: _Block, right: _Block, cells: StudyCells, tied: bool, fitted: bool, best: Shortlist
 ) -> tuple[Keys, Narrow]:
     table = xlogx_table(cells.totals)
     for first, second, counts, wanted in _columns(left, right, cells, tied):
@@ -126,7 +126,7 @@ def _scan_tile(
 
 
 def _columns(
-    left: _Block, right: _Block, cells: Cells, tied: bool
+    left: _Block, right: _Block, cells: StudyCells, tied: bool
 ) -> Iterator[tuple[Ints, Ints, Narrow, Bools]]:
     """Grids of first genes, of second genes, of their counts, and of which are candidates.
 

@@ -17,7 +17,7 @@ _MOST_STEPS, _MOST_HALVINGS, _MOST_ROUNDS = 2000, 30, 30
 _STENCIL = 1e-3  # for the slope and curvature of the log weights
 
 
-class Sample(NamedTuple):
+class StudyRows(NamedTuple):
     """Rows of positive weight. The columns of `X` are independent, and the last is of interest."""
 
     family: Family
@@ -36,15 +36,15 @@ class Sample(NamedTuple):
         """At a residual variance of 1."""
         return [alpha] if self.has_alpha else self.family.neutral
 
-    def given(self, effect: float) -> "Sample":
+    def given(self, effect: float) -> "StudyRows":
         """The same rows with the last coefficient known."""
         return self._replace(X=self.X[:, :-1], offset=self.offset + effect * self.X[:, -1])
 
 
-class Fit(NamedTuple):
+class StudyFit(NamedTuple):
     """`alpha` is the negative binomial's."""
 
-    sample: Sample
+    sample: StudyRows
     eta: Floats
     alpha: float
 
@@ -106,7 +106,7 @@ class Fit(NamedTuple):
         return Q, R, score / root
 
 
-def fit(sample: Sample, alpha: float | None = None) -> Fit | None:
+def fit(sample: StudyRows, alpha: float | None = None) -> StudyFit | None:
     """The fit, or None if there is no maximum. An unknown `alpha` makes Pearson's χ² its df."""
     found = _maximize(sample, alpha or 0.0)
     for _ in range(_MOST_ROUNDS if alpha is None and sample.has_alpha else 0):
@@ -116,7 +116,7 @@ def fit(sample: Sample, alpha: float | None = None) -> Fit | None:
     return found
 
 
-def _moment_alpha(found: Fit) -> float:
+def _moment_alpha(found: StudyFit) -> float:
     if found.pearson(0.0) <= found.df:
         return 0.0
     ratios = found.sample.y * np.exp(-found.eta)
@@ -124,7 +124,7 @@ def _moment_alpha(found: Fit) -> float:
     return optimize.brentq(lambda alpha: found.pearson(alpha) - found.df, 0.0, most)
 
 
-def _terms(sample: Sample, eta: Floats, alpha: float) -> Floats:
+def _terms(sample: StudyRows, eta: Floats, alpha: float) -> Floats:
     """The score and the expected information about η in each row, at unit weight."""
     family = sample.family
     mean, slope = family.mean(eta), family.mean_slope(eta)
@@ -133,7 +133,7 @@ def _terms(sample: Sample, eta: Floats, alpha: float) -> Floats:
     return np.array([(sample.y - mean) * ratio, np.maximum(slope * ratio, 1e-300)])
 
 
-def _loss(sample: Sample, basis: Floats, eta: Floats, alpha: float) -> float:
+def _loss(sample: StudyRows, basis: Floats, eta: Floats, alpha: float) -> float:
     """The deviance, with any penalty."""
     deviances = sample.family.deviance(sample.y, sample.family.mean(eta), sample.extras(alpha))
     loss = sample.weights @ deviances.clip(min=0.0)
@@ -143,7 +143,7 @@ def _loss(sample: Sample, basis: Floats, eta: Floats, alpha: float) -> float:
     return float(loss)
 
 
-def _step(sample: Sample, basis: Floats, eta: Floats, alpha: float) -> tuple[Floats, float]:
+def _step(sample: StudyRows, basis: Floats, eta: Floats, alpha: float) -> tuple[Floats, float]:
     """Fisher's scoring step in η, and the fall in the loss that it promises."""
     scores, informations = _terms(sample, eta + _STENCIL * np.array([[-1], [0], [1]]), alpha)
     score, information = sample.weights * scores[1], sample.weights * informations[1]
@@ -159,7 +159,7 @@ def _step(sample: Sample, basis: Floats, eta: Floats, alpha: float) -> tuple[Flo
 
 
 @np.errstate(all="ignore")  # A step that overflows has no finite loss, and is halved.
-def _maximize(sample: Sample, alpha: float) -> Fit | None:
+def _maximize(sample: StudyRows, alpha: float) -> StudyFit | None:
     basis = np.linalg.qr(sample.X)[0]  # so that the columns' units and origins do not matter
     start = sample.family.starting_eta(sample.y, sample.weights) - sample.offset
     eta = sample.offset + basis @ (basis.T @ start)
@@ -171,13 +171,13 @@ def _maximize(sample: Sample, alpha: float) -> Fit | None:
             return None
         size = 1.0 if sample.family.is_discrete else abs(loss) / sample.nobs + 1e-300
         if promised <= 1e-12 * size:
-            return Fit(sample, eta + step, alpha)
+            return StudyFit(sample, eta + step, alpha)
         for _ in range(_MOST_HALVINGS):
             if (lower := _loss(sample, basis, eta + step, alpha)) < loss:
                 break
             step /= 2
         else:  # Rounding hides any further gain.
-            found = Fit(sample, eta, alpha)
+            found = StudyFit(sample, eta, alpha)
             return found if promised <= 1e-5 * size or found.is_exact else None
         eta, loss = eta + step, lower
     return None

@@ -33,7 +33,7 @@ class Own(NamedTuple):
     variance: float = np.nan
     df: float = np.nan
     events: float = np.nan
-    fit: firth.Fit | None = None
+    fit: firth.StudyFit | None = None
 
 
 class Regressions:
@@ -154,7 +154,7 @@ class Regressions:
         if not keep[-1]:
             return Own("term is confounded")
         weights, offset = self._weights[rows], self._matrices.offset[rows]
-        sample = firth.Sample(response.family, response.y, X[:, keep], weights, offset, size)
+        sample = firth.StudyRows(response.family, response.y, X[:, keep], weights, offset, size)
         if (fit := firth.fit(sample)) is None:
             return Own("did not converge")
         if not response.family.is_discrete and fit.is_exact:
@@ -162,7 +162,7 @@ class Regressions:
         variance, df = max(self._clustered(fit, rows), default=(fit.variance, fit.df))
         return Own("", adjustment, fit.effect, variance, df, self._events(rows), fit)
 
-    def _clustered(self, fit: firth.Fit, rows: Ints) -> Iterator[tuple[float, float]]:
+    def _clustered(self, fit: firth.StudyFit, rows: Ints) -> Iterator[tuple[float, float]]:
         """A variance and its df for each other grouping factor that varies in these rows."""
         for codes in self._clusters[:, rows]:
             levels, clusters = np.unique(codes, return_inverse=True)

@@ -66,7 +66,9 @@ def steady_weighting(studies: list[Own]) -> Weighting:
     return Weighting(pooled, narrow, [pooled, *wide], notes)
 
 
-def _at_pooled_effect(fits: list[firth.Fit], usual: Pooled, effect: float) -> tuple[Pooled, Pooled]:
+def _at_pooled_effect(
+    fits: list[firth.StudyFit], usual: Pooled, effect: float
+) -> tuple[Pooled, Pooled]:
     """With the variances at this effect: the estimates, and single Newton steps from it."""
     moved = [_at_effect(fit, effect) for fit in fits]
     ratios = [new.unit_variance / old.unit_variance for new, old in zip(moved, fits, strict=True)]
@@ -76,7 +78,7 @@ def _at_pooled_effect(fits: list[firth.Fit], usual: Pooled, effect: float) -> tu
     return smoothed, smoothed._replace(estimates=steps)
 
 
-def _at_effect(own: firth.Fit, effect: float) -> firth.Fit:
+def _at_effect(own: firth.StudyFit, effect: float) -> firth.StudyFit:
     """The study with its other coefficients refitted to this effect, where that is possible."""
     given = firth.fit(own.sample.given(effect), own.alpha)
     return own._replace(eta=given.eta) if given else own

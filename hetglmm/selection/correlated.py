@@ -8,8 +8,8 @@ import numpy as np
 
 from _modelkit.numerics.compiled import Floats, floats
 from hetglmm.selection import criteria, grid
-from hetglmm.selection.loadings import Rows
-from hetglmm.selection.objective import Fit, State
+from hetglmm.selection.loadings import Loadings
+from hetglmm.selection.objective import LaplaceFit, Submodel
 from hetglmm.selection.path import approach, trace_row
 from hetglmm.selection.points import PathPoint, SelectionPath
 from hetglmm.selection.problem import Problem
@@ -40,7 +40,7 @@ class CorrelatedPath(SelectionPath):
         return value + problem.n_groups * unused * (1.0 + math.log(2.0 * math.pi))
 
     @cached_property
-    def _reference(self) -> tuple[Floats, criteria.Posterior]:
+    def _reference(self) -> tuple[Floats, criteria.GroupPosterior]:
         """ZΓ and the posterior of α at the best-fitting point of the tuned path."""
         problem, points = self.problem, self.points
         if not self.tuned and problem.shape.l1_ratio > 0.0:
@@ -55,15 +55,15 @@ class CorrelatedPath(SelectionPath):
 
 
 def _padded(problem: Problem, point: PathPoint, rank: int) -> Floats:
-    columns = Rows.of(point.state, point.modes).columns(problem)
+    columns = Loadings.of(point.state, point.modes).columns(problem)
     return np.pad(columns, [(0, rank - len(columns)), (0, 0)])
 
 
-def _as_independent(problem: Problem, state: State, columns: Floats) -> tuple[Problem, State]:
+def _as_independent(problem: Problem, state: Submodel, columns: Floats) -> tuple[Problem, Submodel]:
     """The same model, with `columns` as independent effects of unit variance."""
     params = state.params_with(np.ones(len(columns)))
     data = problem.data._replace(Zt=floats(columns))
-    return problem._replace(data=data), State(state.fixed, np.arange(len(columns)), params)
+    return problem._replace(data=data), Submodel(state.fixed, np.arange(len(columns)), params)
 
 
 def correlated_path(problem: Problem, lam: tuple[float, float] | None, cov: str) -> CorrelatedPath:
@@ -72,9 +72,9 @@ def correlated_path(problem: Problem, lam: tuple[float, float] | None, cov: str)
     ranks = range(1, highest + 1) if cov == "factor" else range(highest, highest + 1)
     is_ridge = problem.shape.l1_ratio == 0.0
     pair = lam or (_ridge_lambdas(problem) if is_ridge else None)
-    searches: list[_Search] = []
+    searches: list[_RankSearch] = []
     for rank in ranks:
-        search = _Search(CorrelatedDescent(problem, rank))
+        search = _RankSearch(CorrelatedDescent(problem, rank))
         if pair is None:
             search.try_out(searches[-1] if searches else None)
         else:
@@ -100,7 +100,7 @@ def _ridge_lambdas(problem: Problem) -> tuple[float, float]:
     return point.lam[0], 1.0 / (problem.data.nobs * variance)
 
 
-class _Search:
+class _RankSearch:
     """The rows of the grid traced so far under one limit on the rank."""
 
     def __init__(self, descent: CorrelatedDescent) -> None:
@@ -116,7 +116,7 @@ class _Search:
         point = approach(self.descent, (lam[0] * unit, lam[1] * unit))
         self.rows[lam[1]] = [point._replace(lam=lam)]
 
-    def try_out(self, previous: "_Search | None") -> None:
+    def try_out(self, previous: "_RankSearch | None") -> None:
         """Trace one row, from the best point with a factor fewer if there is one."""
         self.null = self.descent.null_fit()
         self.largest, first = grid.largest_lambdas(self.descent, self.null)
@@ -127,7 +127,7 @@ class _Search:
         lam = self.lambdas[: _TRIAL_ROW + 1][-1]
         self.rows[lam], fit = trace_row(self.descent, start, largest, lam, _TRIAL_PATIENCE)
         at = min(self.rows[lam], key=lambda point: point.ebic).lam[0]
-        self.best: tuple[Fit, float] = fit, at / self.descent.problem.unit
+        self.best: tuple[LaplaceFit, float] = fit, at / self.descent.problem.unit
 
     def complete(self) -> None:
         """Trace whole rows, while they ask of a slope at least half of what EBIC does."""
@@ -146,7 +146,7 @@ def _lowest(points: Sequence[PathPoint], criterion: str) -> float:
     return min((getattr(point, criterion) for point in points if point.converged), default=math.inf)
 
 
-def _winners(searches: Sequence[_Search]) -> list[_Search]:
+def _winners(searches: Sequence[_RankSearch]) -> list[_RankSearch]:
     """Those that some criterion prefers at their points of lowest EBIC. Ties go to the first."""
     best = [min(s.points, key=lambda point: (not point.converged, point.ebic)) for s in searches]
     table = np.array([[_lowest([point], name) for name in _COMPARED] for point in best])

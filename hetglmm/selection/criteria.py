@@ -8,14 +8,14 @@ import numpy as np
 from _modelkit.mixed.terms import row_terms, working_weights
 from _modelkit.numerics.compiled import Floats, Ints, floats
 from hetglmm.selection.luck import luck
-from hetglmm.selection.objective import State, evaluate
+from hetglmm.selection.objective import Submodel, evaluate
 from hetglmm.selection.problem import Problem
 
 CRITERIA = ("ebic", "icq", "bic", "bich")
 _NODES, _NODE_WEIGHTS = np.polynomial.hermite_e.hermegauss(20)
 
 
-def likelihood_criteria(problem: Problem, state: State, loglik: float) -> tuple[float, ...]:
+def likelihood_criteria(problem: Problem, state: Submodel, loglik: float) -> tuple[float, ...]:
     """EBIC, BIC and BICh, which need only the log-likelihood and counts."""
     log_n, log_k = math.log(problem.data.nobs), math.log(problem.n_groups)
     n_random, selected = state.random.size, state.fixed[problem.penalized[state.fixed]]
@@ -38,7 +38,7 @@ def _excess_of_luck(problem: Problem, searched: Floats) -> Floats:
     return np.maximum(luck(searched) - math.log(problem.data.nobs), 0.0)
 
 
-class Posterior(NamedTuple):
+class GroupPosterior(NamedTuple):
     """The Gaussian approximation to the distribution of α given the data, group by group."""
 
     effects: Ints  # the columns of Z described; the others keep their N(0, 1) prior
@@ -46,7 +46,7 @@ class Posterior(NamedTuple):
     covariances: Floats
 
 
-def posterior(problem: Problem, reference: State, effects: Ints) -> Posterior:
+def posterior(problem: Problem, reference: Submodel, effects: Ints) -> GroupPosterior:
     """The posterior under `reference`, whose random effects must be among `effects`."""
     data, fit = problem.data, evaluate(problem, reference)
     groups, n_groups = problem.groups, len(fit.modes)
@@ -59,10 +59,10 @@ def posterior(problem: Problem, reference: State, effects: Ints) -> Posterior:
     for t, weighted in zip(places, loaded * weights, strict=True):
         for u, column in zip(places, loaded, strict=True):
             precision[:, t, u] += np.bincount(groups, weighted * column, n_groups)
-    return Posterior(effects, means, floats(np.linalg.inv(precision)))
+    return GroupPosterior(effects, means, floats(np.linalg.inv(precision)))
 
 
-def icq(problem: Problem, state: State, given: Posterior) -> float:
+def icq(problem: Problem, state: Submodel, given: GroupPosterior) -> float:
     """−2Q + log N times the number of nonzero parameters, and the charge for any screening.
 
     Q is the complete-data log-likelihood at `state`, averaged over `given`. Each row's η is then

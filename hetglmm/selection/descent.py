@@ -9,7 +9,14 @@ import numpy as np
 
 from _modelkit.numerics.compiled import Floats, Ints
 from hetglmm.selection.moves import Profile, after_move, information_after, profile, promising_moves
-from hetglmm.selection.objective import TOLERANCE, Fit, Objective, Settled, State, evaluate
+from hetglmm.selection.objective import (
+    TOLERANCE,
+    LaplaceFit,
+    Objective,
+    Settled,
+    Submodel,
+    evaluate,
+)
 from hetglmm.selection.problem import Problem, null_intercept
 
 _MOVES_TRIED = 5
@@ -29,20 +36,22 @@ class Descent:
 
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
-        self._fits: dict[tuple[bytes, bytes], Fit] = {}
-        self._surveys: dict[tuple[bytes, bytes], tuple[Fit, Any]] = {}
+        self._fits: dict[tuple[bytes, bytes], LaplaceFit] = {}
+        self._surveys: dict[tuple[bytes, bytes], tuple[LaplaceFit, Any]] = {}
         self._capacity = max(4, _MEMORY // (2 * len(problem.data.y) + 40 * len(problem.design)))
 
-    def null_fit(self) -> Fit:
+    def null_fit(self) -> LaplaceFit:
         """The fit with no penalized effect."""
         problem = self.problem
         fixed = np.flatnonzero((problem.usable & ~problem.penalized)[: len(problem.data.Xt)])
         params = np.zeros(fixed.size + (problem.data.family.is_linear))
         params[: fixed.size][fixed == problem.intercept] = null_intercept(problem.data)
-        start = evaluate(problem, State(fixed, fixed[:0], params))
+        start = evaluate(problem, Submodel(fixed, fixed[:0], params))
         return self.minimise(Objective(problem, (1e50, 1e50)), start).fit
 
-    def minimise(self, objective: Objective, start: Fit, most_fixed: float = math.inf) -> Settled:
+    def minimise(
+        self, objective: Objective, start: LaplaceFit, most_fixed: float = math.inf
+    ) -> Settled:
         """Descend from `start` until no move helps, or the model outgrows `most_fixed`.
 
         The result is stationary only if the effects left at zero satisfy their conditions too.
@@ -74,24 +83,24 @@ class Descent:
             visited.add(best.fit.state.support)
         return best._replace(stationary=False)
 
-    def profile(self, fit: Fit) -> Profile:
+    def profile(self, fit: LaplaceFit) -> Profile:
         return self._surveyed(fit, profile)
 
-    def _surveyed(self, fit: Fit, survey: Callable[[Problem, Fit], Survey]) -> Survey:
+    def _surveyed(self, fit: LaplaceFit, survey: Callable[[Problem, LaplaceFit], Survey]) -> Survey:
         known = self._surveys.get(fit.state.support)
         if known is None or known[0] is not fit:
             known = self._remember(self._surveys, fit, (fit, survey(self.problem, fit)))
         return known[1]
 
-    def _settle(self, objective: Objective, start: Fit, rival: float = math.nan) -> Settled:
+    def _settle(self, objective: Objective, start: LaplaceFit, rival: float = math.nan) -> Settled:
         settled = self._newton(objective, start, rival)
         self._remember(self._fits, settled.fit, settled.fit)
         return settled
 
-    def _newton(self, objective: Objective, start: Fit, rival: float) -> Settled:
+    def _newton(self, objective: Objective, start: LaplaceFit, rival: float) -> Settled:
         return objective.settle(start, rival)
 
-    def _remember(self, memory: dict, fit: Fit, value: Any) -> Any:
+    def _remember(self, memory: dict, fit: LaplaceFit, value: Any) -> Any:
         memory[fit.state.support] = value
         if len(memory) > self._capacity:
             del memory[next(iter(memory))]
@@ -119,11 +128,11 @@ class Descent:
             if math.isfinite(start.loglik):
                 yield self._settle(objective, start, best.value - move.cost), move.cost
 
-    def _known(self, state: State, present: Fit) -> Fit | None:
+    def _known(self, state: Submodel, present: LaplaceFit) -> LaplaceFit | None:
         """The last fit of another model than the present one."""
         return self._fits.get(state.support) if state.support != present.state.support else None
 
-    def _entrants(self, objective: Objective, fit: Fit) -> Ints:
+    def _entrants(self, objective: Objective, fit: LaplaceFit) -> Ints:
         """The columns at zero whose score exceeds the penalty's slope by most."""
         problem = self.problem
         excess: Floats = np.abs(problem.data.Xt @ fit.residual)
@@ -134,7 +143,7 @@ class Descent:
         return found[np.argsort(-excess[found])[: _ENTRANTS if objective.convex else 1]]
 
 
-def is_outgrown(problem: Problem, state: State, most_fixed: float) -> bool:
+def is_outgrown(problem: Problem, state: Submodel, most_fixed: float) -> bool:
     """Whether a model has more than `most_fixed` variables, or slopes that separate the outcomes.
 
     Laplace's approximation then rewards ever larger variances. Without a limit, no model is.
@@ -146,7 +155,7 @@ def is_outgrown(problem: Problem, state: State, most_fixed: float) -> bool:
     return bool(has_slopes and np.abs(state.sds).max() > bounds.max())
 
 
-def admit(problem: Problem, fit: Fit, entrants: Ints) -> Fit:
+def admit(problem: Problem, fit: LaplaceFit, entrants: Ints) -> LaplaceFit:
     """The same fit, with `entrants` in the model at zero."""
     fixed, params = fit.state.fixed, fit.state.params
     entrants = np.sort(entrants)

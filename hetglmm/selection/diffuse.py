@@ -17,7 +17,7 @@ from hetglmm.selection.doubts import dispersion
 from hetglmm.selection.kernels import working_model
 from hetglmm.selection.luck import LEVEL
 from hetglmm.selection.moves import candidates
-from hetglmm.selection.objective import Fit, evaluate
+from hetglmm.selection.objective import LaplaceFit, evaluate
 from hetglmm.selection.points import PathPoint, SelectionPath, Verdict
 from hetglmm.selection.problem import Problem
 from hetglmm.selection.ridge import ridge_path
@@ -87,7 +87,7 @@ def _sparse_evidence(problem: Problem, point: PathPoint, information: float) -> 
     return -2.0 * point.loglik + sizes + _choice(problem, k) + variances
 
 
-def _stand_ins(problem: Problem, fit: Fit) -> float:
+def _stand_ins(problem: Problem, fit: LaplaceFit) -> float:
     """By what log factor the models with another variable in the place of one add to `fit`'s."""
     fixed, random, _ = state = fit.state
     found = candidates(problem, fit, state.columns(problem))[0]
@@ -102,7 +102,7 @@ def _stand_ins(problem: Problem, fit: Fit) -> float:
     return float(np.logaddexp.reduce(0.5 * gains, axis=0, initial=0.0).sum())
 
 
-def _signal_left(problem: Problem, fit: Fit, weights: Floats, scale: float) -> float:
+def _signal_left(problem: Problem, fit: LaplaceFit, weights: Floats, scale: float) -> float:
     """How far a normal prior on the variables left out would lower the evidence of `fit`.
 
     It is found in the working linear model, at a small part of the cost of a ridge fit.

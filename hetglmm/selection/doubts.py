@@ -10,7 +10,7 @@ import numpy as np
 
 from _modelkit.mixed.terms import working_weights
 from _modelkit.numerics.compiled import Floats
-from hetglmm.selection.objective import Fit, State, evaluate
+from hetglmm.selection.objective import LaplaceFit, Submodel, evaluate
 from hetglmm.selection.points import SelectionPath
 from hetglmm.selection.problem import Problem
 
@@ -50,11 +50,11 @@ def dispersion(problem: Problem, eta: Floats, modes: Floats, n_params: float) ->
     return max(float(pearson + np.sum(modes**2)) / max(data.nobs - n_params, 1.0), 1.0)
 
 
-def _intercept_variance(problem: Problem, state: State) -> float:
+def _intercept_variance(problem: Problem, state: Submodel) -> float:
     return float(np.sum(state.sds[state.random == problem.random_intercept] ** 2))
 
 
-def _between_groups(problem: Problem, fit: Fit) -> float:
+def _between_groups(problem: Problem, fit: LaplaceFit) -> float:
     """The part of the deviance that a free intercept for each group would remove."""
     data, spread = problem.data, _intercept_variance(problem, fit.state)
     if problem.random_intercept < 0:

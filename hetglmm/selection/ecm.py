@@ -8,7 +8,7 @@ import numpy as np
 from _modelkit.mixed.data import GroupedData
 from _modelkit.mixed.terms import working_weights
 from _modelkit.numerics.compiled import Floats, Ints, floats
-from hetglmm.selection.metropolis import Chain, coordinate_descent, sweep
+from hetglmm.selection.metropolis import MarkovChain, coordinate_descent, sweep
 from hetglmm.selection.objective import Objective
 
 # Rows times effects times sweeps in one call of the sampler.
@@ -38,7 +38,7 @@ def iterate(
     return _recentre(objective, moved, chain, strength)
 
 
-def _draw(data: GroupedData, current: Iterate, draws: int, rng: np.random.Generator) -> Chain:
+def _draw(data: GroupedData, current: Iterate, draws: int, rng: np.random.Generator) -> MarkovChain:
     """The E-step: the chain after `draws` sweeps, with its sums turned into means."""
     alpha, loaded = floats(current.alpha.copy()), floats(current.gamma.T @ data.Zt)
     eta = data.offset + current.beta @ data.Xt
@@ -50,7 +50,7 @@ def _draw(data: GroupedData, current: Iterate, draws: int, rng: np.random.Genera
     reach = floats(np.minimum(2.4 / np.sqrt(1.0 + information), 1.0))
     shapes = [alpha.shape, (*alpha.shape, len(loaded)), current.gamma.shape, (3, eta.size)]
     sums = [np.zeros(shape) for shape in shapes]
-    chain = Chain(alpha, eta, loaded, reach, *sums)
+    chain = MarkovChain(alpha, eta, loaded, reach, *sums)
     batch = max(_WORK // loaded.size, 2)
     for done in range(0, draws, batch):
         shape = (len(alpha), min(batch, draws - done), len(loaded))
@@ -62,7 +62,7 @@ def _draw(data: GroupedData, current: Iterate, draws: int, rng: np.random.Genera
 
 
 def _descend(
-    objective: Objective, data: GroupedData, current: Iterate, chain: Chain, strength: float
+    objective: Objective, data: GroupedData, current: Iterate, chain: MarkovChain, strength: float
 ) -> Iterate:
     """The CM-steps for β and Γ, on a quadratic expansion of Q."""
     problem, p, (rows, cols) = objective.problem, len(data.Xt), np.nonzero(current.gamma)
@@ -96,7 +96,7 @@ def _descend(
     return current._replace(beta=target[:p], gamma=gamma, alpha=chain.alpha)
 
 
-def _recentre(objective: Objective, moved: Iterate, chain: Chain, strength: float) -> Iterate:
+def _recentre(objective: Objective, moved: Iterate, chain: MarkovChain, strength: float) -> Iterate:
     """A further CM-step, which holds each group's own coefficients β + Γα in place of α.
 
     Without it EM crawls when groups are large, because the draws then pin β and Γ where they are.

@@ -51,7 +51,7 @@ class Components(NamedTuple):
         return np.where(self.penalized, 1.0 / variances[0], _FLAT)
 
 
-class Mode(NamedTuple):
+class RidgeMode(NamedTuple):
     """The most probable coefficients at given variances, and the working model there."""
 
     beta: Floats
@@ -66,7 +66,7 @@ class Mode(NamedTuple):
     stationary: bool
 
 
-def maximise_evidence(model: Components, free: Floats, roughly: bool = False) -> Mode:
+def maximise_evidence(model: Components, free: Floats, roughly: bool = False) -> RidgeMode:
     """Newton's method on the variances from `free`, with the average information.
 
     `roughly` is enough for the evidence itself.
@@ -120,7 +120,7 @@ def _step(model: Components, free: Floats, gradient: Floats, information: Floats
 
 def _find_mode(
     model: Components, variances: Floats, beta: Floats, alpha: Floats, tolerance: float
-) -> Mode:
+) -> RidgeMode:
     """Maximise the Laplace likelihood times the prior over β, by guarded Newton steps."""
     data, precisions = model.data, model.precisions(variances)
     effects = np.flatnonzero(variances[1:-1])
@@ -154,7 +154,7 @@ def _find_mode(
         beta = beta + step
     alpha = np.zeros(alpha.shape)
     alpha[:, effects] = work.modes
-    return Mode(
+    return RidgeMode(
         beta, variances, loglik, alpha, work.eta, work.residual, weights, precise, covariance,
         stationary,
     )  # fmt: skip
@@ -165,12 +165,12 @@ def _inverse(matrix: Floats) -> Floats:
     return floats(np.linalg.inv(matrix))
 
 
-def degrees_of_freedom(model: Components, mode: Mode) -> Floats:
+def degrees_of_freedom(model: Components, mode: RidgeMode) -> Floats:
     """For each coefficient, the share of its precision that comes from the data."""
     return 1.0 - model.precisions(mode.variances) * mode.covariance.diagonal()
 
 
-def _score(model: Components, mode: Mode) -> tuple[Floats, Floats]:
+def _score(model: Components, mode: RidgeMode) -> tuple[Floats, Floats]:
     """The gradient of the evidence in the free variances, and their average information.
 
     The Laplace likelihood is differentiated exactly. The determinant that comes of integrating β

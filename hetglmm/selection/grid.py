@@ -9,7 +9,7 @@ from scipy.optimize import brentq
 from _modelkit.numerics.penalties import penalized_minimum, penalty_terms
 from hetglmm.selection.descent import Descent, is_outgrown
 from hetglmm.selection.moves import promising_moves
-from hetglmm.selection.objective import Fit, Objective
+from hetglmm.selection.objective import LaplaceFit, Objective
 from hetglmm.selection.problem import Problem
 
 _RATIO = 0.9
@@ -23,7 +23,7 @@ _PATIENCE = 4.0
 _EVENTS_PER_VARIABLE = 10
 
 
-def largest_lambdas(descent: Descent, null: Fit) -> tuple[float, float]:
+def largest_lambdas(descent: Descent, null: LaplaceFit) -> tuple[float, float]:
     """λ just large enough to keep every penalized effect out of the fit `null`."""
     problem, profiled = descent.problem, descent.profile(null)
 
@@ -45,7 +45,7 @@ def largest_lambdas(descent: Descent, null: Fit) -> tuple[float, float]:
     return float(fixed), random
 
 
-def first_of_row(descent: Descent, start: Fit, largest: float, random: float) -> float:
+def first_of_row(descent: Descent, start: LaplaceFit, largest: float, random: float) -> float:
     """A rung at or above `largest` at which no variable enters without a random slope.
 
     A slope takes noise out of the response, which can let in a variable that `largest` kept out.
@@ -64,31 +64,31 @@ def fixed_lambdas(largest: float) -> Iterator[float]:
     return (largest * _RATIO**rung for rung in range(200 if largest else 1))
 
 
-def next_random_lambda(descent: Descent, best: Fit, previous: float) -> float | None:
+def next_random_lambda(descent: Descent, best: LaplaceFit, previous: float) -> float | None:
     """The λ after `previous`, judged at the best fit so far. None when the grid is complete."""
     toll = min(_TOLL_RATIO * slope_toll(descent, best, previous), _HIGHEST_TOLL)
     return _lambda_for_toll(descent, best, toll) if toll >= _LOWEST_TOLL else None
 
 
-def slope_toll(descent: Descent, fit: Fit, lam: float) -> float:
+def slope_toll(descent: Descent, fit: LaplaceFit, lam: float) -> float:
     """The penalty on a slope whose SD is twice the error of a group's own estimate."""
     problem = descent.problem
     sd = 2.0 * math.sqrt(problem.n_groups / descent.profile(fit).fixed.row_information)
     return fit.strength * penalty_terms(problem.shape.at(lam, problem.curvature), sd)[0]
 
 
-def _lambda_for_toll(descent: Descent, fit: Fit, toll: float) -> float:
+def _lambda_for_toll(descent: Descent, fit: LaplaceFit, toll: float) -> float:
     return math.exp(brentq(lambda x: slope_toll(descent, fit, math.exp(x)) - toll, -60.0, 60.0))
 
 
-def is_exhausted(descent: Descent, objective: Objective, fit: Fit) -> bool:
+def is_exhausted(descent: Descent, objective: Objective, fit: LaplaceFit) -> bool:
     """Whether the fixed penalty has become too light to matter, or the fit leaves nothing over."""
     is_gaussian = descent.problem.data.family.is_linear
     exact = fit.state.fits_exactly if is_gaussian else fit.loglik > -0.1
     return exact or _admits(descent, objective, fit, _WEAKEST_EFFECT)
 
 
-def is_past_best(descent: Descent, objective: Objective, fit: Fit, excess: float) -> bool:
+def is_past_best(descent: Descent, objective: Objective, fit: LaplaceFit, excess: float) -> bool:
     """Whether a row can end, given the `excess` of the most lenient criterion over its best."""
     log_n = math.log(descent.problem.data.nobs)
     if excess > _PATIENCE * log_n:
@@ -101,7 +101,7 @@ def is_past_best(descent: Descent, objective: Objective, fit: Fit, excess: float
     )
 
 
-def _admits(descent: Descent, objective: Objective, fit: Fit, z: float) -> bool:
+def _admits(descent: Descent, objective: Objective, fit: LaplaceFit, z: float) -> bool:
     """Whether a typical coefficient, `z` standard errors from zero, would enter."""
     information = descent.profile(fit).fixed.row_information
     linear = z * math.sqrt(information) / fit.strength
@@ -121,7 +121,7 @@ def most_fixed_effects(problem: Problem) -> float:
     return n_free + (n / 2.0 if problem.n_candidates < n else n / math.log(max(n, 3.0)))
 
 
-def is_saturated(problem: Problem, fit: Fit, separated: bool) -> bool:
+def is_saturated(problem: Problem, fit: LaplaceFit, separated: bool) -> bool:
     """Whether the fit is perfect only because it has so many variables."""
     data = problem.data
     if is_outgrown(problem, fit.state, most_fixed_effects(problem)):

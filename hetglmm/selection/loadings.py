@@ -13,7 +13,7 @@ from scipy.linalg import qr
 from _modelkit.mixed.data import Layout
 from _modelkit.numerics.compiled import Floats, Ints, floats, ints
 from hetglmm.selection.kernels import newton_target
-from hetglmm.selection.objective import NEARBY, Fit, Objective, Settled, State, evaluate
+from hetglmm.selection.objective import NEARBY, LaplaceFit, Objective, Settled, Submodel, evaluate
 from hetglmm.selection.problem import Problem
 
 # A direction with less spread than this, on the standardised scale, has none.
@@ -21,7 +21,7 @@ _NEGLIGIBLE = 1e-5
 _NEWTON_STEPS = 150
 
 
-class Loaded(State):
+class Loaded(Submodel):
     """A state whose `random` names the row of each free entry of Γ, and whose `sds` holds them."""
 
     __slots__ = ()
@@ -37,7 +37,7 @@ class Loaded(State):
         return self.fixed.tobytes(), np.append(np.unique(self.random), self.random.size).tobytes()
 
 
-class Rows(NamedTuple):
+class Loadings(NamedTuple):
     """The nonzero rows of Γ, in increasing order, and the modes of α that go with them."""
 
     effects: Ints
@@ -45,7 +45,7 @@ class Rows(NamedTuple):
     modes: Floats
 
     @classmethod
-    def of(cls, state: State, modes: Floats) -> "Rows":
+    def of(cls, state: Submodel, modes: Floats) -> "Loadings":
         effects, places = np.unique(state.random, return_inverse=True)
         gamma = np.zeros((effects.size, modes.shape[1]))
         gamma[places, state.layout.cols] = state.sds
@@ -55,26 +55,26 @@ class Rows(NamedTuple):
     def sds(self) -> Floats:
         return np.linalg.norm(self.gamma, axis=1)
 
-    def among(self, size: int) -> "Rows":
+    def among(self, size: int) -> "Loadings":
         """With the rows of zeros too."""
         gamma = np.zeros((size, self.gamma.shape[1]))
         gamma[self.effects] = self.gamma
-        return Rows(np.arange(size), gamma, self.modes)
+        return Loadings(np.arange(size), gamma, self.modes)
 
     def columns(self, problem: Problem) -> Floats:
         """(ZΓ)ᵀ."""
         return floats(self.gamma.T @ problem.data.Zt[self.effects])
 
 
-def by_rows(fit: Fit) -> Fit:
+def by_rows(fit: LaplaceFit) -> LaplaceFit:
     """`fit` with one standard deviation for each row of Γ. Its derivatives no longer apply."""
-    state, rows = fit.state, Rows.of(fit.state, fit.modes)
+    state, rows = fit.state, Loadings.of(fit.state, fit.modes)
     params = state.params_with(rows.sds)
     modes = fit.modes @ rows.gamma.T / rows.sds
-    return fit._replace(state=State(state.fixed, rows.effects, params), modes=modes)
+    return fit._replace(state=Submodel(state.fixed, rows.effects, params), modes=modes)
 
 
-def arrange(state: State, rows: Rows) -> tuple[Loaded, Floats]:
+def arrange(state: Submodel, rows: Loadings) -> tuple[Loaded, Floats]:
     """`state` with `rows` for its Γ, made triangular, and the modes rotated to match."""
     least = _NEGLIGIBLE * math.sqrt(state.dispersion)
     kept = rows.sds > least
@@ -92,7 +92,7 @@ class _Polar:
     The penalty is then that of a standard deviation along the row, and a ridge across it.
     """
 
-    def __init__(self, objective: Objective, fit: Fit) -> None:
+    def __init__(self, objective: Objective, fit: LaplaceFit) -> None:
         state = fit.state
         self.entries = entries = slice(state.fixed.size, state.fixed.size + state.random.size)
         cols = state.layout.cols
@@ -132,12 +132,12 @@ class _Polar:
         return step @ self.axes, target @ self.axes, float(self.gradient @ step)
 
 
-def held_finite(objective: Objective, fit: Fit) -> Ints:
+def held_finite(objective: Objective, fit: LaplaceFit) -> Ints:
     """The fixed effects that only their bound keeps from growing without limit."""
     return objective.held_finite(_Polar(objective, fit).fit)
 
 
-def settle(objective: Objective, fit: Fit) -> Settled:
+def settle(objective: Objective, fit: LaplaceFit) -> Settled:
     """Descend by guarded Newton steps. Effects, rows and factors that vanish leave."""
     here, previous = _Polar(objective, fit), -math.inf
     for _ in range(_NEWTON_STEPS):
@@ -164,7 +164,7 @@ def settle(objective: Objective, fit: Fit) -> Settled:
     return Settled(fit, here.value, False)
 
 
-def _handed_back(objective: Objective, before: Fit, after: Fit) -> float:
+def _handed_back(objective: Objective, before: LaplaceFit, after: LaplaceFit) -> float:
     """What the lasso newly charges for the coefficients of rows that have left."""
     if not objective.convex or after.state.random.size == before.state.random.size:
         return 0.0
@@ -174,10 +174,12 @@ def _handed_back(objective: Objective, before: Fit, after: Fit) -> float:
     return objective.fixed.slope * float(np.abs(state.coefficients[charged]).sum())
 
 
-def _moved(problem: Problem, fit: Fit, params: Floats, signs: Floats, nearby: Fit | None) -> Fit:
+def _moved(
+    problem: Problem, fit: LaplaceFit, params: Floats, signs: Floats, nearby: LaplaceFit | None
+) -> LaplaceFit:
     """The fit at `params`, laid out afresh if something has vanished or a pivot has weakened."""
     state = fit.state._replace(params=params)
-    size, rows = state.fixed.size, Rows.of(state, fit.modes)
+    size, rows = state.fixed.size, Loadings.of(state, fit.modes)
     gone = (state.coefficients == 0.0) & (signs[:size] != 0.0)
     cols, least = state.layout.cols, _NEGLIGIBLE * math.sqrt(state.dispersion)
     pivots = np.abs(state.sds[np.unique(cols, return_index=True)[1]])

@@ -14,8 +14,8 @@ import numpy as np
 from _modelkit.numerics.compiled import Floats
 from hetglmm.selection.ecm import Iterate, iterate
 from hetglmm.selection.kernels import penalty_table
-from hetglmm.selection.loadings import Loaded, Rows, arrange, by_rows
-from hetglmm.selection.objective import Fit, Objective, Settled, evaluate
+from hetglmm.selection.loadings import Loaded, Loadings, arrange, by_rows
+from hetglmm.selection.objective import LaplaceFit, Objective, Settled, evaluate
 from hetglmm.selection.path import describe
 from hetglmm.selection.points import PathPoint, SelectionPath
 from hetglmm.selection.problem import Problem
@@ -66,7 +66,7 @@ def _refit(problem: Problem, point: PathPoint, rng: np.random.Generator) -> Path
     objective = _objective(problem, point.lam)
     settled = mcecm(objective, evaluate(problem, point.state, point.modes), rng)
     if isinstance(state := settled.fit.state, Loaded):
-        fit = evaluate(problem, *arrange(state, Rows.of(state, settled.fit.modes)))
+        fit = evaluate(problem, *arrange(state, Loadings.of(state, settled.fit.modes)))
         settled = settled._replace(fit=fit)
     return describe(objective, settled, point.lam)._replace(factors=point.factors)
 
@@ -83,10 +83,10 @@ def _still_holds(problem: Problem, point: PathPoint, lam: tuple[float, float]) -
     return np.array_equal(old, new) and outside.max(initial=0.0) <= fit.strength * after.fixed.slope
 
 
-def mcecm(objective: Objective, start: Fit, rng: np.random.Generator) -> Settled:
+def mcecm(objective: Objective, start: LaplaceFit, rng: np.random.Generator) -> Settled:
     """Iterate with ever more draws, until neither drift nor Monte Carlo error matters."""
     problem, state, fit = objective.problem, start.state, start
-    p, rows = len(problem.data.Xt), Rows.of(state, start.modes)
+    p, rows = len(problem.data.Xt), Loadings.of(state, start.modes)
     entries = np.searchsorted(rows.effects, state.random), state.layout.cols
     current = Iterate(np.zeros(p), rows.effects, rows.gamma, state.dispersion, rows.modes)
     current.beta[state.fixed] = state.coefficients
@@ -110,7 +110,7 @@ def mcecm(objective: Objective, start: Fit, rng: np.random.Generator) -> Settled
     return Settled(fit, math.nan, False)
 
 
-def _has_settled(fit: Fit, stage: Floats, previous: Floats) -> bool:
+def _has_settled(fit: LaplaceFit, stage: Floats, previous: Floats) -> bool:
     """Whether a stage's mean is precise, and agrees with the `previous` one."""
     values, vectors = np.linalg.eigh(fit.information)
     errors = np.sqrt(vectors**2 @ (1.0 / np.maximum(np.abs(values), 1e-8)))

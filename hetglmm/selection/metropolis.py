@@ -11,7 +11,7 @@ from _modelkit.numerics.compiled import Floats, Ints, kernel
 from _modelkit.numerics.penalties import Penalty, penalized_minimum
 
 
-class Chain(NamedTuple):
+class MarkovChain(NamedTuple):
     """Where the sampler stands, and its sums over sweeps."""
 
     alpha: Floats  # groups by columns of Γ
@@ -26,7 +26,7 @@ class Chain(NamedTuple):
 
 @kernel
 def sweep(
-    data: GroupedData, dispersion: float, chain: Chain, normal: Floats, log_u: Floats
+    data: GroupedData, dispersion: float, chain: MarkovChain, normal: Floats, log_u: Floats
 ) -> None:
     """Coordinate-wise Metropolis, with noise laid out as groups by sweeps by effects.
 

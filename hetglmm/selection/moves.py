@@ -12,7 +12,7 @@ from scipy.linalg import lapack
 from _modelkit.mixed.terms import working_weights
 from _modelkit.numerics.compiled import Floats, floats
 from hetglmm.selection.kernels import best_coefficients, heterogeneity_profile, working_model
-from hetglmm.selection.objective import SMALLEST_GAIN, Fit, Objective, State
+from hetglmm.selection.objective import SMALLEST_GAIN, LaplaceFit, Objective, Submodel
 from hetglmm.selection.problem import Problem
 
 # The standard deviations tried for a random effect, relative to the spread of its group estimates.
@@ -54,7 +54,9 @@ class Move(NamedTuple):
     cost: float  # counted against the move, beyond the change in the objective
 
 
-def candidates(problem: Problem, fit: Fit, effects: Floats) -> tuple[Candidates, Floats, Floats]:
+def candidates(
+    problem: Problem, fit: LaplaceFit, effects: Floats
+) -> tuple[Candidates, Floats, Floats]:
     """With (ZΓ)ᵀ held at `effects`. Also the score and information of each column of Z by group."""
     data, design, state = problem.data, problem.design, fit.state
     weights = working_weights(data, fit.eta, state.dispersion)
@@ -72,7 +74,7 @@ def candidates(problem: Problem, fit: Fit, effects: Floats) -> tuple[Candidates,
     return found, scores[problem.random_columns], informations[problem.random_columns]
 
 
-def profile(problem: Problem, fit: Fit) -> Profile:
+def profile(problem: Problem, fit: LaplaceFit) -> Profile:
     """Profile every variable at `fit`, whose effects are independent."""
     state, columns = fit.state, problem.random_columns
     found, scores, informations = candidates(problem, fit, state.columns(problem))
@@ -90,7 +92,7 @@ def profile(problem: Problem, fit: Fit) -> Profile:
     return Profile(found, sds, gains, found.present[columns, None] + shifts)
 
 
-def _refit_others(cross: Floats, alone: Floats, state: State) -> tuple[Floats, Floats]:
+def _refit_others(cross: Floats, alone: Floats, state: Submodel) -> tuple[Floats, Floats]:
     """Each column's information given the others in the model, and its effect on them."""
     if state.fixed.size == 0:
         return alone.copy(), cross
@@ -104,7 +106,7 @@ def _refit_others(cross: Floats, alone: Floats, state: State) -> tuple[Floats, F
     return curvature, knock_on
 
 
-def trial_sds(problem: Problem, state: State, scores: Floats, informations: Floats) -> Floats:
+def trial_sds(problem: Problem, state: Submodel, scores: Floats, informations: Floats) -> Floats:
     """For each random effect: its present standard deviation, then others to try."""
     sds = np.zeros((len(scores), 1 + _SD_GRID.size))
     sds[state.random, 0] = state.sds
@@ -113,7 +115,7 @@ def trial_sds(problem: Problem, state: State, scores: Floats, informations: Floa
     return sds
 
 
-def promising_moves(objective: Objective, fit: Fit, profiled: Profile) -> Iterator[Move]:
+def promising_moves(objective: Objective, fit: LaplaceFit, profiled: Profile) -> Iterator[Move]:
     """The moves that the working model expects to lower the objective, best first."""
     problem, state, fixed = objective.problem, fit.state, profiled.fixed
     columns, size = problem.random_columns, len(problem.design)
@@ -157,7 +159,9 @@ def promising_moves(objective: Objective, fit: Fit, profiled: Profile) -> Iterat
             yield Move(columns[t], profiled.means[t, g], t, profiled.sds[t, g], cost)
 
 
-def after_move(problem: Problem, fit: Fit, profiled: Profile, move: Move) -> tuple[State, Floats]:
+def after_move(
+    problem: Problem, fit: LaplaceFit, profiled: Profile, move: Move
+) -> tuple[Submodel, Floats]:
     """The state that `move` leads to, and a start for its modes."""
     state, p = fit.state, len(problem.data.Xt)
     beta, sds = np.zeros(p), np.zeros(problem.random_columns.size)
@@ -175,10 +179,14 @@ def after_move(problem: Problem, fit: Fit, profiled: Profile, move: Move) -> tup
     fixed, random = np.flatnonzero(kept), np.flatnonzero(sds)
     modes = np.zeros((len(fit.modes), random.size))
     modes[:, random != move.effect] = fit.modes[:, state.random != move.effect]
-    return State(fixed, random, np.concatenate([beta[fixed], sds[random], state.log_sigma])), modes
+    return Submodel(
+        fixed, random, np.concatenate([beta[fixed], sds[random], state.log_sigma])
+    ), modes
 
 
-def information_after(fit: Fit, profiled: Profile, move: Move, state: State) -> Floats | None:
+def information_after(
+    fit: LaplaceFit, profiled: Profile, move: Move, state: Submodel
+) -> Floats | None:
     """A guess at the information of the `state` after `move`, unless that adds a random effect."""
     if move.sd:
         return None

@@ -30,7 +30,7 @@ _ROUGH, _CLEAR_LEAD = 1e-3, 0.05
 _FREE, _FIXED, _RANDOM, _RIDGE = range(4)
 
 
-class State(NamedTuple):
+class Submodel(NamedTuple):
     """The effects in a model, in increasing order, and the engine's parameters for them."""
 
     fixed: Ints
@@ -81,10 +81,10 @@ class State(NamedTuple):
         return self.fixed.tobytes(), self.random.tobytes()
 
 
-class Fit(NamedTuple):
+class LaplaceFit(NamedTuple):
     """A state with its likelihood. Nothing here depends on the penalty."""
 
-    state: State
+    state: Submodel
     loglik: float
     score: Floats
     information: Floats
@@ -101,8 +101,11 @@ class Fit(NamedTuple):
 
 
 def evaluate(
-    problem: Problem, state: State, modes: Floats | None = None, nearby: Fit | Floats | None = None
-) -> Fit:
+    problem: Problem,
+    state: Submodel,
+    modes: Floats | None = None,
+    nearby: LaplaceFit | Floats | None = None,
+) -> LaplaceFit:
     """The Laplace likelihood at `state`, searching for the random effects from `modes`.
 
     The information costs several gradients, so it is updated from that of the fit `nearby`.
@@ -125,7 +128,7 @@ def evaluate(
     elif nearby is not None:
         fall = nearby.score * (strength / nearby.strength) - work.gradient
         information = secant_update(nearby.information, state.params - nearby.state.params, fall)
-    return Fit(
+    return LaplaceFit(
         state, loglik, work.gradient, information, work.modes, work.eta, work.residual, loss,
         strength,
     )  # fmt: skip
@@ -134,7 +137,7 @@ def evaluate(
 class Settled(NamedTuple):
     """Where Newton's method stopped."""
 
-    fit: Fit
+    fit: LaplaceFit
     value: float
     stationary: bool
 
@@ -177,7 +180,7 @@ class Objective:
         is_charged = self.problem.penalized_random[effects] & (lengths > 0.0)
         return np.divide(slopes, lengths, np.zeros(lengths.size), where=is_charged)
 
-    def settle(self, fit: Fit, rival: float = math.nan) -> Settled:
+    def settle(self, fit: LaplaceFit, rival: float = math.nan) -> Settled:
         """Descend by guarded Newton steps. Effects that reach zero leave, and none enter.
 
         Given the value of a `rival`, it stops short once it is clear which of the two is lower.
@@ -217,7 +220,7 @@ class Objective:
                 value, gradient, bend = self.expand(fit, roles)
         return Settled(fit, value, False)
 
-    def held_finite(self, fit: Fit) -> Ints:
+    def held_finite(self, fit: LaplaceFit) -> Ints:
         """The fixed effects that only their bound keeps from growing without limit."""
         roles, size = self.roles(fit), fit.state.fixed.size
         beyond = (np.abs(fit.state.params) > roles.bounds)[:size]
@@ -228,11 +231,13 @@ class Objective:
         share = (2.0 * _WALL / roles.bounds**2 * variances)[:size]
         return fit.state.fixed[beyond & (share > 0.02)]
 
-    def _newton_step(self, fit: Fit, bend: Floats, gradient: Floats, signs: Floats) -> Floats:
+    def _newton_step(
+        self, fit: LaplaceFit, bend: Floats, gradient: Floats, signs: Floats
+    ) -> Floats:
         params = fit.state.params
         return newton_target(fit.information, bend, gradient, params, signs) - params
 
-    def roles(self, fit: Fit) -> Roles:
+    def roles(self, fit: LaplaceFit) -> Roles:
         problem, (fixed, random, params) = self.problem, fit.state
         columns = problem.random_columns[random]
         has_slope = np.zeros(len(problem.design), dtype=bool)
@@ -253,7 +258,7 @@ class Objective:
         ceiling = 0.0 if self.convex else self.fixed.ceiling
         return Roles(kinds, signs, bounds, ceiling * np.count_nonzero(kinds == _RIDGE))
 
-    def expand(self, fit: Fit, roles: Roles) -> tuple[float, Floats, Floats]:
+    def expand(self, fit: LaplaceFit, roles: Roles) -> tuple[float, Floats, Floats]:
         """The value; and the gradient and the penalty's curvature, in units of log-likelihood."""
         params = fit.state.params
         table = penalty_table(self.table, roles.kinds, params)
@@ -269,7 +274,7 @@ class Objective:
             bend += 2.0 * walls * (excess > 0.0) / roles.bounds**2
         return value, gradient, bend
 
-    def _longest_step(self, fit: Fit, step: Floats) -> float:
+    def _longest_step(self, fit: LaplaceFit, step: Floats) -> float:
         """Keep a step modest, and a sizeable SD from leaping over its optimum to zero."""
         state = fit.state
         length = state.modest_length(step)
@@ -280,17 +285,17 @@ class Objective:
         return length
 
 
-def _has_zeros(fit: Fit, roles: Roles) -> bool:
+def _has_zeros(fit: LaplaceFit, roles: Roles) -> bool:
     params = fit.state.params
     return not params.all() and bool(roles.signs[params == 0.0].any())
 
 
-def _without(fit: Fit, zeros: Bools) -> Fit:
+def _without(fit: LaplaceFit, zeros: Bools) -> LaplaceFit:
     """The same fit, with parameters that are zero left out of its state."""
     kept, (fixed, random, params) = ~zeros, fit.state
     kept_random = kept[fixed.size : fixed.size + random.size]
     return fit._replace(
-        state=State(fixed[kept[: fixed.size]], random[kept_random], params[kept]),
+        state=Submodel(fixed[kept[: fixed.size]], random[kept_random], params[kept]),
         score=fit.score[kept],
         information=np.ascontiguousarray(fit.information[np.ix_(kept, kept)]),
         modes=fit.modes[:, kept_random],

@@ -10,7 +10,7 @@ import numpy as np
 from hetglmm.selection import criteria, grid
 from hetglmm.selection.descent import Descent
 from hetglmm.selection.loadings import Loaded, held_finite
-from hetglmm.selection.objective import Fit, Objective, Settled
+from hetglmm.selection.objective import LaplaceFit, Objective, Settled
 from hetglmm.selection.points import PathPoint, SelectionPath, path_point
 from hetglmm.selection.problem import (
     Problem,
@@ -24,7 +24,7 @@ class DiagonalPath(SelectionPath):
         return criteria.icq(self.problem, point.state, self._posterior)
 
     @cached_property
-    def _posterior(self) -> criteria.Posterior:
+    def _posterior(self) -> criteria.GroupPosterior:
         """That of the best-fitting point of the tuned path, so that all ICQs are comparable."""
         points = self.points if self.tuned else _tune(self.problem)
         reference = max(points, key=lambda point: (point.converged, point.loglik))
@@ -66,8 +66,8 @@ def _tune(problem: Problem, search: type[Descent] = Descent) -> tuple[PathPoint,
 
 
 def trace_row(
-    descent: Descent, start: Fit, largest: float, random: float, patience: float = math.inf
-) -> tuple[list[PathPoint], Fit]:
+    descent: Descent, start: LaplaceFit, largest: float, random: float, patience: float = math.inf
+) -> tuple[list[PathPoint], LaplaceFit]:
     """The points at one random λ, and the fit with the lowest EBIC among them.
 
     The row ends at the latest when EBIC is `patience` times log N above its lowest.

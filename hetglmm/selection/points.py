@@ -11,8 +11,8 @@ from _modelkit.arguments import check_choice
 from _modelkit.families import Family
 from _modelkit.numerics.compiled import Floats, Ints
 from hetglmm.selection.criteria import CRITERIA, likelihood_criteria
-from hetglmm.selection.loadings import Loaded, Rows
-from hetglmm.selection.objective import State
+from hetglmm.selection.loadings import Loaded, Loadings
+from hetglmm.selection.objective import Submodel
 from hetglmm.selection.problem import (
     Problem,
     original_coefficients,
@@ -39,7 +39,7 @@ class PathPoint(NamedTuple):
     bich: float
     converged: bool
     separated: Ints  # columns of X whose coefficients would be infinite without their bound
-    state: State  # the estimate on the standardised scale
+    state: Submodel  # the estimate on the standardised scale
     factors: int = 0  # the limit on the rank of Γ, in a factor model
 
     def extras(self, family: Family) -> list[float]:
@@ -50,7 +50,7 @@ class PathPoint(NamedTuple):
 def path_point(
     problem: Problem,
     lam: tuple[float, float],
-    state: State,
+    state: Submodel,
     modes: Floats,
     loglik: float,
     converged: bool,
@@ -58,7 +58,7 @@ def path_point(
 ) -> PathPoint:
     """From an estimate and its log-likelihood on the standardised scale."""
     if isinstance(state, Loaded):
-        rows = Rows.of(state, modes)
+        rows = Loadings.of(state, modes)
         effects, sds = rows.effects, rows.sds
         loadings = original_loadings(problem, effects, np.ones(effects.size)) @ rows.gamma
     else:

@@ -8,8 +8,8 @@ import numpy as np
 
 from _modelkit.numerics.compiled import Bools, Floats, Ints, floats
 from hetglmm.selection import criteria
-from hetglmm.selection.evidence import Components, Mode, degrees_of_freedom, maximise_evidence
-from hetglmm.selection.objective import State
+from hetglmm.selection.evidence import Components, RidgeMode, degrees_of_freedom, maximise_evidence
+from hetglmm.selection.objective import Submodel
 from hetglmm.selection.points import PathPoint, SelectionPath, path_point
 from hetglmm.selection.problem import (
     Problem,
@@ -78,7 +78,7 @@ def ridge_path(
     modes = np.array([B @ alpha for B, alpha in zip(group_bases, mode.alpha, strict=True)])
     rest = [0.5 * math.log(mode.variances[-1])] * (data.family.is_linear)
     varies = sds > 0.0
-    state = State(fixed, random[varies], np.concatenate([basis @ mode.beta, sds[varies], rest]))
+    state = Submodel(fixed, random[varies], np.concatenate([basis @ mode.beta, sds[varies], rest]))
     values, vectors = np.linalg.eigh(mode.covariance)
     chosen = float(mode.variances[-1] / mode.variances[0] / data.nobs)
     pair = lam or (chosen * bool(penalized.any()), lam_random)
@@ -169,11 +169,11 @@ def _components(
     return model, start[free]
 
 
-def _count_sds(model: Components, mode: Mode) -> int:
+def _count_sds(model: Components, mode: RidgeMode) -> int:
     return int(np.count_nonzero(mode.variances[1:-1] @ model.ties[1:-1]))
 
 
-def _evidence(problem: Problem, model: Components, mode: Mode) -> float:
+def _evidence(problem: Problem, model: Components, mode: RidgeMode) -> float:
     shrunk, prior = model.penalized, mode.variances[0]
     narrowing = np.linalg.slogdet(mode.covariance[np.ix_(shrunk, shrunk)] / prior)[1]
     deviance = 2.0 * (problem.data.nobs * math.log(problem.unit) - mode.loglik)
@@ -181,7 +181,7 @@ def _evidence(problem: Problem, model: Components, mode: Mode) -> float:
     return float(deviance + mode.beta[shrunk] @ mode.beta[shrunk] / prior - narrowing + variances)
 
 
-def _recounted(problem: Problem, model: Components, mode: Mode, point: PathPoint) -> PathPoint:
+def _recounted(problem: Problem, model: Components, mode: RidgeMode, point: PathPoint) -> PathPoint:
     """With criteria that count effective degrees of freedom, and charge for no search."""
     log_n, n_sds = math.log(problem.data.nobs), _count_sds(model, mode)
     n_others = float(degrees_of_freedom(model, mode).sum()) + problem.data.family.is_linear

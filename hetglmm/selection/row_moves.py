@@ -17,9 +17,16 @@ from _modelkit.numerics.compiled import Floats, floats, ints
 from hetglmm.selection import moves
 from hetglmm.selection.descent import Descent
 from hetglmm.selection.kernels import heterogeneity_profile
-from hetglmm.selection.loadings import Rows, arrange, by_rows, settle
+from hetglmm.selection.loadings import Loadings, arrange, by_rows, settle
 from hetglmm.selection.moves import Move, Profile
-from hetglmm.selection.objective import SMALLEST_GAIN, Fit, Objective, Settled, State, evaluate
+from hetglmm.selection.objective import (
+    SMALLEST_GAIN,
+    LaplaceFit,
+    Objective,
+    Settled,
+    Submodel,
+    evaluate,
+)
 from hetglmm.selection.problem import Problem
 
 _MOVES_TRIED = 4
@@ -36,9 +43,9 @@ _PROBE = 1e-6
 class _Survey(NamedTuple):
     """What the jumps from one fit need, whatever the λ."""
 
-    fit: Fit
-    rows: Rows
-    view: Fit  # the same, by rows
+    fit: LaplaceFit
+    rows: Loadings
+    view: LaplaceFit  # the same, by rows
     profile: Profile  # its last standard deviations are lengths along `directions`
     directions: Floats  # for each row, the steepest way out of zero
     informations: Floats  # effects by groups
@@ -52,10 +59,10 @@ class CorrelatedDescent(Descent):
         super().__init__(problem)
         self.most_factors = most_factors
 
-    def profile(self, fit: Fit) -> Profile:
+    def profile(self, fit: LaplaceFit) -> Profile:
         return self._surveyed(fit, self._survey).profile
 
-    def _newton(self, objective: Objective, start: Fit, rival: float) -> Settled:
+    def _newton(self, objective: Objective, start: LaplaceFit, rival: float) -> Settled:
         return settle(objective, start)
 
     def _trials(self, objective: Objective, best: Settled) -> Iterator[tuple[Settled, float]]:
@@ -71,8 +78,12 @@ class CorrelatedDescent(Descent):
                     self._fits[state.support] = trial.fit
                 yield trial, cost
 
-    def _survey(self, problem: Problem, fit: Fit) -> _Survey:
-        rows, view, columns = Rows.of(fit.state, fit.modes), by_rows(fit), problem.random_columns
+    def _survey(self, problem: Problem, fit: LaplaceFit) -> _Survey:
+        rows, view, columns = (
+            Loadings.of(fit.state, fit.modes),
+            by_rows(fit),
+            problem.random_columns,
+        )
         found, scores, informations = moves.candidates(problem, fit, rows.columns(problem))
         can_grow = rows.gamma.shape[1] < self.most_factors
         sds = moves.trial_sds(problem, view.state, scores, informations)
@@ -89,7 +100,7 @@ class CorrelatedDescent(Descent):
         return _Survey(fit, rows, view, profile, directions, informations, covariance_score)
 
 
-def _likelihood(problem: Problem, state: State, rows: Rows) -> tuple[float, Floats]:
+def _likelihood(problem: Problem, state: Submodel, rows: Loadings) -> tuple[float, Floats]:
     """The log-likelihood with `rows` for Γ, and its gradient in every entry of them."""
     places, cols = np.indices(rows.gamma.shape).reshape(2, -1)
     layout = Layout(state.fixed, rows.effects[places], ints(cols), rows.gamma.shape[1])
@@ -99,9 +110,9 @@ def _likelihood(problem: Problem, state: State, rows: Rows) -> tuple[float, Floa
     return loglik, work.gradient[state.fixed.size :][: cols.size].reshape(rows.gamma.shape)
 
 
-def _worth(problem: Problem, fit: Fit, rows: Rows, informations: Floats) -> Floats:
+def _worth(problem: Problem, fit: LaplaceFit, rows: Loadings, informations: Floats) -> Floats:
     """About how much log-likelihood is lost by clearing each row."""
-    slope = Rows.of(fit.state._replace(params=fit.score), fit.modes).gamma
+    slope = Loadings.of(fit.state._replace(params=fit.score), fit.modes).gamma
     worth = 0.5 * np.sum(informations * (rows.gamma @ rows.modes.T) ** 2, axis=1)
     worth += np.sum(slope * rows.gamma, axis=1)
     # The working model underrates a row that has a factor to itself.
@@ -112,7 +123,7 @@ def _worth(problem: Problem, fit: Fit, rows: Rows, informations: Floats) -> Floa
 
 
 def _on_present_factors(
-    problem: Problem, fit: Fit, rows: Rows, informations: Floats
+    problem: Problem, fit: LaplaceFit, rows: Loadings, informations: Floats
 ) -> tuple[Floats, Floats, Floats]:
     """For each row at zero: its best direction, some lengths, and what each would gain."""
     gradient = _likelihood(problem, fit.state, rows.among(len(informations)))[1]
@@ -124,20 +135,20 @@ def _on_present_factors(
     return directions, lengths, lengths * (steepness - 0.5 * curvature * lengths)
 
 
-def _covariance_score(problem: Problem, fit: Fit, rows: Rows) -> Floats:
+def _covariance_score(problem: Problem, fit: LaplaceFit, rows: Loadings) -> Floats:
     size, probe = rows.effects.size, _PROBE * math.sqrt(fit.state.dispersion)
     probed = _widened(rows, probe * np.eye(size))
     return _likelihood(problem, fit.state, probed)[1][:, -size:] / probe
 
 
-def _widened(rows: Rows, columns: Floats) -> Rows:
+def _widened(rows: Loadings, columns: Floats) -> Loadings:
     modes = np.hstack([rows.modes, np.zeros((len(rows.modes), columns.shape[1]))])
-    return Rows(rows.effects, np.hstack([rows.gamma, columns]), modes)
+    return Loadings(rows.effects, np.hstack([rows.gamma, columns]), modes)
 
 
 def _new_factor(
     objective: Objective, survey: _Survey
-) -> Iterator[tuple[tuple[State, Floats], float]]:
+) -> Iterator[tuple[tuple[Submodel, Floats], float]]:
     """A further column for the rows in the model, if any would lower the objective."""
     if survey.covariance_score.size == 0:
         return
@@ -150,7 +161,7 @@ def _new_factor(
         yield arrange(fit.state, _widened(rows, column)), 0.0
 
 
-def _after(problem: Problem, survey: _Survey, move: Move) -> tuple[State, Floats]:
+def _after(problem: Problem, survey: _Survey, move: Move) -> tuple[Submodel, Floats]:
     """The state that `move` leads to, and a start for its modes."""
     state = moves.after_move(problem, survey.view, survey.profile, move)[0]
     rows = survey.rows.among(len(survey.directions))

@@ -5,13 +5,13 @@ import numpy as np
 from _modelkit.numerics.compiled import Floats, Ints, floats
 from hetglmm.selection.descent import Descent
 from hetglmm.selection.kernels import newton_target
-from hetglmm.selection.objective import Fit, Objective, Roles, Settled, evaluate
+from hetglmm.selection.objective import LaplaceFit, Objective, Roles, Settled, evaluate
 
 
 class SharedDescent(Descent):
     """Slopes enter and leave one by one, and each model is then fitted with their SDs tied."""
 
-    def _newton(self, objective: Objective, start: Fit, rival: float) -> Settled:
+    def _newton(self, objective: Objective, start: LaplaceFit, rival: float) -> Settled:
         tied = _TiedObjective(objective)
         slopes, params = tied.slopes(start), start.state.params.copy()
         if slopes.size and np.ptp(params[slopes]) > 0.0:
@@ -26,18 +26,20 @@ class _TiedObjective(Objective):
     def __init__(self, objective: Objective) -> None:
         vars(self).update(vars(objective))
 
-    def slopes(self, fit: Fit) -> Ints:
+    def slopes(self, fit: LaplaceFit) -> Ints:
         """Where the slopes' SDs are among the parameters."""
         state = fit.state
         return state.fixed.size + np.flatnonzero(self.problem.penalized_random[state.random])
 
-    def expand(self, fit: Fit, roles: Roles) -> tuple[float, Floats, Floats]:
+    def expand(self, fit: LaplaceFit, roles: Roles) -> tuple[float, Floats, Floats]:
         value, gradient, bend = super().expand(fit, roles)
         if (slopes := self.slopes(fit)).size:
             gradient[slopes] = gradient[slopes].mean()
         return value, gradient, bend
 
-    def _newton_step(self, fit: Fit, bend: Floats, gradient: Floats, signs: Floats) -> Floats:
+    def _newton_step(
+        self, fit: LaplaceFit, bend: Floats, gradient: Floats, signs: Floats
+    ) -> Floats:
         labels, slopes = np.arange(gradient.size), self.slopes(fit)
         labels[slopes] = slopes[:1]
         free = np.unique(labels)

@@ -8,7 +8,7 @@ from scipy import optimize, special
 from _modelkit.families import Family
 from _modelkit.numerics.compiled import Floats
 from hetglmm.validation.estimates import Estimate, proportion, student
-from hetglmm.validation.scores import Sample, is_constant
+from hetglmm.validation.scores import HeldOut, is_constant
 
 _NEAREST = 1e-8  # to a certain prediction, whose linear predictor would be infinite
 
@@ -29,7 +29,7 @@ def intercept_beside(family: Family, y: Floats, counts: Floats, offset: Floats) 
     )
 
 
-def calibration(family: Family, sample: Sample, method: str, alpha: float) -> dict[str, Estimate]:
+def calibration(family: Family, sample: HeldOut, method: str, alpha: float) -> dict[str, Estimate]:
     """The intercept with the slope held at 1, and the slope. Each is NaN if it has no maximum."""
     seen = sample.counts > 0
     y, counts = sample.y[seen], sample.counts[seen]
@@ -75,7 +75,9 @@ def _separates(family: Family, y: Floats, eta: Floats) -> bool:
     return bool(events.min() >= others.max() or events.max() <= others.min())
 
 
-def classification(sample: Sample, method: str, cutoff: float, alpha: float) -> dict[str, Estimate]:
+def classification(
+    sample: HeldOut, method: str, cutoff: float, alpha: float
+) -> dict[str, Estimate]:
     """The accuracy of calling a probability of `cutoff` or more positive."""
     called = sample.predicted[method].round(13) >= round(cutoff, 13)
     tn, fp, fn, tp = np.bincount(2 * sample.y.astype(int) + called, sample.counts, 4)

@@ -4,19 +4,19 @@ import numpy as np
 
 from _modelkit.numerics.compiled import Floats
 from hetglmm.validation.estimates import Estimate, proportion, student
-from hetglmm.validation.scores import Sample, tallies
+from hetglmm.validation.scores import HeldOut, tallies
 
 _BIN_SIZE, _MOST_BINS = 20, 5
 
 
-def roc(sample: Sample, method: str) -> tuple[Floats, Floats]:
+def roc(sample: HeldOut, method: str) -> tuple[Floats, Floats]:
     """The false and the true positive rates, as the cut-off falls."""
     failures, successes, _ = tallies(sample.y, sample.counts, sample.predicted[method])
     x, y = (np.append(0.0, n[::-1].cumsum() / n.sum()) for n in (failures, successes))
     return x, y
 
 
-def binned(sample: Sample, method: str, is_binary: bool, alpha: float) -> Floats:
+def binned(sample: HeldOut, method: str, is_binary: bool, alpha: float) -> Floats:
     """The mean prediction, and the mean response with its limits. Tied rows stay together."""
     predicted, total = sample.predicted[method], sample.counts.sum()
     failures, successes, places = tallies(sample.y, sample.counts, predicted)

@@ -29,7 +29,7 @@ from hetglmm.validation.comparators import (
 )
 from hetglmm.validation.own_methods import OwnMethod, Predictor, Tables
 from hetglmm.validation.results import StudyValidation
-from hetglmm.validation.scores import SCORINGS, Sample
+from hetglmm.validation.scores import SCORINGS, HeldOut
 from hetglmm.validation.summary import unconverged_note
 
 Choice: TypeAlias = str | Predictor | Mapping[str, str | Predictor]
@@ -203,7 +203,7 @@ def _collect(
         rows = matrices.groups == k
         own = {name: forecast.predicted for name, forecast in fold.items()}
         predicted[rows] = np.transpose(list(own.values()))
-        samples[study] = Sample.of(matrices.response.take(rows), matrices.frequencies[rows], own)
+        samples[study] = HeldOut.of(matrices.response.take(rows), matrices.frequencies[rows], own)
     predictions = pd.DataFrame(predicted, intake.index, methods)
     predictions.insert(0, "observed", matrices.response.y)
     predictions.insert(0, "study", levels[matrices.groups].to_numpy())

@@ -15,7 +15,7 @@ from hetglmm.validation import calibration, curves, recurrence
 from hetglmm.validation import summary as validation_report
 from hetglmm.validation.comparators import NULL
 from hetglmm.validation.estimates import Estimate, over_studies
-from hetglmm.validation.scores import SCORINGS, Sample, Scoring
+from hetglmm.validation.scores import SCORINGS, HeldOut, Scoring
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -58,7 +58,7 @@ class StudyValidation:
     formula: str
     _family: Family
     _success: str | None
-    _samples: dict[Any, Sample]
+    _samples: dict[Any, HeldOut]
     _notes: tuple[str, ...]
 
     def __repr__(self) -> str:
@@ -75,7 +75,7 @@ class StudyValidation:
         """Each score with its interval."""
         scores = self._scoring.scores
 
-        def measure(sample: Sample, method: str) -> dict[str, Estimate]:
+        def measure(sample: HeldOut, method: str) -> dict[str, Estimate]:
             return {name: score.estimate(sample, method, alpha) for name, score in scores.items()}
 
         return self._table(
@@ -97,7 +97,7 @@ class StudyValidation:
         check_choice("reference", reference, self.methods)
         scores, ranking = self._scoring.scores, self._scoring.ranking
 
-        def measure(sample: Sample, method: str) -> dict[str, Estimate]:
+        def measure(sample: HeldOut, method: str) -> dict[str, Estimate]:
             return {n: s.difference(sample, method, reference, alpha) for n, s in scores.items()}
 
         def bounds(name: str) -> tuple[float, float]:
@@ -133,7 +133,7 @@ class StudyValidation:
         if not (isinstance(cutoff, int | float | np.number) and 0 <= cutoff <= 1):
             raise ValueError(f"cutoff must be a probability, from 0 to 1, not {cutoff!r}.")
 
-        def measure(sample: Sample, method: str) -> dict[str, Estimate]:
+        def measure(sample: HeldOut, method: str) -> dict[str, Estimate]:
             return calibration.classification(sample, method, float(cutoff), alpha)
 
         return self._table(
@@ -261,7 +261,7 @@ class StudyValidation:
             )
 
     def _calibration(self, methods: list[str], alpha: float, by_study: bool) -> pd.DataFrame:
-        def measure(sample: Sample, method: str) -> dict[str, Estimate]:
+        def measure(sample: HeldOut, method: str) -> dict[str, Estimate]:
             return calibration.calibration(self._family, sample, method, alpha)
 
         # A study whose predictions hardly vary can have any slope, so precision has to count.
@@ -269,7 +269,7 @@ class StudyValidation:
 
     def _table(
         self,
-        measure: Callable[[Sample, str], Mapping[str, Estimate]],
+        measure: Callable[[HeldOut, str], Mapping[str, Estimate]],
         methods: list[str],
         alpha: float,
         by_study: bool,

@@ -15,7 +15,7 @@ from hetglmm.validation.estimates import Estimate, student
 _TINY = 1e-15
 
 
-class Sample(NamedTuple):
+class HeldOut(NamedTuple):
     """One held-out study. A binomial row comes twice: as its failures, and as its successes."""
 
     y: Floats
@@ -24,7 +24,7 @@ class Sample(NamedTuple):
     padded: Floats  # the counts from which errors are found
 
     @classmethod
-    def of(cls, response: Response, frequencies: Floats, predicted: dict[str, Floats]) -> "Sample":
+    def of(cls, response: Response, frequencies: Floats, predicted: dict[str, Floats]) -> "HeldOut":
         y, sizes = response.y, response.trials * frequencies
         if not response.family.is_binomial:
             return cls(y, sizes, predicted, sizes)
@@ -48,12 +48,12 @@ class Score(NamedTuple):
     statistic: Statistic
     bounds: tuple[float, float] = (0.0, math.inf)
 
-    def value(self, sample: Sample, method: str) -> float:
+    def value(self, sample: HeldOut, method: str) -> float:
         if not sample.counts.any():
             return math.nan
         return self.statistic(sample.y, sample.counts, sample.predicted[method])[0]
 
-    def estimate(self, sample: Sample, method: str, alpha: float) -> Estimate:
+    def estimate(self, sample: HeldOut, method: str, alpha: float) -> Estimate:
         """The score that this fit would have in all patients like the study's."""
         value, n = self.value(sample, method), sample.counts.sum()
         if n < 2 or math.isnan(value):
@@ -67,7 +67,7 @@ class Score(NamedTuple):
             lower, upper = _bounded(centre, plain.upper, *self.bounds)
         return Estimate(value, np.minimum(lower, value), np.maximum(upper, value), plain.variance)
 
-    def difference(self, sample: Sample, method: str, reference: str, alpha: float) -> Estimate:
+    def difference(self, sample: HeldOut, method: str, reference: str, alpha: float) -> Estimate:
         """The score of `method` less that of `reference`, paired by patient."""
         own, other = (self.estimate(sample, name, alpha) for name in (method, reference))
         value = own.value - other.value
@@ -87,7 +87,7 @@ class Score(NamedTuple):
         return student(value, float(sample.padded @ influence**2), _df(sample, influence), alpha)
 
 
-def _df(sample: Sample, influence: Floats) -> float:
+def _df(sample: HeldOut, influence: Floats) -> float:
     """Satterthwaite's degrees of freedom, which are few if a few rows make most of the variance."""
     n, squares = sample.counts.sum(), influence**2
     total = sample.counts @ squares

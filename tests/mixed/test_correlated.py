@@ -10,7 +10,7 @@ import hetglmm
 from _modelkit.mixed.data import Layout
 from _modelkit.mixed.estimate import evaluate
 from _modelkit.numerics.penalties import penalty_terms
-from hetglmm.selection.loadings import Rows
+from hetglmm.selection.loadings import Loadings
 
 FAMILIES = ["binomial", "poisson", "gaussian"]
 FORMS = ["unstructured", "factor"]
@@ -77,7 +77,7 @@ def test_a_huge_penalty_leaves_what_is_unpenalized(family, cov):
 def test_no_small_change_lowers_the_objective(family, penalty, l1_ratio, cov):
     fit = model(family, cov, penalty=penalty, l1_ratio=l1_ratio).fit(lam=(0.02, 0.01))
     problem, point = fit._path.problem, fit._point
-    data, rows = problem.data, Rows.of(point.state, point.modes)
+    data, rows = problem.data, Loadings.of(point.state, point.modes)
     fixed, random = (problem.shape.at(lam / problem.unit, problem.curvature) for lam in fit.lam)
     assert fit.converged
     assert {"x0", "x1", "x2"} <= set(fit.selected_random) <= set(fit.selected)

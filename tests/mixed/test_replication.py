@@ -112,7 +112,7 @@ def test_separated_rows_match_brglm2(family, expected):
     y = [0, 0, 0, 0, 0, 3, 1, 0, 4, 2] if is_count else [0, 0, 1, 0, 1, 1, 1, 1, 1, 1]
     X = np.column_stack([np.ones(10), [1, 4, 2, 8, 5, 7, 3, 6, 9, 0], np.arange(10) > 4])
     offset = np.array([0, 1, 2, 3, 4, 4, 3, 2, 1, 0]) / 10
-    fit = firth.fit(firth.Sample(family, np.array(y, float), X, np.ones(10), offset, 10))
+    fit = firth.fit(firth.StudyRows(family, np.array(y, float), X, np.ones(10), offset, 10))
     assert_allclose([fit.effect, fit.variance**0.5], expected, rtol=1e-5)
 
 
@@ -174,7 +174,7 @@ def test_a_beta_study_is_the_quasi_binomial_glm_of_its_rows(phi):
 def test_a_negative_binomial_study_has_its_own_dispersion():
     rows = studies(1, size=3000).query("g == 0")
     X = np.column_stack([np.ones(3000), rows.z, rows.x])
-    sample = firth.Sample(
+    sample = firth.StudyRows(
         families.NEGATIVE_BINOMIAL, rows.n.to_numpy(float), X, X[:, 0], np.zeros(3000), 3000
     )
     fit = firth.fit(sample)

@@ -11,7 +11,7 @@ from scipy import special
 from _modelkit.formula.functions.calling import (
     Factor,
     Function,
-    State,
+    Learned,
     check_length,
     column,
     count,
@@ -92,7 +92,7 @@ def _parallel(method: str) -> Function:
 
 
 def _scale(
-    state: State,
+    state: Learned,
     x: Any,
     center: Any = True,
     scale: Any = True,
@@ -168,7 +168,7 @@ def _mad(x: Any, center: Any = None, constant: float = 1.4826, na_rm: bool = Fal
 
 
 def _quantile(
-    state: State,
+    state: Learned,
     x: Any,
     probs: Any = (0, 0.25, 0.5, 0.75, 1),
     na_rm: bool = False,
@@ -199,7 +199,7 @@ def _overall(method: str) -> Function:
     return whole(summary)
 
 
-def _range(state: State, *items: Any, na_rm: bool = False) -> Any:
+def _range(state: Learned, *items: Any, na_rm: bool = False) -> Any:
     """Of whole numbers alone this is Python's, as in `levels=range(3)`."""
     if all(isinstance(item, int) for item in items):
         return range(*items)

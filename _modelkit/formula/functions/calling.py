@@ -14,7 +14,7 @@ from _modelkit.data.containers import unlabelled
 from _modelkit.data.values import is_missing, is_text, listing
 from _modelkit.numerics.compiled import Bools, Floats
 
-State = dict[str, Any]
+Learned = dict[str, Any]
 _LONGEST = 1_000_000
 
 
@@ -45,7 +45,7 @@ class Function:
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
         return self.run({}, args, keywords)
 
-    def run(self, state: State, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+    def run(self, state: Learned, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
         """A value for each row comes back as a Series, whose methods a formula may call."""
         is_column = any(isinstance(a, pd.Series | Factor) for a in (*args, *keywords.values()))
         leading = [state] if "state" in self._parameters else []

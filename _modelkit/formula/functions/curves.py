@@ -10,7 +10,7 @@ import numpy as np
 from scipy.interpolate import BSpline
 
 from _modelkit import limits
-from _modelkit.formula.functions.calling import Function, State, column, count, numbers
+from _modelkit.formula.functions.calling import Function, Learned, column, count, numbers
 from _modelkit.numerics.compiled import Floats
 
 
@@ -44,7 +44,12 @@ def orthonormal(x: Floats, constant: float, steps: Sequence[Sequence[float]]) ->
 
 
 def _poly(
-    state: State, *items: Any, degree: Any = 1, raw: Any = False, simple: Any = False, **named: Any
+    state: Learned,
+    *items: Any,
+    degree: Any = 1,
+    raw: Any = False,
+    simple: Any = False,
+    **named: Any,
 ) -> Floats:
     """Of several variables, every product up to the total degree."""
     if unknown := [name for name in named if name != "x" and not "degree".startswith(name)]:
@@ -98,7 +103,7 @@ def _basis(knots: Floats, degree: int) -> BSpline:
 
 
 def _bs(
-    state: State,
+    state: Learned,
     x: Any,
     df: Any = None,
     knots: Any = None,
@@ -133,7 +138,7 @@ def _bs(
 
 
 def _ns(
-    state: State,
+    state: Learned,
     x: Any,
     df: Any = None,
     knots: Any = None,
@@ -157,7 +162,7 @@ def _ns(
 
 
 def _nsk(
-    state: State,
+    state: Learned,
     x: Any,
     df: Any = None,
     knots: Any = None,
@@ -177,7 +182,7 @@ def _nsk(
                 low, high = np.sort(column(Boundary_knots))
                 given = np.unique([min(low, given[0]), *given, max(high, given[-1])])
             knots, Boundary_knots = given[1:-1], given[[0, -1]]
-        tied: State = {}
+        tied: Learned = {}
         _ns(tied, x, df, knots, intercept, Boundary_knots)
         _ns(state, x, None, np.unique(tied["all_knots"])[1:-1], intercept, Boundary_knots)
         heights = _ns(state, state["all_knots"][3 if intercept else 4 : -3], intercept=intercept)

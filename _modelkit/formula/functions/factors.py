@@ -28,7 +28,7 @@ from _modelkit.formula.functions.arithmetic import in_units
 from _modelkit.formula.functions.calling import (
     Factor,
     Function,
-    State,
+    Learned,
     absent,
     column,
     count,
@@ -101,7 +101,7 @@ def _listed(values: Any) -> list[Any]:
 
 
 def _factor(
-    state: State,
+    state: Learned,
     x: Any,
     levels: Any = None,
     labels: Any = None,
@@ -152,7 +152,7 @@ def _labels(labels: Any, default: list[Any]) -> list[Any]:
 
 
 def _ordered(
-    state: State, x: Any, levels: Any = None, labels: Any = None, exclude: Any = np.nan
+    state: Learned, x: Any, levels: Any = None, labels: Any = None, exclude: Any = np.nan
 ) -> Factor:
     return _factor(state, x, levels, labels, exclude, ordered=True)
 
@@ -164,7 +164,7 @@ def _as_factor(x: Any) -> Factor:
     return Factor(x, None, levels_of(x) if has_levels else None, collated=True)
 
 
-def _relevel(state: State, x: Any, ref: Any) -> Factor:
+def _relevel(state: Learned, x: Any, ref: Any) -> Factor:
     levels = levels_of(x)
     if not state:
         if isinstance(ref, str | bool):
@@ -182,7 +182,7 @@ def _relevel(state: State, x: Any, ref: Any) -> Factor:
 
 
 def _cut(
-    state: State,
+    state: Learned,
     x: Any,
     breaks: Any,
     labels: Any = None,
@@ -273,7 +273,7 @@ def _paste(*items: Any, sep: str = " ") -> Any:
     return functools.reduce(lambda left, right: left + sep + right, texts)
 
 
-def _as_numeric(state: State, x: Any, units: str = "days") -> Floats:
+def _as_numeric(state: Learned, x: Any, units: str = "days") -> Floats:
     """A factor gives the positions of its levels, and text the numbers that it spells."""
     values = vector(x)
     if "levels" in state or isinstance(x, Factor) or values.dtype == "category":
@@ -298,7 +298,7 @@ def _as_numeric(state: State, x: Any, units: str = "days") -> Floats:
     return numbers(x) if np.ndim(x) != 1 and not isinstance(x, str) else numbers(values)
 
 
-def _dummy(state: State, f: Any, levelsToKeep: Any = None) -> Floats:
+def _dummy(state: Learned, f: Any, levelsToKeep: Any = None) -> Floats:
     """lme4's indicators, by default of every level but the first."""
     levels = state.setdefault("levels", levels_of(f))
     wanted = levels[1:] if levelsToKeep is None else _listed(levelsToKeep)
