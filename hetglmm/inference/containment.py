@@ -81,7 +81,7 @@ class Containment(NamedTuple):
         absorbed = [own.modes.size for own in effects.by_factor() if own.loadings.any()]
         n = matrices.nobs
         if matrices.response.family.weights_are_repeats:
-            n = round(matrices.frequencies @ matrices.response.trials)
+            n = round((matrices.frequencies * matrices.response.trials).sum())
         left = n - max(absorbed, default=0) - self._n_within
         return self._replace(rows_left=max(left, 1.0))
 

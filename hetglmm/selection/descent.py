@@ -1,19 +1,30 @@
 """The search for a minimum at one pair of λ: Newton's method, with jumps between models."""
 
 import math
+from collections.abc import Callable, Iterator
 from itertools import islice
+from typing import Any, TypeVar
 
 import numpy as np
 
 from _modelkit.numerics.compiled import Floats, Ints
 from hetglmm.selection.moves import Profile, after_move, information_after, profile, promising_moves
-from hetglmm.selection.objective import TOLERANCE, Fit, Objective, Settled, State, evaluate
+from hetglmm.selection.objective import (
+    TOLERANCE,
+    LaplaceFit,
+    Objective,
+    Settled,
+    Submodel,
+    evaluate,
+)
 from hetglmm.selection.problem import Problem, null_intercept
 
 _MOVES_TRIED = 5
 _ENTRANTS = 20
 # How many numbers the remembered fits may hold together.
 _MEMORY = 4_000_000
+
+Survey = TypeVar("Survey")
 
 
 class Descent:
@@ -25,20 +36,22 @@ class Descent:
 
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
-        self._fits: dict[tuple[bytes, bytes], Fit] = {}
-        self._profiles: dict[tuple[bytes, bytes], tuple[Fit, Profile]] = {}
+        self._fits: dict[tuple[bytes, bytes], LaplaceFit] = {}
+        self._surveys: dict[tuple[bytes, bytes], tuple[LaplaceFit, Any]] = {}
         self._capacity = max(4, _MEMORY // (2 * len(problem.data.y) + 40 * len(problem.design)))
 
-    def null_fit(self) -> Fit:
+    def null_fit(self) -> LaplaceFit:
         """The fit with no penalized effect."""
         problem = self.problem
         fixed = np.flatnonzero((problem.usable & ~problem.penalized)[: len(problem.data.Xt)])
         params = np.zeros(fixed.size + (problem.data.family.is_linear))
         params[: fixed.size][fixed == problem.intercept] = null_intercept(problem.data)
-        start = evaluate(problem, State(fixed, fixed[:0], params))
+        start = evaluate(problem, Submodel(fixed, fixed[:0], params))
         return self.minimise(Objective(problem, (1e50, 1e50)), start).fit
 
-    def minimise(self, objective: Objective, start: Fit, most_fixed: float = math.inf) -> Settled:
+    def minimise(
+        self, objective: Objective, start: LaplaceFit, most_fixed: float = math.inf
+    ) -> Settled:
         """Descend from `start` until no move helps, or the model outgrows `most_fixed`.
 
         The result is stationary only if the effects left at zero satisfy their conditions too.
@@ -70,44 +83,56 @@ class Descent:
             visited.add(best.fit.state.support)
         return best._replace(stationary=False)
 
-    def profile(self, fit: Fit) -> Profile:
-        known = self._profiles.get(fit.state.support)
+    def profile(self, fit: LaplaceFit) -> Profile:
+        return self._surveyed(fit, profile)
+
+    def _surveyed(self, fit: LaplaceFit, survey: Callable[[Problem, LaplaceFit], Survey]) -> Survey:
+        known = self._surveys.get(fit.state.support)
         if known is None or known[0] is not fit:
-            known = self._profiles[fit.state.support] = fit, profile(self.problem, fit)
-            self._forget_oldest(self._profiles)
+            known = self._remember(self._surveys, fit, (fit, survey(self.problem, fit)))
         return known[1]
 
-    def _settle(self, objective: Objective, start: Fit, rival: float = math.nan) -> Settled:
-        settled = objective.settle(start, rival)
-        self._fits[settled.fit.state.support] = settled.fit
-        self._forget_oldest(self._fits)
+    def _settle(self, objective: Objective, start: LaplaceFit, rival: float = math.nan) -> Settled:
+        settled = self._newton(objective, start, rival)
+        self._remember(self._fits, settled.fit, settled.fit)
         return settled
 
-    def _forget_oldest(self, memory: dict) -> None:
+    def _newton(self, objective: Objective, start: LaplaceFit, rival: float) -> Settled:
+        return objective.settle(start, rival)
+
+    def _remember(self, memory: dict, fit: LaplaceFit, value: Any) -> Any:
+        memory[fit.state.support] = value
         if len(memory) > self._capacity:
             del memory[next(iter(memory))]
+        return value
 
     def _jump(self, objective: Objective, best: Settled, visited: set) -> Settled | None:
         """The first promising move that lowers the true objective."""
-        fit, profiled = best.fit, self.profile(best.fit)
-        for move in islice(promising_moves(objective, fit, profiled), _MOVES_TRIED):
-            state, modes = after_move(self.problem, fit, profiled, move)
-            is_new = state.support != fit.state.support
-            start = self._fits.get(state.support) if is_new else None
-            start = start or evaluate(
-                self.problem, state, modes, information_after(fit, profiled, move, state)
-            )
-            if not math.isfinite(start.loglik):
-                continue
-            trial = self._settle(objective, start, best.value - move.cost)
+        for trial, cost in self._trials(objective, best):
+            state = trial.fit.state
             # The lasso's cost of a slope changes from move to move, so it could cycle.
-            circular = objective.convex and trial.fit.state.support in visited
-            cost = move.cost * (trial.fit.state.random.size != fit.state.random.size)
-            if trial.value + cost < best.value - 1e-7 / fit.strength and not circular:
+            circular = objective.convex and state.support in visited
+            cost *= len(set(state.random.tolist())) != len(set(best.fit.state.random.tolist()))
+            if trial.value + cost < best.value - 1e-7 / best.fit.strength and not circular:
                 return trial
         return None
 
-    def _entrants(self, objective: Objective, fit: Fit) -> Ints:
+    def _trials(self, objective: Objective, best: Settled) -> Iterator[tuple[Settled, float]]:
+        """Where each promising move leads, and what counts against it."""
+        fit, profiled = best.fit, self.profile(best.fit)
+        for move in islice(promising_moves(objective, fit, profiled), _MOVES_TRIED):
+            state, modes = after_move(self.problem, fit, profiled, move)
+            start = self._known(state, fit) or evaluate(
+                self.problem, state, modes, information_after(fit, profiled, move, state)
+            )
+            if math.isfinite(start.loglik):
+                yield self._settle(objective, start, best.value - move.cost), move.cost
+
+    def _known(self, state: Submodel, present: LaplaceFit) -> LaplaceFit | None:
+        """The last fit of another model than the present one."""
+        return self._fits.get(state.support) if state.support != present.state.support else None
+
+    def _entrants(self, objective: Objective, fit: LaplaceFit) -> Ints:
         """The columns at zero whose score exceeds the penalty's slope by most."""
         problem = self.problem
         excess: Floats = np.abs(problem.data.Xt @ fit.residual)
@@ -118,7 +143,7 @@ class Descent:
         return found[np.argsort(-excess[found])[: _ENTRANTS if objective.convex else 1]]
 
 
-def is_outgrown(problem: Problem, state: State, most_fixed: float) -> bool:
+def is_outgrown(problem: Problem, state: Submodel, most_fixed: float) -> bool:
     """Whether a model has more than `most_fixed` variables, or slopes that separate the outcomes.
 
     Laplace's approximation then rewards ever larger variances. Without a limit, no model is.
@@ -130,7 +155,7 @@ def is_outgrown(problem: Problem, state: State, most_fixed: float) -> bool:
     return bool(has_slopes and np.abs(state.sds).max() > bounds.max())
 
 
-def admit(problem: Problem, fit: Fit, entrants: Ints) -> Fit:
+def admit(problem: Problem, fit: LaplaceFit, entrants: Ints) -> LaplaceFit:
     """The same fit, with `entrants` in the model at zero."""
     fixed, params = fit.state.fixed, fit.state.params
     entrants = np.sort(entrants)

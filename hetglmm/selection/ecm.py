@@ -6,10 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from _modelkit.mixed.data import GroupedData
-from _modelkit.mixed.terms import row_terms
+from _modelkit.mixed.terms import working_weights
 from _modelkit.numerics.compiled import Floats, Ints, floats
-from _modelkit.numerics.penalties import penalty_terms
-from hetglmm.selection.metropolis import Chain, coordinate_descent, sweep
+from hetglmm.selection.metropolis import MarkovChain, coordinate_descent, sweep
 from hetglmm.selection.objective import Objective
 
 # Rows times effects times sweeps in one call of the sampler.
@@ -39,19 +38,19 @@ def iterate(
     return _recentre(objective, moved, chain, strength)
 
 
-def _draw(data: GroupedData, current: Iterate, draws: int, rng: np.random.Generator) -> Chain:
+def _draw(data: GroupedData, current: Iterate, draws: int, rng: np.random.Generator) -> MarkovChain:
     """The E-step: the chain after `draws` sweeps, with its sums turned into means."""
     alpha, loaded = floats(current.alpha.copy()), floats(current.gamma.T @ data.Zt)
     eta = data.offset + current.beta @ data.Xt
     eta += np.einsum("ti,it->i", loaded, np.repeat(alpha, np.diff(data.starts), axis=0))
     # N(0, 1) candidates are almost never accepted in a large group, so there they stay closer.
-    weights = row_terms(data, eta, 1.0 / current.dispersion)[1][1]
+    weights = working_weights(data, eta, current.dispersion)
     totals = np.cumsum(np.pad(loaded**2 * weights, ((0, 0), (1, 0))), axis=1)
     information = np.diff(totals[:, data.starts], axis=1).T
     reach = floats(np.minimum(2.4 / np.sqrt(1.0 + information), 1.0))
     shapes = [alpha.shape, (*alpha.shape, len(loaded)), current.gamma.shape, (3, eta.size)]
     sums = [np.zeros(shape) for shape in shapes]
-    chain = Chain(alpha, eta, loaded, reach, *sums)
+    chain = MarkovChain(alpha, eta, loaded, reach, *sums)
     batch = max(_WORK // loaded.size, 2)
     for done in range(0, draws, batch):
         shape = (len(alpha), min(batch, draws - done), len(loaded))
@@ -62,16 +61,8 @@ def _draw(data: GroupedData, current: Iterate, draws: int, rng: np.random.Genera
     return chain
 
 
-def _row_ridges(objective: Objective, current: Iterate) -> Floats:
-    """For each row of Γ, the ridge that touches its penalty from above at its present length."""
-    lengths = np.linalg.norm(current.gamma, axis=1)
-    slopes = np.array([penalty_terms(objective.random, length)[1] for length in lengths])
-    is_charged = objective.problem.penalized_random[current.effects] & (lengths > 0.0)
-    return np.divide(slopes, lengths, np.zeros(lengths.size), where=is_charged)
-
-
 def _descend(
-    objective: Objective, data: GroupedData, current: Iterate, chain: Chain, strength: float
+    objective: Objective, data: GroupedData, current: Iterate, chain: MarkovChain, strength: float
 ) -> Iterate:
     """The CM-steps for β and Γ, on a quadratic expansion of Q."""
     problem, p, (rows, cols) = objective.problem, len(data.Xt), np.nonzero(current.gamma)
@@ -89,7 +80,7 @@ def _descend(
     penalties[:p][problem.penalized[:p]] = objective.fixed
     sloped = problem.random_columns[current.effects[rows]]
     penalties[sloped[sloped < p], :3] = 0.0  # the hierarchy: only the ridge part shrinks these
-    penalties[p:, 3] = _row_ridges(objective, current)[rows]
+    penalties[p:, 3] = objective.row_ridges(current.effects, current.gamma)[rows]
     order = np.flatnonzero(np.append(problem.usable[:p], np.ones(rows.size, dtype=bool)))
     values = np.append(current.beta, current.gamma[rows, cols])
     target = coordinate_descent(columns, weights, scores, extra, values, penalties, order)
@@ -105,7 +96,7 @@ def _descend(
     return current._replace(beta=target[:p], gamma=gamma, alpha=chain.alpha)
 
 
-def _recentre(objective: Objective, moved: Iterate, chain: Chain, strength: float) -> Iterate:
+def _recentre(objective: Objective, moved: Iterate, chain: MarkovChain, strength: float) -> Iterate:
     """A further CM-step, which holds each group's own coefficients β + Γα in place of α.
 
     Without it EM crawls when groups are large, because the draws then pin β and Γ where they are.
@@ -128,7 +119,8 @@ def _recentre(objective: Objective, moved: Iterate, chain: Chain, strength: floa
     # The new covariance S of α solves size·S + S A S = scatter, with A from the rows' ridges.
     root = np.linalg.cholesky(scatter + 1e-12 * np.eye(rank))
     turned = gamma @ root
-    values, axes = np.linalg.eigh(strength * turned.T * _row_ridges(objective, moved) @ turned)
+    row_ridges = objective.row_ridges(moved.effects, gamma)
+    values, axes = np.linalg.eigh(strength * turned.T * row_ridges @ turned)
     half = root @ axes * np.sqrt(2.0 / (size + np.sqrt(size**2 + 4.0 * np.abs(values))))
     stretch = np.linalg.cholesky(half @ half.T)
     alpha = floats(np.linalg.solve(stretch, (moved.alpha - shift).T).T)

@@ -1,15 +1,24 @@
 """What every solver hands to the results: a path of estimates on the data's scale."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from _modelkit.arguments import check_choice
 from _modelkit.families import Family
 from _modelkit.numerics.compiled import Floats, Ints
-from hetglmm.selection.criteria import CRITERIA
-from hetglmm.selection.problem import Problem
+from hetglmm.selection.criteria import CRITERIA, likelihood_criteria
+from hetglmm.selection.loadings import Loaded, Loadings
+from hetglmm.selection.objective import Submodel
+from hetglmm.selection.problem import (
+    Problem,
+    original_coefficients,
+    original_loadings,
+    original_sds,
+)
 
 
 class PathPoint(NamedTuple):
@@ -30,12 +39,51 @@ class PathPoint(NamedTuple):
     bich: float
     converged: bool
     separated: Ints  # columns of X whose coefficients would be infinite without their bound
-    state: Any  # the solver's own form of the estimate
+    state: Submodel  # the estimate on the standardised scale
     factors: int = 0  # the limit on the rank of Γ, in a factor model
 
     def extras(self, family: Family) -> list[float]:
         """σ, if the family has it."""
         return [self.scale**0.5] * family.is_scaled
+
+
+def path_point(
+    problem: Problem,
+    lam: tuple[float, float],
+    state: Submodel,
+    modes: Floats,
+    loglik: float,
+    converged: bool,
+    separated: Ints,
+) -> PathPoint:
+    """From an estimate and its log-likelihood on the standardised scale."""
+    if isinstance(state, Loaded):
+        rows = Loadings.of(state, modes)
+        effects, sds = rows.effects, rows.sds
+        loadings = original_loadings(problem, effects, np.ones(effects.size)) @ rows.gamma
+    else:
+        effects, sds = state.random, state.sds
+        loadings = original_loadings(problem, effects, sds)
+    loglik -= problem.data.nobs * math.log(problem.unit)
+    ebic, bic, bich = likelihood_criteria(problem, state, loglik)
+    return PathPoint(
+        lam=lam,
+        beta=original_coefficients(problem, state.fixed, state.coefficients),
+        sds=original_sds(problem, effects, sds),
+        loadings=loadings,
+        modes=modes,
+        scale=state.dispersion * problem.unit**2,
+        loglik=loglik,
+        n_fixed=state.fixed.size,
+        n_random=effects.size,
+        n_params=state.params.size,
+        ebic=ebic,
+        bic=bic,
+        bich=bich,
+        converged=converged,
+        separated=separated,
+        state=state,
+    )
 
 
 class Verdict(NamedTuple):
@@ -65,9 +113,7 @@ class SelectionPath:
 
     def best(self, criterion: str) -> PathPoint:
         """The converged point with the lowest criterion; among equals, the most penalized."""
-        if criterion not in (known := dict.fromkeys([*CRITERIA, *self.scores])):
-            choices = ", ".join(map(repr, known))
-            raise ValueError(f"criterion must be one of {choices}, not {criterion!r}.")
+        check_choice("criterion", criterion, dict.fromkeys([*CRITERIA, *self.scores]))
         usable = [i for i, p in enumerate(self.points) if p.converged] or range(len(self.points))
         points = [self.points[i] for i in usable]
         if len(points) == 1:
@@ -89,4 +135,9 @@ class SelectionPath:
 
     def icq(self, points: Sequence[PathPoint]) -> Floats:
         """ICQ of each of `points`, computed on request: it takes a quadrature for each row."""
+        distinct = {id(point.state): point for point in points}
+        values = {key: self._icq(point) for key, point in distinct.items()}
+        return np.array([values[id(point.state)] for point in points])
+
+    def _icq(self, point: PathPoint) -> float:
         raise NotImplementedError

@@ -1,68 +1,51 @@
 """The ridge fit: nothing is selected, and the data choose how much to shrink."""
 
+import dataclasses
 import math
-from collections.abc import Sequence
 from itertools import pairwise
-from typing import NamedTuple
 
 import numpy as np
 
 from _modelkit.numerics.compiled import Bools, Floats, Ints, floats
 from hetglmm.selection import criteria
-from hetglmm.selection.evidence import Components, Mode, degrees_of_freedom, maximise_evidence
-from hetglmm.selection.objective import State
-from hetglmm.selection.points import PathPoint, SelectionPath
+from hetglmm.selection.evidence import Components, RidgeMode, degrees_of_freedom, maximise_evidence
+from hetglmm.selection.objective import Submodel
+from hetglmm.selection.points import PathPoint, SelectionPath, path_point
 from hetglmm.selection.problem import (
     Problem,
     original_coefficients,
-    original_loadings,
-    original_sds,
 )
 
 # The least τ², and that for no penalty at all.
 _TIGHTEST, _LOOSEST = 1e-8, 1e9
 
 
-class RidgeState(NamedTuple):
-    """A ridge estimate on the standardised scale."""
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RidgePath(SelectionPath):
+    """The one point of a ridge fit, with its posterior on the standardised scale."""
 
-    state: State
-    root: Floats  # R, such that the coefficients' covariance is RRᵀ + `unseen` (I − BBᵀ)
+    root: Floats  # R, such that the coefficients' covariance is RRᵀ + τ² (I − BBᵀ)
     basis: Floats  # B, whose columns span the combinations of coefficients that the data inform
-    unseen: float
+    prior: float  # τ²
     evidence: float  # −2 log of the likelihood with the effects integrated out, and BIC's charges
     eta: Floats
 
-
-class RidgePath(SelectionPath):
-    """The one point of a ridge fit."""
-
-    @property
-    def evidence(self) -> float:
-        return float(self.points[0].state.evidence)
-
-    def icq(self, points: Sequence[PathPoint]) -> Floats:
-        (point,) = points
-        state = point.state.state
-        value = criteria.icq(
-            self.problem, state, criteria.posterior(self.problem, state, state.random)
-        )
-        spared = state.params.size - point.n_params
-        return np.array([value - spared * math.log(self.problem.data.nobs)])
+    def _icq(self, point: PathPoint) -> float:
+        problem, state = self.problem, point.state
+        value = criteria.icq(problem, state, criteria.posterior(problem, state, state.random))
+        return value - (state.params.size - point.n_params) * math.log(problem.data.nobs)
 
     def covariance(self, size: int) -> Floats:
         """The posterior covariance of `size` parameters that β leads. The rest are held."""
-        problem, (state, root, basis, unseen, *_) = self.problem, self.points[0].state
+        problem, state, basis = self.problem, self.points[0].state, self.basis
 
         def outer(columns: Floats) -> Floats:
-            moved = np.zeros((len(problem.data.Xt), columns.shape[1]))
-            for j, column in enumerate(columns.T):
-                moved[:, j] = original_coefficients(problem, state.fixed, column)
-            return moved @ moved.T
+            moved = original_coefficients(problem, state.fixed, columns.T)
+            return moved.T @ moved
 
-        block = outer(root)
+        block = outer(self.root)
         if basis.shape[1] < state.fixed.size:
-            block += unseen * (outer(np.eye(state.fixed.size)) - outer(basis))
+            block += self.prior * (outer(np.eye(state.fixed.size)) - outer(basis))
         covariance, places = np.full((size, size), np.nan), np.ix_(state.fixed, state.fixed)
         covariance[places] = block[places]
         return covariance
@@ -95,16 +78,23 @@ def ridge_path(
     modes = np.array([B @ alpha for B, alpha in zip(group_bases, mode.alpha, strict=True)])
     rest = [0.5 * math.log(mode.variances[-1])] * (data.family.is_linear)
     varies = sds > 0.0
-    state = State(fixed, random[varies], np.concatenate([basis @ mode.beta, sds[varies], rest]))
+    state = Submodel(fixed, random[varies], np.concatenate([basis @ mode.beta, sds[varies], rest]))
     values, vectors = np.linalg.eigh(mode.covariance)
-    root = basis @ (vectors * np.sqrt(np.maximum(values, 0.0)))
-    estimate = RidgeState(
-        state, root, basis, mode.variances[0], _evidence(problem, model, mode), mode.eta
-    )
     chosen = float(mode.variances[-1] / mode.variances[0] / data.nobs)
     pair = lam or (chosen * bool(penalized.any()), lam_random)
-    point = _describe(problem, model, mode, estimate, modes[:, varies], pair)
-    return RidgePath(problem, (point,), tuned=lam is None)
+    is_free = (~problem.penalized[fixed] | (pair[0] == 0.0)) & (fixed != problem.intercept)
+    huge = fixed[is_free & (np.abs(state.coefficients) > problem.bounds[fixed])]
+    point = path_point(problem, pair, state, modes[:, varies], mode.loglik, mode.stationary, huge)
+    return RidgePath(
+        problem,
+        (_recounted(problem, model, mode, point),),
+        tuned=lam is None,
+        root=basis @ (vectors * np.sqrt(np.maximum(values, 0.0))),
+        basis=basis,
+        prior=mode.variances[0],
+        evidence=_evidence(problem, model, mode),
+        eta=mode.eta,
+    )
 
 
 def _default_lam_random(problem: Problem, n_slopes: int) -> float:
@@ -179,11 +169,11 @@ def _components(
     return model, start[free]
 
 
-def _count_sds(model: Components, mode: Mode) -> int:
+def _count_sds(model: Components, mode: RidgeMode) -> int:
     return int(np.count_nonzero(mode.variances[1:-1] @ model.ties[1:-1]))
 
 
-def _evidence(problem: Problem, model: Components, mode: Mode) -> float:
+def _evidence(problem: Problem, model: Components, mode: RidgeMode) -> float:
     shrunk, prior = model.penalized, mode.variances[0]
     narrowing = np.linalg.slogdet(mode.covariance[np.ix_(shrunk, shrunk)] / prior)[1]
     deviance = 2.0 * (problem.data.nobs * math.log(problem.unit) - mode.loglik)
@@ -191,38 +181,10 @@ def _evidence(problem: Problem, model: Components, mode: Mode) -> float:
     return float(deviance + mode.beta[shrunk] @ mode.beta[shrunk] / prior - narrowing + variances)
 
 
-def _describe(
-    problem: Problem,
-    model: Components,
-    mode: Mode,
-    estimate: RidgeState,
-    modes: Floats,
-    lam: tuple[float, float],
-) -> PathPoint:
-    """The point, with criteria that count effective degrees of freedom."""
-    data, state = problem.data, estimate.state
-    loglik = mode.loglik - data.nobs * math.log(problem.unit)
-    n_sds = _count_sds(model, mode)
-    n_others = float(degrees_of_freedom(model, mode).sum()) + (data.family.is_linear)
-    without_random = -2.0 * loglik + math.log(data.nobs) * n_others
-    bich = without_random + math.log(problem.n_groups) * n_sds
-    is_free = ~problem.penalized[state.fixed] | (lam[0] == 0.0)
-    is_huge = np.abs(state.coefficients) > problem.bounds[state.fixed]
-    return PathPoint(
-        lam=lam,
-        beta=original_coefficients(problem, state.fixed, state.coefficients),
-        sds=original_sds(problem, state.random, state.sds),
-        loadings=original_loadings(problem, state.random, state.sds),
-        modes=modes,
-        scale=state.dispersion * problem.unit**2,
-        loglik=loglik,
-        n_fixed=state.fixed.size,
-        n_random=state.random.size,
-        n_params=n_others + n_sds,
-        ebic=bich,  # nothing was searched for, so there is no search to charge
-        bic=without_random + math.log(data.nobs) * n_sds,
-        bich=bich,
-        converged=mode.stationary,
-        separated=state.fixed[is_free & is_huge & (state.fixed != problem.intercept)],
-        state=estimate,
-    )
+def _recounted(problem: Problem, model: Components, mode: RidgeMode, point: PathPoint) -> PathPoint:
+    """With criteria that count effective degrees of freedom, and charge for no search."""
+    log_n, n_sds = math.log(problem.data.nobs), _count_sds(model, mode)
+    n_others = float(degrees_of_freedom(model, mode).sum()) + problem.data.family.is_linear
+    without_random = -2.0 * point.loglik + log_n * n_others
+    bic, bich = without_random + log_n * n_sds, without_random + math.log(problem.n_groups) * n_sds
+    return point._replace(n_params=n_others + n_sds, ebic=bich, bic=bic, bich=bich)

@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -12,14 +11,13 @@ from scipy.special import expit
 
 from _modelkit.numerics.compiled import Floats
 from hetglmm.design.intake import Intake
-from hetglmm.design.matrices import Columns, Matrices
-from hetglmm.design.model import MixedModel
-from hetglmm.inference.prediction import DesignRows, predict_rows
+from hetglmm.design.matrices import Matrices
+from hetglmm.inference.prediction import predict_rows
 from hetglmm.penalized import PenalizedGLMM
 from hetglmm.results.penalized import PenalizedGLMMResults
 from hetglmm.selection.meta_lasso import meta_lasso
 from hetglmm.signature import Signature
-from hetglmm.tuning.folds import renumbered
+from hetglmm.tuning.folds import Fold, renumbered
 from hetglmm.validation.calibration import intercept_beside
 
 NULL = "null"
@@ -36,28 +34,16 @@ class Forecast(NamedTuple):
     signature: Signature | None = None
 
 
-class Trial:
-    """One fold: the rows of every study but one, unscreened, and what builds models of them."""
+class Trial(Fold):
+    """The fold that holds one study out, and what builds models of the others."""
 
     def __init__(
         self, intake: Intake, study: int, unpenalized: tuple[str, ...], options: Mapping[str, Any]
     ) -> None:
+        super().__init__(intake.matrices, intake.matrices.groups == study)
         self.intake, self.unpenalized, self.options = intake, unpenalized, options
-        self.held = intake.matrices.groups == study
-        self.training = renumbered(intake.matrices, ~self.held)
-        self.held_out = intake.matrices.take(np.flatnonzero(self.held))
         (grouping,) = intake.groupings
         self.grouping = grouping._replace(combinations=np.delete(grouping.combinations, study))
-        if not self.training.response.varies:
-            raise ValueError(
-                f"{self.training.response.name!r} varies only within one group, so nothing can be "
-                "learnt when that group is left out."
-            )
-
-    @functools.cached_property
-    def screening(self) -> tuple[Matrices, pd.DataFrame | None]:
-        """The screened training rows and their pairs, which the lassos share."""
-        return self.training.screened(1)
 
     def model(self, rows: Matrices, **settings: Any) -> PenalizedGLMM:
         """A model of some training rows. One study has no random effects."""
@@ -71,32 +57,19 @@ class Trial:
         )
         return PenalizedGLMM(intake, unpenalized=self.unpenalized, **settings)
 
-    def new_rows(self, model: MixedModel, pairs: pd.DataFrame | None) -> DesignRows:
-        """The held-out rows in the columns of `model`, as those of an unseen study."""
-        rows = self.held_out
-
-        def values(own: Columns, wanted: Columns) -> Floats:
-            if pairs is not None and rows.pair_term:
-                named = list(zip(pairs["first"], pairs["second"], strict=True))
-                own = own.with_pairs(rows.pair_term, named)
-            places = {name: j for j, name in enumerate(own.names)}
-            return own.values[:, [places[name] for name in wanted.names]]
-
-        X, Z = values(rows.fixed, model.matrices.fixed), values(rows.random, model.matrices.random)
-        return DesignRows(X, Z, np.full((len(model.spec.groupings), len(X)), -1), rows.offset)
-
     def forecast(self, results: PenalizedGLMMResults, pairs: pd.DataFrame | None) -> Forecast:
         """The fit's predictions, averaged over the effects of a new study."""
-        rows = self.new_rows(results.model, pairs)
+        rows = self.new_rows(results.model.matrices, pairs)
         predicted = predict_rows(results.model.family, results.record.effects, rows, "marginal")
         converged = results.converged and not results.record.estimates.separating
         return Forecast(predicted, len(results.selected), converged, results.signature())
 
-    def informative_studies(self) -> list[Matrices]:
+    def informative_rows(self) -> Matrices:
         """The screened training studies whose response varies. If there is none, all as one."""
         rows = self.screening[0]
-        studies = [renumbered(rows, rows.groups == k) for k in np.unique(rows.groups)]
-        return [study for study in studies if study.response.varies] or [_as_one_study(rows)]
+        varies = [rows.response.take(rows.groups == k).varies for k in range(rows.groups.max() + 1)]
+        kept = np.array(varies)[rows.groups]
+        return renumbered(rows, kept) if kept.any() else _as_one_study(rows)
 
 
 Method = Callable[[Trial], Forecast]
@@ -131,7 +104,9 @@ def _pooled(trial: Trial) -> Forecast:
 
 
 def _per_study(trial: Trial) -> Forecast:
-    fits = [trial.model(rows, penalty="lasso").fit("bic") for rows in trial.informative_studies()]
+    rows = trial.informative_rows()
+    studies = (renumbered(rows, rows.groups == k) for k in np.unique(rows.groups))
+    fits = [trial.model(study, penalty="lasso").fit("bic") for study in studies]
     forecasts = [trial.forecast(fit, trial.screening[1]) for fit in fits]
     return Forecast(
         np.mean([forecast.predicted for forecast in forecasts], axis=0),
@@ -141,12 +116,10 @@ def _per_study(trial: Trial) -> Forecast:
 
 
 def _meta_lasso(trial: Trial) -> Forecast:
-    rows, pairs = trial.screening
-    varies = [rows.response.take(rows.groups == k).varies for k in range(rows.groups.max() + 1)]
-    rows = renumbered(rows, np.array(varies)[rows.groups]) if any(varies) else _as_one_study(rows)
+    rows, pairs = trial.informative_rows(), trial.screening[1]
     model = trial.model(_fixed_part(rows), penalty="lasso")
     effects, converged = meta_lasso(model.spec.options.problem(model.matrices))
-    new = trial.new_rows(model, pairs)
+    new = trial.new_rows(model.matrices, pairs)
     size = np.count_nonzero(effects.any(axis=0) & (np.ptp(rows.fixed.values, axis=0) > 0.0))
     return Forecast(expit(new.offset + effects @ new.X.T).mean(axis=0), int(size), converged)
 

@@ -12,7 +12,7 @@ from _modelkit.arguments import check_alpha, check_choice
 from _modelkit.families import Family
 from hetglmm.validation import calibration
 from hetglmm.validation.estimates import Estimate, over_studies
-from hetglmm.validation.scores import SCORINGS, Sample, Scoring
+from hetglmm.validation.scores import SCORINGS, HeldOut, Scoring
 
 _COLUMNS = ["estimate", "ci_lower", "ci_upper"]
 
@@ -26,7 +26,7 @@ class HeldOutStudies:
     formula: str
     family: Family
     success: str | None
-    samples: dict[Any, Sample]
+    samples: dict[Any, HeldOut]
     notes: tuple[str, ...]
 
     @property
@@ -42,7 +42,7 @@ class HeldOutStudies:
     ) -> pd.DataFrame:
         scores = self.scoring.scores
 
-        def measure(sample: Sample, method: str) -> dict[str, Estimate]:
+        def measure(sample: HeldOut, method: str) -> dict[str, Estimate]:
             return {name: score.estimate(sample, method, alpha) for name, score in scores.items()}
 
         def bounds(name: str) -> tuple[float, float]:
@@ -56,7 +56,7 @@ class HeldOutStudies:
         check_choice("reference", reference, self.methods)
         scores, ranking = self.scoring.scores, self.scoring.ranking
 
-        def measure(sample: Sample, method: str) -> dict[str, Estimate]:
+        def measure(sample: HeldOut, method: str) -> dict[str, Estimate]:
             return {n: s.difference(sample, method, reference, alpha) for n, s in scores.items()}
 
         def bounds(name: str) -> tuple[float, float]:
@@ -75,7 +75,7 @@ class HeldOutStudies:
         if not (isinstance(cutoff, int | float | np.number) and 0 <= cutoff <= 1):
             raise ValueError(f"cutoff must be a probability, from 0 to 1, not {cutoff!r}.")
 
-        def measure(sample: Sample, method: str) -> dict[str, Estimate]:
+        def measure(sample: HeldOut, method: str) -> dict[str, Estimate]:
             return calibration.classification(sample, method, float(cutoff), alpha)
 
         return self._table(
@@ -83,7 +83,7 @@ class HeldOutStudies:
         )
 
     def calibration(self, methods: list[str], alpha: float, by_study: bool) -> pd.DataFrame:
-        def measure(sample: Sample, method: str) -> dict[str, Estimate]:
+        def measure(sample: HeldOut, method: str) -> dict[str, Estimate]:
             return calibration.calibration(self.family, sample, method, alpha)
 
         # A study whose predictions hardly vary can have any slope, so precision has to count.
@@ -98,7 +98,7 @@ class HeldOutStudies:
 
     def _table(
         self,
-        measure: Callable[[Sample, str], Mapping[str, Estimate]],
+        measure: Callable[[HeldOut, str], Mapping[str, Estimate]],
         methods: list[str],
         alpha: float,
         by_study: bool,
