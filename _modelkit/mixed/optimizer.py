@@ -1,5 +1,6 @@
 """How the search for a maximum climbs the sparse likelihood."""
 
+import contextlib
 import math
 from collections.abc import Callable
 from functools import partial
@@ -8,6 +9,7 @@ import numpy as np
 
 from _modelkit.mixed.choice import sparse_integral
 from _modelkit.mixed.conditioning import Conditioned, diagonal_params
+from _modelkit.mixed.covariance import unpack_gamma
 from _modelkit.mixed.grouped.next_order import Expansion, Slopes
 from _modelkit.mixed.integrals import Integral, Rule
 from _modelkit.mixed.optimum import SAME_HEIGHT, TOLERANCE, Optimizer, Optimum
@@ -21,6 +23,7 @@ from _modelkit.mixed.sparse.guess import (
     corrected_hessian,
     first_guess,
 )
+from _modelkit.mixed.sparse.linear_hessian import is_quicker, linear_hessian
 from _modelkit.mixed.sparse.pattern import find_pattern, number_effects
 from _modelkit.mixed.sparse.point import SparseLaplace
 from _modelkit.mixed.workspace import Workspace, workspace
@@ -141,6 +144,11 @@ class SparseOptimizer(GroupedOptimizer):
             params[: len(self._beta)] = self._beta
         return loglik, arrived, total
 
+    def value(self, frame: Conditioned, work: Workspace, params: Floats) -> float:
+        if frame.data is not self.point.data:
+            self.move_to(frame)
+        return self.slope(params)[0]
+
     def height(self, frame: Conditioned, work: Workspace, params: Floats) -> float:
         if frame.data is not self.point.data:
             self.move_to(frame)
@@ -154,11 +162,8 @@ class SparseOptimizer(GroupedOptimizer):
             return value
         work.gradient[:], work.eta[:], self._beta = gradient, state.eta, state.beta.copy()
         work.modes[:] = np.append(state.effects[0], 0.0)[self._numbering.places]
-        steps, fixed_information = difference_steps(self.point), state.fixed_information.copy()
-        steps[:p] = 0.0
-        if state.profile:
-            steps[-1] = 0.0
-        self._hessian = differenced_hessian(self.slope, params, gradient, steps, state.profile)
+        fixed_information = state.fixed_information.copy()
+        self._hessian = self._curvature(params, gradient)
         if state.profile:
             self._hessian[-1, -1] = self._scale_curvature(params, gradient)
         if not np.isfinite(self._hessian).all():
@@ -170,9 +175,7 @@ class SparseOptimizer(GroupedOptimizer):
     def error_slope(self, optimum: Optimum) -> Floats:
         """The sum of each factor's own term, with their interplay through the rows' variances."""
         frame, params, work = optimum[:3]
-        if frame.data is not self.point.data:
-            self.move_to(frame)
-        self.slope(params)
+        self.value(frame, work, params)
         levels, H, state = self._levels, self.point.H, self.point.state
         expansion, index = Expansion(frame.data, frame.layout, params, work.eta), H.pattern.unknowns
         factors = [
@@ -199,6 +202,19 @@ class SparseOptimizer(GroupedOptimizer):
             chain.pull_back(gradient)
             self._last = params.tobytes(), float(value + self._shift), gradient
         return self._last[1:]
+
+    def _curvature(self, params: Floats, gradient: Floats) -> Floats:
+        """The Hessian at the last point, but for a linear model's β and its last entry."""
+        point, is_linear = self.point, self.point.state.profile
+        p = len(self._beta) * is_linear
+        if is_quicker(point, self._numbering):
+            with contextlib.suppress(np.linalg.LinAlgError):  # as vast variances may cause
+                gamma = unpack_gamma(point.layout, params)
+                return np.pad(linear_hessian(point, self._numbering, gamma), (p, 0))
+        steps = difference_steps(point)
+        if is_linear:
+            steps[:p] = steps[-1] = 0.0
+        return differenced_hessian(self.slope, params, gradient, steps, is_linear)
 
     def _scale_curvature(self, params: Floats, gradient: Floats) -> float:
         """The last entry of a linear model's Hessian, from the others while it is still zero.

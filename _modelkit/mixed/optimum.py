@@ -67,6 +67,10 @@ class Optimizer:
             chain.pull_back(work.gradient, work.hessian)
         return value
 
+    def value(self, frame: Conditioned, work: Workspace, params: Floats) -> float:
+        """The log-likelihood alone. `work` may be left in any state."""
+        return self.height(frame, work, params)
+
     def maximize(
         self, frame: Conditioned, params: Floats, work: Workspace, known: float
     ) -> tuple[float, bool, int]:
@@ -132,26 +136,24 @@ def ascend(
 def _zero_small_sds(optimum: Optimum, sds: Floats, small: float, optimizer: Optimizer) -> Optimum:
     """Set to zero every principal SD that the likelihood cannot tell from zero."""
     frame, params, work = optimum[:3]
-    height = partial(optimizer.height, frame, work)
     for axis in np.argsort(sds):
         if sds[axis] < small:
             fewer = np.where(np.arange(len(sds)) == axis, 0.0, sds)
             trial = diagonal_params(frame, params, fewer)
-            if height(trial) > optimum.loglik - _NO_LOSS:
+            if optimizer.value(frame, work, trial) > optimum.loglik - _NO_LOSS:
                 params, sds = trial, fewer
-    return optimum._replace(params=params, loglik=height(params))
+    return optimum._replace(params=params, loglik=optimizer.height(frame, work, params))
 
 
 def _zero_small_extras(optimum: Optimum, optimizer: Optimizer) -> Optimum:
     """Likewise the extras: a negative binomial, say, may become exactly Poisson."""
     frame, params, work = optimum[:3]
-    height = partial(optimizer.height, frame, work)
     for place in bounded_extras(frame):
         if abs(params[place]) < SMALL_SD:
             trial = np.where(np.arange(len(params)) == place, 0.0, params)
-            if height(trial) > optimum.loglik - _NO_LOSS:
+            if optimizer.value(frame, work, trial) > optimum.loglik - _NO_LOSS:
                 params = trial
-            optimum = optimum._replace(params=params, loglik=height(params))
+            optimum = optimum._replace(params=params, loglik=optimizer.height(frame, work, params))
     return optimum
 
 

@@ -7,9 +7,10 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+from scipy import sparse
 
 from _modelkit.mixed.sparse.pattern import Pattern, Places
-from _modelkit.numerics.compiled import Floats, floats, lean_kernel
+from _modelkit.numerics.compiled import Floats, Ints, floats, lean_kernel
 from _modelkit.numerics.lapack import Sizes, blank_sizes, factor_square, invert_square
 from _modelkit.numerics.vectors import add_scaled, clear, dot, set_scaled
 
@@ -27,6 +28,12 @@ def precision(pattern: Pattern) -> Precision:
     """Allocate for `factorize`."""
     length = pattern.starts[-1]
     return Precision(pattern, np.zeros(length), np.zeros(length), blank_sizes())
+
+
+def as_matrix(U: Floats, index: Places | Ints, size: int) -> sparse.csr_array:
+    """U as rows by unknowns."""
+    starts = U.shape[1] * np.arange(len(U) + 1)
+    return sparse.csr_array((U.ravel(), index.ravel(), starts), shape=(len(U), size))
 
 
 def gathered(U: Floats, index: Places, effects: Floats) -> Floats:

@@ -28,6 +28,15 @@ class Numbering(NamedTuple):
         """The unknowns that each row involves: rows by columns of Z."""
         return ints(self.places[codes[self.owners].T + self.firsts, np.arange(len(self.owners))])
 
+    def tables(self) -> list[tuple[Ints, Ints]]:
+        """For each factor, in order of elimination: its columns, and its unknowns by level."""
+        found = []
+        for f in set(self.owners.tolist()):
+            columns = np.flatnonzero(self.owners == f)
+            places = self.places[:, columns]
+            found.append((columns, np.sort(places[places >= 0]).reshape(-1, len(columns))))
+        return sorted(found, key=lambda table: table[1][0, 0])
+
 
 def number_effects(levels: Levels) -> Numbering:
     """Factors with more levels come first, so nested ones cause no fill; so do rarer levels."""
