@@ -3,7 +3,7 @@
 import copy
 import functools
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -15,6 +15,7 @@ from _modelkit.design.inherited import check_keywords
 from _modelkit.design.model import parameter_vector
 from _modelkit.design.table import Table, caller_scope
 from _modelkit.design.updating import Source
+from _modelkit.mixed.conditional import Conditional
 from _modelkit.mixed.covariance import block_entries, block_layout, gamma_entries, unpack_gamma
 from _modelkit.mixed.estimate import GLMMEstimate
 from _modelkit.mixed.fit import Likelihood, fit_mixed
@@ -30,7 +31,8 @@ from hetglmm.design.matrices import Matrices
 from hetglmm.design.model import MixedModel
 from hetglmm.design.response import read_family
 from hetglmm.inference.containment import Containment
-from hetglmm.inference.prediction import Effects
+from hetglmm.inference.prediction import Effects, Rows
+from hetglmm.inference.prediction_errors import neighbourhood
 from hetglmm.inference.profile import profile_limits
 from hetglmm.results import summary as report
 from hetglmm.results.mixed import MixedResults
@@ -285,7 +287,8 @@ class GLMMResults(MixedResults):
         return profile_limits(fit, names, alpha, is_plain, n_jobs, progress)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_satterthwaite"}
+        cached = "_conditional", "_satterthwaite"
+        return {name: value for name, value in vars(self).items() if name not in cached}
 
     @property
     def use_t(self) -> bool:
@@ -303,8 +306,36 @@ class GLMMResults(MixedResults):
         return Containment.of(self.model.matrices, effects, mean)
 
     @functools.cached_property
+    def _conditional(self) -> Conditional:
+        return Conditional(self.model._engine_data, self._estimate.params, self._estimate.effects)
+
+    @functools.cached_property
     def _satterthwaite(self) -> Satterthwaite:
-        return Satterthwaite(self.model._engine_data, self._estimate, self.reml)
+        return Satterthwaite(self._conditional, self._estimate)
+
+    @property
+    def _moves(self) -> Floats:
+        places, steps, _ = neighbourhood(self)
+        return steps[:, None] * (np.arange(len(self.params)) == np.c_[places])
+
+    @property
+    def _fixed_covariances(self) -> list[Floats]:
+        return self._satterthwaite.covariances(self._moves)
+
+    def _posterior_of(self, rows: Rows) -> Iterator[tuple[Floats, Floats]]:
+        for variances, slopes in self._conditional.of_rows(rows.codes, rows.Z, self._moves):
+            yield variances, rows.X + slopes
+
+    @property
+    def _each_df(self) -> Floats:
+        if self.replicates is not None:
+            return super()._each_df
+        return np.append(self._fixed_df, np.full(len(self._variance_places), np.inf))
+
+    @functools.cached_property
+    def _fixed_df(self) -> Floats:
+        rule = self._satterthwaite if self.model.family.is_linear else self._containment
+        return rule.each_df(np.eye(len(self.fe_params)))
 
     def _df(self, contrast: Floats) -> float:
         p = len(self.fe_params)

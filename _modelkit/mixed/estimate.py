@@ -69,6 +69,8 @@ class GLMMEstimate(NamedTuple):
     extreme_variance: bool  # the random effects all but separate a binomial response
     record: FitRecord
     rule: Rule
+    # J and C with `cov_params` = JCJᵀ, where C is that of the conditioned parameters.
+    conditioned: tuple[Floats, Floats] | None = None
 
 
 def fit_glmm(
@@ -147,7 +149,7 @@ def _present(data: GroupedData, blocks: Sequence[int], kept: Bools) -> Bools:
 def _pad(estimate: GLMMEstimate, kept: Bools, present: Bools) -> GLMMEstimate:
     """Put back, with no variance, the columns of Z that were redundant."""
     columns, entries = np.eye(len(kept))[:, kept], np.eye(len(present))[:, present]
-    cov_params = estimate.cov_params
+    cov_params, inner = estimate.cov_params, estimate.conditioned
     return estimate._replace(
         params=entries @ estimate.params,
         gamma=columns @ estimate.gamma @ columns.T,
@@ -155,6 +157,7 @@ def _pad(estimate: GLMMEstimate, kept: Bools, present: Bools) -> GLMMEstimate:
         effects=estimate.effects @ columns.T,
         cov_params=None if cov_params is None else entries @ cov_params @ entries.T,
         singular=True,
+        conditioned=inner and (entries @ inner[0], inner[1]),
     )
 
 
@@ -173,13 +176,13 @@ def _on_data_scale(
     free[len(free) - len(extras) :] = extra_slopes != 0.0
     information, gradient = -optimum.work.hessian, optimum.work.gradient
     inverse = invert_information(information, free)
-    cov_params = None
+    cov_params = conditioned = None
     if errors:
         p, entries, jacobian = len(beta), gamma_entries(layout), np.zeros(inverse.shape)
         jacobian[:p, :p], jacobian[entries, entries] = frame.fixed_map, gamma_jacobian
         jacobian[entries.stop :, entries.stop :] = np.diag(extra_slopes)
         inner = _given_variances(information, inverse, p) if data.family.is_linear else inverse
-        cov_params = jacobian @ inner @ jacobian.T
+        cov_params, conditioned = jacobian @ inner @ jacobian.T, (jacobian, inner)
     separating = separating_columns(data, beta, optimum.work.eta)
     estimate = GLMMEstimate(
         params=np.concatenate([beta, gamma[layout.rows, layout.cols], extras]),
@@ -197,6 +200,7 @@ def _on_data_scale(
         and log_odds_sd(data.family, inner_gamma) > _VAST_SD,
         record=FitRecord(optimum.evaluations, starts, float(gradient @ inverse @ gradient), np.nan),
         rule=Rule(),
+        conditioned=conditioned,
     )
     return estimate, inverse
 

@@ -1,52 +1,37 @@
 """Satterthwaite's degrees of freedom for the fixed effects of a linear mixed model."""
 
-from typing import NamedTuple
-
 import numpy as np
 from numpy.typing import ArrayLike
 
-from _modelkit.mixed.conditioning import Conditioned, condition, from_data_scale
-from _modelkit.mixed.covariance import gamma_entries
-from _modelkit.mixed.estimate import GLMMEstimate, invert_information
-from _modelkit.mixed.fit import is_sparse
-from _modelkit.mixed.optimizer import SparseOptimizer
-from _modelkit.mixed.optimum import LAPLACE, residual_sd
-from _modelkit.mixed.sparse.condensing import condensed
-from _modelkit.mixed.sparse.curvature import difference_steps, differenced_hessian
-from _modelkit.mixed.sparse.data import MixedData
-from _modelkit.numerics.compiled import Bools, Floats
-
-_DIFFERENCE = 1e-4
-
-
-class _Curvatures(NamedTuple):
-    fixed_information: Floats
-    covariance: Floats  # of the parameters; only the free variances are read
-    steps: Floats  # in each of those
-    moved: Floats  # the fixed information after each step up, then after each step down
+from _modelkit.mixed.conditional import Conditional
+from _modelkit.mixed.estimate import GLMMEstimate
+from _modelkit.numerics.compiled import Floats
 
 
 class Satterthwaite:
     """How well the covariance of β is known. Variances on the boundary count as known."""
 
-    def __init__(self, data: MixedData, estimate: GLMMEstimate, reml: bool = False) -> None:
-        data = condensed(data)
-        frame = condition(data.rows, data.blocks)
-        layout, p = frame.layout, len(estimate.beta)
-        gamma = estimate.gamma[np.ix_(frame.kept, frame.kept)]
-        params = np.r_[estimate.beta, gamma[layout.rows, layout.cols], estimate.params[-1]]
-        frame, params, sds = from_data_scale(frame, params)
-        free = np.arange(len(params)) >= p
-        free[gamma_entries(layout)] = sds[layout.cols] > 1e-10
-        # The solver that made the fit, since the other would have to be compiled.
-        if is_sparse(data, reml):
-            found = _sparse_curvatures(SparseOptimizer(data.levels, reml, frame), params, free)
-        else:
-            found = _grouped_curvatures(frame, params, free)
-        self._fixed_map, self._cov_beta = frame.fixed_map, np.linalg.inv(found.fixed_information)
-        self._cov_variances = found.covariance[np.ix_(free, free)]
-        above, below = np.split(np.linalg.inv(found.moved), 2)
-        self._slopes = (above - below) / (2.0 * found.steps[:, None, None])
+    def __init__(self, conditional: Conditional, estimate: GLMMEstimate) -> None:
+        # On the fit's own axes, where no origin of a column costs digits.
+        assert estimate.conditioned is not None
+        (jacobian, covariance), p = estimate.conditioned, len(estimate.beta)
+        free = p + np.flatnonzero(covariance.diagonal()[p:])
+        self._fixed_map, self._cov_variances = jacobian[:p, :p], covariance[np.ix_(free, free)]
+        information, slopes = conditional.fixed_information(self._fixed_map)
+        self._cov_beta = np.linalg.inv(information)
+        self._reported_slopes = -self._cov_beta @ slopes @ self._cov_beta
+        self._slopes = np.tensordot(jacobian[p:, free].T, self._reported_slopes, 1)
+
+    def covariances(self, moves: Floats) -> list[Floats]:
+        """Of β: at the estimates, then after each of some small moves of all parameters."""
+        changes = np.tensordot(moves[:, len(self._cov_beta) :], self._reported_slopes, 1)
+        return [
+            self._fixed_map @ (self._cov_beta + own) @ self._fixed_map.T for own in (0, *changes)
+        ]
+
+    def each_df(self, contrasts: Floats) -> Floats:
+        """For the t test of each row."""
+        return self._each(contrasts @ self._fixed_map)
 
     def df(self, contrast: ArrayLike) -> float:
         """For the t test of a vector, or the denominator of the F test of a matrix's rows.
@@ -57,43 +42,16 @@ class Satterthwaite:
         rows = rows[rows.any(axis=1)]
         if not len(rows):
             return np.nan
-        root = np.linalg.cholesky(self._cov_beta)
-        rank = np.linalg.matrix_rank(rows / np.linalg.norm(rows, axis=1, keepdims=True))
-        rows = np.linalg.svd(rows @ root, full_matrices=False)[0][:, :rank].T @ rows
-        variances = ((rows @ root) ** 2).sum(axis=1)
-        slopes = np.einsum("ki,jil,kl->kj", rows, self._slopes, rows) / variances[:, None]
-        each = 2.0 / ((slopes @ self._cov_variances) * slopes).sum(axis=1)
+        if len(rows) > 1:
+            root = np.linalg.cholesky(self._cov_beta)
+            rank = np.linalg.matrix_rank(rows / np.linalg.norm(rows, axis=1, keepdims=True))
+            rows = np.linalg.svd(rows @ root, full_matrices=False)[0][:, :rank].T @ rows
+        each = self._each(rows)
         if each.min() <= 2.0:
             return float(min(each.max(), 2.0))
         return float(2.0 + len(each) / (1.0 / (each - 2.0)).sum())
 
-
-def _sparse_curvatures(optimizer: SparseOptimizer, params: Floats, free: Bools) -> _Curvatures:
-    gradient, current = optimizer.slope(params)[1], optimizer.point.state.fixed_information
-    at, steps, moved = current.copy(), free * difference_steps(optimizer.point), []
-
-    def slope(point: Floats) -> tuple[float, Floats]:
-        found = optimizer.slope(point)
-        moved.append(current.copy())
-        return found
-
-    hessians = [differenced_hessian(slope, params, gradient, side * steps) for side in (1, -1)]
-    covariance = invert_information(-0.5 * (hessians[0] + hessians[1]), free)
-    return _Curvatures(at, covariance, steps[free], np.array(moved))
-
-
-def _grouped_curvatures(frame: Conditioned, params: Floats, free: Bools) -> _Curvatures:
-    work, p = LAPLACE.workspace(frame), len(frame.origin)
-
-    def information(point: Floats) -> Floats:
-        LAPLACE.height(frame, work, point)
-        return -work.hessian
-
-    at, sizes = information(params), np.abs(params) + residual_sd(frame, params)
-    sizes[-1] = 1.0  # It is log σ.
-    steps = _DIFFERENCE * sizes
-    moved = [
-        information(params + s * move)[:p, :p] for s in (1, -1) for move in np.diag(steps)[free]
-    ]
-    covariance = invert_information(at, free | (np.arange(len(params)) < p))
-    return _Curvatures(at[:p, :p], covariance, steps[free], np.array(moved))
+    def _each(self, rows: Floats) -> Floats:
+        variances = ((rows @ self._cov_beta) * rows).sum(axis=1)
+        slopes = np.array([((rows @ own) * rows).sum(axis=1) for own in self._slopes]) / variances
+        return 2.0 / ((self._cov_variances @ slopes) * slopes).sum(axis=0)

@@ -92,6 +92,15 @@ class Containment(NamedTuple):
         stratum = self._limiting(contrasts)
         return self.rows_left if stratum is None else stratum.df
 
+    def each_df(self, contrasts: Floats) -> Floats:
+        """Of each row by itself."""
+        df = np.full(len(contrasts), float(self.rows_left))
+        floor = _SHARE * ((contrasts @ self.root) ** 2).sum(axis=1)
+        for stratum in sorted(self.limits, key=lambda stratum: -stratum.df):
+            between = ((contrasts @ stratum.root) ** 2).sum(axis=1)
+            df[between - floor > _ROUNDING * (between + floor)] = stratum.df
+        return df
+
     def units(self, contrasts: Floats) -> tuple[float, float]:
         """The groups or rows that the contrasts are learned from, and the `df` that they leave."""
         if (stratum := self._limiting(contrasts)) is None:

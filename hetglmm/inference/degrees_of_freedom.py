@@ -52,9 +52,7 @@ class StudentResults(Results):
     def _each_df(self) -> Floats:
         if self.replicates is not None:
             return self.bootstrap_df.to_numpy()
-        if not self.use_t:
-            return np.full(len(self.params), np.inf)
-        return np.array([self._df(row) for row in np.eye(len(self.params))])
+        return np.full(len(self.params), np.inf)
 
     def _df(self, contrast: Floats) -> float:
         if self.replicates is None:

@@ -38,8 +38,7 @@ class Posterior:
             offset=matrices.offset,
         )
         params = np.r_[effects.beta, np.ones(sum(data.blocks)), effects.extras]
-        self._conditional = Conditional(data, params)
-        self.fixed_information = self._conditional.fixed_information
+        self._conditional, self._still = Conditional(data, params), np.zeros((0, len(params)))
 
     def covariances(self) -> list[Floats]:
         """For each factor: levels by columns by columns."""
@@ -55,8 +54,8 @@ class Posterior:
         if not (self._varying and len(rows.X)):
             return np.zeros(len(rows.X)), rows.X
         asked = rows.codes[self._varying], np.hstack(self._columns(rows.Z))
-        conditional = self._conditional
-        return conditional.row_variances(*asked), rows.X + conditional.fixed_slopes(*asked)
+        [(variances, slopes)] = self._conditional.of_rows(*asked, self._still)
+        return variances, rows.X + slopes
 
     def _columns(self, Z: Floats) -> list[Floats]:
         return [Z[:, self._shares[k].columns] @ self._shares[k].loadings for k in self._varying]

@@ -1,7 +1,7 @@
 """Errors and intervals of predictions. docs/mixed-inference.md says what each one covers."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -11,9 +11,8 @@ from scipy import special
 
 from _modelkit.design.collinearity import EstimabilityWarning
 from _modelkit.families import Family
-from _modelkit.numerics.compiled import Floats, floats
+from _modelkit.numerics.compiled import Floats
 from _modelkit.results.intervals import Prediction
-from hetglmm.inference.posterior import Posterior
 from hetglmm.inference.prediction import Effects, Rows, predict_rows, unknown_variance
 
 if TYPE_CHECKING:
@@ -108,13 +107,6 @@ def _marginal_slopes(
     return rise / (2 * step), (above - 2 * at + below) / (step * np.where(rise != 0, rise, np.inf))
 
 
-def fixed_covariances(results: "MixedResults") -> list[Floats]:
-    """A linear model's covariance of β: at the estimates, then a step along each variance."""
-    points = [results._effects, *neighbourhood(results)[2]]
-    posteriors = (Posterior(results.model.matrices, effects) for effects in points)
-    return [floats(np.linalg.inv(own.fixed_information)) for own in posteriors]
-
-
 def neighbourhood(results: "MixedResults") -> tuple[list[int], Floats, list[Effects]]:
     """The variance parameters that have errors, a step in each, and the effects after it."""
     errors, params = results.bse.to_numpy(), results.params.to_numpy()
@@ -142,7 +134,10 @@ class _Errors:
         covariances = [self._covariance(self._kept)] * len(points)
         if is_exact:
             self._kept, covariances = np.arange(len(results.fe_params)), results._fixed_covariances
-        self._at, *self._moved = map(self._parts, points, covariances)
+        found: Iterable = ((unknown_variance(effects, rows), rows.X) for effects in points)
+        if (rows.codes >= 0).any():
+            found = results._posterior_of(rows)
+        self._at, *self._moved = map(self._parts, points, covariances, found)
 
     def include_variances(self, shift: Floats) -> None:
         """For a prediction that depends on the variance between groups, by `shift` in η."""
@@ -194,11 +189,8 @@ class _Errors:
             df = np.where(doubt > 0, 2 * (total / doubt) ** 2, np.inf)
         return Uncertain(total, df.clip(min=1.0))
 
-    def _parts(self, effects: Effects, covariance: Floats) -> Parts:
-        rows = self._rows
-        groups, slopes = unknown_variance(effects, rows), rows.X
-        if (rows.codes >= 0).any():
-            groups, slopes = Posterior(self._results.model.matrices, effects).of_rows(rows)
+    def _parts(self, effects: Effects, covariance: Floats, found: tuple[Floats, Floats]) -> Parts:
+        groups, slopes = found
         fixed = _quadratic(slopes[:, self._kept], covariance)
         weights, scale = self._weights, self._results.model.family.scale(effects.extras)
         return Parts(fixed, groups, scale / np.where(weights > 0, weights, np.nan))

@@ -1,6 +1,6 @@
 """The methods by which every fitted mixed model answers further questions."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self, cast
 
 import numpy as np
@@ -11,8 +11,8 @@ from _modelkit.numerics.compiled import Bools, Floats
 from _modelkit.results.intervals import Prediction
 from hetglmm.design.model import MixedModel
 from hetglmm.inference import components, posterior
-from hetglmm.inference.prediction import Effects
-from hetglmm.inference.prediction_errors import fixed_covariances, prediction
+from hetglmm.inference.prediction import Effects, Rows
+from hetglmm.inference.prediction_errors import prediction
 from hetglmm.inference.residuals import deviance_residuals, pearson_residuals
 from hetglmm.inference.simulation import simulate
 from hetglmm.results.updating import UNCHANGED, updated_model
@@ -176,8 +176,12 @@ class Inference:
 
     @property
     def _fixed_covariances(self) -> list[Floats]:
-        """All that a linear model's intervals for new groups need of the fitted rows."""
-        return fixed_covariances(self._whole)
+        """A linear model's covariance of β: at the estimates, then a step along each variance."""
+        raise NotImplementedError
+
+    def _posterior_of(self, rows: Rows) -> Iterator[tuple[Floats, Floats]]:
+        """As `Posterior.of_rows`: at the estimates, then a step along each variance."""
+        yield posterior.Posterior(self.model.matrices, self._effects).of_rows(rows)
 
     def _effects_at(self, params: Floats) -> Effects:
         """The effects with the variances of other `params`."""

@@ -353,8 +353,8 @@ class MixedResults(Presenting, Inference, StudentResults):
         contained = self._contained(drawn, mean) if across else Containment.of_each(limit[:p])
         self._bootstrap_containment = contained
         if across:
-            for j in np.flatnonzero(self._in_model).tolist():
-                limit[j] = contained.df(np.eye(1, p, j))
+            fitted = np.flatnonzero(self._in_model)
+            limit[fitted] = contained.each_df(1.0 * (fitted[:, None] == np.arange(p)))
             for grouping, share in zip(model.groupings, drawn.by_factor(), strict=True):
                 is_its_own = df.index.str.endswith(f" | {grouping.name})")
                 limit[is_its_own] = len(share.modes) - 1

@@ -10,7 +10,7 @@ import numpy as np
 from scipy import sparse
 
 from _modelkit.mixed.sparse.pattern import Pattern, Places
-from _modelkit.numerics.compiled import Floats, Ints, floats, lean_kernel
+from _modelkit.numerics.compiled import Floats, Ints, lean_kernel
 from _modelkit.numerics.lapack import Sizes, blank_sizes, factor_square, invert_square
 from _modelkit.numerics.vectors import add_scaled, clear, dot, set_scaled
 
@@ -24,24 +24,16 @@ class Precision(NamedTuple):
     sizes: Sizes
 
 
-def precision(pattern: Pattern) -> Precision:
-    """Allocate for `factorize`."""
+def precision(pattern: Pattern, inverse: bool = True) -> Precision:
+    """Allocate for `factorize`, and by default for `invert`."""
     length = pattern.starts[-1]
-    return Precision(pattern, np.zeros(length), np.zeros(length), blank_sizes())
+    return Precision(pattern, np.zeros(length), np.zeros(length * inverse), blank_sizes())
 
 
 def as_matrix(U: Floats, index: Places | Ints, size: int) -> sparse.csr_array:
     """U as rows by unknowns."""
     starts = U.shape[1] * np.arange(len(U) + 1)
     return sparse.csr_array((U.ravel(), index.ravel(), starts), shape=(len(U), size))
-
-
-def gathered(U: Floats, index: Places, effects: Floats) -> Floats:
-    """U times each row of `effects`."""
-    out = np.zeros((len(effects), len(U)))
-    for row, target in zip(floats(effects), out, strict=True):
-        gather(U, index, row, target)
-    return out
 
 
 @lean_kernel

@@ -6,7 +6,7 @@ import numpy as np
 
 from _modelkit.mixed.data import GroupedData, Layout
 from _modelkit.mixed.sparse.elimination import Precision
-from _modelkit.mixed.sparse.laplace import curved_laplace, linear_laplace, regress, sparse_state
+from _modelkit.mixed.sparse.laplace import curved_laplace, linear_laplace, sparse_state
 from _modelkit.mixed.terms import add_normalizer, side_terms
 from _modelkit.numerics.compiled import Floats
 
@@ -58,13 +58,3 @@ class SparseLaplace:
     def move_to(self, data: GroupedData) -> None:
         """Start afresh on rows of the same shape and levels."""
         self.data, self._is_warm = data, False
-
-    def regress(self, columns: Floats) -> tuple[Floats, Floats]:
-        """For a stack of columns C: their modes H⁻¹UᵀWC, and CᵀV⁻¹C."""
-        n, state = len(self.data.y), self.state
-        stack = np.zeros((len(columns), state.stack.shape[1]))
-        stack[:, :n] = columns
-        for row in stack:
-            regress(self.H, state.U, state.w, row, state.move, state.effects[1])
-        residuals, modes = stack[:, :n], stack[:, n:]
-        return modes, (residuals * np.sign(state.w)) @ residuals.T + modes @ modes.T
