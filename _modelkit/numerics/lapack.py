@@ -42,23 +42,29 @@ _dpotrf = _routine("lapack", "dpotrf", 5)
 _dpotri = _routine("lapack", "dpotri", 5)
 _dsyev = _routine("lapack", "dsyev", 9)
 _dsyrk = _routine("blas", "dsyrk", 10)
-_L, _U, _T, _V = (np.array([ord(letter)], dtype=np.uint8) for letter in "LUTV")
-_ZERO, _ONE = np.zeros(1), np.ones(1)
+_dsymm = _routine("blas", "dsymm", 12)
+_L, _N, _U, _T, _V = (np.array([ord(letter)], dtype=np.uint8) for letter in "LNUTV")
+_ZERO, _ONE, _MINUS_ONE = np.zeros(1), np.ones(1), -np.ones(1)
 
 
 @lean_kernel
-def factor_square(columns: Floats, width: int, sizes: Sizes) -> bool:
-    """The lower Cholesky factor of a square stored by columns. False if there is none."""
-    sizes[0] = width
-    _dpotrf(_L.ctypes, sizes.ctypes, columns.ctypes, sizes.ctypes, sizes[1:].ctypes)
+def factor_square(columns: Floats, panel: Floats, sizes: Sizes) -> bool:
+    """The lower Cholesky factor of a square by columns less panelᵀpanel, if there is one."""
+    sizes[0], sizes[1] = panel.shape[1], len(panel)
+    n, k, lower, square = sizes.ctypes, sizes[1:].ctypes, _L.ctypes, columns.ctypes
+    _dsyrk(lower, _N.ctypes, n, k, _MINUS_ONE.ctypes, panel.ctypes, n, _ONE.ctypes, square, n)
+    _dpotrf(lower, n, square, n, k)
     return bool(sizes[1] == 0)
 
 
 @lean_kernel
-def invert_square(columns: Floats, width: int, sizes: Sizes) -> None:
-    """Turn that factor into the lower triangle of the square's inverse."""
-    sizes[0] = width
-    _dpotri(_L.ctypes, sizes.ctypes, columns.ctypes, sizes.ctypes, sizes[1:].ctypes)
+def invert_square(columns: Floats, panel: Floats, product: Floats, sizes: Sizes) -> None:
+    """Turn that factor into the lower triangle of the inverse, and multiply the panel by it."""
+    sizes[0], sizes[1] = panel.shape[1], len(panel)
+    n, k, lower, square = sizes.ctypes, sizes[1:].ctypes, _L.ctypes, columns.ctypes
+    _dpotri(lower, n, square, n, sizes[2:].ctypes)
+    one, zero = _ONE.ctypes, _ZERO.ctypes
+    _dsymm(lower, lower, n, k, one, square, n, panel.ctypes, n, zero, product.ctypes, n)
 
 
 @lean_kernel

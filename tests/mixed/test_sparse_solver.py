@@ -235,8 +235,11 @@ def test_conditional_variances_are_those_of_the_dense_posterior():
     shuffled[2] = shuffled[2]._replace(Z=shuffled[2].Z * (codes[2, :, None] >= 0))
     asked = dense(shuffled, fit.covariance)[0]
     expected = ((asked @ posterior) * asked).sum(axis=1) + (codes[2] < 0) * fit.covariance[4, 4]
-    assert_allclose(conditional.row_variances(codes, columns), expected, atol=1e-10)
-    assert_allclose(conditional.fixed_slopes(codes, columns), -asked @ gain @ rows["X"], atol=1e-9)
+    for some in slice(None), slice(46, 54):
+        still = np.zeros((0, len(fit.params)))
+        [(variances, slopes)] = conditional.of_rows(codes[:, some], columns[some], still)
+        assert_allclose(variances, expected[some], atol=1e-10)
+        assert_allclose(slopes, -asked[some] @ gain @ rows["X"], atol=1e-9)
 
 
 def test_degrees_of_freedom_of_a_split_plot_are_those_of_its_anova():
@@ -244,7 +247,10 @@ def test_degrees_of_freedom_of_a_split_plot_are_those_of_its_anova():
     X = np.asarray(patsy.dmatrix("C(Variety, Sum) * C(nitro, Sum)", t))
     factors = [intercepts(t.Block), intercepts(t.Block + t.Variety)]
     data = mixed_data(t["yield"], X, factors, GAUSSIAN)
-    df, unit = Satterthwaite(data, fit_mixed(data, reml=True), reml=True).df, np.eye(12)
+    fit, unit = fit_mixed(data, reml=True), np.eye(12)
+    satterthwaite = Satterthwaite(Conditional(data, fit.params), fit)
+    assert_allclose(satterthwaite.each_df(unit), [5, 10, 10, *[45] * 9], rtol=1e-4)
+    df = satterthwaite.df
     contrasts = unit[0], unit[1], unit[1:3], unit[3:6], unit[6:], unit[[1, 2, 1]]
     assert_allclose([df(contrast) for contrast in contrasts], [5, 10, 10, 45, 45, 10], rtol=1e-4)
 
@@ -275,7 +281,8 @@ def test_with_no_variance_between_groups_reml_is_least_squares():
         assert not fit.gamma.any()
         assert_allclose(fit.beta, beta)
         assert_allclose(fit.cov_params[:2, :2], squares / 58 * np.linalg.inv(X.T @ X), rtol=1e-5)
-        assert Satterthwaite(data, fit, reml=True).df([0, 1]) == pytest.approx(58, rel=1e-4)
+        df = Satterthwaite(Conditional(data, fit.params), fit).df([0, 1])
+        assert df == pytest.approx(58, rel=1e-4)
 
 
 def test_a_pickled_likelihood_gives_the_same_values():

@@ -34,7 +34,7 @@ def test_lapack_gets_integers_of_the_width_that_it_declares():
     declared = repr(cython_lapack.__pyx_capi__["dpotrf"])
     assert blank_sizes().itemsize == (4 if "char *, int *" in declared else 8)
     square = np.array([4.0, 2.0, 2.0, 10.0])
-    assert factor_square(square, 2, blank_sizes())
+    assert factor_square(square, np.zeros((0, 2)), blank_sizes())
     assert_allclose(square[[0, 1, 3]], [2.0, 1.0, 3.0])
 
 

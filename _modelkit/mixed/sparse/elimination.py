@@ -14,6 +14,9 @@ from _modelkit.numerics.compiled import Floats, Ints, lean_kernel
 from _modelkit.numerics.lapack import Sizes, blank_sizes, factor_square, invert_square
 from _modelkit.numerics.vectors import add_scaled, clear, dot, set_scaled
 
+# From this share of the dense rows, and this number of them, BLAS is quicker in spite of the zeros.
+_FULL, _WIDE = 0.3, 16
+
 
 class Precision(NamedTuple):
     """The conditional precision H of the standardised effects."""
@@ -22,12 +25,19 @@ class Precision(NamedTuple):
     factor: Floats
     inverse: Floats  # on the pattern alone
     sizes: Sizes
+    # Where the sparse columns fill much of the dense rows, a copy of that part of the factor for
+    # BLAS, and its product with the dense part of the inverse. Otherwise these have no rows.
+    panel: Floats
+    product: Floats
 
 
 def precision(pattern: Pattern, inverse: bool = True) -> Precision:
     """Allocate for `factorize`, and by default for `invert`."""
-    length = pattern.starts[-1]
-    return Precision(pattern, np.zeros(length), np.zeros(length * inverse), blank_sizes())
+    starts, rows, n_sparse, _, _ = pattern
+    length, width = starts[-1], len(starts) - 1 - n_sparse
+    is_full = width >= _WIDE and np.count_nonzero(rows >= n_sparse) > _FULL * n_sparse * width
+    panels = (np.zeros((n_sparse * is_full * wanted, width)) for wanted in (True, inverse))
+    return Precision(pattern, np.zeros(length), np.zeros(length * inverse), blank_sizes(), *panels)
 
 
 def as_matrix(U: Floats, index: Places | Ints, size: int) -> sparse.csr_array:
@@ -51,19 +61,22 @@ def factorize(H: Precision, U: Floats, w: Floats) -> bool:
             for d in range(c + 1):
                 values[slots[i, pair]] += weighted * U[i, d]
                 pair += 1
-    if not _eliminate(starts, rows, n_sparse, values):
+    if not _eliminate(starts, rows, n_sparse, values, H.panel):
         return False
-    return width == 0 or factor_square(values[len(rows) :], width, H.sizes)
+    return width == 0 or factor_square(values[len(rows) :], H.panel, H.sizes)
 
 
 @lean_kernel
 def solve(H: Precision, vector: Floats) -> None:
     """Overwrite a vector with H⁻¹ times it."""
     starts, rows, n_sparse = H.pattern.starts, H.pattern.rows, H.pattern.n_sparse
-    values, size = H.factor, len(starts) - 1
+    values, size, panel, tail = H.factor, len(starts) - 1, H.panel, vector[n_sparse:]
     for j in range(n_sparse):
         solved = vector[j] = vector[j] / values[starts[j]]
         for a in range(starts[j] + 1, starts[j + 1]):
+            if len(panel) and rows[a] >= n_sparse:
+                add_scaled(tail, -solved, panel[j], len(tail))
+                break
             vector[rows[a]] -= values[a] * solved
     for j in range(n_sparse, size):
         vector[j] /= values[starts[j]]
@@ -74,6 +87,9 @@ def solve(H: Precision, vector: Floats) -> None:
     for j in range(n_sparse - 1, -1, -1):
         rest = vector[j]
         for a in range(starts[j] + 1, starts[j + 1]):
+            if len(panel) and rows[a] >= n_sparse:
+                rest -= dot(tail, panel[j], len(tail))
+                break
             rest -= values[a] * vector[rows[a]]
         vector[j] = rest / values[starts[j]]
 
@@ -85,8 +101,8 @@ def invert(H: Precision, U: Floats, V: Floats) -> None:
     inverse, width = H.inverse, len(starts) - 1 - n_sparse
     if width:
         set_scaled(inverse[len(rows) :], 1.0, H.factor[len(rows) :], width * width)
-        invert_square(inverse[len(rows) :], width, H.sizes)
-    _invert_sparse(starts, rows, n_sparse, H.factor, inverse)
+        invert_square(inverse[len(rows) :], H.panel, H.product, H.sizes)
+    _invert_sparse(starts, rows, n_sparse, H.factor, inverse, H.product)
     for i in range(len(U)):
         pair = 0
         for c in range(U.shape[1]):
@@ -119,8 +135,8 @@ def gather(U: Floats, index: Places, effects: Floats, out: Floats) -> None:
 
 
 @lean_kernel
-def _eliminate(starts: Places, rows: Places, n_sparse: int, values: Floats) -> bool:
-    """Factor the sparse columns in place, and leave their Schur complement in the dense ones."""
+def _eliminate(starts: Places, rows: Places, n_sparse: int, values: Floats, panel: Floats) -> bool:
+    """Factor the sparse columns in place. Their update of the dense ones may be left to `panel`."""
     for j in range(n_sparse):
         first, end = starts[j], starts[j + 1]
         if not 0.0 < values[first] < math.inf:
@@ -137,6 +153,8 @@ def _eliminate(starts: Places, rows: Places, n_sparse: int, values: Floats) -> b
                     while rows[slot] < below[b]:
                         slot += 1
                     values[slot] -= entry * column[b]
+            elif len(panel):
+                panel[j, r - n_sparse] = entry
             else:
                 target = values[starts[r] - r :]
                 for b in range(len(below)):
@@ -146,7 +164,7 @@ def _eliminate(starts: Places, rows: Places, n_sparse: int, values: Floats) -> b
 
 @lean_kernel
 def _invert_sparse(
-    starts: Places, rows: Places, n_sparse: int, values: Floats, inverse: Floats
+    starts: Places, rows: Places, n_sparse: int, values: Floats, inverse: Floats, product: Floats
 ) -> None:
     """Takahashi's recurrence, which extends the inverse of the dense part column by column."""
     for j in range(n_sparse - 1, -1, -1):
@@ -165,6 +183,8 @@ def _invert_sparse(
                         slot += 1
                     total += inverse[slot] * column[b]
                     sums[b] += inverse[slot] * entry
+            elif len(product):
+                total = inverse[a] + product[j, r - n_sparse]
             else:
                 source = inverse[starts[r] - r :]
                 for b in range(len(below)):

@@ -25,8 +25,9 @@ def is_quicker(point: SparseLaplace, numbering: Numbering) -> bool:
         return False
     p, m, counts = len(point.data.Xt), numbering.size, np.diff(starts[: n_sparse + 1]) * 1.0
     rest, own = m - numbering.leading + p, len(numbering.tables()[0][0])
-    passes = 3 * slots.size + 2 * counts @ counts + p * (4 * point.state.U.size + 2 * starts[-1])
-    evaluation = _SCALAR * float(passes) + (m - n_sparse) ** 3 / 2
+    passes = 3 * slots.size + (p + 1) * (4 * point.state.U.size + len(point.H.factor))
+    sparse = min(2 * _SCALAR * counts @ counts, 2 * n_sparse * (m - n_sparse) ** 2)
+    evaluation = _SCALAR * passes + sparse + (m - n_sparse) ** 3 / 2
     closed = _OVERHEAD + rest**2 * (m * (own + 4) + own**4)
     is_small = m * rest + q**4 < 4 * (len(point.H.factor) + slots.size) + 2**20
     return is_small and closed < len(point.layout.rows) * evaluation
