@@ -10,12 +10,11 @@ from typing import Any, NamedTuple
 from numba import types
 
 from _modelkit.families.family import Family
-from _modelkit.numerics.compiled import address_of, moved
+from _modelkit.numerics.addresses import VECTOR, address_of, moved
 
-_VECTOR = types.CPointer(types.float64)
 # The first row and the count, the number of side predictors, and the precision. Then all rows'
 # responses, weights and side predictors, and η from the first row on.
-_ROWS = *[types.intp] * 3, types.float64, *[_VECTOR] * 4
+_ROWS = *[types.intp] * 3, types.float64, *[VECTOR] * 4
 _families: dict[int, Family] = {}
 
 
@@ -24,6 +23,7 @@ class Density(NamedTuple):
 
     terms: int
     side_terms: int
+    slopes: int
     is_scaled: bool
     is_linear: bool
     key: int
@@ -40,9 +40,25 @@ class Density(NamedTuple):
 def density_of(family: Family) -> Density:
     """Compiles the family's kernels, or finds them on disk."""
     _families[id(family)] = family
-    sides = _side_loop(family.side_terms[family.link]) if family.n_sides else 0
-    terms = _loop(family.terms[family.link])
-    return Density(terms, sides, family.is_scaled, family.is_linear, id(family))
+    row, side_row = family.terms[family.link], family.side_terms.get(family.link)
+    addresses = _loop(row), _side_loop(side_row) if side_row else 0, _slopes(row, side_row)
+    return Density(*addresses, family.is_scaled, family.is_linear, id(family))
+
+
+@functools.cache
+def _slopes(row: Callable[..., Any], side_row: Any) -> int:
+    """For the nodes of an integral, which need no more than first derivatives."""
+    has_sides = side_row is not None
+
+    def slopes(y, eta, sides, k, out):  # type: ignore[no-untyped-def]
+        found = row(y, eta, sides)
+        if has_sides:
+            for side in range(k):
+                out[1 + side] = side_row(y, eta, sides, side, side)[0]
+        out[0] = found[1]
+        return found[0]
+
+    return address_of(slopes, row, (types.float64, types.float64, VECTOR, types.intp, VECTOR))
 
 
 @functools.cache
@@ -57,7 +73,7 @@ def _loop(row: Callable[..., Any]) -> int:
             w1[i], w2[i] = weight * found[3], weight * found[4]
         return total
 
-    return address_of(terms, row, (*_ROWS, *[_VECTOR] * 4))
+    return address_of(terms, row, (*_ROWS, *[VECTOR] * 4))
 
 
 @functools.cache
@@ -72,4 +88,4 @@ def _side_loop(row: Callable[..., Any]) -> int:
                 out[term * width + i] = weight * found[term]
         return total
 
-    return address_of(side_terms, row, (*_ROWS, types.intp, types.intp, _VECTOR, types.intp))
+    return address_of(side_terms, row, (*_ROWS, types.intp, types.intp, VECTOR, types.intp))

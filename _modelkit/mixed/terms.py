@@ -4,8 +4,10 @@ import math
 
 import numpy as np
 
+from _modelkit.families.density import Density
 from _modelkit.mixed.data import GroupedData
-from _modelkit.numerics.compiled import Floats, call_at, floats, inlined, lean_kernel
+from _modelkit.numerics.addresses import call_at
+from _modelkit.numerics.compiled import Floats, floats, inlined, lean_kernel
 
 
 @inlined
@@ -47,6 +49,13 @@ def fill_side_terms(
     k, y, weights, sides = data.sides.shape[1], data.y, data.weights, data.sides
     arguments = first, n, k, precision, y, weights, sides, eta, one, other, out, out.shape[1]
     return call_at(data.density.side_terms, arguments)
+
+
+@inlined
+@lean_kernel
+def row_slopes(density: Density, y: float, eta: float, sides: Floats, out: Floats) -> float:
+    """ℓ of one row at unit weight. `out` gets its slopes in η and in each side predictor."""
+    return call_at(density.slopes, (y, eta, sides, len(sides), out))
 
 
 def row_terms(data: GroupedData, eta: Floats, precision: float = 1.0) -> tuple[float, Floats]:

@@ -18,8 +18,8 @@ from curetree import limits
 from curetree.design.columns import Columns
 from curetree.design.outcome import on_event_times
 from curetree.fitting.problem import Problem
-from curetree.likelihood.entry import log_survival
-from curetree.likelihood.parts import Fit, Parts
+from curetree.likelihood import row
+from curetree.likelihood.parts import CureFit, Parts
 
 PROBABILITIES = ("cure", "uncured")
 CURVES = ("survival", "latency", "cumhaz")
@@ -61,7 +61,7 @@ class Query(NamedTuple):
         z, x, given = (None if a is None else a[block] for a in (self.z, self.x, self.given))
         return self._replace(z=z, x=x, given=given, n_rows=len(range(self.n_rows)[block]))
 
-    def ingredients(self, fit: Fit | Parts) -> Ingredients:
+    def ingredients(self, fit: CureFit | Parts) -> Ingredients:
         cells = self.n_rows * (1 if self.times is None else len(self.times))
         remedy = "Ask for fewer times, or for some of the rows at a time."
         limits.refuse_over(limits.PREDICTED_CELLS, cells, "predictions", remedy)
@@ -81,7 +81,7 @@ class Query(NamedTuple):
             # Past a zero tail both hazards are infinite, and nobody uncured lasts any longer.
             since = cumhaz - np.where(np.isfinite(survived), survived, 0.0)
             cumhaz = np.where(self.times > self.given, since.clip(min=0.0), 0.0)
-        return log_odds - survived, cumhaz
+        return row.log_odds_given(log_odds, survived), cumhaz
 
     def answer(self, ingredients: Ingredients) -> Floats:
         """Rows by times, or one column for a probability."""
@@ -97,7 +97,7 @@ class Query(NamedTuple):
         return self.frame.spread(values, pd.Index(self.asked, name="time"))
 
 
-def predict(problem: Problem, fit: Fit, request: Request) -> pd.Series | pd.DataFrame:
+def predict(problem: Problem, fit: CureFit, request: Request) -> pd.Series | pd.DataFrame:
     """One fit's answer to `request`."""
     query = read(problem, request)
     return query.label(query.answer(query.ingredients(fit)))
@@ -130,7 +130,7 @@ def read(problem: Problem, request: Request) -> Query:
     return Query(frame, which, z, x, given, times, asked, len(frame))
 
 
-def baseline_survival(problem: Problem, fit: Fit) -> pd.Series | pd.DataFrame:
+def baseline_survival(problem: Problem, fit: CureFit) -> pd.Series | pd.DataFrame:
     """Of the uncured with every covariate at 0, at each event time; a column for each stratum."""
     times, columns = problem.event_times, problem.latency.columns
     index, origin = pd.Index(times, name="time"), np.zeros((1, len(columns.names)))
@@ -150,8 +150,8 @@ def curve(which: str, log_odds: Floats, cumhaz: Floats) -> Floats:
     if which == "latency":
         return np.exp(-cumhaz)
     if which == "survival":
-        return 1 + expit(log_odds) * np.expm1(-cumhaz)
-    return 0.0 - log_survival(log_odds, cumhaz)
+        return row.survival(log_odds, cumhaz)
+    return 0.0 - row.log_survival(log_odds, cumhaz)
 
 
 def _read_rows(

@@ -8,7 +8,7 @@ import numpy as np
 from scipy.special import expit, logit
 
 from _modelkit.numerics.compiled import Bools, Floats
-from curetree.incidence.tree.covariates import Coding, Variable
+from curetree.incidence.tree.covariates import Coding, SplitVariable
 
 _DECISIVE = 0.8  # a soft gate is a trend unless each side keeps this share of its own patients
 
@@ -30,14 +30,14 @@ class Range(NamedTuple):
         return f"{start}{self.subject} <= {_number(self.high)}"
 
 
-class Choice(NamedTuple):
+class Membership(NamedTuple):
     """The subject takes one of these values."""
 
     subject: str
     values: tuple[str, ...]
 
-    def narrow(self, other: "Choice") -> "Choice":
-        return Choice(self.subject, tuple(v for v in self.values if v in other.values))
+    def narrow(self, other: "Membership") -> "Membership":
+        return Membership(self.subject, tuple(v for v in self.values if v in other.values))
 
     def __str__(self) -> str:
         if len(self.values) == 1:
@@ -48,24 +48,25 @@ class Choice(NamedTuple):
 class Split(NamedTuple):
     """A gate's two sides, in the order in which they are shown."""
 
-    sides: Sequence[Range | Choice]
+    sides: Sequence[Range | Membership]
     second: Bools  # the rows that meet the second condition
     flipped: bool  # the first side shown is the gate's "yes"
     blend: float  # the distance at which a soft gate sends nine tenths one way; inf for a trend
 
 
-class Patients(NamedTuple):
-    """The rows of the fit. Those who do not meet the rule so far have no weight."""
-
-    z: Floats
-    weight: Floats
-
-
 def read_gate(
-    coef: Floats, soft: bool, coding: Coding, variables: Sequence[Variable], patients: Patients
+    coef: Floats,
+    soft: bool,
+    coding: Coding,
+    variables: Sequence[SplitVariable],
+    z: Floats,
+    weight: Floats,
 ) -> Split:
-    """The conditions under which a gate sends most of a row one way or the other."""
-    z, used = patients.z, np.flatnonzero(coef[1:]) + 1
+    """The conditions under which a gate sends most of a row one way or the other.
+
+    Rows that do not meet the rule so far have no `weight`.
+    """
+    used = np.flatnonzero(coef[1:]) + 1
     owners = coding.column_of[used]
     if coding.discrete[owners].all():
         return _read_step(coef, coding, variables[owners[0]], owners[0], z[:, owners[0]])
@@ -75,17 +76,17 @@ def read_gate(
     weights = np.array([float(f"{slope / slopes[0]:.3g}") for slope in slopes])
     threshold = weights @ coding.centre[used] - coef[0] / slopes[0]
     subject, total = "", np.zeros(len(z))
-    for feature, weight in zip(used, weights, strict=True):
+    for feature, times in zip(used, weights, strict=True):
         j = coding.column_of[feature]
         level = feature - coding.first[j]
-        total += weight * (z[:, j] == level if coding.n_levels[j] else z[:, j])
-        factor = f" {'+-'[int(weight < 0)]} {_number(abs(weight))} * " if subject else ""
+        total += times * (z[:, j] == level if coding.n_levels[j] else z[:, j])
+        factor = f" {'+-'[int(times < 0)]} {_number(abs(times))} * " if subject else ""
         subject += factor + variables[j].feature_names[level]
-    here, steepness = patients.weight > 0, abs(slopes[0])
+    here, steepness = weight > 0, abs(slopes[0])
     blend = math.log(9) / steepness if soft else math.nan
     if soft and here.any():
         shares = expit(steepness * (total[here] - threshold))
-        if (cut := _cut_of_trend(shares, patients.weight[here])) is not None:
+        if (cut := _cut_of_trend(shares, weight[here])) is not None:
             threshold, blend = threshold + logit(cut) / steepness, math.inf
     digits = 2 - math.floor(math.log10(coding.scale[used[0]]) + 0.5)
     while not soft and ((total > threshold) != (total > round(threshold, digits)))[here].any():
@@ -113,7 +114,9 @@ def _cut_of_trend(shares: Floats, weight: Floats) -> float | None:
     return float(np.clip(values[best : best + 2].mean(), 1e-15, 1 - 1e-15))
 
 
-def _read_step(coef: Floats, coding: Coding, variable: Variable, j: int, values: Floats) -> Split:
+def _read_step(
+    coef: Floats, coding: Coding, variable: SplitVariable, j: int, values: Floats
+) -> Split:
     if coding.n_levels[j]:
         yes = coef[coding.first[j] : coding.first[j + 1]] > 0
         codes, labels = np.arange(len(yes)), list(variable.levels or ())
@@ -123,7 +126,7 @@ def _read_step(coef: Floats, coding: Coding, variable: Variable, j: int, values:
         labels = [_number(code) for code in codes.tolist()]
     second = yes != yes[0]
     first_side, second_side = (
-        Choice(variable.label, tuple(labels[k] for k in np.flatnonzero(side)))
+        Membership(variable.label, tuple(labels[k] for k in np.flatnonzero(side)))
         for side in (~second, second)
     )
     return Split((first_side, second_side), np.isin(values, codes[second]), bool(yes[0]), math.nan)

@@ -1,9 +1,4 @@
-"""Fit a tree's coefficients to the observed-data likelihood, with the latency held.
-
-An event contributes π and a censored row 1 − πF, where F = 1 − S_u is the probability that an
-uncured subject would have had the event by then. With delayed entry, both are divided by 1 − πG,
-where G is the same probability at entry.
-"""
+"""Fit a tree's coefficients to the observed-data likelihood, with the latency held."""
 
 import math
 from typing import NamedTuple
@@ -13,14 +8,17 @@ import numpy as np
 from _modelkit.numerics.compiled import Bools, Floats, Ints, kernel
 from _modelkit.numerics.linalg import cholesky, cholesky_solve
 from curetree.incidence.tree.structure import BLOCK, LEAF, Nodes, flow_through, route
+from curetree.likelihood.row import held_row, held_rows
 
 # Normal priors, on standardised features, keep the fit finite where a leaf or a gate separates.
 LEAF_SD, SLOPE_SD, BIAS_SD = 5.0, 10.0, 20.0
 _NEGLIGIBLE = 1e-4  # information in a block; leaving it out changes steps, but not the optimum
 _WORK_PER_CALL = 2e9  # multiplications in one kernel call, which cannot be interrupted
 
+Arrays = tuple[Floats, ...]  # of `TreeRows`: numba takes a plain tuple sooner than a named one
 
-class Rows(NamedTuple):
+
+class TreeRows(NamedTuple):
     """The data that a tree is fitted to.
 
     A branch is fitted alone by holding the rest of its tree: π = rest + share · branch.
@@ -36,30 +34,17 @@ class Rows(NamedTuple):
 
     @classmethod
     def whole(
-        cls, features: Floats, event: Floats, failed: Floats, weight: Floats,
-        missed: Floats | float = 0.0,
-    ) -> "Rows":  # fmt: skip
+        cls, features: Floats, event: Floats, failed: Floats, weight: Floats, missed: Floats
+    ) -> "TreeRows":
         zeros = np.zeros(len(event))
-        return cls(features, event, failed, weight, zeros, zeros + 1.0, zeros + missed)
+        return cls(features, event, failed, weight, zeros, zeros + 1.0, missed)
 
-    def take(self, index: Ints) -> "Rows":
-        return Rows(*[array.take(index, -1) for array in self])
+    def take(self, index: Ints) -> "TreeRows":
+        return TreeRows(*[array.take(index, -1) for array in self])
 
-    def likelihood(self, uncured: Floats) -> Floats:
-        seen = np.where(self.event > 0.0, uncured, 1.0 - uncured * self.failed)
-        return seen / (1.0 - uncured * self.missed)
-
-    def derivative(self, uncured: Floats) -> Floats:
-        """Of each row's log-likelihood in π."""
-        seen = np.where(
-            self.event > 0.0, 1.0 / uncured, -self.failed / (1.0 - uncured * self.failed)
-        )
-        return seen + self.missed / (1.0 - uncured * self.missed)
-
-    def information(self, uncured: Floats) -> Floats:
-        """Each row's Fisher information about π."""
-        spread = uncured * (1.0 - uncured * self.failed) * (1.0 - uncured * self.missed) ** 2
-        return (self.failed - self.missed) / spread
+    def terms(self, uncured: Floats) -> Floats:
+        """Each row's likelihood, and its log's slope and Fisher information in π."""
+        return held_rows(uncured, 1.0 - uncured, self.event, self.failed, self.missed)
 
 
 class Fitted(NamedTuple):
@@ -68,7 +53,11 @@ class Fitted(NamedTuple):
 
 
 def fit_nodes(
-    nodes: Nodes, rows: Rows, floor: float = -math.inf, tolerance: float = 0.03, max_steps: int = 30
+    nodes: Nodes,
+    rows: TreeRows,
+    floor: float = -math.inf,
+    tolerance: float = 0.03,
+    max_steps: int = 30,
 ) -> Fitted:
     """Climb until a step would gain under `tolerance`, or until `floor` is plainly out of reach."""
     coef = nodes.coef.copy()
@@ -77,7 +66,7 @@ def fit_nodes(
     per_call = 1 + int(_WORK_PER_CALL / (len(rows.event) * (3 * len(coef) + 10) ** 2))
     for first in range(0, max_steps + 1, per_call):
         steps = first, first + per_call, max_steps
-        if _climb(nodes.kind, coef, nodes.free, *rows, *state, *steps, tolerance, floor):
+        if _climb(nodes.kind, coef, nodes.free, tuple(rows), *state, *steps, tolerance, floor):
             break
     return Fitted(Nodes(nodes.kind, coef, nodes.free), float(state[0][0]))
 
@@ -88,11 +77,11 @@ def group_by_leaf(nodes: Nodes, features: Floats) -> Ints:
     return reach[nodes.kind == LEAF].argmax(axis=0).astype(np.int16).argsort(kind="stable")
 
 
-def score_and_information(nodes: Nodes, rows: Rows) -> tuple[Floats, Floats]:
+def score_and_information(nodes: Nodes, rows: TreeRows) -> tuple[Floats, Floats]:
     """The objective's gradient in the free coefficients, and their Fisher information."""
     where = nodes.free.ravel().nonzero()[0]
     score, information = np.empty(len(where)), np.empty((len(where), len(where)))
-    _evaluate(nodes.kind, nodes.coef, where, *rows, score, information)
+    _evaluate(nodes.kind, nodes.coef, where, tuple(rows), score, information)
     return score, information
 
 
@@ -133,20 +122,10 @@ def _add_products(jacobian: Floats, active: Ints, size: int, information: Floats
 
 @kernel
 def _evaluate(
-    kind: Ints,
-    coef: Floats,
-    where: Ints,
-    features: Floats,
-    event: Floats,
-    failed: Floats,
-    weight: Floats,
-    rest: Floats,
-    share: Floats,
-    missed: Floats,
-    score: Floats,
-    information: Floats,
+    kind: Ints, coef: Floats, where: Ints, rows: Arrays, score: Floats, information: Floats
 ) -> float:
     """Return the objective, and write its derivatives in the coefficients at `where`."""
+    features, event, failed, weight, rest, share, missed = rows
     count, width = len(where), len(features)
     objective = 0.0
     for a in range(count):
@@ -168,11 +147,8 @@ def _evaluate(
         w, held, part = weight[first:], rest[first:], share[first:]
         for i in range(size):
             uncured = min(max(held[i] + part[i] * value[i], 1e-14), 1.0 - 1e-14)
-            survives, inflation = 1.0 - uncured * f[i], 1.0 / (1.0 - uncured * g[i])
-            seen, window = d[i] * uncured + (1.0 - d[i]) * survives, max(f[i] - g[i], 0.0)
-            likelihood[i] = seen * inflation
-            root[i] = part[i] * inflation * math.sqrt(w[i] * window / (uncured * survives))
-            residual[i] = part[i] * w[i] * ((d[i] - (1.0 - d[i]) * f[i]) / seen + g[i] * inflation)
+            likelihood[i], pull, fisher = held_row(uncured, 1.0 - uncured, d[i], f[i], g[i])
+            root[i], residual[i] = part[i] * math.sqrt(w[i] * fisher), part[i] * w[i] * pull
         for i in range(size):
             objective += w[i] * math.log(likelihood[i])
         n_active = 0
@@ -200,13 +176,7 @@ def _climb(
     kind: Ints,
     coef: Floats,
     free: Bools,
-    features: Floats,
-    event: Floats,
-    failed: Floats,
-    weight: Floats,
-    rest: Floats,
-    share: Floats,
-    missed: Floats,
+    rows: Arrays,
     state: Floats,
     scores: Floats,
     informations: Floats,
@@ -220,7 +190,7 @@ def _climb(
 
     `state` holds the objective and the damping, so that the next call goes on where this one ends.
     """
-    width = len(features)
+    width = coef.shape[1]
     where, count = np.empty(coef.size, np.int64), 0
     for k in range(coef.size):
         if free[k // width, k % width]:
@@ -231,10 +201,7 @@ def _climb(
     step, point, factor = scores[2], scores[3], informations[2]
     objective, damping, last = state[0], state[1], False
     for steps in range(first, stop):
-        tried = _evaluate(
-            kind, coef, where, features, event, failed, weight, rest, share, missed,
-            scores[0], informations[0],
-        )  # fmt: skip
+        tried = _evaluate(kind, coef, where, rows, scores[0], informations[0])
         gain = tried - objective
         if gain >= 0.0:
             objective, damping = tried, damping / 4
