@@ -68,8 +68,8 @@ def fit(table, model, method=None, **options):
     return res
 
 
-def assert_same_fit(one, table, other, changed):
-    assert_allclose(other.llf, one.llf, atol=1e-4)
+def assert_same_fit(one, table, other, changed, shift=0.0):
+    assert_allclose(other.llf + shift, one.llf, atol=1e-4)
     for which in ("mean", "marginal"):
         found, expected = other.predict(changed, which), one.predict(table, which)
         assert_allclose(found, expected, rtol=1e-3, atol=1e-4)
@@ -90,7 +90,8 @@ def test_row_order_and_group_labels_do_not_matter(table, model, seed):
 def test_the_units_and_origin_of_a_predictor_do_not_matter(table, model, unit, origin):
     changed = table.assign(x=unit * (table.x + origin))
     one, other = fit(table, model), fit(changed, model)
-    assert_same_fit(one, table, other, changed)
+    # The restricted likelihood integrates over the coefficient, in its units.
+    assert_same_fit(one, table, other, changed, one.model.reml * np.log(unit))
     assert_allclose(unit * other.bse["x"], one.bse["x"], rtol=2e-3)
 
 
