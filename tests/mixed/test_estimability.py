@@ -52,7 +52,7 @@ def test_contrasts_across_an_empty_cell_are_nan():
         assert np.isnan(res.t_test("f[T.c]:k[T.v] = 0").pvalue)
 
 
-@pytest.mark.filterwarnings("ignore::_modelkit.collinearity.EstimabilityWarning")
+@pytest.mark.filterwarnings("ignore::_modelkit.design.collinearity.EstimabilityWarning")
 def test_a_row_must_relate_collinear_columns_as_the_fitted_rows_did():
     data = visits().assign(inches=lambda rows: 1e6 + rows.x / 2.54, site=3.0)
     res = glmm("y ~ x + inches + site + (1 | g)", data).fit()

@@ -12,8 +12,8 @@ from _modelkit.numerics.interrupts import interruptibly, plain_interrupts
 
 ABANDONS_WORK = """
 import signal, threading, time
-from _modelkit.interrupts import interruptibly
-from _modelkit.parallel import parallel_map
+from _modelkit.numerics.interrupts import interruptibly
+from _modelkit.numerics.parallel import parallel_map
 
 def work(seconds):
     if seconds:
