@@ -1,9 +1,11 @@
-"""Time and memory of every public call of hetglmm, at ten times the rows, groups and columns."""
+"""Time and memory of hetglmm's calls: at ten times the size, and beside those of the fit."""
 
 import copy
 import functools
+import tempfile
 import warnings
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,8 +13,8 @@ import pandas as pd
 from scipy.special import expit
 
 import hetglmm
-from benchmarks.growth import drawn, growth_row, saved_and_loaded
-from benchmarks.harness import FIRST_SEED, Row, benchmark
+from benchmarks.growth import cost, drawn, growth_row, saved_and_loaded
+from benchmarks.harness import FIRST_SEED, Row, benchmark, duration
 
 ROWS, GROUPS, COLUMNS = 2000, 10, 5
 PLAIN = "event ~ cols(X) + (x1 | g)"
@@ -127,3 +129,58 @@ def growth() -> Iterator[Row]:
                 # Ridge keeps every column, so its information has an entry for each pair of them.
                 power = 2 if name == "fit, ridge" and label.endswith("columns") else 1
                 yield growth_row(f"{label}: {name}", usual[name], call, power=power)
+
+
+def crossed(rows: int, subjects: int, items: int) -> pd.DataFrame:
+    rng = np.random.default_rng(FIRST_SEED)
+    g, item = rng.integers([subjects, items], size=(rows, 2)).T
+    x = rng.standard_normal(rows)
+    eta = 0.3 * x + rng.normal(0, 0.5, subjects)[g] + rng.normal(0, 0.5, items)[item]
+    return pd.DataFrame({"x1": x, "g": g, "item": item, "size": rng.normal(eta)})
+
+
+def beside_the_fit(
+    label: str, fit: Callable[[pd.DataFrame], Any], table: pd.DataFrame, path: Path
+) -> Iterator[Row]:
+    """Each call gets a copy of the results, and so finds nothing that an earlier one worked out."""
+    results = fit(table)
+    copy.copy(results).save(path)
+    asked = {
+        "summary": lambda: CALLS["summary"](results, table),
+        "get_prediction of ten rows": lambda: CALLS["get_prediction"](
+            copy.copy(results), table[:10]
+        ),
+        "save": lambda: copy.copy(results).save(path),
+        "load": lambda: hetglmm.load(path),
+    }
+    fitting = cost(functools.partial(fit, table))
+    for name, call in asked.items():
+        slower, bigger = np.divide(cost(call), fitting)
+        yield Row(
+            f"{label}: {name}",
+            f"{slower:.2f}x time, {bigger:.2f}x memory",
+            "1x, 1x",
+            bool(max(slower, bigger) <= 1),
+            f"the fit {duration(fitting.seconds)}, {fitting.megabytes:.3g} MB",
+        )
+
+
+@benchmark("growth-after-fit")
+def after_the_fit() -> Iterator[Row]:
+    cases = {
+        "20,000 by 5,000 crossed levels": (
+            functools.partial(plain, "size ~ x1 + (1 | g) + (1 | item)"),
+            crossed(100_000, 20_000, 5000),
+        ),
+        "a predictor with 500 levels": (
+            functools.partial(plain, "size ~ C(item) + (1 | g)"),
+            crossed(5000, 50, 500),
+        ),
+        "20,000 columns": (
+            functools.partial(penalized, "event ~ cols(X) + (1 | g)"),
+            studies(300, columns=20_000),
+        ),
+    }
+    with warnings.catch_warnings(action="ignore"), tempfile.TemporaryDirectory() as folder:
+        for label, (fit, table) in cases.items():
+            yield from beside_the_fit(label, fit, table, Path(folder) / "model")

@@ -46,8 +46,8 @@ class Conditional:
             self._eta = rows.offset  # No curvature depends on it.
         elif effects is None:
             point = Likelihood(data).point
-            value = point(rows.family.from_reported(params).params)
-            self._eta = point.state.eta + 0.0 * value
+            is_finite = np.isfinite(point(rows.family.from_reported(params).params))
+            self._eta = np.where(is_finite, point.state.eta, np.nan)
         else:
             at = data.levels.codes[data.levels.owners].T + self._numbering.firsts
             random = np.einsum("ij,ji->i", np.take_along_axis(effects, at, axis=0), rows.Zt)
@@ -101,16 +101,11 @@ class Conditional:
         self, index: Ints, Z: Floats, moves: Floats, changes: Floats
     ) -> Iterator[tuple[Floats, Floats]]:
         """To first order in the moves, from one solve for each row."""
-        (modes, residuals, scores), entries = (
-            self._regression,
-            moves[:, gamma_entries(self._layout)],
-        )
-        variances, slopes = (
-            np.zeros((len(moves), len(Z))),
-            np.zeros((len(moves), len(Z), modes.shape[1])),
-        )
+        modes, residuals, scores = self._regression
+        entries, variances = moves[:, gamma_entries(self._layout)], np.zeros((len(moves), len(Z)))
+        slopes = np.zeros((*variances.shape, modes.shape[1]))
         for i, (at, own) in enumerate(zip(index, Z, strict=True)):
-            z = np.bincount(at, own, len(modes))[:, None]
+            z = floats(np.bincount(at, own, len(modes)))[:, None]
             u = self._mixed(self._gamma.T, z)
             y = self._solve(u)
             t = self._U @ y[:, 0]
@@ -128,8 +123,8 @@ class Conditional:
         H, n, size = self._extended(index), len(self._w), self._numbering.size
         for move, change in zip(moves, changes, strict=True):
             U = np.vstack([self._rows.Zt.T, Z]) @ unpack_gamma(self._layout, self._params + move)
-            V, w = _inverted(H, U, self._w + change), self._w + change
-            fitted = as_matrix(U[:n], self._index, size)
+            w, fitted = self._w + change, as_matrix(U[:n], self._index, size)
+            V = _inverted(H, U, w)
             modes = _regress(fitted, w, partial(_solved, H), self._rows.Xt.T)[0]
             yield (U[n:] * V[n:]).sum(axis=1), -(as_matrix(U[n:], index, size) @ modes)
 
@@ -185,7 +180,7 @@ class Conditional:
         mixed = np.empty(effects.shape)
         for own, at in self._tables:
             part = slice(at[0, 0], at[-1, -1] + 1)
-            mixed[part].flat = effects[part].reshape(at.shape) @ matrix[own[:, None], own].T
+            mixed[part].flat[:] = effects[part].reshape(at.shape) @ matrix[own[:, None], own].T
         return mixed
 
     def _paired(self, left: Floats, right: Floats) -> Floats:

@@ -26,7 +26,7 @@ def is_quicker(point: SparseLaplace, numbering: Numbering) -> bool:
     p, m, counts = len(point.data.Xt), numbering.size, np.diff(starts[: n_sparse + 1]) * 1.0
     rest, own = m - numbering.leading + p, len(numbering.tables()[0][0])
     passes = 3 * slots.size + (p + 1) * (4 * point.state.U.size + len(point.H.factor))
-    sparse = min(2 * _SCALAR * counts @ counts, 2 * n_sparse * (m - n_sparse) ** 2)
+    sparse = 2 * min(_SCALAR * float(counts @ counts), n_sparse * (m - n_sparse) ** 2)
     evaluation = _SCALAR * passes + sparse + (m - n_sparse) ** 3 / 2
     closed = _OVERHEAD + rest**2 * (m * (own + 4) + own**4)
     is_small = m * rest + q**4 < 4 * (len(point.H.factor) + slots.size) + 2**20
@@ -89,11 +89,11 @@ def linear_hessian(point: SparseLaplace, numbering: Numbering, gamma: Floats) ->
         v[at] = np.einsum("jab,ub->uaj", D[:, c[:, None], c], f[at])
         twice_slope[np.ix_(c, c)] += f[at].T @ f[at]
 
-    Nv, Fv, D = N @ v[first:], F.T @ v, D.reshape(len(rows), -1)
+    Nv, Fv, slopes = N @ v[first:], F.T @ v, D.reshape(len(rows), -1)
     Nv[:first] += (G @ v[lead]).reshape(first, -1)
     Nv[first:] += N[:first].T @ v[:first]
     hessian = np.zeros((len(rows) + 1,) * 2)
-    inner = 0.5 * D @ traces.reshape(q * q, -1) @ D.T - v.T @ Nv + Fv.T @ Fv
+    inner = 0.5 * slopes @ traces.reshape(q * q, -1) @ slopes.T - v.T @ Nv + Fv.T @ Fv
     hessian[:-1, :-1] = inner = inner + twice_slope[np.ix_(rows, rows)] * (cols[:, None] == cols)
     # Scaling σ and Γ together changes only the sum of squares.
     with_sd = -(f @ v) - b.gradient[len(b.beta) : -1] - inner @ gamma[rows, cols]

@@ -92,10 +92,10 @@ def find_pattern(numbering: Numbering, index: Ints) -> Pattern:
 
     slots = np.zeros((n, q * (q + 1) // 2), dtype=np.uint32)
     _find_slots(ints(index), starts, rows, n_sparse, slots)
-    return Pattern(unsigned(starts), unsigned(rows), n_sparse, unsigned(index), slots)
+    return Pattern(_unsigned(starts), _unsigned(rows), n_sparse, _unsigned(index), slots)
 
 
-def unsigned(values: Ints) -> Places:
+def _unsigned(values: Ints) -> Places:
     return values.astype(np.uint32, order="C")
 
 
