@@ -71,10 +71,9 @@ class Conditional:
 
     def fixed_information(self, basis: Floats) -> tuple[Floats, Floats]:
         """A linear model's, for the columns X `basis`. With its slope in each later parameter."""
-        modes, residuals, scores = self._regression
-        residuals = residuals @ basis
-        residuals *= np.sqrt(self._w)[:, None]
-        modes, scores, within = modes @ basis, scores @ basis, residuals.T @ residuals
+        modes, residuals = (part @ basis for part in self._regression)
+        weighted = self._w[:, None] * residuals
+        scores, within = self._Z.T @ weighted, residuals.T @ weighted
         slopes = np.zeros((len(self._params) - len(basis), *within.shape))
         slopes[:-1], slopes[-1] = self._paired(scores, modes), within / self._params[-1]
         return within + modes.T @ modes, -(slopes + slopes.transpose(0, 2, 1))
@@ -101,7 +100,8 @@ class Conditional:
         self, index: Ints, Z: Floats, moves: Floats, changes: Floats
     ) -> Iterator[tuple[Floats, Floats]]:
         """To first order in the moves, from one solve for each row."""
-        modes, residuals, scores = self._regression
+        modes, residuals = self._regression
+        scores = self._Z.T @ (self._w[:, None] * residuals)
         entries, variances = moves[:, gamma_entries(self._layout)], np.zeros((len(moves), len(Z)))
         slopes = np.zeros((*variances.shape, modes.shape[1]))
         for i, (at, own) in enumerate(zip(index, Z, strict=True)):
@@ -170,10 +170,8 @@ class Conditional:
         return as_matrix(np.linalg.inv(blocks).reshape(size, q), index, size).dot
 
     @cached_property
-    def _regression(self) -> tuple[Floats, Floats, Floats]:
-        """B, R and ZᵀWR."""
-        modes, residuals = _regress(self._U, self._w, self._solve, self._rows.Xt.T)
-        return modes, residuals, self._Z.T @ (self._w[:, None] * residuals)
+    def _regression(self) -> tuple[Floats, Floats]:
+        return _regress(self._U, self._w, self._solve, self._rows.Xt.T)
 
     def _mixed(self, matrix: Floats, effects: Floats) -> Floats:
         """Multiply each level's effects by its factor's block of a matrix like Γ."""
