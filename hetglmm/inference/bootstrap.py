@@ -111,8 +111,8 @@ def _allow_for_groups(
     contained = fit.contained(drawn, mean) if across else Containment.of_each(limit[:p])
     n_groups = np.array([len(own.modes) if across else np.inf for own in drawn.by_factor()])
     if across:
-        for j in np.flatnonzero(fit.in_model).tolist():
-            limit[j] = contained.df(np.eye(1, p, j))
+        fitted = np.flatnonzero(fit.in_model)
+        limit[fitted] = contained.each_df(1.0 * (fitted[:, None] == np.arange(p)))
         factors = [0] * (len(params) - p - len(spec.family.extras))
         if len(spec.groupings) > 1:
             factors = [spec.random[row].factor for row, _ in block_entries(fit.matrices.blocks)]

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -112,11 +112,15 @@ class MixedFit(Fitted):
         known = [(k, grouping) for k, grouping in groupings if grouping.is_known]
         return {grouping.name: self.deviations(k) for k, grouping in known or groupings}
 
-    def posterior(self, effects: Effects) -> Posterior:
+    def posterior(self) -> Posterior:
         """Over the fixed effects `in_model` only, which may be a few among thousands."""
-        matrices, kept = self.matrices, self.in_model
+        matrices, effects, kept = self.matrices, self.effects, self.in_model
         narrowed = dataclasses.replace(matrices, fixed=matrices.fixed.where(kept))
         return Posterior(narrowed, effects._replace(beta=effects.beta[kept]))
+
+    def posterior_of(self, rows: DesignRows) -> Iterator[tuple[Floats, Floats]]:
+        """As `Posterior.of_rows`: at the estimates, then in their `neighbourhood`."""
+        yield self.posterior().of_rows(rows)
 
     def read(self, exog: Any, which: str, **given: Any) -> tuple[Frame | None, DesignRows]:
         """The rows that `predict`'s arguments describe. The fitted ones have no frame."""
@@ -187,10 +191,7 @@ class MixedFit(Fitted):
     def each_df(self) -> Floats:
         if self.estimates.resampling is not None:
             return self.estimates.resampling.df.to_numpy()
-        each = np.full(len(self.estimates.values), np.inf)
-        for j in range(len(self.spec.fixed) * self.use_t):
-            each[j] = self.df(np.eye(1, len(each), j)[0])
-        return each
+        return np.full(len(self.estimates.values), np.inf)
 
     def spread_limits(self, names: pd.Index, alpha: float) -> dict[str, tuple[float, float]]:
         own, limits = self.estimates, {}

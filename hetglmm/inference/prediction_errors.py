@@ -1,7 +1,7 @@
 """Errors and intervals of predictions. docs/mixed-inference.md says what each one covers."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -126,10 +126,14 @@ class _Errors:
             and fit.spec.family.is_linear
             and not fit.estimates.resampling
         ):
-            (at, slopes), self._is_exact = fit.fixed_covariance, True
+            (at, slopes), self._is_exact = fit.fixed_uncertainty[1], True
             moves = zip(self._places, self._steps, strict=True)
             covariances = [at, *(at + step * slopes[k - len(at)] for k, step in moves)]
-        self._at, *self._moved = map(self._parts, points, covariances)
+        narrow = rows._replace(X=rows.X[:, self._kept])
+        found: Iterable = ((unknown_variance(effects, rows), narrow.X) for effects in points)
+        if (rows.codes >= 0).any():
+            found = fit.posterior_of(narrow)
+        self._at, *self._moved = map(self._parts, points, covariances, found)
 
     def include_variances(self, shift: Floats) -> None:
         """For a prediction that depends on the variance between groups, by `shift` in η."""
@@ -181,11 +185,8 @@ class _Errors:
             df = np.where(doubt > 0, 2 * (total / doubt) ** 2, np.inf)
         return Uncertain(total, df.clip(min=1.0))
 
-    def _parts(self, effects: Effects, covariance: Floats) -> Parts:
-        rows = self._rows._replace(X=self._rows.X[:, self._kept])
-        groups, slopes = unknown_variance(effects, rows), rows.X
-        if (rows.codes >= 0).any():
-            groups, slopes = self._fit.posterior(effects).of_rows(rows)
+    def _parts(self, effects: Effects, covariance: Floats, found: tuple[Floats, Floats]) -> Parts:
+        groups, slopes = found
         fixed = _quadratic(slopes, covariance)
         weights, scale = self._weights, self._fit.spec.family.scale(effects.extras)
         return Parts(fixed, groups, scale / np.where(weights > 0, weights, np.nan))

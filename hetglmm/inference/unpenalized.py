@@ -2,18 +2,20 @@
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple, Self
+from collections.abc import Iterator
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
 from _modelkit.design.model import needed
+from _modelkit.mixed.conditional import Conditional
 from _modelkit.mixed.covariance import block_layout, gamma_entries, unpack_gamma
 from _modelkit.mixed.estimate import FitRecord, GLMMEstimate
 from _modelkit.mixed.fit import fit_mixed
 from _modelkit.mixed.integrals import Rule
-from _modelkit.mixed.satterthwaite import Satterthwaite
-from _modelkit.numerics.compiled import Floats, floats
+from _modelkit.mixed.satterthwaite import FixedCovariance, Satterthwaite, fixed_uncertainty
+from _modelkit.numerics.compiled import Floats
 from _modelkit.numerics.resampling import ResampleFailed
 from _modelkit.results.records import Covariance
 from hetglmm.design import identifiability
@@ -21,16 +23,9 @@ from hetglmm.design.matrices import Matrices, block_sizes
 from hetglmm.design.specification import FittedRows, Integration, Specification
 from hetglmm.inference.containment import Containment
 from hetglmm.inference.fitted import MixedEstimates, MixedFit, first_estimates
-from hetglmm.inference.prediction import Effects
+from hetglmm.inference.prediction import DesignRows, Effects
 
 _STEP = 1e-5  # of differences in a variance parameter, in standard errors
-
-
-class FixedCovariance(NamedTuple):
-    """A linear model's covariance of β: all that its intervals for new groups need of the rows."""
-
-    value: Floats
-    slopes: Floats  # in each parameter that follows β
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -46,6 +41,7 @@ class UnpenalizedFit(MixedFit):
     """The record behind `GLMMResults`."""
 
     estimates: UnpenalizedEstimates
+    conditioned: tuple[Floats, Floats] | None = None  # a new fit's; a file has what follows from it
 
     kind = "glmm"
 
@@ -81,7 +77,7 @@ class UnpenalizedFit(MixedFit):
             settings={"n_quad": n_quad, "reml": reml},
             extreme_variance=found.extreme_variance,
         )
-        return cls(spec, estimates, rows)
+        return cls(spec, estimates, rows, found.conditioned)
 
     def _learned(self) -> dict[str, Any]:
         learned = super()._learned()
@@ -89,10 +85,8 @@ class UnpenalizedFit(MixedFit):
             return learned | {"containment": self.containment}
         if self.estimates.replicates is not None:
             return learned
-        return learned | {
-            "satterthwaite": self.satterthwaite,
-            "fixed_covariance": self.fixed_covariance,
-        }
+        satterthwaite, covariance = self.fixed_uncertainty
+        return learned | {"satterthwaite": satterthwaite, "fixed_covariance": covariance}
 
     @property
     def solution(self) -> GLMMEstimate:
@@ -142,21 +136,16 @@ class UnpenalizedFit(MixedFit):
         return between.with_residual(self.matrices, self.effects)
 
     @functools.cached_property
-    def satterthwaite(self) -> Satterthwaite:
-        saved = self.estimates.satterthwaite
-        return saved or Satterthwaite.of(needed(self.rows).engine_data, self.solution, self.reml)
+    def _conditional(self) -> Conditional:
+        return Conditional(needed(self.rows).engine_data, self.estimates.values, self.effects.modes)
 
     @functools.cached_property
-    def fixed_covariance(self) -> FixedCovariance:
-        if self.estimates.fixed_covariance is not None:
-            return self.estimates.fixed_covariance
-        places, steps, nearby = self.neighbourhood()
-        posteriors = map(self.posterior, [self.effects, *nearby])
-        at, *moved = (floats(np.linalg.inv(own.fixed_information)) for own in posteriors)
-        slopes = np.zeros((len(self.estimates.values) - len(at), *at.shape))
-        for place, step, after in zip(places, steps, moved, strict=True):
-            slopes[place - len(at)] = (after - at) / step
-        return FixedCovariance(at, slopes)
+    def fixed_uncertainty(self) -> tuple[Satterthwaite, FixedCovariance]:
+        """Of a linear model."""
+        own = self.estimates
+        if own.satterthwaite and own.fixed_covariance:
+            return own.satterthwaite, own.fixed_covariance
+        return fixed_uncertainty(self._conditional, *needed(self.conditioned))
 
     @property
     def use_t(self) -> bool:
@@ -170,18 +159,29 @@ class UnpenalizedFit(MixedFit):
         if self.estimates.replicates is not None or not is_fixed:
             return super().df(contrast)
         if self.spec.family.is_linear:
-            return self.satterthwaite.df(contrast[..., :p])
+            return self.fixed_uncertainty[0].df(contrast[..., :p])
         return self.containment.df(contrast)
+
+    @functools.cached_property
+    def each_df(self) -> Floats:
+        each, p = super().each_df, len(self.spec.fixed)
+        if self.estimates.replicates is not None:
+            return each
+        rule = self.fixed_uncertainty[0] if self.spec.family.is_linear else self.containment
+        return np.append(rule.each_df(np.eye(p)), each[p:])
+
+    def posterior_of(self, rows: DesignRows) -> Iterator[tuple[Floats, Floats]]:
+        places, steps, _ = self.neighbourhood()
+        moves = steps[:, None] * (np.arange(len(self.estimates.values)) == np.c_[places])
+        for variances, slopes in self._conditional.of_rows(rows.codes, rows.Z, moves):
+            yield variances, rows.X + slopes
 
     def contained(self, effects: Effects, mean: Floats) -> Containment:
         return Containment.of(self.matrices, effects, mean)
 
     def neighbourhood(self) -> tuple[list[int], Floats, list[Effects]]:
-        errors, params, p = (
-            self.estimates.bse.to_numpy(),
-            self.estimates.values,
-            len(self.spec.fixed),
-        )
+        errors, params = self.estimates.bse.to_numpy(), self.estimates.values
+        p = len(self.spec.fixed)
         places = [k for k in range(p, len(params)) if errors[k] > 0]
         steps, layout = _STEP * errors[places], block_layout(p, block_sizes(self.spec.random))
         nearby = []

@@ -71,7 +71,7 @@ def _residuals(fit: MixedFit, rng: np.random.Generator) -> tuple[Floats, Floats]
 
 def _effect_scores(fit: MixedFit) -> dict[str, Floats]:
     """Each varying effect's modes, over the spread that shrinkage leaves them."""
-    tables = error_tables(fit.spec, fit.posterior(fit.effects))
+    tables = error_tables(fit.spec, fit.posterior())
     scores, modes = {}, fit.random_effects
     for (factor, errors), own in zip(tables.items(), fit.spec.factor_columns, strict=True):
         for (name, error), prior in zip(errors.items(), fit.sds[own] ** 2, strict=True):

@@ -34,7 +34,7 @@ _DEVIATION = "Shrunken deviation from the mean effect, with 95% interval"
 def random_effects(fit: MixedFit, factor: str | None, ax: Axes | None) -> Figure:
     """Caterpillar plots: a band of the figure for each factor, or one factor on the given axes."""
     first = grouping_factor(fit, factor)
-    deviations, errors = fit.random_effects, error_tables(fit.spec, fit.posterior(fit.effects))
+    deviations, errors = fit.random_effects, error_tables(fit.spec, fit.posterior())
     factors = list(deviations) if factor is None else [factor]
     errors = {name: errors[name].loc[:, errors[name].any()] for name in factors}
     errors = {name: table for name, table in errors.items() if not table.empty}

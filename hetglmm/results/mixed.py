@@ -138,13 +138,13 @@ class MixedResults(Results):
         ``random_effects_cov[factor].loc[level]`` is one group's matrix.
         """
         fit = self.record
-        return posterior.covariance_tables(fit.spec, fit.posterior(fit.effects))
+        return posterior.covariance_tables(fit.spec, fit.posterior())
 
     @property
     def random_effects_se(self) -> dict[str, pd.DataFrame]:
         """The standard deviations of `random_effects_cov`, shaped like `random_effects`."""
         fit = self.record
-        return posterior.error_tables(fit.spec, fit.posterior(fit.effects))
+        return posterior.error_tables(fit.spec, fit.posterior())
 
     @property
     def fittedvalues(self) -> pd.Series:

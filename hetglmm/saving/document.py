@@ -5,7 +5,7 @@ import math
 from typing import Any, cast
 
 from _modelkit.mixed.integrals import MAX_POINTS, MOST_CHOSEN_NODES, PROPAGATION, QUADRATURE, Rule
-from _modelkit.mixed.satterthwaite import Satterthwaite
+from _modelkit.mixed.satterthwaite import FixedCovariance, Satterthwaite
 from _modelkit.saving.checks import check_aliases, numbers, positions, require
 from _modelkit.saving.values import Record
 from hetglmm.design.grouping import Grouping
@@ -19,7 +19,7 @@ from hetglmm.inference.fitted import MixedFit, Resampling
 from hetglmm.inference.intervals import Spread
 from hetglmm.inference.prediction import Effects
 from hetglmm.inference.shares import Shares
-from hetglmm.inference.unpenalized import FixedCovariance, UnpenalizedEstimates, UnpenalizedFit
+from hetglmm.inference.unpenalized import UnpenalizedEstimates, UnpenalizedFit
 from hetglmm.saving.privacy import without_rows
 from hetglmm.saving.rows import read_rows, rows_record
 from hetglmm.selection.cholesky import Entries

@@ -10,7 +10,7 @@ from scipy.linalg import block_diag
 
 from _modelkit.design.collinearity import Aliases
 from _modelkit.mixed.integrals import QUADRATURE, Rule
-from _modelkit.mixed.satterthwaite import Satterthwaite
+from _modelkit.mixed.satterthwaite import FixedCovariance, Satterthwaite
 from _modelkit.numerics.compiled import Floats
 from _modelkit.numerics.penalties import penalty_shape
 from _modelkit.saving.migration import design, printed_facts, shared_estimates
@@ -25,7 +25,7 @@ from hetglmm.inference.fitted import Resampling
 from hetglmm.inference.intervals import Spread
 from hetglmm.inference.prediction import Effects
 from hetglmm.inference.shares import Shares
-from hetglmm.inference.unpenalized import FixedCovariance, UnpenalizedEstimates
+from hetglmm.inference.unpenalized import UnpenalizedEstimates
 from hetglmm.selection.cholesky import Entries
 from hetglmm.tuning.fitted import PenalizedEstimates
 from hetglmm.tuning.selector import Selector

@@ -28,6 +28,15 @@ class Numbering(NamedTuple):
         """The unknowns that each row involves: rows by columns of Z."""
         return ints(self.places[codes[self.owners].T + self.firsts, np.arange(len(self.owners))])
 
+    def tables(self) -> list[tuple[Ints, Ints]]:
+        """For each factor, in order of elimination: its columns, and its unknowns by level."""
+        found = []
+        for f in set(self.owners.tolist()):
+            columns = np.flatnonzero(self.owners == f)
+            places = self.places[:, columns]
+            found.append((columns, np.sort(places[places >= 0]).reshape(-1, len(columns))))
+        return sorted(found, key=lambda table: table[1][0, 0])
+
 
 def number_effects(levels: Levels) -> Numbering:
     """Factors with more levels come first, so nested ones cause no fill; so do rarer levels."""
@@ -83,10 +92,10 @@ def find_pattern(numbering: Numbering, index: Ints) -> Pattern:
 
     slots = np.zeros((n, q * (q + 1) // 2), dtype=np.uint32)
     _find_slots(ints(index), starts, rows, n_sparse, slots)
-    return Pattern(unsigned(starts), unsigned(rows), n_sparse, unsigned(index), slots)
+    return Pattern(_unsigned(starts), _unsigned(rows), n_sparse, _unsigned(index), slots)
 
 
-def unsigned(values: Ints) -> Places:
+def _unsigned(values: Ints) -> Places:
     return values.astype(np.uint32, order="C")
 
 
