@@ -8,7 +8,7 @@ from scipy import linalg, stats
 from _modelkit.mixed.conditional import Conditional
 from _modelkit.mixed.covariance import unpack_gamma
 from _modelkit.mixed.fit import Likelihood, fit_mixed
-from _modelkit.mixed.satterthwaite import Satterthwaite
+from _modelkit.mixed.satterthwaite import fixed_uncertainty
 from _modelkit.mixed.sparse.data import GroupingFactor, mixed_data
 from _modelkit.mixed.sparse.linear_hessian import is_quicker, linear_hessian
 from _modelkit.mixed.sparse.pattern import number_effects
@@ -110,7 +110,9 @@ def test_a_far_origin_leaves_the_degrees_of_freedom_of_a_slope(reml):
         X, groups = rows["X"][:, :2] + [0.0, origin], rows["factors"][1].codes
         data = mixed_data(rows["y"], X, [GroupingFactor(groups, X, [2])], GAUSSIAN)
         fit = fit_mixed(data, reml=reml)
-        found.append(Satterthwaite(Conditional(data, fit.params), fit).df([0, 1]))
+        found.append(
+            fixed_uncertainty(Conditional(data, fit.params), *fit.conditioned)[0].df([0, 1])
+        )
     assert found[1] == pytest.approx(found[0], rel=1e-4)
 
 
