@@ -30,7 +30,7 @@ default_role = "code"
 autodoc_default_options = {
     "members": True,
     "inherited-members": "object, tuple, DataFrame, NDFrame",
-    "exclude-members": "data, recall, grouping, has_offset, random_intercepts",  # plumbing
+    "exclude-members": "data, recall",  # plumbing
 }
 autodoc_typehints = "none"
 autodoc_preserve_defaults = True

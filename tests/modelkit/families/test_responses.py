@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import integrate, stats
 
-from tests.mixed.simulated import BINOMIAL, GAUSSIAN, POISSON, draw_responses
+from tests.modelkit.simulated import BINOMIAL, GAUSSIAN, POISSON, draw_responses
 
 
 @pytest.mark.parametrize(

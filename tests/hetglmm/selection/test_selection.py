@@ -13,7 +13,7 @@ from hetglmm.datasets.studies import simulate_studies
 from hetglmm.selection.cholesky import cholesky_factor
 from hetglmm.selection.path import checked_lambdas, diagonal_path
 from hetglmm.selection.problem import standardise
-from tests.mixed.simulated import BINOMIAL, GAUSSIAN, POISSON
+from tests.modelkit.simulated import BINOMIAL, GAUSSIAN, POISSON
 from tests.references import cases
 from tests.references.tables import pairs
 

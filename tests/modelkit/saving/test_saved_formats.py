@@ -25,7 +25,7 @@ from tests.saved.cases import (
     without_groups,
 )
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 FILES = sorted(f for f in ROOT.glob("tests/saved/format-*/*") if f.suffix != ".json")
 ELSEWHERE = """
 import json, pickle, sys

@@ -17,7 +17,7 @@ from hetglmm.datasets import simulate_expression
 from hetglmm.replication import firth
 from hetglmm.replication.pooling import Pooled, pool
 from tests.data import r_data
-from tests.mixed import simulated as families
+from tests.modelkit import simulated as families
 from tests.references import cases
 
 LIMITS = ["ci_lower", "ci_upper"]

@@ -13,8 +13,8 @@ from _modelkit.mixed.sparse.data import GroupingFactor, mixed_data
 from _modelkit.mixed.sparse.linear_hessian import is_quicker, linear_hessian
 from _modelkit.mixed.sparse.pattern import number_effects
 from _modelkit.mixed.sparse.point import SparseLaplace
-from tests.mixed.simulated import GAUSSIAN
-from tests.mixed.test_sparse_solver import FAMILIES, dense, somewhere, tangled
+from tests.modelkit.mixed.test_sparse_solver import FAMILIES, dense, somewhere, tangled
+from tests.modelkit.simulated import GAUSSIAN
 
 STEP = 1e-5
 

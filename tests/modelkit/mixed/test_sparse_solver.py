@@ -15,9 +15,9 @@ from _modelkit.mixed.satterthwaite import fixed_uncertainty
 from _modelkit.mixed.sparse.data import GroupingFactor, mixed_data
 from _modelkit.mixed.sparse.pattern import find_pattern, number_effects
 from tests.data import r_data
-from tests.mixed import simulated as families
-from tests.mixed.simulated import BINOMIAL, GAUSSIAN, POISSON, draw_responses
-from tests.mixed.test_estimate_references import reference
+from tests.modelkit import simulated as families
+from tests.modelkit.mixed.test_estimate_references import reference
+from tests.modelkit.simulated import BINOMIAL, GAUSSIAN, POISSON, draw_responses
 
 FAMILIES = [*families.BINOMIALS, POISSON, *families.DISPERSED]
 

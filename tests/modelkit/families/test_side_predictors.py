@@ -16,7 +16,7 @@ from _modelkit.mixed.fit import Likelihood, fit_mixed
 from _modelkit.mixed.integrals import PROPAGATION, Rule
 from _modelkit.mixed.sparse.data import GroupingFactor, mixed_data
 from _modelkit.numerics.compiled import lean_kernel
-from tests.mixed.simulated import central_differences
+from tests.modelkit.simulated import central_differences
 
 
 class VaryingBeta(Beta):

@@ -15,7 +15,7 @@ import hetglmm
 from hetglmm.datasets import simulate_expression
 from hetglmm.pairs.counts import rank_samples
 from hetglmm.pairs.global_test import global_pvalue
-from tests.mixed.test_signature import by_hand
+from tests.hetglmm.test_signature import by_hand
 
 GENES = [f"g{j}" for j in range(150)]
 

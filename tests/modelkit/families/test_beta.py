@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 from scipy import special, stats
 
 import hetglmm
-from tests.mixed.simulated import BETA
+from tests.modelkit.simulated import BETA
 from tests.references.tables import proportions
 
 

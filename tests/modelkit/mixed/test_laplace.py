@@ -10,7 +10,7 @@ from _modelkit.mixed.estimate import evaluate
 from _modelkit.mixed.grouped.likelihood import log_likelihood
 from _modelkit.mixed.workspace import workspace
 from _modelkit.numerics.compiled import ints
-from tests.mixed.simulated import (
+from tests.modelkit.simulated import (
     BINOMIAL,
     FAMILIES,
     GAUSSIAN,

@@ -14,7 +14,7 @@ from hetglmm.pairs.bounds import table_bounds, xlogx_table
 from hetglmm.pairs.counts import count_above, gather, rank_samples, sort_into_cells
 from hetglmm.pairs.laplace import POINT, STUDY, evaluate
 from hetglmm.pairs.scores import fit_pairs
-from tests.mixed.simulated import BINOMIAL, climb
+from tests.modelkit.simulated import BINOMIAL, climb
 from tests.references import cases
 from tests.references.tables import pairs
 

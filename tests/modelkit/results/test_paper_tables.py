@@ -23,7 +23,7 @@ import hetglmm
 from _modelkit.results.tabulating import p_value, with_interval
 from tests.saved.cases import edited, fitted, package, patients
 
-SAVED = sorted(f for f in Path(__file__).parents[1].glob("saved/format-*/*") if f.suffix != ".json")
+SAVED = sorted(f for f in Path(__file__).parents[2].glob("saved/format-*/*") if f.suffix != ".json")
 
 
 @pytest.fixture(scope="module")

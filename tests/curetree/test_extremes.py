@@ -10,7 +10,7 @@ from statsmodels.tools.sm_exceptions import CollinearityWarning
 from _modelkit.design.collinearity import EstimabilityWarning
 from curetree import load, mixture_cure
 from curetree.incidence.links import cloglog
-from tests.cure.test_tails import fit, study
+from tests.curetree.latency.test_tails import fit, study
 
 TABLE = study(effect=0.6)
 

@@ -81,5 +81,5 @@ def test_only_an_interrupt_is_unwrapped(cause, seen):
 )
 def test_libraries_are_never_unloaded_under_abandoned_work(call, caught, status, said):
     command = [sys.executable, "-c", ABANDONS_WORK.format(call, caught)]
-    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    done = subprocess.run(command, cwd=Path(__file__).parents[3], capture_output=True, text=True)
     assert (done.returncode, done.stdout.split()) == (status, said.split())

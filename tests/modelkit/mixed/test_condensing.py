@@ -9,7 +9,7 @@ from _modelkit.mixed.estimate import fit_glmm
 from _modelkit.mixed.fit import Likelihood, fit_mixed
 from _modelkit.mixed.sparse.condensing import condensed, distinct_groups
 from _modelkit.mixed.sparse.data import GroupingFactor, mixed_data
-from tests.mixed.simulated import BINOMIAL, GAUSSIAN, POISSON, draw_responses
+from tests.modelkit.simulated import BINOMIAL, GAUSSIAN, POISSON, draw_responses
 
 
 def assert_same_fit(short, full):
