@@ -31,7 +31,7 @@ def refine(
     start: Optimum, laplace: Optimizer, integral: Integral, origin: Conditioned, chooses: bool
 ) -> Optimum:
     """Climb `integral`, which is on the axes of `origin`. If the fit `chooses`, its rule grows."""
-    search, params, arrived = _Search(laplace, integral, origin), start.params.copy(), False
+    search, params, arrived = _Ascent(laplace, integral, origin), start.params.copy(), False
     search.turn_to(start.frame, params)
     for _ in range(_ATTEMPTS):
         if search.approach(params, chooses):
@@ -46,7 +46,7 @@ def refine(
     return Optimum(search.frame, params, search.work, loglik, converged, evaluations)
 
 
-class _Search:
+class _Ascent:
     """Climbs by BFGS from Laplace's Hessian, then confirms the maximum by differences.
 
     Its methods move `params` in place.

@@ -18,7 +18,7 @@ _SHARE = 0.1
 _ROUNDING = 1e-10
 
 
-class Stratum(NamedTuple):
+class ErrorStratum(NamedTuple):
     """The combinations of the fixed effects that one random effect's groups inform."""
 
     df: float
@@ -29,7 +29,7 @@ class Stratum(NamedTuple):
 class Containment(NamedTuple):
     """Which contrasts of the fixed effects have few degrees of freedom."""
 
-    strata: list[Stratum]  # of a fit without penalties, first one for each column of Z
+    strata: list[ErrorStratum]  # of a fit without penalties, first one for each column of Z
     root: Floats  # of the fixed effects' covariance if the groups did not differ
     rows_left: float = np.inf  # the limit of every other contrast, where σ is estimated
 
@@ -71,7 +71,9 @@ class Containment(NamedTuple):
         """A contrast has the least `df` of the columns that it involves."""
         places = np.c_[: len(df)]
         limits = np.unique(df[np.isfinite(df)])
-        strata = [Stratum(limit, 1.0 * (places == np.flatnonzero(df == limit))) for limit in limits]
+        strata = [
+            ErrorStratum(limit, 1.0 * (places == np.flatnonzero(df == limit))) for limit in limits
+        ]
         return cls(strata, np.zeros((len(df), 0)))
 
     def with_residual(self, matrices: Matrices, effects: Effects) -> Self:
@@ -86,7 +88,7 @@ class Containment(NamedTuple):
         return self._replace(rows_left=max(left, 1.0))
 
     @property
-    def limits(self) -> list[Stratum]:
+    def limits(self) -> list[ErrorStratum]:
         """The strata that hold some combination."""
         return [stratum for stratum in self.strata if stratum.root.size]
 
@@ -110,7 +112,7 @@ class Containment(NamedTuple):
             return self.rows_left + self._n_within, self.rows_left
         return stratum.df + stratum.root.shape[1], stratum.df
 
-    def _limiting(self, contrasts: Floats) -> Stratum | None:
+    def _limiting(self, contrasts: Floats) -> ErrorStratum | None:
         rows = np.atleast_2d(contrasts)[:, : len(self.root)]
         plain = rows @ self.root
         for stratum in sorted(self.limits, key=lambda stratum: stratum.df):
@@ -130,10 +132,10 @@ class Containment(NamedTuple):
         return self.root.shape[1] - int(np.linalg.matrix_rank(between, rtol=1e-6))
 
 
-def _stratum(root: Floats, n_groups: int, variance: float) -> Stratum:
+def _stratum(root: Floats, n_groups: int, variance: float) -> ErrorStratum:
     left = max(n_groups - root.shape[1], 1)
     # A variance of zero cannot be too large, so only one of its two tails remains.
-    return Stratum(left if variance else 2 * left, 1.0 * root, n_groups)
+    return ErrorStratum(left if variance else 2 * left, 1.0 * root, n_groups)
 
 
 def _row_scales(matrices: Matrices, effects: Effects, mean: Floats) -> Floats:

@@ -14,7 +14,7 @@ from hetglmm.design.matrices import Column
 from hetglmm.design.recipe import ArrayRecipe, FormulaRecipe
 from hetglmm.design.response import read_family
 from hetglmm.design.specification import Integration, Specification
-from hetglmm.inference.containment import Containment, Stratum
+from hetglmm.inference.containment import Containment, ErrorStratum
 from hetglmm.inference.fitted import MixedFit, Resampling
 from hetglmm.inference.intervals import Spread
 from hetglmm.inference.prediction import Effects
@@ -46,7 +46,7 @@ TYPES = {
     "shares": Shares,
     "specification": Specification,
     "spread": Spread,
-    "stratum": Stratum,
+    "stratum": ErrorStratum,
     "unpenalized estimates": UnpenalizedEstimates,
 }
 

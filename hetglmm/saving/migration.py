@@ -20,7 +20,7 @@ from hetglmm.design.identifiability import Redundant
 from hetglmm.design.matrices import Column, factor_slices
 from hetglmm.design.recipe import ArrayRecipe, FormulaRecipe
 from hetglmm.design.specification import Integration, Specification
-from hetglmm.inference.containment import Containment, Stratum
+from hetglmm.inference.containment import Containment, ErrorStratum
 from hetglmm.inference.fitted import Resampling
 from hetglmm.inference.intervals import Spread
 from hetglmm.inference.prediction import Effects
@@ -137,7 +137,7 @@ def _containment(old: Record, each: Floats) -> Containment:
     """Format 1 has only the degrees of freedom of `each` column."""
     if (saved := old.get("containment")) is None:
         return Containment.of_each(each)
-    return Containment(**saved | {"strata": [Stratum(**own) for own in saved["strata"]]})
+    return Containment(**saved | {"strata": [ErrorStratum(**own) for own in saved["strata"]]})
 
 
 def _resampling(old: Record, p: int) -> Resampling:
