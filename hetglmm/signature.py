@@ -53,18 +53,16 @@ def signature(fit: MixedFit, group: Any) -> Signature:
             "signature() takes one grouping factor, but the model has "
             f"{listing(grouping.name for grouping in spec.groupings)}. Use predict()."
         )
-    varying, loadings = (
-        pd.Index(spec.random_names, dtype=str)[fit.sds > 0],
-        fit.effects.loadings[fit.sds > 0],
-    )
+    varying = pd.Index(spec.random_names, dtype=str)[fit.sds > 0]
+    loadings, cross_terms = fit.effects.loadings[fit.sds > 0], ""
     names = fit.fe_params.index.union(varying, sort=False)
     effects = fit.fe_params.reindex(names, fill_value=0.0)
     table = effects[(effects != 0) | names.isin(varying)].to_frame("effect")
     if group is None:
         table["se"] = fit.estimates.bse.where(pvalues(fit).notna()).iloc[: len(spec.fixed)]
         covariance = pd.DataFrame(loadings @ loadings.T, varying, varying)
-        table = table.join(_spread(covariance, spec.random_intercepts, table.index))
-        table = _without_unit_correlations(table)
+        spread, cross_terms = _spread(covariance, spec.random_intercepts, table.index)
+        table = table.join(spread)
     else:
         table["effect"] += _deviations(fit, group).reindex(table.index, fill_value=0.0)
     pairs = {c.name: c.pair for c in (*spec.fixed, *spec.random) if c.pair}
@@ -73,10 +71,7 @@ def signature(fit: MixedFit, group: Any) -> Signature:
             genes = pd.Series({name: pair[place] for name, pair in pairs.items()})
             table.insert(place, label, genes)
     signed = Signature(table)
-    steps = [
-        *_score_steps(table, fit.spec.has_offset),
-        *_mean_steps(table, fit.spec.family),
-    ]
+    steps = [*_score_steps(table, spec.has_offset), *_mean_steps(table, spec.family, cross_terms)]
     signed.rule = "\n".join(
         f"{number}.  "
         + "\n    ".join(line for part in step.splitlines() for line in textwrap.wrap(part, 96))
@@ -85,8 +80,13 @@ def signature(fit: MixedFit, group: Any) -> Signature:
     return signed
 
 
-def _spread(covariance: pd.DataFrame, constant: list[str], rows: pd.Index) -> pd.DataFrame:
-    """Each effect's SD, about the centre at which the intercept is uncorrelated with the slopes."""
+def _spread(
+    covariance: pd.DataFrame, constant: list[str], rows: pd.Index
+) -> tuple[pd.DataFrame, str]:
+    """Each effect's SD, about the centre at which the intercept is uncorrelated with the slopes.
+
+    With it come the rule's words for any correlations between the slopes.
+    """
     table = pd.DataFrame({"sd": 0.0, "centre": 0.0}, index=rows)
     intercept = [name for name in constant if name in covariance][:1]
     slopes = covariance.index.drop(intercept)
@@ -100,17 +100,14 @@ def _spread(covariance: pd.DataFrame, constant: list[str], rows: pd.Index) -> pd
         table.loc[name, "sd"] = np.sqrt(max(covariance.loc[name, name] - shared @ weights, 0.0))
     is_correlated = (correlation.abs() > _NEGLIGIBLE).sum() > 1
     correlated = correlation.loc[:, is_correlated].reindex(rows, fill_value=0.0)
-    return table.join(correlated.rename(columns="corr({})".format))
-
-
-def _without_unit_correlations(table: pd.DataFrame) -> pd.DataFrame:
-    """Slopes that move as one, as a vote's do, are marked in one column in place of one each."""
-    correlations = table.filter(regex=r"^corr\(")
-    members = correlations.any(axis=1)
-    if correlations.shape[1] < 3 or not np.allclose(correlations[members].abs(), 1.0):
-        return table
-    together = correlations.iloc[:, 0].round().astype(int)
-    return table.drop(columns=correlations.columns).assign(together=together)
+    if not is_correlated.any():
+        return table, ""
+    if is_correlated.sum() >= 3 and np.allclose(correlated[correlated.any(axis=1)].abs(), 1.0):
+        # Slopes that move as one, as a vote's do, are marked in one column in place of one each.
+        words = " where together is 0, plus the square of the sum of together * d"
+        return table.assign(together=correlated.iloc[:, 0].round().astype(int)), words
+    words = ", plus 2 * corr * d * d' for every two rows that have a correlation"
+    return table.join(correlated.rename(columns="corr({})".format)), words
 
 
 def _deviations(fit: MixedFit, group: Any) -> pd.Series:
@@ -136,16 +133,12 @@ def _score_steps(table: pd.DataFrame, has_offset: bool) -> list[str]:
     ]
 
 
-def _mean_steps(table: pd.DataFrame, family: Family) -> list[str]:
+def _mean_steps(table: pd.DataFrame, family: Family, cross_terms: str) -> list[str]:
     if family.link == "identity" or "sd" not in table or not table["sd"].any():
         kind = "probability" if family.is_binomial else "mean"
         return [f"The predicted {kind} is {_INVERSE_LINKS[family.link]}."]
     variance = "With d = sd * (x - centre), its variance between groups is v = sum of d^2"
-    if "together" in table:
-        variance += " where together is 0, plus the square of the sum of together * d"
-    if table.columns.str.startswith("corr(").any():
-        variance += ", plus 2 * corr * d * d' for every two rows that have a correlation"
-    return [f"{variance}.", _averaging_step(family.link)]
+    return [f"{variance}{cross_terms}.", _averaging_step(family.link)]
 
 
 def _averaging_step(link: str) -> str:

@@ -23,6 +23,16 @@ BINOMIAL, POISSON, GAUSSIAN = Binomial("logit"), Poisson("log"), Gaussian("ident
 _LINK_ALIASES = {"inversepower": "inverse"}  # statsmodels' name
 
 
+class Success(NamedTuple):
+    """What a binomial model gives the probability of: a column, or one level of it."""
+
+    name: str
+    level: str | None = None
+
+    def __str__(self) -> str:
+        return self.name if self.level is None else f"{self.name} = {self.level}"
+
+
 class Response(NamedTuple):
     """`y` is on the scale of the mean: for the binomial, successes over `trials`."""
 
@@ -30,7 +40,7 @@ class Response(NamedTuple):
     family: Family
     y: Floats
     trials: Floats
-    success: str | None = None
+    success: Success | None = None
 
     def take(self, rows: np.ndarray) -> "Response":
         return self._replace(y=self.y[rows], trials=self.trials[rows])
@@ -95,7 +105,7 @@ def read_response(
     if family is not None and family.is_binomial and not is_text(values):
         y = as_numbers(values, name, index)
         if y.min() >= 0 and y.max() <= 1 and np.any((y > 0) & (y < 1)):
-            response = Response(name, family, y, weights, name)
+            response = Response(name, family, y, weights, Success(name))
     response = (response or _read_column(values, name, index, family))._replace(trials=weights)
     if response.family.is_binomial:
         response = _with_whole_successes(response, index)
@@ -137,12 +147,12 @@ def _read_column(values: Values, name: str, index: pd.Index, family: Family | No
             f"The response {name!r} is {levels[0]!r} in every row used, so there is nothing to "
             "model. It needs at least two different outcomes."
         )
-    ones = np.ones(len(index))
     if family.is_binomial if family else len(levels) == 2:
         _check_binary(levels, name)
         if _sorted_by_case(values, levels):
             codes, levels = 1 - codes, levels[::-1]
-        return Response(name, family or BINOMIAL, floats(codes), ones, f"{name} = {levels[1]}")
+        success = Success(name, str(levels[1]))
+        return Response(name, family or BINOMIAL, floats(codes), np.ones(len(codes)), success)
     declared = isinstance(values, pd.Categorical)
     if family is None and is_text(values) and (declared or len(levels) <= 10):
         _check_binary(levels, name)
@@ -175,7 +185,7 @@ def read_counts(
         _check_values(values, column, index, POISSON)
     (success, successes), (_, failures) = counts.items()
     trials = successes + failures
-    response = Response(name, family, successes / np.maximum(trials, 1), trials, success)
+    response = Response(name, family, successes / np.maximum(trials, 1), trials, Success(success))
     if not response.varies:
         raise ValueError(f"{name} has only one outcome class; it needs successes and failures.")
     return response

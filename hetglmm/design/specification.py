@@ -16,6 +16,7 @@ from hetglmm.design.identifiability import Redundant
 from hetglmm.design.intake import Intake
 from hetglmm.design.matrices import Column, Matrices, block_sizes, factor_slices
 from hetglmm.design.recipe import ArrayRecipe, FormulaRecipe
+from hetglmm.design.response import Success
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -25,7 +26,7 @@ class Specification:
     formula: str | None
     family: Family
     response: str
-    success: str | None
+    success: Success | None
     fixed: tuple[Column, ...]
     random: tuple[Column, ...]
     groupings: tuple[Grouping, ...]

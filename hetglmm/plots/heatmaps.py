@@ -48,7 +48,7 @@ def pairs(fit: MixedFit, screened: bool, ax: Axes | None) -> Figure:
     entries = [
         *key.items(),
         *zip(
-            [response.success, "Other"] if response.success else ends,
+            [str(response.success), "Other"] if response.success else ends,
             (_SUCCESS, _FAILURE),
             strict=True,
         ),

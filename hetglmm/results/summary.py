@@ -107,7 +107,7 @@ def _tuning(fit: PenalizedFit) -> str:
 def _data_facts(fit: MixedFit) -> dict[str, Any]:
     spec = fit.spec
     facts: dict[str, Any] = {"Family": f"{spec.family.name} ({spec.family.link} link)"}
-    facts |= {"Success": spec.success} if spec.family.is_binomial else {"Response": spec.response}
+    facts |= {"Success": str(spec.success)} if spec.success else {"Response": spec.response}
     facts["Observations"] = f"{fit.estimates.nobs:,}"
     if spec.groupings:
         factors = zip(spec.groupings, fit.effects.by_factor(), strict=True)

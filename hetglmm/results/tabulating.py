@@ -85,13 +85,12 @@ def _meaning(spec: Specification, wording: Wording, compares: bool) -> tuple[Mea
     if measure.baseline and not compares:
         sentence = f"The {measure.baseline} of {{}}"
         measure = Measure(measure.baseline.capitalize(), measure.is_ratio)
-    outcome = wording.code(spec.success or spec.response)
-    if (spec.success or "").startswith(prefix := f"{spec.response} = "):
-        name, level = wording.code(spec.response), str(spec.success).removeprefix(prefix)
-        names = spec.response, Wording(None).code(spec.response)
-        word = wording.level(names, True if level == "True" else level)
-        is_condition = (level, word) == ("True", "Yes") and re.search("[<>=]", name)
-        outcome = name if is_condition else f"{name} = {word}"
+    code, level = spec.success or (spec.response, None)
+    outcome = wording.code(code)
+    if level is not None:
+        word = wording.level((code, Wording(None).code(code)), True if level == "True" else level)
+        is_condition = (level, word) == ("True", "Yes") and re.search("[<>=]", outcome)
+        outcome = outcome if is_condition else f"{outcome} = {word}"
     sentence = sentence.format(outcome)
     if spec.groupings and family.link != "identity":
         factors = " and ".join(_factor(spec, grouping, wording) for grouping in spec.groupings)

@@ -227,7 +227,7 @@ def _collect(
         pd.DataFrame(fits, index, ["n_selected", "converged"]),
         str(intake.formula),
         family,
-        matrices.response.success,
+        str(matrices.response.success or ""),
         samples,
         tuple(notes),
     )
