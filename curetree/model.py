@@ -242,4 +242,4 @@ def _restore(record: FittedCure) -> MixtureCureResults:
     return MixtureCureResults(model, model._keep(record))
 
 
-RESTORERS[FittedCure.kind] = _restore
+RESTORERS[FittedCure] = _restore

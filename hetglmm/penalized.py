@@ -264,6 +264,6 @@ def check_response(response: Response, caller: str) -> None:
         )
 
 
-RESTORERS[PenalizedFit.kind] = lambda fit: PenalizedGLMMResults(
+RESTORERS[PenalizedFit] = lambda fit: PenalizedGLMMResults(
     PenalizedGLMM(Setup(fit.spec, fit.rows)), fit
 )

@@ -166,13 +166,12 @@ def _set_up(intake: Intake) -> Setup:
         identifiability.check_enough_groups(own, grouping.name)
     usable, left_out = identifiability.without_redundant_columns(whole)
     identifiability.check_factors(usable, intake.groupings)
-    if not left_out:
-        return Setup.of(intake, usable, pairs, Integration())
-    warnings.warn(note := left_out_note(left_out), CollinearityWarning, stacklevel=4)
-    redundant = identifiability.relations(whole, usable, intake.matrices.screens)
-    return Setup.of(
-        intake._replace(notes=(*intake.notes, note)), usable, pairs, Integration(), redundant
-    )
+    redundant: tuple[identifiability.Redundant, ...] = ()
+    if left_out:
+        warnings.warn(note := left_out_note(left_out), CollinearityWarning, stacklevel=4)
+        redundant = identifiability.relations(whole, usable, intake.matrices.screens)
+        intake = intake._replace(notes=(*intake.notes, note))
+    return Setup.of(intake, usable, pairs, Integration(), redundant)
 
 
-RESTORERS[UnpenalizedFit.kind] = lambda fit: GLMMResults(GLMM(Setup(fit.spec, fit.rows)), fit)
+RESTORERS[UnpenalizedFit] = lambda fit: GLMMResults(GLMM(Setup(fit.spec, fit.rows)), fit)

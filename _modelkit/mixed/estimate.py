@@ -73,10 +73,17 @@ class GLMMEstimate(NamedTuple):
     conditioned: tuple[Floats, Floats] | None = None
 
 
+class Start(NamedTuple):
+    """All that a later fit takes from an estimate."""
+
+    params: Floats
+    rule: Rule
+
+
 def fit_glmm(
     data: GroupedData,
     blocks: Sequence[int],
-    start: GLMMEstimate | None = None,
+    start: GLMMEstimate | Start | None = None,
     *,
     errors: bool = True,
     n_quad: int | str | Rule = 1,

@@ -11,6 +11,7 @@ from _modelkit.mixed.covariance import block_layout, block_slices
 from _modelkit.mixed.data import count_params
 from _modelkit.mixed.estimate import (
     GLMMEstimate,
+    Start,
     as_reported,
     evaluate,
     evaluate_integral,
@@ -30,7 +31,7 @@ from _modelkit.numerics.compiled import Floats, Ints, floats
 
 def fit_mixed(
     data: MixedData,
-    start: GLMMEstimate | None = None,
+    start: GLMMEstimate | Start | None = None,
     *,
     errors: bool = True,
     reml: bool = False,

@@ -16,10 +16,10 @@ from _modelkit.results import coefficients, hypotheses
 from _modelkit.results.estimability import read_hypotheses
 from _modelkit.results.hypotheses import Contrasts
 from _modelkit.results.journal import JournalTable
-from _modelkit.results.records import Covariance, Fitted
+from _modelkit.results.records import Fitted
 
-# By `Fitted.kind`, what gives a record its model and its results. Each model enters its own.
-RESTORERS: dict[str, Callable[[Any], Any]] = {}
+# By the class of a record, what gives it its model and its results. Each model enters its own.
+RESTORERS: dict[type[Fitted], Callable[[Any], Any]] = {}
 
 
 class Results(LikelihoodModelResults):
@@ -119,12 +119,10 @@ class Results(LikelihoodModelResults):
         """The covariance of `params`, of some of them, or of the contrasts in `r_matrix`."""
         if scale is not None:
             raise ValueError("The covariance already includes the scale, so leave it out.")
+        names, own = self.params.index, hypotheses.covariance_in_use(self.record, cov_p)
         if r_matrix is not None:
             left = np.atleast_2d(r_matrix)
-            right = left if other is None else np.atleast_2d(other)
-            return hypotheses.contrast_covariance(self.record, left, right, cov_p)
-        names, own = self.params.index, self.record.estimates.covariance
-        own = own if cov_p is None else Covariance.from_square(np.asarray(cov_p))
+            return own.between(left, left if other is None else np.atleast_2d(other))
         places = pd.Series(np.arange(len(names)), names)
         if column is not None:
             by_name = np.asarray(column).dtype.kind in "OU"
@@ -256,7 +254,7 @@ class Results(LikelihoodModelResults):
 
 def restore(record: Fitted) -> Any:
     """The results of a record that came from a file, or has lost its rows."""
-    return RESTORERS[record.kind](record)
+    return RESTORERS[type(record)](record)
 
 
 def check_removal(rows: bool, remove_data: bool | None) -> None:

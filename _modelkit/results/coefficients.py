@@ -34,9 +34,8 @@ def conf_int(fit: Fitted, alpha: float = 0.05) -> pd.DataFrame:
     else:
         limits = bootstrap_limits(fit, replicates.columns, alpha).reindex(params.index)
     if fit.rivals:
-        limits[:] = widened(
-            limits.to_numpy(), fit.rivals.contrast_limits(np.eye(len(params)), alpha)
-        )
+        others = fit.rivals.contrast_limits(np.eye(len(params)), alpha)
+        limits[:] = widened(limits.to_numpy(), others)
     return limits
 
 

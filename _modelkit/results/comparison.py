@@ -30,12 +30,8 @@ def comparison_table(
     the degrees of freedom that they leave.
     """
     criteria = ("n_params", "llf", "aic", "bic")
-    table = pd.DataFrame(
-        {name: [getattr(fit, name) for fit in fits] for name in criteria},
-        pd.Index(
-            [fit.model.formula or f"model {i}" for i, fit in enumerate(fits, 1)], name="model"
-        ),
-    )
+    names = pd.Index([f.model.formula or f"model {i}" for i, f in enumerate(fits, 1)], name="model")
+    table = pd.DataFrame({name: [getattr(fit, name) for fit in fits] for name in criteria}, names)
     tests = [(np.nan, np.nan, np.nan, "")]
     for pair in itertools.pairwise(fits):
         smaller, larger = sorted(pair, key=lambda fit: fit.n_params)
@@ -100,8 +96,7 @@ def _common_objection(
         return reason
     if smaller.n_params == larger.n_params:
         return "the same model"
-    if larger.llf < smaller.llf - max(
-        _ROUNDING, smaller.record.llf_error + larger.record.llf_error
-    ):
+    slack = max(_ROUNDING, smaller.record.llf_error + larger.record.llf_error)
+    if larger.llf < smaller.llf - slack:
         return "the larger model is at a lower, local maximum"
     return None

@@ -40,10 +40,9 @@ class Contrasts(ContrastResults):
         return self._limits(alpha)
 
 
-def contrast_covariance(fit: Fitted, left: Floats, right: Floats, cov_p: Any = None) -> Floats:
-    """From the fit's own covariance, or from the caller's `cov_p`."""
-    own = fit.estimates.covariance if cov_p is None else Covariance.from_square(np.asarray(cov_p))
-    return own.between(left, right)
+def covariance_in_use(fit: Fitted, cov_p: Any) -> Covariance:
+    """The caller's `cov_p`, or else the fit's own."""
+    return fit.estimates.covariance if cov_p is None else Covariance.from_square(np.asarray(cov_p))
 
 
 def single_tests(
@@ -52,7 +51,7 @@ def single_tests(
     """A test and an interval for each hypothesis."""
     (contrasts, values, estimable), estimates = asked, fit.estimates
     effect = np.where(estimable, contrasts @ estimates.values, np.nan)
-    error = np.sqrt(np.diag(contrast_covariance(fit, contrasts, contrasts, cov_p)))
+    error = np.sqrt(np.diag(covariance_in_use(fit, cov_p).between(contrasts, contrasts)))
     error[~estimable] = np.nan
     usable = np.where(_testable(fit, asked) & (error > 0), error, np.nan)
     is_t, df_resid = fit.use_t if use_t is None else use_t, estimates.nobs - estimates.n_params
@@ -119,7 +118,7 @@ def joint_test(
     """The arguments are those of `wald_test`."""
     asked = read_hypotheses(fit, r_matrix, whole=invcov is not None or df_constraints is not None)
     if invcov is None:
-        covariance = contrast_covariance(fit, asked.contrasts, asked.contrasts, cov_p)
+        covariance = covariance_in_use(fit, cov_p).between(asked.contrasts, asked.contrasts)
     else:
         covariance = np.linalg.pinv(np.atleast_2d(invcov))
     statistic, rank = _chi_squared(fit, asked, covariance)

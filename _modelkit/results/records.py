@@ -128,7 +128,6 @@ class Fitted:
     estimates: Estimates
     rows: Any
 
-    kind: ClassVar[str]  # its name in a saved file
     shows_df: ClassVar[bool] = False  # whether a table of t tests gives their degrees of freedom
 
     def __getstate__(self) -> dict[str, Any]:

@@ -100,8 +100,6 @@ class FittedCure(Fitted):
     estimates: CureEstimates
     rows: Problem | None
 
-    kind = "cure"
-
     @classmethod
     def of(cls, problem: Problem, estimate: Estimate) -> Self:
         """From what the solver found."""

@@ -70,10 +70,7 @@ class MixedFit(Fitted):
 
     def settled(self) -> MixedEstimates:
         """The estimates with all that is worked out on request, so that the rows may go."""
-        return dataclasses.replace(self.estimates, **self._learned())
-
-    def _learned(self) -> dict[str, Any]:
-        return {"shares": self.shares}
+        raise NotImplementedError
 
     @property
     def matrices(self) -> Matrices:
@@ -135,17 +132,14 @@ class MixedFit(Fitted):
 
     def predict(self, exog: Any = None, which: str = "mean", **given: Any) -> pd.Series:
         frame, rows = self.read(exog, which, **given)
-        return self.labelled(
-            predict_rows(self.spec.family, self.effects, rows, which), frame, which
-        )
+        values = predict_rows(self.spec.family, self.effects, rows, which)
+        return self.labelled(values, frame, which)
 
     def labelled(self, values: Floats, frame: Frame | None, name: str) -> pd.Series:
         """On the rows that `read` gave."""
-        return (
-            pd.Series(values, self.index, name=name)
-            if frame is None
-            else frame.spread(values, name)
-        )
+        if frame is None:
+            return pd.Series(values, self.index, name=name)
+        return frame.spread(values, name)
 
     # What tests and tables ask.
 
@@ -157,9 +151,8 @@ class MixedFit(Fitted):
     def terms(self) -> dict[str, list[str]]:
         shown, terms = set(self.shown), dict[str, list[str]]()
         lost = [c for own in self.spec.redundant for c in own.columns[len(own.aliases.kept) :]]
-        for column in [c for c in self.spec.fixed if c.name in shown] + [
-            c for c in lost if c.bar < 0
-        ]:
+        kept = [column for column in self.spec.fixed if column.name in shown]
+        for column in kept + [column for column in lost if column.bar < 0]:
             terms.setdefault(column.term, []).append(column.name)
         return terms
 
@@ -200,10 +193,9 @@ class MixedFit(Fitted):
         for last in extras.intersection(names):
             reach = special.stdtrit(own.resampling.df[last], alpha / 2) * own.bse[last]
             limits[last] = max(own.params[last] + reach, 0.0), own.params[last] - reach
-        for name in names.intersection(list(own.resampling.spreads)):
-            limits[name] = own.resampling.spreads[name].limits(
-                own.replicates[name].to_numpy(), alpha
-            )
+        spreads = own.resampling.spreads
+        for name in names.intersection(list(spreads)):
+            limits[name] = spreads[name].limits(own.replicates[name].to_numpy(), alpha)
         return limits
 
     # Where a penalty makes a difference.

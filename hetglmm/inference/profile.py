@@ -23,12 +23,12 @@ from _modelkit.arguments import check_alpha
 from _modelkit.data.values import listing
 from _modelkit.design.model import needed
 from _modelkit.mixed.covariance import block_layout, block_slices
-from _modelkit.mixed.estimate import GLMMEstimate
 from _modelkit.mixed.fit import Likelihood
 from _modelkit.mixed.integrals import PROPAGATION, QUADRATURE, Rule
 from _modelkit.mixed.sparse.data import MixedData
 from _modelkit.numerics.compiled import Floats
 from _modelkit.numerics.parallel import parallel_map
+from hetglmm.inference.prediction import Effects
 from hetglmm.inference.unpenalized import UnpenalizedFit
 
 _DOUBLINGS = 20  # of the Wald margin, after which a limit counts as infinite
@@ -49,7 +49,10 @@ class Peak(NamedTuple):
     """The maximum from which every profile descends."""
 
     data: MixedData
-    estimate: GLMMEstimate
+    params: Floats
+    effects: Effects
+    loglik: float
+    rule: Rule
     chooses: bool  # whether the rule was the fit's choice, and must then suit the limits too
     noise: Floats  # for each column of Z, roughly the error of one group's own effect
 
@@ -80,7 +83,8 @@ def profile_limits(
         raise ValueError(f"There is no {listing(unknown)} to profile, only {listing(targets, 30)}.")
 
     def profile(one: UnpenalizedFit, names: list[str]) -> pd.DataFrame:
-        peak = Peak(needed(one.rows).engine_data, one.solution, one.chose_its_rule, _noise(one))
+        data, own, chooses = needed(one.rows).engine_data, one.estimates, one.chose_its_rule
+        peak = Peak(data, own.values, own.effects, own.llf, one.rule, chooses, _noise(one))
         found = parallel_map(
             partial(_limits, peak),
             [_at_level(one, targets[name], alpha, is_plain) for name in names],
@@ -174,10 +178,10 @@ class _Profile:
     """
 
     def __init__(self, peak: Peak, target: Target) -> None:
-        data, estimate, p = peak.data, peak.estimate, len(peak.estimate.beta)
-        layout, order = block_layout(p, data.blocks), np.arange(len(estimate.gamma))
-        gamma, self._place, self._corner = estimate.gamma.copy(), target.place, None
-        self._bounds, self._top = (-np.inf, np.inf), estimate.loglik
+        data, p = peak.data, len(peak.effects.beta)
+        layout, order = block_layout(p, data.blocks), np.arange(len(peak.effects.loadings))
+        gamma, self._place, self._corner = peak.effects.loadings.copy(), target.place, None
+        self._bounds, self._top = (-np.inf, np.inf), peak.loglik
         if target.columns:
             block = next(b for b in block_slices(data.blocks) if target.columns[0] < b.stop)
             order[block] = [*target.columns, *(j for j in order[block] if j not in target.columns)]
@@ -185,14 +189,14 @@ class _Profile:
             gamma[block, block] = upper.T * np.where(upper.diagonal() < 0, -1, 1)
             self._place = p + int(np.argmax(layout.rows == block.start))
             self._bounds = (0.0, np.inf)
-        self._rule, self._chooses = estimate.rule, peak.chooses
-        self._likelihood = Likelihood(data, n_quad=estimate.rule, order=order)
+        self._rule, self._chooses = peak.rule, peak.chooses
+        self._likelihood = Likelihood(data, n_quad=peak.rule, order=order)
         self._exact = Likelihood(data, n_quad=Rule(QUADRATURE), order=order)
         # An integral's gradient need not be quite that of its value.
-        self._slack = max(_SLACK, estimate.rule.slack)
-        self._tolerance = 0.3 * self._slack if estimate.rule.slack else 1e-5
+        self._slack = max(_SLACK, peak.rule.slack)
+        self._tolerance = 0.3 * self._slack if peak.rule.slack else 1e-5
 
-        x, entries = estimate.params.copy(), slice(p, p + len(layout.rows))
+        x, entries = peak.params.copy(), slice(p, p + len(layout.rows))
         x[entries] = gamma[layout.rows, layout.cols]
         # Zero is a stationary point of each diagonal entry, so no search starts too close to it.
         self._least, reach = np.zeros(len(x)), np.full(len(x), np.inf)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Iterator
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import pandas as pd
@@ -11,7 +11,7 @@ import pandas as pd
 from _modelkit.design.model import needed
 from _modelkit.mixed.conditional import Conditional
 from _modelkit.mixed.covariance import block_layout, gamma_entries, unpack_gamma
-from _modelkit.mixed.estimate import FitRecord, GLMMEstimate
+from _modelkit.mixed.estimate import Start
 from _modelkit.mixed.fit import fit_mixed
 from _modelkit.mixed.integrals import Rule
 from _modelkit.mixed.satterthwaite import FixedCovariance, Satterthwaite, fixed_uncertainty
@@ -42,8 +42,6 @@ class UnpenalizedFit(MixedFit):
 
     estimates: UnpenalizedEstimates
     conditioned: tuple[Floats, Floats] | None = None  # a new fit's; a file has what follows from it
-
-    kind = "glmm"
 
     @classmethod
     def of(
@@ -79,36 +77,14 @@ class UnpenalizedFit(MixedFit):
         )
         return cls(spec, estimates, rows, found.conditioned)
 
-    def _learned(self) -> dict[str, Any]:
-        learned = super()._learned()
+    def settled(self) -> MixedEstimates:
+        own = dataclasses.replace(self.estimates, shares=self.shares)
         if not self.spec.family.is_linear:
-            return learned | {"containment": self.containment}
-        if self.estimates.replicates is not None:
-            return learned
+            return dataclasses.replace(own, containment=self.containment)
+        if own.replicates is not None:
+            return own
         satterthwaite, covariance = self.fixed_uncertainty
-        return learned | {"satterthwaite": satterthwaite, "fixed_covariance": covariance}
-
-    @property
-    def solution(self) -> GLMMEstimate:
-        """The estimates as the solver takes them, to start from."""
-        own, effects = self.estimates, self.effects
-        has_errors = len(own.covariance.of) > 0
-        return GLMMEstimate(
-            params=own.values,
-            beta=effects.beta,
-            gamma=effects.loadings,
-            covariance=effects.loadings @ effects.loadings.T,
-            extras=np.array(effects.extras),
-            effects=effects.modes,
-            loglik=own.llf,
-            cov_params=own.covariance.among(range(len(own.values))) if has_errors else None,
-            singular=own.is_singular,
-            converged=own.converged,
-            separating=tuple(map(self.spec.fixed_names.index, own.separating)),
-            extreme_variance=own.extreme_variance,
-            record=FitRecord(0, 0, np.nan, np.nan),
-            rule=self.rule,
-        )
+        return dataclasses.replace(own, satterthwaite=satterthwaite, fixed_covariance=covariance)
 
     @property
     def reml(self) -> bool:
@@ -198,14 +174,10 @@ class UnpenalizedFit(MixedFit):
         lost_factor = len(usable.factor_columns) < len(matrices.factor_columns)
         if lost_factor or (redundant and self.spec.pairs is None):
             raise ResampleFailed("lost a level or made a column redundant")
-        is_alike = (usable.fixed.names, usable.blocks) == (
-            self.spec.fixed_names,
-            self.matrices.blocks,
-        )
-        method = {"reml": self.reml, "n_quad": self.estimates.settings["n_quad"]}
-        found = fit_mixed(
-            usable.mixed(), self.solution if is_alike else None, errors=False, **method
-        )
+        start, n_quad = None, self.estimates.settings["n_quad"]
+        if usable.fixed.names == self.spec.fixed_names and usable.blocks == self.matrices.blocks:
+            start = Start(self.estimates.values, self.rule)
+        found = fit_mixed(usable.mixed(), start, errors=False, reml=self.reml, n_quad=n_quad)
         if not found.converged:
             raise ResampleFailed("had separation" if found.separating else "did not converge")
         names = self.spec.options.covariance_names(self.spec, usable.random.about)

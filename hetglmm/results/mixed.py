@@ -19,8 +19,8 @@ from hetglmm.inference import components, posterior
 from hetglmm.inference.bootstrap import bootstrap
 from hetglmm.inference.fitted import MixedFit
 from hetglmm.inference.prediction_errors import prediction
+from hetglmm.inference.resamples import simulate
 from hetglmm.inference.residuals import deviance_residuals, pearson_residuals
-from hetglmm.inference.simulation import simulate
 from hetglmm.replication.heterogeneity import Heterogeneity, heterogeneity, own_estimates
 from hetglmm.results.summary import summarise
 from hetglmm.results.tabulating import tabulate
@@ -83,10 +83,8 @@ class MixedResults(Results):
         self.selections = self.selection_frequency = self.gene_frequency = None
         if (own := record.estimates.resampling) is not None:
             self.bootstrap_df, self.selections = own.df, own.selections
-            self.selection_frequency, self.gene_frequency = (
-                own.selection_frequency,
-                own.gene_frequency,
-            )
+            self.selection_frequency = own.selection_frequency
+            self.gene_frequency = own.gene_frequency
 
     @functools.cached_property
     def fe_params(self) -> pd.Series:
@@ -137,14 +135,12 @@ class MixedResults(Results):
 
         ``random_effects_cov[factor].loc[level]`` is one group's matrix.
         """
-        fit = self.record
-        return posterior.covariance_tables(fit.spec, fit.posterior())
+        return posterior.covariance_tables(self.record.spec, self.record.posterior())
 
     @property
     def random_effects_se(self) -> dict[str, pd.DataFrame]:
         """The standard deviations of `random_effects_cov`, shaped like `random_effects`."""
-        fit = self.record
-        return posterior.error_tables(fit.spec, fit.posterior())
+        return posterior.error_tables(self.record.spec, self.record.posterior())
 
     @property
     def fittedvalues(self) -> pd.Series:

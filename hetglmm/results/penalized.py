@@ -43,12 +43,8 @@ class PenalizedGLMMResults(MixedResults):
         super().__init__(model, record)
         own = record.estimates
         self.criterion, self.method = own.settings["criterion"], own.settings["method"]
-        self.penalty, self.lam, self.ebic, self.n_factors = (
-            own.penalty,
-            own.lam,
-            own.ebic,
-            own.n_factors,
-        )
+        self.penalty, self.lam = own.penalty, own.lam
+        self.ebic, self.n_factors = own.ebic, own.n_factors
 
     @property
     def selected(self) -> list[str]:

@@ -34,11 +34,8 @@ class GLMMResults(MixedResults):
 
     def __init__(self, model: MixedModel, record: UnpenalizedFit) -> None:
         super().__init__(model, record)
-        self.reml, self.n_quad, self.integration = (
-            record.reml,
-            record.rule.n_quad,
-            record.rule.method,
-        )
+        self.reml, rule = record.spec.options
+        self.n_quad, self.integration = rule.n_quad, rule.method
 
     def profile_conf_int(
         self,

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import pandas as pd
@@ -59,8 +59,6 @@ class PenalizedFit(MixedFit):
     estimates: PenalizedEstimates
     search: tuple[SelectionPath, PathPoint] | None = None
 
-    kind = "penalized"
-
     @classmethod
     def of(cls, spec: Specification, rows: FittedRows, path: SelectionPath, criterion: str) -> Self:
         """At the point of `path` that `criterion` prefers."""
@@ -70,11 +68,13 @@ class PenalizedFit(MixedFit):
         spread, n_factors = point.sds, None
         if spec.options.is_correlated:
             (entries, spread), n_factors = nonzero_entries(point.loadings), point.loadings.shape[1]
-            spec = dataclasses.replace(
-                spec, options=dataclasses.replace(spec.options, entries=entries)
-            )
+            options = dataclasses.replace(spec.options, entries=entries)
+            spec = dataclasses.replace(spec, options=options)
         params = _parameters(matrices, point, spread)
-        covariance, cov_type = _covariance(spec.options, matrices, params, path, point)
+        if isinstance(path, VotePath | RidgePath):
+            covariance = Covariance.from_square(path.covariance(len(params)))
+        else:
+            covariance = _wald_covariance(spec.options, matrices, params, problem, point)
         error = 0.0
         if seed is None and point.converged and spec.groupings:
             error = laplace_error(matrices.grouped(), point.beta, point.loadings, point.modes)
@@ -91,7 +91,7 @@ class PenalizedFit(MixedFit):
             **first_estimates(spec, matrices, effects, list(point.separated)),
             values=params,
             covariance=covariance,
-            cov_type=cov_type,
+            cov_type=_cov_type(path, point),
             untested=np.ones(len(params), dtype=bool),
             llf=float(point.loglik),
             n_params=point.n_params,
@@ -126,8 +126,9 @@ class PenalizedFit(MixedFit):
         )
         return cls(spec, estimates, rows, (path, point))
 
-    def _learned(self) -> dict[str, Any]:
-        return super()._learned() | {"icq": self.icq, "path": self.path_table}
+    def settled(self) -> MixedEstimates:
+        own = self.estimates
+        return dataclasses.replace(own, shares=self.shares, icq=self.icq, path=self.path_table)
 
     @property
     def selector(self) -> Selector:
@@ -143,9 +144,10 @@ class PenalizedFit(MixedFit):
 
     @functools.cached_property
     def icq(self) -> float | None:
-        return (
-            self.estimates.icq if self.search is None else float(self.path.icq(self.search[1:])[0])
-        )
+        if self.search is None:
+            return self.estimates.icq
+        path, point = self.search
+        return float(path.icq([point])[0])
 
     @functools.cached_property
     def path_table(self) -> pd.DataFrame:
@@ -233,22 +235,13 @@ def _parameters(matrices: Matrices, point: PathPoint, spread: Floats) -> Floats:
     return np.concatenate([point.beta, spread, point.extras(matrices.response.family)])
 
 
-def _covariance(
-    selector: Selector, matrices: Matrices, params: Floats, path: SelectionPath, point: PathPoint
-) -> tuple[Covariance, str]:
-    """With its `cov_type`."""
+def _cov_type(path: SelectionPath, point: PathPoint) -> str:
     if isinstance(path, VotePath):
-        return Covariance.from_square(
-            path.covariance(len(params))
-        ), "information, on held-out votes"
+        return "information, on held-out votes"
     if isinstance(path, RidgePath):
-        return Covariance.from_square(
-            path.covariance(len(params))
-        ), "posterior, given the variances"
+        return "posterior, given the variances"
     source = "posterior" if _prior_precisions(path.problem, point).any() else "information"
-    return _wald_covariance(
-        selector, matrices, params, path.problem, point
-    ), f"{source}, ignoring selection"
+    return f"{source}, ignoring selection"
 
 
 def _prior_precisions(problem: Problem, point: PathPoint) -> Floats:
