@@ -5,9 +5,11 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
+from typing import Any
 
 from benchmarks.harness import ROOT, Row, benchmark, speed_row
 
+RELEASE = "f00fe98"  # the commit whose wait is to be halved
 STUDIES = "import hetglmm; table = hetglmm.datasets.simulate_studies(family={!r}, rng=0)"
 TUMOURS = (
     "import hetglmm; table = hetglmm.datasets.simulate_expression(rng=0)\n"
@@ -34,11 +36,13 @@ FIRST_FITS = {
 }
 
 
-def seconds_in_new_process(statement: str, setup: str = "", **variables: str) -> float:
+def seconds_in_new_process(
+    statement: str, setup: str = "", folder: Any = ROOT, **variables: str
+) -> float:
     program = f"from time import perf_counter\n{setup}\nstart = perf_counter()\n{statement}\n"
     command = [sys.executable, "-c", program + "print(perf_counter() - start)"]
     environment = os.environ | variables
-    done = subprocess.run(command, check=True, stdout=subprocess.PIPE, cwd=ROOT, env=environment)
+    done = subprocess.run(command, check=True, stdout=subprocess.PIPE, cwd=folder, env=environment)
     return float(done.stdout)
 
 
@@ -69,3 +73,23 @@ def startup() -> Iterator[Row]:
             )
         yield speed_row(f"Fit and summary after install: {name}", first, 30, {})
         yield speed_row(f"The same in a later process: {name}", min(later), 1, {})
+
+
+@benchmark("S28")
+def first_use() -> Iterator[Row]:
+    with tempfile.TemporaryDirectory() as release:
+        files = subprocess.run(
+            ["git", "archive", RELEASE], check=True, stdout=subprocess.PIPE, cwd=ROOT
+        ).stdout
+        subprocess.run(["tar", "-x", "-C", release], check=True, input=files)
+        for name, (setup, model) in FIRST_FITS.items():
+            turns = [[first_fit(model, setup, own) for own in (ROOT, release)] for _ in range(2)]
+            ours, theirs = map(min, zip(*turns, strict=True))
+            yield speed_row(f"First fit and summary: {name}", ours, theirs / 2, {RELEASE: theirs})
+
+
+def first_fit(model: str, setup: str, folder: Any) -> float:
+    with tempfile.TemporaryDirectory() as cache:
+        return seconds_in_new_process(
+            f"str({model}.fit().summary())", setup, folder, NUMBA_CACHE_DIR=cache
+        )

@@ -14,8 +14,9 @@ from _modelkit.design.inherited import check_keywords
 from _modelkit.design.model import needed, parameter_vector
 from _modelkit.design.table import Table, caller_scope
 from _modelkit.design.updating import Source
+from _modelkit.mixed.covariance import block_layout
 from _modelkit.mixed.data import GroupedData
-from _modelkit.mixed.estimate import evaluate
+from _modelkit.mixed.likelihood import evaluate
 from _modelkit.numerics.compiled import Floats
 from _modelkit.numerics.penalties import PenaltyShape, penalty_shape
 from _modelkit.results.base import RESTORERS
@@ -196,7 +197,8 @@ class PenalizedGLMM(MixedModel):
             entries = Entries(*np.array(triangle)[:, named]) if named.any() else entries
         if entries is None:
             vector = parameter_vector(params, self.param_names)
-            return evaluate(self._centred, [1] * len(spec.random), vector, hessian=hessian)
+            layout = block_layout(len(spec.fixed), [1] * len(spec.random))
+            return evaluate(self._centred, layout, vector, hessian=hessian)
         names = spec.names_with(spec.fixed_names, entry_names(spec, spec.random, entries))
         layout = entries.layout(np.arange(len(spec.fixed)))
         return evaluate(

@@ -13,8 +13,8 @@ from _modelkit.design.inherited import check_keywords
 from _modelkit.design.model import needed, parameter_vector
 from _modelkit.design.table import Table, caller_scope
 from _modelkit.design.updating import Source
-from _modelkit.mixed.fit import Likelihood
 from _modelkit.mixed.integrals import Rule
+from _modelkit.mixed.likelihood import Likelihood
 from _modelkit.numerics.compiled import Floats
 from _modelkit.results.base import RESTORERS
 from hetglmm.design import identifiability

@@ -58,6 +58,7 @@ def _slopes(row: Callable[..., Any], side_row: Any) -> int:
         out[0] = found[1]
         return found[0]
 
+    slopes.__name__ += side_row.__name__ if has_sides else ""
     return address_of(slopes, row, (types.float64, types.float64, VECTOR, types.intp, VECTOR))
 
 

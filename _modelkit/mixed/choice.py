@@ -7,25 +7,41 @@ import numpy as np
 
 from _modelkit.mixed.chained import Chained, long_chain
 from _modelkit.mixed.data import GroupedData
+from _modelkit.mixed.grouped.quadrature import Groups
 from _modelkit.mixed.integrals import (
     PROPAGATION,
     QUADRATURE,
     Integral,
     Rule,
     Slope,
-    grouped_integral,
+    requested_rule,
 )
 from _modelkit.mixed.nested import chain, nested_integrator
 from _modelkit.mixed.sparse.cells import is_whole, shared_cells
 from _modelkit.mixed.sparse.condensing import distinct_rows
-from _modelkit.mixed.sparse.data import Levels
+from _modelkit.mixed.sparse.data import Levels, MixedData
 from _modelkit.mixed.sparse.propagation import Propagation
 from _modelkit.numerics.compiled import Floats
 
 # A grid over more effects than these is too slow: of one factor, and of nested ones together.
 _MOST_EFFECTS, _MOST_NESTED_EFFECTS = 4, 3
-# Nodes that are placed by iteration leave this much noise in a gradient, squared.
-_ITERATED = 1e-7
+# The noise in a gradient, squared: of one factor, and where nodes are placed by iteration.
+_EXACT, _ITERATED = 1e-10, 1e-7
+
+
+def checked_rule(data: MixedData, reml: bool, n_quad: int | str | Rule) -> Rule | None:
+    """As `requested_rule`, or an error if the model cannot be fitted so."""
+    if reml and not data.rows.family.is_linear:
+        raise ValueError(
+            "REML is defined only for the Gaussian family with the identity link. Use reml=False."
+        )
+    rule = requested_rule(n_quad, data.rows.family, min(len(data.rows.Zt), 1))
+    if rule and rule.method == QUADRATURE and rule.points and not chain(data.levels):
+        raise ValueError(
+            f"Quadrature needs one grouping factor or nested ones, so n_quad={n_quad!r} cannot be "
+            "used. Use n_quad='auto', which corrects Laplace's approximation for crossed factors."
+        )
+    return requested_rule(n_quad, data.rows.family, len(data.rows.Zt))
 
 
 def best_method(levels: Levels, rule: Rule | None) -> str:
@@ -43,7 +59,7 @@ def sparse_integral(
     if best_method(levels, rule) == PROPAGATION:
         return _Propagated(data, levels, blocks)
     if len(levels.counts) == 1:
-        return grouped_integral(data, blocks, rule)
+        return Integral(data, blocks, rule, Groups(data), _EXACT)
     integrator = nested_integrator(data, levels, chain(levels) or [])
     return Integral(data, blocks, rule, integrator, _ITERATED)
 

@@ -10,7 +10,7 @@ import numpy as np
 from scipy import sparse
 
 from _modelkit.mixed.covariance import block_layout, gamma_entries, unpack_gamma
-from _modelkit.mixed.fit import Likelihood
+from _modelkit.mixed.likelihood import Likelihood
 from _modelkit.mixed.sparse.condensing import condensed
 from _modelkit.mixed.sparse.data import MixedData
 from _modelkit.mixed.sparse.elimination import (

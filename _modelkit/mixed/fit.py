@@ -1,161 +1,125 @@
-"""The one way in: the fit and the likelihood of a mixed model with any number of factors."""
+"""The one way in: the fit of a mixed model with any number of factors."""
 
-from functools import cached_property, partial
+import math
+from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
-from numpy.typing import ArrayLike
 
-from _modelkit.mixed.choice import best_method, sparse_integral
-from _modelkit.mixed.conditioning import white_axes
-from _modelkit.mixed.covariance import block_layout, block_slices
-from _modelkit.mixed.data import count_params
-from _modelkit.mixed.estimate import (
-    GLMMEstimate,
-    as_reported,
-    evaluate,
-    evaluate_integral,
-    fit_glmm,
+from _modelkit.mixed.choice import best_method, checked_rule
+from _modelkit.mixed.conditioning import condition, from_data_scale
+from _modelkit.mixed.covariance import block_layout, gamma_entries
+from _modelkit.mixed.data import GroupedData, count_params
+from _modelkit.mixed.estimate import GLMMEstimate, on_data_scale
+from _modelkit.mixed.integrals import (
+    NEAR,
+    PROPAGATION,
+    QUADRATURE,
+    Rule,
+    log_odds_sd,
+    requested_rule,
 )
-from _modelkit.mixed.integrals import PROPAGATION, QUADRATURE, Integral, Rule, requested_rule
-from _modelkit.mixed.nested import chain
-from _modelkit.mixed.optimizer import GroupedOptimizer, SparseOptimizer
+from _modelkit.mixed.optimizer import SparseOptimizer
+from _modelkit.mixed.optimum import Optimizer, Optimum, highest_maximum
+from _modelkit.mixed.refining import LARGEST_ERROR, refine
 from _modelkit.mixed.sparse.condensing import condensed, distinct_groups
-from _modelkit.mixed.sparse.curvature import difference_steps, differenced_hessian
 from _modelkit.mixed.sparse.data import MixedData
-from _modelkit.mixed.sparse.elimination import precision
-from _modelkit.mixed.sparse.pattern import find_pattern, number_effects
-from _modelkit.mixed.sparse.point import SparseLaplace
-from _modelkit.numerics.compiled import Floats, Ints, floats
+from _modelkit.numerics.compiled import Bools, Ints
+
+# Beyond this SD of the log odds, Laplace's maximum may be an artefact.
+_SUSPECT_SD = 6.0
+# Laplace's maximum stands if no contrast of the parameters is off by more standard errors. That
+# takes a tenth of a percentage point from the coverage of a 95% interval.
+_CLOSE_ENOUGH = 0.1
 
 
 def fit_mixed(
-    data: MixedData,
+    model: MixedData,
     start: GLMMEstimate | None = None,
     *,
     errors: bool = True,
     reml: bool = False,
     n_quad: int | str | Rule = 1,
 ) -> GLMMEstimate:
-    """Maximise the likelihood. `start` is a fit of the same model to similar data.
+    """Maximise the likelihood: Laplace's, or by quadrature with `n_quad` points for each effect.
 
-    The estimate's effects list the levels of one factor after another: see `MixedData.split`.
+    Under "auto" Laplace's maximum stands if it is close enough, and otherwise the rule is chosen.
+    `start` is a fit of the same model to similar data. The columns of X must be linearly
+    independent. The estimate's effects list the levels of one factor after another.
     """
-    data, rule = condensed(data), checked_rule(data, reml, n_quad)
-    if not is_sparse(data, reml):
-        is_propagated = rule != Rule() and best_method(data.levels, rule) == PROPAGATION
-        rows, copies = (data.rows, slice(None)) if is_propagated else distinct_groups(data.rows)
-        optimizer = partial(GroupedOptimizer, data.levels)
-        estimate = fit_glmm(
-            rows, data.blocks, start, errors=errors, n_quad=n_quad, optimizer=optimizer
-        )
-        return estimate._replace(effects=estimate.effects[copies])
-    sparse = partial(SparseOptimizer, data.levels, reml)
-    return fit_glmm(data.rows, data.blocks, start, errors=errors, n_quad=n_quad, optimizer=sparse)
-
-
-def checked_rule(data: MixedData, reml: bool, n_quad: int | str | Rule) -> Rule | None:
-    """As `requested_rule`, or an error if the model cannot be fitted so."""
-    if reml and not data.rows.family.is_linear:
-        raise ValueError(
-            "REML is defined only for the Gaussian family with the identity link. Use reml=False."
-        )
-    rule = requested_rule(n_quad, data.rows.family, min(len(data.rows.Zt), 1))
-    if rule and rule.method == QUADRATURE and rule.points and not chain(data.levels):
-        raise ValueError(
-            f"Quadrature needs one grouping factor or nested ones, so n_quad={n_quad!r} cannot be "
-            "used. Use n_quad='auto', which corrects Laplace's approximation for crossed factors."
-        )
-    return requested_rule(n_quad, data.rows.family, len(data.rows.Zt))
-
-
-def is_sparse(data: MixedData, reml: bool) -> bool:
-    """Whether the likelihood does not fall apart into a sum over groups."""
-    return reml or len(data.levels.counts) > 1
-
-
-class Likelihood:
-    """The log-likelihood of fixed data, for many calls at nearby parameters.
-
-    `order` rearranges the columns of Z within their blocks, and changes no value.
-    """
-
-    def __init__(
-        self,
-        data: MixedData,
-        *,
-        reml: bool = False,
-        n_quad: int | Rule = 1,
-        order: Ints | None = None,
-    ) -> None:
-        self._given, self._reml, self._order = data, reml, order
-        self._rule = checked_rule(data, reml, n_quad) or Rule()
-        if order is not None:
-            data = data._replace(rows=data.rows._replace(Zt=floats(data.rows.Zt[order])))
-        self.data, self._is_sparse = condensed(data), is_sparse(data, reml)
-        self._point: SparseLaplace | None = None
-
-    def __reduce__(self) -> tuple[partial["Likelihood"], tuple[MixedData]]:
-        """The buffers are views of each other, so a copy makes its own."""
-        settings: dict = {"reml": self._reml, "n_quad": self._rule, "order": self._order}
-        return partial(Likelihood, **settings), (self._given,)
-
-    def __call__(self, params: ArrayLike, hessian: bool = False) -> tuple[float, Floats, Floats]:
-        """As `estimate.evaluate`. The restricted likelihood does not depend on β."""
-        rows, params = self.data.rows, np.array(params, dtype=float)
-        size = count_params(rows, block_layout(len(rows.Xt), self.data.blocks))
-        if params.shape != (size,):
-            raise ValueError(f"Expected a vector of {size} parameters, not shape {params.shape}.")
-        if self._rule == Rule():
-            return self._laplace(params, hessian)
-        laplace = self._laplace(params, hessian)[2] if hessian else None
-        try:
-            return evaluate_integral(self._integral, rows.family, params, laplace)
-        except KeyboardInterrupt:
-            self.__dict__.pop("_integral", None)  # The abandoned call still writes to its buffers.
-            raise
-
-    def improve(self, params: Floats) -> bool:
-        """Add nodes until the value here no longer changes. True if any were added."""
-        point, size = self.data.rows.family.from_reported(params).params, len(params)
-        return bool(self._integral.improve(point, self._integral(point), np.zeros((size, size))))
-
-    @cached_property
-    def _integral(self) -> Integral:
-        rows, levels, blocks = self._given
-        axes = white_axes(rows, blocks)
-        white = rows._replace(Zt=floats(axes.T @ rows.Zt))
-        integral = sparse_integral(white, levels, block_slices(blocks), self._rule)
-        integral.to_own_axes = floats(
-            np.linalg.inv(axes if self._order is None else axes[self._order])
-        )
-        return integral
-
-    def _laplace(self, params: Floats, hessian: bool) -> tuple[float, Floats, Floats]:
-        rows = self.data.rows
-        if not self._is_sparse:
-            return evaluate(rows, self.data.blocks, params, hessian=hessian)
-        value, gradient = self._slope(params)
-        if not (hessian and np.isfinite(value)):
-            return value, gradient, np.full((len(params) * hessian,) * 2, np.nan)
-        steps = difference_steps(self.point)
-        steps[: len(rows.Xt) * self._reml] = 0.0
-        steps /= rows.family.from_reported(params).slopes
-        return value, gradient, differenced_hessian(self._slope, params, gradient, steps)
-
-    @property
-    def point(self) -> SparseLaplace:
-        """What the last call found, if the likelihood is sparse."""
-        if self._point is None:
-            rows, levels, blocks = self.data
-            numbering = number_effects(levels)
-            H = precision(find_pattern(numbering, numbering.unknowns(levels.codes)))
-            self._point = SparseLaplace(
-                rows, block_layout(len(rows.Xt), blocks), H, reml=self._reml
+    rule, (data, levels, blocks) = checked_rule(model, reml, n_quad), condensed(model)
+    is_sparse, copies = model.is_sparse(reml), cast(Ints | slice, slice(None))
+    if not is_sparse and (rule == Rule() or best_method(levels, rule) != PROPAGATION):
+        data, copies = distinct_groups(data)
+    frame = condition(data, blocks)
+    if not frame.kept.all():
+        rule = requested_rule(n_quad, data.family, frame.layout.rank)
+    present = None if frame.kept.all() else _present(data, blocks, frame.kept)
+    warm = None if start is None else start.params if present is None else start.params[present]
+    laplace = SparseOptimizer(levels, reml, frame) if is_sparse else Optimizer(levels, frame)
+    optimum, starts = highest_maximum(frame, warm, laplace)
+    estimate, inverse = on_data_scale(data, optimum, starts, errors)
+    if rule is None and optimum.converged and not estimate.extreme_variance:
+        slope = laplace.error_slope(optimum)
+        record = estimate.record._replace(integration_error=math.sqrt(abs(slope @ inverse @ slope)))
+        estimate = estimate._replace(record=record)
+    error, chooses = estimate.record.integration_error, not (rule and rule.points)
+    # No rule can be chosen without a maximum, which Laplace loses only for a discrete response.
+    has_none = estimate.separating or not (data.family.is_discrete or optimum.converged)
+    if not (rule == Rule() or error <= _CLOSE_ENOUGH or (chooses and has_none)):
+        if warm is not None and start is not None and start.rule != Rule():
+            turned, params, _ = from_data_scale(frame, warm)
+            optimum = optimum._replace(frame=turned, params=params)
+        elif not error < NEAR:
+            optimum = _moderated(optimum)
+        integral = laplace.integral(frame, rule or Rule(QUADRATURE))
+        optimum = refine(optimum, laplace, integral, frame, chooses)
+        # The measure of Laplace's error can be short by half.
+        if optimum.converged or not error < 0.5 * LARGEST_ERROR:
+            estimate = on_data_scale(data, optimum, starts, errors)[0]
+            left = integral.error if optimum.converged else max(integral.error, error)
+            estimate = estimate._replace(
+                rule=integral.rule,
+                record=estimate.record._replace(integration_error=left if chooses else np.nan),
+                extreme_variance=estimate.extreme_variance and not (chooses and estimate.converged),
             )
-        return self._point
+    estimate = estimate._replace(effects=estimate.effects[copies])
+    return estimate if present is None else _pad(estimate, frame.kept, present)
 
-    def _slope(self, params: Floats) -> tuple[float, Floats]:
-        def slope(own: Floats) -> tuple[float, Floats]:
-            return self.point(own), self.point.state.gradient
 
-        return as_reported(slope, self.data.rows.family, params)
+def _moderated(optimum: Optimum) -> Optimum:
+    """A start nearer the likelihood's maximum, where Laplace's may be an artefact.
+
+    With few events in a group, the approximation can peak at several times the true SD, and at
+    effects to match. Accurate integrals are slow to compute there, and to leave.
+    """
+    entries = gamma_entries(optimum.frame.layout)
+    sd = log_odds_sd(optimum.frame.data.family, optimum.params[entries])
+    if sd < _SUSPECT_SD:
+        return optimum
+    params = optimum.params.copy()
+    params[: entries.stop] *= 0.5 * _SUSPECT_SD / sd
+    return optimum._replace(params=params)
+
+
+def _present(data: GroupedData, blocks: Sequence[int], kept: Bools) -> Bools:
+    """Which parameters remain when only these columns of Z are kept."""
+    layout = block_layout(len(data.Xt), blocks)
+    present = np.ones(count_params(data, layout), dtype=bool)
+    present[gamma_entries(layout)] = kept[layout.rows] & kept[layout.cols]
+    return present
+
+
+def _pad(estimate: GLMMEstimate, kept: Bools, present: Bools) -> GLMMEstimate:
+    """Put back, with no variance, the columns of Z that were redundant."""
+    columns, entries = np.eye(len(kept))[:, kept], np.eye(len(present))[:, present]
+    cov_params, inner = estimate.cov_params, estimate.conditioned
+    return estimate._replace(
+        params=entries @ estimate.params,
+        gamma=columns @ estimate.gamma @ columns.T,
+        covariance=columns @ estimate.covariance @ columns.T,
+        effects=estimate.effects @ columns.T,
+        cov_params=None if cov_params is None else entries @ cov_params @ entries.T,
+        singular=True,
+        conditioned=inner and (entries @ inner[0], inner[1]),
+    )

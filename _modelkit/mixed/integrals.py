@@ -11,7 +11,7 @@ import numpy as np
 from _modelkit.families import Family
 from _modelkit.mixed.covariance import block_layout, gamma_entries, triangulate, unpack_gamma
 from _modelkit.mixed.data import GroupedData
-from _modelkit.mixed.grouped.quadrature import Groups, Integrated
+from _modelkit.mixed.grouped.quadrature import Integrated
 from _modelkit.mixed.terms import add_normalizer
 from _modelkit.numerics.compiled import Floats
 
@@ -187,8 +187,3 @@ class Integral:
                 gamma[block, block], changes[:, block, block]
             )
         return gamma, changes
-
-
-def grouped_integral(data: GroupedData, blocks: Sequence[slice], rule: Rule) -> Integral:
-    """Quadrature over one factor, whose gradient is exact."""
-    return Integral(data, blocks, rule, Groups(data), tolerance=1e-10)

@@ -7,15 +7,13 @@ from functools import partial
 
 import numpy as np
 
-from _modelkit.mixed.choice import sparse_integral
 from _modelkit.mixed.conditioning import Conditioned, diagonal_params
 from _modelkit.mixed.covariance import unpack_gamma
 from _modelkit.mixed.grouped.next_order import Expansion, Slopes
-from _modelkit.mixed.integrals import Integral, Rule
 from _modelkit.mixed.optimum import SAME_HEIGHT, TOLERANCE, Optimizer, Optimum
 from _modelkit.mixed.sparse.curvature import difference_steps, differenced_hessian
 from _modelkit.mixed.sparse.data import Levels
-from _modelkit.mixed.sparse.elimination import precision, scatter, solve
+from _modelkit.mixed.sparse.elimination import precision_of, scatter, solve
 from _modelkit.mixed.sparse.guess import (
     Guess,
     add_side_information,
@@ -24,7 +22,7 @@ from _modelkit.mixed.sparse.guess import (
     first_guess,
 )
 from _modelkit.mixed.sparse.linear_hessian import is_quicker, linear_hessian
-from _modelkit.mixed.sparse.pattern import find_pattern, number_effects
+from _modelkit.mixed.sparse.pattern import number_effects
 from _modelkit.mixed.sparse.point import SparseLaplace
 from _modelkit.mixed.workspace import Workspace, workspace
 from _modelkit.numerics.compiled import Floats
@@ -41,17 +39,7 @@ _LEAST_START = 0.003
 _NOISE = 1e-5
 
 
-class GroupedOptimizer(Optimizer):
-    """For one factor, which has a choice of integrals as several do."""
-
-    def __init__(self, levels: Levels, frame: Conditioned) -> None:
-        self._levels = levels._replace(owners=levels.owners[frame.kept])
-
-    def integral(self, frame: Conditioned, rule: Rule) -> Integral:
-        return sparse_integral(frame.data, self._levels, frame.blocks, rule)
-
-
-class SparseOptimizer(GroupedOptimizer):
+class SparseOptimizer(Optimizer):
     """Climbs on a corrected average information, then confirms the maximum with the Hessian.
 
     A linear model's β is profiled out.
@@ -64,7 +52,7 @@ class SparseOptimizer(GroupedOptimizer):
     def __init__(self, levels: Levels, reml: bool, frame: Conditioned) -> None:
         super().__init__(levels, frame)
         self._numbering = number_effects(self._levels)
-        H = precision(find_pattern(self._numbering, self._numbering.unknowns(levels.codes)))
+        H = precision_of(self._levels)
         # The restricted likelihood integrates over β in the data's own units.
         self._shift = np.linalg.slogdet(frame.fixed_map)[1] if reml else 0.0
         # The search reads a workspace, though none of its buffers for single groups.

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from _modelkit.mixed.choice import sparse_integral
 from _modelkit.mixed.conditioning import (
     Conditioned,
     diagonal_params,
@@ -16,7 +17,8 @@ from _modelkit.mixed.covariance import gamma_entries, unpack_gamma
 from _modelkit.mixed.data import count_params
 from _modelkit.mixed.grouped.likelihood import log_likelihood
 from _modelkit.mixed.grouped.next_order import grouped_error_slope
-from _modelkit.mixed.integrals import Integral, Rule, grouped_integral
+from _modelkit.mixed.integrals import Integral, Rule
+from _modelkit.mixed.sparse.data import Levels
 from _modelkit.mixed.workspace import Workspace, workspace
 from _modelkit.numerics.compiled import Floats
 from _modelkit.numerics.linalg import cholesky
@@ -51,6 +53,9 @@ class Optimum(NamedTuple):
 
 class Optimizer:
     """The likelihood of one grouping factor, and the way up it."""
+
+    def __init__(self, levels: Levels, frame: Conditioned) -> None:
+        self._levels = levels._replace(owners=levels.owners[frame.kept])
 
     def workspace(self, frame: Conditioned) -> Workspace:
         return workspace(frame.data, frame.layout, hessian=True)
@@ -88,10 +93,7 @@ class Optimizer:
 
     def integral(self, frame: Conditioned, rule: Rule) -> Integral:
         """A more accurate likelihood of the same rows."""
-        return grouped_integral(frame.data, frame.blocks, rule)
-
-
-LAPLACE = Optimizer()
+        return sparse_integral(frame.data, self._levels, frame.blocks, rule)
 
 
 def bounded_extras(frame: Conditioned) -> list[int]:
@@ -106,7 +108,7 @@ def residual_sd(frame: Conditioned, params: Floats) -> float:
 
 
 def ascend(
-    frame: Conditioned, params: Floats, optimizer: Optimizer = LAPLACE, known: float = np.inf
+    frame: Conditioned, params: Floats, optimizer: Optimizer, known: float = np.inf
 ) -> Optimum:
     """Climb to a local maximum. Near the boundary, confirm it on the principal axes.
 
@@ -122,39 +124,29 @@ def ascend(
             return Optimum(frame, params, work, known, False, total)
         gamma = unpack_gamma(layout, params)
         small = SMALL_SD * residual_sd(frame, params)
+        extras = [place for place in bounded_extras(frame) if abs(params[place]) < SMALL_SD]
         if converged and _exceeds(gamma @ gamma.T, small * small):
-            return _zero_small_extras(Optimum(frame, params, work, loglik, True, total), optimizer)
+            reached = Optimum(frame, params, work, loglik, True, total)
+            return _to_boundary(reached, extras, optimizer) if extras else reached
         frame, sds = principal_axes(frame, gamma)
         params = diagonal_params(frame, params, sds)
         work.modes[:] = 0.0
         if (converged and turned) or total >= _MAX_EVALUATIONS or not np.isfinite(loglik):
             reached = Optimum(frame, params, work, loglik, converged, total)
-            return _zero_small_extras(_zero_small_sds(reached, sds, small, optimizer), optimizer)
+            diagonal = len(layout.fixed) + np.flatnonzero(layout.rows == layout.cols)
+            slight = diagonal[np.argsort(sds)[: np.count_nonzero(sds < small)]].tolist()
+            return _to_boundary(reached, slight + extras, optimizer)
         turned = converged
 
 
-def _zero_small_sds(optimum: Optimum, sds: Floats, small: float, optimizer: Optimizer) -> Optimum:
-    """Set to zero every principal SD that the likelihood cannot tell from zero."""
+def _to_boundary(optimum: Optimum, places: list[int], optimizer: Optimizer) -> Optimum:
+    """Set to zero each of these parameters in turn, if the likelihood cannot tell it from zero."""
     frame, params, work = optimum[:3]
-    for axis in np.argsort(sds):
-        if sds[axis] < small:
-            fewer = np.where(np.arange(len(sds)) == axis, 0.0, sds)
-            trial = diagonal_params(frame, params, fewer)
-            if optimizer.value(frame, work, trial) > optimum.loglik - _NO_LOSS:
-                params, sds = trial, fewer
+    for place in places:
+        trial = np.where(np.arange(len(params)) == place, 0.0, params)
+        if optimizer.value(frame, work, trial) > optimum.loglik - _NO_LOSS:
+            params = trial
     return optimum._replace(params=params, loglik=optimizer.height(frame, work, params))
-
-
-def _zero_small_extras(optimum: Optimum, optimizer: Optimizer) -> Optimum:
-    """Likewise the extras: a negative binomial, say, may become exactly Poisson."""
-    frame, params, work = optimum[:3]
-    for place in bounded_extras(frame):
-        if abs(params[place]) < SMALL_SD:
-            trial = np.where(np.arange(len(params)) == place, 0.0, params)
-            if optimizer.value(frame, work, trial) > optimum.loglik - _NO_LOSS:
-                params = trial
-            optimum = optimum._replace(params=params, loglik=optimizer.height(frame, work, params))
-    return optimum
 
 
 def cold_start(frame: Conditioned, sd: float) -> Floats:
@@ -168,7 +160,7 @@ def cold_start(frame: Conditioned, sd: float) -> Floats:
 
 
 def highest_maximum(
-    frame: Conditioned, start: Floats | None, optimizer: Optimizer = LAPLACE
+    frame: Conditioned, start: Floats | None, optimizer: Optimizer
 ) -> tuple[Optimum, int]:
     """The best maximum found, and the number of starts. `start` is on the data's scale."""
     if start is None:

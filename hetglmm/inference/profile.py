@@ -24,8 +24,8 @@ from _modelkit.data.values import listing
 from _modelkit.design.model import needed
 from _modelkit.mixed.covariance import block_layout, block_slices
 from _modelkit.mixed.estimate import GLMMEstimate
-from _modelkit.mixed.fit import Likelihood
 from _modelkit.mixed.integrals import PROPAGATION, QUADRATURE, Rule
+from _modelkit.mixed.likelihood import Likelihood
 from _modelkit.mixed.sparse.data import MixedData
 from _modelkit.numerics.compiled import Floats
 from _modelkit.numerics.parallel import parallel_map

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from _modelkit.mixed.estimate import evaluate
+from _modelkit.mixed.likelihood import evaluate
 from _modelkit.numerics.compiled import Bools, Floats
 from _modelkit.numerics.resampling import ResampleFailed
 from _modelkit.results.records import Covariance

@@ -3,7 +3,10 @@
 import numpy as np
 
 from _modelkit.families import Beta, Binomial, Gamma, Gaussian, NegativeBinomial, Poisson
+from _modelkit.mixed.fit import fit_mixed
 from _modelkit.mixed.grouped.likelihood import log_likelihood
+from _modelkit.mixed.likelihood import Likelihood
+from _modelkit.mixed.sparse.data import Levels, MixedData
 from _modelkit.numerics.trust_region import maximize
 
 BINOMIAL, PROBIT, CLOGLOG = BINOMIALS = [Binomial(link) for link in Binomial.terms]
@@ -37,6 +40,20 @@ def simulated(family, sds, n_groups=30, size=12, seed=0, intercept=0.3):
     eta = X @ [intercept, 0.5, -0.4, 0.0] + np.sum(X[:, :q] * effects[groups], axis=1)
     y = draw_responses(family, eta, np.ones(n), 1.0, rng)
     return {"y": y, "X": X, "Z": X[:, :q], "groups": groups, "family": family}
+
+
+def one_factor(rows, blocks):
+    sizes = np.diff(rows.starts)
+    codes, owners = np.arange(len(sizes)).repeat(sizes), np.zeros(len(rows.Zt), dtype=int)
+    return MixedData(rows, Levels(codes[None], [len(sizes)], owners), blocks)
+
+
+def fit_glmm(rows, blocks, start=None, **options):
+    return fit_mixed(one_factor(rows, blocks), start, **options)
+
+
+def evaluate(rows, blocks, params, hessian=False, n_quad=1):
+    return Likelihood(one_factor(rows, blocks), n_quad=n_quad)(params, hessian)
 
 
 def climb(data, layout, params, work, tolerance, most):

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from _modelkit.families import Family
 from _modelkit.mixed.covariance import block_slices
 from _modelkit.mixed.data import GroupedData, group_rows, row_order
-from _modelkit.numerics.compiled import Floats, Ints, ints
+from _modelkit.numerics.compiled import Ints, ints
 
 
 class GroupingFactor(NamedTuple):
@@ -46,10 +46,9 @@ class MixedData(NamedTuple):
     levels: Levels
     blocks: list[int]
 
-    def split(self, effects: Floats) -> list[Floats]:
-        """Each factor's own levels and columns, from the effects of an estimate."""
-        owners = self.levels.owners
-        return [effects[span][:, owners == f] for f, span in enumerate(self.levels.spans)]
+    def is_sparse(self, reml: bool) -> bool:
+        """Whether the likelihood does not fall apart into a sum over groups."""
+        return reml or len(self.levels.counts) > 1
 
 
 def mixed_data(

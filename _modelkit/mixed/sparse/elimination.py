@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from _modelkit.mixed.sparse.pattern import Pattern, Places
+from _modelkit.mixed.sparse.data import Levels
+from _modelkit.mixed.sparse.pattern import Pattern, Places, find_pattern, number_effects
 from _modelkit.numerics.compiled import Floats, Ints, lean_kernel
 from _modelkit.numerics.lapack import Sizes, blank_sizes, factor_square, invert_square
 from _modelkit.numerics.vectors import add_scaled, clear, dot, set_scaled
@@ -38,6 +39,12 @@ def precision(pattern: Pattern, inverse: bool = True) -> Precision:
     is_full = width >= _WIDE and np.count_nonzero(rows >= n_sparse) > _FULL * n_sparse * width
     panels = (np.zeros((n_sparse * is_full * wanted, width)) for wanted in (True, inverse))
     return Precision(pattern, np.zeros(length), np.zeros(length * inverse), blank_sizes(), *panels)
+
+
+def precision_of(levels: Levels) -> Precision:
+    """On the pattern of the fitted rows."""
+    numbering = number_effects(levels)
+    return precision(find_pattern(numbering, numbering.unknowns(levels.codes)))
 
 
 def as_matrix(U: Floats, index: Places | Ints, size: int) -> sparse.csr_array:

@@ -16,8 +16,14 @@ from _modelkit.mixed.data import GroupedData
 from _modelkit.mixed.grouped.quadrature import Integrated
 from _modelkit.mixed.sparse.cells import Cells
 from _modelkit.mixed.sparse.data import Levels
-from _modelkit.mixed.sparse.elimination import factorize, gather, invert, precision, scatter, solve
-from _modelkit.mixed.sparse.pattern import find_pattern, number_effects
+from _modelkit.mixed.sparse.elimination import (
+    factorize,
+    gather,
+    invert,
+    precision_of,
+    scatter,
+    solve,
+)
 from _modelkit.mixed.sparse.point import SparseLaplace
 from _modelkit.mixed.sparse.tilting import Sites, TiltedRows, integrate_levels
 from _modelkit.mixed.terms import row_terms
@@ -73,8 +79,7 @@ class Propagation:
 
     def __init__(self, data: GroupedData, levels: Levels, cells: Sequence[Cells]) -> None:
         self._data, self._owners = data, levels.owners
-        numbering = number_effects(levels)
-        self._H = precision(find_pattern(numbering, numbering.unknowns(levels.codes)))
+        self._H = precision_of(levels)
         self._runs = [levels.runs(f) for f in range(len(levels.counts))]
         self._codes, self.cells = levels.codes, cells
         self.pull, self.effects = np.zeros((2, *data.Zt.T.shape))

@@ -8,7 +8,7 @@ from statsmodels.tools.numdiff import approx_fprime
 
 import hetglmm
 from _modelkit.mixed.data import Layout
-from _modelkit.mixed.estimate import evaluate
+from _modelkit.mixed.likelihood import evaluate
 from _modelkit.numerics.penalties import penalty_terms
 from hetglmm.selection.loadings import Loadings
 

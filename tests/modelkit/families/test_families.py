@@ -9,13 +9,12 @@ from scipy import integrate, special, stats
 
 import hetglmm
 from _modelkit.mixed.data import group_rows
-from _modelkit.mixed.estimate import evaluate, fit_glmm
 from hetglmm.design.response import Response, read_counts, read_family, read_response
 from hetglmm.inference.residuals import deviance_residuals
 from tests.data import r_data
 from tests.modelkit import simulated as f
 from tests.modelkit.mixed.test_estimate_references import cbpp, grouseticks, reference
-from tests.modelkit.simulated import central_differences
+from tests.modelkit.simulated import central_differences, evaluate, fit_glmm
 
 links = sm.families.links
 GLMS = {

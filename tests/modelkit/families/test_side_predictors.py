@@ -12,8 +12,9 @@ from statsmodels.othermod.betareg import BetaModel
 
 from _modelkit.families import Beta, Gaussian
 from _modelkit.families.extras import LOG, SIGMA, Extra
-from _modelkit.mixed.fit import Likelihood, fit_mixed
+from _modelkit.mixed.fit import fit_mixed
 from _modelkit.mixed.integrals import PROPAGATION, Rule
+from _modelkit.mixed.likelihood import Likelihood
 from _modelkit.mixed.sparse.data import GroupingFactor, mixed_data
 from _modelkit.numerics.compiled import lean_kernel
 from tests.modelkit.simulated import central_differences

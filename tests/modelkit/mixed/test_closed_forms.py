@@ -7,7 +7,8 @@ from scipy import linalg, stats
 
 from _modelkit.mixed.conditional import Conditional
 from _modelkit.mixed.covariance import unpack_gamma
-from _modelkit.mixed.fit import Likelihood, fit_mixed
+from _modelkit.mixed.fit import fit_mixed
+from _modelkit.mixed.likelihood import Likelihood
 from _modelkit.mixed.satterthwaite import fixed_uncertainty
 from _modelkit.mixed.sparse.data import GroupingFactor, mixed_data
 from _modelkit.mixed.sparse.linear_hessian import is_quicker, linear_hessian

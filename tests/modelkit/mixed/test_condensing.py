@@ -5,11 +5,11 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import stats
 
-from _modelkit.mixed.estimate import fit_glmm
-from _modelkit.mixed.fit import Likelihood, fit_mixed
+from _modelkit.mixed.fit import fit_mixed
+from _modelkit.mixed.likelihood import Likelihood
 from _modelkit.mixed.sparse.condensing import condensed, distinct_groups
 from _modelkit.mixed.sparse.data import GroupingFactor, mixed_data
-from tests.modelkit.simulated import BINOMIAL, GAUSSIAN, POISSON, draw_responses
+from tests.modelkit.simulated import BINOMIAL, GAUSSIAN, POISSON, draw_responses, fit_glmm
 
 
 def assert_same_fit(short, full):

@@ -8,9 +8,8 @@ from numpy.testing import assert_allclose
 from scipy.linalg import block_diag
 
 from _modelkit.mixed.data import group_rows
-from _modelkit.mixed.estimate import evaluate, fit_glmm
 from tests.data import r_data
-from tests.modelkit.simulated import BINOMIAL, GAUSSIAN, POISSON
+from tests.modelkit.simulated import BINOMIAL, GAUSSIAN, POISSON, evaluate, fit_glmm
 from tests.references import cases
 from tests.references.tables import pairs
 

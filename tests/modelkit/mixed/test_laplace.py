@@ -6,7 +6,6 @@ from numpy.testing import assert_allclose
 from scipy import optimize, special, stats
 
 from _modelkit.mixed.data import Layout, count_params, group_rows
-from _modelkit.mixed.estimate import evaluate
 from _modelkit.mixed.grouped.likelihood import log_likelihood
 from _modelkit.mixed.workspace import workspace
 from _modelkit.numerics.compiled import ints
@@ -16,6 +15,7 @@ from tests.modelkit.simulated import (
     GAUSSIAN,
     POISSON,
     central_differences,
+    evaluate,
     simulated,
 )
 

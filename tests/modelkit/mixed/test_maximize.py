@@ -8,9 +8,17 @@ from scipy import optimize
 
 from _modelkit.mixed.covariance import block_layout
 from _modelkit.mixed.data import group_rows
-from _modelkit.mixed.estimate import evaluate, fit_glmm
 from _modelkit.mixed.workspace import workspace
-from tests.modelkit.simulated import BINOMIAL, FAMILIES, GAUSSIAN, POISSON, climb, simulated
+from tests.modelkit.simulated import (
+    BINOMIAL,
+    FAMILIES,
+    GAUSSIAN,
+    POISSON,
+    climb,
+    evaluate,
+    fit_glmm,
+    simulated,
+)
 
 GLM_FAMILIES = {BINOMIAL: sm.families.Binomial(), POISSON: sm.families.Poisson()}
 

@@ -10,7 +10,8 @@ from numpy.testing import assert_allclose
 from scipy import linalg, optimize, stats
 
 from _modelkit.mixed.conditional import Conditional
-from _modelkit.mixed.fit import Likelihood, fit_mixed
+from _modelkit.mixed.fit import fit_mixed
+from _modelkit.mixed.likelihood import Likelihood
 from _modelkit.mixed.satterthwaite import fixed_uncertainty
 from _modelkit.mixed.sparse.data import GroupingFactor, mixed_data
 from _modelkit.mixed.sparse.pattern import find_pattern, number_effects
@@ -69,7 +70,8 @@ def test_agrees_with_lme4(name, make):
     assert_allclose(np.sqrt(fit.cov_params.diagonal()[: len(errors)]), errors, rtol=5e-3)
     blocks = [block["cov"] for block in expected["random_effect_covariance"]]
     assert_allclose(fit.covariance, linalg.block_diag(*blocks), rtol=5e-3)
-    for effects, modes in zip(data.split(fit.effects), expected["conditional_modes"], strict=True):
+    each = [fit.effects[own][:, data.levels.owners == f] for f, own in enumerate(data.levels.spans)]
+    for effects, modes in zip(each, expected["conditional_modes"], strict=True):
         assert_allclose(effects[:5], modes["values"], rtol=1e-3, atol=1e-4)
 
 
