@@ -10,11 +10,12 @@ from numba.core import event
 from numpy.typing import ArrayLike, NDArray
 
 from _modelkit.numerics.kernel_cache import KernelCache
-from _modelkit.numerics.pipeline import Kernel
+from _modelkit.numerics.pipeline import Compiler, Kernel
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 Bools = NDArray[np.bool_]
+Arrays = tuple[np.ndarray, ...]  # numba takes a plain tuple sooner than a named one
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -30,7 +31,7 @@ _OPTIONS: dict[str, Any] = {
 
 def kernel(function: Function, **options: Any) -> Function:
     """Compile on first use, cache on disk, release the GIL, and divide by zero as NumPy does."""
-    compiled: Any = Kernel(function, targetoptions=_OPTIONS | options)
+    compiled: Any = Kernel(function, targetoptions=_OPTIONS | options, pipeline_class=Compiler)
     # numba has no public way to supply a cache. If it ever ignored this one it would only compile
     # more, and a test would fail.
     with contextlib.suppress(OSError):  # sources that cannot be read cannot be stamped
@@ -39,7 +40,7 @@ def kernel(function: Function, **options: Any) -> Function:
 
 
 def lean_kernel(function: Function) -> Function:
-    """A kernel that neither makes nor returns an array, and so need not count references.
+    """A kernel that makes no array, and so need not count references. It may return an argument.
 
     With groups of a few rows, counting references to array views takes most of the time.
     """

@@ -9,6 +9,7 @@ import functools
 import gc
 from typing import Any
 
+import llvmlite.binding as llvm
 from numba import types
 from numba.core import codegen, compiler, registry, typing
 
@@ -29,6 +30,10 @@ class Kernel(registry.CPUDispatcher):
         finally:
             if was_collecting:
                 gc.enable()
+
+    # CPython maps and unmaps memory whenever a call crosses the end of a 16 kB block of frames, as
+    # the compiler's do by the ten thousand. A large frame opens a block with room for all of them.
+    compile.__code__ = compile.__code__.replace(co_stacksize=2**16)
 
     def get_call_template(self, args: Any, kws: Any) -> tuple[Any, ...]:
         """What type inference asks of a function that another one calls."""
@@ -52,11 +57,59 @@ class Kernel(registry.CPUDispatcher):
         flags = self.targetdescr.options.parse_as_flags(compiler.Flags(), self.targetoptions)
         flags.no_compile = flags.no_cpython_wrapper = True
         library = _Unfinished(self.targetctx.codegen(), self.py_func.__qualname__)
-        found = compiler.compile_extra(
-            self.typingctx, self.targetctx, self.py_func, args, None, flags, {}, library
-        )
+        steps = Compiler(self.typingctx, self.targetctx, library, args, None, flags, {})
+        found = steps.compile_extra(self.py_func)
         self.targetctx.insert_user_function(self, found.fndesc, [library])
         return found.signature
+
+
+class Compiler(compiler.Compiler):
+    """numba's own, with short cuts for a kernel that counts no references."""
+
+    def define_pipelines(self) -> Any:
+        state, generator = self.state, self.state.targetctx.codegen()
+        if not state.flags.nrt:
+            state.typingctx = _Typing(state.typingctx)
+            # Before numba had `_pass_builder`, it drove LLVM through another interface.
+            if state.library is None and hasattr(generator, "_pass_builder"):
+                state.library = _Lean(generator, state.func_id.func_qualname)
+                state.library.enable_object_caching()
+        return super().define_pipelines()
+
+
+class _Typing:
+    """A typing context that tries an operator's dozens of templates once for each set of types."""
+
+    def __init__(self, context: Any) -> None:
+        self._context = context
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._context, name)
+
+    def resolve_function_type(self, function: Any, args: Any, kws: Any) -> Any:
+        if getattr(getattr(function, "typing_key", function), "__module__", "") == "_operator":
+            return _signature(self._context, function, tuple(args))
+        return self._context.resolve_function_type(function, args, kws)
+
+
+@functools.cache
+def _signature(context: Any, operator: Any, args: tuple[Any, ...]) -> Any:
+    return context.resolve_function_type(operator, args, {})
+
+
+class _Lean(codegen.JITCodeLibrary):
+    """Code that counts no references, and so needs no round of passes to prune the counting."""
+
+    def _optimize_functions(self, module: Any) -> None:
+        if module.name != "wrapper":  # which only unpacks Python's arguments
+            super()._optimize_functions(module)
+
+    def _optimize_final_module(self) -> None:
+        tuning = llvm.create_pipeline_tuning_options(speed_level=3)
+        # Unrolling adds copies of every loop, which take long to compile and gain no speed.
+        tuning.loop_vectorization, tuning.loop_unrolling = True, False
+        builder = llvm.create_pass_builder(self._codegen._tm, tuning)
+        builder.getModulePassManager().run(self._final_module, builder)
 
 
 class _Unfinished(codegen.JITCodeLibrary):
