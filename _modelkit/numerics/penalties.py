@@ -7,7 +7,7 @@ straight line to zero at `end`, and stays there. The ridge part is ½ `ridge` b�
 import math
 from typing import NamedTuple
 
-from _modelkit.numerics.compiled import kernel
+from _modelkit.numerics.compiled import lean_kernel
 
 # For each penalty that levels off: the default concavity, and the value it must exceed.
 _CONCAVITY = {"mcp": (3.0, 1.0), "scad": (3.7, 2.0)}
@@ -68,7 +68,7 @@ def penalty_shape(
     return PenaltyShape(name, float(l1_ratio), concavity)
 
 
-@kernel
+@lean_kernel
 def penalty_terms(penalty: Penalty, size: float) -> tuple[float, float, float]:
     """The value, and its first and second derivatives from the right, at |b| = `size`."""
     slope, knee, end, ridge = penalty
@@ -83,7 +83,7 @@ def penalty_terms(penalty: Penalty, size: float) -> tuple[float, float, float]:
     return value + 0.5 * ridge * size * size, first + ridge * size, second + ridge
 
 
-@kernel
+@lean_kernel
 def penalized_minimum(penalty: Penalty, linear: float, curvature: float) -> tuple[float, float]:
     """The b that minimises ½ `curvature` b² − `linear` b + P(|b|), and that minimum.
 

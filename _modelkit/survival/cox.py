@@ -89,13 +89,17 @@ class CoxData(NamedTuple):
         return held, self.x * (held == linear)[:, None]
 
     def hazards(self, jumps: Floats) -> Floats:
-        steps = self.steps
-        total = risksets.cumulate(jumps, steps.mass)
-        return self.late.hazard(risksets.row_hazards(total, steps.parts, steps.last, self.event))
+        return self.late.hazard(self.by_row(risksets.cumulate(jumps, self.steps.mass)))
+
+    def by_row(self, values: Floats) -> Floats:
+        """The value at each row's last step; for tied events, the mean over their steps."""
+        steps, work = self.steps, (np.zeros(len(values)), np.empty(len(self.event)))
+        return risksets.row_hazards(values, steps.parts, steps.last, self.event, *work)
 
     def sums(self, columns: Floats, scale: Floats) -> Floats:
         steps, scale = self.steps, scale * self.late.stretch
-        return risksets.step_sums(columns, scale, steps.parts, steps.last, self.event)
+        sums = np.zeros((len(steps.parts), columns.shape[1] + 1))
+        return risksets.step_sums(columns, scale, steps.parts, steps.last, self.event, sums)
 
     def until_entry(self) -> Self:
         """The same rows, censored as they enter."""
@@ -139,7 +143,9 @@ def partial_likelihood(data: CoxData, weight: Floats, params: Floats) -> Partial
     exposure = data.hazards(jumps)
     if before:
         exposure -= np.where(risk > 0, before.hazards(jumps), 0.0)
-    direction = risksets.cox_direction(x, data.events @ x, risk, exposure, information)
+    direction = data.events @ x
+    if not risksets.cox_direction(x, direction, risk, exposure, information):
+        direction[:] = 0.0
     return PartialLikelihood(params, float(loglik), jumps, direction, information)
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from _modelkit.numerics.compiled import Floats, Ints, floats, ints, kernel
+from _modelkit.numerics.compiled import Floats, Ints, floats, ints, lean_kernel
 from _modelkit.numerics.linalg import cholesky, cholesky_solve
 from _modelkit.survival.followup import FollowUp, entry_times
 
@@ -47,7 +47,8 @@ class Steps(NamedTuple):
         For one stratum under Breslow's rule, as is `at_risk`.
         """
         x = np.empty((len(last), 0)) if x is None else floats(x)
-        sums = step_sums(x, floats(scale), self.parts, ints(last), np.zeros(len(last)))
+        sums = np.zeros((len(self.parts), x.shape[1] + 1))
+        step_sums(x, floats(scale), self.parts, ints(last), np.zeros(len(last)), sums)
         return sums[:0:-1].cumsum(axis=0)[::-1]
 
     def at_risk(
@@ -83,37 +84,41 @@ def baseline_steps(rows: FollowUp, ties: str, stratum: Ints | int = 0, n_strata:
     return steps._replace(last=steps.locate(rows.time, stratum))
 
 
-@kernel
 def cumulate(jumps: Floats, mass: Floats) -> Floats:
     """Running sums that start afresh with each stratum."""
-    total = np.zeros(len(jumps))
+    return _cumulate(jumps, mass, np.zeros(len(jumps)))
+
+
+@lean_kernel
+def _cumulate(jumps: Floats, mass: Floats, total: Floats) -> Floats:
     for k in range(1, len(jumps)):
         if mass[k] > 0.0:
             total[k] = total[k - 1] + jumps[k]
     return total
 
 
-@kernel
-def row_hazards(total: Floats, parts: Ints, last: Ints, event: Floats) -> Floats:
-    """The cumulative baseline hazard of each row, from that of each step."""
-    tied = np.zeros(len(total))
+@lean_kernel
+def row_hazards(
+    total: Floats, parts: Ints, last: Ints, event: Floats, tied: Floats, hazard: Floats
+) -> Floats:
+    """Fill `hazard` with each row's cumulative hazard, from each step's. `tied` is scratch."""
     running = 0.0
     for k in range(1, len(total)):
         running += total[k]
         if parts[k] > 0:
             tied[k] = running / parts[k]
             running = 0.0
-    hazard = np.zeros(len(last))
     for i in range(len(last)):
         hazard[i] = tied[last[i]] if event[i] > 0.0 else total[last[i]]
     return hazard
 
 
-@kernel
-def step_sums(x: Floats, scale: Floats, parts: Ints, last: Ints, event: Floats) -> Floats:
-    """Σ scale · (1, x) over the rows whose exposure ends at each step."""
-    width = x.shape[1] + 1
-    sums = np.zeros((len(parts), width))
+@lean_kernel
+def step_sums(
+    x: Floats, scale: Floats, parts: Ints, last: Ints, event: Floats, sums: Floats
+) -> Floats:
+    """Fill zeroed `sums` with Σ scale · (1, x) over the rows whose exposure ends at each step."""
+    width = sums.shape[1]
     for i in range(len(last)):
         k = last[i]
         if event[i] > 0.0:  # Tied events gather on their first step, which no other row ends at.
@@ -131,37 +136,38 @@ def step_sums(x: Floats, scale: Floats, parts: Ints, last: Ints, event: Floats) 
     return sums
 
 
-@kernel
+@lean_kernel
 def breslow_jumps(sums: Floats, mass: Floats, jumps: Floats, information: Floats) -> float:
     """Write the best jumps, and return the risk sets' part of the partial log-likelihood.
 
-    Also takes the risk sets' squared means off the lower triangle of `information`.
+    Also takes the risk sets' squared means off the lower triangle of `information`, and turns
+    `sums` into the sums over the risk sets.
     """
     width = sums.shape[1]
-    at_risk = np.zeros(width)
     loglik = 0.0
     for k in range(len(mass) - 1, 0, -1):
-        for j in range(width):
-            at_risk[j] = at_risk[j] + sums[k, j] if mass[k] > 0.0 else 0.0
         if mass[k] == 0.0:
             continue
-        jumps[k] = mass[k] / at_risk[0]
-        loglik -= mass[k] * math.log(at_risk[0])
+        if k + 1 < len(mass) and mass[k + 1] > 0.0:
+            for j in range(width):
+                sums[k, j] += sums[k + 1, j]
+        jumps[k] = mass[k] / sums[k, 0]
+        loglik -= mass[k] * math.log(sums[k, 0])
         for j in range(1, width):
-            scaled = at_risk[j] / at_risk[0] * jumps[k]
-            for m in range(1, j + 1):
-                information[j - 1, m - 1] -= scaled * at_risk[m]
+            scaled = sums[k, j] / sums[k, 0] * jumps[k]
+            for m in range(j):
+                information[j - 1, m] -= scaled * sums[k, m + 1]
     return loglik
 
 
-@kernel
+@lean_kernel
 def cox_direction(
     x: Floats, score: Floats, risk: Floats, hazard: Floats, information: Floats
-) -> Floats:
-    """Complete the information that `breslow_jumps` began, and return Newton's step for β.
+) -> bool:
+    """Complete the information that `breslow_jumps` began, and find Newton's step for β, if any.
 
-    `score` comes in as the sum of x over the events, and `information` leaves as its Cholesky
-    factor. The step is zero if there is none.
+    `score` comes in as the sum of x over the events and leaves as the step. `information` leaves as
+    its Cholesky factor.
     """
     size = x.shape[1]
     for i in range(len(risk)):
@@ -172,12 +178,12 @@ def cox_direction(
                 for m in range(j + 1):
                     information[j, m] += expected * x[i, m]
     if not cholesky(information, size):
-        return np.zeros(size)
+        return False
     cholesky_solve(information, score, size)
-    return score
+    return True
 
 
-@kernel
+@lean_kernel
 def eliminate_baseline(
     jumps: Floats, mass: Floats, risk: Floats, missing: Floats, cross: Floats, pivots: Floats
 ) -> bool:
@@ -212,16 +218,14 @@ def eliminate_baseline(
     return True
 
 
-@kernel
-def move_baseline(jumps: Floats, pivots: Floats, pull: Floats, fraction: float) -> Floats:
-    """Back-substitute, given the reduced `cross` times the parameters' step, and take the step."""
-    moved = np.zeros(len(jumps))
+@lean_kernel
+def move_baseline(jumps: Floats, pivots: Floats, pull: Floats, fraction: float) -> None:
+    """Back-substitute, given the reduced `cross` times the parameters' step, and move `jumps`."""
     shift = 0.0
-    for k in range(1, len(jumps)):
+    for k in range(len(jumps)):
         if pivots[0, k] == math.inf:
-            shift = 0.0
+            shift = jumps[k] = 0.0
             continue
         change = (pivots[1, k] - pivots[2, k] * shift - pull[k]) / pivots[0, k]
         shift += change
-        moved[k] = jumps[k] * math.exp(fraction * change / jumps[k])
-    return moved
+        jumps[k] *= math.exp(fraction * change / jumps[k])

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import logit
 
-from _modelkit.numerics.compiled import Floats, Ints, floats, ints, kernel
+from _modelkit.numerics.compiled import Floats, Ints, floats, ints, lean_kernel
 from _modelkit.survival.followup import FollowUp, entry_times
 from _modelkit.survival.kaplan_meier import kaplan_meier
 from _modelkit.survival.risksets import baseline_steps
@@ -102,14 +102,14 @@ def concordant_pairs(rows: FollowUp, risk: Floats) -> Floats:
     turn = np.concatenate((np.full(size, 2), 2 - 2 * rows.event, np.ones(len(events))))
     change = np.repeat([1.0, -1.0, 0.0], [size, size, len(events)])
     order = np.lexsort((turn, time))
-    row = row[order]
-    return np.array(_sweep_pairs(ints(rank[row]), floats(rows.weight[row]), change[order], size))
+    row, work = row[order], np.zeros((2, size + 1))
+    return np.array(_sweep_pairs(ints(rank[row]), floats(rows.weight[row]), change[order], work))
 
 
-@kernel
-def _sweep_pairs(rank: Ints, weight: Floats, change: Floats, size: int) -> tuple[float, float]:
+@lean_kernel
+def _sweep_pairs(rank: Ints, weight: Floats, change: Floats, work: Floats) -> tuple[float, float]:
     """Rows join (+1), leave (−1) or meet (0) a risk set, held as a Fenwick tree over the ranks."""
-    tree, tied = np.zeros(size + 1), np.zeros(size + 1)
+    tree, tied = work[0], work[1]
     concordant = pairs = at_risk = 0.0
     for i in range(len(rank)):
         if change[i] == 0.0:
@@ -123,7 +123,7 @@ def _sweep_pairs(rank: Ints, weight: Floats, change: Floats, size: int) -> tuple
             amount, node = change[i] * weight[i], rank[i]
             at_risk += amount
             tied[node] += amount
-            while node <= size:
+            while node < len(tree):
                 tree[node] += amount
                 node += node & -node
     return concordant, pairs

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from _modelkit.numerics.compiled import Floats, Ints, kernel
+from _modelkit.numerics.compiled import Floats, Ints, lean_kernel
 from _modelkit.survival.risksets import Steps, cumulate
 
 _LONGEST_STRETCH = 100.0  # in log hazard; no patient lasts a fraction of it
@@ -53,7 +53,7 @@ def power_tail(steps: Steps, jumps: Floats, logged: bool) -> Tail:
     return Tail(rise / spread) if spread > 1e-20 and 0 < rise < np.inf else STEADY
 
 
-@kernel
+@lean_kernel
 def _later_moments(
     time: Floats, mass: Floats, parts: Ints, total: Floats, logged: bool
 ) -> tuple[float, float]:

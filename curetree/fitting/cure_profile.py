@@ -14,7 +14,7 @@ from typing import NamedTuple, Self, cast
 import numpy as np
 from scipy import special
 
-from _modelkit.numerics.compiled import Floats, kernel
+from _modelkit.numerics.compiled import Floats, lean_kernel
 from _modelkit.numerics.newton import ascent_direction
 from _modelkit.survival.followup import FollowUp
 from _modelkit.survival.tail import Tail
@@ -52,19 +52,23 @@ class ProfilePoint(NamedTuple):
     root: Floats  # root rootᵀ is the covariance of the parameters, given the cure fraction
 
 
-@kernel
 def _level_terms(weight: Floats, log_odds: Floats) -> tuple[float, Floats]:
     """The level; and for each row, its slope in the log-odds and that slope times 1 − 2π."""
-    uncured, cured, terms = 1e-300, 1e-300, np.empty((2, len(weight)))
+    terms = np.empty((2, len(weight)))
+    uncured, cured = _sum_chances(weight, log_odds, terms)
+    terms *= 1.0 / uncured + 1.0 / cured
+    return math.log(uncured) - math.log(cured), terms
+
+
+@lean_kernel
+def _sum_chances(weight: Floats, log_odds: Floats, terms: Floats) -> tuple[float, float]:
+    uncured = cured = 1e-300
     for i in range(len(weight)):
         yes, no = chances(log_odds[i])
         uncured, cured = uncured + weight[i] * yes, cured + weight[i] * no
         terms[0, i] = weight[i] * yes * no
         terms[1, i] = terms[0, i] * (no - yes)
-    for i in range(len(weight)):
-        terms[0, i] *= 1.0 / uncured + 1.0 / cured
-        terms[1, i] *= 1.0 / uncured + 1.0 / cured
-    return math.log(uncured) - math.log(cured), terms
+    return uncured, cured
 
 
 def level_of(weight: Floats, log_odds: Floats) -> float:

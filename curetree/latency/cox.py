@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from _modelkit.numerics.compiled import Floats, Ints, floats, ints, kernel
+from _modelkit.numerics.compiled import Floats, Ints, floats, ints, lean_kernel
 from _modelkit.survival import risksets
 from _modelkit.survival.cox import LARGEST_EXPONENT, CoxData, newton_step
 from _modelkit.survival.followup import FollowUp
@@ -37,9 +37,8 @@ class Cox(NamedTuple):
 
     @property
     def log_hazard(self) -> Floats:
-        steps = self.data.steps
-        logs = np.log(np.where(steps.mass > 0, self.jumps, 1.0))
-        return risksets.row_hazards(logs, steps.parts, steps.last, self.data.event) + self.linear
+        logs = np.log(np.where(self.data.steps.mass > 0, self.jumps, 1.0))
+        return self.data.by_row(logs) + self.linear
 
     def with_tail(self, tail: Tail) -> Self:
         """The same coefficients and jumps under another tail."""
@@ -74,7 +73,8 @@ class Cox(NamedTuple):
         reduced = cross.T / pivot
 
         def move(step: Floats, fraction: float) -> Cox:
-            jumps = risksets.move_baseline(self.jumps, pivots, cross @ step, fraction)
+            jumps = self.jumps.copy()
+            risksets.move_baseline(jumps, pivots, cross @ step, fraction)
             return self.of(self.data, self.params + fraction * step[split:], jumps)
 
         return Profiled(
@@ -90,7 +90,9 @@ class Cox(NamedTuple):
         data, x, split = self.data, self.slopes, jacobian.shape[1]
         exposure = weight, self.relative_risk * data.late.stretch, self.cumhaz
         # Not knowing who is cured costs variance · ∇(ζ − cumhaz)² of the information.
-        gradient, weighted, expected = _gradients(floats(jacobian), x, variance, *exposure)
+        n, size = len(x), split + x.shape[1]
+        gradient, weighted, expected = np.zeros((n, size + 1)), np.zeros((n, size)), np.zeros(n)
+        _gradients(floats(jacobian), x, variance, *exposure, gradient, weighted, expected)
         missing = data.sums(gradient, variance * self.relative_risk)
         complete = data.sums(x, weight * self.relative_risk)
         cross = missing[:, 1:-1].copy()
@@ -140,16 +142,15 @@ class Cox(NamedTuple):
         return rowless_cox(data.steps, self.jumps, self.params, data.centre, data.tail, data.logged)
 
 
-@kernel
+@lean_kernel
 def _gradients(
-    jacobian: Floats, x: Floats, variance: Floats, weight: Floats, risk: Floats, cumhaz: Floats
-) -> tuple[Floats, Floats, Floats]:
-    """Each row's ∇(ζ − cumhaz) and its `risk`, what that multiplies in the information, and its
-    expected events. A row that is surely cured has none of them: its hazard may be infinite.
+    jacobian: Floats, x: Floats, variance: Floats, weight: Floats, risk: Floats, cumhaz: Floats,
+    gradient: Floats, weighted: Floats, expected: Floats,
+) -> None:  # fmt: skip
+    """Write each row's ∇(ζ − cumhaz) and its `risk`, what that multiplies in the information, and
+    its expected events. A row that is surely cured has none of them: its hazard may be infinite.
     """
     (n, split), size = jacobian.shape, x.shape[1]
-    gradient, weighted = np.zeros((n, split + size + 1)), np.zeros((n, split + size))
-    expected = np.zeros(n)
     for i in range(n):
         if weight[i] > 0.0:
             expected[i], gradient[i, split + size] = weight[i] * cumhaz[i], risk[i]
@@ -158,7 +159,6 @@ def _gradients(
             for j in range(size):
                 gradient[i, split + j] = -cumhaz[i] * x[i, j]
                 weighted[i, split + j] = variance[i] * cumhaz[i] * x[i, j]
-    return gradient, weighted, expected
 
 
 def rowless_cox(

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from _modelkit.numerics.compiled import Floats, Ints, floats, kernel
+from _modelkit.numerics.compiled import Floats, Ints, floats, lean_kernel
 from _modelkit.survival.followup import FollowUp
 
 _STEPS_A_COEFFICIENT = 60
@@ -19,10 +19,9 @@ _SMALLEST_STEP = 1e-10
 Loss = Callable[[Floats], tuple[float, Floats]]
 
 
-@kernel
-def _pair_balance(order: Ints, events: Floats, weight: Floats) -> Floats:
+@lean_kernel
+def _pair_balance(order: Ints, events: Floats, weight: Floats, balance: Floats) -> Floats:
     """The loss's slope in each residual: its pairs as the larger, less those as the smaller."""
-    balance = np.zeros(len(order))
     below, above = 0.0, 0.0
     for position in range(len(order)):
         low, high = order[position], order[len(order) - 1 - position]
@@ -43,7 +42,7 @@ def minimize_gehan(rows: FollowUp, x: Floats, uncured: Floats, start: Floats) ->
 
     def loss(params: Floats) -> tuple[float, Floats]:
         residuals = log_time - x @ params
-        balance = _pair_balance(residuals.argsort(), events, weight)
+        balance = _pair_balance(residuals.argsort(), events, weight, np.zeros(len(x)))
         return float(balance @ residuals), -(balance @ x)
 
     return _bfgs(loss, start)

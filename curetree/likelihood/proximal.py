@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg.lapack import dposv
 
-from _modelkit.numerics.compiled import Floats, floats, kernel
+from _modelkit.numerics.compiled import Floats, floats, lean_kernel
 from _modelkit.numerics.newton import backtrack, less_rounding
 from _modelkit.numerics.penalties import Penalty, penalty_terms
 from _modelkit.survival.followup import FollowUp
@@ -36,21 +36,21 @@ class Cost(NamedTuple):
 
     def terms(self, params: Floats) -> tuple[float, Floats, Floats]:
         """The value, and the first and second derivatives in each |coefficient|."""
-        value, first, second = _terms(*self.penalties, self.split, self.spread * np.abs(params))
+        sizes, out = self.spread * np.abs(params), np.empty((3, len(params)))
+        value, first, second = _terms(*self.penalties, self.split, sizes, out)
         scale = self.patients * self.spread
         return self.patients * value.sum(), scale * first, scale * self.spread * second
 
 
-@kernel
-def _terms(incidence: Penalty, latency: Penalty, split: int, sizes: Floats) -> Floats:
-    terms = np.zeros((3, len(sizes)))
+@lean_kernel
+def _terms(incidence: Penalty, latency: Penalty, split: int, sizes: Floats, out: Floats) -> Floats:
     for j in range(len(sizes)):
         penalty = incidence if j < split else latency
-        terms[0, j], terms[1, j], terms[2, j] = penalty_terms(penalty, sizes[j])
-    return terms
+        out[0, j], out[1, j], out[2, j] = penalty_terms(penalty, sizes[j])
+    return out
 
 
-@kernel
+@lean_kernel
 def _lasso(information: Floats, score: Floats, threshold: Floats, params: Floats) -> None:
     """Coordinate ascent on the quadratic. `params` and `score` move in place."""
     for _ in range(_MAX_SWEEPS):

@@ -19,7 +19,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import expit, log_expit
 
-from _modelkit.numerics.compiled import Floats, inlined, kernel
+from _modelkit.numerics.compiled import Floats, inlined, lean_kernel
 from _modelkit.survival.followup import FollowUp
 
 
@@ -62,7 +62,7 @@ class EStep(NamedTuple):
 
 
 @inlined
-@kernel
+@lean_kernel
 def chances(log_odds: float) -> tuple[float, float]:
     """π and 1 − π, each to full precision."""
     smaller = math.exp(-abs(log_odds))
@@ -70,7 +70,7 @@ def chances(log_odds: float) -> tuple[float, float]:
     return (smaller * likelier, likelier) if log_odds < 0.0 else (likelier, smaller * likelier)
 
 
-@kernel
+@lean_kernel
 def _expect(
     log_odds: Floats, entry_cumhaz: Floats, cumhaz: Floats, log_hazard: Floats,
     event: Floats, weight: Floats, out: Floats,
@@ -116,7 +116,7 @@ def posterior(
 
 
 @inlined
-@kernel
+@lean_kernel
 def held_row(
     uncured: float, cured: float, event: float, failed: float, missed: float
 ) -> tuple[float, float, float]:
@@ -133,12 +133,11 @@ def held_row(
     return seen * inflation, slope, information
 
 
-@kernel
+@lean_kernel
 def held_rows(
-    uncured: Floats, cured: Floats, event: Floats, failed: Floats, missed: Floats
+    uncured: Floats, cured: Floats, event: Floats, failed: Floats, missed: Floats, out: Floats
 ) -> Floats:
-    """The three results of `held_row`, for every row."""
-    out = np.empty((3, len(event)))
+    """Fill `out` with the three results of `held_row`, for every row."""
     for i in range(len(event)):
         terms = held_row(uncured[i], cured[i], event[i], failed[i], missed[i])
         out[0, i], out[1, i], out[2, i] = terms

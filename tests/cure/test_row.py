@@ -87,5 +87,7 @@ def test_the_held_information_is_the_variance_of_the_slope():
 def test_the_gain_from_a_change_in_the_probability_is_exact():
     held = np.array([[1, 0, 0], [1, 0.8, 0.5], [0.3, 0.6, 0.0]])
     old, new = np.array([[0.2, 0.5, 0.9], [0.7, 0.1, 0.4]])
-    (before, slope, _), (after, _, _) = (row.held_rows(p, 1 - p, *held) for p in (old, new))
+    (before, slope, _), (after, _, _) = (
+        row.held_rows(p, 1 - p, *held, np.empty((3, 3))) for p in (old, new)
+    )
     assert_allclose(row.held_gain(old, new - old, slope, held[2]), np.log(after / before))

@@ -14,7 +14,7 @@ from curetree.datasets import simulate
 from curetree.incidence.tree.covariates import SplitVariable, prepare_covariates
 from curetree.incidence.tree.fitting import TreeRows, fit_nodes, score_and_information
 from curetree.incidence.tree.incidence import SoftTree
-from curetree.incidence.tree.lookahead import best_stump, best_subtree
+from curetree.incidence.tree.lookahead import best_plans
 from curetree.incidence.tree.structure import LEAF, SOFT, STEP, Nodes, uncured_probability
 
 N = 1100  # several blocks of rows, and part of another
@@ -117,11 +117,8 @@ def test_lookahead_matches_exhaustive_search(depth):
     residual = rng.normal(size=len(z)) + (z[:, 0] > 0) * np.sign((z[:, 1] - 1.5) * (z[:, 2] - 0.5))
     weight, charge = np.ones(len(z)), np.full(3, 0.5)
     bins = prepare_covariates(z, [SplitVariable(name) for name in "abc"], weight).bins
-    order, below, merit = np.empty((3, 64), np.int64), np.empty((3, 64)), np.empty(3)
-    plan, numeric = np.full((7, 2), -1), np.zeros(3, np.int64)
-    gain = best_stump(bins, numeric, weight, residual, charge, order, below, merit, plan)
-    if depth > 1:
-        gain = best_subtree(bins, np.arange(3), weight, residual, charge, below, merit, plan, depth)
+    plans = list(best_plans(bins, np.zeros(3, np.int64), weight, len(z), residual, charge))
+    gain, plan, _ = plans[depth - 1]
     assert gain == pytest.approx(exhaustive(z, residual, depth, 0.5))
 
     cell = np.zeros(len(z), int)

@@ -43,7 +43,8 @@ class Target(NamedTuple):
         """The log-likelihood, with each row's score and Fisher information in its log-odds."""
         bounded = np.clip(log_odds, -30.0, 30.0)
         uncured, cured = expit(bounded), expit(-bounded)
-        value, slope, information = held_rows(uncured, cured, self.event, self.failed, self.missed)
+        held, out = (self.event, self.failed, self.missed), np.empty((3, len(uncured)))
+        value, slope, information = held_rows(uncured, cured, *held, out)
         rate = uncured * cured  # of π in the log-odds
         loglik = float(self.weight @ np.log(value))
         return loglik, self.weight * rate * slope, self.weight * rate**2 * information

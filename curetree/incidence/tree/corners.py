@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from _modelkit.numerics.compiled import Bools, Floats, Ints, kernel
+from _modelkit.numerics.compiled import Bools, Floats, Ints, lean_kernel
 
 MIN_CORNER = 2.0  # patients beyond a proposed gate, which the refit is free to move
 _TIE = 1e-9  # so that rounding never decides between equal choices
@@ -28,7 +28,7 @@ def best_corner(
     return ([0, first, second], coef) if gain > least else None
 
 
-@kernel
+@lean_kernel
 def _lean(
     features: Floats, numeric: Bools, mass: Floats, residual: Floats, coef: Floats
 ) -> tuple[int, int]:
@@ -56,7 +56,7 @@ def _lean(
     return first, second
 
 
-@kernel
+@lean_kernel
 def _best_gap(position: Floats, order: Ints, mass: Floats, residual: Floats) -> tuple[float, float]:
     """The best gain from a threshold on `position`, and that threshold. Residuals sum to zero."""
     total = below = running = best = threshold = 0.0

@@ -4,11 +4,11 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from _modelkit.numerics.compiled import Floats, Ints, floats, kernel
+from _modelkit.numerics.compiled import Arrays, Floats, Ints, floats, lean_kernel
 from _modelkit.survival.followup import FollowUp
 from curetree.incidence.tree.covariates import Coding
 from curetree.incidence.tree.fitting import TreeRows, fit_nodes, prior_precision
-from curetree.incidence.tree.structure import BLOCK, Nodes, route, subtree_ends, uncured_probability
+from curetree.incidence.tree.structure import BLOCK, Nodes, subtree_ends, trace, uncured_probability
 from curetree.likelihood.parts import Derivatives
 from curetree.likelihood.row import EStep
 
@@ -53,14 +53,15 @@ class SoftTree(NamedTuple):
 
     def derivatives(self, residual: Floats) -> Derivatives:
         nodes, features, n_rows = self.nodes, self.features, len(residual)
-        where, ends = nodes.free.ravel().nonzero()[0], subtree_ends(nodes.kind)
-        jacobian, curvature = np.empty((n_rows, len(where))), np.diag(self.precision)
-        work = np.empty((4, len(nodes.kind), min(n_rows, _STRIDE)))
+        where, ends = np.array(nodes.free.nonzero()), subtree_ends(nodes.kind)
+        count, stride = len(self.precision), min(n_rows, _STRIDE)
+        jacobian, curvature = np.empty((n_rows, count)), np.diag(self.precision)
+        flow, work = np.empty((4, len(nodes.kind), stride)), np.empty((count + 3, stride))
         for start in range(0, n_rows, _STRIDE):
-            block = slice(start, start + _STRIDE)
-            route(nodes.kind, nodes.coef, features, start, len(residual[block]), work)
-            own = floats(residual[block])
-            _differentiate(ends, where, features, start, work, own, jacobian[block], curvature)
+            own = floats(residual[start : start + _STRIDE])
+            trace((nodes.kind, ends, nodes.coef), features, start, len(own), flow)
+            _differentiate((ends, where, flow), features, start, own, work, curvature)
+            jacobian[start : start + _STRIDE] = work[:count, : len(own)].T
         return Derivatives(jacobian, self.precision * self.params, curvature)
 
     def without_rows(self) -> Self:
@@ -70,50 +71,40 @@ class SoftTree(NamedTuple):
         return _log_odds(self.nodes, self.coding.features(z))
 
 
-@kernel
+@lean_kernel
 def _differentiate(
-    ends: Ints,
-    where: Ints,
-    features: Floats,
-    start: int,
-    flow: Floats,
-    residual: Floats,
-    jacobian: Floats,
-    curvature: Floats,
+    tree: Arrays, features: Floats, start: int, residual: Floats, first: Floats, curvature: Floats
 ) -> None:
-    """Write the log-odds' first derivatives for a block of rows that begins at `start`.
+    """Write the log-odds' derivatives to `first`, for a block of rows that begins at `start`.
 
     Their second derivatives, summed with the weights `residual`, are taken from `curvature`.
+    The last three rows of `first` are scratch.
     """
-    size, width, uncured = len(residual), len(features), flow[2, 0]
-    first, scratch = np.empty((len(where), size)), np.empty((3, size))
-    inverse, weighted, skewed = scratch[0], scratch[1], scratch[2]
+    (ends, where, flow), size, count = tree, len(residual), len(curvature)
+    opening, uncured, slope = flow[0], flow[2, 0], flow[3]
+    inverse, weighted, skewed = first[count], first[count + 1], first[count + 2]
     for i in range(size):
         inverse[i] = 1.0 / (uncured[i] * (1.0 - uncured[i]))
-    for a in range(len(where)):
-        node, own = where[a] // width, first[a]
-        slope, column = flow[3, node], features[where[a] % width, start:]
+    for a in range(count):
+        node, j, own = where[0, a], where[1, a], first[a]
         for i in range(size):
-            own[i] = slope[i] * column[i] * inverse[i]
+            own[i] = slope[node, i] * features[j, np.uint64(start + i)] * inverse[i]
             weighted[i] = own[i] * residual[i]
             skewed[i] = weighted[i] * (1.0 - 2.0 * uncured[i])
         for b in range(a + 1):
-            above, other, total = where[b] // width, first[b], 0.0
+            above, k, total = where[0, b], where[1, b], 0.0
             for i in range(size):
-                total += skewed[i] * other[i]
+                total += skewed[i] * first[b, i]
             if node < ends[above]:
                 # ∂²π/∂η_m ∂η_k is ∂π/∂η_m times 1 − s_k if m lies on the "yes" side of gate k,
                 # times −s_k on its "no" side, and times 1 − 2 s_k if m is k; s_k = expit(η_k).
                 level = 1.0 if node == above or node >= ends[above + 1] else 0.0
                 times = 2.0 if node == above else 1.0
-                opening, column = flow[0, above], features[where[b] % width, start:]
                 for i in range(size):
-                    total -= weighted[i] * column[i] * (level - times * opening[i])
+                    side = level - times * opening[above, i]
+                    total -= weighted[i] * features[k, np.uint64(start + i)] * side
             curvature[a, b] += total
             curvature[b, a] = curvature[a, b]
-    for i in range(size):
-        for a in range(len(where)):
-            jacobian[i, a] = first[a, i]
 
 
 def _log_odds(nodes: Nodes, features: Floats) -> Floats:

@@ -9,15 +9,47 @@ The last axis of a histogram holds the weight and the weighted residual. A gain 
 sum of squares, less the `charge` of each column that is split on.
 """
 
+from collections.abc import Iterator
+
 import numpy as np
 
-from _modelkit.numerics.compiled import Floats, Ints, kernel
+from _modelkit.numerics.compiled import Arrays, Floats, Ints, lean_kernel
+from curetree.incidence.tree.covariates import N_BINS
 
 MIN_LEAF = 7.0
+DEEP_WEIGHT = 100.0  # of a leaf, to look three splits ahead
+PAIR_COLUMNS, TRIPLE_COLUMNS = 64, 6  # the most columns searched two and three splits ahead
+_NO_PLAN = np.full((7, 2), -1)
 _TIE = 1e-9  # gains this close are equal, so that rounding never decides between two splits
 
 
-@kernel
+def best_plans(
+    bins: Ints, n_levels: Ints, weight: Floats, total: float, residual: Floats, charge: Floats
+) -> Iterator[tuple[float, Ints, Ints]]:
+    """The best gain and plan of each depth that beats the shallower ones, and the bins' order."""
+    shape, rows = (len(bins), max(N_BINS, *n_levels.tolist())), (bins, weight, residual, charge)
+    order, below, merit = np.empty(shape, np.int64), np.empty(shape), np.empty(len(bins))
+    plan, histogram = _NO_PLAN.copy(), np.empty((shape[1], 2))
+    best = _best_stump(rows, n_levels, histogram, (order, below, merit, plan))
+    if best > -0.5 * charge[plan[0, 0]]:
+        yield best, plan, order
+    for depth, count, needed in (2, PAIR_COLUMNS, 3 * MIN_LEAF), (3, TRIPLE_COLUMNS, DEEP_WEIGHT):
+        if total < needed:
+            return
+        columns = np.arange(len(bins))
+        if len(bins) > count:
+            columns = np.sort((-merit).round(8).argsort(kind="stable")[:count])
+        layers, size = (1, 8) if depth == 2 else (4, 4)
+        plan, sums = _NO_PLAN.copy(), np.empty((layers, len(columns), len(columns), size, size, 2))
+        groups = np.zeros((len(columns) + 1, len(weight)), np.int64)
+        work = groups, sums, sums.reshape(layers, -1), _NO_PLAN.copy()
+        gain = _best_subtree(rows, columns, below, merit, plan, work)
+        if gain > max(best, 0.0) + 1e-6 and max(plan[2 ** (depth - 1) - 1 :, 0].tolist()) >= 0:
+            best = gain
+            yield best, plan, order
+
+
+@lean_kernel
 def _split_gain(left_weight: float, left_sum: float, weight: float, total: float) -> float:
     right_weight = weight - left_weight
     if min(left_weight, right_weight) < MIN_LEAF - _TIE:
@@ -25,25 +57,15 @@ def _split_gain(left_weight: float, left_sum: float, weight: float, total: float
     return (left_sum * weight - total * left_weight) ** 2 / (left_weight * right_weight * weight)
 
 
-@kernel
-def best_stump(
-    bins: Ints,
-    n_levels: Ints,
-    weight: Floats,
-    residual: Floats,
-    charge: Floats,
-    order: Ints,
-    below: Floats,
-    merit: Floats,
-    plan: Ints,
-) -> float:
+@lean_kernel
+def _best_stump(rows: Arrays, n_levels: Ints, histogram: Floats, out: Arrays) -> float:
     """Return the best gain and write its plan, with each column's own best gain in `merit`.
 
     Also writes each column's bins in `order`, and the share of weight `below` each one's middle.
     """
-    width = order.shape[1]
-    histogram = np.empty((width, 2))
-    best = -np.inf
+    bins, weight, residual, charge = rows
+    order, below, merit, plan = out
+    best, width = -np.inf, len(histogram)
     for j in range(len(bins)):
         for b in range(width):
             histogram[b, 0] = histogram[b, 1] = 0.0
@@ -76,7 +98,7 @@ def best_stump(
     return best
 
 
-@kernel
+@lean_kernel
 def _best_pair(
     cumulative: Floats, columns: Ints, charge: Floats, merit: Floats, plan: Ints, root: int
 ) -> float:
@@ -117,12 +139,12 @@ def _best_pair(
     return best
 
 
-@kernel
+@lean_kernel
 def _tabulate(
     groups: Ints, layer: Ints, weight: Floats, residual: Floats, cumulative: Floats
 ) -> None:
-    """Fill zeroed `cumulative[c]` with the sums `_best_pair` takes, for rows of `layer` up to c."""
-    layers, count, _, size = cumulative.shape[:4]
+    """Fill zeroed `cumulative[c]` with the sums `_best_pair` takes, for the rows of `layer` c."""
+    layers, count, _, size, _, _ = cumulative.shape
     for j in range(count):
         for k in range(j + 1):
             for i in range(len(weight)):
@@ -138,57 +160,46 @@ def _tabulate(
                             running += cumulative[c, j, k, a, b, s]
                             above = cumulative[c, j, k, a - 1, b, s] if a > 0 else 0.0
                             cumulative[c, j, k, a, b, s] = running + above
-            for c in range(layers):
-                for a in range(size):
-                    for b in range(size):
-                        for s in range(2):
-                            if c > 0:
-                                cumulative[c, j, k, a, b, s] += cumulative[c - 1, j, k, a, b, s]
                             if k < j:
-                                cumulative[c, k, j, b, a, s] = cumulative[c, j, k, a, b, s]
+                                cumulative[c, k, j, b, a, s] = running + above
 
 
-@kernel
-def best_subtree(
-    bins: Ints,
-    columns: Ints,
-    weight: Floats,
-    residual: Floats,
-    charge: Floats,
-    below: Floats,
-    merit: Floats,
-    plan: Ints,
-    depth: int,
+@lean_kernel
+def _best_subtree(
+    rows: Arrays, columns: Ints, below: Floats, merit: Floats, plan: Ints, work: Arrays
 ) -> float:
-    """The best gain and plan on `columns`: of depth two on octiles, or of three on quartiles."""
-    count, size = len(columns), 8 if depth == 2 else 4
-    groups = np.zeros((count + 1, len(weight)), np.int64)
+    """The best gain and plan on `columns`: of depth two on octiles, or of three on quartiles.
+
+    At depth three the sums have a layer for each quartile of the first split's column.
+    """
+    bins, weight, residual, charge = rows
+    groups, cumulative, flat, trial = work
+    layers, count, _, size, _, _ = cumulative.shape
     for j in range(count):
         for i in range(len(weight)):
-            groups[j, i] = min(int(size * below[columns[j], bins[columns[j], i]] + _TIE), size - 1)
-    best, root = 0.0, int(np.int64(0))  # not a literal, which would compile a second `_best_pair`
-    if depth == 2:
-        cumulative = np.zeros((1, count, count, size, size, 2))
-        _tabulate(groups, groups[count], weight, residual, cumulative)
-        best = _best_pair(cumulative[0], columns, charge, merit, plan, root)
-    trial = np.empty((7, 2), np.int64)
-    for j in range(count if depth == 3 else 0):
-        cumulative = np.zeros((size, count, count, size, size, 2))
-        _tabulate(groups, groups[j], weight, residual, cumulative)
-        whole = cumulative[-1]
-        for cut in range(size - 1):
+            share = below[columns[j], bins[columns[j], i]]
+            groups[j, i] = min(size * share + _TIE, size - 1.0)  # rounded down
+    best = 0.0
+    for j in range(1 if layers == 1 else count):
+        for c in range(layers):
+            for k in range(flat.shape[1]):
+                flat[c, k] = 0.0
+        _tabulate(groups, groups[count if layers == 1 else j], weight, residual, cumulative)
+        for c in range(1, layers):
+            for k in range(flat.shape[1]):
+                flat[c, k] += flat[c - 1, k]
+        if layers == 1:
+            best = _best_pair(cumulative[0], columns, charge, merit, plan, 0)
+        for cut in range(layers - 1):
             side = cumulative[cut]
-            gain = -charge[columns[j]] + _split_gain(
-                side[0, 0, -1, -1, 0], side[0, 0, -1, -1, 1],
-                whole[0, 0, -1, -1, 0], whole[0, 0, -1, -1, 1],
-            )  # fmt: skip
+            gain = _split_gain(flat[cut, -2], flat[cut, -1], flat[-1, -2], flat[-1, -1])
+            gain -= charge[columns[j]]
             if gain == -np.inf:
                 continue
-            gain += _best_pair(side, columns, charge, merit, trial, root + 1)
-            flat, flat_whole = side.reshape(-1), whole.reshape(-1)
-            for k in range(len(flat)):
-                flat[k] = flat_whole[k] - flat[k]
-            gain += _best_pair(side, columns, charge, merit, trial, root + 2)
+            gain += _best_pair(side, columns, charge, merit, trial, 1)
+            for k in range(flat.shape[1]):
+                flat[cut, k] = flat[-1, k] - flat[cut, k]
+            gain += _best_pair(side, columns, charge, merit, trial, 2)
             if gain > best + _TIE:
                 best, trial[0, 0], trial[0, 1] = gain, columns[j], cut
                 for k in range(7):
@@ -197,7 +208,7 @@ def best_subtree(
     for k in range(7):
         if plan[k, 0] >= 0:
             ranks = 0
-            for share in below[plan[k, 0]]:
-                ranks += int(size * share + _TIE) <= plan[k, 1]
+            for b in range(below.shape[1]):
+                ranks += np.int64(size * below[plan[k, 0], b] + _TIE) <= plan[k, 1]
             plan[k, 1] = ranks - 1
     return best

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from _modelkit.numerics.compiled import Floats, Ints, kernel
+from _modelkit.numerics.compiled import Floats, Ints
 from curetree.incidence.tree.corners import best_corner
-from curetree.incidence.tree.covariates import N_BINS, Covariates
+from curetree.incidence.tree.covariates import Covariates
 from curetree.incidence.tree.criterion import SMALL_TREE, Charges
 from curetree.incidence.tree.fitting import (
     BIAS_SD,
@@ -19,18 +19,15 @@ from curetree.incidence.tree.fitting import (
     fit_nodes,
     score_and_information,
 )
-from curetree.incidence.tree.lookahead import MIN_LEAF, best_stump, best_subtree
+from curetree.incidence.tree.lookahead import MIN_LEAF, best_plans
 from curetree.incidence.tree.structure import LEAF, SOFT, STEP, Flow, Nodes, flow_through
 from curetree.incidence.tree.thresholds import fit_thresholds
 
 START_SLOPE = 4.0
 MIN_REACH = 0.02  # rows less likely than this to arrive at a leaf play no part in splitting it
-DEEP_WEIGHT = 100.0  # of a leaf, to look three splits ahead
-PAIR_COLUMNS, TRIPLE_COLUMNS = 64, 6  # the most columns searched two and three splits ahead
 PROMISE = 0.3  # the share of its charge that a proposal must seem to gain to be refitted
 TESTED_TERMS = 8
 CORNER = 2.0  # a gate on two features must seem to gain this many times a plain split's charge
-_NO_PLAN = np.full((7, 2), -1)
 
 
 class Proposal(NamedTuple):
@@ -80,27 +77,30 @@ def propose_branches(
 ) -> Iterator[Proposal]:
     """Subtrees for a leaf, each fitted with the other nodes held."""
     flow, covariates, charges = standing.flow, search.covariates, search.charges
-    near, mass, residual, total, squares = _leaf_residuals(
-        flow.reach[leaf], rows.weight, standing.residual
-    )
-    if total < 2 * MIN_LEAF or squares < 0.5:  # less than one misjudged patient
+    near = (flow.reach[leaf] > MIN_REACH).nonzero()[0]
+    share, weight, centred = flow.reach[leaf][near], rows.weight[near], standing.residual[near]
+    mass = weight * share
+    if (total := mass.sum()) < 2 * MIN_LEAF:
+        return
+    centred -= mass.dot(centred) / total
+    residual = mass * centred
+    if (squares := residual.dot(centred)) < 0.5:  # less than one misjudged patient
         return
     bins, features = covariates.bins.take(near, 1), rows.features.take(near, 1)
     logit = float(nodes.coef[leaf, 0])
     # On the scale of squared error this is half the charge: the refit has the last word.
     lenient = squares / total * charges.split
     start, numeric = min(max(logit, -1.5), 1.5), covariates.coding.numeric
-    plans = _plans(bins, covariates.coding.n_levels, mass, residual, lenient)
+    plans = best_plans(bins, covariates.coding.n_levels, mass, total, residual, lenient)
     room = search.max_leaves - nodes.n_leaves
-    branches = [_build(plan, order, search, start, room) for plan, order in plans]
+    branches = [_build(plan, order, search, start, room) for _, plan, order in plans]
     if search.oblique and not search.hard and nodes.n_leaves > SMALL_TREE + 1:
         corner = best_corner(features, numeric, mass, residual, CORNER * max(lenient.tolist()))
         branches += [_build_corner(*corner, start)] if corner else []
     if not branches:
         return
-    share = flow.reach[leaf][near]
     local = TreeRows(
-        features, rows.event[near], rows.failed[near], rows.weight[near],
+        features, rows.event[near], rows.failed[near], weight,
         flow.value[0][near] - share * flow.value[leaf, 0], share, rows.missed[near],
     )  # fmt: skip
     before = standing.loglik[near].sum() - 0.5 * (logit / LEAF_SD) ** 2
@@ -113,53 +113,6 @@ def propose_branches(
             fitted = fit_nodes(branch, local, floor, tolerance=0.1, max_steps=10)
         if fitted.objective > floor:
             yield Proposal(nodes.graft(leaf, fitted.nodes), fitted.objective - before, charge)
-
-
-@kernel
-def _leaf_residuals(
-    reach: Floats, weight: Floats, residual: Floats
-) -> tuple[Ints, Floats, Floats, float, float]:
-    """The rows near a leaf, their mass there and their centred residuals times that mass.
-
-    Then the total mass, and the weighted sum of squares.
-    """
-    near, mass = np.empty(len(reach), np.int64), np.empty(len(reach))
-    count, total, sums = 0, 0.0, 0.0
-    for i in range(len(reach)):
-        if reach[i] > MIN_REACH:
-            near[count], mass[count] = i, weight[i] * reach[i]
-            total += mass[count]
-            sums += mass[count] * residual[i]
-            count += 1
-    weighted, squares = np.empty(count), 0.0
-    for k in range(count):
-        centred = residual[near[k]] - sums / total
-        weighted[k] = mass[k] * centred
-        squares += weighted[k] * centred
-    return near[:count], mass[:count], weighted, total, squares
-
-
-def _plans(
-    bins: Ints, n_levels: Ints, mass: Floats, residual: Floats, charge: Floats
-) -> Iterator[tuple[Ints, Ints]]:
-    """The best plan of each depth that beats the shallower ones, with the order of the bins."""
-    shape, total = (len(bins), max(N_BINS, *n_levels.tolist())), mass.sum()
-    order, below, merit = np.empty(shape, np.int64), np.empty(shape), np.empty(len(bins))
-    plan = _NO_PLAN.copy()
-    best = best_stump(bins, n_levels, mass, residual, charge, order, below, merit, plan)
-    if best > -0.5 * charge[plan[0, 0]]:
-        yield plan, order
-    for depth, count, needed in (2, PAIR_COLUMNS, 3 * MIN_LEAF), (3, TRIPLE_COLUMNS, DEEP_WEIGHT):
-        if total < needed:
-            return
-        columns = np.arange(len(bins))
-        if len(bins) > count:
-            columns = np.sort((-merit).round(8).argsort(kind="stable")[:count])
-        plan = _NO_PLAN.copy()
-        gain = best_subtree(bins, columns, mass, residual, charge, below, merit, plan, depth)
-        if gain > max(best, 0.0) + 1e-6 and max(plan[2 ** (depth - 1) - 1 :, 0].tolist()) >= 0:
-            best = gain
-            yield plan, order
 
 
 def _build_corner(used: list[int], gate: Floats, logit: float) -> Nodes:

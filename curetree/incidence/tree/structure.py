@@ -1,10 +1,12 @@
 """A tree as arrays, the edits that growth makes to it, and the passage of rows through it."""
 
+import functools
+import math
 from typing import NamedTuple
 
 import numpy as np
 
-from _modelkit.numerics.compiled import Bools, Floats, Ints, kernel
+from _modelkit.numerics.compiled import Arrays, Bools, Floats, Ints, lean_kernel
 
 LEAF, SOFT, STEP = 0, 1, 2
 BLOCK = 256  # rows routed at a time, so that the work stays in the processor's cache
@@ -70,32 +72,36 @@ class Flow(NamedTuple):
 def flow_through(nodes: Nodes, features: Floats) -> Flow:
     n_rows = features.shape[1]
     work = np.empty((4, len(nodes.kind), n_rows))
-    route(nodes.kind, nodes.coef, features, 0, n_rows, work)
+    trace((nodes.kind, subtree_ends(nodes.kind), nodes.coef), features, 0, n_rows, work)
     return Flow(work[0], work[1], work[2], work[3])
 
 
 def uncured_probability(nodes: Nodes, features: Floats) -> Floats:
     """π for every row, without holding a nodes-by-rows array."""
     n_rows = features.shape[1]
-    uncured = np.empty(n_rows)
+    uncured, ends = np.empty(n_rows), subtree_ends(nodes.kind)
     work = np.empty((4, len(nodes.kind), min(n_rows, 4 * BLOCK)))
     for start in range(0, n_rows, 4 * BLOCK):
         size = min(4 * BLOCK, n_rows - start)
-        route(nodes.kind, nodes.coef, features, start, size, work)
+        trace((nodes.kind, ends, nodes.coef), features, start, size, work)
         uncured[start : start + size] = work[2, 0, :size]
     return uncured
 
 
-@kernel
 def subtree_ends(kind: Ints) -> Ints:
     """One past the last node of each subtree. The "yes" child of a gate is `ends[gate + 1]`."""
+    return _ends(tuple(kind.tolist()))
+
+
+@functools.lru_cache(1024)
+def _ends(kind: tuple[int, ...]) -> Ints:
     ends = np.empty(len(kind), np.int64)
     for node in range(len(kind) - 1, -1, -1):
         ends[node] = node + 1 if kind[node] == LEAF else ends[ends[node + 1]]
     return ends
 
 
-@kernel
+@lean_kernel
 def _expit(values: Floats, size: int) -> None:
     """In place, to 13 digits. Unlike calls to exp, a power series and squarings vectorise."""
     for i in range(size):
@@ -109,50 +115,49 @@ def _expit(values: Floats, size: int) -> None:
         values[i] = 1.0 / (1.0 + power)
 
 
-@kernel
-def route(kind: Ints, coef: Floats, features: Floats, start: int, size: int, work: Floats) -> None:
+@lean_kernel
+def trace(tree: Arrays, features: Floats, start: int, size: int, work: Floats) -> None:
+    """`route`, for Python to call. A kernel with two ways in is read and typed twice."""
+    route(tree, features, start, size, work)
+
+
+@lean_kernel
+def route(tree: Arrays, features: Floats, start: int, size: int, work: Floats) -> None:
     """Write the four arrays of a `Flow` to `work`, for `size` rows from `start`."""
-    ends = subtree_ends(kind)
+    kind, ends, coef = tree
     opening, reach, value, slope = work[0], work[1], work[2], work[3]
     for i in range(size):
         reach[0, i] = 1.0
     for node in range(len(kind)):
-        here = opening[node]
-        level = coef[node, 0]
-        if kind[node] == LEAF:
-            level = 1.0 / (1.0 + np.exp(-min(max(level, -30.0), 30.0)))
-        for i in range(size):
-            here[i] = level
         if kind[node] == LEAF:
             continue
+        here, level = opening[node], coef[node, 0]
+        for i in range(size):
+            here[i] = level
         for j in range(1, len(features)):
             weight = coef[node, j]
             if weight != 0.0:
-                column = features[j, start:]
-                for i in range(size):
-                    here[i] += weight * column[i]
+                for i in range(size):  # An unsigned index spares the check for a negative one.
+                    here[i] += weight * features[j, np.uint64(start + i)]
         if kind[node] == SOFT:
             _expit(here, size)
         else:
             for i in range(size):
-                here[i] = 1.0 if here[i] > 0.0 else 0.0
+                here[i] = here[i] > 0.0
         arrived, no, yes = reach[node], reach[node + 1], reach[ends[node + 1]]
         for i in range(size):
-            yes[i] = arrived[i] * here[i]
-        for i in range(size):
-            no[i] = arrived[i] * (1.0 - here[i])
+            yes[i], no[i] = arrived[i] * here[i], arrived[i] * (1.0 - here[i])
     for node in range(len(kind) - 1, -1, -1):
         here, arrived, mean, change = opening[node], reach[node], value[node], slope[node]
         if kind[node] == LEAF:
-            level = here[0]
+            level = 1.0 / (1.0 + math.exp(-min(max(coef[node, 0], -30.0), 30.0)))
             for i in range(size):
-                mean[i] = level
+                here[i] = mean[i] = level
                 change[i] = arrived[i] * level * (1.0 - level)
         else:
             no, yes = value[node + 1], value[ends[node + 1]]
             for i in range(size):
-                mean[i] = no[i] + here[i] * (yes[i] - no[i])
-            for i in range(size):
+                share, gap = here[i], yes[i] - no[i]
+                mean[i] = no[i] + share * gap
                 # Exactly 0 where `_expit` is clamped, since an outlying feature multiplies it.
-                spread = max(here[i] * (1.0 - here[i]) - 1e-13, 0.0)
-                change[i] = arrived[i] * spread * (yes[i] - no[i])
+                change[i] = arrived[i] * max(share * (1.0 - share) - 1e-13, 0.0) * gap
