@@ -16,6 +16,7 @@ from _modelkit.survival.followup import FollowUp
 from _modelkit.survival.kaplan_meier import kaplan_meier
 from _modelkit.survival.proportionality import Stratum, drift_score
 from curetree.fitting.problem import Problem
+from curetree.inference.fitted import FittedCure
 from curetree.inference.folds import Folds, HeldOut, cross_fit
 from curetree.latency.cox import Cox
 from curetree.likelihood.parts import CureFit
@@ -94,17 +95,25 @@ def calibration(problem: Problem, folding: Folding, groups: int) -> tuple[pd.Dat
     return pd.DataFrame(table, columns=["predicted", "observed", "upper", "lower"]), horizon
 
 
-def check_ph(problem: Problem, fit: CureFit, others: list[CureFit]) -> pd.DataFrame:
+def check_ph(fitted: FittedCure) -> pd.DataFrame:
     """A test for each term of the latency, and one for all.
 
     A zero tail that comes too early makes hazard ratios seem to fade, so a drift counts only if it
-    shows in the `others` too: the fits that follow-up cannot tell from this one.
+    shows too in the fit with the fewest cured that follow-up cannot tell from this one.
     """
-    if not isinstance(fit.latency, Cox):
+    if infinite := [name for name in fitted.estimates.unsettled if name.startswith("latency:")]:
+        raise ValueError(
+            f"There is no finite estimate of {', '.join(infinite)}, so there is no hazard ratio "
+            "to check. Merge levels, or drop terms."
+        )
+    latency, profile = fitted.estimates.parts.latency, fitted.estimates.sensitivity
+    if not isinstance(latency, Cox):
         raise ValueError("check_ph() tests a Cox latency. Fit the same terms in cox(...).")
-    used = np.flatnonzero((fit.latency.params != 0) | (problem.latency.sparsity is None))
+    used = np.flatnonzero((latency.params != 0) | (fitted.spec.latency.sparsity is None))
     if not len(used):
         raise ValueError("The latency has no covariates, so there is no hazard ratio to check.")
+    problem, fit = fitted.problem, fitted.on_rows
+    others = [cast(CureFit, profile.summit)] if profile is not None and profile.is_profile else []
     with np.errstate(over="ignore"):
         found = [drift_score(list(_strata(problem, one, used))) for one in (fit, *others)]
     if not (drifts := [drift for drift in found if drift is not None]):

@@ -3,8 +3,6 @@
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
-import numpy as np
-
 from _modelkit.numerics.compiled import Floats
 from _modelkit.survival.followup import FollowUp
 from curetree.design.columns import Columns
@@ -15,7 +13,7 @@ from curetree.likelihood.sparsity import Sparsity
 
 
 class IncidenceMethod(ABC):
-    """How one kind of incidence is fitted. `z` is always the result of `prepare`."""
+    """How one kind of incidence is fitted. `z` is always on the solver's scale."""
 
     settings: ClassVar[tuple[str, ...]] = ()  # the keywords that it takes in a formula
     # A regression has an intercept, contrasts, and the same coefficients in every resample. Any
@@ -26,10 +24,6 @@ class IncidenceMethod(ABC):
 
     def __init__(self, columns: Columns, **settings: Any) -> None:
         self.columns = columns
-
-    def prepare(self, matrix: Floats) -> Floats:
-        """The solver's version of rows of `columns`."""
-        return np.ascontiguousarray(matrix)
 
     @abstractmethod
     def fit(
@@ -44,6 +38,6 @@ class IncidenceMethod(ABC):
         """A start from which to look for a second maximum, if the model has one."""
         return None
 
-    def report(self, incidence: Incidence, rows: FollowUp) -> tuple[list[str], Floats, Tree | None]:
-        """The parameters' names, the matrix that takes them to reported units, and any tree."""
-        return [], np.empty((0, 0)), None
+    def tree(self, incidence: Incidence, rows: FollowUp) -> Tree | None:
+        """The rules of a fitted incidence, if it has any."""
+        return None

@@ -12,6 +12,7 @@ from _modelkit.design.matrix import Block, Design
 from _modelkit.design.table import Table
 from _modelkit.numerics.compiled import Floats, Ints
 from curetree.design.incidences import LogitMethod
+from curetree.fitting.problem import Problem
 from curetree.likelihood.parts import Incidence
 
 _CELLS_AT_ONCE = 2_000_000
@@ -39,12 +40,14 @@ class RedrawnRegression:
     """
 
     def __init__(
-        self, method: LogitMethod, incidence: Incidence, table: pd.DataFrame, rows: Ints
+        self, problem: Problem, incidence: Incidence, table: pd.DataFrame, rows: Ints
     ) -> None:
+        method, scaling = problem.incidence, problem.spec.incidence.scaling
+        assert isinstance(method, LogitMethod) and scaling is not None
         columns = method.columns
         self._link, self._design, self._table = method.link, columns.design, table.take(rows)
-        self._linear = method.prepare(columns.matrix[rows]) @ incidence.params
-        slopes = incidence.params / method.scaling.spread
+        self._linear = problem.z[rows] @ incidence.params
+        slopes = incidence.params / scaling.spread
         self._slopes = dict(zip(columns.names, slopes, strict=True))
         self._blocks: dict[str, list[Block]] = defaultdict(list)
         if design := columns.design:

@@ -79,7 +79,10 @@ class Containment(NamedTuple):
         if matrices.response.family.is_discrete:
             return self
         absorbed = [own.modes.size for own in effects.by_factor() if own.loadings.any()]
-        left = matrices.nobs - max(absorbed, default=0) - self._n_within
+        n = matrices.nobs
+        if matrices.response.family.weights_are_repeats:
+            n = round((matrices.frequencies * matrices.response.trials).sum())
+        left = n - max(absorbed, default=0) - self._n_within
         return self._replace(rows_left=max(left, 1.0))
 
     @property
@@ -91,6 +94,15 @@ class Containment(NamedTuple):
         """Of one contrast, or the denominator's for several. Later parameters are ignored."""
         stratum = self._limiting(contrasts)
         return self.rows_left if stratum is None else stratum.df
+
+    def each_df(self, contrasts: Floats) -> Floats:
+        """Of each row by itself."""
+        df = np.full(len(contrasts), float(self.rows_left))
+        floor = _SHARE * ((contrasts @ self.root) ** 2).sum(axis=1)
+        for stratum in sorted(self.limits, key=lambda stratum: -stratum.df):
+            between = ((contrasts @ stratum.root) ** 2).sum(axis=1)
+            df[between - floor > _ROUNDING * (between + floor)] = stratum.df
+        return df
 
     def units(self, contrasts: Floats) -> tuple[float, float]:
         """The groups or rows that the contrasts are learned from, and the `df` that they leave."""

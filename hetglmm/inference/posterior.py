@@ -7,8 +7,8 @@ from _modelkit.mixed.conditional import Conditional
 from _modelkit.mixed.sparse.data import GroupingFactor, mixed_data
 from _modelkit.numerics.compiled import Floats
 from hetglmm.design.matrices import Matrices
-from hetglmm.design.model import MixedModel
-from hetglmm.inference.prediction import Effects, Rows
+from hetglmm.design.specification import Specification
+from hetglmm.inference.prediction import DesignRows, Effects
 
 
 class Posterior:
@@ -38,8 +38,7 @@ class Posterior:
             offset=matrices.offset,
         )
         params = np.r_[effects.beta, np.ones(sum(data.blocks)), effects.extras]
-        self._conditional = Conditional(data, params)
-        self.fixed_information = self._conditional.fixed_information
+        self._conditional, self._still = Conditional(data, params), np.zeros((0, len(params)))
 
     def covariances(self) -> list[Floats]:
         """For each factor: levels by columns by columns."""
@@ -50,38 +49,38 @@ class Posterior:
             for k, own in enumerate(self._shares)
         ]
 
-    def of_rows(self, rows: Rows) -> tuple[Floats, Floats]:
+    def of_rows(self, rows: DesignRows) -> tuple[Floats, Floats]:
         """The variance of each row's zᵀb, and how its linear predictor moves with β."""
         if not (self._varying and len(rows.X)):
             return np.zeros(len(rows.X)), rows.X
         asked = rows.codes[self._varying], np.hstack(self._columns(rows.Z))
-        conditional = self._conditional
-        return conditional.row_variances(*asked), rows.X + conditional.fixed_slopes(*asked)
+        [(variances, slopes)] = self._conditional.of_rows(*asked, self._still)
+        return variances, rows.X + slopes
 
     def _columns(self, Z: Floats) -> list[Floats]:
         return [Z[:, self._shares[k].columns] @ self._shares[k].loadings for k in self._varying]
 
 
-def covariance_tables(model: MixedModel, effects: Effects) -> dict[str, pd.DataFrame]:
+def covariance_tables(spec: Specification, posterior: Posterior) -> dict[str, pd.DataFrame]:
     """For each factor, the levels' covariance matrices one below another."""
-    tables, covariances = {}, Posterior(model.matrices, effects).covariances()
-    for grouping, own, stack in zip(model.groupings, effects.by_factor(), covariances, strict=True):
-        names = model.matrices.random.names[own.columns]
+    tables, covariances = {}, posterior.covariances()
+    for grouping, own, stack in zip(spec.groupings, spec.factor_columns, covariances, strict=True):
+        names = spec.random_names[own]
         index = pd.MultiIndex.from_product([grouping.levels, names])
         tables[grouping.name] = pd.DataFrame(stack.reshape(-1, len(names)), index, names)
     return tables
 
 
-def error_tables(model: MixedModel, effects: Effects) -> dict[str, pd.DataFrame]:
+def error_tables(spec: Specification, posterior: Posterior) -> dict[str, pd.DataFrame]:
     """For each factor, the standard deviations as levels by columns."""
-    covariances = Posterior(model.matrices, effects).covariances()
+    covariances = posterior.covariances()
     return {
         grouping.name: pd.DataFrame(
             np.sqrt(stack.diagonal(axis1=1, axis2=2).clip(min=0.0)),
             grouping.levels,
-            model.matrices.random.names[own.columns],
+            spec.random_names[own],
         )
         for grouping, own, stack in zip(
-            model.groupings, effects.by_factor(), covariances, strict=True
+            spec.groupings, spec.factor_columns, covariances, strict=True
         )
     }

@@ -27,9 +27,10 @@ from hetglmm.validation.comparators import (
     Method,
     Trial,
 )
+from hetglmm.validation.held_out import HeldOutStudies
 from hetglmm.validation.own_methods import OwnMethod, Predictor, Tables
 from hetglmm.validation.results import StudyValidation
-from hetglmm.validation.scores import SCORINGS, Sample
+from hetglmm.validation.scores import SCORINGS, HeldOut
 from hetglmm.validation.summary import unconverged_note
 
 Choice: TypeAlias = str | Predictor | Mapping[str, str | Predictor]
@@ -203,7 +204,7 @@ def _collect(
         rows = matrices.groups == k
         own = {name: forecast.predicted for name, forecast in fold.items()}
         predicted[rows] = np.transpose(list(own.values()))
-        samples[study] = Sample.of(matrices.response.take(rows), matrices.frequencies[rows], own)
+        samples[study] = HeldOut.of(matrices.response.take(rows), matrices.frequencies[rows], own)
     predictions = pd.DataFrame(predicted, intake.index, methods)
     predictions.insert(0, "observed", matrices.response.y)
     predictions.insert(0, "study", levels[matrices.groups].to_numpy())
@@ -221,14 +222,13 @@ def _collect(
     notes = [*intake.notes, *incomplete_notes(intake.n_incomplete)]
     if settings := [f"{name}={value!r}" for name, value in options.items() if name != "rng"]:
         notes.append(f"The method 'glmm' was fitted with {', '.join(settings)}.")
-    return StudyValidation(
+    held = HeldOutStudies(
         pd.DataFrame(scores, index, list(measures)),
-        predictions,
         pd.DataFrame(fits, index, ["n_selected", "converged"]),
-        signatures,
         str(intake.formula),
         family,
         matrices.response.success,
         samples,
         tuple(notes),
     )
+    return StudyValidation(held, predictions, signatures)

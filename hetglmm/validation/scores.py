@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import expit, logit, ndtri, xlogy
+from scipy.special import expit, logit, ndtri
 
 from _modelkit.families import Family
 from _modelkit.numerics.compiled import Floats, floats
@@ -15,7 +15,7 @@ from hetglmm.validation.estimates import Estimate, student
 _TINY = 1e-15
 
 
-class Sample(NamedTuple):
+class HeldOut(NamedTuple):
     """One held-out study. A binomial row comes twice: as its failures, and as its successes."""
 
     y: Floats
@@ -24,7 +24,7 @@ class Sample(NamedTuple):
     padded: Floats  # the counts from which errors are found
 
     @classmethod
-    def of(cls, response: Response, frequencies: Floats, predicted: dict[str, Floats]) -> "Sample":
+    def of(cls, response: Response, frequencies: Floats, predicted: dict[str, Floats]) -> "HeldOut":
         y, sizes = response.y, response.trials * frequencies
         if not response.family.is_binomial:
             return cls(y, sizes, predicted, sizes)
@@ -48,12 +48,12 @@ class Score(NamedTuple):
     statistic: Statistic
     bounds: tuple[float, float] = (0.0, math.inf)
 
-    def value(self, sample: Sample, method: str) -> float:
+    def value(self, sample: HeldOut, method: str) -> float:
         if not sample.counts.any():
             return math.nan
         return self.statistic(sample.y, sample.counts, sample.predicted[method])[0]
 
-    def estimate(self, sample: Sample, method: str, alpha: float) -> Estimate:
+    def estimate(self, sample: HeldOut, method: str, alpha: float) -> Estimate:
         """The score that this fit would have in all patients like the study's."""
         value, n = self.value(sample, method), sample.counts.sum()
         if n < 2 or math.isnan(value):
@@ -67,7 +67,7 @@ class Score(NamedTuple):
             lower, upper = _bounded(centre, plain.upper, *self.bounds)
         return Estimate(value, np.minimum(lower, value), np.maximum(upper, value), plain.variance)
 
-    def difference(self, sample: Sample, method: str, reference: str, alpha: float) -> Estimate:
+    def difference(self, sample: HeldOut, method: str, reference: str, alpha: float) -> Estimate:
         """The score of `method` less that of `reference`, paired by patient."""
         own, other = (self.estimate(sample, name, alpha) for name in (method, reference))
         value = own.value - other.value
@@ -87,7 +87,7 @@ class Score(NamedTuple):
         return student(value, float(sample.padded @ influence**2), _df(sample, influence), alpha)
 
 
-def _df(sample: Sample, influence: Floats) -> float:
+def _df(sample: HeldOut, influence: Floats) -> float:
     """Satterthwaite's degrees of freedom, which are few if a few rows make most of the variance."""
     n, squares = sample.counts.sum(), influence**2
     total = sample.counts @ squares
@@ -123,7 +123,7 @@ def _log_loss(y: Floats, probability: Floats) -> Floats:
 
 
 def _poisson_deviance(y: Floats, mean: Floats) -> Floats:
-    return 2.0 * (xlogy(y, y / np.maximum(mean, _TINY)) - y + mean)
+    return POISSON.deviance(y, POISSON.inside(mean, _TINY), ())
 
 
 def tallies(y: Floats, counts: Floats, probability: Floats) -> tuple[Floats, Floats, np.ndarray]:
@@ -150,9 +150,8 @@ def _auc(y: Floats, counts: Floats, probability: Floats) -> tuple[float, Floats]
 def _ranked(values: Floats, counts: Floats, ranks: list[float]) -> Floats:
     """The order statistics of these ranks, counted from 1."""
     order = np.argsort(values)
-    return values[
-        order[np.searchsorted(counts[order].cumsum(), np.clip(ranks, 1, counts.sum()) - 1e-6)]
-    ]
+    places = np.searchsorted(counts[order].cumsum(), np.clip(ranks, 1, counts.sum()) - 1e-6)
+    return values[order[places]]
 
 
 def _median_limits(values: Floats, counts: Floats, alpha: float) -> Floats:
@@ -194,7 +193,6 @@ class Scoring(NamedTuple):
     overall: str  # the proper score that decides whether a method beats the null one
     ranking: str  # the score that ignores calibration, and the only one for which higher is better
     baseline: str  # what the null method predicts
-    bounds: tuple[float, float]  # of a prediction
 
 
 _SQUARED = _mean_of(lambda y, mean: (y - mean) ** 2)
@@ -211,7 +209,7 @@ _BINARY = {
 _COUNTS = {"deviance": Score("mean deviance", _mean_of(_poisson_deviance)), **_MEASURED}
 _NORMAL = {"mse": Score("mean squared error", _SQUARED), **_MEASURED}
 SCORINGS: dict[Family, Scoring] = {
-    BINOMIAL: Scoring(_BINARY, "brier", "auc", "the base rate", (0.0, 1.0)),
-    POISSON: Scoring(_COUNTS, "deviance", "correlation", "the base rate", (0.0, math.inf)),
-    GAUSSIAN: Scoring(_NORMAL, "mse", "correlation", "the training mean", (-math.inf, math.inf)),
+    BINOMIAL: Scoring(_BINARY, "brier", "auc", "the base rate"),
+    POISSON: Scoring(_COUNTS, "deviance", "correlation", "the base rate"),
+    GAUSSIAN: Scoring(_NORMAL, "mse", "correlation", "the training mean"),
 }

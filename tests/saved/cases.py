@@ -1,5 +1,6 @@
 """One small fit of each kind on simulated patients, and the questions to ask of it."""
 
+import dataclasses
 import functools
 import warnings
 
@@ -117,6 +118,7 @@ MIXED = {
         "I(size + 2 * cos(site) > 3) ~ ns(age, 2) + scale(x) + I(2 * x) + (1 | study) + (1 | site)"
     ),
     "glm": lambda: glmm("dose ~ x", family="gamma", link="log"),
+    "glmm_beta": lambda: glmm("I(1 / (1 + exp(-size / 3))) ~ x + (1 | study)", family="beta"),
     "glmm_arrays": _mixed_arrays,
     "glmm_bootstrap": lambda: fitted("glmm").bootstrap(6, rng=0),
     "penalized_pairs": lambda: penalized("basal ~ tsp(genes, top=3) + (tsp | study)"),
@@ -143,6 +145,7 @@ CURE = {
     "cloglog_weibull": lambda: cure("Surv(t, d) ~ cloglog(x) | weibull(w)"),
     "logit_aft": lambda: cure("Surv(t, d) ~ x | aft(w)"),
     "logit_lasso": lambda: cure("Surv(t, d) ~ logit(x, w, age, penalty='lasso') | cox(w)"),
+    "logit_redundant": lambda: cure("Surv(t, d) ~ x + I(2 * x) | w + I(w + 1)"),
     "cure_arrays": _cure_arrays,
     "tree": lambda: cure("Surv(t, d) ~ tree(x, age, stage) | cox(w)"),
     "tree_hard": lambda: cure("Surv(t, d) ~ tree(x, stage, splits='hard') | lognormal(w)"),
@@ -225,6 +228,12 @@ def assert_same(found, expected, rounded=False):
     for key in expected.keys() - {"summary"}:
         atol = ROUNDING if rounded and key in ("survival", "given", "baseline") else 1e-10
         np.testing.assert_allclose(found[key], expected[key], rtol=1e-7, atol=atol, err_msg=key)
+
+
+def edited(results, **changes):
+    """The same results with other values in some fields of their estimates."""
+    estimates = dataclasses.replace(results.record.estimates, **changes)
+    return type(results)(results.model, dataclasses.replace(results.record, estimates=estimates))
 
 
 def package(name):
