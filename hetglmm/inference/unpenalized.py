@@ -11,8 +11,7 @@ import pandas as pd
 from _modelkit.design.model import needed
 from _modelkit.mixed.conditional import Conditional
 from _modelkit.mixed.covariance import block_layout, gamma_entries, unpack_gamma
-from _modelkit.mixed.estimate import Start
-from _modelkit.mixed.fit import fit_mixed
+from _modelkit.mixed.fit import Start, fit_mixed
 from _modelkit.mixed.integrals import Rule
 from _modelkit.mixed.satterthwaite import FixedCovariance, Satterthwaite, fixed_uncertainty
 from _modelkit.numerics.compiled import Floats
