@@ -67,6 +67,13 @@ class Columns(NamedTuple):
         """Each column that awaits pairs, once for each pair."""
         return self.with_values(term.code, term.indicators(pairs), pairs)
 
+    def like(self, wanted: "Columns", term: PairTerm | None) -> Floats:
+        """These unscreened rows in the `wanted` columns, whose pairs other rows chose."""
+        pairs = list(dict.fromkeys(column.pair for column in wanted.about if column.pair))
+        own = self.with_pairs(term, pairs) if term else self
+        places = {name: j for j, name in enumerate(own.names)}
+        return own.values[:, [places[name] for name in wanted.names]]
+
     def with_values(self, code: str, indicators: np.ndarray, pairs: Sequence[Pair]) -> "Columns":
         """The same, with the columns of `indicators` in the place of the term `code`."""
         values, about = [self.values[:, :0]], []

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -56,12 +57,7 @@ class Refit:
     def _own_columns(self, drawn: Matrices) -> Columns:
         """The columns that the original fit uses, on the drawn rows."""
         original = self.fit.matrices.fixed.where(self.effects.beta != 0)
-        columns = drawn.fixed
-        if drawn.pair_term:
-            pairs = list(dict.fromkeys(column.pair for column in original.about if column.pair))
-            columns = columns.with_pairs(drawn.pair_term, pairs)
-        places = {name: j for j, name in enumerate(columns.names)}
-        values = columns.values[:, [places[name] for name in original.names]]
+        values = drawn.fixed.like(original, drawn.pair_term)
         if ((np.ptp(values, axis=0) == 0) & (np.ptp(original.values, axis=0) > 0)).any():
             raise ResampleFailed("lost a level or made a column redundant")
         return Columns(values, original.about)
@@ -90,7 +86,12 @@ def bootstrap(fit: Resampled, n: int, method: str, **options: Any) -> Resampled:
     table = table.reindex(columns=own.params.index.union(table.columns, sort=False)).fillna(0.0)
     resampling = _allow_for_groups(fit, drawn, mean, len(table), across=method != "within")
     if choices := {i: r.chosen for i, r in done.replicates.items() if r.chosen is not None}:
-        resampling = _with_selections(resampling, fit, choices)
+        chosen = _selections(choices, fit.matrices.fixed)
+        genes = None if fit.spec.pairs is None else _gene_frequency(choices, fit.spec.fixed)
+        frequency = chosen.mean().sort_values(ascending=False, kind="stable")
+        resampling = resampling._replace(
+            selections=chosen, selection_frequency=frequency, gene_frequency=genes
+        )
     changes: dict[str, Any] = {"resampling": resampling, "untested": fit.spreads}
     if fit.selects:
         changes["untested"][: len(fit.spec.fixed)] = fit.beyond_bootstrap
@@ -128,18 +129,6 @@ def _allow_for_groups(
     return Resampling(not across, df, contained, spreads)
 
 
-def _with_selections(
-    resampling: Resampling, fit: MixedFit, choices: dict[int, list[Column]]
-) -> Resampling:
-    fixed = fit.matrices.fixed
-    table = selections(choices, fixed)
-    genes = None if fit.spec.pairs is None else gene_frequency(list(choices.values()), fixed)
-    frequency = table.mean().sort_values(ascending=False, kind="stable")
-    return resampling._replace(
-        selections=table, selection_frequency=frequency, gene_frequency=genes
-    )
-
-
 def _credited_to(own: Columns, screened: Matrices, values: pd.Series) -> pd.Series:
     """Express a resample's fixed effects in the original fit's columns, by least squares.
 
@@ -153,7 +142,7 @@ def _credited_to(own: Columns, screened: Matrices, values: pd.Series) -> pd.Seri
     return pd.concat([credited, values.drop(beta.index, errors="ignore")])
 
 
-def selections(choices: dict[int, list[Column]], fixed: Columns) -> pd.DataFrame:
+def _selections(choices: dict[int, list[Column]], fixed: Columns) -> pd.DataFrame:
     """Subsamples by variables, true where selected. The intercept is no variable."""
     # A subsample may turn a pair round. It counts under the name that the two genes first had.
     columns = [*fixed.about, *itertools.chain(*choices.values())]
@@ -165,11 +154,10 @@ def selections(choices: dict[int, list[Column]], fixed: Columns) -> pd.DataFrame
     return table.drop(columns=[column.name for column in constant if not column.pair])
 
 
-def gene_frequency(choices: Sequence[list[Column]], fixed: Columns) -> pd.Series:
+def _gene_frequency(choices: dict[int, list[Column]], fixed: Sequence[Column]) -> pd.Series:
     """The share of the subsamples that selected some pair with each gene."""
-    counts = dict.fromkeys(_genes(fixed.about), 0.0)
-    for gene in itertools.chain.from_iterable(map(_genes, choices)):
-        counts[gene] = counts.get(gene, 0.0) + 1
+    counts = Counter(dict.fromkeys(_genes(fixed), 0))
+    counts.update(gene for chosen in choices.values() for gene in _genes(chosen))
     return (pd.Series(counts) / len(choices)).sort_values(ascending=False, kind="stable")
 
 

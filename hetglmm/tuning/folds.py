@@ -5,11 +5,10 @@ import functools
 from collections.abc import Callable
 
 import numpy as np
-import pandas as pd
 
-from _modelkit.numerics.compiled import Bools, Floats, Ints, ints
+from _modelkit.numerics.compiled import Bools, Ints, ints
 from _modelkit.numerics.folds import by_value
-from hetglmm.design.matrices import Columns, Matrices
+from hetglmm.design.matrices import Matrices
 from hetglmm.inference.prediction import DesignRows, Effects, predict_rows
 from hetglmm.selection.points import PathPoint, SelectionPath
 
@@ -32,27 +31,20 @@ class Fold:
             )
 
     @functools.cached_property
-    def screening(self) -> tuple[Matrices, pd.DataFrame | None]:
-        """The screened training rows, and their pairs."""
-        return self.training.screened(1)
+    def screened(self) -> Matrices:
+        """The training rows, with the pairs that they choose."""
+        return self.training.screened(1)[0]
 
-    def new_rows(self, training: Matrices, pairs: pd.DataFrame | None) -> DesignRows:
+    def new_rows(self, training: Matrices) -> DesignRows:
         """The held-out rows in the columns of `training`, as those of an unseen group."""
         rows = self.held_out
-
-        def values(own: Columns, wanted: Columns) -> Floats:
-            if pairs is not None and rows.pair_term:
-                named = list(zip(pairs["first"], pairs["second"], strict=True))
-                own = own.with_pairs(rows.pair_term, named)
-            places = {name: j for j, name in enumerate(own.names)}
-            return own.values[:, [places[name] for name in wanted.names]]
-
-        X, Z = values(rows.fixed, training.fixed), values(rows.random, training.random)
+        X = rows.fixed.like(training.fixed, rows.pair_term)
+        Z = rows.random.like(training.random, rows.pair_term)
         return DesignRows(X, Z, np.full((min(Z.shape[1], 1), len(X)), -1), rows.offset)
 
     @functools.cached_property
     def _screened_rows(self) -> DesignRows:
-        return self.new_rows(*self.screening)
+        return self.new_rows(self.screened)
 
     def deviance(self, point: PathPoint) -> float:
         """Of the held-out rows, by a fit to the screened ones, averaged over a new group."""
@@ -87,7 +79,7 @@ def cross_validated(
     folds, deviances = deal(matrices), np.zeros(len(path.points))
     for number in np.unique(folds):
         fold = Fold(matrices, folds == number)
-        own = tune(fold.screening[0])
+        own = tune(fold.screened)
         deviances += [fold.deviance(_counterpart(point, own)) for point in path.points]
     return dataclasses.replace(path, scores={**path.scores, "cv": deviances})
 
@@ -122,7 +114,7 @@ def held_out_lambda(unscreened: Matrices, fit: Callable[[Matrices, float], PathP
     folds = [Fold(unscreened, rows) for rows in held if unscreened.response.take(~rows).varies]
     best, lowest = _FLATTEST, np.inf
     for value in _FLATTEST / 3.0 ** np.arange(_RUNGS):
-        total = sum(fold.deviance(fit(fold.screening[0], value)) for fold in folds)
+        total = sum(fold.deviance(fit(fold.screened, value)) for fold in folds)
         if total >= lowest:
             break
         best, lowest = value, total

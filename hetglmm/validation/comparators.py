@@ -57,16 +57,16 @@ class Trial(Fold):
         )
         return PenalizedGLMM(intake, unpenalized=self.unpenalized, **settings)
 
-    def forecast(self, results: PenalizedGLMMResults, pairs: pd.DataFrame | None) -> Forecast:
+    def forecast(self, results: PenalizedGLMMResults) -> Forecast:
         """The fit's predictions, averaged over the effects of a new study."""
-        rows = self.new_rows(results.model.matrices, pairs)
+        rows = self.new_rows(results.model.matrices)
         predicted = predict_rows(results.model.family, results.record.effects, rows, "marginal")
         converged = results.converged and not results.record.estimates.separating
         return Forecast(predicted, len(results.selected), converged, results.signature())
 
     def informative_rows(self) -> Matrices:
         """The screened training studies whose response varies. If there is none, all as one."""
-        rows = self.screening[0]
+        rows = self.screened
         varies = [rows.response.take(rows.groups == k).varies for k in range(rows.groups.max() + 1)]
         kept = np.array(varies)[rows.groups]
         return renumbered(rows, kept) if kept.any() else _as_one_study(rows)
@@ -89,25 +89,23 @@ def _glmm(trial: Trial) -> Forecast:
     # A generator is copied, so that the order in which folds run does not matter.
     options = {name: copy.deepcopy(value) for name, value in trial.options.items()}
     settings = {name: options.pop(name) for name in MODEL_OPTIONS if name in options}
-    results = trial.model(trial.training, **settings).fit(**options)
-    return trial.forecast(results, results.pairs)
+    return trial.forecast(trial.model(trial.training, **settings).fit(**options))
 
 
 def _glmm_ridge(trial: Trial) -> Forecast:
     results = trial.model(trial.training.with_quick_screen(), penalty="ridge", cov="shared").fit()
-    return trial.forecast(results, results.pairs)
+    return trial.forecast(results)
 
 
 def _pooled(trial: Trial) -> Forecast:
-    rows, pairs = trial.screening
-    return trial.forecast(trial.model(_as_one_study(rows), penalty="lasso").fit("bic"), pairs)
+    return trial.forecast(trial.model(_as_one_study(trial.screened), penalty="lasso").fit("bic"))
 
 
 def _per_study(trial: Trial) -> Forecast:
     rows = trial.informative_rows()
     studies = (renumbered(rows, rows.groups == k) for k in np.unique(rows.groups))
     fits = [trial.model(study, penalty="lasso").fit("bic") for study in studies]
-    forecasts = [trial.forecast(fit, trial.screening[1]) for fit in fits]
+    forecasts = [trial.forecast(fit) for fit in fits]
     return Forecast(
         np.mean([forecast.predicted for forecast in forecasts], axis=0),
         len({name for fit in fits for name in fit.selected}),
@@ -116,10 +114,10 @@ def _per_study(trial: Trial) -> Forecast:
 
 
 def _meta_lasso(trial: Trial) -> Forecast:
-    rows, pairs = trial.informative_rows(), trial.screening[1]
+    rows = trial.informative_rows()
     model = trial.model(_fixed_part(rows), penalty="lasso")
     effects, converged = meta_lasso(model.spec.options.problem(model.matrices))
-    new = trial.new_rows(model.matrices, pairs)
+    new = trial.new_rows(model.matrices)
     size = np.count_nonzero(effects.any(axis=0) & (np.ptp(rows.fixed.values, axis=0) > 0.0))
     return Forecast(expit(new.offset + effects @ new.X.T).mean(axis=0), int(size), converged)
 
