@@ -45,13 +45,12 @@ class _Grouped(BaseEstimator):
 
     def _read_fitted(self, X: Any, y: Any, groups: Any, **checks: Any) -> tuple[Any, Any, Any]:
         """The predictors as a table, y, and the groups or None."""
-        X, y = as_pandas(X), as_pandas(y)
-        if self._has_column:
-            validate_data(self, X, skip_check_array=True)
-        predictors, groups = self._split(X, groups)
+        predictors, groups = self._split(X, groups, reset=True)
         # With a group column, the names and count on record stay those of the whole of X.
         recorder = _Recorder() if self._has_column else self
-        values, y = validate_data(recorder, predictors, y, ensure_min_samples=2, **checks)
+        values, y = validate_data(
+            recorder, predictors, as_pandas(y), ensure_min_samples=2, **checks
+        )
         names = getattr(recorder, "feature_names_in_", None)
         if groups is None and self.group is not False:
             raise ValueError(_NO_GROUPS.format(type(self).__name__))
@@ -59,22 +58,20 @@ class _Grouped(BaseEstimator):
             check_consistent_length(values, groups)
             if is_missing(unlabelled(groups)).any():
                 raise ValueError("Some rows have no group. Fill it in, or drop those rows.")
-        self._names = _numbered(values.shape[1]) if names is None else list(names)
+        self._names = [f"x{j}" for j in range(values.shape[1])] if names is None else list(names)
         return pd.DataFrame(values, columns=self._names, dtype=float), y, groups
 
     def _read_new(self, X: Any, groups: Any = None, **checks: Any) -> tuple[pd.DataFrame, Any]:
         check_is_fitted(self)
-        X = as_pandas(X)
-        if self._has_column:
-            validate_data(self, X, reset=False, skip_check_array=True)
-        predictors, groups = self._split(X, groups)
-        values = validate_data(
-            _Recorder() if self._has_column else self, predictors, reset=self._has_column, **checks
-        )
+        predictors, groups = self._split(X, groups, reset=False)
+        recorder = _Recorder() if self._has_column else self
+        values = validate_data(recorder, predictors, reset=self._has_column, **checks)
         return pd.DataFrame(values, columns=self._names, dtype=float), groups
 
-    def _split(self, X: Any, groups: Any) -> tuple[Any, pd.Series | None]:
+    def _split(self, X: Any, groups: Any, reset: bool) -> tuple[Any, pd.Series | None]:
+        X = as_pandas(X)
         if self._has_column:
+            validate_data(self, X, reset=reset, skip_check_array=True)
             table = as_dataframe(X) if hasattr(X, "columns") else pd.DataFrame(X)
             if self.group is True or (isinstance(self.group, str) and self.group not in table):
                 raise ValueError(
@@ -95,10 +92,6 @@ class _Recorder(BaseEstimator):
 
 class _MarkedArray(np.ndarray):
     """An array that can have `attrs`, as a DataFrame has."""
-
-
-def _numbered(count: int) -> list[str]:
-    return [f"x{j}" for j in range(count)]
 
 
 def _two_classes(y: Any) -> tuple[np.ndarray, np.ndarray]:

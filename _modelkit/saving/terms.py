@@ -78,31 +78,31 @@ def refuse_rows_in_terms(
     variables: Iterable[Variable], others: Iterable[Expression], nobs: int
 ) -> None:
     """A term keeps the caller's variables that it names, and those may be patients' data too."""
+    most = max(FEW, nobs / 2)
     for variable in variables:
-        _refuse_rows(variable.expression, nobs)
-        _refuse_many_levels(variable.expression, variable.levels, nobs)
+        _refuse_rows(variable.expression, most)
+        _refuse_many_levels(variable.expression, variable.levels, most)
     for term in others:
-        _refuse_rows(term, nobs)
+        _refuse_rows(term, most)
 
 
-def _refuse_rows(term: Expression, nobs: int) -> None:
+def _refuse_rows(term: Expression, most: float) -> None:
     for name, value in term.constants.items():
-        most = FEW if isinstance(value, pd.DataFrame) else max(FEW, nobs / 2)
-        if count_entries(value) > most:
+        if count_entries(value) > (FEW if isinstance(value, pd.DataFrame) else most):
             raise ValueError(
                 f"The term {term.code} keeps your variable {name}, whose {len(value):,} "
                 "entries look like patients' rows. Compute what it needs beforehand, or use "
                 "save(path, rows=True)."
             )
         for column, n_values in term.lookups.get(name, {}).items():
-            if n_values > max(FEW, nobs / 2):
+            if n_values > most:
                 raise ValueError(
                     f"The term {term.code} keeps your variable {name}, which holds values "
                     f"of {column!r}, and those look like patients' identifiers. Make the term "
                     "a column of the table, or use save(path, rows=True)."
                 )
     for name, dtype in needed_categories(term).items():
-        if len(dtype.categories) > max(FEW, nobs / 2):
+        if len(dtype.categories) > most:
             raise ValueError(
                 f"The term {term.code} keeps the {len(dtype.categories):,} categories of "
                 f"{name!r}, which look like patients' identifiers. Fit with that column as "
@@ -110,11 +110,11 @@ def _refuse_rows(term: Expression, nobs: int) -> None:
             )
     for state in term.learned.values():
         levels = state.get("levels", ()) if isinstance(state, dict) else ()
-        _refuse_many_levels(term, levels, nobs)
+        _refuse_many_levels(term, levels, most)
 
 
-def _refuse_many_levels(term: Expression, levels: Any, nobs: int) -> None:
-    if count_entries(levels) > max(FEW, nobs / 2):
+def _refuse_many_levels(term: Expression, levels: Any, most: float) -> None:
+    if count_entries(levels) > most:
         raise ValueError(
             f"The term {term.code} keeps {len(levels):,} levels, which look like "
             "patients' identifiers. Compute it as a column, or use save(path, rows=True)."

@@ -285,7 +285,9 @@ def _pair_settings(
     if formula.genes is not None:
         names = formula.genes
     elif "genes" in arguments:
-        source = _expression_table(table.option(arguments["genes"]), arguments["genes"], table)
+        genes = table.option(written := arguments["genes"])
+        refuse_genes_in_rows(genes, table.data.index, written)
+        source = Table(table.aligned(genes, written), table.formula)
         names = source.headings
     if settings.get("pairs") is not None:
         settings["pairs"] = read_pairs(settings["pairs"])
@@ -303,8 +305,3 @@ def _pair_settings(
             names, settings.get("pairs"), table.scope[PLATFORM]
         )
     return read_genes(source, names), settings, notes
-
-
-def _expression_table(genes: Any, name: str, table: Table) -> Table:
-    refuse_genes_in_rows(genes, table.data.index, name)
-    return Table(table.aligned(genes, name), table.formula)

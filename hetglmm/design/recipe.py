@@ -168,7 +168,7 @@ def group_columns(groups: Any) -> dict[str, Any]:
         return {}
     if isinstance(groups, Mapping) or hasattr(groups, "columns"):
         named = groups if isinstance(groups, Mapping) else as_dataframe(groups)
-        columns = [(name, values) for name, values in named.items()]
+        columns = list(named.items())
     elif isinstance(groups, list | tuple) and groups and getattr(groups[0], "ndim", 0) == 1:
         columns = [(getattr(values, "name", None), values) for values in groups]
     elif np.ndim(groups) == 2:

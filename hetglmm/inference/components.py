@@ -19,11 +19,7 @@ def variance_components(fit: MixedFit, alpha: float) -> pd.DataFrame:
     labels = [spec.label("sd", column) for column in spec.random]
     spreads = {label: params.get(label, sd) for label, sd in zip(labels, fit.sds, strict=True)}
     last = params.iloc[len(params) - len(spec.family.extras) :]
-    draws = (
-        pd.DataFrame([params])
-        if replicates is None
-        else pd.concat([params, replicates.T], axis=1).T
-    )
+    draws = pd.concat([params.to_frame().T, replicates])  # the estimates, then any resamples
     correlations = _correlations(spec, params.index, draws.fillna(0.0))
     estimates = {**spreads, **{name: r[0] for name, r in correlations.items()}, **last}
     table = pd.Series(estimates, dtype=float).to_frame("estimate")

@@ -78,10 +78,8 @@ def with_dropped_slopes(matrices: Matrices, effects: Effects, mean: Floats) -> E
         excess = (u**2 / weights).sum() - u.sum() ** 2 / weights.sum() - (seen.sum() - 1)
         variance = max(excess, 0.0) / (weights.sum() - weights @ weights / weights.sum())
         # The slope turns about the data's centre, and is put on the footing of maximum likelihood.
-        column = np.zeros(Z.shape[1])
-        column[is_intercept] = (
-            -np.average(Z[:, j], weights=matrices.frequencies) / Z[0, is_intercept]
-        )
+        column, centre = np.zeros(Z.shape[1]), np.average(Z[:, j], weights=matrices.frequencies)
+        column[is_intercept] = -centre / Z[0, is_intercept]
         column[j] = 1.0
         columns.append(column[:, None] * np.sqrt(variance * (1 - 1 / n_groups)))
     return effects._replace(loadings=np.hstack(columns))
@@ -92,7 +90,8 @@ def _group_scores(matrices: Matrices, mean: Floats, extras: Extras) -> tuple[Flo
 
     The scores are those of a canonical link.
     """
-    response, Z, by_group = matrices.response, matrices.random.values, _group_sums(matrices)
+    response, Z, rows = matrices.response, matrices.random.values, np.arange(len(matrices.groups))
+    by_group = sparse.csr_array((np.ones(len(rows)), (matrices.groups, rows)))
     sizes = matrices.frequencies * response.trials
     weights = (sizes * response.family.working_weights(mean, extras))[:, None]
     sizes = sizes / response.family.scale(extras)
@@ -102,8 +101,3 @@ def _group_scores(matrices: Matrices, mean: Floats, extras: Extras) -> tuple[Flo
         # A column that is constant within a group must not leave rounding error as information.
         Z = np.where(np.abs(centred) > 1e-12 * np.abs(Z), centred, 0.0)
     return by_group @ ((sizes * (response.y - mean))[:, None] * Z), by_group @ (weights * Z**2)
-
-
-def _group_sums(matrices: Matrices) -> sparse.csr_array:
-    rows = np.arange(len(matrices.groups))
-    return sparse.csr_array((np.ones(len(rows)), (matrices.groups, rows)))

@@ -25,13 +25,11 @@ class Posterior:
         ]
         self._varying = [k for k, own in enumerate(self._shares) if own.loadings.size]
         columns, response = self._columns(matrices.random.values), matrices.response
+        levels = zip(matrices.codes[self._varying], columns, strict=True)
         data = mixed_data(
             response.y,
             matrices.fixed.values,
-            [
-                GroupingFactor(codes, U, [1] * U.shape[1])
-                for codes, U in zip(matrices.codes[self._varying], columns, strict=True)
-            ],
+            [GroupingFactor(codes, U, [1] * U.shape[1]) for codes, U in levels],
             response.family,
             trials=response.trials,
             frequencies=matrices.frequencies,
@@ -73,14 +71,8 @@ def covariance_tables(spec: Specification, posterior: Posterior) -> dict[str, pd
 
 def error_tables(spec: Specification, posterior: Posterior) -> dict[str, pd.DataFrame]:
     """For each factor, the standard deviations as levels by columns."""
-    covariances = posterior.covariances()
-    return {
-        grouping.name: pd.DataFrame(
-            np.sqrt(stack.diagonal(axis1=1, axis2=2).clip(min=0.0)),
-            grouping.levels,
-            spec.random_names[own],
-        )
-        for grouping, own, stack in zip(
-            spec.groupings, spec.factor_columns, covariances, strict=True
-        )
-    }
+    tables, covariances = {}, posterior.covariances()
+    for grouping, own, stack in zip(spec.groupings, spec.factor_columns, covariances, strict=True):
+        errors = np.sqrt(stack.diagonal(axis1=1, axis2=2).clip(min=0.0))
+        tables[grouping.name] = pd.DataFrame(errors, grouping.levels, spec.random_names[own])
+    return tables

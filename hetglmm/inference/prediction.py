@@ -133,14 +133,11 @@ def _estimable(spec: Specification, exog: Any, which: str, arrays: dict[str, Any
         # New rows need not have the variables of a left-out column, so each term is read apart.
         n_kept, terms = len(aliases.kept), np.array([column.term for column in columns])
         values = np.full((len(estimable), len(columns)), np.nan)
-        for own in [np.arange(n_kept), *_runs(terms, n_kept)]:
+        left_out = np.arange(n_kept, len(columns))
+        by_term = (left_out[terms[left_out] == term] for term in dict.fromkeys(terms[left_out]))
+        for own in [np.arange(n_kept), *by_term]:
             with contextlib.suppress(PatsyError, ValueError):
                 new = spec.recipe.new_rows(exog, [columns[j] for j in own], False, arrays)
                 values[np.ix_(new.frame.kept, own)] = new.columns
         estimable &= aliases.estimable(values)
     return estimable
-
-
-def _runs(terms: np.ndarray, first: int) -> list[Ints]:
-    """The positions of each term's columns, from `first` on."""
-    return [first + np.flatnonzero(terms[first:] == term) for term in dict.fromkeys(terms[first:])]

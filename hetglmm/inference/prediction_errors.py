@@ -116,16 +116,14 @@ class _Errors:
 
     def __init__(self, fit: MixedFit, rows: DesignRows, weights: Floats) -> None:
         self._fit, self._rows, self._weights = fit, rows, weights
+        self._covariance = fit.estimates.covariance.among
         self._kept, self._is_exact = np.flatnonzero(fit.in_model), False
         self._places, self._steps, self._nearby = fit.neighbourhood()
         points = [fit.effects, *self._nearby]
         covariances = [self._covariance(self._kept)] * len(points)
         # A linear model's errors are a known function of its variances, unless they are resampled.
-        if (
-            isinstance(fit, UnpenalizedFit)
-            and fit.spec.family.is_linear
-            and not fit.estimates.resampling
-        ):
+        is_linear = fit.spec.family.is_linear
+        if isinstance(fit, UnpenalizedFit) and is_linear and not fit.estimates.resampling:
             (at, slopes), self._is_exact = fit.fixed_uncertainty[1], True
             moves = zip(self._places, self._steps, strict=True)
             covariances = [at, *(at + step * slopes[k - len(at)] for k, step in moves)]
@@ -193,9 +191,6 @@ class _Errors:
 
     def _slopes(self, moved: list[Floats], at: Floats) -> Floats:
         return (np.reshape(moved, (len(moved), len(at))) - at).T / self._steps
-
-    def _covariance(self, places: list[int] | np.ndarray) -> Floats:
-        return self._fit.estimates.covariance.among(places)
 
 
 def _quadratic(rows: Floats, matrix: Floats) -> Floats:

@@ -67,20 +67,16 @@ def failure(fit: MixedFit) -> str | None:
 def summary_notes(fit: MixedFit, on_tables: list[str]) -> list[str]:
     """`on_tables` says what the summary leaves out."""
     lost = [grouping.name for grouping in fit.spec.groupings if not grouping.is_known]
-    notes = fit.estimates.recovered_notes
-    return [
-        *(_notes(fit, on_tables) if notes is None else notes),
-        *([forgotten_note(lost)] if lost else []),
-    ]
+    recovered = fit.estimates.recovered_notes
+    notes = _notes(fit, on_tables) if recovered is None else recovered
+    return notes + [forgotten_note(lost)] * bool(lost)
 
 
 def _notes(fit: MixedFit, on_tables: list[str]) -> list[str]:
     own, resampling = fit.estimates, fit.estimates.resampling
     unusable = " ".join(filter(None, [NOT_CONVERGED * (not own.converged), failure(fit)]))
-    notes = [
-        unusable,
-        *(_of_penalty(fit) if isinstance(fit, PenalizedFit) else _of_likelihood(fit)),
-    ]
+    notes = [unusable]
+    notes += _of_penalty(fit) if isinstance(fit, PenalizedFit) else _of_likelihood(fit)
     notes += [*on_tables, *few_groups_notes(fit), *fit.spec.notes, *reversed(loss_notes(fit))]
     if resampling and resampling.gene_frequency is not None:
         genes = resampling.gene_frequency[resampling.gene_frequency > 0].head(8)
@@ -126,9 +122,8 @@ def _of_likelihood(fit: MixedFit) -> list[str]:
 def _of_penalty(fit: PenalizedFit) -> list[str]:
     notes = _signal_notes(fit)
     if fit.estimates.selected:
-        notes.append(
-            _selection_note(fit, "screening and selection" if fit.spec.screens else "selection")
-        )
+        steps = "screening and selection" if fit.spec.screens else "selection"
+        notes.append(_selection_note(fit, steps))
     if (scale := fit.estimates.fit_history.get("dispersion", 1.0)) > _OVERDISPERSED:
         notes.append(
             f"The counts vary {scale:.1f} times as much as their family allows. The selection "

@@ -45,13 +45,12 @@ def _screening_record(unscreened: Matrices, term: PairTerm) -> Record:
 
 def read_rows(record: Record, spec: Specification) -> FittedRows:
     """What `rows_record` was given."""
-    n, n_groups = len(record["index"]), [len(grouping.combinations) for grouping in spec.groupings]
+    n, codes = len(record["index"]), []
     y, trials = numbers(record["y"], n), numbers(record["trials"], n)
-    codes = [
-        positions(own, count, n) for own, count in zip(record["groups"], n_groups, strict=True)
-    ]
-    for own, count in zip(codes, n_groups, strict=True):
-        require(np.bincount(own, minlength=count).all(), "a group without rows")
+    for own, grouping in zip(record["groups"], spec.groupings, strict=True):
+        count = len(grouping.combinations)
+        codes.append(positions(own, count, n))
+        require(np.bincount(codes[-1], minlength=count).all(), "a group without rows")
     matrices = Matrices(
         Response(spec.response, spec.family, y, trials, spec.success),
         _columns(record["fixed"], spec.fixed, n),
