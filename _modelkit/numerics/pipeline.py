@@ -12,6 +12,7 @@ from typing import Any
 import llvmlite.binding as llvm
 from numba import types
 from numba.core import codegen, compiler, registry, typing
+from numba.core.compiler_lock import global_compiler_lock
 
 
 class Kernel(registry.CPUDispatcher):
@@ -21,6 +22,7 @@ class Kernel(registry.CPUDispatcher):
     _compiler: Any
     targetctx: Any
 
+    @global_compiler_lock  # so that no other thread reads the collector's state meanwhile
     def compile(self, sig: Any) -> Any:
         # The compiler makes millions of objects, and each collection visits all of the caller's.
         was_collecting = gc.isenabled()
@@ -33,7 +35,7 @@ class Kernel(registry.CPUDispatcher):
 
     # CPython maps and unmaps memory whenever a call crosses the end of a 16 kB block of frames, as
     # the compiler's do by the ten thousand. A large frame opens a block with room for all of them.
-    compile.__code__ = compile.__code__.replace(co_stacksize=2**16)
+    compile.__wrapped__.__code__ = compile.__wrapped__.__code__.replace(co_stacksize=2**16)
 
     def get_call_template(self, args: Any, kws: Any) -> tuple[Any, ...]:
         """What type inference asks of a function that another one calls."""
