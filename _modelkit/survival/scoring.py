@@ -47,9 +47,13 @@ class Censoring:
         """`asked`, checked; or the last event time at which enough patients are still followed."""
         rows = self.rows
         if asked is None:
-            outlived = self.times.searchsorted(rows.time)
-            followed = self._steps.reaching(outlived, rows.weight)[:, 0]
-            least = _LEAST_SHARE_FOLLOWED * rows.weight.sum() * self.survival[1:]
+            # Patients who have yet to enter are neither followed nor lost.
+            unseen, remaining = (
+                self._steps.reaching(last, rows.weight)[:, 0]
+                for last in (self._steps.locate(self._entry, 0), self.times.searchsorted(rows.time))
+            )
+            followed = remaining - unseen
+            least = _LEAST_SHARE_FOLLOWED * (rows.weight.sum() - unseen) * self.survival[1:]
             enough = self.times[followed >= np.maximum(least, _FEWEST_FOLLOWED)]
             asked = enough[-1] if len(enough) else self.times[(len(self.times) - 1) // 2]
         if not all(part.any() for part in self.status(asked)):

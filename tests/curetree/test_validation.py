@@ -70,6 +70,15 @@ def test_auc_and_slope_match_scikit_learn_and_statsmodels():
     assert_allclose(slope, line.fit().params[1], atol=1e-5)
 
 
+def test_patients_who_enter_later_do_not_put_off_the_default_horizon():
+    # After the event at time t, 30 - t patients are followed: ten at time 20.
+    time, event = np.arange(1.0, 31), np.ones(30)
+    assert scoring.Censoring(sort_rows(time, event)).horizon(None) == 20
+    entry, weight = np.append(0 * time, 40), np.append(event, 500)
+    rows = sort_rows(np.append(time, 50), np.append(event, 0), weight, entry)
+    assert scoring.Censoring(rows).horizon(None) == 20
+
+
 def test_folds_share_out_every_patient_and_the_events():
     rows = tied_rows(np.random.default_rng(2), False)
     folds = Folds.deal(rows, 4, 0)
