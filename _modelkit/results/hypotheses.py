@@ -175,19 +175,31 @@ def term_tests(
         if not combined:
             raise ValueError(f"No term holds {part!r}: use a part of {listing(terms)}.")
         wanted.append((part, combined))
-    # One at a time, since each has a column for every parameter.
-    each = ((term, pd.DataFrame(np.eye(len(names)), columns=names)) for term, names in wanted)
-    asked = ((term, estimable_part(fit, own, np.zeros(len(own)), term)) for term, own in each)
-    labels, rows, use_t = [], [], fit.use_t
-    for label, hypotheses in itertools.chain(asked, extra_constraints):
+    own, use_t = fit.estimates, fit.use_t
+    dropped = set(own.params.index[(own.values == 0) & (own.untested | own.bse.isna())])
+
+    def row(hypotheses: Any) -> tuple[Any, ...]:
         test = joint_test(fit, hypotheses, scalar=scalar)
         is_f = test.distribution == "F"
         rank, df = (test.df_num, test.df_denom) if is_f else (test.df_denom, np.inf)
         # On infinite degrees of freedom, F is chi-squared over its own.
         statistic = test.statistic / (max(rank, 1) if use_t and not is_f else 1)
-        labels.append(label)
-        rows.append((statistic, test.pvalue[()], int(rank), df))
-    table = pd.DataFrame(rows, labels, ["statistic", "pvalue", "df_constraint", "df_denom"])
+        return statistic, test.pvalue[()], int(rank), df
+
+    def term_row(term: str, names: Sequence[str]) -> tuple[Any, ...]:
+        contrasts = pd.DataFrame(np.eye(len(names)), columns=names)
+        return row(estimable_part(fit, contrasts, np.zeros(len(names)), term))
+
+    found, rows = {}, []
+    for term, names in wanted:
+        # A penalty may drop thousands of terms. Their tests are NaN, so one serves each size.
+        key = len(names) if dropped.issuperset(names) else tuple(names)
+        if key not in found:
+            found[key] = term_row(term, names)
+        rows.append((term, *found[key]))
+    rows += [(label, *row(hypotheses)) for label, hypotheses in extra_constraints]
+    columns = ["term", "statistic", "pvalue", "df_constraint", "df_denom"]
+    table = pd.DataFrame(rows, columns=columns).set_index("term").rename_axis(None)
     table = table if use_t else table.drop(columns="df_denom")
     return WaldTestResults(None, "F" if use_t else "chi2", None, table=table)
 

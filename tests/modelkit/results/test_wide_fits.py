@@ -8,6 +8,7 @@ import pytest
 
 import curetree
 import hetglmm
+from _modelkit.results import hypotheses
 
 WIDTH = 3000
 MODELS = {
@@ -46,3 +47,21 @@ def test_memory_is_linear_in_the_columns(name, tmp_path):
         tracemalloc.stop()
     assert len(results.selected) < 10
     assert peak < 8 * WIDTH**2
+
+
+def test_dropped_terms_of_one_size_share_one_test(monkeypatch):
+    rng, genes = np.random.default_rng(0), [f"g{j}" for j in range(30)]
+    table = pd.DataFrame(rng.normal(size=(120, 30)), columns=genes)
+    y = 3 * table.g0 + rng.logistic(size=120) > 0
+    table = table.assign(y=y, site=np.arange(120) % 4, t=np.where(y, rng.random(120), 9.0))
+    formula = f"Surv(t, y) ~ logit(C(site), {', '.join(genes)}, penalty='mcp') | 1"
+    results = curetree.mixture_cure(formula, table).fit()
+    made, joint_test = [], hypotheses.joint_test
+    monkeypatch.setattr(
+        hypotheses, "joint_test", lambda *args, **kw: made.append(args) or joint_test(*args, **kw)
+    )
+    tests = results.wald_test_terms().table
+    assert list(tests.index) == [f"incidence:{name}" for name in ["Intercept", "C(site)", *genes]]
+    assert list(tests.df_constraint) == [1, 3] + [1] * 30
+    assert tests.pvalue.isna().all()
+    assert len(made) <= len(results.selected) + 3 < 10
