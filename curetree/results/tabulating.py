@@ -1,7 +1,6 @@
 """What a journal's table says of a cure model."""
 
 import math
-import re
 from typing import Any
 
 from _modelkit.design.labels import DesignLabels, Label, Wording
@@ -14,10 +13,10 @@ from _modelkit.results.tabulating import (
     Row,
     Sheet,
     counted,
-    reworded,
     without_syntax,
 )
 from curetree.design.columns import Columns
+from curetree.incidence.tree.conditions import Feature, Membership, Range
 from curetree.incidence.tree.covariates import SplitVariable
 from curetree.inference.fitted import FittedCure
 from curetree.results.notes import summary_notes
@@ -97,16 +96,17 @@ def _labels(
 def _flexible(fit: FittedCure, wording: Wording, sheet: Sheet) -> list[str]:
     """Add a tree's leaves. A learner has only the cure fraction to show."""
     columns, tree = fit.spec.incidence.columns, fit.estimates.tree
-    words = _variables(columns, wording)
-    covariates = ", ".join(words.values())
+    words = _RuleWords(columns, wording)
+    covariates = ", ".join(words.names.values())
     if tree is None:
         return [f"The chance of cure is learned from {covariates}, and has no coefficients."]
     if tree.n_leaves == 1:
         return [f"The tree made no split on {covariates}."]
-    for leaf in tree.rules().itertuples():
-        rule = reworded(leaf.rule, words | _choices(leaf.rule, columns, wording) | {"<=": "≤"})
-        rule += f" (n = {leaf.size:,.0f})"
-        sheet.rows.append(Row(_CURE, rule, "", _percent(leaf.cure_rate, sheet)))
+    for leaf in tree.leaves:
+        rule = " and ".join(map(words, leaf.conditions)) or leaf.rule
+        sheet.rows.append(
+            Row(_CURE, f"{rule} (n = {leaf.size:,.0f})", "", _percent(leaf.cure, sheet))
+        )
     notes = [
         f"The tree chose the subgroups from {covariates} on these same data, so they have no "
         "interval or test. Each has its patients' mean fitted probability of cure."
@@ -118,27 +118,30 @@ def _flexible(fit: FittedCure, wording: Wording, sheet: Sheet) -> list[str]:
     return notes
 
 
-def _variables(columns: Columns, wording: Wording) -> dict[str, str]:
-    """Words for each covariate, by its name in a rule."""
-    if columns.design is None:
-        return {name: wording.column(name) for name in columns.names}
-    variables = columns.design.variables.items()
-    return {SplitVariable(code).label: wording.expression(v.expression) for code, v in variables}
+class _RuleWords:
+    """A tree's conditions in the reader's words."""
 
+    def __init__(self, columns: Columns, wording: Wording) -> None:
+        self.names = {} if columns.design else {n: wording.column(n) for n in columns.names}
+        self.levels: dict[tuple[str, str], str] = {}
+        self.flags: dict[Membership, str] = {}
+        for code, variable in columns.design.variables.items() if columns.design else ():
+            name, levels = SplitVariable(code).label, variable.levels or ()
+            self.names[name] = title = wording.expression(variable.expression)
+            words = wording.levels(variable.expression, levels)
+            self.levels |= {(name, str(one)): word for one, word in zip(levels, words, strict=True)}
+            if words == ["No", "Yes"] and levels == (False, True):
+                self.flags[Membership(name, ("True",))] = title
+                self.flags[Membership(name, ("False",))] = f"not {title}"
 
-def _choices(rule: str, columns: Columns, wording: Wording) -> dict[str, str]:
-    """Words for the conditions that `rule` may put on a categorical."""
-    words: dict[str, str] = {}
-    for term, variable in columns.design.variables.items() if columns.design else ():
-        code = SplitVariable(term).label
-        name, levels = wording.expression(variable.expression), variable.levels or ()
-        own = dict(zip(map(str, levels), wording.levels(variable.expression, levels), strict=True))
-        words |= {f"{code} = {level}": f"{name} = {word}" for level, word in own.items()}
-        if list(own.values()) == ["No", "Yes"] and levels == (False, True):
-            words |= {f"{code} = True": name, f"{code} = False": f"not {name}"}
-        for match in re.finditer(rf"{re.escape(code)} in \{{(.*?)\}}(?= and |$)", rule):
-            words[match[0]] = f"{name} in {{{reworded(match[1], own)}}}"
-    return words
+    def __call__(self, condition: Range | Feature) -> str:
+        if isinstance(condition, str):
+            return self.names.get(condition, condition)
+        if isinstance(condition, Range):
+            return condition.text(self, "≤")
+        subject, values = condition
+        words = tuple(self.levels.get((subject, value), value) for value in values)
+        return self.flags.get(condition, str(Membership(self(subject), words)))
 
 
 def _percent(share: float, sheet: Sheet) -> str:

@@ -11,6 +11,7 @@ from curetree.design.columns import Columns, Relations
 from curetree.design.specification import PartDesign, Specification
 from curetree.design.strata import Strata
 from curetree.fitting.problem import Problem
+from curetree.incidence.tree.conditions import Membership, Range
 from curetree.incidence.tree.rules import Branch, Tree
 from curetree.inference.fitted import CureEstimates, FittedCure, Observed
 from curetree.inference.sensitivity import Sensitivity
@@ -20,6 +21,7 @@ from curetree.likelihood.scaling import Scaling
 from curetree.likelihood.sparsity import PenaltyPath, Sparsity
 from curetree.likelihood.uncertainty import Spread
 from curetree.saving import parts
+from curetree.saving.migration import with_conditions
 from curetree.saving.predictors import Describer
 from curetree.saving.rows import read_rows, rows_record
 
@@ -28,9 +30,11 @@ TYPES = {
     "branch": Branch,
     "columns": Columns,
     "estimates": CureEstimates,
+    "membership": Membership,
     "observed": Observed,
     "part": PartDesign,
     "path": PenaltyPath,
+    "range": Range,
     "relations": Relations,
     "scaling": Scaling,
     "sensitivity": Sensitivity,
@@ -75,7 +79,8 @@ def read(document: Record) -> FittedCure:
         incidence = parts.read_varied(record["incidence"], nobody, base)
         return Parts(incidence, parts.read_latency(record["latency"]))
 
-    estimates = saved.with_parts(read_parts)
+    tree = saved.tree and with_conditions(saved.tree, spec.incidence.columns)
+    estimates = dataclasses.replace(saved.with_parts(read_parts), tree=tree)
     size = len(estimates.parts.incidence.params) + len(estimates.parts.latency.params)
     require(size == len(estimates.names), "the number of parameters")
     if rows is None:

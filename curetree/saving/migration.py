@@ -1,4 +1,9 @@
-"""A cure model's file of format 1 or 2, as a document of the current format."""
+"""A cure model's older file, as a document of the current format."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import pandas as pd
@@ -11,6 +16,7 @@ from curetree.design.columns import Columns, Relations
 from curetree.design.specification import PartDesign, Specification
 from curetree.design.strata import Strata
 from curetree.design.tails import WITHDRAWN
+from curetree.incidence.tree.conditions import Membership, Range
 from curetree.incidence.tree.rules import Branch, Tree
 from curetree.inference.fitted import CureEstimates, Observed
 from curetree.inference.sensitivity import Sensitivity
@@ -109,8 +115,44 @@ def _sensitivity(old: Record) -> Sensitivity:
 
 def _tree(old: Record) -> Tree:
     fields = ("node", "depth", "condition", "rule", "blend", "size", "cure_rate", "cure_limit")
-    branches = (Branch._make([*map(b.get, fields), tuple(b["within"])]) for b in old["branches"])
+    branches = (
+        Branch._make([*map(b.get, fields), tuple(b["within"]), ()]) for b in old["branches"]
+    )
     return Tree(tuple(branches), tuple(old["params"]), old["is_typical"])
+
+
+def with_conditions(tree: Tree, columns: Columns) -> Tree:
+    """Older files have only the words of a rule. One that cannot be read back stays as words."""
+    name = _any_of(variable.label for variable in columns.variables)
+    level = _any_of(one for variable in columns.variables for one in variable.levels or ())
+    term = rf" ([-+]) (\S+) \* (?:\[({name}) = ({level})\]|({name}))"
+
+    def read(rule: str) -> Iterator[Range | Membership]:
+        for text in re.split(rf" and (?=(?:\S+ < )?(?:{name}) )", rule):
+            if found := re.fullmatch(rf"({name}) (?:= (.*)|in \{{(.*)\}})", text):
+                values = re.findall(rf"({level})(?:, |$)", found[3]) if found[3] else [found[2]]
+                yield Membership(found[1], tuple(values))
+            elif found := re.fullmatch(
+                r"(?:([-+.e\d]+) < )?(.*) (?:<= ([-+.e\d]+)|> ([-+.e\d]+))", text
+            ):
+                subject = tuple(
+                    (float(sign + weight), plain or Membership(factor, (value,)))
+                    for sign, weight, factor, value, plain in re.findall(term, f" + 1 * {found[2]}")
+                )
+                low, high = found[1] or found[4] or -math.inf, found[3] or math.inf
+                yield Range(subject, float(low), float(high))
+
+    def recovered(branch: Branch) -> Branch:
+        conditions = tuple(read(branch.rule))
+        is_same = " and ".join(map(str, conditions)) == branch.rule
+        return branch._replace(conditions=conditions) if is_same else branch
+
+    branches = (branch if branch.conditions else recovered(branch) for branch in tree.branches)
+    return dataclasses.replace(tree, branches=tuple(branches))
+
+
+def _any_of(texts: Iterable[str]) -> str:
+    return "|".join(map(re.escape, sorted(texts, key=len, reverse=True)))
 
 
 def _path(old: Record, flat: np.ndarray) -> PenaltyPath:

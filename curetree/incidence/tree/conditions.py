@@ -1,7 +1,7 @@
 """Gates as conditions in the data's own units, rounded so that a reader can apply them by hand."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,23 +11,6 @@ from _modelkit.numerics.compiled import Bools, Floats
 from curetree.incidence.tree.covariates import Coding, SplitVariable
 
 _DECISIVE = 0.8  # a soft gate is a trend unless each side keeps this share of its own patients
-
-
-class Range(NamedTuple):
-    """low < subject <= high, where the subject is a covariate or a weighted sum of several."""
-
-    subject: str
-    low: float
-    high: float
-
-    def narrow(self, other: "Range") -> "Range":
-        return Range(self.subject, max(self.low, other.low), min(self.high, other.high))
-
-    def __str__(self) -> str:
-        if self.high == math.inf:
-            return f"{self.subject} > {_number(self.low)}"
-        start = f"{_number(self.low)} < " if self.low > -math.inf else ""
-        return f"{start}{self.subject} <= {_number(self.high)}"
 
 
 class Membership(NamedTuple):
@@ -43,6 +26,39 @@ class Membership(NamedTuple):
         if len(self.values) == 1:
             return f"{self.subject} = {self.values[0]}"
         return f"{self.subject} in {{{', '.join(self.values)}}}"
+
+
+Feature = str | Membership  # a numeric covariate, or the indicator of one level
+
+
+class Range(NamedTuple):
+    """low < subject <= high, where the subject is a weighted sum whose first weight is 1."""
+
+    subject: tuple[tuple[float, Feature], ...]
+    low: float
+    high: float
+
+    def narrow(self, other: "Range") -> "Range":
+        return Range(self.subject, max(self.low, other.low), min(self.high, other.high))
+
+    def text(self, say: Callable[[Feature], str] = str, at_most: str = "<=") -> str:
+        """With each feature as `say` words it."""
+        total = ""
+        for weight, feature in self.subject:
+            total += f" {'+-'[int(weight < 0)]} {_number(abs(weight))} * " if total else ""
+            total += say(feature) if isinstance(feature, str) else f"[{say(feature)}]"
+        if self.high == math.inf:
+            return f"{total} > {_number(self.low)}"
+        start = f"{_number(self.low)} < " if self.low > -math.inf else ""
+        return f"{start}{total} {at_most} {_number(self.high)}"
+
+    __str__ = text
+
+
+def features_of(variable: SplitVariable) -> list[Feature]:
+    """In the order of `Coding`."""
+    name = variable.label
+    return [Membership(name, (level,)) for level in variable.levels or ()] or [name]
 
 
 class Split(NamedTuple):
@@ -75,13 +91,12 @@ def read_gate(
     slopes = coef[used] / coding.scale[used]
     weights = np.array([float(f"{slope / slopes[0]:.3g}") for slope in slopes])
     threshold = weights @ coding.centre[used] - coef[0] / slopes[0]
-    subject, total = "", np.zeros(len(z))
+    terms, total = [], np.zeros(len(z))
     for feature, times in zip(used, weights, strict=True):
         j = coding.column_of[feature]
         level = feature - coding.first[j]
         total += times * (z[:, j] == level if coding.n_levels[j] else z[:, j])
-        factor = f" {'+-'[int(times < 0)]} {_number(abs(times))} * " if subject else ""
-        subject += factor + variables[j].feature_names[level]
+        terms.append((float(times), features_of(variables[j])[level]))
     here, steepness = weight > 0, abs(slopes[0])
     blend = math.log(9) / steepness if soft else math.nan
     if soft and here.any():
@@ -92,7 +107,7 @@ def read_gate(
     while not soft and ((total > threshold) != (total > round(threshold, digits)))[here].any():
         digits += 1  # a yes/no rule must part the patients exactly as the fit does
     threshold = math.floor(threshold) if (total % 1 == 0).all() else round(threshold, digits)
-    sides = Range(subject, -math.inf, threshold), Range(subject, threshold, math.inf)
+    sides = Range(tuple(terms), -math.inf, threshold), Range(tuple(terms), threshold, math.inf)
     return Split(sides, total > threshold, bool(slopes[0] < 0), blend)
 
 

@@ -24,10 +24,6 @@ class SplitVariable(NamedTuple):
         name = re.sub(r"""^C\(([\w.]+|Q\((["']).*?\2\))\s*(,.*)?\)$""", r"\1", self.name)
         return re.sub(r"""^Q\((["'])([^"']*)\1\)$""", r"\2", name)
 
-    @property
-    def feature_names(self) -> list[str]:
-        return [f"[{self.label} = {level}]" for level in self.levels or ()] or [self.label]
-
 
 class Coding(NamedTuple):
     """How columns become features.

@@ -13,7 +13,7 @@ from scipy.special import expit
 
 from _modelkit.numerics.compiled import Bools, Floats
 from _modelkit.survival.followup import FollowUp
-from curetree.incidence.tree.conditions import Split, read_gate
+from curetree.incidence.tree.conditions import Membership, Range, Split, features_of, read_gate
 from curetree.incidence.tree.covariates import SplitVariable
 from curetree.incidence.tree.incidence import SoftTree
 from curetree.incidence.tree.structure import LEAF, SOFT, subtree_ends
@@ -44,6 +44,7 @@ class Branch(NamedTuple):
     cure: float
     limit: float  # NaN unless it is a leaf
     within: tuple[str, ...]  # of a leaf: how its cure rate still varies, a covariate at a time
+    conditions: tuple[Range | Membership, ...] = ()  # what `rule` puts into words
 
     @property
     def is_leaf(self) -> bool:
@@ -64,9 +65,14 @@ class Tree:
     is_typical: bool = False  # it stands for the many trees that predictions average
 
     @property
+    def leaves(self) -> list[Branch]:
+        """In the order in which they are printed."""
+        return [branch for branch in self.branches if branch.is_leaf]
+
+    @property
     def n_leaves(self) -> int:
         """The number of leaves; 1 if the data support no split."""
-        return sum(branch.is_leaf for branch in self.branches)
+        return len(self.leaves)
 
     def rules(self) -> pd.DataFrame:
         """One row for each leaf.
@@ -79,8 +85,7 @@ class Tree:
             probability for a patient far inside the rule's thresholds; and `within`, the cure
             rate at different values of the covariates that still matter inside the leaf.
         """
-        leaves = (branch for branch in self.branches if branch.is_leaf)
-        rows = [(b.rule, b.size, b.cure, b.limit, "; ".join(b.within)) for b in leaves]
+        rows = [(b.rule, b.size, b.cure, b.limit, "; ".join(b.within)) for b in self.leaves]
         index = pd.RangeIndex(1, len(rows) + 1, name="leaf")
         table = pd.DataFrame(rows, index, ["rule", "size", "cure_rate", "cure_limit", "within"])
         return table if (table["size"] % 1).any() else table.astype({"size": int})
@@ -168,7 +173,7 @@ def describe(
     branches: list[Branch] = []
 
     def visit(
-        node: int, depth: int, condition: str, blend: float, known: dict[str, Any], meets: Bools
+        node: int, depth: int, condition: str, blend: float, known: dict[Any, Any], meets: Bools
     ) -> None:
         weight = rows.weight * meets
         node, split = first_split(node, weight)
@@ -176,9 +181,11 @@ def describe(
         if split is None:
             limit = float(expit(-nodes.coef[node, 0]))
             within = trends(lambda z: expit(-model.predict(z)), z[meets], weight[meets], variables)
-        size, rule = float(weight.sum()), " and ".join(map(str, known.values())) or EVERYONE
-        mean = float(weight @ cure) / size
-        branches.append(Branch(node, depth, condition, rule, blend, size, mean, limit, within))
+        size, conditions = float(weight.sum()), tuple(known.values())
+        mean, rule = float(weight @ cure) / size, " and ".join(map(str, conditions)) or EVERYONE
+        branches.append(
+            Branch(node, depth, condition, rule, blend, size, mean, limit, within, conditions)
+        )
         if split is None:
             return
         for child, side, inside in zip(
@@ -223,5 +230,6 @@ def _parameter_names(
         kind = np.flatnonzero((tree.nodes.kind == LEAF) == is_leaf).tolist()
         shown += [node for node in kind if node not in shown]
         titles |= {node: f"{word}{number}" for number, node in enumerate(shown, 1)}
-    suffixes = ["", *(f".{name}" for variable in variables for name in variable.feature_names)]
+    features = [feature for variable in variables for feature in features_of(variable)]
+    suffixes = ["", *(f".{one}" if isinstance(one, str) else f".[{one}]" for one in features)]
     return tuple(titles[node] + suffixes[feature] for node, feature in np.argwhere(tree.nodes.free))

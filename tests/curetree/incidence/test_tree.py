@@ -16,6 +16,7 @@ from curetree.incidence.tree.rules import Branch, Tree, describe
 from curetree.incidence.tree.search import TreeSettings, fit_tree
 from curetree.latency.cox import start_cox
 from curetree.plots.tree import draw_tree
+from curetree.saving.migration import with_conditions
 from tests.data import r_data
 
 
@@ -166,9 +167,10 @@ def test_rules_applied_by_hand_give_the_table(number):
 
 
 def test_nested_conditions_merge():
-    above, below = Range("age", 10, np.inf), Range("age", -np.inf, 40)
+    age = ((1.0, "age"),)
+    above, below = Range(age, 10, np.inf), Range(age, -np.inf, 40)
     assert str(above.narrow(below)) == "10 < age <= 40"
-    assert str(above.narrow(Range("age", 25, np.inf))) == "age > 25"
+    assert str(above.narrow(Range(age, 25, np.inf))) == "age > 25"
 
 
 def test_no_split_on_the_bone_marrow_data():
@@ -231,3 +233,18 @@ def test_the_notes_beside_the_rules_name_the_splits_that_are_not_yes_or_no():
     )
     (note,) = Tree(branches, ()).notes
     assert "gradual: age <= 40; size <= 2." in note
+
+
+def test_conditions_are_recovered_from_a_file_that_has_only_their_words():
+    rng = np.random.default_rng(1)
+    table = pd.DataFrame(rng.normal(size=(2500, 2)), columns=["the age", "w"])
+    table["g"] = rng.choice(["a, b", "c and d", "(0, 10]", "z"], 2500)
+    table["flag"] = rng.random(2500) < 0.5
+    score = table["the age"] - 0.7 * table.w + 1.5 * table.flag - 2 * (table.g == "z")
+    uncured = 3 * score + rng.logistic(size=2500) > 0
+    table = table.assign(d=uncured, t=np.where(uncured, rng.random(2500), 9.0))
+    res = mixture_cure("Surv(t, d) ~ tree(`the age`, w, g, flag) | 1", table).fit()
+    words = Tree(tuple(branch._replace(conditions=()) for branch in res.tree.branches), ())
+    found = with_conditions(words, res.record.spec.incidence.columns)
+    assert any("* [" in leaf.rule for leaf in found.leaves)
+    assert [b.conditions for b in found.branches] == [b.conditions for b in res.tree.branches]

@@ -253,6 +253,15 @@ def test_a_tree_gives_each_leafs_cure_rate(trial):
         assert float(cell.removesuffix("%")) == pytest.approx(cured[arm], abs=0.2)
 
 
+def test_a_label_for_a_column_called_and_leaves_the_rest_of_a_rule_alone():
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame(rng.integers(2, size=(400, 2)), columns=["and", "b"])
+    uncured = rng.random(400) < 0.1 + 0.8 * table["and"] * table["b"]
+    table = table.assign(d=uncured, t=np.where(uncured, rng.random(400), 9.0))
+    fit = curetree.mixture_cure("Surv(t, d) ~ tree(`and`, b) | 1", table).fit()
+    assert re.search("Arm = 1 and b = 1|b = 1 and Arm = 1", str(fit.table(labels={"and": "Arm"})))
+
+
 def test_estimates_without_tests_stand_alone():
     table = cure("logit(fab, donor_age, penalty='lasso')").table()
     assert not re.search(r"\bP\b|CI|nan|donor_age", str(table).partition("Mixture")[0])
