@@ -77,10 +77,9 @@ def cross_validate(
     options["eval_env"] = EvalEnvironment([caller_scope(eval_env)])
     problems, n_incomplete = _on_shared_rows(list(labelled.values()), data, options)
     folds = Folds.deal(problems[0].rows, cv, rng)
-    censoring = scoring.Censoring(folds.rows)
-    times = np.linspace(0, censoring.horizon(horizon), _TIMES + 1)[1:]
+    times = np.linspace(0, folds.censoring.horizon(horizon), _TIMES + 1)[1:]
     held_out = dict(zip(labelled, cross_fit(problems, folds, times, n_jobs, progress), strict=True))
-    return CrossValidation(held_out, problems[0], folds, censoring, times, n_incomplete)
+    return CrossValidation(held_out, problems[0], folds, times, n_incomplete)
 
 
 class CrossValidation:
@@ -107,14 +106,13 @@ class CrossValidation:
         held_out: Mapping[Hashable, HeldOut],
         problem: Problem,
         folds: Folds,
-        censoring: scoring.Censoring,
         times: Floats,
         n_incomplete: int,
     ) -> None:
         self.horizon, self.cv, self.nobs = times[-1], len(folds.parts), int(folds.weight.sum())
         self.n_incomplete, self._time_name = n_incomplete, problem.outcome.time_name
         labels = pd.Index(list(held_out), name="formula", tupleize_cols=False)
-        statuses = [folds.status(censoring.status(time)) for time in times]
+        statuses = [folds.status(time) for time in times]
         curves, losses = zip(
             *(_brier(held, folds, statuses) for held in held_out.values()), strict=True
         )

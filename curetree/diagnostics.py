@@ -65,9 +65,8 @@ class ROC(NamedTuple):
 
 def crossfitted_roc(problem: Problem, folding: Folding) -> ROC:
     """Held-out probabilities against observed outcomes, weighted for censoring."""
-    folds, held, censoring, horizon = _hold_out(problem, folding)
-    status = folds.status(censoring.status(horizon))
-    curve = scoring.roc_curve(folds.ranks(-held.cure), status, folds.weight)
+    folds, held, horizon = _hold_out(problem, folding)
+    curve = scoring.roc_curve(folds.ranks(-held.cure), folds.status(horizon), folds.weight)
     return ROC(curve.auc, curve.auc_se, _rates(curve), "crossfit", horizon)
 
 
@@ -82,7 +81,7 @@ def circular_roc(rows: FollowUp, fit: CureFit) -> ROC:
 def calibration(problem: Problem, folding: Folding, groups: int) -> tuple[pd.DataFrame, float]:
     """Held-out risk by the horizon beside Kaplan–Meier's, in groups of rising risk."""
     check_count("groups", groups, least=1)
-    folds, held, _, horizon = _hold_out(problem, folding)
+    folds, held, horizon = _hold_out(problem, folding)
     risk = 1 - held.survival[:, 0]
     group = (folds.ranks(risk) * groups).astype(int)
     table = []
@@ -134,17 +133,14 @@ def _chi_squared(score: Floats, variance: Floats) -> tuple[float, int]:
     return float(score @ solved), int(df)
 
 
-def _hold_out(
-    problem: Problem, folding: Folding
-) -> tuple[Folds, HeldOut, scoring.Censoring, float]:
+def _hold_out(problem: Problem, folding: Folding) -> tuple[Folds, HeldOut, float]:
     folds = Folds.deal(problem.rows, folding.cv, folding.rng)
-    censoring = scoring.Censoring(problem.rows)
-    horizon = censoring.horizon(folding.horizon)
+    horizon = folds.censoring.horizon(folding.horizon)
     (held,) = cross_fit([problem], folds, np.array([horizon]), folding.n_jobs, folding.progress)
     if held.unconverged:
         note = f"{held.unconverged} of {folding.cv} folds did NOT converge, and count as they are."
         warnings.warn(note, ConvergenceWarning, stacklevel=4)
-    return folds, held, censoring, horizon
+    return folds, held, horizon
 
 
 def _rates(curve: scoring.Curve) -> pd.DataFrame:

@@ -12,10 +12,10 @@ from _modelkit.design.table import Table, caller_scope
 from _modelkit.design.updating import Source
 from _modelkit.numerics.compiled import Floats
 from _modelkit.results.base import RESTORERS
-from curetree.design import sample as samples
 from curetree.design.formula import parse
 from curetree.design.incidences import INCIDENCES
 from curetree.design.latencies import LATENCIES
+from curetree.design.sample import from_arrays, from_table
 from curetree.design.specification import Specification
 from curetree.fitting.problem import Choice, Problem
 from curetree.incidence.learned import Learned
@@ -89,18 +89,16 @@ class MixtureCure(Model):
         freq_weights: Any = None,
     ) -> None:
         if not isinstance(endog, Problem | Specification):
-            latency_options = {
-                **(latency_options or {}),
-                **({} if ties is None else {"ties": ties}),
-            }
+            if ties is not None:
+                latency_options = {**(latency_options or {}), "ties": ties}
             choices = (
                 _choose("incidence", INCIDENCES, incidence, incidence_options or {}),
-                _choose("latency", LATENCIES, latency, latency_options),
+                _choose("latency", LATENCIES, latency, latency_options or {}),
             )
             arrays = {"endog": endog, "status": status, "entry": entry}
             arrays |= {"exog": exog, "exog_incidence": exog_incidence}
             is_regression = INCIDENCES[incidence].is_regression
-            sample = samples.from_arrays(arrays, is_regression, missing, freq_weights)
+            sample = from_arrays(arrays, is_regression, missing, freq_weights)
             endog = Problem.of(sample, choices, tail)
         # A fit without rows has only the specification.
         problem, spec = (endog, endog.spec) if isinstance(endog, Problem) else (None, endog)
@@ -110,11 +108,8 @@ class MixtureCure(Model):
         self._latest: FittedCure | None = None  # whose structure `loglike` keeps
         if problem is not None:
             outcome, columns = problem.outcome, problem.latency.columns
-            rows = (
-                np.column_stack((outcome.time, outcome.event)),
-                columns.matrix,
-                problem.frame.index,
-            )
+            response = np.column_stack((outcome.time, outcome.event))
+            rows = response, columns.matrix, problem.frame.index
             self.freq_weights, has_constant = problem.frame.freq_weights, columns.has_intercept
         super().__init__(rows, spec.response, list(spec.latency.columns.names), has_constant)
 
@@ -174,7 +169,7 @@ class MixtureCure(Model):
             for part in (parsed.incidence, parsed.latency)
         )
         rows = {"subset": subset, "missing": missing, "freq_weights": freq_weights}
-        sample = samples.from_table(table, parsed, INCIDENCES[incidence.kind].is_regression, rows)
+        sample = from_table(table, parsed, INCIDENCES[incidence.kind].is_regression, rows)
         model = cls(Problem.of(sample, (incidence, latency), tail, formula))
         model.source = Source.of(table, subset, freq_weights, missing=missing, tail=tail)
         return model

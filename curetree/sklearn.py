@@ -140,8 +140,7 @@ class MixtureCureEstimator(BaseEstimator):
         return query
 
     def _predict(self, X: Any, which: str, times: Floats | None = None) -> Floats:
-        query = self._query(X, which, times)
-        return query.answer(query.ingredients(self.results_.record.estimates.parts))
+        return self._query(X, which, times).put_to(self.results_.record.estimates.parts)
 
     def _curves(self, X: Any, which: str, return_array: bool) -> np.ndarray:
         check_is_fitted(self)
@@ -173,7 +172,7 @@ class StepFunction:
         reached = self.x.searchsorted(times, "right")
         query = self._query.take(slice(self._row, self._row + 1))
         query = query._replace(times=self.x[np.ravel(reached) - 1])
-        values = query.answer(query.ingredients(self._fit)).reshape(np.shape(reached))
+        values = query.put_to(self._fit).reshape(np.shape(reached))
         return np.where(reached > 0, values, float(query.which == "survival"))[()]
 
 

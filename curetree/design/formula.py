@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from _modelkit.design.table import Table
 from _modelkit.formula.functions import KNOWN, NOT_FITTED
 from _modelkit.formula.syntax import factors_in, formula_error, sides, split_call, split_parts
 from curetree.design.incidences import INCIDENCES
@@ -34,6 +35,14 @@ class CureFormula(NamedTuple):
     event: str
     incidence: Part
     latency: Part
+
+    @property
+    def response(self) -> list[str]:
+        return [code for code in (self.entry, self.time, self.event) if code]
+
+    def not_covariates(self, table: Table, freq_weights: Any) -> list[str]:
+        """The columns that a dot does not stand for."""
+        return table.columns_of(self.response) + [freq_weights] * isinstance(freq_weights, str)
 
 
 def parse(formula: str, scope: Collection[str]) -> CureFormula:

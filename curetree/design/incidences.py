@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 from _modelkit.numerics.compiled import Floats
 from _modelkit.survival.followup import FollowUp
-from curetree.design import learners as learned
+from curetree.design import learners
 from curetree.design.columns import Columns
 from curetree.design.method import IncidenceMethod
 from curetree.design.penalty import PENALTY_SETTINGS, read_penalty
@@ -95,10 +95,10 @@ INCIDENCES: dict[str, type[IncidenceMethod]] = {
     "probit": ProbitMethod,
     "cloglog": CloglogMethod,
     "tree": TreeMethod,
-    "spline": learned.SplineMethod,
-    "forest": learned.ForestMethod,
-    "boost": learned.BoostMethod,
-    "nn": learned.NetworkMethod,
-    "stack": learned.StackMethod,
-    "learner": learned.ClassifierMethod,
+    "spline": learners.SplineMethod,
+    "forest": learners.ForestMethod,
+    "boost": learners.BoostMethod,
+    "nn": learners.NetworkMethod,
+    "stack": learners.StackMethod,
+    "learner": learners.ClassifierMethod,
 }

@@ -12,7 +12,6 @@ from _modelkit.survival.tail import Tail
 from curetree import limits
 from curetree.design.columns import Columns
 from curetree.design.penalty import PENALTY_SETTINGS, read_penalty
-from curetree.design.tails import check_tail
 from curetree.latency import aft, location_scale
 from curetree.latency.cox import start_cox
 from curetree.latency.distribution import Distribution
@@ -21,6 +20,7 @@ from curetree.likelihood.em import Estimate
 from curetree.likelihood.parts import Latency
 from curetree.likelihood.sparsity import Sparsity
 
+WITHDRAWN_TAILS = ("soft", "light")
 _MOST_TIED = 0.025  # of the pairs of events, as with two arms and 20 distinct times
 
 FitBeside = Callable[[Latency], Estimate]
@@ -30,16 +30,16 @@ class LatencyMethod(ABC):
     """How one kind of latency is fitted. `x` is always on the solver's scale."""
 
     settings: ClassVar[tuple[str, ...]] = ()  # the keywords that it takes in a formula
-    default_tail: ClassVar[str] = "auto"
     title: str
     accelerated = False  # whether its effects are on times, and not on hazards
     not_ratios: tuple[str, ...] = ()  # the parameters that describe the baseline
     has_likelihood = True  # if not, errors come from the bootstrap alone
     logs_time = True
+    ties: str | None = None  # the rule for tied events, if it has a choice
     sparsity: Sparsity | None = None
 
-    def __init__(self, columns: Columns, tail: str) -> None:
-        self.columns, self.tail = columns, tail
+    def __init__(self, columns: Columns) -> None:
+        self.columns = columns.independent("latency", beside_constant=True)
 
     def check(self, latency: Latency) -> None:  # noqa: B027
         """Refuse an estimate that is an artefact of the method."""
@@ -58,12 +58,11 @@ class CoxMethod(LatencyMethod):
 
     settings = ("ties", *PENALTY_SETTINGS)
     logs_time = False
+    ties: str
 
-    def __init__(self, columns: Columns, tail: str, ties: str = "efron", **penalty: Any) -> None:
-        check_tail(tail)
+    def __init__(self, columns: Columns, ties: str = "efron", **penalty: Any) -> None:
         check_choice("ties", ties, ("breslow", "efron"))
-        columns, self.sparsity = read_penalty(columns, "latency", **penalty)
-        super().__init__(columns, tail)
+        self.columns, self.sparsity = read_penalty(columns, "latency", **penalty)
         self.ties, self.title = ties, f"Cox, {ties.capitalize()} ties"
         if strata := columns.strata:
             self.title += f", {len(strata.labels)} strata"
@@ -82,10 +81,6 @@ class AftMethod(LatencyMethod):
     title = "accelerated failure time, Gehan ranks"
     accelerated = True
     has_likelihood = False
-
-    def __init__(self, columns: Columns, tail: str) -> None:
-        check_tail(tail)
-        super().__init__(columns.independent("latency", beside_constant=True), tail)
 
     def check(self, latency: Latency) -> None:
         assert isinstance(latency, aft.Aft)
@@ -108,19 +103,14 @@ class AftMethod(LatencyMethod):
 class ParametricMethod(LatencyMethod):
     """A named distribution for the event times of the uncured, which has its own tail."""
 
-    def __init__(self, columns: Columns, tail: str, distribution: Distribution) -> None:
+    def __init__(self, columns: Columns, distribution: Distribution) -> None:
         self.distribution, self.not_ratios = distribution, (INTERCEPT, *distribution.ancillary)
         self.accelerated = not distribution.proportional
         effects = "accelerated time" if self.accelerated else "proportional hazards"
         self.title = f"{distribution.title}, {effects}"
-        if tail != "parametric":
-            raise ValueError(
-                f"A parametric latency has a tail of its own, so it cannot take tail={tail!r}. "
-                "Leave tail out, or use cox() or aft()."
-            )
         if clash := set(columns.names) & set(self.not_ratios):
             raise ValueError(f"A column named {clash.pop()!r} clashes with a parameter. Rename it.")
-        super().__init__(columns.independent("latency", beside_constant=True), tail)
+        self.columns = columns.independent("latency", beside_constant=True)
 
     def start(self, rows: FollowUp, x: Floats, tail: Tail) -> Latency:
         return start_parametric(rows, x, self.distribution)
@@ -131,10 +121,9 @@ class ParametricKind(NamedTuple):
 
     distribution: Distribution
     settings: tuple[str, ...] = ()
-    default_tail: str = "parametric"
 
-    def __call__(self, columns: Columns, tail: str) -> ParametricMethod:
-        return ParametricMethod(columns, tail, self.distribution)
+    def __call__(self, columns: Columns) -> ParametricMethod:
+        return ParametricMethod(columns, self.distribution)
 
 
 # Bare terms in a formula mean the first.
@@ -145,3 +134,23 @@ LATENCIES: dict[str, type[LatencyMethod] | ParametricKind] = {
     "lognormal": ParametricKind(location_scale.LOGNORMAL),
     "loglogistic": ParametricKind(location_scale.LOGLOGISTIC),
 }
+
+
+def read_tail(kind: str, tail: str | None) -> str:
+    """The name of the rule for what follows the last event, checked or by default."""
+    if isinstance(LATENCIES[kind], ParametricKind):
+        if tail not in (None, "parametric"):
+            raise ValueError(
+                f"A parametric latency has a tail of its own, so it cannot take tail={tail!r}. "
+                "Leave tail out, or use cox() or aft()."
+            )
+        return "parametric"
+    if tail is None:
+        return "auto"
+    if isinstance(tail, str) and tail in WITHDRAWN_TAILS:
+        raise ValueError(
+            f"There is no tail={tail!r}. Leave tail out to let the data choose, or give "
+            "tail='power' to let the hazard go on after the last event."
+        )
+    check_choice("tail", tail, ("auto", "zero", "power"))
+    return tail

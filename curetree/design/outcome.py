@@ -5,7 +5,8 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from _modelkit.data.values import Values, as_numbers, find_levels, listing
+from _modelkit.data.values import as_numbers, find_levels, listing
+from _modelkit.design.frame import Frame
 from _modelkit.numerics.compiled import Floats, floats
 
 # As in R's survival: times that differ by less than this share of a typical time are one time.
@@ -23,10 +24,9 @@ class Outcome(NamedTuple):
     entry: Floats | None = None  # None unless some row enters late
 
 
-def read_outcome(
-    time: Values, event: Values, time_name: str, event_name: str, index: pd.Index
-) -> Outcome:
+def read_outcome(frame: Frame, entry_name: str | None, time_name: str, event_name: str) -> Outcome:
     """Refuse follow-up from which no cure model can be fitted."""
+    time, event, index = frame.values(time_name), frame.values(event_name), frame.index
     notes = [f"{time_name} is counted in days."] if time.dtype.kind == "m" else []
     if time.dtype.kind == "b":
         raise ValueError(f"{time_name!r} is True or False. The order is Surv(time, event).")
@@ -58,10 +58,13 @@ def read_outcome(
             f"No row is censored: {event_name!r} is {levels[0]!r} in every row, so nobody can be "
             "cured. Check its coding, or fit an ordinary survival model."
         )
-    return Outcome(time, event, time_name, event_name, notes)
+    outcome = Outcome(time, event, time_name, event_name, notes)
+    if entry_name:
+        return _with_entry(frame.numbers(entry_name), entry_name, outcome, index)
+    return outcome
 
 
-def with_entry(entry: Floats, entry_name: str, outcome: Outcome, index: pd.Index) -> Outcome:
+def _with_entry(entry: Floats, entry_name: str, outcome: Outcome, index: pd.Index) -> Outcome:
     """Add the times of entry, refusing impossible ones."""
     _refuse_negative(entry, entry_name, index)
     if (after_exit := entry > outcome.time).any():

@@ -15,7 +15,7 @@ from _modelkit.design.table import Table
 from _modelkit.numerics.compiled import Floats
 from curetree.design.columns import Columns
 from curetree.design.formula import CureFormula
-from curetree.design.outcome import Outcome, read_outcome, with_entry
+from curetree.design.outcome import Outcome, read_outcome
 from curetree.design.strata import Strata
 
 
@@ -32,29 +32,17 @@ def from_table(
     table: Table, formula: CureFormula, is_regression: bool, choice: Mapping[str, Any]
 ) -> Sample:
     """`choice` holds the keywords by which `Table.frame` chooses and weights the rows."""
-    response = [code for code in (formula.entry, formula.time, formula.event) if code]
-    used = table.columns_of(response)
-    if isinstance(choice["freq_weights"], str):
-        used.append(choice["freq_weights"])
+    used = formula.not_covariates(table, choice["freq_weights"])
     incidence = table.terms(formula.incidence.terms, used)
     strata = formula.latency.strata
     latency = table.terms(formula.latency.terms, [*used, *table.columns_of(strata)])
-    frame = table.frame([*response, *incidence.codes, *latency.codes, *strata], **choice)
-    time, event = frame.values(formula.time), frame.values(formula.event)
-    outcome = read_outcome(time, event, formula.time, formula.event, frame.index)
-    if formula.entry:
-        outcome = with_entry(frame.numbers(formula.entry), formula.entry, outcome, frame.index)
-    columns = Columns.from_terms(latency, frame, intercept=False, level_codes=False)
+    frame = table.frame([*formula.response, *incidence.codes, *latency.codes, *strata], **choice)
+    outcome = read_outcome(frame, formula.entry, formula.time, formula.event)
+    x = Columns.from_terms(latency, frame, intercept=False, level_codes=False)
     if strata:
-        columns = dataclasses.replace(columns, strata=Strata.learn(strata, frame))
-    return Sample(
-        frame,
-        outcome,
-        Columns.from_terms(
-            incidence, frame, intercept=is_regression, level_codes=not is_regression
-        ),
-        columns,
-    )
+        x = dataclasses.replace(x, strata=Strata.learn(strata, frame))
+    z = Columns.from_terms(incidence, frame, intercept=is_regression, level_codes=not is_regression)
+    return Sample(frame, outcome, z, x)
 
 
 def from_arrays(
@@ -76,10 +64,7 @@ def from_arrays(
         freq_weights=freq_weights,
         also_missing={"exog": is_missing(x), "exog_incidence": is_missing(z)},
     )
-    time, status = frame.values("time"), frame.values("status")
-    outcome = read_outcome(time, status, "time", "status", frame.index)
-    if "entry" in response:
-        outcome = with_entry(frame.numbers("entry"), "entry", outcome, frame.index)
+    outcome = read_outcome(frame, "entry" if "entry" in response else None, "time", "status")
     incidence = Columns.from_array(z[frame.kept], z_names, intercept=is_regression)
     latency = Columns.from_array(x[frame.kept], x_names, intercept=False)
     return Sample(frame, outcome, incidence, latency)

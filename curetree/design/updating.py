@@ -20,9 +20,7 @@ def updated_formula(old: str, new: str, source: Source, scope: Mapping[str, Any]
         raise formula_error("The right side has at most one bar: incidence | latency.", new, right)
     variables = source.over(scope)
     parsed, table = parse(old, variables), Table(source.data, old, variables)
-    used = table.columns_of(code for code in (parsed.entry, parsed.time, parsed.event) if code)
-    if isinstance(weights := source.keywords["freq_weights"], str):
-        used.append(weights)
+    used = parsed.not_covariates(table, source.keywords["freq_weights"])
     incidence = _updated_part(texts[0], parsed.incidence, INCIDENCES, table, used)
     latency = _updated_part(texts[-1], parsed.latency, LATENCIES, table, used)
     return f"{sides(old)[0] if left == '.' else left} ~ {incidence} | {latency}"

@@ -19,9 +19,7 @@ from _modelkit.numerics.newton import ascent_direction
 from _modelkit.survival.followup import FollowUp
 from _modelkit.survival.tail import Tail
 from curetree.incidence.regression import Regression, scoring_step
-from curetree.latency.aft import Aft
-from curetree.latency.cox import Cox
-from curetree.latency.extrapolation import count_strata, extrapolate, fading
+from curetree.latency.extrapolation import Semiparametric, count_strata, extrapolate, fading
 from curetree.likelihood.em import Estimate, expectation
 from curetree.likelihood.information import FLAT
 from curetree.likelihood.parts import CureFit, Derivatives, Incidence
@@ -257,7 +255,7 @@ def _allowance(rows: FollowUp, fit: CureFit) -> float:
     It charges E, the events that the fit expects then. Under the true model each stratum's is
     a standard exponential, not half a χ²: so E is exchanged for the half χ² that is as rare.
     """
-    if not isinstance(fit.latency, Cox | Aft):
+    if not isinstance(fit.latency, Semiparametric):
         return 0.0
     still = expectation(rows, fit.log_odds, fit.latency.with_tail(Tail()))
     expected = min(max(still.loglik - fit.posterior.loglik, 0.0), 500.0)

@@ -11,18 +11,17 @@ from _modelkit.numerics.interrupts import plain_interrupts
 from _modelkit.survival.followup import FollowUp, sort_rows
 from _modelkit.survival.tail import ZERO, Tail
 from curetree.design.incidences import INCIDENCES
-from curetree.design.latencies import LATENCIES, LatencyMethod
+from curetree.design.latencies import LATENCIES, LatencyMethod, read_tail
 from curetree.design.learners import linear_fit
 from curetree.design.method import IncidenceMethod
 from curetree.design.outcome import Outcome, refuse_instant_events, with_ties
 from curetree.design.sample import Sample
 from curetree.design.specification import PartDesign, Specification
-from curetree.design.tails import tail_of
 from curetree.fitting.cure_profile import ITERATIONS, TOLERANCE, Ridge
 from curetree.fitting.path import Sparsities, follow_path
 from curetree.fitting.working import Working, with_efron_ties
 from curetree.incidence.learned import with_verdict_of
-from curetree.latency.extrapolation import extrapolate, fading, is_decisive
+from curetree.latency.extrapolation import extrapolate, fading, is_decisive, tail_of
 from curetree.likelihood.em import Estimate, are_apart, maximize
 from curetree.likelihood.parts import Latency
 from curetree.likelihood.uncertainty import invert_information
@@ -59,9 +58,9 @@ class Problem(NamedTuple):
     ) -> Self:
         """A saved fit gives its `spec`, since its coefficients belong to the scales in that."""
         (frame, outcome, *columns), (first, second) = sample, choices
-        tail = LATENCIES[second.kind].default_tail if tail is None else tail
         incidence = INCIDENCES[first.kind](columns[0], **first.settings)
-        latency = LATENCIES[second.kind](columns[1], tail, **second.settings)
+        tail = read_tail(second.kind, tail)
+        latency = LATENCIES[second.kind](columns[1], **second.settings)
         if latency.logs_time:
             refuse_instant_events(outcome, frame.index)
         else:
@@ -94,7 +93,7 @@ class Problem(NamedTuple):
     @plain_interrupts()
     def solve(self, rows: FollowUp, seed: int = 0) -> Estimate:
         """Fit from scratch to `rows`, which are this problem's under any weights."""
-        if self.latency.tail in ("zero", "parametric"):
+        if self.spec.tail in ("zero", "parametric"):
             return self.solve_under(ZERO, rows, seed=seed)
         z, estimate = self.z[rows.source], None
         if self.incidence.is_regression or any(self.sparsities):
@@ -106,7 +105,7 @@ class Problem(NamedTuple):
             zero = linear_fit(rows, z, self.incidence.columns.variables, latency)
         zero = with_efron_ties(rows, zero)
         power = Ridge(rows, zero).top.fit
-        if self.latency.tail == "auto" and not is_decisive(zero, power, fading(rows, power)):
+        if self.spec.tail == "auto" and not is_decisive(zero, power, fading(rows, power)):
             estimate = estimate or self.solve_under(ZERO, rows, seed=seed, twice=False)
             return self._higher(rows, estimate, maximize)
         if any(self.sparsities) or not self.latency.has_likelihood:
@@ -155,7 +154,7 @@ class Problem(NamedTuple):
         if not first.converged:
             return second if second.fit.objective >= first.fit.objective else first
         wins = is_decisive(first.fit, second.fit) or (
-            self.latency.tail == "parametric"
+            self.spec.tail == "parametric"
             and second.fit.objective > first.fit.objective + 1e-6
             and not invert_information(second).flat.size
         )

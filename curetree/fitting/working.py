@@ -10,7 +10,6 @@ import numpy as np
 
 from _modelkit.numerics.compiled import Bools, Floats, floats
 from _modelkit.survival.followup import FollowUp
-from curetree.design.tails import tail_of
 from curetree.fitting.candidates import narrow_cox
 from curetree.fitting.cure_profile import ITERATIONS, TOLERANCE, ProfilePoint
 from curetree.incidence.adjusted import Adjusted
@@ -18,7 +17,7 @@ from curetree.incidence.learned import Average, Learned
 from curetree.incidence.tree.incidence import SoftTree
 from curetree.latency.aft import Aft
 from curetree.latency.cox import Cox, start_cox
-from curetree.latency.extrapolation import baseline_of
+from curetree.latency.extrapolation import Semiparametric, baseline_of, tail_of
 from curetree.latency.grouped import Grouped, step_starts
 from curetree.latency.parametric import Parametric
 from curetree.likelihood.em import Estimate, evaluate, maximize
@@ -72,7 +71,7 @@ class Working(NamedTuple):
         rows, fit, root, own = self.rows, point.fit, point.root, self.estimate.fit.latency
         split = len(fit.incidence.params)
         latency: Any = fit.latency.law if isinstance(fit.latency, Grouped) else fit.latency
-        if isinstance(own, Cox | Aft) and (_has_many_strata(own) or _has_breslow_ties(own)):
+        if isinstance(own, Semiparametric) and (_has_many_strata(own) or _has_breslow_ties(own)):
             latency = own.with_tail(tail_of(fit)).update(rows, fit.posterior.uncured)
             start = evaluate(rows, Learned(Average(()), fit.log_odds), latency)
             refit = maximize(rows, start, tolerance=TOLERANCE, max_iterations=ITERATIONS)

@@ -1,7 +1,7 @@
 """The bootstrap of a cure model."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -9,18 +9,11 @@ import pandas as pd
 from _modelkit.numerics.compiled import Bools, Floats
 from _modelkit.numerics.resampling import ResampleFailed, resample
 from _modelkit.survival.tail import Tail
-from curetree.design.tails import tail_of
 from curetree.fitting.problem import Problem
 from curetree.inference.fitted import FittedCure
+from curetree.latency.extrapolation import tail_of
 from curetree.likelihood.parts import Parts
 from curetree.likelihood.uncertainty import cure_fraction, invert_information
-
-
-class Replicate(NamedTuple):
-    """What is kept of one resample."""
-
-    values: Floats  # the coefficients that are wanted, then the cure fraction
-    parts: Parts
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +29,8 @@ class Refit:
     tail: Tail  # the sample's: a resample's doubled noise would fail the test that chose it
     twice: bool  # whether the sample had two maxima
 
-    def __call__(self, rng: np.random.Generator) -> Replicate:
+    def __call__(self, rng: np.random.Generator) -> tuple[Floats, Parts]:
+        """The coefficients that are wanted, then the cure fraction; and both parts."""
         everyone = self.problem.rows
         total = everyone.weight.sum()
         counts = np.empty(len(everyone.time))
@@ -56,17 +50,17 @@ class Refit:
         if invert_information(estimate).unsettled(units)[wanted].any():
             raise ResampleFailed("lost a level or had an infinite coefficient")
         values = np.append(units.of_params(estimate.params)[wanted], cure_fraction(rows, fit))
-        return Replicate(values, Parts(fit.incidence.without_rows(), fit.latency.without_rows()))
+        return values, fit.without_rows()
 
 
 def bootstrap(fit: FittedCure, n: int, **options: Any) -> FittedCure:
     """The same fit with errors from `n` resamples. `options` are those of `resample`."""
     own, names = fit.estimates, pd.Index(fit.coefficient_names)
     wanted, twice = ~names.isin(own.unsettled), bool(own.fit_history.get("other_maximum"))
-    values, failures = resample(Refit(fit.problem, wanted, tail_of(own.parts), twice), n, **options)
+    kept, failures = resample(Refit(fit.problem, wanted, tail_of(own.parts), twice), n, **options)
     replicates = pd.DataFrame(
-        np.array([replicate.values for replicate in values.values()]),
-        pd.Index(values, name="resample"),
+        np.array([values for values, _ in kept.values()]),
+        pd.Index(kept, name="resample"),
         [*names[wanted], "cure_fraction"],
     )
     estimates = own.resampled(
@@ -76,6 +70,6 @@ def bootstrap(fit: FittedCure, n: int, **options: Any) -> FittedCure:
         has_errors=True,
         untested=(own.values == 0) & (own.path is not None),
         cure_fraction_se=float(replicates["cure_fraction"].std()),
-        refits=[replicate.parts for replicate in values.values()],
+        refits=[parts for _, parts in kept.values()],
     )
     return dataclasses.replace(fit, estimates=estimates)

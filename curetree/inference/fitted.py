@@ -19,12 +19,12 @@ from _modelkit.results.records import Covariance, Estimates, Fitted
 from _modelkit.survival.followup import FollowUp
 from _modelkit.survival.kaplan_meier import kaplan_meier
 from curetree.design.specification import Specification
-from curetree.design.tails import tail_name
 from curetree.fitting.problem import Problem
 from curetree.incidence.learned import Learned
 from curetree.incidence.tree.rules import Tree
 from curetree.inference import prediction
 from curetree.inference.sensitivity import Sensitivity, assess
+from curetree.latency.extrapolation import tail_name
 from curetree.likelihood import uncertainty
 from curetree.likelihood.em import Estimate
 from curetree.likelihood.parts import CureFit, Parts
@@ -107,11 +107,11 @@ class FittedCure(Fitted):
         """From what the solver found."""
         spec, rows, fit, path = problem.spec, problem.rows, estimate.fit, estimate.path
         tree = problem.incidence.tree(fit.incidence, rows)
-        names = param_names(spec, tree)
-        units, is_learned = (
-            spec.units(len(fit.incidence.params)),
-            isinstance(fit.incidence, Learned),
-        )
+        own = spec.incidence.names if spec.incidence.is_regression else ()  # a learner has none
+        names = [f"incidence:{name}" for name in (tree.param_names if tree else own)]
+        names += [f"latency:{name}" for name in spec.latency.names]
+        units = spec.units(len(fit.incidence.params))
+        is_learned = isinstance(fit.incidence, Learned)
         spread = uncertainty.invert_information(estimate)
         has_errors = problem.latency.has_likelihood and path is None and not is_learned
         spread = spread if has_errors else spread.without_errors()
@@ -210,7 +210,8 @@ class FittedCure(Fitted):
         return others if others is not None and others.roots.any() else None
 
     def predict(self, request: prediction.Request) -> pd.Series | pd.DataFrame:
-        return prediction.predict(self.spec, self.rows, self.estimates.parts, request)
+        query = prediction.read(self.spec, self.rows, request)
+        return query.label(query.put_to(self.estimates.parts))
 
     def cure_limits(self, alpha: float) -> tuple[float, float]:
         """Of the cure fraction."""
@@ -226,9 +227,3 @@ class FittedCure(Fitted):
             limits = np.append(counted, own.sensitivity.cure_limits(alpha))
             limits = np.array([np.nanmin(limits), np.nanmax(limits)])
         return float(limits[0]), float(limits[1])
-
-
-def param_names(spec: Specification, tree: Tree | None) -> list[str]:
-    """A learner has no parameters."""
-    own = spec.incidence.names if spec.incidence.is_regression else tree.param_names if tree else ()
-    return [*(f"incidence:{n}" for n in own), *(f"latency:{n}" for n in spec.latency.names)]

@@ -10,10 +10,10 @@ from _modelkit.numerics.compiled import Floats, Ints
 from _modelkit.numerics.folds import at_random
 from _modelkit.numerics.parallel import parallel_map
 from _modelkit.survival.followup import FollowUp
-from _modelkit.survival.scoring import Status, mid_ranks
+from _modelkit.survival.scoring import Censoring, Status, mid_ranks
 from curetree import limits
 from curetree.fitting.problem import Problem
-from curetree.inference import prediction
+from curetree.inference.prediction import Request, read
 
 _DIGITS = 12  # predictions that differ only by rounding are ties
 
@@ -25,6 +25,7 @@ class Folds(NamedTuple):
     position: Ints  # in `rows`
     weight: Floats
     parts: list[slice]
+    censoring: Censoring
 
     @classmethod
     def deal(cls, rows: FollowUp, cv: int, rng: Any) -> Self:
@@ -38,7 +39,7 @@ class Folds(NamedTuple):
         number, position = np.nonzero(counts)
         ends = number.searchsorted(np.arange(cv + 1))
         parts = [slice(*ends[fold : fold + 2]) for fold in range(cv)]
-        return cls(rows, position, counts[number, position], parts)
+        return cls(rows, position, counts[number, position], parts, Censoring(rows))
 
     @property
     def source(self) -> Ints:
@@ -52,8 +53,9 @@ class Folds(NamedTuple):
         held[self.source[part]] = self.weight[part]
         return self.rows.reweighted(everyone - held), self.rows.reweighted(held)
 
-    def status(self, status: Status) -> Status:
-        """The status of `rows`, for the held-out rows."""
+    def status(self, time: float) -> Status:
+        """Of the held-out rows."""
+        status = self.censoring.status(time)
         return Status(status.case[self.position], status.control[self.position])
 
     def ranks(self, score: Floats) -> Floats:
@@ -84,11 +86,11 @@ def cross_fit(
         estimate = problem.solve(training)
 
         def predict(which: str, times: Floats | None) -> Floats:
-            request = prediction.Request(None, None, which, times, None)
-            values = prediction.predict(problem.spec, problem, estimate.fit, request)
-            return values.to_numpy()[held.source].round(_DIGITS)
+            query = read(problem.spec, problem, Request(None, None, which, times, None))
+            return query.put_to(estimate.fit)[held.source].round(_DIGITS)
 
-        return HeldOut(predict("cure", None), predict("survival", times), not estimate.converged)
+        cure = predict("cure", None)[:, 0]
+        return HeldOut(cure, predict("survival", times), not estimate.converged)
 
     tasks = [(number, part) for number in range(len(problems)) for part in folds.parts]
     done = list(parallel_map(refit, tasks, label="Folds", n_jobs=n_jobs, progress=progress))

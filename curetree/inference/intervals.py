@@ -16,7 +16,7 @@ from _modelkit.design.model import needed
 from _modelkit.numerics.compiled import Floats
 from _modelkit.numerics.resampling import percentile_limits, t_multiplier
 from _modelkit.results.intervals import Prediction
-from _modelkit.survival.followup import FollowUp
+from curetree.fitting.problem import Problem
 from curetree.inference.fitted import FittedCure
 from curetree.inference.prediction import PROBABILITIES, Ingredients, Query, Request, curve, read
 from curetree.inference.sensitivity import Sensitivity
@@ -29,8 +29,6 @@ _STEP = 1e-4  # of central differences: in standard errors, or as a share of a h
 _LEANING = 1e-4  # a prediction with this slope along a flat direction has no error
 _BLOCK = 4_000_000  # resampled predictions held at once
 
-BaselineCovariance = Callable[[Floats, Floats, Floats], Floats]
-
 
 class Errors(NamedTuple):
     """Standard errors shaped like a query's answer, and its two limits for any alpha."""
@@ -42,29 +40,33 @@ class Errors(NamedTuple):
 def get_prediction(fitted: FittedCure, request: Request) -> Prediction:
     """The errors of the fit or of its resamples, with limits that allow for every doubt."""
     own, query = fitted.estimates, read(fitted.spec, fitted.rows, request)
-    fit, rows = own.parts, None if fitted.rows is None else fitted.rows.rows
+    fit = own.parts
     if own.refits:
         errors = from_resamples(query, own.refits)
     else:
-        errors = by_delta_method(query, rows, fit, own.spread)
+        errors = by_delta_method(query, fitted.rows, fit, own.spread)
     if own.sensitivity is not None and own.has_errors:
-        errors = with_others(query, rows, fit, errors, own.sensitivity, bool(own.refits))
+        errors = with_others(fitted, query, errors, own.sensitivity)
     if not fitted.spec.incidence.is_regression and query.z is not None:
         errors = (_as_in_format_1 if own.widened else reaching_certainty)(fitted, query, errors)
-    errors = before_first_event(query, fit, errors)
-    extrapolated, last = functools.partial(_under_power_tail, fitted), fitted.spec.event_times[-1]
-    errors = past_zero_tail(query, fit, errors, extrapolated, last)
-    return assemble(query, fit, own.spread, errors, own.cov_type)
+    errors = past_zero_tail(fitted, query, before_first_event(fitted, query, errors))
+    # A prediction that rests on a parameter with no finite estimate has no error or limits.
+    predicted = query.put_to(fit)
+    blank = np.zeros(predicted.shape)
+    for step in own.spread.flat.T:
+        blank[np.abs(_slope_along(step, query, fit)) > _LEANING] = np.nan
+    se, label = errors.se + blank, query.label
+    return Prediction(predicted, se, lambda a: errors.limits(a) + blank, label, own.cov_type)
 
 
 def by_delta_method(
-    query: Query, rows: FollowUp | None, fit: CureFit | Parts, spread: Spread
+    query: Query, problem: Problem | None, fit: CureFit | Parts, spread: Spread
 ) -> Errors:
     """The variance is that of the parameters, with the baseline following, plus the baseline's."""
     centre = _unbounded(query, query.ingredients(fit))
     error = np.full(centre.shape, np.nan)
     if spread.has_errors:
-        error = np.sqrt(_variance(query, rows, fit, spread))
+        error = np.sqrt(_variance(query, problem, fit, spread))
     slope = _difference(_bounded(query, centre + _STEP), _bounded(query, centre - _STEP))
     return Errors(np.abs(slope) * error, functools.partial(_normal_limits, query, centre, error))
 
@@ -79,21 +81,15 @@ def from_resamples(query: Query, refits: Sequence[Parts]) -> Errors:
     return Errors(se, limits)
 
 
-def with_others(
-    query: Query,
-    rows: FollowUp | None,
-    fit: CureFit | Parts,
-    own: Errors,
-    others: Sensitivity,
-    resampled: bool,
-) -> Errors:
+def with_others(fitted: FittedCure, query: Query, own: Errors, others: Sensitivity) -> Errors:
     """The limits reach as far as those of any other account of the data."""
+    fit, resampled = fitted.estimates.parts, bool(fitted.estimates.refits)
     centres = np.array([_unbounded(query, query.ingredients(one)) for one in others.parts])
     error = np.zeros(centres.shape[1:])
     # The resamples show how a baseline varies, and need no rows to do so.
     if query.x is None or not resampled or baseline_of(fit.latency) is None:
-        error = np.sqrt(_variance(query, rows, others.typical, others.spread))
-    predicted = query.answer(query.ingredients(fit))
+        error = np.sqrt(_variance(query, fitted.rows, others.typical, others.spread))
+    predicted = query.put_to(fit)
 
     def limits(alpha: float) -> Floats:
         ends = _bounded(query, others.limits(centres, np.broadcast_to(error, centres.shape), alpha))
@@ -108,10 +104,8 @@ def reaching_certainty(fitted: FittedCure, query: Query, own: Errors) -> Errors:
     A leaf's estimate is kept off 0 and 1, which no limits on the log-odds then reach. These do,
     wherever too few patients speak against them. The larger of π's two errors counts.
     """
-    estimates, plain = (
-        fitted.estimates,
-        query._replace(which="uncured", x=None, given=None, times=None),
-    )
+    estimates = fitted.estimates
+    plain = query._replace(which="uncured", x=None, given=None, times=None)
     error = by_delta_method(plain, None, estimates.parts, estimates.spread).se
     if estimates.refits:
         error = np.fmax(error, from_resamples(plain, estimates.refits).se)
@@ -127,8 +121,9 @@ def reaching_certainty(fitted: FittedCure, query: Query, own: Errors) -> Errors:
     return own._replace(limits=limits)
 
 
-def before_first_event(query: Query, fit: CureFit | Parts, own: Errors) -> Errors:
+def before_first_event(fitted: FittedCure, query: Query, own: Errors) -> Errors:
     """A baseline has no hazard yet, and no error: its limit is Poisson's for a count of none."""
+    fit = fitted.estimates.parts
     if (baseline := baseline_of(fit.latency)) is None or query.x is None:
         return own
     ingredients = query.ingredients(fit)
@@ -146,19 +141,13 @@ def before_first_event(query: Query, fit: CureFit | Parts, own: Errors) -> Error
     return own._replace(limits=limits)
 
 
-def past_zero_tail(
-    query: Query,
-    fit: CureFit | Parts,
-    own: Errors,
-    extrapolated: Callable[[Query], Errors | None],
-    last: float,
-) -> Errors:
+def past_zero_tail(fitted: FittedCure, query: Query, own: Errors) -> Errors:
     """Where a zero tail makes the answer certain, the limits are those of a hazard that goes on.
 
     If there are none, or they are as certain, there are no limits: it is an assumption. A stratum
-    whose events end before the `last` of all is given the same benefit until then.
+    whose events end before the last of all is given the same benefit until then.
     """
-    ingredients = query.ingredients(fit)
+    ingredients, last = query.ingredients(fitted.estimates.parts), fitted.spec.event_times[-1]
     assumed = np.isinf(ingredients.survived) & (query.which != "latency")
     doubted = assumed
     if query.times is not None:
@@ -167,7 +156,7 @@ def past_zero_tail(
         doubted = assumed | (later & np.isinf(ingredients.reached) & (query.times <= last))
     if not doubted.any():
         return own
-    other = extrapolated(query)
+    other = _under_power_tail(fitted, query)
 
     def limits(alpha: float) -> Floats:
         ends = own.limits(alpha)
@@ -178,24 +167,12 @@ def past_zero_tail(
     return Errors(np.where(assumed, np.nan, own.se), limits)
 
 
-def assemble(
-    query: Query, fit: CureFit | Parts, spread: Spread, errors: Errors, cov_type: str
-) -> Prediction:
-    """A prediction that rests on a parameter with no finite estimate has no error or limits."""
-    predicted = query.answer(query.ingredients(fit))
-    blank = np.zeros(predicted.shape)
-    for step in spread.flat.T:
-        blank[np.abs(_slope_along(step, query, fit)) > _LEANING] = np.nan
-    se = errors.se + blank
-    return Prediction(predicted, se, lambda a: errors.limits(a) + blank, query.label, cov_type)
-
-
 def _under_power_tail(fitted: FittedCure, query: Query) -> Errors | None:
     """The errors of the same fit with its hazard going on, if it has any and may do that."""
     if fitted.rows is None or fitted.spec.tail != "auto" or not fitted.estimates.spread.has_errors:
         return None
     estimate = extrapolate(fitted.rows.rows, fitted.on_rows)
-    return by_delta_method(query, fitted.rows.rows, estimate.fit, invert_information(estimate))
+    return by_delta_method(query, fitted.rows, estimate.fit, invert_information(estimate))
 
 
 def _as_in_format_1(fitted: FittedCure, query: Query, own: Errors) -> Errors:
@@ -203,7 +180,7 @@ def _as_in_format_1(fitted: FittedCure, query: Query, own: Errors) -> Errors:
     estimates = fitted.estimates
     if not estimates.refits:
         return own
-    predicted = query.answer(query.ingredients(estimates.parts))
+    predicted = query.put_to(estimates.parts)
 
     def limits(alpha: float) -> Floats:
         margin = t_multiplier(len(estimates.refits), alpha) * own.se
@@ -248,15 +225,16 @@ def _normal_limits(query: Query, centre: Floats, error: Floats, alpha: float) ->
     return np.sort([_bounded(query, centre - margin), _bounded(query, centre + margin)], axis=0)
 
 
-def _variance(query: Query, rows: FollowUp | None, fit: CureFit | Parts, spread: Spread) -> Floats:
+def _variance(
+    query: Query, problem: Problem | None, fit: CureFit | Parts, spread: Spread
+) -> Floats:
     profiled = None
     if query.x is not None and baseline_of(fit.latency) is not None:
         # Only a baseline needs the rows, to tell how it follows the parameters.
-        profiled = expand(needed(rows), cast(CureFit, fit))
+        profiled = expand(needed(problem).rows, cast(CureFit, fit))
         if profiled is None:
             return np.full(query.ingredients(fit).reached.shape, np.nan)
-    covariance = None if profiled is None else profiled.baseline_covariance
-    variance = _baseline_variance(query, query.ingredients(fit), covariance)
+    variance = _baseline_variance(query, query.ingredients(fit), profiled)
     for step in spread.root.T:
         variance += _slope_along(step, query, fit, profiled) ** 2
     return variance
@@ -280,12 +258,10 @@ def _slope_along(
     return _difference(moved(step), moved(-step))
 
 
-def _baseline_variance(
-    query: Query, ingredients: Ingredients, covariance: BaselineCovariance | None
-) -> Floats:
+def _baseline_variance(query: Query, ingredients: Ingredients, profiled: Profiled | None) -> Floats:
     """With the parameters held, the baseline acts through the hazards at `given` and `times`."""
     variance = np.zeros(ingredients.reached.shape)
-    if covariance is None or query.x is None:
+    if profiled is None or not (covariance := profiled.baseline_covariance) or query.x is None:
         return variance
     slopes = []
     for name, when in (("survived", query.given), ("reached", query.times)):
@@ -309,8 +285,5 @@ def _over_refits(
     width = 1 if query.times is None else max(len(query.times), 1)
     size = max(_BLOCK // (width * len(refits)), 1)
     blocks = [query.take(slice(i, i + size)) for i in range(0, max(query.n_rows, 1), size)]
-    summaries = [
-        summarise(np.array([block.answer(block.ingredients(refit)) for refit in refits]))
-        for block in blocks
-    ]
+    summaries = [summarise(np.array(list(map(block.put_to, refits)))) for block in blocks]
     return np.concatenate(summaries, axis=-2)

@@ -92,19 +92,14 @@ class Query(NamedTuple):
             return expit(log_odds if self.which == "uncured" else -log_odds)
         return curve(self.which, log_odds, cumhaz)
 
+    def put_to(self, fit: CureFit | Parts) -> Floats:
+        return self.answer(self.ingredients(fit))
+
     def label(self, values: Floats) -> pd.Series | pd.DataFrame:
         """An array shaped like `answer`, on the caller's rows."""
         if self.times is None:
             return self.frame.spread(values[:, 0], self.which)
         return self.frame.spread(values, pd.Index(self.asked, name="time"))
-
-
-def predict(
-    spec: Specification, problem: Problem | None, fit: CureFit | Parts, request: Request
-) -> pd.Series | pd.DataFrame:
-    """One fit's answer to `request`."""
-    query = read(spec, problem, request)
-    return query.label(query.answer(query.ingredients(fit)))
 
 
 def read(spec: Specification, problem: Problem | None, request: Request) -> Query:

@@ -14,12 +14,11 @@ from scipy import special
 
 from _modelkit.numerics.compiled import Floats
 from _modelkit.survival.followup import FollowUp
-from curetree.design.tails import tail_name
 from curetree.fitting.cure_profile import NOBODY, USUAL_LIMIT, ProfilePoint, Ridge, level_of
 from curetree.fitting.problem import Problem
 from curetree.fitting.working import Working
 from curetree.incidence.tree.incidence import SoftTree
-from curetree.latency.extrapolation import is_decisive
+from curetree.latency.extrapolation import is_decisive, tail_name
 from curetree.likelihood.em import Estimate
 from curetree.likelihood.parts import CureFit, Parts
 from curetree.likelihood.scaling import Units
@@ -48,9 +47,7 @@ class Sensitivity(NamedTuple):
     roots: Floats  # of their covariance
     parts: list[Parts]
     typical: CureFit | Parts  # the point whose errors serve all points' predictions
-    summit: (
-        CureFit | Parts
-    )  # of the points that the data support fully, the one with the fewest cured
+    summit: CureFit | Parts  # the point with the fewest cured that the data support fully
     spread: Spread  # of `typical`
     alone: bool  # whether the fit's own errors mean nothing, and are not counted
     is_profile: bool  # if not, it is one point, for a tree's dropped trends
@@ -121,14 +118,12 @@ def assess(
     inner = (
         spread if stand_in is fit and spread.has_errors else invert_information(working.estimate)
     )
-    level, error = (
-        level_of(rows.weight, stand_in.log_odds),
-        _level_error(rows, stand_in, inner.root),
-    )
+    level = level_of(rows.weight, stand_in.log_odds)
+    error = _level_error(rows, stand_in, inner.root)
     if is_tree:
         error = float(np.maximum(error, _level_error(rows, fit, spread.root)))
     points = []
-    if problem.latency.tail != "zero":
+    if problem.spec.tail != "zero":
         rival = estimate.rival
         is_close = rival is not None and not is_decisive(rival, fit)
         other = level_of(rows.weight, rival.log_odds) if rival and is_close else level
@@ -158,7 +153,7 @@ def assess(
         np.nan_to_num([_level_error(rows, point.fit, point.root) for point in points]),
         units.of_params(params.T).T,
         np.array([units.of_params(root) for root in roots]),
-        [Parts(p.fit.incidence.without_rows(), p.fit.latency.without_rows()) for p in points],
+        [point.fit.without_rows() for point in points],
         typical.fit,
         points[np.flatnonzero(z == 0)[-1]].fit,
         Spread(typical.root, typical.root[:, :0]),

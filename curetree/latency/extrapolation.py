@@ -1,4 +1,4 @@
-"""Fits under the power tail, and the test that prefers them to the zero tail."""
+"""A fit's tail, fits under the power tail, and the test that prefers them to the zero tail."""
 
 import math
 from functools import partial
@@ -8,22 +8,36 @@ from scipy import special
 
 from _modelkit.numerics.compiled import Floats
 from _modelkit.survival.followup import FollowUp
-from _modelkit.survival.tail import Tail, power_tail
+from _modelkit.survival.tail import ZERO, Tail, power_tail
 from curetree.latency.aft import Aft
 from curetree.latency.cox import Cox
 from curetree.likelihood.em import MAX_ITERATIONS, TOLERANCE, Estimate, evaluate, maximize
-from curetree.likelihood.parts import CureFit, Latency
+from curetree.likelihood.parts import CureFit, Latency, Parts
 
 # Strict, since real data never fit exactly, and a low hazard can then pass for a better model.
 # Keeping the plateau by mistake costs little: the intervals allow for the other tail.
 LEVEL = 0.001
 _ROUNDS = 25
 
+Semiparametric = Cox | Aft  # the latencies that need a rule for their tail
+
 
 def baseline_of(latency: Latency) -> Cox | None:
     """The nonparametric part of a latency, which is what has a rule for its tail."""
     latency = latency.errors if isinstance(latency, Aft) else latency
     return latency if isinstance(latency, Cox) else None
+
+
+def tail_of(fit: CureFit | Parts) -> Tail:
+    """The tail that `fit` was made under. A parametric latency ignores it."""
+    baseline = baseline_of(fit.latency)
+    return ZERO if baseline is None else baseline.data.tail
+
+
+def tail_name(fit: CureFit | Parts) -> str:
+    if baseline_of(fit.latency) is None:
+        return "parametric"
+    return "zero" if math.isinf(tail_of(fit).added) else "power"
 
 
 def extrapolate(
@@ -45,7 +59,7 @@ def extrapolate(
     power, earlier = _log_power(baseline), None
     objectives: list[float] = []
     for _ in range(_ROUNDS):
-        assert isinstance(fit.latency, Cox | Aft)
+        assert isinstance(fit.latency, Semiparametric)
         start = evaluate(rows, fit.incidence, fit.latency.with_tail(Tail(math.exp(power))))
         estimate = climb(rows, start)
         fit, objectives = estimate.fit, objectives + estimate.objectives[bool(objectives) :]

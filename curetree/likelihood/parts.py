@@ -138,3 +138,6 @@ class CureFit(NamedTuple):
     def objective(self) -> float:
         """The penalized log-likelihood, which no step lowers."""
         return self.posterior.loglik - self.incidence.penalty
+
+    def without_rows(self) -> Parts:
+        return Parts(self.incidence.without_rows(), self.latency.without_rows())

@@ -1,6 +1,5 @@
 """Cure models side by side."""
 
-import copy
 import itertools
 from typing import Any, cast
 
@@ -11,7 +10,6 @@ from scipy import linalg, special
 from _modelkit.numerics.compiled import Floats
 from _modelkit.results.comparison import check_same_rows, comparison_table, spans
 from _modelkit.results.hypotheses import least_statistic
-from curetree.design.columns import Columns
 from curetree.fitting.problem import Problem
 from curetree.results.cure import MixtureCureResults
 
@@ -63,9 +61,7 @@ def compare(*results: MixtureCureResults) -> pd.DataFrame:
 
 def _under_power(fit: MixtureCureResults) -> MixtureCureResults:
     problem, build = fit.record.problem, cast(Any, type(fit.model))
-    spec, latency = problem.spec._replace(tail="power"), copy.copy(problem.latency)
-    latency.tail = "power"
-    return build(problem._replace(spec=spec, latency=latency)).fit()
+    return build(problem._replace(spec=problem.spec._replace(tail="power"))).fit()
 
 
 def _follow_up(problem: Problem) -> pd.DataFrame:
@@ -100,10 +96,8 @@ def _check_likelihood(one: MixtureCureResults, other: MixtureCureResults) -> Non
             f"The fits have different tails ({one.tail!r} and {other.tail!r}), so their "
             "likelihoods cannot be compared. Give both one tail, as by update(tail='power')."
         )
-    if one.tail != "parametric" and (
-        vars(first.latency)["ties"] != vars(second.latency)["ties"]
-        or not np.array_equal(_strata(first), _strata(second))
-    ):
+    same_strata = np.array_equal(_strata(first), _strata(second))
+    if first.latency.ties != second.latency.ties or not same_strata:
         raise ValueError(
             "The fits differ in ties or strata, so their baselines differ in size and their "
             "likelihoods cannot be compared. Make those the same, or use cross_validate()."
@@ -129,17 +123,15 @@ def _objection(smaller: MixtureCureResults, larger: MixtureCureResults) -> str |
     nested = (
         (one_rate or small.spec.incidence.kind == large.spec.incidence.kind)
         and small.spec.latency.kind == large.spec.latency.kind
-        and spans(_matrix(large, large.incidence.columns), _matrix(small, small.incidence.columns))
-        and spans(_latency_matrix(large), _latency_matrix(small))
+        and all(map(spans, _matrices(large), _matrices(small)))
     )
     return None if nested else "not nested"
 
 
 def _restriction(small: Problem, large: Problem) -> Floats:
     """The contrasts of the larger model's `params` that are zero in the smaller."""
-    incidences = [_matrix(one, one.incidence.columns) for one in (small, large)]
     blocks = []
-    for inner, outer in incidences, [_latency_matrix(small), _latency_matrix(large)]:
+    for inner, outer in zip(_matrices(small), _matrices(large), strict=True):
         lengths = np.linalg.norm(outer, axis=0)
         within = np.linalg.lstsq(outer / lengths, inner)[0]
         blocks.append(np.linalg.qr(within, "complete")[0][:, inner.shape[1] :].T * lengths)
@@ -148,11 +140,8 @@ def _restriction(small: Problem, large: Problem) -> Floats:
     return linalg.block_diag(*blocks)
 
 
-def _matrix(problem: Problem, columns: Columns) -> Floats:
-    return columns.matrix[_follow_up(problem).index]
-
-
-def _latency_matrix(problem: Problem) -> Floats:
-    """A latency's baseline takes up any constant."""
-    matrix = _matrix(problem, problem.latency.columns)
-    return matrix - matrix.mean(axis=0)
+def _matrices(problem: Problem) -> tuple[Floats, Floats]:
+    """Of both parts. The latency's is centred, since its baseline takes up any constant."""
+    order = _follow_up(problem).index
+    x = problem.latency.columns.matrix[order]
+    return problem.incidence.columns.matrix[order], x - x.mean(axis=0)

@@ -16,13 +16,12 @@ from _modelkit.results.intervals import Prediction
 from _modelkit.results.summary import Report
 from _modelkit.saving.archive import FilePath
 from curetree import diagnostics, plateau, saving
-from curetree.design.tails import tail_of
 from curetree.design.updating import updated_formula
-from curetree.fitting import selection
 from curetree.inference import intervals, prediction, simulation
 from curetree.inference.bootstrap import bootstrap
 from curetree.inference.effects import Variables
 from curetree.inference.fitted import FittedCure
+from curetree.latency.extrapolation import tail_of
 from curetree.results.summary import summarise
 from curetree.results.tabulating import tabulate
 
@@ -116,8 +115,17 @@ class MixtureCureResults(Results):
     @property
     def path(self) -> pd.DataFrame | None:
         """For a penalized fit, one row for each point of the path."""
-        path = self.record.estimates.path
-        return None if path is None else selection.path_table(path)
+        if (path := self.record.estimates.path) is None:
+            return None
+        table: dict[str, Any] = {}
+        for role, lams, sizes in zip(
+            self.record.spec.parts, path.lams.T, path.sizes.T, strict=True
+        ):
+            if not np.isnan(lams[0]):
+                table |= {f"lam_{role}": lams, f"n_{role}": sizes}
+        table |= {"llf": path.loglik, "ebic": path.bic, "converged": path.converged}
+        table["chosen"] = np.arange(len(path.bic)) == path.best
+        return pd.DataFrame(table).rename_axis("step")
 
     @property
     def path_params(self) -> pd.DataFrame | None:
@@ -482,9 +490,8 @@ class MixtureCureResults(Results):
         """
         from curetree.plots.predictions import Slice, plot_cure
 
-        return plot_cure(
-            self.record, Slice.of(Variables(self.record), names, at or {}), which, alpha, ax
-        )
+        shown = Slice.of(Variables(self.record), names, at or {})
+        return plot_cure(self.record, shown, which, alpha, ax)
 
     def plot_roc(self, ax: "Axes | None" = None, **options: Any) -> "Figure":
         """Draw `roc(**options)`."""

@@ -7,8 +7,8 @@ from statsmodels.tools.sm_exceptions import ConvergenceWarning, PerfectSeparatio
 
 from _modelkit.design.collinearity import left_out_note
 from _modelkit.results.notes import NOT_CONVERGED, loss_notes
-from curetree.fitting.selection import selection_notes
 from curetree.inference.fitted import FittedCure
+from curetree.likelihood.sparsity import PenaltyPath, Sparsity
 from curetree.plateau import insufficiency_note
 
 _FEW_EVENTS_A_PARAMETER = 5
@@ -53,9 +53,40 @@ def _doubts(fit: FittedCure) -> Iterator[str | None]:
     if left_out := [*spec.incidence.columns.left_out, *spec.latency.columns.left_out]:
         yield left_out_note(left_out)
     if own.path is not None:
-        sparsities = spec.incidence.sparsity, spec.latency.sparsity
-        yield from selection_notes(sparsities, own.path, own.replicates is not None)
+        yield from _selection(fit, own.path)
     yield from loss_notes(fit)
+
+
+def _selection(fit: FittedCure, path: PenaltyPath) -> Iterator[str]:
+    """What the penalties did, and how far the estimates can be trusted."""
+    for part, (role, design) in enumerate(fit.spec.parts.items()):
+        if (sparsity := design.sparsity) is not None:
+            size = len(sparsity.penalized)
+            dropped = path.dropped[-size:] if part else path.dropped[:size]
+            yield _account(role, sparsity, dropped.sum(), path.lams[path.best, part])
+    if path.cut_short:
+        yield (
+            "The path ended at the largest model that these events can support, while BIC was "
+            "still falling. More covariates may matter than were selected."
+        )
+    if fit.estimates.replicates is not None:
+        yield (
+            "Each resample selected afresh, and counts a dropped coefficient as 0. The intervals "
+            "show how stable the selection is; they are not exact tests of the chosen covariates."
+        )
+
+
+def _account(role: str, sparsity: Sparsity, dropped: int, lam: float) -> str:
+    name, candidates, tuned = sparsity.shape.name, sparsity.penalized.sum(), sparsity.lam is None
+    refitted = tuned and name != "lasso"
+    return (
+        f"The {name if name == 'lasso' else name.upper()} penalty keeps {candidates - dropped:,} "
+        f"of {candidates:,} candidates in the {role}, at lam = {lam:.3g} "
+        f"({'tuned by extended BIC' if tuned else 'as given'}). "
+        + ("The others are exactly 0 and are not shown. " if dropped else "")
+        + "Those kept are "
+        + ("refitted without the penalty." if refitted else "shrunk towards 0 by the penalty.")
+    )
 
 
 def _unsettled(names: list[str]) -> str:

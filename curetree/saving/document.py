@@ -10,13 +10,12 @@ from _modelkit.saving.values import Record
 from curetree.design.columns import Columns, Relations
 from curetree.design.specification import PartDesign, Specification
 from curetree.design.strata import Strata
-from curetree.fitting.problem import Problem
 from curetree.incidence.tree.conditions import Membership, Range
 from curetree.incidence.tree.rules import Branch, Tree
 from curetree.inference.fitted import CureEstimates, FittedCure, Observed
 from curetree.inference.sensitivity import Sensitivity
 from curetree.likelihood.em import evaluate
-from curetree.likelihood.parts import CureFit, Incidence, Parts
+from curetree.likelihood.parts import CureFit, Incidence, Latency, Parts
 from curetree.likelihood.scaling import Scaling
 from curetree.likelihood.sparsity import PenaltyPath, Sparsity
 from curetree.likelihood.uncertainty import Spread
@@ -89,21 +88,19 @@ def read(document: Record) -> FittedCure:
     order = problem.rows.source
     z, log_odds = problem.z[order], numbers(rows["log_odds"], len(order))[order]
     incidence = parts.read_incidence(saved.parts["incidence"], z, log_odds)
-    fit = _on_rows(problem, incidence, saved.parts)
+
+    def on_rows(incidence: Incidence, latency: Latency) -> CureFit:
+        return evaluate(problem.rows, incidence, parts.with_rows(latency, problem))
 
     def varied(record: Record) -> CureFit:
-        return _on_rows(problem, parts.read_varied(record["incidence"], z, incidence), record)
+        own = parts.read_varied(record["incidence"], z, incidence)
+        return on_rows(own, parts.read_latency(record["latency"]))
 
+    fit = on_rows(incidence, estimates.parts.latency)
     others = estimates.sensitivity and estimates.sensitivity._replace(
         typical=varied(saved.sensitivity.typical), summit=varied(saved.sensitivity.summit)
     )
     return FittedCure(spec, dataclasses.replace(estimates, parts=fit, sensitivity=others), problem)
-
-
-def _on_rows(problem: Problem, incidence: Incidence, record: Record) -> CureFit:
-    rows, ties = problem.rows, getattr(problem.latency, "ties", "breslow")
-    latency = parts.read_latency(record["latency"])
-    return evaluate(rows, incidence, parts.with_rows(latency, rows, problem.x[rows.source], ties))
 
 
 def _check(spec: Specification, estimates: CureEstimates) -> None:

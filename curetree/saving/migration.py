@@ -13,9 +13,9 @@ from _modelkit.numerics.penalties import penalty_shape
 from _modelkit.saving.migration import design, printed_facts, shared_estimates, variable
 from _modelkit.saving.values import Record
 from curetree.design.columns import Columns, Relations
+from curetree.design.latencies import WITHDRAWN_TAILS
 from curetree.design.specification import PartDesign, Specification
 from curetree.design.strata import Strata
-from curetree.design.tails import WITHDRAWN
 from curetree.incidence.tree.conditions import Membership, Range
 from curetree.incidence.tree.rules import Branch, Tree
 from curetree.inference.fitted import CureEstimates, Observed
@@ -43,7 +43,7 @@ def migrate(old: Record) -> Record:
         model["response"],
         incidence,
         latency,
-        "auto" if rows is not None and model["tail"] in WITHDRAWN else model["tail"],
+        "auto" if rows is not None and model["tail"] in WITHDRAWN_TAILS else model["tail"],
         model["event_times"],
         old["n_incomplete"],
         [] if rows is None else rows["notes"],

@@ -1,6 +1,6 @@
 """A fitted incidence and latency as records, and back, with or without the fitted rows."""
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
@@ -12,6 +12,7 @@ from _modelkit.survival.followup import NO_ROWS, FollowUp
 from _modelkit.survival.risksets import baseline_steps, cumulate
 from _modelkit.survival.tail import Tail
 from curetree.design.latencies import LATENCIES, ParametricKind
+from curetree.fitting.problem import Problem
 from curetree.incidence.adjusted import Adjusted
 from curetree.incidence.learned import Learned
 from curetree.incidence.links import LINKS
@@ -19,7 +20,7 @@ from curetree.incidence.regression import Regression
 from curetree.incidence.tree.incidence import SoftTree
 from curetree.latency import parametric
 from curetree.latency.aft import Aft
-from curetree.latency.cox import Cox, rowless_cox, start_cox
+from curetree.latency.cox import Cox, rowless_cox
 from curetree.likelihood.parts import Incidence, Latency
 from curetree.saving.predictors import Describer, read_predictor, read_tree, tree_record
 
@@ -64,11 +65,8 @@ def latency_record(latency: Latency, rounded: bool) -> Record:
     """If `rounded`, the baseline no longer shows each patient's covariates."""
     about: Record
     if isinstance(latency, Cox):
-        about = {
-            "kind": "cox",
-            "centre": latency.data.centre,
-            "baseline": _baseline(latency, rounded),
-        }
+        baseline = _baseline(latency, rounded)
+        about = {"kind": "cox", "centre": latency.data.centre, "baseline": baseline}
     elif isinstance(latency, Aft):
         baseline = _baseline(latency.errors, rounded, hides_times=len(latency.params) > 0)
         about = {"kind": "aft", "centre": latency.centre, "baseline": baseline}
@@ -152,11 +150,11 @@ def _read_cox(baseline: Record, coef: Floats, centre: Floats, logged: bool) -> C
     return rowless_cox(steps, jumps, coef, centre, tail, logged)
 
 
-def with_rows(latency: Latency, rows: FollowUp, x: Floats, ties: str) -> Latency:
+def with_rows(latency: Latency, problem: Problem) -> Latency:
     """The latency from `read_latency`, on the rows that it was fitted to."""
+    rows, x = problem.rows, problem.x[problem.rows.source]
     if isinstance(latency, Cox):
-        n_strata = len(latency.data.steps.end) if x.shape[1] > len(latency.params) else 0
-        return _placed(start_cox(rows, x, latency.data.tail, ties, n_strata), latency)
+        return _placed(cast(Cox, problem.latency.start(rows, x, latency.data.tail)), latency)
     if isinstance(latency, Aft):
         moved = latency._replace(rows=rows, x=floats(x)).at(latency.params)
         return moved._replace(errors=_placed(moved.errors, latency.errors))

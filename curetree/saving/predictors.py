@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import expit
 
-from _modelkit.numerics.compiled import Bools, Floats, Ints
+from _modelkit.numerics.compiled import Floats, Ints
 from _modelkit.saving.checks import check_children, numbers, positions, require
 from _modelkit.saving.learners import Learner, without_rows
 from _modelkit.saving.values import Record
@@ -96,11 +96,7 @@ class Describer(NamedTuple):
             case Boosted(estimator, level, values):
                 return self(TreeSum(level, list(map(_splits, estimator.estimators_[:, 0], values))))
             case TreeSum(level, trees):
-                return {
-                    "kind": "boosted",
-                    "level": level,
-                    "trees": list(map(_splits_record, trees)),
-                }
+                return {"kind": "boosted", "level": level, "trees": [t._asdict() for t in trees]}
             case Layers(weights, biases):
                 return {"kind": "network", "weights": weights, "biases": biases}
             case Classified(estimator) if self.is_network:
@@ -161,20 +157,13 @@ def read_tree(record: Record) -> tuple[Nodes, Coding]:
     still_open = 1 + np.cumsum(np.where(kind == LEAF, -1, 1))
     require(len(kind) and still_open[-1] == 0 and (still_open[:-1] > 0).all(), "a tree")
     shape = len(kind), len(coding.centre)
-    return Nodes(kind, numbers(record["coef"], *shape), _flags(record["free"], *shape)), coding
-
-
-def _flags(values: Any, *shape: int) -> Bools:
-    return numbers(values, *shape) > 0
+    free = numbers(record["free"], *shape) > 0
+    return Nodes(kind, numbers(record["coef"], *shape), free), coding
 
 
 def _coding_record(coding: Coding) -> Record:
-    return {
-        "n_levels": coding.n_levels,
-        "discrete": coding.discrete,
-        "centre": coding.centre,
-        "scale": coding.scale,
-    }
+    """The other fields follow from these."""
+    return {name: getattr(coding, name) for name in ("n_levels", "discrete", "centre", "scale")}
 
 
 def _read_coding(record: Record) -> Coding:
@@ -182,7 +171,7 @@ def _read_coding(record: Record) -> Coding:
     n_levels = positions(record["n_levels"], len(centre), None)
     first = np.cumsum(np.append(1, np.maximum(n_levels, 1)))
     require(first[-1] == len(centre), "the number of features")
-    discrete = _flags(record["discrete"], len(n_levels))
+    discrete = numbers(record["discrete"], len(n_levels)) > 0
     numeric = np.append(False, np.repeat(~discrete, np.diff(first)))
     return Coding(n_levels, discrete, first, centre, numbers(record["scale"], len(centre)), numeric)
 
@@ -220,12 +209,7 @@ def _splits(regressor: Any, values: Floats) -> Splits:
     return Splits(*arrays, values[: tree.node_count])
 
 
-def _splits_record(tree: Splits) -> Record:
-    children = {"left": tree.left, "right": tree.right}
-    return children | {"feature": tree.feature, "threshold": tree.threshold, "value": tree.value}
-
-
 def _read_splits(record: Record) -> Splits:
-    left, right, feature = record["left"], record["right"], record["feature"]
-    check_children(left, right, feature, np.iinfo(np.int64).max)  # NumPy checks the features.
-    return Splits(left, right, feature, record["threshold"], record["value"])
+    tree, most = Splits(**record), np.iinfo(np.int64).max  # NumPy checks the features.
+    check_children(tree.left, tree.right, tree.feature, most)
+    return tree

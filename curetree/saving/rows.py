@@ -22,7 +22,7 @@ def rows_record(problem: Problem, fit: CureFit) -> Record:
     incidence, latency = (dict(choice.settings) for choice in problem.choices)
     if "estimator" in incidence:
         incidence["estimator"] = Learner(vars(problem.incidence)["estimator"])
-    if ties := getattr(problem.latency, "ties", None):
+    if ties := problem.latency.ties:
         latency["ties"] = ties
     log_odds = np.empty(len(frame))
     log_odds[problem.rows.source] = fit.incidence.log_odds

@@ -14,7 +14,7 @@ from statsmodels.tools.sm_exceptions import ModelWarning
 
 from _modelkit.survival.tail import ZERO
 from curetree import mixture_cure
-from curetree.design.tails import tail_of
+from curetree.latency.extrapolation import tail_of
 from curetree.likelihood.em import em_step, evaluate, maximize
 
 quick = settings(max_examples=20, derandomize=True, database=None, deadline=None)

@@ -52,7 +52,8 @@ class Range(NamedTuple):
         start = f"{_number(self.low)} < " if self.low > -math.inf else ""
         return f"{start}{total} {at_most} {_number(self.high)}"
 
-    __str__ = text
+    def __str__(self) -> str:
+        return self.text()
 
 
 def features_of(variable: SplitVariable) -> list[Feature]:
