@@ -20,8 +20,6 @@ from curetree.likelihood.parts import CureFit, Incidence, Latency
 
 
 class LogitMethod(IncidenceMethod):
-    """Logistic regression."""
-
     title, link = "logistic", staticmethod(links.logit)
     settings: ClassVar[tuple[str, ...]] = PENALTY_SETTINGS
     is_regression: ClassVar[bool] = True
@@ -41,15 +39,11 @@ class LogitMethod(IncidenceMethod):
 
 
 class ProbitMethod(LogitMethod):
-    """Probit regression."""
-
     title, link = "probit", staticmethod(links.probit)
     settings: ClassVar[tuple[str, ...]] = ()
 
 
 class CloglogMethod(LogitMethod):
-    """Complementary log-log regression."""
-
     title, link = "complementary log-log", staticmethod(links.cloglog)
     settings: ClassVar[tuple[str, ...]] = ()
 

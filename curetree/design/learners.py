@@ -101,8 +101,6 @@ class ForestMethod(LearnedMethod):
 
 
 class BoostMethod(LearnedMethod):
-    """Gradient boosting."""
-
     title = "gradient boosting"
     settings: ClassVar[tuple[str, ...]] = ("n_trees", "max_leaves", "learning_rate")
 
@@ -131,8 +129,6 @@ class BoostMethod(LearnedMethod):
 
 
 class NetworkMethod(LearnedMethod):
-    """A neural network."""
-
     title = "neural network"
     settings: ClassVar[tuple[str, ...]] = ("layers", "alpha")
     window = _NOISY_WINDOW

@@ -50,7 +50,7 @@ def describe(fit: FittedCure, rows: bool) -> Record:
     z = None if fit.rows is None else fit.rows.z
     if not rows:
         _refuse_patients(fit)
-    describer = Describer(fit.spec.incidence.kind == "nn", rows, z)
+    describer = Describer(rows, z)
 
     def parts_record(one: CureFit | Parts) -> Record:
         incidence = parts.incidence_record(one.incidence, describer)

@@ -1,7 +1,7 @@
 """Trees and learned incidences as records of plain numbers, and back.
 
-Only the caller's own classifier goes through skops. The network and the boosted trees are kept as
-their weights and nodes, which mean the same under any later scikit-learn.
+Only the caller's own classifier goes through skops. Boosted trees are kept as their nodes, which
+mean the same under any later scikit-learn.
 """
 
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from _modelkit.saving.learners import Learner, without_rows
 from _modelkit.saving.values import Record
 from curetree.incidence.learned import Average, Predictor
 from curetree.incidence.learning.boosting import Boosted
-from curetree.incidence.learning.classifiers import Classified, Constant, Indicators
+from curetree.incidence.learning.classifiers import Classified, Constant, Indicators, Layers
 from curetree.incidence.learning.crossfit import Blend
 from curetree.incidence.learning.forest import ForestTree, Widening
 from curetree.incidence.learning.products import Product
@@ -26,18 +26,6 @@ from curetree.incidence.tree.imputation import Cart
 from curetree.incidence.tree.structure import LEAF, SOFT, STEP, Nodes
 
 _NODE_KINDS = {"leaf": LEAF, "soft": SOFT, "step": STEP}
-
-
-class Layers(NamedTuple):
-    """A network with tanh in its hidden layers, and one logistic output."""
-
-    weights: list[Floats]
-    biases: list[Floats]
-
-    def uncured(self, z: Floats) -> Floats:
-        for weights, biases in zip(self.weights[:-1], self.biases, strict=False):
-            z = np.tanh(z @ weights + biases)
-        return expit(z @ self.weights[-1] + self.biases[-1])[:, 0]
 
 
 class Splits(NamedTuple):
@@ -70,9 +58,8 @@ class TreeSum(NamedTuple):
 
 
 class Describer(NamedTuple):
-    """Turns the predictors of one kind of incidence into records."""
+    """Turns predictors into records."""
 
-    is_network: bool
     keeps_rows: bool
     z: Floats | None  # the fitted rows, if they are at hand
 
@@ -99,9 +86,6 @@ class Describer(NamedTuple):
                 return {"kind": "boosted", "level": level, "trees": [t._asdict() for t in trees]}
             case Layers(weights, biases):
                 return {"kind": "network", "weights": weights, "biases": biases}
-            case Classified(estimator) if self.is_network:
-                assert estimator.activation == "tanh"
-                return self(Layers(estimator.coefs_, estimator.intercepts_))
             case Classified(estimator):
                 kept = estimator if self.keeps_rows else without_rows(estimator, self.z)
                 return {"kind": "classifier", "estimator": Learner(kept)}

@@ -1,12 +1,12 @@
 """scikit-learn's classifiers as learners of the posterior weights."""
 
-import copy
 import threading
 import warnings
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.special import expit
 
 from _modelkit.numerics.compiled import Floats
 from curetree.incidence.learned import Predictor
@@ -83,6 +83,21 @@ class Classifier(NamedTuple):
         return Classified(estimator.fit(x[index], label, **keywords))
 
 
+class Layers(NamedTuple):
+    """A network with tanh in its hidden layers, and one logistic output."""
+
+    weights: list[Floats]
+    biases: list[Floats]
+
+    def hidden(self, z: Floats) -> Floats:
+        for weights, biases in zip(self.weights[:-1], self.biases, strict=False):
+            z = np.tanh(z @ weights + biases)
+        return z
+
+    def uncured(self, z: Floats) -> Floats:
+        return expit(self.hidden(z) @ self.weights[-1] + self.biases[-1])[:, 0]
+
+
 class Network(NamedTuple):
     """A learner whose later rounds refit only the output layer.
 
@@ -95,19 +110,19 @@ class Network(NamedTuple):
         from sklearn.exceptions import ConvergenceWarning
         from sklearn.linear_model import LogisticRegression
 
-        if not isinstance(previous, Classified):
+        if not isinstance(previous, Layers):
             with _FILTERS, warnings.catch_warnings():  # The limit on steps is meant.
                 warnings.simplefilter("ignore", ConvergenceWarning)
-                return Classifier(self.estimator).fit(x, target, seed, None)
-        network = copy.deepcopy(previous.estimator)
-        for coefs, intercepts in zip(network.coefs_[:-1], network.intercepts_[:-1], strict=True):
-            x = np.tanh(x @ coefs + intercepts)
+                first = Classifier(self.estimator).fit(x, target, seed, None)
+            if isinstance(first, Classified):
+                return Layers(first.estimator.coefs_, first.estimator.intercepts_)
+            return first
         weight = target.class_weights
         label, index = np.indices(weight.shape).reshape(2, -1)
-        output = LogisticRegression(C=1 / network.alpha, solver="newton-cholesky", tol=1e-8)
-        output.fit(x[index], label, sample_weight=weight.ravel())
-        network.coefs_[-1], network.intercepts_[-1] = output.coef_.T, output.intercept_
-        return Classified(network)
+        output = LogisticRegression(C=1 / self.estimator.alpha, solver="newton-cholesky", tol=1e-8)
+        output.fit(previous.hidden(x)[index], label, sample_weight=weight.ravel())
+        weights, biases = previous
+        return Layers([*weights[:-1], output.coef_.T], [*biases[:-1], output.intercept_])
 
 
 def _seeded_clone(estimator: Any, seed: int) -> Any:
