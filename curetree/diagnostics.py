@@ -9,7 +9,6 @@ import pandas as pd
 from scipy import special
 from statsmodels.tools.sm_exceptions import ConvergenceWarning
 
-from _modelkit.arguments import check_count
 from _modelkit.numerics.compiled import Floats, Ints, floats
 from _modelkit.survival import scoring
 from _modelkit.survival.followup import FollowUp
@@ -21,16 +20,6 @@ from curetree.inference.folds import Folds, HeldOut, cross_fit
 from curetree.latency.cox import Cox
 from curetree.likelihood.parts import CureFit
 from curetree.likelihood.row import frailty
-
-
-class Folding(NamedTuple):
-    """The arguments of a check that refits without each fold."""
-
-    cv: int
-    rng: Any
-    horizon: float | None
-    n_jobs: int | None
-    progress: bool | None
 
 
 class ROC(NamedTuple):
@@ -63,9 +52,8 @@ class ROC(NamedTuple):
         )
 
 
-def crossfitted_roc(problem: Problem, folding: Folding) -> ROC:
+def crossfitted_roc(folds: Folds, held: HeldOut, horizon: float) -> ROC:
     """Held-out probabilities against observed outcomes, weighted for censoring."""
-    folds, held, horizon = _hold_out(problem, folding)
     curve = scoring.roc_curve(folds.ranks(-held.cure), folds.status(horizon), folds.weight)
     return ROC(curve.auc, curve.auc_se, _rates(curve), "crossfit", horizon)
 
@@ -78,10 +66,8 @@ def circular_roc(rows: FollowUp, fit: CureFit) -> ROC:
     return ROC(curve.auc, np.nan, _rates(curve), "paper", np.nan)
 
 
-def calibration(problem: Problem, folding: Folding, groups: int) -> tuple[pd.DataFrame, float]:
+def calibration(folds: Folds, held: HeldOut, horizon: float, groups: int) -> pd.DataFrame:
     """Held-out risk by the horizon beside Kaplan–Meier's, in groups of rising risk."""
-    check_count("groups", groups, least=1)
-    folds, held, horizon = _hold_out(problem, folding)
     risk = 1 - held.survival[:, 0]
     group = (folds.ranks(risk) * groups).astype(int)
     table = []
@@ -91,7 +77,7 @@ def calibration(problem: Problem, folding: Folding, groups: int) -> tuple[pd.Dat
         step = curve.time.searchsorted(horizon, "right")
         observed = [1 - np.append(1.0, values)[step] for values in curve[1:]]
         table.append([np.average(risk, weights=weight), *observed])
-    return pd.DataFrame(table, columns=["predicted", "observed", "upper", "lower"]), horizon
+    return pd.DataFrame(table, columns=["predicted", "observed", "upper", "lower"])
 
 
 def check_ph(fitted: FittedCure) -> pd.DataFrame:
@@ -133,13 +119,21 @@ def _chi_squared(score: Floats, variance: Floats) -> tuple[float, int]:
     return float(score @ solved), int(df)
 
 
-def _hold_out(problem: Problem, folding: Folding) -> tuple[Folds, HeldOut, float]:
-    folds = Folds.deal(problem.rows, folding.cv, folding.rng)
-    horizon = folds.censoring.horizon(folding.horizon)
-    (held,) = cross_fit([problem], folds, np.array([horizon]), folding.n_jobs, folding.progress)
+def hold_out(
+    problem: Problem,
+    cv: int,
+    rng: Any,
+    horizon: float | None,
+    n_jobs: int | None,
+    progress: bool | None,
+) -> tuple[Folds, HeldOut, float]:
+    """Predictions at the horizon, from fits without each fold."""
+    folds = Folds.deal(problem.rows, cv, rng)
+    horizon = folds.censoring.horizon(horizon)
+    (held,) = cross_fit([problem], folds, np.array([horizon]), n_jobs, progress)
     if held.unconverged:
-        note = f"{held.unconverged} of {folding.cv} folds did NOT converge, and count as they are."
-        warnings.warn(note, ConvergenceWarning, stacklevel=4)
+        note = f"{held.unconverged} of {cv} folds did NOT converge, and count as they are."
+        warnings.warn(note, ConvergenceWarning, stacklevel=3)
     return folds, held, horizon
 
 

@@ -8,9 +8,8 @@ from curetree.design import learners
 from curetree.design.columns import Columns
 from curetree.design.method import IncidenceMethod
 from curetree.design.penalty import PENALTY_SETTINGS, read_penalty
-from curetree.incidence import links
 from curetree.incidence.learned import Learned
-from curetree.incidence.regression import start_regression
+from curetree.incidence.regression import cloglog, logit, probit, start_regression
 from curetree.incidence.tree.imputation import fit_cart, typical_tree
 from curetree.incidence.tree.incidence import SoftTree
 from curetree.incidence.tree.rules import Tree, describe
@@ -20,7 +19,7 @@ from curetree.likelihood.parts import CureFit, Incidence, Latency
 
 
 class LogitMethod(IncidenceMethod):
-    title, link = "logistic", staticmethod(links.logit)
+    title, link = "logistic", staticmethod(logit)
     settings: ClassVar[tuple[str, ...]] = PENALTY_SETTINGS
     is_regression: ClassVar[bool] = True
 
@@ -39,12 +38,12 @@ class LogitMethod(IncidenceMethod):
 
 
 class ProbitMethod(LogitMethod):
-    title, link = "probit", staticmethod(links.probit)
+    title, link = "probit", staticmethod(probit)
     settings: ClassVar[tuple[str, ...]] = ()
 
 
 class CloglogMethod(LogitMethod):
-    title, link = "complementary log-log", staticmethod(links.cloglog)
+    title, link = "complementary log-log", staticmethod(cloglog)
     settings: ClassVar[tuple[str, ...]] = ()
 
 

@@ -1,21 +1,28 @@
 """How the probability of cure depends on the caller's own variables, whatever the incidence."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy.special import expit
 
 from _modelkit.data.containers import unlabelled
 from _modelkit.data.values import Values, find_levels, is_missing, listing
+from _modelkit.design.matrix import Block, Design
+from _modelkit.design.table import Table
 from _modelkit.numerics.compiled import Floats, Ints, floats
 from curetree import limits
+from curetree.design.incidences import LogitMethod
+from curetree.fitting.problem import Problem
 from curetree.incidence.tree.incidence import SoftTree
 from curetree.inference.fitted import FittedCure
 from curetree.inference.prediction import Request
-from curetree.inference.redrawing import RedrawnRegression, with_settings
+from curetree.likelihood.parts import Incidence
 
+_CELLS_AT_ONCE = 2_000_000
 _MOST_PATIENTS = 1000  # averages over more patients use an evenly spread sample of this size
 _QUANTILES = 20
 _FEW_VALUES = 10
@@ -144,7 +151,7 @@ class Variables:
 
     def _cure(self, settings: pd.DataFrame) -> Floats:
         """Settings by sampled patients."""
-        tables = with_settings(self.table.take(self._sample), settings, self.table.shape[1])
+        tables = _with_settings(self.table.take(self._sample), settings, self.table.shape[1])
         cure = [self._fitted.predict(self.request(table)).to_numpy() for table in tables]
         return np.concatenate(cure).reshape(len(settings), len(self._sample))
 
@@ -152,7 +159,7 @@ class Variables:
         """`_cure` for the values of one variable."""
         problem, incidence = self._fitted.problem, self._fitted.on_rows.incidence
         if problem.incidence.is_regression:
-            return RedrawnRegression(problem, incidence, self.table, self._sample).cure
+            return _RedrawnRegression(problem, incidence, self.table, self._sample).cure
         return lambda name, values: self._cure(pd.DataFrame({name: values}))
 
 
@@ -163,3 +170,61 @@ def _spread(order: Ints, weight: Floats, most: int) -> tuple[Ints, Floats]:
     reached = weight[order].cumsum()
     steps = (np.arange(most) + 0.5) / most * reached[-1]
     return order[reached.searchsorted(steps)], np.full(most, 1 / most)
+
+
+def _with_settings(
+    patients: pd.DataFrame, settings: pd.DataFrame, width: int
+) -> Iterator[pd.DataFrame]:
+    """All `patients` under each row of `settings`, in tables small enough for `width` columns."""
+    size = len(patients)
+    step = max(1, _CELLS_AT_ONCE // (size * width))
+    for first in range(0, len(settings), step):
+        some = settings.iloc[first : first + step]
+        table = patients.take(np.tile(np.arange(size), len(some))).reset_index(drop=True)
+        for name, values in some.items():
+            table[name] = values.array.repeat(size)
+        yield table
+
+
+class _RedrawnRegression:
+    """A regression's predictions for `rows` of `table` as one variable changes.
+
+    Only the terms that hold the variable are built again, so the cost for all variables is linear
+    in their number.
+    """
+
+    def __init__(
+        self, problem: Problem, incidence: Incidence, table: pd.DataFrame, rows: Ints
+    ) -> None:
+        method, scaling = problem.incidence, problem.spec.incidence.scaling
+        assert isinstance(method, LogitMethod) and scaling is not None
+        columns = method.columns
+        self._link, self._design, self._table = method.link, columns.design, table.take(rows)
+        self._linear = problem.z[rows] @ incidence.params
+        slopes = incidence.params / scaling.spread
+        self._slopes = dict(zip(columns.names, slopes, strict=True))
+        self._blocks: dict[str, list[Block]] = defaultdict(list)
+        if design := columns.design:
+            for block in design.blocks:
+                read = (design.variables[code].expression.columns for code in block.contrasts)
+                for name in set().union(*read):
+                    self._blocks[name].append(block)
+
+    def cure(self, name: str, values: Values) -> Floats:
+        """The probability of cure with `name` set to each of `values`: values by patients."""
+        if self._design is None:
+            change = self._slopes[name] * (np.asarray(values)[:, None] - self._table[name].values)
+        else:
+            blocks, variables = self._blocks[name], self._design.variables
+            design = Design({code: variables[code] for b in blocks for code in b.contrasts}, blocks)
+            own = self._table[list({c for item in design.expressions for c in item.columns})]
+            tables = _with_settings(own, pd.DataFrame({name: values}), len(design.names))
+            redrawn = np.concatenate([self._terms(design, table) for table in tables])
+            change = redrawn.reshape(len(values), -1) - self._terms(design, own)
+        return expit(-self._link(self._linear + change)[0])
+
+    def _terms(self, design: Design, table: pd.DataFrame) -> Floats:
+        """The share of the linear predictor that comes from `design`."""
+        frame = Table(table).new_rows(design.expressions)
+        slopes = [self._slopes.get(column, 0.0) for column in design.names]
+        return frame.spread(design.matrix(frame) @ slopes, "terms").to_numpy()

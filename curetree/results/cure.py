@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 import pandas as pd
 
-from _modelkit.arguments import check_choice
+from _modelkit.arguments import check_choice, check_count
 from _modelkit.design.inherited import check_keywords
 from _modelkit.design.model import Model
 from _modelkit.design.table import caller_scope
@@ -367,8 +367,8 @@ class MixtureCureResults(Results):
         check_choice("method", method, ("crossfit", "paper"))
         if method == "paper":
             return diagnostics.circular_roc(self.record.problem.rows, self.record.on_rows)
-        folding = diagnostics.Folding(cv, rng, horizon, n_jobs, progress)
-        return diagnostics.crossfitted_roc(self.record.problem, folding)
+        held = diagnostics.hold_out(self.record.problem, cv, rng, horizon, n_jobs, progress)
+        return diagnostics.crossfitted_roc(*held)
 
     def followup_test(self) -> plateau.FollowUpTest:
         """Test whether follow-up is long enough to tell cure from a late event.
@@ -527,9 +527,10 @@ class MixtureCureResults(Results):
         """
         from curetree.plots.validation import plot_calibration
 
-        folding = diagnostics.Folding(cv, rng, horizon, n_jobs, progress)
-        table, horizon = diagnostics.calibration(self.record.problem, folding, groups)
-        return plot_calibration(table, horizon, ax)
+        check_count("groups", groups, least=1)
+        problem = self.record.problem
+        folds, held, horizon = diagnostics.hold_out(problem, cv, rng, horizon, n_jobs, progress)
+        return plot_calibration(diagnostics.calibration(folds, held, horizon, groups), horizon, ax)
 
     def _part(self, prefix: str) -> pd.Series:
         part = self.params[self.params.index.str.startswith(prefix)]

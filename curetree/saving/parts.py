@@ -15,8 +15,7 @@ from curetree.design.latencies import LATENCIES, ParametricKind
 from curetree.fitting.problem import Problem
 from curetree.incidence.adjusted import Adjusted
 from curetree.incidence.learned import Learned
-from curetree.incidence.links import LINKS
-from curetree.incidence.regression import Regression
+from curetree.incidence.regression import LINKS, Regression
 from curetree.incidence.tree.incidence import SoftTree
 from curetree.latency import parametric
 from curetree.latency.aft import Aft

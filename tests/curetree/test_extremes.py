@@ -9,7 +9,7 @@ from statsmodels.tools.sm_exceptions import CollinearityWarning
 
 from _modelkit.design.collinearity import EstimabilityWarning
 from curetree import load, mixture_cure
-from curetree.incidence.links import cloglog
+from curetree.incidence.regression import cloglog
 from tests.curetree.latency.test_tails import fit, study
 
 TABLE = study(effect=0.6)
