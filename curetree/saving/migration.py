@@ -147,7 +147,7 @@ def with_conditions(tree: Tree, columns: Columns) -> Tree:
         is_same = " and ".join(map(str, conditions)) == branch.rule
         return branch._replace(conditions=conditions) if is_same else branch
 
-    branches = (branch if branch.conditions else recovered(branch) for branch in tree.branches)
+    branches = (recovered(b) if b.depth and not b.conditions else b for b in tree.branches)
     return dataclasses.replace(tree, branches=tuple(branches))
 
 
