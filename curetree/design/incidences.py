@@ -4,13 +4,12 @@ from typing import Any, ClassVar
 
 from _modelkit.numerics.compiled import Floats
 from _modelkit.survival.followup import FollowUp
-from curetree.design import learners as learned
+from curetree.design import learners
 from curetree.design.columns import Columns
 from curetree.design.method import IncidenceMethod
 from curetree.design.penalty import PENALTY_SETTINGS, read_penalty
-from curetree.incidence import links
 from curetree.incidence.learned import Learned
-from curetree.incidence.regression import start_regression
+from curetree.incidence.regression import cloglog, logit, probit, start_regression
 from curetree.incidence.tree.imputation import fit_cart, typical_tree
 from curetree.incidence.tree.incidence import SoftTree
 from curetree.incidence.tree.rules import Tree, describe
@@ -20,9 +19,7 @@ from curetree.likelihood.parts import CureFit, Incidence, Latency
 
 
 class LogitMethod(IncidenceMethod):
-    """Logistic regression."""
-
-    title, link = "logistic", staticmethod(links.logit)
+    title, link = "logistic", staticmethod(logit)
     settings: ClassVar[tuple[str, ...]] = PENALTY_SETTINGS
     is_regression: ClassVar[bool] = True
 
@@ -41,16 +38,12 @@ class LogitMethod(IncidenceMethod):
 
 
 class ProbitMethod(LogitMethod):
-    """Probit regression."""
-
-    title, link = "probit", staticmethod(links.probit)
+    title, link = "probit", staticmethod(probit)
     settings: ClassVar[tuple[str, ...]] = ()
 
 
 class CloglogMethod(LogitMethod):
-    """Complementary log-log regression."""
-
-    title, link = "complementary log-log", staticmethod(links.cloglog)
+    title, link = "complementary log-log", staticmethod(cloglog)
     settings: ClassVar[tuple[str, ...]] = ()
 
 
@@ -95,10 +88,10 @@ INCIDENCES: dict[str, type[IncidenceMethod]] = {
     "probit": ProbitMethod,
     "cloglog": CloglogMethod,
     "tree": TreeMethod,
-    "spline": learned.SplineMethod,
-    "forest": learned.ForestMethod,
-    "boost": learned.BoostMethod,
-    "nn": learned.NetworkMethod,
-    "stack": learned.StackMethod,
-    "learner": learned.ClassifierMethod,
+    "spline": learners.SplineMethod,
+    "forest": learners.ForestMethod,
+    "boost": learners.BoostMethod,
+    "nn": learners.NetworkMethod,
+    "stack": learners.StackMethod,
+    "learner": learners.ClassifierMethod,
 }

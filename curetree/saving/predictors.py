@@ -1,7 +1,7 @@
 """Trees and learned incidences as records of plain numbers, and back.
 
-Only the caller's own classifier goes through skops. The network and the boosted trees are kept as
-their weights and nodes, which mean the same under any later scikit-learn.
+Only the caller's own classifier goes through skops. Boosted trees are kept as their nodes, which
+mean the same under any later scikit-learn.
 """
 
 from collections.abc import Callable
@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import expit
 
-from _modelkit.numerics.compiled import Bools, Floats, Ints
+from _modelkit.numerics.compiled import Floats, Ints
 from _modelkit.saving.checks import check_children, numbers, positions, require
 from _modelkit.saving.learners import Learner, without_rows
 from _modelkit.saving.values import Record
 from curetree.incidence.learned import Average, Predictor
 from curetree.incidence.learning.boosting import Boosted
-from curetree.incidence.learning.classifiers import Classified, Constant, Indicators
+from curetree.incidence.learning.classifiers import Classified, Constant, Indicators, Layers
 from curetree.incidence.learning.crossfit import Blend
 from curetree.incidence.learning.forest import ForestTree, Widening
 from curetree.incidence.learning.products import Product
@@ -26,18 +26,6 @@ from curetree.incidence.tree.imputation import Cart
 from curetree.incidence.tree.structure import LEAF, SOFT, STEP, Nodes
 
 _NODE_KINDS = {"leaf": LEAF, "soft": SOFT, "step": STEP}
-
-
-class Layers(NamedTuple):
-    """A network with tanh in its hidden layers, and one logistic output."""
-
-    weights: list[Floats]
-    biases: list[Floats]
-
-    def uncured(self, z: Floats) -> Floats:
-        for weights, biases in zip(self.weights[:-1], self.biases, strict=False):
-            z = np.tanh(z @ weights + biases)
-        return expit(z @ self.weights[-1] + self.biases[-1])[:, 0]
 
 
 class Splits(NamedTuple):
@@ -70,9 +58,8 @@ class TreeSum(NamedTuple):
 
 
 class Describer(NamedTuple):
-    """Turns the predictors of one kind of incidence into records."""
+    """Turns predictors into records."""
 
-    is_network: bool
     keeps_rows: bool
     z: Floats | None  # the fitted rows, if they are at hand
 
@@ -96,16 +83,9 @@ class Describer(NamedTuple):
             case Boosted(estimator, level, values):
                 return self(TreeSum(level, list(map(_splits, estimator.estimators_[:, 0], values))))
             case TreeSum(level, trees):
-                return {
-                    "kind": "boosted",
-                    "level": level,
-                    "trees": list(map(_splits_record, trees)),
-                }
+                return {"kind": "boosted", "level": level, "trees": [t._asdict() for t in trees]}
             case Layers(weights, biases):
                 return {"kind": "network", "weights": weights, "biases": biases}
-            case Classified(estimator) if self.is_network:
-                assert estimator.activation == "tanh"
-                return self(Layers(estimator.coefs_, estimator.intercepts_))
             case Classified(estimator):
                 kept = estimator if self.keeps_rows else without_rows(estimator, self.z)
                 return {"kind": "classifier", "estimator": Learner(kept)}
@@ -161,20 +141,13 @@ def read_tree(record: Record) -> tuple[Nodes, Coding]:
     still_open = 1 + np.cumsum(np.where(kind == LEAF, -1, 1))
     require(len(kind) and still_open[-1] == 0 and (still_open[:-1] > 0).all(), "a tree")
     shape = len(kind), len(coding.centre)
-    return Nodes(kind, numbers(record["coef"], *shape), _flags(record["free"], *shape)), coding
-
-
-def _flags(values: Any, *shape: int) -> Bools:
-    return numbers(values, *shape) > 0
+    free = numbers(record["free"], *shape) > 0
+    return Nodes(kind, numbers(record["coef"], *shape), free), coding
 
 
 def _coding_record(coding: Coding) -> Record:
-    return {
-        "n_levels": coding.n_levels,
-        "discrete": coding.discrete,
-        "centre": coding.centre,
-        "scale": coding.scale,
-    }
+    """The other fields follow from these."""
+    return {name: getattr(coding, name) for name in ("n_levels", "discrete", "centre", "scale")}
 
 
 def _read_coding(record: Record) -> Coding:
@@ -182,7 +155,7 @@ def _read_coding(record: Record) -> Coding:
     n_levels = positions(record["n_levels"], len(centre), None)
     first = np.cumsum(np.append(1, np.maximum(n_levels, 1)))
     require(first[-1] == len(centre), "the number of features")
-    discrete = _flags(record["discrete"], len(n_levels))
+    discrete = numbers(record["discrete"], len(n_levels)) > 0
     numeric = np.append(False, np.repeat(~discrete, np.diff(first)))
     return Coding(n_levels, discrete, first, centre, numbers(record["scale"], len(centre)), numeric)
 
@@ -220,12 +193,7 @@ def _splits(regressor: Any, values: Floats) -> Splits:
     return Splits(*arrays, values[: tree.node_count])
 
 
-def _splits_record(tree: Splits) -> Record:
-    children = {"left": tree.left, "right": tree.right}
-    return children | {"feature": tree.feature, "threshold": tree.threshold, "value": tree.value}
-
-
 def _read_splits(record: Record) -> Splits:
-    left, right, feature = record["left"], record["right"], record["feature"]
-    check_children(left, right, feature, np.iinfo(np.int64).max)  # NumPy checks the features.
-    return Splits(left, right, feature, record["threshold"], record["value"])
+    tree, most = Splits(**record), np.iinfo(np.int64).max  # NumPy checks the features.
+    check_children(tree.left, tree.right, tree.feature, most)
+    return tree
