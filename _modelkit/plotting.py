@@ -1,14 +1,21 @@
 """What all plots share. Import it on first use: matplotlib is slow to load."""
 
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 from matplotlib import pyplot
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.legend import Legend
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+DASHES = ("-", "--", "-.", ":")  # so that curves can be told apart in black and white
+_PLACES = {
+    "beside": {"loc": "upper left", "bbox_to_anchor": (1, 1)},
+    "above": {"loc": "lower center", "bbox_to_anchor": (0.5, 1)},
+}
 
 
 def axes(ax: Axes | None, size: tuple[float, float] = (6.4, 4.2)) -> Axes:
@@ -33,6 +40,19 @@ def finished(ax: Axes) -> Figure:
 def _close_inline(figure: Figure, **formats: Any) -> None:
     if "inline" in pyplot.get_backend():
         pyplot.close(figure)
+
+
+def legend(ax: Axes, marks: Iterable[Any], loc: str = "best", **options: Any) -> Legend:
+    """The marks' labels as they are: matplotlib would hide one that starts with an underscore.
+
+    `loc` is one of matplotlib's, or "beside" or "above" the axes.
+    """
+    marks = list(marks)
+    style = {"frameon": False, "fontsize": "small", **_PLACES.get(loc, {"loc": loc}), **options}
+    box = ax.legend(marks, [" "] * len(marks), **style)
+    for text, mark in zip(box.get_texts(), marks, strict=True):
+        text.set_text(literal(mark.get_label()))
+    return box
 
 
 def literal(text: Any) -> str:

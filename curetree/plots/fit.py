@@ -13,13 +13,15 @@ from scipy.special import expit
 from _modelkit.data.values import find_levels, plain_values
 from _modelkit.design.table import Table
 from _modelkit.numerics.compiled import Floats
-from _modelkit.plotting import COLOURS, axes, finished, literal
+from _modelkit.plotting import COLOURS, axes, finished, legend, literal
 from _modelkit.survival.followup import FollowUp, entry_times
 from _modelkit.survival.kaplan_meier import kaplan_meier
 from curetree.fitting.problem import Problem
 from curetree.inference.prediction import curve
 from curetree.likelihood.parts import CureFit
-from curetree.plots.common import MOST_CURVES, legend, time_grid
+
+MOST_CURVES = 12
+_GRID = 200
 
 
 def plot_fit(problem: Problem, fit: CureFit, ax: Axes | None, by: Any) -> Figure:
@@ -49,6 +51,12 @@ def plot_fit(problem: Problem, fit: CureFit, ax: Axes | None, by: Any) -> Figure
     ax.set(xlim=(0, problem.rows.time[-1]), ylim=(0, 1.02), ylabel="Probability of no event")
     ax.set_xlabel(f"Time ({literal(problem.outcome.time_name)})")
     return finished(ax)
+
+
+def time_grid(rows: FollowUp) -> Floats:
+    """Times over all of follow-up, dense where the rows end."""
+    steep = np.quantile(rows.time, np.linspace(0, 1, _GRID), method="nearest")
+    return np.union1d(np.linspace(0, rows.time[-1], _GRID), steep)
 
 
 def _groups(problem: Problem, by: Any) -> dict[str, FollowUp]:

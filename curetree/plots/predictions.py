@@ -17,13 +17,13 @@ from _modelkit.arguments import check_choice
 from _modelkit.data.containers import as_dataframe
 from _modelkit.data.values import listing
 from _modelkit.numerics.compiled import Floats
-from _modelkit.plotting import COLOURS, axes, finished, literal
+from _modelkit.plotting import COLOURS, DASHES, axes, finished, legend, literal
 from curetree.design.specification import Specification
 from curetree.inference.effects import Variables
 from curetree.inference.fitted import FittedCure
 from curetree.inference.intervals import get_prediction
 from curetree.inference.prediction import Request
-from curetree.plots.common import DASHES, MOST_CURVES, legend, time_grid
+from curetree.plots.fit import MOST_CURVES, time_grid
 
 _CURVES = {
     "survival": "Probability of no event",
@@ -53,7 +53,7 @@ def plot_survival(fit: FittedCure, request: Request, alpha: float, ax: Axes | No
     for (label, colour, dashes), curve, lower, upper in zip(styles, *values, strict=True):
         lines += ax.step(times, curve, where="post", color=colour, linestyle=dashes, label=label)
         ax.fill_between(times, lower, upper, step="post", color=colour, alpha=0.15, linewidth=0)
-    legend(ax, [*lines, *_band_key(values[1], alpha)], below=True)
+    _legend_below(ax, lines, values[1], alpha)
     condition = f", given none by {given:g}" if isinstance(given, int | float) else ""
     ax.set(xlim=(0, times[-1]), ylim=(0, None if which == "cumhaz" else 1.02))
     ax.set(xlabel=f"Time ({literal(fit.spec.response[0])})", ylabel=_CURVES[which] + condition)
@@ -64,12 +64,8 @@ def _spread_of_risk(fit: FittedCure, request: Request) -> tuple[Request, list[st
     problem = fit.problem
     rows, latency, incidence = problem.rows, problem.latency.columns, problem.incidence.columns
     times = np.quantile(rows.time[rows.event > 0], [0.25, 0.5, 0.75, 1.0])
-    risk = (
-        -fit.predict(Request(None, None, "survival", times, None))
-        .to_numpy()
-        .mean(axis=1)[rows.source]
-    )
-    order = np.argsort(risk)
+    survival = fit.predict(Request(None, None, "survival", times, None)).to_numpy()
+    order = np.argsort(-survival.mean(axis=1)[rows.source])
     reached = rows.weight[order].cumsum()
     chosen = rows.source[order[reached.searchsorted(np.array(_PERCENTILES) / 100 * reached[-1])]]
     labels = [f"Patient at the {percent}th percentile of risk" for percent in _PERCENTILES]
@@ -163,7 +159,7 @@ def _draw_curves(ax: Axes, cut: Slice, values: Floats, title: str, alpha: float)
         ax.set_xlim(-0.5, size - 0.5)
     else:
         ax.set_xlim(grid.iloc[0], grid.iloc[-1])
-    legend(ax, [*handles, *_band_key(values[1], alpha, discrete)], below=True)
+    _legend_below(ax, handles, values[1], alpha, discrete)
     ax.set(ylim=(0, 1.02), xlabel=literal(name), ylabel=title)
     return ax
 
@@ -199,13 +195,17 @@ def _draw_contours(ax: Axes, cut: Slice, estimate: Floats, title: str) -> None:
     ax.set(xlabel=literal(cut.names[1]), ylabel=literal(cut.names[0]))
 
 
-def _band_key(lower: Floats, alpha: float, as_line: bool = False) -> list[Line2D | Patch]:
-    if not np.isfinite(lower).any():
-        return []
-    label = f"{100 - 100 * alpha:g}% {'interval' if as_line else 'pointwise band'}"
-    if as_line:
-        return [Line2D([], [], color="0.3", marker="|", markersize=10, linestyle="", label=label)]
-    return [Patch(color="0.3", alpha=0.15, linewidth=0, label=label)]
+def _legend_below(
+    ax: Axes, marks: list, lower: Floats, alpha: float, as_line: bool = False
+) -> None:
+    """With a key to any limits. Wide bands leave no clear corner within the axes."""
+    if np.isfinite(lower).any():
+        label = f"{100 - 100 * alpha:g}% {'interval' if as_line else 'pointwise band'}"
+        line = Line2D([], [], color="0.3", marker="|", markersize=10, linestyle="", label=label)
+        band = Patch(color="0.3", alpha=0.15, linewidth=0, label=label)
+        marks = [*marks, line if as_line else band]
+    short = max(len(str(mark.get_label())) for mark in marks) <= 40
+    legend(ax, marks, "upper center", bbox_to_anchor=(0.5, -0.16), ncols=1 + short)
 
 
 def _described(values: Mapping[Any, Any]) -> str:

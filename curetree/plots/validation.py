@@ -8,9 +8,8 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from _modelkit.plotting import COLOURS, axes, finished, literal
+from _modelkit.plotting import COLOURS, DASHES, axes, finished, legend, literal
 from curetree.diagnostics import ROC
-from curetree.plots.common import DASHES, legend
 
 _SQUARE = (4.4, 4.4)
 
@@ -22,7 +21,7 @@ def plot_brier(curves: pd.DataFrame, time_name: str, ax: Axes | None) -> Figure:
     for (name, brier), (colour, dashes) in zip(curves.items(), styles, strict=False):
         label = textwrap.fill(str(name).split("~")[-1].strip(), 70)
         ax.plot(brier, color=colour, linestyle=dashes, label=f"{label}  ({brier.mean():.4f})")
-    legend(ax, ax.lines, title="Model (mean Brier score)")
+    legend(ax, ax.lines, title="Model (mean Brier score)", title_fontsize="small")
     ax.set(xlim=(0, curves.index[-1]), xlabel=f"Time ({literal(time_name)})")
     ax.set_ylabel("Held-out Brier score (lower is better)")
     return finished(ax)

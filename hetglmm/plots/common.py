@@ -1,5 +1,6 @@
 """What the plots of mixed models share."""
 
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -33,12 +34,10 @@ def log_penalty_axis(ax: Axes) -> None:
     ax.xaxis.set_minor_formatter(NullFormatter())
 
 
-def legend_beside(ax: Axes, marks: list[Any], names: list[Any]) -> None:
-    """Names are passed outright, because matplotlib would hide one that starts with `_`."""
-    labels = list(map(literal, names))
-    ax.legend(
-        marks, labels, loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize="small"
-    )
+def label_rows(ax: Axes, names: Collection[Any], **style: Any) -> None:
+    """Name the rows 0, 1, ..., from the top down."""
+    ax.set_yticks(range(len(names)), list(map(literal, names)), **style)
+    ax.set_ylim(max(len(names), 1) - 0.4, -0.6)
 
 
 def shown_slopes(fit: MixedFit) -> list[str]:
@@ -61,28 +60,28 @@ def effect_label(fit: MixedFit) -> str:
     return "Linear predictor" + " (no predictor was selected)" * (len(fit.fe_params) > 1)
 
 
-def grouping_factor(fit: MixedFit, factor: str | None) -> str:
-    """The factor named, or else the first."""
+def factor_place(fit: MixedFit, factor: str | None) -> int:
+    """Among the groupings, of the factor named or else the first."""
     names = [grouping.name for grouping in fit.spec.groupings]
     if not names:
         raise ValueError(NO_GROUPS)
     if factor is not None:
         check_choice("factor", factor, names)
-    return factor or names[0]
+    return names.index(factor or names[0])
 
 
-def fitted_sds(fit: MixedFit, factor: str) -> pd.Series:
-    """Each shown effect's SD between groups, or NaN if the fit takes it as equal in all.
+def fitted_sds(fit: MixedFit, k: int) -> pd.Series:
+    """Each shown effect's SD by the `k`-th factor, or NaN if the fit takes it as equal throughout.
 
     A slope that is absent, dropped or estimated at zero is no evidence that groups agree.
     """
-    own = fit.spec.factor_columns[[grouping.name for grouping in fit.spec.groupings].index(factor)]
+    own = fit.spec.factor_columns[k]
     sds = pd.Series(fit.sds[own], fit.spec.random_names[own])
     return sds[sds > 0].reindex(shown_slopes(fit))
 
 
-def draw_means(ax: Axes, fit: MixedFit, names: list[str], is_assumed: Bools) -> dict[str, Any]:
-    """A square for each effect, hollow if `is_assumed` equal, and any interval. Returns the key."""
+def draw_means(ax: Axes, fit: MixedFit, names: list[str], is_assumed: Bools) -> list[Any]:
+    """A square for each effect, hollow if `is_assumed` equal, and any interval. Returns the marks."""
     places, means = np.arange(len(names)), fit.fe_params[names].to_numpy()
     limits = conf_int(fit).loc[names].to_numpy()
     known = np.isfinite(limits).all(axis=1)
@@ -90,10 +89,9 @@ def draw_means(ax: Axes, fit: MixedFit, names: list[str], is_assumed: Bools) -> 
         ax.hlines(places[known], *limits[known].T, color="black", linewidth=1.2)
     label = "Mean and 95% interval" if known.any() else "Mean (no interval)"
     label += ", if any" * bool(known.any() and not known.all())
-    key: dict[str, Any] = {label: ax.plot(means, places, "s", color="black", markersize=5)[0]}
+    marks: list[Any] = ax.plot(means, places, "s", color="black", markersize=5, label=label)
     if is_assumed.any():
+        label = f"{ASSUMED} in all groups"
         style: dict[str, Any] = {"marker": "s", "c": "white", "edgecolors": "black", "zorder": 3}
-        key[f"{ASSUMED} in all groups"] = ax.scatter(
-            means[is_assumed], places[is_assumed], 25, **style
-        )
-    return key
+        marks.append(ax.scatter(means[is_assumed], places[is_assumed], 25, label=label, **style))
+    return marks

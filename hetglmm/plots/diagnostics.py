@@ -11,7 +11,7 @@ from scipy import special
 from statsmodels.nonparametric.smoothers_lowess import lowess
 
 from _modelkit.numerics.compiled import Floats
-from _modelkit.plotting import COLOURS, finished, literal
+from _modelkit.plotting import COLOURS, finished, legend
 from hetglmm.inference.fitted import MixedFit
 from hetglmm.inference.posterior import error_tables
 from hetglmm.inference.prediction_errors import prediction
@@ -84,10 +84,10 @@ def _effect_scores(fit: MixedFit) -> dict[str, Floats]:
     return scores
 
 
-def _dots(ax: Axes, x: Floats, y: Floats, colour: str = COLOURS[0]) -> Any:
+def _dots(ax: Axes, x: Floats, y: Floats, colour: str = COLOURS[0], label: str = "") -> Any:
     many = len(x) > 2000
     style: dict[str, Any] = {"ms": 1.5 if many else 3.5, "mew": 0, "alpha": 0.3 if many else 0.7}
-    return ax.plot(x, y, "o", color=colour, rasterized=many, **style)[0]
+    return ax.plot(x, y, "o", color=colour, rasterized=many, label=label, **style)[0]
 
 
 def _trend(ax: Axes, x: Floats, y: Floats, level: float, xlabel: str, ylabel: str) -> None:
@@ -104,10 +104,9 @@ def _trend(ax: Axes, x: Floats, y: Floats, level: float, xlabel: str, ylabel: st
 def _quantiles(ax: Axes, samples: dict[str, Floats], ylabel: str) -> list[Any]:
     """Normal quantile plots, in the pointwise 95% band of the smallest sample."""
     marks = []
-    for values, colour in zip(samples.values(), COLOURS, strict=False):
-        marks.append(
-            _dots(ax, _expected(np.arange(len(values)) + 1, len(values)), np.sort(values), colour)
-        )
+    for (name, values), colour in zip(samples.items(), COLOURS, strict=False):
+        expected = _expected(np.arange(len(values)) + 1, len(values))
+        marks.append(_dots(ax, expected, np.sort(values), colour, name))
     n = min(map(len, samples.values()))
     low = np.unique(np.geomspace(1, (n + 1) / 2, 100))
     ranks = np.r_[low, n + 1 - low[::-1]]
@@ -124,6 +123,4 @@ def _expected(ranks: Any, n: int) -> Floats:
 
 
 def _effects(ax: Axes, scores: dict[str, Floats]) -> None:
-    marks = _quantiles(ax, scores, "Standardised random effect")
-    names = list(map(literal, scores))
-    ax.legend(marks, names, loc="upper left", frameon=False, fontsize="small", handletextpad=0)
+    legend(ax, _quantiles(ax, scores, "Standardised random effect"), "upper left", handletextpad=0)

@@ -13,17 +13,18 @@ from matplotlib.patches import Patch
 
 from _modelkit.arguments import check_choice
 from _modelkit.numerics.compiled import Floats
-from _modelkit.plotting import COLOURS, axes, finished, literal
+from _modelkit.plotting import COLOURS, axes, finished, legend, literal
 from hetglmm.design.response import BINOMIAL
 from hetglmm.inference.fitted import MixedFit
 from hetglmm.plots.common import (
     ASSUMED,
     effect_label,
+    factor_place,
     fitted_sds,
-    legend_beside,
     log_penalty_axis,
     shown_slopes,
 )
+from hetglmm.replication.own import own_estimates
 from hetglmm.tuning.fitted import PenalizedFit
 
 _ABOVE, _NOT_ABOVE, _SUCCESS, _FAILURE = "#33415C", "#ECEFF4", "#B2182B", "#FDDBC7"
@@ -36,25 +37,18 @@ def pairs(fit: MixedFit, screened: bool, ax: Axes | None) -> Figure:
     indicators, matrices = _indicators(fit, screened), fit.matrices
     response = matrices.response
     ax = axes(ax, (8.0, 1.7 + 0.17 * indicators.shape[1]))
-    tracks, key = {}, {}
+    tracks, key = {}, []
     for grouping in fit.spec.groupings[:1]:
         colours = _group_colours(len(grouping.levels))
         tracks[grouping.name] = colours[matrices.groups]
         if len(colours) <= _MOST_NUMBERED_GROUPS:
-            key = dict(zip(map(str, grouping.levels), colours, strict=True))
+            key = list(zip(map(str, grouping.levels), colours, strict=True))
     low, high = (0, 1) if response.family == BINOMIAL else (response.y.min(), response.y.max())
     tracks[response.name] = _blend((response.y - low) / (high - low), _FAILURE, _SUCCESS)
     ends = [f"{response.name} = {end:.3g}" for end in (high, low)]
-    entries = [
-        *key.items(),
-        *zip(
-            [response.success, "Other"] if response.success else ends,
-            (_SUCCESS, _FAILURE),
-            strict=True,
-        ),
-        ("First gene higher", _ABOVE),
-        ("Equal or lower", _NOT_ABOVE),
-    ]
+    success, failure = (response.success, "Other") if response.success else ends
+    entries = [*key, (success, _SUCCESS), (failure, _FAILURE)]
+    entries += [("First gene higher", _ABOVE), ("Equal or lower", _NOT_ABOVE)]
     rows = [*tracks.values(), *(_blend(v, _NOT_ABOVE, _ABOVE) for v in indicators.to_numpy().T)]
     order = np.lexsort((fit.predict(), response.y, matrices.groups))
     ax.imshow(np.array(rows)[:, order], aspect="auto", interpolation="none")
@@ -62,22 +56,20 @@ def pairs(fit: MixedFit, screened: bool, ax: Axes | None) -> Figure:
         ax.axvline(boundary + 0.5, color="white", linewidth=1.5)
     for row in range(len(rows) - 1):
         ax.axhline(row + 0.5, color="white", linewidth=4 if row == len(tracks) - 1 else 0.8)
-    _label_rows(ax, [*tracks, *indicators])
+    _label_cells(ax, [*tracks, *indicators])
     ax.set(xticks=[], xlabel=f"Samples (n = {len(order):,})")
-    legend_beside(ax, [Patch(color=c) for _, c in entries], [label for label, _ in entries])
+    legend(ax, [Patch(color=colour, label=label) for label, colour in entries], "beside")
     return finished(ax)
 
 
-def effects_by_group(
-    fit: MixedFit, factor: str, own: pd.DataFrame | None, ax: Axes | None
-) -> Figure:
+def effects_by_group(fit: MixedFit, factor: str | None, own: bool, ax: Axes | None) -> Figure:
     """The groups' `own` estimates, or else the fixed effects plus each group's deviations."""
-    names = shown_slopes(fit)
-    mean, table = fit.fe_params[names], own
-    if table is None:
-        varying = fitted_sds(fit, factor).dropna().index
-        place = [grouping.name for grouping in fit.spec.groupings].index(factor)
-        table = fit.deviations(place)[varying].reindex(columns=names) + mean
+    k, names = factor_place(fit, factor), shown_slopes(fit)
+    mean = fit.fe_params[names]
+    if own:
+        table = own_estimates(fit, names, k)
+    else:
+        table = fit.deviations(k)[fitted_sds(fit, k).dropna().index].reindex(columns=names) + mean
     values = np.column_stack([table.T, mean])
     is_numbered = len(table) <= _MOST_NUMBERED_GROUPS
     width = 3.2 + 0.55 * min(len(table), _MOST_NUMBERED_GROUPS)
@@ -90,16 +82,15 @@ def effects_by_group(
         text = f"{value:#.3g}" if abs(value) >= 1 else f"{value:#.2g}"
         ax.text(place[1], place[0], text.rstrip(".").replace("-", "−"), color=colour, **centred)
     for row in np.flatnonzero(table.isna().all()).tolist():
-        text = ASSUMED if own is None else "No own estimates"
+        text = "No own estimates" if own else ASSUMED
         ax.text((len(table) - 1) / 2, row, text, color="0.25", style="italic", **centred)
     ax.axvline(len(table) - 0.5, color="white", linewidth=4 if is_numbered else 1)
-    labels = [*map(literal, table.index), "Mean" if own is None else "Fit's mean"]
+    labels = [*map(literal, table.index), "Fit's mean" if own else "Mean"]
     ticks = np.arange(len(table), -1, -1 - len(table) // 40)
     ax.set_xticks(ticks, [labels[j] for j in ticks], rotation=45, ha="right", size="small")
-    ax.set_xlabel(literal(factor))
-    title = "Shrunken effects" if own is None else "Own estimates (grey: none)"
-    ax.set_title(title, fontsize="medium")
-    _label_rows(ax, names)
+    ax.set_xlabel(literal(fit.spec.groupings[k].name))
+    ax.set_title("Own estimates (grey: none)" if own else "Shrunken effects", fontsize="medium")
+    _label_cells(ax, names)
     label = textwrap.fill(effect_label(fit), 28)
     ax.figure.colorbar(image, ax=ax, label=label, aspect=12)
     return finished(ax)
@@ -136,13 +127,10 @@ def criterion_surface(fit: PenalizedFit, criterion: str | None, ax: Axes | None)
         log_penalty_axis(ax)
         chosen = path.loc[path["chosen"], [varying[0], "excess"]].to_numpy()[0]
     ax.invert_xaxis()
-    star = ax.plot(
-        *chosen, "*", color=COLOURS[1], markersize=14, markeredgecolor="white", clip_on=False
-    )
-    name = (
-        f"Best MCP fit, which lost to a {fit.estimates.penalty}" if "penalty" in path else "Chosen"
-    )
-    ax.legend(star, [name], loc="lower right", bbox_to_anchor=(1, 1), frameon=False)
+    lost = f"Best MCP fit, which lost to a {fit.estimates.penalty}"
+    name = lost if "penalty" in path else "Chosen"
+    star = ax.plot(*chosen, "*", color=COLOURS[1], ms=14, mec="white", clip_on=False, label=name)
+    legend(ax, star, "lower right", bbox_to_anchor=(1, 1), fontsize=None)
     return finished(ax)
 
 
@@ -193,7 +181,7 @@ def _blend(shares: Floats, low: str, high: str) -> Floats:
     return (np.outer(1 - shares, to_rgb(low)) + np.outer(shares, to_rgb(high))).clip(0, 1)
 
 
-def _label_rows(ax: Axes, names: list[str]) -> None:
+def _label_cells(ax: Axes, names: list[str]) -> None:
     ax.set_yticks(range(len(names)), list(map(literal, names)), size="small")
     ax.tick_params(length=0)
     ax.spines[:].set_visible(False)

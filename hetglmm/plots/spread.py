@@ -12,16 +12,16 @@ from matplotlib.patches import Patch
 from scipy.special import ndtri
 
 from _modelkit.data.values import listing
-from _modelkit.plotting import COLOURS, axes, finished, literal
+from _modelkit.plotting import COLOURS, axes, finished, legend, literal
 from hetglmm.inference.fitted import MixedFit
 from hetglmm.inference.posterior import error_tables
 from hetglmm.plots.common import (
     ASSUMED,
     draw_means,
     effect_label,
+    factor_place,
     fitted_sds,
-    grouping_factor,
-    legend_beside,
+    label_rows,
 )
 
 _Z = ndtri(0.975)
@@ -33,7 +33,7 @@ _DEVIATION = "Shrunken deviation from the mean effect, with 95% interval"
 
 def random_effects(fit: MixedFit, factor: str | None, ax: Axes | None) -> Figure:
     """Caterpillar plots: a band of the figure for each factor, or one factor on the given axes."""
-    first = grouping_factor(fit, factor)
+    first = fit.spec.groupings[factor_place(fit, factor)].name
     deviations, errors = fit.random_effects, error_tables(fit.spec, fit.posterior())
     factors = list(deviations) if factor is None else [factor]
     errors = {name: errors[name].loc[:, errors[name].any()] for name in factors}
@@ -73,7 +73,7 @@ def _caption(fit: MixedFit, factors: list[str]) -> str:
     """The axis label, and which effects have no deviations to draw."""
     if not fit.shown:
         return _DEVIATION
-    sds = pd.concat([fitted_sds(fit, factor) for factor in factors], axis=1)
+    sds = pd.concat([fitted_sds(fit, factor_place(fit, factor)) for factor in factors], axis=1)
     if not len(equal := sds.index[sds.isna().all(axis=1)]):
         return _DEVIATION
     note = f"{ASSUMED} in all groups, so not drawn: {literal(listing(equal, 3))}"
@@ -103,7 +103,7 @@ def _caterpillar(
     for j, name in enumerate(deviations):
         heights = places + 0.7 * ((j + 0.5) / n_series - 0.5)
         colour, marker = COLOURS[j % len(COLOURS)], "os^Dv"[j // len(COLOURS) % 5]
-        style: dict[str, Any] = {"fmt": marker, "c": colour, "ms": 3.5, "lw": 1}
+        style: dict[str, Any] = {"fmt": marker, "c": colour, "ms": 3.5, "lw": 1, "label": str(name)}
         if is_crowded:
             style |= {"ms": 1.5, "lw": 0.5, "ecolor": (colour, 0.3)}
         marks.append(ax.errorbar(deviations[name], heights, xerr=_Z * errors[name], **style))
@@ -119,7 +119,7 @@ def _caterpillar(
     if n_series == 1:
         ax.set_title(literal(deviations.columns[0]), fontsize="medium")
     else:
-        legend_beside(ax, marks, list(deviations))
+        legend(ax, marks, "beside")
 
 
 def heterogeneity(fit: MixedFit, factor: str | None, ax: Axes | None) -> Figure:
@@ -127,8 +127,8 @@ def heterogeneity(fit: MixedFit, factor: str | None, ax: Axes | None) -> Figure:
 
     A band that crosses zero is coloured apart.
     """
-    factor = grouping_factor(fit, factor)
-    sds = fitted_sds(fit, factor)
+    k = factor_place(fit, factor)
+    sds = fitted_sds(fit, k)
     table = pd.DataFrame({"effect": fit.fe_params[sds.index], "sd": sds})
     table = table.sort_values(["sd", "effect"])
     ax = axes(ax, (6.8, min(1.9 + 0.22 * len(table), 40)))
@@ -136,24 +136,16 @@ def heterogeneity(fit: MixedFit, factor: str | None, ax: Axes | None) -> Figure:
     reach = _Z * varying["sd"]
     colours = np.where(reach > varying["effect"].abs(), _REVERSES, _HOLDS)
     ax.axvline(0, color="0.5", linewidth=0.8)
-    key = draw_means(ax, fit, list(table.index), table["sd"].isna().to_numpy())
+    marks = draw_means(ax, fit, list(table.index), table["sd"].isna().to_numpy())
     if len(varying):
         ax.barh(range(len(varying)), 2 * reach, 0.7, varying["effect"] - reach, color=colours)
-    key |= {label: Patch(color=colour) for colour, label in _BANDS.items() if colour in colours}
+    marks += [Patch(color=c, label=label) for c, label in _BANDS.items() if c in colours]
     ax.use_sticky_edges = False
-    ax.set_yticks(range(len(table)), list(map(literal, table.index)), size="small")
-    ax.set(ylim=(len(table) - 0.4, -0.6), xlabel=effect_label(fit))
+    label_rows(ax, table.index, size="small")
+    ax.set_xlabel(effect_label(fit))
     right = ax.secondary_yaxis("right")
     labels = [ASSUMED.lower() if np.isnan(sd) else f"{sd:.3g}" for sd in table["sd"]]
     right.set_yticks(range(len(table)), labels, size="small")
-    right.set_ylabel(f"SD by {literal(factor)}")
-    ax.legend(
-        key.values(),
-        key,
-        loc="lower center",
-        bbox_to_anchor=(0.5, 1),
-        ncols=2,
-        frameon=False,
-        fontsize="x-small",
-    )
+    right.set_ylabel(f"SD by {literal(fit.spec.groupings[k].name)}")
+    legend(ax, marks, "above", ncols=2, fontsize="x-small")
     return finished(ax)

@@ -12,8 +12,9 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import PercentFormatter
 
 from _modelkit.arguments import check_count
-from _modelkit.plotting import COLOURS, finished, literal
+from _modelkit.plotting import COLOURS, finished, legend
 from hetglmm.inference.fitted import MixedFit
+from hetglmm.plots.common import label_rows
 
 _KEY = {"In this fit": COLOURS[0], "Not in this fit": "0.75"}
 
@@ -40,8 +41,7 @@ def stability(fit: MixedFit, ax: Any, top: int) -> Figure:
         title = f"{(table['share'] > 0).sum()} of the {n_ever:,} {kind} ever selected"
         panel.set_title(title if n_ever else f"No {kind} were ever selected", fontsize="medium")
         panel.set_xlabel(f"Share of {len(own.selections):,} subsamples")
-    marks = [Patch(color=colour) for colour in _KEY.values()]
-    given[0].legend(marks, _KEY, loc="best", fontsize="small")
+    legend(given[0], [Patch(color=c, label=label) for label, c in _KEY.items()], frameon=None)
     return finished(given[0])
 
 
@@ -78,13 +78,12 @@ def _ranked(shares: pd.Series, fitted: Collection[str], top: int) -> tuple[pd.Da
 
 
 def _bars(ax: Axes, table: pd.DataFrame) -> None:
-    places = np.arange(len(table))
     colours = np.where(table["fitted"], *_KEY.values())
     if len(table):
-        ax.barh(places, table["share"], 0.7, color=colours)
-    ax.set_yticks(places, list(map(literal, table.index)), size="small")
+        ax.barh(range(len(table)), table["share"], 0.7, color=colours)
+    label_rows(ax, table.index, size="small")
     for label, is_fitted in zip(ax.get_yticklabels(), table["fitted"], strict=True):
         label.set_color(COLOURS[0] if is_fitted else "0.25")  # A bar of no length has no colour.
-    ax.set(xlim=(0, 1), ylim=(max(len(table), 1) - 0.4, -0.6))
+    ax.set_xlim(0, 1)
     ax.xaxis.set_major_formatter(PercentFormatter(1))
     ax.spines[["top", "right"]].set_visible(False)

@@ -131,7 +131,7 @@ class Heterogeneity:
 
     def plot(self, ax: "Axes | None" = None) -> "Figure":
         """The forest plot. Over 60 groups are drawn in order of their estimates, without labels."""
-        from hetglmm.plots.forest import Forest, forest
+        from hetglmm.replication.forest import Forest, forest
 
         spread = (
             f"τ = {self.tau:.3g}{' (log scale)' * self._is_ratio}, I² = {self.i_squared:.0%}, "
@@ -151,15 +151,6 @@ class Heterogeneity:
     def _cochran(self) -> str:
         p = "p < 0.0001" if self.q_pvalue < 1e-4 else f"p = {self.q_pvalue:.2g}"
         return f"Q = {self.q:.2f} on {self.studies['estimate'].count() - 1} df, {p}"
-
-
-def own_estimates(fit: MixedFit, terms: list[str], factor: str) -> pd.DataFrame:
-    """Groups by terms, with NaN where a group has no estimate."""
-    columns = {}
-    for term in (find_term(fit, name) for name in terms):
-        own = Regressions(fit, term, find_factor(fit, term, factor), "auto")
-        columns[term.name] = pd.Series([study.estimate for study in own.fits], own.levels)
-    return pd.DataFrame(columns)
 
 
 def heterogeneity(

@@ -13,7 +13,7 @@ from _modelkit.numerics.compiled import Floats, Ints
 from hetglmm.design.grouping import is_nested
 from hetglmm.inference.fitted import MixedFit
 from hetglmm.replication import firth
-from hetglmm.replication.terms import Term, defines, model_columns
+from hetglmm.replication.terms import Term, defines, find_term, model_columns
 
 TERMS, SCORES, NOTHING = "terms", "scores", "none"
 EMPTY, CONSTANT = "no rows", "term is constant"
@@ -213,3 +213,10 @@ class Regressions:
             adjusted_for=own["adjusted_for"],
             note=own["note"],
         )
+
+
+def own_estimates(fit: MixedFit, terms: list[str], factor: int) -> pd.DataFrame:
+    """Groups by terms, with NaN where a group has no estimate."""
+    each = (Regressions(fit, find_term(fit, name), factor, "auto") for name in terms)
+    columns = {own.term.name: [study.estimate for study in own.fits] for own in each}
+    return pd.DataFrame(columns, fit.spec.groupings[factor].levels)

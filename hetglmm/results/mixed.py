@@ -21,7 +21,7 @@ from hetglmm.inference.fitted import MixedFit
 from hetglmm.inference.prediction_errors import prediction
 from hetglmm.inference.residuals import deviance_residuals, pearson_residuals
 from hetglmm.inference.simulation import simulate
-from hetglmm.replication.heterogeneity import Heterogeneity, heterogeneity, own_estimates
+from hetglmm.replication.heterogeneity import Heterogeneity, heterogeneity
 from hetglmm.results.summary import summarise
 from hetglmm.results.tabulating import tabulate
 from hetglmm.results.updating import UNCHANGED, updated_model
@@ -464,13 +464,9 @@ class MixedResults(Results):
         own : bool
             Show each group's own estimate of every effect instead, as `heterogeneity` gives it.
         """
-        from hetglmm.plots import common, heatmaps
+        from hetglmm.plots import heatmaps
 
-        factor = common.grouping_factor(self.record, factor)
-        estimates = (
-            own_estimates(self.record, common.shown_slopes(self.record), factor) if own else None
-        )
-        return heatmaps.effects_by_group(self.record, factor, estimates, ax)
+        return heatmaps.effects_by_group(self.record, factor, own, ax)
 
     def plot_random_effects(
         self, ax: "Axes | None" = None, *, factor: str | None = None

@@ -1,6 +1,7 @@
 """The held-out predictions of a validation as plain data, and the tables that follow from them."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,27 +11,31 @@ import pandas as pd
 
 from _modelkit.arguments import check_alpha, check_choice
 from _modelkit.families import Family
-from hetglmm.validation import calibration
+from hetglmm.validation.calibration import calibration, classification
+from hetglmm.validation.comparators import NULL
 from hetglmm.validation.estimates import Estimate, over_studies
 from hetglmm.validation.scores import SCORINGS, HeldOut, Scoring
 
 _COLUMNS = ["estimate", "ci_lower", "ci_upper"]
 
 
-@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+@dataclasses.dataclass(repr=False, eq=False)
 class HeldOutStudies:
-    """The record behind `StudyValidation`, which describes the tables."""
+    """The data and tables of `StudyValidation`, which its summary and plots read."""
 
     scores: pd.DataFrame
+    predictions: pd.DataFrame
     fits: pd.DataFrame
+    signatures: dict[Any, Any]
     formula: str
     family: Family
     success: str | None
     samples: dict[Any, HeldOut]
-    notes: tuple[str, ...]
+    notes: list[str]
 
     @property
     def methods(self) -> list[str]:
+        """The labels of the methods, with "null" last."""
         return list(self.fits.index.unique("method"))
 
     @property
@@ -38,8 +43,9 @@ class HeldOutStudies:
         return SCORINGS[self.family]
 
     def intervals(
-        self, alpha: float, by_study: bool = False, new_studies: bool = True
+        self, alpha: float = 0.05, *, by_study: bool = False, new_studies: bool = True
     ) -> pd.DataFrame:
+        """Each score with its interval."""
         scores = self.scoring.scores
 
         def measure(sample: HeldOut, method: str) -> dict[str, Estimate]:
@@ -51,8 +57,17 @@ class HeldOutStudies:
         return self._table(measure, self.methods, alpha, by_study, new_studies, bounds)
 
     def differences(
-        self, reference: str, alpha: float, by_study: bool = False, new_studies: bool = True
+        self,
+        reference: str = NULL,
+        alpha: float = 0.05,
+        *,
+        by_study: bool = False,
+        new_studies: bool = True,
     ) -> pd.DataFrame:
+        """Each method's scores less those of the method `reference`, paired by study and patient.
+
+        The intervals are not adjusted for the number of comparisons.
+        """
         check_choice("reference", reference, self.methods)
         scores, ranking = self.scoring.scores, self.scoring.ranking
 
@@ -69,23 +84,35 @@ class HeldOutStudies:
         return self._table(measure, others, alpha, by_study, new_studies, bounds)
 
     def classification(
-        self, cutoff: float, alpha: float, by_study: bool = False, new_studies: bool = True
+        self,
+        cutoff: float = 0.5,
+        alpha: float = 0.05,
+        *,
+        by_study: bool = False,
+        new_studies: bool = True,
     ) -> pd.DataFrame:
+        """`sensitivity`, `specificity`, `ppv` and `npv`, if `cutoff` or more counts as positive.
+
+        Choose the cut-off beforehand: one that is tuned on these predictions flatters them.
+        """
         self.require_binary("classification")
         if not (isinstance(cutoff, int | float | np.number) and 0 <= cutoff <= 1):
             raise ValueError(f"cutoff must be a probability, from 0 to 1, not {cutoff!r}.")
-
-        def measure(sample: HeldOut, method: str) -> dict[str, Estimate]:
-            return calibration.classification(sample, method, float(cutoff), alpha)
-
+        measure = functools.partial(classification, cutoff=float(cutoff), alpha=alpha)
         return self._table(
             measure, self.methods, alpha, by_study, new_studies, lambda _: (0.0, 1.0)
         )
 
-    def calibration(self, methods: list[str], alpha: float, by_study: bool) -> pd.DataFrame:
-        def measure(sample: HeldOut, method: str) -> dict[str, Estimate]:
-            return calibration.calibration(self.family, sample, method, alpha)
+    def calibration(self, alpha: float = 0.05, *, by_study: bool = False) -> pd.DataFrame:
+        """The calibration `intercept`, ideally 0, and `slope`, ideally 1, on the link's scale.
 
+        A positive intercept means that the predictions are too low, and a slope under 1 that they
+        are too extreme. The means weight the studies as a random-effects meta-analysis does.
+        """
+        return self.calibration_of(self.methods, alpha, by_study)
+
+    def calibration_of(self, methods: list[str], alpha: float, by_study: bool) -> pd.DataFrame:
+        measure = functools.partial(calibration, self.family, alpha=alpha)
         # A study whose predictions hardly vary can have any slope, so precision has to count.
         return self._table(measure, methods, alpha, by_study, True, by_precision=True)
 

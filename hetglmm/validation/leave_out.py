@@ -27,7 +27,6 @@ from hetglmm.validation.comparators import (
     Method,
     Trial,
 )
-from hetglmm.validation.held_out import HeldOutStudies
 from hetglmm.validation.own_methods import OwnMethod, Predictor, Tables
 from hetglmm.validation.results import StudyValidation
 from hetglmm.validation.scores import SCORINGS, HeldOut
@@ -222,13 +221,14 @@ def _collect(
     notes = [*intake.notes, *incomplete_notes(intake.n_incomplete)]
     if settings := [f"{name}={value!r}" for name, value in options.items() if name != "rng"]:
         notes.append(f"The method 'glmm' was fitted with {', '.join(settings)}.")
-    held = HeldOutStudies(
+    return StudyValidation(
         pd.DataFrame(scores, index, list(measures)),
+        predictions,
         pd.DataFrame(fits, index, ["n_selected", "converged"]),
+        signatures,
         str(intake.formula),
         family,
         matrices.response.success,
         samples,
-        tuple(notes),
+        notes,
     )
-    return StudyValidation(held, predictions, signatures)

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from _modelkit.arguments import check_alpha, check_choice
+from _modelkit.arguments import check_choice
 from _modelkit.results.summary import Report
-from hetglmm.validation import curves, recurrence
+from hetglmm.validation import recurrence
 from hetglmm.validation.comparators import NULL
 from hetglmm.validation.held_out import HeldOutStudies
 from hetglmm.validation.summary import sides, summarise
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-class StudyValidation:
+class StudyValidation(HeldOutStudies):
     """What `leave_one_study_out` found.
 
     The methods that return tables give `estimate`, `ci_lower` and `ci_upper` by method and score.
@@ -43,39 +43,8 @@ class StudyValidation:
     formula : str
     """
 
-    def __init__(
-        self, held: HeldOutStudies, predictions: pd.DataFrame, signatures: dict[Any, Any]
-    ) -> None:
-        self.scores, self.fits, self.formula = held.scores, held.fits, held.formula
-        self._held, self.predictions, self.signatures = held, predictions, signatures
-
     def __repr__(self) -> str:
         return self.summary().as_text()
-
-    @property
-    def methods(self) -> list[str]:
-        """The labels of the methods, with "null" last."""
-        return self._held.methods
-
-    def intervals(
-        self, alpha: float = 0.05, *, by_study: bool = False, new_studies: bool = True
-    ) -> pd.DataFrame:
-        """Each score with its interval."""
-        return self._held.intervals(alpha, by_study, new_studies)
-
-    def differences(
-        self,
-        reference: str = NULL,
-        alpha: float = 0.05,
-        *,
-        by_study: bool = False,
-        new_studies: bool = True,
-    ) -> pd.DataFrame:
-        """Each method's scores less those of the method `reference`, paired by study and patient.
-
-        The intervals are not adjusted for the number of comparisons.
-        """
-        return self._held.differences(reference, alpha, by_study, new_studies)
 
     def beats_null(self, alpha: float = 0.05, *, new_studies: bool = True) -> pd.Series:
         """For each method, whether its whole interval in `differences` favours it over "null".
@@ -83,29 +52,7 @@ class StudyValidation:
         The judge is the Brier score, the deviance or the mean squared error.
         """
         differences = self.differences(NULL, alpha, new_studies=new_studies)
-        return sides(self._held, differences)["better"].rename(None)
-
-    def classification(
-        self,
-        cutoff: float = 0.5,
-        alpha: float = 0.05,
-        *,
-        by_study: bool = False,
-        new_studies: bool = True,
-    ) -> pd.DataFrame:
-        """`sensitivity`, `specificity`, `ppv` and `npv`, if `cutoff` or more counts as positive.
-
-        Choose the cut-off beforehand: one that is tuned on these predictions flatters them.
-        """
-        return self._held.classification(cutoff, alpha, by_study, new_studies)
-
-    def calibration(self, alpha: float = 0.05, *, by_study: bool = False) -> pd.DataFrame:
-        """The calibration `intercept`, ideally 0, and `slope`, ideally 1, on the link's scale.
-
-        A positive intercept means that the predictions are too low, and a slope under 1 that they
-        are too extreme. The means weight the studies as a random-effects meta-analysis does.
-        """
-        return self._held.calibration(self.methods, alpha, by_study)
+        return sides(self, differences)["better"].rename(None)
 
     def recurrence(self, of: str = "variable") -> pd.DataFrame:
         """How often each variable, or each gene, is in the `signatures`.
@@ -132,13 +79,13 @@ class StudyValidation:
 
         With a `cutoff`, also sensitivity, specificity and the predictive values.
         """
-        return summarise(self._held, alpha, cutoff)
+        return summarise(self, alpha, cutoff)
 
     def plot(self, ax: Any = None) -> "Figure":
         """Box plots of the held-out absolute errors, by study and method."""
-        from hetglmm.validation.score_plots import held_out_errors
+        from hetglmm.validation.plots import held_out_errors
 
-        return held_out_errors(self._held, ax)
+        return held_out_errors(self, ax)
 
     def plot_scores(
         self,
@@ -162,13 +109,13 @@ class StudyValidation:
             Show the differences from this method.
         alpha : float
         """
-        from hetglmm.validation.score_plots import score_forest
+        from hetglmm.validation.plots import score_forest
 
-        score = self._held.scoring.overall if score is None else score
-        check_choice("score", score, self._held.scoring.scores)
+        score = self.scoring.overall if score is None else score
+        check_choice("score", score, self.scoring.scores)
         others = [method for method in self.methods if method != reference]
         shown = self._chosen(methods, others[:1] + [NULL] * (reference is None), others)
-        return score_forest(self._held, score, shown, reference, alpha, ax)
+        return score_forest(self, score, shown, reference, alpha, ax)
 
     def plot_roc(
         self, ax: Any = None, *, methods: str | Iterable[str] | None = None, alpha: float = 0.05
@@ -177,30 +124,21 @@ class StudyValidation:
 
         The default is the first method. Of several `methods`, only the averages are drawn.
         """
-        from hetglmm.validation.curve_plots import roc_curves
+        from hetglmm.validation.plots import roc_curves
 
-        self._held.require_binary("plot_roc")
+        self.require_binary("plot_roc")
         shown = self._chosen(methods, self.methods[:1], self.methods)
-        studies = self.scores["auc"].dropna().index.unique("study")
-        if not len(studies):
-            raise ValueError("No study has both outcomes, so none has a ROC curve.")
-        points = {m: {k: curves.roc(self._held.samples[k], m) for k in studies} for m in shown}
-        return roc_curves(self._held, points, alpha, ax)
+        return roc_curves(self, shown, alpha, ax)
 
     def plot_calibration(
         self, ax: Any = None, *, method: str | None = None, alpha: float = 0.05
     ) -> "Figure":
         """Observed against predicted in each held-out study, by default for the first method."""
-        from hetglmm.validation.curve_plots import calibration_curves
+        from hetglmm.validation.plots import calibration_curves
 
         method = self.methods[0] if method is None else method
         check_choice("method", method, self.methods)
-        check_alpha(alpha)
-        is_binary = self._held.family.is_binomial
-        points = {
-            k: curves.binned(s, method, is_binary, alpha) for k, s in self._held.samples.items()
-        }
-        return calibration_curves(self._held, method, points, alpha, ax)
+        return calibration_curves(self, method, alpha, ax)
 
     @staticmethod
     def _chosen(methods: Any, default: list[str], known: list[str]) -> list[str]:

@@ -4,7 +4,6 @@ import pandas as pd
 
 from _modelkit.data.values import listing
 from _modelkit.results.summary import Report, Section, section
-from hetglmm.plots.captions import capitalised, with_interval
 from hetglmm.validation.comparators import NULL
 from hetglmm.validation.held_out import HeldOutStudies
 
@@ -129,6 +128,20 @@ def _cells(table: pd.DataFrame) -> pd.DataFrame:
     """Methods by scores, with an estimate and its interval in each cell."""
     cells = pd.Series([with_interval(row) for _, row in table.iterrows()], table.index)
     return cells.unstack("score").loc[table.index.unique("method"), table.index.unique("score")]
+
+
+def with_interval(row: pd.Series, decimals: int = 3) -> str:
+    """`0.812 (0.701 to 0.923)`, in powers of ten if the numbers are of extreme size."""
+    values = row.filter(["estimate", "ci_lower", "ci_upper"]).dropna()
+    size = values.abs().max()
+    spec = f"z.{decimals}e" if size >= 1e5 or 1e-12 < size < 0.1**decimals else f"z.{decimals}f"
+    texts = [format(value, spec) for value in values]
+    return "{} ({} to {})".format(*texts) if len(texts) == 3 else "".join(texts)
+
+
+def capitalised(label: str) -> str:
+    """The label at the start of a sentence. `str.capitalize` would spoil AUC."""
+    return label[:1].upper() + label[1:]
 
 
 def unconverged_note(fits: pd.DataFrame) -> str:
