@@ -12,7 +12,7 @@ from matplotlib.legend import Legend
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 DASHES = ("-", "--", "-.", ":")  # so that curves can be told apart in black and white
-_PLACES = {
+_PLACES: dict[str, dict[str, Any]] = {
     "beside": {"loc": "upper left", "bbox_to_anchor": (1, 1)},
     "above": {"loc": "lower center", "bbox_to_anchor": (0.5, 1)},
 }

@@ -8,14 +8,7 @@ from typing import Any
 
 import pandas as pd
 
-from _modelkit.results.summary import (
-    INDENT,
-    Section,
-    escape_csv,
-    escape_html,
-    escape_latex,
-    escape_markdown,
-)
+from _modelkit.results.summary import INDENT, Section, escape_csv, escape_html, escape_latex
 
 P_VALUE = "P"
 _NOTES_WIDTH = 78
@@ -42,7 +35,7 @@ class JournalTable(pd.DataFrame):
 
     def __repr__(self) -> str:
         outline = self._outline("  ")
-        width = sum(widths := outline.widths()) + 2 * (len(widths) - 1)
+        width = outline.natural_width()
         notes = [
             textwrap.fill(note, max(width, _NOTES_WIDTH), break_on_hyphens=False)
             for note in self.notes
@@ -88,14 +81,14 @@ class JournalTable(pd.DataFrame):
     def to_markdown(self, buf: Any = None, **options: Any) -> str | None:
         """The table as Markdown."""
         if options:
-            return self._escaped(escape_markdown).to_markdown(buf, **options)
+            return self._escaped(_escape_markdown).to_markdown(buf, **options)
         outline = self._outline(INDENT)
-        rows = [[escape_markdown(cell) for cell in row] for row in outline.lines]
+        rows = [[_escape_markdown(cell) for cell in row] for row in outline.lines]
         widths = [max(4, *map(len, column)) for column in zip(*rows, strict=True)]
         rule = [":".ljust(width, "-") for width in widths]
         rows.insert(1, [side if j in outline.left else side[::-1] for j, side in enumerate(rule)])
         lines = [f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows]
-        return _deliver("\n\n".join(["\n".join(lines), *map(escape_markdown, self.notes)]), buf)
+        return _deliver("\n\n".join(["\n".join(lines), *map(_escape_markdown, self.notes)]), buf)
 
     def to_csv(self, path_or_buf: Any = None, **options: Any) -> str | None:
         """The table as CSV, with a column for each level of the index and a row for each note."""
@@ -135,6 +128,12 @@ def _levels(key: Any) -> tuple[Any, ...]:
 
 def _text(value: Any) -> str:
     return "" if pd.isna(value) is True else re.sub(r"[\r\n]+", " ", str(value))
+
+
+def _escape_markdown(text: str) -> str:
+    """`text` as Markdown that shows it."""
+    escaped = re.sub(r"[\\`*_\[\]|$&~]|<(?![\d.]+$| )|^[#>](?![\d.]+$)", r"\\\g<0>", text)
+    return escaped.replace(INDENT, "&emsp;")
 
 
 def _for_spreadsheet(cell: str) -> str:

@@ -2,9 +2,14 @@
 
 from _modelkit.numerics.resampling import failure_account
 from _modelkit.results.records import Fitted
-from _modelkit.results.summary import incomplete_notes
 
 NOT_CONVERGED = "The fit did NOT converge. Do not report these estimates."
+
+
+def incomplete_notes(count: int) -> list[str]:
+    """What a summary says of the rows that lacked a value, if any did."""
+    rows = "1 row was" if count == 1 else f"{count:,} rows were"
+    return [f"{rows} dropped for missing values."] if count else []
 
 
 def loss_notes(fit: Fitted) -> list[str]:

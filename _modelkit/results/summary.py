@@ -59,7 +59,7 @@ class Section(SimpleTable):
         # A spreadsheet's heading may hold line breaks, which would end a row of text or LaTeX.
         rows = [[" ".join(cell.splitlines()) for cell in row] for row in rows]
         super().__init__(rows, headers=header or None, title=title or None)
-        self.header, self.cells, self.left = header, rows, left
+        self.header, self.left = header, left
         self.lines = [header, *rows] if header else rows
 
     def widths(self, total: int = 0) -> list[int]:
@@ -73,6 +73,10 @@ class Section(SimpleTable):
         figures = [j for j in range(len(widths)) if j not in self.left] or [len(widths) - 1]
         share = min(max(total - sum(widths) - gaps, 0) // len(figures), 4)
         return [width + share * (j in figures) for j, width in enumerate(widths)]
+
+    def natural_width(self) -> int:
+        """Of the printed table, unstretched."""
+        return len(_GAP.join(" " * width for width in self.widths()))
 
     def as_text(self, width: int = _MIN_WIDTH) -> str:
         widths = self.widths(width)
@@ -177,9 +181,8 @@ class Report(Summary):
         """The first half of `facts` fills the left column, and the second half the right."""
         super().__init__()
         self.title, self.notes = title, list(notes)
-        self.formula = (
-            None if formula is None else textwrap.shorten(formula, 400, placeholder=" ...")
-        )
+        self.formula = formula and textwrap.shorten(formula, 400, placeholder=" ...")
+        self._preamble = [f"Formula: {self.formula}"] if formula else []
         pairs = [[f"{label}:", number(value)] for label, value in facts.items()]
         half = (len(pairs) + 1) // 2
         halves = itertools.zip_longest(pairs[:half], pairs[half:], fillvalue=["", ""])
@@ -189,13 +192,9 @@ class Report(Summary):
     def __repr__(self) -> str:
         return self.as_text()
 
-    @property
-    def _preamble(self) -> list[str]:
-        return [f"Formula: {self.formula}"] if self.formula else []
-
     def as_text(self) -> str:
         """The summary as it is printed."""
-        needed = [sum(w := table.widths()) + len(_GAP) * (len(w) - 1) for table in self.tables]
+        needed = [table.natural_width() for table in self.tables]
         width = min(max(_MIN_WIDTH, *needed), MAX_WIDTH)
         lines = [self.title.center(width).rstrip(), "=" * width]
         lines += [textwrap.fill(line, width, subsequent_indent=" " * 9) for line in self._preamble]
@@ -211,10 +210,8 @@ class Report(Summary):
 
     def as_html(self) -> str:
         """The summary as HTML."""
-        parts = [
-            f"<h4>{escape_html(self.title)}</h4>",
-            *(f"<p>{escape_html(p)}</p>" for p in self._preamble),
-        ]
+        parts = [f"<h4>{escape_html(self.title)}</h4>"]
+        parts += [f"<p>{escape_html(line)}</p>" for line in self._preamble]
         parts += [table.as_html() for table in self.tables]
         return "\n".join(parts + [f"<p>{escape_html(note)}</p>" for note in self.notes])
 
@@ -232,12 +229,6 @@ class Report(Summary):
         return "\n".join([*parts, _csv([note] for note in self.notes)])
 
 
-def incomplete_notes(count: int) -> list[str]:
-    """What a summary says of the rows that lacked a value, if any did."""
-    rows = "1 row was" if count == 1 else f"{count:,} rows were"
-    return [f"{rows} dropped for missing values."] if count else []
-
-
 def escape_latex(text: str) -> str:
     """`text` as LaTeX that prints it."""
     return text.translate(_LATEX)
@@ -251,12 +242,6 @@ def escape_html(text: str) -> str:
 def without_mathematics(markup: str) -> str:
     """Notebooks read a pair of dollar signs in one text node as mathematics."""
     return markup.replace("$", "<span>$</span>")
-
-
-def escape_markdown(text: str) -> str:
-    """`text` as Markdown that shows it."""
-    escaped = re.sub(r"[\\`*_\[\]|$&~]|<(?![\d.]+$| )|^[#>](?![\d.]+$)", r"\\\g<0>", text)
-    return escaped.replace(INDENT, "&emsp;")
 
 
 def escape_csv(cell: str) -> str:

@@ -90,9 +90,11 @@ def combine_studies(
     genes = sorted(set(shared).difference(others), key=spelling.__getitem__)
     overlap = _overlap(parts, lacking, named, outcome is not None)
     if len(genes) < 2:
-        raise ValueError(
-            " ".join([_too_few_genes(parts, len(genes)), *_costliest(overlap, len(genes))])
+        problem = (
+            f"The studies share {len(genes)} genes, and a pair needs two. {_shapes(parts)} Give "
+            "all the same kind of gene names; if a table has genes in rows, transpose it with .T."
         )
+        raise ValueError(" ".join([problem, *_costliest(overlap, len(genes))]))
     for key in binary if outcome is None else [_key(outcome)]:
         _check_coding(parts, key, spelling[key], is_named=outcome is not None)
 
@@ -160,13 +162,6 @@ def _refuse_genes_in_rows(parts: list[_Study]) -> None:
 def _shapes(parts: list[_Study]) -> str:
     heads = (f"{part.name!r} has the columns {listing(part.spellings, 3)}" for part in parts)
     return f"Study {'; '.join(heads)}."
-
-
-def _too_few_genes(parts: list[_Study], count: int) -> str:
-    return (
-        f"The studies share {count} genes, and a pair needs two. {_shapes(parts)} Give all the "
-        "same kind of gene names; if a table has genes in rows, transpose it with .T."
-    )
 
 
 def _check_named(parts: list[_Study], outcome: str | None, covariates: list[str]) -> None:

@@ -81,7 +81,7 @@ def fitted_sds(fit: MixedFit, k: int) -> pd.Series:
 
 
 def draw_means(ax: Axes, fit: MixedFit, names: list[str], is_assumed: Bools) -> list[Any]:
-    """A square for each effect, hollow if `is_assumed` equal, and any interval. Returns the marks."""
+    """Squares, hollow if `is_assumed` equal, and any intervals. Returns the marks for a legend."""
     places, means = np.arange(len(names)), fit.fe_params[names].to_numpy()
     limits = conf_int(fit).loc[names].to_numpy()
     known = np.isfinite(limits).all(axis=1)

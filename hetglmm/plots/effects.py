@@ -25,7 +25,7 @@ def effects(fit: MixedFit, ax: Axes | None) -> Figure:
     names = shown_slopes(fit)
     ax = axes(ax, (6.8, min(max(1.5 + 0.32 * len(names), 2.4), 40)))
     sds = [fitted_sds(fit, k) for k in range(len(fit.spec.groupings))]
-    is_assumed = np.isnan(sds).all(axis=0) if sds else np.zeros(len(names), dtype=bool)
+    is_assumed = np.full(len(names), bool(sds)) & np.isnan(sds).all(axis=0)
     ax.axvline(0, color="0.7", linewidth=0.8)
     marks = draw_means(ax, fit, names, is_assumed)
     for k, grouping in enumerate(fit.spec.groupings):

@@ -70,15 +70,12 @@ def _at_pooled_effect(
     fits: list[firth.StudyFit], usual: Pooled, effect: float
 ) -> tuple[Pooled, Pooled]:
     """With the variances at this effect: the estimates, and single Newton steps from it."""
-    moved = [_at_effect(fit, effect) for fit in fits]
+    moved = []
+    for fit in fits:  # with the other coefficients refitted, where that is possible
+        given = firth.fit(fit.sample.given(effect), fit.alpha)
+        moved.append(fit._replace(eta=given.eta) if given else fit)
     ratios = [new.unit_variance / old.unit_variance for new, old in zip(moved, fits, strict=True)]
     smoothed = pool(usual.estimates, usual.variances * ratios)
     steps = np.array([fit.effect + fit.newton_step for fit in moved])
     steps += smoothed.mean - smoothed._replace(estimates=steps).mean  # Only their spread is used.
     return smoothed, smoothed._replace(estimates=steps)
-
-
-def _at_effect(own: firth.StudyFit, effect: float) -> firth.StudyFit:
-    """The study with its other coefficients refitted to this effect, where that is possible."""
-    given = firth.fit(own.sample.given(effect), own.alpha)
-    return own._replace(eta=given.eta) if given else own
