@@ -1,6 +1,6 @@
 """How often subsamples selected each variable, and each gene."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,8 @@ from matplotlib.ticker import PercentFormatter
 
 from _modelkit.arguments import check_count
 from _modelkit.plotting import COLOURS, finished, legend
+from hetglmm.design.matrices import Column
+from hetglmm.design.pairs import pair_name
 from hetglmm.inference.fitted import MixedFit
 from hetglmm.plots.common import label_rows
 
@@ -25,13 +27,13 @@ def stability(fit: MixedFit, ax: Any, top: int) -> Figure:
     own = fit.estimates.resampling
     if own is None or own.selections is None:
         raise ValueError(_why_not(fit))
-    shown = set(fit.shown)
-    panels = {"variables": _ranked(_frequency(own, fit.shown), shown, top)}
+    shown, others = set(fit.shown), {c.name for c in fit.spec.fixed if not c.pair}
+    only_pairs = fit.spec.pairs is not None and others.isdisjoint(own.selections)
+    kind = "pairs" if only_pairs else "variables"
+    panels = {kind: _ranked(_frequency(own.selections, fit.spec.fixed), shown, top)}
     if own.gene_frequency is not None:
-        used = [column for column in fit.spec.fixed if column.name in shown]
-        genes = {gene for column in used for gene in column.pair or ()}
-        kind = "pairs" if all(">" in name for name in own.selections) else "variables"
-        panels = {kind: panels["variables"], "genes": _ranked(own.gene_frequency, genes, top)}
+        genes = {gene for c in fit.spec.fixed if c.name in shown for gene in c.pair or ()}
+        panels["genes"] = _ranked(own.gene_frequency, genes, top)
     if ax is None:
         size = 2.2 + 3.2 * len(panels), 1.6 + 0.19 * max(len(t) for t, _ in panels.values())
         _, ax = pyplot.subplots(1, len(panels), figsize=size, layout="constrained")
@@ -56,16 +58,11 @@ def _why_not(fit: MixedFit) -> str:
     )
 
 
-def _frequency(own: Any, shown: list[str]) -> pd.Series:
-    """With `A>B` and `B>A` as one, under the name that the fit or most subsamples gave it."""
-    genes = () if own.gene_frequency is None else own.gene_frequency.index
-    by_preference = dict.fromkeys([*shown, *own.selection_frequency.index])
-    names: dict[str, str] = {}
-    for name in by_preference:
-        first, _, second = name.partition(">")
-        is_pair = first in genes and second in genes
-        names[name] = names.get(f"{second}>{first}", name) if is_pair else name
-    return own.selections.T.groupby(names, sort=False).any().mean(axis=1)
+def _frequency(selections: pd.DataFrame, fixed: Sequence[Column]) -> pd.Series:
+    """A file of format 1 may list a pair of the model turned round too. The two count as one."""
+    pairs = [c.pair for c in fixed if c.pair]
+    turned = {pair_name((b, a)): pair_name((a, b)) for a, b in pairs if (b, a) not in pairs}
+    return selections.rename(columns=turned).T.groupby(level=0, sort=False).any().mean(axis=1)
 
 
 def _ranked(shares: pd.Series, fitted: Collection[str], top: int) -> tuple[pd.DataFrame, int]:

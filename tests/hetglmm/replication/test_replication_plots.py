@@ -106,6 +106,17 @@ def test_a_pair_counts_once_and_is_drawn_among_hundreds(pairs):
     assert drawn[kept] == 0.4
 
 
+@pytest.mark.parametrize(("term", "kind"), [("", "pairs"), ("+ I(age > 50)", "variables")])
+def test_a_comparison_of_a_covariate_is_not_called_a_pair(term, kind):
+    table = simulate_expression(300, 8, 3, 2, rng=0)
+    table["age"], scope = 30 + np.arange(300) % 40, {"genes": table.attrs["genes"]}
+    fit = hetglmm.glmm(
+        f"basal ~ tsp(genes, top=2) {term} + (1 | study)", table, eval_env=scope
+    ).fit()
+    title = fit.bootstrap(3, rng=0, n_jobs=1).plot_stability().axes[0].get_title()
+    assert title.endswith(f"{kind} ever selected")
+
+
 def test_a_pair_that_may_be_luck_has_no_pooled_interval():
     table = hetglmm.datasets.simulate_expression(500, 60, 5, 1, rng=0)
     scope = {"genes": table.attrs["genes"]}
