@@ -13,7 +13,7 @@ from _modelkit.arguments import check_choice
 from _modelkit.data.values import listing
 from _modelkit.design.table import Table, caller_scope
 from _modelkit.numerics.parallel import parallel_map
-from _modelkit.results.summary import incomplete_notes
+from _modelkit.results.notes import incomplete_notes
 from hetglmm.design.grouping import require_one_factor
 from hetglmm.design.intake import Intake, from_table
 from hetglmm.design.response import BINOMIAL, Response, read_family
@@ -27,7 +27,6 @@ from hetglmm.validation.comparators import (
     Method,
     Trial,
 )
-from hetglmm.validation.held_out import HeldOutStudies
 from hetglmm.validation.own_methods import OwnMethod, Predictor, Tables
 from hetglmm.validation.results import StudyValidation
 from hetglmm.validation.scores import SCORINGS, HeldOut
@@ -222,13 +221,14 @@ def _collect(
     notes = [*intake.notes, *incomplete_notes(intake.n_incomplete)]
     if settings := [f"{name}={value!r}" for name, value in options.items() if name != "rng"]:
         notes.append(f"The method 'glmm' was fitted with {', '.join(settings)}.")
-    held = HeldOutStudies(
+    return StudyValidation(
         pd.DataFrame(scores, index, list(measures)),
+        predictions,
         pd.DataFrame(fits, index, ["n_selected", "converged"]),
+        signatures,
         str(intake.formula),
         family,
         str(matrices.response.success or ""),
         samples,
-        tuple(notes),
+        notes,
     )
-    return StudyValidation(held, predictions, signatures)
