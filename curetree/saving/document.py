@@ -20,7 +20,6 @@ from curetree.likelihood.scaling import Scaling
 from curetree.likelihood.sparsity import PenaltyPath, Sparsity
 from curetree.likelihood.uncertainty import Spread
 from curetree.saving import parts
-from curetree.saving.migration import with_conditions
 from curetree.saving.predictors import Describer
 from curetree.saving.rows import read_rows, rows_record
 
@@ -78,8 +77,7 @@ def read(document: Record) -> FittedCure:
         incidence = parts.read_varied(record["incidence"], nobody, base)
         return Parts(incidence, parts.read_latency(record["latency"]))
 
-    tree = saved.tree and with_conditions(saved.tree, spec.incidence.columns)
-    estimates = dataclasses.replace(saved.with_parts(read_parts), tree=tree)
+    estimates = saved.with_parts(read_parts)
     size = len(estimates.parts.incidence.params) + len(estimates.parts.latency.params)
     require(size == len(estimates.names), "the number of parameters")
     if rows is None:

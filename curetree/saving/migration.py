@@ -1,6 +1,5 @@
 """A cure model's older file, as a document of the current format."""
 
-import dataclasses
 import math
 import re
 from collections.abc import Iterable, Iterator
@@ -56,7 +55,7 @@ def migrate(old: Record) -> Record:
         spread=Spread(old["covariance_root"], old["flat_directions"]),
         sensitivity=old.get("sensitivity") and _sensitivity(old["sensitivity"]),
         has_errors=not old["cov_type"].startswith("none"),
-        tree=old["tree"] and _tree(old["tree"]),
+        tree=old["tree"] and _tree(old["tree"], incidence.columns),
         path=old["path"] and _path(old["path"], old["flat_directions"]),
         observed=_observed(old) if rows is None else None,
         widened=old.get("widened", not incidence.is_regression),
@@ -113,15 +112,7 @@ def _sensitivity(old: Record) -> Sensitivity:
     )
 
 
-def _tree(old: Record) -> Tree:
-    fields = ("node", "depth", "condition", "rule", "blend", "size", "cure_rate", "cure_limit")
-    branches = (
-        Branch._make([*map(b.get, fields), tuple(b["within"]), ()]) for b in old["branches"]
-    )
-    return Tree(tuple(branches), tuple(old["params"]), old["is_typical"])
-
-
-def with_conditions(tree: Tree, columns: Columns) -> Tree:
+def _tree(old: Record, columns: Columns) -> Tree:
     """Older files have only the words of a rule. One that cannot be read back stays as words."""
     name = _any_of(variable.label for variable in columns.variables)
     level = _any_of(one for variable in columns.variables for one in variable.levels or ())
@@ -147,8 +138,10 @@ def with_conditions(tree: Tree, columns: Columns) -> Tree:
         is_same = " and ".join(map(str, conditions)) == branch.rule
         return branch._replace(conditions=conditions) if is_same else branch
 
-    branches = (recovered(b) if b.depth and not b.conditions else b for b in tree.branches)
-    return dataclasses.replace(tree, branches=tuple(branches))
+    fields = ("node", "depth", "condition", "rule", "blend", "size", "cure_rate", "cure_limit")
+    plain = (Branch._make([*map(b.get, fields), tuple(b["within"]), ()]) for b in old["branches"])
+    branches = tuple(recovered(branch) if branch.depth else branch for branch in plain)
+    return Tree(branches, tuple(old["params"]), old["is_typical"])
 
 
 def _any_of(texts: Iterable[str]) -> str:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Any, cast
 
 from _modelkit.mixed.integrals import MAX_POINTS, MOST_CHOSEN_NODES, PROPAGATION, QUADRATURE, Rule
 from _modelkit.mixed.satterthwaite import FixedCovariance, Satterthwaite
@@ -46,6 +47,7 @@ TYPES = {
     "specification": Specification,
     "spread": Spread,
     "stratum": ErrorStratum,
+    "success": Success,
     "unpenalized estimates": UnpenalizedEstimates,
 }
 
@@ -54,9 +56,8 @@ def describe(fit: MixedFit, rows: bool, group_effects: bool) -> Record:
     """The arguments are those of `save`."""
     kept = rows_record(fit.matrices, fit.index) if rows else None
     fit = fit if rows else without_rows(fit, group_effects)
-    family, success = fit.spec.family, fit.spec.success
-    as_text: Record = {"family": [family.name, family.link], "success": success and str(success)}
-    spec = dataclasses.replace(fit.spec, **as_text)
+    family = [fit.spec.family.name, fit.spec.family.link]
+    spec = dataclasses.replace(fit.spec, family=cast(Any, family))
     return {"spec": spec, "estimates": fit.settled(), "rows": kept}
 
 
@@ -64,8 +65,7 @@ def read(document: Record) -> MixedFit:
     """The fit that `describe` was given."""
     saved, estimates = document["spec"], document["estimates"]
     name, link = saved.family
-    family, success = read_family(str(name), link), _read_success(saved.success, saved.response)
-    spec = dataclasses.replace(saved, family=family, success=success)
+    spec = dataclasses.replace(saved, family=read_family(str(name), link))
     _check_effects(spec, estimates.effects)
     require(len(spec.param_names) == len(estimates.names), "the number of parameters")
     for redundant in spec.redundant:
@@ -85,14 +85,6 @@ def read(document: Record) -> MixedFit:
     if estimates.containment is not None:
         _check_containment(estimates.containment, len(spec.fixed))
     return UnpenalizedFit(spec, estimates, rows)
-
-
-def _read_success(text: str | None, response: str) -> Success | None:
-    """Every format has it as one text: a column's name, or `y = level`."""
-    if text is None:
-        return None
-    level = text.removeprefix(f"{response} = ")
-    return Success(text) if level == text else Success(response, level)
 
 
 def _check_effects(spec: Specification, effects: Effects) -> None:

@@ -19,6 +19,7 @@ from hetglmm.design.grouping import Grouping
 from hetglmm.design.identifiability import Redundant
 from hetglmm.design.matrices import Column, factor_slices
 from hetglmm.design.recipe import ArrayRecipe, FormulaRecipe
+from hetglmm.design.response import Success
 from hetglmm.design.specification import Integration, Specification
 from hetglmm.inference.containment import Containment, ErrorStratum
 from hetglmm.inference.fitted import Resampling
@@ -44,6 +45,7 @@ def migrate(old: Record) -> Record:
     spec = Specification(
         formula=old["formula"],
         family=cast(Any, [model["family"], model["link"]]),
+        success=_success(model["success"], model["response"]),
         fixed=fixed,
         random=random,
         groupings=tuple(map(_grouping, old["factors"])),
@@ -54,10 +56,7 @@ def migrate(old: Record) -> Record:
         event_counts=model.get("event_counts") or _event_counts(old),
         n_incomplete=old["n_incomplete"],
         options=Integration(old["reml"], _rule(old)) if is_glmm else _selector(old),
-        **{
-            k: model[k]
-            for k in ("response", "success", "pairs", "notes", "random_intercepts", "has_offset")
-        },
+        **{k: model[k] for k in ("response", "pairs", "notes", "random_intercepts", "has_offset")},
     )
     shared: Record = shared_estimates(old) | {
         "effects": _effects(old, random),
@@ -74,6 +73,14 @@ def migrate(old: Record) -> Record:
     ]
     estimates = _unpenalized(old, shared) if is_glmm else _penalized(old, shared)
     return {"spec": spec, "estimates": estimates, "rows": rows}
+
+
+def _success(text: str | None, response: str) -> Success | None:
+    """From a column's name, or `y = level`."""
+    if text is None:
+        return None
+    level = text.removeprefix(f"{response} = ")
+    return Success(text) if level == text else Success(response, level)
 
 
 def _columns(old: list[Record]) -> tuple[Column, ...]:

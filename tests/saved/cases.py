@@ -149,6 +149,7 @@ CURE = {
     "cure_arrays": _cure_arrays,
     "tree": lambda: cure("Surv(t, d) ~ tree(x, age, stage) | cox(w)"),
     "tree_hard": lambda: cure("Surv(t, d) ~ tree(x, stage, splits='hard') | lognormal(w)"),
+    "tree_levels": lambda: cure("Surv(t, d) ~ tree(I(x > 0), stage) | cox(w)"),
     "tree_cart": lambda: cure("Surv(t, d) ~ tree(x, splits='cart') | loglogistic(w)"),
     "tree_bootstrap": lambda: fitted("tree").bootstrap(4, rng=0),
     "spline": lambda: cure("Surv(t, d) ~ spline(x, stage) | cox(w)"),
