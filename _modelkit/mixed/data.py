@@ -1,5 +1,6 @@
 """The rows of a mixed model as kernels read them, and the layout of its parameters."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -51,7 +52,7 @@ class GroupedData(NamedTuple):
 
     def precision(self, params: Floats) -> float:
         """1/σ² for such a vector, or 1."""
-        return float(np.exp(-2.0 * params[-1])) if self.density.is_scaled else 1.0
+        return math.exp(min(-2.0 * params[-1], 700.0)) if self.density.is_scaled else 1.0
 
     def extra_slopes(self, by_row: Floats) -> list[float]:
         """The gradient in the extras, from the rows' slopes in each side predictor and in log σ."""

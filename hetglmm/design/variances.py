@@ -44,6 +44,8 @@ class _Design(NamedTuple):
 def unknown_variances(matrices: Matrices) -> Unknown | None:
     """None if all can be estimated. The columns of X, and of each bar, must be independent."""
     rows = np.flatnonzero(matrices.response.trials * matrices.frequencies)
+    if _has_ample_intercepts(matrices, rows):
+        return None
     has_residual = _has_rival_residual(matrices, rows)
     # What a few rows determine, all do. That settles most models at once.
     some = _design(matrices, rows[:_SOME_ROWS], has_residual, 1.0)
@@ -56,6 +58,22 @@ def unknown_variances(matrices: Matrices) -> Unknown | None:
     flat, size = confounded if confounded.any() else flat, len(design.entries)
     columns = np.unique(design.entries[flat[:size]]).tolist()
     return Unknown(columns, bool(flat[size:].any()), not confounded.any())
+
+
+def _has_ample_intercepts(matrices: Matrices, rows: Ints) -> bool:
+    """Whether there are only intercepts, each with more levels than X and the smaller ones span.
+
+    Each then shows in some contrast that those do not, and so do the rows themselves.
+    """
+    spanned, codes = len(matrices.fixed.about), matrices.codes
+    if not len(codes) == len(matrices.random.about) == len(matrices.random.ones):
+        return False
+    levels = sorted(int(np.count_nonzero(np.bincount(own[rows]))) for own in codes)
+    for count in [*levels, len(rows)]:
+        if count <= spanned:
+            return False
+        spanned += count
+    return True
 
 
 def _has_rival_residual(matrices: Matrices, rows: Ints) -> bool:
