@@ -86,7 +86,7 @@ def bootstrap(fit: Resampled, n: int, method: str, **options: Any) -> Resampled:
     table = table.reindex(columns=own.params.index.union(table.columns, sort=False)).fillna(0.0)
     resampling = _allow_for_groups(fit, drawn, mean, len(table), across=method != "within")
     if choices := {i: r.chosen for i, r in done.replicates.items() if r.chosen is not None}:
-        chosen = _selections(choices, fit.matrices.fixed)
+        chosen = selections(choices, fit.matrices.fixed)
         genes = None if fit.spec.pairs is None else _gene_frequency(choices, fit.spec.fixed)
         frequency = chosen.mean().sort_values(ascending=False, kind="stable")
         resampling = resampling._replace(
@@ -142,7 +142,7 @@ def _credited_to(own: Columns, screened: Matrices, values: pd.Series) -> pd.Seri
     return pd.concat([credited, values.drop(beta.index, errors="ignore")])
 
 
-def _selections(choices: dict[int, list[Column]], fixed: Columns) -> pd.DataFrame:
+def selections(choices: dict[int, list[Column]], fixed: Columns) -> pd.DataFrame:
     """Subsamples by variables, true where selected. The intercept is no variable."""
     # A subsample may turn a pair round. It counts under the name that the two genes first had.
     columns = [*fixed.about, *itertools.chain(*choices.values())]

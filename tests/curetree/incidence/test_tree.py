@@ -16,7 +16,7 @@ from curetree.incidence.tree.rules import Branch, Tree, describe
 from curetree.incidence.tree.search import TreeSettings, fit_tree
 from curetree.latency.cox import start_cox
 from curetree.plots.tree import draw_tree
-from curetree.saving.migration import with_conditions
+from curetree.saving.migration import _tree
 from tests.data import r_data
 
 
@@ -244,7 +244,9 @@ def test_conditions_are_recovered_from_a_file_that_has_only_their_words():
     uncured = 3 * score + rng.logistic(size=2500) > 0
     table = table.assign(d=uncured, t=np.where(uncured, rng.random(2500), 9.0))
     res = mixture_cure("Surv(t, d) ~ tree(`the age`, w, g, flag) | 1", table).fit()
-    words = Tree(tuple(branch._replace(conditions=()) for branch in res.tree.branches), ())
-    found = with_conditions(words, res.record.spec.incidence.columns)
+    words = [branch._asdict() | {"conditions": ()} for branch in res.tree.branches]
+    found = _tree(
+        {"branches": words, "params": (), "is_typical": False}, res.record.spec.incidence.columns
+    )
     assert any("* [" in leaf.rule for leaf in found.leaves)
     assert [b.conditions for b in found.branches] == [b.conditions for b in res.tree.branches]
