@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 import numpy as np
+from scipy.linalg import lapack
 
 from _modelkit.mixed.data import Layout
 from _modelkit.numerics.compiled import Floats, ints
@@ -64,6 +65,9 @@ def triangulate(factor: Floats, changes: Floats) -> tuple[Floats, Floats]:
         moved = changes[:, :, kept] @ rotation
         # The rotation turns too, by just enough to keep the upper triangle at zero.
         norms = np.linalg.norm(lower[:rank], axis=1, keepdims=True).clip(min=np.finfo(float).tiny)
-        turn = np.triu(np.linalg.pinv(lower[:rank, :rank] / norms) @ (moved[:, :rank] / norms), 1)
+        square = lower[:rank, :rank] / norms
+        is_regular = square.diagonal().prod() > 1e-6  # which spares the slow SVD
+        inverse = lapack.dtrtri(square, lower=True)[0] if is_regular else np.linalg.pinv(square)
+        turn = np.triu(inverse @ (moved[:, :rank] / norms), 1)
         slopes[:, :, :rank] = moved - lower[:, :rank] @ (turn - turn.transpose(0, 2, 1))
     return lower, slopes

@@ -53,6 +53,12 @@ def inlined(compiled: Function) -> Function:
     return compiled
 
 
+def unrolled(compiled: Function) -> Function:
+    """For a lean kernel whose loops vectorise only once the short ones inside them are unrolled."""
+    compiled.py_func.is_unrolled = True  # type: ignore[attr-defined]
+    return compiled
+
+
 def floats(values: ArrayLike) -> Floats:
     """The one float layout kernels take: read-only or strided arrays would compile again."""
     array = np.asarray(values, np.float64, order="C")

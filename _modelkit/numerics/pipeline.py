@@ -73,7 +73,8 @@ class Compiler(compiler.Compiler):
         if not state.flags.nrt:
             state.typingctx = _Typing(state.typingctx)
             # Before numba had `_pass_builder`, it drove LLVM through another interface.
-            if state.library is None and hasattr(generator, "_pass_builder"):
+            is_plain = state.library is None and not hasattr(state.func_id.func, "is_unrolled")
+            if is_plain and hasattr(generator, "_pass_builder"):
                 state.library = _Lean(generator, state.func_id.func_qualname)
                 state.library.enable_object_caching()
         return super().define_pipelines()
@@ -108,7 +109,7 @@ class _Lean(codegen.JITCodeLibrary):
 
     def _optimize_final_module(self) -> None:
         tuning = llvm.create_pipeline_tuning_options(speed_level=3)
-        # Unrolling adds copies of every loop, which take long to compile and gain no speed.
+        # Unrolling adds copies of every loop, which take long to compile and seldom gain speed.
         tuning.loop_vectorization, tuning.loop_unrolling = True, False
         builder = llvm.create_pass_builder(self._codegen._tm, tuning)
         builder.getModulePassManager().run(self._final_module, builder)

@@ -244,7 +244,7 @@ def test_conditions_are_recovered_from_a_file_that_has_only_their_words():
     uncured = 3 * score + rng.logistic(size=2500) > 0
     table = table.assign(d=uncured, t=np.where(uncured, rng.random(2500), 9.0))
     res = mixture_cure("Surv(t, d) ~ tree(`the age`, w, g, flag) | 1", table).fit()
-    words = [branch._asdict() | {"conditions": ()} for branch in res.tree.branches]
+    words = [b._asdict() | {"cure_rate": b.cure, "cure_limit": b.limit} for b in res.tree.branches]
     found = _tree(
         {"branches": words, "params": (), "is_typical": False}, res.record.spec.incidence.columns
     )
