@@ -83,16 +83,22 @@ def _half(y: float, eta: float, phi: float) -> tuple[Terms, SideTerms]:
 
 
 @lean_kernel
+def _shares(y: float) -> tuple[float, float]:
+    """y and 1 − y. A resample gives y − 1 for a draw that would round to 1."""
+    return (y, 1.0 - y) if y > 0.0 else (1.0 + y, -y)
+
+
+@lean_kernel
 def _logit(y: float, eta: float, sides: Floats) -> Terms:
-    phi = math.exp(sides[0])
-    a, b = _half(y, eta, phi)[0], _half(1.0 - y, -eta, phi)[0]
+    phi, (y, rest) = math.exp(sides[0]), _shares(y)
+    a, b = _half(y, eta, phi)[0], _half(rest, -eta, phi)[0]
     return a[0] + b[0] + _reduced_gamma(phi)[0], a[1] - b[1], a[2] + b[2], a[3] - b[3], a[4] + b[4]
 
 
 @lean_kernel
 def _in_log_phi(y: float, eta: float, sides: Floats, one: int, other: int) -> SideTerms:
-    phi = math.exp(sides[0])
-    a, b, g = _half(y, eta, phi)[1], _half(1.0 - y, -eta, phi)[1], _reduced_gamma(phi)
+    phi, (y, rest) = math.exp(sides[0]), _shares(y)
+    a, b, g = _half(y, eta, phi)[1], _half(rest, -eta, phi)[1], _reduced_gamma(phi)
     slopes = a[0] + b[0] + g[1], a[1] - b[1], a[2] + b[2], a[3] - b[3]
     return slopes + (a[4] + b[4] + g[2], a[5] - b[5], a[6] + b[6])  # noqa: RUF005
 
@@ -117,17 +123,23 @@ class Beta(Family):
         return 2.0 * (1.0 + extras[0]) * divergence
 
     def constants(self, y: Floats, trials: Floats) -> Floats:
-        return -trials * (np.log(y) + np.log1p(-y))
+        return -trials * (np.log(np.abs(y)) + np.log1p(-np.abs(y)))
 
     def starting_eta(self, y: Floats, weights: Floats) -> Floats:
         # Under a small φ the log odds of single responses are wild.
-        return self.linear(0.5 * (y + np.average(y, weights=weights)))
+        return self.linear(0.5 * (y % 1.0 + np.average(y % 1.0, weights=weights)))
 
     def draw(
         self, mean: Floats, trials: Floats, extras: Extras, rng: np.random.Generator
     ) -> Floats:
-        y = rng.beta(mean * extras[0], (1.0 - mean) * extras[0])
-        return y.clip(np.finfo(float).tiny, 1.0 - np.finfo(float).epsneg)
+        return (self.redraw(mean, trials, extras, rng) % 1.0).clip(max=1.0 - np.finfo(float).epsneg)
+
+    def redraw(
+        self, mean: Floats, trials: Floats, extras: Extras, rng: np.random.Generator
+    ) -> Floats:
+        # The likelihood reads log(1 − y), and under a small φ many draws lie within 1e-16 of 1.
+        y, rest = rng.gamma(np.array([mean, 1.0 - mean]) * extras[0]).clip(min=1e-300)
+        return np.where(rest < 1e-6 * y, -rest, y) / (y + rest)
 
     def distribution(self, mean: Floats, trials: Floats, extras: Extras) -> Any:
         from scipy import stats
@@ -138,5 +150,5 @@ class Beta(Family):
         return (y <= 0.0) | (y >= 1.0)
 
     def starting_sides(self, y: Floats, mean: Floats, weights: Floats) -> list[float]:
-        spread = np.average((y - mean) ** 2 / self.variance(mean, self.neutral), weights=weights)
+        spread = np.average((y % 1.0 - mean) ** 2 / (mean * (1.0 - mean)), weights=weights)
         return [-math.log(max(spread, 1e-12))]

@@ -171,6 +171,12 @@ class Family:
 
     # These have defaults.
 
+    def redraw(
+        self, mean: Floats, trials: Floats, extras: Extras, rng: np.random.Generator
+    ) -> Floats:
+        """As `draw`, for a refit: in any form that the family's own kernels and methods read."""
+        return self.draw(mean, trials, extras, rng)
+
     def includes(self, other: "Family") -> bool:
         """Whether `other` is this family, or a special case of it."""
         return other == self

@@ -1,6 +1,6 @@
 """What all results offer, in statsmodels' words: estimates, Wald tests, intervals and files."""
 
-import functools
+import copy
 import importlib.util
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -51,8 +51,10 @@ class Results(LikelihoodModelResults):
         self.cov_type, self.scale = own.cov_type, own.scale
         self.nobs, self.n_params, self.df_model = own.nobs, own.n_params, own.df_model
         self.df_resid = own.nobs - own.n_params
-        self.converged, self.fit_history = own.converged, own.fit_history
-        self.replicates, self.failed_resamples = own.replicates, own.failed_resamples
+        # Copies, which the caller may edit.
+        self.converged, self.fit_history = own.converged, copy.deepcopy(own.fit_history)
+        self.replicates = copy.copy(own.replicates)
+        self.failed_resamples = dict(own.failed_resamples)
 
     def __repr__(self) -> str:
         state = "" if self.converged else ", NOT converged"
@@ -61,7 +63,7 @@ class Results(LikelihoodModelResults):
     def _repr_html_(self) -> str:
         return self.summary().as_html()
 
-    @functools.cached_property
+    @property
     def params(self) -> pd.Series:
         """The estimates."""
         return self.record.estimates.params.copy()

@@ -101,7 +101,9 @@ def check_replication(matrices: Matrices, factor: str, effects_per_group: int) -
             f"Each level of {factor!r} has one row, and a single binary outcome says nothing "
             "about variation between groups. Group by something that repeats."
         )
-    if family.name == "gaussian" and n_observations <= n_groups * effects_per_group:
+    # The shape of a gamma response tells its noise from normal effects.
+    has_rival = not family.is_discrete and family.name != "gamma"
+    if has_rival and n_observations <= n_groups * effects_per_group:
         size = "one row" if n_observations <= n_groups else "no more rows than random effects"
         raise ValueError(
             f"The levels of {factor!r} have {size} each ({matrices.nobs} rows in {n_groups} "
@@ -123,7 +125,7 @@ def check_variation_within(matrices: Matrices, factor: str) -> None:
         return
     if family.is_binomial and ((y > 0) & (y < 1)).any():
         return
-    # A gamma or beta response with a level for each row is overdispersed, but not reproduced.
+    # A gamma response with a level for each row is overdispersed, but not reproduced.
     repeats = _count_observations(matrices) > len(levels)
     if repeats and (np.ptp(matrices.random.values, axis=0) == 0).any():
         raise ValueError(

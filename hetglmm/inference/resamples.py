@@ -97,7 +97,8 @@ def parametric(fit: MixedFit, effects: Effects, rng: np.random.Generator) -> Mat
         rows = np.repeat(np.arange(len(eta)), source.frequencies.astype(np.int64))
         source = dataclasses.replace(source.take(rows), frequencies=np.ones(len(rows)))
         eta = eta[rows]
-    y = fit.spec.family.draw(fit.spec.family.mean(eta), source.response.trials, effects.extras, rng)
+    family = fit.spec.family
+    y = family.redraw(family.mean(eta), source.response.trials, effects.extras, rng)
     if np.isnan(y).any():
         raise ResampleFailed("drew group effects for which the link has no mean")
     return dataclasses.replace(source, response=source.response._replace(y=y))

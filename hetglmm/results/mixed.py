@@ -1,6 +1,6 @@
 """What every fitted mixed model offers: effects, predictions, the bootstrap and plots."""
 
-import functools
+import copy
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
@@ -79,14 +79,14 @@ class MixedResults(Results):
 
     def __init__(self, model: MixedModel, record: MixedFit) -> None:
         super().__init__(model, record)
-        self.pairs = record.spec.pairs
+        self.pairs = copy.copy(record.spec.pairs)
         self.selections = self.selection_frequency = self.gene_frequency = None
         if (own := record.estimates.resampling) is not None:
-            self.bootstrap_df, self.selections = own.df, own.selections
-            self.selection_frequency = own.selection_frequency
-            self.gene_frequency = own.gene_frequency
+            self.bootstrap_df, self.selections = own.df.copy(), copy.copy(own.selections)
+            self.selection_frequency = copy.copy(own.selection_frequency)
+            self.gene_frequency = copy.copy(own.gene_frequency)
 
-    @functools.cached_property
+    @property
     def fe_params(self) -> pd.Series:
         """The fixed effects, on the data's own scale."""
         return self.record.fe_params.copy()

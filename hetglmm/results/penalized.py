@@ -67,7 +67,7 @@ class PenalizedGLMMResults(MixedResults):
 
         Where "auto" chose a diffuse fit, that follows the MCP path, and `penalty` tells them apart.
         """
-        return self.record.path_table
+        return self.record.path_table.copy()
 
     def select(self, criterion: str) -> "PenalizedGLMMResults":
         """The results at the point of the same path that another criterion prefers."""

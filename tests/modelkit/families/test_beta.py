@@ -83,3 +83,23 @@ def test_a_fit_answers_every_question(bars, tmp_path):
     with pytest.raises(ValueError, match="cannot be compared"):
         counts = table.assign(y=table.treated)
         hetglmm.compare(fit, hetglmm.glmm(f"y ~ x + {bars}", counts).fit())
+
+
+def test_resamples_near_one_are_those_near_zero_in_a_mirror():
+    table, rng = proportions(), np.random.default_rng(0)
+    mean = special.expit(-2.5 - 0.5 * table.x)
+    table["y"] = rng.beta(mean, 1 - mean).clip(1e-12, 1 - 1e-12)
+    low, high = (
+        hetglmm.glmm(f"{y} ~ x + (1 | clinic)", table, family="beta").fit().bootstrap(200, rng=0)
+        for y in ("y", "I(1 - y)")
+    )
+    for fit in low, high:
+        assert abs(fit.replicates["x"].mean() - fit.params["x"]) < 0.3 * fit.bse["x"]
+    assert high.bse["x"] == pytest.approx(low.bse["x"], rel=0.25)
+    assert high.simulate(5, rng=0).stack().between(0, 1, inclusive="neither").all()
+
+
+def test_an_effect_for_each_row_is_refused():
+    table = proportions().reset_index()
+    with pytest.raises(ValueError, match="cannot be told from residual variation"):
+        hetglmm.glmm("y ~ x + (1 | clinic) + (1 | index)", table, family="beta")

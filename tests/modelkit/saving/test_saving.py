@@ -189,3 +189,28 @@ def test_intervals_that_need_no_rows(name, question, tmp_path):
 def test_the_bands_of_a_cox_curve_need_the_rows(tmp_path):
     with pytest.raises(ValueError, match=NEEDS_ROWS):
         reloaded("logit_cox", tmp_path).get_prediction(new_patients(), "survival")
+
+
+def scribble(value):
+    if isinstance(value, dict | list):
+        for part in value.values() if isinstance(value, dict) else value:
+            scribble(part)
+        value.clear()
+    elif isinstance(value, pd.DataFrame | pd.Series) and len(value):
+        value.drop(index=value.index[0], inplace=True)
+    elif isinstance(value, np.ndarray) and value.flags.writeable:
+        value[...] = 0
+
+
+@pytest.mark.parametrize(
+    "name", ["glmm_bootstrap", "penalized_bootstrap", "tree_bootstrap", "logit_lasso"]
+)
+def test_editing_what_a_result_hands_out_leaves_its_record_alone(name):
+    results = pickle.loads(pickle.dumps(fitted(name)))
+    expected = copy.deepcopy(dict(offered(results, plots=False)))
+    for _, value in list(offered(results, plots=False)):
+        scribble(value)
+    found = dict(offered(type(results)(results.model, results.record), plots=False))
+    assert list(found) == list(expected)
+    for key in expected:
+        assert_equal(found[key], expected[key])
