@@ -53,10 +53,18 @@ def inlined(compiled: Function) -> Function:
     return compiled
 
 
-def unrolled(compiled: Function) -> Function:
-    """For a lean kernel whose loops vectorise only once the short ones inside them are unrolled."""
-    compiled.py_func.is_unrolled = True  # type: ignore[attr-defined]
-    return compiled
+def tuned(**options: bool) -> Callable[[Function], Function]:
+    """Set LLVM's `loop_unrolling` or `loop_vectorization` for a lean kernel that Python calls."""
+
+    def mark(compiled: Function) -> Function:
+        compiled.py_func.tuning = options  # type: ignore[attr-defined]
+        return compiled
+
+    return mark
+
+
+# For loops that carry a running sum or scatter, where vectors take time to compile and gain none.
+sequential = tuned(loop_vectorization=False)
 
 
 def floats(values: ArrayLike) -> Floats:

@@ -67,6 +67,8 @@ class KernelCache(caching.NullCache):
 
 def source_stamp(module: str) -> bytes:
     """A digest of a module, and of all that it imports from its package and from this one."""
+    if known := _source(module).stamp:
+        return known
     packages = module.partition(".")[0], "_modelkit"
     digests, waiting = {}, [module]
     while waiting:
@@ -75,13 +77,16 @@ def source_stamp(module: str) -> bytes:
             source = _source(name)
             digests[name] = source.digest
             waiting += source.imports
-    return hashlib.sha256(repr((_VERSIONS, sorted(digests.items()))).encode()).digest()
+    stamp = hashlib.sha256(repr((_VERSIONS, sorted(digests.items()))).encode()).digest()
+    _SOURCES[module] = _SOURCES[module]._replace(stamp=stamp)
+    return stamp
 
 
 class _Source(NamedTuple):
     spec: Any  # a reloaded module has a new one
     digest: str
     imports: list[str]  # every name that may be a module
+    stamp: bytes = b""  # once its first kernel has asked
 
 
 _SOURCES: dict[str, _Source] = {}

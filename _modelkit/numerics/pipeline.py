@@ -73,9 +73,9 @@ class Compiler(compiler.Compiler):
         if not state.flags.nrt:
             state.typingctx = _Typing(state.typingctx)
             # Before numba had `_pass_builder`, it drove LLVM through another interface.
-            is_plain = state.library is None and not hasattr(state.func_id.func, "is_unrolled")
-            if is_plain and hasattr(generator, "_pass_builder"):
+            if state.library is None and hasattr(generator, "_pass_builder"):
                 state.library = _Lean(generator, state.func_id.func_qualname)
+                state.library.options = getattr(state.func_id.func, "tuning", {})
                 state.library.enable_object_caching()
         return super().define_pipelines()
 
@@ -103,6 +103,8 @@ def _signature(context: Any, operator: Any, args: tuple[Any, ...]) -> Any:
 class _Lean(codegen.JITCodeLibrary):
     """Code that counts no references, and so needs no round of passes to prune the counting."""
 
+    options: dict[str, bool]
+
     def _optimize_functions(self, module: Any) -> None:
         if module.name != "wrapper":  # which only unpacks Python's arguments
             super()._optimize_functions(module)
@@ -110,7 +112,8 @@ class _Lean(codegen.JITCodeLibrary):
     def _optimize_final_module(self) -> None:
         tuning = llvm.create_pipeline_tuning_options(speed_level=3)
         # Unrolling adds copies of every loop, which take long to compile and seldom gain speed.
-        tuning.loop_vectorization, tuning.loop_unrolling = True, False
+        tuning.loop_unrolling = self.options.get("loop_unrolling", False)
+        tuning.loop_vectorization = self.options.get("loop_vectorization", True)
         builder = llvm.create_pass_builder(self._codegen._tm, tuning)
         builder.getModulePassManager().run(self._final_module, builder)
 

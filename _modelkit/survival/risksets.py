@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from _modelkit.numerics.compiled import Floats, Ints, floats, ints, lean_kernel
+from _modelkit.numerics.compiled import Floats, Ints, floats, ints, lean_kernel, sequential
 from _modelkit.numerics.linalg import cholesky, cholesky_solve
 from _modelkit.survival.followup import FollowUp, entry_times
 
@@ -89,6 +89,7 @@ def cumulate(jumps: Floats, mass: Floats) -> Floats:
     return _cumulate(jumps, mass, np.zeros(len(jumps)))
 
 
+@sequential
 @lean_kernel
 def _cumulate(jumps: Floats, mass: Floats, total: Floats) -> Floats:
     for k in range(1, len(jumps)):
@@ -113,6 +114,7 @@ def row_hazards(
     return hazard
 
 
+@sequential
 @lean_kernel
 def step_sums(
     x: Floats, scale: Floats, parts: Ints, last: Ints, event: Floats, sums: Floats
@@ -136,6 +138,7 @@ def step_sums(
     return sums
 
 
+@sequential
 @lean_kernel
 def breslow_jumps(sums: Floats, mass: Floats, jumps: Floats, information: Floats) -> float:
     """Write the best jumps, and return the risk sets' part of the partial log-likelihood.
@@ -160,6 +163,7 @@ def breslow_jumps(sums: Floats, mass: Floats, jumps: Floats, information: Floats
     return loglik
 
 
+@sequential
 @lean_kernel
 def cox_direction(
     x: Floats, score: Floats, risk: Floats, hazard: Floats, information: Floats
@@ -183,6 +187,7 @@ def cox_direction(
     return True
 
 
+@sequential
 @lean_kernel
 def eliminate_baseline(
     jumps: Floats, mass: Floats, risk: Floats, missing: Floats, cross: Floats, pivots: Floats

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from _modelkit.numerics.compiled import Floats, Ints, inlined, ints, lean_kernel, unrolled
+from _modelkit.numerics.compiled import Floats, Ints, inlined, ints, lean_kernel, tuned
 from hetglmm.pairs.laplace import LANES, POINT, STUDY, evaluate, lanes
 
 # Scores that agree this far are ties: what is left is the optimizer's error.
@@ -56,7 +56,7 @@ def fit_pairs(counts: Ints, totals: Ints) -> PairFits:
     return PairFits(found[:, 5], found[:, :2], found[:, [[2, 3], [3, 4]]])
 
 
-@unrolled
+@tuned(loop_unrolling=True)  # The lanes vectorise only once the loops within them are gone.
 @lean_kernel
 def _fit(
     counts: Ints, totals: Ints, studies: Any, points: Any, climbs: Any, pairs: Ints, found: Floats

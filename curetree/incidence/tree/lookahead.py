@@ -13,7 +13,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from _modelkit.numerics.compiled import Arrays, Floats, Ints, lean_kernel
+from _modelkit.numerics.compiled import Arrays, Floats, Ints, lean_kernel, sequential
 from curetree.incidence.tree.covariates import N_BINS
 
 MIN_LEAF = 7.0
@@ -57,6 +57,7 @@ def _split_gain(left_weight: float, left_sum: float, weight: float, total: float
     return (left_sum * weight - total * left_weight) ** 2 / (left_weight * right_weight * weight)
 
 
+@sequential
 @lean_kernel
 def _best_stump(rows: Arrays, n_levels: Ints, histogram: Floats, out: Arrays) -> float:
     """Return the best gain and write its plan, with each column's own best gain in `merit`.
@@ -164,6 +165,7 @@ def _tabulate(
                                 cumulative[c, k, j, b, a, s] = running + above
 
 
+@sequential
 @lean_kernel
 def _best_subtree(
     rows: Arrays, columns: Ints, below: Floats, merit: Floats, plan: Ints, work: Arrays

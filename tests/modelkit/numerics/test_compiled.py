@@ -1,5 +1,6 @@
 """What kernels assume of numba and SciPy."""
 
+import gc
 import sys
 
 import numpy as np
@@ -7,6 +8,8 @@ from numba.core import event
 from numpy.testing import assert_allclose
 from scipy.linalg import cython_lapack
 
+import hetglmm
+from _modelkit.mixed.grouped.laplace import laplace
 from _modelkit.numerics import compiled
 from _modelkit.numerics.compiled import lean_kernel
 from _modelkit.numerics.lapack import blank_sizes, factor_square
@@ -46,3 +49,19 @@ def test_the_compile_notice_needs_no_stream(monkeypatch, capsys):
         notice.on_start(started)
     assert notice.shown
     assert capsys.readouterr() == ("", "")
+
+
+def test_compiling_leaves_the_garbage_collector_as_it_was():
+    for switch in gc.disable, gc.enable:
+        switch()
+        uncached(compiled.kernel)
+        assert gc.isenabled() == (switch is gc.enable)
+
+
+def test_a_family_compiles_no_engine_again():
+    def fit(family):
+        table = hetglmm.datasets.simulate_studies(family="poisson", rng=0)
+        hetglmm.glmm("I(y + 1) ~ x1 + (1 | study)", table, family=family, link="log").fit()
+        return len(laplace.signatures)
+
+    assert fit("poisson") == fit("gamma") == fit("gaussian")
