@@ -17,10 +17,10 @@ _PACKAGES = ("hetglmm", "curetree")
 FilePath = str | os.PathLike[str]
 
 
-def write_archive(path: FilePath, package: str, document: bytes, arrays: bytes) -> None:
+def write_archive(path: FilePath, package: str, document: bytes, arrays: bytearray) -> None:
     """Write beside `path` and then rename, so that a failure leaves any earlier file whole."""
     header = json.dumps({"package": package, "format": FORMAT}).encode()
-    members = {HEADER: header, DOCUMENT: document, ARRAYS: arrays}
+    members: dict[str, bytes | bytearray] = {HEADER: header, DOCUMENT: document, ARRAYS: arrays}
     for name, content in members.items():
         if len(content) > LIMITS[name]:
             raise ValueError(

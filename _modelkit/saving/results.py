@@ -33,7 +33,7 @@ class Format(NamedTuple):
 
     def save(self, path: FilePath, document: Record) -> None:
         encoder = Encoder({**SHARED_TYPES, **self.types})
-        write_archive(path, self.package, encoder.document(document), bytes(encoder.arrays))
+        write_archive(path, self.package, encoder.document(document), encoder.arrays)
 
     def load(
         self, path: FilePath, functions: Mapping[str, Any] | None, trusted: Iterable[str]
