@@ -1,5 +1,6 @@
 """How the time and memory of a call grow when its input is ten times as large."""
 
+import copy
 import functools
 import gc
 import tempfile
@@ -39,6 +40,11 @@ def cost(call: Callable[[], Any]) -> Cost:
         call()
         seconds.append(time.process_time() - start)
     return Cost(min(seconds), peak / 2**20)
+
+
+def afresh(results: Any) -> Any:
+    """The same results, without what earlier calls have worked out."""
+    return type(results)(results.model, copy.copy(results.record))
 
 
 def drawn(figure: Any) -> None:

@@ -1,6 +1,5 @@
 """Time and memory of hetglmm's calls: at ten times the size, and beside those of the fit."""
 
-import copy
 import functools
 import tempfile
 import warnings
@@ -13,7 +12,7 @@ import pandas as pd
 from scipy.special import expit
 
 import hetglmm
-from benchmarks.growth import cost, drawn, growth_row, saved_and_loaded
+from benchmarks.growth import afresh, cost, drawn, growth_row, saved_and_loaded
 from benchmarks.harness import FIRST_SEED, Row, benchmark, duration
 
 ROWS, GROUPS, COLUMNS = 2000, 10, 5
@@ -82,7 +81,7 @@ CALLS: dict[str, Callable[[Any, pd.DataFrame], Any]] = {
     "predict new groups": lambda res, table: res.predict(table, "marginal"),
     "get_prediction": lambda res, table: res.get_prediction(table).summary_frame(),
     # A copy, since results keep the degrees of freedom that a summary works out.
-    "summary": lambda res, _: copy.copy(res).summary().as_text(),
+    "summary": lambda res, _: afresh(res).summary().as_text(),
     "save and load": lambda res, _: saved_and_loaded(res),
 }
 PLAIN_CALLS: dict[str, Callable[[Any, pd.DataFrame], Any]] = {
@@ -144,13 +143,11 @@ def beside_the_fit(
 ) -> Iterator[Row]:
     """Each call gets a copy of the results, and so finds nothing that an earlier one worked out."""
     results = fit(table)
-    copy.copy(results).save(path)
+    afresh(results).save(path)
     asked = {
         "summary": lambda: CALLS["summary"](results, table),
-        "get_prediction of ten rows": lambda: CALLS["get_prediction"](
-            copy.copy(results), table[:10]
-        ),
-        "save": lambda: copy.copy(results).save(path),
+        "get_prediction of ten rows": lambda: CALLS["get_prediction"](afresh(results), table[:10]),
+        "save": lambda: afresh(results).save(path),
         "load": lambda: hetglmm.load(path),
     }
     fitting = cost(functools.partial(fit, table))
