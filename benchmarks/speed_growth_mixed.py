@@ -79,8 +79,8 @@ FITS: dict[str, Callable[[pd.DataFrame], Any]] = {
 CALLS: dict[str, Callable[[Any, pd.DataFrame], Any]] = {
     "predict": lambda res, table: res.predict(table),
     "predict new groups": lambda res, table: res.predict(table, "marginal"),
-    "get_prediction": lambda res, table: res.get_prediction(table).summary_frame(),
-    # A copy, since results keep the degrees of freedom that a summary works out.
+    # Copies, since results keep the posterior and degrees of freedom that these work out.
+    "get_prediction": lambda res, table: afresh(res).get_prediction(table).summary_frame(),
     "summary": lambda res, _: afresh(res).summary().as_text(),
     "save and load": lambda res, _: saved_and_loaded(res),
 }
@@ -146,7 +146,7 @@ def beside_the_fit(
     afresh(results).save(path)
     asked = {
         "summary": lambda: CALLS["summary"](results, table),
-        "get_prediction of ten rows": lambda: CALLS["get_prediction"](afresh(results), table[:10]),
+        "get_prediction of ten rows": lambda: CALLS["get_prediction"](results, table[:10]),
         "save": lambda: afresh(results).save(path),
         "load": lambda: hetglmm.load(path),
     }

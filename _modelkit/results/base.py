@@ -3,14 +3,14 @@
 import copy
 import importlib.util
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import pandas as pd
 from statsmodels.base.model import LikelihoodModelResults
 from statsmodels.stats.contrast import ContrastResults, MultiCompResult, WaldTestResults
 
-from _modelkit.design.inherited import refuse_anova
+from _modelkit.design.inherited import NotOffered, refuse_anova
 from _modelkit.design.model import Model
 from _modelkit.results import coefficients, hypotheses
 from _modelkit.results.estimability import read_hypotheses
@@ -109,6 +109,10 @@ class Results(LikelihoodModelResults):
         return self.cov_params() / self.scale
 
     ssr = property(refuse_anova)
+
+    def initialize(self, *args: Any, **keywords: Any) -> NoReturn:
+        """Not offered: use `update`."""
+        raise NotOffered("The estimates of a fit cannot be replaced: use update() to fit again.")
 
     def cov_params(
         self,

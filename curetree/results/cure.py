@@ -107,14 +107,11 @@ class MixtureCureResults(Results):
     @property
     def selection_frequency(self) -> pd.Series | None:
         """After `bootstrap` of a penalized fit, the share of resamples that kept each candidate."""
-        if (path := self.record.estimates.path) is None or self.record.estimates.replicates is None:
+        path, replicates = self.record.estimates.path, self.record.estimates.replicates
+        if path is None or replicates is None:
             return None
-        candidates = self.record.estimates.replicates.columns.intersection(
-            self.params.index[path.penalized]
-        )
-        return (
-            (self.record.estimates.replicates[candidates] != 0).mean().rename("selection_frequency")
-        )
+        candidates = replicates.columns.intersection(self.params.index[path.penalized])
+        return (replicates[candidates] != 0).mean().rename("selection_frequency")
 
     @property
     def path(self) -> pd.DataFrame | None:

@@ -61,7 +61,7 @@ def test_given_pairs_keep_their_orientation_and_their_table_is_saved(tmp_path):
     scope = {"pairs": [(second, first)]}
     fit = hetglmm.glmm("basal ~ tsp(pairs=pairs) + (1 | study)", table, eval_env=scope).fit()
     assert fit.pairs.direction.to_dict() == {f"{second}>{first}": -1}
-    fit.pairs.loc[:, "effect"] = -np.inf
+    fit.pairs.loc[:, "effect"] = fit.record.spec.pairs.loc[:, "effect"] = -np.inf
     fit.save(tmp_path / "fit")
     assert hetglmm.load(tmp_path / "fit").pairs.to_dict() == fit.pairs.to_dict()
     other = hetglmm.glmm(

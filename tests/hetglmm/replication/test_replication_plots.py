@@ -99,7 +99,7 @@ def test_a_pair_counts_once_and_is_drawn_among_hundreds(pairs):
     chosen[kept], chosen[f"{second}>{first}"] = chosen.index < 2, chosen.index.isin([1, 2, 3])
     genes = pd.Series(0.4, [first, second])
     pairs = edited(
-        pairs, resampling=Resampling(False, None, None, {}, chosen, chosen.mean(), genes)
+        pairs, resampling=Resampling(False, pd.Series(), None, {}, chosen, chosen.mean(), genes)
     )
     drawn = bars(pairs.plot_stability(pyplot.subplots()[1], top=10).axes[0])
     assert len(drawn) == 11
