@@ -82,7 +82,7 @@ CALLS: dict[str, Callable[[Any, pd.DataFrame], Any]] = {
     # Copies, since results keep the posterior and degrees of freedom that these work out.
     "get_prediction": lambda res, table: afresh(res).get_prediction(table).summary_frame(),
     "summary": lambda res, _: afresh(res).summary().as_text(),
-    "save and load": lambda res, _: saved_and_loaded(res),
+    "save and load": lambda res, _: saved_and_loaded(afresh(res)),
 }
 PLAIN_CALLS: dict[str, Callable[[Any, pd.DataFrame], Any]] = {
     "bootstrap": lambda res, _: res.bootstrap(3, rng=0).conf_int(),
