@@ -79,10 +79,9 @@ FITS: dict[str, Callable[[pd.DataFrame], Any]] = {
 CALLS: dict[str, Callable[[Any, pd.DataFrame], Any]] = {
     "predict": lambda res, table: res.predict(table),
     "predict new groups": lambda res, table: res.predict(table, "marginal"),
-    # Copies, since results keep the posterior and degrees of freedom that these work out.
-    "get_prediction": lambda res, table: afresh(res).get_prediction(table).summary_frame(),
-    "summary": lambda res, _: afresh(res).summary().as_text(),
-    "save and load": lambda res, _: saved_and_loaded(afresh(res)),
+    "get_prediction": lambda res, table: res.get_prediction(table).summary_frame(),
+    "summary": lambda res, _: res.summary().as_text(),
+    "save and load": lambda res, _: saved_and_loaded(res),
 }
 PLAIN_CALLS: dict[str, Callable[[Any, pd.DataFrame], Any]] = {
     "bootstrap": lambda res, _: res.bootstrap(3, rng=0).conf_int(),
@@ -105,12 +104,16 @@ PAIR_CALLS: dict[str, Callable[[Any, pd.DataFrame], Any]] = {
 }
 
 
+def first_call(ask: Callable[[Any, pd.DataFrame], Any], results: Any, table: pd.DataFrame) -> Any:
+    return ask(afresh(results), table)
+
+
 def calls(table: pd.DataFrame) -> dict[str, Callable[[], Any]]:
     found = {f"fit, {name}": functools.partial(fit, table) for name, fit in FITS.items()}
     for kind, own in ("logistic", PLAIN_CALLS), ("crossed REML", {}), ("pairs", PAIR_CALLS):
         results = FITS[kind](table)
         for name, ask in (CALLS | own).items():
-            found[f"{kind}, {name}"] = functools.partial(ask, results, table)
+            found[f"{kind}, {name}"] = functools.partial(first_call, ask, results, table)
     return found
 
 
@@ -145,8 +148,8 @@ def beside_the_fit(
     results = fit(table)
     afresh(results).save(path)
     asked = {
-        "summary": lambda: CALLS["summary"](results, table),
-        "get_prediction of ten rows": lambda: CALLS["get_prediction"](results, table[:10]),
+        "summary": lambda: CALLS["summary"](afresh(results), table),
+        "get_prediction of ten rows": lambda: CALLS["get_prediction"](afresh(results), table[:10]),
         "save": lambda: afresh(results).save(path),
         "load": lambda: hetglmm.load(path),
     }
