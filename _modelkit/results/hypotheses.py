@@ -103,7 +103,13 @@ def pairwise_tests(
         if tested.any():
             adjusted[tested] = multipletests(pvalues[tested], alpha, name)[1]
         frame[f"pvalue-{name}"], frame[f"reject-{name}"] = adjusted, adjusted <= alpha
-    return MultiCompResult(frame, asked.contrasts, term, rows, coding)
+    return MultiCompResult(
+        result_frame=frame,
+        contrasts=asked.contrasts,
+        term=term,
+        contrast_labels=rows,
+        term_encoding_matrix=coding,
+    )
 
 
 def joint_test(
