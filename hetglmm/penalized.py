@@ -43,7 +43,7 @@ class PenalizedGLMM(MixedModel):
 
     Parameters
     ----------
-    endog, exog, groups, exog_re, family, link, offset, weights, freq_weights, missing
+    endog, exog, groups, exog_re, family, link, offset, weights, freq_weights, strata, ties, missing
         As for `GLMM`. Without `groups` the model is a penalized GLM.
     penalty, cov, unpenalized, l1_ratio, concavity
         As for `from_formula`.
@@ -66,12 +66,15 @@ class PenalizedGLMM(MixedModel):
         offset: Any = None,
         weights: Any = None,
         freq_weights: Any = None,
+        strata: Any = None,
+        ties: str | None = None,
         missing: str = "drop",
     ) -> None:
         check_choice("cov", cov, ["diagonal", *CORRELATED, "shared"])
         shape = _shape_of(penalty, l1_ratio, concavity)
         if not isinstance(endog, Intake | Setup):
             rows = {"offset": offset, "freq_weights": freq_weights, "missing": missing}
+            rows |= {"strata": strata, "ties": ties}
             known = read_family(family, link)
             endog = from_arrays(endog, exog, groups, exog_re, known, True, weights=weights, **rows)
         if not isinstance(endog, Setup):
@@ -98,6 +101,7 @@ class PenalizedGLMM(MixedModel):
         concavity: float | None = None,
         link: str | None = None,
         weights: Any = None,
+        ties: str | None = None,
         n_jobs: int | None = None,
         progress: bool | None = None,
         eval_env: int | Mapping[str, Any] = 0,
@@ -106,7 +110,7 @@ class PenalizedGLMM(MixedModel):
 
         Parameters
         ----------
-        formula, data, subset, missing, freq_weights, family, n_jobs, progress, eval_env
+        formula, data, subset, missing, freq_weights, family, ties, n_jobs, progress, eval_env
             As for `GLMM.from_formula`.
         penalty : {"auto", "mcp", "scad", "lasso", "ridge", "vote"}
             "auto" selects by MCP, unless the data show that the signal is spread over many
@@ -132,9 +136,11 @@ class PenalizedGLMM(MixedModel):
             "l1_ratio": l1_ratio,
             "concavity": concavity,
         }
-        intake = from_table(table, read_family(family, link), n_jobs, progress, weights, **rows)
+        intake = from_table(
+            table, read_family(family, link), n_jobs, progress, weights, ties, **rows
+        )
         model = cls(intake, unpenalized=unpenalized, **settings)
-        settings |= {"family": family, "link": link, "unpenalized": model.unpenalized}
+        settings |= {"family": family, "link": link, "ties": ties, "unpenalized": model.unpenalized}
         model.source = Source.of(table, **rows, **settings, weights=weights)
         return model
 

@@ -33,7 +33,8 @@ class GLMM(MixedModel):
     Parameters
     ----------
     endog : array_like
-        The response, or two columns that count successes and failures.
+        The response, or two columns that count successes and failures. With ``family="cox"``, the
+        columns time and event, or start, stop and event; scikit-survival's records need no family.
     exog : array_like
         The fixed-effect columns. No intercept is added.
     groups : array_like, DataFrame or dict, optional
@@ -42,11 +43,13 @@ class GLMM(MixedModel):
     exog_re : array_like or dict, optional
         The random-effect columns; with several factors, a dict by their names. The default for
         each is a random intercept.
-    family, link
+    family, link, ties
         As for `from_formula`.
     independent : bool
         Leave the random effects uncorrelated, as ``||`` does in a formula.
     offset, weights, freq_weights : array_like, optional
+    strata : array_like, optional
+        In a Cox model, each row's stratum, which has a baseline hazard of its own.
     missing : {"drop", "raise"}
     """
 
@@ -63,13 +66,24 @@ class GLMM(MixedModel):
         offset: Any = None,
         weights: Any = None,
         freq_weights: Any = None,
+        strata: Any = None,
+        ties: str | None = None,
         missing: str = "drop",
     ) -> None:
         if not isinstance(endog, Intake | Setup):
             vectors = {"offset": offset, "weights": weights, "freq_weights": freq_weights}
             known = read_family(family, link)
             endog = from_arrays(
-                endog, exog, groups, exog_re, known, independent, missing, **vectors
+                endog,
+                exog,
+                groups,
+                exog_re,
+                known,
+                independent,
+                missing,
+                ties,
+                strata=strata,
+                **vectors,
             )
         super().__init__(endog if isinstance(endog, Setup) else _set_up(endog))
         self.reml, self.rule = self.spec.options
@@ -86,6 +100,7 @@ class GLMM(MixedModel):
         *,
         link: str | None = None,
         weights: Any = None,
+        ties: str | None = None,
         n_jobs: int | None = None,
         progress: bool | None = None,
         eval_env: int | Mapping[str, Any] = 0,
@@ -105,13 +120,16 @@ class GLMM(MixedModel):
             How many times each row occurs.
         family : str or statsmodels family, optional
             "binomial", "poisson", "negativebinomial", "gaussian", "gamma" or "beta". The default
-            is binomial for a two-valued or ``cbind`` response, and otherwise Gaussian.
+            is binomial for a two-valued or ``cbind`` response, Cox's model for
+            ``Surv(time, event)`` or ``Surv(start, stop, event)``, and otherwise Gaussian.
         link : str, optional
             In place of the family's own: "probit" or "cloglog" for the binomial, and "log" for
             the Gaussian and the gamma.
         weights : str or array_like, optional
             Prior weights, as in lme4: the trials of a binomial proportion, or what the residual
             variance of each row is divided by. For counts and the beta, they are repeats of a row.
+        ties : {"efron", "breslow"}, optional
+            The rule for tied events in a Cox model. Efron's is the default, as in ``coxph``.
         n_jobs, progress : optional
             For the screening that a ``tsp`` term does.
         eval_env : int or mapping
@@ -119,8 +137,12 @@ class GLMM(MixedModel):
         """
         table = Table(data, formula, caller_scope(eval_env))
         rows = {"subset": subset, "missing": missing, "freq_weights": freq_weights}
-        model = cls(from_table(table, read_family(family, link), n_jobs, progress, weights, **rows))
-        model.source = Source.of(table, **rows, family=family, link=link, weights=weights)
+        model = cls(
+            from_table(table, read_family(family, link), n_jobs, progress, weights, ties, **rows)
+        )
+        model.source = Source.of(
+            table, **rows, family=family, link=link, weights=weights, ties=ties
+        )
         return model
 
     def fit(

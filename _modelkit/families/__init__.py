@@ -2,6 +2,7 @@
 
 from _modelkit.families.beta import Beta
 from _modelkit.families.binomial import Binomial
+from _modelkit.families.cox import Cox
 from _modelkit.families.family import Family
 from _modelkit.families.gamma import Gamma
 from _modelkit.families.gaussian import Gaussian

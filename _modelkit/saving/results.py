@@ -8,7 +8,7 @@ from _modelkit.design.matrix import Block, Design
 from _modelkit.design.variable import Variable
 from _modelkit.numerics.penalties import PenaltyShape
 from _modelkit.results.records import Covariance, Estimates, Fitted
-from _modelkit.saving.archive import FORMAT, FilePath, read_archive, write_archive
+from _modelkit.saving.archive import FilePath, read_archive, write_archive
 from _modelkit.saving.checks import Refused, Trust, numbers, positions, require
 from _modelkit.saving.values import Encoder, Record, decode
 
@@ -29,7 +29,8 @@ class Format(NamedTuple):
     package: str
     types: Mapping[str, type]  # of its own records, by their names in a file
     read: Callable[[Record], Fitted]  # takes a document of the current format
-    migrate: Callable[[Record], Record]  # takes one of format 1 or 2 to the current one
+    # Takes a document of format 1 or 2 to format 3. What format 4 adds to that has defaults.
+    migrate: Callable[[Record], Record]
 
     def save(self, path: FilePath, document: Record) -> None:
         encoder = Encoder({**SHARED_TYPES, **self.types})
@@ -44,7 +45,7 @@ class Format(NamedTuple):
         trust = Trust(functions or {}, frozenset(trusted))
         try:
             document = decode(text, arrays, {**SHARED_TYPES, **self.types}, trust)
-            document = document if version == FORMAT else self.migrate(document)
+            document = self.migrate(document) if version < 3 else document
             _check(document["estimates"])
             return self.read(document)
         except Refused:

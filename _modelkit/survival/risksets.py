@@ -140,20 +140,27 @@ def step_sums(
 
 @sequential
 @lean_kernel
+def accumulate_back(sums: Floats, mass: Floats) -> Floats:
+    """Turn `step_sums` into the sums over the risk sets."""
+    for k in range(len(mass) - 2, 0, -1):
+        if mass[k] > 0.0 and mass[k + 1] > 0.0:
+            for j in range(sums.shape[1]):
+                sums[k, j] += sums[k + 1, j]
+    return sums
+
+
+@sequential
+@lean_kernel
 def breslow_jumps(sums: Floats, mass: Floats, jumps: Floats, information: Floats) -> float:
     """Write the best jumps, and return the risk sets' part of the partial log-likelihood.
 
     Also takes the risk sets' squared means off the lower triangle of `information`, and turns
     `sums` into the sums over the risk sets.
     """
-    width = sums.shape[1]
-    loglik = 0.0
+    width, loglik = accumulate_back(sums, mass).shape[1], 0.0
     for k in range(len(mass) - 1, 0, -1):
         if mass[k] == 0.0:
             continue
-        if k + 1 < len(mass) and mass[k + 1] > 0.0:
-            for j in range(width):
-                sums[k, j] += sums[k + 1, j]
         jumps[k] = mass[k] / sums[k, 0]
         loglik -= mass[k] * math.log(sums[k, 0])
         for j in range(1, width):

@@ -19,10 +19,10 @@ from _modelkit.design.collinearity import (
 )
 from _modelkit.design.frame import Frame
 from _modelkit.design.matrix import INTERCEPT, Design, learn_design
+from _modelkit.design.strata import Strata
 from _modelkit.formula.expression import Expression
 from _modelkit.formula.syntax import Terms
 from _modelkit.numerics.compiled import Bools, Floats, Ints, ints
-from curetree.design.strata import Strata
 from curetree.incidence.tree.covariates import SplitVariable
 
 

@@ -8,15 +8,15 @@ import numpy as np
 import pandas as pd
 
 from _modelkit.data.containers import all_as_pandas
-from _modelkit.data.values import is_missing
+from _modelkit.data.values import find_levels, is_missing
 from _modelkit.design.arrays import named_matrix, shared_index
 from _modelkit.design.frame import Frame
+from _modelkit.design.outcome import Outcome, read_outcome
+from _modelkit.design.strata import Strata
 from _modelkit.design.table import Table
 from _modelkit.numerics.compiled import Floats
 from curetree.design.columns import Columns
 from curetree.design.formula import CureFormula
-from curetree.design.outcome import Outcome, read_outcome
-from curetree.design.strata import Strata
 
 
 class Sample(NamedTuple):
@@ -37,7 +37,7 @@ def from_table(
     strata = formula.latency.strata
     latency = table.terms(formula.latency.terms, [*used, *table.columns_of(strata)])
     frame = table.frame([*formula.response, *incidence.codes, *latency.codes, *strata], **choice)
-    outcome = read_outcome(frame, formula.entry, formula.time, formula.event)
+    outcome = _outcome(frame, formula.entry, formula.time, formula.event)
     x = Columns.from_terms(latency, frame, intercept=False, level_codes=False)
     if strata:
         x = dataclasses.replace(x, strata=Strata.learn(strata, frame))
@@ -64,10 +64,27 @@ def from_arrays(
         freq_weights=freq_weights,
         also_missing={"exog": is_missing(x), "exog_incidence": is_missing(z)},
     )
-    outcome = read_outcome(frame, "entry" if "entry" in response else None, "time", "status")
+    outcome = _outcome(frame, "entry" if "entry" in response else None, "time", "status")
     incidence = Columns.from_array(z[frame.kept], z_names, intercept=is_regression)
     latency = Columns.from_array(x[frame.kept], x_names, intercept=False)
     return Sample(frame, outcome, incidence, latency)
+
+
+def _outcome(frame: Frame, entry: str | None, time: str, event: str) -> Outcome:
+    """Refuse follow-up from which no cure model can be fitted."""
+    outcome = read_outcome(frame, entry, time, event)
+    if outcome.event.all():
+        raise ValueError(
+            f"No row is censored: {event!r} is {find_levels(frame.values(event))[1][0]!r} in every "
+            "row, so nobody can be cured. Check its coding, or fit an ordinary survival model."
+        )
+    if outcome.entry is None or not outcome.entry.min() > 0:
+        return outcome
+    note = (
+        f"Nobody was observed before {outcome.entry.min():g}: cox() takes it that no event came "
+        "earlier, and a parametric latency extrapolates. The cure fraction is that at time 0."
+    )
+    return outcome._replace(notes=[*outcome.notes, note])
 
 
 def _response(endog: Any, status: Any) -> pd.DataFrame:

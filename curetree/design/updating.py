@@ -1,13 +1,13 @@
 """R's `. ~ . + x` for a formula with two parts."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
 from _modelkit.design.table import Table
 from _modelkit.design.updating import Source, new_sides, updated_terms
+from _modelkit.formula.survival import strata_apart
 from _modelkit.formula.syntax import formula_error, sides, split_call, split_parts
-from curetree.design.formula import Part, parse, strata_calls
+from curetree.design.formula import Part, parse
 from curetree.design.incidences import INCIDENCES
 from curetree.design.latencies import LATENCIES
 
@@ -40,13 +40,5 @@ def _updated_part(
     if "estimator" in kinds[call.name].settings and "estimator" not in call.keywords and named:
         settings["estimator"] = args.pop(0)
     before = table.terms(" + ".join([old.terms, *(f"strata({code})" for code in old.strata)]), used)
-    terms = updated_terms(_strata_apart(" + ".join(args) or "1"), before, table)
+    terms = updated_terms(strata_apart(" + ".join(args) or "1"), before, table)
     return f"{call.name}({', '.join([terms, *(f'{k}={v}' for k, v in settings.items())])})"
-
-
-def _strata_apart(terms: str) -> str:
-    """`strata(a, b)` as a sum, which is how the old terms hold it."""
-    for pattern, args in strata_calls(terms):
-        apart = " + ".join(f"strata({arg})" for arg in args)
-        terms = f"({apart})".join(re.split(pattern, terms))
-    return terms

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from _modelkit.design.frame import Frame
+from _modelkit.design.outcome import Outcome, refuse_instant_events, with_ties
 from _modelkit.numerics.compiled import Floats
 from _modelkit.numerics.interrupts import plain_interrupts
 from _modelkit.survival.followup import FollowUp, sort_rows
@@ -14,7 +15,6 @@ from curetree.design.incidences import INCIDENCES
 from curetree.design.latencies import LATENCIES, LatencyMethod, read_tail
 from curetree.design.learners import linear_fit
 from curetree.design.method import IncidenceMethod
-from curetree.design.outcome import Outcome, refuse_instant_events, with_ties
 from curetree.design.sample import Sample
 from curetree.design.specification import PartDesign, Specification
 from curetree.fitting.cure_profile import ITERATIONS, TOLERANCE, Ridge
@@ -25,6 +25,11 @@ from curetree.latency.extrapolation import extrapolate, fading, is_decisive, tai
 from curetree.likelihood.em import Estimate, are_apart, maximize
 from curetree.likelihood.parts import Latency
 from curetree.likelihood.uncertainty import invert_information
+
+_NO_EVENTS = (
+    "The fit takes those patients as cured, and has no hazard from which to predict their curves. "
+    "Merge strata."
+)
 
 
 class Choice(NamedTuple):
@@ -75,7 +80,7 @@ class Problem(NamedTuple):
             tail,
             np.unique(rows.time[rows.event > 0]),
             frame.n_incomplete,
-            [*outcome.notes, *(strata.notes(outcome.event) if strata else [])],
+            [*outcome.notes, *(strata.notes(outcome.event, _NO_EVENTS) if strata else [])],
         )
         if not latency.has_likelihood and (rows.entry is not None or incidence.sparsity):
             raise ValueError(

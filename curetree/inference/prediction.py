@@ -13,11 +13,11 @@ from _modelkit.data.values import as_numbers, listing, plain_values
 from _modelkit.design.arrays import shared_index
 from _modelkit.design.frame import Frame
 from _modelkit.design.model import needed
+from _modelkit.design.outcome import on_event_times
 from _modelkit.design.table import Table
 from _modelkit.numerics.compiled import Floats, floats
 from curetree import limits
 from curetree.design.columns import Columns
-from curetree.design.outcome import on_event_times
 from curetree.design.specification import Specification
 from curetree.fitting.problem import Problem
 from curetree.likelihood import row

@@ -4,12 +4,12 @@ import dataclasses
 
 import numpy as np
 
+from _modelkit.design.strata import Strata
 from _modelkit.saving.checks import check_aliases, numbers, require
 from _modelkit.saving.terms import refuse_rows_in_terms
 from _modelkit.saving.values import Record
 from curetree.design.columns import Columns, Relations
 from curetree.design.specification import PartDesign, Specification
-from curetree.design.strata import Strata
 from curetree.incidence.tree.conditions import Membership, Range
 from curetree.incidence.tree.rules import Branch, Tree
 from curetree.inference.fitted import CureEstimates, FittedCure, Observed

@@ -8,13 +8,13 @@ import numpy as np
 import pandas as pd
 
 from _modelkit.design.collinearity import Aliases
+from _modelkit.design.strata import Strata
 from _modelkit.numerics.penalties import penalty_shape
 from _modelkit.saving.migration import design, printed_facts, shared_estimates, variable
 from _modelkit.saving.values import Record
 from curetree.design.columns import Columns, Relations
 from curetree.design.latencies import WITHDRAWN_TAILS
 from curetree.design.specification import PartDesign, Specification
-from curetree.design.strata import Strata
 from curetree.incidence.tree.conditions import Membership, Range
 from curetree.incidence.tree.rules import Branch, Tree
 from curetree.inference.fitted import CureEstimates, Observed

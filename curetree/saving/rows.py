@@ -5,11 +5,11 @@ import dataclasses
 import numpy as np
 
 from _modelkit.design.frame import Frame
+from _modelkit.design.outcome import Outcome
 from _modelkit.saving.checks import numbers, positions, require
 from _modelkit.saving.learners import Learner
 from _modelkit.saving.values import Record
 from curetree.design.columns import Columns
-from curetree.design.outcome import Outcome
 from curetree.design.sample import Sample
 from curetree.design.specification import Specification
 from curetree.fitting.problem import Choice, Problem

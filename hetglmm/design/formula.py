@@ -4,6 +4,7 @@ import itertools
 from typing import NamedTuple
 
 from _modelkit.design.table import Table, plain_terms
+from _modelkit.formula.survival import surv_arguments, without_strata
 from _modelkit.formula.syntax import (
     Call,
     Terms,
@@ -12,10 +13,12 @@ from _modelkit.formula.syntax import (
     sides,
     split_bars,
     split_call,
+    split_parts,
 )
 from _modelkit.limits import refuse_over
 
 MAX_FACTORS = 50
+_CURE_PARTS = ("logit", "probit", "cloglog", "tree", "cox", "weibull", "lognormal", "loglogistic")
 
 
 class RandomTerms(NamedTuple):
@@ -37,6 +40,13 @@ class MixedFormula(NamedTuple):
     factors: dict[str, tuple[str, ...]]  # the parts of each grouping factor, by its name
     pairs: str | None  # the tsp(...) factor, under which a bare `tsp` is also filed
     genes: list[str] | None  # the table's own columns that it reads, unless it brings a table
+    survival: tuple[str, ...] = ()  # any start, the stop and the event, if the response is Surv
+    strata: tuple[str, ...] = ()
+
+    @property
+    def outcome(self) -> list[str]:
+        """The factors that make up the response."""
+        return list(self.counts or self.survival or [self.response])
 
     @property
     def group(self) -> list[str]:
@@ -48,29 +58,33 @@ class MixedFormula(NamedTuple):
         """Every factor that is evaluated on the table's rows."""
         parts = [self.fixed, *(bar.terms for bar in self.bars)]
         predictors = [code for part in parts for code in part.codes if code != self.pairs]
-        return [*(self.counts or [self.response]), *predictors, *self.offsets, *self.group]
+        return [*self.outcome, *predictors, *self.offsets, *self.group, *self.strata]
 
 
 def read_formula(table: Table, also_used: list[str]) -> MixedFormula:
     """The table's formula. `also_used` names columns that `.` must leave out."""
     formula = table.formula
     response, right = sides(formula)
+    survival = _survival(response, right, formula)
     fixed_text, bars = split_bars(right)
+    fixed_text, strata = without_strata(fixed_text) if survival else (fixed_text, [])
     counts = _counts(response, formula)
     factors, factors_of_bars = _grouping_factors([bar.group for bar in bars], formula)
     group = tuple(_parts(factors))
     texts = [fixed_text, *(bar.effects for bar in bars)]
     pairs = _pair_factor(texts, formula)
-    outcome = table.columns_of(counts or [response])
+    outcome = table.columns_of(counts or survival or [response])
     genes = _gene_columns(pairs, table) if pairs else None
-    used = [*outcome, *table.columns_of(group), *also_used, *(genes or [])]
+    used = [*outcome, *table.columns_of([*group, *strata]), *also_used, *(genes or [])]
 
     fixed, *effects = (table.terms(text, used) for text in texts)
     offsets = tuple(code for code in fixed.codes if _call_of("offset", code))
     fixed = fixed._replace(terms=tuple(t for t in fixed.terms if t[0] not in offsets or t[1:]))
+    # The baseline is a Cox model's intercept, so factors are coded beside one, as in coxph.
+    fixed = fixed._replace(intercept=fixed.intercept or bool(survival))
     effects = [_with_pairs_named(terms, pairs) for terms in effects]
     for terms in [fixed, *effects, Terms(False, (group,))]:
-        _refuse_misplaced(terms, outcome if not counts else [], formula)
+        _refuse_misplaced(terms, [] if counts else outcome, bool(survival), formula)
     for terms, bar in zip(effects, bars, strict=True):
         if not (terms.intercept or terms.terms):
             raise formula_error("This bar has no effects; write (1 | group).", formula, bar.effects)
@@ -79,7 +93,9 @@ def read_formula(table: Table, also_used: list[str]) -> MixedFormula:
         for terms, bar, names in zip(effects, bars, factors_of_bars, strict=True)
         for name in names
     )
-    return MixedFormula(response, counts, fixed, offsets, random, factors, pairs, genes)
+    return MixedFormula(
+        response, counts, fixed, offsets, random, factors, pairs, genes, survival, tuple(strata)
+    )
 
 
 def pair_arguments(code: str, formula: str) -> dict[str, str]:
@@ -101,6 +117,23 @@ def pair_arguments(code: str, formula: str) -> dict[str, str]:
 def _call_of(name: str, code: str) -> Call | None:
     call = split_call(code) if code.startswith(name) else None
     return call if call and call.name == name else None
+
+
+def _survival(response: str, right: str, formula: str) -> tuple[str, ...]:
+    if not _call_of("Surv", response):
+        return ()
+    parts = split_parts(right)
+    if (len(parts) == 2 and "|" not in parts[0]) or any(
+        _call_of(kind, part) for kind in _CURE_PARTS for part in parts
+    ):
+        raise formula_error(
+            "A right side of the form 'incidence | latency' is a cure model: fit it with "
+            "curetree.mixture_cure. For a Cox model, put each random effect in parentheses: "
+            "Surv(time, event) ~ x + (1 | group).",
+            formula,
+            right,
+        )
+    return tuple(code for code in surv_arguments(response, formula) if code)
 
 
 def _counts(response: str, formula: str) -> tuple[str, ...]:
@@ -168,11 +201,14 @@ def _with_pairs_named(terms: Terms, pairs: str | None) -> Terms:
     return terms._replace(terms=tuple(dict.fromkeys(named)))
 
 
-def _refuse_misplaced(terms: Terms, outcome: list[str], formula: str) -> None:
+def _refuse_misplaced(terms: Terms, outcome: list[str], is_survival: bool, formula: str) -> None:
     for code in terms.codes:
         if _call_of("offset", code):
             raise formula_error("offset() stands alone among the fixed effects.", formula, code)
-        if [code] == outcome:
+        if _call_of("strata", code):
+            problem = "strata() stands alone among the fixed effects of Surv(time, event)."
+            raise formula_error(f"{problem} Anywhere else, use C().", formula, code)
+        if [code] == outcome or (is_survival and code in outcome[-2:]):
             raise formula_error(
                 f"{code!r} is the response, so it cannot be a predictor too.", formula, code
             )

@@ -10,7 +10,7 @@ from _modelkit.data.containers import all_as_pandas
 from _modelkit.data.values import as_numbers, is_missing, match_levels, plain_values
 from _modelkit.design.arrays import named_matrix, shared_index, vector_table
 from _modelkit.design.frame import Frame
-from _modelkit.design.matrix import Design, learn_design
+from _modelkit.design.matrix import INTERCEPT, Design, learn_design
 from _modelkit.design.table import Table
 from _modelkit.families import Family
 from _modelkit.formula.functions import Factor
@@ -22,6 +22,13 @@ from hetglmm.design.matrices import Column, Columns, Matrices
 from hetglmm.design.pairs import pair_term, read_pairs
 from hetglmm.design.recipe import ArrayRecipe, FormulaRecipe, by_factor_name, group_columns
 from hetglmm.design.response import Response, read_counts, read_response
+from hetglmm.design.survival import (
+    Survival,
+    is_survival,
+    read_survival,
+    refuse_survival_settings,
+    survival_columns,
+)
 from hetglmm.genes.expression import read_genes, refuse_genes_in_rows, warn_of_repeated_samples
 from hetglmm.genes.gaps import usable_genes
 from hetglmm.genes.platforms import PLATFORM, on_platform
@@ -40,6 +47,7 @@ class Intake(NamedTuple):
     n_jobs: int | None = None  # for screening
     progress: bool | None = None
     kept: np.ndarray | None = None  # which of the table's rows these are
+    survival: Survival | None = None
 
 
 def from_table(
@@ -48,6 +56,7 @@ def from_table(
     n_jobs: int | None,
     progress: bool | None,
     weights: Any = None,
+    ties: str | None = None,
     **rows: Any,
 ) -> Intake:
     """Read the table's formula. `rows` are `subset`, `missing` and `freq_weights`."""
@@ -83,7 +92,14 @@ def from_table(
 
     if weights is not None:
         weights = as_numbers(plain_values(weights[frame.kept]), "weights", frame.index)
-    response = _response(formula, frame, family, weights)
+    survival = None
+    if formula.survival:
+        about = formula.response, formula.survival, formula.strata
+        response, survival, read = read_survival(frame, *about, family, weights is not None, ties)
+        notes += read
+    else:
+        refuse_survival_settings(ties=ties)
+        response = _response(formula, frame, family, weights)
     groupings, (groups, *others) = _groups(formula, frame)
     designs, fixed, random = _columns(formula, frame, [g.name for g in groupings])
     offset = sum(map(frame.numbers, formula.offsets), np.zeros(len(frame)))
@@ -104,6 +120,7 @@ def from_table(
         n_jobs,
         progress,
         kept=frame.kept,
+        survival=survival,
     )
 
 
@@ -115,13 +132,16 @@ def from_arrays(
     family: Family | None,
     independent: bool,
     missing: str,
+    ties: str | None = None,
     **vectors: Any,
 ) -> Intake:
-    """Read arrays. `vectors` are `offset`, `freq_weights` and `weights`, any of them None."""
+    """Read arrays. `vectors` are `offset`, `freq_weights`, `weights` and `strata`, or None."""
     if exog is None:
         raise TypeError("exog is required; for an intercept alone, give a column of ones.")
     if groups is None and exog_re is not None:
         raise ValueError("exog_re needs groups, the label of each row's group.")
+    if not (has_times := is_survival(endog, family)):
+        refuse_survival_settings(ties=ties, strata=vectors.get("strata"))
     endog, exog, groups, exog_re, vectors = all_as_pandas(endog, exog, groups, exog_re, vectors)
     labels = group_columns(groups)
     effects = by_factor_name(exog_re, list(labels))
@@ -134,7 +154,7 @@ def from_arrays(
     )
     X, fixed_names = named_matrix(exog, "exog", "x")
     named = {name: named_matrix(Z, "exog_re", "z") for name, Z in effects.items()}
-    outcomes = _outcome_columns(endog)
+    outcomes = survival_columns(endog) if has_times else _outcome_columns(endog)
     frame = vector_table(outcomes | vectors, index).frame(
         [name for name in outcomes | vectors if name != "freq_weights"],
         missing=missing,
@@ -145,13 +165,25 @@ def from_arrays(
     kept = slice(None) if frame.kept.all() else frame.kept
     name = str(getattr(endog, "name", None) or "y")
     weights = frame.numbers("weights") if "weights" in vectors else None
-    if len(outcomes) == 2:
+    survival, notes = None, list[str]()
+    if has_times:
+        named_as = (
+            f"Surv({', '.join(outcomes)})",
+            list(outcomes),
+            ["strata"] * ("strata" in vectors),
+        )
+        response, survival, notes = read_survival(
+            frame, *named_as, family, weights is not None, ties
+        )
+    elif len(outcomes) == 2:
         counts = {key: frame.numbers(key) for key in outcomes}
         response = read_counts(counts, name, frame.index, family, weights)
     else:
         response = read_response(frame.values("endog"), name, frame.index, family, weights)
     groupings, codes = learn_groupings({n: {n: frame.values(key)} for n, key in keys.items()})
     fixed = Columns(X[kept], tuple(Column(name, name, name) for name in fixed_names))
+    if has_times:  # The baseline stands for a column of ones.
+        fixed = fixed.where((fixed.values != 1).any(axis=0))
     parts = []
     for k, grouping in enumerate(groupings):
         Z, own = named.get(grouping.name, (np.ones((len(X), 1)), ["Intercept"]))
@@ -174,7 +206,16 @@ def from_arrays(
         {name: own for name, (_, own) in named.items()},
         "offset" in vectors,
     )
-    return Intake(matrices, frame.index, groupings, recipe, frame.n_incomplete)
+    return Intake(
+        matrices,
+        frame.index,
+        groupings,
+        recipe,
+        frame.n_incomplete,
+        None,
+        (*notes,),
+        survival=survival,
+    )
 
 
 def _response(
@@ -263,7 +304,8 @@ def _columns(
                 f"More than one bar has the effect {name!r} for {factors[k]!r}. Each bar has an "
                 "intercept unless it starts with 0, as in (1 | g) + (0 + x | g)."
             )
-    return designs, parts[0], random
+    is_kept = [not (formula.survival and column.term == INTERCEPT) for column in parts[0].about]
+    return designs, parts[0].where(np.array(is_kept, dtype=bool)), random
 
 
 def _side_by_side(parts: list[Columns], n_rows: int) -> Columns:
@@ -292,7 +334,7 @@ def _pair_settings(
     if settings.get("pairs") is not None:
         settings["pairs"] = read_pairs(settings["pairs"])
         names = list({gene for pair in settings["pairs"] for gene in pair})
-    for name in table.columns_of([*(formula.counts or [formula.response]), *formula.group]):
+    for name in table.columns_of([*formula.outcome, *formula.group]):
         if name in names:
             raise formula_error(
                 f"{name!r} is the response or the group, so take it out of the genes.",

@@ -11,11 +11,13 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from _modelkit.design.matrix import INTERCEPT
 from _modelkit.mixed.data import GroupedData, group_rows
 from _modelkit.mixed.sparse.data import GroupingFactor, MixedData, mixed_data
 from _modelkit.numerics.compiled import Floats, Ints
+from _modelkit.survival.hazard import RiskSets
 from hetglmm.design.pairs import Pair, PairTerm, pair_name
-from hetglmm.design.response import Response
+from hetglmm.design.response import POISSON, Response
 
 
 class Column(NamedTuple):
@@ -199,6 +201,26 @@ class Matrices:
         fixed, random = self.fixed.with_pairs(term, pairs), self.random.with_pairs(term, pairs)
         paired = dataclasses.replace(self, fixed=fixed, random=random, pair_term=None, origin=self)
         return paired, table
+
+    @functools.cached_property
+    def risk_sets(self) -> RiskSets:
+        """Of a Cox model."""
+        assert self.response.times is not None
+        return RiskSets(self.response.times, self.response.y, self.frequencies)
+
+    def as_counts(self, log_exposure: Floats) -> "Matrices":
+        """A Cox model given its baseline: Poisson's, with an intercept first.
+
+        That stands for the baseline's level. A row that is in no risk set gets no weight.
+        """
+        trials = self.risk_sets.is_exposed.astype(float)
+        response = self.response._replace(family=POISSON, trials=trials, times=None)
+        fixed = Columns(
+            np.column_stack([np.ones(len(trials)), self.fixed.values]),
+            (Column(INTERCEPT, INTERCEPT, INTERCEPT), *self.fixed.about),
+        )
+        offset = self.offset + log_exposure
+        return dataclasses.replace(self, response=response, fixed=fixed, offset=offset)
 
     def mixed(self) -> MixedData:
         """The same rows as the solver for any number of factors takes them."""

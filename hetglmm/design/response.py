@@ -15,11 +15,13 @@ from _modelkit.data.values import (
     listing,
     refuse_lookalike_labels,
 )
-from _modelkit.families import Binomial, Family, Gaussian, Poisson
+from _modelkit.families import Binomial, Cox, Family, Gaussian, Poisson
 from _modelkit.families.family import FAMILIES
 from _modelkit.numerics.compiled import Floats, floats
+from _modelkit.survival.hazard import Times
 
 BINOMIAL, POISSON, GAUSSIAN = Binomial("logit"), Poisson("log"), Gaussian("identity")
+COX = Cox("log")
 _LINK_ALIASES = {"inversepower": "inverse"}  # statsmodels' name
 
 
@@ -34,16 +36,21 @@ class Success(NamedTuple):
 
 
 class Response(NamedTuple):
-    """`y` is on the scale of the mean: for the binomial, successes over `trials`."""
+    """`y` is on the scale of the mean: for the binomial, successes over `trials`.
+
+    In a Cox model it is the event flag, and there are `times`.
+    """
 
     name: str
     family: Family
     y: Floats
     trials: Floats
     success: Success | None = None
+    times: Times | None = None
 
     def take(self, rows: np.ndarray) -> "Response":
-        return self._replace(y=self.y[rows], trials=self.trials[rows])
+        times = self.times and self.times.take(rows)
+        return self._replace(y=self.y[rows], trials=self.trials[rows], times=times)
 
     @property
     def varies(self) -> bool:
@@ -93,6 +100,8 @@ def read_response(
 
     `weights` are prior weights: for the binomial, the trials behind each proportion.
     """
+    if family == COX:
+        raise ValueError(f"The Cox model needs the response Surv(time, event), not {name}.")
     if weights is None:
         return _read_column(values, name, index, family)
     bad = ~(np.isfinite(weights) & (weights >= 0))

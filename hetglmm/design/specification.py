@@ -17,6 +17,7 @@ from hetglmm.design.intake import Intake
 from hetglmm.design.matrices import Column, Matrices, block_sizes, factor_slices
 from hetglmm.design.recipe import ArrayRecipe, FormulaRecipe
 from hetglmm.design.response import Success
+from hetglmm.design.survival import Survival
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -41,6 +42,7 @@ class Specification:
     n_incomplete: int
     notes: list[str]  # on how the rows were read
     options: Any  # an `Integration`, or a penalized model's `Selector`
+    survival: Survival | None = None  # of a Cox model
 
     @functools.cached_property
     def fixed_names(self) -> list[str]:
@@ -145,5 +147,6 @@ class Setup(NamedTuple):
             n_incomplete=intake.n_incomplete,
             notes=list(intake.notes),
             options=options,
+            survival=intake.survival,
         )
         return cls(spec, FittedRows(matrices, intake.index))

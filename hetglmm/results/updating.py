@@ -11,6 +11,7 @@ from statsmodels.tools.sm_exceptions import SpecificationWarning
 from _modelkit.data.values import listing
 from _modelkit.design.table import Table
 from _modelkit.design.updating import Source, has_dot, new_sides, updated_terms, with_dots_as
+from _modelkit.formula.survival import strata_apart
 from _modelkit.formula.syntax import (
     Bar,
     factors_in,
@@ -119,6 +120,7 @@ def _from_saved_rows(model: MixedModel, platform: frozenset[str]) -> MixedModel:
         model.n_incomplete,
         model.formula,
         (*earlier, *notes),
+        survival=model.spec.survival,
     )
     options, build = model.spec.options, cast(Any, type(model))
     return build(intake, **(options.keywords if isinstance(options, Selector) else {}))
@@ -143,7 +145,8 @@ def updated_formula(old: str, new: str, source: Source, scope: Mapping[str, Any]
         return f"{left} ~ {with_dots_as(right, old_right)}"
     table = Table(source.data, old, source.over(scope))
     parsed = _parsed(table, source)
-    before = parsed.fixed._replace(terms=(*parsed.fixed.terms, *((c,) for c in parsed.offsets)))
+    apart = [*parsed.offsets, *(f"strata({code})" for code in parsed.strata)]
+    before = parsed.fixed._replace(terms=(*parsed.fixed.terms, *((code,) for code in apart)))
     fixed, bars = [], split_bars(old_right)[1]
     for sign, text in summands(right):
         rest, named = split_bars(_enclosed(text, right))
@@ -155,7 +158,7 @@ def updated_formula(old: str, new: str, source: Source, scope: Mapping[str, Any]
             bars = _without(bars, named[0], new)
         elif not _keys(named[0]).keys() <= {key for bar in bars for key in _keys(bar)}:
             bars += named
-    terms = updated_terms(" ".join(fixed).removeprefix("+ "), before, table)
+    terms = updated_terms(strata_apart(" ".join(fixed).removeprefix("+ ")), before, table)
     return f"{left} ~ {' + '.join([terms, *map(_written, bars)])}"
 
 

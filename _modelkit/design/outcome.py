@@ -25,7 +25,7 @@ class Outcome(NamedTuple):
 
 
 def read_outcome(frame: Frame, entry_name: str | None, time_name: str, event_name: str) -> Outcome:
-    """Refuse follow-up from which no cure model can be fitted."""
+    """Refuse follow-up that is impossible, or has no events."""
     time, event, index = frame.values(time_name), frame.values(event_name), frame.index
     notes = [f"{time_name} is counted in days."] if time.dtype.kind == "m" else []
     if time.dtype.kind == "b":
@@ -53,11 +53,6 @@ def read_outcome(frame: Frame, entry_name: str | None, time_name: str, event_nam
         raise ValueError(
             f"There are no events: {event_name!r} is {levels[0]!r} in every row. Check its coding."
         )
-    if np.all(event):
-        raise ValueError(
-            f"No row is censored: {event_name!r} is {levels[0]!r} in every row, so nobody can be "
-            "cured. Check its coding, or fit an ordinary survival model."
-        )
     outcome = Outcome(time, event, time_name, event_name, notes)
     if entry_name:
         return _with_entry(frame.numbers(entry_name), entry_name, outcome, index)
@@ -74,13 +69,7 @@ def _with_entry(entry: Floats, entry_name: str, outcome: Outcome, index: pd.Inde
             "on one clock: correct or remove those rows."
         )
     _refuse_events_at_entry(outcome._replace(entry=entry), index)
-    if not entry.any():
-        return outcome
-    note = (
-        f"Nobody was observed before {entry.min():g}: cox() takes it that no event came earlier, "
-        "and a parametric latency extrapolates. The cure fraction is that at time 0."
-    )
-    return outcome._replace(entry=entry, notes=outcome.notes + [note] * bool(entry.min() > 0))
+    return outcome._replace(entry=entry) if entry.any() else outcome
 
 
 def with_ties(outcome: Outcome, index: pd.Index) -> Outcome:

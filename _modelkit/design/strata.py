@@ -60,14 +60,11 @@ class Strata(NamedTuple):
             )
         return floats(codes)
 
-    def notes(self, event: Floats) -> list[str]:
+    def notes(self, event: Floats, consequence: str) -> list[str]:
         """What a summary says of strata without events."""
         events = np.bincount(self.codes, event)
         empty = [label for label, count in zip(self.labels, events, strict=True) if not count]
-        note = (
-            f"There are no events where {self.name} = {listing(empty)}. The fit takes those "
-            "patients as cured, and has no hazard from which to predict their curves. Merge strata."
-        )
+        note = f"There are no events where {self.name} = {listing(empty)}. {consequence}"
         return [note] if empty else []
 
     def _label(self, codes: tuple[int, ...]) -> Hashable:
