@@ -4,7 +4,9 @@ import numpy as np
 import pandas as pd
 from scipy.special import expit
 
+from _modelkit.arguments import check_choice
 from _modelkit.numerics.compiled import Floats
+from hetglmm.datasets.survival import draw_times
 from hetglmm.genes.expression import NameList
 
 
@@ -16,9 +18,10 @@ def simulate_expression(
     *,
     effect: float = 2.0,
     heterogeneity: float = 0.5,
+    family: str = "binomial",
     rng: int | np.random.Generator | None = None,
 ) -> pd.DataFrame:
-    """Simulate tumours whose subtype depends on the order of a few pairs of genes.
+    """Simulate tumours whose subtype or survival depends on the order of a few pairs of genes.
 
     The log-odds of the subtype in study k is a_k + Σ b_kj (x_j − ½), where x_j says whether the
     first gene of planted pair j is above the second. The other genes are noise. Each study shifts
@@ -34,17 +37,21 @@ def simulate_expression(
     n_pairs : int
         Planted pairs, which share no gene. With 0 the genes say nothing about the subtype.
     effect : float
-        The mean of b_kj, the log odds ratio of a planted pair.
+        The mean of b_kj, the log odds ratio or log hazard ratio of a planted pair.
     heterogeneity : float
         The standard deviation between studies of a_k and of each b_kj.
+    family : {"binomial", "cox"}
+        With "cox" the same sum is the log relative hazard. The baseline and the censoring are
+        the defaults of `simulate_survival`. An `effect` of 2 is then very strong.
     rng : int or numpy.random.Generator, optional
 
     Returns
     -------
     pandas.DataFrame
-        `basal` (0 or 1), `study`, and a column for each gene. `attrs["genes"]` names those
-        columns. `attrs["pairs"]` holds the planted pairs as (first, second), in the orientation
-        that screening reports: first above second raises the odds.
+        `basal` (0 or 1), or `time` and `event`; then `study`, and a column for each gene.
+        `attrs["genes"]` names those columns. `attrs["pairs"]` holds the planted pairs as (first,
+        second), in the orientation that screening reports: first above second raises the odds,
+        or the hazard.
 
     Examples
     --------
@@ -58,6 +65,7 @@ def simulate_expression(
         raise ValueError(f"n_pairs must be from 0 to half of n_genes ({n_genes}), not {n_pairs}.")
     if heterogeneity < 0:
         raise ValueError("heterogeneity is a standard deviation, so it cannot be negative.")
+    check_choice("family", family, ("binomial", "cox"))
     rng = np.random.default_rng(rng)
     study = np.arange(n_samples) * n_studies // n_samples
     first, second = np.sort(rng.choice(n_genes, (n_pairs, 2), replace=False), axis=1).T
@@ -70,8 +78,8 @@ def simulate_expression(
 
     means = effect * (-1.0) ** np.arange(n_pairs)
     effects = rng.normal(means, heterogeneity, (n_studies, n_pairs))
-    log_odds = rng.normal(0.0, heterogeneity, n_studies)[study]
-    log_odds += (effects[study] * ((levels[:, first] > levels[:, second]) - 0.5)).sum(axis=1)
+    eta = rng.normal(0.0, heterogeneity, n_studies)[study]
+    eta += (effects[study] * ((levels[:, first] > levels[:, second]) - 0.5)).sum(axis=1)
     for k in range(n_studies):
         levels[study == k] = _measure(levels[study == k], k, rng)
 
@@ -79,7 +87,12 @@ def simulate_expression(
     names = np.array([f"study{k + 1:0{len(str(n_studies))}d}" for k in range(n_studies)])
     table = pd.DataFrame(levels, columns=list(genes), copy=False)
     table.insert(0, "study", names[study])
-    table.insert(0, "basal", rng.binomial(1, expit(log_odds)))
+    if family == "cox":
+        time, event = draw_times(eta, rng)
+        table.insert(0, "event", event)
+        table.insert(0, "time", time)
+    else:
+        table.insert(0, "basal", rng.binomial(1, expit(eta)))
     first, second = np.where(means < 0.0, [second, first], [first, second])
     pairs = sorted((genes[i], genes[j]) for i, j in zip(first, second, strict=True))
     table.attrs = {"genes": genes, "pairs": tuple(pairs)}
