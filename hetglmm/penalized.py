@@ -10,6 +10,7 @@ import pandas as pd
 from _modelkit import limits
 from _modelkit.arguments import check_choice
 from _modelkit.data.values import listing
+from _modelkit.design.grouping import require_one_factor
 from _modelkit.design.inherited import check_keywords
 from _modelkit.design.model import needed, parameter_vector
 from _modelkit.design.table import Table, caller_scope
@@ -21,7 +22,6 @@ from _modelkit.numerics.compiled import Floats
 from _modelkit.numerics.penalties import PenaltyShape, penalty_shape
 from _modelkit.results.base import RESTORERS
 from hetglmm.design import identifiability
-from hetglmm.design.grouping import require_one_factor
 from hetglmm.design.intake import Intake, from_arrays, from_table
 from hetglmm.design.model import MixedModel, respecified
 from hetglmm.design.response import BINOMIAL, GAUSSIAN, POISSON, Response, read_family

@@ -9,10 +9,10 @@ import numpy as np
 
 from _modelkit.data.values import listing
 from _modelkit.design.collinearity import Aliases, find_aliases, independent_columns
+from _modelkit.design.grouping import Grouping
 from _modelkit.families.family import Extras
 from _modelkit.mixed.covariance import block_slices
 from _modelkit.results.comparison import spans
-from hetglmm.design.grouping import Grouping
 from hetglmm.design.matrices import Column, Matrices
 from hetglmm.design.response import Response
 from hetglmm.design.variances import unknown_variances

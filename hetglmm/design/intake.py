@@ -10,6 +10,7 @@ from _modelkit.data.containers import all_as_pandas
 from _modelkit.data.values import as_numbers, is_missing, match_levels, plain_values
 from _modelkit.design.arrays import named_matrix, shared_index, vector_table
 from _modelkit.design.frame import Frame
+from _modelkit.design.grouping import Grouping, learn_groupings, require_one_factor
 from _modelkit.design.matrix import INTERCEPT, Design, learn_design
 from _modelkit.design.table import Table
 from _modelkit.families import Family
@@ -17,7 +18,6 @@ from _modelkit.formula.functions import Factor
 from _modelkit.formula.syntax import formula_error
 from _modelkit.numerics.compiled import Bools, Floats, Ints, floats
 from hetglmm.design.formula import MixedFormula, pair_arguments, read_formula
-from hetglmm.design.grouping import Grouping, learn_groupings, require_one_factor
 from hetglmm.design.matrices import Column, Columns, Matrices
 from hetglmm.design.pairs import pair_term, read_pairs
 from hetglmm.design.recipe import ArrayRecipe, FormulaRecipe, by_factor_name, group_columns

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple, Self
 
 import pandas as pd
 
+from _modelkit.design.grouping import Grouping
 from _modelkit.families import Family
 from _modelkit.mixed.covariance import block_entries
 from _modelkit.mixed.integrals import Rule
 from _modelkit.mixed.sparse.data import MixedData
-from hetglmm.design.grouping import Grouping
 from hetglmm.design.identifiability import Redundant
 from hetglmm.design.intake import Intake
 from hetglmm.design.matrices import Column, Matrices, block_sizes, factor_slices

@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 from scipy import sparse, special
 
+from _modelkit.design.grouping import is_nested
 from _modelkit.families.family import Extras
 from _modelkit.numerics.compiled import Floats
-from hetglmm.design.grouping import is_nested
 from hetglmm.design.matrices import Matrices
 from hetglmm.inference.prediction import Effects
 

@@ -10,10 +10,10 @@ from patsy import PatsyError
 
 from _modelkit.design.collinearity import warn_of_inestimable_rows
 from _modelkit.design.frame import Frame
+from _modelkit.design.grouping import forgotten_note
 from _modelkit.families import Family
 from _modelkit.families.family import Extras
 from _modelkit.numerics.compiled import Bools, Floats, Ints
-from hetglmm.design.grouping import forgotten_note
 from hetglmm.design.matrices import Matrices
 from hetglmm.design.specification import Specification
 

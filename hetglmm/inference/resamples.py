@@ -7,9 +7,9 @@ import pandas as pd
 
 from _modelkit import limits
 from _modelkit.arguments import check_count
+from _modelkit.design.grouping import is_nested
 from _modelkit.numerics.compiled import Ints
 from _modelkit.numerics.resampling import ResampleFailed
-from hetglmm.design.grouping import is_nested
 from hetglmm.design.matrices import Matrices
 from hetglmm.inference.fitted import MixedFit
 from hetglmm.inference.prediction import Effects, fitted_rows, predict_rows

@@ -9,10 +9,10 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import LogLocator, NullFormatter
 
 from _modelkit.arguments import check_choice
+from _modelkit.design.grouping import NO_GROUPS
 from _modelkit.numerics.compiled import Bools
 from _modelkit.plotting import literal
 from _modelkit.results.coefficients import conf_int
-from hetglmm.design.grouping import NO_GROUPS
 from hetglmm.inference.fitted import MixedFit
 
 ASSUMED = "Assumed equal"

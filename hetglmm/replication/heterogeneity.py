@@ -10,8 +10,8 @@ from scipy import special
 
 from _modelkit.arguments import check_alpha, check_choice
 from _modelkit.data.values import listing
+from _modelkit.design.grouping import NO_GROUPS
 from _modelkit.results.summary import Report, section
-from hetglmm.design.grouping import NO_GROUPS
 from hetglmm.inference.fitted import MixedFit
 from hetglmm.pairs.association import group_means
 from hetglmm.replication.own import (

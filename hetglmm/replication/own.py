@@ -9,8 +9,8 @@ import pandas as pd
 from scipy import special
 
 from _modelkit.design.collinearity import independent_columns
+from _modelkit.design.grouping import is_nested
 from _modelkit.numerics.compiled import Floats, Ints
-from hetglmm.design.grouping import is_nested
 from hetglmm.inference.fitted import MixedFit
 from hetglmm.replication import firth
 from hetglmm.replication.terms import Term, defines, find_term, model_columns

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
+from _modelkit.design.grouping import is_nested
 from _modelkit.design.model import needed
 from _modelkit.mixed.choice import best_method
 from _modelkit.mixed.covariance import block_slices
 from _modelkit.mixed.integrals import PROPAGATION, QUADRATURE, Rule
 from _modelkit.numerics.compiled import Floats, Ints
 from _modelkit.results.comparison import check_same_rows, comparison_table, spans
-from hetglmm.design.grouping import is_nested
 from hetglmm.design.matrices import Matrices
 from hetglmm.results.mixed import MixedResults
 from hetglmm.results.unpenalized import GLMMResults

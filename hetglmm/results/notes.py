@@ -5,10 +5,10 @@ import warnings
 import numpy as np
 from statsmodels.tools.sm_exceptions import ConvergenceWarning, PerfectSeparationWarning
 
+from _modelkit.design.grouping import forgotten_note
 from _modelkit.mixed.refining import LARGEST_ERROR
 from _modelkit.results.coefficients import why_withheld, withheld
 from _modelkit.results.notes import NOT_CONVERGED, loss_notes
-from hetglmm.design.grouping import forgotten_note
 from hetglmm.inference.fitted import MixedFit
 from hetglmm.inference.resamples import SUBSAMPLED
 from hetglmm.inference.unpenalized import UnpenalizedFit

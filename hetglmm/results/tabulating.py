@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from _modelkit.design.grouping import Grouping
 from _modelkit.design.labels import DesignLabels, Label, Wording
 from _modelkit.design.matrix import INTERCEPT
 from _modelkit.results.journal import JournalTable
@@ -19,7 +20,6 @@ from _modelkit.results.tabulating import (
     figure,
     without_syntax,
 )
-from hetglmm.design.grouping import Grouping
 from hetglmm.design.matrices import Column
 from hetglmm.design.recipe import FormulaRecipe
 from hetglmm.design.specification import Specification

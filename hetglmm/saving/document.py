@@ -4,11 +4,11 @@ import dataclasses
 import math
 from typing import Any, cast
 
+from _modelkit.design.grouping import Grouping
 from _modelkit.mixed.integrals import MAX_POINTS, MOST_CHOSEN_NODES, PROPAGATION, QUADRATURE, Rule
 from _modelkit.mixed.satterthwaite import FixedCovariance, Satterthwaite
 from _modelkit.saving.checks import check_aliases, numbers, positions, require
 from _modelkit.saving.values import Record
-from hetglmm.design.grouping import Grouping
 from hetglmm.design.identifiability import Redundant
 from hetglmm.design.matrices import Column
 from hetglmm.design.recipe import ArrayRecipe, FormulaRecipe

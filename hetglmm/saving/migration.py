@@ -9,13 +9,13 @@ import numpy as np
 from scipy.linalg import block_diag
 
 from _modelkit.design.collinearity import Aliases
+from _modelkit.design.grouping import Grouping
 from _modelkit.mixed.integrals import QUADRATURE, Rule
 from _modelkit.mixed.satterthwaite import FixedCovariance, Satterthwaite
 from _modelkit.numerics.compiled import Floats
 from _modelkit.numerics.penalties import penalty_shape
 from _modelkit.saving.migration import design, printed_facts, shared_estimates
 from _modelkit.saving.values import Record
-from hetglmm.design.grouping import Grouping
 from hetglmm.design.identifiability import Redundant
 from hetglmm.design.matrices import Column, factor_slices
 from hetglmm.design.recipe import ArrayRecipe, FormulaRecipe

@@ -3,10 +3,10 @@
 import dataclasses
 import math
 
+from _modelkit.design.grouping import Grouping
 from _modelkit.formula.lookups import FEW, labels_in
 from _modelkit.saving.groups import GroupLabels, levels_refusal, refuse_groups_in_terms
 from _modelkit.saving.terms import refuse_rows_in_terms
-from hetglmm.design.grouping import Grouping
 from hetglmm.design.recipe import FormulaRecipe
 from hetglmm.inference.fitted import MixedFit
 

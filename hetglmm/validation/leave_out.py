@@ -11,10 +11,10 @@ from statsmodels.tools.sm_exceptions import ConvergenceWarning, PerfectSeparatio
 
 from _modelkit.arguments import check_choice
 from _modelkit.data.values import listing
+from _modelkit.design.grouping import require_one_factor
 from _modelkit.design.table import Table, caller_scope
 from _modelkit.numerics.parallel import parallel_map
 from _modelkit.results.notes import incomplete_notes
-from hetglmm.design.grouping import require_one_factor
 from hetglmm.design.intake import Intake, from_table
 from hetglmm.design.response import BINOMIAL, Response, read_family
 from hetglmm.penalized import check_response
