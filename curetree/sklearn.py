@@ -1,19 +1,18 @@
 """A cure model as a scikit-learn estimator, by scikit-survival's conventions."""
 
+import functools
 from collections.abc import Collection
-from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 from sklearn.base import BaseEstimator
 from sklearn.utils import Tags
-from sklearn.utils.validation import check_consistent_length, check_is_fitted, validate_data
+from sklearn.utils.validation import check_is_fitted, validate_data
 
 from _modelkit.data.containers import as_dataframe, as_pandas
-from _modelkit.numerics.compiled import Bools, Floats, floats
-from _modelkit.survival.followup import sort_rows
-from _modelkit.survival.scoring import concordant_pairs
+from _modelkit.estimators import StepFunction, concordance, events_and_times
+from _modelkit.numerics.compiled import Floats
 from curetree.design.incidences import INCIDENCES
 from curetree.design.latencies import LATENCIES
 from curetree.inference.prediction import Query, Request, read
@@ -76,7 +75,7 @@ class MixtureCureEstimator(BaseEstimator):
         y : structured array
             Its first field is True for an event, and its second is the time.
         """
-        event, time = _outcome(X, y)
+        event, time = events_and_times(X, y)
         table = self._table(X, reset=True).assign(_time=time, _event=event)
         parts = _written(self.incidence, INCIDENCES), _written(self.latency, LATENCIES)
         formula = f"{_OUTCOME} ~ {parts[0]} | {parts[1]}"
@@ -110,12 +109,7 @@ class MixtureCureEstimator(BaseEstimator):
 
     def score(self, X: Any, y: Any) -> float:
         """Harrell's concordance of `predict` with the observed times."""
-        event, time = _outcome(X, y)
-        rows = sort_rows(time, floats(event))
-        concordant, pairs = concordant_pairs(rows, self.predict(X)[rows.source])
-        if not pairs:
-            raise ValueError("Concordance needs an event that comes before another row's time.")
-        return float(concordant / pairs)
+        return concordance(*events_and_times(X, y), self.predict(X))
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -147,45 +141,13 @@ class MixtureCureEstimator(BaseEstimator):
         if return_array:
             return self._predict(X, which, self.unique_times_)
         query, fit = self._query(X, which, self.unique_times_), self.results_.record.estimates.parts
-        return np.array(
-            [StepFunction(self.unique_times_, query, fit, row) for row in range(query.n_rows)]
-        )
+        each = (functools.partial(_curve, query, fit, row) for row in range(query.n_rows))
+        return np.array([StepFunction(self.unique_times_, at, which == "survival") for at in each])
 
 
-@dataclass(frozen=True, eq=False)
-class StepFunction:
-    """One patient's curve, which steps to `y` at each of the times `x`.
-
-    Values are worked out when asked for: stored, they would fill a table of rows by event times.
-    """
-
-    x: Floats
-    _query: Query = field(repr=False)
-    _fit: CureFit | Parts = field(repr=False)
-    _row: int = field(repr=False)
-
-    @property
-    def y(self) -> Floats:
-        return self(self.x)
-
-    def __call__(self, times: Any) -> Any:
-        reached = self.x.searchsorted(times, "right")
-        query = self._query.take(slice(self._row, self._row + 1))
-        query = query._replace(times=self.x[np.ravel(reached) - 1])
-        values = query.put_to(self._fit).reshape(np.shape(reached))
-        return np.where(reached > 0, values, float(query.which == "survival"))[()]
+def _curve(query: Query, fit: CureFit | Parts, row: int, times: Floats) -> Floats:
+    return query.take(slice(row, row + 1))._replace(times=times).put_to(fit)
 
 
 def _written(part: str, kinds: Collection[str]) -> str:
     return f"{part}(.)" if part in kinds else part
-
-
-def _outcome(X: Any, y: Any) -> tuple[Bools, Floats]:
-    fields = y.dtype.names if isinstance(y, np.ndarray) else None
-    if fields is None or len(fields) != 2 or y.dtype[0].kind != "b":
-        raise ValueError(
-            "y must be a structured array of two fields: True or False for an event, then the "
-            "time. Make one with np.rec.fromarrays([status == 1, time])."
-        )
-    check_consistent_length(as_pandas(X), y)
-    return np.asarray(y[fields[0]]), floats(y[fields[1]])

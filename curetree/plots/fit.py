@@ -13,9 +13,8 @@ from scipy.special import expit
 from _modelkit.data.values import find_levels, plain_values
 from _modelkit.design.table import Table
 from _modelkit.numerics.compiled import Floats
-from _modelkit.plotting import COLOURS, axes, finished, legend, literal
+from _modelkit.plotting import COLOURS, axes, draw_kaplan_meier, finished, legend, literal
 from _modelkit.survival.followup import FollowUp, entry_times
-from _modelkit.survival.kaplan_meier import kaplan_meier
 from curetree.fitting.problem import Problem
 from curetree.inference.prediction import curve
 from curetree.likelihood.parts import CureFit
@@ -32,7 +31,7 @@ def plot_fit(problem: Problem, fit: CureFit, ax: Axes | None, by: Any) -> Figure
     log_odds[problem.rows.source] = fit.incidence.log_odds
     handles = []
     for (label, rows), colour in zip(groups.items(), itertools.cycle(COLOURS)):
-        _draw_kaplan_meier(ax, rows, colour)
+        draw_kaplan_meier(ax, rows, colour)
         own, x = log_odds[rows.source], problem.x[rows.source]
         rows = _before_entry(fit, rows, own, x)
         times, survival = _mean_survival(fit, rows, own, x)
@@ -83,14 +82,6 @@ def _groups(problem: Problem, by: Any) -> dict[str, FollowUp]:
         title: rows.reweighted(frame.frequencies * (codes == code))
         for code, title in enumerate(titles)
     }
-
-
-def _draw_kaplan_meier(ax: Axes, rows: FollowUp, colour: str) -> None:
-    estimate = kaplan_meier(rows)
-    times = np.concatenate(([0.0], estimate.time, rows.time[-1:]))
-    survival, lower, upper = (np.pad(np.append(1.0, y), (0, 1), "edge") for y in estimate[1:])
-    ax.step(times, survival, where="post", color=colour, linewidth=1.1)
-    ax.fill_between(times, lower, upper, step="post", color=colour, alpha=0.15, linewidth=0)
 
 
 def _before_entry(fit: CureFit, rows: FollowUp, log_odds: Floats, x: Floats) -> FollowUp:
