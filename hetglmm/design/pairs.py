@@ -11,11 +11,18 @@ from _modelkit.data.containers import all_as_pandas
 from _modelkit.design.arrays import shared_index
 from _modelkit.design.table import Table
 from _modelkit.numerics.compiled import Bools, Floats, Ints
+from _modelkit.survival.hazard import Times
 from hetglmm.design.response import BINOMIAL, Response, read_response
+from hetglmm.design.survival import (
+    is_survival,
+    read_survival,
+    refuse_survival_settings,
+    survival_columns,
+)
 from hetglmm.genes.expression import read_genes, refuse_genes_in_rows
 from hetglmm.genes.gaps import usable_genes
 from hetglmm.pairs.association import Association
-from hetglmm.pairs.counts import rank_samples, sort_into_cells
+from hetglmm.pairs.counts import rank_samples
 from hetglmm.pairs.effects import PairEffects, pair_effects
 from hetglmm.pairs.ordering import order_genes
 from hetglmm.pairs.search import best_pairs
@@ -64,32 +71,38 @@ class PairTerm(NamedTuple):
         progress: bool | None,
     ) -> pd.DataFrame:
         """The best pairs of these rows, or the given ones, with their scores and effects."""
-        counts, is_binomial = whole_counts(response, frequencies), response.family == BINOMIAL
+        rows = *whole_counts(response, frequencies), groups, response.times
+        can_score = response.family == BINOMIAL or response.times is not None
         if self.given is not None:
             first, second = self._positions(self.given)
-        elif is_binomial:
-            first, second = self.best(*counts, groups, n_jobs, progress)
+        elif can_score:
+            first, second = self.best(*rows, n_jobs, progress)
         else:
             raise ValueError(
-                f"{self.code} screens pairs on a binary response, but {response.name!r} is "
-                f"{response.family.name}. Name the pairs with pairs=[...]."
+                f"{self.code} screens pairs on a binary response or on Surv(time, event), but "
+                f"{response.name!r} is {response.family.name}. Name the pairs with pairs=[...]."
             )
         effects = dict.fromkeys(PairEffects._fields, np.nan)
-        if is_binomial:
-            cells = sort_into_cells(*counts, groups)
-            effects = pair_effects(self.ranks, cells, first, second)._asdict()
+        if can_score:
+            effects = pair_effects(self.ranks, first, second, *rows)._asdict()
         table = pd.DataFrame({"first": self.genes[first], "second": self.genes[second], **effects})
         table.index = pd.Index(table["first"] + ">" + table["second"], name="pair")
         return table
 
     def best(
-        self, successes: Floats, trials: Floats, groups: Ints, *parallel: Any
+        self,
+        successes: Floats,
+        trials: Floats,
+        groups: Ints,
+        times: Times | None,
+        n_jobs: int | None,
+        progress: bool | None,
     ) -> tuple[Ints, Ints]:
-        """Where the screened pairs are in `genes`. `parallel` is `n_jobs` and `progress`."""
+        """Where the screened pairs are in `genes`."""
         rows = self.ranks, successes, trials, groups
         if self.screen == "association":
-            return Association.of(*rows).best_pairs(self.size, self.disjoint)
-        return best_pairs(*rows, self.size, self.disjoint, *parallel)
+            return Association.of(*rows, times).best_pairs(self.size, self.disjoint)
+        return best_pairs(*rows, self.size, self.disjoint, n_jobs, progress, times)
 
     def _positions(self, pairs: Sequence[Pair]) -> tuple[Ints, Ints]:
         first, second = (self.genes.get_indexer([pair[i] for pair in pairs]) for i in (0, 1))
@@ -97,7 +110,7 @@ class PairTerm(NamedTuple):
 
 
 def whole_counts(response: Response, frequencies: Floats) -> tuple[Floats, Floats]:
-    """Each row's successes and trials."""
+    """Each row's successes and trials, or its events and patients."""
     trials = response.trials * frequencies
     return np.round(response.y * trials), np.round(trials)
 
@@ -151,12 +164,15 @@ def screen_pairs(
     disjoint: bool = True,
     *,
     screen: str = "likelihood",
+    strata: Any = None,
+    ties: str | None = None,
     n_jobs: int | None = None,
     progress: bool | None = None,
 ) -> pd.DataFrame:
-    """Find the pairs of genes whose order best predicts a binary outcome across studies.
+    """Find the pairs of genes whose order best predicts a binary outcome, or survival.
 
-    Each pair is scored by the marginal log-likelihood of ``y ~ pair + (pair | study)``.
+    Each pair is scored by the marginal log-likelihood of ``y ~ pair + (pair | study)``. For
+    survival each study has its own baseline hazard, whose shape is held at that of no effect.
 
     Parameters
     ----------
@@ -164,7 +180,9 @@ def screen_pairs(
         Samples by genes. A gene with gaps is left out with a warning, and its samples are kept.
         A sample that lacks most genes is dropped.
     y, study : array_like
-        The two-valued outcome and the study of each sample. Series are aligned on the index.
+        The outcome and the study of each sample. Series and tables are aligned on the index. `y`
+        has two values, or is the columns time and event, the columns start, stop and event, or
+        scikit-survival's records.
     top : int
         How many pairs to keep.
     disjoint : bool
@@ -172,6 +190,10 @@ def screen_pairs(
     screen : {"likelihood", "association"}
         "association" is the quick screen of the default `PenalizedGLMM`. It ranks pairs of the most
         associated genes by a test for an effect of one sign across the studies.
+    strata : array_like, optional
+        For survival: labels that divide each study's baseline hazard further.
+    ties : {"efron", "breslow"}, optional
+        For survival.
     n_jobs : int, optional
     progress : bool, optional
 
@@ -179,25 +201,35 @@ def screen_pairs(
     -------
     pandas.DataFrame
         Best first. The pair's column is ``first > second``, and `loglik` is its score. `effect` is
-        its mean log odds ratio, `direction` the sign of that, and `effect_sd` its standard
-        deviation between studies. Under separation the effect is infinite or NaN. Of the
-        `n_studies` in which both the pair and the outcome vary, `n_agree` point in `direction`.
+        its mean log odds ratio or log hazard ratio, `direction` the sign of that, and `effect_sd`
+        its standard deviation between studies. Under separation the effect is infinite or NaN. Of
+        the `n_studies` that can compare the pair's two values, `n_agree` point in `direction`.
         The pairs were chosen for their fit, so their effects are overstated.
     """
-    expression, y, study = all_as_pandas(expression, y, study)
+    expression, y, study, strata = all_as_pandas(expression, y, study, strata)
+    if has_times := is_survival(y, None) or np.shape(y)[1:] > (1,):
+        outcomes = survival_columns(y, "y")
+    else:
+        outcomes = {"y": y}
+        refuse_survival_settings(strata=strata, ties=ties)
+    vectors = outcomes | {"study": study} | ({} if strata is None else {"strata": strata})
+    first = next(iter(outcomes.values()))
     if isinstance(expression, np.ndarray):
-        refuse_genes_in_rows(expression, pd.RangeIndex(np.size(y)), "expression")
-        expression = pd.DataFrame(expression, index=shared_index(y=y, study=study))
+        refuse_genes_in_rows(expression, pd.RangeIndex(np.size(first)), "expression")
+        expression = pd.DataFrame(expression, index=shared_index(**vectors))
     table = Table(expression)
-    refuse_genes_in_rows(
-        table.data, y.index if isinstance(y, pd.Series) else pd.RangeIndex(np.size(y)), "expression"
-    )
-    labels = Table({"y": table.aligned(y, "y"), "study": table.aligned(study, "study")})
+    samples = first.index if isinstance(first, pd.Series) else pd.RangeIndex(np.size(first))
+    refuse_genes_in_rows(table.data, samples, "expression")
+    labels = Table({name: table.aligned(values, name) for name, values in vectors.items()})
     genes = read_genes(table, table.headings)
-    frame = labels.frame(["y", "study"])
+    frame = labels.frame(list(vectors))
     genes, incomplete, _ = usable_genes(genes, frame, pd.factorize(frame.values("study"))[0])
-    frame = labels.frame(["y", "study"], also_missing={"expression": incomplete})
-    response = read_response(frame.values("y"), "y", frame.index, BINOMIAL)
+    frame = labels.frame(list(vectors), also_missing={"expression": incomplete})
+    if has_times:
+        named = "y", list(outcomes), ["strata"] * (strata is not None)
+        response = read_survival(frame, *named, None, False, ties)[0]
+    else:
+        response = read_response(frame.values("y"), "y", frame.index, BINOMIAL)
     groups = pd.factorize(frame.values("study"), sort=True)[0]
     term = pair_term("expression", genes[frame.kept], top, disjoint, screen=screen)
     return term.choose(response, np.ones(len(frame)), groups, n_jobs, progress)

@@ -57,16 +57,18 @@ def read_survival(
     return response, Survival(outcome.time_name, ties, own, n_events), notes
 
 
-def survival_columns(endog: Any) -> dict[str, Any]:
+def survival_columns(endog: Any, name: str = "endog") -> dict[str, Any]:
     """From two or three columns, or from scikit-survival's records of the event and the time."""
     if fields := getattr(getattr(endog, "dtype", None), "names", None):
         flags = [name for name in fields if endog.dtype[name].kind == "b"]
         columns = [endog[name] for name in sorted(fields, key=flags.__contains__)]
     else:
         columns = [own for _, own in pd.DataFrame(endog).items()] if np.ndim(endog) == 2 else []
+        if not isinstance(endog, pd.DataFrame):  # whose rows have no labels to be aligned by
+            columns = [own.to_numpy() for own in columns]
     if len(columns) not in (2, 3):
         raise ValueError(
-            "For a Cox model, endog has the columns time and event, or start, stop and event."
+            f"For a Cox model, {name} has the columns time and event, or start, stop and event."
         )
     names = ["time", "event"] if len(columns) == 2 else ["start", "stop", "event"]
     return dict(zip(names, columns, strict=True))

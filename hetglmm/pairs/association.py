@@ -10,7 +10,16 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from _modelkit.numerics.compiled import Bools, Floats, Ints, ints, kernel
-from hetglmm.pairs.counts import Narrow, StudyCells, count_above, gather, midranks, sort_into_cells
+from _modelkit.survival.hazard import Times
+from hetglmm.pairs.counts import (
+    Narrow,
+    StudyCells,
+    count_above,
+    exposures,
+    gather,
+    midranks,
+    sort_into_cells,
+)
 from hetglmm.selection.luck import luck
 
 _GENES_EACH_WAY = 100
@@ -29,8 +38,17 @@ class Association(NamedTuple):
     variances: Floats
 
     @classmethod
-    def of(cls, ranks: Narrow, successes: Floats, trials: Floats, strata: Ints) -> Self:
-        cells = sort_into_cells(successes, trials, strata)
+    def of(
+        cls,
+        ranks: Narrow,
+        successes: Floats,
+        trials: Floats,
+        strata: Ints,
+        times: Times | None = None,
+    ) -> Self:
+        """With `times` the tests are log-rank tests, in which exposure takes the trials' place."""
+        cells = sort_into_cells(successes, trials, strata, times)
+        trials = exposures(successes, trials, strata, times) if times else trials
         codes = np.unique(strata[trials > 0])
         scores, variances = np.empty((2, len(codes), ranks.shape[1]))
         for k, code in enumerate(codes):
@@ -38,7 +56,7 @@ class Association(NamedTuple):
             y, n, values = successes[rows], trials[rows], midranks(ranks[rows])
             values -= n @ values / n.sum()
             scores[k] = y @ values
-            variances[k] = _outcome_variance(y.sum(), n.sum()) * (n @ values**2)
+            variances[k] = _outcome_variance(y.sum(), n.sum(), cells.is_survival) * (n @ values**2)
         return cls(gather(ranks, cells, np.arange(ranks.shape[1])), cells, codes, scores, variances)
 
     def best_pairs(
@@ -89,7 +107,7 @@ class Association(NamedTuple):
         for start in range(0, len(left), stride):
             own = slice(start, start + stride)
             counts = count_above(self.ranks.take(left[own], axis=1), below, self.cells)
-            _test_counts(counts, self.cells.totals, used, z[own])
+            _test_counts(counts, self.cells.totals, self.cells.is_survival, used, z[own])
         return z.round(_DECIMALS)
 
 
@@ -100,22 +118,25 @@ def group_means(values: Floats, weights: Floats, groups: Ints) -> Floats:
 
 
 @kernel
-def _outcome_variance(successes: float, trials: float) -> float:
+def _outcome_variance(successes: float, trials: float, is_survival: bool) -> float:
+    if is_survival:
+        return successes / trials
     return successes * (trials - successes) / (trials * max(trials - 1.0, 1.0))
 
 
 @kernel
-def _test_counts(counts: Narrow, totals: Ints, used: Bools, z: Floats) -> None:
+def _test_counts(counts: Narrow, totals: Ints, is_survival: bool, used: Bools, z: Floats) -> None:
+    apart = 0.0 if is_survival else 1.0  # Exposure includes the rows that have events.
     score, variance = np.empty(z.shape[1]), np.empty(z.shape[1])
     for i in range(z.shape[0]):
         for j in range(z.shape[1]):
             score[j], variance[j] = 0.0, 1e-12
         for k in range(len(used)):
             if used[k]:
-                events, n = float(totals[2 * k]), float(totals[2 * k] + totals[2 * k + 1])
-                rate, spread = events / n, _outcome_variance(events, n) / n
+                events, n = float(totals[2 * k]), apart * totals[2 * k] + totals[2 * k + 1]
+                rate, spread = events / n, _outcome_variance(events, n, is_survival) / n
                 for j in range(z.shape[1]):
-                    above = float(counts[i, 2 * k, j]) + float(counts[i, 2 * k + 1, j])
+                    above = apart * counts[i, 2 * k, j] + float(counts[i, 2 * k + 1, j])
                     score[j] += counts[i, 2 * k, j] - above * rate
                     variance[j] += above * (n - above) * spread
         for j in range(z.shape[1]):

@@ -1,7 +1,9 @@
 """From expression to the counts that a pair's score depends on.
 
 A *cell* is one class of one study: cell 2k holds the successes of study k, and cell 2k + 1 its
-failures. A pair's *counts* say how many of each cell have the first gene above the second.
+failures. With survival times they hold its events and its *exposure*, the events that each sample
+was expected to have. A pair's *counts* say how much of each cell has the first gene above the
+second.
 """
 
 from typing import NamedTuple
@@ -9,21 +11,25 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from _modelkit.numerics.compiled import Floats, Ints, ints, kernel
+from _modelkit.numerics.compiled import Floats, Ints, floats, ints, kernel
+from _modelkit.survival.hazard import RiskSets, Times
 
 Narrow = NDArray[np.signedinteger]
 
 _VALUES_RANKED_AT_ONCE = 2**20
 _ROWS_AT_ONCE = 4
+# Exposure is counted in whole parts of an event, so that its sums are exact in any order.
+_PARTS = 2**20
 
 
 class StudyCells(NamedTuple):
-    """The samples sorted by cell. One with both successes and failures is listed twice."""
+    """The samples sorted by cell. One that has a share in two cells is listed twice."""
 
     rows: Ints
     weights: Narrow  # of the type that counts are kept in
     starts: Ints  # cell c is rows[starts[c]:starts[c + 1]]
     totals: Ints
+    is_survival: bool
 
 
 def rank_samples(expression: ArrayLike) -> Narrow:
@@ -52,14 +58,40 @@ def midranks(ranks: Narrow) -> Floats:
     return middles
 
 
-def sort_into_cells(successes: ArrayLike, trials: ArrayLike, group_codes: ArrayLike) -> StudyCells:
-    """Rows with no trials are left out, and so are studies with none."""
+def study_risk_sets(
+    events: ArrayLike, patients: ArrayLike, studies: Ints, times: Times
+) -> RiskSets:
+    """Each study has baselines of its own, so a pair gains nothing by telling the studies apart."""
+    codes = studies * (times.stratum.max() + 1) + times.stratum
+    within = times._replace(stratum=np.unique(codes, return_inverse=True)[1])
+    return RiskSets(within, floats(np.greater(events, 0)), floats(patients))
+
+
+def exposures(events: ArrayLike, patients: ArrayLike, studies: Ints, times: Times) -> Floats:
+    """Each row's Nelson-Aalen hazard in its study and stratum, times its patients, in `_PARTS`."""
+    if not np.any(events):
+        return np.zeros(len(studies))
+    sets = study_risk_sets(events, patients, studies, times)
+    each = np.round(sets.exposure(sets.jumps(sets.weight)) * _PARTS).clip(min=1.0)
+    return each * sets.weight * sets.is_exposed
+
+
+def sort_into_cells(
+    successes: ArrayLike, trials: ArrayLike, group_codes: ArrayLike, times: Times | None = None
+) -> StudyCells:
+    """Rows with no trials are left out, and so are studies with none.
+
+    With `times`, the successes are events and the trials are patients. Rows in no risk set are then
+    left out too, as are all of a study without events.
+    """
     classes = np.column_stack([successes, np.subtract(trials, successes, dtype=float)])
     if not np.all(np.isfinite(classes) & (classes >= 0) & (classes == np.round(classes))):
         raise ValueError(
             "Screening counts samples, so successes, failures and frequency weights must be "
             "whole numbers, none of them negative."
         )
+    if times:
+        classes[:, 1] = exposures(successes, trials, ints(group_codes), times)
     rows, failed = np.nonzero(classes)
     if len(rows) == 0:
         raise ValueError("There are no samples to screen: every row is missing or has weight zero.")
@@ -76,6 +108,7 @@ def sort_into_cells(successes: ArrayLike, trials: ArrayLike, group_codes: ArrayL
         weights=np.pad(weights, (0, len(filler)))[order].astype(_narrowest(totals.max())),
         starts=ints(np.searchsorted(cell[order], np.arange(n_cells + 1))),
         totals=totals,
+        is_survival=times is not None,
     )
 
 
@@ -105,7 +138,7 @@ def has_ties(ranks: Narrow) -> bool:
 
 def _narrowest(largest: int) -> type[np.signedinteger]:
     """Two bytes where they suffice: a vector instruction then compares 16 or 32 genes."""
-    return np.int16 if largest <= np.iinfo(np.int16).max else np.int64
+    return next((kind for kind in (np.int16, np.int32) if largest <= np.iinfo(kind).max), np.int64)
 
 
 @kernel

@@ -7,11 +7,10 @@ from numpy.typing import ArrayLike
 from scipy.special import xlogy
 
 from _modelkit.numerics.compiled import Floats, Ints, ints
-from hetglmm.pairs.counts import Narrow, StudyCells, count_pairs
-from hetglmm.pairs.scores import DECIMALS, fit_pairs
-
-# An effect or its spread beyond this many logits comes of separation within studies.
-_RUNAWAY = 10.0
+from _modelkit.survival.hazard import Times
+from hetglmm.pairs.counts import Narrow, count_pairs, sort_into_cells, study_risk_sets
+from hetglmm.pairs.hazard_ratios import SplitRiskSets
+from hetglmm.pairs.scores import DECIMALS, RUNAWAY, fit_pairs
 
 
 class PairEffects(NamedTuple):
@@ -26,29 +25,51 @@ class PairEffects(NamedTuple):
 
 
 def pair_effects(
-    ranks: Narrow, cells: StudyCells, first: ArrayLike, second: ArrayLike
+    ranks: Narrow,
+    first: Ints,
+    second: Ints,
+    successes: ArrayLike,
+    trials: ArrayLike,
+    group_codes: ArrayLike,
+    times: Times | None = None,
 ) -> PairEffects:
     """The effect of each column `first` > `second` in `y ~ pair + (pair | study)`."""
+    cells = sort_into_cells(successes, trials, group_codes, times)
     counts = count_pairs(ranks, cells, first, second)
-    fits = fit_pairs(counts, cells.totals)
+    fits = fit_pairs(counts, cells.totals, cells.is_survival)
+    if times:
+        studies = ints(group_codes)
+        sets = study_risk_sets(successes, trials, studies, times)
+        split = SplitRiskSets(sets, studies, ranks[:, first] > ranks[:, second])
+        effect, sd = (own.round(DECIMALS) + 0.0 for own in split.log_hazard_ratios())
+        excess = split.excess.round(DECIMALS)
+        own = np.where(split.is_informative, excess, np.nan)
+        return _with_agreement(fits.loglik + split.null_loglik, effect, sd, excess.sum(axis=1), own)
     # Pairs by studies by classes.
     above, below = (n.reshape(len(n), n.shape[1] // 2, 2) for n in (counts, cells.totals - counts))
-    effect = (fits.means[:, 1] - fits.means[:, 0]).round(DECIMALS) + 0.0
-    sd = np.linalg.norm(fits.roots[:, 1] - fits.roots[:, 0], axis=1).round(DECIMALS)
-    effect[np.maximum(abs(effect), sd) > _RUNAWAY] = np.nan
+    effect, sd = fits.effect.round(DECIMALS) + 0.0, fits.sd.round(DECIMALS)
+    effect[np.maximum(abs(effect), sd) > RUNAWAY] = np.nan
     # A side of one class has no finite logit, and an empty side has none at all.
     pooled = _log_odds_ratio(above.sum(axis=1), below.sum(axis=1))
     effect = np.where(np.isfinite(pooled), effect, pooled)
 
-    # Where there is no estimate, the sign of Mantel and Haenszel's still gives a direction.
     cross = 1.0 * above[..., 0] * below[..., 1] - 1.0 * above[..., 1] * below[..., 0]
-    excess = (cross / (above + below).sum(axis=2)).sum(axis=1).round(DECIMALS)
-    direction = ints(np.sign(np.where(np.isnan(effect), excess, effect)))
-    own = _log_odds_ratio(above, below)
+    excess = (cross / (above + below).sum(axis=2)).sum(axis=1)
+    loglik = fits.loglik if above.shape[1] > 1 else _saturated(above) + _saturated(below)
+    return _with_agreement(loglik, effect, sd, excess, _log_odds_ratio(above, below))
+
+
+def _with_agreement(
+    loglik: Floats, effect: Floats, sd: Floats, excess: Floats, own: Floats
+) -> PairEffects:
+    """`own` has the sign of each study's effect, or is NaN.
+
+    Where there is no estimate, Mantel and Haenszel's `excess` of events still gives a direction.
+    """
+    direction = ints(np.sign(np.where(np.isnan(effect), excess.round(DECIMALS), effect)))
     n_studies = (~np.isnan(own)).sum(axis=1)
     n_agree = (np.sign(own) == direction[:, None]).sum(axis=1)
     sd[~np.isfinite(effect) | (n_studies < 2)] = np.nan
-    loglik = fits.loglik if above.shape[1] > 1 else _saturated(above) + _saturated(below)
     return PairEffects(loglik.round(DECIMALS) + 0.0, direction, effect, sd, n_agree, n_studies)
 
 

@@ -20,8 +20,8 @@ def lanes(**shapes: tuple[int, ...]) -> np.dtype:
     return np.dtype([(name, float, (*shape, LANES)) for name, shape in shapes.items()], align=True)
 
 
-# Each side's successes, trials, logit, probability and log-likelihood.
-STUDY = lanes(y=(2,), n=(2,), eta=(2,), p=(2,), f=(2,))
+# Each side's successes, trials, logit, probability and log-likelihood, and side 0's offset.
+STUDY = lanes(y=(2,), n=(2,), eta=(2,), p=(2,), f=(2,), offset=())
 # The parameters are μ₀, μ₁, Σ₀₀, Σ₀₁ and Σ₁₁. `error` is about the most that `value` can be out.
 POINT = lanes(theta=(5,), delta=(), value=(), error=(), det=(), gradient=(5,), information=(5, 5))
 
@@ -71,9 +71,17 @@ def _newton(study: Any, point: Any, i: int) -> tuple[Any, ...]:
     scale = 1.0 / det
     c00, c01, c11 = (a0 + delta * w1) * scale, cross * scale, (a1 + delta * w0) * scale
     row0, row1 = ((1.0 + a1 * w1) * scale, -c01 * w1), (-c01 * w0, (1.0 + a0 * w0) * scale)
-    gap = point.theta[0, i] - study.eta[0, i], point.theta[1, i] - study.eta[1, i]
+    gap = _gap(study, point, i)
     step = _dot(row0, gap) + c00 * s0 + c01 * s1, _dot(row1, gap) + c01 * s0 + c11 * s1
     return (s0, s1), (w0, w1), det, row0, row1, (c00, c01, c11), step
+
+
+@inlined
+@lean_kernel
+def _gap(study: Any, point: Any, i: int) -> Two:
+    """How far each logit is below its mean."""
+    mean = point.theta[0, i] + study.offset[i]
+    return mean - study.eta[0, i], point.theta[1, i] - study.eta[1, i]
 
 
 @inlined
@@ -126,8 +134,7 @@ def _add_study(study: Any, point: Any) -> None:
         # The step that is left is taken by expansion.
         twice = (s0 - t0) * d0 + (s1 - t1) * d1
         s0, s1 = s0 - w0 * d0, s1 - w1 * d1
-        twice += s0 * (point.theta[0, i] - study.eta[0, i])
-        twice += s1 * (point.theta[1, i] - study.eta[1, i])
+        twice += _dot((s0, s1), _gap(study, point, i))
         point.value[i] += study.f[0, i] + study.f[1, i] + 0.5 * twice
         point.det[i] *= det
         point.error[i] += (

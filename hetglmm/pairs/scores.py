@@ -2,6 +2,10 @@
 
 Each side of the pair has an intercept of its own, fixed and random, which is the same model.
 Newton's method climbs in the two means and the symmetric square root of their covariance.
+
+With survival times, each study's level of hazard is free. What is left is binomial: of the study's
+events, how many have the pair, at odds of the two exposures' ratio times the hazard ratio. That is
+the same model with one side and an offset.
 """
 
 import math
@@ -9,11 +13,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from _modelkit.numerics.compiled import Floats, Ints, inlined, ints, lean_kernel, tuned
-from hetglmm.pairs.laplace import LANES, POINT, STUDY, evaluate, lanes
+from _modelkit.numerics.compiled import Floats, Ints, floats, inlined, lean_kernel, tuned
+from hetglmm.pairs.laplace import LANES, POINT, STUDY, Two, evaluate, lanes
 
 # Scores that agree this far are ties: what is left is the optimizer's error.
 DECIMALS = 6
+# An effect or its spread beyond this many logits comes of separation within studies.
+RUNAWAY = 10.0
 _TOLERANCE = 1e-8
 _EXACT = 1e-12  # an error of the modes that is too small to mislead
 _MAX_EVALUATIONS = 400
@@ -24,6 +30,7 @@ _SWAPPED = (1, 0, 4, 3, 2)  # the parameters, when the sides change places
 
 _CLIMB = lanes(
     swapped=(),
+    origin=(),  # from which the score is measured
     best=(5,),
     value=(),  # at `best`, with its `error`
     error=(),
@@ -46,20 +53,43 @@ class PairFits(NamedTuple):
     means: Floats  # pairs by sides
     roots: Floats  # pairs by sides by sides: the square root of the covariance between studies
 
+    @property
+    def effect(self) -> Floats:
+        """The mean log odds ratio, or log hazard ratio."""
+        return self.means[:, 1] - self.means[:, 0]
 
-def fit_pairs(counts: Ints, totals: Ints) -> PairFits:
-    """Fit each row of counts. No row has any effect on the result of another."""
-    found = np.empty((len(counts), 6))
-    studies = np.zeros(len(totals) // 2, STUDY)
+    @property
+    def sd(self) -> Floats:
+        """Of the effect, between studies."""
+        return np.linalg.norm(self.roots[:, 1] - self.roots[:, 0], axis=1)
+
+
+def fit_pairs(counts: np.ndarray, totals: np.ndarray, is_survival: bool = False) -> PairFits:
+    """Fit each row of counts, of the same `totals` or its own. No row has any effect on another.
+
+    If `is_survival`, `loglik` is the gain over no effect.
+    """
+    found, totals = np.empty((len(counts), 7)), floats(np.atleast_2d(totals))
+    studies = np.zeros(totals.shape[1] // 2, STUDY)
     states = np.zeros(1, POINT), np.zeros(1, _CLIMB)
-    _fit(ints(counts), totals, studies, *states, np.full(LANES, -1), found)
+    _fit(floats(counts), totals, is_survival, studies, *states, np.full(LANES, -1), found)
+    if is_survival:  # The side that was left empty has no variance, wherever its root drifted.
+        sd = np.hypot(found[:, 3], np.where(found[:, 6], found[:, 4], found[:, 2]))
+        found[:, 2:4], found[:, 4] = 0.0, sd
     return PairFits(found[:, 5], found[:, :2], found[:, [[2, 3], [3, 4]]])
 
 
 @tuned(loop_unrolling=True)  # The lanes vectorise only once the loops within them are gone.
 @lean_kernel
 def _fit(
-    counts: Ints, totals: Ints, studies: Any, points: Any, climbs: Any, pairs: Ints, found: Floats
+    counts: Floats,
+    totals: Floats,
+    is_survival: bool,
+    studies: Any,
+    points: Any,
+    climbs: Any,
+    pairs: Ints,
+    found: Floats,
 ) -> None:
     """Keep the lanes busy: `pairs` says which pair each holds, or −1."""
     point, climb = points[0], climbs[0]
@@ -67,7 +97,12 @@ def _fit(
     while finished < len(counts):
         for i in range(LANES):
             if pairs[i] < 0 and started < len(counts):
-                _start(counts[started], totals, studies, climb, i)
+                own = totals[min(started, len(totals) - 1)]
+                if is_survival:
+                    means = _load_events(counts[started], own, studies, climb, i)
+                else:
+                    means = _load_classes(counts[started], own, studies, climb, i)
+                _start(means, studies, climb, i)
                 pairs[i], started = started, started + 1
         _place(climb, point)
         evaluate(studies, point)
@@ -77,15 +112,16 @@ def _fit(
             if pairs[i] >= 0 and _advance(climb, point, i):
                 for j in range(5):
                     found[pairs[i], j] = climb.best[_SWAPPED[j] if climb.swapped[i] else j, i]
-                found[pairs[i], 5] = climb.value[i]
+                found[pairs[i], 5] = climb.value[i] - climb.origin[i]
+                found[pairs[i], 6] = climb.swapped[i]
                 pairs[i], finished = -1, finished + 1
 
 
 @inlined
 @lean_kernel
-def _start(counts: Ints, totals: Ints, studies: Any, climb: Any, i: int) -> None:
-    """Start from each side's pooled logit, and the moments of the studies' shrunken residuals."""
-    y0 = n0 = y1 = n1 = 0
+def _load_classes(counts: Floats, totals: Floats, studies: Any, climb: Any, i: int) -> Two:
+    """Fill in the studies at each side's pooled logit, and return those."""
+    y0 = n0 = y1 = n1 = 0.0
     for cell in range(0, len(totals), 2):
         y0, n0 = y0 + totals[cell], n0 + totals[cell] + totals[cell + 1]
         y1, n1 = y1 + counts[cell], n1 + counts[cell] + counts[cell + 1]
@@ -96,22 +132,59 @@ def _start(counts: Ints, totals: Ints, studies: Any, climb: Any, i: int) -> None
         y0, n0, y1, n1 = y1, n1, y0, n0
     p0, p1 = (y0 + 0.5) / (n0 + 1.0), (y1 + 0.5) / (n1 + 1.0)
     mean0, mean1 = math.log(p0 / (1.0 - p0)), math.log(p1 / (1.0 - p1))
-    a0 = cross = a1 = 0.0
-    df0 = df1 = 1e-3
     for k in range(len(studies)):
         study, above = studies[k], (counts[2 * k], counts[2 * k] + counts[2 * k + 1])
         below = totals[2 * k] - above[0], totals[2 * k] + totals[2 * k + 1] - above[1]
         larger, smaller = (above, below) if swapped else (below, above)
         # In the limit, a side that has only one class adds nothing to the likelihood.
-        study.y[0, i], study.n[0, i] = larger if 0 < y0 < n0 else (0, 0)
-        study.y[1, i], study.n[1, i] = smaller if 0 < y1 < n1 else (0, 0)
+        study.y[0, i], study.n[0, i] = larger if 0 < y0 < n0 else (0.0, 0.0)
+        study.y[1, i], study.n[1, i] = smaller if 0 < y1 < n1 else (0.0, 0.0)
         study.eta[0, i], study.eta[1, i], study.p[0, i], study.p[1, i] = mean0, mean1, p0, p1
-        e0, h0 = _residual(study.y[0, i], study.n[0, i], p0)
-        e1, h1 = _residual(study.y[1, i], study.n[1, i], p1)
+    return mean0, mean1
+
+
+@inlined
+@lean_kernel
+def _load_events(counts: Floats, totals: Floats, studies: Any, climb: Any, i: int) -> Two:
+    """Fill in the studies at no effect. A study with all its exposure on one side says nothing."""
+    lead = 0.0
+    for cell in range(1, len(totals), 2):
+        lead += 2.0 * counts[cell] - totals[cell]
+    climb.swapped[i] = swapped = lead > 0.0
+    origin = successes = failures = 0.0
+    for k in range(len(studies)):
+        study, y, n = studies[k], counts[2 * k], totals[2 * k]
+        own, other = counts[2 * k + 1], totals[2 * k + 1] - counts[2 * k + 1]
+        if not swapped:
+            y, own, other = n - y, other, own
+        if not (own > 0.0 and other > 0.0):
+            y, n, own, other = 0.0, 0.0, 1.0, 1.0
+        p, logit = own / (own + other), math.log(own / other)
+        study.y[0, i], study.n[0, i], study.p[0, i] = y, n, p
+        study.eta[0, i], study.offset[i], study.eta[1, i] = logit, logit, 0.0
+        origin += (y - n) * logit + n * math.log(p)
+        successes, failures = successes + y, failures + (n - y)
+    if not (successes > 0.0 and failures > 0.0):
+        for k in range(len(studies)):
+            studies[k].y[0, i] = studies[k].n[0, i] = 0.0
+    climb.origin[i] = origin
+    return 0.0, 0.0
+
+
+@inlined
+@lean_kernel
+def _start(means: Two, studies: Any, climb: Any, i: int) -> None:
+    """Start from the `means`, and the moments of the studies' shrunken residuals."""
+    a0 = cross = a1 = 0.0
+    df0 = df1 = 1e-3
+    for k in range(len(studies)):
+        study = studies[k]
+        e0, h0 = _residual(study.y[0, i], study.n[0, i], study.p[0, i])
+        e1, h1 = _residual(study.y[1, i], study.n[1, i], study.p[1, i])
         a0, cross, a1, df0, df1 = a0 + e0 * e0, cross + e0 * e1, a1 + e1 * e1, df0 + h0, df1 + h1
     a0, cross, a1 = a0 / df0 + 0.01, cross / math.sqrt(df0 * df1), a1 / df1 + 0.01
     root = _square_root(a0, cross, a1, math.sqrt(a0 * a1 - cross * cross))
-    start = (mean0, mean1, *root)
+    start = (*means, *root)
     for j in range(5):
         climb.best[j, i] = climb.trial[j, i] = start[j]
         climb.step[j, i] = 0.0

@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 
 from _modelkit.numerics.compiled import Bools, Ints
 from _modelkit.numerics.interrupts import plain_interrupts
+from _modelkit.survival.hazard import Times
 from hetglmm.pairs.counts import Narrow, StudyCells, count_pairs, has_ties, sort_into_cells
 from hetglmm.pairs.effects import pair_effects
 from hetglmm.pairs.ordering import order_genes
@@ -30,6 +31,7 @@ def best_pairs(
     disjoint: bool = True,
     n_jobs: int | None = None,
     progress: bool | None = None,
+    times: Times | None = None,
 ) -> tuple[Ints, Ints]:
     """The first and second genes of the `top` pairs, by the score of `fit_pairs`, best first.
 
@@ -37,7 +39,7 @@ def best_pairs(
     a better. Two genes that are tied in some sample give two columns, of which the better is
     returned. Others are oriented so that the effect is positive. Equal scores go by `order_genes`.
     """
-    cells = sort_into_cells(successes, trials, group_codes)
+    cells = sort_into_cells(successes, trials, group_codes, times)
     # An informative gene scores well with most partners, and those pairs crowd the shortlist.
     crowd = int(top) * ranks.shape[1] + 2**16
     held = min(crowd, _MOST_PAIRS_HELD, _MOST_COUNTS_HELD // len(cells.totals))
@@ -48,7 +50,8 @@ def best_pairs(
     # Reverse the pairs of negative effect, where that is the same split of the samples.
     counts = count_pairs(ranks, cells, first, second)
     same_split = (counts + count_pairs(ranks, cells, second, first) == cells.totals).all(axis=1)
-    reverse = same_split & (pair_effects(ranks, cells, first, second).direction < 0)
+    effects = pair_effects(ranks, first, second, successes, trials, group_codes, times)
+    reverse = same_split & (effects.direction < 0)
     return np.where(reverse, second, first), np.where(reverse, first, second)
 
 
@@ -58,7 +61,8 @@ def _search(scan: Scan, top: int, disjoint: bool) -> Keys:
     The other choices tell how good the last pair is likely to be, so that the next pass, over the
     genes still free, can afford to fit all that might beat it.
     """
-    exact = len(scan.cells.totals) == 2  # with one study, the bound is the score
+    # With one study of a binary outcome, the bound is the score.
+    exact = len(scan.cells.totals) == 2 and not scan.cells.is_survival
     chosen = np.empty(0, np.complex128)
     fitted, cutoff = False, NO_CUTOFF
     while True:

@@ -1,5 +1,6 @@
 """One pass over all pairs, tile by tile, that keeps only the most promising."""
 
+import functools
 from collections.abc import Iterator
 from itertools import combinations_with_replacement
 from typing import NamedTuple
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 
 from _modelkit.numerics.compiled import Bools, Floats, Ints
 from _modelkit.numerics.parallel import parallel_map
-from hetglmm.pairs.bounds import table_bounds, xlogx_table
+from hetglmm.pairs.bounds import hazard_bounds, table_bounds, xlogx_table
 from hetglmm.pairs.counts import Narrow, StudyCells, count_above, gather
 from hetglmm.pairs.scores import DECIMALS, fit_pairs
 
@@ -25,7 +26,7 @@ _COUNTS_AT_ONCE = 2**18
 
 def refine(keys: Keys, counts: Narrow, cells: StudyCells) -> Keys:
     """The keys with scores in place of bounds. A value never rises."""
-    scores = fit_pairs(counts, cells.totals).loglik.round(DECIMALS)
+    scores = fit_pairs(counts, cells.totals, cells.is_survival).loglik.round(DECIMALS)
     return np.maximum(keys.real, -scores) + 1j * keys.imag
 
 
@@ -112,9 +113,11 @@ def shortlist_pairs(scan: Scan, genes: Ints, fitted: bool, cutoff: np.complex128
 def _scan_tile(
     left: _Block, right: _Block, cells: StudyCells, tied: bool, fitted: bool, best: Shortlist
 ) -> tuple[Keys, Narrow]:
-    table = xlogx_table(cells.totals)
+    bound = hazard_bounds
+    if not cells.is_survival:
+        bound = functools.partial(table_bounds, table=xlogx_table(cells.totals))
     for first, second, counts, wanted in _columns(left, right, cells, tied):
-        bounds = table_bounds(counts, cells.totals, table).round(DECIMALS)
+        bounds = bound(counts, cells.totals).round(DECIMALS)
         hopeful = (bounds >= -best.cutoff.real) & wanted
         i, j = np.divmod(np.flatnonzero(hopeful), hopeful.shape[1])
         keys, counts = keys_of(first[i, j], second[i, j], bounds[i, j]), counts[i, :, j]

@@ -159,7 +159,7 @@ def _held_out_pairs(
             used = genes.strata % size != fold
             first, second = genes.best_pairs(term.size, term.disjoint, used, widely)
         else:
-            first, second = term.best(successes * ~held, trials * ~held, groups, 1, False)
+            first, second = term.best(successes * ~held, trials * ~held, groups, None, 1, False)
         yield held, term.ranks[:, first] > term.ranks[:, second]
 
 

@@ -13,7 +13,7 @@ from hetglmm.datasets.expression import simulate_expression
 from hetglmm.design.matrices import Column, Columns
 from hetglmm.inference.bootstrap import selections
 from hetglmm.pairs import search, shortlist
-from hetglmm.pairs.counts import rank_samples, sort_into_cells
+from hetglmm.pairs.counts import rank_samples
 from hetglmm.pairs.effects import pair_effects
 from hetglmm.pairs.ordering import order_genes
 from hetglmm.pairs.scores import fit_pairs
@@ -29,7 +29,7 @@ def screen(values, y, study, trials=None, **options):
     """The first genes, the second genes and the scores."""
     ranks, rows = rank_samples(values), (y, np.ones(len(y)) if trials is None else trials, study)
     pairs = search.best_pairs(ranks, *rows, **options)
-    return *pairs, pair_effects(ranks, sort_into_cells(*rows), *pairs).loglik
+    return *pairs, pair_effects(ranks, *pairs, *rows).loglik
 
 
 def every_pair(values, y, study):
@@ -41,8 +41,7 @@ def every_pair(values, y, study):
     above = values[:, first] > values[:, second]
     tied = (values[:, first] == values[:, second]).any(axis=0)
     scores = fit_pairs((members @ above).T, members.sum(axis=1)).loglik.round(6)
-    cells = sort_into_cells(y, np.ones(len(y)), study)
-    reverse = ~tied & (pair_effects(ranks, cells, first, second).direction < 0)
+    reverse = ~tied & (pair_effects(ranks, first, second, y, np.ones(len(y)), study).direction < 0)
     first, second = np.where(reverse, [second, first], [first, second])
     kept = above.any(axis=0) & ~above.all(axis=0) & (tied | (i < j))
     pairs = zip(first[kept], second[kept], scores[kept], strict=True)
