@@ -17,14 +17,13 @@ from _modelkit.design.table import Table, caller_scope
 from _modelkit.design.updating import Source
 from _modelkit.mixed.covariance import block_layout
 from _modelkit.mixed.data import GroupedData
-from _modelkit.mixed.likelihood import evaluate
 from _modelkit.numerics.compiled import Floats
 from _modelkit.numerics.penalties import PenaltyShape, penalty_shape
 from _modelkit.results.base import RESTORERS
 from hetglmm.design import identifiability
 from hetglmm.design.intake import Intake, from_arrays, from_table
 from hetglmm.design.model import MixedModel, respecified
-from hetglmm.design.response import BINOMIAL, GAUSSIAN, POISSON, Response, read_family
+from hetglmm.design.response import BINOMIAL, COX, GAUSSIAN, POISSON, Response, read_family
 from hetglmm.design.specification import Setup
 from hetglmm.results.notes import warn_of_doubts
 from hetglmm.results.penalized import PenalizedGLMMResults
@@ -32,7 +31,9 @@ from hetglmm.selection.cholesky import Entries
 from hetglmm.selection.correlated import CORRELATED
 from hetglmm.selection.criteria import CRITERIA
 from hetglmm.selection.path import checked_lambdas
+from hetglmm.selection.survival import evaluate_rows
 from hetglmm.tuning.fitted import PenalizedFit
+from hetglmm.tuning.folds import grouped_times
 from hetglmm.tuning.selector import Selector, centred, entry_names, squeezed
 
 _OWN_SCREEN = ("auto", "vote")
@@ -204,12 +205,11 @@ class PenalizedGLMM(MixedModel):
         if entries is None:
             vector = parameter_vector(params, self.param_names)
             layout = block_layout(len(spec.fixed), [1] * len(spec.random))
-            return evaluate(self._centred, layout, vector, hessian=hessian)
+            return evaluate_rows(self._centred, grouped_times(matrices), layout, vector, hessian)
         names = spec.names_with(spec.fixed_names, entry_names(spec, spec.random, entries))
         layout = entries.layout(np.arange(len(spec.fixed)))
-        return evaluate(
-            matrices.grouped(), layout, parameter_vector(params, names), hessian=hessian
-        )
+        vector = parameter_vector(params, names)
+        return evaluate_rows(matrices.grouped(), grouped_times(matrices), layout, vector, hessian)
 
     @functools.cached_property
     def _centred(self) -> GroupedData:
@@ -260,9 +260,9 @@ def _shape_of(penalty: str, l1_ratio: float, concavity: float | None) -> Penalty
 def check_response(response: Response, caller: str) -> None:
     """Refuse a family or weights that no penalized fit takes."""
     family = response.family
-    if family not in (BINOMIAL, POISSON, GAUSSIAN):
+    if family not in (BINOMIAL, POISSON, GAUSSIAN, COX):
         raise ValueError(
-            f"{caller} fits logistic, Poisson and linear models, not the "
+            f"{caller} fits logistic, Poisson, linear and Cox models, not the "
             f"{family.name} family with the {family.link} link. Use GLMM for that."
         )
     if family != BINOMIAL and (response.trials != 1).any():

@@ -35,7 +35,7 @@ class CorrelatedPath(SelectionPath):
         columns = _padded(problem, point, len(reference))
         left, _, right = np.linalg.svd((reference * problem.data.weights) @ columns.T)
         value = criteria.icq(*_as_independent(problem, state, left @ right @ columns), posterior)
-        value += math.log(problem.data.nobs) * (state.random.size - len(reference))
+        value += math.log(problem.sample_size) * (state.random.size - len(reference))
         unused = len(problem.data.Zt) - len(reference)
         return value + problem.n_groups * unused * (1.0 + math.log(2.0 * math.pi))
 

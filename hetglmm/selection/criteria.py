@@ -10,6 +10,7 @@ from _modelkit.numerics.compiled import Floats, Ints, floats
 from hetglmm.selection.luck import luck
 from hetglmm.selection.objective import Submodel, evaluate
 from hetglmm.selection.problem import Problem
+from hetglmm.selection.survival import partial_loglik
 
 CRITERIA = ("ebic", "icq", "bic", "bich")
 _NODES, _NODE_WEIGHTS = np.polynomial.hermite_e.hermegauss(20)
@@ -17,7 +18,7 @@ _NODES, _NODE_WEIGHTS = np.polynomial.hermite_e.hermegauss(20)
 
 def likelihood_criteria(problem: Problem, state: Submodel, loglik: float) -> tuple[float, ...]:
     """EBIC, BIC and BICh, which need only the log-likelihood and counts."""
-    log_n, log_k = math.log(problem.data.nobs), math.log(problem.n_groups)
+    log_n, log_k = math.log(problem.sample_size), math.log(problem.n_groups)
     n_random, selected = state.random.size, state.fixed[problem.penalized[state.fixed]]
     without_random = -2.0 * loglik + log_n * (state.params.size - n_random)
     bich = without_random + log_k * n_random
@@ -35,7 +36,7 @@ def screening_charge(problem: Problem, fixed: Ints) -> float:
 
 
 def _excess_of_luck(problem: Problem, searched: Floats) -> Floats:
-    return np.maximum(luck(searched) - math.log(problem.data.nobs), 0.0)
+    return np.maximum(luck(searched) - math.log(problem.sample_size), 0.0)
 
 
 class GroupPosterior(NamedTuple):
@@ -66,7 +67,7 @@ def icq(problem: Problem, state: Submodel, given: GroupPosterior) -> float:
     """−2Q + log N times the number of nonzero parameters, and the charge for any screening.
 
     Q is the complete-data log-likelihood at `state`, averaged over `given`. Each row's η is then
-    normal, so one quadrature for each row does it.
+    normal, so one quadrature for each row does it. A baseline is the one that maximises Q.
     """
     data, groups = problem.data, problem.groups
     places = np.searchsorted(given.effects, state.random)
@@ -76,13 +77,18 @@ def icq(problem: Problem, state: Submodel, given: GroupPosterior) -> float:
     for t, column in zip(places, loaded, strict=True):
         mean += column * given.means[groups, t]
         variance += column * np.einsum("iu,ui->i", given.covariances[:, t, places][groups], loaded)
-    sd = np.sqrt(np.maximum(variance, 0.0))
-    densities = [row_terms(data, mean + node * sd)[0] for node in _NODES]
-    expected = np.average(densities, weights=_NODE_WEIGHTS) / state.dispersion + data.constant
-    expected -= 0.5 * data.nobs * math.log(state.dispersion * problem.unit**2)
+    if problem.risk_sets:
+        expected = partial_loglik(problem.risk_sets, mean, mean + 0.5 * variance)
+    else:
+        sd = np.sqrt(np.maximum(variance, 0.0))
+        densities = [row_terms(data, mean + node * sd)[0] for node in _NODES]
+        expected = np.average(densities, weights=_NODE_WEIGHTS) / state.dispersion + data.constant
+        expected -= 0.5 * data.nobs * math.log(state.dispersion * problem.unit**2)
 
     # Σ E‖α‖², as its excess over the 1 of an effect that keeps its prior.
     excess = np.sum(given.means**2 + given.covariances.diagonal(axis1=1, axis2=2) - 1.0)
     expected -= 0.5 * (excess + problem.n_groups * len(data.Zt) * (1.0 + math.log(2.0 * math.pi)))
-    charge = math.log(data.nobs) * state.params.size + screening_charge(problem, state.fixed)
+    charge = math.log(problem.sample_size) * state.params.size + screening_charge(
+        problem, state.fixed
+    )
     return float(-2.0 * expected + charge)

@@ -38,7 +38,8 @@ class Descent:
         self.problem = problem
         self._fits: dict[tuple[bytes, bytes], LaplaceFit] = {}
         self._surveys: dict[tuple[bytes, bytes], tuple[LaplaceFit, Any]] = {}
-        self._capacity = max(4, _MEMORY // (2 * len(problem.data.y) + 40 * len(problem.design)))
+        by_row = len(problem.data.y) * (2 if problem.risk_sets is None else 4)
+        self._capacity = max(4, _MEMORY // (by_row + 40 * len(problem.design)))
 
     def null_fit(self) -> LaplaceFit:
         """The fit with no penalized effect."""

@@ -13,8 +13,8 @@ from scipy import linalg
 
 from _modelkit.mixed.terms import working_weights
 from _modelkit.numerics.compiled import Floats, floats
+from hetglmm.selection.baseline import WorkingModel, row_information
 from hetglmm.selection.doubts import dispersion
-from hetglmm.selection.kernels import working_model
 from hetglmm.selection.luck import LEVEL
 from hetglmm.selection.moves import candidates
 from hetglmm.selection.objective import LaplaceFit, evaluate
@@ -54,7 +54,8 @@ def decide(sparse: SelectionPath, ridge_problem: Callable[[], Problem]) -> Selec
         return 0.5 * (evidence - ridge.evidence) - overstated - credit
 
     points = [point for point in sparse.points if point.converged] or sparse.points
-    lead = min(log_factor(p, _sparse_evidence(problem, p, weights.sum())) for p in points)
+    information = row_information(weights, fit.baseline)
+    lead = min(log_factor(p, _sparse_evidence(problem, p, information)) for p in points)
     # A ridge that is chosen in error keeps every variable, and under a sparse truth a Bayes factor
     # passes b with chance 1 / b at most. So this holds their mean number to `LEVEL`.
     needed = math.log(problem.n_candidates / LEVEL)
@@ -117,8 +118,8 @@ def _signal_left(problem: Problem, fit: LaplaceFit, weights: Floats, scale: floa
         gram.flat[:: len(gram) + 1] += 1e-9 * gram.diagonal().mean()
         columns = linalg.cholesky(gram, overwrite_a=True)
     design = floats(np.vstack([data.Xt[state.fixed], columns]))
-    effects = state.columns(problem)
-    information = working_model(design, effects, weights, fit.residual, data.starts)[0] @ design.T
+    model = WorkingModel(data, state.columns(problem), weights, fit.baseline)
+    information = model.precise(design) @ design.T
     score = design @ fit.residual
     across = information[k:, :k] @ np.linalg.pinv(information[:k, :k], hermitian=True)
     values, vectors = np.linalg.eigh(information[k:, k:] - across @ information[:k, k:])

@@ -24,7 +24,8 @@ def with_doubts(path: SelectionPath) -> SelectionPath:
     between = {key: _between_groups(problem, fit) for key, fit in fits.items()}
     gained = np.array([between[id(points[0].state)] - between[id(p.state)] for p in points])
     # Bartlett's correction for a regression of K means on these columns.
-    shares = np.minimum([(p.state.fixed.size + 0.5) / problem.n_groups for p in points], 1.0)
+    sizes = np.array([p.state.fixed.size for p in points]) + bool(problem.risk_sets)
+    shares = np.minimum((sizes + 0.5) / problem.n_groups, 1.0)
     by_chance = shares * gained.clip(min=0.0)
     # Nor does a point gain by leaving no variance between the groups to pay for.
     varies = np.array([_intercept_variance(problem, p.state) > 0.0 for p in points])
@@ -40,9 +41,10 @@ def with_doubts(path: SelectionPath) -> SelectionPath:
 
 
 def dispersion(problem: Problem, eta: Floats, modes: Floats, n_params: float) -> float:
-    """Pearson's, if over 1. A binary response has no other than 1, and a Gaussian has its own."""
+    """Pearson's, if over 1. A Gaussian response has its own, and a yes or no has none but 1."""
     data = problem.data
-    if data.family.is_linear or (data.family.is_binomial and data.weights.sum() <= data.nobs):
+    is_binary = data.family.is_binomial and data.weights.sum() <= data.nobs
+    if data.family.is_linear or is_binary or problem.risk_sets:
         return 1.0
     mean = data.family.mean(eta)
     variance = data.family.variance(mean, data.family.neutral).clip(min=1e-10)

@@ -23,18 +23,26 @@ class Iterate(NamedTuple):
     gamma: Floats  # an entry that is zero stays so
     dispersion: float
     alpha: Floats
+    log_exposure: Floats | float  # under the baseline of a Cox model; otherwise 0
 
 
 def iterate(
     objective: Objective, current: Iterate, strength: float, draws: int, rng: np.random.Generator
 ) -> Iterate:
     """The next iterate. `strength` is the log-likelihood that one unit of penalty costs."""
-    data = objective.problem.data
-    data = data._replace(Zt=data.Zt[current.effects])
+    data, risk_sets = objective.problem.data, objective.problem.risk_sets
+    data = data._replace(Zt=data.Zt[current.effects], offset=data.offset + current.log_exposure)
     chain = _draw(data, current, draws, rng)
     moved = _descend(objective, data, current, chain, strength)
     if data.family.is_linear:
         moved = moved._replace(dispersion=-2.0 * float(chain.rows[0].sum()) / data.nobs)
+    if risk_sets:
+        # The CM-step for the baseline is Breslow's, with each row's expected relative hazard.
+        alpha = np.repeat(chain.first, np.diff(data.starts), axis=0)
+        change = (moved.beta - current.beta) @ data.Xt
+        change += np.einsum("ti,it->i", (moved.gamma - current.gamma).T @ data.Zt, alpha)
+        linear = np.log(chain.rows[2] / data.weights) - current.log_exposure + change
+        moved = moved._replace(log_exposure=risk_sets.log_exposure(linear))
     return _recentre(objective, moved, chain, strength)
 
 
@@ -105,12 +113,15 @@ def _recentre(objective: Objective, moved: Iterate, chain: MarkovChain, strength
     size, rank = chain.first.shape
     columns = problem.random_columns[moved.effects]
     has_mean = columns < beta.size
-    columns, free = columns[has_mean], ~gamma[~has_mean].any(axis=0)
+    # A baseline is the mean of the random intercept.
+    is_level = (moved.effects == problem.random_intercept) & bool(problem.risk_sets)
+    columns, free = columns[has_mean], ~gamma[~has_mean & ~is_level].any(axis=0)
     ridges = strength * objective.fixed.ridge * problem.penalized[columns]
     movable, total = gamma[has_mean] * free, chain.first.sum(axis=0)
     stiffness = size * np.eye(rank) + movable.T * ridges @ movable
     shift = np.linalg.solve(stiffness, total * free - (ridges * beta[columns]) @ movable)
     beta[columns] += movable @ shift
+    moved = moved._replace(log_exposure=moved.log_exposure + (gamma[is_level] @ shift).sum())
 
     cross = np.outer(total, shift)
     scatter = chain.second.sum(axis=0) - cross - cross.T + size * np.outer(shift, shift)

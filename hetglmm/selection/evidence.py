@@ -15,10 +15,11 @@ from typing import NamedTuple
 import numpy as np
 
 from _modelkit.mixed.data import GroupedData, Layout
-from _modelkit.mixed.grouped.likelihood import log_likelihood
 from _modelkit.mixed.terms import working_weights
 from _modelkit.mixed.workspace import workspace
 from _modelkit.numerics.compiled import Bools, Floats, floats
+from _modelkit.survival.hazard import RiskSets
+from hetglmm.selection.baseline import Baseline, WorkingModel, profile_likelihood
 from hetglmm.selection.kernels import newton_target, working_model
 from hetglmm.selection.problem import null_intercept
 
@@ -43,6 +44,7 @@ class Components(NamedTuple):
     lowest: Floats
     highest: Floats
     charges: Floats  # the penalty is `charges @ variances`, over the dispersion
+    risk_sets: RiskSets | None = None
 
     def variances(self, free: Floats) -> Floats:
         return self.held + self.ties @ free
@@ -61,7 +63,8 @@ class RidgeMode(NamedTuple):
     eta: Floats
     residual: Floats  # the engine's: the score of a column x is xᵀ residual
     weights: Floats
-    precise: Floats  # V⁻¹x for each column of X
+    working: WorkingModel
+    precise: Floats  # V⁻¹x for each column of X, less any baseline's share
     covariance: Floats  # of β
     stationary: bool
 
@@ -130,13 +133,18 @@ def _find_mode(
     loaded = data.Zt[effects] * sds[:, None]
     work = workspace(data, layout, hessian=False)
     work.modes[:] = alpha[:, effects]
-    loglik, stationary = log_likelihood(data, layout, np.append(beta, rest), work), False
+
+    def likelihood(beta: Floats) -> tuple[float, Baseline | None]:
+        return profile_likelihood(data, model.risk_sets, layout, np.append(beta, rest), work)
+
+    (loglik, baseline), stationary = likelihood(beta), False
     decrement = previous = math.inf
     for _ in range(_STEPS):
         # Close to the mode the information hardly changes, and it is the costly part.
         if decrement > 1e-4 or decrement > 0.2 * previous:
             weights = working_weights(data, work.eta, variances[-1])
-            precise = working_model(data.Xt, loaded, weights, work.residual, data.starts)[0]
+            working = WorkingModel(data, loaded, weights, baseline)
+            precise = working.precise(data.Xt)
             covariance = _inverse(precise @ data.Xt.T + np.diag(precisions))
         gradient = work.gradient[: beta.size] - precisions * beta
         step = covariance @ gradient
@@ -146,7 +154,7 @@ def _find_mode(
             break
         value = loglik - 0.5 * precisions @ beta**2
         for _ in range(40):
-            loglik = log_likelihood(data, layout, np.append(beta + step, rest), work)
+            loglik, baseline = likelihood(beta + step)
             gain = loglik - 0.5 * precisions @ (beta + step) ** 2 - value
             if gain > 0.1 * gradient @ step or (decrement < 1e-7 and math.isfinite(gain)):
                 break
@@ -155,8 +163,8 @@ def _find_mode(
     alpha = np.zeros(alpha.shape)
     alpha[:, effects] = work.modes
     return RidgeMode(
-        beta, variances, loglik, alpha, work.eta, work.residual, weights, precise, covariance,
-        stationary,
+        beta, variances, loglik, alpha, work.eta, work.residual, weights, working, precise,
+        covariance, stationary,
     )  # fmt: skip
 
 
@@ -212,7 +220,7 @@ def _score(model: Components, mode: RidgeMode) -> tuple[Floats, Floats]:
     # A variance that stays at zero needs no information, and among many slopes most do.
     active = (gradient > 0.0) | (variances @ model.ties > 0.0)
     moved = floats(model.ties.T[active] @ moved)
-    precise = working_model(moved, loaded, mode.weights, residual, data.starts)[0]
+    precise = mode.working.precise(moved)
     cross = precise @ data.Xt.T
     information = 2.0 * np.outer(prior, prior)
     information[np.ix_(active, active)] += 0.5 * (

@@ -90,7 +90,7 @@ def is_exhausted(descent: Descent, objective: Objective, fit: LaplaceFit) -> boo
 
 def is_past_best(descent: Descent, objective: Objective, fit: LaplaceFit, excess: float) -> bool:
     """Whether a row can end, given the `excess` of the most lenient criterion over its best."""
-    log_n = math.log(descent.problem.data.nobs)
+    log_n = math.log(descent.problem.sample_size)
     if excess > _PATIENCE * log_n:
         return True
     # With little shrinkage to undo, variables that bring half of what BIC asks can only add to it.
@@ -113,7 +113,7 @@ def most_fixed_effects(problem: Problem) -> float:
 
     Nearing N parameters, any response is fitted well and the criteria fall without limit.
     """
-    p, n = len(problem.data.Xt), problem.data.nobs
+    p, n = len(problem.data.Xt), problem.sample_size
     n_free = np.count_nonzero((problem.usable & ~problem.penalized)[:p])
     if problem.data.family.is_binomial:
         n = float(problem.data.weights.sum())
@@ -126,8 +126,10 @@ def is_saturated(problem: Problem, fit: LaplaceFit, separated: bool) -> bool:
     data = problem.data
     if is_outgrown(problem, fit.state, most_fixed_effects(problem)):
         return True
-    if not data.family.is_binomial or not separated:
+    if not separated or not (data.family.is_binomial or problem.risk_sets):
         return False
-    events = min(data.weights @ data.y, data.weights @ (1.0 - data.y))
+    events = data.weights @ data.y
+    if data.family.is_binomial:
+        events = min(events, data.weights @ (1.0 - data.y))
     n_selected = np.count_nonzero(problem.penalized[fit.state.fixed])
     return int(n_selected) > max(1.0, float(events) / _EVENTS_PER_VARIABLE)

@@ -88,7 +88,8 @@ def mcecm(objective: Objective, start: LaplaceFit, rng: np.random.Generator) -> 
     problem, state, fit = objective.problem, start.state, start
     p, rows = len(problem.data.Xt), Loadings.of(state, start.modes)
     entries = np.searchsorted(rows.effects, state.random), state.layout.cols
-    current = Iterate(np.zeros(p), rows.effects, rows.gamma, state.dispersion, rows.modes)
+    logs = 0.0 if start.baseline is None else start.baseline.log_exposure
+    current = Iterate(np.zeros(p), rows.effects, rows.gamma, state.dispersion, rows.modes, logs)
     current.beta[state.fixed] = state.coefficients
     previous = None
     for draws in _DRAWS:

@@ -11,6 +11,7 @@ from scipy.linalg import lapack
 
 from _modelkit.mixed.terms import working_weights
 from _modelkit.numerics.compiled import Floats, floats
+from hetglmm.selection.baseline import WorkingModel, row_information
 from hetglmm.selection.kernels import best_coefficients, heterogeneity_profile, working_model
 from hetglmm.selection.objective import SMALLEST_GAIN, LaplaceFit, Objective, Submodel
 from hetglmm.selection.problem import Problem
@@ -29,7 +30,7 @@ class Candidates(NamedTuple):
     free: Floats  # the coefficient that maximises the likelihood
     curvature: Floats  # about that maximum; 0 for a column that cannot enter
     knock_on: Floats  # how the coefficients in the model respond to a unit change
-    row_information: float  # the sum of the working weights
+    row_information: float  # the sum of the working weights, less any baseline's share
 
 
 class Profile(NamedTuple):
@@ -64,13 +65,16 @@ def candidates(
         design, effects, weights, fit.residual, data.starts
     )
     score, alone = scores.sum(axis=1), informations.sum(axis=1)
-    curvature, knock_on = _refit_others(precise @ design[state.fixed].T, alone, state)
+    lost = WorkingModel(data, effects, weights, fit.baseline).absorbed(precise)
+    cross = precise @ design[state.fixed].T - lost @ lost[state.fixed].T
+    curvature, knock_on = _refit_others(cross, alone - np.einsum("jk,jk->j", lost, lost), state)
     curvature *= problem.usable & (curvature > _COLLINEAR * alone)
     curvature[len(data.Xt) :] = 0.0
     present = np.zeros(len(design))
     present[state.fixed] = state.coefficients
     step = np.divide(score, curvature, np.zeros(len(design)), where=curvature > 0.0)
-    found = Candidates(score, present, present + step, curvature, knock_on, float(weights.sum()))
+    information = row_information(weights, fit.baseline)
+    found = Candidates(score, present, present + step, curvature, knock_on, information)
     return found, scores[problem.random_columns], informations[problem.random_columns]
 
 

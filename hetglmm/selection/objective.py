@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from _modelkit.mixed.data import Layout
-from _modelkit.mixed.grouped.likelihood import log_likelihood
 from _modelkit.mixed.workspace import workspace
 from _modelkit.numerics.compiled import Bools, Floats, Ints
 from _modelkit.numerics.penalties import Penalty
+from hetglmm.selection.baseline import Baseline, profile_likelihood
 from hetglmm.selection.kernels import newton_target, penalty_table, secant_update
 from hetglmm.selection.problem import Problem
 
@@ -93,6 +93,7 @@ class LaplaceFit(NamedTuple):
     residual: Floats  # the score of any column x, in the model or not, is xᵀ residual
     loss: float  # what the penalty is added to
     strength: float  # units of log-likelihood to one unit of loss
+    baseline: Baseline | None = None  # the best for this state, in a Cox model
 
     def is_stationary(self, gradient: Floats, bend: Floats) -> bool:
         """Given an objective's gradient here, and the curvature that its penalty adds."""
@@ -115,7 +116,7 @@ def evaluate(
     work = workspace(data, layout, hessian=nearby is None)
     if modes is not None:
         work.modes[:] = modes
-    loglik = log_likelihood(data, layout, state.params, work)
+    loglik, baseline = profile_likelihood(data, problem.risk_sets, layout, state.params, work)
     loss, strength, information = -loglik / data.nobs, data.nobs, -work.hessian
     if data.family.is_linear:
         # An increasing function of −ℓ that is RSS / 2N when there are no random effects.
@@ -130,7 +131,7 @@ def evaluate(
         information = secant_update(nearby.information, state.params - nearby.state.params, fall)
     return LaplaceFit(
         state, loglik, work.gradient, information, work.modes, work.eta, work.residual, loss,
-        strength,
+        strength, baseline,
     )  # fmt: skip
 
 

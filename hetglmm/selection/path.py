@@ -90,7 +90,7 @@ def trace_row(
         row.append(point)
         if point.ebic < lowest_ebic:
             best, lowest_ebic = fit, point.ebic
-        if point.ebic > lowest_ebic + patience * math.log(problem.data.nobs):
+        if point.ebic > lowest_ebic + patience * math.log(problem.sample_size):
             break
         lowest_bich = min(lowest_bich, point.bich)
         if grid.is_past_best(descent, objective, fit, point.bich - lowest_bich):

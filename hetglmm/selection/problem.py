@@ -8,6 +8,8 @@ from numpy.typing import ArrayLike
 from _modelkit.mixed.data import GroupedData
 from _modelkit.numerics.compiled import Bools, Floats, Ints, floats, ints
 from _modelkit.numerics.penalties import PenaltyShape
+from _modelkit.survival.hazard import RiskSets, Times
+from hetglmm.selection.survival import at_risk, is_informative
 
 # An effect this large on the link scale, over one standard deviation or between the two values of
 # a binary column, suggests separation.
@@ -36,6 +38,12 @@ class Problem(NamedTuple):
     random_intercept: int  # its column in Z, or -1
     unit: float  # what a Gaussian response was divided by
     curvature: float  # of −ℓ/N, as MCP and SCAD assume it
+    risk_sets: RiskSets | None = None  # of a Cox model, whose baseline stands for the intercept
+
+    @property
+    def sample_size(self) -> float:
+        """What the criteria take for N: in a Cox model, the events."""
+        return self.data.nobs if self.risk_sets is None else float(self.risk_sets.events.sum())
 
     @property
     def n_candidates(self) -> int:
@@ -59,11 +67,13 @@ def standardise(
     fixed_of_random: ArrayLike = (),
     unpenalized: ArrayLike = (),
     screened_from: ArrayLike = 0.0,
+    times: Times | None = None,
 ) -> Problem:
     """Scale columns to unit root mean square about their means, and centre them if that is free.
 
     `fixed_of_random[t]` is the column of X that column t of Z equals, or -1. `unpenalized` lists
     columns of X. The first constant, nonzero column of X, and of Z, is an unpenalized intercept.
+    With `times`, in the order of `data`, it is a Cox model, and X has no intercept.
     """
     p = len(data.Xt)
     random_columns = ints(fixed_of_random).copy()
@@ -76,7 +86,7 @@ def standardise(
     constant = high - low <= 1e-13 * np.maximum(-low, high)
     two_valued = ((design == low[:, None]) | (design == high[:, None])).all(axis=1) & ~constant
     level = constant & (means != 0.0)
-    intercept, random_intercept = _first(level[:p]), _first(level[random_columns])
+    intercept, random_intercept = _first(level[:p] & (times is None)), _first(level[random_columns])
     intercepts = [intercept] if intercept >= 0 else []
     intercepts += [int(random_columns[random_intercept])] if random_intercept >= 0 else []
 
@@ -84,7 +94,7 @@ def standardise(
     scales[constant] = np.where(level, high, 1.0)[constant]
     # A shift is free only if an intercept can absorb it in every part that holds the column.
     centred = ~constant
-    centred[:p] &= intercept >= 0
+    centred[:p] &= intercept >= 0 or times is not None
     centred[random_columns] &= random_intercept >= 0
     centres = np.where(centred, means, 0.0)
     design -= centres[:, None]
@@ -107,7 +117,7 @@ def standardise(
         Xt=design[:p],
         Zt=floats(design[random_columns]),
     )
-    return Problem(
+    problem = Problem(
         data=scaled,
         shape=shape,
         design=design,
@@ -123,6 +133,22 @@ def standardise(
         random_intercept=random_intercept,
         unit=unit,
         curvature=curvature,
+    )
+    return problem if times is None else _on_risk_sets(problem, times)
+
+
+def _on_risk_sets(problem: Problem, times: Times) -> Problem:
+    """Without the rows and columns that no comparison within a risk set learns from."""
+    data, risk_sets = at_risk(problem.data, times)
+    assert risk_sets is not None
+    own = data.Zt[problem.random_columns >= len(data.Xt)]
+    design = np.vstack([data.Xt, own])
+    return problem._replace(
+        data=data._replace(Xt=design[: len(data.Xt)]),
+        design=design,
+        usable=problem.usable & np.append(is_informative(data, risk_sets), own.any(axis=1)),
+        curvature=float(risk_sets.events.sum()) / data.nobs,
+        risk_sets=risk_sets,
     )
 
 

@@ -33,7 +33,7 @@ class RidgePath(SelectionPath):
     def _icq(self, point: PathPoint) -> float:
         problem, state = self.problem, point.state
         value = criteria.icq(problem, state, criteria.posterior(problem, state, state.random))
-        return value - (state.params.size - point.n_params) * math.log(problem.data.nobs)
+        return value - (state.params.size - point.n_params) * math.log(problem.sample_size)
 
     def covariance(self, size: int) -> Floats:
         """The posterior covariance of `size` parameters that β leads. The rest are held."""
@@ -104,7 +104,7 @@ def _default_lam_random(problem: Problem, n_slopes: int) -> float:
     variances. The penalty is an exponential prior on each, whose rate grows with the excess.
     """
     data = problem.data
-    excess = max(4.0 * n_slopes * problem.n_groups / data.nobs - 1.0, 0.0)
+    excess = max(4.0 * n_slopes * problem.n_groups / problem.sample_size - 1.0, 0.0)
     return 0.0 if data.family.is_linear else float(2.0 * excess / data.nobs)
 
 
@@ -163,9 +163,10 @@ def _components(
     least_noise = 1e-6 if is_wide else 1e-12
     lowest = np.array([_TIGHTEST, *np.zeros(effects.size), least_noise])
     highest = np.array([np.inf, *problem.bounds[problem.random_columns[effects]] ** 2, np.inf])
-    each = 0.3 / max(int(weight), 1) / problem.curvature
+    each = 0.3 / max(int(weight), 1) / max(problem.curvature, 1.0)
     start = np.array([1.0 / max(problem.n_candidates, 1), *np.where(is_slope, each, 0.3), 0.5])
-    model = Components(data, penalized, held, ties, lowest[free], highest[free], charges)
+    bounds = lowest[free], highest[free]
+    model = Components(data, penalized, held, ties, *bounds, charges, problem.risk_sets)
     return model, start[free]
 
 
@@ -183,7 +184,7 @@ def _evidence(problem: Problem, model: Components, mode: RidgeMode) -> float:
 
 def _recounted(problem: Problem, model: Components, mode: RidgeMode, point: PathPoint) -> PathPoint:
     """With criteria that count effective degrees of freedom, and charge for no search."""
-    log_n, n_sds = math.log(problem.data.nobs), _count_sds(model, mode)
+    log_n, n_sds = math.log(problem.sample_size), _count_sds(model, mode)
     n_others = float(degrees_of_freedom(model, mode).sum()) + problem.data.family.is_linear
     without_random = -2.0 * point.loglik + log_n * n_others
     bic, bich = without_random + log_n * n_sds, without_random + math.log(problem.n_groups) * n_sds

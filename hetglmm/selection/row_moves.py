@@ -11,10 +11,10 @@ from typing import NamedTuple
 import numpy as np
 
 from _modelkit.mixed.data import Layout
-from _modelkit.mixed.grouped.likelihood import log_likelihood
 from _modelkit.mixed.workspace import workspace
 from _modelkit.numerics.compiled import Floats, floats, ints
 from hetglmm.selection import moves
+from hetglmm.selection.baseline import profile_likelihood
 from hetglmm.selection.descent import Descent
 from hetglmm.selection.kernels import heterogeneity_profile
 from hetglmm.selection.loadings import Loadings, arrange, by_rows, settle
@@ -106,7 +106,8 @@ def _likelihood(problem: Problem, state: Submodel, rows: Loadings) -> tuple[floa
     layout = Layout(state.fixed, rows.effects[places], ints(cols), rows.gamma.shape[1])
     work = workspace(problem.data, layout, hessian=False)
     work.modes[:] = rows.modes
-    loglik = log_likelihood(problem.data, layout, state.params_with(rows.gamma.ravel()), work)
+    params = state.params_with(rows.gamma.ravel())
+    loglik = profile_likelihood(problem.data, problem.risk_sets, layout, params, work)[0]
     return loglik, work.gradient[state.fixed.size :][: cols.size].reshape(rows.gamma.shape)
 
 

@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 import pandas as pd
 
-from _modelkit.mixed.likelihood import evaluate
+from _modelkit.mixed.data import GroupedData
 from _modelkit.numerics.compiled import Bools, Floats
 from _modelkit.numerics.resampling import ResampleFailed
 from _modelkit.results.records import Covariance
@@ -16,14 +16,16 @@ from hetglmm.design.matrices import Matrices
 from hetglmm.design.specification import FittedRows, Specification
 from hetglmm.inference.containment import Containment
 from hetglmm.inference.fitted import MixedEstimates, MixedFit, first_estimates
-from hetglmm.inference.prediction import Effects
+from hetglmm.inference.prediction import Effects, fitted_rows, predict_rows
 from hetglmm.selection.accuracy import laplace_error
 from hetglmm.selection.cholesky import Entries, nonzero_entries
 from hetglmm.selection.mcecm import MonteCarloPath
 from hetglmm.selection.points import PathPoint, SelectionPath
 from hetglmm.selection.problem import Problem
 from hetglmm.selection.ridge import RidgePath
+from hetglmm.selection.survival import evaluate_rows
 from hetglmm.selection.tally import VotePath
+from hetglmm.tuning.folds import grouped_times
 from hetglmm.tuning.selector import Selector, centred, entry_names
 
 # In standard errors. The penalty itself moves an estimate by about one.
@@ -77,7 +79,9 @@ class PenalizedFit(MixedFit):
             covariance = _wald_covariance(spec.options, matrices, params, problem, point)
         error = 0.0
         if seed is None and point.converged and spec.groupings:
-            error = laplace_error(matrices.grouped(), point.beta, point.loadings, point.modes)
+            error = laplace_error(
+                _as_counts(matrices, point), point.beta, point.loadings, point.modes
+            )
         modes = point.modes @ point.loadings.T
         effects = Effects(point.beta, point.loadings, modes, point.extras(spec.family))
         kept = np.flatnonzero((point.beta != 0) & (np.arange(len(point.beta)) != problem.intercept))
@@ -231,6 +235,16 @@ def _path_table(path: SelectionPath, chosen: PathPoint) -> pd.DataFrame:
     )
 
 
+def _as_counts(matrices: Matrices, point: PathPoint) -> GroupedData:
+    """The grouped rows, with the baseline of a Cox model held in their offset."""
+    if matrices.response.times is None:
+        return matrices.grouped()
+    effects = Effects(point.beta, point.loadings, point.modes @ point.loadings.T, ())
+    linear = predict_rows(matrices.response.family, effects, fitted_rows(matrices), "linear")
+    counts = matrices.as_counts(matrices.risk_sets.log_exposure(linear))
+    return dataclasses.replace(counts, fixed=matrices.fixed).grouped()
+
+
 def _parameters(matrices: Matrices, point: PathPoint, spread: Floats) -> Floats:
     return np.concatenate([point.beta, spread, point.extras(matrices.response.family)])
 
@@ -261,7 +275,7 @@ def _wald_covariance(
     else:
         data, entries = matrices.grouped(), selector.entries
     layout = entries.layout(np.flatnonzero(fixed))
-    information = -evaluate(data, layout, params[kept], hessian=True)[2]
+    information = -evaluate_rows(data, grouped_times(matrices), layout, params[kept], True)[2]
     information[np.diag_indices(fixed.sum())] += _prior_precisions(problem, point)[fixed]
     free = np.eye(len(information))
     if selector.cov == "shared":

@@ -6,11 +6,15 @@ from collections.abc import Callable
 
 import numpy as np
 
+from _modelkit.mixed.covariance import block_layout
+from _modelkit.mixed.data import group_rows, row_order
 from _modelkit.numerics.compiled import Bools, Ints, ints
 from _modelkit.numerics.folds import by_value
+from _modelkit.survival.hazard import Times
 from hetglmm.design.matrices import Matrices
 from hetglmm.inference.prediction import DesignRows, Effects, predict_rows
 from hetglmm.selection.points import PathPoint, SelectionPath
+from hetglmm.selection.survival import evaluate_rows
 
 _MOST_FOLDS = 10
 _PRIME = 2**31 - 1
@@ -49,12 +53,38 @@ class Fold:
     def deviance(self, point: PathPoint) -> float:
         """Of the held-out rows, by a fit to the screened ones, averaged over a new group."""
         response, loadings = self.held_out.response, point.loadings
+        if response.times is not None:
+            return -2.0 * self._partial_loglik(point)
         family, no_groups = response.family, np.empty((0, len(loadings)))
         effects = Effects(point.beta, loadings, no_groups, point.extras(family))
         mean = predict_rows(family, effects, self._screened_rows, "marginal")
         mean = family.inside(mean, 1e-15 if family.is_binomial else 1e-100).clip(max=1e100)
         each = family.deviance(response.y, mean, family.neutral)
         return float((self.held_out.frequencies * response.trials) @ each)
+
+    def _partial_loglik(self, point: PathPoint) -> float:
+        """Among the held-out rows alone, so that it needs no baseline from the others."""
+        own, rows = self.held_out, self._screened_rows
+        if not own.frequencies @ own.response.y:
+            return 0.0
+        loaded = rows.Z @ point.loadings
+        data = group_rows(
+            own.response.y,
+            rows.X[:, :0],
+            loaded,
+            own.groups,
+            own.response.family,
+            frequencies=own.frequencies,
+            offset=rows.offset + rows.X @ point.beta,
+        )
+        layout = block_layout(0, [1] * loaded.shape[1])
+        return evaluate_rows(data, grouped_times(own), layout, np.ones(layout.rank))[0]
+
+
+def grouped_times(matrices: Matrices) -> Times | None:
+    """Those of a Cox model, in the order of `matrices.grouped()`."""
+    times = matrices.response.times
+    return times and times.take(row_order(matrices.groups[None], matrices.frequencies))
 
 
 def renumbered(matrices: Matrices, kept: Bools) -> Matrices:

@@ -22,7 +22,7 @@ from hetglmm.selection.points import PathPoint, SelectionPath, Verdict
 from hetglmm.selection.problem import Problem, original_loadings, standardise
 from hetglmm.selection.ridge import ridge_path
 from hetglmm.selection.shared import SharedDescent
-from hetglmm.tuning.folds import cross_validated, held_out_lambda
+from hetglmm.tuning.folds import cross_validated, grouped_times, held_out_lambda
 from hetglmm.tuning.vote import Ballot, decide_vote, voting_columns
 
 
@@ -101,6 +101,7 @@ class Selector:
                 self.n_pairs_screened if c.pair else self.screened_elsewhere
                 for c in matrices.fixed.about
             ],
+            times=grouped_times(matrices),
         )
 
     def can_vote(self, matrices: Matrices) -> bool:
