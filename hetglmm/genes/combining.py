@@ -32,7 +32,7 @@ class _Study(NamedTuple):
 
 def combine_studies(
     studies: Mapping[Any, Any],
-    outcome: str | None = None,
+    outcome: str | Iterable[str] | None = None,
     *,
     covariates: Iterable[str] = (),
     study: str = "study",
@@ -47,9 +47,10 @@ def combine_studies(
     ----------
     studies : dict
         For each study's name, a table with a row for each sample, indexed by the samples' ids.
-    outcome : str, optional
-        The outcome's column, which all studies must code alike. Without it, any column with at
-        most two values in each study is taken for a possible outcome, and not for a gene.
+    outcome : str or list of str, optional
+        The outcome's column, or its columns such as time and event, which all studies must code
+        alike. Without it, any column with at most two values in each study is taken for a possible
+        outcome, and not for a gene.
     covariates : list of str
         Numeric columns that are not genes, such as age. They are kept, with NaN for a study that
         lacks them. Shared columns of text are kept without being named.
@@ -79,24 +80,27 @@ def combine_studies(
     parts = [_read(name, table, study) for name, table in studies.items()]
     _refuse_genes_in_rows(parts)
     covariates = [covariates] if isinstance(covariates, str) else list(covariates)
-    named = {_key(name): name for name in [outcome, *covariates] if name is not None}
-    _check_named(parts, outcome, covariates)
+    outcomes: list[Any] = [] if outcome is None else [outcome]
+    if isinstance(outcome, Iterable) and not isinstance(outcome, str):
+        outcomes = list(outcome)
+    named = {_key(name): name for name in [*outcomes, *covariates]}
+    _check_named(parts, outcomes, covariates)
     spelling = _usual_spellings(parts) | named
     lacking = _lacking(parts)
     shared = [key for key, names in lacking.items() if not names and key not in named]
-    binary = _two_valued(parts, shared) if outcome is None else []
+    binary = [] if outcomes else _two_valued(parts, shared)
     row_names = [key for key in shared if not is_heading(spelling[key])]
     others = list(dict.fromkeys([*named, *binary, *row_names, *_text_columns(parts, shared)]))
     genes = sorted(set(shared).difference(others), key=spelling.__getitem__)
-    overlap = _overlap(parts, lacking, named, outcome is not None)
+    overlap = _overlap(parts, lacking, named, bool(outcomes))
     if len(genes) < 2:
         problem = (
             f"The studies share {len(genes)} genes, and a pair needs two. {_shapes(parts)} Give "
             "all the same kind of gene names; if a table has genes in rows, transpose it with .T."
         )
         raise ValueError(" ".join([problem, *_costliest(overlap, len(genes))]))
-    for key in binary if outcome is None else [_key(outcome)]:
-        _check_coding(parts, key, spelling[key], is_named=outcome is not None)
+    for key in map(_key, outcomes) if outcomes else binary:
+        _check_coding(parts, key, spelling[key], is_named=bool(outcomes))
 
     names = {key: spelling[key] for key in [*others, *genes]}
     table = pd.concat(
@@ -109,7 +113,7 @@ def combine_studies(
         for key in sorted(lacking.keys() - names.keys())
     ]
     gene_names = NameList(spelling[key] for key in genes)
-    account = list(_account(table, gene_names, outcome, overlap))
+    account = list(_account(table, gene_names, outcomes, overlap))
     if left_out:
         columns = listing((name for name, _ in left_out), 3)
         account.append(f"Not in every study, and listed in attrs['left_out']: {columns}.")
@@ -164,13 +168,13 @@ def _shapes(parts: list[_Study]) -> str:
     return f"Study {'; '.join(heads)}."
 
 
-def _check_named(parts: list[_Study], outcome: str | None, covariates: list[str]) -> None:
-    without = [part.name for part in parts if _key(outcome) not in part.table]
-    if outcome is not None and without:
-        raise ValueError(
-            f"The outcome {outcome!r} is no column of study {listing(without)}. Give it one name "
-            "in all studies; if a table has genes in rows, transpose it with .T."
-        )
+def _check_named(parts: list[_Study], outcomes: list[str], covariates: list[str]) -> None:
+    for outcome in outcomes:
+        if without := [part.name for part in parts if _key(outcome) not in part.table]:
+            raise ValueError(
+                f"The outcome {outcome!r} is no column of study {listing(without)}. Give it one "
+                "name in all studies; if a table has genes in rows, transpose it with .T."
+            )
     if unknown := [c for c in covariates if all(_key(c) not in part.table for part in parts)]:
         raise ValueError(f"covariates names {listing(unknown)}, which no study has.")
 
@@ -331,15 +335,18 @@ def _spelling_notes(parts: list[_Study], names: dict[str, str], repeated: str) -
 
 
 def _account(
-    table: pd.DataFrame, genes: list[str], outcome: str | None, overlap: pd.DataFrame
+    table: pd.DataFrame, genes: list[str], outcomes: list[str], overlap: pd.DataFrame
 ) -> Iterable[str]:
     """The studies side by side, and what screening will make of any gaps."""
     yield f"{len(table):,} samples from {len(overlap)} studies, with {len(genes):,} shared genes."
     gaps = np.isnan(table[genes].to_numpy(dtype=float))
     groups = np.repeat(np.arange(len(overlap)), overlap["patients"])
     counts = np.ones(len(table))
-    if outcome is not None:
-        counts[is_missing(table[outcome].array)] = 0.0
+    for outcome in outcomes:
+        counts[is_missing(column := table[outcome].array)] = 0.0
+        if len(outcomes) > 1 and column.dtype.kind in "iuf":  # Days beside months then stand out.
+            means = table[outcome].astype(float).groupby(groups).mean()
+            overlap = overlap.assign(**{f"mean {outcome}": means.round(2).to_numpy()})
     losses = find_losses(gaps, groups, counts)
     gaps &= ((counts > 0) & ~losses.samples)[:, None]
     if gaps.any():
