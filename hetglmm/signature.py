@@ -8,9 +8,11 @@ import numpy as np
 import pandas as pd
 
 from _modelkit.data.values import listing, match_levels, plain_values
+from _modelkit.design.matrix import INTERCEPT
 from _modelkit.families import Family
 from _modelkit.results.coefficients import pvalues
 from _modelkit.results.summary import without_mathematics
+from hetglmm.design.response import COX
 from hetglmm.inference.fitted import MixedFit
 
 # Weights and variances of three normal distributions whose mixture is within 0.00006 of the
@@ -63,6 +65,8 @@ def signature(fit: MixedFit, group: Any) -> Signature:
         covariance = pd.DataFrame(loadings @ loadings.T, varying, varying)
         spread, cross_terms = _spread(covariance, spec.random_intercepts, table.index)
         table = table.join(spread)
+        if spec.family == COX:  # A new group's level is part of its baseline.
+            table = table.drop(index=spec.random_intercepts, columns="centre", errors="ignore")
     else:
         table["effect"] += _deviations(fit, group).reindex(table.index, fill_value=0.0)
     pairs = {c.name: c.pair for c in (*spec.fixed, *spec.random) if c.pair}
@@ -71,7 +75,9 @@ def signature(fit: MixedFit, group: Any) -> Signature:
             genes = pd.Series({name: pair[place] for name, pair in pairs.items()})
             table.insert(place, label, genes)
     signed = Signature(table)
-    steps = [*_score_steps(table, spec.has_offset), *_mean_steps(table, spec.family, cross_terms)]
+    has_intercept = spec.family != COX or INTERCEPT in table.index
+    steps = _score_steps(table, has_intercept, spec.has_offset)
+    steps += _mean_steps(table, spec.family, cross_terms)
     signed.rule = "\n".join(
         f"{number}.  "
         + "\n    ".join(line for part in step.splitlines() for line in textwrap.wrap(part, 96))
@@ -124,17 +130,26 @@ def _deviations(fit: MixedFit, group: Any) -> pd.Series:
     return deviations.iloc[place]
 
 
-def _score_steps(table: pd.DataFrame, has_offset: bool) -> list[str]:
+def _score_steps(table: pd.DataFrame, has_intercept: bool, has_offset: bool) -> list[str]:
     pair = " For a pair, x is 1 if gene first is above gene second, and 0 if equal or below."
     return [
-        "For each row, x is the sample's value; it is 1 for the intercept."
+        "For each row, x is the sample's value"
+        + ("; it is 1 for the intercept." if has_intercept else ".")
         + pair * ("first" in table),
         f"The score is s = sum of effect * x{', plus the offset' * bool(has_offset)}.",
     ]
 
 
 def _mean_steps(table: pd.DataFrame, family: Family, cross_terms: str) -> list[str]:
-    if family.link == "identity" or "sd" not in table or not table["sd"].any():
+    varies = "sd" in table and bool(table["sd"].any())
+    if family == COX:
+        ratio = (
+            "s is the log relative hazard. Against a sample of the same group and stratum with the "
+            "values x0 and the score s0, the hazard ratio is exp(s - s0)."
+        )
+        spread = "With d = sd * (x - x0), the variance of s - s0 between groups is the sum of d^2"
+        return [ratio, f"{spread}{cross_terms}."][: 1 + varies]
+    if family.link == "identity" or not varies:
         kind = "probability" if family.is_binomial else "mean"
         return [f"The predicted {kind} is {_INVERSE_LINKS[family.link]}."]
     variance = "With d = sd * (x - centre), its variance between groups is v = sum of d^2"

@@ -28,14 +28,15 @@ from hetglmm.replication.own import own_estimates
 from hetglmm.tuning.fitted import PenalizedFit
 
 _ABOVE, _NOT_ABOVE, _SUCCESS, _FAILURE = "#33415C", "#ECEFF4", "#B2182B", "#FDDBC7"
+_SHORT, _LONG = "#EDF8E9", "#00602A"
 _MOST_NUMBERED_GROUPS = 12
 _CRITERIA = {"ebic": "EBIC", "icq": "ICQ", "bic": "BIC", "bich": "BICh", "cv": "Held-out loss"}
 
 
 def pairs(fit: MixedFit, screened: bool, ax: Axes | None) -> Figure:
-    """Samples are sorted by study, then outcome, then fitted value."""
+    """Samples are sorted by study, then outcome or follow-up, then fitted value."""
     indicators, matrices = _indicators(fit, screened), fit.matrices
-    response = matrices.response
+    outcome = times.stop if (times := matrices.response.times) else matrices.response.y
     ax = axes(ax, (8.0, 1.7 + 0.17 * indicators.shape[1]))
     tracks, key = {}, []
     for grouping in fit.spec.groupings[:1]:
@@ -43,14 +44,11 @@ def pairs(fit: MixedFit, screened: bool, ax: Axes | None) -> Figure:
         tracks[grouping.name] = colours[matrices.groups]
         if len(colours) <= _MOST_NUMBERED_GROUPS:
             key = list(zip(map(str, grouping.levels), colours, strict=True))
-    low, high = (0, 1) if response.family == BINOMIAL else (response.y.min(), response.y.max())
-    tracks[response.name] = _blend((response.y - low) / (high - low), _FAILURE, _SUCCESS)
-    ends = [f"{response.name} = {end:.3g}" for end in (high, low)]
-    success, failure = (str(response.success), "Other") if response.success else ends
-    entries = [*key, (success, _SUCCESS), (failure, _FAILURE)]
+    outcomes, entries = _outcome_tracks(fit)
+    tracks, entries = tracks | outcomes, [*key, *entries]
     entries += [("First gene higher", _ABOVE), ("Equal or lower", _NOT_ABOVE)]
     rows = [*tracks.values(), *(_blend(v, _NOT_ABOVE, _ABOVE) for v in indicators.to_numpy().T)]
-    order = np.lexsort((fit.predict(), response.y, matrices.groups))
+    order = np.lexsort((fit.predict(), outcome, matrices.groups))
     ax.imshow(np.array(rows)[:, order], aspect="auto", interpolation="none")
     for boundary in np.flatnonzero(np.diff(matrices.groups[order])) if key else ():
         ax.axvline(boundary + 0.5, color="white", linewidth=1.5)
@@ -60,6 +58,24 @@ def pairs(fit: MixedFit, screened: bool, ax: Axes | None) -> Figure:
     ax.set(xticks=[], xlabel=f"Samples (n = {len(order):,})")
     legend(ax, [Patch(color=colour, label=label) for label, colour in entries], "beside")
     return finished(ax)
+
+
+def _outcome_tracks(fit: MixedFit) -> tuple[dict[str, Floats], list[tuple[str, Any]]]:
+    """Each sample's colours, by the name of the track, and the entries for a legend."""
+    response, survival = fit.matrices.response, fit.spec.survival
+    if response.times and survival:
+        # By rank, as a few long survivors would leave all the others one colour.
+        stop, name = response.times.stop, survival.time_name
+        shares = pd.Series(stop).rank(pct=True).to_numpy()
+        tracks = {name: _blend(shares, _SHORT, _LONG)}
+        tracks["Event"] = _blend(response.y, _FAILURE, _SUCCESS)
+        ends = [(f"{name} = {stop.min():.3g}", _SHORT), (f"{name} = {stop.max():.3g}", _LONG)]
+        return tracks, [*ends, ("Event", _SUCCESS), ("Censored", _FAILURE)]
+    low, high = (0, 1) if response.family == BINOMIAL else (response.y.min(), response.y.max())
+    track = _blend((response.y - low) / (high - low), _FAILURE, _SUCCESS)
+    labels = [f"{response.name} = {end:.3g}" for end in (high, low)]
+    success, failure = (str(response.success), "Other") if response.success else labels
+    return {response.name: track}, [(success, _SUCCESS), (failure, _FAILURE)]
 
 
 def effects_by_group(fit: MixedFit, factor: str | None, own: bool, ax: Axes | None) -> Figure:
