@@ -24,7 +24,7 @@ class Design(NamedTuple):
     formula: str
     names: list[str]
     table: pd.DataFrame
-    new: pd.DataFrame  # with columns as predictors, `eta` is the fixed part of the truth
+    new: pd.DataFrame  # with columns as predictors, `eta` is the fixed part of the truth; else all
     effects: pd.Series  # the mean effect of each variable that matters, perhaps zero
     level: float  # the effect of `site`, which is constant within a study
     sd: float  # of the studies' intercepts
@@ -162,7 +162,7 @@ def pair_design(rng: np.random.Generator, truth: str, most: int = 2000) -> Desig
     eta += ((beta + studies.vary(rng, spread * beta)) * ((x[:, first] > x[:, second]) - 0.5)).sum(1)
 
     names = [f"g{j}" for j in range(p)]
-    table, new = studies.tables(x, names, y=responses(rng, "binomial", eta))
+    table, new = studies.tables(x, names, y=responses(rng, "binomial", eta), eta=eta)
     features |= studies.features | {"family": "binomial", "values": values, "slopes": slopes}
     features |= {"predictors": band(p, 10, 30, 100, 500, 2000), "terms": "pairs"}
     effects = pd.Series(beta, [f"g{a}>g{b}" for a, b in zip(first, second, strict=True)])

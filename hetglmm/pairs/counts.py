@@ -67,13 +67,27 @@ def study_risk_sets(
     return RiskSets(within, floats(np.greater(events, 0)), floats(patients))
 
 
-def exposures(events: ArrayLike, patients: ArrayLike, studies: Ints, times: Times) -> Floats:
-    """Each row's Nelson-Aalen hazard in its study and stratum, times its patients, in `_PARTS`."""
+def expected_events(
+    events: ArrayLike,
+    patients: ArrayLike,
+    studies: Ints,
+    times: Times,
+    linear: Floats | float = 0.0,
+) -> Floats:
+    """Of one patient of each row, with the log relative hazard `linear`, by Breslow's estimate."""
     if not np.any(events):
         return np.zeros(len(studies))
-    sets = study_risk_sets(events, patients, studies, times)
-    each = np.round(sets.exposure(sets.jumps(sets.weight)) * _PARTS).clip(min=1.0)
-    return each * sets.weight * sets.is_exposed
+    sets, linear = (
+        study_risk_sets(events, patients, studies, times),
+        linear + np.zeros(len(studies)),
+    )
+    return np.exp(np.where(sets.is_exposed, linear + sets.log_exposure(linear), -np.inf))
+
+
+def exposures(events: ArrayLike, patients: ArrayLike, studies: Ints, times: Times) -> Floats:
+    """Each row's expected events under no effect, in whole `_PARTS` for each patient."""
+    each = expected_events(events, patients, studies, times)
+    return np.maximum(np.round(each * _PARTS), each > 0.0) * floats(patients)
 
 
 def sort_into_cells(

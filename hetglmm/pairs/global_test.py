@@ -10,6 +10,8 @@ import numpy as np
 from scipy import linalg, sparse, special
 
 from _modelkit.numerics.compiled import Floats, Ints
+from _modelkit.survival.hazard import Times
+from hetglmm.pairs.association import group_means
 from hetglmm.pairs.counts import Narrow, midranks
 
 
@@ -56,3 +58,33 @@ def global_pvalue(
     # The chi-squared distribution with the same three moments.
     df = 8.0 * variance**3 / max(third, 1e-3 * variance**1.5) ** 2
     return float(special.chdtrc(df, max(df + statistic * math.sqrt(2.0 * df / variance), 0.0)))
+
+
+def survival_pvalue(
+    ranks: Narrow, residuals: Floats, repeats: Floats, groups: Ints, columns: Floats, times: Times
+) -> float:
+    """The same of martingale `residuals`, whose mean is 0 in each stratum of each group.
+
+    They are weighted alike within those. A patient's own expected events would tie the genes'
+    centre to the outcome, and with many genes that passes for a signal.
+    """
+    strata = np.unique(groups * (times.stratum.max() + 1) + times.stratum, return_inverse=True)[1]
+    if times.start is not None:
+        patient, first = _patients(ranks, np.column_stack([strata, repeats]), times)
+        residuals = np.bincount(patient, residuals)
+        ranks, repeats, strata, columns = (own[first] for own in (ranks, repeats, strata, columns))
+    variance = group_means(residuals**2, repeats, strata)
+    pearson = residuals / np.sqrt(variance.clip(min=1e-20))
+    return global_pvalue(ranks, pearson, variance, repeats, strata, columns)
+
+
+def _patients(ranks: Narrow, labels: Floats, times: Times) -> tuple[Ints, Ints]:
+    """Each row's patient, and each patient's first row. Alike rows that follow on are one's."""
+    assert times.start is not None
+    seen: dict[bytes, int] = {}
+    keys = (own.tobytes() + label.tobytes() for own, label in zip(ranks, labels, strict=True))
+    sample = np.array([seen.setdefault(key, len(seen)) for key in keys])
+    order = np.lexsort((times.stop, times.start, sample))
+    overlaps = times.start[order][1:] < times.stop[order][:-1]
+    is_first = np.append(True, (np.diff(sample[order]) != 0) | overlaps)
+    return (is_first.cumsum() - 1)[np.argsort(order)], order[is_first]

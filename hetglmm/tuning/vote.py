@@ -15,7 +15,8 @@ from hetglmm.design.matrices import Columns, Matrices
 from hetglmm.design.pairs import PairTerm, whole_counts
 from hetglmm.inference.prediction import Effects, fitted_rows, predict_rows
 from hetglmm.pairs.association import Association, group_means
-from hetglmm.pairs.global_test import global_pvalue
+from hetglmm.pairs.counts import expected_events
+from hetglmm.pairs.global_test import global_pvalue, survival_pvalue
 from hetglmm.selection.descent import Descent
 from hetglmm.selection.luck import LEVEL
 from hetglmm.selection.path import diagonal_path
@@ -66,16 +67,21 @@ def _signal_left(rows: Matrices, point: PathPoint, scale: float) -> float:
     """The p-value of all the genes' ranks together, given the fit `point`."""
     assert rows.origin and rows.origin.pair_term
     effects = Effects(point.beta, point.loadings, point.modes @ point.loadings.T, ())
+    ranks, columns = rows.origin.pair_term.ranks, rows.fixed.values[:, point.beta != 0]
+    if times := rows.response.times:
+        linear = predict_rows(rows.response.family, effects, fitted_rows(rows), "linear")
+        residuals = _residuals(rows, rows.frequencies, linear)
+        return survival_pvalue(ranks, residuals, rows.frequencies, rows.groups, columns, times)
     mean = predict_rows(rows.response.family, effects, fitted_rows(rows), "mean")
     variance = rows.response.family.variance(mean, ())
     weights = rows.response.trials / (scale * variance.clip(min=1e-10))
     return global_pvalue(
-        rows.origin.pair_term.ranks,
+        ranks,
         (rows.response.y - mean) * np.sqrt(weights),
         rows.response.trials * variance,
         rows.frequencies,
         rows.groups,
-        rows.fixed.values[:, point.beta != 0],
+        columns,
     )
 
 
@@ -148,25 +154,32 @@ def _held_out_pairs(
     """For each fold: its rows, and for all rows the indicators of the pairs chosen without it."""
     successes, trials = whole_counts(unscreened.response, unscreened.frequencies)
     folds, groups, genes = deal(unscreened), unscreened.groups, None
-    size = folds.max() + 1
+    size, times = folds.max() + 1, unscreened.response.times
     if term.screen == "association":  # whose sums over each fold serve all the others
-        genes = Association.of(term.ranks, successes, trials, groups * size + folds)
+        genes = Association.of(term.ranks, successes, trials, groups * size + folds, times)
     for fold in np.unique(folds):
         held = folds == fold
-        if not trials[~held].any():
+        if not (successes if times else trials)[~held].any():
             continue
         if genes:
             used = genes.strata % size != fold
             first, second = genes.best_pairs(term.size, term.disjoint, used, widely)
         else:
-            first, second = term.best(successes * ~held, trials * ~held, groups, None, 1, False)
+            first, second = term.best(successes * ~held, trials * ~held, groups, times, 1, False)
         yield held, term.ranks[:, first] > term.ranks[:, second]
 
 
 def _signs(matrices: Matrices, indicators: np.ndarray, weights: Floats) -> Floats:
     """Which way each pair points within the groups. With ties, a pair may be best backwards."""
-    residuals = matrices.response.y - group_means(matrices.response.y, weights, matrices.groups)
-    return np.where((weights * residuals) @ indicators < 0.0, -1.0, 1.0)
+    return np.where((weights * _residuals(matrices, weights)) @ indicators < 0.0, -1.0, 1.0)
+
+
+def _residuals(rows: Matrices, weights: Floats, linear: Floats | float = 0.0) -> Floats:
+    """From each group's own rate, or from its own baseline given the log relative hazards."""
+    y, times = rows.response.y, rows.response.times
+    if times:
+        return y - expected_events(y * weights, weights, rows.groups, times, linear)
+    return y - group_means(y, weights, rows.groups)
 
 
 def _shares(columns: Columns, weights: Floats) -> Floats:
