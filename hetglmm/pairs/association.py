@@ -26,6 +26,9 @@ _GENES_EACH_WAY = 100
 _COUNTS_AT_ONCE = 2**18
 # Statistics that agree this far are ties, so that the order of a sum decides nothing.
 _DECIMALS = 9
+# By expected events alone, one patient who died first would have a z of √n. With this share of the
+# variance taken from the observed events, z² is close to the deviance, and for counts never above.
+_OBSERVED = 1.0 / 3.0
 
 
 class Association(NamedTuple):
@@ -57,6 +60,8 @@ class Association(NamedTuple):
             values -= n @ values / n.sum()
             scores[k] = y @ values
             variances[k] = _outcome_variance(y.sum(), n.sum(), cells.is_survival) * (n @ values**2)
+            if times:
+                variances[k] += _OBSERVED * (y @ values**2 - variances[k])
         return cls(gather(ranks, cells, np.arange(ranks.shape[1])), cells, codes, scores, variances)
 
     def best_pairs(
@@ -126,7 +131,8 @@ def _outcome_variance(successes: float, trials: float, is_survival: bool) -> flo
 
 @kernel
 def _test_counts(counts: Narrow, totals: Ints, is_survival: bool, used: Bools, z: Floats) -> None:
-    apart = 0.0 if is_survival else 1.0  # Exposure includes the rows that have events.
+    # Exposure includes the rows that have events.
+    apart, observed = (0.0, _OBSERVED) if is_survival else (1.0, 0.0)
     score, variance = np.empty(z.shape[1]), np.empty(z.shape[1])
     for i in range(z.shape[0]):
         for j in range(z.shape[1]):
@@ -135,9 +141,11 @@ def _test_counts(counts: Narrow, totals: Ints, is_survival: bool, used: Bools, z
             if used[k]:
                 events, n = float(totals[2 * k]), apart * totals[2 * k] + totals[2 * k + 1]
                 rate, spread = events / n, _outcome_variance(events, n, is_survival) / n
+                skew = observed / n
                 for j in range(z.shape[1]):
                     above = apart * counts[i, 2 * k, j] + float(counts[i, 2 * k + 1, j])
-                    score[j] += counts[i, 2 * k, j] - above * rate
-                    variance[j] += above * (n - above) * spread
+                    excess = counts[i, 2 * k, j] - above * rate
+                    score[j] += excess
+                    variance[j] += above * (n - above) * spread + excess * (n - 2.0 * above) * skew
         for j in range(z.shape[1]):
             z[i, j] = score[j] / math.sqrt(variance[j]) if variance[j] > 1e-12 else 0.0

@@ -12,6 +12,7 @@ from hetglmm.pairs.scores import RUNAWAY, fit_pairs
 
 _MOST_ROUNDS = 60
 _TOLERANCE = 1e-4
+_LEAST_SD = 1e-3  # The likelihood is too flat to tell a smaller one from 0.
 _NONE = 1e-9  # of a share or a sum of shares, which is then rounding error
 
 
@@ -56,7 +57,7 @@ class SplitRiskSets:
             done = is_finite & (abs(steps).max(axis=1) < _TOLERANCE)
             effect[moving[done]], sd[moving[done]] = mean[done], spread[done]
             moving = moving[~done]
-        return effect, sd
+        return effect, np.where(sd < _LEAST_SD, 0.0, sd)
 
     def _round(self, pairs: Ints, modes: Floats) -> tuple[Floats, Floats, Floats]:
         """Fit the binomials that have the partial likelihoods' first three derivatives at `modes`.

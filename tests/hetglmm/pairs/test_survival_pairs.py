@@ -123,10 +123,20 @@ def test_search_equals_brute_force(case, held, disjoint, monkeypatch):
 def test_association_ranks_by_observed_less_expected_events(case):
     table, names, counts, totals = case
     expected, total = counts[:, 1::2], totals[:, 1::2]
-    variance = (expected * (total - expected) / total).sum(axis=1)
-    z = (counts[:, ::2] - expected).sum(axis=1) / np.sqrt(variance + 1e-12)
+    events, share = counts[:, ::2], expected / total
+    observed = events * (1 - share) ** 2 + (totals[:, ::2] - events) * share**2
+    variance = (2 * total * share * (1 - share) + observed).sum(axis=1) / 3
+    z = (events - expected).sum(axis=1) / np.sqrt(variance + 1e-12)
     found = screen(table, top=6, screen="association")
     assert unordered(found) == list(greedy(names, abs(z), 6, True))
+
+
+@pytest.mark.parametrize("kind", SCREENS)
+def test_one_early_death_does_not_outrank_a_real_pair(kind):
+    table = tumours(600, n_pairs=1, heterogeneity=0.0)
+    is_first = table.time == table.time[table.event == 1].min()
+    found = screen(table.assign(Ga=np.where(is_first, 1e9, -1e9)), top=1, screen=kind)
+    assert list(found.index) == [">".join(table.attrs["pairs"][0])]
 
 
 def test_the_score_is_a_poisson_model_with_free_levels(case):
