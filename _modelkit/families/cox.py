@@ -1,6 +1,7 @@
 """Events in time, whose hazards are proportional to a baseline of any shape."""
 
 from _modelkit.families.poisson import Poisson
+from _modelkit.numerics.compiled import Floats
 
 
 class Cox(Poisson):
@@ -12,3 +13,6 @@ class Cox(Poisson):
 
     name = "cox"
     aliases = ("coxph",)
+
+    def runaway(self, y: Floats, weights: Floats, eta: Floats) -> None:
+        """Single rows do not show a likelihood that rises for ever; the risk sets do."""

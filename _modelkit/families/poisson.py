@@ -61,5 +61,5 @@ class Poisson(Family):
         # A count recovered as proportion times trials is whole only up to rounding.
         return (y < -1e-8) | (np.abs(y - np.round(y)) > 1e-8)
 
-    def runaway(self, y: Floats, weights: Floats, eta: Floats) -> tuple[Floats, Floats]:
+    def runaway(self, y: Floats, weights: Floats, eta: Floats) -> tuple[Floats, Floats] | None:
         return -1.0 * (y == 0.0), eta

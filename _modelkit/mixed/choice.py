@@ -6,12 +6,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from _modelkit.mixed.chained import Chained, long_chain
+from _modelkit.mixed.cox.profiled import ProfiledIntegrator
 from _modelkit.mixed.data import GroupedData
 from _modelkit.mixed.grouped.quadrature import Groups
 from _modelkit.mixed.integrals import (
     PROPAGATION,
     QUADRATURE,
     Integral,
+    Integrator,
     Rule,
     Slope,
     requested_rule,
@@ -58,10 +60,20 @@ def sparse_integral(
     """The integral of `best_method`."""
     if best_method(levels, rule) == PROPAGATION:
         return _Propagated(data, levels, blocks)
+    integrator: Integrator
     if len(levels.counts) == 1:
-        return Integral(data, blocks, rule, Groups(data), _EXACT)
-    integrator = nested_integrator(data, levels, chain(levels) or [])
-    return Integral(data, blocks, rule, integrator, _ITERATED)
+        integrator, tolerance = Groups(data), _EXACT
+    else:
+        integrator, tolerance = nested_integrator(data, levels, chain(levels) or []), _ITERATED
+    return Integral(data, blocks, rule, _profiled(integrator, data, levels, tolerance), tolerance)
+
+
+def _profiled(
+    integrator: Integrator, data: GroupedData, levels: Levels, tolerance: float
+) -> Integrator:
+    if levels.at_risk is None:
+        return integrator
+    return ProfiledIntegrator(integrator, data, levels, tolerance)
 
 
 class _Propagated(Integral):
@@ -70,8 +82,10 @@ class _Propagated(Integral):
 
     def __init__(self, data: GroupedData, levels: Levels, blocks: Sequence[slice]) -> None:
         # Rows that move as one must share a site, or weights would differ from repeated rows.
-        data, kept = distinct_rows(data, levels.codes)
-        levels = levels._replace(codes=levels.codes[:, kept])
+        times = [] if levels.at_risk is None else levels.at_risk.times[:3]
+        keys = np.vstack([levels.codes, *(own for own in times if own is not None)])
+        data, kept = distinct_rows(data, keys)
+        levels = levels.take(kept)
         every = shared_cells(levels)
         links = long_chain(levels, every)
         cells = [own for own in every if not {own.inner, own.outer} <= set(links)]
@@ -79,7 +93,7 @@ class _Propagated(Integral):
         self._propagation = Propagation(data, levels, cells)
         self._chained = Chained(data, levels, links, self._propagation) if links else None
         self._is_chained = np.isin(levels.owners, links)
-        integrator = self._chained or self._propagation
+        integrator = _profiled(self._chained or self._propagation, data, levels, _ITERATED)
         super().__init__(data, blocks, Rule(PROPAGATION), integrator, _ITERATED)
 
     def improve(self, params: Floats, known: Slope, covariance: Floats) -> None:

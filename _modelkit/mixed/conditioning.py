@@ -38,8 +38,8 @@ class Conditioned(NamedTuple):
         return [(own, self.sd_unit if own is SIGMA else 1.0) for own in self.data.family.extras]
 
 
-def condition(data: GroupedData, blocks: Sequence[int]) -> Conditioned:
-    """Whiten X and each block of Z, and move β = 0 to a least-squares start.
+def condition(data: GroupedData, blocks: Sequence[int], beta: Floats | None = None) -> Conditioned:
+    """Whiten X and each block of Z, and move β = 0 to `beta`, or else to a least-squares start.
 
     A linear model's response becomes its least-squares residual. Wherever there is a σ, it
     starts at one, and the columns are in units of about one residual.
@@ -56,7 +56,8 @@ def condition(data: GroupedData, blocks: Sequence[int]) -> Conditioned:
     random_map = random_map.compress(kept, axis=1)
     Zt = floats(random_map.T @ data.Zt)
     Xt = floats(fixed_map.T @ data.Xt)
-    start = Xt @ (share * (data.family.starting_eta(data.y, data.weights) - data.offset))
+    rough = data.family.starting_eta(data.y, data.weights) - data.offset
+    start = Xt @ (share * (rough if beta is None else beta @ data.Xt))
     white = data._replace(Xt=Xt, Zt=Zt, offset=data.offset + start @ Xt)
     unit = sd_unit = 1.0
     if data.family.is_linear:

@@ -58,7 +58,7 @@ def fit_mixed(
     is_sparse, copies = model.is_sparse(reml), cast(Ints | slice, slice(None))
     if not is_sparse and (rule == Rule() or best_method(levels, rule) != PROPAGATION):
         data, copies = distinct_groups(data)
-    frame = condition(data, blocks)
+    frame = condition(data, blocks, levels.at_risk and levels.at_risk.beta)
     if not frame.kept.all():
         rule = requested_rule(n_quad, data.family, frame.layout.rank)
     present = None if frame.kept.all() else _present(data, blocks, frame.kept)
@@ -66,6 +66,9 @@ def fit_mixed(
     laplace = SparseOptimizer(levels, reml, frame) if is_sparse else Optimizer(levels, frame)
     optimum, starts = highest_maximum(frame, warm, laplace)
     estimate, inverse = on_data_scale(data, optimum, starts, errors)
+    if levels.at_risk and levels.at_risk.separating:
+        estimate = estimate._replace(separating=levels.at_risk.separating, converged=False)
+        rule = Rule()  # No rule could find a maximum.
     if rule is None and optimum.converged and not estimate.extreme_variance:
         slope = laplace.error_slope(optimum)
         record = estimate.record._replace(integration_error=math.sqrt(abs(slope @ inverse @ slope)))

@@ -109,7 +109,7 @@ class Integral:
         integrator: Integrator,
         tolerance: float,
     ) -> None:
-        self._data, self._blocks, self._integrator = data, blocks, integrator
+        self._data, self._blocks, self.integrator = data, blocks, integrator
         self._layout = block_layout(len(data.Xt), [block.stop - block.start for block in blocks])
         self.to_own_axes: Floats = np.eye(len(data.Zt))
         self.tolerance, self.error = tolerance, 0.0
@@ -123,9 +123,7 @@ class Integral:
         with np.errstate(all="ignore"):
             offset = data.offset + params[: len(data.Xt)] @ data.Xt
             extras = params[gamma_entries(layout).stop :]
-            values, e, T, extra = self._integrator(
-                offset, gamma, extras, points or self.rule.points
-            )
+            values, e, T, extra = self.integrator(offset, gamma, extras, points or self.rule.points)
             if len(data.repeats):
                 repeats = data.repeats.repeat(np.diff(data.starts))
                 values, e, T = values * data.repeats, e * repeats, T * repeats

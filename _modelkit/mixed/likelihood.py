@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from _modelkit.mixed.choice import checked_rule, sparse_integral
 from _modelkit.mixed.conditioning import white_axes
 from _modelkit.mixed.covariance import block_layout, block_slices
+from _modelkit.mixed.cox.profiled import ProfiledIntegrator, ProfiledLaplace, laplace_point
 from _modelkit.mixed.data import GroupedData, Layout, count_params
 from _modelkit.mixed.grouped.likelihood import log_likelihood
 from _modelkit.mixed.integrals import (
@@ -20,7 +21,6 @@ from _modelkit.mixed.integrals import (
 from _modelkit.mixed.sparse.condensing import condensed
 from _modelkit.mixed.sparse.curvature import difference_steps, differenced_hessian
 from _modelkit.mixed.sparse.data import MixedData
-from _modelkit.mixed.sparse.elimination import precision_of
 from _modelkit.mixed.sparse.point import SparseLaplace
 from _modelkit.mixed.workspace import workspace
 from _modelkit.numerics.compiled import Floats, Ints, floats
@@ -85,8 +85,15 @@ class Likelihood:
     @cached_property
     def point(self) -> SparseLaplace:
         """What the last call found, if the likelihood is sparse."""
-        H = precision_of(self.data.levels)
-        return SparseLaplace(self.data.rows, self._layout, H, reml=self._reml)
+        return laplace_point(self.data.rows, self._layout, self.data.levels, reml=self._reml)
+
+    def jumps(self, params: Floats) -> Floats:
+        """Of a Cox model's best baseline, or NaN."""
+        is_finite = math.isfinite(self(params)[0])
+        profiled = self.point if self._rule == Rule() else self._integral.integrator
+        assert isinstance(profiled, ProfiledLaplace | ProfiledIntegrator)
+        search = profiled.search
+        return search.jumps if is_finite else np.nan * search.risk_sets.steps.mass
 
     def _laplace(self, params: Floats, hessian: bool) -> tuple[float, Floats, Floats]:
         rows = self.data.rows

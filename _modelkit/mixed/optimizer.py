@@ -9,11 +9,12 @@ import numpy as np
 
 from _modelkit.mixed.conditioning import Conditioned, diagonal_params
 from _modelkit.mixed.covariance import unpack_gamma
+from _modelkit.mixed.cox.profiled import laplace_point
 from _modelkit.mixed.grouped.next_order import Expansion, Slopes
 from _modelkit.mixed.optimum import SAME_HEIGHT, TOLERANCE, Optimizer, Optimum
 from _modelkit.mixed.sparse.curvature import difference_steps, differenced_hessian
 from _modelkit.mixed.sparse.data import Levels
-from _modelkit.mixed.sparse.elimination import precision_of, scatter, solve
+from _modelkit.mixed.sparse.elimination import scatter, solve
 from _modelkit.mixed.sparse.guess import (
     Guess,
     add_side_information,
@@ -23,7 +24,6 @@ from _modelkit.mixed.sparse.guess import (
 )
 from _modelkit.mixed.sparse.linear_hessian import is_quicker, linear_hessian
 from _modelkit.mixed.sparse.pattern import number_effects
-from _modelkit.mixed.sparse.point import SparseLaplace
 from _modelkit.mixed.workspace import Workspace, workspace
 from _modelkit.numerics.compiled import Floats
 from _modelkit.numerics.interrupts import interruptibly
@@ -52,15 +52,16 @@ class SparseOptimizer(Optimizer):
     def __init__(self, levels: Levels, reml: bool, frame: Conditioned) -> None:
         super().__init__(levels, frame)
         self._numbering = number_effects(self._levels)
-        H = precision_of(self._levels)
         # The restricted likelihood integrates over β in the data's own units.
         self._shift = np.linalg.slogdet(frame.fixed_map)[1] if reml else 0.0
         # The search reads a workspace, though none of its buffers for single groups.
         rowless = frame.data._replace(starts=np.zeros(2, dtype=np.int64))
         self._blank = workspace(rowless, frame.layout, hessian=False)
         profile = frame.data.family.is_linear
-        self.point = SparseLaplace(frame.data, frame.layout, H, profile=profile, reml=reml)
-        self._cost = len(H.factor) ** 1.5 + 100 * self.point.state.U.size
+        self.point = laplace_point(
+            frame.data, frame.layout, self._levels, profile=profile, reml=reml
+        )
+        self._cost = len(self.point.H.factor) ** 1.5 + 100 * self.point.state.U.size
         self.move_to(frame)
 
     def move_to(self, frame: Conditioned) -> None:
@@ -224,7 +225,7 @@ class SparseOptimizer(Optimizer):
         """The value and gradient, with a stand-in for the Hessian."""
         (value, gradient), point = self.slope(params), self.point
         if math.isfinite(value):
-            average_information(point.data, point.layout, point.H, point.state, params, guess)
+            average_information(point.guide, point.layout, point.H, point.state, params, guess)
             if len(point.data.Wt):
                 add_side_information(point, params, guess.information)
             corrected_hessian(guess, params, gradient, work.hessian)

@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from _modelkit.design.matrix import INTERCEPT
+from _modelkit.mixed.cox.data import cox_data
 from _modelkit.mixed.data import GroupedData, group_rows
 from _modelkit.mixed.sparse.data import GroupingFactor, MixedData, mixed_data
 from _modelkit.numerics.compiled import Floats, Ints
@@ -144,6 +145,10 @@ class Matrices:
             )
         ]
 
+    @property
+    def factors(self) -> list[GroupingFactor]:
+        return [GroupingFactor(f.groups, f.random.values, f.blocks) for f in self.by_factor()]
+
     def with_codes(self, codes: Sequence[Ints]) -> "Matrices":
         """The same rows in other groups, numbered from 0 without gaps."""
         first, *others = (np.unique(levels, return_inverse=True)[1] for levels in codes)
@@ -224,10 +229,12 @@ class Matrices:
 
     def mixed(self) -> MixedData:
         """The same rows as the solver for any number of factors takes them."""
+        if self.response.times is not None:
+            return cox_data(self.risk_sets, self.fixed.values, self.factors, self.offset)[0]
         return mixed_data(
             self.response.y,
             self.fixed.values,
-            [GroupingFactor(own.groups, own.random.values, own.blocks) for own in self.by_factor()],
+            self.factors,
             self.response.family,
             trials=self.response.trials,
             frequencies=self.frequencies,

@@ -44,7 +44,7 @@ def distinct_groups(rows: GroupedData) -> tuple[GroupedData, Ints | slice]:
     return fewer._replace(repeats=repeats.astype(float)), copies
 
 
-def distinct_rows(rows: GroupedData, codes: Ints) -> tuple[GroupedData, Ints]:
+def distinct_rows(rows: GroupedData, codes: np.ndarray) -> tuple[GroupedData, Ints]:
     """One row for all that have the same η whatever the parameters, and which rows those are.
 
     A binomial log density is linear in the response, so its outcomes are pooled too.
@@ -96,7 +96,7 @@ def condensed(data: MixedData) -> MixedData:
         sides=np.zeros((size, 0)),
         starts=np.searchsorted(origins, rows.starts),
     )
-    return MixedData(fewer, data.levels._replace(codes=codes.take(origins, axis=1)), data.blocks)
+    return MixedData(fewer, data.levels.take(origins), data.blocks)
 
 
 @lean_kernel

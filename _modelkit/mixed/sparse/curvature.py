@@ -8,9 +8,6 @@ import numpy as np
 from _modelkit.mixed.sparse.point import SparseLaplace
 from _modelkit.numerics.compiled import Floats
 
-# The step of a forward difference, in each parameter's natural unit.
-_DIFFERENCE = 2e-6
-
 
 def difference_steps(point: SparseLaplace) -> Floats:
     """A step for each parameter that moves η by the same small share of its spread."""
@@ -21,7 +18,7 @@ def difference_steps(point: SparseLaplace) -> Floats:
     sizes = np.sqrt(np.append(squares[0], squares[1][point.layout.rows]) / len(data.y))
     units = np.ones(len(point.state.gradient))
     units[: len(sizes)] = spread / np.where(sizes > 0.0, sizes, 1.0)
-    return _DIFFERENCE * units
+    return point.difference * units
 
 
 def differenced_hessian(

@@ -9,7 +9,8 @@ from numpy.typing import ArrayLike
 from _modelkit.families import Family
 from _modelkit.mixed.covariance import block_slices
 from _modelkit.mixed.data import GroupedData, group_rows, row_order
-from _modelkit.numerics.compiled import Ints, ints
+from _modelkit.numerics.compiled import Floats, Ints, ints
+from _modelkit.survival.hazard import Times
 
 
 class GroupingFactor(NamedTuple):
@@ -20,12 +21,29 @@ class GroupingFactor(NamedTuple):
     blocks: Sequence[int]  # the sizes of the runs of correlated columns
 
 
+class AtRisk(NamedTuple):
+    """The rows of a Cox model, with what its fit without random effects says."""
+
+    times: Times
+    expected: Floats  # each row's events, at unit weight
+    beta: Floats
+    separating: tuple[int, ...]  # the columns of X that have no finite estimate
+
+    def take(self, rows: Ints) -> "AtRisk":
+        return self._replace(times=self.times.take(rows), expected=self.expected[rows])
+
+
 class Levels(NamedTuple):
     """Which level each row has in each factor, and which factor each column of Z belongs to."""
 
     codes: Ints  # factors by rows
     counts: list[int]  # of levels, empty ones included
     owners: Ints
+    at_risk: AtRisk | None = None  # in a Cox model, which jumps of the baseline each row meets
+
+    def take(self, rows: Ints) -> "Levels":
+        at_risk = self.at_risk and self.at_risk.take(rows)
+        return self._replace(codes=self.codes.take(rows, axis=1), at_risk=at_risk)
 
     @property
     def spans(self) -> list[slice]:
@@ -48,7 +66,7 @@ class MixedData(NamedTuple):
 
     def is_sparse(self, reml: bool) -> bool:
         """Whether the likelihood does not fall apart into a sum over groups."""
-        return reml or len(self.levels.counts) > 1
+        return reml or len(self.levels.counts) > 1 or self.levels.at_risk is not None
 
 
 def mixed_data(
@@ -61,6 +79,7 @@ def mixed_data(
     frequencies: ArrayLike = 1.0,
     offset: ArrayLike = 0.0,
     W: ArrayLike | None = None,
+    at_risk: AtRisk | None = None,
 ) -> MixedData:
     """Gather the rows as `group_rows` does for one factor."""
     n = np.shape(y)[0]
@@ -75,4 +94,4 @@ def mixed_data(
     rows = group_rows(y, X, Z, keys[-1], family, **per_row, W=W, order=order)
     owners = np.arange(len(factors)).repeat([sum(factor.blocks) for factor in factors])
     blocks = [size for factor in factors for size in factor.blocks]
-    return MixedData(rows, Levels(codes.take(order, axis=1), counts, owners), blocks)
+    return MixedData(rows, Levels(codes, counts, owners, at_risk).take(order), blocks)

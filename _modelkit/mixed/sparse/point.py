@@ -18,6 +18,8 @@ class SparseLaplace:
     `side_curvatures` are those of Σ log f in each of the side extras, while η is held.
     """
 
+    difference = 2e-6  # the step of a forward difference, in each parameter's natural unit
+
     def __init__(
         self,
         data: GroupedData,
@@ -33,7 +35,16 @@ class SparseLaplace:
 
     def __call__(self, params: Floats) -> float:
         """The log-likelihood, or −inf where it overflows."""
-        data, state = self.data.at(params), self.state
+        return self.on(self.data.at(params), params)
+
+    @property
+    def guide(self) -> GroupedData:
+        """The rows whose working model has about this likelihood's curvature."""
+        return self.data
+
+    def on(self, data: GroupedData, params: Floats) -> float:
+        """The same of these rows, which differ from `self.data` in their predictors alone."""
+        state = self.state
         arguments = data, self.layout, self.H, state, params, data.precision(params)
         if data.density.is_linear:
             return linear_laplace(*arguments)

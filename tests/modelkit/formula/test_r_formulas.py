@@ -162,7 +162,7 @@ def test_numpys_log_among_the_callers_variables_does_not_replace_rs(data):
         *((f"y ~ {name}", "no column") for name in ("1st", "x²", "0x", "1_", "“x”", "x − g")),
         *((f"y ~ {name}", "column") for name in ("x?", "x \\ g", "x\0", "01a.b")),
         ("Surv(t, d) ~ 1 | x + frailty(g)", r"frailty\(\) is written as a bar"),
-        ("Surv(t, d) ~ 1 | frailty.gaussian(g, df = 3)", "asks for random effects"),
+        ("Surv(t, d) ~ 1 | frailty.gaussian(g, df = 3)", "is written as a bar"),
         ("Surv(t, d) ~ 1 | x + cluster(g)", "give a cure model cluster="),
         ("Surv(t, d) ~ survival::pspline(x) | 1", r"Use ns\(x, df=4\)"),
         ("Surv(t, d) ~ 1 | tt(x)", "changes with time"),
