@@ -6,10 +6,10 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 import pandas as pd
-from scipy import special
 from statsmodels.tools.sm_exceptions import ConvergenceWarning
 
 from _modelkit.numerics.compiled import Floats, Ints, floats
+from _modelkit.results.score_tests import chi_squared
 from _modelkit.survival import scoring
 from _modelkit.survival.followup import FollowUp
 from _modelkit.survival.kaplan_meier import kaplan_meier
@@ -106,17 +106,13 @@ def check_ph(fitted: FittedCure) -> pd.DataFrame:
     columns = problem.latency.columns
     names = [f"latency:{columns.names[j]}" for j in used]
     terms = [*columns.term_columns("latency").items(), ("GLOBAL", names)]
-    tests = []
+    tests = {}
     for term, owned in terms:
         if (among := np.isin(names, owned)).any():
-            chi2, df = min(_chi_squared(u[among], v[among][:, among]) for u, v in drifts)
-            tests.append((term.removeprefix("latency:"), chi2, df, special.chdtrc(df, chi2)))
-    return pd.DataFrame(tests, columns=["term", "chi2", "df", "pvalue"]).set_index("term")
-
-
-def _chi_squared(score: Floats, variance: Floats) -> tuple[float, int]:
-    solved, _, df, _ = np.linalg.lstsq(variance, score, rcond=1e-9)
-    return float(score @ solved), int(df)
+            tests[term.removeprefix("latency:")] = [
+                (u[among], v[among][:, among]) for u, v in drifts
+            ]
+    return chi_squared(tests)
 
 
 def hold_out(

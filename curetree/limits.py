@@ -1,8 +1,8 @@
 """The largest requests that are carried out. Each is far above what a study needs."""
 
+from _modelkit.limits import PREDICTED_CELLS as PREDICTED_CELLS
 from _modelkit.limits import refuse_over as refuse_over
 
-PREDICTED_CELLS = 200_000_000  # rows times times, in one answer
 SIMULATED_ROWS = 50_000_000
 GRID_POINTS = 50_000  # of a partial dependence
 FOLDS = 200

@@ -1,16 +1,17 @@
 """Follow-up times and event codes, checked and put in plain form."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from _modelkit.data.values import as_numbers, find_levels, listing
+from _modelkit.data.values import as_numbers, find_levels, listing, plain_values
 from _modelkit.design.frame import Frame
 from _modelkit.numerics.compiled import Floats, floats
 
 # As in R's survival: times that differ by less than this share of a typical time are one time.
 _ROUNDING = float(np.sqrt(np.finfo(float).eps))
+_DEFAULT_TIMES = 100
 
 
 class Outcome(NamedTuple):
@@ -91,6 +92,23 @@ def on_event_times(times: Floats, event_times: Floats) -> Floats:
     """`times`, with those that miss an event time only by rounding error moved onto it."""
     place = event_times.searchsorted(times * (1 - _ROUNDING)).clip(max=len(event_times) - 1)
     return np.where(np.isclose(event_times[place], times, _ROUNDING, 0), event_times[place], times)
+
+
+def read_times(values: Any, name: str = "times") -> Floats:
+    """Those at which to predict."""
+    if np.ndim(values) > 1:
+        raise ValueError(f"{name} must be one time or a list of times.")
+    series = pd.Series([values] if np.ndim(values) == 0 else values)
+    times = as_numbers(plain_values(series.array), name, series.index)
+    if (times < 0).any():
+        raise ValueError(f"{name} cannot be negative, but holds {listing(times[times < 0])}.")
+    return times
+
+
+def default_times(times: Floats) -> Floats:
+    """Some of the event times, evenly by their rank."""
+    positions = np.linspace(0, len(times) - 1, min(len(times), _DEFAULT_TIMES))
+    return floats(times[positions.round().astype(int)])
 
 
 def refuse_instant_events(outcome: Outcome, index: pd.Index) -> None:

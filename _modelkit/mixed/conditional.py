@@ -78,6 +78,11 @@ class Conditional:
         slopes[:-1], slopes[-1] = self._paired(scores, modes), within / self._params[-1]
         return within + modes.T @ modes, -(slopes + slopes.transpose(0, 2, 1))
 
+    def missing_information(self, among: slice) -> Floats:
+        """What not knowing the effects takes from XᵀWX: some of its rows."""
+        Xt = self._rows.Xt
+        return (Xt[among] * self._w) @ (Xt.T - self._regression[1])
+
     def of_rows(self, codes: Ints, Z: Floats, moves: Floats) -> Iterator[tuple[Floats, Floats]]:
         """The variance of each row's zᵀb, and how its mode moves with β: rows by fixed columns.
 

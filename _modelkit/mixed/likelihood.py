@@ -92,8 +92,7 @@ class Likelihood:
         is_finite = math.isfinite(self(params)[0])
         profiled = self.point if self._rule == Rule() else self._integral.integrator
         assert isinstance(profiled, ProfiledLaplace | ProfiledIntegrator)
-        search = profiled.search
-        return search.jumps if is_finite else np.nan * search.risk_sets.steps.mass
+        return profiled.search.jumps if is_finite else np.full(1, np.nan)
 
     def _laplace(self, params: Floats, hessian: bool) -> tuple[float, Floats, Floats]:
         rows = self.data.rows

@@ -53,8 +53,13 @@ def drift_score(strata: list[Stratum]) -> tuple[Floats, Floats] | None:
         if not np.isfinite(information).all():
             return None
         informations.append(_eliminate(information, len(scores[0]))[0])
-    score, size = np.sum(scores, axis=0), strata[0].x.shape[1]
-    variance, projection = _eliminate(np.sum(informations, axis=0), size)
+    size = strata[0].x.shape[1]
+    return efficient_score(np.sum(scores, axis=0), np.sum(informations, axis=0), size)
+
+
+def efficient_score(score: Floats, information: Floats, size: int) -> tuple[Floats, Floats]:
+    """Of the first `size` parameters, with its variance."""
+    variance, projection = _eliminate(information, size)
     return score[:size] - score[size:] @ projection, variance
 
 

@@ -9,13 +9,12 @@ from scipy.special import expit
 
 from _modelkit.arguments import check_choice
 from _modelkit.data.containers import all_as_pandas, as_dataframe
-from _modelkit.data.values import as_numbers, listing, plain_values
 from _modelkit.design.arrays import shared_index
 from _modelkit.design.frame import Frame
 from _modelkit.design.model import needed
-from _modelkit.design.outcome import on_event_times
+from _modelkit.design.outcome import default_times, on_event_times, read_times
 from _modelkit.design.table import Table
-from _modelkit.numerics.compiled import Floats, floats
+from _modelkit.numerics.compiled import Floats
 from curetree import limits
 from curetree.design.columns import Columns
 from curetree.design.specification import Specification
@@ -25,7 +24,6 @@ from curetree.likelihood.parts import CureFit, Parts
 
 PROBABILITIES = ("cure", "uncured")
 CURVES = ("survival", "latency", "cumhaz")
-_DEFAULT_TIMES = 100
 
 
 class Request(NamedTuple):
@@ -123,7 +121,9 @@ def read(spec: Specification, problem: Problem | None, request: Request) -> Quer
     if "exog" in wanted:
         x = spec.latency.prepare(matrices["exog"])
     if which in CURVES:
-        asked = _default_times(spec) if request.times is None else _times(request.times)
+        asked = (
+            default_times(spec.event_times) if request.times is None else read_times(request.times)
+        )
         times = on_event_times(asked, spec.event_times)
     given = None if given is None else on_event_times(given, spec.event_times)[:, None]
     return Query(frame, which, z, x, given, times, asked, len(frame))
@@ -212,25 +212,9 @@ def _given(given: Any, table: Table) -> Floats:
     if isinstance(given, str):
         given = table.data.iloc[:, table.position(given)]
     if np.ndim(given) == 0:
-        return _times(given, "given").repeat(len(table.data))
+        return read_times(given, "given").repeat(len(table.data))
     values = pd.Series(table.aligned(given, "given"))
     known = values.notna().to_numpy()
     times = np.full(len(values), np.nan)
-    times[known] = _times(values[known], "given")
+    times[known] = read_times(values[known], "given")
     return times
-
-
-def _times(values: Any, name: str = "times") -> Floats:
-    if np.ndim(values) > 1:
-        raise ValueError(f"{name} must be one time or a list of times.")
-    series = pd.Series([values] if np.ndim(values) == 0 else values)
-    times = as_numbers(plain_values(series.array), name, series.index)
-    if (times < 0).any():
-        raise ValueError(f"{name} cannot be negative, but holds {listing(times[times < 0])}.")
-    return times
-
-
-def _default_times(spec: Specification) -> Floats:
-    times = spec.event_times
-    positions = np.linspace(0, len(times) - 1, min(len(times), _DEFAULT_TIMES))
-    return floats(times[positions.round().astype(int)])

@@ -6,8 +6,7 @@ from scipy.special import expit
 
 from _modelkit.arguments import check_count
 from _modelkit.numerics.compiled import Bools, Floats, Ints
-from _modelkit.survival.followup import FollowUp
-from _modelkit.survival.kaplan_meier import KaplanMeier, kaplan_meier
+from _modelkit.survival.censoring import censoring_curve, end_of_follow_up
 from curetree import limits
 from curetree.fitting.problem import Problem
 from curetree.likelihood.parts import CureFit, Latency
@@ -28,27 +27,16 @@ def simulate(problem: Problem, fit: CureFit, n: int, rng: np.random.Generator) -
     if rows.entry is not None:
         survived = fit.latency.predict(x, rows.entry[patients, None])[:, 0]
     uncured = expit(log_odds_given(log_odds, survived))
-    censoring = kaplan_meier(rows._replace(event=1 - rows.event))
+    censoring = censoring_curve(rows)
     tables = []
     for _ in range(n):
         cured = rng.random(len(x)) >= uncured
-        end = _end_of_follow_up(rows, patients, censoring, rng)
+        end = end_of_follow_up(rows, patients, censoring, rng)
         onset = _first_time(fit.latency, x, survived + rng.exponential(size=len(x)), end)
         event = ~cured & (onset <= end)
         columns = {"time": np.where(event, onset, end), "event": event.astype(int), "cured": cured}
         tables.append(pd.DataFrame(columns, problem.frame.index[source]))
     return pd.concat(tables, keys=range(n), names=["simulation"])
-
-
-def _end_of_follow_up(
-    rows: FollowUp, patients: Ints, censoring: KaplanMeier, rng: np.random.Generator
-) -> Floats:
-    """A censored patient's own time. For the others, a censoring time from their event onwards."""
-    time = rows.time[patients]
-    followed = np.append(1.0, censoring.survival)[censoring.time.searchsorted(time)]
-    drawn = np.searchsorted(-censoring.survival, -followed * rng.random(len(time)), "right")
-    later = np.append(censoring.time, rows.time[-1])[drawn]
-    return np.where(rows.event[patients] > 0, later, time)
 
 
 def _first_time(latency: Latency, x: Floats, cumhaz: Floats, end: Floats) -> Floats:

@@ -1,6 +1,7 @@
 """Whether the rows and groups can support an unpenalized mixed model."""
 
 import dataclasses
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,7 +13,9 @@ from _modelkit.design.collinearity import Aliases, find_aliases, independent_col
 from _modelkit.design.grouping import Grouping
 from _modelkit.families.family import Extras
 from _modelkit.mixed.covariance import block_slices
+from _modelkit.numerics.compiled import Bools
 from _modelkit.results.comparison import spans
+from hetglmm.design.counts import Counts, beside_baseline
 from hetglmm.design.matrices import Column, Matrices
 from hetglmm.design.response import Response
 from hetglmm.design.variances import unknown_variances
@@ -34,7 +37,7 @@ def without_redundant_columns(matrices: Matrices) -> tuple[Matrices, list[str]]:
     fixed, random = matrices.fixed, matrices.random
     informative = matrices.response.trials > 0
     rows = slice(None) if informative.all() else informative
-    keep_fixed = independent_columns(fixed.values[rows])
+    keep_fixed = independent_columns(beside_baseline(matrices)[rows])
     keep_random = np.ones(len(random.about), dtype=bool)
     for own in block_slices(list(Counter(column.bar for column in random.about).values())):
         keep_random[own] = independent_columns(random.values[rows, own])
@@ -60,18 +63,31 @@ def relations(whole: Matrices, usable: Matrices, screened: bool) -> tuple[Redund
             keep = np.array([column in kept for column in own.about])
             if not keep.all():
                 aliases = find_aliases(own.values[rows], keep, own.names)
+                if bar < 0 and whole.response.times is not None:
+                    aliases = _aliases_beside_baseline(dataclasses.replace(whole, fixed=own), keep)
                 by_name = dict(zip(own.names, own.about, strict=True))
                 columns = tuple(by_name[name] for name in aliases.kept + aliases.left_out)
                 found.append(Redundant(aliases, columns))
     return tuple(found)
 
 
+def _aliases_beside_baseline(matrices: Matrices, keep: Bools) -> Aliases:
+    """New rows do not show what the baseline took, so a relation may miss by as much."""
+    X, names = matrices.fixed.values, matrices.fixed.names
+    aliases = find_aliases(beside_baseline(matrices), keep, names)
+    gaps = X[:, np.isin(names, aliases.kept)] @ aliases.weights - X[:, ~keep]
+    return aliases._replace(slack=aliases.slack + np.abs(gaps).max(axis=0))
+
+
 def check_enough_rows(matrices: Matrices) -> None:
     """Refuse as many fixed effects as there are observations."""
     n_fixed, n_observations = len(matrices.fixed.about), _count_observations(matrices)
+    unit = "rows"
+    if matrices.response.times is not None:
+        n_observations, unit = int(matrices.frequencies @ matrices.response.y), "events"
     if n_fixed >= n_observations:
         raise ValueError(
-            f"{n_fixed} fixed effects cannot be estimated from {n_observations} rows. "
+            f"{n_fixed} fixed effects cannot be estimated from {n_observations} {unit}. "
             + _USE_A_PENALTY
         )
 
@@ -100,6 +116,11 @@ def check_replication(matrices: Matrices, factor: str, effects_per_group: int) -
         raise ValueError(
             f"Each level of {factor!r} has one row, and a single binary outcome says nothing "
             "about variation between groups. Group by something that repeats."
+        )
+    if matrices.response.times is not None and n_observations <= n_groups:
+        raise ValueError(
+            f"Each level of {factor!r} has one row, so variation between groups cannot be told "
+            "from the shape of the baseline hazard. Group by something that repeats."
         )
     # The shape of a gamma response tells its noise from normal effects.
     has_rival = not family.is_discrete and family.name != "gamma"
@@ -216,7 +237,22 @@ def check_factors(matrices: Matrices, groupings: Sequence[Grouping]) -> None:
     for name, own in factors.items():
         check_replication(own, name, max(own.blocks))
         check_variation_within(own, name)
+    if groupings and matrices.response.times is not None:
+        matrices = Counts.of(matrices, np.zeros(len(matrices.offset))).matrices
+        check_beside_strata(matrices, groupings)
     check_variances(matrices, groupings)
+
+
+def check_beside_strata(counts: Matrices, groupings: Sequence[Grouping]) -> None:
+    """Refuse a random effect that the baselines of a Cox model's strata take over."""
+    is_left = counts.random.values[counts.response.trials > 0].any(axis=0)
+    for column in itertools.compress(counts.random.about, ~is_left):
+        factor = groupings[column.factor].name
+        raise ValueError(
+            f"Each level of {factor!r} that is at risk has a baseline hazard of its own, so nothing "
+            f"is left for a random {column.name}. Leave out strata(), or keep only slopes that vary "
+            f"within it, as in (0 + x | {factor})."
+        )
 
 
 def _count_observations(matrices: Matrices) -> int:

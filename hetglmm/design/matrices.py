@@ -230,7 +230,7 @@ class Matrices:
     def mixed(self) -> MixedData:
         """The same rows as the solver for any number of factors takes them."""
         if self.response.times is not None:
-            return cox_data(self.risk_sets, self.fixed.values, self.factors, self.offset)[0]
+            return cox_data(self.risk_sets, self.fixed.values, self.factors, self.offset)
         return mixed_data(
             self.response.y,
             self.fixed.values,

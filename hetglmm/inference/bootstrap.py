@@ -12,7 +12,6 @@ import pandas as pd
 from _modelkit.arguments import check_choice
 from _modelkit.families.extras import SIGMA
 from _modelkit.mixed.covariance import block_entries
-from _modelkit.numerics.compiled import Floats
 from _modelkit.numerics.resampling import ResampleFailed, resample
 from _modelkit.results.records import Covariance
 from hetglmm.design.matrices import Column, Columns, Matrices
@@ -78,13 +77,13 @@ def bootstrap(fit: Resampled, n: int, method: str, **options: Any) -> Resampled:
     if not own.converged:
         raise ValueError("The fit did not converge, so there is no estimate to resample.")
     check_scheme(method, fit)
-    drawn, mean = fit.effects, fit.predict().to_numpy()
+    drawn, (matrices, mean) = fit.effects, fit.as_glmm
     if fit.selects and fit.spec.groupings and not fit.is_diffuse:
-        drawn = with_dropped_slopes(fit.matrices, drawn, mean)
+        drawn = with_dropped_slopes(matrices, drawn, mean, fit.matrices.fixed_of_random)
     done = resample(Refit(fit, drawn, method), n, **options, prefer="processes")
     table = pd.DataFrame([r.values for r in done.replicates.values()], list(done.replicates))
     table = table.reindex(columns=own.params.index.union(table.columns, sort=False)).fillna(0.0)
-    resampling = _allow_for_groups(fit, drawn, mean, len(table), across=method != "within")
+    resampling = _allow_for_groups(fit, drawn, len(table), across=method != "within")
     if choices := {i: r.chosen for i, r in done.replicates.items() if r.chosen is not None}:
         chosen = selections(choices, fit.matrices.fixed)
         genes = None if fit.spec.pairs is None else _gene_frequency(choices, fit.spec.fixed)
@@ -103,13 +102,11 @@ def bootstrap(fit: Resampled, n: int, method: str, **options: Any) -> Resampled:
     return dataclasses.replace(fit, estimates=estimates)
 
 
-def _allow_for_groups(
-    fit: MixedFit, drawn: Effects, mean: Floats, n_resamples: int, across: bool
-) -> Resampling:
+def _allow_for_groups(fit: MixedFit, drawn: Effects, n_resamples: int, across: bool) -> Resampling:
     """The groups limit the degrees of freedom, if the errors are `across` them."""
     spec, params, p = fit.spec, fit.estimates.params, len(fit.spec.fixed)
     limit = np.full(len(params), np.inf)
-    contained = fit.contained(drawn, mean) if across else Containment.of_each(limit[:p])
+    contained = fit.contained(drawn) if across else Containment.of_each(limit[:p])
     n_groups = np.array([len(own.modes) if across else np.inf for own in drawn.by_factor()])
     if across:
         fitted = np.flatnonzero(fit.in_model)
@@ -119,7 +116,7 @@ def _allow_for_groups(
             factors = [spec.random[row].factor for row, _ in block_entries(fit.matrices.blocks)]
         limit[p : p + len(factors)] = n_groups[factors] - 1
     spreads = {SIGMA.name: Spread(np.sqrt(fit.estimates.scale))}
-    sds, noise = fit.sds, group_noise(fit.matrices, mean, fit.effects)
+    sds, noise = fit.sds, group_noise(*fit.as_glmm, fit.effects)
     for j, column in enumerate(() if fit.is_diffuse else spec.random):
         label = spec.label("sd", column)
         spreads[label] = Spread(
@@ -136,7 +133,10 @@ def _credited_to(own: Columns, screened: Matrices, values: pd.Series) -> pd.Seri
     """
     beta = values.reindex(screened.fixed.names, fill_value=0.0)
     root = np.sqrt(screened.frequencies * screened.response.trials)
-    design, target = root[:, None] * own.values, root * (screened.fixed.values @ beta.to_numpy())
+    both = np.column_stack([own.values, screened.fixed.values @ beta.to_numpy()])
+    if screened.response.times is not None:  # The baseline stands for an intercept.
+        both -= np.average(both, axis=0, weights=root**2)
+    design, target = root[:, None] * both[:, :-1], root * both[:, -1]
     norms = np.linalg.norm(design, axis=0)
     credited = pd.Series(np.linalg.lstsq(design / norms, target)[0] / norms, own.names)
     return pd.concat([credited, values.drop(beta.index, errors="ignore")])

@@ -76,6 +76,12 @@ class Containment(NamedTuple):
         ]
         return cls(strata, np.zeros((len(df), 0)))
 
+    def of_last(self, count: int) -> Self:
+        """Without the leading columns, which stand for the levels of a Cox model's baseline."""
+        first = len(self.root) - count
+        strata = [stratum._replace(root=stratum.root[first:]) for stratum in self.strata]
+        return self._replace(strata=strata, root=self.root[first:])
+
     def with_residual(self, matrices: Matrices, effects: Effects) -> Self:
         """With a limit for the other contrasts too, if a residual variance is estimated."""
         if matrices.response.family.is_discrete:

@@ -14,12 +14,14 @@ from _modelkit.design.collinearity import Aliases
 from _modelkit.design.frame import Frame
 from _modelkit.design.matrix import Design
 from _modelkit.design.model import needed
-from _modelkit.numerics.compiled import Bools, Floats
+from _modelkit.numerics.compiled import Bools, Floats, ints
 from _modelkit.results.records import Estimates, Fitted
 from hetglmm.design.matrices import Matrices
 from hetglmm.design.recipe import FormulaRecipe
 from hetglmm.design.specification import FittedRows, Specification
 from hetglmm.inference.containment import Containment
+from hetglmm.inference.hazard_errors import BaselineErrors, Sensitivity
+from hetglmm.inference.hazards import Baseline, Hazards
 from hetglmm.inference.intervals import Spread
 from hetglmm.inference.posterior import Posterior
 from hetglmm.inference.prediction import (
@@ -56,6 +58,14 @@ class MixedEstimates(Estimates):
     resampling: Resampling | None
     allows_for_skew: bool = True  # in the limits of a marginal mean; not in a file of format 1
     shares: Shares | None = None
+    baseline: Baseline | None = None  # this and the rest are a Cox model's
+    baseline_errors: BaselineErrors | None = None
+    n_events: int | None = None
+
+    @property
+    def bic(self) -> float:
+        """A Cox model counts its events, as in R."""
+        return -2 * self.llf + float(np.log(self.n_events or self.nobs)) * self.n_params
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -97,6 +107,32 @@ class MixedFit(Fitted):
     def shares(self) -> Shares:
         return self.estimates.shares or variance_shares(self.spec, self.matrices, self.effects)
 
+    @functools.cached_property
+    def hazards(self) -> Hazards:
+        """Of a Cox model, as are the next three."""
+        return Hazards(self.matrices, self.effects)
+
+    @property
+    def baseline(self) -> Baseline:
+        return self.estimates.baseline or self.hazards.baseline
+
+    @property
+    def baseline_errors(self) -> BaselineErrors:
+        return self.estimates.baseline_errors or self.sensitivity.baseline
+
+    @functools.cached_property
+    def sensitivity(self) -> Sensitivity:
+        errors, places = np.zeros(len(self.hazards.entries)), self.neighbourhood()[0]
+        errors[ints(places) - len(self.spec.fixed)] = self.estimates.bse.to_numpy()[places]
+        return Sensitivity(self.hazards, self.in_model, errors)
+
+    @property
+    def as_glmm(self) -> tuple[Matrices, Floats]:
+        """The rows and their fitted means. Those of a Cox model are counts, given the baseline."""
+        if self.spec.survival is not None:
+            return self.hazards.counts[:2]
+        return self.matrices, self.predict().to_numpy()
+
     def deviations(self, k: int) -> pd.DataFrame:
         """The modes of the groups of the `k`-th factor."""
         own, levels = self.effects.by_factor()[k], self.spec.groupings[k].levels
@@ -113,6 +149,12 @@ class MixedFit(Fitted):
         """Over the fixed effects `in_model` only, which may be a few among thousands."""
         matrices, effects, kept = self.matrices, self.effects, self.in_model
         narrowed = dataclasses.replace(matrices, fixed=matrices.fixed.where(kept))
+        if self.spec.survival is not None:
+            exposure = matrices.risk_sets.log_exposure(self.hazards.linear)
+            response = self.as_glmm[0].response
+            narrowed = dataclasses.replace(
+                narrowed, response=response, offset=matrices.offset + exposure
+            )
         return Posterior(narrowed, effects._replace(beta=effects.beta[kept]))
 
     def posterior_of(self, rows: DesignRows) -> Iterator[tuple[Floats, Floats]]:
@@ -131,6 +173,9 @@ class MixedFit(Fitted):
         return None, fitted_rows(self.matrices)
 
     def predict(self, exog: Any = None, which: str = "mean", **given: Any) -> pd.Series:
+        """The mean of a Cox model's fitted row is its expected number of events."""
+        if self.spec.survival is not None and which == "mean" and exog is None:
+            return self.labelled(self.as_glmm[1].copy(), None, which)
         frame, rows = self.read(exog, which, **given)
         values = predict_rows(self.spec.family, self.effects, rows, which)
         return self.labelled(values, frame, which)
@@ -227,7 +272,7 @@ class MixedFit(Fitted):
         """
         return np.array([c.pair is not None for c in self.spec.fixed], bool) & self.spec.screens
 
-    def contained(self, effects: Effects, mean: Floats) -> Containment:
+    def contained(self, effects: Effects) -> Containment:
         """Which of the fixed effects are learned from the groups, were these the `effects`."""
         raise NotImplementedError
 
@@ -265,4 +310,5 @@ def first_estimates(
         "df_model": int(np.count_nonzero(effects.beta)) - spec.has_intercept,
         "scale": spec.family.scale(effects.extras),
         "resampling": None,
+        "n_events": spec.survival and spec.survival.n_events,
     }

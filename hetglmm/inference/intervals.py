@@ -58,7 +58,9 @@ def group_noise(matrices: Matrices, mean: Floats, effects: Effects) -> Floats:
     return np.array(noise)
 
 
-def with_dropped_slopes(matrices: Matrices, effects: Effects, mean: Floats) -> Effects:
+def with_dropped_slopes(
+    matrices: Matrices, effects: Effects, mean: Floats, fixed_of_random: list[int]
+) -> Effects:
     """Give back to each selected effect any variation between groups that selection removed.
 
     Variation too slight to be selected still adds to the effect's error. Its variance is estimated
@@ -66,7 +68,7 @@ def with_dropped_slopes(matrices: Matrices, effects: Effects, mean: Floats) -> E
     """
     Z, n_groups = matrices.random.values, len(effects.modes)
     is_intercept = np.ptp(Z, axis=0) == 0
-    is_selected = np.append(effects.beta != 0, False)[matrices.fixed_of_random]
+    is_selected = np.append(effects.beta != 0, False)[fixed_of_random]
     scores, information = _group_scores(matrices, mean, effects.extras)
     dropped = is_selected & ~is_intercept & ~effects.loadings.any(axis=1)
     columns = [effects.loadings]

@@ -24,6 +24,13 @@ class Uncertain(NamedTuple):
     variance: Floats
     df: Floats
 
+    @classmethod
+    def of(cls, variance: Floats, doubt: Floats) -> "Uncertain":
+        """By Satterthwaite's rule, from the standard error of the variance."""
+        with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
+            df = np.where(doubt > 0, 2 * (variance / doubt) ** 2, np.inf)
+        return cls(variance, df.clip(min=1.0))
+
     def reach(self, alpha: float) -> Floats:
         """How far the lower and the upper limit lie from the centre."""
         return np.outer([1, -1], special.stdtrit(self.df, alpha / 2) * np.sqrt(self.variance))
@@ -60,7 +67,7 @@ def prediction(fit: MixedFit, exog: Any, which: str, weights: Any, **given: Any)
         to_mean, slope = np.asarray, np.ones(len(eta))
     elif which == "marginal" and not family.is_linear:
         to_mean = partial(family.marginal_mean, sd=np.sqrt(unknown_variance(effects, rows)))
-        slope, shift = _marginal_slopes(family, to_mean, eta)
+        slope, shift = marginal_slopes(family, to_mean, eta)
         errors.include_variances(shift)
     of_mean = errors.pooled(own_group, with_residual=False)
     is_skewed = which == "marginal" and family.link == "log" and fit.estimates.allows_for_skew
@@ -98,7 +105,7 @@ def _row_weights(weights: Any, n: int) -> Floats:
     return np.broadcast_to(values.astype(float), n)
 
 
-def _marginal_slopes(
+def marginal_slopes(
     family: Family, to_mean: Callable[[Floats], Floats], eta: Floats
 ) -> tuple[Floats, Floats]:
     """The slope of the marginal mean in η, and the shift of η that a unit of variance is worth.
@@ -141,9 +148,9 @@ class _Errors:
             step = effects._replace(loadings=effects.loadings - self._fit.effects.loadings)
             moved -= self._fit.estimates.allows_for_skew * unknown_variance(step, self._rows)
         slopes = shift[:, None] * self._slopes(between, self._at.groups)
-        self._apart = self._at.fixed, _quadratic(slopes, self._covariance(self._places))
+        self._apart = self._at.fixed, quadratic(slopes, self._covariance(self._places))
         gradient = np.hstack([self._rows.X[:, self._kept], slopes])
-        fixed = _quadratic(gradient, self._covariance([*self._kept, *self._places]))
+        fixed = quadratic(gradient, self._covariance([*self._kept, *self._places]))
         self._at = self._at._replace(fixed=fixed)
         self._moved = [parts._replace(fixed=fixed) for parts in self._moved]
 
@@ -170,7 +177,7 @@ class _Errors:
         """The sum, with Satterthwaite's degrees of freedom."""
         fit, total = self._fit, self._at.total(with_groups, with_residual)
         moved = [parts.total(with_groups, with_residual) for parts in self._moved]
-        doubt = np.sqrt(_quadratic(self._slopes(moved, total), self._covariance(self._places)))
+        doubt = np.sqrt(quadratic(self._slopes(moved, total), self._covariance(self._places)))
         if with_groups and not self._places and fit.spec.groupings:
             # Where the variances have no errors, the number of groups still limits their precision.
             between = unknown_variance(fit.effects, self._rows)
@@ -179,13 +186,11 @@ class _Errors:
             each = fit.each_df[self._kept]
             used = np.where(self._rows.X[:, self._kept] != 0, each, np.inf)
             doubt += self._at.fixed * np.sqrt(2 / used.min(axis=1, initial=np.inf))
-        with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
-            df = np.where(doubt > 0, 2 * (total / doubt) ** 2, np.inf)
-        return Uncertain(total, df.clip(min=1.0))
+        return Uncertain.of(total, doubt)
 
     def _parts(self, effects: Effects, covariance: Floats, found: tuple[Floats, Floats]) -> Parts:
         groups, slopes = found
-        fixed = _quadratic(slopes, covariance)
+        fixed = quadratic(slopes, covariance)
         weights, scale = self._weights, self._fit.spec.family.scale(effects.extras)
         return Parts(fixed, groups, scale / np.where(weights > 0, weights, np.nan))
 
@@ -193,5 +198,6 @@ class _Errors:
         return (np.reshape(moved, (len(moved), len(at))) - at).T / self._steps
 
 
-def _quadratic(rows: Floats, matrix: Floats) -> Floats:
+def quadratic(rows: Floats, matrix: Floats) -> Floats:
+    """Each row's variance, where `matrix` is a covariance."""
     return ((rows @ matrix) * rows).sum(axis=1).clip(min=0.0)

@@ -148,8 +148,8 @@ def _at_level(fit: UnpenalizedFit, target: Target, alpha: float, is_plain: bool)
 
 
 def _noise(fit: UnpenalizedFit) -> Floats:
-    matrices, effects = fit.matrices, fit.effects
-    mean, Z = fit.predict().to_numpy(), matrices.random.values
+    (matrices, mean), effects = fit.as_glmm, fit.effects
+    Z = matrices.random.values
     weights = fit.spec.family.working_weights(mean, effects.extras)
     information = weights @ (matrices.frequencies * matrices.response.trials)
     levels = [len(own.modes) for own in effects.by_factor() for _ in own.loadings]

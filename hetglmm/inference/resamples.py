@@ -12,6 +12,7 @@ from _modelkit.numerics.compiled import Ints
 from _modelkit.numerics.resampling import ResampleFailed
 from hetglmm.design.matrices import Matrices
 from hetglmm.inference.fitted import MixedFit
+from hetglmm.inference.follow_up import Redrawn
 from hetglmm.inference.prediction import Effects, fitted_rows, predict_rows
 
 # The share of the rows that a bootstrap resample contains at least once.
@@ -74,6 +75,8 @@ def simulate(fit: MixedFit, n: int, rng: np.random.Generator, conditional: bool)
     # No trials have no successes, but in other families a weight of zero leaves no distribution.
     repeats = matrices.frequencies * (family.is_binomial | (matrices.response.trials > 0))
     rows = np.repeat(np.arange(len(repeats)), repeats.astype(np.int64))
+    if fit.spec.survival is not None:
+        return _simulate_times(fit, rows, n, rng, conditional)
     trials, fitted = matrices.response.trials[rows], fitted_rows(matrices)
     draws = np.empty((len(rows), n), order="F")
     for column in draws.T:
@@ -86,6 +89,16 @@ def simulate(fit: MixedFit, n: int, rng: np.random.Generator, conditional: bool)
     return table.astype(np.int64) if family.is_discrete else table
 
 
+def _simulate_times(
+    fit: MixedFit, rows: Ints, n: int, rng: np.random.Generator, conditional: bool
+) -> pd.DataFrame:
+    redraw, tables = Redrawn(fit, rows), []
+    for _ in range(n):
+        time, event = redraw(fit.effects if conditional else draw_modes(fit.effects, rng), rng)
+        tables.append(pd.DataFrame({"time": time, "event": event.astype(int)}, fit.index[rows]))
+    return pd.concat(tables, keys=range(n), names=["simulation"])
+
+
 def parametric(fit: MixedFit, effects: Effects, rng: np.random.Generator) -> Matrices:
     """The same predictors, with new group effects and responses from the fit."""
     source, drawn = _source(fit), draw_modes(effects, rng)
@@ -93,10 +106,14 @@ def parametric(fit: MixedFit, effects: Effects, rng: np.random.Generator) -> Mat
         # Maximum likelihood divides by the number of groups, though their mean was estimated.
         own.modes[:] *= np.sqrt(len(own.modes) / max(len(own.modes) - 1, 1))
     eta = predict_rows(fit.spec.family, drawn, fitted_rows(fit.matrices), "linear")
+    rows = np.repeat(np.arange(len(eta)), source.frequencies.astype(np.int64))
     if (source.frequencies != 1).any():
-        rows = np.repeat(np.arange(len(eta)), source.frequencies.astype(np.int64))
         source = dataclasses.replace(source.take(rows), frequencies=np.ones(len(rows)))
         eta = eta[rows]
+    if (times := source.response.times) is not None:
+        stop, event = Redrawn(fit, rows)(drawn, rng)
+        response = source.response._replace(y=event, times=times._replace(stop=stop))
+        return dataclasses.replace(source, response=response)
     family = fit.spec.family
     y = family.redraw(family.mean(eta), source.response.trials, effects.extras, rng)
     if np.isnan(y).any():
@@ -111,6 +128,12 @@ def whole_groups(fit: MixedFit, effects: Effects, rng: np.random.Generator) -> M
     drawn = [members[k] for k in rng.integers(len(members), size=len(members))]
     copies = np.repeat(np.arange(len(drawn)), [len(rows) for rows in drawn])
     taken = source.take(np.concatenate(drawn))
+    if (times := taken.response.times) and is_nested(
+        source.risk_sets.times.stratum, source.codes[-1]
+    ):
+        stratum = np.unique(copies * len(source.groups) + times.stratum, return_inverse=True)[1]
+        response = taken.response._replace(times=times._replace(stratum=stratum))
+        taken = dataclasses.replace(taken, response=response)
     return taken.with_codes([copies * len(source.groups) + codes for codes in taken.codes])
 
 

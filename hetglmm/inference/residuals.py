@@ -25,6 +25,9 @@ def quantile_residuals(
 ) -> Floats:
     """Standard normal if the model holds: Dunn and Smyth's (1996), randomised for counts."""
     family, y = response.family, response.y
+    if response.times is not None:  # A censored row would have gone on for an exponential time.
+        survived = mean + (1 - y) * rng.exponential(size=len(y))
+        return -special.ndtri_exp(-survived.clip(min=1e-300))
     law = family.distribution(mean, response.trials, extras)
     if family.is_binomial:
         y = np.rint(y * response.trials)

@@ -51,6 +51,8 @@ def _observation_variance(matrices: Matrices, extras: Extras, counts: Floats) ->
     response, family = matrices.response, matrices.response.family
     if family.is_binomial:
         return _LATENT_VARIANCES[family.link]
+    if response.times is not None:  # A log cumulative hazard has the extreme-value law.
+        return _LATENT_VARIANCES["cloglog"]
     weights = counts * response.trials
     mean = np.array(np.average(response.y, weights=weights))
     seen = counts > 0

@@ -22,6 +22,7 @@ from hetglmm.design.matrices import Matrices, block_sizes
 from hetglmm.design.specification import FittedRows, Integration, Specification
 from hetglmm.inference.containment import Containment
 from hetglmm.inference.fitted import MixedEstimates, MixedFit, first_estimates
+from hetglmm.inference.hazards import Hazards
 from hetglmm.inference.prediction import DesignRows, Effects
 
 _STEP = 1e-5  # of differences in a variance parameter, in standard errors
@@ -107,7 +108,7 @@ class UnpenalizedFit(MixedFit):
     def containment(self) -> Containment:
         if self.estimates.containment is not None:
             return self.estimates.containment
-        between = self.contained(self.effects, self.predict().to_numpy())
+        between = self.contained(self.effects)
         return between.with_residual(self.matrices, self.effects)
 
     @functools.cached_property
@@ -151,8 +152,13 @@ class UnpenalizedFit(MixedFit):
         for variances, slopes in self._conditional.of_rows(rows.codes, rows.Z, moves):
             yield variances, rows.X + slopes
 
-    def contained(self, effects: Effects, mean: Floats) -> Containment:
-        return Containment.of(self.matrices, effects, mean)
+    def contained(self, effects: Effects) -> Containment:
+        matrices, mean = self.as_glmm
+        return Containment.of(matrices, effects, mean).of_last(len(self.spec.fixed))
+
+    @functools.cached_property
+    def hazards(self) -> Hazards:
+        return Hazards(self.matrices, self.effects, self.rule)
 
     def neighbourhood(self) -> tuple[list[int], Floats, list[Effects]]:
         errors, params = self.estimates.bse.to_numpy(), self.estimates.values

@@ -56,7 +56,7 @@ def _intercepts(fit: MixedFit) -> list[str]:
 def effect_label(fit: MixedFit) -> str:
     """What the numbers of `shown_slopes` are."""
     if shown_slopes(fit) != _intercepts(fit):
-        return AXIS_LABELS[fit.spec.family.link]
+        return AXIS_LABELS["cloglog" if fit.spec.survival else fit.spec.family.link]
     return "Linear predictor" + " (no predictor was selected)" * (len(fit.fe_params) > 1)
 
 

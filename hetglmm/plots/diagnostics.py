@@ -37,6 +37,7 @@ def diagnostics(fit: MixedFit, ax: Any, rng: np.random.Generator) -> Figure:
     is_normal = family.name == "gaussian"
     name = "Standardised residual" if is_normal else "Quantile residual"
     fitted = "Fitted value" if family.is_linear else f"Linear predictor ({family.link})"
+    fitted = fitted if fit.spec.survival is None else "Log relative hazard"
     drawings = {
         "Residuals against the fit": lambda on: _trend(on, eta, residuals, 0.0, fitted, name),
         "Normality of residuals": lambda on: _quantiles(on, {name: residuals}, name),

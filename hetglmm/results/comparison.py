@@ -1,5 +1,6 @@
 """Mixed models side by side."""
 
+import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,6 +13,7 @@ from _modelkit.mixed.covariance import block_slices
 from _modelkit.mixed.integrals import PROPAGATION, QUADRATURE, Rule
 from _modelkit.numerics.compiled import Floats, Ints
 from _modelkit.results.comparison import check_same_rows, comparison_table, spans
+from hetglmm.design.counts import beside_baseline
 from hetglmm.design.matrices import Matrices
 from hetglmm.results.mixed import MixedResults
 from hetglmm.results.unpenalized import GLMMResults
@@ -87,11 +89,18 @@ def _outcomes(fit: MixedResults) -> pd.DataFrame:
         if fit.model.family.is_scaled
         else matrices.response.trials,
     }
+    if times := matrices.response.times:
+        columns |= {"stop": times.stop, "start": 0.0 if times.start is None else times.start}
     return pd.DataFrame(columns).sort_values(list(columns))
 
 
 def _aligned(fit: MixedResults) -> Matrices:
     return fit.model.matrices.take(_outcomes(fit).index.to_numpy())
+
+
+def _beside_baseline(matrices: Matrices, columns: Floats) -> Floats:
+    fixed = matrices.fixed._replace(values=columns)
+    return beside_baseline(dataclasses.replace(matrices, fixed=fixed))
 
 
 def _check_rows(one: MixedResults, other: MixedResults) -> None:
@@ -107,6 +116,14 @@ def _check_rows(one: MixedResults, other: MixedResults) -> None:
             "The fits have different responses or weights, so their likelihoods cannot be "
             "compared. Give them the same left side, untransformed, and the same weights."
         )
+    a, b = (fit.model.matrices.response.times for fit in (one, other))
+    if a and b:
+        strata = a.stratum[first.index], b.stratum[second.index]
+        if a.ties != b.ties or not (is_nested(*strata) and is_nested(*strata[::-1])):
+            raise ValueError(
+                "The fits have different strata or rules for ties, so their partial likelihoods "
+                "cannot be compared. To judge a stratum, use check_ph() on it as a term."
+            )
 
 
 def _share_a_restricted_likelihood(fits: Sequence[MixedResults]) -> bool:
@@ -134,7 +151,10 @@ def _objection(smaller: MixedResults, larger: MixedResults) -> str | None:
     nested = (
         families[1].includes(families[0])
         and np.array_equal(small.response.trials, large.response.trials)
-        and spans(large.fixed.values, np.c_[small.fixed.values, small.offset - large.offset])
+        and spans(
+            beside_baseline(large),
+            _beside_baseline(small, np.c_[small.fixed.values, small.offset - large.offset]),
+        )
         and _added_effects(small, large) is not None
     )
     if not nested:
@@ -148,7 +168,7 @@ def _objection(smaller: MixedResults, larger: MixedResults) -> str | None:
 def _units(smaller: MixedResults, larger: MixedResults) -> tuple[float, float]:
     """The groups or rows that the added fixed effects are learned from, and what they leave."""
     small, large = _aligned(smaller), _aligned(larger)
-    X, held = large.fixed.values, small.fixed.values
+    X, held = beside_baseline(large), beside_baseline(small)
     if spans(held, X):
         return np.inf, np.inf
     assert isinstance(larger, GLMMResults)

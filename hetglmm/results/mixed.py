@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 import pandas as pd
 
-from _modelkit.design.inherited import check_keywords
+from _modelkit.design.inherited import NotOffered, check_keywords
 from _modelkit.design.table import caller_scope
 from _modelkit.results.base import Results, check_removal, restore
 from _modelkit.results.intervals import Prediction
@@ -15,10 +15,13 @@ from _modelkit.results.summary import Report
 from _modelkit.saving.archive import FilePath
 from hetglmm import saving
 from hetglmm.design.model import MixedModel
+from hetglmm.design.survival import refuse_survival_settings
 from hetglmm.inference import components, posterior
 from hetglmm.inference.bootstrap import bootstrap
+from hetglmm.inference.curves import Query, baseline_survival
 from hetglmm.inference.fitted import MixedFit
 from hetglmm.inference.prediction_errors import prediction
+from hetglmm.inference.proportionality import check_ph
 from hetglmm.inference.resamples import simulate
 from hetglmm.inference.residuals import deviance_residuals, pearson_residuals
 from hetglmm.replication.heterogeneity import Heterogeneity, heterogeneity
@@ -144,12 +147,15 @@ class MixedResults(Results):
 
     @property
     def fittedvalues(self) -> pd.Series:
-        """The mean response of each fitted row, with its group's effects."""
-        return self.predict()
+        """Each fitted row's mean, with its group's effects. In a Cox model, its expected events."""
+        return self.record.predict()
 
     @property
     def resid(self) -> pd.Series:
-        """The response (a proportion, for counts of successes) minus `fittedvalues`."""
+        """The response (a proportion, for counts of successes) minus `fittedvalues`.
+
+        In a Cox model these are the martingale residuals.
+        """
         return (self.record.matrices.response.y - self.fittedvalues).rename(None)
 
     @property
@@ -190,13 +196,15 @@ class MixedResults(Results):
     def predict(
         self,
         exog: Any = None,
-        which: str = "mean",
+        which: str | None = None,
         *,
+        times: Any = None,
         groups: Any = None,
         exog_re: Any = None,
         offset: Any = None,
+        strata: Any = None,
         **unknown: Any,
-    ) -> pd.Series:
+    ) -> Any:
         """Predict each row by itself.
 
         An incomplete row gets NaN. So does one that the fitted rows do not determine, such as an
@@ -210,37 +218,89 @@ class MixedResults(Results):
             "mean" uses a known group's effects, and averages over the effects for a new group
             or if there is no group column, factor by factor. "marginal" always averages. "fixed"
             sets the effects to zero. "linear" is the linear predictor, with a known group's.
-        groups, exog_re, offset : array_like, optional
+
+            A Cox model's default is "linear", the log relative hazard. "survival" stands for
+            "mean", and "cumhaz" is minus its log. Those, "marginal" and "fixed" are curves.
+        times : array_like, optional
+            For curves. The default is up to 100 of the event times.
+        groups, exog_re, offset, strata : array_like, optional
             For a model built from arrays.
+
+        Returns
+        -------
+        pandas.Series, or for curves a DataFrame of rows by times
         """
         check_keywords("predict", unknown)
-        return self.record.predict(exog, which, groups=groups, exog_re=exog_re, offset=offset)
+        arrays = {"groups": groups, "exog_re": exog_re, "offset": offset}
+        if query := self._query(exog, which, times, strata, arrays):
+            return query.predict()
+        return self.record.predict(exog, "mean" if which is None else which, **arrays)
+
+    def _query(
+        self, exog: Any, which: str | None, times: Any, strata: Any, arrays: dict[str, Any]
+    ) -> Query | None:
+        if self.record.spec.survival is None:
+            refuse_survival_settings(times=times, strata=strata)
+            return None
+        which = "linear" if which is None else which
+        return Query.of(self.record, exog, which, times, strata, **arrays)
 
     def get_prediction(
         self,
         exog: Any = None,
-        which: str = "mean",
+        which: str | None = None,
         *,
+        times: Any = None,
         weights: Any = None,
         groups: Any = None,
         exog_re: Any = None,
         offset: Any = None,
+        strata: Any = None,
     ) -> Prediction:
         """`predict` with errors and intervals, which `summary_frame()` gives as a table.
 
-        The intervals of "mean" and "linear" are for the row's own group, so a new group's hold
-        all the variation between groups. Those of "marginal" and "fixed" hold only the errors of
-        the parameters. A linear model adds prediction intervals for a response, except to "fixed".
+        The intervals of "marginal" and "fixed" hold only the errors of the parameters and of any
+        baseline hazard. The others are for the row's own group, so a new group's also hold all the
+        variation between groups. A linear model adds prediction intervals for a response, except
+        to "fixed".
 
         Parameters
         ----------
-        exog, which, groups, exog_re, offset
+        exog, which, times, groups, exog_re, offset, strata
             As for `predict`.
         weights : float or array_like, optional
             The prior weight of each row, for prediction intervals. By default 1 for new rows.
         """
         arrays = {"groups": groups, "exog_re": exog_re, "offset": offset}
-        return prediction(self.record, exog, which, weights, **arrays)
+        if query := self._query(exog, which, times, strata, arrays):
+            if weights is not None:
+                raise ValueError("weights= is for the prediction intervals of a linear model.")
+            return query.prediction()
+        return prediction(self.record, exog, "mean" if which is None else which, weights, **arrays)
+
+    @property
+    def baseline_survival(self) -> pd.Series | pd.DataFrame:
+        """A Cox model's, at each event time, where every predictor and random effect is 0.
+
+        With strata, it has a column for each.
+        """
+        if self.record.spec.survival is None:
+            raise NotOffered("Only a Cox model, of Surv(time, event), has a baseline survival.")
+        return baseline_survival(self.record)
+
+    def check_ph(self) -> pd.DataFrame:
+        """Test a Cox model's hazard ratios for a drift in time, as ``cox.zph`` does.
+
+        The test allows for the random effects, which alone make ratios fade in the population.
+
+        Returns
+        -------
+        pandas.DataFrame
+            `chi2`, `df` and `pvalue` for each term, and for all in `GLOBAL`. A small `pvalue` means
+            that the ratio changes: try ``strata()``, or start-stop rows with a term for each
+            period. A ridge or a vote is tested as one score.
+        """
+        return check_ph(self.record)
 
     def bootstrap(
         self,
@@ -290,6 +350,7 @@ class MixedResults(Results):
             A column for each data set. Binomial responses are numbers of successes. A row with a
             frequency weight appears that many times, and so does a count with a prior weight,
             which must be whole. Outside the binomial family, rows of weight zero are left out.
+            A Cox model gives the columns `time` and `event`, for one data set below another.
         """
         return simulate(self.record, n, np.random.default_rng(rng), conditional)
 
@@ -398,6 +459,33 @@ class MixedResults(Results):
         alpha : float
         """
         return heterogeneity(self.record, term, factor, adjust, method, alpha)
+
+    def plot_survival(
+        self,
+        exog: Any = None,
+        which: str = "survival",
+        *,
+        alpha: float = 0.05,
+        ax: "Axes | None" = None,
+        **arrays: Any,
+    ) -> "Figure":
+        """A Cox model's curves for a few patients, with the pointwise bands of `get_prediction`.
+
+        Parameters
+        ----------
+        exog : table or array, optional
+            Up to 12 patients, labelled by the index if it is text, and otherwise by their values.
+            By default, the fitted patients at the 10th, 50th and 90th percentiles of risk.
+        which : {"survival", "marginal", "fixed", "cumhaz"}
+        alpha : float
+            One minus the coverage of the bands.
+        ax : matplotlib.axes.Axes, optional
+        **arrays
+            `groups`, `exog_re`, `offset` and `strata`, for a model built from arrays.
+        """
+        from hetglmm.plots.curves import curves
+
+        return curves(self.record, exog, which, alpha, ax, arrays)
 
     def plot_effects(self, ax: Any = None) -> "Figure":
         """Each fixed effect with any 95% interval, and the groups' shrunken effects."""

@@ -28,11 +28,17 @@ def summarise(fit: MixedFit, alpha: float) -> Report:
     if resampling and resampling.selection_frequency is not None:
         table["selected"] = resampling.selection_frequency
     scale = _SCALES.get(family.link, f"{family.link} scale")
+    fixed = [section(f"Fixed effects ({scale})", table, _FORMATS)]
+    if fit.spec.survival is not None:
+        ratios = summary_frame(fit, exponentiate=True, alpha=alpha).loc[table.index]
+        fixed = [section("Fixed effects (log hazard ratios)", table, _FORMATS)] * (len(table) > 0)
     sections = [
-        section(f"Fixed effects ({scale})", table, _FORMATS),
+        *fixed,
         *random_sections(fit, alpha, hidden),
     ]
     cut = f"The {_MOST_SHOWN} strongest are shown. fe_params and table() have them all."
+    if fit.spec.survival is not None:
+        kind = "Penalized Cox" if isinstance(fit, PenalizedFit) else "Cox"
     title = f"{kind} mixed model" if fit.spec.groupings else f"{kind} model"
     return Report(
         title, fit.spec.formula, facts, sections, summary_notes(fit, [cut] * bool(hidden))
@@ -61,12 +67,13 @@ def _method(fit: MixedFit) -> str:
     reml, rule = fit.spec.options
     if reml:
         return "REML"
+    name = "maximum likelihood" if fit.spec.survival is None else "partial likelihood"
     if rule.method == QUADRATURE:
-        return f"maximum likelihood ({rule.n_quad}-node quadrature)"
+        return f"{name} ({rule.n_quad}-node quadrature)"
     if rule.method == PROPAGATION:
-        return f"maximum likelihood ({PROPAGATION})"
+        return f"{name} ({PROPAGATION})"
     is_exact = fit.spec.family.is_linear or not fit.spec.groupings
-    return "maximum likelihood" + ("" if is_exact else " (Laplace)")
+    return name + ("" if is_exact else " (Laplace)")
 
 
 def _penalized_facts(fit: PenalizedFit) -> dict[str, Any]:
@@ -109,9 +116,13 @@ def _data_facts(fit: MixedFit) -> dict[str, Any]:
     facts: dict[str, Any] = {"Family": f"{spec.family.name} ({spec.family.link} link)"}
     facts |= {"Success": str(spec.success)} if spec.success else {"Response": spec.response}
     facts["Observations"] = f"{fit.estimates.nobs:,}"
+    if own := spec.survival:
+        facts["Family"] = f"Cox ({own.ties.capitalize()}'s ties)"
+        facts["Observations"] += f", with {own.n_events:,} events"
+        facts |= {"Strata": f"{len(own.strata.labels):,} ({own.strata.name})"} if own.strata else {}
     if spec.groupings:
         factors = zip(spec.groupings, fit.effects.by_factor(), strict=True)
-        facts["Groups"] = ", ".join(f"{len(own.modes):,} ({g.name})" for g, own in factors)
+        facts["Groups"] = ", ".join(f"{len(f.modes):,} ({g.name})" for g, f in factors)
     return facts
 
 

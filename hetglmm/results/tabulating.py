@@ -82,6 +82,8 @@ def _meaning(spec: Specification, wording: Wording, compares: bool) -> tuple[Mea
     family = spec.family
     other = COEFFICIENT, f"Coefficients for {{}}, on the {family.link} scale"
     measure, sentence = _MEASURES.get((family.link, family.is_discrete), other)
+    if spec.survival is not None:
+        measure, sentence = Measure("Hazard ratio", True), "Ratios of the hazard of the event"
     if measure.baseline and not compares:
         sentence = f"The {measure.baseline} of {{}}"
         measure = Measure(measure.baseline.capitalize(), measure.is_ratio)
@@ -110,6 +112,11 @@ def _sizes(fit: MixedFit, wording: Wording) -> str:
         events, trials = spec.event_counts
         of_trials = f" in {counted(trials, 'trial')}" * (trials != fit.estimates.nobs)
         sizes.append(counted(events, "event") + of_trials)
+    if spec.survival is not None:
+        sizes.append(counted(spec.survival.n_events, "event"))
+        if strata := spec.survival.strata:
+            names = " × ".join(wording.expression(own.expression) for own in strata.variables)
+            sizes.append(f"{len(strata.labels):,} strata ({names})")
     for grouping, own in zip(spec.groupings, fit.effects.by_factor(), strict=True):
         sizes.append(f"{counted(len(own.modes), 'group')} ({_factor(spec, grouping, wording)})")
     return "; ".join(sizes) + "."
@@ -143,6 +150,7 @@ def _spreads(fit: MixedFit, wording: Wording, label: _Labels, digits: int) -> st
         factor = _factor(spec, spec.groupings[k], wording)
         scale = {"identity": "", "logit": ", in log-odds"}
         units = scale.get(spec.family.link, f", on the {spec.family.link} scale")
+        units = units if spec.survival is None else ", in log hazard"
         sentences.append(f"SD of random effects by {factor}{units}: {'; '.join(items) or 'none'}.")
     if fit.estimates.is_singular and fit.estimates.converged:
         sentences.append("The fit is singular: a variance is 0 or a correlation is ±1.")

@@ -193,8 +193,10 @@ class PenalizedFit(MixedFit):
         unpaid = super().beyond_bootstrap & (is_free | (self.estimates.settings["lam"] is not None))
         return unpaid | self.is_diffuse
 
-    def contained(self, effects: Effects, mean: Floats) -> Containment:
-        return Containment.of_columns(self.matrices, effects, mean, self.in_model)
+    def contained(self, effects: Effects) -> Containment:
+        (matrices, mean), p = self.as_glmm, len(self.spec.fixed)
+        kept = np.pad(self.in_model, (len(matrices.fixed.about) - p, 0), constant_values=True)
+        return Containment.of_columns(matrices, effects, mean, kept).of_last(p)
 
     def refit(self, matrices: Matrices) -> pd.Series:
         selector, random = self.selector, matrices.random.about

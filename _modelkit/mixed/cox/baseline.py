@@ -50,9 +50,9 @@ class BaselineSearch:
 
     @property
     def jumps(self) -> Floats:
-        """At the last maximum."""
+        """At the last maximum, without the steps that open the strata."""
         assert self._last is not None
-        return self._jumps(self._last[1].logs)
+        return np.exp(self._last[1].logs)
 
     @np.errstate(all="ignore")
     def maximize(self, counts: Counts, linear: Floats, U: Floats) -> float:

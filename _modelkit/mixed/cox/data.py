@@ -1,13 +1,14 @@
 """The rows of a Cox model as the engines take them, from a first fit without random effects."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from _modelkit.families import Cox
 from _modelkit.mixed.sparse.data import AtRisk, GroupingFactor, MixedData, mixed_data
-from _modelkit.numerics.compiled import Bools, Floats, Ints, floats, ints
+from _modelkit.numerics.compiled import Floats, Ints, floats, ints
 from _modelkit.numerics.newton import backtrack, less_rounding
 from _modelkit.survival.cox import partial_likelihood
 from _modelkit.survival.hazard import RiskSets
@@ -19,17 +20,9 @@ _RUNNING = 1e-2
 _LARGEST_SPAN = 60.0  # of the log relative hazards, in the fit that the others start from
 
 
-class Centres(NamedTuple):
-    """What `cox_data` took off the columns. The baseline belongs to a row with these values."""
-
-    fixed: Floats
-    offset: float
-    random: Floats  # strata by columns of Z
-
-
 def cox_data(
     risk_sets: RiskSets, X: Floats, factors: Sequence[GroupingFactor], offset: Floats
-) -> tuple[MixedData, Centres]:
+) -> MixedData:
     """Rows that are in no risk set are left out. X has no intercept."""
     exposed, stratum = risk_sets.is_exposed, risk_sets.times.stratum
     shares = risk_sets.weight * exposed / (risk_sets.weight @ exposed)
@@ -39,8 +32,8 @@ def cox_data(
     linear = offset + X @ beta
     expected = np.exp(linear + risk_sets.log_exposure(linear)) * exposed
     weights = expected * risk_sets.weight
-    means = [_absorbed_means(factor, stratum, weights) for factor in factors]
-    data = mixed_data(
+    means = [absorbed_means(factor, stratum, weights) for factor in factors]
+    return mixed_data(
         1.0 * (risk_sets.events > 0),
         X,
         [f._replace(Z=floats(f.Z) - mean[stratum]) for f, mean in zip(factors, means, strict=True)],
@@ -50,25 +43,19 @@ def cox_data(
         offset=offset,
         at_risk=AtRisk(risk_sets.times, expected, beta, separating),
     )
-    return data, Centres(centre, level, np.hstack([np.zeros((stratum.max() + 1, 0)), *means]))
 
 
-def lies_within(stratum: Ints, codes: Ints) -> Bools:
-    """For each stratum up to the last of these rows, whether all its rows share one level."""
+def absorbed_means(factor: tuple[Any, ...], stratum: Ints, weights: Floats) -> Floats:
+    """Of a factor's Z, in each stratum that lies within one group and so takes over that part."""
+    codes, Z, seen = ints(factor[0]), np.asarray(factor[1]), weights > 0
     some = np.zeros(stratum.max() + 1, dtype=np.int64)
-    some[stratum] = codes
-    return np.bincount(stratum, codes != some[stratum]) == 0
-
-
-def _absorbed_means(factor: GroupingFactor, stratum: Ints, weights: Floats) -> Floats:
-    """Of Z, in each stratum that lies within a group and so takes over that part of its effects."""
-    Z, seen = np.asarray(factor.Z), weights > 0
-    means = np.zeros((stratum.max() + 1, Z.shape[1]))
-    totals = np.bincount(stratum[seen], weights[seen])
-    own = np.flatnonzero(lies_within(stratum[seen], ints(factor.codes)[seen]) & (totals > 0))
-    for mean, z in zip(means.T, Z.T if len(own) else [], strict=False):
-        mean[own] = np.bincount(stratum, weights * z)[own] / totals[own]
-    return means
+    some[stratum[seen]] = codes[seen]
+    totals = np.bincount(stratum, weights)
+    is_within = (np.bincount(stratum, seen & (codes != some[stratum])) == 0) & (totals > 0)
+    if not is_within.any():
+        return np.zeros((len(some), Z.shape[1]))
+    shares = weights * is_within[stratum] / totals.clip(min=1e-300)[stratum]
+    return floats(sparse.csr_array((shares, (stratum, np.arange(len(Z))))) @ Z)
 
 
 def _pooled(risk_sets: RiskSets, X: Floats, offset: Floats) -> tuple[Floats, tuple[int, ...]]:
