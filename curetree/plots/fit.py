@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from scipy.special import expit
 
+from _modelkit.curve_plots import MOST_CURVES
 from _modelkit.data.values import find_levels, plain_values
 from _modelkit.design.table import Table
 from _modelkit.numerics.compiled import Floats
@@ -19,7 +20,6 @@ from curetree.fitting.problem import Problem
 from curetree.inference.prediction import curve
 from curetree.likelihood.parts import CureFit
 
-MOST_CURVES = 12
 _GRID = 200
 
 

@@ -11,19 +11,26 @@ from matplotlib import pyplot
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.patches import Patch
 
 from _modelkit.arguments import check_choice
-from _modelkit.data.containers import as_dataframe
+from _modelkit.curve_plots import (
+    MOST_CURVES,
+    MOST_NAMED,
+    described,
+    draw_curves,
+    legend_below,
+    patient_labels,
+    shown,
+    spread_of_risk,
+)
 from _modelkit.data.values import listing
 from _modelkit.numerics.compiled import Floats
 from _modelkit.plotting import COLOURS, DASHES, axes, finished, legend, literal
-from curetree.design.specification import Specification
 from curetree.inference.effects import Variables
 from curetree.inference.fitted import FittedCure
 from curetree.inference.intervals import get_prediction
 from curetree.inference.prediction import Request
-from curetree.plots.fit import MOST_CURVES, time_grid
+from curetree.plots.fit import time_grid
 
 _CURVES = {
     "survival": "Probability of no event",
@@ -31,9 +38,7 @@ _CURVES = {
     "cumhaz": "Cumulative hazard",
 }
 _PROBABILITIES = {"cure": "Probability of cure", "uncured": "Probability of being uncured"}
-_PERCENTILES = (10, 50, 90)
 _MESH = 31
-_MOST_NAMED = 6
 
 
 def plot_survival(fit: FittedCure, request: Request, alpha: float, ax: Axes | None) -> Figure:
@@ -46,16 +51,12 @@ def plot_survival(fit: FittedCure, request: Request, alpha: float, ax: Axes | No
         raise ValueError(f"Give up to {MOST_CURVES} patients. For groups, use plot_fit(by=...).")
     times = time_grid(fit.problem.rows)
     prediction = get_prediction(fit, request._replace(times=times))
-    values = np.array([prediction.predicted, *prediction.limits(alpha)])
-    labels = labels or _patient_labels(fit.spec, request.exog, prediction.predicted.index)
-    ax, lines = axes(ax), []
-    styles = zip(labels, itertools.cycle(COLOURS), itertools.cycle(DASHES))
-    for (label, colour, dashes), curve, lower, upper in zip(styles, *values, strict=True):
-        lines += ax.step(times, curve, where="post", color=colour, linestyle=dashes, label=label)
-        ax.fill_between(times, lower, upper, step="post", color=colour, alpha=0.15, linewidth=0)
-    _legend_below(ax, lines, values[1], alpha)
+    parts = fit.spec.incidence.columns, fit.spec.latency.columns
+    used = {name for part in parts if part.design for e in part.expressions for name in e.columns}
+    labels = labels or patient_labels(request.exog, used, prediction.predicted.index)
+    draw_curves(ax := axes(ax), prediction, labels, alpha)
     condition = f", given none by {given:g}" if isinstance(given, int | float) else ""
-    ax.set(xlim=(0, times[-1]), ylim=(0, None if which == "cumhaz" else 1.02))
+    ax.set_ylim(0, None if which == "cumhaz" else 1.02)
     ax.set(xlabel=f"Time ({literal(fit.spec.response[0])})", ylabel=_CURVES[which] + condition)
     return finished(ax)
 
@@ -65,10 +66,8 @@ def _spread_of_risk(fit: FittedCure, request: Request) -> tuple[Request, list[st
     rows, latency, incidence = problem.rows, problem.latency.columns, problem.incidence.columns
     times = np.quantile(rows.time[rows.event > 0], [0.25, 0.5, 0.75, 1.0])
     survival = fit.predict(Request(None, None, "survival", times, None)).to_numpy()
-    order = np.argsort(-survival.mean(axis=1)[rows.source])
-    reached = rows.weight[order].cumsum()
-    chosen = rows.source[order[reached.searchsorted(np.array(_PERCENTILES) / 100 * reached[-1])]]
-    labels = [f"Patient at the {percent}th percentile of risk" for percent in _PERCENTILES]
+    places, labels = spread_of_risk(-survival.mean(axis=1)[rows.source], rows.weight)
+    chosen = rows.source[places]
     if incidence.design is not None:
         return request._replace(exog=pd.DataFrame(problem.frame.columns).iloc[chosen]), labels
     x, z = (
@@ -78,20 +77,6 @@ def _spread_of_risk(fit: FittedCure, request: Request) -> tuple[Request, list[st
         for part in (latency, incidence)
     )
     return request._replace(exog=x, exog_incidence=z), labels
-
-
-def _patient_labels(spec: Specification, exog: Any, index: pd.Index) -> list[str]:
-    """The index if it is text; else the values in which the patients differ, if those are few."""
-    if index.dtype.kind == "O":
-        return [str(label) for label in index]
-    if spec.incidence.columns.design is not None:
-        table = as_dataframe(exog)
-        parts = spec.incidence.columns, spec.latency.columns
-        used = {name for part in parts for e in part.expressions for name in e.columns}
-        names = [n for n in table if n in used and (len(table) == 1 or table[n].nunique() > 1)]
-        if 0 < len(names) <= _MOST_NAMED:
-            return [_described(row) for row in table[names].to_dict("records")]
-    return [f"Patient {label}" for label in index]
 
 
 class Slice(NamedTuple):
@@ -133,7 +118,7 @@ def plot_cure(fit: FittedCure, cut: Slice, which: str, alpha: float, ax: Axes | 
     else:
         _draw_contours(ax, cut, values[0], _PROBABILITIES[which])
     if cut.held:
-        held = _described(cut.held) if len(cut.held) <= _MOST_NAMED else "fixed other covariates"
+        held = described(cut.held) if len(cut.held) <= MOST_NAMED else "fixed other covariates"
         ax.set_title(literal(textwrap.fill(f"At {held}", 80)), fontsize="small", loc="left")
     return finished(ax)
 
@@ -146,7 +131,7 @@ def _draw_curves(ax: Axes, cut: Slice, values: Floats, title: str, alpha: float)
     grid, discrete, handles = cut.table[name][:size], cut.variables.is_discrete(name), []
     styles = zip(range(count), itertools.cycle(COLOURS), itertools.cycle(DASHES))
     for (j, colour, dashes), curve, lower, upper in zip(styles, *values, strict=True):
-        label = _described({other: cut.table[other][j * size] for other in by}) or "Estimate"
+        label = described({other: cut.table[other][j * size] for other in by}) or "Estimate"
         if discrete:
             places = np.arange(size) + (j - (count - 1) / 2) * min(0.15, 0.6 / count)
             ax.vlines(places, lower, upper, color=colour)
@@ -155,11 +140,11 @@ def _draw_curves(ax: Axes, cut: Slice, values: Floats, title: str, alpha: float)
             ax.fill_between(grid, lower, upper, color=colour, alpha=0.15, linewidth=0)
             handles += ax.plot(grid, curve, color=colour, linestyle=dashes, label=label)
     if discrete:
-        ax.set_xticks(range(size), [literal(_shown(level)) for level in grid])
+        ax.set_xticks(range(size), [literal(shown(level)) for level in grid])
         ax.set_xlim(-0.5, size - 0.5)
     else:
         ax.set_xlim(grid.iloc[0], grid.iloc[-1])
-    _legend_below(ax, handles, values[1], alpha, discrete)
+    legend_below(ax, handles, values[1], alpha, discrete)
     ax.set(ylim=(0, 1.02), xlabel=literal(name), ylabel=title)
     return ax
 
@@ -193,24 +178,3 @@ def _draw_contours(ax: Axes, cut: Slice, estimate: Floats, title: str) -> None:
     filled = ax.contourf(x, y, estimate, np.linspace(0, 1, 21), cmap="viridis")
     ax.figure.colorbar(filled, ax=ax, label=title, ticks=np.linspace(0, 1, 6))
     ax.set(xlabel=literal(cut.names[1]), ylabel=literal(cut.names[0]))
-
-
-def _legend_below(
-    ax: Axes, marks: list, lower: Floats, alpha: float, as_line: bool = False
-) -> None:
-    """With a key to any limits. Wide bands leave no clear corner within the axes."""
-    if np.isfinite(lower).any():
-        label = f"{100 - 100 * alpha:g}% {'interval' if as_line else 'pointwise band'}"
-        line = Line2D([], [], color="0.3", marker="|", markersize=10, linestyle="", label=label)
-        band = Patch(color="0.3", alpha=0.15, linewidth=0, label=label)
-        marks = [*marks, line if as_line else band]
-    short = max(len(str(mark.get_label())) for mark in marks) <= 40
-    legend(ax, marks, "upper center", bbox_to_anchor=(0.5, -0.16), ncols=1 + short)
-
-
-def _described(values: Mapping[Any, Any]) -> str:
-    return ", ".join(f"{name} = {_shown(value)}" for name, value in values.items())
-
-
-def _shown(value: Any) -> str:
-    return f"{value:.4g}" if isinstance(value, float) else str(value)

@@ -6,6 +6,7 @@ import numpy as np
 
 from _modelkit.design.strata import Strata
 from _modelkit.saving.checks import check_aliases, numbers, require
+from _modelkit.saving.hazards import refuse_small_strata
 from _modelkit.saving.terms import refuse_rows_in_terms
 from _modelkit.saving.values import Record
 from curetree.design.columns import Columns, Relations
@@ -126,12 +127,6 @@ def _refuse_patients(fit: FittedCure) -> None:
     variables = [v for own in columns if own.design for v in own.design.variables.values()]
     strata = None if fit.rows is None else fit.rows.latency.columns.strata
     if fit.rows is not None and strata is not None:
-        sizes = np.bincount(strata.codes[fit.rows.rows.source], fit.rows.rows.weight)
-        if len(sizes) > 20 and np.median(sizes) <= 3:
-            raise ValueError(
-                f"strata({strata.name}) has {len(sizes):,} strata of a few rows each, so their "
-                "labels and baselines would show single patients, and the results cannot do "
-                "without rows. Use save(path, rows=True), or share summary_frame() instead."
-            )
+        refuse_small_strata(strata, strata.codes[fit.rows.rows.source], fit.rows.rows.weight)
     variables += [v for own in columns if own.strata for v in own.strata.variables]
     refuse_rows_in_terms(variables, [], fit.estimates.nobs)

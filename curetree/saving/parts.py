@@ -1,12 +1,12 @@
 """A fitted incidence and latency as records, and back, with or without the fitted rows."""
 
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
-import pandas as pd
 
 from _modelkit.numerics.compiled import Floats, floats
 from _modelkit.saving.checks import numbers, positions, require
+from _modelkit.saving.hazards import grid_of, rounded_cumhaz
 from _modelkit.saving.values import Record
 from _modelkit.survival.followup import NO_ROWS, FollowUp
 from _modelkit.survival.risksets import baseline_steps, cumulate
@@ -80,13 +80,8 @@ def _baseline(cox: Cox, rounded: bool, hides_times: bool = False) -> Record:
     kept, time, jumps = steps.mass > 0, steps.time, cox.jumps
     if rounded:
         kept = kept & (steps.parts > 0)
-        # Two exact jumps differ by one patient's relative risk. The grid is a power of two, since
-        # an exact share of the error would show the jumps again.
         errors = np.sqrt(cumulate(jumps**2 / np.maximum(steps.mass, 1e-300), steps.mass))[kept]
-        total = pd.Series(
-            np.round(cumulate(jumps, steps.mass)[kept] / _grid(errors)) * _grid(errors)
-        )
-        total = total.groupby(steps.stratum[kept]).cummax()
+        total = rounded_cumhaz(cumulate(jumps, steps.mass)[kept], errors, steps.stratum[kept])
         jumps = np.zeros(len(jumps))
         jumps[kept] = total.groupby(steps.stratum[kept]).diff().fillna(total)
     stratum, time, jumps = steps.stratum[kept], time[kept], jumps[kept]
@@ -110,17 +105,12 @@ def _blurred(residuals: Floats, jumps: Floats, counts: Floats) -> tuple[Floats, 
     of no size keeps the tail from starting early too.
     """
     error = np.sqrt(np.cov(residuals, aweights=counts, bias=True) / counts.sum())
-    grid = _grid(error / 2 or 1e-6)
+    grid = grid_of(error / 2 or 1e-6)
     places = np.floor(residuals / grid) * grid
     moved = np.maximum.accumulate(np.where(counts > _FEW, residuals, places))
     if counts[-1] > _FEW:
         return moved, jumps
     return np.append(moved, places[-1] + grid), np.append(jumps, 0.0)
-
-
-def _grid(errors: Any) -> Any:
-    """Rounding to it moves a value by at most an eighth of its standard error."""
-    return np.exp2(np.floor(np.log2(np.maximum(errors, 1e-300) / 4)))
 
 
 def read_latency(record: Record) -> Latency:

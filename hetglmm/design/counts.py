@@ -41,7 +41,7 @@ class Counts(NamedTuple):
         centred = Z - centres[stratum]
         centred[np.abs(centred) < 1e-12 * np.abs(Z)] = 0.0
         response = matrices.response._replace(
-            family=POISSON, trials=1.0 * own.is_exposed, times=None
+            family=POISSON, trials=own.is_exposed.astype(float), times=None
         )
         random = matrices.random._replace(values=centred)
         counts = dataclasses.replace(matrices, response=response, fixed=fixed, random=random)

@@ -1,7 +1,6 @@
 """Whether the rows and groups can support an unpenalized mixed model."""
 
 import dataclasses
-import itertools
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -245,14 +244,14 @@ def check_factors(matrices: Matrices, groupings: Sequence[Grouping]) -> None:
 
 def check_beside_strata(counts: Matrices, groupings: Sequence[Grouping]) -> None:
     """Refuse a random effect that the baselines of a Cox model's strata take over."""
-    is_left = counts.random.values[counts.response.trials > 0].any(axis=0)
-    for column in itertools.compress(counts.random.about, ~is_left):
-        factor = groupings[column.factor].name
-        raise ValueError(
-            f"Each level of {factor!r} that is at risk has a baseline hazard of its own, so nothing "
-            f"is left for a random {column.name}. Leave out strata(), or keep only slopes that vary "
-            f"within it, as in (0 + x | {factor})."
-        )
+    for column, z in zip(counts.random.about, counts.random.values.T, strict=True):
+        if not z[counts.response.trials > 0].any():
+            factor = groupings[column.factor].name
+            raise ValueError(
+                f"The strata give each level of {factor!r} a baseline hazard of its own, so "
+                f"nothing is left for a random {column.name}. Leave out strata(), or keep only "
+                f"slopes that vary within a stratum, as in (0 + x | {factor})."
+            )
 
 
 def _count_observations(matrices: Matrices) -> int:

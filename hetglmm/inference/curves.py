@@ -46,6 +46,7 @@ class Query(NamedTuple):
     strata: Ints | None = None  # these and the rest are for curves alone
     times: Floats | None = None
     steps: Ints | None = None
+    chosen: Ints | slice = slice(None)  # of the fitted rows
 
     @classmethod
     def of(
@@ -74,7 +75,18 @@ class Query(NamedTuple):
         found = _read_strata(fit, exog, frame, strata)
         codes = ints(np.nan_to_num(found))
         rows = baseline.centred(rows._replace(offset=rows.offset + 0.0 * found), codes)
-        return cls(fit, which, frame, rows, codes, times, baseline.steps(times, codes))
+        return cls(fit, which, frame, rows, codes).at(times)
+
+    def at(self, times: Floats) -> Self:
+        assert self.strata is not None
+        return self._replace(times=times, steps=self.fit.baseline.steps(times, self.strata))
+
+    def take(self, chosen: Ints) -> Self:
+        """Some of the fitted rows, before their times are set."""
+        assert self.strata is not None
+        X, Z, codes, offset = self.rows
+        rows = DesignRows(X[chosen], Z[chosen], codes[:, chosen], offset[chosen])
+        return self._replace(rows=rows, strata=self.strata[chosen], chosen=chosen)
 
     @property
     def logs(self) -> Floats:
@@ -92,16 +104,17 @@ class Query(NamedTuple):
         if self.which == "linear":
             return logs
         survival = averaged_survival(logs, sd)
+        if self.which != "cumhaz":
+            return survival
         with np.errstate(divide="ignore", over="ignore"):
-            averaged = 0.0 - np.log(survival) if self.which == "cumhaz" else None
-            return survival if averaged is None else np.where(sd[:, None], averaged, np.exp(logs))
+            return np.where(sd[:, None] > 0, 0.0 - np.log(survival), np.exp(logs))
 
     def label(self, values: Floats) -> Labelled:
         if self.times is None:
             return self.fit.labelled(values[:, 0], self.frame, self.which)
         times = pd.Index(self.times, name="time")
         if self.frame is None:
-            return pd.DataFrame(values, self.fit.index, times)
+            return pd.DataFrame(values, self.fit.index[self.chosen], times)
         return self.frame.spread(values, times)
 
     def predict(self) -> Labelled:
@@ -158,7 +171,7 @@ def _read_strata(fit: MixedFit, exog: Any, frame: Frame | None, given: Any) -> F
     if given is not None and (by_formula or frame is None or strata is None):
         raise ValueError("strata= is for the new rows of a model built from arrays with strata.")
     if frame is None:
-        return 1.0 * fit.matrices.risk_sets.times.stratum
+        return fit.matrices.risk_sets.times.stratum.astype(float)
     if strata is None:
         return np.zeros(len(frame))
     if by_formula:
@@ -191,8 +204,7 @@ def _uncertainty(query: Query, shift: Floats) -> Uncertain:
     n_groups = min((len(own.modes) for own in fit.effects.by_factor()), default=np.inf)
     if not places:  # The number of groups still limits the precision of their variance.
         doubt = groups * np.sqrt(2 / (n_groups - 1))
-    strata = None if query.strata is None else query.strata.clip(max=len(stored.level_slopes) - 1)
-    if strata is not None:
+    if (strata := query.strata) is not None:
         level, slopes = stored.level_variances[strata], stored.level_slopes[strata]
     if (known := (rows.codes >= 0).any(axis=0)).any():
         asked = rows.codes[:, known], rows.Z[known], None if strata is None else strata[known]

@@ -38,4 +38,4 @@ class Redrawn:
         step = self._keys.searchsorted(self._stratum + 1j * needed, "right")
         is_reached = np.append(self._baseline.stratum, -1)[step] == self._stratum
         onset = np.where(is_reached, np.append(self._baseline.time, 0.0)[step], np.inf)
-        return np.minimum(onset, end), 1.0 * (onset <= end)
+        return np.minimum(onset, end), (onset <= end).astype(float)

@@ -15,7 +15,7 @@ from numpy.polynomial import legendre
 from _modelkit.mixed.conditional import Conditional
 from _modelkit.mixed.cox.levels import VAST
 from _modelkit.mixed.sparse.data import GroupingFactor, mixed_data
-from _modelkit.numerics.compiled import Bools, Floats, Ints
+from _modelkit.numerics.compiled import Bools, Floats, Ints, floats
 from _modelkit.survival.risksets import cumulate
 from hetglmm.design.response import POISSON
 from hetglmm.inference.hazards import Hazards
@@ -35,6 +35,7 @@ class BaselineErrors(NamedTuple):
     noise: Floats  # the variance that no slope and no level accounts for
     level_slopes: Floats  # of each stratum's level
     level_variances: Floats
+    level_noise: Floats  # the part of those that would remain if the effects were known
     shape_slopes: Floats  # of the shapes' weights, in the parameters before them
     shape_covariance: Floats  # given those
 
@@ -108,12 +109,12 @@ class Sensitivity:
             return np.reshape(sums, (by_step.shape[1], len(total))).T
 
         shapes, mass = so_far(working.shapes), own.steps.mass
-        events = np.bincount(own.stratum_of_step, mass)
+        events = floats(np.bincount(own.stratum_of_step, mass))
         noise = hazards.summed(jumps**2 / mass.clip(min=1e-300)) / total**2
         noise -= 1 / events[own.stratum_of_step[hazards.ends]] + (shapes**2).sum(axis=1)
         lost = self._conditional.missing_information(slice(p, None))
-        covariance = np.linalg.inv(working.shape_information - lost[:, p:])
-        strata, n_varied = np.arange(len(events)), np.count_nonzero(self._errors > 0)
+        covariance = floats(np.linalg.inv(working.shape_information - lost[:, p:]))
+        strata, n_varied = np.arange(len(events)), len(self.steps)
         unknown = np.full((len(hazards.matrices.codes), len(strata)), -1)
         variances, slopes = next(
             self.of_rows(unknown, np.zeros((len(strata), len(hazards.axes))), strata, False)
@@ -123,6 +124,7 @@ class Sensitivity:
             noise.clip(min=0.0),
             slopes,
             variances,
+            1 / events.clip(min=1.0),
             np.pad(covariance @ lost[:, :p], ((0, 0), (0, n_varied))),
             covariance,
         )

@@ -51,9 +51,7 @@ class Baseline(NamedTuple):
 
     def centred(self, rows: DesignRows, strata: Ints) -> DesignRows:
         """The rows, so that their linear predictor is relative to this baseline."""
-        centres = np.vstack([self.centres, np.zeros(rows.Z.shape[1])])
-        Z = rows.Z - centres[strata.clip(max=len(self.centres))]
-        return rows._replace(Z=Z, offset=rows.offset - self.level)
+        return rows._replace(Z=rows.Z - self.centres[strata], offset=rows.offset - self.level)
 
     def log_cumhaz(self, effects: Effects, rows: DesignRows, steps: Ints) -> Floats:
         """Of `centred` rows, with the effects of new groups at zero."""

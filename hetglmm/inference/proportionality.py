@@ -39,7 +39,9 @@ def check_ph(fit: MixedFit) -> pd.DataFrame:
 
 def _clock(own: RiskSets) -> Floats:
     """At each step, Kaplan and Meier's share that has had an event before it, less its mean."""
-    curve = kaplan_meier(sort_rows(own.times.stop, own.events > 0, own.weight, own.times.start))
+    curve = kaplan_meier(
+        sort_rows(own.times.stop, np.sign(own.events), own.weight, own.times.start)
+    )
     shares = 1 - np.append(1.0, curve.survival)[curve.time.searchsorted(own.steps.time)]
     return shares - np.average(shares, weights=own.steps.mass)
 

@@ -30,8 +30,12 @@ def summarise(fit: MixedFit, alpha: float) -> Report:
     scale = _SCALES.get(family.link, f"{family.link} scale")
     fixed = [section(f"Fixed effects ({scale})", table, _FORMATS)]
     if fit.spec.survival is not None:
-        ratios = summary_frame(fit, exponentiate=True, alpha=alpha).loc[table.index]
-        fixed = [section("Fixed effects (log hazard ratios)", table, _FORMATS)] * (len(table) > 0)
+        ratios = summary_frame(fit, True, alpha).loc[table.index].iloc[:, [0, -2, -1]]
+        ratios = ratios.rename(columns={"exp(coef)": "hazard ratio"}).drop(
+            fit.estimates.separating, errors="ignore"
+        )
+        table = table.drop(columns=ratios.columns[1:]).join(ratios)
+        fixed = [section("Fixed effects (log hazard)", table, _FORMATS)] * (len(table) > 0)
     sections = [
         *fixed,
         *random_sections(fit, alpha, hidden),

@@ -5,6 +5,7 @@ import math
 from typing import Any, cast
 
 from _modelkit.design.grouping import Grouping
+from _modelkit.design.strata import Strata
 from _modelkit.mixed.integrals import MAX_POINTS, MOST_CHOSEN_NODES, PROPAGATION, QUADRATURE, Rule
 from _modelkit.mixed.satterthwaite import FixedCovariance, Satterthwaite
 from _modelkit.saving.checks import check_aliases, numbers, positions, require
@@ -12,14 +13,18 @@ from _modelkit.saving.values import Record
 from hetglmm.design.identifiability import Redundant
 from hetglmm.design.matrices import Column
 from hetglmm.design.recipe import ArrayRecipe, FormulaRecipe
-from hetglmm.design.response import Success, read_family
+from hetglmm.design.response import COX, Success, read_family
 from hetglmm.design.specification import Integration, Specification
+from hetglmm.design.survival import Survival
 from hetglmm.inference.containment import Containment, ErrorStratum
 from hetglmm.inference.fitted import MixedFit, Resampling
+from hetglmm.inference.hazard_errors import BaselineErrors
+from hetglmm.inference.hazards import Baseline
 from hetglmm.inference.intervals import Spread
 from hetglmm.inference.prediction import Effects
 from hetglmm.inference.shares import Shares
 from hetglmm.inference.unpenalized import UnpenalizedEstimates, UnpenalizedFit
+from hetglmm.saving.hazards import check_baseline
 from hetglmm.saving.privacy import without_rows
 from hetglmm.saving.rows import read_rows, rows_record
 from hetglmm.selection.cholesky import Entries
@@ -29,6 +34,8 @@ from hetglmm.tuning.selector import Selector
 # Each is saved field by field, so to rename one of its fields is to change the format.
 TYPES = {
     "array recipe": ArrayRecipe,
+    "baseline": Baseline,
+    "baseline errors": BaselineErrors,
     "column": Column,
     "containment": Containment,
     "effects": Effects,
@@ -46,8 +53,10 @@ TYPES = {
     "shares": Shares,
     "specification": Specification,
     "spread": Spread,
+    "strata": Strata,
     "stratum": ErrorStratum,
     "success": Success,
+    "survival": Survival,
     "unpenalized estimates": UnpenalizedEstimates,
 }
 
@@ -72,6 +81,9 @@ def read(document: Record) -> MixedFit:
         check_aliases(redundant.aliases)
     if estimates.resampling is not None:
         _check_containment(estimates.resampling.containment, len(spec.fixed))
+    require((spec.survival is None) == (spec.family != COX), "the family")
+    if spec.survival is not None and not document["rows"]:
+        check_baseline(spec, estimates)
     rows = document["rows"] and read_rows(document["rows"], spec)
     if isinstance(estimates, PenalizedEstimates):
         numbers(estimates.sds, len(spec.random), finite=False)

@@ -4,11 +4,14 @@ import dataclasses
 import math
 
 from _modelkit.design.grouping import Grouping
+from _modelkit.design.matrix import Design
 from _modelkit.formula.lookups import FEW, labels_in
 from _modelkit.saving.groups import GroupLabels, levels_refusal, refuse_groups_in_terms
+from _modelkit.saving.hazards import refuse_small_strata
 from _modelkit.saving.terms import refuse_rows_in_terms
 from hetglmm.design.recipe import FormulaRecipe
 from hetglmm.inference.fitted import MixedFit
+from hetglmm.saving.hazards import blurred
 
 
 def without_rows(fit: MixedFit, group_effects: bool = False) -> MixedFit:
@@ -21,20 +24,29 @@ def without_rows(fit: MixedFit, group_effects: bool = False) -> MixedFit:
         if not (group_effects and len(own.modes) < n_rows):
             grouping, own.modes[:] = Grouping(grouping.name, grouping.parts), 0.0
         groupings.append(grouping)
-    recipe = spec.recipe
+    recipe, strata = spec.recipe, spec.survival and spec.survival.strata
+    if strata and fit.rows is not None:
+        refuse_small_strata(strata, fit.matrices.risk_sets.times.stratum, fit.matrices.frequencies)
     if isinstance(recipe, FormulaRecipe):
         labelled = {part for grouping in groupings if grouping.is_known for part in grouping.parts}
+        named = {v.expression.code: v for v in strata.variables} if strata else {}
+        # Strata keep their labels, as a term keeps its levels.
+        whole = recipe._replace(designs=recipe.designs | {-2: Design(named, [])})
         for before, after, own in zip(spec.groupings, groupings, effects.by_factor(), strict=True):
-            _refuse_labels(recipe, before, len(own.modes), after.is_known, labelled)
+            _refuse_labels(whole, before, len(own.modes), after.is_known, labelled)
         parts = {
             code: term if code in labelled else dataclasses.replace(term, categories={})
             for code, term in recipe.parts.items()
         }
         recipe = recipe._replace(parts=parts)
-        variables = (v for design in recipe.designs.values() for v in design.variables.values())
+        variables = (v for design in whole.designs.values() for v in design.variables.values())
         refuse_rows_in_terms(variables, [*recipe.offsets, *parts.values()], fit.estimates.nobs)
     spec = dataclasses.replace(spec, groupings=tuple(groupings), recipe=recipe)
-    return type(fit)(spec, dataclasses.replace(fit.settled(), effects=effects), None)
+    estimates = dataclasses.replace(fit.settled(), effects=effects)
+    if spec.survival is not None and fit.rows is not None:
+        baseline, errors = blurred(fit.baseline, fit.baseline_errors)
+        estimates = dataclasses.replace(estimates, baseline=baseline, baseline_errors=errors)
+    return type(fit)(spec, estimates, None)
 
 
 def _refuse_labels(

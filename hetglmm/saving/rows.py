@@ -7,6 +7,7 @@ import pandas as pd
 
 from _modelkit.saving.checks import numbers, positions, require
 from _modelkit.saving.values import Record
+from _modelkit.survival.hazard import Times
 from hetglmm.design.matrices import Column, Columns, Matrices
 from hetglmm.design.pairs import PairTerm
 from hetglmm.design.response import Response
@@ -15,8 +16,9 @@ from hetglmm.pairs import rank_samples
 
 
 def rows_record(matrices: Matrices, index: pd.Index) -> Record:
-    term = matrices.unscreened.pair_term
+    term, times = matrices.unscreened.pair_term, matrices.response.times
     return {
+        "times": times and {"stop": times.stop, "start": times.start, "stratum": times.stratum},
         "index": index,
         "y": matrices.response.y,
         "trials": matrices.response.trials,
@@ -52,7 +54,7 @@ def read_rows(record: Record, spec: Specification) -> FittedRows:
         codes.append(positions(own, count, n))
         require(np.bincount(codes[-1], minlength=count).all(), "a group without rows")
     matrices = Matrices(
-        Response(spec.response, spec.family, y, trials, spec.success),
+        Response(spec.response, spec.family, y, trials, spec.success, _times(record, spec)),
         _columns(record["fixed"], spec.fixed, n),
         _columns(record["random"], spec.random, n),
         codes[0] if codes else np.zeros(n, dtype=np.int64),
@@ -79,6 +81,16 @@ def read_rows(record: Record, spec: Specification) -> FittedRows:
     )
     unscreened = dataclasses.replace(matrices, fixed=fixed, random=random, pair_term=term)
     return FittedRows(dataclasses.replace(matrices, origin=unscreened), record["index"])
+
+
+def _times(record: Record, spec: Specification) -> Times | None:
+    if spec.survival is None:
+        return None
+    own, n, strata = record["times"], len(record["index"]), spec.survival.strata
+    start = None if own["start"] is None else numbers(own["start"], n)
+    stratum = positions(own["stratum"], len(strata.combinations) if strata else 1, n)
+    require(start is None or (start <= own["stop"]).all(), "the times")
+    return Times(numbers(own["stop"], n), start, stratum, spec.survival.ties)
 
 
 def _columns(values: np.ndarray, about: tuple[Column, ...], n_rows: int) -> Columns:
