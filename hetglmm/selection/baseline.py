@@ -147,11 +147,18 @@ def row_information(weights: Floats, baseline: Baseline | None) -> float:
 
 
 def profile_likelihood(
-    data: GroupedData, risk_sets: RiskSets | None, layout: Layout, params: Floats, work: Workspace
+    data: GroupedData,
+    risk_sets: RiskSets | None,
+    layout: Layout,
+    params: Floats,
+    work: Workspace,
+    nearby: Baseline | None = None,
+    tolerance: float = 0.0,
 ) -> tuple[float, Baseline | None]:
     """As `log_likelihood`, at the best baseline if there are `risk_sets`. η includes its exposure.
 
     The value and the gradient are exact. So is the Hessian if there are no random effects.
+    The search starts from a `nearby` baseline, or else from Breslow's at the modes in `work`.
     """
     if risk_sets is None:
         return log_likelihood(data, layout, params, work), None
@@ -159,10 +166,11 @@ def profile_likelihood(
     linear = data.offset + params[:p] @ data.Xt[layout.fixed]
     with np.errstate(all="ignore"):
         eta = linear + np.einsum("ti,it->i", loaded, _by_row(data, work.modes))
-        baseline = Baseline.of(risk_sets, eta)
+        baseline = nearby if nearby and layout.rank else Baseline.of(risk_sets, eta)
         if layout.rank:
             given = data._replace(Zt=loaded, offset=linear)
-            if (found := _climb(given, baseline, work.modes)) is None:
+            found = _climb(given, baseline, work.modes, max(tolerance, _TOLERANCE))
+            if found is None:
                 return -math.inf, None
             baseline = found
         value = _given(data, baseline, layout, params, work)
@@ -203,7 +211,9 @@ def _given(
     return value + baseline.risk_sets.to_partial(baseline.jumps, logs + baseline.centre)
 
 
-def _climb(data: GroupedData, baseline: Baseline, modes: Floats) -> Baseline | None:
+def _climb(
+    data: GroupedData, baseline: Baseline, modes: Floats, tolerance: float
+) -> Baseline | None:
     """The best baseline, if the effects of Z are standard normal and X has none. Moves `modes`.
 
     Breslow's update alone would crawl wherever the random effects can stand in for the baseline.
@@ -228,7 +238,7 @@ def _climb(data: GroupedData, baseline: Baseline, modes: Floats) -> Baseline | N
         step /= max(1.0, 0.5 * np.abs(step).max())
         for _ in range(_HALVINGS):
             trial = baseline.moved(step)
-            if decrement < _TOLERANCE:
+            if decrement < tolerance:
                 return trial
             reached = _given(data, trial, layout, ones, work)
             if reached > value - _NEARBY * (decrement < _NEARBY):

@@ -21,6 +21,7 @@ from _modelkit.numerics.compiled import Bools, Floats, floats
 from _modelkit.survival.hazard import RiskSets
 from hetglmm.selection.baseline import Baseline, WorkingModel, profile_likelihood
 from hetglmm.selection.kernels import newton_target, working_model
+from hetglmm.selection.objective import NEARBY
 from hetglmm.selection.problem import null_intercept
 
 # On the squared length of a Newton step, in standard errors.
@@ -32,6 +33,7 @@ _STEPS = 200
 _FLAT = 1e-9
 # A variance of the linear predictor between groups at which the Laplace approximation is useless.
 _RUNAWAY = 400.0
+_Start = tuple[Floats, Floats, Baseline | None]  # β, α and any baseline
 
 
 class Components(NamedTuple):
@@ -67,6 +69,11 @@ class RidgeMode(NamedTuple):
     precise: Floats  # V⁻¹x for each column of X, less any baseline's share
     covariance: Floats  # of β
     stationary: bool
+    baseline: Baseline | None
+
+    @property
+    def start(self) -> _Start:
+        return self.beta, self.alpha, self.baseline
 
 
 def maximise_evidence(model: Components, free: Floats, roughly: bool = False) -> RidgeMode:
@@ -79,7 +86,7 @@ def maximise_evidence(model: Components, free: Floats, roughly: bool = False) ->
     for j in np.flatnonzero(~model.penalized & (data.Xt == 1.0).all(axis=1))[:1]:
         beta[j] = null_intercept(data)
     alpha = np.zeros((len(data.starts) - 1, len(data.Zt)))
-    mode = _find_mode(model, model.variances(free), beta, alpha, 1e-3 if free.size else 0.0)
+    mode = _find_mode(model, model.variances(free), (beta, alpha, None), 1e-3 if free.size else 0.0)
     if free.size == 0:
         return mode
     (gradient, information), promise = _score(model, mode), math.inf
@@ -90,13 +97,13 @@ def maximise_evidence(model: Components, free: Floats, roughly: bool = False) ->
         step = _step(model, free, gradient, information)
         previous, promise = promise, float(gradient @ step)
         if promise < (_ROUGH if roughly else _TOLERANCE) or previous <= promise < _ROUNDING:
-            mode = _find_mode(model, mode.variances, mode.beta, mode.alpha, 0.0)
+            mode = _find_mode(model, mode.variances, mode.start, 0.0)
             return mode._replace(stationary=mode.stationary and bool((free < model.highest).all()))
         for _ in range(8):
             trial = np.clip(free + step, model.lowest, model.highest)
             # With many columns, a slightly inexact mode sends the gradient far astray.
             tolerance = 1e-3 * min(promise, 1.0) ** 2 * (not data.family.is_linear)
-            mode = _find_mode(model, model.variances(trial), mode.beta, mode.alpha, tolerance)
+            mode = _find_mode(model, model.variances(trial), mode.start, tolerance)
             slope = float(gradient @ step)
             arrival = _score(model, mode)
             overshoot = -float(arrival[0] @ step) / slope
@@ -121,11 +128,9 @@ def _step(model: Components, free: Floats, gradient: Floats, information: Floats
     return step / max(1.0, (step / (4.0 * free + 0.25)).max())
 
 
-def _find_mode(
-    model: Components, variances: Floats, beta: Floats, alpha: Floats, tolerance: float
-) -> RidgeMode:
+def _find_mode(model: Components, variances: Floats, start: _Start, tolerance: float) -> RidgeMode:
     """Maximise the Laplace likelihood times the prior over β, by guarded Newton steps."""
-    data, precisions = model.data, model.precisions(variances)
+    data, precisions, (beta, alpha, baseline) = model.data, model.precisions(variances), start
     effects = np.flatnonzero(variances[1:-1])
     sds = np.sqrt(variances[1 + effects])
     layout = Layout(np.arange(beta.size), effects, np.arange(effects.size), effects.size)
@@ -134,10 +139,11 @@ def _find_mode(
     work = workspace(data, layout, hessian=False)
     work.modes[:] = alpha[:, effects]
 
-    def likelihood(beta: Floats) -> tuple[float, Baseline | None]:
-        return profile_likelihood(data, model.risk_sets, layout, np.append(beta, rest), work)
+    def likelihood(beta: Floats, nearby: Baseline | None) -> tuple[float, Baseline | None]:
+        params = np.append(beta, rest)
+        return profile_likelihood(data, model.risk_sets, layout, params, work, nearby, tolerance)
 
-    (loglik, baseline), stationary = likelihood(beta), False
+    (loglik, baseline), stationary = likelihood(beta, baseline), False
     decrement = previous = math.inf
     for _ in range(_STEPS):
         # Close to the mode the information hardly changes, and it is the costly part.
@@ -154,7 +160,7 @@ def _find_mode(
             break
         value = loglik - 0.5 * precisions @ beta**2
         for _ in range(40):
-            loglik, baseline = likelihood(beta + step)
+            loglik, baseline = likelihood(beta + step, baseline if decrement < NEARBY else None)
             gain = loglik - 0.5 * precisions @ (beta + step) ** 2 - value
             if gain > 0.1 * gradient @ step or (decrement < 1e-7 and math.isfinite(gain)):
                 break
@@ -164,7 +170,7 @@ def _find_mode(
     alpha[:, effects] = work.modes
     return RidgeMode(
         beta, variances, loglik, alpha, work.eta, work.residual, weights, working, precise,
-        covariance, stationary,
+        covariance, stationary, baseline,
     )  # fmt: skip
 
 
