@@ -1,5 +1,7 @@
 """What the default penalized fit selects when there is no signal, a sparse one or a diffuse one."""
 
+from collections.abc import Callable
+
 import numpy as np
 from scipy.special import xlogy
 
@@ -21,7 +23,14 @@ _MOST_FOR_CV = 100
 
 def trial(rng: np.random.Generator) -> Trial:
     truth = pick(rng, {"none": 1, "sparse": 2, "diffuse": 1})
-    design = pick(rng, {column_design: 3, pair_design: 2})(rng, truth)
+    return judge(pick(rng, {column_design: 3, pair_design: 2})(rng, truth), _deviance)
+
+
+def judge(
+    design: Design, deviance: Callable[[Design, hetglmm.PenalizedGLMMResults], float]
+) -> Trial:
+    """The default fit of `design`. `deviance` is that of its new studies."""
+    truth = design.truth
     fit = hetglmm.penalized_glmm(design.formula, design.table, **design.keywords).fit()
     has_tests = fit.pvalues.notna().any() or fit.conf_int().notna().any(axis=None)
     scores = {CONVERGED: fit.converged, UNTESTED: has_tests}
@@ -30,7 +39,7 @@ def trial(rng: np.random.Generator) -> Trial:
         found = len(set(fit.selected) - {"site"}) - false
         scores |= {FALSE: false, FLOODED: false > 5, FOUND: found / len(design.effects)}
     elif truth == "diffuse":
-        scores[OVER_RIDGE] = _deviance(design, fit) / _deviance(design, _ridge(design))
+        scores[OVER_RIDGE] = deviance(design, fit) / deviance(design, _ridge(design))
     elif design.effects.empty:
         for criterion in _CRITERIA[: 4 + (len(design.names) <= _MOST_FOR_CV)]:
             selects = design.false(fit.select(criterion).selected) > 0

@@ -11,13 +11,18 @@ from benchmarks.calibration.selection_designs import column_design, pair_design
 from benchmarks.calibration.study import Measure, Study, Trial, coverage, size
 
 _RESAMPLES = 30
-_MOST_PREDICTORS = 100
+MOST_PREDICTORS = 100
 _MEANS = {"binomial": special.expit, "poisson": np.exp, "gaussian": np.positive}
 
 
 def trial(rng: np.random.Generator) -> Trial:
     truth = pick(rng, {"none": 1, "sparse": 6, "diffuse": 1})
-    design = pick(rng, {column_design: 2, pair_design: 1})(rng, truth, _MOST_PREDICTORS)
+    return judge(pick(rng, {column_design: 2, pair_design: 1})(rng, truth, MOST_PREDICTORS), rng)
+
+
+def judge(design: Design, rng: np.random.Generator) -> Trial:
+    """The default fit of `design`, resampled."""
+    truth = design.truth
     fit = hetglmm.penalized_glmm(design.formula, design.table, **design.keywords).fit()
     try:
         fit = fit.bootstrap(_RESAMPLES, rng=rng, n_jobs=1, progress=False)
@@ -44,7 +49,11 @@ def trial(rng: np.random.Generator) -> Trial:
         tested = fit.pvalues[[name for name in fit.selected if name != "site"]]
         scores |= size("the tests of all that noise selects", np.append(tested.dropna(), 1.0).min())
     # A prediction's interval is for the mean given the selected variables, so it needs them all.
-    if "eta" in design.new and design.effects.index.isin(fit.selected).all():
+    if (
+        design.family in _MEANS
+        and "eta" in design.new
+        and design.effects.index.isin(fit.selected).all()
+    ):
         lower, upper = fit.get_prediction(design.new.drop(columns="study"), "fixed").limits()
         if lower.notna().all():
             covered = _MEANS[design.family](design.new.eta).between(lower, upper).mean()

@@ -11,7 +11,7 @@ from _modelkit.numerics.compiled import Floats, Ints
 from benchmarks.calibration.cure_designs import band, pick
 
 # Effects are drawn as log odds ratios. These make them about as easy to see in each family.
-UNITS = {"binomial": 1.0, "gaussian": 0.5, "poisson": 0.3}
+UNITS = {"binomial": 1.0, "gaussian": 0.5, "poisson": 0.3, "cox": 0.7}
 _NEW_STUDIES, _NEW_ROWS = 40, 50
 
 
@@ -92,15 +92,20 @@ _SHAPES: dict[str, Callable[[Floats], Floats]] = {
 
 
 def responses(rng: np.random.Generator, family: str, eta: Floats) -> Floats:
+    """For a Cox model, the log relative hazards, from which `survival_selection` draws times."""
+    if family == "cox":
+        return eta
     if family == "binomial":
         return rng.binomial(1, special.expit(eta))
     return rng.normal(eta) if family == "gaussian" else rng.poisson(np.exp(np.minimum(eta, 6.0)))
 
 
-def column_design(rng: np.random.Generator, truth: str, most: int = 2000) -> Design:
+def column_design(
+    rng: np.random.Generator, truth: str, most: int = 2000, family: str = ""
+) -> Design:
     """Up to `most` predictors that are given as they are."""
     studies, p = _Studies.draw(rng), log_uniform(rng, 10, most)
-    family = pick(rng, {"binomial": 3, "gaussian": 1, "poisson": 1})
+    family = family or pick(rng, {"binomial": 3, "gaussian": 1, "poisson": 1})
     x, features = _correlated(rng, len(studies.study), p)
     values = pick(rng, {"normal": 2, "skewed": 1, "tied": 1, "binary": 1})
     x = _SHAPES[values](x)
@@ -137,7 +142,9 @@ def column_design(rng: np.random.Generator, truth: str, most: int = 2000) -> Des
     )
 
 
-def pair_design(rng: np.random.Generator, truth: str, most: int = 2000) -> Design:
+def pair_design(
+    rng: np.random.Generator, truth: str, most: int = 2000, family: str = "binomial"
+) -> Design:
     """Up to `most` genes, whose pairs are screened. Each study shifts every gene its own way."""
     studies, p = _Studies.draw(rng), log_uniform(rng, 20, most)
     x, features = _correlated(rng, len(studies.study), p)
@@ -162,9 +169,13 @@ def pair_design(rng: np.random.Generator, truth: str, most: int = 2000) -> Desig
     eta += ((beta + studies.vary(rng, spread * beta)) * ((x[:, first] > x[:, second]) - 0.5)).sum(1)
 
     names = [f"g{j}" for j in range(p)]
-    table, new = studies.tables(x, names, y=responses(rng, "binomial", eta), eta=eta)
-    features |= studies.features | {"family": "binomial", "values": values, "slopes": slopes}
+    table, new = studies.tables(x, names, y=responses(rng, family, UNITS[family] * eta), eta=eta)
+    features |= studies.features | {"family": family, "values": values, "slopes": slopes}
     features |= {"predictors": band(p, 10, 30, 100, 500, 2000), "terms": "pairs"}
-    effects = pd.Series(beta, [f"g{a}>g{b}" for a, b in zip(first, second, strict=True)])
+    effects = pd.Series(
+        UNITS[family] * beta, [f"g{a}>g{b}" for a, b in zip(first, second, strict=True)]
+    )
     formula = f"y ~ tsp(names) + ({'1' if slopes == 'not modelled' else 'tsp'} | study)"
-    return Design(features, truth, "binomial", formula, names, table, new, effects, 0.0, sd)
+    return Design(
+        features, truth, family, formula, names, table, new, effects, 0.0, UNITS[family] * sd
+    )

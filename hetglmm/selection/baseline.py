@@ -109,9 +109,16 @@ class WorkingModel:
             return held[:, :0]
         return self._stretched(self._baseline.by_step(held) * self._scales)
 
-    def precise(self, columns: Floats) -> Floats:
-        """V⁻¹x for each column, less what the baseline takes over."""
-        held = self.held(columns)
+    def information(self, columns: Floats, held: Floats) -> Floats:
+        """That of the effects of `columns`, given what `held` makes of them."""
+        information = held @ columns.T
+        if self._baseline is not None:
+            lost = self.absorbed(held)
+            information -= lost @ lost.T
+        return information
+
+    def released(self, held: Floats) -> Floats:
+        """`held`, less what the baseline takes over."""
         if self._baseline is None:
             return held
         changes = self._stretched(self.absorbed(held)) * self._scales

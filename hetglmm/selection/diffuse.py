@@ -119,7 +119,7 @@ def _signal_left(problem: Problem, fit: LaplaceFit, weights: Floats, scale: floa
         columns = linalg.cholesky(gram, overwrite_a=True)
     design = floats(np.vstack([data.Xt[state.fixed], columns]))
     model = WorkingModel(data, state.columns(problem), weights, fit.baseline)
-    information = model.precise(design) @ design.T
+    information = model.information(design, model.held(design))
     score = design @ fit.residual
     across = information[k:, :k] @ np.linalg.pinv(information[:k, :k], hermitian=True)
     values, vectors = np.linalg.eigh(information[k:, k:] - across @ information[:k, k:])

@@ -66,7 +66,7 @@ class RidgeMode(NamedTuple):
     residual: Floats  # the engine's: the score of a column x is xᵀ residual
     weights: Floats
     working: WorkingModel
-    precise: Floats  # V⁻¹x for each column of X, less any baseline's share
+    held: Floats  # V⁻¹x for each column of X
     covariance: Floats  # of β
     stationary: bool
     baseline: Baseline | None
@@ -150,8 +150,8 @@ def _find_mode(model: Components, variances: Floats, start: _Start, tolerance: f
         if decrement > 1e-4 or decrement > 0.2 * previous:
             weights = working_weights(data, work.eta, variances[-1])
             working = WorkingModel(data, loaded, weights, baseline)
-            precise = working.precise(data.Xt)
-            covariance = _inverse(precise @ data.Xt.T + np.diag(precisions))
+            held = working.held(data.Xt)
+            covariance = _inverse(working.information(data.Xt, held) + np.diag(precisions))
         gradient = work.gradient[: beta.size] - precisions * beta
         step = covariance @ gradient
         previous, decrement = decrement, float(gradient @ step)
@@ -169,7 +169,7 @@ def _find_mode(model: Components, variances: Floats, start: _Start, tolerance: f
     alpha = np.zeros(alpha.shape)
     alpha[:, effects] = work.modes
     return RidgeMode(
-        beta, variances, loglik, alpha, work.eta, work.residual, weights, working, precise,
+        beta, variances, loglik, alpha, work.eta, work.residual, weights, working, held,
         covariance, stationary, baseline,
     )  # fmt: skip
 
@@ -201,10 +201,11 @@ def _score(model: Components, mode: RidgeMode) -> tuple[Floats, Floats]:
     # Twice the gradient is a quadratic form less a trace, tr(P ∂V).
     quadratic, traces = np.zeros(variances.size), np.zeros(variances.size)
     traces[1:-1] = informations.sum(axis=1)
-    explained = mode.covariance @ mode.precise
+    released = mode.working.released(mode.held)
+    explained = mode.covariance @ released
     for k in np.flatnonzero(sizes):
         rows = slice(data.starts[k], data.starts[k + 1])
-        Z, precise = data.Zt[:, rows], mode.precise[:, rows]
+        Z, precise = data.Zt[:, rows], released[:, rows]
         spread = np.linalg.multi_dot([Z, precise.T, explained[:, rows]])
         traces[1:-1] -= np.einsum("ti,ti->t", spread, Z)
         exact = data.Zt[:, rows] @ mode.residual[rows]
@@ -226,7 +227,7 @@ def _score(model: Components, mode: RidgeMode) -> tuple[Floats, Floats]:
     # A variance that stays at zero needs no information, and among many slopes most do.
     active = (gradient > 0.0) | (variances @ model.ties > 0.0)
     moved = floats(model.ties.T[active] @ moved)
-    precise = mode.working.precise(moved)
+    precise = mode.working.released(mode.working.held(moved))
     cross = precise @ data.Xt.T
     information = 2.0 * np.outer(prior, prior)
     information[np.ix_(active, active)] += 0.5 * (
