@@ -7,7 +7,7 @@ from scipy import special
 import hetglmm
 from benchmarks.calibration.cure_bootstrap import RESAMPLED
 from benchmarks.calibration.cure_designs import pick
-from benchmarks.calibration.selection_designs import column_design, pair_design
+from benchmarks.calibration.selection_designs import Design, column_design, pair_design
 from benchmarks.calibration.study import Measure, Study, Trial, coverage, size
 
 _RESAMPLES = 30

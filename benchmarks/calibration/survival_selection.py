@@ -1,4 +1,4 @@
-"""What the default penalized Cox fit selects, on the designs of `selection` with times."""
+"""What the default penalized Cox fit selects among columns. `survival_pairs` has the pairs."""
 
 import numpy as np
 from scipy import optimize
@@ -6,17 +6,18 @@ from scipy import optimize
 import hetglmm
 from benchmarks.calibration.cure_designs import Law, band, pick
 from benchmarks.calibration.selection import judge
-from benchmarks.calibration.selection_designs import Design, column_design, log_uniform, pair_design
+from benchmarks.calibration.selection_designs import Design, column_design, log_uniform
 from benchmarks.calibration.study import Study, Trial
 
 _HAZARDS = {"rising": ("weibull", 2.5), "falling": ("weibull", 0.6), "humped": ("lognormal", 1.2)}
 # How many distinct times cover nine tenths of the follow-up.
 _TIMES = {"exact": 0, "months": 60, "years": 5}
+# A ridge with more random slopes takes most of a minute.
+_MOST_PREDICTORS = 1000
 
 
-def survival_design(rng: np.random.Generator, truth: str, most: int = 2000) -> Design:
+def with_times(rng: np.random.Generator, design: Design) -> Design:
     """The training rows get censored, tied or truncated times, and the new ones exact times."""
-    design = pick(rng, {column_design: 3, pair_design: 2})(rng, truth, most, "cox")
     table, hazard = design.table, pick(rng, dict.fromkeys(_HAZARDS, 1))
     law, n = Law(*_HAZARDS[hazard], 1.0, accelerated=False), len(table)
     strata = pick(rng, {"none": 4, "the studies": 1, "across studies": 1})
@@ -65,7 +66,9 @@ def pairwise_deviance(design: Design, fit: hetglmm.PenalizedGLMMResults) -> floa
 
 def trial(rng: np.random.Generator) -> Trial:
     truth = pick(rng, {"none": 1, "sparse": 2, "diffuse": 1})
-    return judge(survival_design(rng, truth), pairwise_deviance)
+    return judge(
+        with_times(rng, column_design(rng, truth, _MOST_PREDICTORS, "cox")), pairwise_deviance
+    )
 
 
 STUDY = Study(trial, 600)
