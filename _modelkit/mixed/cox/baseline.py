@@ -31,50 +31,23 @@ class _Point(NamedTuple):
     risk: Floats  # each row's weight times its relative hazard, averaged over the random effects
 
 
-class BaselineSearch:
-    """Breslow's update, with Newton's for the strata's levels, accelerated by L-BFGS.
+class BaselineAscent:
+    """L-BFGS on the log jumps, without the steps that open the strata.
 
-    Each search starts where the last one ended, and knows what it learned of the curvature.
+    `newton` is a guess at the step that goes with a score.
     """
 
-    def __init__(self, data: GroupedData, levels: Levels, tolerance: float) -> None:
-        assert levels.at_risk is not None
-        times, expected = levels.at_risk[:2]
-        self.risk_sets = own = RiskSets(times, data.y, data.weights)
-        self.levels = StratumLevels(levels, times.stratum, data.weights * expected)
+    def __init__(
+        self, risk_sets: RiskSets, newton: Callable[[Floats], Floats], tolerance: float
+    ) -> None:
+        self.risk_sets = own = risk_sets
         self._mass, self._stratum = own.steps.mass[own.is_step], own.stratum_of_step[own.is_step]
         self._events = np.bincount(self._stratum, self._mass).clip(min=1e-300)
-        self._tolerance = tolerance
+        self._newton, self._tolerance = newton, tolerance
         self._memory: deque[tuple[Floats, Floats, float]] = deque(maxlen=_MEMORY)
-        self._last: tuple[Floats, _Point] | None = None
 
-    @property
-    def jumps(self) -> Floats:
-        """At the last maximum, without the steps that open the strata."""
-        assert self._last is not None
-        return np.exp(self._last[1].logs)
-
-    @np.errstate(all="ignore")
-    def maximize(self, counts: Counts, linear: Floats, U: Floats) -> float:
-        """On the scale of the partial likelihood, or −inf. The last call of `counts` is there.
-
-        `linear` is η without the baseline and the random effects, and U is ZΓ.
-        """
-        self.levels.move_to(U)
-        if not math.isfinite(self.levels.value):
-            return -math.inf
-        for is_warm in [True] * (self._last is not None) + [False]:
-            risk = self.risk_sets.weight * np.exp(linear)
-            if is_warm and self._last is not None:
-                risk = self._last[1].risk * np.exp(linear - self._last[0])
-            start = np.log(self.risk_sets.jumps(risk)[self.risk_sets.is_step])
-            if top := self._climb(counts, start):
-                self._last = linear, top
-                return top.value + self.levels.value
-            self._memory.clear()
-        return -math.inf
-
-    def _climb(self, counts: Counts, start: Floats) -> _Point | None:
+    def climb(self, counts: Counts, start: Floats) -> _Point | None:
+        """The maximum, from these log jumps. The last call of `counts` is there."""
         point, least, stalls = self._at(counts, start), math.inf, 0
         for _ in range(_STEPS):
             if point is None:
@@ -122,9 +95,7 @@ class BaselineSearch:
         for step, fall, bend in reversed(self._memory):
             shares.append(step @ rest / bend)
             rest -= shares[-1] * fall
-        totals = floats(np.bincount(self._stratum, rest))
-        levels = self.levels.step(totals) - totals / self._events
-        direction = rest / self._mass + levels[self._stratum]
+        direction = self._newton(rest)
         for (step, fall, bend), share in zip(self._memory, reversed(shares), strict=True):
             direction += (share - fall @ direction / bend) * step
         return direction
@@ -136,3 +107,48 @@ class BaselineSearch:
         jumps = np.zeros(len(self.risk_sets.is_step))
         jumps[self.risk_sets.is_step] = np.exp(logs)
         return jumps
+
+
+class BaselineSearch(BaselineAscent):
+    """Breslow's update, with Newton's for the strata's levels, accelerated by L-BFGS.
+
+    Each search starts where the last one ended, and knows what it learned of the curvature.
+    """
+
+    def __init__(self, data: GroupedData, levels: Levels, tolerance: float) -> None:
+        assert levels.at_risk is not None
+        times, expected = levels.at_risk[:2]
+        super().__init__(RiskSets(times, data.y, data.weights), self._with_levels, tolerance)
+        self.levels = StratumLevels(levels, times.stratum, data.weights * expected)
+        self._last: tuple[Floats, _Point] | None = None
+
+    @property
+    def jumps(self) -> Floats:
+        """At the last maximum, without the steps that open the strata."""
+        assert self._last is not None
+        return np.exp(self._last[1].logs)
+
+    @np.errstate(all="ignore")
+    def maximize(self, counts: Counts, linear: Floats, U: Floats) -> float:
+        """On the scale of the partial likelihood, or −inf. The last call of `counts` is there.
+
+        `linear` is η without the baseline and the random effects, and U is ZΓ.
+        """
+        self.levels.move_to(U)
+        if not math.isfinite(self.levels.value):
+            return -math.inf
+        for is_warm in [True] * (self._last is not None) + [False]:
+            risk = self.risk_sets.weight * np.exp(linear)
+            if is_warm and self._last is not None:
+                risk = self._last[1].risk * np.exp(linear - self._last[0])
+            start = np.log(self.risk_sets.jumps(risk)[self.risk_sets.is_step])
+            if top := self.climb(counts, start):
+                self._last = linear, top
+                return top.value + self.levels.value
+            self._memory.clear()
+        return -math.inf
+
+    def _with_levels(self, score: Floats) -> Floats:
+        totals = floats(np.bincount(self._stratum, score))
+        levels = self.levels.step(totals) - totals / self._events
+        return score / self._mass + levels[self._stratum]
