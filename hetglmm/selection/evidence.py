@@ -141,7 +141,8 @@ def _find_mode(model: Components, variances: Floats, start: _Start, tolerance: f
 
     def likelihood(beta: Floats, nearby: Baseline | None) -> tuple[float, Baseline | None]:
         params = np.append(beta, rest)
-        return profile_likelihood(data, model.risk_sets, layout, params, work, nearby, tolerance)
+        rough = 0.1 * tolerance
+        return profile_likelihood(data, model.risk_sets, layout, params, work, nearby, rough)
 
     (loglik, baseline), stationary = likelihood(beta, baseline), False
     decrement = previous = math.inf

@@ -142,11 +142,11 @@ def _on_risk_sets(problem: Problem, times: Times) -> Problem:
     data, risk_sets = at_risk(problem.data, times)
     assert risk_sets is not None
     own = data.Zt[problem.random_columns >= len(data.Xt)]
-    design = np.vstack([data.Xt, own])
+    design, is_left = np.vstack([data.Xt, own]), np.abs(own).max(axis=1) > 1e-8
     return problem._replace(
         data=data._replace(Xt=design[: len(data.Xt)]),
         design=design,
-        usable=problem.usable & np.append(is_informative(data, risk_sets), own.any(axis=1)),
+        usable=problem.usable & np.append(is_informative(data, risk_sets), is_left),
         curvature=float(risk_sets.events.sum()) / data.nobs,
         risk_sets=risk_sets,
     )

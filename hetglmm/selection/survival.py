@@ -3,9 +3,9 @@
 import math
 
 import numpy as np
-from scipy import sparse
 
 from _modelkit.mixed import likelihood
+from _modelkit.mixed.cox.data import absorbed_means
 from _modelkit.mixed.data import GroupedData, Layout
 from _modelkit.mixed.workspace import workspace
 from _modelkit.numerics.compiled import Bools, Floats, floats
@@ -21,7 +21,7 @@ _STEP = 1e-2
 def at_risk(data: GroupedData, times: Times | None) -> tuple[GroupedData, RiskSets | None]:
     """The rows that are in some risk set, with those sets. `times` are in the order of `data`.
 
-    Where each stratum lies within one group, the baselines take over the columns' means. Those are
+    Where a stratum lies within one group, its baseline takes over the columns' means. Those are
     removed, or a random slope would pay for information that it does not have.
     """
     if times is None:
@@ -29,28 +29,22 @@ def at_risk(data: GroupedData, times: Times | None) -> tuple[GroupedData, RiskSe
     rows = np.flatnonzero(RiskSets(times, data.y, data.weights).is_exposed)
     data, times = data.take(rows, rows.searchsorted(data.starts)), times.take(rows)
     stratum = np.unique(times.stratum, return_inverse=True)[1]
-    groups, owner = data.starts.searchsorted(np.arange(rows.size), "right"), 0 * stratum
-    owner[stratum] = groups
-    if (owner[stratum] == groups).all():
-        shares = data.weights / np.bincount(stratum, data.weights)[stratum]
-        means = sparse.csr_array((shares, (stratum, np.arange(rows.size))))
-
-        def within(columns: Floats) -> Floats:
-            # From one of the stratum's own values first, so that a constant leaves exactly 0.
-            columns = columns - columns[:, np.unique(stratum, return_index=True)[1][stratum]]
-            return floats(columns - (means @ columns.T)[stratum].T)
-
-        data = data._replace(Xt=within(data.Xt), Zt=within(data.Zt))
-    return data, RiskSets(times._replace(stratum=stratum), data.y, data.weights)
+    risk_sets = RiskSets(times._replace(stratum=stratum), data.y, data.weights)
+    groups = data.starts.searchsorted(np.arange(rows.size), "right")
+    weights = Baseline.of(risk_sets, 0.0 * data.y).expected(0.0 * data.y)
+    Xt, Zt = (
+        floats(own - absorbed_means((groups, own.T), stratum, weights)[stratum].T)
+        for own in (data.Xt, data.Zt)
+    )
+    return data._replace(Xt=Xt, Zt=Zt), risk_sets
 
 
 def is_informative(data: GroupedData, risk_sets: RiskSets) -> Bools:
-    """Which columns of X vary within some risk set."""
-    baseline = Baseline.of(risk_sets, np.zeros(len(data.y)))
-    weights = data.weights * baseline.exposure
+    """Which standardised columns of X vary within some risk set."""
+    baseline = Baseline.of(risk_sets, 0.0 * data.y)
+    weights = baseline.expected(0.0 * data.y)
     lost = WorkingModel(data, data.Zt[:0], weights, baseline).absorbed(data.Xt * weights)
-    whole = data.Xt**2 @ weights
-    return whole - np.einsum("jk,jk->j", lost, lost) > _ABSORBED * whole
+    return data.Xt**2 @ weights - np.einsum("jk,jk->j", lost, lost) > _ABSORBED * weights.sum()
 
 
 def evaluate_rows(
