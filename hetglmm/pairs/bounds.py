@@ -30,28 +30,6 @@ def table_bounds(counts: Narrow, totals: Ints, table: Floats) -> Floats:
     return bounds
 
 
-def hazard_bounds(counts: Narrow, totals: Ints) -> Floats:
-    """For each counts[i, :, j], at least what a free hazard ratio in each study would gain."""
-    bounds = np.zeros(counts.shape[::2])
-    _add_hazard_ratios(counts, totals, bounds)
-    return bounds
-
-
-@lean_kernel
-def _add_hazard_ratios(counts: Narrow, totals: Ints, bounds: Floats) -> None:
-    """By log x ≤ (x − 1)(x + 5) / (4x + 2), which is close, and unlike a logarithm vectorises."""
-    for i in range(counts.shape[0]):
-        for k in range(0, len(totals), 2):
-            events, exposure = float(totals[k]), float(totals[k + 1])
-            rate = events / exposure
-            for j in range(counts.shape[2]):
-                y1, e1 = float(counts[i, k, j]), rate * counts[i, k + 1, j]
-                y0, e0 = events - y1, rate * (exposure - counts[i, k + 1, j])
-                u1, u0 = e1 * (4.0 * y1 + 2.0 * e1), e0 * (4.0 * y0 + 2.0 * e0)
-                ratio = ((y1 + 2.0 * e1) * u0 + (y0 + 2.0 * e0) * u1) / (u0 * u1)
-                bounds[i, j] += (y1 - e1) ** 2 * ratio if u0 * u1 > 0.0 else 0.0
-
-
 @lean_kernel
 def _xlogx(x: int, table: Floats) -> float:
     return table[np.uint64(x)] if x < len(table) else x * math.log(x)

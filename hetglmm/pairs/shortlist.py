@@ -1,6 +1,5 @@
 """One pass over all pairs, tile by tile, that keeps only the most promising."""
 
-import functools
 from collections.abc import Iterator
 from itertools import combinations_with_replacement
 from typing import NamedTuple
@@ -10,8 +9,9 @@ from numpy.typing import NDArray
 
 from _modelkit.numerics.compiled import Bools, Floats, Ints
 from _modelkit.numerics.parallel import parallel_map
-from hetglmm.pairs.bounds import hazard_bounds, table_bounds, xlogx_table
+from hetglmm.pairs.bounds import table_bounds, xlogx_table
 from hetglmm.pairs.counts import Narrow, StudyCells, count_above, gather
+from hetglmm.pairs.hazard_bounds import hazard_bounds
 from hetglmm.pairs.scores import DECIMALS, fit_pairs
 
 # A key is −value + i (first × 2²⁶ + second). NumPy orders complex numbers by real part, then by
@@ -113,11 +113,13 @@ def shortlist_pairs(scan: Scan, genes: Ints, fitted: bool, cutoff: np.complex128
 def _scan_tile(
     left: _Block, right: _Block, cells: StudyCells, tied: bool, fitted: bool, best: Shortlist
 ) -> tuple[Keys, Narrow]:
-    bound = hazard_bounds
-    if not cells.is_survival:
-        bound = functools.partial(table_bounds, table=xlogx_table(cells.totals))
+    table = np.empty(0) if cells.is_survival else xlogx_table(cells.totals)
     for first, second, counts, wanted in _columns(left, right, cells, tied):
-        bounds = bound(counts, cells.totals).round(DECIMALS)
+        if cells.is_survival:
+            bounds = hazard_bounds(counts, cells.totals, -best.cutoff.real - 10.0**-DECIMALS)
+        else:
+            bounds = table_bounds(counts, cells.totals, table)
+        bounds = bounds.round(DECIMALS)
         hopeful = (bounds >= -best.cutoff.real) & wanted
         i, j = np.divmod(np.flatnonzero(hopeful), hopeful.shape[1])
         keys, counts = keys_of(first[i, j], second[i, j], bounds[i, j]), counts[i, :, j]

@@ -13,7 +13,7 @@ from statsmodels.tools.sm_exceptions import SpecificationWarning
 import hetglmm
 from hetglmm.datasets import simulate_expression
 from hetglmm.pairs import search, shortlist
-from hetglmm.pairs.bounds import hazard_bounds
+from hetglmm.pairs.hazard_bounds import hazard_bounds
 from hetglmm.pairs.scores import fit_pairs
 
 SCREENS = ["likelihood", "association"]
@@ -166,11 +166,14 @@ def test_bounds_are_above_free_hazard_ratios_and_scores(n_studies, size):
     counts = np.stack([y, exposure], axis=2).reshape(300, -1)
     totals = np.column_stack([events, events * 2**20]).ravel()
     free = sum(xlogy(d, d / events) - xlogy(d, p) for d, p in [(y, share), (events - y, 1 - share)])
-    bounds = hazard_bounds(counts[:, :, None].astype(np.int32), totals)[:, 0]
+    narrow = counts.T[None].astype(np.int32, order="C")
+    (rough,), (close,) = (hazard_bounds(narrow, totals, floor) for floor in (np.inf, -np.inf))
     scores = fit_pairs(counts, totals, is_survival=True).loglik
     assert (scores > -1e-6).all()
-    assert (scores <= free.sum(axis=1) + 1e-7).all()
-    assert (free.sum(axis=1) <= bounds + 1e-7).all()
+    assert (scores <= np.minimum(close, free.sum(axis=1)) + 1e-7).all()
+    assert (free.sum(axis=1) <= rough + 1e-7).all()
+    if n_studies == 30 and size > 3:
+        assert (rough - close > 4).mean() > 0.3
     assert_array_equal(fit_pairs(totals - counts, totals, is_survival=True).loglik, scores)
 
 
