@@ -88,7 +88,6 @@ def from_table(
         term = pair_term(
             formula.pairs, genes if frame.kept.all() else genes[frame.kept], **settings
         )
-        notes += warn_of_repeated_samples(term.ranks) if term.given is None else []
 
     if weights is not None:
         weights = as_numbers(plain_values(weights[frame.kept]), "weights", frame.index)
@@ -101,6 +100,8 @@ def from_table(
         refuse_survival_settings(ties=ties)
         response = _response(formula, frame, family, weights)
     groupings, (groups, *others) = _groups(formula, frame)
+    if term and term.given is None:
+        notes += warn_of_repeated_samples(term.ranks, response.times, groups)
     designs, fixed, random = _columns(formula, frame, [g.name for g in groupings])
     offset = sum(map(frame.numbers, formula.offsets), np.zeros(len(frame)))
     recipe = FormulaRecipe(

@@ -10,6 +10,9 @@ from statsmodels.tools.sm_exceptions import SpecificationWarning
 
 from _modelkit.data.values import as_numbers, is_missing, plain_values
 from _modelkit.design.table import Table
+from _modelkit.numerics.compiled import Ints
+from _modelkit.survival.hazard import Times
+from hetglmm.pairs.counts import find_patients
 
 # Two samples with so many distinct values do not share their order by chance.
 _DISTINCT_VALUES = 20
@@ -51,8 +54,10 @@ def refuse_genes_in_rows(genes: Any, samples: pd.Index, name: str) -> None:
         )
 
 
-def warn_of_repeated_samples(ranks: np.ndarray) -> list[str]:
+def warn_of_repeated_samples(ranks: np.ndarray, times: Times | None, groups: Ints) -> list[str]:
     """Warn of samples whose genes are in the very same order, and return the words as notes."""
+    if times and times.start is not None:
+        ranks = ranks[find_patients(ranks, times, groups)[1]]
     detailed = ranks[ranks.max(axis=1) >= _DISTINCT_VALUES]
     if not (repeats := len(detailed) - len({row.tobytes() for row in detailed})):
         return []

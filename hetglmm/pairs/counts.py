@@ -145,6 +145,21 @@ def count_pairs(ranks: Narrow, cells: StudyCells, first: ArrayLike, second: Arra
     return np.column_stack([ints(weights) @ rows for weights, rows in by_cell])
 
 
+def find_patients(ranks: Narrow, times: Times, labels: np.ndarray) -> tuple[Ints, Ints]:
+    """Each start-stop row's patient, and each patient's first row.
+
+    Rows are one patient's if they have the same ranks and `labels`, and one follows the other.
+    """
+    assert times.start is not None
+    seen: dict[bytes, int] = {}
+    keys = (own.tobytes() + label.tobytes() for own, label in zip(ranks, labels, strict=True))
+    sample = np.array([seen.setdefault(key, len(seen)) for key in keys])
+    order = np.lexsort((times.stop, times.start, sample))
+    overlaps = times.start[order][1:] < times.stop[order][:-1]
+    is_first = np.append(True, (np.diff(sample[order]) != 0) | overlaps)
+    return (is_first.cumsum() - 1)[np.argsort(order)], order[is_first]
+
+
 def has_ties(ranks: Narrow) -> bool:
     """Whether any sample has two genes of equal rank."""
     return bool((np.diff(np.sort(ranks, axis=1), axis=1) == 0).any())

@@ -12,7 +12,7 @@ from scipy import linalg, sparse, special
 from _modelkit.numerics.compiled import Floats, Ints
 from _modelkit.survival.hazard import Times
 from hetglmm.pairs.association import group_means
-from hetglmm.pairs.counts import Narrow, midranks
+from hetglmm.pairs.counts import Narrow, find_patients, midranks
 
 
 def global_pvalue(
@@ -70,21 +70,10 @@ def survival_pvalue(
     """
     strata = np.unique(groups * (times.stratum.max() + 1) + times.stratum, return_inverse=True)[1]
     if times.start is not None:
-        patient, first = _patients(ranks, np.column_stack([strata, repeats]), times)
+        patient, first = find_patients(ranks, times, np.column_stack([strata, repeats]))
         residuals = np.bincount(patient, residuals)
-        ranks, repeats, strata, columns = (own[first] for own in (ranks, repeats, strata, columns))
+        ranks, columns = ranks[first], columns[first]
+        repeats, strata = repeats[first], strata[first]
     variance = group_means(residuals**2, repeats, strata)
     pearson = residuals / np.sqrt(variance.clip(min=1e-20))
     return global_pvalue(ranks, pearson, variance, repeats, strata, columns)
-
-
-def _patients(ranks: Narrow, labels: Floats, times: Times) -> tuple[Ints, Ints]:
-    """Each row's patient, and each patient's first row. Alike rows that follow on are one's."""
-    assert times.start is not None
-    seen: dict[bytes, int] = {}
-    keys = (own.tobytes() + label.tobytes() for own, label in zip(ranks, labels, strict=True))
-    sample = np.array([seen.setdefault(key, len(seen)) for key in keys])
-    order = np.lexsort((times.stop, times.start, sample))
-    overlaps = times.start[order][1:] < times.stop[order][:-1]
-    is_first = np.append(True, (np.diff(sample[order]) != 0) | overlaps)
-    return (is_first.cumsum() - 1)[np.argsort(order)], order[is_first]

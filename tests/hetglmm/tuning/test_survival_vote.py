@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from statsmodels.duration.hazard_regression import PHReg
+from statsmodels.tools.sm_exceptions import SpecificationWarning
 
 import hetglmm
 from _modelkit.survival.hazard import Times
@@ -103,7 +104,8 @@ def test_split_rows_weights_and_empty_studies_leave_the_vote_alone(table, screen
     repeated = table.loc[table.index.repeat(table.n)].reset_index(drop=True)
     cut, spare = 0.5 * table.time, tumours(1, 20).assign(start=0.0, n=1, event=0, study=9)
     split = pd.concat([table.assign(time=cut, event=0), table.assign(start=cut)], ignore_index=True)
-    expected = fitted(repeated, formula, penalty="vote").fe_params
+    with pytest.warns(SpecificationWarning, match="100 of 400 samples repeat"):
+        expected = fitted(repeated, formula, penalty="vote").fe_params
     assert (expected > 0).all()
     for rows in table, split, pd.concat([table, spare], ignore_index=True):
         found = fitted(rows, formula, penalty="vote", freq_weights="n").fe_params
