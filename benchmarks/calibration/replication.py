@@ -8,6 +8,7 @@ import hetglmm
 from benchmarks.calibration.cure_designs import band, pick
 from benchmarks.calibration.selection_designs import UNITS, log_uniform, responses
 from benchmarks.calibration.study import Study, Trial, coverage, size
+from hetglmm.replication.heterogeneity import Heterogeneity
 
 
 def trial(rng: np.random.Generator) -> Trial:
@@ -31,20 +32,23 @@ def trial(rng: np.random.Generator) -> Trial:
         found = hetglmm.glmm(formula, table, family=family).fit().heterogeneity("x")
     except ValueError:  # under two studies have an estimate, and the user is told so
         return Trial(features, {})
+    return Trial(features, judged(found, effects, mean, unit * tau))
+
+
+def judged(found: Heterogeneity, effects: np.ndarray, mean: float, tau: float) -> dict:
+    """The scores of the intervals and tests, given each study's true effect and their spread."""
     own, pooled = found.studies.assign(true=effects).dropna(subset="estimate"), found.pooled.iloc[0]
     new = np.array(found.prediction_interval) - mean
     covered = {
         "a study's own effect": own["true"].between(own["ci_lower"], own["ci_upper"]).mean(),
         "the pooled effect": pooled["ci_lower"] <= mean <= pooled["ci_upper"],
-        "a new study's effect": np.ptp(special.ndtr(new / max(unit * tau, 1e-9))),
-        "tau": found.spread.loc["tau", "ci_lower"]
-        <= unit * tau
-        <= found.spread.loc["tau", "ci_upper"],
+        "a new study's effect": np.ptp(special.ndtr(new / max(tau, 1e-9))),
+        "tau": found.spread.loc["tau", "ci_lower"] <= tau <= found.spread.loc["tau", "ci_upper"],
     }
     scores = {m: v for name, hit in covered.items() for m, v in coverage(name, hit, False).items()}
     scores |= {} if mean else size("the test of the pooled effect", pooled["pvalue"])
     scores |= {} if tau else size("Cochran's test", found.q_pvalue)
-    return Trial(features, scores)
+    return scores
 
 
 STUDY = Study(trial, 4000)

@@ -91,12 +91,12 @@ class StudyFit(NamedTuple):
     def jackknife(self, clusters: Ints) -> Floats:
         """How far each of the clusters 0, 1, ... moves `effect`, by one Newton step without it."""
         Q, R, residuals = self._whitened()
-        n, p = clusters.max() + 1, Q.shape[1]
-        scores, shares = np.zeros((n, p, 1)), np.zeros((n, p, p))
-        np.add.at(scores[:, :, 0], clusters, Q * residuals[:, None])
-        np.add.at(shares, clusters, Q[:, :, None] * Q[:, None, :])
-        moves = np.linalg.pinv(np.eye(p) - shares, rcond=1e-9, hermitian=True) @ scores
-        return moves[:, -1, 0] / R[-1, -1]
+        return cluster_moves(Q, Q * residuals[:, None], clusters) / R[-1, -1]
+
+    def at(self, effect: float) -> "StudyFit":
+        """With this last coefficient, and the others refitted. If that fails, as it is."""
+        given = fit(self.sample.given(effect), self.alpha)
+        return self._replace(eta=given.eta) if given else self
 
     def _whitened(self) -> tuple[Floats, Floats, Floats]:
         """The QR factors of the weighted columns, and the Pearson residuals in the sense of η."""
@@ -104,6 +104,18 @@ class StudyFit(NamedTuple):
         root = np.sqrt(information)
         Q, R = np.linalg.qr(root[:, None] * self.sample.X)
         return Q, R, score / root
+
+
+def cluster_moves(Q: Floats, scores: Floats, clusters: Ints) -> Floats:
+    """Each cluster's pull on the last coordinate, where the information is the identity.
+
+    A row has its `scores`, and the outer product of its row of `Q` as its share of the information.
+    """
+    n, p = clusters.max() + 1, Q.shape[1]
+    sums, shares = np.zeros((n, p, 1)), np.zeros((n, p, p))
+    np.add.at(sums[:, :, 0], clusters, scores)
+    np.add.at(shares, clusters, Q[:, :, None] * Q[:, None, :])
+    return (np.linalg.pinv(np.eye(p) - shares, rcond=1e-9, hermitian=True) @ sums)[:, -1, 0]
 
 
 def fit(sample: StudyRows, alpha: float | None = None) -> StudyFit | None:

@@ -14,6 +14,7 @@ from _modelkit.design.grouping import NO_GROUPS
 from _modelkit.results.summary import Report, section
 from hetglmm.inference.fitted import MixedFit
 from hetglmm.pairs.association import group_means
+from hetglmm.replication import firth_cox
 from hetglmm.replication.own import (
     CONSTANT,
     EMPTY,
@@ -196,6 +197,7 @@ def heterogeneity(
     link, q = fit.spec.family.link, pooled.at(0.0).q
     is_ratio = link in _RATIOS and not own.is_baseline
     measure = _RATIOS[link] if is_ratio else _DIFFERENCES.get(link, "Effect")
+    measure = "Hazard ratio" if fit.spec.survival else measure
     adjustment = _adjustment(own, studies)
     notes = [selection, adjustment, *_notes(fit, own, studies, is_ratio, method), *weighting]
     return Heterogeneity(
@@ -259,6 +261,13 @@ def _may_be_luck(fit: MixedFit, term: Term) -> bool:
     if not (searched and term.column.pair and term.column.name in rows.fixed.names):
         return False
     weights = rows.frequencies * rows.response.trials
+    if times := rows.response.times:  # the likelihood ratio, with a baseline for each group
+        times = times._replace(stratum=times.stratum * (rows.groups.max() + 1) + rows.groups)
+        sample = firth_cox.CoxRows.of(
+            times, rows.response.y, weights, term.values[:, None], 0 * weights
+        )
+        best, null = firth_cox.fit(sample), firth_cox.CoxFit.of(sample, np.zeros(1))
+        return best is None or bool(2 * (best.loglik - null.loglik) <= luck(searched))
     centred = term.values - group_means(term.values, weights, rows.groups)
     rate = group_means(rows.response.y, weights, rows.groups)
     variance = (weights * rate * (1.0 - rate)) @ centred**2
@@ -312,7 +321,8 @@ def _notes(
     if len(fitted) < _FEW_STUDIES:
         notes.append(f"{len(fitted)} groups say little about tau, I² or a new study.")
     notes.append(
-        "Own estimates have Firth's correction. " * spec.family.is_discrete
+        "Each group has its own baseline hazard. " * bool(spec.survival)
+        + "Own estimates have Firth's correction. " * spec.family.is_discrete
         + "Pooled by REML, with Knapp and Hartung's interval"
         + (", never narrower than Wald's." if method == "auto" else ".")
         + " tau is on the log scale." * is_ratio

@@ -11,8 +11,9 @@ from scipy import special
 from _modelkit.design.collinearity import independent_columns
 from _modelkit.design.grouping import is_nested
 from _modelkit.numerics.compiled import Floats, Ints
+from hetglmm.design.response import Response
 from hetglmm.inference.fitted import MixedFit
-from hetglmm.replication import firth
+from hetglmm.replication import firth, firth_cox
 from hetglmm.replication.terms import Term, defines, find_term, model_columns
 
 TERMS, SCORES, NOTHING = "terms", "scores", "none"
@@ -20,6 +21,8 @@ EMPTY, CONSTANT = "no rows", "term is constant"
 EVENTS_PER_COEFFICIENT = 5
 # With fewer clusters, a jackknife is too rough to be trusted below the model's own variance.
 _MANY_CLUSTERS = 10
+
+OwnFit = firth.StudyFit | firth_cox.CoxFit
 
 
 class Own(NamedTuple):
@@ -31,7 +34,7 @@ class Own(NamedTuple):
     variance: float = np.nan
     df: float = np.nan
     events: float = np.nan
-    fit: firth.StudyFit | None = None
+    fit: OwnFit | None = None
 
 
 class Regressions:
@@ -47,9 +50,8 @@ class Regressions:
         self._members = [used[:0]] * len(self.levels)
         for code, places in pd.Series(used).groupby(self._groups[used]).indices.items():
             self._members[code] = used[places]
-        self.is_baseline = bool(
-            np.ptp(term.values) == 0 and term.values[0] and not term.column.pair
-        )
+        is_intercept = np.ptp(term.values) == 0 and term.values[0] and not term.column.pair
+        self.is_baseline = bool(is_intercept and not spec.survival)
         self._choose_columns(fit)
         self.fits = [self._estimate(rows) for rows in self._members]
 
@@ -146,21 +148,13 @@ class Regressions:
         adjustment, size = self._adjustment(rows), self._counts[rows].sum()
         others = self._scores if adjustment == SCORES else self._others
         X = np.column_stack([self._basic[rows], others[rows], self.term.values[rows]])
-        keep = independent_columns(X)
-        if size <= keep.sum() and (response.family.extras or not keep[-1]):
-            return Own("too few rows")
-        if not keep[-1]:
-            return Own("term is confounded")
-        weights, offset = self._weights[rows], self._matrices.offset[rows]
-        sample = firth.StudyRows(response.family, response.y, X[:, keep], weights, offset, size)
-        if (fit := firth.fit(sample)) is None:
-            return Own("did not converge")
-        if not response.family.is_discrete and fit.is_exact:
-            return Own("no residual variation")
+        given = response, X, self._weights[rows], self._matrices.offset[rows], size
+        if isinstance(fit := _regression(*given), str):
+            return Own(fit)
         variance, df = max(self._clustered(fit, rows), default=(fit.variance, fit.df))
         return Own("", adjustment, fit.effect, variance, df, self._events(rows), fit)
 
-    def _clustered(self, fit: firth.StudyFit, rows: Ints) -> Iterator[tuple[float, float]]:
+    def _clustered(self, fit: OwnFit, rows: Ints) -> Iterator[tuple[float, float]]:
         """A variance and its df for each other grouping factor that varies in these rows."""
         for codes in self._clusters[:, rows]:
             levels, clusters = np.unique(codes, return_inverse=True)
@@ -213,6 +207,24 @@ class Regressions:
             adjusted_for=own["adjusted_for"],
             note=own["note"],
         )
+
+
+def _regression(
+    response: Response, X: Floats, weights: Floats, offset: Floats, size: float
+) -> OwnFit | str:
+    """The fit on the independent columns, or why the last of them has no estimate."""
+    cox = response.times and firth_cox.CoxRows.of(response.times, response.y, weights, X, offset)
+    keep = cox.independent() if cox else independent_columns(X)
+    if size <= keep.sum() + bool(cox) and (response.family.extras or not keep[-1]):
+        return "too few rows"
+    if not keep[-1]:
+        return "term is confounded"
+    if cox:
+        return firth_cox.fit(cox._replace(X=cox.X[:, keep])) or "did not converge"
+    fit = firth.fit(firth.StudyRows(response.family, response.y, X[:, keep], weights, offset, size))
+    if fit and not response.family.is_discrete and fit.is_exact:
+        return "no residual variation"
+    return fit or "did not converge"
 
 
 def own_estimates(fit: MixedFit, terms: list[str], factor: int) -> pd.DataFrame:

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from _modelkit.families import Gamma, Gaussian
-from hetglmm.replication import firth
-from hetglmm.replication.own import Own
+from hetglmm.replication.firth import StudyFit
+from hetglmm.replication.own import Own, OwnFit
 from hetglmm.replication.pooling import Pooled, pool
 
 FEW_DF, _FEW_EVENTS = 5, 30
@@ -44,14 +44,15 @@ def steady_weighting(studies: list[Own]) -> Weighting:
     """With a note for each way in which it departs from the usual one."""
     estimates, variances, df = np.array([(s.estimate, s.variance, s.df) for s in studies]).T
     fits, notes = [study.fit for study in studies if study.fit], []
-    if (is_rough := df < FEW_DF).any():
-        plain = np.array([fit._replace(alpha=0.0).unit_variance for fit in fits])
+    regressions = [fit for fit in fits if isinstance(fit, StudyFit)]  # none under Cox's model
+    if regressions and (is_rough := df < FEW_DF).any():
+        plain = np.array([fit._replace(alpha=0.0).unit_variance for fit in regressions])
         inflation = np.average(variances / plain, weights=df.clip(max=100))
         variances = np.where(is_rough, inflation * plain, variances)
         df = np.where(is_rough, max(df.sum(), FEW_DF), df)
         notes.append(BORROWED)
     pooled, wide = pool(estimates, variances), []
-    if fits[0].sample.family not in _EVEN:
+    if not regressions or regressions[0].sample.family not in _EVEN:
         smoothed, stepped = _at_pooled_effect(fits, pooled, pooled.mean)
         if is_biased := abs(smoothed.mean - pooled.mean) > _HARMLESS * pooled.std_err(True):
             pooled, stepped = _at_pooled_effect(fits, pooled, smoothed.mean)
@@ -66,14 +67,9 @@ def steady_weighting(studies: list[Own]) -> Weighting:
     return Weighting(pooled, narrow, [pooled, *wide], notes)
 
 
-def _at_pooled_effect(
-    fits: list[firth.StudyFit], usual: Pooled, effect: float
-) -> tuple[Pooled, Pooled]:
+def _at_pooled_effect(fits: list[OwnFit], usual: Pooled, effect: float) -> tuple[Pooled, Pooled]:
     """With the variances at this effect: the estimates, and single Newton steps from it."""
-    moved = []
-    for fit in fits:  # with the other coefficients refitted, where that is possible
-        given = firth.fit(fit.sample.given(effect), fit.alpha)
-        moved.append(fit._replace(eta=given.eta) if given else fit)
+    moved = [fit.at(effect) for fit in fits]
     ratios = [new.unit_variance / old.unit_variance for new, old in zip(moved, fits, strict=True)]
     smoothed = pool(usual.estimates, usual.variances * ratios)
     steps = np.array([fit.effect + fit.newton_step for fit in moved])

@@ -13,6 +13,20 @@ from curetree.datasets import load_bmt, load_colon
 from tests.data import r_data
 
 
+def clinics():
+    """Tied times and late entry in six uneven clinics. In the last, no treated patient dies."""
+    draws = np.random.RandomState(0)
+    clinic = np.repeat(np.arange(6), [150, 90, 60, 40, 25, 16])
+    (arm, sex), age = draws.randint(2, size=(2, len(clinic))), draws.normal(60, 10, len(clinic))
+    eta = draws.normal(-0.5, 0.6, 6)[clinic] * arm + 0.03 * (age - 60) + 0.5 * sex
+    death, loss = draws.exponential(10 / np.exp(eta)), draws.uniform(0, 30, len(clinic))
+    stop = np.ceil(np.minimum(death, loss))
+    start = np.floor(stop * draws.random_sample(len(stop))) * draws.randint(2, size=len(stop))
+    event = 1 * ((death < loss) & ((clinic < 5) | (arm == 0)))
+    columns = {"start": start, "stop": stop, "event": event, "arm": arm, "age": age.round()}
+    return pd.DataFrame(columns | {"sex": sex, "clinic": clinic})
+
+
 def colon():
     """Years to recurrence, by whether fluorouracil was given. Age is in years from 60."""
     trial = load_colon()
@@ -60,6 +74,7 @@ TABLES = {
     "epil": partial(r_data, "MASS", "epil"),
     "bcg": partial(r_data, "HSAUR", "BCG"),
     "bmt": load_bmt,
+    "clinics": clinics,
     "colon": colon,
     "gasoline": gasoline,
     "pairs": pairs,
