@@ -3,16 +3,15 @@
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import ndtri
 
 from _modelkit.numerics.compiled import Floats, floats
 from _modelkit.survival.followup import FollowUp
 from _modelkit.survival.risksets import baseline_steps
 
-_Z_95 = 1.959963984540054
-
 
 class KaplanMeier(NamedTuple):
-    """Survival at each event time, with 95% limits by Greenwood's formula on the log-log scale."""
+    """Survival at each event time, with limits by Greenwood's formula on the log-log scale."""
 
     time: Floats
     survival: Floats
@@ -20,7 +19,7 @@ class KaplanMeier(NamedTuple):
     upper: Floats
 
 
-def kaplan_meier(rows: FollowUp) -> KaplanMeier:
+def kaplan_meier(rows: FollowUp, alpha: float = 0.05) -> KaplanMeier:
     """Estimate from `rows`, which may hold no events."""
     if not rows.event.any():
         return KaplanMeier(*np.empty((4, 0)))
@@ -29,5 +28,5 @@ def kaplan_meier(rows: FollowUp) -> KaplanMeier:
     survival = floats(np.cumprod(1 - events / at_risk))
     with np.errstate(divide="ignore", invalid="ignore"):  # a curve at 0 has no limits
         error = np.sqrt(np.cumsum(events / (at_risk * (at_risk - events)))) / -np.log(survival)
-    power = np.exp(_Z_95 * error)
+    power = np.exp(ndtri(1 - alpha / 2) * error)
     return KaplanMeier(steps.time[1:], survival, survival**power, survival ** (1 / power))

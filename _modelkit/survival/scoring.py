@@ -32,6 +32,9 @@ class Censoring:
 
     def __init__(self, rows: FollowUp) -> None:
         self.rows, self._entry = rows, entry_times(rows)
+        if not rows.event.any():
+            self.times, self.survival, self._case = np.empty(0), np.ones(1), rows.event
+            return
         self._steps = steps = baseline_steps(rows, "breslow")
         self.times, self.survival = steps.grid, np.append(1.0, kaplan_meier(rows).survival)
         self._case = rows.event * (-np.diff(self.survival) / steps.mass[1:])[steps.last - 1]
@@ -41,7 +44,29 @@ class Censoring:
         failed = (rows.time <= time) & (rows.event > 0)
         free = (self._entry < time) & (rows.time >= time) & ~failed
         survival = self.survival[self.times.searchsorted(time, "right")]
-        return Status(self._case * failed, free * survival / max(rows.weight @ free, 1.0))
+        return Status(self._case * failed, free * survival / (rows.weight @ free or 1.0))
+
+    def influence(self, time: float, terms: Floats) -> Floats:
+        """What one more patient of each row would add to `rows.weight @ terms`, to first order.
+
+        Each term is the row's `status` at `time` times a loss less its mean. Beside that term, a
+        patient moves the others' weights. For rows that all enter at 0.
+        """
+        rows = self.rows
+        is_lost = (rows.event == 0) & (rows.time < time)
+        losses, place = np.unique(rows.time[is_lost], return_inverse=True)
+        lost, later = (
+            np.bincount(place, rows.weight[is_lost]),
+            rows.time.searchsorted(losses, "right"),
+        )
+        staying, owed = (
+            np.append((rows.weight * v)[::-1].cumsum()[::-1], 0.0)[later] for v in (1.0, terms)
+        )
+        share = owed / np.where(staying > 0, staying, np.inf)
+        exposed = losses.searchsorted(rows.time) + is_lost  # the losses that a row was open to
+        moves = terms - np.append(0.0, (share * lost / (staying + lost)).cumsum())[exposed]
+        moves[is_lost] += share[place]
+        return moves
 
     def horizon(self, asked: float | None) -> float:
         """`asked`, checked; or the last event time at which enough patients are still followed."""
@@ -98,6 +123,14 @@ def concordant_pairs(rows: FollowUp, risk: Floats) -> Floats:
 
     A tie in risk counts half. A pair needs one patient to be at risk at the other's event.
     """
+    return pairs_by_row(rows, risk) @ rows.weight / 2
+
+
+def pairs_by_row(rows: FollowUp, risk: Floats, stratum: Ints | None = None) -> Floats:
+    """Both counts of `concordant_pairs` for one patient of each row, at either end of a pair.
+
+    Pairs lie within a `stratum`.
+    """
     size, events = len(risk), np.flatnonzero(rows.event)
     rank = np.unique(risk, return_inverse=True)[1] + 1
     # At one time: events leave the risk set, they are compared with it, and then others move.
@@ -105,32 +138,41 @@ def concordant_pairs(rows: FollowUp, risk: Floats) -> Floats:
     time = np.concatenate((entry_times(rows), rows.time, rows.time[events]))
     turn = np.concatenate((np.full(size, 2), 2 - 2 * rows.event, np.ones(len(events))))
     change = np.repeat([1.0, -1.0, 0.0], [size, size, len(events)])
-    order = np.lexsort((turn, time))
-    row, work = row[order], np.zeros((2, size + 1))
-    return np.array(_sweep_pairs(ints(rank[row]), floats(rows.weight[row]), change[order], work))
+    order = np.lexsort((turn, time) if stratum is None else (turn, time, stratum[row]))
+    row, change = row[order], change[order]
+
+    def met(rank: Ints, amounts: Floats, signs: Floats) -> Floats:
+        work, found = np.zeros((2, size + 1)), np.zeros((2, len(row)))
+        _sweep_pairs(ints(rank[row]), floats(amounts * rows.weight[row]), work, found)
+        return np.array([np.bincount(row, signs * own, size) for own in found])
+
+    # An event meets those at risk. A row meets the events by its exit, less those by its entry.
+    is_event = floats(change == 0.0)
+    return met(rank, change, is_event) + met(size + 1 - rank, is_event, -change)
 
 
 @lean_kernel
-def _sweep_pairs(rank: Ints, weight: Floats, change: Floats, work: Floats) -> tuple[float, float]:
-    """Rows join (+1), leave (−1) or meet (0) a risk set, held as a Fenwick tree over the ranks."""
+def _sweep_pairs(rank: Ints, amount: Floats, work: Floats, found: Floats) -> None:
+    """Amounts join or leave a set, held as a Fenwick tree over the ranks.
+
+    At an amount of 0, `found` gets how much of the set ranks lower, and its total.
+    """
     tree, tied = work[0], work[1]
-    concordant = pairs = at_risk = 0.0
+    total = 0.0
     for i in range(len(rank)):
-        if change[i] == 0.0:
+        if amount[i] == 0.0:
             lower, node = tied[rank[i]] / 2, rank[i] - 1
             while node > 0:
                 lower += tree[node]
                 node -= node & -node
-            concordant += weight[i] * lower
-            pairs += weight[i] * at_risk
+            found[0, i], found[1, i] = lower, total
         else:
-            amount, node = change[i] * weight[i], rank[i]
-            at_risk += amount
-            tied[node] += amount
+            node = rank[i]
+            total += amount[i]
+            tied[node] += amount[i]
             while node < len(tree):
-                tree[node] += amount
+                tree[node] += amount[i]
                 node += node & -node
-    return concordant, pairs
 
 
 def calibration_slope(risk: Floats, status: Status, weight: Floats) -> float:

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -10,15 +11,19 @@ import pandas as pd
 from scipy.special import expit
 
 from _modelkit.numerics.compiled import Floats
+from _modelkit.survival.followup import sort_rows
+from _modelkit.survival.scoring import Censoring
 from hetglmm.design.intake import Intake
 from hetglmm.design.matrices import Matrices
-from hetglmm.inference.prediction import predict_rows
+from hetglmm.inference.hazards import baseline_of, survival_curves
+from hetglmm.inference.prediction import DesignRows, Effects, predict_rows
 from hetglmm.penalized import PenalizedGLMM
 from hetglmm.results.penalized import PenalizedGLMMResults
 from hetglmm.selection.meta_lasso import meta_lasso
 from hetglmm.signature import Signature
 from hetglmm.tuning.folds import Fold, renumbered
 from hetglmm.validation.calibration import intercept_beside
+from hetglmm.validation.samples import Ranking
 
 NULL = "null"
 MODEL_OPTIONS = ("penalty", "cov", "l1_ratio", "concavity")
@@ -26,22 +31,32 @@ FIT_OPTIONS = ("criterion", "lam", "method", "rng")
 
 
 class Forecast(NamedTuple):
-    """What a method makes of one fold."""
+    """What a method makes of one fold.
+
+    For survival, `predicted` is the risk of an event by the horizon, or NaN if there is none.
+    """
 
     predicted: Floats
     n_selected: float = np.nan
     converged: bool = True
     signature: Signature | None = None
+    ranking: Ranking | None = None  # for survival
 
 
 class Trial(Fold):
     """The fold that holds one study out, and what builds models of the others."""
 
     def __init__(
-        self, intake: Intake, study: int, unpenalized: tuple[str, ...], options: Mapping[str, Any]
+        self,
+        intake: Intake,
+        study: int,
+        unpenalized: tuple[str, ...],
+        options: Mapping[str, Any],
+        horizon: float,
     ) -> None:
         super().__init__(intake.matrices, intake.matrices.groups == study)
         self.intake, self.unpenalized, self.options = intake, unpenalized, options
+        self.horizon = horizon  # NaN unless a risk by then is to be predicted
         (grouping,) = intake.groupings
         self.grouping = grouping._replace(combinations=np.delete(grouping.combinations, study))
 
@@ -59,10 +74,34 @@ class Trial(Fold):
 
     def forecast(self, results: PenalizedGLMMResults) -> Forecast:
         """The fit's predictions, averaged over the effects of a new study."""
-        rows = self.new_rows(results.model.matrices)
-        predicted = predict_rows(results.model.family, results.record.effects, rows, "marginal")
+        fitted, effects = results.model.matrices, results.record.effects
+        rows, ranking = self.new_rows(fitted), None
+        if fitted.response.times:
+            predicted, ranking = (
+                self._risks(fitted, effects, rows),
+                self.ranking(fitted, effects.beta),
+            )
+        else:
+            predicted = predict_rows(results.model.family, effects, rows, "marginal")
         converged = results.converged and not results.record.estimates.separating
-        return Forecast(predicted, len(results.selected), converged, results.signature())
+        return Forecast(predicted, len(results.selected), converged, results.signature(), ranking)
+
+    def ranking(self, fitted: Matrices, beta: Floats) -> Ranking:
+        """By the fixed effects `beta` of the columns of `fitted`, which are training rows."""
+        new = self.new_rows(fitted)
+        own = fitted.offset + fitted.fixed.values @ beta, fitted.frequencies
+        return Ranking.of(new.offset + new.X @ beta, own)
+
+    def _risks(self, fitted: Matrices, effects: Effects, rows: DesignRows) -> Floats:
+        """By the horizon. A stratum that the fit has not seen has no baseline, and so no risk."""
+        assert fitted.response.times and self.held_out.response.times
+        strata, seen = self.held_out.response.times.stratum, fitted.response.times.stratum
+        is_known = np.isin(strata, seen[fitted.frequencies > 0])
+        if math.isnan(self.horizon) or not is_known.any():
+            return np.full(len(strata), np.nan)
+        baseline, strata = baseline_of(fitted, effects), np.where(is_known, strata, seen[0])
+        survival = survival_curves(baseline, effects, rows, np.array([self.horizon]), strata)
+        return np.where(is_known, 1.0 - survival[:, 0], np.nan)
 
     def informative_rows(self) -> Matrices:
         """The screened training studies whose response varies. If there is none, all as one."""
@@ -106,11 +145,18 @@ def _per_study(trial: Trial) -> Forecast:
     studies = (renumbered(rows, rows.groups == k) for k in np.unique(rows.groups))
     fits = [trial.model(study, penalty="lasso").fit("bic") for study in studies]
     forecasts = [trial.forecast(fit) for fit in fits]
-    return Forecast(
-        np.mean([forecast.predicted for forecast in forecasts], axis=0),
-        len({name for fit in fits for name in fit.selected}),
-        all(forecast.converged for forecast in forecasts),
-    )
+    predicted, ranking = np.array([forecast.predicted for forecast in forecasts]), None
+    if times := rows.response.times:
+        # A study that ends before the horizon would understate the risk by then.
+        ends = np.array([times.stop[rows.groups == k].max() for k in np.unique(rows.groups)])
+        counted = np.isfinite(predicted) & (ends >= min(trial.horizon, ends.max()))[:, None]
+        mean = np.ma.array(predicted, mask=~counted).mean(axis=0).filled(np.nan)
+        beta = np.mean([fit.record.effects.beta for fit in fits], axis=0)
+        ranking = trial.ranking(trial.screened, beta)
+    else:
+        mean = predicted.mean(axis=0)
+    size = len({name for fit in fits for name in fit.selected})
+    return Forecast(mean, size, all(forecast.converged for forecast in forecasts), None, ranking)
 
 
 def _meta_lasso(trial: Trial) -> Forecast:
@@ -123,8 +169,17 @@ def _meta_lasso(trial: Trial) -> Forecast:
 
 
 def _null(trial: Trial) -> Forecast:
-    """The mean of the training rows. With an offset such as exposure, their rate."""
+    """The mean of the training rows. With an offset such as exposure, their rate.
+
+    For survival, their Kaplan–Meier curve.
+    """
     rows = trial.training
+    if times := rows.response.times:
+        curve = Censoring(sort_rows(times.stop, rows.response.y, rows.frequencies))
+        risk = 1.0 - curve.survival[curve.times.searchsorted(trial.horizon, "right")]
+        none = np.zeros(len(trial.held_out.groups))
+        ranking = Ranking.of(none, (np.zeros(1), np.ones(1)))
+        return Forecast(none + (np.nan if math.isnan(trial.horizon) else risk), 0, ranking=ranking)
     family, counts = rows.response.family, rows.frequencies * rows.response.trials
     intercept = intercept_beside(family, rows.response.y, counts, rows.offset)
     return Forecast(family.mean(intercept + trial.held_out.offset), 0)

@@ -14,7 +14,8 @@ from _modelkit.families import Family
 from hetglmm.validation.calibration import calibration, classification
 from hetglmm.validation.comparators import NULL
 from hetglmm.validation.estimates import Estimate, over_studies
-from hetglmm.validation.scores import SCORINGS, HeldOut, Scoring
+from hetglmm.validation.samples import HeldOut
+from hetglmm.validation.scores import SCORINGS, Score, Scoring
 
 _COLUMNS = ["estimate", "ci_lower", "ci_upper"]
 
@@ -32,6 +33,9 @@ class HeldOutStudies:
     success: str | None
     samples: dict[Any, HeldOut]
     notes: list[str]
+    horizon: float | None = None
+    risk_scores: pd.DataFrame | None = None
+    time_name: str | None = None
 
     @property
     def methods(self) -> list[str]:
@@ -46,15 +50,18 @@ class HeldOutStudies:
         self, alpha: float = 0.05, *, by_study: bool = False, new_studies: bool = True
     ) -> pd.DataFrame:
         """Each score with its interval."""
-        scores = self.scoring.scores
+        return self.intervals_of(self.scoring.scores, alpha, by_study, new_studies)
 
+    def intervals_of(
+        self, scores: Mapping[str, Score], alpha: float, by_study: bool, new_studies: bool = True
+    ) -> pd.DataFrame:
         def measure(sample: HeldOut, method: str) -> dict[str, Estimate]:
             return {name: score.estimate(sample, method, alpha) for name, score in scores.items()}
 
         def bounds(name: str) -> tuple[float, float]:
             return scores[name].bounds
 
-        return self._table(measure, self.methods, alpha, by_study, new_studies, bounds)
+        return self._table(measure, self.methods, alpha, by_study, new_studies, bounds, scores)
 
     def differences(
         self,
@@ -81,7 +88,7 @@ class HeldOutStudies:
             return least - most, most - least
 
         others = [method for method in self.methods if method != reference]
-        return self._table(measure, others, alpha, by_study, new_studies, bounds)
+        return self._table(measure, others, alpha, by_study, new_studies, bounds, scores)
 
     def classification(
         self,
@@ -108,13 +115,28 @@ class HeldOutStudies:
 
         A positive intercept means that the predictions are too low, and a slope under 1 that they
         are too extreme. The means weight the studies as a random-effects meta-analysis does.
+        For survival the scale is that of the log cumulative hazard at the horizon.
         """
         return self.calibration_of(self.methods, alpha, by_study)
 
     def calibration_of(self, methods: list[str], alpha: float, by_study: bool) -> pd.DataFrame:
+        self.require_horizon("Calibration")
         measure = functools.partial(calibration, self.family, alpha=alpha)
         # A study whose predictions hardly vary can have any slope, so precision has to count.
         return self._table(measure, methods, alpha, by_study, True, by_precision=True)
+
+    def sizes(self, score: Score | None) -> np.ndarray | None:
+        """What the studies count for in the mean of a score, or None if they count equally."""
+        if score is None or score.weight is None:
+            return None
+        return np.array([score.weight(sample) for sample in self.samples.values()])
+
+    def require_horizon(self, what: str) -> None:
+        if self.time_name is not None and self.horizon is None:
+            raise ValueError(
+                f"{what} judges the risk by a horizon, which start-stop rows do not have. Use "
+                "plot_scores() and plot_risk_groups()."
+            )
 
     def require_binary(self, what: str) -> None:
         if not self.family.is_binomial:
@@ -131,6 +153,7 @@ class HeldOutStudies:
         by_study: bool,
         new_studies: bool,
         bounds: Callable[[str], tuple[float, float]] = lambda _: (-math.inf, math.inf),
+        scores: Mapping[str, Score] | None = None,
         by_precision: bool = False,
     ) -> pd.DataFrame:
         check_alpha(alpha)
@@ -143,7 +166,8 @@ class HeldOutStudies:
                     for study, own in zip(self.samples, each, strict=True):
                         rows.append((method, name, study, *np.clip(own[:3], *bounds(name))))
                 else:
-                    mean, count = over_studies(each, alpha, new_studies, by_precision)
+                    sizes = self.sizes((scores or {}).get(name))
+                    mean, count = over_studies(each, alpha, new_studies, by_precision, sizes)
                     rows.append((method, name, *np.clip(mean[:3], *bounds(name)), count))
         keys = ["method", "score", *["study"] * by_study]
         table = pd.DataFrame(rows, columns=[*keys, *_COLUMNS, *["n_studies"] * (not by_study)])

@@ -1,6 +1,8 @@
 """`leave_one_study_out`: how well each method predicts a study that it has not seen."""
 
 import functools
+import math
+import numbers
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
@@ -13,10 +15,15 @@ from _modelkit.arguments import check_choice
 from _modelkit.data.values import listing
 from _modelkit.design.grouping import require_one_factor
 from _modelkit.design.table import Table, caller_scope
+from _modelkit.numerics.compiled import Floats
 from _modelkit.numerics.parallel import parallel_map
 from _modelkit.results.notes import incomplete_notes
+from _modelkit.survival.followup import sort_rows
+from _modelkit.survival.scoring import Censoring
 from hetglmm.design.intake import Intake, from_table
+from hetglmm.design.matrices import Matrices
 from hetglmm.design.response import BINOMIAL, Response, read_family
+from hetglmm.design.survival import refuse_survival_settings
 from hetglmm.penalized import check_response
 from hetglmm.validation.comparators import (
     FIT_OPTIONS,
@@ -29,7 +36,8 @@ from hetglmm.validation.comparators import (
 )
 from hetglmm.validation.own_methods import OwnMethod, Predictor, Tables
 from hetglmm.validation.results import StudyValidation
-from hetglmm.validation.scores import SCORINGS, HeldOut
+from hetglmm.validation.samples import HeldOut
+from hetglmm.validation.scores import SCORINGS
 from hetglmm.validation.summary import unconverged_note
 
 Choice: TypeAlias = str | Predictor | Mapping[str, str | Predictor]
@@ -46,6 +54,8 @@ def leave_one_study_out(
     family: Any = None,
     link: str | None = None,
     weights: Any = None,
+    ties: str | None = None,
+    horizon: float | None = None,
     unpenalized: Iterable[str] = (),
     n_jobs: int | None = None,
     progress: bool | None = None,
@@ -58,17 +68,23 @@ def leave_one_study_out(
     ----------
     formula : str
         With a bar that names the study, such as ``basal ~ tsp(genes) + (tsp | study)``.
-    data, subset, missing, freq_weights, family, link, weights, unpenalized, eval_env
+    data, subset, missing, freq_weights, family, link, weights, ties, unpenalized, eval_env
         As for `PenalizedGLMM.from_formula`.
     methods : list or dict, optional
         "glmm" is `PenalizedGLMM`, and "glmm_ridge" has ``penalty="ridge"`` and ``cov="shared"``.
         "pooled" is one lasso for all rows. "per_study" averages the predictions of a lasso for
         each study, and "meta_lasso" those of the Meta-Lasso's studies, for a binomial response.
-        The default is all that apply. "null", the mean of the training rows, always comes last.
+        The default is all that apply. "null", the mean or the Kaplan–Meier curve of the training
+        rows, always comes last.
 
         A dict maps labels to these names or to functions, and a list may mix all three. A
         function takes the training table and the held-out one, which lacks the response, and
-        returns the probability or mean of each held-out row.
+        returns the probability or mean of each held-out row. For survival it returns a risk score,
+        higher for an earlier event; or, for a Brier score too, survival curves: a DataFrame of
+        rows by times, or a function of time for each row. Both tables have ``attrs["horizon"]``.
+    horizon : float, optional
+        For survival, the time by which the risk of an event is judged. The default is the median
+        time of all the observed events. Start-stop rows have none, and get only the concordance.
     n_jobs : int, optional
         Folds to run at once. The results do not depend on it.
     progress : bool, optional
@@ -84,27 +100,28 @@ def leave_one_study_out(
     _check_options(options, chosen)
     table = Table(data, formula, caller_scope(eval_env))
     rows = {"subset": subset, "missing": missing, "freq_weights": freq_weights}
-    intake = from_table(table, read_family(family, link), 1, False, weights, **rows)
+    intake = from_table(table, read_family(family, link), 1, False, weights, ties, **rows)
     require_one_factor(intake.groupings, "leave_one_study_out")
     if not intake.groupings:
         raise ValueError("The formula must name the studies in a bar, such as (1 | study).")
     if methods is None and intake.matrices.response.family != BINOMIAL:
         del chosen["meta_lasso"]
     _check_response(intake.matrices.response, chosen)
+    horizon = _horizon(intake.matrices, horizon)
     tables = functools.cache(lambda: Tables.of(table, intake, weights, freq_weights))
     runs: dict[str, Method] = {
         name: METHODS[how] if isinstance(how, str) else OwnMethod(name, how, tables())
         for name, how in chosen.items()
     }
     kept = (unpenalized,) if isinstance(unpenalized, str) else tuple(unpenalized)
-    work = functools.partial(_forecast_study, intake, runs, kept, options)
+    work = functools.partial(_forecast_study, intake, runs, kept, options, horizon)
     studies = range(len(intake.groupings[0].levels))
     with warnings.catch_warnings():
         # One warning below names the folds. Filters are shared by threads, so they are set here.
         for category in (ConvergenceWarning, PerfectSeparationWarning):
             warnings.filterwarnings("ignore", category=category, module=r"hetglmm\.")
         folds = list(parallel_map(work, studies, label="Studies", n_jobs=n_jobs, progress=progress))
-    validation = _collect(intake, chosen, options, folds)
+    validation = _collect(intake, chosen, options, horizon, folds)
     if not validation.fits["converged"].all():
         warnings.warn(unconverged_note(validation.fits), ConvergenceWarning, stacklevel=2)
     return validation
@@ -173,14 +190,36 @@ def _check_response(response: Response, chosen: Mapping[str, Any]) -> None:
         )
 
 
+def _horizon(matrices: Matrices, asked: Any) -> float:
+    """`asked`, checked, or the default. NaN if the response has no risk by a given time."""
+    times = matrices.response.times
+    if times is None:
+        refuse_survival_settings(horizon=asked)
+    elif times.start is not None and asked is not None:
+        raise ValueError(
+            "Start-stop rows have no risk by a horizon, as a row need not be a patient followed "
+            "from time 0. Leave out horizon=: they are judged by concordance."
+        )
+    if times is None or times.start is not None:
+        return math.nan
+    rows = sort_rows(times.stop, matrices.response.y, matrices.frequencies)
+    if asked is None:
+        events = (rows.weight * rows.event).cumsum()
+        return float(rows.time[events.searchsorted(events[-1] / 2)])
+    if isinstance(asked, bool) or not isinstance(asked, numbers.Real):
+        raise TypeError(f"horizon must be one number, in the units of the times, not {asked!r}.")
+    return Censoring(rows).horizon(float(asked))
+
+
 def _forecast_study(
     intake: Intake,
     methods: Mapping[str, Method],
     unpenalized: tuple[str, ...],
     options: Mapping[str, Any],
+    horizon: float,
     study: int,
 ) -> dict[str, Forecast]:
-    trial, forecasts = Trial(intake, study, unpenalized, options), {}
+    trial, forecasts = Trial(intake, study, unpenalized, options, horizon), {}
     for name, method in methods.items():
         try:
             forecasts[name] = method(trial)
@@ -195,20 +234,31 @@ def _collect(
     intake: Intake,
     chosen: Mapping[str, Any],
     options: Mapping[str, Any],
+    horizon: float,
     folds: list[dict[str, Forecast]],
 ) -> StudyValidation:
     matrices, levels, methods = intake.matrices, intake.groupings[0].levels, list(chosen)
     predicted, samples = np.empty((len(matrices.groups), len(methods))), {}
+    response, ranked = matrices.response, np.empty_like(predicted)
     for k, (study, fold) in enumerate(zip(levels, folds, strict=True)):
         rows = matrices.groups == k
         own = {name: forecast.predicted for name, forecast in fold.items()}
         predicted[rows] = np.transpose(list(own.values()))
-        samples[study] = HeldOut.of(matrices.response.take(rows), matrices.frequencies[rows], own)
+        given = response.take(rows), matrices.frequencies[rows], own
+        if rankings := {name: each.ranking for name, each in fold.items() if each.ranking}:
+            ranked[rows] = np.transpose([ranking.scores for ranking in rankings.values()])
+            samples[study] = HeldOut.of_survival(*given, rankings, horizon)
+        else:
+            samples[study] = HeldOut.of(*given)
     predictions = pd.DataFrame(predicted, intake.index, methods)
-    predictions.insert(0, "observed", matrices.response.y)
-    predictions.insert(0, "study", levels[matrices.groups].to_numpy())
+    predictions.insert(0, "observed", _observed(response, horizon))
+    predictions.insert(0, "study", studies := levels[matrices.groups].to_numpy())
+    risk_scores = None
+    if intake.survival:
+        risk_scores = pd.DataFrame(ranked, intake.index, methods)
+        risk_scores.insert(0, "study", studies)
 
-    family = matrices.response.family
+    family = response.family
     measures = SCORINGS[family].scores
     index = pd.MultiIndex.from_product([methods, levels], names=["method", "study"])
     scores = [[s.value(samples[study], name) for s in measures.values()] for name, study in index]
@@ -231,4 +281,17 @@ def _collect(
         str(matrices.response.success or ""),
         samples,
         notes,
+        None if math.isnan(horizon) else horizon,
+        risk_scores,
+        intake.survival.time_name if intake.survival else None,
+    )
+
+
+def _observed(response: Response, horizon: float) -> Floats:
+    """For survival, whether the event came by the horizon, or NaN if that is not known."""
+    if response.times is None or math.isnan(horizon):
+        return response.y
+    stop = response.times.stop
+    return np.where(
+        stop > horizon, 0.0, np.where(response.y + (stop == horizon), response.y, np.nan)
     )

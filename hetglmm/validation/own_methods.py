@@ -12,7 +12,10 @@ from _modelkit.design.table import Table
 from _modelkit.numerics.compiled import Floats
 from hetglmm.design.formula import read_formula
 from hetglmm.design.intake import Intake
+from hetglmm.design.response import COX
 from hetglmm.validation.comparators import Forecast, Trial
+from hetglmm.validation.own_curves import survival_at
+from hetglmm.validation.samples import Ranking
 
 Predictor = Callable[[pd.DataFrame, pd.DataFrame], Any]
 
@@ -26,7 +29,7 @@ class Tables(NamedTuple):
     @classmethod
     def of(cls, table: Table, intake: Intake, weights: Any, freq_weights: Any) -> "Tables":
         formula = read_formula(table, [w for w in (weights, freq_weights) if isinstance(w, str)])
-        response = formula.counts or [formula.response]
+        response = formula.outcome
         # The baseline of `I(after - before) ~ before` is a predictor too.
         hidden = set(table.columns_of(response))
         hidden -= set(table.columns_of(code for code in formula.codes if code not in response))
@@ -50,23 +53,36 @@ class OwnMethod:
     def __call__(self, trial: Trial) -> Forecast:
         rows, shown = self.tables
         held_out = rows.loc[trial.held, shown]
-        given = self.function(rows.loc[~trial.held].copy(), held_out.copy())
-        values = self._numbers(self._aligned(given, held_out.index), len(held_out))
+        tables, family = (
+            (rows.loc[~trial.held].copy(), held_out.copy()),
+            trial.training.response.family,
+        )
+        for table in tables if trial.horizon >= 0.0 else ():
+            table.attrs["horizon"] = trial.horizon
+        given = self.function(*tables)
+        survival = survival_at(trial.horizon, given, self.name) if family == COX else None
+        given = given if survival is None else survival
+        values = self._numbers(self._aligned(given, held_out.index), len(held_out), family == COX)
         if (bad := ~np.isfinite(values)).any():
             raise ValueError(
                 f"The method {self.name!r} gave missing or infinite predictions for rows "
                 f"{listing(held_out.index[bad])}. Every method must predict every row: fill in "
                 "what it lacks, or leave those rows out with subset=."
             )
-        family = trial.training.response.family
-        least, most = family.mean_range
+        if family == COX and survival is None:
+            return Forecast(np.full(len(values), np.nan), ranking=Ranking.of(values))
+        least, most = (0.0, 1.0) if family == COX else family.mean_range
+        kind = "survival probability" if family == COX else f"{family.name} mean"
         if (bad := (values < least - 1e-12) | (values > most + 1e-12)).any():
             raise ValueError(
                 f"The method {self.name!r} gave {listing(values[bad], 3)} for rows "
-                f"{listing(held_out.index[bad], 3)}, but a {family.name} mean lies between "
+                f"{listing(held_out.index[bad], 3)}, but a {kind} lies between "
                 f"{least:g} and {most:g}. Predict on the response's scale, not the linear one."
             )
-        return Forecast(values.clip(least, most))
+        values = values.clip(least, most)
+        if family == COX:
+            return Forecast(1.0 - values, ranking=Ranking.of(-values))
+        return Forecast(values)
 
     def _aligned(self, given: Any, index: pd.Index) -> Any:
         is_labelled = isinstance(given, pd.Series | pd.DataFrame) and len(given) == len(index)
@@ -81,11 +97,13 @@ class OwnMethod:
             )
         return given.reindex(index)
 
-    def _numbers(self, given: Any, n_rows: int) -> Floats:
+    def _numbers(self, given: Any, n_rows: int, is_survival: bool) -> Floats:
         values = np.asarray(given)
         if values.shape not in [(n_rows,), (n_rows, 1)]:
             found = f"the shape {values.shape}" if values.ndim else type(given).__name__
             hint = " From predict_proba, take [:, 1]." * (values.shape == (n_rows, 2))
+            if is_survival:
+                hint = " Survival curves must be functions, or a DataFrame of rows by times."
             raise ValueError(
                 f"The method {self.name!r} must return one prediction for each of the {n_rows} "
                 f"held-out rows, but it returned {found}.{hint}"

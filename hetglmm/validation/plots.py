@@ -13,10 +13,13 @@ from matplotlib.font_manager import FontProperties
 
 from _modelkit.numerics.compiled import Floats
 from _modelkit.plotting import COLOURS, DASHES, axes, finished, legend, literal
+from _modelkit.survival.kaplan_meier import kaplan_meier
+from _modelkit.survival.scoring import Censoring
 from hetglmm.validation.comparators import NULL
 from hetglmm.validation.estimates import Estimate, proportion, student
 from hetglmm.validation.held_out import HeldOutStudies
-from hetglmm.validation.scores import HeldOut, tallies
+from hetglmm.validation.samples import HeldOut
+from hetglmm.validation.scores import HORIZON_AUC, tallies
 from hetglmm.validation.summary import capitalised, with_interval
 
 _GREY = "0.55"
@@ -25,6 +28,7 @@ _SIZE = (7.6, 4.2)
 _HUES = COLOURS[:-1]  # black is for the mean
 _MOST_NAMED = 15  # studies in a legend
 _BIN_SIZE, _MOST_BINS = 20, 5
+_CHANCE = {"auc": 0.5, "concordance": 0.5, "correlation": 0.0}
 
 
 def held_out_errors(validation: HeldOutStudies, ax: Axes | None) -> Figure:
@@ -89,11 +93,11 @@ def score_forest(
     label = capitalised(validation.scoring.scores[score].label)
     if reference is not None:
         label = f"{label} less that of {literal(reference)}"
-    chance = 0.0 if reference is not None else {"auc": 0.5, "correlation": 0.0}.get(score)
+    chance = 0.0 if reference is not None else _CHANCE.get(score)
     if chance is not None:
         ax.axvline(chance, color=_GREY, linewidth=0.8, linestyle="--", zorder=0)
     ax.axhline(len(samples) - 0.35, color="0.85", linewidth=0.8)
-    names = [f"{literal(study)} (n = {s.counts.sum():,.0f})" for study, s in samples.items()]
+    names = [f"{literal(study)} ({_size(sample)})" for study, sample in samples.items()]
     ax.set_yticks(places, [*names, "Mean"])
     ax.tick_params(axis="y", length=0)
     ax.set(xlabel=f"{label} ({100 * (1 - alpha):g}% CI)", ylim=(places[-1] + 0.6, -0.6))
@@ -105,27 +109,30 @@ def roc_curves(
     validation: HeldOutStudies, methods: list[str], alpha: float, ax: Axes | None
 ) -> Figure:
     """The mean curve of each method. One alone shows its studies too."""
-    auc, means = validation.scores["auc"], validation.intervals(alpha)
-    studies = auc.dropna().index.unique("study")
-    if not len(studies):
-        raise ValueError("No study has both outcomes, so none has a ROC curve.")
+    score, samples = validation.scoring.scores.get("auc", HORIZON_AUC), validation.samples
+    means, by = validation.intervals_of({"auc": score}, alpha, False), _by_horizon(validation)
+    auc = {study: score.value(sample, methods[0]) for study, sample in samples.items()}
+    studies = [study for study in samples if np.isfinite(auc[study])]
+    if not studies:
+        raise ValueError(f"No study has both outcomes{by}, so none has a ROC curve.")
+    sizes = score.weight and [score.weight(samples[study]) for study in studies]
     ax, marks, alone = axes(ax, _SIZE), [], len(methods) == 1
     for j, method in enumerate(methods):
-        curves = {study: _roc(validation.samples[study], method) for study in studies}
+        curves = {study: _roc(samples[study], method) for study in studies}
         for k, (study, curve) in enumerate(curves.items() if alone else ()):
             colour, dashes = _HUES[k % len(_HUES)], DASHES[k // len(_HUES) % len(DASHES)]
-            label = f"{study}: {auc[method, study]:.2f}"
+            label = f"{study}: {auc[study]:.2f}"
             lines = ax.plot(*curve, color=colour, linestyle=dashes, linewidth=0.9, label=label)
             marks += lines if len(curves) <= _MOST_NAMED else []
         # Just before and just after each corner, so that the steps stay upright.
         corners = np.unique(np.concatenate([x for x, _ in curves.values()]))
         grid = np.add.outer(corners, [-1e-12, 1e-12]).ravel()
-        mean = np.mean([np.interp(grid, *curve) for curve in curves.values()], axis=0)
+        mean = np.average([np.interp(grid, *curve) for curve in curves.values()], 0, sizes)
         colour = "black" if alone else _colour(validation, method)
         label = f"{'Mean' if alone else method}: {with_interval(means.loc[method, 'auc'], 2)}"
         marks += ax.plot(grid, mean, color=colour, ls=DASHES[j % len(DASHES)], lw=1.8, label=label)
     _square(ax, 0.0, 1.0)
-    ax.set(xlabel="1 − specificity", ylabel="Sensitivity")
+    ax.set(xlabel="1 − specificity", ylabel="Sensitivity" + f" for an event{by}" * bool(by))
     title = f"AUC of {methods[0]}" if alone else "Mean AUC"
     _titled_legend(ax, marks, f"{title} ({100 * (1 - alpha):g}% CI)")
     return finished(ax)
@@ -137,30 +144,42 @@ def calibration_curves(
     """Each study's mean response in groups of like predictions, with intervals."""
     each = validation.calibration_of([method], alpha, by_study=True).loc[method]
     means = validation.calibration_of([method], alpha, by_study=False).loc[method]
+    samples, by = validation.samples, _by_horizon(validation)
+    if by and not (samples := {k: own for k, own in samples.items() if own.has_risks(method)}):
+        raise ValueError(
+            f"{method!r} has no predicted risks{by} in any study that was followed so long. The "
+            "notes of summary() say why."
+        )
     ax, marks, drawn, is_binary = axes(ax, _SIZE), [], [], validation.family.is_binomial
-    for k, (study, sample) in enumerate(validation.samples.items()):
+    for k, (study, sample) in enumerate(samples.items()):
         x, y, lower, upper = _binned(sample, method, is_binary, alpha)
         colour, marker = _HUES[k % len(_HUES)], _MARKERS[k % len(_MARKERS)]
         rows = (each.loc[(name, study), ["estimate"]] for name in ("intercept", "slope"))
         label = f"{study}: " + ", ".join(with_interval(row, 2) or "–" for row in rows)
         ax.vlines(x, lower, upper, colour, linewidth=0.7, alpha=0.4)
         lines = ax.plot(x, y, color=colour, marker=marker, markersize=4, linewidth=1.0, label=label)
-        marks += lines if len(validation.samples) <= _MOST_NAMED else []
+        marks += lines if len(samples) <= _MOST_NAMED else []
         drawn += [*x, *y, *lower, *upper]
     for name, row in means.iterrows():
         label = f"Mean {name}: {with_interval(row, 2) or 'undefined'}"
         marks += ax.plot([], [], linestyle="", label=label)
-    _square(ax, *((0.0, 1.0) if is_binary else (np.nanmin(drawn), np.nanmax(drawn))))
-    ax.set_xlabel("Predicted probability" if is_binary else "Predicted mean")
-    observed = "Observed proportion" if is_binary else "Observed mean"
-    ax.set_ylabel(f"{observed} ({100 * (1 - alpha):g}% CI)")
+    _square(ax, *((0.0, 1.0) if is_binary or by else (np.nanmin(drawn), np.nanmax(drawn))))
+    predicted, observed = ("probability", "proportion") if is_binary else ("mean", "mean")
+    if by:
+        predicted, observed = f"risk{by}", "risk, by Kaplan–Meier"
+    ax.set(
+        xlabel=f"Predicted {predicted}", ylabel=f"Observed {observed} ({100 * (1 - alpha):g}% CI)"
+    )
     _titled_legend(ax, marks, f"Intercept and slope of {method}")
     return finished(ax)
 
 
 def _roc(sample: HeldOut, method: str) -> tuple[Floats, Floats]:
     """The false and the true positive rates, as the cut-off falls."""
-    failures, successes, _ = tallies(sample.y, sample.counts, sample.predicted[method])
+    rows = sample.y, sample.counts, sample.predicted[method]
+    failures, successes, _ = tallies(
+        *(sample.at_horizon(sample.counts, method) if sample.followed else rows)
+    )
     x, y = (np.append(0.0, n[::-1].cumsum() / n.sum()) for n in (failures, successes))
     return x, y
 
@@ -176,13 +195,37 @@ def _binned(sample: HeldOut, method: str, is_binary: bool, alpha: float) -> Floa
         counts = sample.counts * (bins == number)
         n = counts.sum()
         found = Estimate(counts @ sample.y / n)
-        if is_binary:
+        if sample.followed:
+            found = _observed_risk(sample, counts, alpha)
+        elif is_binary:
             found = proportion(counts @ sample.y, n, alpha)
         elif n > 1:
             variance = counts @ (sample.y - found.value) ** 2 / (n * (n - 1.0))
             found = student(found.value, variance, n - 1.0, alpha)
         points.append([counts @ predicted / n, *found[:3]])
     return np.reshape(points, (-1, 4)).T
+
+
+def _observed_risk(sample: HeldOut, counts: Floats, alpha: float) -> Estimate:
+    """By the horizon. Without events or survivors, Greenwood's limits give way to Wilson's."""
+    rows, horizon = sample.rows(counts).reweighted(counts), sample.survival.horizon
+    case, control = Censoring(rows).status(horizon)
+    if not rows.weight @ (case + control) > 1.0 - 1e-9:
+        return Estimate()
+    if not (case.any() and control.any()):
+        return proportion(rows.weight[case > 0].sum(), rows.weight[case + control > 0].sum(), alpha)
+    curve = kaplan_meier(rows, alpha)
+    _, survival, lower, upper = np.array(curve)[:, curve.time.searchsorted(horizon, "right") - 1]
+    return Estimate(1.0 - survival, 1.0 - upper, 1.0 - lower)
+
+
+def _by_horizon(validation: HeldOutStudies) -> str:
+    horizon = validation.horizon
+    return "" if horizon is None else f" by {literal(validation.time_name)} = {horizon:g}"
+
+
+def _size(sample: HeldOut) -> str:
+    return f"n = {sample.size:,.0f}" + f", events = {sample.events:,.0f}" * bool(sample.followed)
 
 
 def _colour(validation: HeldOutStudies, method: str) -> str:

@@ -6,14 +6,18 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from _modelkit.arguments import check_choice
+from _modelkit.data.values import listing
 from _modelkit.results.summary import Report
 from hetglmm.validation import recurrence
 from hetglmm.validation.comparators import NULL
 from hetglmm.validation.held_out import HeldOutStudies
+from hetglmm.validation.samples import MOST_RISK_GROUPS
 from hetglmm.validation.summary import sides, summarise
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+_MOST_PANELS = 24
 
 
 class StudyValidation(HeldOutStudies):
@@ -31,9 +35,16 @@ class StudyValidation(HeldOutStudies):
         By method and held-out study. Binomial: `brier`, `log_loss`, `auc` (NaN for a study with
         one outcome) and `median_error`, the median absolute error of the probability. Poisson:
         the mean `deviance`, `mae` and `correlation`. Gaussian: `mse`, `mae` and `correlation`.
+        Survival: Harrell's `concordance`, and the censoring-weighted `brier` score at the
+        `horizon`. Their means weight the studies by events and by size.
     predictions : pandas.DataFrame
         For each row used: its `study`, the `observed` response, and each method's probability or
-        mean from the fit that left that study out.
+        mean from the fit that left that study out. For survival, these are of an event by the
+        `horizon`, and `observed` is NaN for a patient who was censored before then.
+    risk_scores : pandas.DataFrame or None
+        For survival, the `study` and each method's log relative hazard, or your function's score.
+    horizon : float or None
+        For survival, unless the rows are start-stop.
     fits : pandas.DataFrame
         Indexed as `scores`: `n_selected`, the number of variables used (NaN for your own
         functions), and `converged`, which is also False if a term separates the outcomes.
@@ -49,10 +60,11 @@ class StudyValidation(HeldOutStudies):
     def beats_null(self, alpha: float = 0.05, *, new_studies: bool = True) -> pd.Series:
         """For each method, whether its whole interval in `differences` favours it over "null".
 
-        The judge is the Brier score, the deviance or the mean squared error.
+        The judge is the Brier score, the deviance or the mean squared error. For a method that
+        has no Brier score of survival, it is the concordance.
         """
-        differences = self.differences(NULL, alpha, new_studies=new_studies)
-        return sides(self, differences)["better"].rename(None)
+        side = sides(self, self.differences(NULL, alpha, new_studies=new_studies))
+        return side["better"].where(side["scored"], side["ranks"]).rename(None)
 
     def recurrence(self, of: str = "variable") -> pd.DataFrame:
         """How often each variable, or each gene, is in the `signatures`.
@@ -82,9 +94,14 @@ class StudyValidation(HeldOutStudies):
         return summarise(self, alpha, cutoff)
 
     def plot(self, ax: Any = None) -> "Figure":
-        """Box plots of the held-out absolute errors, by study and method."""
+        """Box plots of the held-out absolute errors, by study and method.
+
+        For survival, whose errors are censored, it is `plot_scores` for every method.
+        """
         from hetglmm.validation.plots import held_out_errors
 
+        if self.time_name is not None:
+            return self.plot_scores(ax, methods=self.methods[:-1] or None)
         return held_out_errors(self, ax)
 
     def plot_scores(
@@ -111,7 +128,7 @@ class StudyValidation(HeldOutStudies):
         """
         from hetglmm.validation.plots import score_forest
 
-        score = self.scoring.overall if score is None else score
+        score = next(iter(self.scoring.scores)) if score is None else score
         check_choice("score", score, self.scoring.scores)
         others = [method for method in self.methods if method != reference]
         shown = self._chosen(methods, others[:1] + [NULL] * (reference is None), others)
@@ -122,11 +139,14 @@ class StudyValidation(HeldOutStudies):
     ) -> "Figure":
         """The ROC curve of each held-out study, and their average, whose area is the mean AUC.
 
-        The default is the first method. Of several `methods`, only the averages are drawn.
+        The default is the first method. Of several `methods`, only the averages are drawn. For
+        survival, the outcome is an event by the horizon, and studies count by their events.
         """
         from hetglmm.validation.plots import roc_curves
 
-        self.require_binary("plot_roc")
+        self.require_horizon("plot_roc")
+        if self.horizon is None:
+            self.require_binary("plot_roc")
         shown = self._chosen(methods, self.methods[:1], self.methods)
         return roc_curves(self, shown, alpha, ax)
 
@@ -139,6 +159,54 @@ class StudyValidation(HeldOutStudies):
         method = self.methods[0] if method is None else method
         check_choice("method", method, self.methods)
         return calibration_curves(self, method, alpha, ax)
+
+    def plot_risk_groups(
+        self,
+        ax: Any = None,
+        *,
+        method: str | None = None,
+        n_groups: int = 2,
+        studies: Any = None,
+        cuts: str | None = None,
+    ) -> "Figure":
+        """Kaplan–Meier curves by predicted risk in each held-out study, with numbers at risk.
+
+        Each panel gives the hazard ratio of the highest group to the lowest, with its 95% interval.
+
+        Parameters
+        ----------
+        ax : matplotlib.axes.Axes, optional
+            For one study.
+        method : str, optional
+            By default the first.
+        n_groups : int
+            From 2 to 6.
+        studies : label or list of labels, optional
+            By default all, which may be up to 24.
+        cuts : {"training", "own"}, optional
+            Whose quantiles of the risk score part the groups: the training studies', by default,
+            or the held-out study's own. Your own functions have only the second.
+        """
+        from hetglmm.validation.risk_groups import risk_group_curves
+
+        if self.time_name is None:
+            raise ValueError("plot_risk_groups needs the response Surv(time, event).")
+        method = self.methods[0] if method is None else method
+        check_choice("method", method, self.methods)
+        if n_groups not in range(2, MOST_RISK_GROUPS + 1):
+            raise ValueError(f"n_groups must be from 2 to {MOST_RISK_GROUPS}, not {n_groups!r}.")
+        named = studies if pd.api.types.is_list_like(studies) else [studies]
+        named = list(self.samples if studies is None else named)
+        if not named or any(study not in self.samples for study in named):
+            raise ValueError(f"studies must be among {listing(self.samples)}, not {studies!r}.")
+        if len(named) > (most := _MOST_PANELS if ax is None else 1):
+            raise ValueError(f"There is room for {most} of {len(named)} studies. Use studies=.")
+        has_cuts = self.samples[named[0]].survival.rankings[method].cuts is not None
+        check_choice("cuts", cuts := cuts or ["own", "training"][has_cuts], ["training", "own"])
+        if cuts == "training" and not has_cuts:
+            raise ValueError(f"{method!r} does not score the training rows. Use cuts='own'.")
+        shown = {study: self.samples[study] for study in named}
+        return risk_group_curves(shown, method, int(n_groups), cuts == "own", self.time_name, ax)
 
     @staticmethod
     def _chosen(methods: Any, default: list[str], known: list[str]) -> list[str]:

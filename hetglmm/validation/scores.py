@@ -9,36 +9,19 @@ from scipy.special import expit, logit, ndtri
 
 from _modelkit.families import Family
 from _modelkit.numerics.compiled import Floats, floats
-from hetglmm.design.response import BINOMIAL, GAUSSIAN, POISSON, Response
+from _modelkit.survival.scoring import pairs_by_row
+from hetglmm.design.response import BINOMIAL, COX, GAUSSIAN, POISSON
 from hetglmm.validation.estimates import Estimate, student
+from hetglmm.validation.samples import HeldOut
 
 _TINY = 1e-15
 
 
-class HeldOut(NamedTuple):
-    """One held-out study. A binomial row comes twice: as its failures, and as its successes."""
-
-    y: Floats
-    counts: Floats
-    predicted: dict[str, Floats]  # by method
-    padded: Floats  # the counts from which errors are found
-
-    @classmethod
-    def of(cls, response: Response, frequencies: Floats, predicted: dict[str, Floats]) -> "HeldOut":
-        y, sizes = response.y, response.trials * frequencies
-        if not response.family.is_binomial:
-            return cls(y, sizes, predicted, sizes)
-        counts = np.rint(np.concatenate([(1.0 - y) * sizes, y * sizes]))
-        # Half a patient of each outcome, as in Jeffreys' interval: a small study in which no
-        # prediction went wrong would otherwise show no uncertainty.
-        padding = np.tile(0.5 * sizes / max(sizes.sum(), 1.0), 2)
-        twice = {method: np.tile(values, 2) for method, values in predicted.items()}
-        return cls(np.repeat([0.0, 1.0], len(y)), counts, twice, counts + padding)
-
-
-# From responses, counts and predictions to a score and each row's influence on it, scaled so that
-# the variance is the sum of the counts times its squares.
-Statistic = Callable[[Floats, Floats, Floats], tuple[float, Floats]]
+# From a study, counts for its rows and a method, to a score and each row's influence on it, scaled
+# so that the variance is the sum of the counts times its squares.
+Statistic = Callable[[HeldOut, Floats, str], tuple[float, Floats]]
+# The same from responses, counts and predictions.
+Plain = Callable[[Floats, Floats, Floats], tuple[float, Floats]]
 
 
 class Score(NamedTuple):
@@ -47,18 +30,19 @@ class Score(NamedTuple):
     label: str
     statistic: Statistic
     bounds: tuple[float, float] = (0.0, math.inf)
+    weight: Callable[[HeldOut], float] | None = None  # of a study in the mean, unless all are equal
 
     def value(self, sample: HeldOut, method: str) -> float:
         if not sample.counts.any():
             return math.nan
-        return self.statistic(sample.y, sample.counts, sample.predicted[method])[0]
+        return self._measure(sample, method, padded=False)[0]
 
     def estimate(self, sample: HeldOut, method: str, alpha: float) -> Estimate:
         """The score that this fit would have in all patients like the study's."""
         value, n = self.value(sample, method), sample.counts.sum()
         if n < 2 or math.isnan(value):
             return Estimate(value)
-        centre, influence = self.statistic(sample.y, sample.padded, sample.predicted[method])
+        centre, influence = self._measure(sample, method, padded=True)
         plain = student(0.0, float(sample.padded @ influence**2), _df(sample, influence), alpha)
         if self.statistic is _median_error:
             errors = np.abs(sample.y - sample.predicted[method])
@@ -80,11 +64,19 @@ class Score(NamedTuple):
             limits = own.lower - other.upper, own.upper - other.lower
             return Estimate(value, *limits, own.variance + other.variance)
         first, second = (
-            self.statistic(sample.y, sample.padded, sample.predicted[name])[1]
-            for name in (method, reference)
+            self._measure(sample, name, padded=True)[1] for name in (method, reference)
         )
         influence = first - second
         return student(value, float(sample.padded @ influence**2), _df(sample, influence), alpha)
+
+    def _measure(self, sample: HeldOut, method: str, padded: bool) -> tuple[float, Floats]:
+        """Worked out once, as every table and plot asks again."""
+        if (key := (self.label, method, padded)) not in sample.measured:
+            value, influence = self.statistic(
+                sample, sample.padded if padded else sample.counts, method
+            )
+            sample.measured[key] = value, influence if padded else np.empty(0)
+        return sample.measured[key]
 
 
 def _df(sample: HeldOut, influence: Floats) -> float:
@@ -109,7 +101,12 @@ def _bounded(centre: float, reach: float, least: float, most: float) -> Floats:
     return least + width * expit(logit(share) + steps / (width * share * (1.0 - share)))
 
 
+def _of_predictions(plain: Plain) -> Statistic:
+    return lambda sample, counts, method: plain(sample.y, counts, sample.predicted[method])
+
+
 def _mean_of(loss: Callable[[Floats, Floats], Floats]) -> Statistic:
+    @_of_predictions
     def statistic(y: Floats, counts: Floats, predicted: Floats) -> tuple[float, Floats]:
         losses, n = loss(y, predicted), counts.sum()
         mean = counts @ losses / n
@@ -160,6 +157,7 @@ def _median_limits(values: Floats, counts: Floats, alpha: float) -> Floats:
     return _ranked(values, counts, [rank, n + 1.0 - rank]) if rank >= 1 else np.array([0.0, 1.0])
 
 
+@_of_predictions
 def _median_error(y: Floats, counts: Floats, probability: Floats) -> tuple[float, Floats]:
     errors, n = np.abs(y - probability), round(counts.sum())
     median = _ranked(errors, counts, [(n + 1) // 2, n // 2 + 1]).mean()
@@ -173,6 +171,7 @@ def is_constant(values: Floats) -> bool:
     return bool(np.ptp(values) <= 1e-13 * np.abs(values).max())
 
 
+@_of_predictions
 def _correlation(y: Floats, counts: Floats, predicted: Floats) -> tuple[float, Floats]:
     """Pearson's, with the jackknife for influence. A constant prediction has none."""
     if is_constant(y) or is_constant(predicted):
@@ -184,6 +183,33 @@ def _correlation(y: Floats, counts: Floats, predicted: Floats) -> tuple[float, F
     left = (1.0 - lift * a**2).clip(0.0) * (1.0 - lift * b**2).clip(0.0)
     without = np.divide(r - lift * a * b, np.sqrt(left), np.zeros(len(y)), where=left > 1e-12)
     return r, (counts @ without / n - without) / math.sqrt(lift)
+
+
+def _concordance(sample: HeldOut, counts: Floats, method: str) -> tuple[float, Floats]:
+    """Harrell's, within strata, with the infinitesimal jackknife for influence."""
+    own = sample.survival
+    concordant, pairs = pairs_by_row(sample.rows(counts), own.rankings[method].scores, own.stratum)
+    if not (total := counts @ pairs):
+        return math.nan, np.zeros(len(counts))
+    share = counts @ concordant / total
+    return share, 2.0 * (concordant - share * pairs) / total
+
+
+def _censored_brier(sample: HeldOut, counts: Floats, method: str) -> tuple[float, Floats]:
+    if not sample.has_risks(method):
+        return math.nan, np.zeros(len(counts))
+    y, standing, risk = sample.at_horizon(counts, method)
+    shares, losses = standing / counts.sum(), (y - risk) ** 2
+    mean = shares @ losses
+    return mean, sample.allowing_for_censoring(counts, shares * (losses - mean))
+
+
+def _censored_auc(sample: HeldOut, counts: Floats, method: str) -> tuple[float, Floats]:
+    if not sample.survival.reaches_horizon:
+        return math.nan, np.zeros(len(counts))
+    y, standing, ranked = sample.at_horizon(counts, method)
+    auc, influence = _auc(y, standing, ranked)
+    return auc, sample.allowing_for_censoring(counts, standing * influence)
 
 
 class Scoring(NamedTuple):
@@ -203,13 +229,20 @@ _MEASURED = {
 _BINARY = {
     "brier": Score("Brier score", _SQUARED, (0.0, 1.0)),
     "log_loss": Score("log-loss", _mean_of(_log_loss)),
-    "auc": Score("AUC", _auc, (0.0, 1.0)),
+    "auc": Score("AUC", _of_predictions(_auc), (0.0, 1.0)),
     "median_error": Score("median absolute error", _median_error, (0.0, 1.0)),
 }
 _COUNTS = {"deviance": Score("mean deviance", _mean_of(_poisson_deviance)), **_MEASURED}
 _NORMAL = {"mse": Score("mean squared error", _SQUARED), **_MEASURED}
+# Weights that grew with the events would reward a Brier score for predicting too many.
+_SURVIVAL = {
+    "concordance": Score("concordance", _concordance, (0.0, 1.0), lambda study: study.events),
+    "brier": Score("Brier score", _censored_brier, (0.0, 1.0), lambda study: study.size),
+}
+HORIZON_AUC = Score("AUC", _censored_auc, (0.0, 1.0), lambda study: study.events)
 SCORINGS: dict[Family, Scoring] = {
     BINOMIAL: Scoring(_BINARY, "brier", "auc", "the base rate"),
     POISSON: Scoring(_COUNTS, "deviance", "correlation", "the base rate"),
     GAUSSIAN: Scoring(_NORMAL, "mse", "correlation", "the training mean"),
+    COX: Scoring(_SURVIVAL, "brier", "concordance", "the Kaplan–Meier curve"),
 }

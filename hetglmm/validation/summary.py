@@ -10,6 +10,7 @@ from hetglmm.validation.held_out import HeldOutStudies
 # As a share of the null method's score. An empty fit differs from it by the solver's tolerance.
 _NEGLIGIBLE = 1e-6
 _WIDEST = 7  # methods side by side
+_BY_SIZE = "Studies count by their events in the mean concordance, and by size in the Brier score."
 
 
 def summarise(validation: HeldOutStudies, alpha: float, cutoff: float | None) -> Report:
@@ -17,8 +18,14 @@ def summarise(validation: HeldOutStudies, alpha: float, cutoff: float | None) ->
     scoring, scores, fits = validation.scoring, validation.scores, validation.fits
     main, level = [scoring.overall, scoring.ranking], f"{100 * (1 - alpha):g}%"
     means = scores.assign(variables=fits["n_selected"]).groupby(level="method", sort=False).mean()
-    differences = validation.differences(NULL, alpha)
-    tables = {f"Means with {level} intervals": _cells(validation.intervals(alpha))[main]}
+    intervals, differences = validation.intervals(alpha), validation.differences(NULL, alpha)
+    is_survival = validation.time_name is not None
+    title = f"Means with {level} intervals"
+    if is_survival:  # It has no other scores, so one table holds all.
+        main = [name for name in scores if scores[name].notna().any()] or main
+        tables = {title: _cells(intervals)[main].join(means["variables"])}
+    else:
+        tables = {"Mean over held-out studies": means, title: _cells(intervals)[main]}
     if len(differences):
         tables[f"Differences from {scoring.baseline} (null)"] = _cells(differences)[main]
     if cutoff is not None:
@@ -26,16 +33,14 @@ def summarise(validation: HeldOutStudies, alpha: float, cutoff: float | None) ->
         cells = _cells(accuracy)
         tables[f"Positive if the probability is {cutoff:g} or more"] = cells.iloc[:, :2]
         tables["Predictive values, at these studies' prevalences"] = cells.iloc[:, 2:]
-    sections = [
-        section("Mean over held-out studies", means, {"variables": ".1f"}),
-        *(section(title, table) for title, table in tables.items()),
-        *_by_study(validation),
-    ]
+    sections = [section(title, table, {"variables": ".1f"}) for title, table in tables.items()]
+    for name in main if is_survival else main[:1]:
+        sections += _by_study(validation, name)
     ranking, n_studies = scoring.scores[scoring.ranking].label, len(validation.samples)
     notes = [
         *_verdict(validation, differences, alpha),
         "Each study is predicted by fits that never saw it, with any screening and all tuning "
-        "repeated. Studies count equally in the means.",
+        "repeated. " + (_BY_SIZE if is_survival else "Studies count equally in the means."),
         "Intervals are for the mean in new studies like these, and a single one can lie well "
         "outside. They allow for the folds' shared training rows, but not for picking the best "
         "of several methods.",
@@ -44,7 +49,9 @@ def summarise(validation: HeldOutStudies, alpha: float, cutoff: float | None) ->
         * ("median_error" in scores),
         *validation.notes,
     ]
-    if undefined := list(scores.index[scores[scoring.ranking].isna()].unique("study")):
+    if is_survival:
+        notes += _survival_notes(validation)
+    elif undefined := list(scores.index[scores[scoring.ranking].isna()].unique("study")):
         notes.append(
             f"{capitalised(ranking)} is undefined in {listing(undefined)}, with one outcome only, "
             f"so its mean is over {n_studies - len(undefined)} of {n_studies} studies."
@@ -61,9 +68,53 @@ def summarise(validation: HeldOutStudies, alpha: float, cutoff: float | None) ->
         "Observations": round(sum(sample.counts.sum() for sample in validation.samples.values())),
         "Family": validation.family.name,
     }
+    if is_survival:
+        facts["Events"] = round(sum(sample.events for sample in validation.samples.values()))
+    if validation.horizon is not None:
+        facts["Horizon"] = f"{validation.time_name} = {validation.horizon:g}"
     if validation.success:
         facts["Success"] = validation.success
     return Report("Leave-one-study-out validation", validation.formula, facts, sections, notes)
+
+
+def _survival_notes(validation: HeldOutStudies) -> list[str]:
+    """What the scores are, and where and why they are undefined."""
+    scores, samples = validation.scores, validation.samples
+
+    def undefined(score: str, studies: list, why: str) -> list[str]:
+        mean = f"so its mean is over {len(samples) - len(studies)} of {len(samples)} studies"
+        return [f"{score} is undefined in {listing(studies)}, {why}, {mean}."] * bool(studies)
+
+    notes = ["Concordance is Harrell's, over all of follow-up, and within any strata."]
+    unranked = list(scores.index[scores["concordance"].isna()].unique("study"))
+    notes += undefined("Concordance", unranked, "where no event comes before another row's time")
+    if validation.horizon is None:
+        return [
+            *notes,
+            "Start-stop rows get no Brier score, as a row need not be a patient followed from time "
+            "0. Each study's own intervals take its rows as independent.",
+        ]
+    notes.append(
+        "The Brier score is for the risk of an event by the horizon, weighted for each study's "
+        "censoring, which is taken to be independent of the predictors."
+    )
+    short = [study for study, sample in samples.items() if not sample.survival.reaches_horizon]
+    notes += undefined("The Brier score", short, "where follow-up ends before the horizon")
+    lacking = scores["brier"].drop(short, level="study").isna()
+    lacking = lacking.index[lacking]
+    is_own = validation.fits["n_selected"].isna()[lacking].to_numpy()
+    if is_own.any():
+        notes.append(
+            f"Risk scores alone get no Brier score: {listing(lacking[is_own].unique('method'))}. "
+            "For one, return survival curves."
+        )
+    if len(lost := lacking[~is_own]):
+        notes.append(
+            f"Some strata of {listing(lost.unique('study'))} are in no other study, and so have no "
+            f"baseline hazard. There {listing(lost.unique('method'))} get no Brier score, and "
+            "their means leave those studies out."
+        )
+    return notes
 
 
 def sides(validation: HeldOutStudies, differences: pd.DataFrame) -> pd.DataFrame:
@@ -75,6 +126,7 @@ def sides(validation: HeldOutStudies, differences: pd.DataFrame) -> pd.DataFrame
     margin = _NEGLIGIBLE * validation.scores[scoring.overall][NULL].mean()
     return pd.DataFrame(
         {
+            "scored": overall["estimate"].notna(),
             "better": overall["ci_upper"] < -margin,
             "seems_better": overall["estimate"] < -margin,
             "worse": overall["ci_lower"] > margin,
@@ -92,10 +144,10 @@ def _verdict(validation: HeldOutStudies, differences: pd.DataFrame, alpha: float
     baseline, n_studies = scoring.baseline, len(validation.samples)
     better, seems_better, ranks = side["better"], side["seems_better"], side["ranks"]
     here = sides(validation, validation.differences(NULL, alpha, new_studies=False))["better"]
-    notes = []
-    if not seems_better.any():
+    notes, scored = [], side["scored"]
+    if scored.any() and not seems_better.any():
         notes.append(f"No method beats {baseline}: none has a lower {overall} on average.")
-    elif not here.any():
+    elif scored.any() and not here.any():
         notes.append(f"No method beats {baseline} by more than chance.")
     ranked = f"Ranking within a study ({ranking}) is better than the null's"
     findings = {
@@ -104,11 +156,12 @@ def _verdict(validation: HeldOutStudies, differences: pd.DataFrame, alpha: float
         "too different to show it for new ones": here & ~better,
         f"Lower in {overall} than {baseline}, but within chance": seems_better & ~here,
         f"Worse than {baseline} in {overall}, beyond chance": side["worse"],
-        f"{ranked}, for new studies too": ranks & seems_better & ~better,
+        f"{ranked}, for new studies too": ranks & (seems_better | ~scored) & ~better,
         f"{ranked}, but the {overall} is no better. The order of the predictions is useful, but "
-        "their values are not calibrated for a new study": ranks & ~seems_better,
+        "their values are not calibrated for a new study": ranks & ~seems_better & scored,
         f"{ranked} only within chance, and the {overall}, which also needs calibration, is no "
-        "better": side["seems_to_rank"] & ~ranks & ~seems_better,
+        "better": side["seems_to_rank"] & ~ranks & ~seems_better & scored,
+        f"Not shown to rank ({ranking}) better than the null": ~ranks & ~scored,
     }
     return notes + [
         f"{finding}: {listing(side.index[holds], len(side))}."
@@ -117,8 +170,8 @@ def _verdict(validation: HeldOutStudies, differences: pd.DataFrame, alpha: float
     ]
 
 
-def _by_study(validation: HeldOutStudies) -> list[Section]:
-    name, methods = validation.scoring.overall, validation.methods
+def _by_study(validation: HeldOutStudies, name: str) -> list[Section]:
+    methods = validation.methods
     title = f"{capitalised(validation.scoring.scores[name].label)} in each held-out study"
     table = validation.scores[name].unstack("method").loc[list(validation.samples), methods]
     return [section(title, table.iloc[:, j : j + _WIDEST]) for j in range(0, len(methods), _WIDEST)]
