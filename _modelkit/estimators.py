@@ -46,9 +46,13 @@ def events_and_times(X: Any, y: Any) -> tuple[Bools, Floats]:
     return np.asarray(y[fields[0]]), floats(y[fields[1]])
 
 
-def concordance(event: Bools, time: Floats, risk: Floats) -> float:
-    """Harrell's."""
-    rows = sort_rows(time, floats(event))
+def concordance(event: Bools, time: Floats, risk: Floats, weight: Any = None) -> float:
+    """Harrell's. A pair counts by the product of any weights."""
+    if weight is not None:
+        check_consistent_length(time, weight := floats(np.asarray(weight)))
+        if not (np.isfinite(weight) & (weight >= 0)).all():
+            raise ValueError("sample_weight must be finite and not negative.")
+    rows = sort_rows(time, floats(event), weight)
     concordant, pairs = concordant_pairs(rows, risk[rows.source])
     if not pairs:
         raise ValueError("Concordance needs an event that comes before another row's time.")
