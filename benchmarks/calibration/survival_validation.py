@@ -11,12 +11,15 @@ import pandas as pd
 from scipy import optimize
 
 import hetglmm
+from _modelkit.survival.hazard import Times
 from benchmarks.calibration.cure_designs import band, pick
 from benchmarks.calibration.selection_designs import log_uniform
 from benchmarks.calibration.study import Study, Trial, coverage
+from hetglmm.replication import firth_cox
 from hetglmm.validation.scores import HORIZON_AUC
 
 _NEW_STUDIES, _NEW_PAIRS, _OWN_PAIRS = 300, 50, 10_000
+_CALIBRATED, _LARGE = 30, 5000  # new studies, and the patients of each
 
 
 class Design(NamedTuple):
@@ -63,6 +66,23 @@ def true_scores(
         "auc": (case * higher).sum(axis=(0, 2)) / case.sum(axis=(0, 2)),
         "brier": (risk * (1 - said) ** 2 + (1 - risk) * said**2).mean(axis=(0, 2)),
     }
+
+
+def true_calibration(
+    design: Design, rng: np.random.Generator, study: np.ndarray, fit: np.ndarray, horizon: float
+) -> dict[str, float]:
+    """The slope has no formula, and is estimated in a large sample."""
+    X = design.patients(rng, _LARGE)
+    hazard, eta = np.exp(X @ study), X @ fit
+    free = np.exp(-horizon * hazard).mean()
+    level = optimize.brentq(lambda a: np.exp(-horizon * np.exp(a + eta)).mean() - free, -20, 20)
+    death, loss = (
+        rng.exponential(1 / hazard),
+        rng.exponential(1 / design.loss, _LARGE).clip(max=horizon),
+    )
+    times = Times(np.minimum(death, loss), None, np.zeros(_LARGE, int))
+    slope = firth_cox.fit(firth_cox.CoxRows.of(times, death < loss, X[:, 0], eta[:, None], 0 * eta))
+    return {"intercept": level, "slope": slope.effect if slope else np.nan}
 
 
 def trial(rng: np.random.Generator) -> Trial:
@@ -145,20 +165,27 @@ def trial(rng: np.random.Generator) -> Trial:
     auc = found.intervals_of({"auc": HORIZON_AUC}, 0.05, False).loc["all", "auc"]
     judge("the AUC, in new studies", auc, new["all"]["auc"])
 
-    def intercept(hazard: np.ndarray, predicted: np.ndarray) -> float:
-        free = np.exp(-horizon * hazard).mean()
-        return optimize.brentq(
-            lambda a: np.exp(-horizon * np.exp(a) * predicted).mean() - free, -20, 20
+    calibrated = [found.calibration(by_study=by).loc["all"] for by in (True, False)]
+    others = design.studies(rng, _CALIBRATED), np.resize(fits["all"], (_CALIBRATED, columns + 1))
+    true_own, true_new = (
+        pd.DataFrame(
+            true_calibration(design, rng, *both, horizon) for both in zip(*own, strict=True)
         )
-
-    true = [intercept(own_hazard[0, k], np.exp(patients[0] @ fits["all"][k])) for k in range(count)]
-    judge(
-        "a study's calibration intercept",
-        found.calibration(by_study=True).loc["all", "intercept"],
-        np.array(true),
+        for own in ((truth, fits["all"]), others)
     )
+    for name in true_own:
+        judge(
+            f"the calibration {name}, in one study",
+            calibrated[0].loc[name],
+            true_own[name].to_numpy(),
+        )
+        judge(
+            f"the calibration {name}, in new studies",
+            calibrated[1].loc[name],
+            true_new[name].mean(),
+        )
     scores = {m: v for name, hit in covered.items() for m, v in coverage(name, hit, False).items()}
     return Trial(features, scores)
 
 
-STUDY = Study(trial, 3000)
+STUDY = Study(trial, 1500)

@@ -107,6 +107,8 @@ def leave_one_study_out(
     if methods is None and intake.matrices.response.family != BINOMIAL:
         del chosen["meta_lasso"]
     _check_response(intake.matrices.response, chosen)
+    if intake.survival:
+        _check_events(intake)
     horizon = _horizon(intake.matrices, horizon)
     tables = functools.cache(lambda: Tables.of(table, intake, weights, freq_weights))
     runs: dict[str, Method] = {
@@ -187,6 +189,16 @@ def _check_response(response: Response, chosen: Mapping[str, Any]) -> None:
         raise ValueError(
             f"'meta_lasso' needs a binary response, but {response.name!r} is {family.name}. Leave "
             "it out of methods."
+        )
+
+
+def _check_events(intake: Intake) -> None:
+    rows = intake.matrices
+    studies = np.unique(rows.groups[rows.response.y * rows.frequencies > 0])
+    if len(studies) == 1:
+        raise ValueError(
+            f"All the events are in study {intake.groupings[0].levels[studies[0]]}, so nothing can "
+            "be learnt when it is left out. At least two studies must have events."
         )
 
 

@@ -129,11 +129,12 @@ def test_a_weighted_mean_of_like_studies_has_an_unbiased_variance():
 
 
 def test_the_held_out_outcomes_reach_no_fit():
-    data = simulate_expression(240, 10, 3, 2, family="cox", rng=0)
+    data = simulate_expression(240, 10, 4, 2, family="cox", rng=0)
     own, formula = data.study == "study1", "Surv(time, event) ~ tsp(genes, top=3) + (tsp | study)"
     other = data.assign(time=data.time.mask(own, 9 - data.time), event=data.event.mask(own, 1))
+    methods = ["glmm", "pooled", "per_study"]
     first, second = (
-        leave_one_study_out(formula, rows, horizon=1.0, eval_env=data.attrs)
+        leave_one_study_out(formula, rows, methods, horizon=1.0, eval_env=data.attrs)
         for rows in (data, other)
     )
     assert_allclose(first.predictions[first.methods][own], second.predictions[first.methods][own])
@@ -295,6 +296,8 @@ def test_bad_input(options, message):
 
 
 def test_bad_requests(result):
+    with pytest.raises(ValueError, match="All the events are in study 3"):
+        leave_one_study_out(FORMULA, TRIAL.assign(event=TRIAL.event * (TRIAL.study == 3)))
     with pytest.raises(ValueError, match="horizon= is for Cox models"):
         leave_one_study_out("event ~ x1 + (1 | study)", TRIAL, horizon=1.0)
     with pytest.raises(ValueError, match="needs the response Surv"):
