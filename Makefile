@@ -31,11 +31,12 @@ test-install:
 	.ci/check-install
 
 # Rewrites the numbers from R that tests compare with. `SCRIPTS="lme4 coxph"` runs only those.
-references: .venv/.data .venv-r/.installed
-	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m tests.references .venv-r/bin/Rscript $(SCRIPTS)
+references: .venv/.data .venv-r/.installed .venv-coxme/.installed
+	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m tests.references .venv-r/bin/Rscript \
+		.venv-coxme/bin/Rscript $(SCRIPTS)
 
 # `make bench ROWS="S1 A6"` prints some rows only.
-bench: .venv/.data .venv-peers/.installed .venv-r/.installed
+bench: .venv/.data .venv-peers/.installed .venv-r/.installed .venv-coxme/.installed
 	$(BIN)/python -m benchmarks $(ROWS)
 
 # `make calibrate OPTIONS="cure --designs 500"` runs part of one study, and records nothing.
@@ -58,13 +59,13 @@ $(BIN)/python:
 	.venv-peers/bin/python -m pip install --quiet --requirement $<
 	touch $@
 
-.venv-r/.installed: tests/references/r-packages.txt
+.venv-r/.installed .venv-coxme/.installed: .venv-%/.installed: tests/references/%-packages.txt
 	@command -v $(MICROMAMBA) >/dev/null || { \
 		echo "R is installed by micromamba, which is not on PATH. Get it with"; \
 		echo "'brew install micromamba' or 'conda install -c conda-forge micromamba', or see"; \
 		echo "'Micromamba Installation' in Mamba's manual. MICROMAMBA=/its/path names a copy."; \
 		exit 1; } >&2
-	rm -rf .venv-r
-	$(MICROMAMBA) create --yes --quiet --prefix "$(CURDIR)/.venv-r" \
+	rm -rf $(@D)
+	$(MICROMAMBA) create --yes --quiet --prefix "$(CURDIR)/$(@D)" \
 		--override-channels --channel conda-forge --file $<
 	touch $@

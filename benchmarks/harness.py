@@ -18,6 +18,7 @@ ROOT = Path(__file__).parents[1]
 EXTRA_DATA = Path(os.environ.get("EXTRA_DATA", ROOT.parent / "shared" / "data"))
 PEER_PYTHON = ROOT / ".venv-peers" / "bin" / "python"
 PEER_R = ROOT / ".venv-r" / "bin" / "Rscript"
+COXME_R = ROOT / ".venv-coxme" / "bin" / "Rscript"  # coxme is built for an older R
 # Methods were tuned on seeds below 10,000 only.
 FIRST_SEED = 1_000_000
 
@@ -91,14 +92,18 @@ def run_peer(task: str, table: pd.DataFrame, **settings: Any) -> dict[str, Any]:
 
 
 def run_r(
-    task: str, table: pd.DataFrame, timeout: float | None = None, **settings: Any
+    task: str,
+    table: pd.DataFrame,
+    timeout: float | None = None,
+    rscript: Path = PEER_R,
+    **settings: Any,
 ) -> dict[str, Any]:
     """Call a function of `peers.R` on the table. After `timeout` seconds, raise TimeoutExpired."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "table.csv"
         table.to_csv(path, index=False)
         script = Path(__file__).with_name("peers.R")
-        command = [PEER_R, "--vanilla", script, task, path, json.dumps(settings)]
+        command = [rscript, "--vanilla", script, task, path, json.dumps(settings)]
         done = subprocess.run(command, check=True, stdout=subprocess.PIPE, timeout=timeout)
         return json.loads(done.stdout)
 

@@ -30,6 +30,20 @@ glmmtmb_fit <- function(table, formula, family) {
   c(fit, megabytes = as.numeric(gsub("\\D", "", peak)) / 1024)
 }
 
+coxph_fit <- function(table, formula, repeats) {
+  library(survival)
+  timed(function() coxph(as.formula(formula), table), repeats)
+}
+
+coxme_fit <- function(table, formula, repeats) {
+  library(coxme)
+  fit <- NULL
+  seconds <- timed(function() fit <<- coxme(as.formula(formula), table), repeats)$seconds
+  list(seconds = seconds, loglik = fit$loglik[["Integrated"]])
+}
+
+coxme_eortc <- function(table) as.list(get(data(eortc, package = "coxme")))
+
 arguments <- commandArgs(TRUE)
 table <- read.csv(arguments[2], stringsAsFactors = TRUE)
 settings <- jsonlite::fromJSON(arguments[3])

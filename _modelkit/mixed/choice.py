@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from _modelkit.mixed.chained import Chained, long_chain
+from _modelkit.mixed.cox.partial import groups_of_strata
 from _modelkit.mixed.cox.profiled import ProfiledIntegrator
 from _modelkit.mixed.data import GroupedData
 from _modelkit.mixed.grouped.quadrature import Groups
@@ -43,7 +44,16 @@ def checked_rule(data: MixedData, reml: bool, n_quad: int | str | Rule) -> Rule 
             f"Quadrature needs one grouping factor or nested ones, so n_quad={n_quad!r} cannot be "
             "used. Use n_quad='auto', which corrects Laplace's approximation for crossed factors."
         )
-    return requested_rule(n_quad, data.rows.family, len(data.rows.Zt))
+    rule = requested_rule(n_quad, data.rows.family, len(data.rows.Zt))
+    if rule in (None, Rule()) and _has_own_baselines(data.levels):
+        return Rule(QUADRATURE) if best_method(data.levels, None) == QUADRATURE else rule
+    return rule
+
+
+def _has_own_baselines(levels: Levels) -> bool:
+    """Whether this is a Cox model in which no two groups share a baseline."""
+    order = None if levels.at_risk is None else chain(levels)
+    return order is not None and groups_of_strata(levels, order[0]) is not None
 
 
 def best_method(levels: Levels, rule: Rule | None) -> str:
@@ -61,6 +71,9 @@ def sparse_integral(
     if best_method(levels, rule) == PROPAGATION:
         return _Propagated(data, levels, blocks)
     integrator: Integrator
+    if _has_own_baselines(levels):
+        integrator = nested_integrator(data, levels, chain(levels) or [])
+        return Integral(data, blocks, rule, integrator, _ITERATED)
     if len(levels.counts) == 1:
         integrator, tolerance = Groups(data), _EXACT
     else:

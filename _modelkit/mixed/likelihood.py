@@ -89,10 +89,13 @@ class Likelihood:
 
     def jumps(self, params: Floats) -> Floats:
         """Of a Cox model's best baseline, or NaN."""
-        is_finite = math.isfinite(self(params)[0])
-        profiled = self.point if self._rule == Rule() else self._integral.integrator
-        assert isinstance(profiled, ProfiledLaplace | ProfiledIntegrator)
-        return profiled.search.jumps if is_finite else np.full(1, np.nan)
+        own = None if self._rule == Rule() else self._integral.integrator
+        if isinstance(own, ProfiledIntegrator):
+            value, search = self(params)[0], own.search
+        else:
+            assert isinstance(self.point, ProfiledLaplace)
+            value, search = self.point(floats(params)), self.point.search
+        return search.jumps if math.isfinite(value) else np.full(1, np.nan)
 
     def _laplace(self, params: Floats, hessian: bool) -> tuple[float, Floats, Floats]:
         rows = self.data.rows

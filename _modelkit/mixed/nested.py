@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from _modelkit.mixed.cox.partial import PartialLikelihoods, groups_of_strata
 from _modelkit.mixed.data import GroupedData
 from _modelkit.mixed.grouped.quadrature import Groups, Integrated, product_rule
 from _modelkit.mixed.integrals import Integrator
@@ -32,7 +33,12 @@ def chain(levels: Levels) -> list[int] | None:
 def nested_integrator(data: GroupedData, levels: Levels, order: list[int]) -> Integrator:
     """Given a group's effects, the groups within it are independent, and so on inwards."""
     columns = [np.flatnonzero(levels.owners == f) for f in order]
-    inside: Integrator = Groups(data._replace(Zt=floats(data.Zt[columns[0]])))
+    inside: Integrator
+    if (groups := groups_of_strata(levels, first := order[0])) is None:
+        inside = Groups(data._replace(Zt=floats(data.Zt[columns[0]])))
+    else:
+        innermost = data.Zt[columns[0]], levels.codes[first], groups, levels.counts[first]
+        inside = _Level(PartialLikelihoods(data, levels), *innermost)
     for (inner, outer), own in zip(itertools.pairwise(order), columns[1:], strict=True):
         parents = _parents(levels, inner, outer)
         inside = _Level(inside, data.Zt[own], levels.codes[outer], parents, levels.counts[outer])

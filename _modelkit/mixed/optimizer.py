@@ -182,9 +182,10 @@ class SparseOptimizer(Optimizer):
         slopes = Slopes(terms, np.vstack([part.U for part in parts]), a[index].T)
         return expansion.gradient(slopes, state.effects[0][index].T)
 
-    def slope(self, params: Floats) -> tuple[float, Floats]:
+    def slope(self, params: Floats, is_rough: bool = False) -> tuple[float, Floats]:
         """The value and gradient, on the scale of the search."""
-        if params.tobytes() != self._last[0]:
+        if params.tobytes() != self._last[0] or self.point.is_rough > is_rough:
+            self.point.is_rough = is_rough and self.point.can_be_rough
             chain = self.point.data.family.from_searched(params)
             value = interruptibly(self._cost, self.point, chain.params)
             gradient = self.point.state.gradient.copy()
@@ -223,7 +224,7 @@ class SparseOptimizer(Optimizer):
 
     def _guess(self, guess: Guess, work: Workspace, params: Floats) -> float:
         """The value and gradient, with a stand-in for the Hessian."""
-        (value, gradient), point = self.slope(params), self.point
+        (value, gradient), point = self.slope(params, is_rough=True), self.point
         if math.isfinite(value):
             average_information(point.guide, point.layout, point.H, point.state, params, guess)
             if len(point.data.Wt):

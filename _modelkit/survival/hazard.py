@@ -46,6 +46,13 @@ class RiskSets:
         entered = self.steps.last * 0 if self._before is None else self._before.steps.last
         self.is_exposed = (weight > 0) & self.is_step[self.steps.last] & (self.steps.last > entered)
 
+    @property
+    def ranks(self) -> Floats:
+        """Of each step among its stratum's events, from 0 to 1."""
+        mass = self.steps.mass
+        totals = np.bincount(self.stratum_of_step, mass).clip(min=1e-300)
+        return (risksets.cumulate(mass, mass) - mass / 2) / totals[self.stratum_of_step]
+
     def with_columns(self, x: Floats) -> CoxData:
         """For the partial likelihood. The columns should be near 0 in a typical row."""
         return self._data._replace(x=floats(x), centre=np.zeros(x.shape[1]))
@@ -69,6 +76,10 @@ class RiskSets:
         return np.divide(
             self.steps.mass, self.sums(risk)[:, 0], out=0.0 * self.steps.mass, where=self.is_step
         )
+
+    def expected(self, risk: Floats) -> Floats:
+        """Each row's events, at those jumps."""
+        return risk * self.exposure(self.jumps(risk))
 
     def means(self, risk: Floats, x: Floats) -> Floats:
         """Of the columns, over the risk set of each step."""

@@ -12,6 +12,7 @@ STUDIES = [
     "cure_bootstrap",
     "mixed",
     "beta",
+    "survival",
     "selection",
     "selection_bootstrap",
     "replication",

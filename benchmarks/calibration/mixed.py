@@ -219,17 +219,26 @@ def judge(design: Design, sample: Sample, rng: np.random.Generator) -> dict[Meas
         fit = hetglmm.glmm(formula, sample.table, family=design.family, link=design.link).fit()
     except ValueError:
         fit = None
+    scores = outcomes(fit, identified)
+    if fit is not None and fit.converged:
+        found = intervals(design, sample, fit, rng) | predictions(design, sample, fit, rng)
+        scores |= coverages(design, found, identified)
+        scores |= tests(design, sample, fit, rng) | biases(design, sample, fit, identified)
+    return scores
+
+
+def outcomes(fit: hetglmm.GLMMResults | None, identified: bool) -> dict[Measure, float]:
     converged = fit is not None and fit.converged
     scores: dict[Measure, float] = {CONVERGED_OF_ALL: converged}
-    if identified:
-        scores |= {REFUSED: fit is None, CONVERGED: converged}
-    if fit is not None and converged:
-        found = intervals(design, sample, fit, rng) | predictions(design, sample, fit, rng)
-        for name, covered in found.items():
-            # With no variance, a group's mean is on the edge of what its interval allows for.
-            on_edge = ("group's mean" in name or "SD" in name) and not design.sd
-            scores |= coverage(name, covered, identified and not on_edge)
-        scores |= tests(design, sample, fit, rng) | biases(design, sample, fit, identified)
+    return scores | ({REFUSED: fit is None, CONVERGED: converged} if identified else {})
+
+
+def coverages(design: Design, found: dict[str, float], identified: bool) -> dict[Measure, float]:
+    scores = {}
+    for name, covered in found.items():
+        # With no variance, a group's mean is on the edge of what its interval allows for.
+        on_edge = (" group's " in name or "SD" in name) and not design.sd
+        scores |= coverage(name, covered, identified and not on_edge)
     return scores
 
 
@@ -262,7 +271,7 @@ def intervals(
         own = limits.index.str.match(pattern)
         shares[name] = share_within(truth[own], limits[0][own], limits[1][own])
     # A profile costs several fits, so only some designs get one.
-    if rng.random() < 0.3 * min(1, 500 / len(sample.table)):
+    if rng.random() < 0.3 * min(1, 500 / len(sample.table)) and "arm[T.b]" in limits.index:
         kinds = {"sd(Intercept | g)": "an SD", "arm[T.b]": "an effect between groups"}
         truth["sd(Intercept | g)"] = design.sd
         for name, (lower, upper) in fit.profile_conf_int(names=list(kinds), n_jobs=1).iterrows():
@@ -308,7 +317,8 @@ def tests(
 ) -> dict[Measure, float]:
     nulls = {"visit": "within groups"}
     nulls |= {} if sample.beta["x"] else {"x": "within groups"}
-    nulls |= {} if sample.beta["arm[T.b]"] else {"arm": "between groups"}
+    has_arm = "arm[T.b]" in fit.params
+    nulls |= {"arm": "between groups"} if has_arm and not sample.beta["arm[T.b]"] else {}
     terms, scores = fit.wald_test_terms().table.pvalue, {}
     for term, place in nulls.items():  # If `x` has no effect, it stands for those within groups.
         column = {"x": "x", "arm": "arm[T.b]", "visit": "visit[T.v]"}[term]
@@ -320,7 +330,8 @@ def tests(
     if design.structure != "one factor" and not design.other_sd:
         change, name = "- (1 | h)", "compare for a variance"
     elif design.slope_sd == 0.0:
-        change, name = "- (x | g) + (1 | g)", "compare for a variance"
+        change = "- (x | g) + (1 | g)" if has_arm else "- (0 + x | g)"
+        name = "compare for a variance"
     elif design.slope_sd is None and not design.sd:
         change, name = "- (1 | g)", "compare for a variance"
     elif rng.random() > USUAL_ROWS / len(sample.table):

@@ -16,7 +16,6 @@ from _modelkit.mixed.conditional import Conditional
 from _modelkit.mixed.cox.levels import VAST
 from _modelkit.mixed.sparse.data import GroupingFactor, mixed_data
 from _modelkit.numerics.compiled import Bools, Floats, Ints, floats
-from _modelkit.survival.risksets import cumulate
 from hetglmm.design.response import POISSON
 from hetglmm.inference.hazards import Hazards
 
@@ -52,10 +51,9 @@ class Working:
 
     def __init__(self, hazards: Hazards) -> None:
         self.hazards, self.risk_sets = hazards, hazards.risk_sets
-        own, expected = self.risk_sets, hazards.counts.expected
-        linear = np.where(own.is_exposed, hazards.linear, -np.inf)
-        self.risk = own.weight * np.exp(linear - linear.max())
-        self.jumps, self.weights = own.jumps(self.risk), own.weight * expected
+        own = self.risk_sets
+        self.risk = own.weight * hazards.risk
+        self.jumps = own.jumps(self.risk)
         self.shapes = self._shapes()
         self.shape_columns = own.averaged(self.jumps, self.shapes)
         self.shape_information = (self.shapes.T * own.steps.mass) @ self.shapes
@@ -64,8 +62,7 @@ class Working:
         """Polynomials in the events' rank, orthonormal beside the levels."""
         mass, stratum = self.risk_sets.steps.mass, self.risk_sets.stratum_of_step
         totals = np.bincount(stratum, mass).clip(min=1e-300)
-        ranks = (cumulate(mass, mass) - mass / 2) / totals[stratum]
-        shapes = legendre.legvander(2 * ranks - 1, _SHAPES)[:, 1:]
+        shapes = legendre.legvander(2 * self.risk_sets.ranks - 1, _SHAPES)[:, 1:]
         shapes -= np.transpose([np.bincount(stratum, mass * v) / totals for v in shapes.T])[stratum]
         values, vectors = np.linalg.eigh((shapes.T * mass) @ shapes)
         return shapes @ (vectors / np.sqrt(values.clip(min=1e-6)))[:, values > 1e-6]

@@ -73,6 +73,8 @@ class Hazards:
         self.matrices, self.risk_sets, self.rule = matrices, matrices.risk_sets, rule or Rule()
         rows, own = fitted_rows(matrices), self.risk_sets
         self.linear = predict_rows(COX, effects, rows, "linear")
+        exposed = np.where(own.is_exposed, self.linear, -np.inf)
+        self.risk = np.exp(exposed - exposed.max())
         self.counts = Counts.of(matrices, self.linear)
         fixed = rows.offset + rows.X @ effects.beta
         self.level = float(np.average(fixed, weights=own.weight * own.is_exposed))
@@ -98,7 +100,7 @@ class Hazards:
     def data(self, X: Floats, offset: Floats, family: Family = COX) -> MixedData:
         """With the fixed effects and `offset` held, beside any columns X."""
         own = self.risk_sets
-        at_risk = AtRisk(own.times, self.counts.expected, np.zeros(X.shape[1]), ())
+        at_risk = AtRisk(own.times, self.risk, np.zeros(X.shape[1]), ())
         return mixed_data(
             self.matrices.response.y,
             X,

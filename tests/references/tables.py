@@ -65,6 +65,23 @@ def proportions():
     return pd.DataFrame({"y": y, "x": x, "treated": treated, "clinic": clinic, "rater": rater})
 
 
+def trial():
+    """Survival in 18 centres of 6 regions. The slope of x varies by centre; raters cross them."""
+    draws = np.random.RandomState(0)
+    centre, rater = draws.randint(18, size=900), draws.randint(8, size=900)
+    x, arm, size = draws.standard_normal(900), draws.randint(2, size=900), draws.standard_normal(18)
+    level, slope = draws.normal(0, [[0.4], [0.3]], (2, 18))
+    eta = (level + 0.3 * size + draws.normal(0, 0.4, 6).repeat(3))[centre] - 0.5 * arm
+    eta += (0.5 + slope[centre]) * x + draws.normal(0, 0.3, 8)[rater]
+    time, end = np.sqrt(draws.exponential(np.exp(-eta))), draws.uniform(0.5, 3, 900)
+    t = np.minimum(time, end)
+    columns = {"t": t, "month": np.ceil(12 * t), "d": 1 * (time < end), "x": x, "arm": arm}
+    columns |= {"entry": t * draws.uniform(-0.5, 0.5, 900).clip(min=0), "size": size[centre]}
+    return pd.DataFrame(columns).assign(
+        centre=centre, region=centre // 3, rater=np.array(list("abcdefgh"))[rater]
+    )
+
+
 TABLES = {
     **{
         name: partial(r_data, "lme4", name)
@@ -74,9 +91,14 @@ TABLES = {
     "epil": partial(r_data, "MASS", "epil"),
     "bcg": partial(r_data, "HSAUR", "BCG"),
     "bmt": load_bmt,
+<<<<<<< HEAD
     "clinics": clinics,
+=======
+    "cgd": partial(r_data, "survival", "cgd"),
+>>>>>>> f9d9b17 (Integrate the partial likelihood itself where each group has its own baseline)
     "colon": colon,
     "gasoline": gasoline,
     "pairs": pairs,
     "proportions": proportions,
+    "trial": trial,
 }

@@ -29,9 +29,8 @@ def cox_data(
     centre, level = floats(shares @ X), float(shares @ offset)
     X, offset = (X - centre) * exposed[:, None], (offset - level) * exposed
     beta, separating = _pooled(risk_sets, X, offset)
-    linear = offset + X @ beta
-    expected = np.exp(linear + risk_sets.log_exposure(linear)) * exposed
-    weights = expected * risk_sets.weight
+    risk = np.exp(offset + X @ beta) * exposed
+    weights = risk_sets.expected(risk_sets.weight * risk)
     means = [absorbed_means(factor, stratum, weights) for factor in factors]
     return mixed_data(
         1.0 * (risk_sets.events > 0),
@@ -41,7 +40,7 @@ def cox_data(
         trials=exposed,
         frequencies=risk_sets.weight,
         offset=offset,
-        at_risk=AtRisk(risk_sets.times, expected, beta, separating),
+        at_risk=AtRisk(risk_sets.times, risk, beta, separating),
     )
 
 

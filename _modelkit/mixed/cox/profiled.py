@@ -28,13 +28,12 @@ def laplace_point(
 class ProfiledLaplace(SparseLaplace):
     """The gradient at the best baseline is that of the profile, whose Hessian allows for it."""
 
+    can_be_rough = True
     difference = 5e-5  # Each gradient is only as exact as its baseline.
 
     def __init__(self, data: GroupedData, layout: Layout, levels: Levels) -> None:
         super().__init__(data, layout, precision_of(levels))
         self.search = BaselineSearch(data, levels, 1e-18 * float(data.weights @ data.y + 1e3))
-        assert levels.at_risk is not None
-        self._expected = levels.at_risk.expected
 
     def __call__(self, params: Floats) -> float:
         data, layout, state = self.data, self.layout, self.state
@@ -43,7 +42,8 @@ class ProfiledLaplace(SparseLaplace):
             return self.on(data._replace(offset=data.offset + exposure), params), state.fixed
 
         self._linear = data.offset + params[: len(data.Xt)] @ data.Xt
-        value = self.search.maximize(counts, self._linear, data.Zt.T @ unpack_gamma(layout, params))
+        U = data.Zt.T @ unpack_gamma(layout, params)
+        value = self.search.maximize(counts, self._linear, U, self.is_rough)
         if math.isfinite(value):
             slopes = data.Zt @ self.search.levels.T.T
             state.slopes[:] += slopes
@@ -68,7 +68,7 @@ class ProfiledIntegrator:
         self, integrator: Integrator, data: GroupedData, levels: Levels, tolerance: float
     ) -> None:
         self._integrator, self._data = integrator, data
-        self.search = BaselineSearch(data, levels, 1e-4 * tolerance)
+        self.search = BaselineSearch(data, levels, 0.1 * tolerance)
 
     def __call__(
         self, offset: Floats, gamma: Floats, extras: Floats, points: tuple[int, ...]

@@ -25,12 +25,12 @@ class AtRisk(NamedTuple):
     """The rows of a Cox model, with what its fit without random effects says."""
 
     times: Times
-    expected: Floats  # each row's events, at unit weight
+    risk: Floats  # each row's relative hazard
     beta: Floats
     separating: tuple[int, ...]  # the columns of X that have no finite estimate
 
     def take(self, rows: Ints) -> "AtRisk":
-        return self._replace(times=self.times.take(rows), expected=self.expected[rows])
+        return self._replace(times=self.times.take(rows), risk=self.risk[rows])
 
 
 class Levels(NamedTuple):

@@ -19,6 +19,8 @@ class SparseLaplace:
     """
 
     difference = 2e-6  # the step of a forward difference, in each parameter's natural unit
+    # A likelihood that is found by iteration may stop short while a search is far from the top.
+    can_be_rough = is_rough = False
 
     def __init__(
         self,
