@@ -21,6 +21,7 @@ HAZARDS = {
 }
 STRATA = {"none": 0.55, "across groups": 0.15, "of groups": 0.15, "each group": 0.15}
 ROWS = {"one each": 0.6, "delayed entry": 0.2, "changing covariate": 0.2}
+TWO_FACTORS = 800  # rows, beyond which such a slow design is drawn less often still
 VISITS = 30  # over the whole of follow-up, where times are rounded
 
 
@@ -42,7 +43,10 @@ class Setting(NamedTuple):
 
 def draw_setting(rng: np.random.Generator) -> Setting:
     # A cloglog response is whether the event came by a given time, so its rates carry over.
-    design = mixed.draw_design(rng, {("binomial", "cloglog"): 1.0})
+    while True:
+        design = mixed.draw_design(rng, {("binomial", "cloglog"): 1.0})
+        if design.structure == "one factor" or rng.random() < TWO_FACTORS / design.sizes.sum():
+            break
     design = design._replace(rate=rng.uniform(0.5, 0.95)) if rng.random() < 0.4 else design
     strata, rows = (str(rng.choice(list(own), p=list(own.values()))) for own in (STRATA, ROWS))
     if strata == "each group" and design.sizes.mean() < 10:

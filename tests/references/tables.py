@@ -91,11 +91,8 @@ TABLES = {
     "epil": partial(r_data, "MASS", "epil"),
     "bcg": partial(r_data, "HSAUR", "BCG"),
     "bmt": load_bmt,
-<<<<<<< HEAD
     "clinics": clinics,
-=======
     "cgd": partial(r_data, "survival", "cgd"),
->>>>>>> f9d9b17 (Integrate the partial likelihood itself where each group has its own baseline)
     "colon": colon,
     "gasoline": gasoline,
     "pairs": pairs,
