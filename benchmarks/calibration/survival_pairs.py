@@ -72,4 +72,4 @@ def trial(rng: np.random.Generator) -> Trial:
     return Trial(features | {"strata": "by study" if stratified else "none"}, scores)
 
 
-STUDY = Study(trial, 1500)
+STUDY = Study(trial, 900)
