@@ -9,7 +9,7 @@ import math
 import numpy as np
 from scipy import linalg, sparse, special
 
-from _modelkit.numerics.compiled import Floats, Ints
+from _modelkit.numerics.compiled import Floats, Ints, floats
 from _modelkit.survival.hazard import Times
 from hetglmm.pairs.association import group_means
 from hetglmm.pairs.counts import Narrow, find_patients, midranks
@@ -71,7 +71,7 @@ def survival_pvalue(
     strata = np.unique(groups * (times.stratum.max() + 1) + times.stratum, return_inverse=True)[1]
     if times.start is not None:
         patient, first = find_patients(ranks, times, np.column_stack([strata, repeats]))
-        residuals = np.bincount(patient, residuals)
+        residuals = floats(np.bincount(patient, residuals))
         ranks, columns = ranks[first], columns[first]
         repeats, strata = repeats[first], strata[first]
     variance = group_means(residuals**2, repeats, strata)
