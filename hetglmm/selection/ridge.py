@@ -29,6 +29,7 @@ class RidgePath(SelectionPath):
     prior: float  # τ²
     evidence: float  # −2 log of the likelihood with the effects integrated out, and BIC's charges
     eta: Floats
+    by_evidence: "RidgePath | None" = None  # what this stands in for, if held-out rows tuned it
 
     def _icq(self, point: PathPoint) -> float:
         problem, state = self.problem, point.state

@@ -135,9 +135,9 @@ def deal(matrices: Matrices) -> Ints:
 
 
 def held_out_lambda(unscreened: Matrices, fit: Callable[[Matrices, float], PathPoint]) -> float:
-    """The ridge under which screened pairs best predict rows they never saw.
+    """The ridge that best predicts rows which neither the fit nor any screening saw.
 
-    Their own rows would ask for less, since screening keeps the pairs that were lucky there.
+    Screened pairs' own rows would ask for less, since screening keeps those that were lucky there.
     """
     dealt = deal(unscreened)
     held = [dealt == k for k in np.unique(dealt) if dealt.any()]

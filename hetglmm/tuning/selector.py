@@ -20,7 +20,7 @@ from hetglmm.selection.mcecm import mcecm_path
 from hetglmm.selection.path import diagonal_path
 from hetglmm.selection.points import PathPoint, SelectionPath, Verdict
 from hetglmm.selection.problem import Problem, original_loadings, standardise
-from hetglmm.selection.ridge import ridge_path
+from hetglmm.selection.ridge import RidgePath, ridge_path
 from hetglmm.selection.shared import SharedDescent
 from hetglmm.tuning.folds import cross_validated, grouped_times, held_out_lambda
 from hetglmm.tuning.vote import Ballot, decide_vote, voting_columns
@@ -82,8 +82,12 @@ class Selector:
         self, path: SelectionPath, criterion: str, unscreened: Matrices, seed: int | None
     ) -> SelectionPath:
         """`path`, cross-validated on its rows `unscreened` if `criterion` needs that."""
-        if criterion != "cv" or "cv" in path.scores:
+        if criterion != "cv":
+            return (isinstance(path, RidgePath) and path.by_evidence) or path
+        if "cv" in path.scores:
             return path
+        if isinstance(path, RidgePath) and path.tuned and path.problem.risk_sets:
+            path = path if unscreened.screens else self._retuned(path, unscreened)
         if len(path.points) == 1:
             return dataclasses.replace(path, scores={"cv": np.full(1, np.nan)})
         lam = None if path.tuned else path.points[0].lam
@@ -126,6 +130,17 @@ class Selector:
         elif problem.n_candidates and not self.is_correlated:
             return decide(sparse, lambda: self.problem(matrices, penalty_shape("ridge")))
         return dataclasses.replace(sparse, verdict=Verdict(False, {}, sparse))
+
+    def _retuned(self, path: RidgePath, unscreened: Matrices) -> RidgePath:
+        """The ridge that best predicts held-out rows, in the place of the most probable one."""
+        shared, lam_random = self.cov == "shared" or bool(path.verdict), path.points[0].lam[1]
+
+        def at(rows: Matrices, lam: float) -> RidgePath:
+            return ridge_path(self.problem(rows, path.problem.shape), (lam, lam_random), shared)
+
+        lam = held_out_lambda(unscreened, lambda rows, lam: at(rows, lam).points[0])
+        found = ridge_path(path.problem, (lam, lam_random), shared)
+        return dataclasses.replace(found, tuned=True, verdict=path.verdict, by_evidence=path)
 
     def _ridge_at(self, matrices: Matrices, lam: float) -> PathPoint:
         return self._solve(self.problem(matrices), (lam, lam)).best("ebic")
