@@ -10,7 +10,7 @@ import pandas as pd
 from _modelkit import limits
 from _modelkit.arguments import check_choice
 from _modelkit.data.values import listing
-from _modelkit.design.grouping import require_one_factor
+from _modelkit.design.grouping import is_nested, require_one_factor
 from _modelkit.design.inherited import check_keywords
 from _modelkit.design.model import needed, parameter_vector
 from _modelkit.design.table import Table, caller_scope
@@ -247,6 +247,10 @@ def _set_up(
             "penalty='vote' needs a penalized tsp(genes) term whose pairs are screened, and "
             "cov='diagonal' or 'shared'. For other columns, use penalty='ridge'."
         )
+    times = matrices.response.times
+    if times and matrices.random.ones and is_nested(times.stratum, matrices.groups):
+        note = "The strata give each group its own baseline, so the random intercept stays at 0."
+        intake = intake._replace(notes=(*intake.notes, note))
     return Setup.of(intake, matrices, pairs, selector)
 
 

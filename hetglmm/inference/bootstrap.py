@@ -118,6 +118,8 @@ def _allow_for_groups(fit: MixedFit, drawn: Effects, n_resamples: int, across: b
     spreads = {SIGMA.name: Spread(np.sqrt(fit.estimates.scale))}
     sds, noise = fit.sds, group_noise(*fit.as_glmm, fit.effects)
     for j, column in enumerate(() if fit.is_diffuse else spec.random):
+        if spec.survival and not noise[j]:  # The strata have taken this effect over.
+            continue
         label = spec.label("sd", column)
         spreads[label] = Spread(
             params.get(label, sds[j]), noise[j], n_groups[column.factor], fit.reml

@@ -21,6 +21,8 @@ from hetglmm.selection.kernels import working_model
 
 # On the squared distance from the best log jumps, in standard errors.
 _TOLERANCE = 1e-14
+# Over this range of log relative hazards, the square of a risk or of a jump is still finite.
+_WIDEST = 600.0
 # Random effects can stand in for smooth changes of the baseline, and for the levels of its strata.
 _DEGREE, _LEVELS = 3, 12
 
@@ -119,6 +121,16 @@ class WorkingModel:
             information -= lost @ lost.T
         return information
 
+    def taken_over(self, held: Floats) -> tuple[Floats, Floats]:
+        """The baseline's part of each column behind `held`, and the information in those parts.
+
+        That is the information which the rows' weights do not show, as exposures are sums.
+        """
+        assert self._baseline is not None
+        scaled = self._stretched(self.absorbed(held))
+        parts = self._baseline.by_row(scaled * self._scales)
+        return parts, scaled @ scaled.T - parts * self._weights @ parts.T
+
     def released(self, held: Floats) -> Floats:
         """`held`, less what the baseline takes over."""
         if self._baseline is None:
@@ -177,11 +189,13 @@ def profile_likelihood(
     eta = data.offset + params[: len(layout.fixed)] @ data.Xt[layout.fixed]
     eta += np.einsum("ti,it->i", loaded, _by_row(data, work.modes))
     baseline = nearby if nearby and layout.rank else Baseline.of(risk_sets, eta)
+    if not np.ptp(eta) < _WIDEST:
+        return -math.inf, None
     offset, first_order = data.offset - baseline.centre, work._replace(hessian=np.zeros((0, 0)))
 
-    def counts(logs: Floats, work: Workspace = first_order) -> tuple[float, Floats]:
+    def counts(logs: Floats) -> tuple[float, Floats]:
         given = data._replace(offset=offset + logs)
-        return log_likelihood(given, layout, params, work), work.residual
+        return log_likelihood(given, layout, params, first_order), work.residual
 
     if layout.rank:
         # Breslow's step alone would crawl wherever the random effects can stand in for it.
@@ -190,16 +204,42 @@ def profile_likelihood(
         if (top := ascent.climb(counts, np.log(baseline.jumps[steps]))) is None:
             return -math.inf, None
         value, baseline = top.value, baseline.at(top.logs)
-    if len(work.hessian) or not layout.rank:
+    else:
         logs = np.log(baseline.exposure)
-        value = counts(logs, work)[0] + risk_sets.to_partial(baseline.jumps, logs)
+        value = counts(logs)[0] + risk_sets.to_partial(baseline.jumps, logs)
     if not math.isfinite(value):
         return -math.inf, None
     if len(work.hessian):
-        model = WorkingModel(data, loaded, data.weights * np.exp(work.eta), baseline)
-        lost = model.absorbed(model.held(_directions(data, layout, loaded, work)))
-        work.hessian[:] += lost @ lost.T
+        _fill_hessian(data, baseline, layout, params, loaded, work)
     return value, baseline
+
+
+def _fill_hessian(
+    data: GroupedData,
+    baseline: Baseline,
+    layout: Layout,
+    params: Floats,
+    loaded: Floats,
+    work: Workspace,
+) -> None:
+    """Of the profile likelihood, once `work` holds its gradient."""
+    p, weights = len(layout.fixed), data.weights * np.exp(work.eta)
+    model, columns = WorkingModel(data, loaded, weights, baseline), data.Xt[layout.fixed]
+    if not layout.rank:
+        work.hessian[:] = -model.information(columns, columns * weights)
+        return
+    # The engine is given only what the baseline leaves of each column. Subtracting the rest
+    # afterwards would lose a small information, as near separation, in the error of the model.
+    held = model.held(np.vstack([columns, _directions(data, layout, loaded, work)]))
+    parts, unseen = model.taken_over(held[:p])
+    offset = data.offset + params[:p] @ columns + baseline.log_exposure
+    left = data._replace(Xt=floats(columns - parts), offset=offset)
+    own = layout._replace(fixed=np.arange(p))
+    spare = work._replace(gradient=work.gradient.copy())
+    log_likelihood(left, own, np.append(np.zeros(p), params[p:]), spare)
+    lost = model.absorbed(held[p:])
+    work.hessian[:p, :p] -= unseen
+    work.hessian[p:, p:] += lost @ lost.T
 
 
 def _loaded(data: GroupedData, layout: Layout, params: Floats) -> Floats:
@@ -214,10 +254,9 @@ def _by_row(data: GroupedData, by_group: Floats) -> Floats:
 
 
 def _directions(data: GroupedData, layout: Layout, loaded: Floats, work: Workspace) -> Floats:
-    """For each parameter, a column x such that it moves the rows' means at the rate V⁻¹x."""
+    """For each entry of Γ, a column x such that it moves the rows' means at the rate V⁻¹x."""
     Zt, residual = data.Zt[layout.rows], data.weights * (data.y - np.exp(work.eta))
     totals = np.zeros((len(residual) + 1, len(Zt)))
     np.cumsum((Zt * residual).T, axis=0, out=totals[1:])
     scores = _by_row(data, np.diff(totals[data.starts], axis=0)).T
-    moved = Zt * _by_row(data, work.modes[:, layout.cols]).T + loaded[layout.cols] * scores
-    return np.vstack([data.Xt[layout.fixed], moved])
+    return Zt * _by_row(data, work.modes[:, layout.cols]).T + loaded[layout.cols] * scores

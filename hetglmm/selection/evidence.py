@@ -94,6 +94,8 @@ def maximise_evidence(model: Components, free: Floats, roughly: bool = False) ->
         # Near separation the variances run away, and each further step is slower than the last.
         if not data.family.is_linear and mode.variances[1:-1].sum() > _RUNAWAY:
             break
+        if _is_ordered(model, mode.beta, mode.loglik):
+            break
         step = _step(model, free, gradient, information)
         previous, promise = promise, float(gradient @ step)
         if promise < (_ROUGH if roughly else _TOLERANCE) or previous <= promise < _ROUNDING:
@@ -159,6 +161,8 @@ def _find_mode(model: Components, variances: Floats, start: _Start, tolerance: f
         if decrement < max(tolerance, 1e-16) or 0.9 * previous < decrement < _TOLERANCE:
             stationary = True
             break
+        if _is_ordered(model, beta, loglik):
+            break
         value = loglik - 0.5 * precisions @ beta**2
         for _ in range(40):
             loglik, baseline = likelihood(beta + step, baseline if decrement < NEARBY else None)
@@ -173,6 +177,13 @@ def _find_mode(model: Components, variances: Floats, start: _Start, tolerance: f
         beta, variances, loglik, alpha, work.eta, work.residual, weights, working, held,
         covariance, stationary, baseline,
     )  # fmt: skip
+
+
+def _is_ordered(model: Components, beta: Floats, loglik: float) -> bool:
+    """Whether a Cox model's predictors all but give the order of the times, so that β runs away."""
+    if model.risk_sets is None:
+        return False
+    return not math.isfinite(loglik) or np.abs(beta).max(initial=0.0) ** 2 > _RUNAWAY
 
 
 def _inverse(matrix: Floats) -> Floats:

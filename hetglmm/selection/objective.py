@@ -163,6 +163,8 @@ class Objective:
         self.problem = problem
         self.fixed = problem.shape.at(lam[0], problem.curvature)
         self.random = problem.shape.at(lam[1], problem.curvature)
+        # A predictor that puts the times in order gains without end, and needs a firm wall.
+        self.wall = _WALL if problem.risk_sets is None else problem.sample_size
         self.convex = math.isinf(self.fixed.end)
         free = Penalty(0.0, 0.0, 0.0, 0.0)
         self.table = np.array([free, self.fixed, self.random, (*free[:3], self.fixed.ridge)])
@@ -229,7 +231,7 @@ class Objective:
             return fit.state.fixed[beyond]
         hessian = fit.information + np.diag(self.expand(fit, roles)[2])
         variances = np.linalg.pinv(hessian, hermitian=True).diagonal()
-        share = (2.0 * _WALL / roles.bounds**2 * variances)[:size]
+        share = (2.0 * self.wall / roles.bounds**2 * variances)[:size]
         return fit.state.fixed[beyond & (share > 0.02)]
 
     def _newton_step(
@@ -269,7 +271,7 @@ class Objective:
         bend = fit.strength * table[2]
         excess = np.maximum(np.abs(params) / roles.bounds - 1.0, 0.0)
         if excess.any():
-            walls = np.where(np.arange(params.size) < fit.state.fixed.size, _WALL, _SD_WALL)
+            walls = np.where(np.arange(params.size) < fit.state.fixed.size, self.wall, _SD_WALL)
             value += float(walls @ excess**2) / fit.strength
             gradient += 2.0 * walls * excess * directions / roles.bounds
             bend += 2.0 * walls * (excess > 0.0) / roles.bounds**2

@@ -196,6 +196,9 @@ class PenalizedFit(MixedFit):
 
     def contained(self, effects: Effects) -> Containment:
         (matrices, mean), p = self.as_glmm, len(self.spec.fixed)
+        if self.spec.survival is not None:  # Centred on the risk sets, no column is contained.
+            own = self.matrices.as_counts(self.matrices.offset)
+            matrices = dataclasses.replace(matrices, fixed=own.fixed, random=own.random)
         kept = np.pad(self.in_model, (len(matrices.fixed.about) - p, 0), constant_values=True)
         return Containment.of_columns(matrices, effects, mean, kept).of_last(p)
 
