@@ -53,6 +53,21 @@ def pairs():
     return pd.DataFrame({"y": y, "study": np.array(list("abcd"))[study]}).join(table)
 
 
+def follow_up():
+    """Tied times with late entry and two strata, by 12 correlated columns of unequal spread."""
+    draws = np.random.RandomState(0)
+    x = (draws.standard_normal((300, 12)) + draws.standard_normal((300, 1))) * np.arange(1, 13)
+    start, site = draws.randint(4, size=300), draws.randint(2, size=300)
+    wait = draws.exponential(12, 300) * np.exp(-x[:, :4] @ [0.5, -0.25, 0.1, 0.04] - site)
+    end = draws.uniform(0, 30, 300)
+    stop = start + np.ceil(np.minimum(wait, end))
+    outcome = {"start": start, "stop": stop, "event": 1 * (wait < end), "site": site}
+    # The last rows leave before any event, but glmnet counts them in N and in the columns' spread.
+    table = pd.DataFrame(outcome).join(pd.DataFrame(x).add_prefix("x"))
+    table.loc[295:, ["start", "stop", "event"]] = [0, 0.5, 0]
+    return table.assign(copies=draws.randint(1, 4, 300))
+
+
 def proportions():
     """Beta responses of precision 12, with slopes that vary by clinic, and crossed raters."""
     draws = np.random.RandomState(0)
@@ -94,6 +109,7 @@ TABLES = {
     "clinics": clinics,
     "cgd": partial(r_data, "survival", "cgd"),
     "colon": colon,
+    "follow_up": follow_up,
     "gasoline": gasoline,
     "pairs": pairs,
     "proportions": proportions,
