@@ -64,10 +64,11 @@ def fit_mixed(
     present = None if frame.kept.all() else _present(data, blocks, frame.kept)
     warm = None if start is None else start.params if present is None else start.params[present]
     laplace = SparseOptimizer(levels, reml, frame) if is_sparse else Optimizer(levels, frame)
-    optimum, starts = highest_maximum(frame, warm, laplace)
+    separating = () if levels.at_risk is None else levels.at_risk.separating
+    optimum, starts = highest_maximum(frame, warm, laplace, has_maximum=not separating)
     estimate, inverse = on_data_scale(data, optimum, starts, errors)
-    if levels.at_risk and levels.at_risk.separating:
-        estimate = estimate._replace(separating=levels.at_risk.separating, converged=False)
+    if separating:
+        estimate = estimate._replace(separating=separating, converged=False)
         rule = Rule()  # No rule could find a maximum.
     if rule is None and optimum.converged and not estimate.extreme_variance:
         slope = laplace.error_slope(optimum)

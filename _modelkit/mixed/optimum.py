@@ -160,7 +160,7 @@ def cold_start(frame: Conditioned, sd: float) -> Floats:
 
 
 def highest_maximum(
-    frame: Conditioned, start: Floats | None, optimizer: Optimizer
+    frame: Conditioned, start: Floats | None, optimizer: Optimizer, has_maximum: bool = True
 ) -> tuple[Optimum, int]:
     """The best maximum found, and the number of starts. `start` is on the data's scale."""
     if start is None:
@@ -169,7 +169,7 @@ def highest_maximum(
         turned, params, sds = from_data_scale(frame, start)
         floor = SMALL_SD * residual_sd(turned, params)
         best = ascend(turned, diagonal_params(turned, params, sds.clip(min=floor)), optimizer)
-    if not _may_have_rivals(best):
+    if not (has_maximum and _may_have_rivals(best)):
         return best, 1
     starts = [(frame, cold_start(frame, 0.1)), (frame, cold_start(frame, 3.0))]
     starts += _without_weakest_axis(best)

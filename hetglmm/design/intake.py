@@ -24,6 +24,7 @@ from hetglmm.design.recipe import ArrayRecipe, FormulaRecipe, by_factor_name, gr
 from hetglmm.design.response import Response, read_counts, read_response
 from hetglmm.design.survival import (
     Survival,
+    eventless_notes,
     is_survival,
     read_survival,
     refuse_survival_settings,
@@ -103,6 +104,7 @@ def from_table(
     if term and term.given is None:
         notes += warn_of_repeated_samples(term.ranks, response.times, groups)
     designs, fixed, random = _columns(formula, frame, [g.name for g in groupings])
+    notes += eventless_notes(response, groupings, (groups, *others))
     offset = sum(map(frame.numbers, formula.offsets), np.zeros(len(frame)))
     recipe = FormulaRecipe(
         designs,
@@ -182,6 +184,7 @@ def from_arrays(
     else:
         response = read_response(frame.values("endog"), name, frame.index, family, weights)
     groupings, codes = learn_groupings({n: {n: frame.values(key)} for n, key in keys.items()})
+    notes += eventless_notes(response, groupings, codes)
     fixed = Columns(X[kept], tuple(Column(name, name, name) for name in fixed_names))
     if has_times:  # The baseline stands for a column of ones.
         fixed = fixed.where((fixed.values != 1).any(axis=0))

@@ -8,12 +8,15 @@ import pandas as pd
 
 from _modelkit.arguments import check_choice
 from _modelkit.design.frame import Frame
+from _modelkit.design.grouping import Grouping
 from _modelkit.design.outcome import read_outcome, with_ties
 from _modelkit.design.strata import Strata
 from _modelkit.families import Family
+from _modelkit.numerics.compiled import Ints
 from _modelkit.survival.hazard import TIES, Times
 from hetglmm.design.response import COX, Response
 
+_STUDY_EVENTS = 5
 _NO_EVENTS = "Those rows say nothing about the effects, and their predicted survival is 1."
 
 
@@ -55,6 +58,22 @@ def read_survival(
     response = Response(name, COX, outcome.event, np.ones(len(frame)), times=times)
     n_events = int(frame.frequencies @ outcome.event)
     return response, Survival(outcome.time_name, ties, own, n_events), notes
+
+
+def eventless_notes(
+    response: Response, groupings: Sequence[Grouping], codes: Sequence[Ints]
+) -> list[str]:
+    """Where groups are studies and not patients, one without events may have been miscoded."""
+    notes = []
+    for grouping, own in zip(groupings, codes, strict=False) if response.times else ():
+        events = np.bincount(own, response.y)
+        if events.mean() >= _STUDY_EVENTS and not events.all():
+            notes.append(
+                f"{np.sum(events == 0):,} of the {len(events):,} levels of {grouping.name!r} had "
+                "no event, which counts as a low hazard. If their events went unrecorded, leave "
+                "them out."
+            )
+    return notes
 
 
 def survival_columns(endog: Any, name: str = "endog") -> dict[str, Any]:

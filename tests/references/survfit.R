@@ -23,7 +23,7 @@ write_cases(
   "coxph, with the curves of rows 1 and 10, the test of cox.zph and the first residuals.",
   list(
     plain = case("colon", "Surv(years, status) ~ treated + age + sex", c(1, 5)),
-    tied = case("trial", "Surv(month, d) ~ arm + x + rater", c(3, 12)),
+    tied = case("trial", "Surv(month, d) ~ rater + arm + x", c(3, 12)),
     breslow = case("trial", "Surv(month, d) ~ arm + x", c(3, 12), "breslow"),
     strata = case("trial", "Surv(month, d) ~ arm + x + strata(region)", c(3, 12)),
     recurrent = case("cgd", "Surv(tstart, tstop, status) ~ treat + age + strata(sex)", c(100, 250))
