@@ -1,5 +1,6 @@
 """Cure models compared on patients that they were not fitted to."""
 
+import itertools
 import warnings
 from collections.abc import Hashable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
@@ -9,10 +10,12 @@ import pandas as pd
 from patsy import EvalEnvironment
 from statsmodels.tools.sm_exceptions import ConvergenceWarning
 
+from _modelkit.design.grouping import is_nested
 from _modelkit.design.table import caller_scope
 from _modelkit.numerics.compiled import Floats
 from _modelkit.results.summary import Report, section
 from _modelkit.survival import scoring
+from curetree.design.centres import Centres
 from curetree.fitting.problem import Problem
 from curetree.inference.folds import Folds, HeldOut, cross_fit
 from curetree.model import MixtureCure
@@ -56,7 +59,8 @@ def cross_validate(
     data : DataFrame or dict
         A row that is incomplete for one formula is left out for all.
     cv : int
-        The number of folds. Each gets an equal share of the events.
+        The number of folds. Each gets an equal share of the events. With `cluster`, or random
+        effects in any formula, the folds take whole centres, and are no more than the centres.
     rng : numpy.random.Generator or int, optional
         Draws the folds. One seed gives one result, whatever `n_jobs`.
     horizon : float, optional
@@ -67,7 +71,7 @@ def cross_validate(
     progress : bool, optional
         Whether to show a bar; by default, in terminals and notebooks.
     eval_env, **options
-        `subset`, `missing`, `freq_weights` and `tail`, as in `MixtureCure.from_formula`.
+        `subset`, `missing`, `freq_weights`, `tail` and `cluster`, as in `MixtureCure.from_formula`.
 
     Returns
     -------
@@ -76,7 +80,7 @@ def cross_validate(
     labelled = _labelled(formulas)
     options["eval_env"] = EvalEnvironment([caller_scope(eval_env)])
     problems, n_incomplete = _on_shared_rows(list(labelled.values()), data, options)
-    folds = Folds.deal(problems[0].rows, cv, rng)
+    folds = Folds.deal(problems[0].rows, cv, rng, _shared_centres(problems))
     times = np.linspace(0, folds.censoring.horizon(horizon), _TIMES + 1)[1:]
     held_out = dict(zip(labelled, cross_fit(problems, folds, times, n_jobs, progress), strict=True))
     return CrossValidation(held_out, problems[0], folds, times, n_incomplete)
@@ -110,6 +114,7 @@ class CrossValidation:
         n_incomplete: int,
     ) -> None:
         self.horizon, self.cv, self.nobs = times[-1], len(folds.parts), int(folds.weight.sum())
+        self._by_centre = folds.centre is not None
         self.n_incomplete, self._time_name = n_incomplete, problem.outcome.time_name
         labels = pd.Index(list(held_out), name="formula", tupleize_cols=False)
         statuses = [folds.status(time) for time in times]
@@ -122,8 +127,7 @@ class CrossValidation:
         self.scores.insert(0, "brier", self.brier_curve.mean())
         gaps = np.array(losses) - losses[int(self.scores["brier"].argmin())]
         self.scores["brier_gap"] = mean = gaps @ folds.weight
-        variance = (gaps - mean[:, None] / self.nobs) ** 2 @ folds.weight
-        self.scores["brier_gap_se"] = np.sqrt(variance)
+        self.scores["brier_gap_se"] = list(map(folds.error, gaps - mean[:, None] / self.nobs))
         self.scores["unconverged"] = [held.unconverged for held in held_out.values()]
         number = np.repeat(np.arange(self.cv), [part.stop - part.start for part in folds.parts])
         index = [pd.Index(number, name="fold"), problem.frame.index[folds.source].to_flat_index()]
@@ -145,6 +149,8 @@ class CrossValidation:
             "C (concordance) and AUC are 0.5 for a coin and 1 at best. O/E (observed over expected "
             "events) and the calibration slope should be 1: a slope under 1 means overfitting.",
         ]
+        if self._by_centre:
+            notes.append("The folds take whole centres, and each is predicted as a new one.")
         if self.n_incomplete:
             notes.append(f"Incomplete rows left out for every formula: {self.n_incomplete:,}.")
         scores = section("", table.rename(columns=_HEADINGS), formats)
@@ -190,6 +196,17 @@ def _on_shared_rows(
                 "different ones. Give every formula the same Surv(...)."
             )
     return problems, n_incomplete
+
+
+def _shared_centres(problems: list[Problem]) -> Centres | None:
+    found = [problem.centres for problem in problems if problem.centres]
+    for first, other in itertools.pairwise(found):
+        if not (is_nested(first.codes, other.codes) and first.n_centres == other.n_centres):
+            raise ValueError(
+                f"The folds take whole centres, but the formulas group by {first.design.name!r} "
+                f"and by {other.design.name!r}. Give them one factor."
+            )
+    return found[0] if found else None
 
 
 def _brier(held: HeldOut, folds: Folds, statuses: list[scoring.Status]) -> tuple[Floats, Floats]:

@@ -54,8 +54,14 @@ class ROC(NamedTuple):
 
 def crossfitted_roc(folds: Folds, held: HeldOut, horizon: float) -> ROC:
     """Held-out probabilities against observed outcomes, weighted for censoring."""
-    curve = scoring.roc_curve(folds.ranks(-held.cure), folds.status(horizon), folds.weight)
-    return ROC(curve.auc, curve.auc_se, _rates(curve), "crossfit", horizon)
+    ranks, status = folds.ranks(-held.cure), folds.status(horizon)
+    curve = scoring.roc_curve(ranks, status, folds.weight)
+    error = curve.auc_se
+    if folds.centre is not None:  # DeLong's placements, summed by centre (Obuchowski, 1997)
+        case, control = (own / (own @ folds.weight) for own in status)
+        beaten, above = (scoring.mid_ranks(ranks, own * folds.weight) for own in (control, case))
+        error = folds.error(case * (beaten - curve.auc) + control * (1 - above - curve.auc))
+    return ROC(curve.auc, error, _rates(curve), "crossfit", horizon)
 
 
 def circular_roc(rows: FollowUp, fit: CureFit) -> ROC:
@@ -86,6 +92,11 @@ def check_ph(fitted: FittedCure) -> pd.DataFrame:
     A zero tail that comes too early makes hazard ratios seem to fade, so a drift counts only if it
     shows too in the fit with the fewest cured that follow-up cannot tell from this one.
     """
+    if (centres := fitted.spec.centres) is not None:
+        raise ValueError(
+            "check_ph() takes the patients to be independent. Check the same terms with "
+            f"strata({centres.name}) in cox(), and without random effects or cluster=."
+        )
     if infinite := [name for name in fitted.estimates.unsettled if name.startswith("latency:")]:
         raise ValueError(
             f"There is no finite estimate of {', '.join(infinite)}, so there is no hazard ratio "
@@ -124,10 +135,11 @@ def hold_out(
     progress: bool | None,
 ) -> tuple[Folds, HeldOut, float]:
     """Predictions at the horizon, from fits without each fold."""
-    folds = Folds.deal(problem.rows, cv, rng)
+    folds = Folds.deal(problem.rows, cv, rng, problem.centres)
     horizon = folds.censoring.horizon(horizon)
     (held,) = cross_fit([problem], folds, np.array([horizon]), n_jobs, progress)
     if held.unconverged:
+        cv = len(folds.parts)
         note = f"{held.unconverged} of {cv} folds did NOT converge, and count as they are."
         warnings.warn(note, ConvergenceWarning, stacklevel=3)
     return folds, held, horizon

@@ -9,3 +9,4 @@ FOLDS = 200
 FOREST_TREES, BOOSTED_TREES = 1_000, 10_000
 HIDDEN_UNITS = 4_096  # of a network, over all its layers
 EFRON_EVENTS = 10_000_000  # Efron's rule takes a step for each, however few the rows
+RANDOM_EFFECTS = 6  # of a centre, in both parts together; the nodes grow as a power of it

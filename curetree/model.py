@@ -12,6 +12,7 @@ from _modelkit.design.table import Table, caller_scope
 from _modelkit.design.updating import Source
 from _modelkit.numerics.compiled import Floats
 from _modelkit.results.base import RESTORERS
+from curetree.centres.latency import Centred
 from curetree.design.formula import parse
 from curetree.design.incidences import INCIDENCES
 from curetree.design.latencies import LATENCIES
@@ -59,7 +60,7 @@ class MixtureCure(Model):
         What a formula would give as keywords, such as `{"max_leaves": 8}`.
     ties : {"efron", "breslow"}, optional
         Short for the same setting in `latency_options`.
-    tail, missing, freq_weights
+    tail, missing, freq_weights, cluster
         As in `from_formula`.
 
     Examples
@@ -87,6 +88,7 @@ class MixtureCure(Model):
         tail: str | None = None,
         missing: str = "drop",
         freq_weights: Any = None,
+        cluster: Any = None,
     ) -> None:
         if not isinstance(endog, Problem | Specification):
             if ties is not None:
@@ -95,7 +97,7 @@ class MixtureCure(Model):
                 _choose("incidence", INCIDENCES, incidence, incidence_options or {}),
                 _choose("latency", LATENCIES, latency, latency_options or {}),
             )
-            arrays = {"endog": endog, "status": status, "entry": entry}
+            arrays = {"endog": endog, "status": status, "entry": entry, "cluster": cluster}
             arrays |= {"exog": exog, "exog_incidence": exog_incidence}
             is_regression = INCIDENCES[incidence].is_regression
             sample = from_arrays(arrays, is_regression, missing, freq_weights)
@@ -127,6 +129,7 @@ class MixtureCure(Model):
         freq_weights: Any = None,
         *,
         tail: str | None = None,
+        cluster: Any = None,
         eval_env: Any = 0,
     ) -> Self:
         """Build a model from `Surv(time, event) ~ incidence | latency`.
@@ -139,7 +142,8 @@ class MixtureCure(Model):
             `weibull`, `lognormal` or `loglogistic`. Bare terms mean `logit` and `cox`, and `1`
             means no covariates. Inside a part, commas and `+` both separate terms, and keywords
             set options: `tree(age, C(stage), max_leaves=8)`. For delayed entry, write
-            `Surv(entry, time, event)`.
+            `Surv(entry, time, event)`. Either part takes random effects by one factor, as in
+            `logit(arm, (1 | centre)) | cox(arm, (arm | centre))`.
         data : DataFrame or dict
             A pandas or polars table. Names that it lacks come from the caller's scope.
         subset : array_like, optional
@@ -154,6 +158,9 @@ class MixtureCure(Model):
             hazard goes on as it was going. `"auto"`, the default, estimates under the zero tail
             unless the data reject it, and its intervals allow for both. A parametric latency takes
             no tail.
+        cluster : str or array_like, optional
+            Each row's centre, in a model without random effects. The estimates stay as they are,
+            and the errors, resamples and folds take whole centres.
         eval_env : int or dict
             How many calls up to look for the caller's variables, or the variables themselves.
 
@@ -169,9 +176,11 @@ class MixtureCure(Model):
             for part in (parsed.incidence, parsed.latency)
         )
         rows = {"subset": subset, "missing": missing, "freq_weights": freq_weights}
-        sample = from_table(table, parsed, INCIDENCES[incidence.kind].is_regression, rows)
+        sample = from_table(table, parsed, INCIDENCES[incidence.kind].is_regression, rows, cluster)
         model = cls(Problem.of(sample, (incidence, latency), tail, formula))
-        model.source = Source.of(table, subset, freq_weights, missing=missing, tail=tail)
+        model.source = Source.of(
+            table, subset, freq_weights, missing=missing, tail=tail, cluster=cluster
+        )
         return model
 
     def fit(self, rng: Any = None, **keywords: Any) -> MixtureCureResults:
@@ -196,7 +205,8 @@ class MixtureCure(Model):
     def loglike(self, params: Any) -> float:
         """The log-likelihood at `params`, with the baseline hazard at its best for them.
 
-        A tree keeps the structure that `fit` finds, and its priors are not counted.
+        A tree keeps the structure that `fit` finds, and its priors are not counted. Random effects
+        keep the covariance that `fit` finds.
         """
         return self._profile(params).loglik
 
@@ -228,7 +238,10 @@ class MixtureCure(Model):
         names, units = record.estimates.names, problem.spec.units(record.n_incidence)
         inverse = np.linalg.inv(units.of_params(np.eye(len(names))))
         point = inverse @ parameter_vector(params, names)
-        loglik, score, hessian = profile_likelihood(problem.rows, record.on_rows, point)
+        near = record.on_rows
+        if isinstance(near.latency, Centred):
+            near = near._replace(latency=near.latency.held())
+        loglik, score, hessian = profile_likelihood(problem.rows, near, point)
         return Profile(loglik, score @ inverse, inverse.T @ hessian @ inverse)
 
 

@@ -16,7 +16,7 @@ from _modelkit.formula.tokens import QUOTED, is_name
 _COPIES_ON_WRITE = int(pd.__version__.partition(".")[0]) >= 3
 # Outside quotes, and no part of a number or of an attribute.
 _LONE_DOT = re.compile(rf"({QUOTED})|(?<![\w)\].])\.(?![\w.])")
-_WEIGHTS = ("freq_weights", "weights")
+_BY_ROW = ("freq_weights", "weights", "cluster")
 _MUTABLE = (list, set, dict, np.ndarray, pd.Series, pd.DataFrame, pd.Categorical)
 
 
@@ -35,7 +35,7 @@ class Source(NamedTuple):
         variables |= {name: _detached(values) for name, values in table.adopted.items()}
         rows = None if subset is None else table.chosen_rows(subset).copy()
         keywords |= {"subset": rows, "freq_weights": freq_weights}
-        for name in _WEIGHTS:
+        for name in _BY_ROW:
             if not isinstance(keywords.get(name), str | None):
                 keywords[name] = np.array(table.vector(keywords[name], name))
         return cls(table.data.copy(deep=not _COPIES_ON_WRITE), variables, keywords)
@@ -44,7 +44,7 @@ class Source(NamedTuple):
         """On another table, if one is given, whose rows the old subset and weights do not fit."""
         if data is None:
             return self
-        for name in ("subset", *_WEIGHTS):
+        for name in ("subset", *_BY_ROW):
             if isinstance(self.keywords.get(name), np.ndarray):
                 raise ValueError(
                     f"The model's {name} belongs to the old rows, so update takes no new data. "

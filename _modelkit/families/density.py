@@ -15,7 +15,9 @@ from _modelkit.numerics.addresses import VECTOR, address_of, moved
 # The first row and the count, the number of side predictors, and the precision. Then all rows'
 # responses, weights and side predictors, and η from the first row on.
 _ROWS = *[types.intp] * 3, types.float64, *[VECTOR] * 4
+TERMS_ARGUMENTS = *_ROWS, *[VECTOR] * 4
 _families: dict[int, Family] = {}
+_BARE = Family("")
 
 
 class Density(NamedTuple):
@@ -43,6 +45,11 @@ def density_of(family: Family) -> Density:
     row, side_row = family.terms[family.link], family.side_terms.get(family.link)
     addresses = _loop(row), _side_loop(side_row) if side_row else 0, _slopes(row, side_row)
     return Density(*addresses, family.is_scaled, family.is_linear, id(family))
+
+
+def bare_density(terms: int) -> Density:
+    """Of rows that belong to no family, and whose loop over `terms` is at this address."""
+    return Density(terms, 0, 0, False, False, id(_families.setdefault(id(_BARE), _BARE)))
 
 
 @functools.cache
@@ -74,7 +81,7 @@ def _loop(row: Callable[..., Any]) -> int:
             w1[i], w2[i] = weight * found[3], weight * found[4]
         return total
 
-    return address_of(terms, row, (*_ROWS, *[VECTOR] * 4))
+    return address_of(terms, row, TERMS_ARGUMENTS)
 
 
 @functools.cache

@@ -4,10 +4,18 @@ import builtins
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-from _modelkit.design.table import Table
+from _modelkit.design.table import Table, plain_terms
 from _modelkit.formula.functions import KNOWN, NOT_FITTED
 from _modelkit.formula.survival import CONSTANT, surv_arguments, without_strata
-from _modelkit.formula.syntax import factors_in, formula_error, sides, split_call, split_parts
+from _modelkit.formula.syntax import (
+    Bar,
+    factors_in,
+    formula_error,
+    sides,
+    split_bars,
+    split_call,
+    split_parts,
+)
 from curetree.design.incidences import INCIDENCES
 from curetree.design.latencies import LATENCIES
 
@@ -19,6 +27,7 @@ class Part(NamedTuple):
     terms: str
     options: dict[str, str]
     strata: list[str]
+    bars: list[Bar]
 
 
 class CureFormula(NamedTuple):
@@ -27,14 +36,16 @@ class CureFormula(NamedTuple):
     event: str
     incidence: Part
     latency: Part
+    centre: tuple[str, ...]  # the parts of the grouping factor, if there are bars
 
     @property
     def response(self) -> list[str]:
         return [code for code in (self.entry, self.time, self.event) if code]
 
-    def not_covariates(self, table: Table, freq_weights: Any) -> list[str]:
-        """The columns that a dot does not stand for."""
-        return table.columns_of(self.response) + [freq_weights] * isinstance(freq_weights, str)
+    def not_covariates(self, table: Table, *arguments: Any) -> list[str]:
+        """The columns that a dot does not stand for. Any of `arguments` may name one."""
+        named = [argument for argument in arguments if isinstance(argument, str)]
+        return table.columns_of([*self.response, *self.centre]) + named
 
 
 def parse(formula: str, scope: Collection[str]) -> CureFormula:
@@ -42,6 +53,13 @@ def parse(formula: str, scope: Collection[str]) -> CureFormula:
     left, right = sides(formula)
     response = surv_arguments(left, formula)
     parts = split_parts(right)
+    if len(parts) == 1 and split_bars(right)[1]:
+        raise formula_error(
+            "This is a Cox model with random effects and no cure part: fit it with hetglmm.glmm. "
+            "A cure model has two parts, as in 'logit(x, (1 | centre)) | cox(x, (1 | centre))'.",
+            formula,
+            right,
+        )
     if len(parts) != 2:
         raise formula_error(
             "The right side needs two parts with one bar between: who is cured | when the others "
@@ -50,7 +68,35 @@ def parse(formula: str, scope: Collection[str]) -> CureFormula:
             right,
         )
     incidence = _part(parts[0], "incidence", INCIDENCES, formula, scope)
-    return CureFormula(*response, incidence, _part(parts[1], "latency", LATENCIES, formula, scope))
+    latency = _part(parts[1], "latency", LATENCIES, formula, scope)
+    centre = _grouping_factor([*incidence.bars, *latency.bars], formula)
+    return CureFormula(*response, incidence, latency, centre)
+
+
+def _grouping_factor(bars: list[Bar], formula: str) -> tuple[str, ...]:
+    factors: dict[frozenset[str], tuple[str, ...]] = {}
+    for bar in bars:
+        if not (terms := plain_terms(bar.group).terms):
+            raise formula_error("Name a grouping column after the bar.", formula, f"|{bar.group}")
+        factors |= {frozenset(term): factors.get(frozenset(term), term) for term in terms}
+        if len(factors) > 1:
+            raise formula_error(
+                "A cure model takes random effects by one factor, but this has "
+                f"{' and '.join(repr(':'.join(term)) for term in factors.values())}. Keep one, and "
+                "give the other as a term or in strata().",
+                formula,
+                bar.group,
+            )
+    return next(iter(factors.values()), ())
+
+
+def joined_terms(args: list[str], formula: str) -> str:
+    """The arguments of a part as one sum."""
+    for arg in args:
+        if "|" in arg and len(split_parts(arg)) > 1:
+            problem = "Put a random effect in parentheses of its own, as in logit(x, (1 | centre))."
+            raise formula_error(problem, formula, arg)
+    return " + ".join(args) or "1"
 
 
 def _part(
@@ -74,13 +120,15 @@ def _part(
         options["estimator"] = args.pop(0)
     for option, code in options.items():
         _check_setting(option, code, formula, scope)
-    terms = " + ".join(args) or "1"
+    terms, bars = joined_terms(args, formula), list[Bar]()
+    if "|" in terms and (found := split_bars(terms))[1]:
+        terms, bars = found
     strata: list[str] = []
     if call.name == "cox":
         terms, strata = without_strata(terms)
-    for code in factors_in(terms):
+    for code in factors_in(" + ".join([terms, *(bar.effects for bar in bars)])):
         _check_function(code, role, kinds, formula, scope)
-    return Part(call.name, terms, options, strata)
+    return Part(call.name, terms, options, strata, bars)
 
 
 def _check_setting(option: str, code: str, formula: str, scope: Collection[str]) -> None:

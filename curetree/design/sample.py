@@ -8,13 +8,23 @@ import numpy as np
 import pandas as pd
 
 from _modelkit.data.containers import all_as_pandas
-from _modelkit.data.values import find_levels, is_missing
+from _modelkit.data.values import (
+    Values,
+    find_levels,
+    is_missing,
+    is_text,
+    plain_values,
+    read_text,
+    refuse_lookalike_labels,
+)
 from _modelkit.design.arrays import named_matrix, shared_index
 from _modelkit.design.frame import Frame
 from _modelkit.design.outcome import Outcome, read_outcome
 from _modelkit.design.strata import Strata
 from _modelkit.design.table import Table
+from _modelkit.formula.syntax import formula_error
 from _modelkit.numerics.compiled import Floats
+from curetree.design.centres import Centres, RandomTerms
 from curetree.design.columns import Columns
 from curetree.design.formula import CureFormula
 
@@ -26,23 +36,70 @@ class Sample(NamedTuple):
     outcome: Outcome
     incidence: Columns
     latency: Columns
+    centres: Centres | None = None
 
 
 def from_table(
-    table: Table, formula: CureFormula, is_regression: bool, choice: Mapping[str, Any]
+    table: Table, formula: CureFormula, is_regression: bool, choice: Mapping[str, Any], cluster: Any
 ) -> Sample:
     """`choice` holds the keywords by which `Table.frame` chooses and weights the rows."""
-    used = formula.not_covariates(table, choice["freq_weights"])
+    used = formula.not_covariates(table, choice["freq_weights"], cluster)
     incidence = table.terms(formula.incidence.terms, used)
     strata = formula.latency.strata
     latency = table.terms(formula.latency.terms, [*used, *table.columns_of(strata)])
-    frame = table.frame([*formula.response, *incidence.codes, *latency.codes, *strata], **choice)
+    bars = _random_terms(table, formula, used)
+    if (
+        bars
+        and cluster is not None
+        and not (isinstance(cluster, str) and (cluster,) == formula.centre)
+    ):
+        raise ValueError(
+            f"The random effects of {':'.join(formula.centre)!r} already decide the errors, "
+            "resamples and folds, so cluster= cannot name other groups. Leave out one of the two."
+        )
+    name = cluster if isinstance(cluster, str) else "cluster"
+    labels = _labels(table, cluster)
+    codes = [*formula.response, *incidence.codes, *latency.codes, *strata, *formula.centre]
+    codes += [code for bar in bars for code in bar.terms.codes]
+    gaps = {} if labels is None else {name: is_missing(labels)}
+    frame = table.frame(codes, **choice, also_missing=gaps)
     outcome = _outcome(frame, formula.entry, formula.time, formula.event)
     x = Columns.from_terms(latency, frame, intercept=False, level_codes=False)
     if strata:
         x = dataclasses.replace(x, strata=Strata.learn(strata, frame))
     z = Columns.from_terms(incidence, frame, intercept=is_regression, level_codes=not is_regression)
-    return Sample(frame, outcome, z, x)
+    if bars:
+        return Sample(frame, outcome, z, x, Centres.of_bars(formula.centre, bars, frame, x.strata))
+    return Sample(frame, outcome, z, x, _clusters(name, labels, frame))
+
+
+def _random_terms(table: Table, formula: CureFormula, used: list[str]) -> list[RandomTerms]:
+    found = []
+    for role, part in ("incidence", formula.incidence), ("latency", formula.latency):
+        for bar in part.bars:
+            terms = table.terms(bar.effects, used)
+            if not (terms.intercept or terms.terms):
+                problem = "This bar has no effects; write (1 | centre)."
+                raise formula_error(problem, table.formula, bar.effects)
+            found.append(RandomTerms(role, terms, bar.independent))
+    return found
+
+
+def _labels(table: Table, cluster: Any) -> Values | None:
+    if cluster is None:
+        return None
+    if not isinstance(cluster, str) and np.shape(cluster) != (len(table.data),):
+        raise ValueError("cluster must be the name of one column, or one label for each row.")
+    return read_text(table.vector(cluster, "cluster"))
+
+
+def _clusters(name: str, labels: Values | None, frame: Frame) -> Centres | None:
+    if labels is None:
+        return None
+    labels = plain_values(labels[frame.kept])
+    if is_text(labels):
+        refuse_lookalike_labels(labels, name)
+    return Centres.of_clusters(name, labels)
 
 
 def from_arrays(
@@ -58,16 +115,19 @@ def from_arrays(
         if np.ndim(arrays["entry"]) != 1:
             raise ValueError("entry must be one column, with a time for each patient.")
         response["entry"] = pd.Series(arrays["entry"]).array
-    frame = Table(response).frame(
+    table = Table(response)
+    labels = _labels(table, arrays["cluster"])
+    gaps = {"exog": is_missing(x), "exog_incidence": is_missing(z)}
+    frame = table.frame(
         list(response),
         missing=missing,
         freq_weights=freq_weights,
-        also_missing={"exog": is_missing(x), "exog_incidence": is_missing(z)},
+        also_missing=gaps if labels is None else {**gaps, "cluster": is_missing(labels)},
     )
     outcome = _outcome(frame, "entry" if "entry" in response else None, "time", "status")
     incidence = Columns.from_array(z[frame.kept], z_names, intercept=is_regression)
     latency = Columns.from_array(x[frame.kept], x_names, intercept=False)
-    return Sample(frame, outcome, incidence, latency)
+    return Sample(frame, outcome, incidence, latency, _clusters("cluster", labels, frame))
 
 
 def _outcome(frame: Frame, entry: str | None, time: str, event: str) -> Outcome:

@@ -5,6 +5,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from _modelkit.numerics.compiled import Floats
+from curetree.design.centres import CentreDesign
 from curetree.design.columns import Columns
 from curetree.design.latencies import LatencyMethod
 from curetree.design.method import IncidenceMethod
@@ -74,6 +75,12 @@ class Specification(NamedTuple):
     event_times: Floats  # distinct and in order
     n_incomplete: int
     notes: list[str]  # on how the rows were read
+    centres: CentreDesign | None = None
+
+    @property
+    def random(self) -> CentreDesign | None:
+        """The centres, if they have random effects."""
+        return self.centres if self.centres is not None and self.centres.names else None
 
     @property
     def parts(self) -> dict[str, PartDesign]:

@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from _modelkit.design.table import Table
-from _modelkit.design.updating import Source, new_sides, updated_terms
+from _modelkit.design.updating import Source, has_dot, new_sides, updated_terms
+from _modelkit.formula.bars import updated_bars
 from _modelkit.formula.survival import strata_apart
 from _modelkit.formula.syntax import formula_error, sides, split_call, split_parts
-from curetree.design.formula import Part, parse
+from curetree.design.formula import Part, joined_terms, parse
 from curetree.design.incidences import INCIDENCES
 from curetree.design.latencies import LATENCIES
 
@@ -20,7 +21,7 @@ def updated_formula(old: str, new: str, source: Source, scope: Mapping[str, Any]
         raise formula_error("The right side has at most one bar: incidence | latency.", new, right)
     variables = source.over(scope)
     parsed, table = parse(old, variables), Table(source.data, old, variables)
-    used = parsed.not_covariates(table, source.keywords["freq_weights"])
+    used = parsed.not_covariates(table, source.keywords["freq_weights"], source.keywords["cluster"])
     incidence = _updated_part(texts[0], parsed.incidence, INCIDENCES, table, used)
     latency = _updated_part(texts[-1], parsed.latency, LATENCIES, table, used)
     return f"{sides(old)[0] if left == '.' else left} ~ {incidence} | {latency}"
@@ -40,5 +41,11 @@ def _updated_part(
     if "estimator" in kinds[call.name].settings and "estimator" not in call.keywords and named:
         settings["estimator"] = args.pop(0)
     before = table.terms(" + ".join([old.terms, *(f"strata({code})" for code in old.strata)]), used)
-    terms = updated_terms(strata_apart(" + ".join(args) or "1"), before, table)
-    return f"{call.name}({', '.join([terms, *(f'{k}={v}' for k, v in settings.items())])})"
+    written = joined_terms(args, text)
+    bars = old.bars if has_dot(written) else []
+    if bars or "|" in written:
+        written, kept = updated_bars(written, bars, text)
+    else:
+        kept = []
+    terms = updated_terms(strata_apart(written or "1"), before, table)
+    return f"{call.name}({', '.join([terms, *kept, *(f'{k}={v}' for k, v in settings.items())])})"

@@ -19,8 +19,8 @@ from _modelkit.numerics.newton import ascent_direction
 from _modelkit.survival.followup import FollowUp
 from _modelkit.survival.tail import Tail
 from curetree.incidence.regression import Regression, scoring_step
-from curetree.latency.extrapolation import Semiparametric, count_strata, extrapolate, fading
-from curetree.likelihood.em import Estimate, expectation
+from curetree.latency.extrapolation import baseline_of, count_strata, extrapolate, fading, with_tail
+from curetree.likelihood.em import Estimate, evaluate
 from curetree.likelihood.information import FLAT
 from curetree.likelihood.parts import CureFit, Derivatives, Incidence
 from curetree.likelihood.row import EStep, chances
@@ -255,9 +255,9 @@ def _allowance(rows: FollowUp, fit: CureFit) -> float:
     It charges E, the events that the fit expects then. Under the true model each stratum's is
     a standard exponential, not half a χ²: so E is exchanged for the half χ² that is as rare.
     """
-    if not isinstance(fit.latency, Semiparametric):
+    if baseline_of(fit.latency) is None:
         return 0.0
-    still = expectation(rows, fit.log_odds, fit.latency.with_tail(Tail()))
+    still = evaluate(rows, fit.incidence, with_tail(fit.latency, Tail())).posterior
     expected = min(max(still.loglik - fit.posterior.loglik, 0.0), 500.0)
     chance = special.gammaincc(count_strata(fit), expected)
     return float(expected - special.ndtri(chance / 2) ** 2 / 2)

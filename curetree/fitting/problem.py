@@ -11,6 +11,9 @@ from _modelkit.numerics.compiled import Floats
 from _modelkit.numerics.interrupts import plain_interrupts
 from _modelkit.survival.followup import FollowUp, sort_rows
 from _modelkit.survival.tail import ZERO, Tail
+from curetree.centres.fitting import settle, start_centres
+from curetree.centres.nodes import Terms
+from curetree.design.centres import Centres, check_kinds
 from curetree.design.incidences import INCIDENCES
 from curetree.design.latencies import LATENCIES, LatencyMethod, read_tail
 from curetree.design.learners import linear_fit
@@ -22,8 +25,8 @@ from curetree.fitting.path import Sparsities, follow_path
 from curetree.fitting.working import Working, with_efron_ties
 from curetree.incidence.learned import with_verdict_of
 from curetree.latency.extrapolation import extrapolate, fading, is_decisive, tail_of
-from curetree.likelihood.em import Estimate, are_apart, maximize
-from curetree.likelihood.parts import Latency
+from curetree.likelihood.em import Estimate, are_apart, evaluate, maximize
+from curetree.likelihood.parts import Latency, like
 from curetree.likelihood.uncertainty import invert_information
 
 _NO_EVENTS = (
@@ -51,6 +54,7 @@ class Problem(NamedTuple):
     latency: LatencyMethod
     z: Floats
     x: Floats
+    centres: Centres | None = None
 
     @classmethod
     def of(
@@ -62,7 +66,10 @@ class Problem(NamedTuple):
         spec: Specification | None = None,
     ) -> Self:
         """A saved fit gives its `spec`, since its coefficients belong to the scales in that."""
-        (frame, outcome, *columns), (first, second) = sample, choices
+        (frame, outcome, *_, centres), (first, second) = sample, choices
+        columns = sample.incidence, sample.latency
+        if centres is not None and centres.design.names:
+            check_kinds(centres.design, {"incidence": first, "latency": second})
         incidence = INCIDENCES[first.kind](columns[0], **first.settings)
         tail = read_tail(second.kind, tail)
         latency = LATENCIES[second.kind](columns[1], **second.settings)
@@ -81,6 +88,7 @@ class Problem(NamedTuple):
             np.unique(rows.time[rows.event > 0]),
             frame.n_incomplete,
             [*outcome.notes, *(strata.notes(outcome.event, _NO_EVENTS) if strata else [])],
+            centres and centres.design,
         )
         if not latency.has_likelihood and (rows.entry is not None or incidence.sparsity):
             raise ValueError(
@@ -89,11 +97,20 @@ class Problem(NamedTuple):
             )
         z = spec.incidence.prepare(incidence.columns.matrix)
         x = spec.latency.prepare(latency.columns.coded)
-        return cls(spec, choices, frame, outcome, rows, incidence, latency, z, x)
+        return cls(spec, choices, frame, outcome, rows, incidence, latency, z, x, centres)
 
     @property
     def sparsities(self) -> Sparsities:
         return self.incidence.sparsity, self.latency.sparsity
+
+    def with_centres(self, rows: FollowUp, latency: Latency) -> Latency:
+        """A latency of `rows`, with starting values for any random effects."""
+        if (design := self.spec.random) is None or (centres := self.centres) is None:
+            return latency
+        own = self.frame.frequencies[rows.source], centres.matrix[rows.source], design.split
+        terms = Terms.of(rows, centres.codes[rows.source], centres.n_centres, *own)
+        kinds = self.spec.incidence.kind, self.spec.latency.kind
+        return start_centres(latency, kinds, terms, design.blocks)
 
     @plain_interrupts()
     def solve(self, rows: FollowUp, seed: int = 0) -> Estimate:
@@ -101,7 +118,7 @@ class Problem(NamedTuple):
         if self.spec.tail in ("zero", "parametric"):
             return self.solve_under(ZERO, rows, seed=seed)
         z, estimate = self.z[rows.source], None
-        if self.incidence.is_regression or any(self.sparsities):
+        if self.incidence.is_regression or any(self.sparsities) or self.spec.random:
             estimate = self.solve_under(ZERO, rows, seed=seed, twice=False)
             zero = Working.of(rows, z, estimate, self.incidence.is_regression).estimate.fit
         else:
@@ -115,6 +132,10 @@ class Problem(NamedTuple):
             return self._higher(rows, estimate, maximize)
         if any(self.sparsities) or not self.latency.has_likelihood:
             return self.solve_under(tail_of(power), rows, seed=seed)
+        if self.spec.random:
+            if not (estimate and estimate.fit is zero):
+                power = self.solve_under(tail_of(power), rows, seed=seed, twice=False).fit
+            return settle(rows, power, extrapolate)
         if estimate and estimate.fit is zero:
             return self._higher(rows, extrapolate(rows, power), extrapolate)
         estimate = self.solve_under(tail_of(power), rows, seed=seed, twice=False)
@@ -130,12 +151,25 @@ class Problem(NamedTuple):
         if any(self.sparsities):
             z = self.z[rows.source]
             return follow_path(rows, z, start, self.sparsities, self.incidence, resampled, seed)
+        if self.spec.random:
+            estimate = self._with_effects(rows, start, resampled)
+            return self._higher(rows, estimate, maximize) if twice else estimate
 
         def fit_beside(latency: Latency) -> Estimate:
             return self.incidence.fit(rows, self.z[rows.source], latency, resampled, seed)
 
         estimate = self.latency.fit(rows, start, fit_beside, not self.incidence.is_regression)
         return self._higher(rows, estimate, maximize) if twice else estimate
+
+    def _with_effects(self, rows: FollowUp, start: Latency, resampled: bool) -> Estimate:
+        """A regression starts from its fit without the centres. A tree must grow beside them."""
+        z = self.z[rows.source]
+        if not self.incidence.is_regression:
+            return settle(
+                rows, self.incidence.fit(rows, z, self.with_centres(rows, start), resampled).fit
+            )
+        fit = self.incidence.fit(rows, z, start, resampled).fit
+        return settle(rows, evaluate(rows, fit.incidence, self.with_centres(rows, fit.latency)))
 
     def _higher(self, rows: FollowUp, first: Estimate, climb: Callable[..., Estimate]) -> Estimate:
         """`first`, or the maximum from a distant start, with the other as its `rival`.
@@ -150,10 +184,12 @@ class Problem(NamedTuple):
         start = self.incidence.distant_start(rows, self.z[rows.source], latency)
         if start is None:
             return first
+        if self.spec.random:
+            start = evaluate(rows, start.incidence, like(first.fit.latency, start.latency))
         second = climb(rows, start, tolerance=TOLERANCE, max_iterations=ITERATIONS)
         if not are_apart(first, second) or (first.converged and is_decisive(second.fit, first.fit)):
             return first
-        second = climb(rows, second.fit)
+        second = settle(rows, second.fit, climb) if self.spec.random else climb(rows, second.fit)
         if not (second.converged and are_apart(first, second)):
             return first
         if not first.converged:

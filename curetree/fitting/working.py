@@ -17,11 +17,11 @@ from curetree.incidence.learned import Average, Learned
 from curetree.incidence.tree.incidence import SoftTree
 from curetree.latency.aft import Aft
 from curetree.latency.cox import Cox, start_cox
-from curetree.latency.extrapolation import Semiparametric, baseline_of, tail_of
+from curetree.latency.extrapolation import baseline_of, tail_of, with_tail
 from curetree.latency.grouped import Grouped, step_starts
 from curetree.latency.parametric import Parametric
 from curetree.likelihood.em import Estimate, evaluate, maximize
-from curetree.likelihood.parts import CureFit, Latency
+from curetree.likelihood.parts import CureFit, Latency, like, plain
 from curetree.likelihood.uncertainty import Spread
 from curetree.limits import EFRON_EVENTS
 
@@ -71,8 +71,8 @@ class Working(NamedTuple):
         rows, fit, root, own = self.rows, point.fit, point.root, self.estimate.fit.latency
         split = len(fit.incidence.params)
         latency: Any = fit.latency.law if isinstance(fit.latency, Grouped) else fit.latency
-        if isinstance(own, Semiparametric) and (_has_many_strata(own) or _has_breslow_ties(own)):
-            latency = own.with_tail(tail_of(fit)).update(rows, fit.posterior.uncured)
+        if _has_many_strata(own) or _has_breslow_ties(own):
+            latency = with_tail(own, tail_of(fit)).update(rows, fit.posterior.uncured)
             start = evaluate(rows, Learned(Average(()), fit.log_odds), latency)
             refit = maximize(rows, start, tolerance=TOLERANCE, max_iterations=ITERATIONS)
             latency = refit.fit.latency
@@ -111,6 +111,7 @@ def with_efron_ties(rows: FollowUp, fit: CureFit, pooled: bool = False) -> CureF
     else:
         x = floats(np.column_stack((data.x, steps.stratum[steps.last])))
         latency = start_cox(rows, x, data.tail, ties, len(steps.end))
+    latency = like(fit.latency, latency)
     start = evaluate(rows, fit.incidence, latency.update(rows, fit.posterior.uncured))
     return maximize(rows, start, tolerance=TOLERANCE, max_iterations=ITERATIONS).fit
 
@@ -121,6 +122,7 @@ def _has_breslow_ties(latency: Latency) -> bool:
 
 
 def _has_many_strata(latency: Latency) -> bool:
+    latency = plain(latency)
     return isinstance(latency, Cox) and len(latency.data.steps.end) > _FEW_STRATA
 
 

@@ -9,6 +9,7 @@ import pandas as pd
 from _modelkit.numerics.compiled import Bools, Floats
 from _modelkit.numerics.resampling import ResampleFailed, resample
 from _modelkit.survival.tail import Tail
+from curetree.centres.latency import Centred
 from curetree.fitting.problem import Problem
 from curetree.inference.fitted import FittedCure
 from curetree.latency.extrapolation import tail_of
@@ -18,7 +19,7 @@ from curetree.likelihood.uncertainty import cure_fraction, invert_information
 
 @dataclasses.dataclass(frozen=True)
 class Refit:
-    """Draws patients with replacement and fits afresh.
+    """Draws patients, or whole centres, with replacement and fits afresh.
 
     `wanted` picks among the trailing parameters. A tree's own lead, and differ in number from one
     resample to the next.
@@ -31,11 +32,7 @@ class Refit:
 
     def __call__(self, rng: np.random.Generator) -> tuple[Floats, Parts]:
         """The coefficients that are wanted, then the cure fraction; and both parts."""
-        everyone = self.problem.rows
-        total = everyone.weight.sum()
-        counts = np.empty(len(everyone.time))
-        counts[everyone.source] = rng.multinomial(int(total), everyone.weight / total)
-        rows = everyone.reweighted(counts)
+        rows = self.problem.rows.reweighted(self._counts(rng))
         if not rows.event.any():
             raise ResampleFailed("had no events")
         if rows.event.all():
@@ -50,7 +47,23 @@ class Refit:
         if invert_information(estimate).unsettled(units)[wanted].any():
             raise ResampleFailed("lost a level or had an infinite coefficient")
         values = np.append(units.of_params(estimate.params)[wanted], cure_fraction(rows, fit))
-        return values, fit.without_rows()
+        incidence, latency = fit.without_rows()
+        return values, Parts(
+            incidence, latency.anonymous() if isinstance(latency, Centred) else latency
+        )
+
+    def _counts(self, rng: np.random.Generator) -> Floats:
+        everyone, centres = self.problem.rows, self.problem.centres
+        if centres is not None:
+            # One fewer than there are makes the variance of a mean unbiased (Rao and Wu, 1988).
+            drawn = rng.multinomial(
+                centres.n_centres - 1, np.full(centres.n_centres, 1 / centres.n_centres)
+            )
+            return self.problem.frame.frequencies * drawn[centres.codes]
+        total = everyone.weight.sum()
+        counts = np.empty(len(everyone.time))
+        counts[everyone.source] = rng.multinomial(int(total), everyone.weight / total)
+        return counts
 
 
 def bootstrap(fit: FittedCure, n: int, **options: Any) -> FittedCure:
@@ -63,13 +76,19 @@ def bootstrap(fit: FittedCure, n: int, **options: Any) -> FittedCure:
         pd.Index(kept, name="resample"),
         [*names[wanted], "cure_fraction"],
     )
+    centres = fit.spec.centres
     estimates = own.resampled(
         replicates,
         failures,
-        "bootstrap" + ("" if own.tree is None else ", tree regrown"),
+        "bootstrap"
+        + (f" by {centres.name}" if centres else "")
+        + ("" if own.tree is None else ", tree regrown"),
         has_errors=True,
         untested=(own.values == 0) & (own.path is not None),
         cure_fraction_se=float(replicates["cure_fraction"].std()),
         refits=[parts for _, parts in kept.values()],
     )
+    if centres is not None:
+        df = min(estimates.resample_df, own.n_centres - 1.0)
+        estimates = dataclasses.replace(estimates, resample_df=df)
     return dataclasses.replace(fit, estimates=estimates)

@@ -20,6 +20,7 @@ from curetree.fitting.problem import Problem
 from curetree.incidence.tree.incidence import SoftTree
 from curetree.inference.fitted import FittedCure
 from curetree.inference.prediction import Request
+from curetree.inference.sampling import spread_evenly
 from curetree.likelihood.parts import Incidence
 
 _CELLS_AT_ONCE = 2_000_000
@@ -48,11 +49,14 @@ class Variables:
             self._active, self._factors = active, set()
         else:
             design = columns.design
-            names = [name for item in design.expressions for name in item.columns]
+            bars = fitted.spec.random.wanted(with_latency=False) if fitted.spec.random else []
+            varying = [name for bar in bars for item in bar.expressions for name in item.columns]
+            names = [name for item in design.expressions for name in item.columns] + varying
             self.table = pd.DataFrame(
                 {name: frame.columns[name] for name in names}, range(len(frame))
             )
             self._active = {n for item in design.narrowed(active).expressions for n in item.columns}
+            self._active.update(varying)
             self._factors = {
                 name
                 for code, variable in design.variables.items()
@@ -62,7 +66,7 @@ class Variables:
             }
         # Sorted, so that the sample does not depend on the order of the rows.
         order = np.lexsort(problem.z.T[::-1]) if problem.z.size else np.arange(len(frame))
-        self._sample, self._shares = _spread(order, self.weight, _MOST_PATIENTS)
+        self._sample, self._shares = spread_evenly(order, self.weight, _MOST_PATIENTS)
 
     def request(self, table: pd.DataFrame, which: str = "cure") -> Request:
         """For a probability of the patients in `table`."""
@@ -158,18 +162,9 @@ class Variables:
     def _redrawn(self) -> Callable[[str, Values], Floats]:
         """`_cure` for the values of one variable."""
         problem, incidence = self._fitted.problem, self._fitted.on_rows.incidence
-        if problem.incidence.is_regression:
+        if problem.incidence.is_regression and not problem.spec.random:
             return _RedrawnRegression(problem, incidence, self.table, self._sample).cure
         return lambda name, values: self._cure(pd.DataFrame({name: values}))
-
-
-def _spread(order: Ints, weight: Floats, most: int) -> tuple[Ints, Floats]:
-    """All rows, or `most` patients at even steps through `order`; with the share of each."""
-    if len(order) <= most:
-        return order, weight[order] / weight.sum()
-    reached = weight[order].cumsum()
-    steps = (np.arange(most) + 0.5) / most * reached[-1]
-    return order[reached.searchsorted(steps)], np.full(most, 1 / most)
 
 
 def _with_settings(

@@ -14,16 +14,20 @@ from _modelkit.arguments import check_alpha
 from _modelkit.design.collinearity import Aliases
 from _modelkit.design.matrix import Design
 from _modelkit.design.model import needed
+from _modelkit.numerics.compiled import Floats
 from _modelkit.numerics.resampling import t_multiplier
-from _modelkit.results.records import Covariance, Estimates, Fitted
+from _modelkit.results.records import Covariance, Estimates, Fitted, Rivals
 from _modelkit.survival.followup import FollowUp
 from _modelkit.survival.kaplan_meier import kaplan_meier
+from curetree.centres.fitting import LARGEST_ERROR, described
 from curetree.design.specification import Specification
 from curetree.fitting.problem import Problem
 from curetree.incidence.learned import Learned
 from curetree.incidence.tree.rules import Tree
 from curetree.inference import prediction
-from curetree.inference.sensitivity import Sensitivity, assess
+from curetree.inference.clusters import Sandwich, joint_df
+from curetree.inference.sensitivity import Sensitivity, Several, assess
+from curetree.inference.variation import Variation
 from curetree.latency.extrapolation import tail_name
 from curetree.likelihood import uncertainty
 from curetree.likelihood.em import Estimate
@@ -78,17 +82,24 @@ class CureEstimates(Estimates):
     refits: list[Parts] = dataclasses.field(default_factory=list)
     observed: Observed | None = None  # worked out on request while there are rows
     widened: bool = False  # whether predictions have the limits of a format-1 tree or learner
+    variation: Variation | None = None  # of random effects
+    sandwich: Sandwich | None = None  # of errors by cluster
+    n_centres: int = 0
 
     def with_parts(self, change: Callable[[Any], Any]) -> Self:
         """With `change` made to the fit's own parts, and to those of every other fit within."""
-        others = self.sensitivity and self.sensitivity._replace(
-            parts=list(map(change, self.sensitivity.parts)),
-            typical=change(self.sensitivity.typical),
-            summit=change(self.sensitivity.summit),
-        )
-        refits = list(map(change, self.refits))
+
+        def changed(others: Sensitivity) -> Sensitivity:
+            ends = {"typical": change(others.typical), "summit": change(others.summit)}
+            return others._replace(parts=list(map(change, others.parts)), **ends)
+
+        variation = self.variation
         return dataclasses.replace(
-            self, parts=change(self.parts), refits=refits, sensitivity=others
+            self,
+            parts=change(self.parts),
+            refits=list(map(change, self.refits)),
+            sensitivity=self.sensitivity and changed(self.sensitivity),
+            variation=variation and variation._replace(lines=list(map(changed, variation.lines))),
         )
 
 
@@ -103,7 +114,9 @@ class FittedCure(Fitted):
     @classmethod
     def of(cls, problem: Problem, estimate: Estimate) -> Self:
         """From what the solver found."""
-        spec, rows, fit, path = problem.spec, problem.rows, estimate.fit, estimate.path
+        spec, rows, path = problem.spec, problem.rows, estimate.path
+        fit = described(rows, estimate.fit)[0]
+        estimate = estimate._replace(fit=fit)
         tree = problem.incidence.tree(fit.incidence, rows)
         own = spec.incidence.names if spec.incidence.is_regression else ()  # a learner has none
         names = [f"incidence:{name}" for name in (tree.param_names if tree else own)]
@@ -116,8 +129,22 @@ class FittedCure(Fitted):
         unsettled = spread.unsettled(units)
         known = np.flatnonzero(~unsettled & spread.has_errors)
         root = units.of_params(spread.root)[known]
+        cov_type, sandwich = "observed information", None
+        sensitivity = assess(problem, estimate, spread, units)
+        fraction, cure_fraction_se = uncertainty.cure_fraction_with_error(rows, fit, spread)
+        if problem.centres is not None and not spec.random and spread.has_errors:
+            sandwich = Sandwich.of(rows, problem.centres.codes[rows.source], fit, spread)
+            cov_type, root = (
+                f"sandwich, by {problem.centres.design.name}",
+                units.of_params(sandwich.root)[known],
+            )
+            if sensitivity is not None:
+                more, level = sandwich.excess(fraction, cure_fraction_se)
+                sensitivity = sensitivity.with_excess(units.of_params(more), level)
+            cure_fraction_se = sandwich.cure_fraction_se + 0 * cure_fraction_se
         nobs, n_dropped = int(rows.weight.sum()), 0 if path is None else int(path.dropped.sum())
         n_params = math.nan if is_learned else len(names) - n_dropped
+        n_variances = len(estimate.params) - len(units.scale)
         constants = (tree is not None or spec.incidence.has_intercept) + len(spec.latency.baseline)
         llf = float(fit.posterior.loglik) if problem.latency.has_likelihood else math.nan
         uncured = fit.posterior.uncured
@@ -131,11 +158,11 @@ class FittedCure(Fitted):
             names=names,
             values=units.of_params(estimate.params),
             covariance=Covariance(known, root @ root.T),
-            cov_type="observed information" + conditional if has_errors else NO_ERRORS,
+            cov_type=cov_type + conditional if has_errors else NO_ERRORS,
             untested=np.zeros(len(names), dtype=bool),
             llf=llf,
             nobs=nobs,
-            n_params=n_params,
+            n_params=n_params + n_variances,
             df_model=n_params - constants,
             converged=bool(estimate.converged),
             fit_history={
@@ -146,15 +173,18 @@ class FittedCure(Fitted):
             },
             parts=fit,
             spread=spread,
-            sensitivity=assess(problem, estimate, spread, units),
+            sensitivity=sensitivity,
             has_errors=has_errors,
             tail=tail_name(fit),
-            cure_fraction=uncertainty.cure_fraction(rows, fit),
-            cure_fraction_se=uncertainty.cure_fraction_error(rows, fit, spread),
-            icq=-2 * llf + math.log(nobs) * n_params + 2 * entropy,
+            cure_fraction=fraction,
+            cure_fraction_se=cure_fraction_se,
+            icq=-2 * llf + math.log(nobs) * (n_params + n_variances) + 2 * entropy,
             unsettled=[names[j] for j in np.flatnonzero(unsettled)],
             tree=tree,
             path=path,
+            variation=spec.random and Variation.of(problem, estimate, spread, sensitivity),
+            sandwich=sandwich,
+            n_centres=problem.centres.n_centres if problem.centres else 0,
         )
         return cls(spec, estimates, problem)
 
@@ -203,9 +233,46 @@ class FittedCure(Fitted):
         return self.estimates.path is not None and self.estimates.replicates is not None
 
     @property
-    def rivals(self) -> Sensitivity | None:
-        others = self.estimates.sensitivity
-        return others if others is not None and others.roots.any() else None
+    def rivals(self) -> Rivals | None:
+        lines = [line for line in self._lines if line.roots.any()]
+        return Several(lines) if lines else None
+
+    @property
+    def _lines(self) -> list[Sensitivity]:
+        own = self.estimates
+        return [*filter(None, [own.sensitivity]), *(own.variation.lines if own.variation else [])]
+
+    @property
+    def llf_error(self) -> float:
+        return LARGEST_ERROR if self.spec.random else 0.0
+
+    @property
+    def shows_df(self) -> bool:  # type: ignore[override]
+        return self.spec.centres is not None
+
+    @property
+    def use_t(self) -> bool:
+        return super().use_t or self.estimates.sandwich is not None
+
+    def df(self, contrast: Floats) -> float:
+        own = self.estimates
+        df = own.resample_df
+        if own.sandwich is not None:
+            slopes = np.atleast_2d(contrast) @ self.spec.units(self.n_incidence).of_params(
+                own.sandwich.axes
+            )
+            df = min(df, float(own.sandwich.df_along(slopes).min()))
+        if self.spec.centres is None or np.ndim(contrast) < 2 or math.isinf(df):
+            return df
+        return joint_df(df, len(contrast))
+
+    @functools.cached_property
+    def each_df(self) -> Floats:
+        own = self.estimates
+        if own.sandwich is None:
+            return np.full(len(own.values), own.resample_df)
+        slopes = self.spec.units(self.n_incidence).of_params(own.sandwich.axes)
+        return own.sandwich.df_along(slopes).clip(max=own.resample_df)
 
     def predict(self, request: prediction.Request) -> pd.Series | pd.DataFrame:
         query = prediction.read(self.spec, self.rows, request)
@@ -217,11 +284,16 @@ class FittedCure(Fitted):
         own = self.estimates
         fraction, limits = own.cure_fraction, np.full(2, np.nan)
         if 1e-6 < fraction < 1 - 1e-6:
-            multiplier = t_multiplier(len(own.refits) or math.inf, alpha)
+            df = own.resample_df if self.spec.centres else (len(own.refits) or math.inf) - 1
+            df = min(df, own.sandwich.cure_fraction_df if own.sandwich else math.inf)
+            multiplier = t_multiplier(df + 1, alpha)
             margin = multiplier * own.cure_fraction_se / (fraction * (1 - fraction))
             limits = special.expit(special.logit(fraction) + np.array([-margin, margin]))
         if own.sensitivity is not None and own.has_errors:
             counted = [fraction] if own.sensitivity.alone and not own.refits else limits
             limits = np.append(counted, own.sensitivity.cure_limits(alpha))
             limits = np.array([np.nanmin(limits), np.nanmax(limits)])
+        for line in own.variation.lines if own.variation else []:
+            lower, upper = line.cure_limits(alpha)
+            limits = np.array([np.minimum(limits[0], lower), np.maximum(limits[1], upper)])
         return float(limits[0]), float(limits[1])

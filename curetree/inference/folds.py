@@ -7,11 +7,12 @@ import numpy as np
 
 from _modelkit.arguments import check_count
 from _modelkit.numerics.compiled import Floats, Ints
-from _modelkit.numerics.folds import at_random
+from _modelkit.numerics.folds import at_random, by_group
 from _modelkit.numerics.parallel import parallel_map
 from _modelkit.survival.followup import FollowUp
 from _modelkit.survival.scoring import Censoring, Status, mid_ranks
 from curetree import limits
+from curetree.design.centres import Centres
 from curetree.fitting.problem import Problem
 from curetree.inference.prediction import Request, read
 
@@ -26,20 +27,30 @@ class Folds(NamedTuple):
     weight: Floats
     parts: list[slice]
     censoring: Censoring
+    centre: Ints | None = None  # of each held-out row, if whole centres are held out
 
     @classmethod
-    def deal(cls, rows: FollowUp, cv: int, rng: Any) -> Self:
-        """Deal the patients at random, with the events spread evenly."""
+    def deal(cls, rows: FollowUp, cv: int, rng: Any, centres: Centres | None = None) -> Self:
+        """Deal the patients at random, with the events spread evenly; or else whole centres."""
         check_count("cv", cv, least=2)
         limits.refuse_over(limits.FOLDS, cv, "folds", "Five or ten are usual.")
-        for event, kind in enumerate(("censored patients", "events")):
-            if (total := int(rows.weight[rows.event == event].sum())) < cv:
-                raise ValueError(f"{cv} folds need {cv} {kind}, but there are {total}.")
-        counts = at_random(rows.event, rows.weight, cv, np.random.default_rng(rng))
+        if centres is None:
+            counts = _of_patients(rows, cv, np.random.default_rng(rng))
+        else:
+            cv = min(cv, centres.n_centres)
+            counts = _of_centres(rows, centres, cv, np.random.default_rng(rng))
         number, position = np.nonzero(counts)
         ends = number.searchsorted(np.arange(cv + 1))
         parts = [slice(*ends[fold : fold + 2]) for fold in range(cv)]
-        return cls(rows, position, counts[number, position], parts, Censoring(rows))
+        centre = None if centres is None else centres.codes[rows.source[position]]
+        return cls(rows, position, counts[number, position], parts, Censoring(rows), centre)
+
+    def error(self, influence: Floats) -> float:
+        """Of a sum over the held-out patients, each of whom adds `influence` to its deviation."""
+        if self.centre is None:
+            return float(np.sqrt(influence**2 @ self.weight))
+        sums = np.bincount(self.centre, influence * self.weight)
+        return float(np.sqrt(sums @ sums * len(sums) / (len(sums) - 1)))
 
     @property
     def source(self) -> Ints:
@@ -61,6 +72,24 @@ class Folds(NamedTuple):
     def ranks(self, score: Floats) -> Floats:
         """Ranks within each fold. Raw scores would also rank the folds' fits, which is noise."""
         return np.concatenate([mid_ranks(score[p], self.weight[p]) for p in self.parts])
+
+
+def _of_patients(rows: FollowUp, cv: int, rng: np.random.Generator) -> Floats:
+    for event, kind in enumerate(("censored patients", "events")):
+        if (total := int(rows.weight[rows.event == event].sum())) < cv:
+            raise ValueError(f"{cv} folds need {cv} {kind}, but there are {total}.")
+    return at_random(rows.event, rows.weight, cv, rng)
+
+
+def _of_centres(rows: FollowUp, centres: Centres, cv: int, rng: np.random.Generator) -> Floats:
+    counts = rows.weight * (by_group(centres.codes, cv, rng)[rows.source] == np.arange(cv)[:, None])
+    for kind, which in ("censored patients", 1 - rows.event), ("events", rows.event):
+        if np.count_nonzero(counts @ which) < 2:
+            raise ValueError(
+                f"The folds take whole levels of {centres.design.name!r}, and one of them has all "
+                f"the {kind}, so no model can be fitted without it."
+            )
+    return counts
 
 
 class HeldOut(NamedTuple):

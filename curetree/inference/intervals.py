@@ -7,19 +7,23 @@ the cumulative hazard for a curve.
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
-from scipy.special import expit, logit, ndtri
+from scipy.linalg import block_diag
+from scipy.special import expit, logit, ndtri, stdtrit
 
 from _modelkit.design.model import needed
 from _modelkit.numerics.compiled import Floats
 from _modelkit.numerics.resampling import percentile_limits, t_multiplier
 from _modelkit.results.intervals import Prediction
+from curetree.centres.fitting import described
+from curetree.centres.latency import Centred
 from curetree.fitting.problem import Problem
+from curetree.inference.clusters import Sandwich, excess_variance, expand_smoothly
 from curetree.inference.fitted import FittedCure
 from curetree.inference.prediction import PROBABILITIES, Ingredients, Query, Request, curve, read
-from curetree.inference.sensitivity import Sensitivity
+from curetree.inference.sensitivity import Sensitivity, reach
 from curetree.latency.extrapolation import baseline_of, extrapolate
 from curetree.likelihood.information import expand
 from curetree.likelihood.parts import CureFit, Parts, Profiled
@@ -27,6 +31,7 @@ from curetree.likelihood.uncertainty import Spread, invert_information
 
 _STEP = 1e-4  # of central differences: in standard errors, or as a share of a hazard
 _LEANING = 1e-4  # a prediction with this slope along a flat direction has no error
+_FAR = 12.0  # on the unbounded scale, where a resample's certainty stops counting
 _BLOCK = 4_000_000  # resampled predictions held at once
 
 
@@ -35,16 +40,21 @@ class Errors(NamedTuple):
 
     se: Floats
     limits: Callable[[float], Floats]
+    excess: Floats | float = 0.0  # what clusters add to the variance, on the unbounded scale
 
 
 def get_prediction(fitted: FittedCure, request: Request) -> Prediction:
     """The errors of the fit or of its resamples, with limits that allow for every doubt."""
     own, query = fitted.estimates, read(fitted.spec, fitted.rows, request)
     fit = own.parts
-    if own.refits:
+    if not own.refits:
+        errors = by_delta_method(query, fitted.rows, fit, own.spread, own.sandwich)
+    elif fitted.spec.centres is None:
         errors = from_resamples(query, own.refits)
     else:
-        errors = by_delta_method(query, fitted.rows, fit, own.spread)
+        errors = from_resampled_centres(fitted, query)
+    if own.variation is not None:
+        errors = with_larger_variances(fitted, query, errors, own.variation.lines)
     if own.sensitivity is not None and own.has_errors:
         errors = with_others(fitted, query, errors, own.sensitivity)
     if not fitted.spec.incidence.is_regression and query.z is not None:
@@ -60,15 +70,22 @@ def get_prediction(fitted: FittedCure, request: Request) -> Prediction:
 
 
 def by_delta_method(
-    query: Query, problem: Problem | None, fit: CureFit | Parts, spread: Spread
+    query: Query,
+    problem: Problem | None,
+    fit: CureFit | Parts,
+    spread: Spread,
+    sandwich: Sandwich | None = None,
 ) -> Errors:
     """The variance is that of the parameters, with the baseline following, plus the baseline's."""
     centre = _unbounded(query, query.ingredients(fit))
-    error = np.full(centre.shape, np.nan)
-    if spread.has_errors:
+    error, df, excess = np.full(centre.shape, np.nan), np.array(np.inf), np.zeros(())
+    if spread.has_errors and sandwich is not None:
+        error, df, excess = _by_cluster(query, problem, fit, sandwich)
+    elif spread.has_errors:
         error = np.sqrt(_variance(query, problem, fit, spread))
     slope = _difference(_bounded(query, centre + _STEP), _bounded(query, centre - _STEP))
-    return Errors(np.abs(slope) * error, functools.partial(_normal_limits, query, centre, error))
+    limits = functools.partial(_student_limits, query, centre, error, df)
+    return Errors(np.abs(slope) * error, limits, excess)
 
 
 def from_resamples(query: Query, refits: Sequence[Parts]) -> Errors:
@@ -81,6 +98,59 @@ def from_resamples(query: Query, refits: Sequence[Parts]) -> Errors:
     return Errors(se, limits)
 
 
+def from_resampled_centres(fitted: FittedCure, query: Query) -> Errors:
+    """Percentiles of a few centres fall short, so Student's limits count too.
+
+    A resample says nothing of one known centre, whose rows keep the delta method.
+    """
+    own = fitted.estimates
+    drawn, centre = (
+        from_resamples(query, own.refits),
+        _unbounded(query, query.ingredients(own.parts)),
+    )
+    bounds = _bounded(query, np.array([-_FAR, _FAR if query.which in PROBABILITIES else 3.0]))
+
+    def spread(draws: Floats) -> Floats:
+        return _scale(query, draws.clip(bounds.min(), bounds.max())).std(axis=0, ddof=1)
+
+    error, df = _over_refits(query, own.refits, spread), np.array(own.resample_df)
+    known = query.known(own.parts)[:, None]
+    delta = by_delta_method(query, fitted.rows, own.parts, own.spread) if known.any() else drawn
+
+    def limits(alpha: float) -> Floats:
+        ends = _spanning(drawn.limits(alpha), _student_limits(query, centre, error, df, alpha))
+        return np.where(known, delta.limits(alpha), ends)
+
+    return Errors(np.where(known, delta.se, drawn.se), limits)
+
+
+def with_larger_variances(
+    fitted: FittedCure, query: Query, own: Errors, lines: list[Sensitivity]
+) -> Errors:
+    """The limits reach as far as those of the fits in which the centres differ more."""
+    estimates = fitted.estimates
+    needs_rows = query.x is not None and baseline_of(estimates.parts.latency) is not None
+    if not lines or (needs_rows and fitted.rows is None):
+        return own
+
+    def account(fit: CureFit | Parts, spread: Spread) -> tuple[Floats, Floats]:
+        error = np.sqrt(_variance(query, fitted.rows, fit, spread))
+        return _unbounded(query, query.ingredients(fit)), error
+
+    first = account(estimates.parts, estimates.spread)
+    pairs = [np.stack([first, account(line.typical, line.spread)], 1) for line in lines]
+
+    def limits(alpha: float) -> Floats:
+        ends = [
+            reach(line.z[:2], pair[0], pair[1], alpha)
+            for line, pair in zip(lines, pairs, strict=True)
+        ]
+        ends = [np.where(np.isfinite(first[0]), end, first[0]) for end in ends]
+        return _spanning(own.limits(alpha), _bounded(query, np.concatenate(ends)))
+
+    return own._replace(limits=limits)
+
+
 def with_others(fitted: FittedCure, query: Query, own: Errors, others: Sensitivity) -> Errors:
     """The limits reach as far as those of any other account of the data."""
     fit, resampled = fitted.estimates.parts, bool(fitted.estimates.refits)
@@ -88,7 +158,7 @@ def with_others(fitted: FittedCure, query: Query, own: Errors, others: Sensitivi
     error = np.zeros(centres.shape[1:])
     # The resamples show how a baseline varies, and need no rows to do so.
     if query.x is None or not resampled or baseline_of(fit.latency) is None:
-        error = np.sqrt(_variance(query, fitted.rows, others.typical, others.spread))
+        error = np.sqrt(_variance(query, fitted.rows, others.typical, others.spread) + own.excess)
     predicted = query.put_to(fit)
 
     def limits(alpha: float) -> Floats:
@@ -106,10 +176,10 @@ def reaching_certainty(fitted: FittedCure, query: Query, own: Errors) -> Errors:
     """
     estimates = fitted.estimates
     plain = query._replace(which="uncured", x=None, given=None, times=None)
-    error = by_delta_method(plain, None, estimates.parts, estimates.spread).se
+    error = by_delta_method(plain, None, estimates.parts, estimates.spread, estimates.sandwich).se
     if estimates.refits:
         error = np.fmax(error, from_resamples(plain, estimates.refits).se)
-    ingredients = query.ingredients(estimates.parts)
+    ingredients = query.ingredients(estimates.parts).settled()
     uncured = expit(ingredients.log_odds)
 
     def limits(alpha: float) -> Floats:
@@ -134,7 +204,8 @@ def before_first_event(fitted: FittedCure, query: Query, own: Errors) -> Errors:
     first = baseline.first_hazard(query.x)
 
     def limits(alpha: float) -> Floats:
-        most = query.answer(ingredients._replace(**{name: -math.log(alpha / 2) * first}))
+        change: dict[str, Any] = {name: -math.log(alpha / 2) * first}
+        most = query.answer(ingredients._replace(**change))
         ends = own.limits(alpha)
         return np.where(early, _spanning(ends, most[None]), ends)
 
@@ -172,7 +243,8 @@ def _under_power_tail(fitted: FittedCure, query: Query) -> Errors | None:
     if fitted.rows is None or fitted.spec.tail != "auto" or not fitted.estimates.spread.has_errors:
         return None
     estimate = extrapolate(fitted.rows.rows, fitted.on_rows)
-    return by_delta_method(query, fitted.rows, estimate.fit, invert_information(estimate))
+    fit = described(fitted.rows.rows, estimate.fit)[0]
+    return by_delta_method(query, fitted.rows, fit, invert_information(estimate))
 
 
 def _as_in_format_1(fitted: FittedCure, query: Query, own: Errors) -> Errors:
@@ -214,14 +286,23 @@ def _bounded(query: Query, values: Floats) -> Floats:
         return np.exp(values) if query.which == "cumhaz" else np.exp(-np.exp(values))
 
 
+def _scale(query: Query, values: Floats) -> Floats:
+    """The inverse of `_bounded`."""
+    if query.which in PROBABILITIES:
+        return logit(values)
+    return np.log(values if query.which == "cumhaz" else -np.log(values))
+
+
 def _difference(above: Floats, below: Floats) -> Floats:
     """A central difference. An infinite value, such as that of a survival of 1, is certain."""
     finite = np.isfinite(above) & np.isfinite(below)
     return np.subtract(above, below, out=np.zeros(finite.shape), where=finite) / (2 * _STEP)
 
 
-def _normal_limits(query: Query, centre: Floats, error: Floats, alpha: float) -> Floats:
-    margin = ndtri(alpha / 2) * error
+def _student_limits(
+    query: Query, centre: Floats, error: Floats, df: Floats, alpha: float
+) -> Floats:
+    margin = (ndtri(alpha / 2) if np.isinf(df).all() else stdtrit(df, alpha / 2)) * error
     return np.sort([_bounded(query, centre - margin), _bounded(query, centre + margin)], axis=0)
 
 
@@ -235,9 +316,47 @@ def _variance(
         if profiled is None:
             return np.full(query.ingredients(fit).reached.shape, np.nan)
     variance = _baseline_variance(query, query.ingredients(fit), profiled)
-    for step in spread.root.T:
+    for step in block_diag(spread.root, np.eye(profiled.n_changes if profiled else 0)).T:
         variance += _slope_along(step, query, fit, profiled) ** 2
-    return variance
+    return variance + _centre_variance(query, fit, with_baseline=profiled is None)
+
+
+def _centre_variance(query: Query, fit: CureFit | Parts, with_baseline: bool) -> Floats | float:
+    """From a known centre's own effects, given the parameters."""
+    known, latency = query.known(fit), fit.latency
+    if not (known.any() and isinstance(latency, Centred)) or latency.effects.roots is None:
+        return 0.0
+    ingredients, roots = query.ingredients(fit), latency.effects.roots
+    shifts = ingredients.shifts
+    assert query.Z is not None and query.centre is not None and shifts is not None
+    roots = roots if with_baseline else roots[..., : len(latency.gamma)]
+    spread = latency.loadings(query.Z) @ roots[query.centre] * known[:, None, None]
+
+    def moved(step: Floats) -> Floats:
+        return _unbounded(
+            query, ingredients._replace(shifts=shifts._replace(mean=shifts.mean + step))
+        )
+
+    slopes = np.stack([_difference(moved(step), moved(-step)) for step in _STEP * np.eye(2)], 2)
+    return ((slopes @ (spread @ spread.mT)) * slopes).sum(axis=2)
+
+
+def _by_cluster(
+    query: Query, problem: Problem | None, fit: CureFit | Parts, sandwich: Sandwich
+) -> tuple[Floats, Floats, Floats]:
+    """The error, its degrees of freedom, and the excess over the variance without clusters."""
+    profiled, steps = None, sandwich.axes[: len(fit.incidence.params) + len(fit.latency.params)]
+    if query.x is not None and baseline_of(fit.latency) is not None:
+        profiled, steps = expand_smoothly(needed(problem).rows, cast(CureFit, fit)), sandwich.axes
+    found = []
+    for block in _blocks(query, steps.shape[1]):
+        rest = _baseline_variance(block, block.ingredients(fit), profiled)
+        slopes = np.stack([_slope_along(step, block, fit, profiled) for step in steps.T], axis=2)
+        robust, plain = (np.sum(own**2, axis=2) + rest for own in (slopes @ sandwich.meat, slopes))
+        df = sandwich.df_along(slopes)
+        found.append([np.sqrt(robust), df, excess_variance(robust, df, plain)])
+    error, df, excess = np.concatenate(found, axis=1)
+    return error, df, excess
 
 
 def _slope_along(
@@ -251,6 +370,8 @@ def _slope_along(
         latency = fit.latency
         if profiled is not None:
             latency = profiled.move(step, _STEP)
+        elif isinstance(latency, Centred):
+            latency = latency.along(_STEP * step)
         elif query.x is not None:
             latency = latency.at(latency.params + _STEP * step[len(params) :])
         return _unbounded(query, query.ingredients(Parts(incidence, latency)))
@@ -282,8 +403,13 @@ def _over_refits(
     query: Query, refits: Sequence[Parts], summarise: Callable[[Floats], Floats]
 ) -> Floats:
     """Summarise the refits' answers over their first axis, a block of rows at a time."""
-    width = 1 if query.times is None else max(len(query.times), 1)
-    size = max(_BLOCK // (width * len(refits)), 1)
-    blocks = [query.take(slice(i, i + size)) for i in range(0, max(query.n_rows, 1), size)]
+    blocks = _blocks(query, len(refits))
     summaries = [summarise(np.array(list(map(block.put_to, refits)))) for block in blocks]
     return np.concatenate(summaries, axis=-2)
+
+
+def _blocks(query: Query, copies: int) -> list[Query]:
+    """Of so few rows that this many answers to each can be held."""
+    width = 1 if query.times is None else max(len(query.times), 1)
+    size = max(_BLOCK // (width * copies), 1)
+    return [query.take(slice(i, i + size)) for i in range(0, max(query.n_rows, 1), size)]

@@ -14,8 +14,11 @@ from _modelkit.design.frame import Frame
 from _modelkit.design.model import needed
 from _modelkit.design.outcome import default_times, on_event_times, read_times
 from _modelkit.design.table import Table
-from _modelkit.numerics.compiled import Floats
+from _modelkit.numerics.compiled import Bools, Floats, Ints, floats, ints
 from curetree import limits
+from curetree.centres.latency import Centred
+from curetree.centres.laws import Shifts
+from curetree.design.centres import CentreDesign
 from curetree.design.columns import Columns
 from curetree.design.specification import Specification
 from curetree.fitting.problem import Problem
@@ -42,6 +45,16 @@ class Ingredients(NamedTuple):
     log_odds: Floats  # of being uncured at the start; one column
     survived: Floats  # the cumulative hazard of the uncured at `given`; one column
     reached: Floats  # the same at each of `times`
+    shifts: Shifts | None = None  # what the rows' centres add to all three
+
+    def settled(self) -> "Ingredients":
+        """With the centres' effects applied, or averaged over."""
+        if self.shifts is None:
+            return self
+        log_odds, survived, reached = self.shifts.averaged(
+            self.log_odds, self.survived, self.reached
+        )
+        return Ingredients(log_odds, survived, reached)
 
 
 class Query(NamedTuple):
@@ -55,11 +68,20 @@ class Query(NamedTuple):
     times: Floats | None
     asked: Floats | None  # `times` as the caller gave them
     n_rows: int
+    Z: Floats | None = None  # the columns of any random effects
+    centre: Ints | None = None  # −1 for a new one
 
     def take(self, block: slice) -> "Query":
         """The same question about some of the rows, without their labels."""
-        z, x, given = (None if a is None else a[block] for a in (self.z, self.x, self.given))
-        return self._replace(z=z, x=x, given=given, n_rows=len(range(self.n_rows)[block]))
+        by_row = {name: getattr(self, name) for name in ("z", "x", "given", "Z", "centre")}
+        some = {name: values[block] for name, values in by_row.items() if values is not None}
+        return self._replace(**some, n_rows=len(range(self.n_rows)[block]))
+
+    def known(self, fit: CureFit | Parts) -> Bools:
+        """Which rows belong to a centre whose effects `fit` knows."""
+        if self.centre is None or not isinstance(fit.latency, Centred):
+            return np.zeros(self.n_rows, dtype=bool)
+        return fit.latency.known(self.centre)
 
     def ingredients(self, fit: CureFit | Parts) -> Ingredients:
         cells = self.n_rows * (1 if self.times is None else len(self.times))
@@ -72,11 +94,13 @@ class Query(NamedTuple):
             survived = fit.latency.predict(self.x, self.given)
         if self.x is not None and self.times is not None:
             reached = fit.latency.predict(self.x, self.times)
-        return Ingredients(log_odds, survived, reached)
+        if self.Z is None or self.centre is None or not isinstance(fit.latency, Centred):
+            return Ingredients(log_odds, survived, reached)
+        return Ingredients(log_odds, survived, reached, fit.latency.shifts(self.Z, self.centre))
 
     def conditioned(self, ingredients: Ingredients) -> tuple[Floats, Floats]:
         """The log-odds of being uncured at `given`, and the cumulative hazard since then if so."""
-        log_odds, survived, cumhaz = ingredients
+        log_odds, survived, cumhaz, _ = ingredients.settled()
         if self.given is not None and self.times is not None:
             # Past a zero tail both hazards are infinite, and nobody uncured lasts any longer.
             since = cumhaz - np.where(np.isfinite(survived), survived, 0.0)
@@ -109,12 +133,13 @@ def read(spec: Specification, problem: Problem | None, request: Request) -> Quer
             f"which={which!r} takes no times. For a curve use which='survival'; for the chance of "
             "cure after some time without an event, use given=."
         )
-    wanted = {}
-    if which != "latency":
+    wanted, random = {}, spec.random
+    # Over centres, the uncured come more from some than from others.
+    if which != "latency" or (random and random.split):
         wanted["exog_incidence"] = spec.incidence.columns
     if which in CURVES or request.given is not None:
         wanted["exog"] = spec.latency.columns
-    frame, given, matrices = _read_rows(problem, request, wanted)
+    frame, given, matrices = _read_rows(problem, request, wanted, random)
     z = x = times = asked = None
     if "exog_incidence" in wanted and len(frame):
         z = spec.incidence.prepare(matrices["exog_incidence"])
@@ -126,7 +151,8 @@ def read(spec: Specification, problem: Problem | None, request: Request) -> Quer
         )
         times = on_event_times(asked, spec.event_times)
     given = None if given is None else on_event_times(given, spec.event_times)[:, None]
-    return Query(frame, which, z, x, given, times, asked, len(frame))
+    centre = ints(matrices["centre"][:, 0]) if random else None
+    return Query(frame, which, z, x, given, times, asked, len(frame), matrices.get("Z"), centre)
 
 
 def baseline_survival(spec: Specification, fit: CureFit | Parts) -> pd.Series | pd.DataFrame:
@@ -154,9 +180,15 @@ def curve(which: str, log_odds: Floats, cumhaz: Floats) -> Floats:
 
 
 def _read_rows(
-    problem: Problem | None, request: Request, wanted: dict[str, Columns]
+    problem: Problem | None,
+    request: Request,
+    wanted: dict[str, Columns],
+    random: CentreDesign | None,
 ) -> tuple[Frame, Floats | None, dict[str, Floats]]:
-    """The complete rows, with their `given` times and the matrix of each wanted part."""
+    """The complete rows, with their `given` times and the matrix of each wanted part.
+
+    With `random` effects, the matrices also have their columns and each row's centre.
+    """
     from_formula = any(part.design is not None for part in wanted.values())
     if from_formula and request.exog_incidence is not None:
         raise ValueError("A model built from a formula takes all covariates in one table, exog.")
@@ -165,6 +197,11 @@ def _read_rows(
         table = Table(pd.DataFrame(problem.frame.columns, problem.frame.index))
         fitted = {"exog_incidence": problem.incidence.columns, "exog": problem.latency.columns}
         matrices = {name: fitted[name].coded for name in wanted}
+        if random and problem.centres:
+            matrices |= {
+                "Z": problem.centres.matrix,
+                "centre": floats(problem.centres.codes[:, None]),
+            }
     elif from_formula:
         table, matrices = Table(request.exog), {}
     else:
@@ -179,8 +216,14 @@ def _read_rows(
         matrices = {name: matrix[frame.kept] for name, matrix in matrices.items()}
     else:
         expressions = [item for part in wanted.values() for item in part.expressions]
-        frame = table.new_rows(expressions, incomplete)
+        bars = random.wanted("exog" in wanted) if random else []
+        frame = table.new_rows(
+            [*expressions, *(e for bar in bars for e in bar.expressions)], incomplete
+        )
         matrices = {name: part.read_frame(frame) for name, part in wanted.items()}
+        if random:
+            matrices["Z"] = random.columns(frame, matrices.get("exog"))
+            matrices["centre"] = floats(random.codes(table)[frame.kept, None])
     return frame, None if given is None else given[frame.kept], matrices
 
 

@@ -14,18 +14,19 @@ from scipy import special
 
 from _modelkit.numerics.compiled import Floats
 from _modelkit.survival.followup import FollowUp
+from curetree.centres.fitting import described, with_variances_held
+from curetree.centres.latency import Centred
 from curetree.fitting.cure_profile import NOBODY, USUAL_LIMIT, ProfilePoint, Ridge, level_of
 from curetree.fitting.problem import Problem
 from curetree.fitting.working import Working
 from curetree.incidence.tree.incidence import SoftTree
 from curetree.latency.extrapolation import is_decisive, tail_name
 from curetree.likelihood.em import Estimate
-from curetree.likelihood.parts import CureFit, Parts
+from curetree.likelihood.parts import CureFit, Parts, plain
 from curetree.likelihood.scaling import Units
 from curetree.likelihood.uncertainty import (
     Spread,
-    cure_fraction,
-    cure_fraction_error,
+    cure_fraction_with_error,
     invert_information,
 )
 
@@ -51,16 +52,11 @@ class Sensitivity(NamedTuple):
     spread: Spread  # of `typical`
     alone: bool  # whether the fit's own errors mean nothing, and are not counted
     is_profile: bool  # if not, it is one point, for a tree's dropped trends
+    is_geometric: bool = False  # whether errors grow by a factor from point to point
 
     def limits(self, centres: Floats, errors: Floats, alpha: float) -> Floats:
         """The lowest and the highest value that some point supports. Points run along axis 0."""
-        lower, upper = np.full(centres.shape[1:], np.inf), np.full(centres.shape[1:], -np.inf)
-        critical = -special.ndtri(alpha / 2)
-        with np.errstate(invalid="ignore"):  # between two infinities of opposite sign
-            for z, centre, error in self._along(centres, errors, within=critical):
-                margin = math.sqrt(critical**2 - z**2) * error
-                lower, upper = np.fmin(lower, centre - margin), np.fmax(upper, centre + margin)
-        return np.array([lower, upper])
+        return reach(self.z, centres, errors, alpha, self.is_geometric)
 
     def cure_limits(self, alpha: float) -> Floats:
         """Of the cure fraction."""
@@ -76,7 +72,7 @@ class Sensitivity(NamedTuple):
         errors = np.linalg.norm(contrasts @ self.roots, axis=2)
         sides = np.array([[1.0], [-1.0]])
         with np.errstate(divide="ignore", invalid="ignore"):
-            along = self._along(self.params @ contrasts.T - values, errors)
+            along = _along(self.z, self.is_geometric, self.params @ contrasts.T - values, errors)
             return np.fmin.reduce(
                 [z**2 + (sides * gap / e).clip(min=0.0) ** 2 for z, gap, e in along]
             )
@@ -90,20 +86,62 @@ class Sensitivity(NamedTuple):
         errors = np.linalg.norm(roots, axis=2)
         scaled = roots / np.maximum(errors, 1e-300)[..., None]
         correlations = scaled @ scaled.mT + 1e-10 * np.eye(len(values))
-        for z, gap, error, shape in self._along(
-            self.params @ contrasts.T - values, errors, correlations
+        for z, gap, error, shape in _along(
+            self.z, self.is_geometric, self.params @ contrasts.T - values, errors, correlations
         ):
             least = min(least, float(z**2 + (gap / error) @ np.linalg.solve(shape, gap / error)))
         return least
 
-    def _along(self, *arrays: Floats, within: float = math.inf) -> Iterator[tuple[Floats, ...]]:
-        """z and each array at the points, and at even steps between them, where z is `within`."""
-        places = np.arange((len(self.z) - 1) * _BETWEEN + 1) / _BETWEEN
-        for place in places[np.interp(places, np.arange(len(self.z)), self.z) < within]:
-            k, share = int(place), place % 1
-            yield tuple(
-                (1 - share) * v[k] + share * v[k + 1] if share else v[k] for v in (self.z, *arrays)
-            )
+    def with_excess(self, root: Floats, level: float) -> "Sensitivity":
+        """With more doubt at every point: a `root` for the parameters, a variance for the level."""
+        more = root * self.roots.any(axis=2, keepdims=True)
+        roots, error = np.concatenate((self.roots, more), axis=2), self.level_error**2 + level
+        return self._replace(roots=roots, level_error=np.sqrt(error))
+
+
+class Several(NamedTuple):
+    """Lines of points that run in different directions from the fit."""
+
+    lines: list[Sensitivity]
+
+    def contrast_limits(self, contrasts: Floats, alpha: float) -> Floats:
+        lower, upper = np.stack([one.contrast_limits(contrasts, alpha) for one in self.lines], 1)
+        return np.array([lower.min(axis=0), upper.max(axis=0)])
+
+    def single_statistics(self, contrasts: Floats, values: Floats) -> Floats:
+        return np.fmin.reduce([one.single_statistics(contrasts, values) for one in self.lines])
+
+    def joint_statistic(self, contrasts: Floats, values: Floats) -> float:
+        return min(one.joint_statistic(contrasts, values) for one in self.lines)
+
+
+def reach(
+    points: Floats, centres: Floats, errors: Floats, alpha: float, is_geometric: bool = False
+) -> Floats:
+    """As `Sensitivity.limits`, for `points` with these values of z."""
+    lower, upper = np.full(centres.shape[1:], np.inf), np.full(centres.shape[1:], -np.inf)
+    critical = -special.ndtri(alpha / 2)
+    with np.errstate(invalid="ignore"):  # between two infinities of opposite sign
+        for z, centre, error in _along(points, is_geometric, centres, errors, within=critical):
+            margin = math.sqrt(critical**2 - z**2) * error
+            lower, upper = np.fmin(lower, centre - margin), np.fmax(upper, centre + margin)
+    return np.array([lower, upper])
+
+
+def _along(
+    z: Floats, is_geometric: bool, *arrays: Floats, within: float = math.inf
+) -> Iterator[list[Floats]]:
+    """z and each array at the points, and at even steps between them, where z is `within`.
+
+    The second array has errors.
+    """
+    places = np.arange((len(z) - 1) * _BETWEEN + 1) / _BETWEEN
+    for place in places[np.abs(np.interp(places, np.arange(len(z)), z)) < within]:
+        k, share = int(place), place % 1
+        found = [(1 - share) * v[k] + share * v[k + 1] if share else v[k] for v in (z, *arrays)]
+        if is_geometric and share:
+            found[2] = arrays[1][k] ** (1 - share) * arrays[1][k + 1] ** share
+        yield found
 
 
 def assess(
@@ -112,6 +150,9 @@ def assess(
     """None if the fit's own errors say all."""
     if not estimate.converged:
         return None
+    if isinstance(estimate.fit.latency, Centred):  # The variances have a profile of their own.
+        estimate = with_variances_held(estimate)
+        spread = invert_information(estimate)
     rows, fit, is_tree = problem.rows, estimate.fit, isinstance(estimate.fit.incidence, SoftTree)
     working = Working.of(rows, problem.z[rows.source], estimate, problem.incidence.is_regression)
     stand_in = working.estimate.fit
@@ -149,12 +190,11 @@ def assess(
     typical = points[int(np.argmax(z <= 2.5))]
     return Sensitivity(
         z,
-        np.array([point.level for point in points]),
-        np.nan_to_num([_level_error(rows, point.fit, point.root) for point in points]),
+        *levels(rows, points),
         units.of_params(params.T).T,
         np.array([units.of_params(root) for root in roots]),
         [point.fit.without_rows() for point in points],
-        typical.fit,
+        described(rows, typical.fit)[0],
         points[np.flatnonzero(z == 0)[-1]].fit,
         Spread(typical.root, typical.root[:, :0]),
         is_profile and not error < _VAGUE,
@@ -162,9 +202,22 @@ def assess(
     )
 
 
+def levels(rows: FollowUp, points: list[ProfilePoint]) -> tuple[Floats, Floats]:
+    """With their errors, and over all centres. A point's own level is that of a median one."""
+    found = np.array([point.level for point in points])
+    overall, errors = np.transpose([_level(rows, point.fit, point.root) for point in points])
+    if isinstance(points[0].fit.latency, Centred):
+        found = np.where(np.abs(found) < NOBODY, overall, found)
+    return found, np.nan_to_num(errors)
+
+
 def _level_error(rows: FollowUp, fit: CureFit, root: Floats) -> float:
-    fraction = cure_fraction(rows, fit)
-    return cure_fraction_error(rows, fit, Spread(root, root[:, :0])) / (fraction - fraction**2 or 1)
+    return _level(rows, fit._replace(latency=plain(fit.latency)), root)[1]
+
+
+def _level(rows: FollowUp, fit: CureFit, root: Floats) -> tuple[float, float]:
+    fraction, error = cure_fraction_with_error(rows, fit, Spread(root, root[:, :0]))
+    return -special.logit(fraction), error / (fraction - fraction**2 or 1)
 
 
 def _profile(working: Working, level: float, error: float, other: float) -> list[ProfilePoint]:

@@ -58,10 +58,10 @@ class Cox(NamedTuple):
         self, jacobian: Floats, at_exit: Exposure, at_entry: Exposure | None
     ) -> Profiled | None:
         data, split = self.data, jacobian.shape[1]
-        terms = self._terms(*at_exit, jacobian)
+        terms = self._terms(at_exit, jacobian)
         if at_entry:
             before = self._replace(data=data.until_entry(), cumhaz=self.entry_cumhaz)
-            for total, part in zip(terms, before._terms(*at_entry, jacobian), strict=True):
+            for total, part in zip(terms, before._terms(at_entry, jacobian), strict=True):
                 total -= part
         score, information, at_risk, missing, cross = terms
         pivots = np.zeros((3, len(self.jumps)))
@@ -83,11 +83,13 @@ class Cox(NamedTuple):
             float(baseline_score**2 @ (1 / pivot)),
             move,
             partial(self._baseline_covariance, pivots),
+            pivots=pivots,
         )
 
-    def _terms(self, weight: Floats, variance: Floats, jacobian: Floats) -> tuple[Floats, ...]:
+    def _terms(self, at: Exposure, jacobian: Floats) -> tuple[Floats, ...]:
         """The parameters' score and information, then the sums that `eliminate_baseline` takes."""
         data, x, split = self.data, self.slopes, jacobian.shape[1]
+        weight, variance, jacobian = at.uncured, at.variance, at.tilted(jacobian)
         exposure = weight, self.relative_risk * data.late.stretch, self.cumhaz
         # Not knowing who is cured costs variance · ∇(ζ − cumhaz)² of the information.
         n, size = len(x), split + x.shape[1]

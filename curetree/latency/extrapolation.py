@@ -12,7 +12,7 @@ from _modelkit.survival.tail import ZERO, Tail, power_tail
 from curetree.latency.aft import Aft
 from curetree.latency.cox import Cox
 from curetree.likelihood.em import MAX_ITERATIONS, TOLERANCE, Estimate, evaluate, maximize
-from curetree.likelihood.parts import CureFit, Latency, Parts
+from curetree.likelihood.parts import CureFit, Integrated, Latency, Parts, like, plain
 
 # Strict, since real data never fit exactly, and a low hazard can then pass for a better model.
 # Keeping the plateau by mistake costs little: the intervals allow for the other tail.
@@ -24,8 +24,16 @@ Semiparametric = Cox | Aft  # the latencies that need a rule for their tail
 
 def baseline_of(latency: Latency) -> Cox | None:
     """The nonparametric part of a latency, which is what has a rule for its tail."""
+    latency = plain(latency)
     latency = latency.errors if isinstance(latency, Aft) else latency
     return latency if isinstance(latency, Cox) else None
+
+
+def with_tail(latency: Latency, tail: Tail) -> Latency:
+    """A latency that has a baseline, under another tail."""
+    inner = plain(latency)
+    assert isinstance(inner, Semiparametric)
+    return like(latency, inner.with_tail(tail))
 
 
 def tail_of(fit: CureFit | Parts) -> Tail:
@@ -59,8 +67,7 @@ def extrapolate(
     power, earlier = _log_power(baseline), None
     objectives: list[float] = []
     for _ in range(_ROUNDS):
-        assert isinstance(fit.latency, Semiparametric)
-        start = evaluate(rows, fit.incidence, fit.latency.with_tail(Tail(math.exp(power))))
+        start = evaluate(rows, fit.incidence, with_tail(fit.latency, Tail(math.exp(power))))
         estimate = climb(rows, start)
         fit, objectives = estimate.fit, objectives + estimate.objectives[bool(objectives) :]
         gap = _log_power(baseline_of(fit.latency)) - power
@@ -106,7 +113,10 @@ def fading(rows: FollowUp, fit: CureFit) -> float:
     if not (count := events @ (exits > middle)):
         return 0.0
     # At a steady rate in log time, the events would be spread as the uncured's time at risk is.
-    risk, powers = rows.weight * fit.posterior.uncured * baseline.relative_risk, np.c_[1:4]
+    risk, powers = rows.weight * fit.posterior.uncured, np.c_[1:4]
+    risk = (
+        fit.latency.exposure if isinstance(fit.latency, Integrated) else risk
+    ) * baseline.relative_risk
     exits = (exits - middle).clip(min=0.0)
     moments = np.array([exits, exits * exits, exits * exits * exits]) @ risk
     if entries is not None:

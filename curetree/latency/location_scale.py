@@ -23,19 +23,19 @@ _LARGEST_EXPONENT = 150.0
 Standard = tuple[Floats, Floats, Floats | float, Floats | float]
 
 
-def _extreme_value(u: Floats) -> Standard:
+def extreme_value(u: Floats) -> Standard:
     bounded = np.minimum(u, _LARGEST_EXPONENT)
     return np.exp(bounded), bounded, 1.0, 0.0
 
 
-def _normal(u: Floats) -> Standard:
+def normal(u: Floats) -> Standard:
     cumhaz = -special.log_ndtr(-u)
     log_hazard = cumhaz - 0.5 * (u**2 + np.log(2 * np.pi))
     hazard = np.exp(np.minimum(log_hazard, _LARGEST_EXPONENT))
     return cumhaz, log_hazard, hazard - u, hazard * (hazard - u) - 1
 
 
-def _logistic(u: Floats) -> Standard:
+def logistic(u: Floats) -> Standard:
     hazard = special.expit(u)
     return np.logaddexp(0.0, u), special.log_expit(u), 1 - hazard, hazard * (hazard - 1)
 
@@ -91,6 +91,6 @@ def _bounded_exp(value: float) -> float:
     return math.exp(min(value, _LARGEST_EXPONENT))
 
 
-WEIBULL = LocationScale(_extreme_value, True).named("weibull", "Weibull")
-LOGNORMAL = LocationScale(_normal, False).named("lognormal", "log-normal")
-LOGLOGISTIC = LocationScale(_logistic, False).named("loglogistic", "log-logistic")
+WEIBULL = LocationScale(extreme_value, True).named("weibull", "Weibull")
+LOGNORMAL = LocationScale(normal, False).named("lognormal", "log-normal")
+LOGLOGISTIC = LocationScale(logistic, False).named("loglogistic", "log-logistic")

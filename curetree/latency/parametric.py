@@ -84,6 +84,7 @@ class Parametric(NamedTuple):
         )
         slopes, first, second = map(np.array, derivatives)
         slopes *= -1.0 * begun
+        jacobian = exposure.tilted(jacobian)
         gradient = np.concatenate((jacobian, x * slopes[0, :, None], slopes[1:].T), axis=1)
         information = (gradient.T * -exposure.variance) @ gradient
         beta, last = slice(split, split + x.shape[1]), slice(split + x.shape[1], None)

@@ -16,7 +16,7 @@ from _modelkit.numerics.newton import ascent_direction, backtrack, less_rounding
 from _modelkit.survival.followup import FollowUp
 from curetree.likelihood import row
 from curetree.likelihood.information import FLAT, expand, expand_latency
-from curetree.likelihood.parts import CureFit, Incidence, Latency, Profiled
+from curetree.likelihood.parts import CureFit, Incidence, Integrated, Latency, Profiled
 from curetree.likelihood.sparsity import PenaltyPath
 
 # On scoreᵀ information⁻¹ score: every estimate is within 1e-5 standard errors of the optimum.
@@ -26,6 +26,9 @@ MAX_ITERATIONS = 500
 FRACTIONS = (1.0, 0.5, 0.25, 0.1, 0.03, 0.01)
 _LARGEST_MOVE = 5.0  # of any row's log-odds in one step, unless it is that extreme already
 _SATURATED = 150.0  # log-odds beyond this may move freely, as long as the likelihood gains
+# Quadrature gives the score and the objective by two rules, which may differ by this many standard
+# errors. So a step may seem to lose in proportion to its length, and the last digits cost more.
+_QUADRATURE_SLACK, _QUADRATURE_TOLERANCE = 0.15, 1e-8
 _objective = attrgetter("objective")
 
 
@@ -59,12 +62,14 @@ def expectation(rows: FollowUp, log_odds: Floats, latency: Latency) -> row.EStep
 
 def evaluate(rows: FollowUp, incidence: Incidence, latency: Latency) -> CureFit:
     """Join two parts by their E-step."""
+    if isinstance(latency, Integrated):
+        return latency.joined(rows, incidence)
     return CureFit(incidence, latency, expectation(rows, incidence.log_odds, latency))
 
 
 def latency_step(rows: FollowUp, fit: CureFit) -> CureFit:
-    """An EM step with the incidence held. Delayed entry has no plain M-step, and takes Newton's."""
-    if rows.entry is None:
+    """An EM step with the incidence held, or Newton's where there is no plain M-step."""
+    if rows.entry is None and not isinstance(fit.latency, Integrated):
         return evaluate(rows, fit.incidence, fit.latency.update(rows, fit.posterior.uncured))
     with np.errstate(over="ignore", invalid="ignore", divide="ignore"):
         profiled = expand_latency(rows, fit, np.empty((len(rows.time), 0)))
@@ -99,21 +104,25 @@ def maximize(
     that of `ascent_direction`.
     """
     objectives = [fit.objective]
-    size = len(fit.params)
+    size, slack = len(fit.params), 0.0
+    if isinstance(fit.latency, Integrated):
+        slack, tolerance = _QUADRATURE_SLACK, max(tolerance, _QUADRATURE_TOLERANCE)
     # A wild trial step may overflow. Its objective is then not a number, and it is rejected.
     with np.errstate(over="ignore", invalid="ignore", divide="ignore"):
         while (profiled := expand(rows, fit)) is not None:
             step, definite = np.zeros(size), True
             if not baseline_only:
                 step, definite = ascent_direction(profiled.information, profiled.score, root)
-            flat = profiled.score @ step + profiled.baseline_decrement < tolerance
+            decrement = profiled.score @ step + profiled.baseline_decrement
+            flat = decrement < tolerance
             if flat or len(objectives) > max_iterations:
                 is_maximum = definite or np.linalg.eigvalsh(profiled.information)[0] > -FLAT
                 converged = bool(flat and is_maximum and profiled.exact)
                 return Estimate(fit, converged, profiled.score, profiled.information, objectives)
             move = partial(try_step, rows, fit, profiled, step)
-            better = backtrack(move, _objective, less_rounding(fit.objective), FRACTIONS)
-            if better is None and baseline_only:
+            floor = less_rounding(fit.objective) - slack * min(1.0, math.sqrt(abs(decrement)))
+            better = backtrack(move, _objective, floor, FRACTIONS)
+            if better is None and (baseline_only or slack):
                 break
             fit = better or em_step(rows, fit)
             objectives.append(fit.objective)

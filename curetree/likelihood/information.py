@@ -4,7 +4,7 @@ import numpy as np
 
 from _modelkit.numerics.compiled import Floats
 from _modelkit.survival.followup import FollowUp
-from curetree.likelihood.parts import CureFit, Profiled
+from curetree.likelihood.parts import CureFit, Integrated, Latency, Profiled
 from curetree.likelihood.row import Exposure
 
 # Shares of the missing information to count. The first is Newton's method; the last has the
@@ -25,7 +25,8 @@ def expand(rows: FollowUp, fit: CureFit) -> Profiled | None:
     split = jacobian.shape[1]
     profiled.score[:split] += residual @ jacobian - penalty_gradient
     profiled.information[:split, :split] += curvature
-    if rows.entry is None:  # The latency has no hazard at entry, and leaves that term out.
+    # Without a hazard at entry, the latency leaves that term out.
+    if rows.entry is None and not isinstance(fit.latency, Integrated):
         variance = Exposure.of(rows.weight, fit.posterior.entered).variance
         profiled.information[:split, :split] += (jacobian.T * variance) @ jacobian
     return profiled if np.isfinite(profiled.information).all() else None
@@ -33,10 +34,24 @@ def expand(rows: FollowUp, fit: CureFit) -> Profiled | None:
 
 def expand_latency(rows: FollowUp, fit: CureFit, jacobian: Floats) -> Profiled | None:
     """The latency's share, where the log-odds have this `jacobian`."""
-    uncured, variance = Exposure.of(rows.weight, fit.posterior.uncured)
+    if isinstance(fit.latency, Integrated):
+        return fit.latency.expanded(jacobian)
+    return profile_concave(fit.latency, jacobian, *exposures(rows, fit))
+
+
+def exposures(rows: FollowUp, fit: CureFit) -> tuple[Exposure, Exposure | None]:
+    """At exit, and at entry if that is delayed."""
     at_entry = None if rows.entry is None else Exposure.of(rows.weight, fit.posterior.entered)
+    return Exposure.of(rows.weight, fit.posterior.uncured), at_entry
+
+
+def profile_concave(
+    latency: Latency, jacobian: Floats, at_exit: Exposure, at_entry: Exposure | None
+) -> Profiled | None:
+    """With as much of the missing information as leaves the baseline's definite."""
+    uncured, variance, tilt = at_exit
     for share in _MISSING_SHARES:
-        profiled = fit.latency.profile(jacobian, Exposure(uncured, share * variance), at_entry)
+        profiled = latency.profile(jacobian, Exposure(uncured, share * variance, tilt), at_entry)
         if profiled is not None:
             return profiled if share == 1.0 else profiled._replace(exact=False)
     return None

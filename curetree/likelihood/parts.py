@@ -4,6 +4,7 @@ Both are immutable, and hold their own covariates for the sorted training rows. 
 new object, so a rejected step needs no undoing and threads can share a fit.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import NamedTuple, Protocol, Self
 
@@ -69,6 +70,10 @@ class Profiled(NamedTuple):
     # Information that `move` allows for by following a curve. It vanishes at the optimum.
     bend: Floats | float = 0.0
     exact: bool = True  # False if the information was inflated to make the baseline's definite
+    pivots: Floats | None = None  # of the baseline's elimination
+    # Changes of the baseline, each of unit variance, that `move` takes after the parameters' step.
+    # `baseline_covariance` leaves them out.
+    n_changes: int = 0
 
 
 class Latency(Protocol):
@@ -141,3 +146,47 @@ class CureFit(NamedTuple):
 
     def without_rows(self) -> Parts:
         return Parts(self.incidence.without_rows(), self.latency.without_rows())
+
+
+class Integrated(ABC):
+    """A latency with random effects in either part, which joins the rows by its own integrals.
+
+    Its parameters are those of `inner`, and then those of the effects' covariance.
+    """
+
+    inner: Latency
+
+    @abstractmethod
+    def around(self, inner: Latency) -> Latency:
+        """The same effects on another latency of the same rows."""
+
+    @abstractmethod
+    def held(self) -> Latency:
+        """The same with no parameters in the covariance."""
+
+    @abstractmethod
+    def joined(self, rows: FollowUp, incidence: Incidence) -> CureFit:
+        """The E-step."""
+
+    @abstractmethod
+    def expanded(self, jacobian: Floats) -> Profiled | None:
+        """As `Latency.profile`, after `joined`, with the log-odds' own information too."""
+
+    @property
+    @abstractmethod
+    def exposure(self) -> Floats:
+        """After `joined`, the log-likelihood's slope in each row's −H, times the row's weight."""
+
+    @abstractmethod
+    def cure_fraction(self, rows: FollowUp, log_odds: Floats) -> tuple[float, float, Floats]:
+        """Over all centres; its sampling variance; and its slopes in `log_odds`, then `params`."""
+
+
+def plain(latency: Latency) -> Latency:
+    """Without any random effects."""
+    return latency.inner if isinstance(latency, Integrated) else latency
+
+
+def like(latency: Latency, inner: Latency) -> Latency:
+    """`inner`, with any random effects that `latency` has."""
+    return latency.around(inner) if isinstance(latency, Integrated) else inner

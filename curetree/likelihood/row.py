@@ -1,4 +1,4 @@
-"""The mixture cure likelihood of one row. No other module knows its form.
+"""The mixture cure likelihood of one row. Only `shifted` knows its form too.
 
 A row has the log-odds ζ of being uncured, with π = expit(ζ), and if uncured the cumulative hazards
 H₀ at entry and H at exit, and the hazard h. With δ for its event and K(a) = log(1 + exp a),
@@ -28,11 +28,15 @@ class Exposure(NamedTuple):
 
     uncured: Floats  # the probability of being uncured then
     variance: Floats  # of its cure status
+    tilt: Floats | None = None  # if given, the second derivatives are in tilt · ζ − H
 
     @classmethod
     def of(cls, weight: Floats, uncured: Floats) -> "Exposure":
         weighted = weight * uncured
         return cls(weighted, weighted * (1 - uncured))
+
+    def tilted(self, jacobian: Floats) -> Floats:
+        return jacobian if self.tilt is None else jacobian * self.tilt[:, None]
 
 
 class EStep(NamedTuple):

@@ -45,11 +45,13 @@ class Units(NamedTuple):
         return np.sqrt(squares)
 
     def of_params(self, params: Floats) -> Floats:
-        """The parameters run along the first axis."""
+        """The parameters run along the first axis. Any of a covariance come last, and are cut."""
+        params = params[: len(self.scale)]
         reported = (params.T * self.scale).T
         reported[self.intercepts] += self.shifts @ params
         return reported
 
     def of_score(self, score: Floats) -> Floats:
         """A gradient in the solver's parameters, as one in the reported ones."""
+        score = score[: len(self.scale)]
         return (score - (score / self.scale)[self.intercepts] @ self.shifts) / self.scale

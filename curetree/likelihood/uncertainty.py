@@ -8,7 +8,7 @@ from _modelkit.numerics.compiled import Bools, Floats
 from _modelkit.survival.followup import FollowUp
 from curetree.likelihood.em import Estimate
 from curetree.likelihood.information import FLAT
-from curetree.likelihood.parts import CureFit
+from curetree.likelihood.parts import CureFit, Integrated
 from curetree.likelihood.scaling import Units
 
 
@@ -45,18 +45,30 @@ def invert_information(estimate: Estimate) -> Spread:
 
 
 def cure_fraction(rows: FollowUp, fit: CureFit) -> float:
-    """The mean probability of cure."""
+    """The mean probability of cure, over the patients and any random effects."""
+    if isinstance(fit.latency, Integrated):
+        return fit.latency.cure_fraction(rows, fit.log_odds)[0]
     return float(rows.weight @ (1 - fit.posterior.prior) / rows.weight.sum())
 
 
-def cure_fraction_error(rows: FollowUp, fit: CureFit, spread: Spread) -> float:
-    """By the delta method, plus the chance in which patients were sampled. NaN at 0 or 1."""
-    fraction = cure_fraction(rows, fit)
-    if not (1e-6 < fraction < 1 - 1e-6 and spread.has_errors):
-        return np.nan
+def cure_fraction_slopes(rows: FollowUp, fit: CureFit) -> tuple[float, float, Floats]:
+    """The cure fraction, its variance from which patients were sampled, and its gradient."""
     prior, total = fit.posterior.prior, rows.weight.sum()
+    if isinstance(fit.latency, Integrated):
+        fraction, sampling, slopes = fit.latency.cure_fraction(rows, fit.log_odds)
+    else:
+        fraction = cure_fraction(rows, fit)
+        sampling = rows.weight @ (1 - prior - fraction) ** 2 / total**2
+        slopes = np.append(rows.weight * prior * (prior - 1) / total, 0 * fit.latency.params)
     jacobian = fit.incidence.derivatives(np.zeros(len(prior))).jacobian
-    gradient = (rows.weight * prior * (1 - prior)) @ jacobian / total
-    from_estimates = gradient @ spread.root[: len(gradient)]
-    from_sampling = rows.weight @ (1 - prior - fraction) ** 2 / total**2
-    return float(np.sqrt(from_estimates @ from_estimates + from_sampling))
+    return fraction, sampling, np.append(slopes[: len(prior)] @ jacobian, slopes[len(prior) :])
+
+
+def cure_fraction_with_error(rows: FollowUp, fit: CureFit, spread: Spread) -> tuple[float, float]:
+    """By the delta method, plus the chance in which patients were sampled. NaN at 0 or 1."""
+    if not spread.has_errors:
+        return cure_fraction(rows, fit), np.nan
+    fraction, from_sampling, gradient = cure_fraction_slopes(rows, fit)
+    from_estimates = gradient[: len(spread.root)] @ spread.root
+    error = float(np.sqrt(from_estimates @ from_estimates + from_sampling))
+    return fraction, error if 1e-6 < fraction < 1 - 1e-6 else np.nan

@@ -1,6 +1,7 @@
 """The fit against the Kaplan–Meier curve."""
 
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,6 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from scipy.special import expit
 
 from _modelkit.curve_plots import MOST_CURVES
 from _modelkit.data.values import find_levels, plain_values
@@ -16,8 +16,9 @@ from _modelkit.design.table import Table
 from _modelkit.numerics.compiled import Floats
 from _modelkit.plotting import COLOURS, axes, draw_kaplan_meier, finished, legend, literal
 from _modelkit.survival.followup import FollowUp, entry_times
+from curetree.centres.latency import Centred
 from curetree.fitting.problem import Problem
-from curetree.inference.prediction import curve
+from curetree.inference.prediction import Ingredients, curve
 from curetree.likelihood.parts import CureFit
 
 _GRID = 200
@@ -32,11 +33,11 @@ def plot_fit(problem: Problem, fit: CureFit, ax: Axes | None, by: Any) -> Figure
     handles = []
     for (label, rows), colour in zip(groups.items(), itertools.cycle(COLOURS)):
         draw_kaplan_meier(ax, rows, colour)
-        own, x = log_odds[rows.source], problem.x[rows.source]
-        rows = _before_entry(fit, rows, own, x)
-        times, survival = _mean_survival(fit, rows, own, x)
-        ax.step(times, survival, where="post", color=colour, linestyle="--", linewidth=1.8)
-        cured = np.average(expit(-own), weights=rows.weight)
+        survival, times = _survival(problem, fit, log_odds, rows), time_grid(rows)
+        weight = _before_entry(rows, survival)
+        # One time at once keeps memory linear.
+        *mean, cured = (np.average(survival(t), weights=weight) for t in np.c_[[*times, np.inf]])
+        ax.step(times, mean, where="post", color=colour, linestyle="--", linewidth=1.8)
         ax.axhline(cured, color=colour, linestyle=":", linewidth=1)
         if by is not None:
             handles.append(Line2D([], [], color=colour, linewidth=4, label=label))
@@ -84,20 +85,25 @@ def _groups(problem: Problem, by: Any) -> dict[str, FollowUp]:
     }
 
 
-def _before_entry(fit: CureFit, rows: FollowUp, log_odds: Floats, x: Floats) -> FollowUp:
+def _survival(
+    problem: Problem, fit: CureFit, log_odds: Floats, rows: FollowUp
+) -> Callable[[Floats], Floats]:
+    """Of each of `rows` in its own centre, at one time or at a column of them."""
+    own, x, shifts = log_odds[rows.source, None], problem.x[rows.source], None
+    if isinstance(fit.latency, Centred) and (centres := problem.centres):
+        shifts = fit.latency.shifts(centres.matrix[rows.source], centres.codes[rows.source])
+
+    def at(times: Floats) -> Floats:
+        cumhaz = (
+            np.full(own.shape, np.inf) if np.isinf(times).all() else fit.latency.predict(x, times)
+        )
+        settled = Ingredients(own, np.zeros(own.shape), cumhaz, shifts).settled()
+        return curve("survival", settled.log_odds, settled.reached)[:, 0]
+
+    return at
+
+
+def _before_entry(rows: FollowUp, survival: Callable[[Floats], Floats]) -> Floats:
     """Under delayed entry a row also stands for those like it whose event came too soon."""
     entry = entry_times(rows).clip(min=0.0)
-    cumhaz = np.where(entry > 0, fit.latency.predict(x, entry[:, None])[:, 0], 0.0)
-    return rows._replace(weight=rows.weight / curve("survival", log_odds, cumhaz))
-
-
-def _mean_survival(
-    fit: CureFit, rows: FollowUp, log_odds: Floats, x: Floats
-) -> tuple[Floats, Floats]:
-    """One time at once, to keep memory linear."""
-    times = time_grid(rows)
-    survival = [
-        rows.weight @ curve("survival", log_odds, fit.latency.predict(x, time)[:, 0])
-        for time in times[:, None]
-    ]
-    return times, np.array(survival) / rows.weight.sum()
+    return rows.weight / np.where(entry > 0, survival(entry[:, None]), 1.0)

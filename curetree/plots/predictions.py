@@ -53,6 +53,9 @@ def plot_survival(fit: FittedCure, request: Request, alpha: float, ax: Axes | No
     prediction = get_prediction(fit, request._replace(times=times))
     parts = fit.spec.incidence.columns, fit.spec.latency.columns
     used = {name for part in parts if part.design for e in part.expressions for name in e.columns}
+    if random := fit.spec.random:
+        read = [*random.expressions, *(e for bar in random.designs for e in bar.expressions)]
+        used |= {name for expression in read for name in expression.columns}
     labels = labels or patient_labels(request.exog, used, prediction.predicted.index)
     draw_curves(ax := axes(ax), prediction, labels, alpha)
     condition = f", given none by {given:g}" if isinstance(given, int | float) else ""

@@ -19,6 +19,7 @@ def compare(*results: MixtureCureResults) -> pd.DataFrame:
 
     Where follow-up is short, the statistic is the least among the fits that it cannot tell apart.
     A test needs two nested regressions without penalties. Any other pair gets a `note` instead.
+    A test of a variance allows for the boundary at zero. With `cluster`, the test is Wald's.
 
     Parameters
     ----------
@@ -46,17 +47,45 @@ def compare(*results: MixtureCureResults) -> pd.DataFrame:
         results = tuple(fit if fit.tail == "power" else _under_power(fit) for fit in results)
     for fit in results:
         _check_likelihood(results[0], fit)
-    table = comparison_table(results, _objection)
+    table = comparison_table(results, _objection, _added_variances)
     for place, pair in enumerate(itertools.pairwise(results), 1):
         smaller, larger = sorted(pair, key=lambda fit: fit.n_params)
-        if larger.record.rivals and not np.isnan(table.pvalue.iloc[place]):
-            contrasts = _restriction(smaller.record.problem, larger.record.problem)
-            chi2 = least_statistic(larger.record, contrasts, np.zeros(len(contrasts)))
-            if chi2 < table.chi2.iloc[place]:
-                test = chi2, len(contrasts), special.chdtrc(len(contrasts), chi2)
-                table.iloc[place, -4:] = [*test, "allows for short follow-up"]
+        if not np.isnan(table.pvalue.iloc[place]) and not _added_variances(smaller, larger):
+            table.iloc[place, -4:] = _allowing(smaller, larger, table.iloc[place, -4:].tolist())
     table.insert(4, "icq", [fit.icq for fit in results])
     return table
+
+
+def _allowing(
+    smaller: MixtureCureResults, larger: MixtureCureResults, test: list[Any]
+) -> list[Any]:
+    """A test of coefficients, with what the plain likelihood ratio leaves out."""
+    record = larger.record
+    is_clustered = record.spec.centres is not None and not record.spec.random
+    if not (record.rivals or is_clustered) or _n_variances(smaller) < _n_variances(larger):
+        return test
+    contrasts = _restriction(smaller.record.problem, record.problem)
+    rank = len(contrasts)
+    if is_clustered:
+        wald = larger.wald_test(contrasts, use_f=True)
+        note = f"Wald's test by cluster, as F({rank}, {wald.df_denom:.1f})"
+        return [float(wald.statistic) * rank, rank, float(wald.pvalue), note]
+    if not (chi2 := least_statistic(record, contrasts, np.zeros(rank))) < test[0]:
+        return test
+    doubt = "the error in the variances" if record.spec.random else "short follow-up"
+    return [chi2, rank, special.chdtrc(rank, chi2), f"allows for {doubt}"]
+
+
+def _n_variances(fit: MixtureCureResults) -> float:
+    """With the correlations."""
+    return fit.n_params - len(fit.params)
+
+
+def _added_variances(smaller: MixtureCureResults, larger: MixtureCureResults) -> int:
+    before, after = (
+        len(f.record.spec.random.names) if f.record.spec.random else 0 for f in (smaller, larger)
+    )
+    return after - before
 
 
 def _under_power(fit: MixtureCureResults) -> MixtureCureResults:
@@ -124,8 +153,30 @@ def _objection(smaller: MixtureCureResults, larger: MixtureCureResults) -> str |
         (one_rate or small.spec.incidence.kind == large.spec.incidence.kind)
         and small.spec.latency.kind == large.spec.latency.kind
         and all(map(spans, _matrices(large), _matrices(small)))
+        and _has_effects_of(large, small)
     )
+    if nested and small.centres and not (small.spec.random or large.centres):
+        return "only the smaller model has errors by cluster"
     return None if nested else "not nested"
+
+
+def _has_effects_of(large: Problem, small: Problem) -> bool:
+    """Whether every covariance of the smaller model's random effects is one of the larger's."""
+    if not (small.spec.random and small.centres):
+        return True
+    if not (large.spec.random and large.centres):
+        return False
+    codes, columns = [], []
+    for problem, centres in (small, small.centres), (large, large.centres):
+        order, split = _follow_up(problem).index, centres.design.split
+        codes.append(pd.factorize(centres.codes[order])[0])
+        matrix = linalg.block_diag(centres.matrix[order, :split], centres.matrix[order, split:])
+        columns.append([matrix[:, centres.design.blocks == b] for b in set(centres.design.blocks)])
+    within = all(any(spans(outer, inner) for outer in columns[1]) for inner in columns[0])
+    same_link = (
+        not small.centres.design.split or small.spec.incidence.kind == large.spec.incidence.kind
+    )
+    return within and same_link and np.array_equal(*codes)
 
 
 def _restriction(small: Problem, large: Problem) -> Floats:

@@ -1,7 +1,7 @@
 """The results of a mixture cure model."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -16,12 +16,14 @@ from _modelkit.results.intervals import Prediction
 from _modelkit.results.summary import Report
 from _modelkit.saving.archive import FilePath
 from curetree import diagnostics, plateau, saving
+from curetree.centres.fitting import centred
 from curetree.design.updating import updated_formula
 from curetree.inference import intervals, prediction, simulation
 from curetree.inference.bootstrap import bootstrap
 from curetree.inference.effects import Variables
 from curetree.inference.fitted import FittedCure
 from curetree.latency.extrapolation import tail_of
+from curetree.results import centres
 from curetree.results.summary import summarise
 from curetree.results.tabulating import tabulate
 
@@ -60,7 +62,7 @@ class MixtureCureResults(Results):
         The incidence's parameters, prefixed `incidence:`, then the latency's, prefixed `latency:`.
         The incidence models the probability of being **uncured**.
     cure_fraction : float
-        The mean probability of cure over the fitted rows.
+        The mean probability of cure over the fitted rows, and over any random effects.
     cure_fraction_se : float
         Its standard error, from the same source as `bse`.
     tree : Tree or None
@@ -160,6 +162,55 @@ class MixtureCureResults(Results):
         """
         return self.record.estimates.icq
 
+    @property
+    def cov_re(self) -> dict[str, pd.DataFrame]:
+        """The covariance of the random effects, under the name of their grouping factor."""
+        return self._by_factor(centres.covariance)
+
+    @property
+    def random_effects(self) -> dict[str, pd.DataFrame]:
+        """Each centre's deviations from the coefficients: their conditional modes."""
+        return self._by_factor(centres.effects)
+
+    @property
+    def random_effects_se(self) -> dict[str, pd.DataFrame]:
+        """Their standard deviations given the data and the parameters, in the same shape."""
+        return self._by_factor(centres.effect_errors)
+
+    @property
+    def is_singular(self) -> bool:
+        """Whether a random effect's variance is zero, or a correlation ±1."""
+        return centres.is_singular(self.record)
+
+    @property
+    def n_quad(self) -> int:
+        """The most nodes along any random effect, as the fit chose them; 0 if there is none."""
+        return max(centred(self.record.estimates.parts).points) if self.record.spec.random else 0
+
+    def variance_components(self, alpha: float = 0.05) -> pd.DataFrame:
+        """The standard deviations and correlations of the random effects.
+
+        Beside each `estimate`, a standard deviation has `ci_lower` and `ci_upper` from its profile
+        likelihood, adjusted as REML is. The lower one is 0 if the centres need not differ.
+        """
+        return centres.variance_components(self.record, alpha)
+
+    def cure_by_centre(self, alpha: float = 0.05) -> pd.DataFrame:
+        """The cure rate that all the fitted patients would have in each centre.
+
+        Centres so compare on equal terms, whoever they treated. Small ones are drawn to the median.
+
+        Returns
+        -------
+        pandas.DataFrame
+            By centre: its own `patients` and `events`, `cure_rate`, `ci_lower` and `ci_upper`.
+        """
+        return centres.cure_by_centre(self.record, alpha)
+
+    def cure_prediction_interval(self, alpha: float = 0.05) -> tuple[float, float]:
+        """Limits for the cure rate that the fitted patients would have in a new centre."""
+        return centres.new_centre(self.record, alpha)[1:]
+
     def cure_fraction_conf_int(self, alpha: float = 0.05) -> tuple[float, float]:
         """Limits for `cure_fraction`: normal on the logit scale, from `cure_fraction_se`.
 
@@ -183,7 +234,8 @@ class MixtureCureResults(Results):
         Parameters
         ----------
         exog : DataFrame or dict, optional
-            The patients; by default, the fitted rows.
+            The patients; by default, the fitted rows. With random effects, a row of a fitted centre
+            gets that centre's. Any other, or one without a centre, is averaged over new centres.
         which : {"cure", "uncured", "survival", "latency", "cumhaz"}
             The probability of being cured or uncured; or, at `times`, the probability of being
             event-free, the same for a patient who is uncured, or −log of `"survival"`.
@@ -241,7 +293,7 @@ class MixtureCureResults(Results):
         n_jobs: int | None = None,
         progress: bool | None = None,
     ) -> Self:
-        """Resample patients and refit, repeating every choice that the data made but the tail.
+        """Resample patients, or whole centres, and repeat every choice in the fit but the tail.
 
         Parameters
         ----------
@@ -264,7 +316,7 @@ class MixtureCureResults(Results):
         record = bootstrap(self.record, n, rng=rng, n_jobs=n_jobs, progress=progress)
         return type(self)(self.model, record)
 
-    def simulate(self, n: int = 1, rng: Any = None) -> pd.DataFrame:
+    def simulate(self, n: int = 1, rng: Any = None, *, conditional: bool = False) -> pd.DataFrame:
         """Draw new follow-up for the fitted patients from the fit.
 
         A censored patient keeps their censoring time. For the others it is drawn from the
@@ -276,6 +328,8 @@ class MixtureCureResults(Results):
         n : int
             The number of data sets.
         rng : numpy.random.Generator or int, optional
+        conditional : bool
+            Keep the centres' fitted effects, in place of new ones for each data set.
 
         Returns
         -------
@@ -283,8 +337,8 @@ class MixtureCureResults(Results):
             `time`, `event` and `cured`, indexed by simulation and then by the fitted rows, so that
             `.loc[0]` is the first data set. A row appears as often as `freq_weights` says.
         """
-        fit = self.record
-        return simulation.simulate(fit.problem, fit.on_rows, n, np.random.default_rng(rng))
+        fit, rng = self.record, np.random.default_rng(rng)
+        return simulation.simulate(fit.problem, fit.on_rows, n, rng, conditional)
 
     def update(
         self, formula: str = ". ~ .", *, rng: Any = None, eval_env: Any = 0, **changes: Any
@@ -323,7 +377,14 @@ class MixtureCureResults(Results):
         """
         return summarise(self.record, alpha)
 
-    def save(self, path: FilePath, *, rows: bool = False, remove_data: bool | None = None) -> None:
+    def save(
+        self,
+        path: FilePath,
+        *,
+        rows: bool = False,
+        group_effects: bool = False,
+        remove_data: bool | None = None,
+    ) -> None:
         """Write a file of plain data, which `load` opens in this and every later release.
 
         A failure leaves any earlier file at `path` whole.
@@ -333,11 +394,14 @@ class MixtureCureResults(Results):
         path : str or pathlib.Path
         rows : bool
             Keep the patients' rows too, for resampling, residuals and plots of the data.
+        group_effects : bool
+            Keep the centres' labels and random effects, as `rows` does. Without them the loaded fit
+            treats every centre as new.
         remove_data : bool, optional
             statsmodels' name for the opposite of `rows`. Only `rows=True` keeps them.
         """
         check_removal(rows, remove_data)
-        saving.FILES.save(path, saving.describe(self.record, rows))
+        saving.FILES.save(path, saving.describe(self.record, rows, group_effects))
 
     def roc(
         self,
@@ -494,6 +558,13 @@ class MixtureCureResults(Results):
         shown = Slice.of(Variables(self.record), names, at or {})
         return plot_cure(self.record, shown, which, alpha, ax)
 
+    def plot_centres(self, ax: "Axes | None" = None, alpha: float = 0.05) -> "Figure":
+        """Draw `cure_by_centre` over the band of `cure_prediction_interval`."""
+        from curetree.plots.centres import plot_centres
+
+        new = centres.new_centre(self.record, alpha)
+        return plot_centres(self.cure_by_centre(alpha), new, alpha, ax)
+
     def plot_roc(self, ax: "Axes | None" = None, **options: Any) -> "Figure":
         """Draw `roc(**options)`."""
         from curetree.plots.validation import plot_roc
@@ -532,6 +603,10 @@ class MixtureCureResults(Results):
         problem = self.record.problem
         folds, held, horizon = diagnostics.hold_out(problem, cv, rng, horizon, n_jobs, progress)
         return plot_calibration(diagnostics.calibration(folds, held, horizon, groups), horizon, ax)
+
+    def _by_factor(self, table: Callable[[FittedCure], pd.DataFrame]) -> dict[str, pd.DataFrame]:
+        design = self.record.spec.random
+        return {} if design is None else {design.name: table(self.record)}
 
     def _part(self, prefix: str) -> pd.Series:
         part = self.params[self.params.index.str.startswith(prefix)]

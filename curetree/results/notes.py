@@ -10,6 +10,7 @@ from _modelkit.results.notes import NOT_CONVERGED, loss_notes
 from curetree.inference.fitted import FittedCure
 from curetree.likelihood.sparsity import PenaltyPath, Sparsity
 from curetree.plateau import insufficiency_note
+from curetree.results import centres
 
 _FEW_EVENTS_A_PARAMETER = 5
 _VISIBLE_GAIN = 0.01  # in the log-likelihood, as it is printed
@@ -54,6 +55,7 @@ def _doubts(fit: FittedCure) -> Iterator[str | None]:
         yield left_out_note(left_out)
     if own.path is not None:
         yield from _selection(fit, own.path)
+    yield from centres.notes(fit)
     yield from loss_notes(fit)
 
 
@@ -147,7 +149,9 @@ def _follow_up(fit: FittedCure) -> str | None:
                 f"Follow-up is short: if the hazard goes on as it was going, as few as {lower:.1%} "
                 "may be cured. All intervals and p-values allow for that." + assumption
             )
-    if (gap := abs(fraction - observed.plateau)) > _FAR_FROM_PLATEAU and not observed.is_delayed:
+    # The curve weighs centres by their patients, and leaves out those who failed before entry.
+    is_comparable = not (observed.is_delayed or spec.random)
+    if (gap := abs(fraction - observed.plateau)) > _FAR_FROM_PLATEAU and is_comparable:
         return (
             f"The cure fraction is {gap:.2f} away from the end of the Kaplan-Meier curve, so it "
             "leans on the model as well as on the plateau. Check plot_fit()."

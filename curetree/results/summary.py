@@ -10,6 +10,7 @@ from _modelkit.results.coefficients import summary_frame
 from _modelkit.results.summary import Report, Section, section
 from curetree.design.specification import PartDesign
 from curetree.inference.fitted import FittedCure
+from curetree.results import centres
 from curetree.results.notes import summary_notes
 
 _HAZARDS = "Latency: hazard among the uncured (a ratio over 1 means earlier events)"
@@ -21,6 +22,7 @@ def summarise(fit: FittedCure, alpha: float) -> Report:
     if own.path is not None:
         table = table[~table.index.isin(own.params.index[own.path.dropped])]
     sections = [_cure_fraction(fit, alpha), *_incidence(fit, table), *_latency(fit, table)]
+    sections += centres.sections(fit, alpha)
     return Report("Mixture cure model", fit.spec.formula, _facts(fit), sections, summary_notes(fit))
 
 
@@ -43,6 +45,11 @@ def _facts(fit: FittedCure) -> dict[str, Any]:
         **({"Intervals": "profile likelihood"} if is_profiled else {}),
         "Converged": "yes" if own.converged else "NO",
         "Patients": f"{own.nobs:,}",
+        **(
+            {"Centres": f"{own.n_centres:,} ({design.name})"}
+            if (design := fit.spec.centres)
+            else {}
+        ),
         "Events": f"{fit.observed.n_events:,}",
         **{name: f"{value:.2f}" for name, value in criteria.items() if not np.isnan(value)},
     }
@@ -53,7 +60,8 @@ def _method(fit: FittedCure) -> str:
     if np.isnan(own.aic):
         return "EM" if np.isnan(own.llf) else "EM, with a learner"
     is_penalized = own.tree is not None or own.path is not None
-    return f"{'penalized' if is_penalized else 'maximum'} likelihood, by EM"
+    how = "quadrature" if fit.spec.random else "EM"
+    return f"{'penalized' if is_penalized else 'maximum'} likelihood, by {how}"
 
 
 def _cure_fraction(fit: FittedCure, alpha: float) -> Section:
@@ -69,7 +77,7 @@ def _cure_fraction(fit: FittedCure, alpha: float) -> Section:
 def _incidence(fit: FittedCure, coefficients: pd.DataFrame) -> Iterator[Section]:
     part, table = fit.spec.incidence, _part(coefficients, "incidence:")
     if fit.estimates.tree is not None:
-        yield _rules(fit.estimates.tree.rules())
+        yield _rules(fit.estimates.tree.rules(), fit.spec.random is not None)
     elif part.kind == "logit" and part.has_intercept and len(table) > 1:  # or there are no ratios
         title = "Incidence: odds of being UNCURED (a ratio over 1 means less chance of cure)"
         no_ratio = [table.index[0], *fit.estimates.unsettled]
@@ -95,8 +103,8 @@ def _part(coefficients: pd.DataFrame, prefix: str) -> pd.DataFrame:
 def _with_ratios(table: pd.DataFrame, name: str, no_ratio: list[str]) -> pd.DataFrame:
     """Coefficients and tests, then ratios with their limits."""
     with np.errstate(over="ignore"):
-        ratios = np.exp(table.iloc[:, [0, 4, 5]]).rename(columns={"coef": name})
-    return table.iloc[:, :4].join(ratios[~ratios.index.isin(no_ratio)])
+        ratios = np.exp(table.iloc[:, [0, -2, -1]]).rename(columns={"coef": name})
+    return table.iloc[:, :-2].join(ratios[~ratios.index.isin(no_ratio)])
 
 
 def _filled(title: str, table: pd.DataFrame) -> Section:
@@ -105,8 +113,9 @@ def _filled(title: str, table: pd.DataFrame) -> Section:
     return section(title, table.dropna(axis=1, how="all"))
 
 
-def _rules(rules: pd.DataFrame) -> Section:
+def _rules(rules: pd.DataFrame, has_centres: bool) -> Section:
     table = rules[["rule", "size", "cure_rate"]].astype({"rule": object})
     table.columns = ["rule", "patients", "cure rate"]
     title = "Incidence: the leaves of the tree, with the mean fitted probability of CURE"
+    title += " in a median centre" * has_centres
     return section(title, table, {"patients": ",.0f", "cure rate": ".3f"})

@@ -1,6 +1,7 @@
 """What a journal's table says of a cure model."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 from _modelkit.design.labels import DesignLabels, Label, Wording
@@ -13,12 +14,14 @@ from _modelkit.results.tabulating import (
     Row,
     Sheet,
     counted,
+    with_interval,
     without_syntax,
 )
 from curetree.design.columns import Columns
 from curetree.incidence.tree.conditions import Feature, Membership, Range
 from curetree.incidence.tree.covariates import SplitVariable
 from curetree.inference.fitted import FittedCure
+from curetree.results import centres
 from curetree.results.notes import summary_notes
 from curetree.results.summary import ratio_name
 
@@ -67,9 +70,31 @@ def tabulate(fit: FittedCure, alpha: float, own: Any, digits: int) -> JournalTab
     of_tree = estimates.tree.notes if estimates.tree else []
     doubts = [note for note in summary_notes(fit) if note not in (NOT_CONVERGED, *of_tree)]
     notes = [NOT_CONVERGED * (not estimates.converged), " ".join([model, *meaning]), sizes]
+    notes.append(" ".join(_centres(fit, wording, sheet)))
     closing = [sheet.untested_note(_cause(fit)), sheet.method_note()]
     closing += without_syntax(doubts, words)
     return sheet.table("Ratio" if all_ratios else "Estimate", notes, closing)
+
+
+def _centres(fit: FittedCure, wording: Wording, sheet: Sheet) -> Iterator[str]:
+    if (design := fit.spec.centres) is None:
+        return
+    name, count = wording.column(design.name), fit.estimates.n_centres
+    if not design.names:
+        yield f"Intervals and P values allow for clustering by {name} ({count:,} clusters)."
+        return
+    labels = [DesignLabels(bar, wording, INTERCEPT)(n) for bar in design.designs for n in bar.names]
+    table = centres.variance_components(fit, sheet.alpha).to_numpy()
+    items = [
+        f"{label} in the {full.partition(':')[0]} {with_interval(values, sheet.digits)}"
+        for label, full, values in zip(labels, design.names, table, strict=False)
+    ]
+    factor = f"{name} ({count:,} groups)"
+    yield f"SD ({sheet.coverage}) of random effects by {factor}: {'; '.join(items)}."
+    if design.split and not math.isnan(sum(limits := centres.new_centre(fit, sheet.alpha)[1:])):
+        interval = " to ".join(_percent(limit, sheet) for limit in limits)
+        coverage = sheet.coverage.replace("CI", "prediction interval")
+        yield f"Cure rate in a new one: {interval} ({coverage})."
 
 
 def _labels(

@@ -1,40 +1,53 @@
 """A fitted cure model as the document of a file, and back."""
 
 import dataclasses
+from typing import Any
 
 import numpy as np
 
+from _modelkit.design.grouping import Grouping
 from _modelkit.design.strata import Strata
 from _modelkit.saving.checks import check_aliases, numbers, require
 from _modelkit.saving.hazards import refuse_small_strata
 from _modelkit.saving.terms import refuse_rows_in_terms
 from _modelkit.saving.values import Record
+from curetree.centres.latency import Centred, Effects
+from curetree.design.centres import CentreDesign
 from curetree.design.columns import Columns, Relations
 from curetree.design.specification import PartDesign, Specification
 from curetree.incidence.tree.conditions import Membership, Range
 from curetree.incidence.tree.rules import Branch, Tree
+from curetree.inference.clusters import Sandwich
 from curetree.inference.fitted import CureEstimates, FittedCure, Observed
 from curetree.inference.sensitivity import Sensitivity
+from curetree.inference.variation import Account, Rates, Variation
 from curetree.likelihood.em import evaluate
-from curetree.likelihood.parts import CureFit, Incidence, Latency, Parts
+from curetree.likelihood.parts import CureFit, Incidence, Latency, Parts, plain
 from curetree.likelihood.scaling import Scaling
 from curetree.likelihood.sparsity import PenaltyPath, Sparsity
 from curetree.likelihood.uncertainty import Spread
 from curetree.saving import parts
+from curetree.saving.centres import check_centres, without_groups
 from curetree.saving.predictors import Describer
 from curetree.saving.rows import read_rows, rows_record
 
 # Each is saved field by field, so to rename one of its fields is to change the format.
 TYPES = {
+    "account": Account,
     "branch": Branch,
+    "centres": CentreDesign,
     "columns": Columns,
+    "effects": Effects,
     "estimates": CureEstimates,
+    "grouping": Grouping,
     "membership": Membership,
     "observed": Observed,
     "part": PartDesign,
     "path": PenaltyPath,
     "range": Range,
+    "rates": Rates,
     "relations": Relations,
+    "sandwich": Sandwich,
     "scaling": Scaling,
     "sensitivity": Sensitivity,
     "sparsity": Sparsity,
@@ -42,13 +55,15 @@ TYPES = {
     "spread": Spread,
     "strata": Strata,
     "tree": Tree,
+    "variation": Variation,
 }
 
 
-def describe(fit: FittedCure, rows: bool) -> Record:
+def describe(fit: FittedCure, rows: bool, group_effects: bool = False) -> Record:
     """Without `rows`, nothing in it shows a single patient, or else it is refused."""
     z = None if fit.rows is None else fit.rows.z
     if not rows:
+        fit = without_groups(fit, group_effects)
         _refuse_patients(fit)
     describer = Describer(rows, z)
 
@@ -79,8 +94,9 @@ def read(document: Record) -> FittedCure:
         return Parts(incidence, parts.read_latency(record["latency"]))
 
     estimates = saved.with_parts(read_parts)
-    size = len(estimates.parts.incidence.params) + len(estimates.parts.latency.params)
+    size = len(estimates.parts.incidence.params) + len(plain(estimates.parts.latency).params)
     require(size == len(estimates.names), "the number of parameters")
+    check_centres(spec, estimates)
     if rows is None:
         return FittedCure(spec, estimates, None)
     problem = read_rows(rows, spec)
@@ -89,24 +105,34 @@ def read(document: Record) -> FittedCure:
     incidence = parts.read_incidence(saved.parts["incidence"], z, log_odds)
 
     def on_rows(incidence: Incidence, latency: Latency) -> CureFit:
-        return evaluate(problem.rows, incidence, parts.with_rows(latency, problem))
+        fit = evaluate(problem.rows, incidence, parts.with_rows(latency, problem))
+        if not (isinstance(latency, Centred) and isinstance(joined := fit.latency, Centred)):
+            return fit
+        return fit._replace(latency=joined.but(effects=latency.effects, integrals=joined.integrals))
 
     def varied(record: Record) -> CureFit:
         own = parts.read_varied(record["incidence"], z, incidence)
         return on_rows(own, parts.read_latency(record["latency"]))
 
-    fit = on_rows(incidence, estimates.parts.latency)
-    others = estimates.sensitivity and estimates.sensitivity._replace(
-        typical=varied(saved.sensitivity.typical), summit=varied(saved.sensitivity.summit)
-    )
-    return FittedCure(spec, dataclasses.replace(estimates, parts=fit, sensitivity=others), problem)
+    def placed(line: Sensitivity, records: Any) -> Sensitivity:
+        return line._replace(typical=varied(records.typical), summit=varied(records.summit))
+
+    fit, variation = on_rows(incidence, estimates.parts.latency), estimates.variation
+    others = estimates.sensitivity and placed(estimates.sensitivity, saved.sensitivity)
+    if variation is not None:
+        variation = variation._replace(
+            lines=list(map(placed, variation.lines, saved.variation.lines))
+        )
+    estimates = dataclasses.replace(estimates, parts=fit, sensitivity=others, variation=variation)
+    return FittedCure(spec, estimates, problem)
 
 
 def _check(spec: Specification, estimates: CureEstimates) -> None:
     size = len(estimates.names)
     numbers(spec.event_times, None)
-    numbers(estimates.spread.root, size, None, finite=False)
-    numbers(estimates.spread.flat, size, None)
+    solved = None if spec.random else size  # `check_centres` counts the variances too
+    numbers(estimates.spread.root, solved, None, finite=False)
+    numbers(estimates.spread.flat, solved, None)
     for part in spec.parts.values():
         if part.scaling is not None:
             numbers(part.scaling[:2], 2, len(part.columns.names))
@@ -129,4 +155,6 @@ def _refuse_patients(fit: FittedCure) -> None:
     if fit.rows is not None and strata is not None:
         refuse_small_strata(strata, strata.codes[fit.rows.rows.source], fit.rows.rows.weight)
     variables += [v for own in columns if own.strata for v in own.strata.variables]
-    refuse_rows_in_terms(variables, [], fit.estimates.nobs)
+    random = fit.spec.random
+    variables += [v for bar in (random.designs if random else ()) for v in bar.variables.values()]
+    refuse_rows_in_terms(variables, [*random.expressions] if random else [], fit.estimates.nobs)

@@ -1,5 +1,6 @@
 """A fitted incidence and latency as records, and back, with or without the fitted rows."""
 
+import math
 from typing import cast
 
 import numpy as np
@@ -11,6 +12,9 @@ from _modelkit.saving.values import Record
 from _modelkit.survival.followup import NO_ROWS, FollowUp
 from _modelkit.survival.risksets import baseline_steps, cumulate
 from _modelkit.survival.tail import Tail
+from curetree import limits
+from curetree.centres.fitting import LADDER, MOST_WORK
+from curetree.centres.latency import Centred
 from curetree.design.latencies import LATENCIES, ParametricKind
 from curetree.fitting.problem import Problem
 from curetree.incidence.adjusted import Adjusted
@@ -23,6 +27,7 @@ from curetree.latency.cox import Cox, rowless_cox
 from curetree.likelihood.parts import Incidence, Latency
 from curetree.saving.predictors import Describer, read_predictor, read_tree, tree_record
 
+_CENTRED_FIELDS = ("kinds", "split", "gamma", "basis", "points", "effects")
 _FEW = 2  # patients
 _EMPTY = np.empty(0)
 
@@ -63,6 +68,9 @@ def read_varied(record: Record, z: Floats, base: Incidence) -> Incidence:
 def latency_record(latency: Latency, rounded: bool) -> Record:
     """If `rounded`, the baseline no longer shows each patient's covariates."""
     about: Record
+    if isinstance(latency, Centred):
+        fields = {name: getattr(latency, name) for name in _CENTRED_FIELDS}
+        return {"kind": "centres", "inner": latency_record(latency.inner, rounded), **fields}
     if isinstance(latency, Cox):
         baseline = _baseline(latency, rounded)
         about = {"kind": "cox", "centre": latency.data.centre, "baseline": baseline}
@@ -115,6 +123,8 @@ def _blurred(residuals: Floats, jumps: Floats, counts: Floats) -> tuple[Floats, 
 
 def read_latency(record: Record) -> Latency:
     """A latency that predicts, and has no rows."""
+    if record["kind"] == "centres":
+        return _read_centred(record)
     coef, centre = numbers(record["coef"], None, finite=False), record["centre"]
     if record["kind"] == "cox":
         return _read_cox(record["baseline"], coef, numbers(centre, len(coef)), logged=False)
@@ -124,6 +134,22 @@ def read_latency(record: Record) -> Latency:
     kind = LATENCIES[record["kind"]]
     assert isinstance(kind, ParametricKind)
     return parametric.rowless_parametric(kind.distribution, centre, coef)
+
+
+def _read_centred(record: Record) -> Centred:
+    latency = Centred(read_latency(record["inner"]), **{n: record[n] for n in _CENTRED_FIELDS})
+    rank, (modes, is_known, *errors) = len(latency.points), latency.effects
+    limits.refuse_over(limits.RANDOM_EFFECTS, rank, "random effects", "The file is damaged.")
+    require(
+        set(latency.points) <= set(LADDER) and math.prod(latency.points) <= MOST_WORK, "the rule"
+    )
+    require(latency.laws and 0 <= latency.split <= rank, "the random effects")
+    numbers(latency.basis, None, rank, rank)
+    numbers(is_known, len(numbers(modes, None, rank)))
+    for array in errors:
+        if array is not None:
+            numbers(array, len(modes), rank, None, finite=False)
+    return latency.but(gamma=numbers(latency.gamma, rank, rank))
 
 
 def _read_cox(baseline: Record, coef: Floats, centre: Floats, logged: bool) -> Cox:
@@ -142,6 +168,11 @@ def _read_cox(baseline: Record, coef: Floats, centre: Floats, logged: bool) -> C
 def with_rows(latency: Latency, problem: Problem) -> Latency:
     """The latency from `read_latency`, on the rows that it was fitted to."""
     rows, x = problem.rows, problem.x[problem.rows.source]
+    if isinstance(latency, Centred):
+        fresh = problem.with_centres(rows, with_rows(latency.inner, problem))
+        assert isinstance(fresh, Centred)
+        require(fresh.effects.modes.shape == latency.effects.modes.shape, "the centres' effects")
+        return latency.but(inner=fresh.inner, terms=fresh.terms)
     if isinstance(latency, Cox):
         return _placed(cast(Cox, problem.latency.start(rows, x, latency.data.tail)), latency)
     if isinstance(latency, Aft):

@@ -9,6 +9,7 @@ from _modelkit.design.outcome import Outcome
 from _modelkit.saving.checks import numbers, positions, require
 from _modelkit.saving.learners import Learner
 from _modelkit.saving.values import Record
+from curetree.design.centres import Centres
 from curetree.design.columns import Columns
 from curetree.design.sample import Sample
 from curetree.design.specification import Specification
@@ -37,6 +38,8 @@ def rows_record(problem: Problem, fit: CureFit) -> Record:
         "incidence": problem.incidence.columns.matrix,
         "latency": problem.latency.columns.matrix,
         "stratum": None if strata is None else strata.codes,
+        "centre": problem.centres and problem.centres.codes,
+        "random": problem.centres and problem.centres.matrix,
         "log_odds": log_odds,  # a learner's are cross-fitted, and cannot be predicted again
         "incidence_options": incidence,
         "latency_options": latency,
@@ -67,7 +70,13 @@ def read_rows(rows: Record, spec: Specification) -> Problem:
         Choice(spec.incidence.kind, settings),
         Choice(spec.latency.kind, rows["latency_options"]),
     )
-    problem = Problem.of(Sample(frame, outcome, incidence, latency), choices, spec.tail, spec=spec)
+    centres = None
+    if (design := spec.centres) is not None:
+        codes = positions(rows["centre"], n, n)
+        centres = Centres(design, codes, numbers(rows["random"], n, len(design.names)))
+    problem = Problem.of(
+        Sample(frame, outcome, incidence, latency, centres), choices, spec.tail, spec=spec
+    )
     require(problem.incidence.is_regression == spec.incidence.is_regression, "the incidence")
     fitted = problem.incidence.columns.names, problem.latency.columns.names
     require(fitted == (incidence.names, latency.names), "the list of columns")

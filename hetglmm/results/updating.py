@@ -11,16 +11,13 @@ from statsmodels.tools.sm_exceptions import SpecificationWarning
 from _modelkit.data.values import listing
 from _modelkit.design.table import Table
 from _modelkit.design.updating import Source, has_dot, new_sides, updated_terms, with_dots_as
+from _modelkit.formula.bars import updated_bars
 from _modelkit.formula.survival import strata_apart
 from _modelkit.formula.syntax import (
-    Bar,
     factors_in,
-    formula_error,
-    read_terms,
     sides,
     split_bars,
     split_call,
-    summands,
 )
 from hetglmm.design.formula import MixedFormula, read_formula
 from hetglmm.design.intake import Intake
@@ -147,56 +144,6 @@ def updated_formula(old: str, new: str, source: Source, scope: Mapping[str, Any]
     parsed = _parsed(table, source)
     apart = [*parsed.offsets, *(f"strata({code})" for code in parsed.strata)]
     before = parsed.fixed._replace(terms=(*parsed.fixed.terms, *((code,) for code in apart)))
-    fixed, bars = [], split_bars(old_right)[1]
-    for sign, text in summands(right):
-        rest, named = split_bars(_enclosed(text, right))
-        if not named:
-            fixed.append(f"{sign} {text}")
-        elif rest != "1" or len(named) > 1:
-            raise formula_error("Add or subtract each random-effect term by itself.", new, text)
-        elif sign == "-":
-            bars = _without(bars, named[0], new)
-        elif not _keys(named[0]).keys() <= {key for bar in bars for key in _keys(bar)}:
-            bars += named
-    terms = updated_terms(strata_apart(" ".join(fixed).removeprefix("+ ")), before, table)
-    return f"{left} ~ {' + '.join([terms, *map(_written, bars)])}"
-
-
-def _enclosed(text: str, right: str) -> str:
-    """A summand's text comes without its parentheses, which a bar needs."""
-    if text == right and "|" in text:
-        split_bars(right)  # refuses a bar that was never in parentheses
-    return f"({text})"
-
-
-def _keys(bar: Bar) -> dict[tuple, Bar]:
-    """The bar for each of its grouping factors, under a key that ignores spelling and order."""
-    effects = read_terms(bar.effects)
-    terms = frozenset(map(frozenset, effects.terms))
-    return {
-        (effects.intercept, terms, bar.independent, frozenset(group)): bar._replace(
-            group=":".join(group)
-        )
-        for group in read_terms(bar.group).terms
-    }
-
-
-def _without(bars: list[Bar], unwanted: Bar, formula: str) -> list[Bar]:
-    gone = _keys(unwanted).keys()
-    if not gone <= {key for bar in bars for key in _keys(bar)}:
-        raise formula_error(
-            f"The model has no term {_written(unwanted)} to remove. Its random effects are "
-            f"{' + '.join(map(_written, bars)) or 'none'}: subtract a whole term, and add what "
-            "should stay of it.",
-            formula,
-            _written(unwanted),
-        )
-    kept = []
-    for bar in bars:
-        parts = _keys(bar)
-        kept += [p for key, p in parts.items() if key not in gone] if gone & parts.keys() else [bar]
-    return kept
-
-
-def _written(bar: Bar) -> str:
-    return f"({bar.effects} {'||' if bar.independent else '|'} {bar.group})"
+    fixed, bars = updated_bars(right, split_bars(old_right)[1], new)
+    terms = updated_terms(strata_apart(fixed), before, table)
+    return f"{left} ~ {' + '.join([terms, *bars])}"

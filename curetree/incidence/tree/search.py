@@ -17,13 +17,13 @@ from _modelkit.numerics.compiled import Floats
 from _modelkit.survival.followup import FollowUp
 from curetree.incidence.tree.covariates import SplitVariable, prepare_covariates
 from curetree.incidence.tree.criterion import discount, set_charges
-from curetree.incidence.tree.fitting import TreeRows, group_by_leaf
+from curetree.incidence.tree.fitting import Fitted, TreeRows, group_by_leaf
 from curetree.incidence.tree.growth import cheap_cuts, grow, prune
 from curetree.incidence.tree.incidence import SoftTree
 from curetree.incidence.tree.proposals import TreeSearch
 from curetree.incidence.tree.structure import BLOCK, Nodes
 from curetree.likelihood.em import Estimate, evaluate, latency_step, maximize
-from curetree.likelihood.parts import CureFit, Latency
+from curetree.likelihood.parts import CureFit, Integrated, Latency, plain
 
 RESAMPLE_STRICTNESS = 1.5  # grows trees of about the same size on resamples as on the sample
 # A larger sample's first growth uses this many patients, and its charges rise as √n, which keeps
@@ -32,6 +32,7 @@ LARGE_SAMPLE = 10_000
 LARGE_ROUNDS = 3  # of pruning and addition on all its rows, for what those patients did not show
 LATENCY_STEPS = 2  # EM steps after each addition
 DOUBT, DOUBTFUL_CUTS = 4.0, 3  # so many cuts that lose under so many charges get a joint refit
+MOST_BETWEEN = 4  # additions that are judged together, beside random effects
 ROUNDS_PER_LEAF, MAX_PASSES = 3, 20  # bound the search, were additions and cuts to undo each other
 
 
@@ -80,14 +81,15 @@ def fit_tree(
     fit = _join(rows, Nodes.leaf(0.0, len(covariates.features)), latency, search)
     fit = _settle(rows, _revise(rows, fit, early) or fit)
     if is_large:
-        return maximize(rows, _revise(rows, fit, search, LARGE_ROUNDS) or fit)
+        fit = _revise(rows, fit, search, LARGE_ROUNDS) or fit
+        return maximize(rows, _grow_between(rows, fit, search))
     for _ in range(MAX_PASSES):
         revised = _revise(rows, fit, search)
         better = _settle(rows, revised) if revised else _cut_jointly(rows, fit, search)
         if better is None:
             break
         fit = better
-    return maximize(rows, fit)
+    return maximize(rows, _grow_between(rows, fit, search))
 
 
 def _thin(rows: FollowUp, z: Floats) -> Floats:
@@ -157,4 +159,34 @@ def _cut_jointly(rows: FollowUp, fit: CureFit, search: TreeSearch) -> CureFit | 
         trial = _settle(rows, _join(rows, cut.nodes, fit.latency, search))
         if trial.objective > fit.objective + cut.charge:
             return trial
+    return None
+
+
+def _grow_between(rows: FollowUp, fit: CureFit, search: TreeSearch) -> CureFit:
+    """Add what tells centres apart, which their random effects have so far taken up.
+
+    It is proposed without them, and must pay under the variances that the smaller tree needs. Like
+    a score test, that cannot be passed by sorting a few centres into better and worse.
+    """
+    for _ in range(MAX_PASSES):
+        if (better := _add_between(rows, fit, search)) is None:
+            break
+        fit = better
+    return fit
+
+
+def _add_between(rows: FollowUp, fit: CureFit, search: TreeSearch) -> CureFit | None:
+    if not isinstance(latency := fit.latency, Integrated):
+        return None
+    nodes, held, local = _hold_latency(rows, evaluate(rows, fit.incidence, latency.inner), search)
+    grown: Fitted | None = local.refit(nodes, held)
+    # An effect on all of a centre's patients pays only once it has reached every leaf.
+    for _ in range(min(nodes.n_leaves, MOST_BETWEEN) + 1):
+        if grown is None or (grown := grow(grown, held, local)) is None:
+            break
+        charge = local.charges.by_node(grown.nodes).sum() - local.charges.by_node(nodes).sum()
+        trial = _settle(rows, _join(rows, grown.nodes, latency.held(), search))
+        if trial.objective > fit.objective + charge:
+            freed = latency.around(plain(trial.latency))
+            return _settle(rows, evaluate(rows, trial.incidence, freed))
     return None

@@ -63,7 +63,7 @@ def test_the_derivatives_are_numerical_ones(event):
 
     point = np.array([0.7, 0.4, 1.3, -0.2])
     found = one_row(event, *point)
-    (w, v), (w0, v0) = (row.Exposure.of(3.0, one) for one in (found.uncured, found.entered))
+    (w, v), (w0, v0) = (row.Exposure.of(3.0, one)[:2] for one in (found.uncured, found.entered))
     to_exit, to_entry, to_hazard = np.array([[1, 0, -1, 0], [1, -1, 0, 0], [0, 0, 0, 1]])
     gradient = 3 * event * to_hazard + w * to_exit - w0 * to_entry
     hessian = v * np.outer(to_exit, to_exit) - v0 * np.outer(to_entry, to_entry)

@@ -1,0 +1,1 @@
+"""Normal random effects of centres in either part of a cure model, on arrays alone."""

@@ -1,0 +1,151 @@
+"""Errors by cluster: the one-step jackknife, with Bell and McCaffrey's degrees of freedom.
+
+A cluster's own patients pull the fit towards them, so its score understates its influence. That is
+undone by its leverage: its share of the information, which the patients' squared scores measure.
+A Cox baseline takes part through its smooth changes.
+"""
+
+import math
+from typing import NamedTuple, Self
+
+import numpy as np
+from scipy import special
+from scipy.linalg import block_diag
+
+from _modelkit.numerics.compiled import Floats, Ints
+from _modelkit.numerics.linalg import triangle
+from _modelkit.survival.followup import FollowUp
+from curetree.latency.smooth import with_smooth_changes
+from curetree.likelihood.information import expand, exposures
+from curetree.likelihood.parts import CureFit, Latency, Profiled
+from curetree.likelihood.uncertainty import Spread, cure_fraction_slopes
+
+_STEP = 1e-6
+_MOST_FORMS = 60
+_WHOLE = 0.99  # a leverage beyond which one cluster settles a direction by itself
+
+
+class Sandwich(NamedTuple):
+    """A quantity is known by its slopes along `axes`, which are a root of the covariance without
+    clusters. Their rows are the solver's parameters, followed by the baseline's smooth changes."""
+
+    axes: Floats
+    meat: Floats  # the root of the covariance along them
+    forms: Floats  # The squares of these quadratic forms sum to 1 / df, at slopes of length 1.
+    most_df: float
+    cure_fraction_se: float
+    cure_fraction_df: float
+
+    @classmethod
+    def of(cls, rows: FollowUp, cluster: Ints, fit: CureFit, spread: Spread) -> Self:
+        profiled = expand_smoothly(rows, fit)
+        steps = block_diag(spread.root, np.eye(len(profiled.score) - len(spread.root)))
+        scores = _scores(rows, fit, profiled, steps)
+        values, vectors = np.linalg.eigh((scores.T * rows.weight) @ scores)
+        kept = values > 1e-9 * values[-1]
+        back = vectors[:, kept] * np.sqrt(values[kept])  # from where the leverages sum to 1
+        scores = scores @ (vectors[:, kept] / np.sqrt(values[kept]))
+
+        count, size = int(cluster.max()) + 1, len(back)
+        shares, bases = np.linalg.eigh(_leverages(scores * np.sqrt(rows.weight)[:, None], cluster))
+        is_whole, bases = shares > _WHOLE, bases.mT
+        inflation = np.where(is_whole, 0.0, 1 / (1 - shares.clip(max=_WHOLE)))
+        sums = np.transpose([np.bincount(cluster, rows.weight * own) for own in scores.T])
+        pulls = ((inflation * (bases @ sums[..., None])[..., 0])[:, None] @ bases)[:, 0] @ back.T
+        # What one cluster settles has no variation between clusters, and keeps the model's own.
+        alone = np.linalg.svd(bases[is_whole] @ back.T, full_matrices=False)[2]
+        meat = triangle(np.vstack((pulls * math.sqrt(1 - 1 / count), alone))).T
+
+        bases = bases @ vectors[:, kept].T
+        forms = (bases.mT * (shares * np.sqrt(inflation))[:, None]) @ bases
+        forms = _compressed(forms.reshape(count, -1)).reshape(-1, size, size)
+
+        # The cure fraction is a mean, in which a cluster's leverage is its share of the patients.
+        fraction, _, gradient = cure_fraction_slopes(rows, fit)
+        weight = rows.weight / rows.weight.sum()
+        share = np.bincount(cluster, weight)
+        influence = sums @ (gradient @ steps[: len(gradient)] @ back)
+        influence += np.bincount(cluster, weight * (1 - fit.posterior.prior - fraction))
+        error = math.sqrt((1 - 1 / count) * np.sum((influence / (1 - share)) ** 2))
+        df = max(1 / np.sum(share**2 / (1 - share)), 1.0)
+        return cls(steps, meat, forms, count - 1.0, error, float(df))
+
+    @property
+    def root(self) -> Floats:
+        return self.axes @ self.meat
+
+    def df_along(self, slopes: Floats) -> Floats:
+        """Satterthwaite's, were the patients independent. The slopes run along the last axis."""
+        unit = slopes / (np.linalg.norm(slopes, axis=-1, keepdims=True) + 1e-300)
+        squares = sum(np.sum((unit @ form) * unit, axis=-1) ** 2 for form in self.forms)
+        return np.clip(1 / (squares + 1e-300), 1.0, self.most_df)
+
+    def excess(self, fraction: float, plain_error: float) -> tuple[Floats, float]:
+        """What clusters add to normal limits: a root for the parameters, and a variance for the
+        log-odds of the cure fraction."""
+        values, vectors = np.linalg.eigh(self.meat @ self.meat.T)
+        root = vectors * np.sqrt(excess_variance(values, self.df_along(vectors.T), 1.0))
+        more = excess_variance(self.cure_fraction_se**2, self.cure_fraction_df, plain_error**2)
+        return self.axes @ root, float(np.nan_to_num(more / ((fraction - fraction**2) ** 2 or 1)))
+
+
+def excess_variance(robust: Floats | float, df: Floats | float, plain: Floats | float) -> Floats:
+    """What a normal variance needs besides, for its 95% limits to reach Student's."""
+    return np.maximum(robust * _widening(df) ** 2 - plain, 0.0)
+
+
+def joint_df(df: float, rank: int) -> float:
+    """The denominator's at which an F test has the 5% point of Hotelling's T².
+
+    A covariance from few clusters is rougher than any one of its variances.
+    """
+    if rank == 1:
+        return df
+    if not (left := df - rank + 1) > 0:
+        return math.nan
+    return float(special.fdtridfd(rank, 0.95, df / left * special.fdtri(rank, left, 0.95)))
+
+
+def expand_smoothly(rows: FollowUp, fit: CureFit) -> Profiled:
+    profiled = expand(rows, fit)
+    assert profiled is not None
+    return with_smooth_changes(fit.latency, profiled, *exposures(rows, fit))[0]
+
+
+def _widening(df: Floats | float) -> Floats:
+    return special.stdtrit(np.minimum(df, 1e6), 0.975) / special.ndtri(0.975)
+
+
+def _scores(rows: FollowUp, fit: CureFit, profiled: Profiled, steps: Floats) -> Floats:
+    """Of one patient of each row, along each of `steps`, which the baseline follows."""
+    posterior = fit.posterior
+    jacobian = fit.incidence.derivatives(np.zeros(len(rows.time))).jacobian
+
+    def expected(latency: Latency) -> Floats:
+        with np.errstate(invalid="ignore"):  # A patient past a zero tail is surely cured.
+            total = rows.event * latency.log_hazard
+            total -= np.where(posterior.uncured > 0, posterior.uncured * latency.cumhaz, 0.0)
+            if rows.entry is not None:
+                total += np.where(
+                    posterior.entered > 0, posterior.entered * latency.entry_cumhaz, 0.0
+                )
+        return total
+
+    origin = expected(profiled.move(0 * steps[:, 0], _STEP))
+    moved = np.transpose([expected(profiled.move(step, _STEP)) - origin for step in steps.T])
+    return moved / _STEP + posterior.residual[:, None] * (jacobian @ steps[: jacobian.shape[1]])
+
+
+def _leverages(scores: Floats, cluster: Ints) -> Floats:
+    """Each cluster's sum of outer products."""
+    return np.array(
+        [[np.bincount(cluster, one * other) for one in scores.T] for other in scores.T]
+    ).transpose(2, 0, 1)
+
+
+def _compressed(rows: Floats) -> Floats:
+    """Few rows with all but the same products of columns, in which no cluster can be seen."""
+    is_wide = len(rows) < rows.shape[1]
+    values, vectors = np.linalg.eigh(rows @ rows.T if is_wide else rows.T @ rows)
+    values, vectors = values[-_MOST_FORMS:], vectors[:, -_MOST_FORMS:]
+    return vectors.T @ rows if is_wide else (vectors * np.sqrt(values.clip(min=0.0))).T
