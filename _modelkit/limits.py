@@ -11,6 +11,7 @@ COLUMNS = 30_000  # a ridge has the covariance of its effects as a full square
 CELLS = 1_000_000_000
 REPEATED_ROWS = 50_000_000
 PREDICTED_CELLS = 200_000_000  # rows times times, in one answer
+EFRON_EVENTS = 10_000_000  # Efron's rule takes a step for each, however few the rows
 
 
 def refuse_over(limit: int, count: float, what: str, remedy: str) -> None:

@@ -15,7 +15,10 @@ STUDIES = [
     "survival",
     "selection",
     "selection_bootstrap",
+    "survival_pairs",
     "replication",
+    "survival_replication",
+    "survival_validation",
 ]
 
 

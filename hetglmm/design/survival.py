@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from _modelkit import limits
 from _modelkit.arguments import check_choice
 from _modelkit.design.frame import Frame
 from _modelkit.design.grouping import Grouping
@@ -57,6 +58,9 @@ def read_survival(
     times = Times(outcome.time, outcome.entry, stratum, ties)
     response = Response(name, COX, outcome.event, np.ones(len(frame)), times=times)
     n_events = int(frame.frequencies @ outcome.event)
+    if ties == "efron":
+        remedy = "Use ties='breslow'."
+        limits.refuse_over(limits.EFRON_EVENTS, n_events, "events under Efron's rule", remedy)
     return response, Survival(outcome.time_name, ties, own, n_events), notes
 
 

@@ -427,7 +427,8 @@ class MixedResults(Results):
             A row for each column in use: the genes `first` and `second` of a pair, the `effect`,
             its error `se`, and its `sd` between groups. The intercept's `sd` holds where each
             column is at its `centre`. Correlated slopes add `corr(...)` columns. The steps are in
-            the attribute `rule`, and print below the table.
+            the attribute `rule`, and print below the table. For a Cox model they give the log
+            relative hazard, and a new group has no intercept.
         """
         return signature(self.record, group)
 
@@ -521,7 +522,7 @@ class MixedResults(Results):
         return stability(self.record, ax, top)
 
     def plot_pairs(self, ax: "Axes | None" = None, *, screened: bool = False) -> "Figure":
-        """A heat map of the selected gene pairs by sample, under tracks for study and outcome.
+        """A heat map of the selected gene pairs by sample, under tracks of study and outcome.
 
         Parameters
         ----------

@@ -269,6 +269,7 @@ def test_a_likelihood_that_rises_for_ever_names_its_term(trial, column):
         ("Surv(t, d) ~ x + frailty(centre)", {}, r"\(1 \| group\)"),
         ("Surv(t, d) ~ x", {"family": "poisson"}, "leave out family="),
         ("Surv(t, d) ~ x", {"weights": "t"}, "use freq_weights="),
+        ("Surv(t, d) ~ x", {"freq_weights": np.full(900, 10**6)}, "Use ties='breslow'"),
         ("Surv(t, d) ~ x", {"ties": "exact"}, "ties must be"),
         ("d ~ x", {"family": "cox"}, r"needs the response Surv\("),
         ("d ~ x", {"ties": "efron"}, "is for Cox models"),

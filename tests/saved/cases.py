@@ -14,6 +14,7 @@ import hetglmm
 
 GENES = ["KRT5", "GATA6", "HLA-A", "TP53", "EGFR", "MYC"]
 ROUNDING = 0.0125  # of a saved baseline: an eighth of a standard error of at most 0.1
+COX_TIMES = [0.5, 1, 3]
 START = pd.Timestamp("2020-09-01")
 
 
@@ -136,6 +137,17 @@ MIXED = {
     ),
     "penalized_bootstrap": lambda: fitted("penalized_pairs").bootstrap(4, rng=0),
 }
+COX = {
+    "cox": lambda: glmm("Surv(t, d) ~ w + stage + (w | study)"),
+    "cox_strata": lambda: glmm(
+        "Surv(entry, t, d) ~ x + strata(stage) + (1 | study) + (1 | site)", ties="breslow"
+    ),
+    "cox_penalized": lambda: penalized("Surv(t, d) ~ x + w + age + (x | study)", penalty="lasso"),
+    "cox_vote": lambda: penalized(
+        "Surv(t, d) ~ x + tsp(genes, top=3) + (tsp | study)", penalty="vote"
+    ),
+}
+MIXED |= COX
 CURE = {
     "logit_cox": lambda: cure("Surv(t, d) ~ x + stage | w"),
     "logit_short": lambda: cure("Surv(pmin(t, 1), d & t <= 1) ~ x | w"),
@@ -185,9 +197,13 @@ def answers(name, results):
         if name == "glmm_arrays":
             given = {"groups": new["study"], "offset": np.log(new["dose"])}
             new = new.assign(const=1.0)[["const", "x"]]
-        for which in ("mean", "marginal", "fixed", "linear"):
+        if name in COX:
+            numbers["linear"], given = results.predict(new), {"times": COX_TIMES}
+            numbers["survival"] = results.predict(new, "survival", **given)
+        for which in () if name in COX else ("mean", "marginal", "fixed", "linear"):
             numbers[which] = results.predict(new, which, **given)
-        numbers["bands"] = results.get_prediction(new, "marginal", **given).summary_frame()
+        bands = results.get_prediction(new, "marginal", **given).summary_frame()
+        numbers["curves" if name in COX else "bands"] = bands
         numbers["variances"] = results.variance_components()
         numbers["shares"] = [*results.icc, *results.r_squared]
         for factor, effects in results.random_effects.items():
@@ -217,8 +233,10 @@ def without_groups(name, results):
         return answers(name, results)
     new = new_patients().assign(const=1.0)
     given = {"offset": np.log(new["dose"])} if name == "glmm_arrays" else {}
+    given = {"times": COX_TIMES} if name in COX else given
     bands = results.get_prediction(new, "marginal", **given).summary_frame()
-    numbers = {"params": results.params, "limits": results.conf_int(0.2), "bands": bands}
+    numbers = {"params": results.params, "limits": results.conf_int(0.2)}
+    numbers["curves" if name in COX else "bands"] = bands
     found = {key: np.asarray(values, float).ravel().tolist() for key, values in numbers.items()}
     return found | {"summary": _words(results.summary())[:-1]}
 
@@ -227,7 +245,7 @@ def assert_same(found, expected, rounded=False):
     """With `rounded`, curves may differ as those of a file without rows do."""
     assert found["summary"] == expected["summary"]
     for key in expected.keys() - {"summary"}:
-        atol = ROUNDING if rounded and key in ("survival", "given", "baseline") else 1e-10
+        atol = ROUNDING if rounded and key in ("survival", "given", "baseline", "curves") else 1e-10
         np.testing.assert_allclose(found[key], expected[key], rtol=1e-7, atol=atol, err_msg=key)
 
 
