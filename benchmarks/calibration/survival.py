@@ -100,14 +100,16 @@ def draw_sample(setting: Setting, rng: np.random.Generator) -> mixed.Sample:
 def predictions(
     setting: Setting, sample: mixed.Sample, fit: hetglmm.GLMMResults, rng: np.random.Generator
 ) -> dict[str, float]:
-    """At the median event time and at the last decile's, in strata that have had five events."""
+    """At the median event time and at the last decile's, in strata that expect five events by then."""
     table, design = sample.table, setting.design
     times = np.quantile(table.stop[table.event], [0.5, 0.9], method="nearest")
-    seen = (table.event & (table.stop <= times[0])).groupby(table.s).transform("sum")
-    if not (seen >= 5).any():
+    cumhaz, first = HAZARDS[setting.hazard][0], slice(design.sizes.sum())
+    exposure = (cumhaz(times[0]) - cumhaz(table.start[first])).clip(lower=0)
+    expected = (-np.expm1(-exposure * np.exp(sample.eta[first]))).groupby(table.s[first]).sum()
+    if not (is_ample := table.s.map(expected) >= 5).any():
         return {}
-    rows = rng.choice(np.flatnonzero(seen >= 5), size=40)
-    known, logs = table.iloc[rows], np.log(HAZARDS[setting.hazard][0](times))
+    rows = rng.choice(np.flatnonzero(is_ample), size=40)
+    known, logs = table.iloc[rows], np.log(cumhaz(times))
     new, spread = known.drop(columns=["g", "h"]), design.spread(known.x.to_numpy())
 
     def survival(linear: np.ndarray) -> np.ndarray:
@@ -159,4 +161,4 @@ def trial(rng: np.random.Generator) -> Trial:
     return Trial(features, scores)
 
 
-STUDY = Study(trial, designs=2500)
+STUDY = Study(trial, designs=1200)
