@@ -126,6 +126,8 @@ def _signal_left(problem: Problem, fit: LaplaceFit, weights: Floats, scale: floa
     squares = ((score[k:] - across @ score[:k]) @ vectors) ** 2
     variances = _RATIOS[:, None] / weights.sum()
     growth = 1.0 + variances * values.clip(min=0.0)
+    if problem.risk_sets:  # Events have no scale, and a few early ones would pass for a large one.
+        return float((variances * squares / growth - np.log(growth)).sum(axis=1).max())
     # The scale is free: with more variables than rows, their signal takes the place of noise.
     left = 1.0 - (variances * squares / growth).sum(axis=1) / (scale * data.nobs)
     return -float((data.nobs * np.log(left.clip(min=1e-12)) + np.log(growth).sum(axis=1)).min())

@@ -20,7 +20,7 @@ from _modelkit.mixed.workspace import workspace
 from _modelkit.numerics.compiled import Bools, Floats, floats
 from _modelkit.survival.hazard import RiskSets
 from hetglmm.selection.baseline import Baseline, WorkingModel, profile_likelihood
-from hetglmm.selection.kernels import newton_target, working_model
+from hetglmm.selection.kernels import newton_target, secant_update, working_model
 from hetglmm.selection.objective import NEARBY
 from hetglmm.selection.problem import null_intercept
 
@@ -112,7 +112,13 @@ def maximise_evidence(model: Components, free: Floats, roughly: bool = False) ->
             if overshoot < 0.5:
                 break
             step *= max(1.0 / (1.0 + overshoot), 0.2)
+        moved, fall = trial - free, gradient - arrival[0]
         free, (gradient, information) = trial, arrival
+        if model.risk_sets:
+            # Events' residuals are so skewed that the average information can be far too large.
+            expected = information @ moved
+            shortfall = 0.25 - moved @ fall / max(moved @ expected, 1e-300)
+            information = secant_update(information, moved, fall + max(shortfall, 0.0) * expected)
     return mode._replace(stationary=False)
 
 
