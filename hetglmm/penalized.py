@@ -45,7 +45,7 @@ class PenalizedGLMM(MixedModel):
     Parameters
     ----------
     endog, exog, groups, exog_re, family, link, offset, weights, freq_weights, strata, ties, missing
-        As for `GLMM`. Without `groups` the model is a penalized GLM.
+        As for `GLMM`. Without `groups` the model is a penalized GLM or Cox model.
     penalty, cov, unpenalized, l1_ratio, concavity
         As for `from_formula`.
     """
