@@ -81,7 +81,8 @@ def with_dropped_slopes(
         variance = max(excess, 0.0) / (weights.sum() - weights @ weights / weights.sum())
         # The slope turns about the data's centre, and is put on the footing of maximum likelihood.
         column, centre = np.zeros(Z.shape[1]), np.average(Z[:, j], weights=matrices.frequencies)
-        column[is_intercept] = -centre / Z[0, is_intercept]
+        is_level = is_intercept & (Z[0] != 0)  # A Cox model's strata may have taken it over.
+        column[is_level] = -centre / Z[0, is_level]
         column[j] = 1.0
         columns.append(column[:, None] * np.sqrt(variance * (1 - 1 / n_groups)))
     return effects._replace(loadings=np.hstack(columns))

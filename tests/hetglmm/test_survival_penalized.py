@@ -146,6 +146,14 @@ def test_the_bootstrap_selects_afresh_and_counts_the_studies():
     assert fit.conf_int().loc["x1"].notna().all()
 
 
+def test_a_dropped_slope_is_resampled_beside_strata():
+    fit = model("x1 + (x1 | study) + strata(study)").fit(lam=(0.02, 10.0))
+    assert (fit.selected, fit.selected_random) == (["x1"], [])
+    limits = fit.bootstrap(4, rng=0, n_jobs=1).conf_int()
+    assert limits.loc["x1"].notna().all()
+    assert limits.loc["sd(Intercept | study)"].isna().all()
+
+
 def test_planted_pairs_are_selected():
     table = simulate_expression(300, 20, 3, 2, effect=1.5, heterogeneity=0.2, family="cox", rng=0)
     scope = {"genes": table.attrs["genes"]}
