@@ -117,7 +117,7 @@ def maximise_evidence(model: Components, free: Floats, roughly: bool = False) ->
         if model.risk_sets:
             # Events' residuals are so skewed that the average information can be far too large.
             expected = information @ moved
-            shortfall = 0.25 - moved @ fall / max(moved @ expected, 1e-300)
+            shortfall = 0.25 - float(moved @ fall) / max(float(moved @ expected), 1e-300)
             information = secant_update(information, moved, fall + max(shortfall, 0.0) * expected)
     return mode._replace(stationary=False)
 
