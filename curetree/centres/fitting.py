@@ -65,6 +65,10 @@ def described(rows: FollowUp, fit: CureFit) -> tuple[CureFit, float]:
 def settle(rows: FollowUp, fit: CureFit, climb: Callable[..., Estimate] = maximize) -> Estimate:
     """Climb, adding nodes until more would change nothing, and set vanishing variances to zero."""
     objectives: list[float] = []
+    # Zero is stationary, so no climb would leave it.
+    if (is_zero := np.linalg.norm(centred(fit).gamma, axis=0) < _NONE).any():
+        gamma = centred(fit).gamma + np.diag(is_zero * _START / 4)
+        fit = evaluate(rows, fit.incidence, centred(fit).but(gamma=gamma))
     for _ in LADDER:
         rough = climb(rows, fit, tolerance=ROUGH, max_iterations=20)
         fit, objectives = refined(rows, rough.fit), objectives + rough.objectives[:-1]

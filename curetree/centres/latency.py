@@ -69,6 +69,10 @@ class Centred(Integrated):
         return np.append(self.inner.params, np.tensordot(self.basis, self.gamma))
 
     @property
+    def sds(self) -> Floats:
+        return np.linalg.norm(self.gamma, axis=1)
+
+    @property
     def cumhaz(self) -> Floats:
         return self.inner.cumhaz
 
@@ -119,9 +123,9 @@ class Centred(Integrated):
         assert terms is not None
         log_odds, posterior = incidence.log_odds, None
         predictors = floats([link.of_log_odds(log_odds)[terms.row], self._predictor(self.inner)])
-        if np.linalg.norm(self.gamma, axis=1).max() <= LARGEST_SD and not math.isnan(
-            predictors.sum()
-        ):
+        # An event whose hazard underflows has lost its predictor.
+        is_sound = self.inner.cumhaz[rows.event > 0].min() > 1e-290
+        if is_sound and not math.isnan(predictors.sum()) and self.sds.max() <= LARGEST_SD:
             rule = self.gamma, self.points, self.effects.modes
             posterior = integrate(terms, (link.code, law.code), predictors, *rule)
         prior = expit(log_odds)

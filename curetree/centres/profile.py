@@ -7,7 +7,7 @@ one centre's own estimate, on which it is nearly a parabola.
 """
 
 import math
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 from scipy import special
@@ -17,7 +17,7 @@ from _modelkit.numerics.compiled import Floats, Ints
 from _modelkit.survival.followup import FollowUp
 from curetree.centres.fitting import ROUGH, centred, described, free_entries, refined
 from curetree.centres.latency import LARGEST_SD, Centred
-from curetree.likelihood.em import Estimate, evaluate, maximize
+from curetree.likelihood.em import evaluate, maximize
 from curetree.likelihood.information import FLAT
 from curetree.likelihood.parts import CureFit
 
@@ -38,45 +38,35 @@ class Point(NamedTuple):
     root: Floats  # of the covariance of the other parameters
 
 
-class Profile(NamedTuple):
-    """z is the signed root of the adjusted deviance, corrected for its skew."""
+Line = list[tuple[float, Point]]  # z and the point, from the estimate upwards
 
-    curve: Floats  # z over the standard deviation, both rising
-    above: list[tuple[float, Point]]  # z and the point, from the estimate upwards
 
-    @classmethod
-    def of(
-        cls, rows: FollowUp, estimate: Estimate, blocks: Ints, axes: Floats, effect: int
-    ) -> Self:
-        """Of the `effect`th row of `axes` times the solver's effects."""
-        walk = _Walk(rows, estimate.fit, blocks, axes[effect], effect)
-        points = [start := walk.point(walk.start, math.log(walk.sd**2 + walk.noise))]
-        if math.isnan(start.loglik):
-            return cls(np.empty((2, 0)), [])
-        for side in (1, -1):
-            walk.extend(points, start, side)
-        if len(points) < 2:
-            return cls(np.empty((2, 0)), [])
-        grid, z = walk.roots(points)
-        # Predictions take one point, which should lie where it matters.
-        if np.abs(np.interp([p.place for p in points], grid, z) - _WIDEST).min() > 0.4:
-            place = float(np.interp(_WIDEST, z, grid))
-            near = min(points, key=lambda point: abs(point.place - place))
-            if abs(near.place - place) > 1e-6 and not math.isnan(
-                (new := walk.point(near.fit, place)).loglik
-            ):
-                grid, z = walk.roots(points := [*points, new])
-        points.sort(key=lambda point: point.place)
-        units = np.interp(grid, [p.place for p in points], [walk.unit(p.fit) for p in points])
-        curve = np.array([z, units * np.sqrt((np.exp(grid) - walk.noise).clip(min=0.0))])
-        if points[0].place == walk.floor:
-            curve[:, 0] = z[0], 0.0
-            curve[0] = z.clip(min=_at_zero(z[0], walk.n_correlated))
-        first, *higher = [
-            (float(np.interp(p.place, grid, z)), p) for p in points if p.place >= start.place
-        ]
-        nearest = int(np.argmin([abs(z - _WIDEST) for z, _ in higher] or [0]))
-        return cls(curve, [first, *higher[nearest:]])
+def profile_sd(
+    rows: FollowUp, fit: CureFit, blocks: Ints, axes: Floats, effect: int
+) -> tuple[Floats, Line]:
+    """Of the `effect`th row of `axes` times the solver's effects: z over it, and its line.
+
+    z is the signed root of the adjusted deviance, corrected for its skew.
+    """
+    walk = _Walk(rows, fit, blocks, axes[effect], effect, is_last=False)
+    if not (points := walk.explore((1, -1))):
+        return np.empty((2, 0)), []
+    grid, z = walk.roots(points)
+    units = np.interp(grid, [p.place for p in points], [walk.unit(p.fit) for p in points])
+    sd = units * np.sqrt((np.exp(grid) - walk.noise).clip(min=0.0))
+    if points[0].place == walk.floor:
+        sd[0], z = 0.0, z.clip(min=_at_zero(z[0], walk.n_correlated))
+    return np.array([z, sd]), walk.line(points)
+
+
+def profile_residual(rows: FollowUp, fit: CureFit, blocks: Ints, effect: int) -> Line:
+    """The line along which the part of an effect that the others do not predict grows.
+
+    A few centres often fit a correlation of ±1. One effect then seems as well known as the other,
+    however large its variance is made.
+    """
+    walk = _Walk(rows, fit, blocks, np.eye(len(blocks))[effect], effect, is_last=True)
+    return walk.line(points) if (points := walk.explore((1,))) else []
 
 
 def _at_zero(z: float, count: int) -> float:
@@ -105,37 +95,55 @@ def limits_of(curve: Floats, critical: float) -> tuple[float, float]:
 
 
 class _Walk:
-    """Holds the standard deviation as one entry of Γ, on axes that put its effect first."""
+    """Holds a standard deviation as one entry of Γ, on axes that put its effect first or last."""
 
     def __init__(
-        self, rows: FollowUp, fit: CureFit, blocks: Ints, row: Floats, effect: int
+        self, rows: FollowUp, fit: CureFit, blocks: Ints, row: Floats, effect: int, is_last: bool
     ) -> None:
         latency, rank = centred(fit), len(blocks)
         own, turn, spin = np.flatnonzero(blocks == blocks[effect]), np.eye(rank), np.eye(rank)
-        square = np.ix_(own, own)
-        turn[square] = np.linalg.qr(row[own, None], "complete")[0]
+        square, order = np.ix_(own, own), own[::-1] if is_last else own
+        turn[np.ix_(own, order)] = np.linalg.qr(row[own, None], "complete")[0]
         spin[square] = np.linalg.qr((turn.T @ latency.gamma)[square].T)[0]
-        basis, first = turn @ free_entries(blocks), own[0]
-        self._entry = np.outer(turn[:, first], np.eye(rank)[first])
+        basis, held = turn @ free_entries(blocks), order[0]
+        self._entry = np.outer(turn[:, held], np.eye(rank)[held])
         if np.sum(self._entry * (latency.gamma @ spin)) < 0:
-            spin[:, first] *= -1
+            spin[:, held] *= -1
         points = np.array(latency.points)
-        points[own] = [points[effect], *np.delete(points[own], own == effect)]
+        points[order] = [points[effect], *np.delete(points[own], own == effect)]
         turned = latency.but(
             gamma=latency.gamma @ spin,
             basis=basis[np.abs(np.tensordot(basis, self._entry)) < 0.5],
             points=tuple(points.tolist()),
             effects=latency.effects._replace(modes=latency.effects.modes @ spin),
         )
-        self.start, self.sd = (
-            fit._replace(latency=turned),
-            float(np.sum(self._entry * turned.gamma)),
-        )
+        sd, self._fit = float(np.sum(self._entry * turned.gamma)), fit._replace(latency=turned)
         self._rows, self._effect, self._length = rows, effect, float(np.linalg.norm(row))
-        self._count, self._checked = len(latency.effects.modes), max(self.sd, 0.4)
+        self._count, self._checked = len(latency.effects.modes), max(sd, 0.4)
         self.noise = (1 + (effect < latency.split)) * self._count / float(rows.weight @ rows.event)
+        self._origin, self.floor = math.log(sd**2 + self.noise), math.log(self.noise)
+        self.n_correlated = len(own)
 
-        self.floor, self.n_correlated = math.log(self.noise), len(own)
+    def explore(self, sides: tuple[int, ...]) -> list[Point]:
+        """Points in order of their places, or none if the likelihood is out of reach."""
+        points = [start := self.point(self._fit, self._origin)]
+        for side in () if math.isnan(start.loglik) else sides:
+            self.extend(points, start, side)
+        if len(points) < 2:
+            return []
+        # Predictions take one point, which should lie where it matters.
+        grid, z = self.roots(points)
+        place = float(np.interp(_WIDEST, z, grid))
+        near = min(points, key=lambda point: abs(point.place - place))
+        if abs(np.interp(near.place, grid, z) - _WIDEST) > 0.4 and abs(near.place - place) > 1e-6:
+            points.append(self.point(near.fit, place))
+        return sorted((p for p in points if not math.isnan(p.loglik)), key=lambda p: p.place)
+
+    def line(self, points: list[Point]) -> Line:
+        grid, z = self.roots(points)
+        above = [point for point in points if point.place >= self._origin]
+        first, *higher = [(float(np.interp(point.place, grid, z)), point) for point in above]
+        return [first, *higher[int(np.argmin([abs(z - _WIDEST) for z, _ in higher] or [0])) :]]
 
     def roots(self, points: list[Point]) -> tuple[Floats, Floats]:
         """A fine grid of places, and z on it.

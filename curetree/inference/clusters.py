@@ -1,8 +1,8 @@
-"""Errors by cluster: the one-step jackknife, with Bell and McCaffrey's degrees of freedom.
+"""Errors by cluster: Bell and McCaffrey's (2002) bias-reduced sandwich and degrees of freedom.
 
-A cluster's own patients pull the fit towards them, so its score understates its influence. That is
-undone by its leverage: its share of the information, which the patients' squared scores measure.
-A Cox baseline takes part through its smooth changes.
+A cluster's own patients pull the fit towards them, so its score varies too little. That is undone
+by its leverage: its share of the information, which the patients' squared scores measure. A Cox
+baseline takes part through its smooth changes.
 """
 
 import math
@@ -22,6 +22,7 @@ from curetree.likelihood.uncertainty import Spread, cure_fraction_slopes
 
 _STEP = 1e-6
 _MOST_FORMS = 60
+_FEW_CLUSTERS = 30  # Among more, the covariances between clusters change no limit visibly.
 _WHOLE = 0.99  # a leverage beyond which one cluster settles a direction by itself
 
 
@@ -46,19 +47,17 @@ class Sandwich(NamedTuple):
         back = vectors[:, kept] * np.sqrt(values[kept])  # from where the leverages sum to 1
         scores = scores @ (vectors[:, kept] / np.sqrt(values[kept]))
 
-        count, size = int(cluster.max()) + 1, len(back)
+        count = int(cluster.max()) + 1
         shares, bases = np.linalg.eigh(_leverages(scores * np.sqrt(rows.weight)[:, None], cluster))
         is_whole, bases = shares > _WHOLE, bases.mT
-        inflation = np.where(is_whole, 0.0, 1 / (1 - shares.clip(max=_WHOLE)))
+        inflation = np.where(is_whole, 0.0, (1 - shares.clip(max=_WHOLE)) ** -0.5)
         sums = np.transpose([np.bincount(cluster, rows.weight * own) for own in scores.T])
         pulls = ((inflation * (bases @ sums[..., None])[..., 0])[:, None] @ bases)[:, 0] @ back.T
         # What one cluster settles has no variation between clusters, and keeps the model's own.
         alone = np.linalg.svd(bases[is_whole] @ back.T, full_matrices=False)[2]
-        meat = triangle(np.vstack((pulls * math.sqrt(1 - 1 / count), alone))).T
+        meat = triangle(np.vstack((pulls, alone))).T
 
-        bases = bases @ vectors[:, kept].T
-        forms = (bases.mT * (shares * np.sqrt(inflation))[:, None]) @ bases
-        forms = _compressed(forms.reshape(count, -1)).reshape(-1, size, size)
+        forms = _forms(shares, inflation, bases @ vectors[:, kept].T)
 
         # The cure fraction is a mean, in which a cluster's leverage is its share of the patients.
         fraction, _, gradient = cure_fraction_slopes(rows, fit)
@@ -66,8 +65,9 @@ class Sandwich(NamedTuple):
         share = np.bincount(cluster, weight)
         influence = sums @ (gradient @ steps[: len(gradient)] @ back)
         influence += np.bincount(cluster, weight * (1 - fit.posterior.prior - fraction))
-        error = math.sqrt((1 - 1 / count) * np.sum((influence / (1 - share)) ** 2))
-        df = max(1 / np.sum(share**2 / (1 - share)), 1.0)
+        error = math.sqrt(np.sum(influence**2 / (1 - share)))
+        scalars = share[:, None], (1 - share[:, None]) ** -0.5, np.ones((count, 1, 1))
+        df = min(1 / np.sum(_forms(*scalars) ** 2), count - 1.0)
         return cls(steps, meat, forms, count - 1.0, error, float(df))
 
     @property
@@ -141,6 +141,18 @@ def _leverages(scores: Floats, cluster: Ints) -> Floats:
     return np.array(
         [[np.bincount(cluster, one * other) for one in scores.T] for other in scores.T]
     ).transpose(2, 0, 1)
+
+
+def _forms(shares: Floats, inflation: Floats, bases: Floats) -> Floats:
+    """The covariances of the clusters' adjusted scores, from each leverage's eigensystem."""
+    counted = shares * (inflation > 0), shares * inflation
+    own, adjusted = ((bases.mT * values[:, None]) @ bases for values in counted)
+    forms = [own]
+    if len(own) <= _FEW_CLUSTERS:
+        first, second = np.triu_indices(len(own), 1)
+        between = adjusted[first] @ adjusted[second]
+        forms.append((between + between.mT) / math.sqrt(2))
+    return _compressed(np.concatenate(forms).reshape(-1, own[0].size)).reshape(-1, *own[0].shape)
 
 
 def _compressed(rows: Floats) -> Floats:

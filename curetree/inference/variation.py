@@ -8,7 +8,7 @@ from scipy import special
 
 from _modelkit.numerics.compiled import Floats
 from curetree.centres.fitting import centred
-from curetree.centres.profile import Profile
+from curetree.centres.profile import Line, profile_residual, profile_sd
 from curetree.fitting.cure_profile import ProfilePoint, level_of
 from curetree.fitting.problem import Problem
 from curetree.inference.sampling import spread_evenly
@@ -17,6 +17,7 @@ from curetree.likelihood.em import Estimate
 from curetree.likelihood.parts import CureFit, Parts
 from curetree.likelihood.uncertainty import Spread
 
+_MANY_CENTRES = 30  # at which Student's limits are within 5% of normal ones
 _MOST_PATIENTS = 500  # who stand for all in a centre's rate
 _SHIFTS = np.sinh(np.linspace(-4.0, 4.0, 321))
 
@@ -71,22 +72,23 @@ class Variation(NamedTuple):
     ) -> Self:
         design, rows = problem.spec.random, problem.rows
         assert design is not None
-        profiles = [
-            Profile.of(rows, estimate, design.blocks, design.axes, effect)
-            if spread.has_errors
-            else Profile(np.empty((2, 0)), [])
-            for effect in range(len(design.names))
-        ]
-        lines = [_line(problem, one) for one in profiles if len(one.above) > 1]
+        fit, blocks = estimate.fit, design.blocks
+        curves, found = [np.empty((2, 0))] * len(blocks), []
+        for effect in range(len(blocks) if spread.has_errors else 0):
+            curves[effect], line = profile_sd(rows, fit, blocks, design.axes, effect)
+            found.append(line)
+            is_few = len(centred(fit).effects.modes) < _MANY_CENTRES
+            if is_few and np.count_nonzero(blocks == blocks[effect]) > 1:
+                found.append(profile_residual(rows, fit, blocks, effect))
+        lines = [_line(problem, line) for line in found if len(line) > 1]
         rates = _rates(problem, estimate.fit, spread, lines, sensitivity) if design.split else None
-        return cls([one.curve for one in profiles], lines, rates)
+        return cls(curves, lines, rates)
 
 
-def _line(problem: Problem, profile: Profile) -> Sensitivity:
+def _line(problem: Problem, line: Line) -> Sensitivity:
     rows, weight = problem.rows, problem.rows.weight
     points = [
-        ProfilePoint(own.fit, level_of(weight, own.fit.log_odds), z, own.root)
-        for z, own in profile.above
+        ProfilePoint(own.fit, level_of(weight, own.fit.log_odds), z, own.root) for z, own in line
     ]
     units, typical = problem.spec.units(len(points[0].fit.incidence.params)), points[1]
     return Sensitivity(

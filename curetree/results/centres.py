@@ -8,10 +8,12 @@ import pandas as pd
 from scipy import special
 
 from _modelkit.arguments import check_alpha
+from _modelkit.data.values import listing
 from _modelkit.design.grouping import forgotten_note
 from _modelkit.numerics.compiled import Floats
 from _modelkit.results.summary import Section, section
 from curetree.centres.fitting import centred
+from curetree.centres.latency import LARGEST_SD
 from curetree.centres.profile import limits_of
 from curetree.design.centres import CentreDesign
 from curetree.inference.fitted import FittedCure
@@ -154,6 +156,13 @@ def notes(fit: FittedCure) -> Iterator[str]:
                 f"only marks a level of {design.name}. (1 | {design.name}) in tree() prevents that."
             )
         return
+    is_vast = centred(own.parts).sds > 0.75 * LARGEST_SD
+    if not own.converged and is_vast.any():
+        yield (
+            f"The variance of {listing(np.array(design.names)[is_vast].tolist())} grows without "
+            f"limit, as when all patients of each level of {design.name} fare alike. Leave that "
+            f"effect out, or leave out all and pass cluster={design.name!r}."
+        )
     if is_singular(fit) and own.converged:
         yield (
             "The fit is singular: a variance is 0 or a correlation is ±1, so the data support "

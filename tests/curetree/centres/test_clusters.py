@@ -32,9 +32,8 @@ def test_the_errors_are_the_jackknifes(latency, tail):
     expected = 3 * np.std(list(map(quantities, refits)), axis=0)
     curve = res.get_prediction(NEW, "survival", [0.5, 1.5]).se.iloc[0]
     found = [*res.bse, res.cure_fraction_se, *res.get_prediction(NEW, given=1).se, *curve]
-    assert_allclose(found[:3], expected[:3], rtol=0.04)
-    # Squared scores overstate the leverage of a cluster whose events come unusually early or late.
-    assert (expected * 0.99 < found).all() and (found < expected * 1.15).all()
+    # The two corrections agree where each cluster has a tenth of the leverage, and nearly here.
+    assert_allclose(found, expected, rtol=0.08)
     assert res.params.equals(fit(right, cluster=None, tail=tail).params)
 
 

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 from scipy import optimize, special, stats
 
 import curetree
-from curetree.centres.fitting import centred
+from curetree.centres.fitting import centred, settle
 from curetree.datasets import simulate_centres
 from curetree.likelihood.em import evaluate, maximize, try_step
 from curetree.likelihood.information import expand
@@ -205,3 +205,10 @@ def test_a_new_centres_predictions_integrate_over_both_effects():
     assert_allclose(latency, (survival - cure) / (1 - cure), rtol=1e-6)
     own = curves(*res.random_effects["centre"].loc[3], [0.5, 2])[1]
     assert_allclose(res.predict({**new, "centre": 3}, "survival", [0.5, 2]).iloc[0], own)
+
+
+def test_a_climb_leaves_a_variance_of_zero():
+    problem = curetree.mixture_cure(f"Surv(t, d) ~ {BOTH}", trial()).problem
+    best = problem.solve(problem.rows).fit
+    flat = evaluate(problem.rows, best.incidence, centred(best).but(gamma=np.zeros((2, 2))))
+    assert settle(problem.rows, flat).fit.objective == pytest.approx(best.objective, abs=2e-3)

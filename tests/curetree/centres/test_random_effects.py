@@ -9,6 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 from patsy import PatsyError
 from scipy import special, stats
+from statsmodels.tools.sm_exceptions import ConvergenceWarning, PerfectSeparationWarning
 
 import curetree
 from curetree.datasets import simulate_centres
@@ -132,6 +133,23 @@ def test_a_centre_without_events_and_one_of_one_row_are_fitted():
     rates = (res := fit(table=table)).cure_by_centre()
     assert res.converged and rates.cure_rate.idxmax() == "site 1"
     assert (rates.ci_upper - rates.ci_lower).idxmax() == "lone"
+
+
+def test_a_subgroup_without_events_is_named():
+    with pytest.warns(PerfectSeparationWarning, match="incidence:arm"):
+        res = fit(
+            "logit(arm, (1 | centre)) | cox((1 | centre))",
+            TRIAL.assign(d=TRIAL.d * (1 - TRIAL.arm)),
+        )
+    assert res.converged and np.isfinite(res.variance_components().ci_upper.iloc[0])
+
+
+def test_a_variance_that_runs_away_is_named():
+    pairs = TRIAL[:60].assign(centre=range(60), t=lambda own: own.t.where(own.d == 1, 20))
+    with pytest.warns(ConvergenceWarning):
+        res = fit("logit((1 | centre)) | weibull(1)", pd.concat([pairs, pairs]))
+    assert "grows without limit" in " ".join(str(res.summary()).split())
+    assert res.conf_int().isna().all().all() and np.isnan(res.cure_prediction_interval()).all()
 
 
 def test_a_tree_splits_on_a_centres_covariate_only_if_it_matters():
