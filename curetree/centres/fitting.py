@@ -19,10 +19,11 @@ LADDER = (3, 4, 6, 9, 14, 22, 35, 56)
 MOST_WORK = 20_000_000  # nodes times rows
 # Accuracy is bought while it is cheap: a rule may be off by so much for each node of each row, in
 # standard errors and in the log-likelihood, up to `LARGEST_ERROR`.
-_ERROR_PER_WORK, LARGEST_ERROR = 3e-7, 0.05
+_ERROR_PER_WORK, LARGEST_ERROR = 6e-7, 0.05
 _START = 0.4  # each effect's standard deviation
 _NONE = 2e-3  # a standard deviation below this is on its way to zero
 ROUGH = 0.05  # a tolerance within which the rule can be judged
+PROFILE_ERROR = 0.1  # in the log-likelihood, and nearly the same all along a profile
 ITERATIONS = 100
 
 
@@ -108,6 +109,13 @@ def refined(rows: FollowUp, fit: CureFit, error: float | None = None) -> CureFit
                     break
                 fit, here = trial, there
     return fit
+
+
+def coarsened(rows: FollowUp, fit: CureFit) -> CureFit:
+    """Under the next coarser rule, if that is close enough to trace a profile."""
+    points = tuple(LADDER[max(LADDER.index(count) - 1, 0)] for count in centred(fit).points)
+    trial = evaluate(rows, fit.incidence, centred(fit).but(points=points))
+    return trial if abs(trial.objective - fit.objective) < PROFILE_ERROR else fit
 
 
 def _finer(latency: Centred, axis: int, n_rows: int) -> tuple[int, ...]:

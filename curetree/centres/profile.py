@@ -15,7 +15,7 @@ from scipy.interpolate import CubicSpline
 
 from _modelkit.numerics.compiled import Floats, Ints
 from _modelkit.survival.followup import FollowUp
-from curetree.centres.fitting import ROUGH, centred, described, free_entries, refined
+from curetree.centres.fitting import PROFILE_ERROR, ROUGH, centred, described, free_entries, refined
 from curetree.centres.latency import LARGEST_SD, Centred
 from curetree.likelihood.em import evaluate, maximize
 from curetree.likelihood.information import FLAT
@@ -195,7 +195,7 @@ class _Walk:
         gamma = latency.gamma + (sd - np.sum(self._entry * latency.gamma)) * self._entry
         fit = evaluate(rows, near.incidence, latency.but(gamma=gamma))
         if sd > 1.5 * self._checked:
-            fit, self._checked = refined(rows, fit, 0.1), sd
+            fit, self._checked = refined(rows, fit, PROFILE_ERROR), sd
         estimate = maximize(rows, fit, tolerance=ROUGH / 2, max_iterations=20)
         fit, left = described(rows, estimate.fit)
         if not np.isfinite(estimate.information).all():

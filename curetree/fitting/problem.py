@@ -185,6 +185,11 @@ class Problem(NamedTuple):
         if start is None:
             return first
         if self.spec.random:
+            # Without the centres the search is far quicker, and it seldom finds anything.
+            alone = self._replace(spec=self.spec._replace(centres=None))
+            found = alone.solve_under(tail_of(first.fit), rows)
+            if first.converged and found.converged and found.rival is None:
+                return first
             start = evaluate(rows, start.incidence, like(first.fit.latency, start.latency))
         second = climb(rows, start, tolerance=TOLERANCE, max_iterations=ITERATIONS)
         if not are_apart(first, second) or (first.converged and is_decisive(second.fit, first.fit)):

@@ -12,7 +12,7 @@ import numpy as np
 from scipy import special
 from scipy.linalg import block_diag
 
-from _modelkit.numerics.compiled import Floats, Ints
+from _modelkit.numerics.compiled import Floats, Ints, floats
 from _modelkit.numerics.linalg import triangle
 from _modelkit.survival.followup import FollowUp
 from curetree.latency.smooth import with_smooth_changes
@@ -62,7 +62,7 @@ class Sandwich(NamedTuple):
         # The cure fraction is a mean, in which a cluster's leverage is its share of the patients.
         fraction, _, gradient = cure_fraction_slopes(rows, fit)
         weight = rows.weight / rows.weight.sum()
-        share = np.bincount(cluster, weight)
+        share = floats(np.bincount(cluster, weight))
         influence = sums @ (gradient @ steps[: len(gradient)] @ back)
         influence += np.bincount(cluster, weight * (1 - fit.posterior.prior - fraction))
         error = math.sqrt(np.sum(influence**2 / (1 - share)))

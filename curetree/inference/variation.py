@@ -7,7 +7,7 @@ import numpy as np
 from scipy import special
 
 from _modelkit.numerics.compiled import Floats
-from curetree.centres.fitting import centred
+from curetree.centres.fitting import centred, coarsened
 from curetree.centres.profile import Line, profile_residual, profile_sd
 from curetree.fitting.cure_profile import ProfilePoint, level_of
 from curetree.fitting.problem import Problem
@@ -72,7 +72,7 @@ class Variation(NamedTuple):
     ) -> Self:
         design, rows = problem.spec.random, problem.rows
         assert design is not None
-        fit, blocks = estimate.fit, design.blocks
+        fit, blocks = coarsened(rows, estimate.fit), design.blocks
         curves, found = [np.empty((2, 0))] * len(blocks), []
         for effect in range(len(blocks) if spread.has_errors else 0):
             curves[effect], line = profile_sd(rows, fit, blocks, design.axes, effect)

@@ -16,7 +16,7 @@ from _modelkit.numerics.newton import ascent_direction, backtrack, less_rounding
 from _modelkit.survival.followup import FollowUp
 from curetree.likelihood import row
 from curetree.likelihood.information import FLAT, expand, expand_latency
-from curetree.likelihood.parts import CureFit, Incidence, Integrated, Latency, Profiled
+from curetree.likelihood.parts import CureFit, Incidence, Integrated, Latency, Profiled, plain
 from curetree.likelihood.sparsity import PenaltyPath
 
 # On scoreᵀ information⁻¹ score: every estimate is within 1e-5 standard errors of the optimum.
@@ -131,8 +131,10 @@ def maximize(
 
 def are_apart(first: Estimate, second: Estimate) -> bool:
     """Whether two climbs ended more than a standard error apart, as both measure it."""
-    gap = first.params - second.params
-    distances = [gap @ one.information @ gap for one in (first, second)]
+    # The factor of a covariance is no part of that: its signs are arbitrary.
+    own = slice(len(first.fit.incidence.params) + len(plain(first.fit.latency).params))
+    gap = (first.params - second.params)[own]
+    distances = [gap @ one.information[own, own] @ gap for one in (first, second)]
     return not (first.converged and min(distances) < 1.0) and math.isfinite(distances[1])
 
 

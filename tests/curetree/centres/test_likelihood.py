@@ -9,7 +9,7 @@ from scipy import optimize, special, stats
 import curetree
 from curetree.centres.fitting import centred, settle
 from curetree.datasets import simulate_centres
-from curetree.likelihood.em import evaluate, maximize, try_step
+from curetree.likelihood.em import are_apart, evaluate, maximize, try_step
 from curetree.likelihood.information import expand
 from curetree.likelihood.shifted import shifted_row
 
@@ -205,6 +205,14 @@ def test_a_new_centres_predictions_integrate_over_both_effects():
     assert_allclose(latency, (survival - cure) / (1 - cure), rtol=1e-6)
     own = curves(*res.random_effects["centre"].loc[3], [0.5, 2])[1]
     assert_allclose(res.predict({**new, "centre": 3}, "survival", [0.5, 2]).iloc[0], own)
+
+
+def test_the_signs_of_the_covariances_factor_make_no_second_maximum():
+    problem = curetree.mixture_cure(f"Surv(t, d) ~ {BOTH}", trial()).problem
+    first = problem.solve(problem.rows)
+    flipped = centred(first.fit).but(gamma=-centred(first.fit).gamma)
+    second = maximize(problem.rows, evaluate(problem.rows, first.fit.incidence, flipped))
+    assert second.converged and not are_apart(first, second)
 
 
 def test_a_climb_leaves_a_variance_of_zero():
