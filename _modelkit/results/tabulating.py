@@ -163,7 +163,7 @@ def figure(value: float, decimals: int) -> str:
     """A number too small for its decimals keeps two digits, and a vast one gets an exponent."""
     size = abs(value)
     if math.isinf(value):
-        return "-" * (value < 0) + "∞"
+        return "-∞" if value < 0 else "∞"
     if size >= 1e7 or 0 < size < min(1e-4, 10.0**-decimals):
         return f"{value:.1e}"
     if 0 < size < 10.0**-decimals:

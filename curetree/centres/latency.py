@@ -22,7 +22,7 @@ _LEAST_DAMPING = 1e-3  # A zero variance leaves Γ free to turn.
 
 
 class Effects(NamedTuple):
-    """What is known of each centre's α. Fitted centres have all fields, and others none."""
+    """What is known of each centre's α. A centre that a fold left out has no known effects."""
 
     modes: Floats
     is_known: Bools

@@ -3,11 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
+from patsy import PatsyError
+
 from _modelkit.design.table import Table
 from _modelkit.design.updating import Source, has_dot, new_sides, updated_terms
 from _modelkit.formula.bars import updated_bars
 from _modelkit.formula.survival import strata_apart
-from _modelkit.formula.syntax import formula_error, sides, split_call, split_parts
+from _modelkit.formula.syntax import Bar, formula_error, sides, split_call, split_parts
 from curetree.design.formula import Part, joined_terms, parse
 from curetree.design.incidences import INCIDENCES
 from curetree.design.latencies import LATENCIES
@@ -22,15 +24,19 @@ def updated_formula(old: str, new: str, source: Source, scope: Mapping[str, Any]
     variables = source.over(scope)
     parsed, table = parse(old, variables), Table(source.data, old, variables)
     used = parsed.not_covariates(table, source.keywords["freq_weights"], source.keywords["cluster"])
-    incidence = _updated_part(texts[0], parsed.incidence, INCIDENCES, table, used)
-    latency = _updated_part(texts[-1], parsed.latency, LATENCIES, table, used)
+    bars = [*parsed.incidence.bars, *parsed.latency.bars] if len(texts) == 1 else []
+    incidence = _updated_part(texts[0], parsed.incidence, INCIDENCES, table, used, bars)
+    latency = _updated_part(texts[-1], parsed.latency, LATENCIES, table, used, bars)
     return f"{sides(old)[0] if left == '.' else left} ~ {incidence} | {latency}"
 
 
 def _updated_part(
-    text: str, old: Part, kinds: Mapping[str, Any], table: Table, used: list[str]
+    text: str, old: Part, kinds: Mapping[str, Any], table: Table, used: list[str], either: list[Bar]
 ) -> str:
-    """A part keeps its kind and settings unless `text` names another kind."""
+    """A part keeps its kind and settings unless `text` names another kind.
+
+    A `text` for both parts may subtract any of the bars in `either`.
+    """
     call = split_call(text)
     named = call is not None and call.name in kinds and bool(call.args)
     if call is None or call.name not in kinds:
@@ -41,11 +47,12 @@ def _updated_part(
     if "estimator" in kinds[call.name].settings and "estimator" not in call.keywords and named:
         settings["estimator"] = args.pop(0)
     before = table.terms(" + ".join([old.terms, *(f"strata({code})" for code in old.strata)]), used)
-    written = joined_terms(args, text)
-    bars = old.bars if has_dot(written) else []
-    if bars or "|" in written:
-        written, kept = updated_bars(written, bars, text)
-    else:
-        kept = []
+    written, kept = joined_terms(args, text), list[str]()
+    if (bars := old.bars if has_dot(written) else []) or "|" in written:
+        try:
+            written, kept = updated_bars(written, bars, text)
+        except PatsyError:  # It subtracts one that this part lacks.
+            written = updated_bars(written, either or bars, text)[0]
+            kept = updated_bars("1", bars, text)[1]
     terms = updated_terms(strata_apart(written or "1"), before, table)
     return f"{call.name}({', '.join([terms, *kept, *(f'{k}={v}' for k, v in settings.items())])})"

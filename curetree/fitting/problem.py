@@ -164,12 +164,12 @@ class Problem(NamedTuple):
     def _with_effects(self, rows: FollowUp, start: Latency, resampled: bool) -> Estimate:
         """A regression starts from its fit without the centres. A tree must grow beside them."""
         z = self.z[rows.source]
-        if not self.incidence.is_regression:
-            return settle(
-                rows, self.incidence.fit(rows, z, self.with_centres(rows, start), resampled).fit
-            )
-        fit = self.incidence.fit(rows, z, start, resampled).fit
-        return settle(rows, evaluate(rows, fit.incidence, self.with_centres(rows, fit.latency)))
+        if self.incidence.is_regression:
+            fit = self.incidence.fit(rows, z, start, resampled).fit
+            fit = evaluate(rows, fit.incidence, self.with_centres(rows, fit.latency))
+        else:
+            fit = self.incidence.fit(rows, z, self.with_centres(rows, start), resampled).fit
+        return settle(rows, fit)
 
     def _higher(self, rows: FollowUp, first: Estimate, climb: Callable[..., Estimate]) -> Estimate:
         """`first`, or the maximum from a distant start, with the other as its `rival`.

@@ -134,10 +134,8 @@ class FittedCure(Fitted):
         fraction, cure_fraction_se = uncertainty.cure_fraction_with_error(rows, fit, spread)
         if problem.centres is not None and not spec.random and spread.has_errors:
             sandwich = Sandwich.of(rows, problem.centres.codes[rows.source], fit, spread)
-            cov_type, root = (
-                f"sandwich, by {problem.centres.design.name}",
-                units.of_params(sandwich.root)[known],
-            )
+            cov_type = f"sandwich, by {problem.centres.design.name}"
+            root = units.of_params(sandwich.root)[known]
             if sensitivity is not None:
                 more, level = sandwich.excess(fraction, cure_fraction_se)
                 sensitivity = sensitivity.with_excess(units.of_params(more), level)

@@ -84,7 +84,7 @@ def _centres(fit: FittedCure, wording: Wording, sheet: Sheet) -> Iterator[str]:
         yield f"Intervals and P values allow for clustering by {name} ({count:,} clusters)."
         return
     labels = [DesignLabels(bar, wording, INTERCEPT)(n) for bar in design.designs for n in bar.names]
-    table = centres.variance_components(fit, sheet.alpha).to_numpy().tolist()
+    table = centres.variance_components(fit, sheet.alpha).to_numpy()
     items = [
         f"{label} in the {full.partition(':')[0]} {with_interval(values, sheet.digits)}"
         for label, full, values in zip(labels, design.names, table, strict=False)

@@ -12,6 +12,7 @@ from scipy import special, stats
 from statsmodels.tools.sm_exceptions import ConvergenceWarning, PerfectSeparationWarning
 
 import curetree
+from _modelkit.results.tabulating import with_interval
 from curetree.datasets import simulate_centres
 
 pytestmark = pytest.mark.filterwarnings("ignore::curetree.FollowUpWarning")
@@ -178,12 +179,14 @@ def test_a_slope_varies_beside_baselines_of_each_centre():
 
 def test_update_and_compare_test_a_variance_at_its_boundary(res):
     smaller = res.update(". ~ . | . - (1 | centre)")
-    plain = smaller.update(". ~ . - (1 | centre) | .")
+    plain = smaller.update(". ~ . - (1 | centre)")
     assert plain.llf == fit("arm | arm").llf
     table = curetree.compare(plain, smaller, res)
     chi2 = table.chi2.to_numpy()
     assert table.pvalue.iloc[1] == pytest.approx(stats.chi2.sf(chi2[1], 1) / 2)
     assert table.pvalue.iloc[2] == pytest.approx(stats.chi2.sf(chi2[2], [1, 2]).mean())
+    with pytest.raises(PatsyError, match="no term"):
+        smaller.update(". ~ . | . - (1 | centre)")
     other = plain.update(". ~ . + age | . + age + (1 | centre)")
     assert "not nested" in curetree.compare(smaller, other).note.iloc[1]
 
@@ -292,3 +295,7 @@ def test_what_cannot_be_fitted_is_refused(right, message):
     sloppy = TRIAL.centre.mask(TRIAL.index == 0, "Site 1")
     with pytest.raises((ValueError, PatsyError), match=message):
         fit(right, TRIAL.assign(same=1, patient=TRIAL.index, sloppy=sloppy))
+
+
+def test_a_table_shows_a_standard_deviation_that_has_no_upper_limit():
+    assert with_interval(np.array([0.5, 0.0, np.inf]), 2) == "0.50 (0.00 to ∞)"
