@@ -158,8 +158,7 @@ class PenalizedGLMM(MixedModel):
         Parameters
         ----------
         criterion : {"ebic", "icq", "bic", "bich", "cv"}
-            "cv" leaves out whole groups, and repeats any screening without them. It also tunes
-            the ridge of a Cox model, in which no other criterion has a say.
+            "cv" leaves out whole groups, and repeats any screening without them.
         lam : (float, float), optional
             Fit only this strength of penalty on the (fixed, random) effects. One number will do
             for a model with no random slopes. With it, or with "mcecm", "auto" means MCP.

@@ -10,7 +10,10 @@ import pandas as pd
 from _modelkit.data.values import Values, find_levels, listing, match_levels
 from _modelkit.numerics.compiled import Ints, ints
 
-NO_GROUPS = "The model has no groups to compare. Add a term such as (1 | study)."
+NO_GROUPS = (
+    "The model has no groups to compare. Add a term such as (1 | study), or beside strata(study) "
+    "a slope, as in (0 + x | study)."
+)
 _INFINITE = frozenset([np.inf, -np.inf])
 
 

@@ -28,6 +28,8 @@ from _modelkit.numerics.compiled import Bools, Floats, Ints
 
 # Beyond this SD of the log odds, Laplace's maximum may be an artefact.
 _SUSPECT_SD = 6.0
+# Two groups at this SD of the log hazard typically differ a thousandfold.
+_ORDERING_SD = 7.0
 # Laplace's maximum stands if no contrast of the parameters is off by more standard errors. That
 # takes a tenth of a percentage point from the coverage of a 95% interval.
 _CLOSE_ENOUGH = 0.1
@@ -94,8 +96,16 @@ def fit_mixed(
                 record=estimate.record._replace(integration_error=left if chooses else np.nan),
                 extreme_variance=estimate.extreme_variance and not (chooses and estimate.converged),
             )
+    if levels.at_risk is not None and _has_run_away(optimum):
+        estimate = estimate._replace(extreme_variance=True, converged=False)
     estimate = estimate._replace(effects=estimate.effects[copies])
     return estimate if present is None else _pad(estimate, frame.kept, present)
+
+
+def _has_run_away(optimum: Optimum) -> bool:
+    """Where groups order the times, a Cox model's variance has no true peak."""
+    entries = optimum.params[gamma_entries(optimum.frame.layout)]
+    return math.hypot(*entries) > _ORDERING_SD
 
 
 def _moderated(optimum: Optimum) -> Optimum:

@@ -225,7 +225,7 @@ class SparseOptimizer(Optimizer):
     def _guess(self, guess: Guess, work: Workspace, params: Floats) -> float:
         """The value and gradient, with a stand-in for the Hessian."""
         (value, gradient), point = self.slope(params, is_rough=True), self.point
-        if math.isfinite(value):
+        if math.isfinite(value) and len(params):
             average_information(point.guide, point.layout, point.H, point.state, params, guess)
             if len(point.data.Wt):
                 add_side_information(point, params, guess.information)

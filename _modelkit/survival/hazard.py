@@ -25,6 +25,23 @@ class Times(NamedTuple):
         start = None if self.start is None else self.start[rows]
         return Times(self.stop[rows], start, self.stratum[rows], self.ties)
 
+    def resumed(self, weight: Floats, may_resume: Floats) -> Floats:
+        """The share of each row that goes on in another, as its stop is when others start.
+
+        Rows name no patient, so those that stop together and `may_resume` share alike.
+        """
+        if self.start is None:
+            return np.zeros(len(weight))
+        times, codes = np.unique(np.append(self.start, self.stop), return_inverse=True)
+        starts, stops = np.split(codes, 2)
+        beginning = np.bincount(starts, weight * (self.start > 0), len(times))
+        ending = np.bincount(stops, weight * may_resume, len(times))
+        return may_resume * (beginning / ending.clip(min=1e-300)).clip(max=1.0)[stops]
+
+    def patients(self, event: Floats, weight: Floats) -> Floats:
+        """Weights under which a patient counts once, however their follow-up was cut into rows."""
+        return weight * (1.0 - self.resumed(weight, 1.0 - event))
+
 
 class RiskSets:
     """Of rows in any order, whose `weight` says how many patients each stands for.

@@ -15,6 +15,8 @@ STUDIES = [
     "survival",
     "selection",
     "selection_bootstrap",
+    "survival_selection",
+    "survival_selection_bootstrap",
     "survival_pairs",
     "replication",
     "survival_replication",

@@ -100,7 +100,7 @@ def draw_sample(setting: Setting, rng: np.random.Generator) -> mixed.Sample:
 def predictions(
     setting: Setting, sample: mixed.Sample, fit: hetglmm.GLMMResults, rng: np.random.Generator
 ) -> dict[str, float]:
-    """At the median event time and at the last decile's, in strata that expect five events by then."""
+    """At the median and last decile of the event times, in strata that expect five by the first."""
     table, design = sample.table, setting.design
     times = np.quantile(table.stop[table.event], [0.5, 0.9], method="nearest")
     cumhaz, first = HAZARDS[setting.hazard][0], slice(design.sizes.sum())

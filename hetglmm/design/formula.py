@@ -83,8 +83,10 @@ def read_formula(table: Table, also_used: list[str]) -> MixedFormula:
     # The baseline is a Cox model's intercept, so factors are coded beside one, as in coxph.
     fixed = fixed._replace(intercept=fixed.intercept or bool(survival))
     effects = [_with_pairs_named(terms, pairs) for terms in effects]
+    itself = [] if counts or len(outcome) > 1 else outcome
+    itself = [survival[-2], *table.columns_of(survival[-1:])] if survival else itself
     for terms in [fixed, *effects, Terms(False, (group,))]:
-        _refuse_misplaced(terms, [] if counts else outcome, bool(survival), formula)
+        _refuse_misplaced(terms, itself, formula)
     for terms, bar in zip(effects, bars, strict=True):
         if not (terms.intercept or terms.terms):
             raise formula_error("This bar has no effects; write (1 | group).", formula, bar.effects)
@@ -201,14 +203,14 @@ def _with_pairs_named(terms: Terms, pairs: str | None) -> Terms:
     return terms._replace(terms=tuple(dict.fromkeys(named)))
 
 
-def _refuse_misplaced(terms: Terms, outcome: list[str], is_survival: bool, formula: str) -> None:
+def _refuse_misplaced(terms: Terms, outcome: list[str], formula: str) -> None:
     for code in terms.codes:
         if _call_of("offset", code):
             raise formula_error("offset() stands alone among the fixed effects.", formula, code)
         if _call_of("strata", code):
             problem = "strata() stands alone among the fixed effects of Surv(time, event)."
             raise formula_error(f"{problem} Anywhere else, use C().", formula, code)
-        if [code] == outcome or (is_survival and code in outcome[-2:]):
+        if code in outcome:
             raise formula_error(
                 f"{code!r} is the response, so it cannot be a predictor too.", formula, code
             )

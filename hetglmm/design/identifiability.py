@@ -1,6 +1,7 @@
 """Whether the rows and groups can support an unpenalized mixed model."""
 
 import dataclasses
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -116,10 +117,12 @@ def check_replication(matrices: Matrices, factor: str, effects_per_group: int) -
             f"Each level of {factor!r} has one row, and a single binary outcome says nothing "
             "about variation between groups. Group by something that repeats."
         )
-    if matrices.response.times is not None and n_observations <= n_groups:
+    if matrices.response.times is not None and _are_single_patients(matrices):
+        size = "row" if n_observations <= n_groups else "row at a time, and one event at most"
         raise ValueError(
-            f"Each level of {factor!r} has one row, so variation between groups cannot be told "
-            "from the shape of the baseline hazard. Group by something that repeats."
+            f"Each level of {factor!r} has one {size}, so variation between groups cannot be told "
+            "from the shape of the baseline hazard. Group by something that repeats, or leave the "
+            "bar out: rows that only split a patient's follow-up need none."
         )
     # The shape of a gamma response tells its noise from normal effects.
     has_rival = not family.is_discrete and family.name != "gamma"
@@ -237,21 +240,33 @@ def check_factors(matrices: Matrices, groupings: Sequence[Grouping]) -> None:
         check_replication(own, name, max(own.blocks))
         check_variation_within(own, name)
     if groupings and matrices.response.times is not None:
+        check_compared(matrices, groupings)
         matrices = Counts.of(matrices, np.zeros(len(matrices.offset))).matrices
-        check_beside_strata(matrices, groupings)
     check_variances(matrices, groupings)
 
 
-def check_beside_strata(counts: Matrices, groupings: Sequence[Grouping]) -> None:
-    """Refuse a random effect that the baselines of a Cox model's strata take over."""
-    for column, z in zip(counts.random.about, counts.random.values.T, strict=True):
-        if not z[counts.response.trials > 0].any():
-            factor = groupings[column.factor].name
-            raise ValueError(
-                f"The strata give each level of {factor!r} a baseline hazard of its own, so "
-                f"nothing is left for a random {column.name}. Leave out strata(), or keep only "
-                f"slopes that vary within a stratum, as in (0 + x | {factor})."
-            )
+def check_compared(matrices: Matrices, groupings: Sequence[Grouping]) -> None:
+    """Refuse a random effect of a Cox model that its baseline takes over, whatever the values."""
+    own, about = matrices.risk_sets, matrices.random.about
+    values = np.sin(1.0 + matrices.codes[[column.factor for column in about]].T)
+    probes = matrices.random.values * values
+    left = np.abs(own.centred(own.weight, probes)).max(axis=0)
+    for column in itertools.compress(about, left <= 1e-8 * np.abs(probes).max(axis=0)):
+        factor = groupings[column.factor].name
+        raise ValueError(
+            f"No two levels of {factor!r} are ever at risk together under one baseline hazard, so "
+            f"nothing is left for a random {column.name}. Leave out the bar or any strata() that "
+            f"holds the levels apart, or keep only slopes, as in (0 + x | {factor})."
+        )
+
+
+def _are_single_patients(matrices: Matrices) -> bool:
+    times, groups, weights = matrices.risk_sets.times, matrices.groups, matrices.frequencies
+    start = np.zeros(len(groups)) if times.start is None else times.start
+    order = np.lexsort((start, groups))
+    overlap = (np.diff(groups[order]) == 0) & (start[order][1:] < times.stop[order][:-1])
+    events = np.bincount(groups, matrices.response.y)
+    return not (overlap.any() or weights.max() > 1 or events.max() > 1)
 
 
 def _count_observations(matrices: Matrices) -> int:

@@ -24,6 +24,7 @@ from hetglmm.design.recipe import ArrayRecipe, FormulaRecipe, by_factor_name, gr
 from hetglmm.design.response import Response, read_counts, read_response
 from hetglmm.design.survival import (
     Survival,
+    check_offset,
     eventless_notes,
     is_survival,
     read_survival,
@@ -106,6 +107,7 @@ def from_table(
     designs, fixed, random = _columns(formula, frame, [g.name for g in groupings])
     notes += eventless_notes(response, groupings, (groups, *others))
     offset = sum(map(frame.numbers, formula.offsets), np.zeros(len(frame)))
+    check_offset(response, offset, " + ".join(formula.offsets))
     recipe = FormulaRecipe(
         designs,
         tuple(frame.learn(code)[0] for code in formula.offsets),
@@ -203,6 +205,7 @@ def from_arrays(
         frame.frequencies,
         other_groups=codes[1:],
     )
+    check_offset(response, matrices.offset, "offset")
     recipe = ArrayRecipe(
         fixed_names,
         list(labels),

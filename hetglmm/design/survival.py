@@ -13,11 +13,12 @@ from _modelkit.design.grouping import Grouping
 from _modelkit.design.outcome import read_outcome, with_ties
 from _modelkit.design.strata import Strata
 from _modelkit.families import Family
-from _modelkit.numerics.compiled import Ints
+from _modelkit.numerics.compiled import Floats, Ints
 from _modelkit.survival.hazard import TIES, Times
 from hetglmm.design.response import COX, Response
 
 _STUDY_EVENTS = 5
+_WIDEST_OFFSET = 100.0
 _NO_EVENTS = "Those rows say nothing about the effects, and their predicted survival is 1."
 
 
@@ -62,6 +63,15 @@ def read_survival(
         remedy = "Use ties='breslow'."
         limits.refuse_over(limits.EFRON_EVENTS, n_events, "events under Efron's rule", remedy)
     return response, Survival(outcome.time_name, ties, own, n_events), notes
+
+
+def check_offset(response: Response, offset: Floats, name: str) -> None:
+    """Refuse one under which some rows would fill every risk set to the last digit."""
+    if response.times is not None and np.ptp(offset) > _WIDEST_OFFSET:
+        raise ValueError(
+            f"{name} spans {np.ptp(offset):.4g}, but an offset is a log hazard ratio, and the "
+            f"limit is {_WIDEST_OFFSET:g}. Take its log, or give the variable as a term."
+        )
 
 
 def eventless_notes(

@@ -16,7 +16,7 @@ from _modelkit.design.collinearity import EstimabilityWarning
 from _modelkit.design.frame import Frame
 from _modelkit.design.outcome import default_times, read_times
 from _modelkit.design.table import Table
-from _modelkit.numerics.compiled import Floats, Ints, ints
+from _modelkit.numerics.compiled import Bools, Floats, Ints, ints
 from _modelkit.results.coefficients import why_withheld, withheld
 from _modelkit.results.intervals import Labelled, Prediction
 from hetglmm.design.recipe import FormulaRecipe
@@ -46,6 +46,7 @@ class Query(NamedTuple):
     strata: Ints | None = None  # these and the rest are for curves alone
     times: Floats | None = None
     steps: Ints | None = None
+    unseen: Bools | bool = False  # the rows and times that get no value
     chosen: Ints | slice = slice(None)  # of the fitted rows
 
     @classmethod
@@ -61,25 +62,31 @@ class Query(NamedTuple):
             return cls(fit, which, frame, rows)
         if which in ("marginal", "fixed"):
             rows = rows._replace(codes=np.full_like(rows.codes, -1))
-        baseline = fit.baseline
-        times = default_times(np.unique(baseline.time)) if times is None else read_times(times)
+        baseline, found = fit.baseline, _read_strata(fit, exog, frame, strata)
+        end = baseline.ends[ints(found[~np.isnan(found)])].min(initial=baseline.ends.max())
+        if times is None:
+            times = default_times(np.unique(baseline.time[baseline.time <= end]))
+        times = read_times(times)
         remedy = "Ask for fewer times, or for some of the rows at a time."
         limits.refuse_over(limits.PREDICTED_CELLS, len(rows.X) * len(times), "predictions", remedy)
-        if (times > baseline.end).any():
+        if (times > end).any():
+            where = " in the stratum of some rows" * (len(baseline.ends) > 1)
             warnings.warn(
-                f"Nobody was followed beyond {baseline.end:g}, so the curves stay level from there "
-                "and overstate survival. A Cox model cannot extrapolate.",
+                f"Nobody was followed beyond {end:g}{where}, so curves stay level from there and "
+                "overstate survival. A Cox model cannot extrapolate.",
                 EstimabilityWarning,
                 stacklevel=4,
             )
-        found = _read_strata(fit, exog, frame, strata)
         codes = ints(np.nan_to_num(found))
         rows = baseline.centred(rows._replace(offset=rows.offset + 0.0 * found), codes)
         return cls(fit, which, frame, rows, codes).at(times)
 
-    def at(self, times: Floats) -> Self:
+    def at(self, times: Floats, ends_with_follow_up: bool = False) -> Self:
         assert self.strata is not None
-        return self._replace(times=times, steps=self.fit.baseline.steps(times, self.strata))
+        unseen = ends_with_follow_up and times > self.fit.baseline.ends[self.strata, None]
+        return self._replace(
+            times=times, unseen=unseen, steps=self.fit.baseline.steps(times, self.strata)
+        )
 
     def take(self, chosen: Ints) -> Self:
         """Some of the fitted rows, before their times are set."""
@@ -93,7 +100,8 @@ class Query(NamedTuple):
         """The log cumulative hazards, or the log relative ones."""
         if self.steps is None:
             return predict_rows(COX, self.fit.effects, self.rows, "linear")[:, None]
-        return self.fit.baseline.log_cumhaz(self.fit.effects, self.rows, self.steps)
+        logs = self.fit.baseline.log_cumhaz(self.fit.effects, self.rows, self.steps)
+        return np.where(self.unseen, np.nan, logs)
 
     @property
     def sd(self) -> Floats:
@@ -158,6 +166,7 @@ def baseline_survival(fit: MixedFit) -> pd.Series | pd.DataFrame:
     with np.errstate(divide="ignore"):
         logs = np.log(np.append(baseline.cumhaz, 0.0))[baseline.steps(times, codes)]
     survival = averaged_survival(logs - baseline.level, np.zeros(len(codes)))
+    survival[times > baseline.ends[:, None]] = np.nan
     index = pd.Index(times, name="time")
     if strata:
         return pd.DataFrame(survival.T, index, pd.Index(strata.labels, name=strata.name))

@@ -38,7 +38,7 @@ class Baseline(NamedTuple):
     cumhaz: Floats  # of a row whose log relative hazard is `level`
     level: float
     centres: Floats  # strata by columns of Z: where that row's random slopes are measured from
-    end: float  # of the longest follow-up
+    ends: Floats  # of the longest follow-up in each stratum
 
     def steps(self, times: Floats, strata: Ints) -> Ints:
         """For each row and time, the last step so far, or −1."""
@@ -141,8 +141,9 @@ class Hazards:
     def baseline(self) -> Baseline:
         own, ends = self.risk_sets, self.ends
         where = own.stratum_of_step[ends], own.steps.time[ends]
-        end = float(own.times.stop.max())
-        return Baseline(*where, self.summed(self.jumps), self.level, self.counts.centres, end)
+        longest = np.zeros(len(self.counts.centres))
+        np.maximum.at(longest, own.times.stratum, own.times.stop)
+        return Baseline(*where, self.summed(self.jumps), self.level, self.counts.centres, longest)
 
 
 def baseline_of(matrices: Matrices, effects: Effects) -> Baseline:

@@ -94,8 +94,12 @@ def _simulate_times(
 ) -> pd.DataFrame:
     redraw, tables = Redrawn(fit, rows), []
     for _ in range(n):
-        time, event = redraw(fit.effects if conditional else draw_modes(fit.effects, rng), rng)
-        tables.append(pd.DataFrame({"time": time, "event": event.astype(int)}, fit.index[rows]))
+        own, times, event = redraw(
+            fit.effects if conditional else draw_modes(fit.effects, rng), rng
+        )
+        columns = {} if times.start is None else {"start": times.start}
+        columns |= {"time": times.stop, "event": event.astype(int)}
+        tables.append(pd.DataFrame(columns, fit.index[own]))
     return pd.concat(tables, keys=range(n), names=["simulation"])
 
 
@@ -107,13 +111,14 @@ def parametric(fit: MixedFit, effects: Effects, rng: np.random.Generator) -> Mat
         own.modes[:] *= np.sqrt(len(own.modes) / max(len(own.modes) - 1, 1))
     eta = predict_rows(fit.spec.family, drawn, fitted_rows(fit.matrices), "linear")
     rows = np.repeat(np.arange(len(eta)), source.frequencies.astype(np.int64))
+    if source.response.times is not None:
+        rows, times, event = Redrawn(fit, rows)(drawn, rng)
+        source = source.take(rows)
+        response = source.response._replace(y=event, times=times)
+        return dataclasses.replace(source, response=response, frequencies=np.ones(len(rows)))
     if (source.frequencies != 1).any():
         source = dataclasses.replace(source.take(rows), frequencies=np.ones(len(rows)))
         eta = eta[rows]
-    if (times := source.response.times) is not None:
-        stop, event = Redrawn(fit, rows)(drawn, rng)
-        response = source.response._replace(y=event, times=times._replace(stop=stop))
-        return dataclasses.replace(source, response=response)
     family = fit.spec.family
     y = family.redraw(family.mean(eta), source.response.trials, effects.extras, rng)
     if np.isnan(y).any():

@@ -35,6 +35,8 @@ def _variances(
     """On the scale of the link: of the fixed effects, of each factor, and of one observation."""
     Z = matrices.random.values
     counts = matrices.frequencies * (matrices.response.trials > 0)
+    if times := matrices.response.times:
+        counts = times.patients(matrices.response.y, counts)
     between, residual = {}, _observation_variance(matrices, effects.extras, counts)
     for grouping, own in zip(spec.groupings, effects.by_factor(), strict=True):
         share = np.average(((Z[:, own.columns] @ own.loadings) ** 2).sum(axis=1), weights=counts)
@@ -42,7 +44,8 @@ def _variances(
             residual += share  # A level for each row is overdispersion, and explains nothing.
         else:
             between[grouping.name] = share
-    fixed = np.cov(matrices.fixed.values @ effects.beta, fweights=counts.astype(np.int64))
+    fixed = np.cov(matrices.fixed.values @ effects.beta, aweights=counts, ddof=0)
+    fixed = fixed * counts.sum() / (counts.sum() - 1)
     return float(fixed), pd.Series(between, dtype=float), residual
 
 

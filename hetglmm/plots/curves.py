@@ -38,10 +38,12 @@ def curves(
         raise ValueError(f"Give up to {MOST_CURVES} patients, not {len(query.frame.kept):,}.")
     else:
         labels = patient_labels(exog, _columns(fit.spec), query.frame.full_index)
-    steps = np.unique(fit.baseline.time)
-    times = np.unique([0.0, *steps[:: -1 - len(steps) // _MOST_STEPS], fit.baseline.end])
+    assert query.strata is not None
+    ends = fit.baseline.ends[query.strata]
+    steps = np.unique(fit.baseline.time[np.isin(fit.baseline.stratum, query.strata)])
+    times = np.unique([0.0, *steps[:: -1 - len(steps) // _MOST_STEPS], *ends])
     ax = axes(ax)
-    draw_curves(ax, query.at(times).prediction(), labels, alpha)
+    draw_curves(ax, query.at(times, ends_with_follow_up=True).prediction(), labels, alpha)
     ax.set(xlabel=f"Time ({literal(fit.spec.survival.time_name)})", ylabel=_CURVES[which])
     ax.set_ylim(0, None if which == "cumhaz" else 1.02)
     return finished(ax)

@@ -222,7 +222,8 @@ class MixedResults(Results):
             A Cox model's default is "linear", the log relative hazard. "survival" stands for
             "mean", and "cumhaz" is minus its log. Those, "marginal" and "fixed" are curves.
         times : array_like, optional
-            For curves. The default is up to 100 of the event times.
+            For curves. The default is up to 100 event times, within the follow-up of every row's
+            stratum.
         groups, exog_re, offset, strata : array_like, optional
             For a model built from arrays.
 
@@ -282,7 +283,7 @@ class MixedResults(Results):
     def baseline_survival(self) -> pd.Series | pd.DataFrame:
         """A Cox model's, at each event time, where every predictor and random effect is 0.
 
-        With strata, it has a column for each.
+        With strata, it has a column for each, which is NaN beyond that one's follow-up.
         """
         if self.record.spec.survival is None:
             raise NotOffered("Only a Cox model, of Surv(time, event), has a baseline survival.")
@@ -350,7 +351,7 @@ class MixedResults(Results):
             A column for each data set. Binomial responses are numbers of successes. A row with a
             frequency weight appears that many times, and so does a count with a prior weight,
             which must be whole. Outside the binomial family, rows of weight zero are left out.
-            A Cox model gives the columns `time` and `event`, for one data set below another.
+            A Cox model gives `time`, `event` and any `start`, for one data set below another.
         """
         return simulate(self.record, n, np.random.default_rng(rng), conditional)
 

@@ -44,6 +44,11 @@ def failure(fit: MixedFit) -> str | None:
             "which the penalty is fitted: it moves the estimates by over a standard error. Leave "
             "out any studies of one outcome, or get the selected terms' estimates from glmm()."
         )
+    if isinstance(fit, UnpenalizedFit) and fit.estimates.extreme_variance and fit.spec.survival:
+        return (
+            "The groups all but give the order of the times, so the data set no upper limit on "
+            "their variance. Check that they were not formed from the outcome, or use strata()."
+        )
     if isinstance(fit, UnpenalizedFit) and fit.estimates.extreme_variance:
         # Only a rule that the caller chose converges there.
         return (

@@ -45,6 +45,7 @@ def check_baseline(spec: Specification, estimates: MixedEstimates) -> None:
     count = len(strata.combinations) if strata else 1
     require(n > 0 and (np.diff(positions(baseline.stratum, count, n)) >= 0).all(), "the baseline")
     numbers(baseline.time, n)
+    numbers(baseline.ends, count)
     numbers(baseline.centres, count, len(spec.random), finite=False)
     for by_step in baseline.cumhaz, errors.noise:
         numbers(by_step, n, finite=False)

@@ -86,7 +86,8 @@ def maximise_evidence(model: Components, free: Floats, roughly: bool = False) ->
     for j in np.flatnonzero(~model.penalized & (data.Xt == 1.0).all(axis=1))[:1]:
         beta[j] = null_intercept(data)
     alpha = np.zeros((len(data.starts) - 1, len(data.Zt)))
-    mode = _find_mode(model, model.variances(free), (beta, alpha, None), 1e-3 if free.size else 0.0)
+    tolerance = 1e-3 if free.size or roughly else 0.0
+    mode = _find_mode(model, model.variances(free), (beta, alpha, None), tolerance)
     if free.size == 0:
         return mode
     (gradient, information), promise = _score(model, mode), math.inf

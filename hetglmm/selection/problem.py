@@ -82,6 +82,9 @@ def standardise(
     design = np.vstack([data.Xt, data.Zt[unmatched]])
 
     shares = data.weights / data.weights.sum()
+    if times is not None:
+        shares = times.patients(data.y, data.weights)
+        shares /= shares.sum()
     means, low, high = design @ shares, design.min(axis=1), design.max(axis=1)
     constant = high - low <= 1e-13 * np.maximum(-low, high)
     two_valued = ((design == low[:, None]) | (design == high[:, None])).all(axis=1) & ~constant
@@ -91,6 +94,8 @@ def standardise(
     intercepts += [int(random_columns[random_intercept])] if random_intercept >= 0 else []
 
     scales = np.sqrt((design - means[:, None]) ** 2 @ shares)
+    if times is not None:  # A column may vary only in rows that others continue.
+        scales = np.where(scales > 1e-9 * (high - low), scales, design.std(axis=1))
     scales[constant] = np.where(level, high, 1.0)[constant]
     # A shift is free only if an intercept can absorb it in every part that holds the column.
     centred = ~constant
@@ -143,11 +148,14 @@ def _on_risk_sets(problem: Problem, times: Times) -> Problem:
     assert risk_sets is not None
     own = data.Zt[problem.random_columns >= len(data.Xt)]
     design, is_left = np.vstack([data.Xt, own]), np.abs(own).max(axis=1) > 1e-8
+    # Screened pairs are all lucky, so others enter while a true one is still shrunk, and its gain
+    # cannot pay its charge. MCP is made as concave for them as it is for a binary response.
+    concavity = 4.0 if problem.screened_from.any() else 1.0
     return problem._replace(
         data=data._replace(Xt=design[: len(data.Xt)]),
         design=design,
         usable=problem.usable & np.append(is_informative(data, risk_sets), is_left),
-        curvature=float(risk_sets.events.sum()) / data.nobs,
+        curvature=concavity * float(risk_sets.events.sum()) / data.nobs,
         risk_sets=risk_sets,
     )
 

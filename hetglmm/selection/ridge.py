@@ -29,7 +29,6 @@ class RidgePath(SelectionPath):
     prior: float  # τ²
     evidence: float  # −2 log of the likelihood with the effects integrated out, and BIC's charges
     eta: Floats
-    by_evidence: "RidgePath | None" = None  # what this stands in for, if held-out rows tuned it
 
     def _icq(self, point: PathPoint) -> float:
         problem, state = self.problem, point.state
@@ -53,11 +52,16 @@ class RidgePath(SelectionPath):
 
 
 def ridge_path(
-    problem: Problem, lam: tuple[float, float] | None, shared: bool, fixed: Ints | None = None
+    problem: Problem,
+    lam: tuple[float, float] | None,
+    shared: bool,
+    fixed: Ints | None = None,
+    like: Submodel | None = None,
 ) -> RidgePath:
     """The ridge fit at `lam`, or at the λ of highest marginal likelihood.
 
     With `fixed`, it is a rival that has only those fixed effects, and is fitted for its evidence.
+    With `like`, the random effects keep its variances, and the fit is only good enough to predict.
     """
     data, is_rival = problem.data, fixed is not None
     fixed = np.flatnonzero(problem.usable[: len(data.Xt)]) if fixed is None else fixed
@@ -72,7 +76,12 @@ def ridge_path(
     reduced = problem._replace(data=data._replace(Xt=Xt, Zt=Zt))
     lam_random = lam[1] if lam else 0.0 if shared else _default_lam_random(problem, is_slope.sum())
     model, start = _components(reduced, penalized, random[order], lam, lam_random, shared)
-    mode = maximise_evidence(model, start, roughly=is_rival)
+    if like is not None:
+        known, held = np.zeros(problem.random_columns.size), model.variances(start)
+        known[like.random] = like.sds
+        held[1:-1] = known[random[order]] ** 2
+        model, start = model._replace(held=held, ties=model.ties[:, :0]), start[:0]
+    mode = maximise_evidence(model, start, roughly=is_rival or like is not None)
 
     sds = np.full(random.size, math.sqrt(mode.variances[-2]))
     sds[order] = np.sqrt(mode.variances[1:-1])

@@ -123,8 +123,7 @@ class PenalizedFit(MixedFit):
             selected=[spec.fixed_names[j] for j in kept],
             selected_random=list(itertools.compress(spec.random_names, varying)),
             by_strength=[spec.fixed_names[j] for j in weakest if problem.penalized[j]],
-            tuned_on_held_out=spec.screens
-            or (isinstance(path, RidgePath) and bool(path.by_evidence)),
+            tuned_on_held_out=spec.screens or spec.survival is not None,
             has_random_intercept=has_random_intercept,
             judged_signal=path.verdict is not None,
             n_rival_pairs=n_rival_pairs,

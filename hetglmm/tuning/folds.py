@@ -8,7 +8,7 @@ import numpy as np
 
 from _modelkit.mixed.covariance import block_layout
 from _modelkit.mixed.data import group_rows, row_order
-from _modelkit.numerics.compiled import Bools, Ints, ints
+from _modelkit.numerics.compiled import Bools, Floats, Ints, ints
 from _modelkit.numerics.folds import by_value
 from _modelkit.survival.hazard import Times
 from hetglmm.design.matrices import Matrices
@@ -20,6 +20,7 @@ _MOST_FOLDS = 10
 _PRIME = 2**31 - 1
 # A ridge under which a hundred standardised columns together hardly move a prediction.
 _FLATTEST, _RUNGS = 81.0, 11
+_FIRMER_RUNGS = 5
 
 
 class Fold:
@@ -139,11 +140,28 @@ def held_out_lambda(unscreened: Matrices, fit: Callable[[Matrices, float], PathP
 
     Screened pairs' own rows would ask for less, since screening keeps those that were lucky there.
     """
+    ladder = _FLATTEST / 3.0 ** np.arange(_RUNGS)
+    return _first_minimum(_folds(unscreened), ladder, fit)
+
+
+def firmer_lambda(
+    matrices: Matrices, lam: float, fit: Callable[[Matrices, float], PathPoint]
+) -> float:
+    """`lam` times the power of 3 that best predicts held-out rows."""
+    return _first_minimum(_folds(matrices), lam * 3.0 ** np.arange(_FIRMER_RUNGS), fit)
+
+
+def _folds(unscreened: Matrices) -> list[Fold]:
     dealt = deal(unscreened)
     held = [dealt == k for k in np.unique(dealt) if dealt.any()]
-    folds = [Fold(unscreened, rows) for rows in held if unscreened.response.take(~rows).varies]
-    best, lowest = _FLATTEST, np.inf
-    for value in _FLATTEST / 3.0 ** np.arange(_RUNGS):
+    return [Fold(unscreened, rows) for rows in held if unscreened.response.take(~rows).varies]
+
+
+def _first_minimum(
+    folds: list[Fold], ladder: Floats, fit: Callable[[Matrices, float], PathPoint]
+) -> float:
+    best, lowest = ladder[0], np.inf
+    for value in ladder:
         total = sum(fold.deviance(fit(fold.screened, value)) for fold in folds)
         if total >= lowest:
             break

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -22,7 +22,7 @@ from hetglmm.selection.points import PathPoint, SelectionPath, Verdict
 from hetglmm.selection.problem import Problem, original_loadings, standardise
 from hetglmm.selection.ridge import RidgePath, ridge_path
 from hetglmm.selection.shared import SharedDescent
-from hetglmm.tuning.folds import cross_validated, grouped_times, held_out_lambda
+from hetglmm.tuning.folds import cross_validated, firmer_lambda, grouped_times, held_out_lambda
 from hetglmm.tuning.vote import Ballot, decide_vote, voting_columns
 
 
@@ -76,18 +76,16 @@ class Selector:
             return dataclasses.replace(self._solve(problem, (strength, strength)), tuned=True)
         path = self._trace(problem, lam, seed)
         chooses = self.penalty == "auto" and lam is None and seed is None
-        return self._decided(matrices, path) if chooses else path
+        path = self._decided(matrices, path) if chooses else path
+        is_cox_ridge = isinstance(path, RidgePath) and path.tuned and path.problem.risk_sets
+        return self._firmer(cast(RidgePath, path), matrices) if is_cox_ridge else path
 
     def scored(
         self, path: SelectionPath, criterion: str, unscreened: Matrices, seed: int | None
     ) -> SelectionPath:
         """`path`, cross-validated on its rows `unscreened` if `criterion` needs that."""
-        if criterion != "cv":
-            return (isinstance(path, RidgePath) and path.by_evidence) or path
-        if "cv" in path.scores:
+        if criterion != "cv" or "cv" in path.scores:
             return path
-        if isinstance(path, RidgePath) and path.tuned and path.problem.risk_sets:
-            path = path if unscreened.screens else self._retuned(path, unscreened)
         if len(path.points) == 1:
             return dataclasses.replace(path, scores={"cv": np.full(1, np.nan)})
         lam = None if path.tuned else path.points[0].lam
@@ -131,16 +129,23 @@ class Selector:
             return decide(sparse, lambda: self.problem(matrices, penalty_shape("ridge")))
         return dataclasses.replace(sparse, verdict=Verdict(False, {}, sparse))
 
-    def _retuned(self, path: RidgePath, unscreened: Matrices) -> RidgePath:
-        """The ridge that best predicts held-out rows, in the place of the most probable one."""
-        shared, lam_random = self.cov == "shared" or bool(path.verdict), path.points[0].lam[1]
+    def _firmer(self, path: RidgePath, matrices: Matrices) -> RidgePath:
+        """A Cox ridge, shrunk further for as long as held-out rows gain by it.
 
-        def at(rows: Matrices, lam: float) -> RidgePath:
-            return ridge_path(self.problem(rows, path.problem.shape), (lam, lam_random), shared)
+        The marginal likelihood asks for too little, above all where the effects differ between
+        studies or the columns were chosen beforehand.
+        """
+        shared, (point,) = self.cov == "shared" or bool(path.verdict), path.points
 
-        lam = held_out_lambda(unscreened, lambda rows, lam: at(rows, lam).points[0])
-        found = ridge_path(path.problem, (lam, lam_random), shared)
-        return dataclasses.replace(found, tuned=True, verdict=path.verdict, by_evidence=path)
+        def at(rows: Matrices, lam: float) -> PathPoint:
+            problem = self.problem(rows, path.problem.shape)
+            return ridge_path(problem, (lam, point.lam[1]), shared, like=point.state).points[0]
+
+        lam = firmer_lambda(matrices, point.lam[0], at) if point.converged else point.lam[0]
+        if lam == point.lam[0]:
+            return path
+        found = ridge_path(path.problem, (lam, point.lam[1]), shared)
+        return dataclasses.replace(found, tuned=True, verdict=path.verdict)
 
     def _ridge_at(self, matrices: Matrices, lam: float) -> PathPoint:
         return self._solve(self.problem(matrices), (lam, lam)).best("ebic")

@@ -93,13 +93,14 @@ class Trial(Fold):
         return Ranking.of(new.offset + new.X @ beta, own)
 
     def _risks(self, fitted: Matrices, effects: Effects, rows: DesignRows) -> Floats:
-        """By the horizon. A stratum that the fit has not seen has no baseline, and so no risk."""
+        """By the horizon. A stratum that the fit has not followed so long has no baseline there."""
         assert fitted.response.times and self.held_out.response.times
         strata, seen = self.held_out.response.times.stratum, fitted.response.times.stratum
         is_known = np.isin(strata, seen[fitted.frequencies > 0])
         if math.isnan(self.horizon) or not is_known.any():
             return np.full(len(strata), np.nan)
         baseline, strata = baseline_of(fitted, effects), np.where(is_known, strata, seen[0])
+        is_known &= self.horizon <= baseline.ends[strata]
         survival = survival_curves(baseline, effects, rows, np.array([self.horizon]), strata)
         return np.where(is_known, 1.0 - survival[:, 0], np.nan)
 
@@ -179,7 +180,9 @@ def _null(trial: Trial) -> Forecast:
         risk = 1.0 - curve.survival[curve.times.searchsorted(trial.horizon, "right")]
         none = np.zeros(len(trial.held_out.groups))
         ranking = Ranking.of(none, (np.zeros(1), np.ones(1)))
-        return Forecast(none + (np.nan if math.isnan(trial.horizon) else risk), 0, ranking=ranking)
+        return Forecast(
+            none + (risk if trial.horizon <= times.stop.max() else np.nan), 0, ranking=ranking
+        )
     family, counts = rows.response.family, rows.frequencies * rows.response.trials
     intercept = intercept_beside(family, rows.response.y, counts, rows.offset)
     return Forecast(family.mean(intercept + trial.held_out.offset), 0)

@@ -1,5 +1,6 @@
 """`leave_one_study_out`: how well each method predicts a study that it has not seen."""
 
+import datetime
 import functools
 import math
 import numbers
@@ -14,6 +15,7 @@ from statsmodels.tools.sm_exceptions import ConvergenceWarning, PerfectSeparatio
 from _modelkit.arguments import check_choice
 from _modelkit.data.values import listing
 from _modelkit.design.grouping import require_one_factor
+from _modelkit.design.outcome import read_times
 from _modelkit.design.table import Table, caller_scope
 from _modelkit.numerics.compiled import Floats
 from _modelkit.numerics.parallel import parallel_map
@@ -103,7 +105,10 @@ def leave_one_study_out(
     intake = from_table(table, read_family(family, link), 1, False, weights, ties, **rows)
     require_one_factor(intake.groupings, "leave_one_study_out")
     if not intake.groupings:
-        raise ValueError("The formula must name the studies in a bar, such as (1 | study).")
+        raise ValueError(
+            "The formula must name the studies in a bar, such as (1 | study), or beside "
+            "strata(study) in a slope, such as (0 + x | study)."
+        )
     if methods is None and intake.matrices.response.family != BINOMIAL:
         del chosen["meta_lasso"]
     _check_response(intake.matrices.response, chosen)
@@ -218,6 +223,8 @@ def _horizon(matrices: Matrices, asked: Any) -> float:
     if asked is None:
         events = (rows.weight * rows.event).cumsum()
         return float(rows.time[events.searchsorted(events[-1] / 2)])
+    if isinstance(asked, datetime.timedelta | np.timedelta64):
+        asked = read_times(asked, "horizon")[0]
     if isinstance(asked, bool) or not isinstance(asked, numbers.Real):
         raise TypeError(f"horizon must be one number, in the units of the times, not {asked!r}.")
     return Censoring(rows).horizon(float(asked))

@@ -110,8 +110,8 @@ def _survival_notes(validation: HeldOutStudies) -> list[str]:
         )
     if len(lost := lacking[~is_own]):
         notes.append(
-            f"Some strata of {listing(lost.unique('study'))} are in no other study, and so have no "
-            f"baseline hazard. There {listing(lost.unique('method'))} get no Brier score, and "
+            f"No other study follows {listing(lost.unique('study'))}, or some of its strata, to "
+            f"the horizon. There {listing(lost.unique('method'))} get no Brier score, and "
             "their means leave those studies out."
         )
     return notes

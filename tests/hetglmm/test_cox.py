@@ -1,5 +1,6 @@
 """Cox models with random effects, against coxme and survival, and through their whole life."""
 
+import itertools
 import pickle
 
 import numpy as np
@@ -199,6 +200,74 @@ def test_resamples_give_about_the_errors_of_the_likelihood(trial, method):
     assert resampled.bse["arm"] == pytest.approx(res.bse["arm"], rel=0.35)
 
 
+def split(table, cuts):
+    pieces = [
+        table.assign(start=a, d=table.d * (table.t <= b), t=table.t.clip(upper=b))[table.t > a]
+        for a, b in itertools.pairwise(cuts)
+    ]
+    return pd.concat(pieces).reset_index(names="patient")
+
+
+def test_split_rows_simulate_and_resample_as_much_information_as_they_hold(trial):
+    table = split(trial[:300], np.arange(0, 3.1, 0.1))
+    res = hetglmm.glmm("Surv(start, t, d) ~ arm + x", table).fit()
+    drawn = res.simulate(30, rng=0)
+    assert drawn.event.sum() / 30 == pytest.approx(table.d.sum(), rel=0.04)
+    assert (drawn.time - drawn.start).sum() / 30 == pytest.approx((table.t - table.start).sum())
+    np.testing.assert_allclose(res.bootstrap(300, rng=0, n_jobs=1).bse, res.bse, rtol=0.12)
+    with pytest.raises(ValueError, match="one row at a time, and one event at most"):
+        res.update(". ~ . + (1 | patient)")
+
+
+@pytest.mark.parametrize("penalty", ["auto", "lasso"])
+def test_splitting_follow_up_changes_no_selection(trial, penalty):
+    table = trial.assign(skewed=np.exp(trial.x), start=0.0)
+    formula = "Surv(start, t, d) ~ arm + skewed + size + rater + (1 | centre)"
+    whole, cut = (
+        hetglmm.penalized_glmm(formula, own, penalty=penalty).fit()
+        for own in (table, split(table, [0, 0.4, 0.8, 1.2, 1.6, 3]))
+    )
+    np.testing.assert_allclose(cut.params, whole.params, atol=1e-4)
+    np.testing.assert_allclose(cut.r_squared, whole.r_squared, rtol=1e-3)
+
+
+def test_a_curve_ends_with_the_follow_up_of_its_own_stratum(trial):
+    is_cut = (trial.arm == 1) & (trial.t > 1)
+    table = trial.assign(t=trial.t.mask(is_cut, 1.0), d=trial.d * ~is_cut)
+    res, rows = (
+        hetglmm.glmm("Surv(t, d) ~ x + strata(arm)", table).fit(),
+        {"x": [0, 0], "arm": [0, 1]},
+    )
+    with pytest.warns(EstimabilityWarning, match="beyond 1 in the stratum"):
+        res.predict(rows, "survival", times=1.5)
+    assert res.predict(rows, "survival").columns.max() <= 1
+    assert res.baseline_survival[1].last_valid_index() <= 1
+    drawn = [line.get_data() for line in res.plot_survival(rows).axes[0].lines]
+    assert [x[np.isfinite(y)].max() for x, y in drawn] == [table.t.max(), 1]
+
+
+def test_a_horizon_beyond_the_training_studies_gets_no_risk(trial):
+    is_cut = (trial.region > 0) & (trial.t > 1)
+    table = trial.assign(t=trial.t.mask(is_cut, 1.0), d=trial.d * ~is_cut)
+    found = hetglmm.leave_one_study_out("Surv(t, d) ~ x + (1 | region)", table, "glmm", horizon=1.5)
+    assert found.scores.brier.isna().all() and found.scores.concordance.notna().all()
+    assert "within chance" not in str(found.summary())
+
+
+def test_groups_that_order_the_times_have_not_converged(trial):
+    table = trial[:150].assign(fifth=lambda own: pd.qcut(own.t, 5, labels=False))
+    with pytest.warns(ConvergenceWarning) as caught:
+        assert not hetglmm.glmm("Surv(t, d) ~ x + (1 | fifth)", table).fit().converged
+    assert "order of the times" in str(caught[-1].message)
+
+
+def test_a_model_without_terms_is_quiet_and_age_at_entry_may_be_a_term(trial, capfd):
+    null = hetglmm.glmm("Surv(t, d) ~ 1", trial).fit()
+    at_risk = (trial.t.to_numpy()[:, None] >= trial.t[trial.d > 0].to_numpy()).sum(axis=0)
+    assert null.llf == pytest.approx(-np.log(at_risk).sum()) and not capfd.readouterr().out
+    assert hetglmm.glmm("Surv(t - entry, d) ~ entry", trial).fit().converged
+
+
 def test_profile_limits_are_where_the_likelihood_has_fallen(trial):
     res = hetglmm.glmm("Surv(t, d) ~ arm + (1 | centre)", trial).fit(n_quad=1)
     for limit in res.profile_conf_int(names=["arm"], n_jobs=1).loc["arm"]:
@@ -261,6 +330,8 @@ def test_a_likelihood_that_rises_for_ever_names_its_term(trial, column):
         ("Surv(t, d) ~ t", {}, "is the response"),
         ("Surv(t, d) ~ x + (1 | row)", {}, "Each level of 'row' has one row"),
         ("Surv(t, d) ~ strata(centre) + (x | centre)", {}, r"as in \(0 \+ x \| centre\)"),
+        ("Surv(9 * arm, t + 9 * arm, d) ~ x + (1 | arm)", {}, "ever at risk together"),
+        ("Surv(t, d) ~ x + offset(row)", {}, r"offset\(row\) spans 899"),
         ("Surv(t, d) ~ C(centre) + (1 | centre)", {}, "already give each level"),
         ("Surv(t, d) ~ x:strata(rater)", {}, "stands alone"),
         ("d ~ x + strata(rater)", {}, "stands alone"),

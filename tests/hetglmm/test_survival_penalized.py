@@ -9,6 +9,7 @@ from statsmodels.tools.sm_exceptions import ConvergenceWarning, PerfectSeparatio
 
 import hetglmm
 from hetglmm.datasets import simulate_expression, simulate_survival
+from hetglmm.selection.ridge import ridge_path
 from hetglmm.tuning.folds import Fold
 
 TABLE = simulate_survival(400, 5, 5, effects=(0.8, -0.8), sd=0.6, rng=0)
@@ -111,14 +112,21 @@ def test_held_out_studies_are_scored_by_their_own_partial_likelihood():
     assert fold.deviance(point) == pytest.approx(-2 * cox.loglike(point.beta))
 
 
-def test_a_diffuse_signal_gets_a_ridge_which_held_out_studies_can_tune():
+def test_a_diffuse_signal_gets_a_ridge():
     table = simulate_survival(500, 40, 4, effects=[0.17, -0.17] * 20, sd=0.0, rng=0)
     fit = model(LEVELS, table).fit()
-    tuned = fit.select("cv")
-    assert fit.penalty == tuned.penalty == "ridge"
-    assert "held-out" in str(tuned.summary())
-    assert tuned.lam != fit.lam == tuned.select("ebic").lam
-    assert 1 / 5 < tuned.lam[0] / fit.lam[0] < 5
+    assert fit.penalty == "ridge" and "held-out" in str(fit.summary())
+    assert fit.select("cv").lam == fit.lam
+
+
+def test_a_ridge_shrinks_away_what_differs_between_studies():
+    table = simulate_survival(3000, 40, 20, effects=[0.05, -0.05] * 20, sd=0.15, rng=0)
+    ridge, new = model(LEVELS, table[table.study <= 4], penalty="ridge"), table[table.study > 4]
+    problem = ridge.spec.options.problem(ridge.matrices)
+    fits = ridge.fit(lam=ridge_path(problem, None, shared=False).points[0].lam), ridge.fit()
+    cox = PHReg(new.time, new[fits[0].fe_params.index], new.event, strata=new.study)
+    most_probable, held_out = (cox.loglike(fit.fe_params.to_numpy()) for fit in fits)
+    assert held_out > most_probable
 
 
 def test_a_path_with_more_predictors_than_events_stops():

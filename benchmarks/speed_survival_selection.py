@@ -80,21 +80,20 @@ def held_out_studies() -> Iterator[Row]:
     table, label = extra_data("pdac.csv.gz", stand_in)
     scope = {"genes": table.columns.drop(["study", "time", "event"])}
 
-    def concordance(bar: str, **options: str) -> float:
+    def concordance(bar: str) -> float:
         formula = f"Surv(time, event) ~ cols(genes) + ({bar} | study)"
         validation = hetglmm.leave_one_study_out(
-            formula, table, "glmm", n_jobs=1, progress=False, eval_env=scope, **options
+            formula, table, "glmm", n_jobs=1, progress=False, eval_env=scope
         )
         by_study = validation.scores.loc["glmm", "concordance"]
         return np.average(by_study, weights=table.groupby("study").event.sum()[by_study.index])
 
-    tuned = f"with criterion='cv' {concordance('1', criterion='cv'):.3f}"
-    for bar, effects, beside in [("1", "intercept", tuned), ("cols(genes)", "slopes", "")]:
+    for bar, effects in [("1", "intercept"), ("cols(genes)", "slopes")]:
         found = concordance(bar)
         yield Row(
             f"{label}, each study left out, random {effects}: concordance, weighted by events",
             f"{found:.3f}",
             "0.658 or more",
             bool(found >= 0.658) if label == "pdac" else None,
-            beside,
+            "pooled lasso 0.637, pooled ridge 0.663 (recorded)",
         )
