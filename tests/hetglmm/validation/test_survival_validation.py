@@ -177,8 +177,10 @@ def test_undefined_scores_are_left_out_of_the_means():
     data.loc[(data.study == 3) & (data.time > 0.8), ["time", "event"]] = 0.8, 1  # none survives
     found = leave_one_study_out(FORMULA, data, ["glmm", "per_study"], horizon=1.0)
     expected = [[True, False], [False, True], [False, False], [False, False]]
-    assert found.scores.isna().to_numpy().tolist() == 3 * expected
-    assert (found.intervals().n_studies == 3).all()
+    # Without the fourth, no study has both events and follow-up to the horizon.
+    per_study = [*expected[:3], [False, True]]
+    assert found.scores.isna().to_numpy().tolist() == expected + per_study + expected
+    assert (found.intervals().n_studies.drop("per_study", level="method") == 3).all()
     rows = found.predictions[(data.study == 1) & (data.time >= 1.0)]
     assert_allclose(found.scores.brier["glmm", 1], np.mean(rows.glmm**2))
     assert "Concordance is undefined in 1, where no event" in notes(found)
@@ -193,7 +195,7 @@ def test_a_study_that_is_its_own_stratum_has_no_brier_score(result):
     found = leave_one_study_out(FORMULA + " + strata(study)", TRIAL, ["glmm", "per_study"])
     assert_allclose(found.scores.concordance["glmm"], result.scores.concordance["glmm"], atol=0.02)
     assert found.scores.brier.notna().tolist() == [False] * 8 + [True] * 4
-    assert "have no baseline hazard" in notes(found) and "No method beats" not in notes(found)
+    assert "No other study follows" in notes(found) and "No method beats" not in notes(found)
     assert found.beats_null(new_studies=False).all()
     assert len(found.plot_roc().axes[0].lines) == 6
 
