@@ -10,6 +10,7 @@ from benchmarks.harness import FIRST_SEED, ROOT
 STUDIES = [
     "cure",
     "cure_bootstrap",
+    "cure_centres",
     "mixed",
     "beta",
     "survival",

@@ -171,6 +171,15 @@ CURE = {
     "stack": lambda: cure("Surv(t, d) ~ stack(x, age) | cox(w)"),
     "learner": lambda: cure("Surv(t, d) ~ learner(logistic, x, stage) | cox(w)"),
 }
+CENTRES = {
+    "centres": lambda: cure("Surv(t, d) ~ logit(x, (1 | study)) | cox(w, (1 | study))"),
+    "centres_slope": lambda: cure("Surv(t, d) ~ probit(x, (x | site)) | lognormal(w, (1 | site))"),
+    "centres_tree": lambda: cure("Surv(t, d) ~ tree(x, age, (1 | study)) | cox(w)"),
+}
+CURE |= CENTRES | {
+    "cluster": lambda: cure("Surv(t, d) ~ x | w", cluster="site"),
+    "cluster_bootstrap": lambda: fitted("cluster").bootstrap(4, rng=0),
+}
 CASES = MIXED | CURE
 
 
@@ -212,6 +221,10 @@ def answers(name, results):
         numbers["cure"] = results.get_prediction(new).summary_frame()
         numbers["survival"] = results.predict(new, "survival", times=[0.1, 1, 3, 50])
         numbers["given"] = results.predict(new, given=1.0)
+        if name in CENTRES:
+            numbers["variances"] = results.variance_components()
+            numbers["new centre"] = results.cure_prediction_interval()
+            numbers["centres"] = results.cure_by_centre()
         if results.tree is not None:
             numbers["leaves"] = results.tree.rules()[["size", "cure_rate", "cure_limit"]]
         if results.path is not None:
@@ -229,6 +242,11 @@ def _words(summary):
 
 def without_groups(name, results):
     """What the results should say once `remove_data` has dropped their groups."""
+    if name in CENTRES:
+        cure = results.get_prediction(new_patients().drop(columns=["study", "site"]))
+        numbers = {"params": results.params, "cure": cure.summary_frame()}
+        found = {key: np.asarray(own, float).ravel().tolist() for key, own in numbers.items()}
+        return found | {"summary": _words(results.summary())[:-1]}
     if name not in MIXED:
         return answers(name, results)
     new = new_patients().assign(const=1.0)
@@ -261,4 +279,4 @@ def package(name):
 
 def with_groups(name):
     """The arguments of `save` that keep all which `answers` asks about."""
-    return {"group_effects": True} if name in MIXED else {}
+    return {"group_effects": True} if name in MIXED | CENTRES else {}

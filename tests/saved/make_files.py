@@ -13,7 +13,7 @@ from tests.saved.cases import CASES, answers, fitted, package, with_groups
 WITH_ROWS = (
     *("glmm_arrays", "glmm_crossed_reml", "penalized_pairs", "penalized_correlated"),
     *("penalized_vote", "cox_strata", "cox_vote"),
-    *("probit_strata", "logit_aft", "tree_hard", "learner"),
+    *("probit_strata", "logit_aft", "tree_hard", "learner", "centres", "cluster"),
 )
 
 
