@@ -11,8 +11,12 @@ from _modelkit.numerics.compiled import Floats, Ints
 
 def rounded_cumhaz(cumhaz: Floats, errors: Floats, stratum: Ints) -> pd.Series:
     """Two exact jumps differ by one patient's relative risk."""
-    rounded = np.round(cumhaz / grid_of(errors)) * grid_of(errors)
-    return pd.Series(rounded).groupby(stratum).cummax()
+    return pd.Series(rounded(cumhaz, errors)).groupby(stratum).cummax()
+
+
+def rounded(values: Floats, errors: Floats) -> Floats:
+    """To the `grid_of` their errors."""
+    return np.round(values / grid_of(errors)) * grid_of(errors)
 
 
 def grid_of(errors: Any) -> Any:

@@ -199,7 +199,7 @@ def _uncertainty(query: Query, shift: Floats) -> Uncertain:
     fit, rows, stored = query.fit, query.rows, query.fit.baseline_errors
     kept, (places, steps, nearby) = np.flatnonzero(fit.in_model), fit.neighbourhood()
     of_variances = fit.estimates.covariance.among(places)
-    covariance = stored.covariance(fit.estimates.covariance.among([*kept, *places]))
+    covariance = fit.curve_covariance
     between = unknown_variance(fit.effects, rows)
     rises = np.zeros((len(between), len(covariance)))
     for j, (step, effects) in enumerate(zip(steps, nearby, strict=True), start=len(kept)):

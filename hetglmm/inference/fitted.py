@@ -109,7 +109,7 @@ class MixedFit(Fitted):
 
     @functools.cached_property
     def hazards(self) -> Hazards:
-        """Of a Cox model, as are the next three."""
+        """Of a Cox model, as are the next four."""
         return Hazards(self.matrices, self.effects)
 
     @property
@@ -119,6 +119,12 @@ class MixedFit(Fitted):
     @property
     def baseline_errors(self) -> BaselineErrors:
         return self.estimates.baseline_errors or self.sensitivity.baseline
+
+    @property
+    def curve_covariance(self) -> Floats:
+        """Of all in which the baseline has slopes."""
+        places = [*np.flatnonzero(self.in_model), *self.neighbourhood()[0]]
+        return self.baseline_errors.covariance(self.estimates.covariance.among(places))
 
     @functools.cached_property
     def sensitivity(self) -> Sensitivity:

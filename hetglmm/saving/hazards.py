@@ -1,40 +1,28 @@
 """A Cox model's baseline in a file."""
 
 import numpy as np
-import pandas as pd
 
-from _modelkit.numerics.compiled import Floats, Ints, floats
+from _modelkit.numerics.compiled import floats
 from _modelkit.saving.checks import numbers, positions, require
-from _modelkit.saving.hazards import grid_of, rounded_cumhaz
+from _modelkit.saving.hazards import rounded, rounded_cumhaz
 from hetglmm.design.specification import Specification
-from hetglmm.inference.fitted import MixedEstimates
+from hetglmm.inference.fitted import MixedEstimates, MixedFit
 from hetglmm.inference.hazard_errors import BaselineErrors
 from hetglmm.inference.hazards import Baseline
 
-# From one event to the next, a slope changes by one patient's covariates.
-_RUN = 10
 
-
-def blurred(baseline: Baseline, errors: BaselineErrors) -> tuple[Baseline, BaselineErrors]:
-    """No step shows a single patient any longer."""
+def blurred(fit: MixedFit) -> tuple[Baseline, BaselineErrors]:
+    """Rounded, since from one event to the next a slope changes by one patient's covariates."""
+    baseline, errors = fit.baseline, fit.baseline_errors
     shapes = errors.slopes[:, errors.shape_slopes.shape[1] :]
     variance = errors.noise + (shapes**2).sum(axis=1) + errors.level_noise[baseline.stratum]
     cumhaz = rounded_cumhaz(baseline.cumhaz, baseline.cumhaz * variance**0.5, baseline.stratum)
-    grid = grid_of(variance / 8)
-    return baseline._replace(cumhaz=floats(cumhaz)), errors._replace(
-        slopes=_in_runs(errors.slopes, baseline.stratum), noise=np.round(errors.noise / grid) * grid
-    )
-
-
-def _in_runs(slopes: Floats, stratum: Ints) -> Floats:
-    """Lines between the means of runs of steps."""
-    smooth = np.empty(slopes.shape)
-    for steps in pd.Series(stratum).groupby(stratum).indices.values():
-        runs = (np.arange(len(steps)) * max(len(steps) // _RUN, 1)) // len(steps)
-        means = pd.DataFrame(np.c_[steps, slopes[steps]]).groupby(runs).mean().to_numpy().T
-        for column, own in zip(smooth.T, means[1:], strict=True):
-            column[steps] = np.interp(steps, means[0], own)
-    return smooth
+    with np.errstate(divide="ignore", invalid="ignore"):
+        # A parameter without an error gives no band, and needs no slope.
+        spreads = np.sqrt(fit.curve_covariance.diagonal() * errors.slopes.shape[1])
+        slopes = np.nan_to_num(rounded(errors.slopes, np.sqrt(variance)[:, None] / spreads))
+    noise = rounded(errors.noise, variance / 8)
+    return baseline._replace(cumhaz=floats(cumhaz)), errors._replace(slopes=slopes, noise=noise)
 
 
 def check_baseline(spec: Specification, estimates: MixedEstimates) -> None:

@@ -44,7 +44,7 @@ def without_rows(fit: MixedFit, group_effects: bool = False) -> MixedFit:
     spec = dataclasses.replace(spec, groupings=tuple(groupings), recipe=recipe)
     estimates = dataclasses.replace(fit.settled(), effects=effects)
     if spec.survival is not None and fit.rows is not None:
-        baseline, errors = blurred(fit.baseline, fit.baseline_errors)
+        baseline, errors = blurred(fit)
         estimates = dataclasses.replace(estimates, baseline=baseline, baseline_errors=errors)
     return type(fit)(spec, estimates, None)
 

@@ -11,6 +11,7 @@ from statsmodels.tools.sm_exceptions import CollinearityWarning
 
 import curetree
 import hetglmm
+from _modelkit.design.collinearity import EstimabilityWarning
 
 GENES = ["KRT5", "GATA6", "HLA-A", "TP53", "EGFR", "MYC"]
 ROUNDING = 0.0125  # of a saved baseline: an eighth of a standard error of at most 0.1
@@ -211,7 +212,7 @@ def answers(name, results):
             numbers["survival"] = results.predict(new, "survival", **given)
         for which in () if name in COX else ("mean", "marginal", "fixed", "linear"):
             numbers[which] = results.predict(new, which, **given)
-        bands = results.get_prediction(new, "marginal", **given).summary_frame()
+        bands = _bands(results, new, given)
         numbers["curves" if name in COX else "bands"] = bands
         numbers["variances"] = results.variance_components()
         numbers["shares"] = [*results.icc, *results.r_squared]
@@ -234,6 +235,12 @@ def answers(name, results):
     return found | {"summary": _words(results.summary())}
 
 
+def _bands(results, new, given):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "These same data chose", EstimabilityWarning)
+        return results.get_prediction(new, "marginal", **given).summary_frame()
+
+
 def _words(summary):
     """Without the layout, which later releases may change."""
     tables = [[table.title or "", *table.lines] for table in summary.tables]
@@ -246,13 +253,13 @@ def without_groups(name, results):
         cure = results.get_prediction(new_patients().drop(columns=["study", "site"]))
         numbers = {"params": results.params, "cure": cure.summary_frame()}
         found = {key: np.asarray(own, float).ravel().tolist() for key, own in numbers.items()}
-        return found | {"summary": _words(results.summary())[:-1]}
+        return found | {"summary": _words(results.summary())[2][:-1]}  # The last names centres.
     if name not in MIXED:
         return answers(name, results)
     new = new_patients().assign(const=1.0)
     given = {"offset": np.log(new["dose"])} if name == "glmm_arrays" else {}
     given = {"times": COX_TIMES} if name in COX else given
-    bands = results.get_prediction(new, "marginal", **given).summary_frame()
+    bands = _bands(results, new, given)
     numbers = {"params": results.params, "limits": results.conf_int(0.2)}
     numbers["curves" if name in COX else "bands"] = bands
     found = {key: np.asarray(values, float).ravel().tolist() for key, values in numbers.items()}
@@ -280,3 +287,8 @@ def package(name):
 def with_groups(name):
     """The arguments of `save` that keep all which `answers` asks about."""
     return {"group_effects": True} if name in MIXED | CENTRES else {}
+
+
+def has_baseline(name):
+    """Whether a file without rows may round the curves."""
+    return name in CURE | COX

@@ -16,10 +16,10 @@ import hetglmm
 from _modelkit.saving.archive import FORMAT
 from tests.saved.cases import (
     CASES,
-    MIXED,
     answers,
     assert_same,
     fitted,
+    has_baseline,
     package,
     with_groups,
     without_groups,
@@ -107,5 +107,5 @@ def test_files_and_pickles_answer_in_another_process(tmp_path):
     for file, said in found.items():
         ask = without_groups if file.endswith(".rowless") else answers
         name = Path(file).stem
-        rounded = name not in MIXED and not file.endswith(".pickled")
+        rounded = has_baseline(name) and not file.endswith(".pickled")
         assert_same(said, ask(name, fitted(name)), rounded)

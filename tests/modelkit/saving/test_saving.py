@@ -17,6 +17,7 @@ from tests.saved.cases import (
     answers,
     assert_same,
     fitted,
+    has_baseline,
     new_patients,
     package,
     with_groups,
@@ -89,7 +90,7 @@ def test_without_rows_everything_is_the_same_or_asks_for_them(name, tmp_path):
         assert getattr(loaded.model, attribute) == getattr(fitted(name).model, attribute)
     assert loaded.model.exog_names == fitted(name).model.exog_names
     assert str(loaded.summary(alpha=0.23)) == str(fitted(name).summary(alpha=0.23))
-    assert_same(answers(name, loaded), answers(name, fitted(name)), rounded=name not in MIXED)
+    assert_same(answers(name, loaded), answers(name, fitted(name)), rounded=has_baseline(name))
     refused = set()
     for attribute, expected in offered(fitted(name), plots=False):
         try:
@@ -159,7 +160,7 @@ def test_removing_the_data_then_pickling_and_saving_changes_no_answer(name, tmp_
     results.remove_data()
     pickled = pickle.dumps(results)
     assert b"patient-1-" not in pickled
-    assert_same(without_groups(name, pickle.loads(pickled)), expected, rounded=name not in MIXED)
+    assert_same(without_groups(name, pickle.loads(pickled)), expected, rounded=has_baseline(name))
     expected = without_groups(name, results)
     results.save(tmp_path / "model")
     assert_same(without_groups(name, type(results).load(tmp_path / "model")), expected)
