@@ -125,7 +125,7 @@ def _survival(response: str, right: str, formula: str) -> tuple[str, ...]:
     if not _call_of("Surv", response):
         return ()
     parts = split_parts(right)
-    if (len(parts) == 2 and "|" not in parts[0]) or any(
+    if len(parts) == 2 or any(
         _call_of(kind, part) for kind in _CURE_PARTS for part in parts
     ):
         raise formula_error(
