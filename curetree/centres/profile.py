@@ -69,6 +69,21 @@ def profile_residual(rows: FollowUp, fit: CureFit, blocks: Ints, effect: int) ->
     return walk.line(points) if (points := walk.explore((1,))) else []
 
 
+def _between(places: Floats, logliks: Floats, grid: Floats) -> Floats:
+    """A spline through the points, which may peak only beside the highest.
+
+    Of two that nearly coincide one is left out, as their slope is mostly the climbs' error.
+    """
+    least, kept = 0.1 * np.diff(places).mean(), [0]
+    for k in range(1, len(places) - 1):
+        if min(places[k] - places[kept[-1]], places[-1] - places[k]) > least:
+            kept.append(k)
+    places, logliks = places[[*kept, -1]], logliks[[*kept, -1]]
+    ceiling = np.maximum(logliks[:-1], logliks[1:])
+    ceiling[ceiling == logliks.max()] = np.inf
+    return np.minimum(CubicSpline(places, logliks)(grid), ceiling[places[1:-1].searchsorted(grid)])
+
+
 def _at_zero(z: float, count: int) -> float:
     """A variance of zero also takes away the correlations of its `count` effects.
 
@@ -122,7 +137,7 @@ class _Walk:
         self._count, self._checked = len(latency.effects.modes), max(sd, 0.4)
         self.noise = (1 + (effect < latency.split)) * self._count / float(rows.weight @ rows.event)
         self._origin, self.floor = math.log(sd**2 + self.noise), math.log(self.noise)
-        self.n_correlated = len(own)
+        self.n_correlated, self._is_last = len(own), is_last
 
     def explore(self, sides: tuple[int, ...]) -> list[Point]:
         """Points in order of their places, or none if the likelihood is out of reach."""
@@ -153,11 +168,20 @@ class _Walk:
         """
         places, logliks = np.array(sorted((point.place, point.loglik) for point in points)).T
         grid = np.union1d(np.linspace(places[0], places[-1], _GRID), places)
-        along = CubicSpline(places, logliks)(grid)
+        along = _between(self._smooth(places), logliks, self._smooth(grid))
         gaps = grid - grid[along.argmax()]
         z = np.maximum.accumulate(np.sqrt(2 * (along.max() - along)) * np.sign(gaps))
         df = z[-1] ** 2 / max(gaps[-1] + math.expm1(-gaps[-1]), 1e-12)
         return grid, z - math.sqrt(2 / np.clip(df, 1, max(self._count - 1, 1))) / 3
+
+    def _smooth(self, places: Floats) -> Floats:
+        """A scale on which the profile is smooth down to zero.
+
+        A covariance is linear in the standard deviation, so it puts a cusp in the variance there.
+        """
+        if self.n_correlated == 1 or self._is_last:
+            return places
+        return np.arcsinh(np.sqrt(np.expm1(places - self.floor).clip(min=0.0)))
 
     def unit(self, fit: CureFit) -> float:
         return self._length * abs(centred(fit).scales[self._effect])
