@@ -5,8 +5,9 @@ from collections.abc import Callable
 from typing import cast
 
 import numpy as np
+from scipy import linalg
 
-from _modelkit.numerics.compiled import Floats, Ints
+from _modelkit.numerics.compiled import Bools, Floats, Ints
 from _modelkit.numerics.newton import ascent_direction
 from _modelkit.survival.followup import FollowUp
 from curetree.centres.latency import Centred, Effects
@@ -29,7 +30,10 @@ ITERATIONS = 100
 
 def free_entries(blocks: Ints) -> Floats:
     """The basis of a lower-triangular Γ, for effects that are correlated within each block."""
-    is_free = np.tril(blocks[:, None] == blocks)
+    return _basis(np.tril(blocks[:, None] == blocks))
+
+
+def _basis(is_free: Bools) -> Floats:
     return np.eye(is_free.size)[is_free.ravel()].reshape(-1, *is_free.shape)
 
 
@@ -76,6 +80,9 @@ def settle(rows: FollowUp, fit: CureFit, climb: Callable[..., Estimate] = maximi
         if fit is rough.fit:
             break
     estimate = climb(rows, fit, max_iterations=ITERATIONS)
+    if not estimate.converged and (turned := _pivoted(centred(estimate.fit))) is not None:
+        fit = evaluate(rows, estimate.fit.incidence, turned)
+        estimate = climb(rows, fit, max_iterations=ITERATIONS)
     if not estimate.converged and (finer := refined(rows, estimate.fit, 1e-3)) is not estimate.fit:
         estimate = climb(rows, finer, max_iterations=ITERATIONS)
     gamma = centred(estimate.fit).gamma
@@ -87,6 +94,27 @@ def settle(rows: FollowUp, fit: CureFit, climb: Callable[..., Estimate] = maximi
         exact = climb(rows, evaluate(rows, estimate.fit.incidence, latency), max_iterations=3)
         estimate = exact._replace(objectives=estimate.objectives) if exact.converged else estimate
     return estimate._replace(objectives=objectives + estimate.objectives)
+
+
+def _pivoted(latency: Centred) -> Centred | None:
+    """The same covariance, with Γ triangular in the order of its largest pivots, if that is new.
+
+    Below a pivot near zero, the entries can turn along a ridge on which no climb comes to rest.
+    """
+    was_free = latency.basis.any(axis=0)
+    is_free, spin = was_free.copy(), np.eye(len(was_free))
+    for block in np.unique(was_free | was_free.T, axis=0):
+        if len(own := np.flatnonzero(block)) > 1:
+            turn, _, order = linalg.qr(latency.gamma[np.ix_(own, own)].T, pivoting=True)
+            spin[np.ix_(own, own[order])] = turn
+            is_free[np.ix_(own[order], own[order])] = np.tri(len(own), dtype=bool)
+    if np.array_equal(is_free, was_free):
+        return None
+    return latency.but(
+        gamma=latency.gamma @ spin * is_free,
+        basis=_basis(is_free),
+        effects=latency.effects._replace(modes=latency.effects.modes @ spin),
+    )
 
 
 def refined(rows: FollowUp, fit: CureFit, error: float | None = None) -> CureFit:
