@@ -1,11 +1,13 @@
 """Errors by cluster: Bell and McCaffrey's (2002) bias-reduced sandwich and degrees of freedom.
 
 A cluster's own patients pull the fit towards them, so its score varies too little. That is undone
-by its leverage: its share of the information, which the patients' squared scores measure. A Cox
-baseline takes part through its smooth changes.
+by its leverage: its share of the information, as measured by the patients' squared scores and by
+what their covariates and time at risk lead one to expect. A Cox baseline takes part through its
+smooth changes.
 """
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -16,11 +18,16 @@ from _modelkit.numerics.compiled import Floats, Ints, floats
 from _modelkit.numerics.linalg import triangle
 from _modelkit.survival.followup import FollowUp
 from curetree.latency.smooth import with_smooth_changes
+from curetree.likelihood import row
 from curetree.likelihood.information import expand, exposures
 from curetree.likelihood.parts import CureFit, Latency, Profiled
 from curetree.likelihood.uncertainty import Spread, cure_fraction_slopes
 
 _STEP = 1e-6
+_PERIODS = 12  # of follow-up, with equal shares of the events
+# The squared scores' share in the information. Alone, they take one surprising outcome for a large
+# leverage; what is expected, alone, misses the pull of a whole cluster that fares unlike the rest.
+_SEEN = 1 / 3
 _MOST_FORMS = 60
 _FEW_CLUSTERS = 30  # Among more, the covariances between clusters change no limit visibly.
 _WHOLE = 0.99  # a leverage beyond which one cluster settles a direction by itself
@@ -38,17 +45,22 @@ class Sandwich(NamedTuple):
     cure_fraction_df: float
 
     @classmethod
-    def of(cls, rows: FollowUp, cluster: Ints, fit: CureFit, spread: Spread) -> Self:
+    def of(cls, rows: FollowUp, x: Floats, cluster: Ints, fit: CureFit, spread: Spread) -> Self:
+        """`x` has the rows' covariates as the latency predicts from them."""
         profiled = expand_smoothly(rows, fit)
         steps = block_diag(spread.root, np.eye(len(profiled.score) - len(spread.root)))
         scores = _scores(rows, fit, profiled, steps)
-        values, vectors = np.linalg.eigh((scores.T * rows.weight) @ scores)
+        information = _SEEN * _products(scores * np.sqrt(rows.weight)[:, None], cluster)
+        for root in _expected_roots(rows, x, fit, profiled, steps):
+            information += (1 - _SEEN) * _products(root, cluster)
+        values, vectors = np.linalg.eigh(information.sum(axis=0))
         kept = values > 1e-9 * values[-1]
         back = vectors[:, kept] * np.sqrt(values[kept])  # from where the leverages sum to 1
-        scores = scores @ (vectors[:, kept] / np.sqrt(values[kept]))
+        white = vectors[:, kept] / np.sqrt(values[kept])
+        scores = scores @ white
 
         count = int(cluster.max()) + 1
-        shares, bases = np.linalg.eigh(_leverages(scores * np.sqrt(rows.weight)[:, None], cluster))
+        shares, bases = np.linalg.eigh(white.T @ information @ white)
         is_whole, bases = shares > _WHOLE, bases.mT
         inflation = np.where(is_whole, 0.0, (1 - shares.clip(max=_WHOLE)) ** -0.5)
         sums = np.transpose([np.bincount(cluster, rows.weight * own) for own in scores.T])
@@ -136,11 +148,48 @@ def _scores(rows: FollowUp, fit: CureFit, profiled: Profiled, steps: Floats) -> 
     return moved / _STEP + posterior.residual[:, None] * (jacobian @ steps[: jacobian.shape[1]])
 
 
-def _leverages(scores: Floats, cluster: Ints) -> Floats:
+def _expected_roots(
+    rows: FollowUp, x: Floats, fit: CureFit, profiled: Profiled, steps: Floats
+) -> Iterator[Floats]:
+    """For each period, a root of each row's information along `steps`: that of a Poisson count."""
+    jacobian = fit.incidence.derivatives(np.zeros(len(rows.time))).jacobian
+    moves = [0 * steps[:, 0], *steps.T]
+    latencies = [profiled.move(step, _STEP) for step in moves]
+    odds = [fit.log_odds + _STEP * jacobian @ step[: jacobian.shape[1]] for step in moves]
+
+    def expected(until: float) -> Floats:
+        """The events of each row by then, after each move."""
+        found = []
+        for log_odds, latency in zip(odds, latencies, strict=True):
+            cumhaz = latency.cumhaz
+            if until < math.inf:
+                cumhaz = np.minimum(cumhaz, latency.predict(x, np.array([until]))[:, 0])
+            if rows.entry is not None:
+                cumhaz = np.maximum(cumhaz, latency.entry_cumhaz)
+            found.append(-row.log_survival(log_odds, cumhaz))
+        return np.array(found)
+
+    events = rows.event > 0
+    shares = np.arange(1, _PERIODS) / _PERIODS
+    ends = np.quantile(
+        rows.time[events], shares, weights=rows.weight[events], method="inverted_cdf"
+    )
+    before = expected(0.0)
+    for end in (*np.unique(ends), math.inf):
+        after = expected(end)
+        counts, before = after - before, after
+        precision = rows.weight / np.where(counts[0] > 1e-9, counts[0], np.inf)
+        yield ((counts[1:] - counts[0]) / _STEP * np.sqrt(precision)).T
+
+
+def _products(roots: Floats, cluster: Ints) -> Floats:
     """Each cluster's sum of outer products."""
-    return np.array(
-        [[np.bincount(cluster, one * other) for one in scores.T] for other in scores.T]
-    ).transpose(2, 0, 1)
+    sizes, order = np.bincount(cluster), np.argsort(cluster, kind="stable")
+    starts, sums = np.cumsum(sizes) - sizes, np.empty((len(sizes), *roots.shape[1:] * 2))
+    for size in np.unique(sizes):
+        alike = roots[order[starts[sizes == size, None] + np.arange(size)]]
+        sums[sizes == size] = alike.mT @ alike
+    return sums
 
 
 def _forms(shares: Floats, inflation: Floats, bases: Floats) -> Floats:

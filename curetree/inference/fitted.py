@@ -133,7 +133,8 @@ class FittedCure(Fitted):
         sensitivity = assess(problem, estimate, spread, units)
         fraction, cure_fraction_se = uncertainty.cure_fraction_with_error(rows, fit, spread)
         if problem.centres is not None and not spec.random and spread.has_errors:
-            sandwich = Sandwich.of(rows, problem.centres.codes[rows.source], fit, spread)
+            x = spec.latency.prepare(problem.latency.columns.coded)[rows.source]
+            sandwich = Sandwich.of(rows, x, problem.centres.codes[rows.source], fit, spread)
             cov_type = f"sandwich, by {problem.centres.design.name}"
             root = units.of_params(sandwich.root)[known]
             if sensitivity is not None:

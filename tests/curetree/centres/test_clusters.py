@@ -33,6 +33,8 @@ def test_the_errors_are_the_jackknifes(latency, tail):
     curve = res.get_prediction(NEW, "survival", [0.5, 1.5]).se.iloc[0]
     found = [*res.bse, res.cure_fraction_se, *res.get_prediction(NEW, given=1).se, *curve]
     # The two corrections agree where each cluster has a tenth of the leverage, and nearly here.
+    # But five clusters share each level of volume, so there the leverage is a fifth.
+    expected[2] *= np.sqrt((1 - 1 / 5) / (1 - 1 / 10))
     assert_allclose(found, expected, rtol=0.08)
     assert res.params.equals(fit(right, cluster=None, tail=tail).params)
 
