@@ -17,7 +17,7 @@ from _modelkit.results.summary import Report, section
 from _modelkit.survival import scoring
 from curetree.design.centres import Centres
 from curetree.fitting.problem import Problem
-from curetree.inference.folds import Folds, HeldOut, cross_fit
+from curetree.inference.folds import Folds, HeldOut, cross_fit, require_baselines
 from curetree.model import MixtureCure
 
 if TYPE_CHECKING:
@@ -81,6 +81,8 @@ def cross_validate(
     options["eval_env"] = EvalEnvironment([caller_scope(eval_env)])
     problems, n_incomplete = _on_shared_rows(list(labelled.values()), data, options)
     folds = Folds.deal(problems[0].rows, cv, rng, _shared_centres(problems))
+    for problem in problems:
+        require_baselines(problem, folds)
     times = np.linspace(0, folds.censoring.horizon(horizon), _TIMES + 1)[1:]
     held_out = dict(zip(labelled, cross_fit(problems, folds, times, n_jobs, progress), strict=True))
     return CrossValidation(held_out, problems[0], folds, times, n_incomplete)
@@ -135,6 +137,9 @@ class CrossValidation:
         self.predictions = pd.DataFrame(cure, pd.MultiIndex.from_arrays(index), labels)
         for note in self._convergence_notes():
             warnings.warn(note, ConvergenceWarning, stacklevel=3)
+
+    def __repr__(self) -> str:
+        return self.summary().as_text()
 
     def summary(self) -> Report:
         """The scores, best first, and how to read them."""

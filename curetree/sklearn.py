@@ -89,7 +89,8 @@ class MixtureCureEstimator(BaseEstimator):
         if groups is None and _GROUPS not in table and _GROUPS in parse(formula, {}).centre:
             raise ValueError(
                 "The random effects are by groups, but there are none: pass fit(X, y, groups=...), "
-                "or name a column of X in the bars."
+                "or name a column of X in the bars. GridSearchCV and its like pass groups on only "
+                "after sklearn.set_config(enable_metadata_routing=True)."
             )
         cluster = None if groups is None else _GROUPS
         model = MixtureCure.from_formula(

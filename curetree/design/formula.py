@@ -51,8 +51,15 @@ class CureFormula(NamedTuple):
 def parse(formula: str, scope: Collection[str]) -> CureFormula:
     """`scope` names the caller's variables, whose functions may stand in terms."""
     left, right = sides(formula)
-    response = surv_arguments(left, formula)
     parts = split_parts(right)
+    if len(parts) == 1 and "Surv" not in left and split_bars(right)[1]:
+        raise formula_error(
+            "This is a mixed model with no survival time: fit it with hetglmm.glmm. The response "
+            "of a cure model must be Surv(time, event).",
+            formula,
+            left,
+        )
+    response = surv_arguments(left, formula)
     if len(parts) == 1 and split_bars(right)[1]:
         raise formula_error(
             "This is a Cox model with random effects and no cure part: fit it with hetglmm.glmm. "

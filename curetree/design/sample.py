@@ -28,6 +28,8 @@ from curetree.design.centres import Centres, RandomTerms
 from curetree.design.columns import Columns
 from curetree.design.formula import CureFormula
 
+_BEYOND_CHANCE = 5  # times as many coincidences
+
 
 class Sample(NamedTuple):
     """The complete rows of positive weight, in the caller's order."""
@@ -69,8 +71,40 @@ def from_table(
         x = dataclasses.replace(x, strata=Strata.learn(strata, frame))
     z = Columns.from_terms(incidence, frame, intercept=is_regression, level_codes=not is_regression)
     if bars:
-        return Sample(frame, outcome, z, x, Centres.of_bars(formula.centre, bars, frame, x.strata))
-    return Sample(frame, outcome, z, x, _clusters(name, labels, frame))
+        return _sample(frame, outcome, z, x, Centres.of_bars(formula.centre, bars, frame, x.strata))
+    return _sample(frame, outcome, z, x, _clusters(name, labels, frame))
+
+
+def _sample(
+    frame: Frame, outcome: Outcome, z: Columns, x: Columns, centres: Centres | None
+) -> Sample:
+    if centres and outcome.entry is not None and _are_pieces(outcome.entry, outcome.time, centres):
+        raise ValueError(
+            f"Most late entries are the exit of another row of the same {centres.design.name!r}, "
+            "so these are start-stop rows. A cure model takes one row for each patient, with "
+            "delayed entry at most. Keep the time to the first event, or fit recurrent events and "
+            "changing covariates with hetglmm.glmm."
+        )
+    return Sample(frame, outcome, z, x, centres)
+
+
+def _are_pieces(entry: Floats, time: Floats, centres: Centres) -> bool:
+    """Whether most late entries take over from one exit in their centre, far beyond chance.
+
+    Rounded times coincide as often with a neighbouring time, or with the exits of another centre.
+    """
+    times, ranks = np.unique(np.append(entry, time), return_inverse=True)
+    width, is_late = len(times) + 1, entry > entry.min()
+    starts, stops = ranks.reshape(2, -1) + width * centres.codes
+    starts, stops = (
+        keys[counts == 1]
+        for keys, counts in (np.unique(own, return_counts=True) for own in (starts[is_late], stops))
+    )
+    joined, *by_chance = (
+        np.isin((starts + shift) % (width * centres.n_centres), stops).sum()
+        for shift in (0, -1, 1, width)
+    )
+    return bool(joined > max(is_late.sum() / 2, _BEYOND_CHANCE * (max(by_chance) + 2)))
 
 
 def _random_terms(table: Table, formula: CureFormula, used: list[str]) -> list[RandomTerms]:
@@ -127,7 +161,7 @@ def from_arrays(
     outcome = _outcome(frame, "entry" if "entry" in response else None, "time", "status")
     incidence = Columns.from_array(z[frame.kept], z_names, intercept=is_regression)
     latency = Columns.from_array(x[frame.kept], x_names, intercept=False)
-    return Sample(frame, outcome, incidence, latency, _clusters("cluster", labels, frame))
+    return _sample(frame, outcome, incidence, latency, _clusters("cluster", labels, frame))
 
 
 def _outcome(frame: Frame, entry: str | None, time: str, event: str) -> Outcome:

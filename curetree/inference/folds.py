@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from _modelkit.arguments import check_count
+from _modelkit.data.values import listing
 from _modelkit.numerics.compiled import Floats, Ints
 from _modelkit.numerics.folds import at_random, by_group
 from _modelkit.numerics.parallel import parallel_map
@@ -98,6 +99,20 @@ class HeldOut(NamedTuple):
     cure: Floats
     survival: Floats  # rows by times
     unconverged: int
+
+
+def require_baselines(problem: Problem, folds: Folds) -> None:
+    """Refuse to score the curves of a stratum that is held out whole, with its centres."""
+    if folds.centre is None or (strata := problem.latency.columns.strata) is None:
+        return
+    seen = np.concatenate([np.unique(strata.codes[folds.source[part]]) for part in folds.parts])
+    if lone := [strata.labels[code] for code in np.flatnonzero(np.bincount(seen) == 1)]:
+        raise ValueError(
+            f"The folds take whole centres, which leaves no baseline hazard for {strata.name} = "
+            f"{listing(lone)} when it is held out, so its survival cannot be predicted. Replace "
+            f"strata({strata.name}) by a term or a random effect in cox(), or use roc(), which "
+            "scores the probability of cure alone."
+        )
 
 
 def cross_fit(

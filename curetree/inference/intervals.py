@@ -7,7 +7,7 @@ from typing import Any, cast
 import numpy as np
 from scipy.special import expit, logit, ndtri
 
-from _modelkit.numerics.compiled import Floats
+from _modelkit.numerics.compiled import Bools, Floats
 from _modelkit.numerics.resampling import percentile_limits, t_multiplier
 from _modelkit.results.intervals import Prediction
 from curetree.centres.fitting import described
@@ -72,7 +72,8 @@ def from_resamples(query: Query, refits: Sequence[Parts]) -> Errors:
 def from_resampled_centres(fitted: FittedCure, query: Query) -> Errors:
     """Percentiles of a few centres fall short, so Student's limits count too.
 
-    A resample says nothing of one known centre, whose rows keep the delta method.
+    A resample says nothing of one known centre, nor of a baseline that so few centres settle
+    that some resamples lack it. Such rows keep the delta method.
     """
     own = fitted.estimates
     drawn, centre = (
@@ -85,14 +86,25 @@ def from_resampled_centres(fitted: FittedCure, query: Query) -> Errors:
         return unbound(query, draws.clip(bounds.min(), bounds.max())).std(axis=0, ddof=1)
 
     error, df = _over_refits(query, own.refits, spread), np.array(own.resample_df)
-    known = query.known(own.parts)[:, None]
-    delta = by_delta_method(query, fitted.rows, own.parts, own.spread) if known.any() else drawn
+    known, delta = (query.known(own.parts) | _lacks_baseline(fitted, query))[:, None], drawn
+    if known.any():
+        delta = by_delta_method(query, fitted.rows, own.parts, own.spread, own.sandwich)
 
     def limits(alpha: float) -> Floats:
         ends = _spanning(drawn.limits(alpha), student_limits(query, centre, error, df, alpha))
         return np.where(known, delta.limits(alpha), ends)
 
     return Errors(np.where(known, delta.se, drawn.se), limits)
+
+
+def _lacks_baseline(fitted: FittedCure, query: Query) -> Bools:
+    """Which rows are of a stratum that has events, but none in some resample."""
+    if query.x is None or fitted.spec.latency.columns.strata is None:
+        return np.zeros(query.n_rows, dtype=bool)
+    fits, found = [fitted.estimates.parts, *fitted.estimates.refits], []
+    for baseline in filter(None, (baseline_of(fit.latency) for fit in fits)):
+        found.append(np.isin(query.x[:, -1], baseline.data.steps.stratum[baseline.jumps > 0]))
+    return found[0] & ~np.all(found, axis=0)
 
 
 def with_larger_variances(

@@ -68,7 +68,7 @@ def variance_components(fit: FittedCure, alpha: float) -> pd.DataFrame:
     sds, rows = np.sqrt(square.diagonal()), {}
     for name, sd, curve in zip(design.names, sds, variation.curves, strict=True):
         lower, upper = limits_of(curve, -special.ndtri(alpha / 2))
-        rows[f"sd({name} | {design.name})"] = sd, np.minimum(lower, sd), upper
+        rows[f"sd({name} | {design.name})"] = sd, np.minimum(lower, sd), np.maximum(upper, sd)
     for i, j in itertools.combinations(range(len(sds)), 2):
         if design.blocks[i] == design.blocks[j]:
             value = np.clip(square[i, j] / (sds[i] * sds[j] or np.nan), -1, 1)
@@ -103,7 +103,9 @@ def new_centre(fit: FittedCure, alpha: float) -> tuple[float, float, float]:
     check_alpha(alpha)
     rates = rates_of(fit)
     lower, upper = rates.limits(alpha)[:, -1]
-    return float(rates.estimates[-1]), float(lower), float(upper)
+    # One new centre is never better known than the mean of all.
+    least, most = fit.cure_limits(alpha)
+    return float(rates.estimates[-1]), min(float(lower), least), max(float(upper), most)
 
 
 def sections(fit: FittedCure, alpha: float) -> Iterator[Section]:
@@ -140,6 +142,19 @@ def sections(fit: FittedCure, alpha: float) -> Iterator[Section]:
     yield section(title, table, dict.fromkeys(table.columns, ".3f"))
 
 
+def remedy(fit: FittedCure) -> str:
+    """For a fit with random effects that did not converge."""
+    design = random_design(fit)
+    instead = f"or leave out all and pass cluster={design.name!r}."
+    if not (is_vast := centred(fit.estimates.parts).sds > 0.75 * LARGEST_SD).any():
+        return f"Try fewer random effects, make them independent with ||, {instead}"
+    return (
+        f"The variance of {listing(np.array(design.names)[is_vast].tolist())} grows without "
+        f"limit, as when all patients of each level of {design.name} fare alike. Leave that "
+        f"effect out, {instead}"
+    )
+
+
 def notes(fit: FittedCure) -> Iterator[str]:
     own, design = fit.estimates, fit.spec.centres
     if design is None:
@@ -156,13 +171,8 @@ def notes(fit: FittedCure) -> Iterator[str]:
                 f"only marks a level of {design.name}. (1 | {design.name}) in tree() prevents that."
             )
         return
-    is_vast = centred(own.parts).sds > 0.75 * LARGEST_SD
-    if not own.converged and is_vast.any():
-        yield (
-            f"The variance of {listing(np.array(design.names)[is_vast].tolist())} grows without "
-            f"limit, as when all patients of each level of {design.name} fare alike. Leave that "
-            f"effect out, or leave out all and pass cluster={design.name!r}."
-        )
+    if not own.converged:
+        yield remedy(fit)
     if is_singular(fit) and own.converged:
         yield (
             "The fit is singular: a variance is 0 or a correlation is ±1, so the data support "
@@ -172,5 +182,11 @@ def notes(fit: FittedCure) -> Iterator[str]:
         f"Coefficients hold within a level of {design.name}, and the cure fraction averages over "
         "all levels. Intervals and p-values allow for the error in the variances."
     )
+    if own.refits:
+        yield (
+            "The standard errors are the bootstrap's. Limits and p-values are the wider of its "
+            "and the model's. Those of the standard deviations, of the cure rates by "
+            f"{design.name} and of predictions for a fitted level are the model's alone."
+        )
     if not design.grouping.is_known:
         yield forgotten_note([design.name])

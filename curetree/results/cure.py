@@ -22,6 +22,7 @@ from curetree.inference import intervals, prediction, simulation
 from curetree.inference.bootstrap import bootstrap
 from curetree.inference.effects import Variables
 from curetree.inference.fitted import FittedCure
+from curetree.inference.folds import require_baselines
 from curetree.latency.extrapolation import tail_of
 from curetree.results import centres
 from curetree.results.summary import summarise
@@ -602,6 +603,7 @@ class MixtureCureResults(Results):
         check_count("groups", groups, least=1)
         problem = self.record.problem
         folds, held, horizon = diagnostics.hold_out(problem, cv, rng, horizon, n_jobs, progress)
+        require_baselines(problem, folds)
         return plot_calibration(diagnostics.calibration(folds, held, horizon, groups), horizon, ax)
 
     def _by_factor(self, table: Callable[[FittedCure], pd.DataFrame]) -> dict[str, pd.DataFrame]:

@@ -24,7 +24,8 @@ class FollowUpWarning(UserWarning):
 def warn_of_doubts(fit: FittedCure) -> None:
     """What a new fit says without being asked."""
     if not fit.estimates.converged:
-        warnings.warn(NOT_CONVERGED, ConvergenceWarning, stacklevel=3)
+        remedy = f" {centres.remedy(fit)}" if fit.spec.random else ""
+        warnings.warn(NOT_CONVERGED + remedy, ConvergenceWarning, stacklevel=3)
     if unsettled := fit.estimates.unsettled:
         warnings.warn(_unsettled(unsettled), PerfectSeparationWarning, stacklevel=3)
     if doubt := _unidentified(fit) or _higher_maximum(fit):
