@@ -101,7 +101,7 @@ def _pivoted(latency: Centred) -> Centred | None:
 
     Below a pivot near zero, the entries can turn along a ridge on which no climb comes to rest.
     """
-    was_free = latency.basis.any(axis=0)
+    was_free = np.asarray(latency.basis.any(axis=0))
     is_free, spin = was_free.copy(), np.eye(len(was_free))
     for block in np.unique(was_free | was_free.T, axis=0):
         if len(own := np.flatnonzero(block)) > 1:
