@@ -188,4 +188,4 @@ def trial(rng: np.random.Generator) -> Trial:
     return Trial(features, scores)
 
 
-STUDY = Study(trial, 1500)
+STUDY = Study(trial, 700)
