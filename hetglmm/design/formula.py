@@ -125,9 +125,7 @@ def _survival(response: str, right: str, formula: str) -> tuple[str, ...]:
     if not _call_of("Surv", response):
         return ()
     parts = split_parts(right)
-    if len(parts) == 2 or any(
-        _call_of(kind, part) for kind in _CURE_PARTS for part in parts
-    ):
+    if len(parts) == 2 or any(_call_of(kind, part) for kind in _CURE_PARTS for part in parts):
         raise formula_error(
             "A right side of the form 'incidence | latency' is a cure model: fit it with "
             "curetree.mixture_cure. For a Cox model, put each random effect in parentheses: "

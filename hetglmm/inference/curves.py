@@ -148,7 +148,11 @@ class Query(NamedTuple):
             if withheld(fit).any():
                 warnings.warn(why_withheld(fit), EstimabilityWarning, stacklevel=4)
                 return np.full((2, *logs.shape), np.nan)
-            ends = [to_answer(logs + own.reshape(logs.shape)) for own in errors.reach(alpha)]
+            low, high = (logs + own.reshape(logs.shape) for own in errors.reach(alpha))
+            if self.times is not None and self.strata is not None:
+                # Beyond follow-up, the data say only that survival is no higher.
+                high[(self.times > fit.baseline.ends[self.strata, None]) & ~np.isnan(logs)] = np.inf
+            ends = [to_answer(low), to_answer(high)]
             return np.array(ends if self.which in ("linear", "cumhaz") else ends[::-1])
 
         se = slope * np.sqrt(errors.variance.reshape(logs.shape))

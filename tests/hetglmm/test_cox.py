@@ -239,7 +239,8 @@ def test_a_curve_ends_with_the_follow_up_of_its_own_stratum(trial):
         {"x": [0, 0], "arm": [0, 1]},
     )
     with pytest.warns(EstimabilityWarning, match="beyond 1 in the stratum"):
-        res.predict(rows, "survival", times=1.5)
+        lower, _ = res.get_prediction(rows, "survival", times=1.5).limits()
+    assert lower.iloc[0, 0] > 0 == lower.iloc[1, 0]
     assert res.predict(rows, "survival").columns.max() <= 1
     assert res.baseline_survival[1].last_valid_index() <= 1
     drawn = [line.get_data() for line in res.plot_survival(rows).axes[0].lines]
