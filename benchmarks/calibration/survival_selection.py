@@ -71,4 +71,4 @@ def trial(rng: np.random.Generator) -> Trial:
     )
 
 
-STUDY = Study(trial, 500)
+STUDY = Study(trial, 160)

@@ -10,11 +10,11 @@ from _modelkit.mixed.covariance import block_layout
 from _modelkit.mixed.data import group_rows, row_order
 from _modelkit.numerics.compiled import Bools, Floats, Ints, ints
 from _modelkit.numerics.folds import by_value
-from _modelkit.survival.hazard import Times
+from _modelkit.survival.hazard import RiskSets, Times
 from hetglmm.design.matrices import Matrices
 from hetglmm.inference.prediction import DesignRows, Effects, predict_rows
 from hetglmm.selection.points import PathPoint, SelectionPath
-from hetglmm.selection.survival import evaluate_rows
+from hetglmm.selection.survival import evaluate_rows, partial_loglik
 
 _MOST_FOLDS = 10
 _PRIME = 2**31 - 1
@@ -62,6 +62,17 @@ class Fold:
         mean = family.inside(mean, 1e-15 if family.is_binomial else 1e-100).clip(max=1e100)
         each = family.deviance(response.y, mean, family.neutral)
         return float((self.held_out.frequencies * response.trials) @ each)
+
+    def ranking_deviance(self, point: PathPoint) -> float:
+        """Of a Cox model's fixed effects alone, within each held-out group."""
+        own, rows = self.held_out, self._screened_rows
+        if not own.frequencies @ own.response.y:
+            return 0.0
+        times = own.risk_sets.times
+        cells = np.unique(own.groups * len(self.held) + times.stratum, return_inverse=True)[1]
+        risk_sets = RiskSets(times._replace(stratum=cells), own.response.y, own.frequencies)
+        linear = rows.offset + rows.X @ point.beta
+        return -2.0 * partial_loglik(risk_sets, linear, linear)
 
     def _partial_loglik(self, point: PathPoint) -> float:
         """Among the held-out rows alone, so that it needs no baseline from the others."""
@@ -141,14 +152,15 @@ def held_out_lambda(unscreened: Matrices, fit: Callable[[Matrices, float], PathP
     Screened pairs' own rows would ask for less, since screening keeps those that were lucky there.
     """
     ladder = _FLATTEST / 3.0 ** np.arange(_RUNGS)
-    return _first_minimum(_folds(unscreened), ladder, fit)
+    return _first_minimum(_folds(unscreened), ladder, fit, Fold.deviance)
 
 
 def firmer_lambda(
     matrices: Matrices, lam: float, fit: Callable[[Matrices, float], PathPoint]
 ) -> float:
-    """`lam` times the power of 3 that best predicts held-out rows."""
-    return _first_minimum(_folds(matrices), lam * 3.0 ** np.arange(_FIRMER_RUNGS), fit)
+    """`lam` times the power of 3 at which a Cox model best predicts held-out rows."""
+    ladder = lam * 3.0 ** np.arange(_FIRMER_RUNGS)
+    return _first_minimum(_folds(matrices), ladder, fit, Fold.ranking_deviance)
 
 
 def _folds(unscreened: Matrices) -> list[Fold]:
@@ -158,11 +170,14 @@ def _folds(unscreened: Matrices) -> list[Fold]:
 
 
 def _first_minimum(
-    folds: list[Fold], ladder: Floats, fit: Callable[[Matrices, float], PathPoint]
+    folds: list[Fold],
+    ladder: Floats,
+    fit: Callable[[Matrices, float], PathPoint],
+    deviance: Callable[[Fold, PathPoint], float],
 ) -> float:
     best, lowest = ladder[0], np.inf
     for value in ladder:
-        total = sum(fold.deviance(fit(fold.screened, value)) for fold in folds)
+        total = sum(deviance(fold, fit(fold.screened, value)) for fold in folds)
         if total >= lowest:
             break
         best, lowest = value, total
