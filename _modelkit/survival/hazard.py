@@ -25,7 +25,7 @@ class Times(NamedTuple):
         start = None if self.start is None else self.start[rows]
         return Times(self.stop[rows], start, self.stratum[rows], self.ties)
 
-    def resumed(self, weight: Floats, may_resume: Floats) -> Floats:
+    def _resumed(self, weight: Floats, may_resume: Floats) -> Floats:
         """The share of each row that goes on in another, as its stop is when others start.
 
         Rows name no patient, so those that stop together and `may_resume` share alike.
@@ -38,9 +38,14 @@ class Times(NamedTuple):
         ending = np.bincount(stops, weight * may_resume, len(times))
         return may_resume * (beginning / ending.clip(min=1e-300)).clip(max=1.0)[stops]
 
+    def is_split(self, weight: Floats) -> bool:
+        """Whether most rows that start late continue another. If not, each row is a patient."""
+        late = 0.0 if self.start is None else weight @ (self.start > 0)
+        return bool(weight @ self._resumed(weight, np.ones(len(weight))) > late / 2)
+
     def patients(self, event: Floats, weight: Floats) -> Floats:
         """Weights under which a patient counts once, however their follow-up was cut into rows."""
-        return weight * (1.0 - self.resumed(weight, 1.0 - event))
+        return weight * (1.0 - self.is_split(weight) * self._resumed(weight, 1.0 - event))
 
 
 class RiskSets:

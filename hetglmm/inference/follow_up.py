@@ -30,13 +30,12 @@ class Redrawn:
             own.times.stop, fit.matrices.response.y, weight, rows, own.times.start
         )
         self._design = fit.baseline.centred(fitted_rows(fit.matrices), own.times.stratum)
-        late = 0.0 if own.times.start is None else weight @ (own.times.start > 0)
-        self._are_patients = weight @ own.times.resumed(weight, np.ones(len(weight))) <= late / 2
+        self._is_split = own.times.is_split(weight)
         self._censoring = censoring_curve(self._seen)
 
     def __call__(self, effects: Effects, rng: np.random.Generator) -> Drawn:
         linear = predict_rows(COX, effects, self._design, "linear").clip(-300, 300)
-        draw = self._first_events if self._are_patients else self._all_events
+        draw = self._all_events if self._is_split else self._first_events
         return draw(np.exp(linear), rng)
 
     def _first_events(self, risk: Floats, rng: np.random.Generator) -> Drawn:

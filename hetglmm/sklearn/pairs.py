@@ -56,7 +56,7 @@ class TopScoringPairs(TransformerMixin, Grouped):
     def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
         """Screen the pairs of `X`, on two classes or on the `y` of `GLMMSurvival`."""
         # Two columns can only be meant as times and events, and that reader says how to give them.
-        has_times = is_survival(y, None) or np.shape(y)[1:] in ((2,), (3,))
+        has_times = is_survival(y, None) or np.asarray(y).shape[1:] in ((2,), (3,))
         read = self._read_survival if has_times else self._read_fitted
         genes, y, groups = read(X, y, groups, ensure_min_features=2, **_GAPS_ALLOWED)
         y = y if has_times else two_classes(y)[1]

@@ -198,7 +198,7 @@ def scribble(value):
             scribble(part)
         value.clear()
     elif isinstance(value, pd.DataFrame | pd.Series) and len(value):
-        value.drop(index=value.index[0], inplace=True)
+        value.index = range(-len(value), 0)
     elif isinstance(value, np.ndarray) and value.flags.writeable:
         value[...] = 0
 
