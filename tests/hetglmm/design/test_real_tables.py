@@ -263,12 +263,23 @@ def test_names_and_levels_stay_text_everywhere(entry):
     assert_stays_text(res.summary())
     for page in res._repr_html_(), res.signature()._repr_html_().partition("<pre>")[0]:
         assert "<script>" not in page and "$\\bad$" not in page
-    for name in sorted(set(dir(res)) - {"plot_forest", "plot_stability"}):
+    for name in sorted(set(dir(res)) - {"plot_forest", "plot_stability", "plot_survival"}):
         if name.startswith("plot_") and (entry != "glmm" or name != "plot_criterion"):
             assert_draws_as_text(getattr(res, name)())
     assert_stays_text(res.heterogeneity(ODD + "x").summary())
     assert_draws_as_text(res.plot_forest(ODD + "x"))
     assert_draws_as_text(res.bootstrap(3, rng=0, n_jobs=1).plot_stability())
+
+
+@every_model
+def test_names_and_levels_stay_text_in_a_cox_model(entry):
+    table = odd_table().assign(**{ODD + "t": np.exp(CLEAN.d), "event": CLEAN.y})
+    table["arm"] = np.where(CLEAN.d + CLEAN.a > 0, ODD, "0")
+    formula = f"Surv(Q({ODD + 't'!r}), event) ~ {ODD_X} + arm + (1 | {ODD_STUDY})"
+    res = getattr(hetglmm, entry)(formula, table).fit()
+    assert_stays_text(res.summary())
+    assert_draws_as_text(res.plot_survival())
+    assert_draws_as_text(res.plot_survival(table.head(2)))
 
 
 def test_names_stay_text_in_a_validation():
