@@ -38,8 +38,8 @@ class Steps(NamedTuple):
 
     def locate(self, times: Floats, stratum: Ints | int) -> Ints:
         """The last step of `stratum` that is not after each of `times`."""
-        key = stratum * (len(self.grid) + 1) + self.grid.searchsorted(times, "right")
-        return self.key.searchsorted(key, "right") - 1
+        key = stratum * (len(self.grid) + 1) + _count_up_to(self.grid, times)
+        return _count_up_to(self.key, key) - 1
 
     def reaching(self, last: Ints, scale: Floats, x: Floats | None = None) -> Floats:
         """Σ scale · (1, x) at each event time, over the rows whose `last` step is not before it.
@@ -59,6 +59,13 @@ class Steps(NamedTuple):
         if rows.entry is None:
             return sums
         return sums - self.reaching(self.locate(entry_times(rows), 0), at_entry, x)
+
+
+def _count_up_to(grid: np.ndarray, values: np.ndarray) -> Ints:
+    """How many of a sorted `grid` are at most each value. Sorted values are found far faster."""
+    order, counts = values.argsort(axis=None), np.empty(values.size, dtype=np.int64)
+    counts[order] = grid.searchsorted(values.ravel()[order], "right")
+    return counts.reshape(values.shape)
 
 
 def baseline_steps(rows: FollowUp, ties: str, stratum: Ints | int = 0, n_strata: int = 1) -> Steps:
