@@ -15,4 +15,4 @@ def trial(rng: np.random.Generator) -> Trial:
     return judge(with_times(rng, design), rng)
 
 
-STUDY = Study(trial, 30)
+STUDY = Study(trial, 200)
