@@ -60,7 +60,7 @@ def legend_below(ax: Axes, marks: list, lower: Floats, alpha: float, as_line: bo
         band = Patch(color="0.3", alpha=0.15, linewidth=0, label=label)
         marks = [*marks, line if as_line else band]
     short = max(len(str(mark.get_label())) for mark in marks) <= 40
-    legend(ax, marks, "upper center", bbox_to_anchor=(0.5, -0.16), ncols=1 + short)
+    legend(ax, marks, "below", ncols=1 + short)
 
 
 def described(values: Mapping[Any, Any]) -> str:

@@ -19,6 +19,7 @@ DASHES = ("-", "--", "-.", ":")  # so that curves can be told apart in black and
 _PLACES: dict[str, dict[str, Any]] = {
     "beside": {"loc": "upper left", "bbox_to_anchor": (1, 1)},
     "above": {"loc": "lower center", "bbox_to_anchor": (0.5, 1)},
+    "below": {"loc": "upper center", "bbox_to_anchor": (0.5, -0.16)},
 }
 
 
@@ -49,9 +50,12 @@ def _close_inline(figure: Figure, **formats: Any) -> None:
 def legend(ax: Axes, marks: Iterable[Any], loc: str = "best", **options: Any) -> Legend:
     """The marks' labels as they are: matplotlib would hide one that starts with an underscore.
 
-    `loc` is one of matplotlib's, or "beside" or "above" the axes.
+    `loc` is one of matplotlib's, or "beside", "above" or "below" the axes.
     """
     marks = list(marks)
+    if loc in ("beside", "below") and ax.figure.figure.get_layout_engine() is None:
+        # A caller's plain figure makes no room there, and would cut the legend off.
+        loc, options = "best", {**options, "ncols": 1}
     style = {"frameon": False, "fontsize": "small", **_PLACES.get(loc, {"loc": loc}), **options}
     box = ax.legend(marks, [" "] * len(marks), **style)
     for text, mark in zip(box.get_texts(), marks, strict=True):

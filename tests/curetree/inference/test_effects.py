@@ -86,6 +86,15 @@ def test_plot_survival_draws_each_patient(res):
         res.plot_survival(BMT)
 
 
+@pytest.mark.parametrize("layout", [None, "constrained"])
+def test_a_legend_stays_within_the_callers_figure(res, layout):
+    figure, ax = pyplot.subplots(layout=layout)
+    res.plot_survival(BMT[:2], ax=ax)
+    figure.draw_without_rendering()
+    corners = ax.get_legend().get_window_extent().corners()
+    assert figure.bbox.count_contains(corners) == 4
+
+
 def test_one_calibration_group_is_the_share_with_an_event(res):
     # Nobody is censored before day 200.
     point = res.plot_calibration(groups=1, horizon=200, rng=0).axes[0].lines[1]
