@@ -11,13 +11,7 @@ import numpy as np
 import pandas as pd
 
 import hetglmm
-from benchmarks.harness import (
-    FIRST_SEED,
-    Row,
-    benchmark,
-    extra_data,
-    mean_with_error,
-)
+from benchmarks.harness import FIRST_SEED, Row, benchmark, extra_data, selection_rates
 
 N_TRUE = 5
 LOADINGS = np.transpose([[1] * 6, [-1] * 3 + [1] * 3, [-1, 0, 1] * 2])
@@ -36,25 +30,18 @@ def fit(table: pd.DataFrame) -> hetglmm.PenalizedGLMMResults:
     return hetglmm.penalized_glmm(formula, table, eval_env=scope).fit()
 
 
-def percentages(selected: list[str], p: int) -> tuple[float, float]:
-    """Of the true predictors, and of the others."""
-    true = sum(int(name[1:]) <= N_TRUE for name in selected)
-    return 100 * true / N_TRUE, 100 * (len(selected) - true) / (p - N_TRUE)
-
-
 @benchmark("A17")
 def selection(replicates: int = 12, first_seed: int = FIRST_SEED) -> Iterator[Row]:
     seeds = itertools.count(first_seed)
     for p in (100, 500):
         fits = (fit(simulate(p, *cell, next(seeds))) for cell in CELLS for _ in range(replicates))
-        shares = [(*percentages(f.selected, p), *percentages(f.selected_random, p)) for f in fits]
-        means, texts = zip(*(mean_with_error(s, 2) for s in np.transpose(shares)), strict=True)
+        found, spurious, text = selection_rates(fits, range(1, N_TRUE + 1), p)
         yield Row(
             f"Survival selection, p = {p}, {len(CELLS)} designs, {replicates} replicates of each: "
             "% of true and of false variables",
-            "fixed {}, {}; random {}, {}".format(*texts),
+            text,
             "97, 0.3",
-            means[0] >= 97 and means[1] <= 0.3,
+            found >= 97 and spurious <= 0.3,
             "phmmPen (published) 81 to 100, 0.4 to 6.4",
         )
 

@@ -71,6 +71,21 @@ def mean_with_error(values: Iterable[float], digits: int = 4) -> tuple[float, st
     return sample.mean(), f"{sample.mean():.{digits}f} ± {error:.{digits}f}"
 
 
+def selection_rates(fits: Iterable[Any], true: range, p: int) -> tuple[float, float, str]:
+    """The mean % of true and of false fixed effects, and those written with the random slopes'.
+
+    `true` holds the numbers that follow a letter in the names of the true predictors, among `p`.
+    """
+
+    def percentages(selected: list[str]) -> tuple[float, float]:
+        found = sum(int(name[1:]) in true for name in selected)
+        return 100 * found / len(true), 100 * (len(selected) - found) / (p - len(true))
+
+    shares = [(*percentages(fit.selected), *percentages(fit.selected_random)) for fit in fits]
+    means, texts = zip(*(mean_with_error(s, 2) for s in np.transpose(shares)), strict=True)
+    return means[0], means[1], "fixed {}, {}; random {}, {}".format(*texts)
+
+
 def seeds(n: int = 100) -> Iterator[int]:
     return iter(range(FIRST_SEED, FIRST_SEED + n))
 

@@ -12,7 +12,7 @@ import pandas as pd
 from scipy.special import expit
 
 import hetglmm
-from benchmarks.harness import FIRST_SEED, Row, benchmark, mean_with_error, speed_row, timed
+from benchmarks.harness import FIRST_SEED, Row, benchmark, selection_rates, speed_row, timed
 from hetglmm.results.penalized import PenalizedGLMMResults
 
 N_ROWS, N_GROUPS, N_TRUE = 2500, 25, 10
@@ -58,12 +58,6 @@ def fit(table: pd.DataFrame) -> PenalizedGLMMResults:
     return hetglmm.penalized_glmm(formula, table, cov="factor", eval_env=scope).fit()
 
 
-def percentages(selected: list[str], p: int) -> tuple[float, float]:
-    """Of the true predictors, and of the others."""
-    true = sum(int(name[1:]) < N_TRUE for name in selected)
-    return 100 * true / N_TRUE, 100 * (len(selected) - true) / (p - N_TRUE)
-
-
 @benchmark("S4")
 def factor_path() -> Iterator[Row]:
     for p, limit, hours in [(100, 10, 2.05), (500, 60, 10.37)]:
@@ -80,14 +74,13 @@ def factor_selection() -> Iterator[Row]:
     for p, replicates in [(100, 17), (500, 50)]:
         cells = [cell for cell in PUBLISHED if cell[0] == p]
         fits = (fit(simulate(*cell, next(seeds))) for cell in cells for _ in range(replicates))
-        shares = [(*percentages(f.selected, p), *percentages(f.selected_random, p)) for f in fits]
-        means, texts = zip(*(mean_with_error(s, 2) for s in np.transpose(shares)), strict=True)
+        found, spurious, text = selection_rates(fits, range(N_TRUE), p)
         true, false = np.mean([PUBLISHED[cell] for cell in cells], axis=0)
         yield Row(
             f"Factor model, p = {p}, {len(cells)} designs, {replicates} replicates of each: "
             "% of true and of false variables",
-            "fixed {}, {}; random {}, {}".format(*texts),
+            text,
             "95, 1",
-            means[0] >= 95 and means[1] <= 1,
+            found >= 95 and spurious <= 1,
             f"glmmPen (published) {true:.1f}, {false:.1f}",
         )
