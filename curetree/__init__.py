@@ -5,6 +5,7 @@ from types import ModuleType
 
 from curetree import datasets
 from curetree.crossval import CrossValidation, cross_validate
+from curetree.design.life_table import LifeTable
 from curetree.incidence.tree.rules import Tree
 from curetree.model import MixtureCure
 from curetree.results.comparison import compare
@@ -16,6 +17,7 @@ mixture_cure = MixtureCure.from_formula
 __all__ = [
     "CrossValidation",
     "FollowUpWarning",
+    "LifeTable",
     "MixtureCure",
     "MixtureCureResults",
     "Tree",

@@ -16,7 +16,7 @@ from curetree.centres.latency import Centred
 from curetree.design.formula import parse
 from curetree.design.incidences import INCIDENCES
 from curetree.design.latencies import LATENCIES
-from curetree.design.sample import from_arrays, from_table
+from curetree.design.sample import BESIDE, RowChoice, from_arrays, from_table
 from curetree.design.specification import Specification
 from curetree.fitting.problem import Choice, Problem
 from curetree.incidence.learned import Learned
@@ -32,6 +32,10 @@ def _choose(role: str, kinds: Mapping[str, Any], kind: str, settings: Mapping[st
         if option not in kinds[kind].settings:
             raise ValueError(f"{kind} has no setting {option!r}: only {kinds[kind].settings}.")
     return Choice(kind, settings)
+
+
+def _beside(choices: tuple[Choice, Choice]) -> dict[str, Any]:
+    return {role: own.settings.get(BESIDE[role]) for role, own in zip(BESIDE, choices, strict=True)}
 
 
 class MixtureCure(Model):
@@ -55,12 +59,13 @@ class MixtureCure(Model):
     entry : array_like, optional
         When each patient came under observation, for delayed entry.
     incidence, latency : str
-        Any kind that `from_formula` lists.
+        Any kind that `from_formula` lists. The incidence `"0"` cures nobody.
     incidence_options, latency_options : dict, optional
-        What a formula would give as keywords, such as `{"max_leaves": 8}`.
+        What a formula would give as keywords, such as `{"max_leaves": 8}`. `always` and `shape`
+        name columns of their part.
     ties : {"efron", "breslow"}, optional
         Short for the same setting in `latency_options`.
-    tail, missing, freq_weights, cluster
+    tail, missing, freq_weights, cluster, weights, background, mixture
         As in `from_formula`.
 
     Examples
@@ -89,19 +94,27 @@ class MixtureCure(Model):
         missing: str = "drop",
         freq_weights: Any = None,
         cluster: Any = None,
+        weights: Any = None,
+        background: Any = None,
+        mixture: bool = True,
     ) -> None:
         if not isinstance(endog, Problem | Specification):
             if ties is not None:
                 latency_options = {**(latency_options or {}), "ties": ties}
+            has_cure = str(incidence) != "0"
+            if not has_cure and exog_incidence is not None:
+                raise ValueError("The incidence '0' cures nobody, so it takes no exog_incidence.")
+            incidence = incidence if has_cure else "logit"
             choices = (
                 _choose("incidence", INCIDENCES, incidence, incidence_options or {}),
                 _choose("latency", LATENCIES, latency, latency_options or {}),
             )
-            arrays = {"endog": endog, "status": status, "entry": entry, "cluster": cluster}
+            arrays = {"endog": endog, "status": status, "entry": entry}
             arrays |= {"exog": exog, "exog_incidence": exog_incidence}
-            is_regression = INCIDENCES[incidence].is_regression
-            sample = from_arrays(arrays, is_regression, missing, freq_weights)
-            endog = Problem.of(sample, choices, tail)
+            choice = RowChoice(None, missing, freq_weights, weights, cluster, background)
+            has_intercept = has_cure and INCIDENCES[incidence].is_regression
+            sample = from_arrays(arrays, has_intercept, choice, _beside(choices))
+            endog = Problem.of(sample, choices, tail, is_mixture=mixture)
         # A fit without rows has only the specification.
         problem, spec = (endog, endog.spec) if isinstance(endog, Problem) else (None, endog)
         self.formula, self.tail, self.n_incomplete = spec.formula, spec.tail, spec.n_incomplete
@@ -130,6 +143,9 @@ class MixtureCure(Model):
         *,
         tail: str | None = None,
         cluster: Any = None,
+        weights: Any = None,
+        background: Any = None,
+        mixture: bool = True,
         eval_env: Any = 0,
     ) -> Self:
         """Build a model from `Surv(time, event) ~ incidence | latency`.
@@ -138,10 +154,11 @@ class MixtureCure(Model):
         ----------
         formula : str
             The incidence is `logit`, `probit`, `cloglog`, `tree`, `spline`, `forest`, `boost`,
-            `nn`, `stack` or `learner`. The latency is `cox` (which also takes `strata(x)`), `aft`,
-            `weibull`, `lognormal` or `loglogistic`. Bare terms mean `logit` and `cox`, and `1`
-            means no covariates. Inside a part, commas and `+` both separate terms, and keywords
-            set options: `tree(age, C(stage), max_leaves=8)`. For delayed entry, write
+            `nn`, `stack` or `learner`; or `0`, for no cure. The latency is `cox` (which also takes
+            `strata(x)`), `aft`, `exponential`, `weibull`, `gompertz`, `lognormal`, `loglogistic`,
+            `gamma`, `gengamma` or `flexible`. Bare terms mean `logit` and `cox`, and `1` means no
+            covariates. Inside a part, commas and `+` both separate terms, and keywords set
+            options: `tree(age, C(stage), always="arm")`. For delayed entry, write
             `Surv(entry, time, event)`. Either part takes random effects by one factor, as in
             `logit(arm, (1 | centre)) | cox(arm, (arm | centre))`.
         data : DataFrame or dict
@@ -161,6 +178,15 @@ class MixtureCure(Model):
         cluster : str or array_like, optional
             Each row's centre, in a model without random effects. The estimates stay as they are,
             and the errors, resamples and folds take whole centres.
+        weights : str or array_like, optional
+            How much each patient counts, such as an inverse propensity. Only their ratios matter,
+            and the errors are the sandwich's.
+        background : str, array_like or LifeTable, optional
+            For relative survival, in which the cured die as the general population does: each
+            patient's expected hazard at exit, per unit of time; or a life table, which also gives
+            all-cause survival and life-years. It needs a parametric latency.
+        mixture : bool
+            If False, the non-mixture model S(t) = cure ** F(t), where F is a parametric latency's.
         eval_env : int or dict
             How many calls up to look for the caller's variables, or the variables themselves.
 
@@ -175,12 +201,11 @@ class MixtureCure(Model):
             Choice(part.kind, {name: table.option(code) for name, code in part.options.items()})
             for part in (parsed.incidence, parsed.latency)
         )
-        rows = {"subset": subset, "missing": missing, "freq_weights": freq_weights}
-        sample = from_table(table, parsed, INCIDENCES[incidence.kind].is_regression, rows, cluster)
-        model = cls(Problem.of(sample, (incidence, latency), tail, formula))
-        model.source = Source.of(
-            table, subset, freq_weights, missing=missing, tail=tail, cluster=cluster
-        )
+        choice = RowChoice(subset, missing, freq_weights, weights, cluster, background)
+        is_regression, choices = INCIDENCES[incidence.kind].is_regression, (incidence, latency)
+        sample = from_table(table, parsed, is_regression, choice, _beside(choices))
+        model = cls(Problem.of(sample, choices, tail, formula, is_mixture=mixture))
+        model.source = Source.of(table, **choice._asdict(), tail=tail, mixture=mixture)
         return model
 
     def fit(self, rng: Any = None, **keywords: Any) -> MixtureCureResults:

@@ -16,7 +16,7 @@ from _modelkit.formula.tokens import QUOTED, is_name
 _COPIES_ON_WRITE = int(pd.__version__.partition(".")[0]) >= 3
 # Outside quotes, and no part of a number or of an attribute.
 _LONE_DOT = re.compile(rf"({QUOTED})|(?<![\w)\].])\.(?![\w.])")
-_BY_ROW = ("freq_weights", "weights", "cluster")
+_BY_ROW = ("freq_weights", "weights", "cluster", "background")
 _MUTABLE = (list, set, dict, np.ndarray, pd.Series, pd.DataFrame, pd.Categorical)
 
 
@@ -36,7 +36,7 @@ class Source(NamedTuple):
         rows = None if subset is None else table.chosen_rows(subset).copy()
         keywords |= {"subset": rows, "freq_weights": freq_weights}
         for name in _BY_ROW:
-            if not isinstance(keywords.get(name), str | None):
+            if np.ndim(keywords.get(name)):
                 keywords[name] = np.array(table.vector(keywords[name], name))
         return cls(table.data.copy(deep=not _COPIES_ON_WRITE), variables, keywords)
 

@@ -29,7 +29,7 @@ class Format(NamedTuple):
     package: str
     types: Mapping[str, type]  # of its own records, by their names in a file
     read: Callable[[Record], Fitted]  # takes a document of the current format
-    # Takes a document of format 1 or 2 to format 3. What format 4 adds to that has defaults.
+    # Takes a document of format 1 or 2 to format 3. What later ones add to that has defaults.
     migrate: Callable[[Record], Record]
 
     def save(self, path: FilePath, document: Record) -> None:

@@ -12,16 +12,34 @@ class FollowUp(NamedTuple):
 
     time: Floats
     event: Floats  # 1 for an event, 0 for a censored row
-    weight: Floats  # how many patients the row stands for; positive
+    weight: Floats  # that of all the row's patients; positive
     source: Ints  # where the row stands in the caller's arrays
     entry: Floats | None = None  # when observation began; None if at 0 for everyone
+    background: Floats | None = None  # the hazard of other causes at exit, in relative survival
+    case: Floats | None = None  # the weight of each of the row's patients, if it is not 1
+
+    @property
+    def patients(self) -> Floats:
+        """How many each row stands for."""
+        return self.weight if self.case is None else np.round(self.weight / self.case)
+
+    def by_caller(self, values: Floats) -> Floats:
+        """A value for each row in the caller's order, where no row has left."""
+        placed = np.empty(len(values))
+        placed[self.source] = values
+        return placed
 
     def reweighted(self, weight: Floats) -> "FollowUp":
         """The rows under new weights, given in the caller's order. Rows of weight 0 leave."""
         weight = floats(weight[self.source])
         kept = np.flatnonzero(weight)
-        entry = None if self.entry is None else self.entry[kept]
-        return FollowUp(self.time[kept], self.event[kept], weight[kept], self.source[kept], entry)
+        fields = self._replace(weight=weight)
+        return FollowUp._make(None if values is None else values[kept] for values in fields)
+
+    def recounted(self, counts: Floats) -> "FollowUp":
+        """The same, from how many patients each row now has."""
+        rows = self.reweighted(counts)
+        return rows if rows.case is None else rows._replace(weight=rows.weight * rows.case)
 
 
 NO_ROWS = FollowUp(np.empty(0), np.empty(0), np.empty(0), np.empty(0, dtype=np.int64))

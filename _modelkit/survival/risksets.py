@@ -78,8 +78,8 @@ def baseline_steps(rows: FollowUp, ties: str, stratum: Ints | int = 0, n_strata:
     mass = floats(np.bincount(group[: len(events)], weight, len(key)))
     if ties == "breslow":
         counts = np.ones(len(key), dtype=np.int64)
-    elif np.all(weight == np.round(weight)):
-        counts = np.maximum(ints(mass), 1)
+    elif np.all((patients := rows.patients[events]) == np.round(patients)):
+        counts = np.maximum(ints(np.bincount(group[: len(events)], patients, len(key))), 1)
     else:  # Fractional weights are not repeated rows: each row is one tied event, as in R.
         counts = np.bincount(group)
     key, mass = key.repeat(counts), (mass / counts).repeat(counts)

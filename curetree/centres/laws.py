@@ -67,7 +67,10 @@ _EXTREME_VALUE = Law(shifted.EXTREME_VALUE, location_scale.extreme_value, np.log
 LINK_LAWS = {"logit": _LOGISTIC, "probit": _NORMAL, "cloglog": _EXTREME_VALUE, "tree": _LOGISTIC}
 TIME_LAWS = {
     "cox": _EXTREME_VALUE,
+    "exponential": _EXTREME_VALUE,
     "weibull": _EXTREME_VALUE,
+    "gompertz": _EXTREME_VALUE,
+    "flexible": _EXTREME_VALUE,
     "lognormal": _NORMAL,
     "loglogistic": _LOGISTIC,
 }

@@ -1,7 +1,7 @@
 """The centres of a model: their labels, and the columns whose effects vary between them."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -10,7 +10,7 @@ from _modelkit.data.values import Values, find_levels, listing
 from _modelkit.design.collinearity import independent_columns
 from _modelkit.design.frame import Frame, bare
 from _modelkit.design.grouping import Grouping, forgotten_note, is_nested, learn_groupings
-from _modelkit.design.matrix import INTERCEPT, Design, learn_design
+from _modelkit.design.matrix import Design, learn_design
 from _modelkit.design.strata import Strata
 from _modelkit.design.table import Table
 from _modelkit.formula.expression import Expression
@@ -18,9 +18,6 @@ from _modelkit.formula.syntax import Terms
 from _modelkit.numerics.compiled import Floats, Ints, ints
 from _modelkit.numerics.linalg import triangle
 from curetree import limits
-from curetree.centres.laws import LINK_LAWS, TIME_LAWS
-
-_INSTEAD = "For errors, resamples and folds by centre, leave the bar out and pass cluster={!r}."
 
 
 class RandomTerms(NamedTuple):
@@ -146,24 +143,6 @@ class Centres(NamedTuple):
         expressions = tuple(frame.learn(code)[0] for code in parts)
         design = CentreDesign(grouping, expressions, designs, tuple(names), blocks, axes, origins)
         return cls(design, codes, matrix @ axes)
-
-
-def check_kinds(design: CentreDesign, kinds: Mapping[str, tuple[str, Mapping[str, Any]]]) -> None:
-    """Refuse random effects beside a part that cannot take them. Each part has its settings."""
-    for (kind, settings), laws in zip(kinds.values(), (LINK_LAWS, TIME_LAWS), strict=True):
-        refused = f"{kind}()" if kind not in laws else None
-        refused = refused or ("a penalty" if settings.get("penalty") else None)
-        refused = refused or ("splits='cart'" if settings.get("splits") == "cart" else None)
-        if refused:
-            raise ValueError(
-                f"A model with {refused} takes no random effects. {_INSTEAD.format(design.name)}"
-            )
-    slopes = set(design.names[: design.split]) - {f"incidence:{INTERCEPT}"}
-    if kinds["incidence"][0] == "tree" and slopes:
-        raise ValueError(
-            f"A tree has no slopes to vary, and takes only (1 | {design.name}). For a random "
-            f"slope, use logit(). {_INSTEAD.format(design.name)}"
-        )
 
 
 def _means(matrix: Floats, codes: Ints, weight: Floats) -> Floats:

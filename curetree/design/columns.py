@@ -44,6 +44,7 @@ class Columns:
     left_out: tuple[str, ...] = ()
     strata: Strata | None = None
     relations: Relations | None = None
+    beside: "Columns | None" = None  # a tree's `always`, or a distribution's `shape`
 
     @classmethod
     def from_terms(cls, terms: Terms, frame: Frame, *, intercept: bool, level_codes: bool) -> Self:
@@ -65,6 +66,11 @@ class Columns:
             raise ValueError(f"A column named {INTERCEPT!r} must come first and hold only ones.")
         return cls(np.column_stack((np.ones(len(matrix)), matrix)), [INTERCEPT, *offered], offered)
 
+    def named(self, names: list[str]) -> Self:
+        """Of a model built from arrays, these columns alone."""
+        matrix = self.matrix[:, [self.names.index(name) for name in names]]
+        return dataclasses.replace(self, matrix=matrix, names=names)
+
     @property
     def has_intercept(self) -> bool:
         return bool(self.names) and bool((self.matrix[:, 0] == 1).all())
@@ -77,11 +83,22 @@ class Columns:
     def variables(self) -> list[SplitVariable]:
         """The columns as a tree knows them, with the levels that any codes stand for."""
         levels = {name: tuple(map(str, values)) for name, values in self.levels.items()}
-        return [SplitVariable(name, levels.get(name)) for name in self.names]
+        own = [SplitVariable(name, levels.get(name)) for name in self.names]
+        return own + list(map(SplitVariable, self.beside_names))
+
+    @property
+    def beside_names(self) -> list[str]:
+        return self.beside.names if self.beside else []
+
+    @property
+    def all_left_out(self) -> list[str]:
+        return [*self.left_out, *(self.beside.left_out if self.beside else ())]
 
     @property
     def coded(self) -> Floats:
-        """`matrix`, and then the stratum's code if there are strata."""
+        """`matrix`, and then the columns `beside` it or the stratum's code."""
+        if self.beside is not None:
+            return np.column_stack((self.matrix, self.beside.matrix))
         if self.strata is None:
             return self.matrix
         return np.column_stack((self.matrix, self.strata.codes))
@@ -90,16 +107,36 @@ class Columns:
     def expressions(self) -> list[Expression]:
         """What a formula reads from new rows."""
         strata = [] if self.strata is None else [v.expression for v in self.strata.variables]
-        return [*(self.design.expressions if self.design else []), *strata]
+        beside = self.beside.expressions if self.beside else []
+        return [*(self.design.expressions if self.design else []), *strata, *beside]
+
+    def as_table(self) -> pd.DataFrame:
+        """The fitted rows of a model built from arrays. A column that was left out is 0."""
+        table = pd.DataFrame(self.coded, columns=[*self.names, *self.beside_names])
+        return table.loc[:, ~table.columns.duplicated()].reindex(
+            columns=self.offered, fill_value=0.0
+        )
 
     def without_rows(self) -> Self:
         """The same columns of no patients, which read new rows as these do."""
         strata = self.strata and self.strata._replace(codes=np.empty(0, dtype=np.int64))
-        return dataclasses.replace(self, matrix=np.empty((0, len(self.names))), strata=strata)
+        matrix, beside = np.empty((0, len(self.names))), self.beside and self.beside.without_rows()
+        return dataclasses.replace(self, matrix=matrix, strata=strata, beside=beside)
+
+    def with_beside(self, beside: "Columns", role: str) -> Self:
+        """With those columns of `beside` that add something."""
+        beside = beside.independent(role, beside_constant=True)
+        return dataclasses.replace(self, beside=beside) if beside.names else self
+
+    def read_offered(self, offered: Floats) -> Floats:
+        """`coded` for new rows of a model built from arrays."""
+        return np.hstack([own.pick(offered) for own in (self, self.beside) if own])
 
     def read_frame(self, frame: Frame) -> Floats:
         """`coded` for new rows of a formula's data."""
         assert self.design is not None
+        if self.beside is not None:
+            return np.hstack((self.pick(self.design.matrix(frame)), self.beside.read_frame(frame)))
         if self.strata is None:
             return self.pick(self.design.matrix(frame))
         codes = self.strata.read(frame)

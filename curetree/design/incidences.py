@@ -1,5 +1,6 @@
 """The kinds of incidence, each as the bridge from named columns to the solver's arrays."""
 
+import dataclasses
 from typing import Any, ClassVar
 
 from _modelkit.numerics.compiled import Floats
@@ -9,7 +10,7 @@ from curetree.design.columns import Columns
 from curetree.design.method import IncidenceMethod
 from curetree.design.penalty import PENALTY_SETTINGS, read_penalty
 from curetree.incidence.learned import Learned
-from curetree.incidence.regression import cloglog, logit, probit, start_regression
+from curetree.incidence.regression import cloglog, logit, nobody, probit, start_regression
 from curetree.incidence.tree.imputation import fit_cart, typical_tree
 from curetree.incidence.tree.incidence import SoftTree
 from curetree.incidence.tree.rules import Tree, describe
@@ -19,6 +20,8 @@ from curetree.likelihood.parts import CureFit, Incidence, Latency
 
 
 class LogitMethod(IncidenceMethod):
+    """With no terms at all, not even the intercept, nobody is cured."""
+
     title, link = "logistic", staticmethod(logit)
     settings: ClassVar[tuple[str, ...]] = PENALTY_SETTINGS
     is_regression: ClassVar[bool] = True
@@ -26,15 +29,17 @@ class LogitMethod(IncidenceMethod):
     def __init__(self, columns: Columns, **penalty: Any) -> None:
         self.columns, self.sparsity = read_penalty(columns, "incidence", **penalty)
         if not self.columns.names:
-            raise ValueError("The incidence has no terms. For a single cure rate, write 1.")
+            if columns.names:
+                raise ValueError("The incidence has no terms. For a single cure rate, write 1.")
+            self.title, self.link = "none: nobody is cured", nobody  # type: ignore[assignment]
 
     def fit(
         self, rows: FollowUp, z: Floats, latency: Latency, resampled: bool, seed: int = 0
     ) -> Estimate:
         return maximize(rows, start_regression(rows, z, latency, self.link))
 
-    def distant_start(self, rows: FollowUp, z: Floats, latency: Latency) -> CureFit:
-        return start_regression(rows, z, latency, self.link, few_cured=True)
+    def distant_start(self, rows: FollowUp, z: Floats, latency: Latency) -> CureFit | None:
+        return start_regression(rows, z, latency, self.link, few_cured=True) if z.size else None
 
 
 class ProbitMethod(LogitMethod):
@@ -50,9 +55,10 @@ class CloglogMethod(LogitMethod):
 class TreeMethod(IncidenceMethod):
     """A decision tree: soft, hard, or the average of CARTs on imputed labels."""
 
-    settings: ClassVar[tuple[str, ...]] = tuple(TreeSettings.__dataclass_fields__)
+    settings: ClassVar[tuple[str, ...]] = (*TreeSettings.__dataclass_fields__, "always")
 
-    def __init__(self, columns: Columns, **settings: Any) -> None:
+    def __init__(self, columns: Columns, always: Any = None, **settings: Any) -> None:
+        """The terms of `always` are beside the `columns` already."""
         if not columns.names:
             raise ValueError(
                 "A tree needs covariates to split on. For a single cure rate, write 1."
@@ -65,7 +71,11 @@ class TreeMethod(IncidenceMethod):
             raise ValueError(f"oblique=True needs soft splits: {splits!r} ones use one covariate.")
         if splits == "cart" and self.cart_leaves == 1:
             raise ValueError("max_leaves must be at least 2 for splits='cart'.")
-        self.variables = columns.variables
+        if splits == "cart" and columns.beside:
+            raise ValueError(
+                "splits='cart' takes no terms in always=. Use 'soft' or 'hard' splits."
+            )
+        self.variables = columns.variables[: len(columns.names)]
 
     def fit(
         self, rows: FollowUp, z: Floats, latency: Latency, resampled: bool, seed: int = 0
@@ -74,12 +84,18 @@ class TreeMethod(IncidenceMethod):
             return fit_cart(rows, z, self.variables, latency, self.cart_leaves, seed)
         return fit_tree(rows, z, self.variables, latency, self.tree_settings, resampled)
 
-    def tree(self, incidence: Incidence, rows: FollowUp) -> Tree:
-        z = self.columns.matrix[rows.source]
-        if isinstance(incidence, Learned):
-            return describe(typical_tree(incidence, rows, z), rows, z, self.variables, incidence)
-        assert isinstance(incidence, SoftTree)
-        return describe(incidence, rows, z, self.variables)
+    def structure(self, incidence: Incidence, rows: FollowUp, z: Floats) -> SoftTree:
+        """The tree whose rules are shown."""
+        shown = typical_tree(incidence, rows, z) if isinstance(incidence, Learned) else incidence
+        assert isinstance(shown, SoftTree)
+        return shown
+
+    def tree(self, incidence: Incidence, rows: FollowUp, z: Floats) -> Tree:
+        average = incidence if isinstance(incidence, Learned) else None
+        tree = describe(self.structure(incidence, rows, z), rows, z, self.variables, average)
+        return dataclasses.replace(
+            tree, param_names=(*tree.param_names, *self.columns.beside_names)
+        )
 
 
 # Bare terms in a formula mean the first.

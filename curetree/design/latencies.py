@@ -2,9 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, cast
 
-from _modelkit.arguments import check_choice
+from _modelkit.arguments import check_choice, check_count
 from _modelkit.design.matrix import INTERCEPT
 from _modelkit.numerics.compiled import Floats
 from _modelkit.survival.followup import FollowUp
@@ -12,11 +12,11 @@ from _modelkit.survival.tail import Tail
 from curetree import limits
 from curetree.design.columns import Columns
 from curetree.design.penalty import PENALTY_SETTINGS, read_penalty
-from curetree.latency import aft, location_scale
+from curetree.latency import aft, flexible, gamma, gompertz, location_scale
 from curetree.latency.cox import start_cox
 from curetree.latency.distribution import Distribution
-from curetree.latency.parametric import start_parametric
-from curetree.likelihood.em import Estimate
+from curetree.latency.parametric import Parametric, log_time_moments, start_parametric
+from curetree.likelihood.em import Estimate, evaluate, maximize
 from curetree.likelihood.parts import Latency
 from curetree.likelihood.sparsity import Sparsity
 
@@ -34,9 +34,10 @@ class LatencyMethod(ABC):
     accelerated = False  # whether its effects are on times, and not on hazards
     not_ratios: tuple[str, ...] = ()  # the parameters that describe the baseline
     has_likelihood = True  # if not, errors come from the bootstrap alone
-    logs_time = True
     ties: str | None = None  # the rule for tied events, if it has a choice
     sparsity: Sparsity | None = None
+    reporting: Floats | None = None  # these two as in `Distribution`
+    knots: tuple[float, ...] = ()
 
     def __init__(self, columns: Columns) -> None:
         self.columns = columns.independent("latency", beside_constant=True)
@@ -57,7 +58,6 @@ class CoxMethod(LatencyMethod):
     """Cox's proportional hazards among the uncured."""
 
     settings = ("ties", *PENALTY_SETTINGS)
-    logs_time = False
     ties: str
 
     def __init__(self, columns: Columns, ties: str = "efron", **penalty: Any) -> None:
@@ -69,7 +69,7 @@ class CoxMethod(LatencyMethod):
 
     def start(self, rows: FollowUp, x: Floats, tail: Tail) -> Latency:
         if self.ties == "efron":
-            events, remedy = float(rows.weight @ rows.event), "Use ties='breslow'."
+            events, remedy = float(rows.patients @ rows.event), "Use ties='breslow'."
             limits.refuse_over(limits.EFRON_EVENTS, events, "events under Efron's rule", remedy)
         strata = self.columns.strata
         return start_cox(rows, x, tail, self.ties, len(strata.labels) if strata else 0)
@@ -103,40 +103,73 @@ class AftMethod(LatencyMethod):
 class ParametricMethod(LatencyMethod):
     """A named distribution for the event times of the uncured, which has its own tail."""
 
-    def __init__(self, columns: Columns, distribution: Distribution) -> None:
+    def __init__(self, columns: Columns, distribution: Distribution, is_mixture: bool) -> None:
         self.distribution, self.not_ratios = distribution, (INTERCEPT, *distribution.ancillary)
-        self.accelerated = not distribution.proportional
+        self.accelerated, self.is_mixture = not distribution.proportional, is_mixture
+        self.reporting, self.knots = distribution.reporting, distribution.knots
         effects = "accelerated time" if self.accelerated else "proportional hazards"
-        self.title = f"{distribution.title}, {effects}"
+        self.title = f"{distribution.title}, {'varying shape' if columns.beside else effects}"
         if clash := set(columns.names) & set(self.not_ratios):
             raise ValueError(f"A column named {clash.pop()!r} clashes with a parameter. Rename it.")
         self.columns = columns.independent("latency", beside_constant=True)
 
-    def start(self, rows: FollowUp, x: Floats, tail: Tail) -> Latency:
-        return start_parametric(rows, x, self.distribution)
+    def start(self, rows: FollowUp, x: Floats, tail: Tail) -> Parametric:
+        start = start_parametric(rows, x, self.distribution, len(self.columns.beside_names))
+        return start._replace(is_mixture=self.is_mixture)
+
+    def fit(self, rows: FollowUp, start: Latency, fit_beside: FitBeside, regrow: bool) -> Estimate:
+        """The search for a tree needs a mixture, in which cure means the same."""
+        if self.is_mixture or not regrow:
+            return fit_beside(start)
+        incidence, latency, _ = fit_beside(cast(Parametric, start)._replace(is_mixture=True)).fit
+        latency = cast(Parametric, latency)._replace(is_mixture=False)
+        return maximize(rows, evaluate(rows, incidence, latency))
 
 
 class ParametricKind(NamedTuple):
     """Stands in the registry for a class: it builds the method of one distribution."""
 
-    distribution: Distribution
-    settings: tuple[str, ...] = ()
+    law: Distribution | Callable[[tuple[float, ...]], Distribution]  # a function takes the knots
+    settings: tuple[str, ...] = ("shape",)
+    place_knots: Callable[..., tuple[float, ...]] = lambda rows: ()
 
-    def __call__(self, columns: Columns) -> ParametricMethod:
-        return ParametricMethod(columns, self.distribution)
+    def distribution(self, knots: tuple[float, ...]) -> Distribution:
+        return self.law if isinstance(self.law, Distribution) else self.law(knots)
+
+    def method(
+        self, columns: Columns, rows: FollowUp, is_mixture: bool, shape: Any = None, **settings: Any
+    ) -> ParametricMethod:
+        """The terms of `shape` are among the `columns` already."""
+        distribution = self.distribution(self.place_knots(rows, **settings))
+        return ParametricMethod(columns, distribution, is_mixture)
+
+
+def _typical_time(rows: FollowUp) -> tuple[float]:
+    return (log_time_moments(rows)[0],)
+
+
+def _spline_knots(rows: FollowUp, df: int = 3) -> tuple[float, ...]:
+    check_count("df", df, least=1)
+    limits.refuse_over(limits.SPLINE_DF, df, "degrees of freedom", "Two to six are usual.")
+    return flexible.place_knots(rows, df)
 
 
 # Bare terms in a formula mean the first.
-LATENCIES: dict[str, type[LatencyMethod] | ParametricKind] = {
+LATENCIES: dict[str, type[CoxMethod | AftMethod] | ParametricKind] = {
     "cox": CoxMethod,
     "aft": AftMethod,
+    "exponential": ParametricKind(location_scale.EXPONENTIAL, ()),
     "weibull": ParametricKind(location_scale.WEIBULL),
+    "gompertz": ParametricKind(gompertz.gompertz, place_knots=_typical_time),
     "lognormal": ParametricKind(location_scale.LOGNORMAL),
     "loglogistic": ParametricKind(location_scale.LOGLOGISTIC),
+    "gamma": ParametricKind(gamma.GAMMA),
+    "gengamma": ParametricKind(gamma.GENERALIZED),
+    "flexible": ParametricKind(flexible.flexible, ("df", "shape"), _spline_knots),
 }
 
 
-def read_tail(kind: str, tail: str | None) -> str:
+def read_tail(kind: str, tail: str | None, has_cure: bool) -> str:
     """The name of the rule for what follows the last event, checked or by default."""
     if isinstance(LATENCIES[kind], ParametricKind):
         if tail not in (None, "parametric"):
@@ -145,6 +178,13 @@ def read_tail(kind: str, tail: str | None) -> str:
                 "Leave tail out, or use cox() or aft()."
             )
         return "parametric"
+    if not has_cure:
+        if tail not in (None, "auto", "flat"):
+            raise ValueError(
+                f"Where nobody is cured the baseline stays flat after the last event, as in any "
+                f"Cox model, so it cannot take tail={tail!r}. Leave tail out."
+            )
+        return "flat"
     if tail is None:
         return "auto"
     if isinstance(tail, str) and tail in WITHDRAWN_TAILS:

@@ -38,6 +38,6 @@ class IncidenceMethod(ABC):
         """A start from which to look for a second maximum, if the model has one."""
         return None
 
-    def tree(self, incidence: Incidence, rows: FollowUp) -> Tree | None:
+    def tree(self, incidence: Incidence, rows: FollowUp, z: Floats) -> Tree | None:
         """The rules of a fitted incidence, if it has any."""
         return None

@@ -23,7 +23,10 @@ def updated_formula(old: str, new: str, source: Source, scope: Mapping[str, Any]
         raise formula_error("The right side has at most one bar: incidence | latency.", new, right)
     variables = source.over(scope)
     parsed, table = parse(old, variables), Table(source.data, old, variables)
-    used = parsed.not_covariates(table, source.keywords["freq_weights"], source.keywords["cluster"])
+    by_row = (
+        source.keywords[name] for name in ("freq_weights", "weights", "cluster", "background")
+    )
+    used = parsed.not_covariates(table, *by_row)
     bars = [*parsed.incidence.bars, *parsed.latency.bars] if len(texts) == 1 else []
     incidence = _updated_part(texts[0], parsed.incidence, INCIDENCES, table, used, bars)
     latency = _updated_part(texts[-1], parsed.latency, LATENCIES, table, used, bars)

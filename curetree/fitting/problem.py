@@ -13,9 +13,10 @@ from _modelkit.survival.followup import FollowUp, sort_rows
 from _modelkit.survival.tail import ZERO, Tail
 from curetree.centres.fitting import settle, start_centres
 from curetree.centres.nodes import Terms
-from curetree.design.centres import Centres, check_kinds
+from curetree.design.centres import Centres
+from curetree.design.combinations import check_combination
 from curetree.design.incidences import INCIDENCES
-from curetree.design.latencies import LATENCIES, LatencyMethod, read_tail
+from curetree.design.latencies import LATENCIES, LatencyMethod, ParametricKind, read_tail
 from curetree.design.learners import linear_fit
 from curetree.design.method import IncidenceMethod
 from curetree.design.sample import Sample
@@ -64,40 +65,61 @@ class Problem(NamedTuple):
         tail: str | None,
         formula: str | None = None,
         spec: Specification | None = None,
+        is_mixture: bool = True,
     ) -> Self:
         """A saved fit gives its `spec`, since its coefficients belong to the scales in that."""
-        (frame, outcome, *_, centres), (first, second) = sample, choices
-        columns = sample.incidence, sample.latency
-        if centres is not None and centres.design.names:
-            check_kinds(centres.design, {"incidence": first, "latency": second})
+        (frame, outcome, *columns), centres, (first, second) = sample[:4], sample.centres, choices
+        has_cure, kind = bool(sample.incidence.names), LATENCIES[second.kind]
+        check_combination(sample, {"incidence": first, "latency": second}, is_mixture)
+        is_mixture = bool(is_mixture or not has_cure)
         incidence = INCIDENCES[first.kind](columns[0], **first.settings)
-        tail = read_tail(second.kind, tail)
-        latency = LATENCIES[second.kind](columns[1], **second.settings)
-        if latency.logs_time:
-            refuse_instant_events(outcome, frame.index)
-        else:
+        tail = read_tail(second.kind, tail, has_cure)
+        if second.kind == "cox":
             outcome = with_ties(outcome, frame.index)
-        rows = sort_rows(outcome.time, outcome.event, frame.freq_weights, outcome.entry)
-        strata = latency.columns.strata
+        else:
+            refuse_instant_events(outcome, frame.index)
+        rows = _sorted_rows(sample, outcome)
+        latency: LatencyMethod
+        if isinstance(kind, ParametricKind):
+            latency = kind.method(columns[1], rows, is_mixture, **second.settings)
+        else:
+            latency = kind(columns[1], **second.settings)
+        strata, weight = latency.columns.strata, rows.by_caller(rows.weight)
         spec = spec or Specification(
             formula,
             [outcome.time_name, outcome.event_name],
-            PartDesign.of_incidence(first.kind, incidence),
-            PartDesign.of_latency(second.kind, latency),
+            PartDesign.of_incidence(first.kind, incidence, weight),
+            PartDesign.of_latency(second.kind, latency, weight),
             tail,
             np.unique(rows.time[rows.event > 0]),
             frame.n_incomplete,
             [*outcome.notes, *(strata.notes(outcome.event, _NO_EVENTS) if strata else [])],
             centres and centres.design,
+            sample.background,
+            sample.weighting,
+            is_mixture,
         )
         if not latency.has_likelihood and (rows.entry is not None or incidence.sparsity):
             raise ValueError(
                 "aft() has no likelihood, so it takes neither delayed entry nor a penalized "
-                "incidence. Use cox(), weibull(), lognormal() or loglogistic()."
+                "incidence. Use cox(), or a parametric latency such as lognormal()."
             )
-        z = spec.incidence.prepare(incidence.columns.matrix)
+        z = spec.incidence.prepare(incidence.columns.coded)
         x = spec.latency.prepare(latency.columns.coded)
         return cls(spec, choices, frame, outcome, rows, incidence, latency, z, x, centres)
+
+    @property
+    def sample(self) -> Sample:
+        """The rows again, with the columns that were kept."""
+        rows, spec = self.rows, self.spec
+        hazard, case = (
+            None if values is None else rows.by_caller(values)
+            for values in (rows.background, rows.case)
+        )
+        parts = self.incidence.columns, self.latency.columns, self.centres
+        return Sample(
+            self.frame, self.outcome, *parts, spec.background, hazard, spec.weighting, case
+        )
 
     @property
     def sparsities(self) -> Sparsities:
@@ -115,8 +137,8 @@ class Problem(NamedTuple):
     @plain_interrupts()
     def solve(self, rows: FollowUp, seed: int = 0) -> Estimate:
         """Fit from scratch to `rows`, which are this problem's under any weights."""
-        if self.spec.tail in ("zero", "parametric"):
-            return self.solve_under(ZERO, rows, seed=seed)
+        if self.spec.tail in ("zero", "parametric", "flat"):
+            return self.solve_under(Tail() if self.spec.tail == "flat" else ZERO, rows, seed=seed)
         z, estimate = self.z[rows.source], None
         if self.incidence.is_regression or any(self.sparsities) or self.spec.random:
             estimate = self.solve_under(ZERO, rows, seed=seed, twice=False)
@@ -205,3 +227,14 @@ class Problem(NamedTuple):
             and not invert_information(second).flat.size
         )
         return second._replace(rival=first.fit) if wins else first._replace(rival=second.fit)
+
+
+def _sorted_rows(sample: Sample, outcome: Outcome) -> FollowUp:
+    rows = sort_rows(outcome.time, outcome.event, sample.frame.freq_weights, outcome.entry)
+    if sample.background_hazard is not None:
+        rows = rows._replace(background=sample.background_hazard[rows.source])
+    if sample.case is None:
+        return rows
+    return rows._replace(
+        weight=rows.weight * sample.case[rows.source], case=sample.case[rows.source]
+    )

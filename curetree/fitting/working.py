@@ -59,8 +59,9 @@ class Working(NamedTuple):
         strata add up to evidence of cure where there is none. The pooled data have one gap.
         """
         rows, fit = self.rows, self.estimate.fit
-        if isinstance(fit.latency, Parametric) and (starts := step_starts(rows)) is not None:
-            return evaluate(rows, fit.incidence, Grouped.of(fit.latency, starts))
+        is_plain = isinstance(fit.latency, Parametric) and fit.posterior.slopes is None
+        if is_plain and (starts := step_starts(rows)) is not None:
+            return evaluate(rows, fit.incidence, Grouped.of(cast(Parametric, fit.latency), starts))
         return with_efron_ties(rows, fit, pooled=_has_many_strata(fit.latency))
 
     def restored(self, point: ProfilePoint, spread: Spread) -> ProfilePoint:
@@ -71,7 +72,7 @@ class Working(NamedTuple):
         rows, fit, root, own = self.rows, point.fit, point.root, self.estimate.fit.latency
         split = len(fit.incidence.params)
         latency: Any = fit.latency.law if isinstance(fit.latency, Grouped) else fit.latency
-        if _has_many_strata(own) or _has_breslow_ties(own):
+        if _has_many_strata(own) or _has_breslow_ties(rows, own):
             latency = with_tail(own, tail_of(fit)).update(rows, fit.posterior.uncured)
             start = evaluate(rows, Learned(Average(()), fit.log_odds), latency)
             refit = maximize(rows, start, tolerance=TOLERANCE, max_iterations=ITERATIONS)
@@ -95,11 +96,11 @@ def with_efron_ties(rows: FollowUp, fit: CureFit, pooled: bool = False) -> CureF
     Under Breslow's rule, tied events leave so many of the uncured that there seems to be a tail.
     """
     if (baseline := baseline_of(fit.latency)) is None or not (
-        pooled or _has_breslow_ties(baseline)
+        pooled or _has_breslow_ties(rows, baseline)
     ):
         return fit
     data, steps = baseline.data, baseline.data.steps
-    ties = "efron" if data.events.sum() <= EFRON_EVENTS else "breslow"
+    ties = "efron" if rows.patients @ rows.event <= EFRON_EVENTS else "breslow"
     latency: Latency
     if isinstance(fit.latency, Aft):
         clock = rows._replace(time=fit.latency.residuals)
@@ -116,9 +117,10 @@ def with_efron_ties(rows: FollowUp, fit: CureFit, pooled: bool = False) -> CureF
     return maximize(rows, start, tolerance=TOLERANCE, max_iterations=ITERATIONS).fit
 
 
-def _has_breslow_ties(latency: Latency) -> bool:
-    baseline = baseline_of(latency)
-    return baseline is not None and bool((baseline.data.steps.mass > 1).any())
+def _has_breslow_ties(rows: FollowUp, latency: Latency) -> bool:
+    if (baseline := baseline_of(latency)) is None:
+        return False
+    return bool(np.count_nonzero(baseline.data.steps.mass) < rows.patients @ rows.event)
 
 
 def _has_many_strata(latency: Latency) -> bool:
@@ -127,7 +129,10 @@ def _has_many_strata(latency: Latency) -> bool:
 
 
 def _trends(rows: FollowUp, fit: CureFit) -> Floats:
-    """For a tree, the features that it may have been wrong to drop: those with the most pull."""
+    """For a tree, the features that it may have been wrong to drop: those with the most pull.
+
+    Its terms that always act come last, as they are.
+    """
     if not isinstance(tree := fit.incidence, SoftTree):
         return np.empty((0, 4))
     coding, posterior = tree.coding, fit.posterior
@@ -136,4 +141,7 @@ def _trends(rows: FollowUp, fit: CureFit) -> Floats:
     level = np.where(coding.n_levels[column] > 0, level, np.nan)
     pull = np.abs(tree.features @ (rows.weight * (posterior.uncured - posterior.prior)))
     strongest = 1 + np.sort(np.argsort(-pull[1:].round(6), kind="stable")[:_MOST_TRENDS])
-    return np.column_stack((column, level, coding.centre, coding.scale))[strongest]
+    always = [[len(coding.n_levels) + j, np.nan, 0.0, 1.0] for j in range(len(tree.slopes))]
+    return np.vstack(
+        [np.column_stack((column, level, coding.centre, coding.scale))[strongest], *always]
+    )

@@ -42,11 +42,18 @@ def cloglog(linear: Floats) -> Linked:
     return log_odds, slope, slope * (1.0 - slope * np.exp(-rate))
 
 
-LINKS = {"logit": logit, "probit": probit, "cloglog": cloglog}
+def nobody(linear: Floats) -> Linked:
+    """Nobody is cured, whatever the hazard that they have lived through."""
+    return linear + 1e300, 1.0, 0.0
+
+
+LINKS = {"logit": logit, "probit": probit, "cloglog": cloglog, "nobody": nobody}
 
 
 def scoring_step(current: Smooth, weight: Floats, uncured: Floats) -> Smooth:
     """One step on the binomial likelihood of the shares `uncured`."""
+    if not len(current.params):
+        return current
     prior = expit(current.log_odds)
 
     def merit(one: Incidence) -> float:
@@ -104,7 +111,7 @@ def start_regression(
     The likelihood can have a second maximum, where few are cured and low hazards stand in for cure.
     `few_cured` starts near that one, by calling only the rows after the last event cured.
     """
-    uncured = rows.event
+    uncured = np.ones(len(z)) if link is nobody else rows.event
     if few_cured:
         uncured = floats(rows.time <= rows.time[rows.event > 0][-1])
     origin = np.zeros(z.shape[1])

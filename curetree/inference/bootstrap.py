@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from _modelkit.numerics.compiled import Bools, Floats
+from _modelkit.numerics.compiled import Bools, Floats, floats
 from _modelkit.numerics.resampling import ResampleFailed, resample
 from _modelkit.survival.tail import Tail
 from curetree.centres.latency import Centred
@@ -32,10 +32,10 @@ class Refit:
 
     def __call__(self, rng: np.random.Generator) -> tuple[Floats, Parts]:
         """The coefficients that are wanted, then the cure fraction; and both parts."""
-        rows = self.problem.rows.reweighted(self._counts(rng))
+        rows = self.problem.rows.recounted(self._counts(rng))
         if not rows.event.any():
             raise ResampleFailed("had no events")
-        if rows.event.all():
+        if rows.event.all() and self.problem.spec.has_cure and rows.background is None:
             raise ResampleFailed("had no censored rows")
         seed = int(rng.integers(2**32))
         estimate = self.problem.solve_under(self.tail, rows, True, seed, self.twice)
@@ -60,10 +60,8 @@ class Refit:
                 centres.n_centres - 1, np.full(centres.n_centres, 1 / centres.n_centres)
             )
             return self.problem.frame.frequencies * drawn[centres.codes]
-        total = everyone.weight.sum()
-        counts = np.empty(len(everyone.time))
-        counts[everyone.source] = rng.multinomial(int(total), everyone.weight / total)
-        return counts
+        total = everyone.patients.sum()
+        return everyone.by_caller(floats(rng.multinomial(int(total), everyone.patients / total)))
 
 
 def bootstrap(fit: FittedCure, n: int, **options: Any) -> FittedCure:

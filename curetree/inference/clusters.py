@@ -3,7 +3,7 @@
 A cluster's own patients pull the fit towards them, so its score varies too little. That is undone
 by its leverage: its share of the information, as measured by the patients' squared scores and by
 what their covariates and time at risk lead one to expect. A Cox baseline takes part through its
-smooth changes.
+smooth changes. With weights and no clusters, each patient is one.
 """
 
 import math
@@ -21,6 +21,7 @@ from curetree.latency.smooth import with_smooth_changes
 from curetree.likelihood import row
 from curetree.likelihood.information import expand, exposures
 from curetree.likelihood.parts import CureFit, Latency, Profiled
+from curetree.likelihood.row import Exposure
 from curetree.likelihood.uncertainty import Spread, cure_fraction_slopes
 
 _STEP = 1e-6
@@ -43,44 +44,54 @@ class Sandwich(NamedTuple):
     most_df: float
     cure_fraction_se: float
     cure_fraction_df: float
+    norm: Floats | None = None  # With weights, a slope's length is in this metric.
 
     @classmethod
-    def of(cls, rows: FollowUp, x: Floats, cluster: Ints, fit: CureFit, spread: Spread) -> Self:
+    def of(
+        cls, rows: FollowUp, x: Floats, cluster: Ints | None, fit: CureFit, spread: Spread
+    ) -> Self:
         """`x` has the rows' covariates as the latency predicts from them."""
+        # A row of several patients is as many clusters alike.
+        repeats = rows.patients if cluster is None else np.ones(int(cluster.max()) + 1)
+        cluster = np.arange(len(repeats)) if cluster is None else cluster
+        each = rows.weight / repeats[cluster]
         profiled = expand_smoothly(rows, fit)
         steps = block_diag(spread.root, np.eye(len(profiled.score) - len(spread.root)))
         scores = _scores(rows, fit, profiled, steps)
-        information = _SEEN * _products(scores * np.sqrt(rows.weight)[:, None], cluster)
-        for root in _expected_roots(rows, x, fit, profiled, steps):
-            information += (1 - _SEEN) * _products(root, cluster)
-        values, vectors = np.linalg.eigh(information.sum(axis=0))
+        roots = np.stack([scores, *_expected_roots(rows, x, fit, profiled, steps)], axis=1)
+        counted = np.append(_SEEN, np.full(roots.shape[1] - 1, 1 - _SEEN))
+        information = _products(roots * np.sqrt(np.outer(each, counted))[..., None], cluster)
+        values, vectors = np.linalg.eigh(np.tensordot(repeats, information, 1))
         kept = values > 1e-9 * values[-1]
         back = vectors[:, kept] * np.sqrt(values[kept])  # from where the leverages sum to 1
         white = vectors[:, kept] / np.sqrt(values[kept])
         scores = scores @ white
 
-        count = int(cluster.max()) + 1
         shares, bases = np.linalg.eigh(white.T @ information @ white)
         is_whole, bases = shares > _WHOLE, bases.mT
         inflation = np.where(is_whole, 0.0, (1 - shares.clip(max=_WHOLE)) ** -0.5)
-        sums = np.transpose([np.bincount(cluster, rows.weight * own) for own in scores.T])
+        sums = np.transpose([np.bincount(cluster, each * own) for own in scores.T])
         pulls = ((inflation * (bases @ sums[..., None])[..., 0])[:, None] @ bases)[:, 0] @ back.T
         # What one cluster settles has no variation between clusters, and keeps the model's own.
         alone = np.linalg.svd(bases[is_whole] @ back.T, full_matrices=False)[2]
-        meat = triangle(np.vstack((pulls, alone))).T
+        meat = triangle(np.vstack((pulls * np.sqrt(repeats)[:, None], alone))).T
 
-        forms = _forms(shares, inflation, bases @ vectors[:, kept].T)
+        # A cluster's variance is its information times the mean weight of its patients.
+        sizes = floats(np.bincount(cluster, each))
+        case = sizes**0 if rows.case is None else np.bincount(cluster, each * rows.case) / sizes
+        forms, norm = _forms(shares, inflation, bases @ vectors[:, kept].T, repeats, case)
 
         # The cure fraction is a mean, in which a cluster's leverage is its share of the patients.
         fraction, _, gradient = cure_fraction_slopes(rows, fit)
-        weight = rows.weight / rows.weight.sum()
-        share = floats(np.bincount(cluster, weight))
+        total, most_df = rows.weight.sum(), repeats.sum() - 1.0
+        share = sizes[:, None] / total
         influence = sums @ (gradient @ steps[: len(gradient)] @ back)
-        influence += np.bincount(cluster, weight * (1 - fit.posterior.prior - fraction))
-        error = math.sqrt(np.sum(influence**2 / (1 - share)))
-        scalars = share[:, None], (1 - share[:, None]) ** -0.5, np.ones((count, 1, 1))
-        df = min(1 / np.sum(_forms(*scalars) ** 2), count - 1.0)
-        return cls(steps, meat, forms, count - 1.0, error, float(df))
+        influence += np.bincount(cluster, each / total * (1 - fit.posterior.prior - fraction))
+        error = math.sqrt(repeats @ (influence**2 / (1 - share[:, 0])))
+        scalars = _forms(share, (1 - share) ** -0.5, np.ones((len(share), 1, 1)), repeats, case)
+        df = min(scalars[1].item() ** 2 / np.sum(scalars[0] ** 2), most_df)
+        norm = None if rows.case is None else norm
+        return cls(steps, meat, forms, float(most_df), error, float(df), norm)
 
     @property
     def root(self) -> Floats:
@@ -90,15 +101,21 @@ class Sandwich(NamedTuple):
         """Satterthwaite's, were the patients independent. The slopes run along the last axis."""
         unit = slopes / (np.linalg.norm(slopes, axis=-1, keepdims=True) + 1e-300)
         squares = sum(np.sum((unit @ form) * unit, axis=-1) ** 2 for form in self.forms)
-        return np.clip(1 / (squares + 1e-300), 1.0, self.most_df)
+        length = 1.0 if self.norm is None else np.sum((unit @ self.norm) * unit, axis=-1)
+        return np.clip((length**2 + 1e-100) / (squares + 1e-200), 1.0, self.most_df)
+
+    @property
+    def excess_root(self) -> Floats:
+        """Along `axes`, of what clusters add to normal limits."""
+        values, vectors = np.linalg.eigh(self.meat @ self.meat.T)
+        return vectors * np.sqrt(excess_variance(values, self.df_along(vectors.T), 1.0))
 
     def excess(self, fraction: float, plain_error: float) -> tuple[Floats, float]:
         """What clusters add to normal limits: a root for the parameters, and a variance for the
         log-odds of the cure fraction."""
-        values, vectors = np.linalg.eigh(self.meat @ self.meat.T)
-        root = vectors * np.sqrt(excess_variance(values, self.df_along(vectors.T), 1.0))
+        root = self.axes @ self.excess_root
         more = excess_variance(self.cure_fraction_se**2, self.cure_fraction_df, plain_error**2)
-        return self.axes @ root, float(np.nan_to_num(more / ((fraction - fraction**2) ** 2 or 1)))
+        return root, float(np.nan_to_num(more / ((fraction - fraction**2) ** 2 or 1)))
 
 
 def excess_variance(robust: Floats | float, df: Floats | float, plain: Floats | float) -> Floats:
@@ -132,16 +149,16 @@ def _scores(rows: FollowUp, fit: CureFit, profiled: Profiled, steps: Floats) -> 
     """Of one patient of each row, along each of `steps`, which the baseline follows."""
     posterior = fit.posterior
     jacobian = fit.incidence.derivatives(np.zeros(len(rows.time))).jacobian
+    at_exit, at_entry = exposures(rows, fit)
+    events = rows.event if at_exit.events is None else at_exit.events / rows.weight
 
     def expected(latency: Latency) -> Floats:
-        with np.errstate(invalid="ignore"):  # A patient past a zero tail is surely cured.
-            total = rows.event * latency.log_hazard
-            total -= np.where(posterior.uncured > 0, posterior.uncured * latency.cumhaz, 0.0)
-            if rows.entry is not None:
-                total += np.where(
-                    posterior.entered > 0, posterior.entered * latency.entry_cumhaz, 0.0
-                )
-        return total
+        total = events * latency.log_hazard - spent(at_exit, latency.cumhaz)
+        return total if at_entry is None else total + spent(at_entry, latency.entry_cumhaz)
+
+    def spent(exposure: Exposure, cumhaz: Floats) -> Floats:
+        # A patient past a zero tail is surely cured.
+        return exposure.uncured / rows.weight * np.where(exposure.uncured > 0, cumhaz, 0.0)
 
     origin = expected(profiled.move(0 * steps[:, 0], _STEP))
     moved = np.transpose([expected(profiled.move(step, _STEP)) - origin for step in steps.T])
@@ -151,7 +168,7 @@ def _scores(rows: FollowUp, fit: CureFit, profiled: Profiled, steps: Floats) -> 
 def _expected_roots(
     rows: FollowUp, x: Floats, fit: CureFit, profiled: Profiled, steps: Floats
 ) -> Iterator[Floats]:
-    """For each period, a root of each row's information along `steps`: that of a Poisson count."""
+    """For each period, a root of one patient's information along `steps`: that of a Poisson count."""
     jacobian = fit.incidence.derivatives(np.zeros(len(rows.time))).jacobian
     moves = [0 * steps[:, 0], *steps.T]
     latencies = [profiled.move(step, _STEP) for step in moves]
@@ -178,30 +195,36 @@ def _expected_roots(
     for end in (*np.unique(ends), math.inf):
         after = expected(end)
         counts, before = after - before, after
-        precision = rows.weight / np.where(counts[0] > 1e-9, counts[0], np.inf)
+        precision = 1 / np.where(counts[0] > 1e-9, counts[0], np.inf)
         yield ((counts[1:] - counts[0]) / _STEP * np.sqrt(precision)).T
 
 
 def _products(roots: Floats, cluster: Ints) -> Floats:
-    """Each cluster's sum of outer products."""
+    """Each cluster's sum of outer products. `roots` has several for each row."""
     sizes, order = np.bincount(cluster), np.argsort(cluster, kind="stable")
-    starts, sums = np.cumsum(sizes) - sizes, np.empty((len(sizes), *roots.shape[1:] * 2))
+    starts, sums = np.cumsum(sizes) - sizes, np.empty((len(sizes), *roots.shape[2:] * 2))
     for size in np.unique(sizes):
         alike = roots[order[starts[sizes == size, None] + np.arange(size)]]
+        alike = alike.reshape(len(alike), -1, roots.shape[2])
         sums[sizes == size] = alike.mT @ alike
     return sums
 
 
-def _forms(shares: Floats, inflation: Floats, bases: Floats) -> Floats:
-    """The covariances of the clusters' adjusted scores, from each leverage's eigensystem."""
+def _forms(
+    shares: Floats, inflation: Floats, bases: Floats, repeats: Floats, case: Floats
+) -> tuple[Floats, Floats]:
+    """The covariances of the clusters' adjusted scores, from each leverage's eigensystem; and the
+    sum of their variances."""
     counted = shares * (inflation > 0), shares * inflation
     own, adjusted = ((bases.mT * values[:, None]) @ bases for values in counted)
-    forms = [own]
+    forms = [own * (case * np.sqrt(repeats))[:, None, None]]
     if len(own) <= _FEW_CLUSTERS:
         first, second = np.triu_indices(len(own), 1)
-        between = adjusted[first] @ adjusted[second]
+        scaled = adjusted * np.sqrt(case * repeats)[:, None, None]
+        between = scaled[first] @ scaled[second]
         forms.append((between + between.mT) / math.sqrt(2))
-    return _compressed(np.concatenate(forms).reshape(-1, own[0].size)).reshape(-1, *own[0].shape)
+    few = _compressed(np.concatenate(forms).reshape(-1, own[0].size)).reshape(-1, *own[0].shape)
+    return few, np.tensordot(case * repeats, own, 1)
 
 
 def _compressed(rows: Floats) -> Floats:

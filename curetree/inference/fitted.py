@@ -54,8 +54,12 @@ class Observed(NamedTuple):
         curve = kaplan_meier(rows)
         plateau = float(curve.survival[-1])
         halfway = curve.survival[curve.time <= rows.time[-1] / 2].min(initial=1.0)
+        if rows.background is not None:  # Deaths go on, whoever is cured.
+            return cls(
+                int(rows.patients @ rows.event), math.nan, True, False, rows.entry is not None
+            )
         return cls(
-            int(rows.weight @ rows.event),
+            int(rows.patients @ rows.event),
             plateau,
             bool(halfway - plateau > _LATE_SHARE * (1 - plateau)),
             bool(curve.time[-1] == rows.time[-1]),
@@ -117,9 +121,9 @@ class FittedCure(Fitted):
         spec, rows, path = problem.spec, problem.rows, estimate.path
         fit = described(rows, estimate.fit)[0]
         estimate = estimate._replace(fit=fit)
-        tree = problem.incidence.tree(fit.incidence, rows)
-        own = spec.incidence.names if spec.incidence.is_regression else ()  # a learner has none
-        names = [f"incidence:{name}" for name in (tree.param_names if tree else own)]
+        tree = problem.incidence.tree(fit.incidence, rows, problem.z[rows.source])
+        own = tree.param_names if tree else spec.incidence.names
+        names = [f"incidence:{name}" for name in own]
         names += [f"latency:{name}" for name in spec.latency.names]
         units = spec.units(len(fit.incidence.params))
         is_learned = isinstance(fit.incidence, Learned)
@@ -132,16 +136,16 @@ class FittedCure(Fitted):
         cov_type, sandwich = "observed information", None
         sensitivity = assess(problem, estimate, spread, units)
         fraction, cure_fraction_se = uncertainty.cure_fraction_with_error(rows, fit, spread)
-        if problem.centres is not None and not spec.random and spread.has_errors:
-            x = spec.latency.prepare(problem.latency.columns.coded)[rows.source]
-            sandwich = Sandwich.of(rows, x, problem.centres.codes[rows.source], fit, spread)
-            cov_type = f"sandwich, by {problem.centres.design.name}"
+        if spec.is_robust and spread.has_errors:
+            cluster = problem.centres and problem.centres.codes[rows.source]
+            sandwich = Sandwich.of(rows, problem.x[rows.source], cluster, fit, spread)
+            cov_type = f"sandwich, by {spec.centres.name}" if spec.centres else "sandwich"
             root = units.of_params(sandwich.root)[known]
             if sensitivity is not None:
                 more, level = sandwich.excess(fraction, cure_fraction_se)
                 sensitivity = sensitivity.with_excess(units.of_params(more), level)
             cure_fraction_se = sandwich.cure_fraction_se + 0 * cure_fraction_se
-        nobs, n_dropped = int(rows.weight.sum()), 0 if path is None else int(path.dropped.sum())
+        nobs, n_dropped = int(rows.patients.sum()), 0 if path is None else int(path.dropped.sum())
         n_params = math.nan if is_learned else len(names) - n_dropped
         n_variances = len(estimate.params) - len(units.scale)
         constants = (tree is not None or spec.incidence.has_intercept) + len(spec.latency.baseline)
@@ -204,7 +208,7 @@ class FittedCure(Fitted):
     @property
     def coefficient_names(self) -> list[str]:
         names = self.estimates.names
-        return names if self.spec.incidence.is_regression else names[self.n_incidence :]
+        return names[self.n_incidence - len(self.spec.incidence.names) :]
 
     @property
     def n_incidence(self) -> int:
@@ -213,18 +217,27 @@ class FittedCure(Fitted):
 
     @property
     def terms(self) -> dict[str, list[str]]:
-        parts = self.spec.parts.items()
-        found = [part.columns.term_columns(role) for role, part in parts if part.is_regression]
-        return {term: names for own in found for term, names in own.items()}
+        found = {}
+        for role, part in self.spec.parts.items():
+            if columns := part.regression:
+                found |= columns.term_columns(role)
+        if shape := self.spec.latency.columns.beside:
+            start = f"latency:{self.spec.latency.baseline[1]}"
+            for term, names in shape.term_columns("").items():
+                found[f"{start}({term[1:]})"] = [
+                    f"{start}({name[1:]})" for name in names if name[1:] in shape.names
+                ]
+        return found
 
     @property
     def designs(self) -> dict[str, Design]:
         parts = reversed(self.spec.parts.items())
-        return {f"{role}:": d for role, p in parts if p.is_regression and (d := p.columns.design)}
+        return {f"{role}:": d for role, p in parts if (c := p.regression) and (d := c.design)}
 
     @property
     def aliases(self) -> list[Aliases]:
-        return [own.aliases for part in self.spec.parts.values() if (own := part.columns.relations)]
+        parts = [part.regression for part in self.spec.parts.values()]
+        return [own.relations.aliases for own in parts if own and own.relations]
 
     @property
     def by_percentiles(self) -> bool:
@@ -247,7 +260,7 @@ class FittedCure(Fitted):
 
     @property
     def shows_df(self) -> bool:  # type: ignore[override]
-        return self.spec.centres is not None
+        return self.spec.centres is not None or self.spec.is_robust
 
     @property
     def use_t(self) -> bool:
@@ -261,7 +274,7 @@ class FittedCure(Fitted):
                 own.sandwich.axes
             )
             df = min(df, float(own.sandwich.df_along(slopes).min()))
-        if self.spec.centres is None or np.ndim(contrast) < 2 or math.isinf(df):
+        if not self.shows_df or np.ndim(contrast) < 2 or math.isinf(df):
             return df
         return joint_df(df, len(contrast))
 
@@ -282,6 +295,8 @@ class FittedCure(Fitted):
         check_alpha(alpha)
         own = self.estimates
         fraction, limits = own.cure_fraction, np.full(2, np.nan)
+        if not self.spec.has_cure:
+            return math.nan, math.nan
         if 1e-6 < fraction < 1 - 1e-6:
             df = own.resample_df if self.spec.centres else (len(own.refits) or math.inf) - 1
             df = min(df, own.sandwich.cure_fraction_df if own.sandwich else math.inf)

@@ -49,7 +49,8 @@ class Folds(NamedTuple):
     def error(self, influence: Floats) -> float:
         """Of a sum over the held-out patients, each of whom adds `influence` to its deviation."""
         if self.centre is None:
-            return float(np.sqrt(influence**2 @ self.weight))
+            case = 1.0 if self.rows.case is None else self.rows.case[self.position]
+            return float(np.sqrt(influence**2 @ (self.weight * case)))
         sums = np.bincount(self.centre, influence * self.weight)
         return float(np.sqrt(sums @ sums * len(sums) / (len(sums) - 1)))
 
@@ -77,9 +78,10 @@ class Folds(NamedTuple):
 
 def _of_patients(rows: FollowUp, cv: int, rng: np.random.Generator) -> Floats:
     for event, kind in enumerate(("censored patients", "events")):
-        if (total := int(rows.weight[rows.event == event].sum())) < cv:
+        if (total := int(rows.patients[rows.event == event].sum())) < cv and (total or event):
             raise ValueError(f"{cv} folds need {cv} {kind}, but there are {total}.")
-    return at_random(rows.event, rows.weight, cv, rng)
+    counts = at_random(rows.event, rows.patients, cv, rng)
+    return counts if rows.case is None else counts * rows.case
 
 
 def _of_centres(rows: FollowUp, centres: Centres, cv: int, rng: np.random.Generator) -> Floats:

@@ -240,7 +240,7 @@ def _read_arrays(request: Request, wanted: dict[str, Columns]) -> tuple[Table, d
         elif arrays[name] is None:
             raise ValueError(f"This prediction needs {name}, with the columns {part.offered}.")
         else:
-            matrices[name] = part.pick(part.read_array(arrays[name], name))
+            matrices[name] = part.read_offered(part.read_array(arrays[name], name))
     return Table(pd.DataFrame(index=index)), matrices
 
 

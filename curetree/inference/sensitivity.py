@@ -148,7 +148,7 @@ def assess(
     problem: Problem, estimate: Estimate, spread: Spread, units: Units
 ) -> Sensitivity | None:
     """None if the fit's own errors say all."""
-    if not estimate.converged:
+    if not (estimate.converged and problem.spec.has_cure):
         return None
     if isinstance(estimate.fit.latency, Centred):  # The variances have a profile of their own.
         estimate = with_variances_held(estimate)
@@ -186,6 +186,13 @@ def assess(
     params[:, varied] = [point.fit.params[source] for point in points]
     roots = np.zeros((len(points), len(units.scale), points[0].root.shape[1]))
     roots[:, varied] = [point.root[source] for point in points]
+    if count := len(problem.spec.incidence.beside_names):
+        # The stand-in scales the terms that always act, and adds to each.
+        always, theirs_too = slice(own - count, own), slice(theirs - count, theirs)
+        slopes = estimate.params[always]
+        for place, point in enumerate(points):
+            params[place, always] += slopes * point.fit.params[1] + point.fit.params[theirs_too]
+            roots[place, always] = np.outer(slopes, point.root[1]) + point.root[theirs_too]
     z = np.array([point.z for point in points])
     typical = points[int(np.argmax(z <= 2.5))]
     return Sensitivity(

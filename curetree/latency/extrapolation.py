@@ -45,7 +45,8 @@ def tail_of(fit: CureFit | Parts) -> Tail:
 def tail_name(fit: CureFit | Parts) -> str:
     if baseline_of(fit.latency) is None:
         return "parametric"
-    return "zero" if math.isinf(tail_of(fit).added) else "power"
+    tail = tail_of(fit)
+    return "zero" if math.isinf(tail.added) else "power" if any(tail) else "flat"
 
 
 def extrapolate(

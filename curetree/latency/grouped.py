@@ -18,7 +18,7 @@ def step_starts(rows: FollowUp) -> Floats | None:
     time has a step as long as the latest visit's. A censored row keeps its own time.
     """
     times, place = np.unique(rows.time[rows.event > 0], return_inverse=True)
-    counts = np.bincount(place, rows.weight[rows.event > 0])
+    counts = np.bincount(place, rows.patients[rows.event > 0])
     if 2 * len(times) > counts.sum():
         return None
     visits = times[counts > 1]
@@ -49,6 +49,10 @@ class Grouped(NamedTuple):
         return self.law.params
 
     @property
+    def penalty(self) -> float:
+        return self.law.penalty
+
+    @property
     def entry_cumhaz(self) -> Floats:
         return self.law.entry_cumhaz
 
@@ -62,7 +66,7 @@ class Grouped(NamedTuple):
         """The rows are censored at their starts, and each event adds log(1 − exp(−its hazard))."""
         law, rows, split = self.law, self.law.rows, jacobian.shape[1]
         censored = rows._replace(time=self.starts, event=0 * rows.event)
-        whole = law._replace(rows=censored).profile(jacobian, at_exit, at_entry)
+        whole = law.on(censored, law.x).profile(jacobian, at_exit, at_entry)
         odds = rows.event / np.expm1(np.where(rows.event > 0, law.cumhaz - self.cumhaz, 1.0))
         pull, none = rows.weight * odds, 0 * odds
         (up, bend_up, to_end), (down, bend_down, to_start) = (

@@ -1,4 +1,4 @@
-"""The Weibull, log-normal and log-logistic distributions.
+"""The exponential, Weibull, log-normal and log-logistic distributions.
 
 Each has the cumulative hazard g(u), where u is linear in log time:
 
@@ -6,32 +6,35 @@ Each has the cumulative hazard g(u), where u is linear in log time:
     accelerated time:      u = (log t − η) / scale
 """
 
-import math
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import special
 
 from _modelkit.numerics.compiled import Floats
-from curetree.latency.distribution import Distribution, RowDerivatives
-
-# No maximum has an event at such a hazard, and a censored row there is cured to every digit.
-_LARGEST_EXPONENT = 150.0
+from curetree.latency.distribution import (
+    LARGEST_EXPONENT,
+    Distribution,
+    Hazards,
+    Predictors,
+    RowDerivatives,
+)
 
 # g(u), and log g′(u) with its two derivatives.
 Standard = tuple[Floats, Floats, Floats | float, Floats | float]
 
 
 def extreme_value(u: Floats) -> Standard:
-    bounded = np.minimum(u, _LARGEST_EXPONENT)
+    bounded = np.minimum(u, LARGEST_EXPONENT)
     return np.exp(bounded), bounded, 1.0, 0.0
 
 
 def normal(u: Floats) -> Standard:
     cumhaz = -special.log_ndtr(-u)
     log_hazard = cumhaz - 0.5 * (u**2 + np.log(2 * np.pi))
-    hazard = np.exp(np.minimum(log_hazard, _LARGEST_EXPONENT))
+    hazard = bounded_exp(log_hazard)
     return cumhaz, log_hazard, hazard - u, hazard * (hazard - u) - 1
 
 
@@ -40,57 +43,71 @@ def logistic(u: Floats) -> Standard:
     return np.logaddexp(0.0, u), special.log_expit(u), 1 - hazard, hazard * (hazard - 1)
 
 
+def bounded_exp(value: Any) -> Any:
+    return np.exp(np.minimum(value, LARGEST_EXPONENT))
+
+
 class LocationScale(NamedTuple):
     standard: Callable[[Floats], Standard]
     proportional: bool
 
     def named(self, name: str, title: str) -> Distribution:
         ancillary, curve = ("log_shape", _curve) if self.proportional else ("log_scale", None)
-        functions = self.start, self.hazards, self.derivatives, curve
+        functions = self.start, self.hazards, curve
         return Distribution(name, title, (ancillary,), self.proportional, *functions)
 
     def start(self, mean: float, spread: float) -> tuple[float, float]:
         return (-mean / spread, -np.log(spread)) if self.proportional else (mean, np.log(spread))
 
-    def _line(self, log_time: Floats, linear: Floats, ancillary: Floats) -> tuple[Floats, float]:
-        """u, and its slope in log time."""
-        slope = _bounded_exp(ancillary[0] if self.proportional else -ancillary[0])
-        return slope * log_time + (linear if self.proportional else -slope * linear), slope
+    def hazards(self, log_time: Floats, predictors: Predictors) -> Hazards:
+        linear, ancillary = predictors
+        slope = bounded_exp(ancillary if self.proportional else -ancillary)
+        rise = slope * (log_time if self.proportional else log_time - linear)
+        cumhaz, *rate = self.standard(rise + linear if self.proportional else rise)
+        derivatives = partial(self._derivatives, rise, slope, rate)
+        return Hazards(cumhaz, rate[0] + np.log(slope), derivatives)
 
-    def hazards(self, log_time: Floats, linear: Floats, ancillary: Floats) -> tuple[Floats, Floats]:
-        u, slope = self._line(log_time, linear, ancillary)
-        cumhaz, log_hazard, _, _ = self.standard(u)
-        log_hazard += np.log(slope)
-        return cumhaz, log_hazard
-
-    def derivatives(
-        self, log_time: Floats, linear: Floats, ancillary: Floats, events: Floats, exposure: Floats
+    def _derivatives(
+        self, du: Floats, slope: Any, rate: Predictors, events: Floats, exposure: Floats
     ) -> RowDerivatives:
-        u, slope = self._line(log_time, linear, ancillary)
-        _, log_hazard, rise, curvature = self.standard(u)
+        """`du` is u's slope in the log shape, or minus that in the log scale."""
+        log_hazard, rise, curvature = rate
         hazard = np.exp(log_hazard)
         first = events * rise - exposure * hazard
         second = events * curvature - exposure * hazard * rise
+        cross = second * du
         if self.proportional:
-            du = slope * log_time  # in the log shape
-            cross = second * du
-            hessian = [[second, cross], [cross, (cross + first) * du]]
-            return [hazard, hazard * du], [first, first * du + events], hessian
-        cross = second * u + first
-        hessian = [[second * slope**2, cross * slope], [cross * slope, cross * u]]
-        return [hazard * -slope, -hazard * u], [first * -slope, -first * u - events], hessian
+            hessian = [[second], [cross, (cross + first) * du]]
+            return RowDerivatives([hazard, hazard * du], [rise, rise * du + 1], hessian)
+        cross += first
+        hessian = [[second * slope**2], [cross * slope, cross * du]]
+        return RowDerivatives(
+            [hazard * -slope, -hazard * du], [rise * -slope, -1 - rise * du], hessian
+        )
 
 
 def _curve(centre: float, ancillary: Floats, step: Floats) -> tuple[float, float]:
     """Straight in u at the typical time."""
-    level = centre * _bounded_exp(ancillary[0])
-    return level * (_bounded_exp(step[0]) - 1 - step[0]), level
+    level = centre * bounded_exp(ancillary[0])
+    return level * (bounded_exp(step[0]) - 1 - step[0]), level
 
 
-def _bounded_exp(value: float) -> float:
-    return math.exp(min(value, _LARGEST_EXPONENT))
+def _exponential_start(mean: float, spread: float) -> tuple[float]:
+    return (-mean,)
 
 
+def _exponential_hazards(log_time: Floats, predictors: Predictors) -> Hazards:
+    cumhaz, log_rate, _, _ = extreme_value(log_time + predictors[0])
+    return Hazards(cumhaz, log_rate, partial(_exponential_derivatives, cumhaz))
+
+
+def _exponential_derivatives(cumhaz: Floats, events: Floats, exposure: Floats) -> RowDerivatives:
+    return RowDerivatives([cumhaz], [1.0], [[-exposure * cumhaz]])
+
+
+EXPONENTIAL = Distribution(
+    "exponential", "exponential", (), True, _exponential_start, _exponential_hazards
+)
 WEIBULL = LocationScale(extreme_value, True).named("weibull", "Weibull")
 LOGNORMAL = LocationScale(normal, False).named("lognormal", "log-normal")
 LOGLOGISTIC = LocationScale(logistic, False).named("loglogistic", "log-logistic")

@@ -1,42 +1,105 @@
-"""A latency with any `Distribution`. Its parameters are the intercept, β and the ancillary ones."""
+"""A latency with any `Distribution`.
 
+Its parameters are the intercept, β, the ancillary ones, and any slopes of the first of those.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from _modelkit.numerics.compiled import Floats
+from _modelkit.numerics.compiled import Floats, Ints
 from _modelkit.numerics.newton import ascent_direction, backtrack
 from _modelkit.survival.followup import NO_ROWS, FollowUp
-from curetree.latency.distribution import Distribution
+from curetree.latency.distribution import Distribution, Hazards, Predictors, RowDerivatives
 from curetree.likelihood.information import FLAT
 from curetree.likelihood.parts import Profiled
 from curetree.likelihood.row import Exposure
 
+# The weight of a barrier that keeps a spline rising. Unless that binds, no digit shown moves.
+_BARRIER = 1e-5
+_EMPTY = np.empty(0)
+
+
+class Fixed(NamedTuple):
+    """What no parameter changes."""
+
+    log_time: Floats
+    columns: Floats  # what each parameter multiplies: parameters by rows
+    owner: Ints  # the predictor of each parameter
+    bounds: Floats | None  # combinations of the parameters that must be over 0
+
 
 class Parametric(NamedTuple):
-    """A parametric latency at given parameters. `x` leads with a column of ones."""
+    """A parametric latency at given parameters.
+
+    `x` leads with a column of ones, and its last `n_shape` columns are the shape's.
+    """
 
     distribution: Distribution
-    rows: FollowUp
-    x: Floats
     centre: float  # the events' mean log time
     params: Floats
-    cumhaz: Floats
-    log_hazard: Floats
+    n_shape: int = 0
+    is_mixture: bool = True  # if not, it is the law F in survival = cure ** F(t)
+    rows: FollowUp = NO_ROWS
+    x: Floats = _EMPTY
+    fixed: Fixed | None = None
+    cumhaz: Floats = _EMPTY
+    log_hazard: Floats = _EMPTY
+    derivatives: Callable[[Floats, Floats], RowDerivatives] | None = None
 
     @property
     def entry_cumhaz(self) -> Floats:
         assert self.rows.entry is not None
         return self.predict(self.x, self.rows.entry[:, None])[:, 0]
 
-    def _predictors(self, x: Floats) -> tuple[Floats, Floats]:
-        """Each row's η, and the ancillary parameters."""
-        return x @ self.params[: x.shape[1]], self.params[x.shape[1] :]
+    @property
+    def ancillary(self) -> slice:
+        """Their place in `params`."""
+        end = len(self.params) - self.n_shape
+        return slice(end - len(self.distribution.ancillary), end)
+
+    @property
+    def penalty(self) -> float:
+        if self.fixed is None or self.fixed.bounds is None:
+            return 0.0
+        slack = self.fixed.bounds @ self.params
+        return float(-_BARRIER * np.log(slack).mean()) if slack.min() > 0 else np.inf
+
+    def _predictors(self, x: Floats) -> Predictors:
+        """Of rows that run along the last axis but one of `x`."""
+        own = self.ancillary
+        found = [x[..., : own.start] @ self.params[: own.start], *self.params[own]]
+        if self.n_shape:
+            found[1] = found[1] + x[..., own.start :] @ self.params[own.stop :]
+        return found
+
+    def on(self, rows: FollowUp, x: Floats) -> Self:
+        own, count = self.ancillary, len(self.distribution.ancillary)
+        columns = np.vstack((x.T[: own.start], np.ones((count, len(x))), x.T[own.start :]))
+        owner = np.repeat([0, *range(1, count + 1), 1], [own.start, *[1] * count, self.n_shape])
+        if (bounds := self.distribution.positive) is not None:
+            shapes = np.unique(x[:, own.start :], axis=0) if self.n_shape else x[:1, :0]
+            shifts = (shapes[:, None] * bounds[:, :1]).reshape(len(shapes) * len(bounds), -1)
+            bounds = np.hstack((np.tile(bounds, (len(shapes), 1)), shifts))
+            bounds = np.pad(bounds, ((0, 0), (own.start, 0)))
+        fixed = Fixed(_log(rows.time), np.ascontiguousarray(columns), owner, bounds)
+        return self._replace(rows=rows, x=x, fixed=fixed).at(self.params)
 
     def at(self, params: Floats) -> Self:
-        moved, log_time = self._replace(params=params), _log(self.rows.time)
-        cumhaz, log_rate = self.distribution.hazards(log_time, *moved._predictors(self.x))
-        return moved._replace(cumhaz=cumhaz * (self.rows.time > 0), log_hazard=log_rate - log_time)
+        moved = self._replace(params=params)
+        if self.fixed is None:
+            return moved
+        log_time = self.fixed.log_time
+        cumhaz, log_rate, derivatives = self.distribution.hazards(
+            log_time, moved._predictors(self.x)
+        )
+        cumhaz = cumhaz if self.rows.time.min() > 0 else cumhaz * (self.rows.time > 0)
+        return moved._replace(
+            cumhaz=cumhaz, log_hazard=log_rate - log_time, derivatives=derivatives
+        )
 
     def update(self, rows: FollowUp, uncured: Floats) -> Self:
         """One Newton step on the likelihood with each row's exposure weighted."""
@@ -48,26 +111,32 @@ class Parametric(NamedTuple):
 
         def expected(one: Parametric) -> float:
             exposure = one.cumhaz if rows.entry is None else one.cumhaz - one.entry_cumhaz
-            return float((rows.weight * rows.event) @ one.log_hazard - known.uncured @ exposure)
+            loglik = (rows.weight * rows.event) @ one.log_hazard - known.uncured @ exposure
+            return float(loglik) - one.penalty
 
         return backtrack(lambda share: self._moved(share * step), expected, expected(self)) or self
 
     def _moved(self, step: Floats) -> Self:
-        params, size = self.params + step, self.x.shape[1]
+        params, own = self.params + step, self.ancillary
         if curve := self.distribution.curve:
-            params[0] -= curve(self.centre, self.params[size:], step[size:])[0]
+            params[0] -= curve(self.centre, self.params[own], step[own])[0]
         return self.at(params)
 
     def profile(self, jacobian: Floats, at_exit: Exposure, at_entry: Exposure | None) -> Profiled:
         rows, split = self.rows, jacobian.shape[1]
-        events, ancillary = rows.weight * rows.event, self.params[self.x.shape[1] :]
+        events = rows.weight * rows.event if at_exit.events is None else at_exit.events
         score, information, _ = self.terms(rows.time, events, at_exit, jacobian)
         if at_entry and rows.entry is not None:
             before = self.terms(rows.entry, 0 * events, at_entry, jacobian)
             score, information = score - before[0], information - before[1]
-        bend, last = np.zeros(information.shape), slice(len(score) - len(ancillary), None)
+        if self.fixed is not None and (bounds := self.fixed.bounds) is not None:
+            pushes = bounds.T / (bounds @ self.params)
+            score[split:] += _BARRIER * pushes.mean(axis=1)
+            information[split:, split:] += _BARRIER / len(bounds) * pushes @ pushes.T
+        bend, own = np.zeros(information.shape), self.ancillary
         if curve := self.distribution.curve:
-            bend[last, last] = -score[split] * curve(self.centre, ancillary, 0 * ancillary)[1]
+            level = curve(self.centre, self.params[own], 0 * self.params[own])[1]
+            bend[split:, split:][own, own] = -score[split] * level
 
         def move(step: Floats, fraction: float) -> Parametric:
             return self._moved(fraction * step[split:])
@@ -77,47 +146,75 @@ class Parametric(NamedTuple):
     def terms(
         self, time: Floats, events: Floats, exposure: Exposure, jacobian: Floats
     ) -> tuple[Floats, Floats, Floats]:
-        """The score and information from following the rows until `time`, and each ∇(ζ − H)."""
-        x, split, begun = self.x, jacobian.shape[1], time > 0
-        derivatives = self.distribution.derivatives(
-            _log(time), *self._predictors(x), events, exposure.uncured * begun
+        """The score and information from following the rows until `time`, and each ∇H."""
+        assert self.fixed is not None and self.derivatives is not None
+        (_, columns, owner, _), split = self.fixed, jacobian.shape[1]
+        derivatives = (
+            self.derivatives if time is self.rows.time else self._hazards(time).derivatives
         )
-        slopes, first, second = map(np.array, derivatives)
-        slopes *= -1.0 * begun
-        jacobian = exposure.tilted(jacobian)
-        gradient = np.concatenate((jacobian, x * slopes[0, :, None], slopes[1:].T), axis=1)
-        information = (gradient.T * -exposure.variance) @ gradient
-        beta, last = slice(split, split + x.shape[1]), slice(split + x.shape[1], None)
-        cross = second[0, 1:] @ x
-        information[beta, beta] -= (x.T * second[0, 0]) @ x
-        information[last, beta] -= cross
-        information[beta, last] -= cross.T
-        information[last, last] -= second[1:, 1:].sum(axis=2)
-        score = np.concatenate((np.zeros(split), first[0] @ x, first[1:].sum(axis=1)))
-        return score, information, gradient
+        begun = None if time.min() > 0 else time > 0
+        at_risk = exposure.uncured if begun is None else exposure.uncured * begun
+        of_cumhaz, of_log_rate, second = derivatives(events, at_risk)
+
+        both = np.empty((2, split + len(owner), len(time)))  # ∇(H − ζ), and ∇ of the log hazard
+        both[0, :split] = -exposure.tilted(jacobian).T
+        rises, rates = both[:, split:]
+        for place, predictor in enumerate(owner):
+            np.multiply(columns[place], of_cumhaz[predictor], rises[place])
+            np.multiply(columns[place], of_log_rate[predictor], rates[place])
+        if begun is not None:
+            rises *= begun
+        score = np.append(np.zeros(split), rates @ events - rises @ at_risk)
+        information = (both[0] * -exposure.variance) @ both[0].T
+        if (cause := exposure.cause) is not None:
+            both[1, :split] = jacobian.T * cause.in_log_odds
+            rates -= rises * cause.in_cumhaz
+            information -= (both[1] * cause.variance) @ both[1].T
+        for j, k, rows, others, block in _blocks(tuple(owner.tolist())):
+            products = (columns[rows] * second[j][k]) @ columns[others].T
+            information[split:, split:][block] -= products
+            if j != k:
+                information[split:, split:].T[block] -= products
+        return score, information, rises.T
+
+    def _hazards(self, time: Floats) -> Hazards:
+        return self.distribution.hazards(_log(time), self._predictors(self.x))
 
     def predict(self, x: Floats, times: Floats) -> Floats:
-        linear, ancillary = self._predictors(x)
-        return self.distribution.hazards(_log(times), linear[:, None], ancillary)[0] * (times > 0)
+        hazards = self.distribution.hazards(_log(times), self._predictors(x[:, None]))
+        return hazards.cumhaz * (times > 0)
 
     def without_rows(self) -> "Parametric":
-        return rowless_parametric(self.distribution, self.centre, self.params)
+        return Parametric(
+            self.distribution, self.centre, self.params, self.n_shape, self.is_mixture
+        )
 
 
-def rowless_parametric(distribution: Distribution, centre: float, params: Floats) -> Parametric:
-    """A parametric latency that can only predict."""
-    x = np.empty((0, len(params) - len(distribution.ancillary)))
-    return Parametric(distribution, NO_ROWS, x, centre, params, np.empty(0), np.empty(0))
+@functools.lru_cache(64)
+def _blocks(owner: tuple[int, ...]) -> list[tuple]:
+    """Each pair of predictors, with the parameters of either, and their block of a square."""
+    places = [np.flatnonzero(np.equal(owner, j)) for j in range(max(owner) + 1)]
+    runs = [slice(p[0], p[-1] + 1) if p[-1] - p[0] < len(p) else p for p in places]
+    pairs = itertools.combinations_with_replacement(range(len(places)), 2)
+    return [(j, k, runs[j], runs[k], np.ix_(places[j], places[k])) for k, j in pairs]
 
 
-def start_parametric(rows: FollowUp, x: Floats, distribution: Distribution) -> Parametric:
-    """β = 0, with the mean and spread of the events' log times. `x` leads with ones."""
+def log_time_moments(rows: FollowUp) -> tuple[float, float]:
+    """The mean and the spread of the events' log times."""
     events, log_time = rows.weight * rows.event, _log(rows.time)
     centre = float(np.average(log_time, weights=events))
-    spread = max(np.sqrt(np.average((log_time - centre) ** 2, weights=events)), 0.05)
+    return centre, max(float(np.sqrt(np.average((log_time - centre) ** 2, weights=events))), 0.05)
+
+
+def start_parametric(
+    rows: FollowUp, x: Floats, distribution: Distribution, n_shape: int = 0
+) -> Parametric:
+    """No slopes, with the mean and spread of the events' log times. `x` leads with ones."""
+    centre, spread = log_time_moments(rows)
     intercept, *ancillary = distribution.start(centre, spread)
-    params = np.concatenate(([intercept], np.zeros(x.shape[1] - 1), ancillary))
-    return rowless_parametric(distribution, centre, params)._replace(rows=rows, x=x).at(params)
+    slopes = np.zeros(x.shape[1] - 1 - n_shape)
+    params = np.concatenate(([intercept], slopes, ancillary, np.zeros(n_shape)))
+    return Parametric(distribution, centre, params, n_shape).on(rows, x)
 
 
 def _log(times: Floats) -> Floats:

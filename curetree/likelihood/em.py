@@ -12,11 +12,19 @@ from typing import NamedTuple
 import numpy as np
 
 from _modelkit.numerics.compiled import Floats
-from _modelkit.numerics.newton import ascent_direction, backtrack, less_rounding
+from _modelkit.numerics.newton import HALVINGS, ascent_direction, backtrack, less_rounding
 from _modelkit.survival.followup import FollowUp
-from curetree.likelihood import row
+from curetree.likelihood import row, variants
 from curetree.likelihood.information import FLAT, expand, expand_latency
-from curetree.likelihood.parts import CureFit, Incidence, Integrated, Latency, Profiled, plain
+from curetree.likelihood.parts import (
+    CureFit,
+    Incidence,
+    Integrated,
+    Latency,
+    Profiled,
+    is_mixture,
+    plain,
+)
 from curetree.likelihood.sparsity import PenaltyPath
 
 # On scoreᵀ information⁻¹ score: every estimate is within 1e-5 standard errors of the optimum.
@@ -57,7 +65,9 @@ class Estimate(NamedTuple):
 def expectation(rows: FollowUp, log_odds: Floats, latency: Latency) -> row.EStep:
     """The E-step."""
     before = np.empty(0) if rows.entry is None else latency.entry_cumhaz
-    return row.posterior(rows, log_odds, before, latency.cumhaz, latency.log_hazard)
+    posterior = row.posterior if rows.background is None else variants.with_background
+    posterior = posterior if is_mixture(latency) else variants.non_mixture
+    return posterior(rows, log_odds, before, latency.cumhaz, latency.log_hazard)
 
 
 def evaluate(rows: FollowUp, incidence: Incidence, latency: Latency) -> CureFit:
@@ -69,7 +79,8 @@ def evaluate(rows: FollowUp, incidence: Incidence, latency: Latency) -> CureFit:
 
 def latency_step(rows: FollowUp, fit: CureFit) -> CureFit:
     """An EM step with the incidence held, or Newton's where there is no plain M-step."""
-    if rows.entry is None and not isinstance(fit.latency, Integrated):
+    is_plain = rows.entry is None and fit.posterior.slopes is None
+    if is_plain and not isinstance(fit.latency, Integrated):
         return evaluate(rows, fit.incidence, fit.latency.update(rows, fit.posterior.uncured))
     with np.errstate(over="ignore", invalid="ignore", divide="ignore"):
         profiled = expand_latency(rows, fit, np.empty((len(rows.time), 0)))
@@ -105,6 +116,7 @@ def maximize(
     """
     objectives = [fit.objective]
     size, slack = len(fit.params), 0.0
+    has_em = is_mixture(fit.latency)  # if not, Newton's step is shortened until it gains
     if isinstance(fit.latency, Integrated):
         slack, tolerance = _QUADRATURE_SLACK, max(tolerance, _QUADRATURE_TOLERANCE)
     # A wild trial step may overflow. Its objective is then not a number, and it is rejected.
@@ -121,8 +133,8 @@ def maximize(
                 return Estimate(fit, converged, profiled.score, profiled.information, objectives)
             move = partial(try_step, rows, fit, profiled, step)
             floor = less_rounding(fit.objective) - slack * min(1.0, math.sqrt(abs(decrement)))
-            better = backtrack(move, _objective, floor, FRACTIONS)
-            if better is None and (baseline_only or slack):
+            better = backtrack(move, _objective, floor, FRACTIONS if has_em else HALVINGS)
+            if better is None and (baseline_only or slack or not has_em):
                 break
             fit = better or em_step(rows, fit)
             objectives.append(fit.objective)

@@ -25,8 +25,10 @@ def expand(rows: FollowUp, fit: CureFit) -> Profiled | None:
     split = jacobian.shape[1]
     profiled.score[:split] += residual @ jacobian - penalty_gradient
     profiled.information[:split, :split] += curvature
+    if (slopes := fit.posterior.slopes) is not None:
+        profiled.information[:split, :split] += (jacobian.T * slopes.curvature) @ jacobian
     # Without a hazard at entry, the latency leaves that term out.
-    if rows.entry is None and not isinstance(fit.latency, Integrated):
+    elif rows.entry is None and not isinstance(fit.latency, Integrated):
         variance = Exposure.of(rows.weight, fit.posterior.entered).variance
         profiled.information[:split, :split] += (jacobian.T * variance) @ jacobian
     return profiled if np.isfinite(profiled.information).all() else None
@@ -41,6 +43,8 @@ def expand_latency(rows: FollowUp, fit: CureFit, jacobian: Floats) -> Profiled |
 
 def exposures(rows: FollowUp, fit: CureFit) -> tuple[Exposure, Exposure | None]:
     """At exit, and at entry if that is delayed."""
+    if (slopes := fit.posterior.slopes) is not None:
+        return slopes.at_exit, slopes.at_entry
     at_entry = None if rows.entry is None else Exposure.of(rows.weight, fit.posterior.entered)
     return Exposure.of(rows.weight, fit.posterior.uncured), at_entry
 
@@ -49,9 +53,9 @@ def profile_concave(
     latency: Latency, jacobian: Floats, at_exit: Exposure, at_entry: Exposure | None
 ) -> Profiled | None:
     """With as much of the missing information as leaves the baseline's definite."""
-    uncured, variance, tilt = at_exit
     for share in _MISSING_SHARES:
-        profiled = latency.profile(jacobian, Exposure(uncured, share * variance, tilt), at_entry)
+        counted = at_exit._replace(variance=share * at_exit.variance)
+        profiled = latency.profile(jacobian, counted, at_entry)
         if profiled is not None:
             return profiled if share == 1.0 else profiled._replace(exact=False)
     return None

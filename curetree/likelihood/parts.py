@@ -142,7 +142,8 @@ class CureFit(NamedTuple):
     @property
     def objective(self) -> float:
         """The penalized log-likelihood, which no step lowers."""
-        return self.posterior.loglik - self.incidence.penalty
+        barrier = getattr(plain(self.latency), "penalty", 0.0)
+        return self.posterior.loglik - self.incidence.penalty - barrier
 
     def without_rows(self) -> Parts:
         return Parts(self.incidence.without_rows(), self.latency.without_rows())
@@ -185,6 +186,11 @@ class Integrated(ABC):
 def plain(latency: Latency) -> Latency:
     """Without any random effects."""
     return latency.inner if isinstance(latency, Integrated) else latency
+
+
+def is_mixture(latency: Latency) -> bool:
+    """Only a parametric latency can belong to a non-mixture model."""
+    return getattr(latency, "is_mixture", True)
 
 
 def like(latency: Latency, inner: Latency) -> Latency:

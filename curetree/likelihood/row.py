@@ -1,4 +1,4 @@
-"""The mixture cure likelihood of one row. Only `shifted` knows its form too.
+"""The mixture cure likelihood of one row. Only `shifted` and `variants` know its form too.
 
 A row has the log-odds ζ of being uncured, with π = expit(ζ), and if uncured the cumulative hazards
 H₀ at entry and H at exit, and the hazard h. With δ for its event and K(a) = log(1 + exp a),
@@ -23,12 +23,22 @@ from _modelkit.numerics.compiled import Floats, inlined, lean_kernel
 from _modelkit.survival.followup import FollowUp
 
 
+class Cause(NamedTuple):
+    """What it costs not to know the cause of a death, along the log of the excess hazard."""
+
+    variance: Floats  # times the row's weight
+    in_log_odds: Floats  # that log's slope in ζ
+    in_cumhaz: Floats | float  # and in −H
+
+
 class Exposure(NamedTuple):
     """Each row's weight times its first and second derivatives in ζ − H, at exit or at entry."""
 
     uncured: Floats  # the probability of being uncured then
     variance: Floats  # of its cure status
     tilt: Floats | None = None  # if given, the second derivatives are in tilt · ζ − H
+    events: Floats | None = None  # the weight of each row's event, if only a share of it counts
+    cause: Cause | None = None
 
     @classmethod
     def of(cls, weight: Floats, uncured: Floats) -> "Exposure":
@@ -37,6 +47,15 @@ class Exposure(NamedTuple):
 
     def tilted(self, jacobian: Floats) -> Floats:
         return jacobian if self.tilt is None else jacobian * self.tilt[:, None]
+
+
+class RowSlopes(NamedTuple):
+    """The derivatives of rows whose likelihood is not the plain mixture's."""
+
+    at_exit: Exposure
+    at_entry: Exposure | None
+    residual: Floats  # ∂ℓ/∂ζ
+    curvature: Floats  # the weighted information in ζ that the exposures leave out
 
 
 class EStep(NamedTuple):
@@ -48,11 +67,12 @@ class EStep(NamedTuple):
     failed: Floats  # F: 1 for an event, else the chance that an uncured row had had its event
     missed: Floats  # G: the chance that an uncured row had its event before entry
     loglik: float  # of the observed data, without penalties
+    slopes: RowSlopes | None = None
 
     @property
     def residual(self) -> Floats:
         """∂ℓ/∂ζ."""
-        return self.uncured - self.entered
+        return self.uncured - self.entered if self.slopes is None else self.slopes.residual
 
     def with_unseen(self, weight: Floats) -> tuple[Floats, Floats]:
         """The weight and w of each row with its like who had their event before they could enter.
@@ -119,6 +139,11 @@ def posterior(
     return EStep(out[0], out[1], entered, out[2], missed, loglik)
 
 
+def sure_events(rows: FollowUp) -> Floats:
+    """As `held_row` takes them: none where a death may have had another cause."""
+    return rows.event if rows.background is None else np.zeros(len(rows.event))
+
+
 @inlined
 @lean_kernel
 def held_row(
@@ -127,13 +152,14 @@ def held_row(
     """With the latency held: the likelihood, and its log's slope and Fisher information in π.
 
     An event counts π and a censored row 1 − πF, each over 1 − πG. It has no branch and no
-    exponential, so that a loop over it vectorises.
+    exponential, so that a loop over it vectorises. F is under G for a death that may have had
+    another cause.
     """
     event_free = cured + uncured * (1.0 - failed)
     inflation = 1.0 / (cured + uncured * (1.0 - missed))
     seen = event * uncured + (1.0 - event) * event_free
     slope = (event - (1.0 - event) * failed) / seen + missed * inflation
-    information = max(failed - missed, 0.0) * inflation * inflation / (uncured * event_free)
+    information = abs(failed - missed) * inflation * inflation / (uncured * event_free)
     return seen * inflation, slope, information
 
 

@@ -29,8 +29,8 @@ class Scaling(NamedTuple):
 class Units(NamedTuple):
     """The linear map from the solver's parameters to the reported ones.
 
-    It is diagonal but for the intercepts' rows, and is not stored as a square, which thousands of
-    columns would make too large.
+    It is diagonal but for the rows of the intercepts and ancillary parameters, and is not stored
+    as a square, which thousands of columns would make too large.
     """
 
     scale: Floats
@@ -53,5 +53,6 @@ class Units(NamedTuple):
 
     def of_score(self, score: Floats) -> Floats:
         """A gradient in the solver's parameters, as one in the reported ones."""
-        score = score[: len(self.scale)]
-        return (score - (score / self.scale)[self.intercepts] @ self.shifts) / self.scale
+        score, own = score[: len(self.scale)], self.intercepts
+        among = np.diag(self.scale[own]) + self.shifts[:, own]
+        return (score - score[own] @ np.linalg.inv(among) @ self.shifts) / self.scale

@@ -1,6 +1,7 @@
 """A fitted cure model as the document of a file, and back."""
 
 import dataclasses
+import math
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,14 @@ from _modelkit.saving.checks import check_aliases, numbers, require
 from _modelkit.saving.hazards import refuse_small_strata
 from _modelkit.saving.terms import refuse_rows_in_terms
 from _modelkit.saving.values import Record
+from _modelkit.survival.expected import Mortality
 from curetree.centres.latency import Centred, Effects
+from curetree.design.background import Background
 from curetree.design.centres import CentreDesign
 from curetree.design.columns import Columns, Relations
+from curetree.design.life_table import Population
 from curetree.design.specification import PartDesign, Specification
+from curetree.design.weights import Weighting
 from curetree.incidence.tree.conditions import Membership, Range
 from curetree.incidence.tree.rules import Branch, Tree
 from curetree.inference.clusters import Sandwich
@@ -34,6 +39,7 @@ from curetree.saving.rows import read_rows, rows_record
 # Each is saved field by field, so to rename one of its fields is to change the format.
 TYPES = {
     "account": Account,
+    "background": Background,
     "branch": Branch,
     "centres": CentreDesign,
     "columns": Columns,
@@ -41,9 +47,11 @@ TYPES = {
     "estimates": CureEstimates,
     "grouping": Grouping,
     "membership": Membership,
+    "mortality": Mortality,
     "observed": Observed,
     "part": PartDesign,
     "path": PenaltyPath,
+    "population": Population,
     "range": Range,
     "rates": Rates,
     "relations": Relations,
@@ -56,6 +64,7 @@ TYPES = {
     "strata": Strata,
     "tree": Tree,
     "variation": Variation,
+    "weighting": Weighting,
 }
 
 
@@ -86,7 +95,7 @@ def read(document: Record) -> FittedCure:
     """The fit that `describe` was given."""
     spec, saved, rows = document["spec"], document["estimates"], document["rows"]
     _check(spec, saved)
-    nobody = np.empty((0, len(spec.incidence.columns.names)))
+    nobody = np.empty((0, spec.incidence.columns.coded.shape[1]))
     base = parts.read_incidence(saved.parts["incidence"], nobody)
 
     def read_parts(record: Record) -> Parts:
@@ -140,6 +149,13 @@ def _check(spec: Specification, estimates: CureEstimates) -> None:
             aliases, levels = part.columns.relations
             check_aliases(aliases)
             numbers(levels, None, len(aliases.left_out))
+        if part.beside is not None:
+            numbers(part.beside[:2], 2, len(part.columns.beside_names))
+    if (population := spec.population) is not None:
+        ages, years, rates, unit = population.mortality
+        groups = math.prod(map(len, population.levels))
+        numbers(rates, groups, len(numbers(ages, None)), len(numbers(years, None)))
+        require(rates.size and 0 < unit <= 1, "the life table")
     if (others := estimates.sensitivity) is not None:
         count = len(others.parts)
         numbers([others.z, others.level, others.level_error], 3, count)
@@ -150,10 +166,11 @@ def _check(spec: Specification, estimates: CureEstimates) -> None:
 
 def _refuse_patients(fit: FittedCure) -> None:
     columns = [part.columns for part in fit.spec.parts.values()]
+    columns += [own.beside for own in columns if own.beside]
     variables = [v for own in columns if own.design for v in own.design.variables.values()]
     strata = None if fit.rows is None else fit.rows.latency.columns.strata
     if fit.rows is not None and strata is not None:
-        refuse_small_strata(strata, strata.codes[fit.rows.rows.source], fit.rows.rows.weight)
+        refuse_small_strata(strata, strata.codes[fit.rows.rows.source], fit.rows.rows.patients)
     variables += [v for own in columns if own.strata for v in own.strata.variables]
     random = fit.spec.random
     variables += [v for bar in (random.designs if random else ()) for v in bar.variables.values()]

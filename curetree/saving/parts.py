@@ -39,7 +39,8 @@ def incidence_record(incidence: Incidence, describer: Describer) -> Record:
     if isinstance(incidence, Learned):
         return {"kind": "learned", "predictor": describer(incidence.predictor)}
     if isinstance(incidence, SoftTree):
-        return {"kind": "tree", **tree_record(incidence.nodes, incidence.coding)}
+        nodes = tree_record(incidence.nodes, incidence.coding)
+        return {"kind": "tree", **nodes, "always": incidence.slopes}
     assert isinstance(incidence, Regression)
     return {"kind": incidence.link.__name__, "coef": incidence.params}
 
@@ -50,7 +51,9 @@ def read_incidence(record: Record, z: Floats, log_odds: Floats = _EMPTY) -> Inci
         return Learned(read_predictor(record["predictor"]), log_odds)
     if record["kind"] == "tree":
         nodes, coding = read_tree(record)
-        return SoftTree.of(nodes, coding, coding.features(z))
+        always = z[:, len(coding.n_levels) :]
+        slopes = numbers(record.get("always", _EMPTY), always.shape[1], finite=False)
+        return SoftTree.of(nodes, coding, coding.features(z), always, slopes)
     coef = numbers(record["coef"], z.shape[1], finite=False)
     return Regression.of(LINKS[record["kind"]], z, coef)
 
@@ -80,6 +83,8 @@ def latency_record(latency: Latency, rounded: bool) -> Record:
     else:
         assert isinstance(latency, parametric.Parametric)
         about = {"kind": latency.distribution.name, "centre": latency.centre}
+        about |= {"knots": latency.distribution.knots, "n_shape": latency.n_shape}
+        about["is_mixture"] = latency.is_mixture
     return about | {"coef": latency.params}
 
 
@@ -133,7 +138,10 @@ def read_latency(record: Record) -> Latency:
         return Aft(NO_ROWS, np.empty((0, len(coef))), centre, coef, errors)
     kind = LATENCIES[record["kind"]]
     assert isinstance(kind, ParametricKind)
-    return parametric.rowless_parametric(kind.distribution, centre, coef)
+    knots, n_shape = record.get("knots", ()), record.get("n_shape", 0)
+    require(len(knots) <= limits.SPLINE_DF + 1 and 0 <= n_shape < len(coef), "the distribution")
+    is_mixture = record.get("is_mixture", True)
+    return parametric.Parametric(kind.distribution(knots), centre, coef, n_shape, is_mixture)
 
 
 def _read_centred(record: Record) -> Centred:
@@ -179,7 +187,7 @@ def with_rows(latency: Latency, problem: Problem) -> Latency:
         moved = latency._replace(rows=rows, x=floats(x)).at(latency.params)
         return moved._replace(errors=_placed(moved.errors, latency.errors))
     assert isinstance(latency, parametric.Parametric)
-    return latency._replace(rows=rows, x=x).at(latency.params)
+    return latency.on(rows, x)
 
 
 def _placed(start: Cox, saved: Cox) -> Cox:

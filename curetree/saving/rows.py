@@ -25,8 +25,7 @@ def rows_record(problem: Problem, fit: CureFit) -> Record:
         incidence["estimator"] = Learner(vars(problem.incidence)["estimator"])
     if ties := problem.latency.ties:
         latency["ties"] = ties
-    log_odds = np.empty(len(frame))
-    log_odds[problem.rows.source] = fit.incidence.log_odds
+    log_odds, sample = problem.rows.by_caller(fit.incidence.log_odds), problem.sample
     return {
         "index": frame.full_index,
         "used": frame.kept,
@@ -35,8 +34,10 @@ def rows_record(problem: Problem, fit: CureFit) -> Record:
         "time": outcome.time,
         "event": outcome.event,
         "entry": outcome.entry,
-        "incidence": problem.incidence.columns.matrix,
-        "latency": problem.latency.columns.matrix,
+        "background": sample.background_hazard,
+        "weights": sample.case,
+        "incidence": problem.incidence.columns.coded,
+        "latency": problem.latency.columns.coded if strata is None else sample.latency.matrix,
         "stratum": None if strata is None else strata.codes,
         "centre": problem.centres and problem.centres.codes,
         "random": problem.centres and problem.centres.matrix,
@@ -49,9 +50,11 @@ def rows_record(problem: Problem, fit: CureFit) -> Record:
 def read_rows(rows: Record, spec: Specification) -> Problem:
     """The problem that `rows_record` was given."""
     n = int(rows["used"].sum())
-    weights, entry = (
-        None if rows[k] is None else numbers(rows[k], n) for k in ("frequencies", "entry")
+    weights, entry, hazard, case = (
+        None if rows.get(name) is None else numbers(rows[name], n)
+        for name in ("frequencies", "entry", "background", "weights")
     )
+    require(case is None or (case > 0).all(), "a weight")
     require(weights is None or (weights >= 1).all(), "a frequency")
     frame = Frame({}, rows["used"], rows["index"], {}, weights, spec.n_incomplete)
     frame.columns = rows["variables"]
@@ -74,9 +77,9 @@ def read_rows(rows: Record, spec: Specification) -> Problem:
     if (design := spec.centres) is not None:
         codes = positions(rows["centre"], n, n)
         centres = Centres(design, codes, numbers(rows["random"], n, len(design.names)))
-    problem = Problem.of(
-        Sample(frame, outcome, incidence, latency, centres), choices, spec.tail, spec=spec
-    )
+    more = spec.background, hazard, spec.weighting, case
+    sample = Sample(frame, outcome, incidence, latency, centres, *more)
+    problem = Problem.of(sample, choices, spec.tail, spec=spec, is_mixture=spec.is_mixture)
     require(problem.incidence.is_regression == spec.incidence.is_regression, "the incidence")
     fitted = problem.incidence.columns.names, problem.latency.columns.names
     require(fitted == (incidence.names, latency.names), "the list of columns")
@@ -86,5 +89,7 @@ def read_rows(rows: Record, spec: Specification) -> Problem:
 def _filled(columns: Columns, rows: Record, role: str, n: int) -> Columns:
     if strata := columns.strata:
         strata = strata._replace(codes=positions(rows["stratum"], len(strata.combinations), n))
-    matrix = numbers(rows[role], n, len(columns.names))
-    return dataclasses.replace(columns, matrix=matrix, strata=strata)
+    size = len(columns.names)
+    matrix, more = np.hsplit(numbers(rows[role], n, size + len(columns.beside_names)), [size])
+    beside = columns.beside and dataclasses.replace(columns.beside, matrix=more)
+    return dataclasses.replace(columns, matrix=matrix, strata=strata, beside=beside)

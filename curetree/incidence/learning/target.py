@@ -9,7 +9,7 @@ from scipy.special import expit
 from _modelkit.numerics.compiled import Floats, Ints
 from _modelkit.survival.followup import FollowUp
 from curetree.incidence.learned import Predictor
-from curetree.likelihood.row import EStep, held_rows
+from curetree.likelihood.row import EStep, held_rows, sure_events
 
 
 class Target(NamedTuple):
@@ -29,7 +29,8 @@ class Target(NamedTuple):
     @classmethod
     def of(cls, rows: FollowUp, posterior: EStep) -> "Target":
         multiple, uncured = posterior.with_unseen(np.ones(len(rows.weight)))
-        return cls(rows.event, posterior.failed, posterior.missed, uncured, multiple, rows.weight)
+        held = sure_events(rows), posterior.failed, posterior.missed
+        return cls(*held, uncured, multiple, rows.weight)
 
     @property
     def class_weights(self) -> Floats:

@@ -6,50 +6,73 @@ import numpy as np
 
 from _modelkit.numerics.compiled import Arrays, Floats, Ints, floats, lean_kernel
 from _modelkit.survival.followup import FollowUp
+from curetree.incidence.regression import scoring_step
 from curetree.incidence.tree.covariates import Coding
 from curetree.incidence.tree.fitting import TreeRows, fit_nodes, prior_precision
 from curetree.incidence.tree.structure import BLOCK, Nodes, subtree_ends, trace, uncured_probability
 from curetree.likelihood.parts import Derivatives
-from curetree.likelihood.row import EStep
+from curetree.likelihood.row import EStep, sure_events
 
 _STRIDE = 2 * BLOCK
 
 
 class SoftTree(NamedTuple):
-    """A tree of fixed structure. Its parameters are the free coefficients, node by node."""
+    """A tree of fixed structure, whose log-odds the columns `always` add to.
+
+    Its parameters are the free coefficients, node by node, and then the `slopes` of those columns.
+    """
 
     nodes: Nodes
     coding: Coding
     features: Floats
     precision: Floats  # of each parameter's prior
     log_odds: Floats
+    always: Floats
+    slopes: Floats
 
     @classmethod
-    def of(cls, nodes: Nodes, coding: Coding, features: Floats) -> Self:
-        return cls(nodes, coding, features, prior_precision(nodes), _log_odds(nodes, features))
+    def of(
+        cls, nodes: Nodes, coding: Coding, features: Floats, always: Floats | None = None,
+        slopes: Floats | None = None,
+    ) -> Self:  # fmt: skip
+        always = np.empty((features.shape[1], 0)) if always is None else always
+        slopes = np.zeros(always.shape[1]) if slopes is None else slopes
+        log_odds = _log_odds(nodes, features, always, slopes)
+        return cls(nodes, coding, features, prior_precision(nodes), log_odds, always, slopes)
 
     @property
     def params(self) -> Floats:
-        return self.nodes.params
+        return np.append(self.nodes.params, self.slopes)
 
     @property
     def penalty(self) -> float:
-        return float(0.5 * self.precision @ self.params**2)
+        return float(0.5 * self.precision @ self.nodes.params**2)
 
     @property
     def used_columns(self) -> Ints:
         """The covariates that some gate reads."""
         return np.unique(self.coding.column_of[1:][self.nodes.coef[:, 1:].any(axis=0)])
 
+    def held(self, rows: FollowUp, posterior: EStep, weight: Floats) -> TreeRows:
+        """The rows as the nodes see them. What `always` adds acts as a hazard before entry does."""
+        failed, missed = posterior.failed, posterior.missed
+        event = sure_events(rows)
+        if len(self.slopes):
+            odds = np.exp((self.always @ self.slopes).clip(-20.0, 20.0))
+            failed, missed = 1 - odds * (1 - failed), 1 - odds * (1 - missed)
+        return TreeRows.whole(self.features, event, failed, weight, missed)
+
     def update(self, rows: FollowUp, posterior: EStep) -> Self:
-        held = TreeRows.whole(
-            self.features, rows.event, posterior.failed, rows.weight, posterior.missed
-        )
+        if len(self.slopes):
+            return scoring_step(self, *posterior.with_unseen(rows.weight))
+        held = self.held(rows, posterior, rows.weight)
         return self.at(fit_nodes(self.nodes, held, tolerance=1e-12, max_steps=5).nodes.params)
 
     def at(self, params: Floats) -> Self:
-        nodes = self.nodes.with_params(params)
-        return self._replace(nodes=nodes, log_odds=_log_odds(nodes, self.features))
+        size = len(self.precision)
+        nodes, slopes = self.nodes.with_params(params[:size]), params[size:]
+        log_odds = _log_odds(nodes, self.features, self.always, slopes)
+        return self._replace(nodes=nodes, slopes=slopes, log_odds=log_odds)
 
     def derivatives(self, residual: Floats) -> Derivatives:
         nodes, features, n_rows = self.nodes, self.features, len(residual)
@@ -62,13 +85,19 @@ class SoftTree(NamedTuple):
             trace((nodes.kind, ends, nodes.coef), features, start, len(own), flow)
             _differentiate((ends, where, flow), features, start, own, work, curvature)
             jacobian[start : start + _STRIDE] = work[:count, : len(own)].T
-        return Derivatives(jacobian, self.precision * self.params, curvature)
+        gradient = self.precision * nodes.params
+        if more := len(self.slopes):
+            jacobian = np.hstack((jacobian, self.always))
+            gradient, curvature = np.pad(gradient, (0, more)), np.pad(curvature, (0, more))
+        return Derivatives(jacobian, gradient, curvature)
 
     def without_rows(self) -> Self:
-        return self._replace(features=np.empty((0, 0)), log_odds=np.empty(0))
+        always = np.empty((0, len(self.slopes)))
+        return self._replace(features=np.empty((0, 0)), log_odds=np.empty(0), always=always)
 
     def predict(self, z: Floats) -> Floats:
-        return _log_odds(self.nodes, self.coding.features(z))
+        always = z[:, len(self.coding.n_levels) :]
+        return _log_odds(self.nodes, self.coding.features(z), always, self.slopes)
 
 
 @lean_kernel
@@ -107,6 +136,7 @@ def _differentiate(
             curvature[b, a] = curvature[a, b]
 
 
-def _log_odds(nodes: Nodes, features: Floats) -> Floats:
+def _log_odds(nodes: Nodes, features: Floats, always: Floats, slopes: Floats) -> Floats:
     uncured = uncured_probability(nodes, features)
-    return np.log(uncured / (1.0 - uncured))
+    log_odds = np.log(uncured / (1.0 - uncured))
+    return log_odds + always @ slopes if len(slopes) else log_odds

@@ -9,14 +9,15 @@ and adapts slowly. That errs towards too many splits, and those are cut once bot
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 
 from _modelkit.arguments import check_count
 from _modelkit.numerics.compiled import Floats
 from _modelkit.survival.followup import FollowUp
-from curetree.incidence.tree.covariates import SplitVariable, prepare_covariates
-from curetree.incidence.tree.criterion import discount, set_charges
+from curetree.incidence.tree.covariates import Coding, SplitVariable, prepare_covariates
+from curetree.incidence.tree.criterion import Charges, discount, set_charges
 from curetree.incidence.tree.fitting import Fitted, TreeRows, group_by_leaf
 from curetree.incidence.tree.growth import cheap_cuts, grow, prune
 from curetree.incidence.tree.incidence import SoftTree
@@ -62,14 +63,14 @@ def fit_tree(
 ) -> Estimate:
     """Choose a tree's structure, then fit it and the latency to convergence.
 
-    `z` is in the order of `rows`, with a column for each variable. Set `resampled` if the weights
-    are a bootstrap's counts: a resample repeats the sample's noise and adds its own, so the usual
-    charges would grow a larger tree on it.
+    `z` is in the order of `rows`, with a column for each variable and then any that always act.
+    Set `resampled` if the weights are a bootstrap's counts: a resample repeats the sample's noise
+    and adds its own, so the usual charges would grow a larger tree on it.
     """
-    covariates = prepare_covariates(z, variables, rows.weight)
+    covariates = prepare_covariates(z[:, : len(variables)], variables, rows.weight)
     coding, size = covariates.coding, rows.weight.sum() / LARGE_SAMPLE
     strictness = RESAMPLE_STRICTNESS if resampled else 1.0
-    charges = set_charges(coding, strictness * math.sqrt(max(size, 1.0)))
+    charges = charges_for(coding, rows, strictness)
     hard = settings.splits == "hard"
     early = search = TreeSearch(
         covariates, rows.weight, charges, settings.max_leaves, settings.oblique, hard
@@ -78,7 +79,9 @@ def fit_tree(
         early = search._replace(weight=_thin(rows, z), charges=set_charges(coding, strictness))
     for _ in range(2):
         latency = latency.update(rows, rows.event)
-    fit = _join(rows, Nodes.leaf(0.0, len(covariates.features)), latency, search)
+    root, always = Nodes.leaf(0.0, len(covariates.features)), z[:, len(variables) :]
+    fit = evaluate(rows, SoftTree.of(root, coding, covariates.features, always), latency)
+    fit = _slopes_step(rows, _slopes_step(rows, fit))
     fit = _settle(rows, _revise(rows, fit, early) or fit)
     if is_large:
         fit = _revise(rows, fit, search, LARGE_ROUNDS) or fit
@@ -92,6 +95,10 @@ def fit_tree(
     return maximize(rows, _grow_between(rows, fit, search))
 
 
+def charges_for(coding: Coding, rows: FollowUp, strictness: float = 1.0) -> Charges:
+    return set_charges(coding, strictness * math.sqrt(max(rows.weight.sum() / LARGE_SAMPLE, 1.0)))
+
+
 def _thin(rows: FollowUp, z: Floats) -> Floats:
     """Counts for an evenly spaced sample of the patients, whatever the order of tied rows."""
     order = np.lexsort((*z.T, rows.event, rows.time))
@@ -101,9 +108,19 @@ def _thin(rows: FollowUp, z: Floats) -> Floats:
     return counts
 
 
-def _join(rows: FollowUp, nodes: Nodes, latency: Latency, search: TreeSearch) -> CureFit:
-    covariates = search.covariates
-    return evaluate(rows, SoftTree.of(nodes, covariates.coding, covariates.features), latency)
+def _join(rows: FollowUp, nodes: Nodes, old: CureFit, latency: Latency | None = None) -> CureFit:
+    """`old` with other nodes."""
+    tree = old.incidence
+    assert isinstance(tree, SoftTree)
+    tree = SoftTree.of(nodes, tree.coding, tree.features, tree.always, tree.slopes)
+    return evaluate(rows, tree, latency or old.latency)
+
+
+def _slopes_step(rows: FollowUp, fit: CureFit) -> CureFit:
+    """Let any terms that always act follow the tree, with the latency held."""
+    if not len(cast(SoftTree, fit.incidence).slopes):
+        return fit
+    return evaluate(rows, fit.incidence.update(rows, fit.posterior), fit.latency)
 
 
 def _hold_latency(
@@ -112,9 +129,7 @@ def _hold_latency(
     """The tree, its rows in whichever order is quickest, and the search at its present charges."""
     tree, covariates = fit.incidence, search.covariates
     assert isinstance(tree, SoftTree)
-    held = TreeRows.whole(
-        tree.features, rows.event, fit.posterior.failed, search.weight, fit.posterior.missed
-    )
+    held = tree.held(rows, fit.posterior, search.weight)
     if len(rows.event) > 8 * BLOCK or not search.weight.all():
         index = search.weight.nonzero()[0]
         index = index[group_by_leaf(tree.nodes, tree.features.take(index, 1))]
@@ -143,9 +158,9 @@ def _revise(
         grown = grow(pruned, held, local)
         if grown is None and len(pruned.nodes.params) == len(nodes.params):
             break
-        fit = _join(rows, (grown or pruned).nodes, fit.latency, search)
+        fit = _join(rows, (grown or pruned).nodes, fit)
         for _ in range(LATENCY_STEPS):
-            fit = latency_step(rows, fit)
+            fit = _slopes_step(rows, latency_step(rows, fit))
         revised = fit
         if grown is None:
             break
@@ -156,7 +171,7 @@ def _cut_jointly(rows: FollowUp, fit: CureFit, search: TreeSearch) -> CureFit | 
     """The fit after a cut that pays once the latency takes over the work of what was cut."""
     nodes, held, local = _hold_latency(rows, fit, search)
     for cut in cheap_cuts(local.refit(nodes, held), held, local, DOUBT, DOUBTFUL_CUTS):
-        trial = _settle(rows, _join(rows, cut.nodes, fit.latency, search))
+        trial = _settle(rows, _join(rows, cut.nodes, fit))
         if trial.objective > fit.objective + cut.charge:
             return trial
     return None
@@ -185,7 +200,7 @@ def _add_between(rows: FollowUp, fit: CureFit, search: TreeSearch) -> CureFit | 
         if grown is None or (grown := grow(grown, held, local)) is None:
             break
         charge = local.charges.by_node(grown.nodes).sum() - local.charges.by_node(nodes).sum()
-        trial = _settle(rows, _join(rows, grown.nodes, latency.held(), search))
+        trial = _settle(rows, _join(rows, grown.nodes, fit, latency.held()))
         if trial.objective > fit.objective + charge:
             freed = latency.around(plain(trial.latency))
             return _settle(rows, evaluate(rows, trial.incidence, freed))
