@@ -1,7 +1,7 @@
 """Patients' predicted curves, with their bands. Import it on first use, as `plotting`."""
 
 import itertools
-from collections.abc import Container, Mapping
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,21 +13,24 @@ from matplotlib.patches import Patch
 from _modelkit.data.containers import as_dataframe
 from _modelkit.numerics.compiled import Floats, Ints
 from _modelkit.plotting import COLOURS, DASHES, legend
-from _modelkit.results.intervals import Prediction
 
 MOST_CURVES = 12
 MOST_NAMED = 6
 _PERCENTILES = (10, 50, 90)
 
 
-def draw_curves(ax: Axes, prediction: Prediction, labels: list[str], alpha: float) -> None:
-    """Steps, and a legend below them."""
-    times, lines = prediction.predicted.columns, []
-    values = np.array([prediction.predicted, *prediction.limits(alpha)])
+def draw_curves(
+    ax: Axes, curves: Sequence[Any], labels: list[str], alpha: float, is_smooth: bool = False
+) -> None:
+    """`curves` are tables of the predictions and of their two limits. The legend goes below."""
+    style: str = "default" if is_smooth else "steps-post"
+    step: Any = None if is_smooth else "post"
+    times, lines = curves[0].columns, []
+    values = np.array(curves)
     styles = zip(labels, itertools.cycle(COLOURS), itertools.cycle(DASHES))
     for (label, colour, dashes), curve, lower, upper in zip(styles, *values, strict=True):
-        lines += ax.step(times, curve, where="post", color=colour, linestyle=dashes, label=label)
-        ax.fill_between(times, lower, upper, step="post", color=colour, alpha=0.15, linewidth=0)
+        lines += ax.plot(times, curve, ds=style, color=colour, linestyle=dashes, label=label)
+        ax.fill_between(times, lower, upper, step=step, color=colour, alpha=0.15, linewidth=0)
     legend_below(ax, lines, values[1], alpha)
     ax.set_xlim(0, times[-1])
 

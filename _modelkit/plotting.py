@@ -4,14 +4,10 @@ import functools
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
 from matplotlib import pyplot
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.legend import Legend
-
-from _modelkit.survival.followup import FollowUp
-from _modelkit.survival.kaplan_meier import kaplan_meier
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
@@ -61,15 +57,6 @@ def legend(ax: Axes, marks: Iterable[Any], loc: str = "best", **options: Any) ->
     for text, mark in zip(box.get_texts(), marks, strict=True):
         text.set_text(literal(mark.get_label()))
     return box
-
-
-def draw_kaplan_meier(ax: Axes, rows: FollowUp, colour: str) -> None:
-    """The curve with its 95% band, to the end of follow-up."""
-    estimate = kaplan_meier(rows)
-    times = np.concatenate(([0.0], estimate.time, rows.time[-1:]))
-    survival, lower, upper = (np.pad(np.append(1.0, y), (0, 1), "edge") for y in estimate[1:])
-    ax.step(times, survival, where="post", color=colour, linewidth=1.1)
-    ax.fill_between(times, lower, upper, step="post", color=colour, alpha=0.15, linewidth=0)
 
 
 def literal(text: Any) -> str:

@@ -8,7 +8,7 @@ from curetree.crossval import CrossValidation, cross_validate
 from curetree.design.life_table import LifeTable
 from curetree.incidence.tree.rules import Tree
 from curetree.model import MixtureCure
-from curetree.results.comparison import compare
+from curetree.results.comparison import compare, plot_comparison
 from curetree.results.cure import MixtureCureResults, load
 from curetree.results.notes import FollowUpWarning
 
@@ -26,6 +26,7 @@ __all__ = [
     "datasets",
     "load",
     "mixture_cure",
+    "plot_comparison",
 ]
 
 

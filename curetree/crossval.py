@@ -71,7 +71,7 @@ def cross_validate(
     progress : bool, optional
         Whether to show a bar; by default, in terminals and notebooks.
     eval_env, **options
-        `subset`, `missing`, `freq_weights`, `tail` and `cluster`, as in `MixtureCure.from_formula`.
+        The other arguments of `MixtureCure.from_formula`, such as `subset` or `background`.
 
     Returns
     -------
@@ -115,7 +115,8 @@ class CrossValidation:
         times: Floats,
         n_incomplete: int,
     ) -> None:
-        self.horizon, self.cv, self.nobs = times[-1], len(folds.parts), int(folds.weight.sum())
+        self.horizon, self.cv = times[-1], len(folds.parts)
+        self.nobs = int(folds.rows.patients.sum())
         self._by_centre = folds.centre is not None
         self.n_incomplete, self._time_name = n_incomplete, problem.outcome.time_name
         labels = pd.Index(list(held_out), name="formula", tupleize_cols=False)
@@ -129,7 +130,9 @@ class CrossValidation:
         self.scores.insert(0, "brier", self.brier_curve.mean())
         gaps = np.array(losses) - losses[int(self.scores["brier"].argmin())]
         self.scores["brier_gap"] = mean = gaps @ folds.weight
-        self.scores["brier_gap_se"] = list(map(folds.error, gaps - mean[:, None] / self.nobs))
+        self.scores["brier_gap_se"] = list(
+            map(folds.error, gaps - mean[:, None] / folds.weight.sum())
+        )
         self.scores["unconverged"] = [held.unconverged for held in held_out.values()]
         number = np.repeat(np.arange(self.cv), [part.stop - part.start for part in folds.parts])
         index = [pd.Index(number, name="fold"), problem.frame.index[folds.source].to_flat_index()]

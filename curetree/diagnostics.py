@@ -14,6 +14,7 @@ from _modelkit.survival import scoring
 from _modelkit.survival.followup import FollowUp
 from _modelkit.survival.kaplan_meier import kaplan_meier
 from _modelkit.survival.proportionality import Stratum, drift_score
+from curetree.design.specification import Specification
 from curetree.fitting.problem import Problem
 from curetree.inference.fitted import FittedCure
 from curetree.inference.folds import Folds, HeldOut, cross_fit
@@ -49,6 +50,19 @@ class ROC(NamedTuple):
         return (
             f"Cross-fitted AUC {self.auc:.3f} (SE {self.auc_se:.3f}), for an event by "
             f"{self.horizon:g} against none"
+        )
+
+
+def require_plateau(spec: Specification, what: str) -> None:
+    """For a check that takes those who stay event-free to be the cured."""
+    if not spec.has_cure:
+        raise ValueError(
+            f"Nobody is cured in this model, so it has no {what}. Use cross_validate()."
+        )
+    if spec.background is not None:
+        raise ValueError(
+            f"{what} takes the survivors to be the cured, but with background mortality the cured "
+            "die too. Use cross_validate(), or compare() with 0 as the incidence."
         )
 
 
@@ -97,6 +111,8 @@ def check_ph(fitted: FittedCure) -> pd.DataFrame:
             "check_ph() takes the patients to be independent. Check the same terms with "
             f"strata({centres.name}) in cox(), and without random effects or cluster=."
         )
+    if fitted.spec.weighting is not None:
+        raise ValueError("check_ph() takes each patient to count once. Check the unweighted fit.")
     if infinite := [name for name in fitted.estimates.unsettled if name.startswith("latency:")]:
         raise ValueError(
             f"There is no finite estimate of {', '.join(infinite)}, so there is no hazard ratio "

@@ -10,5 +10,5 @@ FOLDS = 200
 FOREST_TREES, BOOSTED_TREES = 1_000, 10_000
 HIDDEN_UNITS = 4_096  # of a network, over all its layers
 SPLINE_DF = 20  # of a flexible latency
-MEANS = 2_000  # marginal means in one table, whose covariance is a full square
+MEANS = 1_000  # marginal means in one table, whose covariance is a full square
 RANDOM_EFFECTS = 6  # of a centre, in both parts together; the nodes grow as a power of it

@@ -37,6 +37,9 @@ class MixtureCureEstimator(BaseEstimator):
         column of `X` or by the `groups` that `fit` is given, as in `"logit(., (1 | groups))"`.
     tail : {"auto", "zero", "power"}, optional
         As in `MixtureCure.from_formula`.
+    mixture : bool
+    background : str or LifeTable, optional
+        As there too, with the columns that it names in `X`.
     random_state : int or numpy.random.Generator, optional
         For the incidences that use random numbers.
 
@@ -66,12 +69,15 @@ class MixtureCureEstimator(BaseEstimator):
         latency: str = "cox",
         *,
         tail: str | None = None,
+        mixture: bool = True,
+        background: Any = None,
         random_state: Any = None,
     ) -> None:
         self.incidence, self.latency = incidence, latency
         self.tail, self.random_state = tail, random_state
+        self.mixture, self.background = mixture, background
 
-    def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
+    def fit(self, X: Any, y: Any, groups: Any = None, sample_weight: Any = None) -> Self:
         """Fit to complete covariates.
 
         Parameters
@@ -81,6 +87,8 @@ class MixtureCureEstimator(BaseEstimator):
             Its first field is True for an event, and its second is the time.
         groups : array_like, optional
             Each row's centre. Without random effects, the errors of `results_` are by these.
+        sample_weight : array_like, optional
+            As `weights` in `MixtureCure.from_formula`.
         """
         event, time = events_and_times(X, y)
         table = self._table(X, groups, reset=True).assign(_time=time, _event=event)
@@ -93,8 +101,10 @@ class MixtureCureEstimator(BaseEstimator):
                 "after sklearn.set_config(enable_metadata_routing=True)."
             )
         cluster = None if groups is None else _GROUPS
+        options: dict[str, Any] = {"tail": self.tail, "mixture": self.mixture, "cluster": cluster}
+        options["weights"] = None if sample_weight is None else np.asarray(sample_weight)
         model = MixtureCure.from_formula(
-            formula, table, missing="raise", tail=self.tail, cluster=cluster, eval_env={}
+            formula, table, missing="raise", background=self.background, eval_env={}, **options
         )
         self.results_ = model.fit(rng=self.random_state)
         self.unique_times_ = np.unique(time[event])

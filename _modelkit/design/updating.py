@@ -36,7 +36,7 @@ class Source(NamedTuple):
         rows = None if subset is None else table.chosen_rows(subset).copy()
         keywords |= {"subset": rows, "freq_weights": freq_weights}
         for name in _BY_ROW:
-            if np.ndim(keywords.get(name)):
+            if np.ndim(keywords.get(name, 0)):
                 keywords[name] = np.array(table.vector(keywords[name], name))
         return cls(table.data.copy(deep=not _COPIES_ON_WRITE), variables, keywords)
 

@@ -40,7 +40,7 @@ def comparison_table(
         if reason:
             tests.append((np.nan, np.nan, np.nan, f"no test: {reason}"))
         elif boundary := on_boundary(smaller, larger):
-            tests.append((statistic, df, *_boundary_pvalue(statistic, df, boundary)))
+            tests.append((statistic, df, *boundary_pvalue(statistic, df, boundary)))
         else:
             tests.append((statistic, df, *_pvalue(statistic, df, *units(smaller, larger))))
     tested = pd.DataFrame(tests, table.index, ["chi2", "df", "pvalue", "note"])
@@ -75,7 +75,7 @@ def _pvalue(statistic: float, df: float, n_units: float, left: float) -> tuple[f
     return special.fdtrc(df, left, ratio), f"as F({df:g}, {left:g})"
 
 
-def _boundary_pvalue(statistic: float, df: float, on_boundary: int) -> tuple[float, str]:
+def boundary_pvalue(statistic: float, df: float, on_boundary: int) -> tuple[float, str]:
     """For added variances, with a note on the reference distribution.
 
     The equal mixture is the limit for one variance (Stram and Lee 1994). For several, the weights

@@ -45,8 +45,10 @@ class Mortality(NamedTuple):
         elapsed = floats(np.atleast_2d(times) * self.unit)
         order = np.argsort(elapsed[:1], axis=None)
         out = np.empty((len(patients), elapsed.shape[1]))
-        edges = (np.append(own, np.inf) for own in (self.ages, self.years))
-        _accumulate(*edges, floats(self.rates), floats(patients), floats(elapsed[:, order]), out)
+        ages, years = (np.append(own, np.inf) for own in (self.ages, self.years))
+        _accumulate(
+            ages, years, floats(self.rates), floats(patients), floats(elapsed[:, order]), out
+        )
         return out if (np.diff(order) == 1).all() else out[:, np.argsort(order)]
 
 

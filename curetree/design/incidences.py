@@ -31,7 +31,7 @@ class LogitMethod(IncidenceMethod):
         if not self.columns.names:
             if columns.names:
                 raise ValueError("The incidence has no terms. For a single cure rate, write 1.")
-            self.title, self.link = "none: nobody is cured", nobody  # type: ignore[assignment]
+            self.title, self.link = "none: nobody is cured", nobody
 
     def fit(
         self, rows: FollowUp, z: Floats, latency: Latency, resampled: bool, seed: int = 0

@@ -221,8 +221,8 @@ def _check_rates(mortality: Mortality) -> None:
         raise ValueError(f"The life table's ages reach {ages[-1]:g}. Give them in years.")
     if ages[-1] >= OLD_AGE and (least := rates[:, -1].min()) < _OLD_RATES[0]:
         raise ValueError(
-            f"The life table's rate at its oldest age, {ages[-1]:g}, is as low as {least:.3g}. Give "
-            "deaths per person-year: R's rate tables are per day. Drop ages with nobody at risk."
+            f"The life table's rate at its oldest age, {ages[-1]:g}, is as low as {least:.3g}. "
+            "Give deaths per person-year: R's rate tables are per day. Drop ages with no deaths."
         )
 
 

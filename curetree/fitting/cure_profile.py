@@ -20,7 +20,7 @@ from _modelkit.survival.followup import FollowUp
 from _modelkit.survival.tail import Tail
 from curetree.incidence.regression import Regression, scoring_step
 from curetree.latency.extrapolation import baseline_of, count_strata, extrapolate, fading, with_tail
-from curetree.likelihood.em import Estimate, evaluate
+from curetree.likelihood.em import NOBODY, Estimate, evaluate
 from curetree.likelihood.information import FLAT
 from curetree.likelihood.parts import CureFit, Derivatives, Incidence
 from curetree.likelihood.row import EStep, chances
@@ -28,7 +28,6 @@ from curetree.likelihood.uncertainty import invert_information
 
 TOLERANCE = 0.02  # each point is within a seventh of a standard error of the ridge
 ITERATIONS = 30
-NOBODY = 9.0  # the level at which nobody is cured, to four decimals
 USUAL_LIMIT = float(special.ndtri(0.975))
 _NEAR = 0.1  # in z
 _FARTHEST = 3.3  # in z: the 99.9% limit

@@ -26,7 +26,7 @@ from curetree.fitting.path import Sparsities, follow_path
 from curetree.fitting.working import Working, with_efron_ties
 from curetree.incidence.learned import with_verdict_of
 from curetree.latency.extrapolation import extrapolate, fading, is_decisive, tail_of
-from curetree.likelihood.em import Estimate, are_apart, evaluate, maximize
+from curetree.likelihood.em import Estimate, are_apart, cures_nobody, evaluate, maximize
 from curetree.likelihood.parts import Latency, like
 from curetree.likelihood.uncertainty import invert_information
 
@@ -201,6 +201,8 @@ class Problem(NamedTuple):
         must win decisively.
         """
         if first.path is not None or not self.latency.has_likelihood:
+            return first
+        if not self.spec.is_mixture and cures_nobody(first.fit):  # which is where that start leads
             return first
         latency = self.latency.start(rows, self.x[rows.source], tail_of(first.fit))
         start = self.incidence.distant_start(rows, self.z[rows.source], latency)

@@ -90,8 +90,8 @@ class Sandwich(NamedTuple):
         error = math.sqrt(repeats @ (influence**2 / (1 - share[:, 0])))
         scalars = _forms(share, (1 - share) ** -0.5, np.ones((len(share), 1, 1)), repeats, case)
         df = min(scalars[1].item() ** 2 / np.sum(scalars[0] ** 2), most_df)
-        norm = None if rows.case is None else norm
-        return cls(steps, meat, forms, float(most_df), error, float(df), norm)
+        metric = None if rows.case is None else norm
+        return cls(steps, meat, forms, float(most_df), error, float(df), metric)
 
     @property
     def root(self) -> Floats:
@@ -168,7 +168,7 @@ def _scores(rows: FollowUp, fit: CureFit, profiled: Profiled, steps: Floats) -> 
 def _expected_roots(
     rows: FollowUp, x: Floats, fit: CureFit, profiled: Profiled, steps: Floats
 ) -> Iterator[Floats]:
-    """For each period, a root of one patient's information along `steps`: that of a Poisson count."""
+    """For each period, a root of a patient's information along `steps`, as of a Poisson count."""
     jacobian = fit.incidence.derivatives(np.zeros(len(rows.time))).jacobian
     moves = [0 * steps[:, 0], *steps.T]
     latencies = [profiled.move(step, _STEP) for step in moves]

@@ -1,7 +1,7 @@
 """The errors of predictions by the delta method.
 
-It works on a scale with no bounds: the log-odds for a probability, and the log of the cumulative
-hazard for a curve.
+It works on a scale with no bounds: the log-odds for a probability or for an area's share of its
+horizon, and the log of the hazard or the cumulative hazard for a curve.
 """
 
 import functools
@@ -13,7 +13,7 @@ from scipy.linalg import block_diag
 from scipy.special import expit, logit, ndtri, stdtrit
 
 from _modelkit.design.model import needed
-from _modelkit.numerics.compiled import Floats
+from _modelkit.numerics.compiled import Floats, Ints
 from curetree.centres.latency import Centred
 from curetree.fitting.problem import Problem
 from curetree.inference.clusters import Sandwich, excess_variance, expand_smoothly
@@ -24,7 +24,6 @@ from curetree.likelihood.parts import CureFit, Parts, Profiled
 from curetree.likelihood.uncertainty import Spread
 
 _STEP = 1e-4  # of central differences: in standard errors, or as a share of a hazard
-_BLOCK = 4_000_000  # predictions held at once
 
 
 class Errors(NamedTuple):
@@ -55,11 +54,15 @@ def by_delta_method(
 
 
 def unbounded(query: Query, ingredients: Ingredients) -> Floats:
+    if query.which in ("hazard", "rmst"):
+        return unbound(query, query.answer(ingredients))
     log_odds, cumhaz = query.conditioned(ingredients)
     if query.which in PROBABILITIES:
         return log_odds
     if query.which != "latency":
         cumhaz = curve("cumhaz", log_odds, cumhaz)
+    if ingredients.expected is not None:
+        cumhaz = cumhaz + ingredients.expected
     with np.errstate(divide="ignore"):
         return np.log(np.maximum(cumhaz, 0.0))
 
@@ -67,15 +70,21 @@ def unbounded(query: Query, ingredients: Ingredients) -> Floats:
 def bounded(query: Query, values: Floats) -> Floats:
     if query.which in PROBABILITIES:
         return expit(values if query.which == "uncured" else -values)
-    with np.errstate(over="ignore"):
-        return np.exp(values) if query.which == "cumhaz" else np.exp(-np.exp(values))
+    with np.errstate(over="ignore", divide="ignore"):
+        if query.which == "rmst":
+            return 1 / (np.exp(-values) + 1 / cast(Floats, query.asked))
+        return np.exp(values) if query.which in ("cumhaz", "hazard") else np.exp(-np.exp(values))
 
 
 def unbound(query: Query, values: Floats) -> Floats:
     """The inverse of `bounded`."""
     if query.which in PROBABILITIES:
-        return logit(values)
-    return np.log(values if query.which == "cumhaz" else -np.log(values))
+        return logit(values) * (1 if query.which == "uncured" else -1)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        if query.which == "rmst":
+            share = np.nan_to_num(values / cast(Floats, query.asked))
+            return np.log(values) - np.log1p(-np.where(share > 1 - 1e-12, 1.0, share))
+        return np.log(values if query.which in ("cumhaz", "hazard") else -np.log(values))
 
 
 def _difference(above: Floats, below: Floats) -> Floats:
@@ -89,16 +98,20 @@ def student_limits(query: Query, centre: Floats, error: Floats, df: Floats, alph
     return np.sort([bounded(query, centre - margin), bounded(query, centre + margin)], axis=0)
 
 
+def needs_rows(query: Query, fit: CureFit | Parts) -> bool:
+    """Only a baseline does, to tell how it follows the parameters."""
+    return query.x is not None and baseline_of(fit.latency) is not None
+
+
 def variance_of(
     query: Query, problem: Problem | None, fit: CureFit | Parts, spread: Spread
 ) -> Floats:
     profiled = None
-    if query.x is not None and baseline_of(fit.latency) is not None:
-        # Only a baseline needs the rows, to tell how it follows the parameters.
+    if needs_rows(query, fit):
         profiled = expand(needed(problem).rows, cast(CureFit, fit))
         if profiled is None:
-            return np.full(query.ingredients(fit).reached.shape, np.nan)
-    variance = _baseline_variance(query, query.ingredients(fit), profiled)
+            return np.full(query.shape, np.nan)
+    variance = _baseline_variance(query, fit, profiled)
     for step in block_diag(spread.root, np.eye(profiled.n_changes if profiled else 0)).T:
         variance += slope_along(step, query, fit, profiled) ** 2
     return variance + _centre_variance(query, fit, with_baseline=profiled is None)
@@ -129,11 +142,11 @@ def _by_cluster(
 ) -> tuple[Floats, Floats, Floats]:
     """The error, its degrees of freedom, and the excess over the variance without clusters."""
     profiled, steps = None, sandwich.axes[: len(fit.incidence.params) + len(fit.latency.params)]
-    if query.x is not None and baseline_of(fit.latency) is not None:
+    if needs_rows(query, fit):
         profiled, steps = expand_smoothly(needed(problem).rows, cast(CureFit, fit)), sandwich.axes
     found = []
-    for block in blocks_of(query, steps.shape[1]):
-        rest = _baseline_variance(block, block.ingredients(fit), profiled)
+    for block in query.blocks(steps.shape[1]):
+        rest = _baseline_variance(block, fit, profiled)
         slopes = np.stack([slope_along(step, block, fit, profiled) for step in steps.T], axis=2)
         robust, plain = (np.sum(own**2, axis=2) + rest for own in (slopes @ sandwich.meat, slopes))
         df = sandwich.df_along(slopes)
@@ -143,9 +156,13 @@ def _by_cluster(
 
 
 def slope_along(
-    step: Floats, query: Query, fit: CureFit | Parts, profiled: Profiled | None = None
+    step: Floats,
+    query: Query,
+    fit: CureFit | Parts,
+    profiled: Profiled | None = None,
+    measure: Callable[[Query, Ingredients], Floats] = unbounded,
 ) -> Floats:
-    """How the unbounded prediction moves with the parameters. A `profiled` baseline follows."""
+    """How a `measure` moves with the parameters. A `profiled` baseline follows."""
     params = fit.incidence.params
 
     def moved(step: Floats) -> Floats:
@@ -157,33 +174,90 @@ def slope_along(
             latency = latency.along(_STEP * step)
         elif query.x is not None:
             latency = latency.at(latency.params + _STEP * step[len(params) :])
-        return unbounded(query, query.ingredients(Parts(incidence, latency)))
+        return measure(query, query.ingredients(Parts(incidence, latency)))
 
     return _difference(moved(step), moved(-step))
 
 
-def _baseline_variance(query: Query, ingredients: Ingredients, profiled: Profiled | None) -> Floats:
+def slope_in_hazard(
+    measure: Callable[[Ingredients], Floats], ingredients: Ingredients, name: str, columns: slice
+) -> Floats:
+    """How a `measure` moves with some columns of the cumulative hazards in `name`.
+
+    Each of its own columns must read only one of them.
+    """
+    hazard = getattr(ingredients, name)
+    change = np.zeros(hazard.shape[1])
+    change[columns] = _STEP
+    above, below = (
+        measure(ingredients._replace(**{name: hazard * (1 + step)})) for step in (change, -change)
+    )
+    return _difference(above, below) / np.where(hazard[:, columns] > 0, hazard[:, columns], 1.0)
+
+
+def columns_read(query: Query) -> list[slice]:
+    """Sets of `times`, of each of which an answer reads one."""
+    return [slice(0, None, 2), slice(1, None, 2)] if query.which == "hazard" else [slice(None)]
+
+
+def baseline_square(profiled: Profiled, x: Floats, times: Floats) -> Floats:
+    """The covariance of one row's cumulative hazards at `times`, with the parameters held."""
+    assert profiled.baseline_covariance is not None
+    early, late = (f.outer(times, times).reshape(1, -1) for f in (np.minimum, np.maximum))
+    return profiled.baseline_covariance(x[None], early, late).reshape(len(times), len(times))
+
+
+def strata_of(query: Query, fit: CureFit | Parts) -> list[tuple[Ints, Floats]]:
+    """The rows of each stratum, with their relative risks over the largest."""
+    baseline = baseline_of(fit.latency)
+    assert baseline is not None and query.x is not None
+    risk, stratum = baseline.read(query.x)
+    stratum = np.broadcast_to(stratum, risk.shape)[:, 0]
+    groups = [np.flatnonzero(stratum == code) for code in np.unique(stratum[~np.isnan(risk[:, 0])])]
+    return [(rows, risk[rows] / np.nanmax(risk[rows])) for rows in groups]
+
+
+def _baseline_variance(query: Query, fit: CureFit | Parts, profiled: Profiled | None) -> Floats:
     """With the parameters held, the baseline acts through the hazards at `given` and `times`."""
-    variance = np.zeros(ingredients.reached.shape)
+    variance = np.zeros(query.shape)
     if profiled is None or not (covariance := profiled.baseline_covariance) or query.x is None:
         return variance
+    ingredients, pointwise = query.ingredients(fit), query
+    measure: Callable[[Ingredients], Floats] = functools.partial(unbounded, query)
+    if query.rule is not None:
+        measure = (pointwise := query._replace(which="survival", rule=None)).answer
     slopes = []
-    for name, when in (("survived", query.given), ("reached", query.times)):
-        if when is not None:
-            hazard = getattr(ingredients, name)
-            above, below = (
-                unbounded(query, ingredients._replace(**{name: hazard * (1 + step)}))
-                for step in (_STEP, -_STEP)
-            )
-            slopes.append((_difference(above, below) / np.where(hazard > 0, hazard, 1.0), when))
+    if query.given is not None:
+        slope = slope_in_hazard(measure, ingredients, "survived", slice(None))
+        slopes.append((slope, query.given))
+    for columns in columns_read(pointwise) if query.times is not None else ():
+        slope = slope_in_hazard(measure, ingredients, "reached", columns)
+        slopes.append((slope, cast(Floats, query.times)[columns]))
+    if query.rule is not None:
+        centre = unbounded(query, ingredients)
+        slope = _difference(bounded(query, centre + _STEP), bounded(query, centre - _STEP))
+        variance = _area_variance(query, fit, profiled, [own for own, _ in slopes])
+        return np.divide(variance, slope**2, out=0 * variance, where=slope**2 > 0)
     for one, s in slopes:
         for other, t in slopes:
             variance += one * other * covariance(query.x, np.minimum(s, t), np.maximum(s, t))
     return np.maximum(variance, 0.0)
 
 
-def blocks_of(query: Query, copies: int) -> list[Query]:
-    """Of so few rows that this many answers to each can be held."""
-    width = 1 if query.times is None else max(len(query.times), 1)
-    size = max(_BLOCK // (width * copies), 1)
-    return [query.take(slice(i, i + size)) for i in range(0, max(query.n_rows, 1), size)]
+def _area_variance(
+    query: Query, fit: CureFit | Parts, profiled: Profiled, slopes: list[Floats]
+) -> Floats:
+    """`slopes` are the curves', in the hazard at any `given` and then in each time's own."""
+    x, times, rule, covariance = query.x, query.times, query.rule, profiled.baseline_covariance
+    assert x is not None and times is not None and rule is not None and covariance is not None
+    variance = np.zeros(query.shape)
+    for rows, risk in strata_of(query, fit):
+        square = baseline_square(profiled, x[rows[np.nanargmax(risk)]], times)
+        for column, weights in enumerate(rule.T):
+            own = slopes[-1][rows] * risk * weights
+            variance[rows, column] = np.sum((own @ square) * own, axis=1)
+    if (given := query.given) is not None:
+        shared, before = slopes[0] @ rule, covariance(x, given, given)
+        across = covariance(x, np.minimum(given, times), np.maximum(given, times))
+        variance += shared * (shared * before + 2 * (slopes[1] * across) @ rule)
+    return np.maximum(variance, 0.0)

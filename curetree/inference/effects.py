@@ -37,19 +37,19 @@ class Variables:
         problem, fit = fitted.problem, fitted.on_rows
         columns, frame = problem.incidence.columns, problem.frame
         self._fitted, self._design = fitted, columns.design
-        self.weight = frame.frequencies
+        self.weight = problem.rows.by_caller(problem.rows.weight)
         active = set(columns.names)
         if problem.incidence.is_regression:
             active = {columns.names[j] for j in np.flatnonzero(fit.incidence.params)}
         elif isinstance(fit.incidence, SoftTree):
             active = {columns.names[j] for j in fit.incidence.used_columns}
         if columns.design is None:
-            table = pd.DataFrame(columns.matrix, columns=columns.names)
-            self.table = table.reindex(columns=columns.offered, fill_value=0.0)
-            self._active, self._factors = active, set()
+            self.table = columns.as_table()
+            self._active, self._factors = {*active, *columns.beside_names}, set()
         else:
             design = columns.design
             bars = fitted.spec.random.wanted(with_latency=False) if fitted.spec.random else []
+            bars += [columns.beside.design] if columns.beside and columns.beside.design else []
             varying = [name for bar in bars for item in bar.expressions for name in item.columns]
             names = [name for item in design.expressions for name in item.columns] + varying
             self.table = pd.DataFrame(
@@ -59,10 +59,11 @@ class Variables:
             self._active.update(varying)
             self._factors = {
                 name
-                for code, variable in design.variables.items()
+                for own in (design, *bars)
+                for code, variable in own.variables.items()
                 for name in variable.expression.columns
                 if variable.levels is not None
-                and len(design.levels[code]) == self.table[name].nunique()
+                and len(own.levels[code]) == self.table[name].nunique()
             }
         # Sorted, so that the sample does not depend on the order of the rows.
         order = np.lexsort(problem.z.T[::-1]) if problem.z.size else np.arange(len(frame))

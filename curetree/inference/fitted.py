@@ -26,6 +26,8 @@ from curetree.incidence.learned import Learned
 from curetree.incidence.tree.rules import Tree
 from curetree.inference import prediction
 from curetree.inference.clusters import Sandwich, joint_df
+from curetree.inference.leaves import weigh_leaves
+from curetree.inference.quantiles import quantiles
 from curetree.inference.sensitivity import Sensitivity, Several, assess
 from curetree.inference.variation import Variation
 from curetree.latency.extrapolation import tail_name
@@ -205,6 +207,16 @@ class FittedCure(Fitted):
     def observed(self) -> Observed:
         return self.estimates.observed or Observed.of(self.problem.rows, self.spec.tail)
 
+    @functools.cached_property
+    def tree(self) -> Tree | None:
+        """With its leaves' limits, which wait until they are asked for."""
+        own = self.estimates
+        if own.tree is None or own.tree.evidence or self.rows is None:
+            return own.tree
+        doubts = own.spread, own.sandwich, self.lines
+        evidence = weigh_leaves(self.rows, self.on_rows, own.converged, *doubts)
+        return dataclasses.replace(own.tree, evidence=evidence)
+
     @property
     def coefficient_names(self) -> list[str]:
         names = self.estimates.names
@@ -217,7 +229,7 @@ class FittedCure(Fitted):
 
     @property
     def terms(self) -> dict[str, list[str]]:
-        found = {}
+        found: dict[str, list[str]] = {}
         for role, part in self.spec.parts.items():
             if columns := part.regression:
                 found |= columns.term_columns(role)
@@ -246,11 +258,11 @@ class FittedCure(Fitted):
 
     @property
     def rivals(self) -> Rivals | None:
-        lines = [line for line in self._lines if line.roots.any()]
+        lines = [line for line in self.lines if line.roots.any()]
         return Several(lines) if lines else None
 
     @property
-    def _lines(self) -> list[Sensitivity]:
+    def lines(self) -> list[Sensitivity]:
         own = self.estimates
         return [*filter(None, [own.sensitivity]), *(own.variation.lines if own.variation else [])]
 
@@ -288,7 +300,12 @@ class FittedCure(Fitted):
 
     def predict(self, request: prediction.Request) -> pd.Series | pd.DataFrame:
         query = prediction.read(self.spec, self.rows, request)
-        return query.label(query.put_to(self.estimates.parts))
+        return query.label(self.answer(query))
+
+    def answer(self, query: prediction.Query) -> Floats:
+        if query.name == "quantile":
+            return quantiles(query, self.estimates.parts, self.spec.event_times[-1] or 1.0)
+        return query.put_to(self.estimates.parts)
 
     def cure_limits(self, alpha: float) -> tuple[float, float]:
         """Of the cure fraction."""

@@ -15,7 +15,7 @@ from _modelkit.survival.scoring import Censoring, Status, mid_ranks
 from curetree import limits
 from curetree.design.centres import Centres
 from curetree.fitting.problem import Problem
-from curetree.inference.prediction import Request, read
+from curetree.inference.prediction import Request, read, require_all_causes
 
 _DIGITS = 12  # predictions that differ only by rounding are ties
 
@@ -125,6 +125,8 @@ def cross_fit(
     progress: bool | None,
 ) -> list[HeldOut]:
     """Fit each problem from scratch without each fold. All must have the rows of `folds`."""
+    for problem in problems:
+        require_all_causes(problem.spec, "Scoring held-out patients")
 
     def refit(task: tuple[int, slice]) -> HeldOut:
         problem, part = problems[task[0]], task[1]

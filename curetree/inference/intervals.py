@@ -1,5 +1,6 @@
 """Errors and intervals for predictions, with limits that allow for every doubt about a fit."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, cast
@@ -13,9 +14,9 @@ from _modelkit.results.intervals import Prediction
 from curetree.centres.fitting import described
 from curetree.inference.delta import (
     Errors,
-    blocks_of,
     bounded,
     by_delta_method,
+    needs_rows,
     slope_along,
     student_limits,
     unbound,
@@ -23,19 +24,60 @@ from curetree.inference.delta import (
     variance_of,
 )
 from curetree.inference.fitted import FittedCure
-from curetree.inference.prediction import PROBABILITIES, Query, Request, read
+from curetree.inference.prediction import PROBABILITIES, Query, Request, at_times, read
+from curetree.inference.quantiles import crossings
 from curetree.inference.sensitivity import Sensitivity, reach
 from curetree.latency.extrapolation import baseline_of, extrapolate
 from curetree.likelihood.parts import CureFit, Parts
 from curetree.likelihood.uncertainty import Spread, invert_information
 
-_LEANING = 1e-4  # a prediction with this slope along a flat direction has no error
+LEANING = 1e-4  # a prediction with this slope along a flat direction has no error
 _FAR = 12.0  # on the unbounded scale, where a resample's certainty stops counting
 
 
 def get_prediction(fitted: FittedCure, request: Request) -> Prediction:
     """The errors of the fit or of its resamples, with limits that allow for every doubt."""
-    own, query = fitted.estimates, read(fitted.spec, fitted.rows, request)
+    query = read(fitted.spec, fitted.rows, request)
+    predicted = fitted.answer(query)
+    errors = _errors(fitted, query) if query.rule is None else _of_areas(fitted, query, predicted)
+    if query.name == "quantile":
+        errors = _of_quantiles(fitted, query, errors, predicted)
+    return Prediction(predicted, errors.se, errors.limits, query.label, fitted.estimates.cov_type)
+
+
+def _of_areas(fitted: FittedCure, query: Query, predicted: Floats) -> Errors:
+    """Those of a rougher rule, moved to the estimate."""
+    rough = at_times(fitted.spec, query, cast(Floats, query.asked), rough=True)
+    errors = _errors(fitted, rough)
+    with np.errstate(invalid="ignore"):
+        shift = unbound(query, predicted) - unbound(query, fitted.answer(rough))
+    shift = np.where(np.isfinite(shift), shift, 0.0)
+
+    def limits(alpha: float) -> Floats:
+        return bounded(query, unbound(query, errors.limits(alpha)) + shift)
+
+    return Errors(errors.se, limits)
+
+
+def _of_quantiles(fitted: FittedCure, query: Query, band: Errors, predicted: Floats) -> Errors:
+    """The times at which the band of survival falls so far. The error is Woodruff's."""
+    assert query.times is not None and query.asked is not None
+    falls = functools.partial(
+        crossings, query.times, shares=query.asked, is_smooth=fitted.spec.tail == "parametric"
+    )
+    survival, se = query.put_to(fitted.estimates.parts), band.se
+    with np.errstate(invalid="ignore"):
+        error = (falls(survival + se) - falls(survival - se)) / 2
+
+    def limits(alpha: float) -> Floats:
+        lower, upper = map(falls, band.limits(alpha))
+        return np.array([np.minimum(lower, predicted), np.maximum(upper, predicted)])
+
+    return Errors(np.where(np.isfinite(error), error, np.nan), limits)
+
+
+def _errors(fitted: FittedCure, query: Query) -> Errors:
+    own = fitted.estimates
     fit = own.parts
     if not own.refits:
         errors = by_delta_method(query, fitted.rows, fit, own.spread, own.sandwich)
@@ -51,12 +93,14 @@ def get_prediction(fitted: FittedCure, request: Request) -> Prediction:
         errors = (_as_in_format_1 if own.widened else reaching_certainty)(fitted, query, errors)
     errors = past_zero_tail(fitted, query, before_first_event(fitted, query, errors))
     # A prediction that rests on a parameter with no finite estimate has no error or limits.
-    predicted = query.put_to(fit)
-    blank = np.zeros(predicted.shape)
+    blank = np.zeros(query.shape)
     for step in own.spread.flat.T:
-        blank[np.abs(slope_along(step, query, fit)) > _LEANING] = np.nan
-    se, label = errors.se + blank, query.label
-    return Prediction(predicted, se, lambda a: errors.limits(a) + blank, label, own.cov_type)
+        blank[np.abs(slope_along(step, query, fit)) > LEANING] = np.nan
+    if query.which in ("hazard", "rmst") and baseline_of(fit.latency) is not None:
+        # Nor has one over a stretch of time in which a step baseline saw no events.
+        is_certain = np.isinf(unbounded(query, query.ingredients(fit)))
+        blank[is_certain & (cast(Floats, query.asked) > 0)] = np.nan
+    return Errors(errors.se + blank, lambda alpha: errors.limits(alpha) + blank)
 
 
 def from_resamples(query: Query, refits: Sequence[Parts]) -> Errors:
@@ -80,10 +124,12 @@ def from_resampled_centres(fitted: FittedCure, query: Query) -> Errors:
         from_resamples(query, own.refits),
         unbounded(query, query.ingredients(own.parts)),
     )
-    bounds = bounded(query, np.array([-_FAR, _FAR if query.which in PROBABILITIES else 3.0]))
+    lowest, highest = -_FAR, _FAR if query.which in PROBABILITIES else 3.0
+    if query.which in ("hazard", "rmst"):  # whose scales move with the unit of time
+        lowest, highest = -3 * _FAR, 3 * _FAR
 
     def spread(draws: Floats) -> Floats:
-        return unbound(query, draws.clip(bounds.min(), bounds.max())).std(axis=0, ddof=1)
+        return unbound(query, draws).clip(lowest, highest).std(axis=0, ddof=1)
 
     error, df = _over_refits(query, own.refits, spread), np.array(own.resample_df)
     known, delta = (query.known(own.parts) | _lacks_baseline(fitted, query))[:, None], drawn
@@ -112,8 +158,7 @@ def with_larger_variances(
 ) -> Errors:
     """The limits reach as far as those of the fits in which the centres differ more."""
     estimates = fitted.estimates
-    needs_rows = query.x is not None and baseline_of(estimates.parts.latency) is not None
-    if not lines or (needs_rows and fitted.rows is None):
+    if not lines or (needs_rows(query, estimates.parts) and fitted.rows is None):
         return own
 
     def account(fit: CureFit | Parts, spread: Spread) -> tuple[Floats, Floats]:
@@ -140,7 +185,7 @@ def with_others(fitted: FittedCure, query: Query, own: Errors, others: Sensitivi
     centres = np.array([unbounded(query, query.ingredients(one)) for one in others.parts])
     error = np.zeros(centres.shape[1:])
     # The resamples show how a baseline varies, and need no rows to do so.
-    if query.x is None or not resampled or baseline_of(fit.latency) is None:
+    if not (resampled and needs_rows(query, fit)):
         error = np.sqrt(variance_of(query, fitted.rows, others.typical, others.spread) + own.excess)
     predicted = query.put_to(fit)
 
@@ -158,7 +203,7 @@ def reaching_certainty(fitted: FittedCure, query: Query, own: Errors) -> Errors:
     wherever too few patients speak against them. The larger of π's two errors counts.
     """
     estimates = fitted.estimates
-    plain = query._replace(which="uncured", x=None, given=None, times=None)
+    plain = query._replace(which="uncured", x=None, given=None, times=None, rule=None)
     error = by_delta_method(plain, None, estimates.parts, estimates.spread, estimates.sandwich).se
     if estimates.refits:
         error = np.fmax(error, from_resamples(plain, estimates.refits).se)
@@ -178,6 +223,8 @@ def before_first_event(fitted: FittedCure, query: Query, own: Errors) -> Errors:
     """A baseline has no hazard yet, and no error: its limit is Poisson's for a count of none."""
     fit = fitted.estimates.parts
     if (baseline := baseline_of(fit.latency)) is None or query.x is None:
+        return own
+    if query.which in ("hazard", "rmst"):
         return own
     ingredients = query.ingredients(fit)
     name, when = ("survived", query.given) if query.times is None else ("reached", query.times)
@@ -208,6 +255,7 @@ def past_zero_tail(fitted: FittedCure, query: Query, own: Errors) -> Errors:
         later = query.times > (-np.inf if query.given is None else query.given)
         assumed = later & (assumed | (np.isinf(ingredients.reached) & (query.which == "latency")))
         doubted = assumed | (later & np.isinf(ingredients.reached) & (query.times <= last))
+        assumed, doubted = query.touching(assumed), query.touching(doubted)
     if not doubted.any():
         return own
     other = _under_power_tail(fitted, query)
@@ -241,7 +289,7 @@ def _as_in_format_1(fitted: FittedCure, query: Query, own: Errors) -> Errors:
         margin = t_multiplier(len(estimates.refits), alpha) * own.se
         margin += ndtri(alpha / 2) ** 2 / estimates.nobs * (own.se > 0)
         ends = np.sort([*own.limits(alpha), predicted - margin, predicted + margin], axis=0)
-        return ends[[0, -1]].clip(0.0, np.inf if query.which == "cumhaz" else 1.0)
+        return ends[[0, -1]].clip(0.0, bounded(query, np.array([[-np.inf], [np.inf]])).max(axis=0))
 
     return own._replace(limits=limits)
 
@@ -256,6 +304,6 @@ def _over_refits(
     query: Query, refits: Sequence[Parts], summarise: Callable[[Floats], Floats]
 ) -> Floats:
     """Summarise the refits' answers over their first axis, a block of rows at a time."""
-    blocks = blocks_of(query, len(refits))
+    blocks = query.blocks(len(refits))
     summaries = [summarise(np.array(list(map(block.put_to, refits)))) for block in blocks]
     return np.concatenate(summaries, axis=-2)

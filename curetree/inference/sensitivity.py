@@ -16,12 +16,12 @@ from _modelkit.numerics.compiled import Floats
 from _modelkit.survival.followup import FollowUp
 from curetree.centres.fitting import described, with_variances_held
 from curetree.centres.latency import Centred
-from curetree.fitting.cure_profile import NOBODY, USUAL_LIMIT, ProfilePoint, Ridge, level_of
+from curetree.fitting.cure_profile import USUAL_LIMIT, ProfilePoint, Ridge, level_of
 from curetree.fitting.problem import Problem
 from curetree.fitting.working import Working
 from curetree.incidence.tree.incidence import SoftTree
 from curetree.latency.extrapolation import is_decisive, tail_name
-from curetree.likelihood.em import Estimate
+from curetree.likelihood.em import NOBODY, Estimate
 from curetree.likelihood.parts import CureFit, Parts, plain
 from curetree.likelihood.scaling import Units
 from curetree.likelihood.uncertainty import (
@@ -72,9 +72,9 @@ class Sensitivity(NamedTuple):
         errors = np.linalg.norm(contrasts @ self.roots, axis=2)
         sides = np.array([[1.0], [-1.0]])
         with np.errstate(divide="ignore", invalid="ignore"):
-            along = _along(self.z, self.is_geometric, self.params @ contrasts.T - values, errors)
+            points = along(self.z, self.is_geometric, self.params @ contrasts.T - values, errors)
             return np.fmin.reduce(
-                [z**2 + (sides * gap / e).clip(min=0.0) ** 2 for z, gap, e in along]
+                [z**2 + (sides * gap / e).clip(min=0.0) ** 2 for z, gap, e in points]
             )
 
     def joint_statistic(self, contrasts: Floats, values: Floats) -> float:
@@ -86,7 +86,7 @@ class Sensitivity(NamedTuple):
         errors = np.linalg.norm(roots, axis=2)
         scaled = roots / np.maximum(errors, 1e-300)[..., None]
         correlations = scaled @ scaled.mT + 1e-10 * np.eye(len(values))
-        for z, gap, error, shape in _along(
+        for z, gap, error, shape in along(
             self.z, self.is_geometric, self.params @ contrasts.T - values, errors, correlations
         ):
             least = min(least, float(z**2 + (gap / error) @ np.linalg.solve(shape, gap / error)))
@@ -122,13 +122,13 @@ def reach(
     lower, upper = np.full(centres.shape[1:], np.inf), np.full(centres.shape[1:], -np.inf)
     critical = -special.ndtri(alpha / 2)
     with np.errstate(invalid="ignore"):  # between two infinities of opposite sign
-        for z, centre, error in _along(points, is_geometric, centres, errors, within=critical):
+        for z, centre, error in along(points, is_geometric, centres, errors, within=critical):
             margin = math.sqrt(critical**2 - z**2) * error
             lower, upper = np.fmin(lower, centre - margin), np.fmax(upper, centre + margin)
     return np.array([lower, upper])
 
 
-def _along(
+def along(
     z: Floats, is_geometric: bool, *arrays: Floats, within: float = math.inf
 ) -> Iterator[list[Floats]]:
     """z and each array at the points, and at even steps between them, where z is `within`.

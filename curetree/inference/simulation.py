@@ -5,14 +5,17 @@ import pandas as pd
 from scipy.special import expit
 
 from _modelkit.arguments import check_count
-from _modelkit.numerics.compiled import Bools, Floats, Ints
+from _modelkit.numerics.compiled import Floats, Ints
 from _modelkit.survival.censoring import censoring_curve, end_of_follow_up
 from curetree import limits
 from curetree.centres.latency import Centred
 from curetree.centres.laws import Shifts
 from curetree.fitting.problem import Problem
-from curetree.likelihood.parts import CureFit, Latency
+from curetree.inference.prediction import Request, read, require_all_causes
+from curetree.inference.quantiles import first_time
+from curetree.likelihood.parts import CureFit, Latency, is_mixture
 from curetree.likelihood.row import log_odds_given
+from curetree.likelihood.variants import as_mixture
 
 
 def simulate(
@@ -21,15 +24,16 @@ def simulate(
     """`n` data sets, one after another, each with the patients in the caller's order."""
     check_count("n", n, least=1)
     rows = problem.rows
+    require_all_causes(problem.spec, "simulate()")
     remedy = "Lower n, and call simulate() again for more."
-    limits.refuse_over(limits.SIMULATED_ROWS, n * rows.weight.sum(), "simulated patients", remedy)
+    limits.refuse_over(limits.SIMULATED_ROWS, n * rows.patients.sum(), "simulated patients", remedy)
     order = np.argsort(rows.source)
-    patients = order.repeat(rows.weight[order].astype(np.int64))  # positions in `rows`
+    patients = order.repeat(rows.patients[order].astype(np.int64))  # positions in `rows`
     source = rows.source[patients]
     x, log_odds = problem.x[source], fit.incidence.predict(problem.z[source])
-    survived = np.zeros(len(x))
+    survived = entry = np.zeros(len(x))
     if rows.entry is not None:
-        survived = fit.latency.predict(x, rows.entry[patients, None])[:, 0]
+        survived = _cumhaz(fit.latency, x, log_odds, entry := rows.entry[patients])
     censoring = censoring_curve(rows)
     tables = []
     for _ in range(n):
@@ -38,8 +42,10 @@ def simulate(
         cured = rng.random(len(x)) >= expit(log_odds_given(own_odds, own_hazard))
         end = end_of_follow_up(rows, patients, censoring, rng)
         needed = _shifted(shifts, -1.0, own_odds, own_hazard + rng.exponential(size=len(x)))[1]
-        onset = _first_time(fit.latency, x, needed, end)
-        event = ~cured & (onset <= end)
+        onset = np.where(cured, np.inf, _onset(fit.latency, x, log_odds, needed, end))
+        if rows.background is not None:
+            onset = np.minimum(onset, _other_deaths(problem, source, entry, end, rng))
+        event = onset <= end
         columns = {"time": np.where(event, onset, end), "event": event.astype(int), "cured": cured}
         tables.append(pd.DataFrame(columns, problem.frame.index[source]))
     return pd.concat(tables, keys=range(n), names=["simulation"])
@@ -66,17 +72,26 @@ def _shifted(shifts: Shifts | None, sign: float, log_odds: Floats, cumhaz: Float
     return [column[:, 0] for column in moved]
 
 
-def _first_time(latency: Latency, x: Floats, cumhaz: Floats, end: Floats) -> Floats:
-    """When each row's cumulative hazard first reaches `cumhaz`; infinite if not by `end`."""
+def _onset(latency: Latency, x: Floats, log_odds: Floats, needed: Floats, end: Floats) -> Floats:
+    """When each row's cumulative hazard, if uncured, reaches what is `needed`."""
+    return first_time(lambda times: _cumhaz(latency, x, log_odds, times) >= needed, end)
 
-    def reached(bits: Ints) -> Bools:
-        return latency.predict(x, bits.view(np.float64)[:, None])[:, 0] >= cumhaz
 
-    # Positive floats sort as their bits do, so bisecting the bits lands exactly on a jump.
-    early, late = np.full(len(x), -1), np.abs(end).view(np.int64)
-    happens = reached(late)
-    while (late - early > 1).any():
-        middle = late - (late - early) // 2
-        by_then = reached(middle)
-        early, late = np.where(by_then, early, middle), np.where(by_then, middle, late)
-    return np.where(happens, late.view(np.float64), np.inf)
+def _cumhaz(latency: Latency, x: Floats, log_odds: Floats, times: Floats) -> Floats:
+    cumhaz = latency.predict(x, times[:, None])[:, 0]
+    return cumhaz if is_mixture(latency) else as_mixture(log_odds, cumhaz)
+
+
+def _other_deaths(
+    problem: Problem, source: Ints, entry: Floats, end: Floats, rng: np.random.Generator
+) -> Floats:
+    """When each patient would die of another cause; infinite if not by `end`."""
+    query = read(problem.spec, problem, Request(None, None, "survival", [0.0], None)).take(source)
+    mortality, patients = query.mortality, query.patients
+    assert mortality is not None and patients is not None
+
+    def cumhaz(times: Floats) -> Floats:
+        return mortality.cumhaz(patients, times[:, None])[:, 0]
+
+    needed = cumhaz(entry) + rng.exponential(size=len(source))
+    return first_time(lambda times: cumhaz(times) >= needed, end)

@@ -108,7 +108,7 @@ class Cox(NamedTuple):
         self, pivots: Floats, x: Floats, early: Floats, late: Floats
     ) -> Floats:
         """A tridiagonal information makes the cumulative hazards a Markov chain."""
-        steps, (risk, stratum) = self.data.steps, self._read(x)
+        steps, (risk, stratum) = self.data.steps, self.read(x)
         carried = np.exp(risksets.cumulate(np.log1p(-pivots[2] / pivots[0]), steps.mass))
         scaled = carried * risksets.cumulate(1 / (pivots[0] * carried**2), steps.mass)
         tail = self.data.tail
@@ -116,14 +116,14 @@ class Cox(NamedTuple):
         covariance = scaled[steps.locate(early, stratum)] * carried[steps.locate(late, stratum)]
         return risk**2 * at_early * at_late * covariance
 
-    def _read(self, x: Floats) -> tuple[Floats, Ints | int]:
+    def read(self, x: Floats) -> tuple[Floats, Ints | int]:
         """New rows' relative risks and strata, each as a column."""
         linear = (x[:, : len(self.params)] - self.data.centre) @ self.params
         risk = np.exp(linear.clip(-LARGEST_EXPONENT, LARGEST_EXPONENT))
         return risk[:, None], ints(x[:, -1:]) if len(self.data.steps.end) > 1 else 0
 
     def predict(self, x: Floats, times: Floats) -> Floats:
-        data, (risk, stratum) = self.data, self._read(x)
+        data, (risk, stratum) = self.data, self.read(x)
         baseline = risksets.cumulate(self.jumps, data.steps.mass)[data.steps.locate(times, stratum)]
         beyond = data.beyond(times, stratum)
         # A stratum without events has no hazard to carry on.
@@ -133,7 +133,7 @@ class Cox(NamedTuple):
 
     def first_hazard(self, x: Floats) -> Floats:
         """Each new row's cumulative hazard at its stratum's first event; infinite with none."""
-        steps, (risk, stratum) = self.data.steps, self._read(x)
+        steps, (risk, stratum) = self.data.steps, self.read(x)
         ends = (steps.parts > 0) & (steps.mass > 0)
         first = np.full(len(steps.end), np.inf)
         np.minimum.at(first, steps.stratum[ends], risksets.cumulate(self.jumps, steps.mass)[ends])

@@ -34,7 +34,7 @@ def flexible(knots: tuple[float, ...]) -> Distribution:
     The solver's curved terms are orthonormal over the knots, and orthogonal to the line.
     """
     places, df = np.array(knots), len(knots) - 1
-    upper = np.linalg.qr(np.transpose([places**0, places, *_cubics(places, places)[0]]), "r")
+    upper = np.linalg.qr(np.transpose([places**0, places, *_cubics(places, places)[0]])).R
     mixing = np.eye(df + 1)
     mixing[:, 2:] = np.linalg.inv(upper)[:, 2:] * np.sign(upper.diagonal()[2:])
     # The slope is quadratic on each piece, and so positive if its Bernstein coefficients are.

@@ -37,6 +37,8 @@ _SATURATED = 150.0  # log-odds beyond this may move freely, as long as the likel
 # Quadrature gives the score and the objective by two rules, which may differ by this many standard
 # errors. So a step may seem to lose in proportion to its length, and the last digits cost more.
 _QUADRATURE_SLACK, _QUADRATURE_TOLERANCE = 0.15, 1e-8
+NOBODY = 9.0  # the log-odds at which nobody is cured, to four decimals
+_DRIFT, _DRIFT_STEPS = 0.01, 5  # a gain that a summary would not show, over so many steps
 _objective = attrgetter("objective")
 
 
@@ -127,7 +129,7 @@ def maximize(
                 step, definite = ascent_direction(profiled.information, profiled.score, root)
             decrement = profiled.score @ step + profiled.baseline_decrement
             flat = decrement < tolerance
-            if flat or len(objectives) > max_iterations:
+            if flat or len(objectives) > max_iterations or _drifts(fit, objectives):
                 is_maximum = definite or np.linalg.eigvalsh(profiled.information)[0] > -FLAT
                 converged = bool(flat and is_maximum and profiled.exact)
                 return Estimate(fit, converged, profiled.score, profiled.information, objectives)
@@ -139,6 +141,18 @@ def maximize(
             fit = better or em_step(rows, fit)
             objectives.append(fit.objective)
     return Estimate.abandoned(fit, objectives)
+
+
+def cures_nobody(fit: CureFit) -> bool:
+    return bool(fit.log_odds.min() > NOBODY)
+
+
+def _drifts(fit: CureFit, objectives: list[float]) -> bool:
+    """A non-mixture model has no plateau at zero cure, but a curved ridge that may never end."""
+    is_slow = (
+        len(objectives) > _DRIFT_STEPS and objectives[-1] - objectives[-1 - _DRIFT_STEPS] < _DRIFT
+    )
+    return is_slow and not is_mixture(fit.latency) and cures_nobody(fit)
 
 
 def are_apart(first: Estimate, second: Estimate) -> bool:

@@ -194,7 +194,8 @@ def frailty(log_odds: Floats) -> tuple[Floats, Floats]:
 
 def survival(log_odds: Floats, cumhaz: Floats) -> Floats:
     """Of the cured and the uncured together: 1 − π + π exp(−H)."""
-    return 1 + expit(log_odds) * np.expm1(-cumhaz)
+    uncured = expit(log_odds)
+    return (1 - uncured) + uncured * np.exp(-cumhaz)
 
 
 def log_survival(log_odds: Floats, cumhaz: Floats) -> Floats:

@@ -1,7 +1,7 @@
-"""The fit against the Kaplan–Meier curve."""
+"""Fits against the Kaplan–Meier curve, and beyond it."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,100 +10,146 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from _modelkit.curve_plots import MOST_CURVES
-from _modelkit.data.values import find_levels, plain_values
-from _modelkit.design.table import Table
+from _modelkit.curve_plots import MOST_CURVES, described
+from _modelkit.design.outcome import read_times
 from _modelkit.numerics.compiled import Floats
-from _modelkit.plotting import COLOURS, axes, draw_kaplan_meier, finished, legend, literal
-from _modelkit.survival.followup import FollowUp, entry_times
-from curetree.centres.latency import Centred
-from curetree.fitting.problem import Problem
-from curetree.inference.prediction import Ingredients, curve
-from curetree.likelihood.parts import CureFit
+from _modelkit.plotting import COLOURS, DASHES, axes, finished, legend, literal
+from _modelkit.survival.followup import FollowUp
+from _modelkit.survival_plots import draw_at_risk, draw_kaplan_meier, time_axis
+from curetree.design.specification import Specification
+from curetree.inference.fitted import FittedCure
+from curetree.inference.leaves import leaf_groups
+from curetree.inference.prediction import Request, read, title_of
+from curetree.inference.standardising import group_codes
 
 _GRID = 200
+_EXTINCT = 0.005  # a survival that a plot cannot tell from 0
 
 
-def plot_fit(problem: Problem, fit: CureFit, ax: Axes | None, by: Any) -> Figure:
-    """Kaplan–Meier curves with 95% bands, the mean fitted curves, and the cure fractions."""
-    groups = _groups(problem, by)
-    ax = axes(ax)
-    log_odds = np.empty(len(problem.frame))
-    log_odds[problem.rows.source] = fit.incidence.log_odds
-    handles = []
-    for (label, rows), colour in zip(groups.items(), itertools.cycle(COLOURS)):
+def plot_fit(
+    fit: FittedCure, groups: dict[str, FollowUp], times: Any, at_risk: bool, ax: Axes | None
+) -> Figure:
+    """Kaplan–Meier curves with 95% bands, the mean fitted curves, and where they level off."""
+    spec, last = fit.spec, fit.problem.rows.time[-1]
+    grid, handles = time_grid(spec, last, times), []
+    ax = axes(ax, (6.4, 4.2 + 0.17 * (len(groups) + 1) * at_risk))
+    colours = [colour for colour, _ in zip(itertools.cycle(COLOURS), groups)]
+    curves = _mean_curves(fit, list(groups.values()), grid)
+    for (label, rows), colour, (mean, level) in zip(groups.items(), colours, curves, strict=True):
         draw_kaplan_meier(ax, rows, colour)
-        survival, times = _survival(problem, fit, log_odds, rows), time_grid(rows)
-        weight = _before_entry(rows, survival)
-        # One time at once keeps memory linear.
-        *mean, cured = (np.average(survival(t), weights=weight) for t in np.c_[[*times, np.inf]])
-        ax.step(times, mean, where="post", color=colour, linestyle="--", linewidth=1.8)
-        ax.axhline(cured, color=colour, linestyle=":", linewidth=1)
-        if by is not None:
+        ax.plot(grid, mean, color=colour, linestyle="--", linewidth=1.8, drawstyle=style_of(spec))
+        if spec.has_cure or spec.population:
+            ax.plot(grid, level, color=colour, linestyle=":", linewidth=1)
+        if label:
             handles.append(Line2D([], [], color=colour, linewidth=4, label=label))
-    key = COLOURS[0] if by is None else "0.3"
-    handles += [
-        Line2D([], [], color=key, label="Kaplan–Meier, 95% band"),
-        Line2D([], [], color=key, linestyle="--", label="Model"),
-        Line2D([], [], color=key, linestyle=":", label="Cure fraction"),
-    ]
+    key = "0.3" if handles else COLOURS[0]
+    is_net = spec.background is not None and spec.population is None
+    keys: dict[Any, str] = {"-": "Kaplan–Meier" + " of all causes" * is_net + ", 95% band"}
+    keys["--"] = "Model" + " of relative survival" * is_net
+    if spec.has_cure or spec.population:
+        keys[":"] = "General population" if spec.population else "Cure fraction"
+    handles += [Line2D([], [], color=key, linestyle=s, label=text) for s, text in keys.items()]
+    return _framed(ax, fit, groups if at_risk else {}, colours, handles, grid[-1])
+
+
+def plot_comparison(
+    fits: Sequence[FittedCure],
+    labels: Sequence[str],
+    groups: Sequence[dict[str, FollowUp]],
+    times: Any,
+    at_risk: bool,
+    ax: Axes | None,
+) -> Figure:
+    """Each fit's mean curve for each of its `groups`, which are the same patients."""
+    if len(fits) > MOST_CURVES:
+        raise ValueError(f"That is {len(fits)} fits. Draw up to {MOST_CURVES} at a time.")
+    first, shown = fits[0], groups[0]
+    last, population = first.problem.rows.time[-1], first.spec.population
+    if times is None and population:
+        grid = np.linspace(0, population.mortality.span, _GRID)
+        alive = np.max(
+            [curve for curve, _ in _mean_curves(first, list(shown.values()), grid)], axis=0
+        )
+        times = max(grid[min((alive > _EXTINCT).sum(), _GRID - 1)], last)
+    grid = time_grid(first.spec, last, 2 * last if times is None else times)
+    ax, handles = axes(ax, (6.4, 4.6 + 0.17 * (len(shown) + 1) * at_risk)), []
+    greys = list(map(str, np.linspace(0, 0.6, len(shown))))
+    for (label, rows), grey in zip(shown.items(), greys, strict=True):
+        draw_kaplan_meier(ax, rows, grey, has_band=False)
+        name = "Kaplan–Meier" + " of all causes" * (
+            first.spec.background is not None and not population
+        )
+        handles.append(Line2D([], [], color=grey, label=f"{name}, {label}" if label else name))
+    styles = zip(itertools.cycle(COLOURS[:-1]), itertools.cycle(DASHES))
+    for fit, label, own, (colour, dashes) in zip(fits, labels, groups, styles, strict=False):
+        style: dict[str, Any] = {"color": colour, "ls": dashes, "ds": style_of(fit.spec), "lw": 1.3}
+        for mean, _ in _mean_curves(fit, list(own.values()), grid):
+            ax.plot(grid, mean, **style)
+        handles.append(Line2D([], [], label=label, **style))
+    return _framed(ax, first, shown if at_risk else {}, greys, handles, grid[-1])
+
+
+def _framed(
+    ax: Axes, fit: FittedCure, counted: dict[str, FollowUp], colours: list[str], handles: list,
+    end: float,
+) -> Figure:  # fmt: skip
+    spec = fit.spec
+    is_net = spec.background is not None and spec.population is None
+    ax.set(ylim=(0, 1.02), ylabel="Survival" if is_net else title_of(spec, "survival"))
+    ticks = time_axis(ax, literal(spec.response[0]), end, fit.problem.rows.time[-1])
     legend(ax, handles)
-    ax.set(xlim=(0, problem.rows.time[-1]), ylim=(0, 1.02), ylabel="Probability of no event")
-    ax.set_xlabel(f"Time ({literal(problem.outcome.time_name)})")
+    if counted:
+        draw_at_risk(ax, ticks, counted, colours)
     return finished(ax)
 
 
-def time_grid(rows: FollowUp) -> Floats:
-    """Times over all of follow-up, dense where the rows end."""
-    steep = np.quantile(rows.time, np.linspace(0, 1, _GRID), method="nearest")
-    return np.union1d(np.linspace(0, rows.time[-1], _GRID), steep)
+def style_of(spec: Specification) -> str:
+    return "default" if spec.tail == "parametric" else "steps-post"
 
 
-def _groups(problem: Problem, by: Any) -> dict[str, FollowUp]:
-    rows, frame = problem.rows, problem.frame
-    if by is None:
-        return {"": rows}
-    if isinstance(by, str):
-        if by not in frame.columns:
-            raise ValueError(f"The formula does not use {by!r}. Pass the column: by=data[{by!r}].")
-        name, values = by, frame.columns[by]
-    elif np.ndim(by) != 1:
-        raise ValueError("by must be the name of one column, or one label for each row.")
-    else:
-        name = getattr(by, "name", "")
-        whole = len(by) == len(frame.kept)  # labels for the rows before any were dropped
-        table = Table(pd.DataFrame(index=frame.full_index if whole else frame.index))
-        labels = pd.Series(table.aligned(by, "by")).array
-        values = plain_values(labels[frame.kept] if whole else labels)
-    codes, levels = find_levels(values)
+def time_grid(spec: Specification, last: float, times: Any) -> Floats:
+    """From 0 to `last`, or to the latest of `times`; dense where the events are."""
+    asked = np.array([last]) if times is None else read_times(times)
+    if not (end := asked.max(initial=0.0)) > 0:
+        raise ValueError("times must reach past 0. Give the time at which to end, as in times=30.")
+    steep = np.quantile(spec.event_times, np.linspace(0, 1, _GRID), method="nearest")
+    return np.unique([*np.linspace(0, end, _GRID), *steep[steep < end], *asked[: 5 * _GRID]])
+
+
+def groups_of(fit: FittedCure, by: Any, source: pd.DataFrame | None) -> dict[str, FollowUp]:
+    """The rows of each, by its label. `by` may also be `"leaf"`."""
+    problem = fit.problem
+    rows, has_tree = problem.rows, fit.estimates.tree is not None
+    if isinstance(by, str) and by == "leaf" and has_tree and by not in problem.frame.columns:
+        leaves = [group.meets for group in leaf_groups(problem, fit.on_rows) if group.is_leaf]
+        by = pd.Series(rows.by_caller(np.argmax(leaves, axis=0) + 1), problem.frame.index, name=by)
+    codes, levels = group_codes(problem, by, source)
     if len(levels) > MOST_CURVES:
         raise ValueError(f"by makes {len(levels)} groups. Cut it into a few, as pd.qcut does.")
-    titles = [f"{name} = {level}" if name else str(level) for level in levels]
-    return {
-        title: rows.reweighted(frame.frequencies * (codes == code))
-        for code, title in enumerate(titles)
-    }
+    is_named = isinstance(by, str | list | tuple) or getattr(by, "name", None)
+    weight, groups = rows.by_caller(rows.weight), {}
+    for code in range(len(levels)):
+        own = {name: values.iloc[code] for name, values in levels.items()}
+        label = described(own) if is_named else "".join(map(str, own.values()))
+        groups[label] = rows.reweighted(weight * (codes == code))
+    return groups
 
 
-def _survival(
-    problem: Problem, fit: CureFit, log_odds: Floats, rows: FollowUp
-) -> Callable[[Floats], Floats]:
-    """Of each of `rows` in its own centre, at one time or at a column of them."""
-    own, x, shifts = log_odds[rows.source, None], problem.x[rows.source], None
-    if isinstance(fit.latency, Centred) and (centres := problem.centres):
-        shifts = fit.latency.shifts(centres.matrix[rows.source], centres.codes[rows.source])
-
-    def at(times: Floats) -> Floats:
-        cumhaz = (
-            np.full(own.shape, np.inf) if np.isinf(times).all() else fit.latency.predict(x, times)
-        )
-        settled = Ingredients(own, np.zeros(own.shape), cumhaz, shifts).settled()
-        return curve("survival", settled.log_odds, settled.reached)[:, 0]
-
-    return at
-
-
-def _before_entry(rows: FollowUp, survival: Callable[[Floats], Floats]) -> Floats:
-    """Under delayed entry a row also stands for those like it whose event came too soon."""
-    entry = entry_times(rows).clip(min=0.0)
-    return rows.weight / np.where(entry > 0, survival(entry[:, None]), 1.0)
+def _mean_curves(fit: FittedCure, groups: list[FollowUp], times: Floats) -> Floats:
+    """Of each group, with each row in its own centre; then that of its cured, or its population."""
+    parts, found = fit.estimates.parts, []
+    query = read(fit.spec, fit.problem, Request(None, None, "survival", times, None))
+    for rows in groups:
+        own, weight = query.take(rows.source), rows.weight
+        if rows.entry is not None:  # A row also stands for those like it whose event came too soon.
+            weight = weight / own._replace(times=rows.entry[:, None]).put_to(parts)[:, 0]
+        total, first = np.zeros((2, len(times))), 0
+        for block in own.blocks():
+            ingredients = block.ingredients(parts)
+            level = block._replace(which="cure").answer(ingredients)
+            level = level if ingredients.expected is None else np.exp(-ingredients.expected)
+            share, first = weight[first : first + block.n_rows], first + block.n_rows
+            total[0] += share @ block.answer(ingredients)
+            total[1] += share @ level
+        found.append(total / weight.sum())
+    return np.array(found)

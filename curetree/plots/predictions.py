@@ -26,45 +26,59 @@ from _modelkit.curve_plots import (
 from _modelkit.data.values import listing
 from _modelkit.numerics.compiled import Floats
 from _modelkit.plotting import COLOURS, DASHES, axes, finished, legend, literal
+from _modelkit.survival_plots import time_axis
 from curetree.inference.effects import Variables
 from curetree.inference.fitted import FittedCure
 from curetree.inference.intervals import get_prediction
-from curetree.inference.prediction import Request
+from curetree.inference.prediction import PROBABILITIES, TITLES, Request, title_of
+from curetree.inference.standardising import model_columns
 from curetree.plots.fit import time_grid
 
-_CURVES = {
-    "survival": "Probability of no event",
-    "latency": "Probability of no event, if uncured",
-    "cumhaz": "Cumulative hazard",
-}
-_PROBABILITIES = {"cure": "Probability of cure", "uncured": "Probability of being uncured"}
+_CURVES = ("survival", "latency", "cumhaz", "hazard", "relative", "excess_hazard")
 _MESH = 31
+_PAST_EVENTS = 1.25  # how far to draw where the rows no longer say when follow-up ended
 
 
 def plot_survival(fit: FittedCure, request: Request, alpha: float, ax: Axes | None) -> Figure:
     """One curve and band for each patient."""
-    which, given, labels = request.which, request.given, None
+    spec, which, given, labels = fit.spec, request.which, request.given, None
     check_choice("which", which, _CURVES)
     if request.exog is None and request.exog_incidence is None:
         request, labels = _spread_of_risk(fit, request)
     if len(fit.predict(request._replace(times=[0.0]))) > MOST_CURVES:
         raise ValueError(f"Give up to {MOST_CURVES} patients. For groups, use plot_fit(by=...).")
-    times = time_grid(fit.problem.rows)
-    prediction = get_prediction(fit, request._replace(times=times))
-    parts = fit.spec.incidence.columns, fit.spec.latency.columns
-    used = {name for part in parts if part.design for e in part.expressions for name in e.columns}
-    if random := fit.spec.random:
-        read = [*random.expressions, *(e for bar in random.designs for e in bar.expressions)]
-        used |= {name for expression in read for name in expression.columns}
-    labels = labels or patient_labels(request.exog, used, prediction.predicted.index)
-    draw_curves(ax := axes(ax), prediction, labels, alpha)
+    last = np.inf if fit.rows is None else fit.rows.rows.time[-1]
+    end = _PAST_EVENTS * spec.event_times[-1] if fit.rows is None else last
+    times, is_hazard = time_grid(spec, end, request.times), which.endswith("hazard")
+    # A hazard may be infinite at 0.
+    request = request._replace(times=times[times >= times[-1] / 500 * is_hazard])
+    own = fit.estimates
+    if fit.rows is None and spec.tail != "parametric" and (spec.centres or not own.refits):
+        predicted = fit.predict(request)  # A Cox baseline's bands need the rows.
+        curves = [predicted, np.nan * predicted, np.nan * predicted]
+    else:
+        prediction = get_prediction(fit, request)
+        curves = [prediction.predicted, *prediction.limits(alpha)]
+    used = set(model_columns(spec) if spec.formula else ())
+    if random := spec.random:
+        used |= {name for expression in random.expressions for name in expression.columns}
+    labels = labels or patient_labels(request.exog, used, curves[0].index)
+    draw_curves(ax := axes(ax), curves, labels, alpha, spec.tail == "parametric")
     condition = f", given none by {given:g}" if isinstance(given, int | float) else ""
-    ax.set_ylim(0, None if which == "cumhaz" else 1.02)
-    ax.set(xlabel=f"Time ({literal(fit.spec.response[0])})", ylabel=_CURVES[which] + condition)
+    ax.set_ylim(0, None if is_hazard or which == "cumhaz" else 1.02)
+    ax.set_ylabel(title_of(spec, which) + condition)
+    time_axis(ax, literal(spec.response[0]), times[-1], last)
     return finished(ax)
 
 
 def _spread_of_risk(fit: FittedCure, request: Request) -> tuple[Request, list[str]]:
+    if not (names := model_columns(fit.spec)):
+        return request._replace(exog=pd.DataFrame(index=[0])), ["All patients"]
+    if fit.rows is None:
+        raise ValueError(
+            "These results no longer hold the fitted rows. Give the patients to draw, as a table "
+            f"with {listing(names)}."
+        )
     problem = fit.problem
     rows, latency, incidence = problem.rows, problem.latency.columns, problem.incidence.columns
     times = np.quantile(rows.time[rows.event > 0], [0.25, 0.5, 0.75, 1.0])
@@ -73,12 +87,7 @@ def _spread_of_risk(fit: FittedCure, request: Request) -> tuple[Request, list[st
     chosen = rows.source[places]
     if incidence.design is not None:
         return request._replace(exog=pd.DataFrame(problem.frame.columns).iloc[chosen]), labels
-    x, z = (
-        pd.DataFrame(part.matrix[chosen], columns=part.names).reindex(
-            columns=part.offered, fill_value=0.0
-        )
-        for part in (latency, incidence)
-    )
+    x, z = (part.as_table().iloc[chosen] for part in (latency, incidence))
     return request._replace(exog=x, exog_incidence=z), labels
 
 
@@ -110,16 +119,16 @@ class Slice(NamedTuple):
 
 def plot_cure(fit: FittedCure, cut: Slice, which: str, alpha: float, ax: Axes | None) -> Figure:
     """Curves, points or a surface, as the variables are continuous or not."""
-    check_choice("which", which, _PROBABILITIES)
+    check_choice("which", which, PROBABILITIES)
     prediction = get_prediction(fit, cut.variables.request(cut.table, which))
     size = cut.table[cut.names[-1]].nunique()
     values = np.array([prediction.predicted, *prediction.limits(alpha)]).reshape(3, -1, size)
     if len(cut.names) == 1 or cut.variables.is_discrete(cut.names[0]):
-        ax = _draw_curves(axes(ax), cut, values, _PROBABILITIES[which], alpha)
+        ax = _draw_curves(axes(ax), cut, values, TITLES[which], alpha)
     elif ax is None or ax.name == "3d":
-        ax = _draw_surface(ax, cut, values, _PROBABILITIES[which], alpha)
+        ax = _draw_surface(ax, cut, values, TITLES[which], alpha)
     else:
-        _draw_contours(ax, cut, values[0], _PROBABILITIES[which])
+        _draw_contours(ax, cut, values[0], TITLES[which])
     if cut.held:
         held = described(cut.held) if len(cut.held) <= MOST_NAMED else "fixed other covariates"
         ax.set_title(literal(textwrap.fill(f"At {held}", 80)), fontsize="small", loc="left")

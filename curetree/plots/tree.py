@@ -1,5 +1,6 @@
 """Draw a tree sideways, one leaf to a row, so that long rules and many leaves stay legible."""
 
+import math
 import textwrap
 from collections.abc import Sequence
 from itertools import chain
@@ -25,15 +26,20 @@ _WITHIN = "Within the leaf"
 class _Layout:
     """Where everything goes, in points at full size."""
 
-    def __init__(self, branches: Sequence[Branch]) -> None:
+    def __init__(self, branches: Sequence[Branch], tree: Tree) -> None:
         self.branches, self.parents = branches, _parents(branches)
+        pairs = zip(tree.leaves, tree.evidence, strict=False)
+        self.limits = {leaf.node: evidence.limits(0.05) for leaf, evidence in pairs}
         self.labels = [_label(branch) for branch in branches]
         self.within = [_within(branch) for branch in branches]
         row = _LINE * max(map(len, self.labels + self.within)) + 2 * _PAD
         self.x, self.y = _positions(branches, self.labels, self.parents, row)
         self.sizes_end = max(self.x) + 3 * _PAD + _width(["Patients"])
         self.bars = self.sizes_end + 3 * _PAD
-        self.aside, depth = self.bars + _BAR + 8 * _PAD, _LINE * max(map(len, self.within)) / 2
+        self.aside, depth = (
+            self.bars + _BAR + (22 if self.limits else 8) * _PAD,
+            _LINE * max(map(len, self.within)) / 2,
+        )
         asides = _width([_WITHIN, *chain(*self.within)]) * 1.04 + 2 * _PAD if depth else 0.0
         self.bottom = max(self.y) + max(2 * _PAD, depth)
         self.heading = -max(_HEADER - _LINE + 2, depth + _LINE)
@@ -48,18 +54,18 @@ class _Layout:
 
 def _legible(tree: Tree, ax: Axes) -> _Layout:
     """As much of the tree as can be read on `ax`: leaves' details go first, then deep splits."""
-    layout = _Layout(tree.branches)
+    layout = _Layout(tree.branches, tree)
     for depth in range(max(branch.depth for branch in tree.branches), 0, -1):
         if layout.scale(ax) * _FONT >= _SMALLEST_FONT:
             break
         kept = (branch._replace(within=()) for branch in tree.branches if branch.depth <= depth)
-        layout = _Layout([b._replace(limit=b.cure) if b.depth == depth else b for b in kept])
+        layout = _Layout([b._replace(limit=b.cure) if b.depth == depth else b for b in kept], tree)
     return layout
 
 
 def draw_tree(tree: Tree, ax: Axes | None = None) -> Figure:
     """Each branch with its condition, and each leaf with its size and average cure rate."""
-    layout = _Layout(tree.branches) if ax is None else _legible(tree, ax)
+    layout = _Layout(tree.branches, tree) if ax is None else _legible(tree, ax)
     if ax is None:
         ax = plt.figure(figsize=(layout.width / 72, layout.height / 72)).add_axes((0, 0, 1, 1))
     ax.set(xlim=(-_PAD, layout.width - _PAD), ylim=(layout.bottom + _FOOTER, layout.top))
@@ -81,7 +87,7 @@ def _draw_branches(pen: "_Pen", layout: _Layout) -> None:
         if branch.is_leaf:
             pen.line([x[k], max(x) + 2 * _PAD], [y[k], y[k]], color=_FAINT, linestyle=":")
             pen.text(layout.sizes_end, y[k], f"{branch.size:,.0f}", ha="right")
-            _draw_rate(pen, layout.bars, y[k], branch.cure)
+            _draw_rate(pen, layout.bars, y[k], branch.cure, layout.limits.get(branch.node))
             if branch.within:
                 pen.text(layout.aside, y[k], "\n".join(layout.within[k]), va="center")
         elif branches[k + 1].blend > 0:
@@ -92,7 +98,7 @@ def _draw_headings(pen: "_Pen", layout: _Layout) -> None:
     """With the bars' axis, and the key."""
     bars, heading, bottom = layout.bars, layout.heading, layout.bottom
     pen.text(layout.sizes_end, heading, "Patients", ha="right")
-    pen.text(bars, heading, "Average cure rate")
+    pen.text(bars, heading, "Average cure rate" + " (95% interval)" * bool(layout.limits))
     if any(layout.within):
         pen.text(layout.aside, heading, _WITHIN)
     pen.line([bars, bars + _BAR], [bottom, bottom])
@@ -119,10 +125,16 @@ class _Pen:
         self.ax.text(x, y, text, fontsize=_FONT * self.scale, color=_INK, **style)
 
 
-def _draw_rate(pen: _Pen, left: float, y: float, rate: float) -> None:
+def _draw_rate(
+    pen: _Pen, left: float, y: float, rate: float, limits: Sequence[float] | None
+) -> None:
     pen.ax.barh(y, _BAR, 9.0, left, color="#ececec")
     pen.ax.barh(y, _BAR * rate, 9.0, left, color=_FILL)
-    pen.text(left + _BAR + _PAD, y, f"{rate:.2f}")
+    text = f"{rate:.2f}"
+    if limits is not None and not math.isnan(sum(limits)):
+        pen.line([left + _BAR * limit for limit in limits], [y, y], marker="|", ms=4 * pen.scale)
+        text += " ({:.2f} to {:.2f})".format(*limits)
+    pen.text(left + _BAR + _PAD, y, text)
 
 
 def _label(branch: Branch) -> list[str]:

@@ -1,30 +1,35 @@
 """The results of a mixture cure model."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pandas as pd
 
-from _modelkit.arguments import check_choice, check_count
+from _modelkit.arguments import check_choice
 from _modelkit.design.inherited import check_keywords
 from _modelkit.design.model import Model
 from _modelkit.design.table import caller_scope
-from _modelkit.results.base import Results, check_removal, restore
+from _modelkit.numerics.compiled import Floats
+from _modelkit.results.base import check_removal, restore
 from _modelkit.results.intervals import Prediction
+from _modelkit.results.means import MarginalMeans
 from _modelkit.results.summary import Report
 from _modelkit.saving.archive import FilePath
 from curetree import diagnostics, plateau, saving
 from curetree.centres.fitting import centred
 from curetree.design.updating import updated_formula
+from curetree.incidence.tree.rules import Tree
 from curetree.inference import intervals, prediction, simulation
 from curetree.inference.bootstrap import bootstrap
 from curetree.inference.effects import Variables
 from curetree.inference.fitted import FittedCure
-from curetree.inference.folds import require_baselines
+from curetree.inference.means import marginal_means
+from curetree.inference.standardising import Patients
 from curetree.latency.extrapolation import tail_of
 from curetree.results import centres
+from curetree.results.drawing import CurePlots, source_table
 from curetree.results.summary import summarise
 from curetree.results.tabulating import tabulate
 
@@ -54,7 +59,7 @@ def load(
     return restore(saving.FILES.load(path, functions, trusted))
 
 
-class MixtureCureResults(Results):
+class MixtureCureResults(CurePlots):
     """A fitted mixture cure model. Each plot draws on `ax` if given, and returns the figure.
 
     Attributes
@@ -66,16 +71,14 @@ class MixtureCureResults(Results):
         The mean probability of cure over the fitted rows, and over any random effects.
     cure_fraction_se : float
         Its standard error, from the same source as `bse`.
-    tree : Tree or None
-        The rules of a tree incidence.
     tail : str
-        The rule in use after the last event: `"zero"`, `"power"` or `"parametric"`.
+        The rule in use after the last event: `"zero"`, `"power"` or `"parametric"`; or
+        `"flat"`, for a Cox model without cure.
     unsettled : list of str
         The parameters that have no finite estimate, as when a subgroup has no events. They have
         no standard errors.
     """
 
-    record: FittedCure
     load = staticmethod(load)
     _tabulate = staticmethod(tabulate)
     _without_rows = staticmethod(saving.without_rows)
@@ -83,8 +86,19 @@ class MixtureCureResults(Results):
     def __init__(self, model: Model, record: FittedCure) -> None:
         super().__init__(model, record)
         own = record.estimates
-        self.tree, self.tail, self.unsettled = own.tree, own.tail, own.unsettled
+        self.tail, self.unsettled = own.tail, own.unsettled
         self.cure_fraction, self.cure_fraction_se = own.cure_fraction, own.cure_fraction_se
+
+    @property
+    def tree(self) -> Tree | None:
+        """The rules of a tree incidence."""
+        return self.record.tree
+
+    @property
+    def knots(self) -> Floats | None:
+        """Those of a `flexible` latency, in log time, with the two at its ends."""
+        latency = self.record.spec.latency
+        return np.array(latency.knots) if latency.kind == "flexible" else None
 
     @property
     def tail_power(self) -> float:
@@ -141,10 +155,12 @@ class MixtureCureResults(Results):
 
     @property
     def posterior_uncured(self) -> pd.Series:
-        """Each fitted row's probability of being uncured, given its follow-up: 1 for an event."""
+        """Each fitted row's probability of being uncured, given its follow-up.
+
+        It is 1 for an event, unless that may be a death from another cause.
+        """
         problem = self.record.problem
-        uncured = np.empty(len(problem.frame))
-        uncured[problem.rows.source] = self.record.on_rows.posterior.uncured
+        uncured = problem.rows.by_caller(self.record.on_rows.posterior.uncured)
         return pd.Series(uncured, problem.frame.index, name="posterior_uncured")
 
     @property
@@ -227,6 +243,7 @@ class MixtureCureResults(Results):
         times: Any = None,
         given: Any = None,
         *,
+        q: Any = None,
         exog_incidence: Any = None,
         **keywords: Any,
     ) -> pd.Series | pd.DataFrame:
@@ -237,15 +254,21 @@ class MixtureCureResults(Results):
         exog : DataFrame or dict, optional
             The patients; by default, the fitted rows. With random effects, a row of a fitted centre
             gets that centre's. Any other, or one without a centre, is averaged over new centres.
-        which : {"cure", "uncured", "survival", "latency", "cumhaz"}
-            The probability of being cured or uncured; or, at `times`, the probability of being
-            event-free, the same for a patient who is uncured, or −log of `"survival"`.
+        which : str
+            `"cure"` or `"uncured"` is that probability. At `times`, `"survival"` is the probability
+            of being event-free, `"latency"` the same if uncured, `"cumhaz"` −log of survival,
+            `"hazard"` its slope, and `"rmst"` the area under survival. `"quantile"` is the time by
+            which the share `q` has had the event, and is infinite if it never has. With a
+            `background` column these are of relative survival. With a life table they are of all
+            causes, beside `"relative"`, `"excess_hazard"` and `"life_years"`.
         times : array_like, optional
             In any order; by default, up to 100 of the event times. After the last event, curves
             follow the rule in `tail`.
         given : float, array_like or str, optional
             Condition on being event-free at this time: one for all rows, one for each, or the
             name of a column. `times` still count from the start of follow-up.
+        q : float or array_like, optional
+            For `"quantile"`; by default 0.5, the median.
         exog_incidence : array_like, optional
             For a model built from arrays, the incidence's covariates, with the latency's in `exog`.
 
@@ -253,10 +276,11 @@ class MixtureCureResults(Results):
         -------
         pandas.Series or pandas.DataFrame
             One row for each row of `exog`, which is NaN if that row is incomplete. Curves have one
-            column for each time.
+            column for each time, and quantiles one for each share.
         """
         check_keywords("predict", keywords)
-        return self.record.predict(prediction.Request(exog, exog_incidence, which, times, given))
+        request = prediction.Request(exog, exog_incidence, which, times, given, q)
+        return self.record.predict(request)
 
     def get_prediction(
         self,
@@ -265,6 +289,7 @@ class MixtureCureResults(Results):
         times: Any = None,
         given: Any = None,
         *,
+        q: Any = None,
         exog_incidence: Any = None,
     ) -> Prediction:
         """Predictions with errors and pointwise intervals, from the same source as `bse`.
@@ -276,7 +301,7 @@ class MixtureCureResults(Results):
 
         Parameters
         ----------
-        exog, which, times, given, exog_incidence
+        exog, which, times, given, q, exog_incidence
             As in `predict`.
 
         Returns
@@ -284,8 +309,51 @@ class MixtureCureResults(Results):
         Prediction
             With `predicted`, `se`, `limits(alpha)` and `summary_frame(alpha)`.
         """
-        request = prediction.Request(exog, exog_incidence, which, times, given)
+        request = prediction.Request(exog, exog_incidence, which, times, given, q)
         return intervals.get_prediction(self.record, request)
+
+    def marginal_means(
+        self,
+        variables: str | Sequence[str] | None = None,
+        by: Any = None,
+        which: str = "cure",
+        times: Any = None,
+        *,
+        at: Mapping[str, Any] | None = None,
+        data: Any = None,
+    ) -> MarginalMeans:
+        """The mean prediction over the fitted patients, had they all each level of a variable.
+
+        Their `contrasts` are what a trial reports. Errors come from the same source as `bse`, and
+        allow for which patients were sampled. An effect that a tree or a learner was free to drop
+        is refitted beside it.
+
+        Parameters
+        ----------
+        variables : str or list of str, optional
+            Columns of the data, such as the arm. Without any, the patients stay as they are.
+        by : str, list of str or array_like, optional
+            Average within each subgroup: columns, or a label for each row.
+        which, times
+            As in `predict`, but for quantiles. Hazards are those of the mean survival curve.
+        at : dict, optional
+            The values of `variables` to compare, or one value of another column for everyone.
+        data : DataFrame or dict, optional
+            Other patients to average over, who are taken as given. A fit without rows needs them.
+
+        Returns
+        -------
+        MarginalMeans
+            With `summary_frame`, `contrasts` and `plot`.
+        """
+        names = [variables] if isinstance(variables, str) else list(variables or ())
+        if data is None:
+            patients = Patients.fitted(self.record.problem, by, source_table(self))
+        else:
+            patients = Patients.given(self.record.spec, data, by)
+        request = prediction.Request(None, None, which, times, None)
+        found = marginal_means(self.record, patients, names, request, at or {}, data is None)
+        return MarginalMeans(found)
 
     def bootstrap(
         self,
@@ -431,6 +499,7 @@ class MixtureCureResults(Results):
             With `auc`, `auc_se` and `curve`.
         """
         check_choice("method", method, ("crossfit", "paper"))
+        diagnostics.require_plateau(self.record.spec, "roc()")
         if method == "paper":
             return diagnostics.circular_roc(self.record.problem.rows, self.record.on_rows)
         held = diagnostics.hold_out(self.record.problem, cv, rng, horizon, n_jobs, progress)
@@ -441,6 +510,8 @@ class MixtureCureResults(Results):
 
         It uses the times and events alone. A small `pvalue` is evidence that follow-up suffices.
         """
+        if self.record.spec.background is not None:
+            diagnostics.require_plateau(self.record.spec, "followup_test()")
         return plateau.followup_test(self.record.problem.rows)
 
     def check_ph(self) -> pd.DataFrame:
@@ -480,131 +551,11 @@ class MixtureCureResults(Results):
         """
         return Variables(self.record).partial_dependence(names, grid or {})
 
-    def plot_tree(self, ax: "Axes | None" = None) -> "Figure":
-        """Draw the tree's rules, with each leaf's size and cure rate.
-
-        A new figure is as large as the tree needs. On an `ax` too small to read it, the details
-        within leaves are left out, and then the deepest splits.
-        """
-        if self.tree is None:
-            raise ValueError("This model has no tree. Fit one with '~ tree(...) | ...'.")
-        from curetree.plots.tree import draw_tree
-
-        return draw_tree(self.tree, ax)
-
-    def plot_fit(self, ax: "Axes | None" = None, by: Any = None) -> "Figure":
-        """Draw the mean fitted survival over the Kaplan–Meier curve.
-
-        Parameters
-        ----------
-        by : str or array_like, optional
-            One pair of curves for each group: a column of the formula, or a label for each row.
-        """
-        from curetree.plots.fit import plot_fit
-
-        return plot_fit(self.record.problem, self.record.on_rows, ax, by)
-
-    def plot_survival(
-        self,
-        exog: Any = None,
-        which: str = "survival",
-        given: Any = None,
-        *,
-        exog_incidence: Any = None,
-        alpha: float = 0.05,
-        ax: "Axes | None" = None,
-    ) -> "Figure":
-        """Draw the curves of a few patients, with pointwise bands.
-
-        Parameters
-        ----------
-        exog : DataFrame or dict, optional
-            Up to 12 patients, labelled by the index if it is text, and otherwise by their values.
-            By default, the fitted patients at the 10th, 50th and 90th percentiles of risk.
-        which : {"survival", "latency", "cumhaz"}
-        given, exog_incidence
-            As in `predict`.
-        alpha : float
-            One minus the coverage of the bands.
-        """
-        from curetree.plots.predictions import plot_survival
-
-        request = prediction.Request(exog, exog_incidence, which, None, given)
-        return plot_survival(self.record, request, alpha, ax)
-
-    def plot_cure(
-        self,
-        *names: str,
-        at: Mapping[str, Any] | None = None,
-        which: str = "cure",
-        alpha: float = 0.05,
-        ax: "Axes | None" = None,
-    ) -> "Figure":
-        """Draw the probability of cure against one or two variables, with pointwise bands.
-
-        Parameters
-        ----------
-        *names : str
-            One gives a curve, or points for levels. A second with few values gives a curve for
-            each. Two continuous ones give a surface between its limits, or a contour map if `ax`
-            is flat. By default, the two most important.
-        at : dict, optional
-            Values of the other variables; by default their medians and commonest levels.
-        which : {"cure", "uncured"}
-        alpha : float
-            One minus the coverage of the bands. They are left out if the fit has no errors.
-        """
-        from curetree.plots.predictions import Slice, plot_cure
-
-        shown = Slice.of(Variables(self.record), names, at or {})
-        return plot_cure(self.record, shown, which, alpha, ax)
-
-    def plot_centres(self, ax: "Axes | None" = None, alpha: float = 0.05) -> "Figure":
-        """Draw `cure_by_centre` over the band of `cure_prediction_interval`."""
-        from curetree.plots.centres import plot_centres
-
-        new = centres.new_centre(self.record, alpha)
-        return plot_centres(self.cure_by_centre(alpha), new, alpha, ax)
-
     def plot_roc(self, ax: "Axes | None" = None, **options: Any) -> "Figure":
         """Draw `roc(**options)`."""
         from curetree.plots.validation import plot_roc
 
         return plot_roc(self.roc(**options), ax)
-
-    def plot_importance(self, ax: "Axes | None" = None, top: int = 20) -> "Figure":
-        """Draw the `top` largest values of `importance()`."""
-        from curetree.plots.validation import plot_importance
-
-        return plot_importance(self.importance().head(top), ax)
-
-    def plot_calibration(
-        self,
-        ax: "Axes | None" = None,
-        groups: int = 5,
-        cv: int = 5,
-        rng: Any = None,
-        *,
-        horizon: float | None = None,
-        n_jobs: int | None = None,
-        progress: bool | None = None,
-    ) -> "Figure":
-        """Draw the observed against the held-out predicted risk of an event by `horizon`.
-
-        Parameters
-        ----------
-        groups : int
-            The number of equal groups by predicted risk, each with its Kaplan–Meier estimate.
-        cv, rng, horizon, n_jobs, progress
-            As in `cross_validate`.
-        """
-        from curetree.plots.validation import plot_calibration
-
-        check_count("groups", groups, least=1)
-        problem = self.record.problem
-        folds, held, horizon = diagnostics.hold_out(problem, cv, rng, horizon, n_jobs, progress)
-        require_baselines(problem, folds)
-        return plot_calibration(diagnostics.calibration(folds, held, horizon, groups), horizon, ax)
 
     def _by_factor(self, table: Callable[[FittedCure], pd.DataFrame]) -> dict[str, pd.DataFrame]:
         design = self.record.spec.random

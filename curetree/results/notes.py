@@ -2,12 +2,19 @@
 
 import warnings
 from collections.abc import Iterator
+from typing import cast
 
+import numpy as np
+from scipy import special
 from statsmodels.tools.sm_exceptions import ConvergenceWarning, PerfectSeparationWarning
 
+from _modelkit.data.values import listing
 from _modelkit.design.collinearity import left_out_note
 from _modelkit.results.notes import NOT_CONVERGED, loss_notes
 from curetree.inference.fitted import FittedCure
+from curetree.latency.parametric import Parametric
+from curetree.likelihood.em import NOBODY
+from curetree.likelihood.parts import plain
 from curetree.likelihood.sparsity import PenaltyPath, Sparsity
 from curetree.plateau import insufficiency_note
 from curetree.results import centres
@@ -36,7 +43,7 @@ def summary_notes(fit: FittedCure) -> list[str]:
     own = fit.estimates
     if own.recovered_notes is not None:
         return own.recovered_notes
-    return [*filter(None, _doubts(fit)), *fit.spec.notes, *(own.tree.notes if own.tree else [])]
+    return [*filter(None, _doubts(fit)), *fit.spec.notes, *(fit.tree.notes if fit.tree else [])]
 
 
 def _doubts(fit: FittedCure) -> Iterator[str | None]:
@@ -45,14 +52,16 @@ def _doubts(fit: FittedCure) -> Iterator[str | None]:
         yield NOT_CONVERGED
     if own.unsettled:
         yield _unsettled(own.unsettled)
-    yield _unidentified(fit) or _follow_up(fit)
+    if spec.has_cure:
+        yield _unidentified(fit) or _follow_up(fit)
     yield _higher_maximum(fit)
+    yield from _distribution(fit)
     if events < _FEW_EVENTS_A_PARAMETER * own.df_model:
         yield (
             f"There are only {events} events for {own.df_model} parameters, so the "
             "estimates may be exaggerated and the intervals inexact."
         )
-    if left_out := [*spec.incidence.columns.left_out, *spec.latency.columns.left_out]:
+    if left_out := [*spec.incidence.columns.all_left_out, *spec.latency.columns.all_left_out]:
         yield left_out_note(left_out)
     if own.path is not None:
         yield from _selection(fit, own.path)
@@ -103,6 +112,14 @@ def _unsettled(names: list[str]) -> str:
 def _unidentified(fit: FittedCure) -> str | None:
     """If cure cannot be told from a late event at all."""
     others = fit.estimates.sensitivity
+    if not fit.spec.has_cure:
+        return None
+    if fit.estimates.cure_fraction < special.expit(-NOBODY) and others is None:
+        return (
+            "The fit runs towards no cure, so the cure fraction is not identified and the "
+            "incidence means nothing. Fit the model without cure, by writing 0 as the incidence, "
+            "or try another latency."
+        )
     if fit.observed.ends_in_event and fit.estimates.tail != "parametric":
         cause = "nobody was followed beyond the last event"
     elif others and others.cure_limits(0.05)[0] == 0 and fit.observed.still_falls:
@@ -113,6 +130,41 @@ def _unidentified(fit: FittedCure) -> str | None:
         f"The cure fraction is not identified: {cause}. Report its interval and not its estimate, "
         "and do not read the incidence without longer follow-up."
     ) + " Intervals and p-values allow for this; std err and z do not." * bool(others)
+
+
+def _distribution(fit: FittedCure) -> Iterator[str]:
+    spec, latency = fit.spec, fit.spec.latency
+    if latency.kind == "gompertz" and _may_fade(fit):
+        whom = "some of the uncured" if spec.has_cure else "some patients"
+        yield (
+            f"Under a negative Gompertz shape the hazard fades, and {whom} never have the event. "
+            + "The cure fraction leaves them out. " * spec.has_cure
+            + "Check the curves beyond follow-up."
+        )
+    if shape := latency.columns.beside:
+        yield (
+            f"The shape depends on {listing(shape.names)}, so no one ratio gives that effect: use "
+            "marginal_means(), or predict(which='hazard')."
+        )
+        if not latency.accelerated and (alone := set(shape.names) - set(latency.columns.names)):
+            assumed = "curves cross at time 1, in whatever unit the times have"
+            assumed = "hazards are equal at time 0" if latency.kind == "gompertz" else assumed
+            yield (
+                f"Only the shape has {listing(sorted(alone))}, which assumes that the {assumed}. "
+                "Give it as a term too."
+            )
+    if spec.weighting is not None:
+        yield (
+            "The weights are taken as known, and are scaled to sum to the effective size. The "
+            "log-likelihood and the criteria are on that scale."
+        )
+
+
+def _may_fade(fit: FittedCure) -> bool:
+    """Whether Gompertz's shape is negative anywhere within a standard deviation of its columns."""
+    law = cast(Parametric, plain(fit.estimates.parts.latency))
+    own = law.ancillary
+    return bool(law.params[own.start] < np.abs(law.params[own.stop :]).sum())
 
 
 def _higher_maximum(fit: FittedCure) -> str | None:

@@ -1,5 +1,6 @@
 """What a journal's table says of a cure model."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -23,7 +24,7 @@ from curetree.incidence.tree.covariates import SplitVariable
 from curetree.inference.fitted import FittedCure
 from curetree.results import centres
 from curetree.results.notes import summary_notes
-from curetree.results.summary import ratio_name
+from curetree.results.summary import among, ratio_name, without_ratios
 
 _ODDS = Measure("Odds ratio", True, "odds")
 _CURE = "Probability of cure"
@@ -40,7 +41,14 @@ def tabulate(fit: FittedCure, alpha: float, own: Any, digits: int) -> JournalTab
     fraction, has_limits = _percent(estimates.cure_fraction, sheet), not math.isnan(sum(limits))
     interval = " to ".join(_percent(limit, sheet) for limit in limits)
 
-    if any("intercept" not in label.kinds for label in labels["incidence"].values()):
+    if weighting := fit.spec.weighting:
+        size = f"{weighting.effective_size:,.0f}"
+        sizes += f" Weighted by {wording.column(weighting.name)}, to an effective size of {size}."
+    if not fit.spec.has_cure:
+        all_ratios = True
+    elif incidence.is_regression and any(
+        "intercept" not in label.kinds for label in labels["incidence"].values()
+    ):
         sizes += f" Cure fraction {fraction}{f' ({sheet.coverage} {interval})' * has_limits}."
         if all_ratios:
             sheet.add(
@@ -57,17 +65,27 @@ def tabulate(fit: FittedCure, alpha: float, own: Any, digits: int) -> JournalTab
         sheet.rows.append(Row(_CURE, "All patients", "", fraction + f" ({interval})" * has_limits))
     if not incidence.is_regression:
         meaning += _flexible(fit, wording, sheet)
+        if labels["incidence"]:
+            sheet.add(
+                labels["incidence"], _ODDS, estimates.unsettled, "Odds ratio of being uncured"
+            )
+            meaning.append("An odds ratio over 1 means less chance of cure.")
 
-    if labels["latency"]:
-        measure = Measure(ratio_name(latency).capitalize(), True)
-        sheet.add(
-            labels["latency"], measure, estimates.unsettled, f"{measure.name} among the uncured"
-        )
+    moving = set(without_ratios(latency))
+    if ratios := {name: own for name, own in labels["latency"].items() if name not in moving}:
+        name = "excess " * (fit.spec.background is not None) + ratio_name(latency)
+        measure = Measure(name.capitalize(), True)
+        sheet.add(ratios, measure, estimates.unsettled, measure.name + among(fit.spec))
         when = "later" if latency.accelerated else "earlier"
         meaning.append(f"A {ratio_name(latency)} over 1 means {when} events.")
-    model = f"Mixture cure model (incidence: {incidence.title}; latency: {latency.title})."
+    if others := {name: own for name, own in labels["latency"].items() if name in moving}:
+        all_ratios = False
+        sheet.add(others, COEFFICIENT, estimates.unsettled, "Coefficient in the latency")
+    parts = f"incidence: {incidence.title}; " * fit.spec.has_cure + f"latency: {latency.title}"
+    model = f"{fit.spec.title} ({parts})."
+    model += " Survival is relative to the general population's." * bool(fit.spec.background)
 
-    of_tree = estimates.tree.notes if estimates.tree else []
+    of_tree = fit.tree.general_notes if fit.tree else []
     doubts = [note for note in summary_notes(fit) if note not in (NOT_CONVERGED, *of_tree)]
     notes = [NOT_CONVERGED * (not estimates.converged), " ".join([model, *meaning]), sizes]
     notes.append(" ".join(_centres(fit, wording, sheet)))
@@ -108,8 +126,10 @@ def _labels(
     for role, part in fit.spec.parts.items():
         columns, labels[role] = part.columns, {}
         intercept = columns.names[0] if part.has_intercept and columns.design is None else INTERCEPT
-        label = DesignLabels(columns.design if part.is_regression else None, wording, intercept)
-        for full in [*params.index, *columns.left_out]:
+        label = DesignLabels(
+            part.regression.design if part.regression else None, wording, intercept
+        )
+        for full in [*params.index, *columns.all_left_out]:
             prefix, _, name = full.partition(":")
             if prefix == role:
                 own = label(name)
@@ -120,21 +140,24 @@ def _labels(
 
 def _flexible(fit: FittedCure, wording: Wording, sheet: Sheet) -> list[str]:
     """Add a tree's leaves. A learner has only the cure fraction to show."""
-    columns, tree = fit.spec.incidence.columns, fit.estimates.tree
+    columns, tree = fit.spec.incidence.columns, fit.tree
     words = _RuleWords(columns, wording)
     covariates = ", ".join(words.names.values())
     if tree is None:
         return [f"The chance of cure is learned from {covariates}, and has no coefficients."]
     if tree.n_leaves == 1:
         return [f"The tree made no split on {covariates}."]
-    for leaf in tree.leaves:
+    for leaf, evidence in itertools.zip_longest(tree.leaves, tree.evidence):
         rule = " and ".join(map(words, leaf.conditions)) or leaf.rule
-        sheet.rows.append(
-            Row(_CURE, f"{rule} (n = {leaf.size:,.0f})", "", _percent(leaf.cure, sheet))
-        )
+        rate, limits = _percent(leaf.cure, sheet), evidence and evidence.limits(sheet.alpha)
+        if limits and not math.isnan(sum(limits)):
+            rate += f" ({' to '.join(_percent(limit, sheet) for limit in limits)})"
+            sheet.has_intervals = True
+        sheet.rows.append(Row(_CURE, f"{rule} (n = {leaf.size:,.0f})", "", rate))
+    doubt = "their intervals allow for that" if tree.evidence else "they have no interval or test"
     notes = [
-        f"The tree chose the subgroups from {covariates} on these same data, so they have no "
-        "interval or test. Each has its patients' mean fitted probability of cure."
+        f"The tree chose the subgroups from {covariates} on these same data, so {doubt}. Each has "
+        "its patients' mean fitted probability of cure."
     ]
     if any(branch.blend > 0 for branch in tree.branches):
         notes.append("Some splits are gradual: the probability does not jump at their thresholds.")

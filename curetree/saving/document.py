@@ -21,6 +21,7 @@ from curetree.design.life_table import Population
 from curetree.design.specification import PartDesign, Specification
 from curetree.design.weights import Weighting
 from curetree.incidence.tree.conditions import Membership, Range
+from curetree.incidence.tree.evidence import Evidence
 from curetree.incidence.tree.rules import Branch, Tree
 from curetree.inference.clusters import Sandwich
 from curetree.inference.fitted import CureEstimates, FittedCure, Observed
@@ -45,6 +46,7 @@ TYPES = {
     "columns": Columns,
     "effects": Effects,
     "estimates": CureEstimates,
+    "evidence": Evidence,
     "grouping": Grouping,
     "membership": Membership,
     "mortality": Mortality,
@@ -70,7 +72,7 @@ TYPES = {
 
 def describe(fit: FittedCure, rows: bool, group_effects: bool = False) -> Record:
     """Without `rows`, nothing in it shows a single patient, or else it is refused."""
-    z = None if fit.rows is None else fit.rows.z
+    z, tree = None if fit.rows is None else fit.rows.z, fit.tree
     if not rows:
         fit = without_groups(fit, group_effects)
         _refuse_patients(fit)
@@ -82,7 +84,8 @@ def describe(fit: FittedCure, rows: bool, group_effects: bool = False) -> Record
         return {"incidence": incidence, "latency": latency}
 
     kept = rows_record(fit.problem, fit.on_rows) if rows else None
-    estimates = dataclasses.replace(fit.estimates.with_parts(parts_record), observed=fit.observed)
+    estimates = fit.estimates.with_parts(parts_record)
+    estimates = dataclasses.replace(estimates, observed=fit.observed, tree=tree)
     return {"spec": fit.spec, "estimates": estimates, "rows": kept}
 
 

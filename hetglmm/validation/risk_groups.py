@@ -13,8 +13,9 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from _modelkit.numerics.compiled import Ints
-from _modelkit.plotting import COLOURS, axes, draw_kaplan_meier, finished, legend, literal
+from _modelkit.plotting import COLOURS, axes, finished, legend, literal
 from _modelkit.survival.followup import FollowUp, entry_times
+from _modelkit.survival_plots import draw_kaplan_meier
 from hetglmm.validation.calibration import log_hazard_ratio
 from hetglmm.validation.samples import HeldOut
 from hetglmm.validation.summary import with_interval

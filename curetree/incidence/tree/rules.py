@@ -11,17 +11,19 @@ import numpy as np
 import pandas as pd
 from scipy.special import expit
 
+from _modelkit.arguments import check_alpha
 from _modelkit.numerics.compiled import Bools, Floats
 from _modelkit.survival.followup import FollowUp
 from curetree.incidence.tree.conditions import Membership, Range, Split, features_of, read_gate
 from curetree.incidence.tree.covariates import SplitVariable
+from curetree.incidence.tree.evidence import Evidence
 from curetree.incidence.tree.incidence import SoftTree
 from curetree.incidence.tree.structure import LEAF, SOFT, subtree_ends
 from curetree.incidence.tree.trends import trends
 from curetree.likelihood.parts import Incidence
 
 EVERYONE = "all patients"
-_LABEL_WIDTH = 66  # leaves room for the figures within 100 columns
+_LABEL_WIDTH = 59  # leaves room for the figures within 100 columns
 _TYPICAL = (
     "Predictions and cure rates average many trees, each grown on imputed cure labels. The rules "
     "are those of the tree nearest to that average."
@@ -63,6 +65,7 @@ class Tree:
     branches: tuple[Branch, ...]
     param_names: tuple[str, ...]
     is_typical: bool = False  # it stands for the many trees that predictions average
+    evidence: tuple[Evidence, ...] = ()  # for each leaf; none in an older file without rows
 
     @property
     def leaves(self) -> list[Branch]:
@@ -74,8 +77,13 @@ class Tree:
         """The number of leaves; 1 if the data support no split."""
         return len(self.leaves)
 
-    def rules(self) -> pd.DataFrame:
+    def rules(self, alpha: float = 0.05) -> pd.DataFrame:
         """One row for each leaf.
+
+        Parameters
+        ----------
+        alpha : float
+            One minus the coverage of the intervals.
 
         Returns
         -------
@@ -84,10 +92,15 @@ class Tree:
             `cure_rate`, their average fitted probability of cure; `cure_limit`, that
             probability for a patient far inside the rule's thresholds; and `within`, the cure
             rate at different values of the covariates that still matter inside the leaf.
+            `ci_lower` and `ci_upper` are limits for `cure_rate` that allow for the search, and
+            `kaplan_meier` is where those patients' own curve ends.
         """
+        check_alpha(alpha)
         rows = [(b.rule, b.size, b.cure, b.limit, "; ".join(b.within)) for b in self.leaves]
         index = pd.RangeIndex(1, len(rows) + 1, name="leaf")
         table = pd.DataFrame(rows, index, ["rule", "size", "cure_rate", "cure_limit", "within"])
+        found = [(*own.limits(alpha), own.kaplan_meier) for own in self.evidence]
+        table[["ci_lower", "ci_upper", "kaplan_meier"]] = np.array(found) if found else np.nan
         return table if (table["size"] % 1).any() else table.astype({"size": int})
 
     def __repr__(self) -> str:
@@ -99,12 +112,18 @@ class Tree:
         lines = list(self._lines())
         width = max(len(label) for label, rest in lines if rest)
         header = f"{'patients':>10}{'cure rate':>11}{'leaf':>6}"
+        header += f"{'95% interval':>14}" * bool(self.evidence)
         text = [(label.ljust(width) + rest).rstrip() for label, rest in [("", header), *lines]]
         return "\n".join([*text, "", *notes]).rstrip()
 
     @property
     def notes(self) -> list[str]:
         """What a reader of the leaves' cure rates must know. Printing the tree says more."""
+        return [*self._disagreements(), *self.general_notes]
+
+    @property
+    def general_notes(self) -> list[str]:
+        """Those of `notes` that are about the kind of tree, and not about its fit."""
         # A node's first side comes straight after it.
         splits = [b for parent, b in itertools.pairwise(self.branches) if b.depth > parent.depth]
         gradual = "; ".join(b.condition for b in splits if b.blend > 0)
@@ -115,6 +134,19 @@ class Tree:
         notes = {_TYPICAL: self.is_typical, _NO_SPLIT: self.n_leaves == 1, blurred: gradual}
         return [note for note, applies in notes.items() if applies]
 
+    def _disagreements(self) -> Iterator[str]:
+        found = [
+            f"leaf {number} ({leaf.rule}), {leaf.cure:.2f} against {own.kaplan_meier:.2f}"
+            for number, (leaf, own) in enumerate(zip(self.leaves, self.evidence, strict=False), 1)
+            if own.disagrees
+        ]
+        if found:
+            yield (
+                "The cure rate disagrees with the end of the patients' own Kaplan-Meier curve in "
+                f"{'; '.join(found)}. Either their events were still coming, or the model does not "
+                "suit them: look at plot_fit(by='leaf') before you report it."
+            )
+
     def _notes(self) -> list[str]:
         blends = [branch.blend for branch in self.branches]
         notes = {
@@ -124,7 +156,7 @@ class Tree:
             _TREND: math.inf in blends,
             _WITHIN: any(branch.within for branch in self.branches),
         }
-        return [note for note, applies in notes.items() if applies]
+        return [*self._disagreements(), *(note for note, applies in notes.items() if applies)]
 
     def _lines(self) -> Iterator[tuple[str, str]]:
         """The label and the figures of each printed line."""
@@ -148,6 +180,8 @@ class Tree:
             if branch.is_leaf:
                 leaf += 1
                 figures += f"{leaf:6}"
+                if self.evidence:
+                    figures += "  {:.2f} to {:.2f}".format(*self.evidence[leaf - 1].limits(0.05))
             yield label[0], figures
             yield from ((line, "") for line in label[1:])
             indent = "".join(bars) + "   "
@@ -160,32 +194,29 @@ def _distance(branch: Branch) -> str:
     return f"+/-{float(f'{branch.blend:.2g}'):g}"
 
 
-def describe(
-    tree: SoftTree, rows: FollowUp, z: Floats, variables: Sequence[SplitVariable],
-    average: Incidence | None = None,
-) -> Tree:  # fmt: skip
-    """Read the rules off a tree that was fitted to `rows` and `z`.
+class Subgroup(NamedTuple):
+    """The patients who meet one node's rule."""
 
-    If it stands for an `average` of trees, the cure rates are those of the average.
-    """
-    nodes, model = tree.nodes, average or tree
-    cure, ends = expit(-model.log_odds), subtree_ends(nodes.kind)
-    branches: list[Branch] = []
+    node: int
+    depth: int
+    condition: str
+    blend: float
+    conditions: tuple[Range | Membership, ...]
+    meets: Bools
+    is_leaf: bool
+
+
+def subgroups(
+    tree: SoftTree, rows: FollowUp, z: Floats, variables: Sequence[SplitVariable]
+) -> Iterator[Subgroup]:
+    """In the order in which they are printed."""
+    nodes, ends = tree.nodes, subtree_ends(tree.nodes.kind)
 
     def visit(
         node: int, depth: int, condition: str, blend: float, known: dict[Any, Any], meets: Bools
-    ) -> None:
-        weight = rows.weight * meets
-        node, split = first_split(node, weight)
-        limit, within = math.nan, tuple[str, ...]()
-        if split is None:
-            limit = float(expit(-nodes.coef[node, 0]))
-            within = trends(lambda z: expit(-model.predict(z)), z[meets], weight[meets], variables)
-        size, conditions = float(weight.sum()), tuple(known.values())
-        mean, rule = float(weight @ cure) / size, " and ".join(map(str, conditions)) or EVERYONE
-        branches.append(
-            Branch(node, depth, condition, rule, blend, size, mean, limit, within, conditions)
-        )
+    ) -> Iterator[Subgroup]:
+        node, split = first_split(node, rows.weight * meets)
+        yield Subgroup(node, depth, condition, blend, tuple(known.values()), meets, split is None)
         if split is None:
             return
         for child, side, inside in zip(
@@ -193,7 +224,7 @@ def describe(
         ):
             both = known[side.subject].narrow(side) if side.subject in known else side
             shown = str(side if split.blend > 0 else both)
-            visit(
+            yield from visit(
                 child, depth + 1, shown, split.blend, known | {side.subject: both}, meets & inside
             )
 
@@ -210,7 +241,32 @@ def describe(
             node = children(node, split)[int(weight[split.second].any())]
         return node, None
 
-    visit(0, 0, EVERYONE, math.nan, {}, np.ones(len(z), bool))
+    return visit(0, 0, EVERYONE, math.nan, {}, np.ones(len(z), bool))
+
+
+def describe(
+    tree: SoftTree, rows: FollowUp, z: Floats, variables: Sequence[SplitVariable],
+    average: Incidence | None = None,
+) -> Tree:  # fmt: skip
+    """Read the rules off a tree that was fitted to `rows` and `z`.
+
+    If it stands for an `average` of trees, the cure rates are those of the average.
+    """
+    model, branches = average or tree, []
+    cure, patients = expit(-model.log_odds), rows.patients
+    for node, depth, condition, blend, conditions, meets, is_leaf in subgroups(
+        tree, rows, z, variables
+    ):
+        weight, limit, within = rows.weight * meets, math.nan, tuple[str, ...]()
+        if is_leaf:
+            limit = float(expit(-tree.nodes.coef[node, 0]))
+            counted = weight[meets] * max(patients @ meets / weight.sum(), 1.0)
+            within = trends(lambda z: expit(-model.predict(z)), z[meets], counted, variables)
+        size, mean = float(patients @ meets), float(weight @ cure / weight.sum())
+        rule = " and ".join(map(str, conditions)) or EVERYONE
+        branches.append(
+            Branch(node, depth, condition, rule, blend, size, mean, limit, within, conditions)
+        )
     if average is not None:  # an average of trees has no parameters of its own
         return Tree(tuple(branches), (), is_typical=True)
     return Tree(tuple(branches), _parameter_names(tree, branches, variables))
