@@ -11,6 +11,8 @@ STUDIES = [
     "cure",
     "cure_bootstrap",
     "cure_centres",
+    "cure_trial",
+    "cure_lifetime",
     "mixed",
     "beta",
     "survival",

@@ -7,7 +7,7 @@ import numpy as np
 
 import curetree
 from benchmarks.calibration.cure_designs import REGRESSIONS, Design
-from benchmarks.calibration.study import Measure, Study, Trial, coverage, size
+from benchmarks.calibration.study import Measure, Study, Trial, held, size
 
 Scores = dict[Measure, float]
 
@@ -16,7 +16,6 @@ CONVERGED = Measure("Fits that converge, with ample follow-up", low=0.97)
 PRINTED = Measure("Cure fractions that have an interval, where identified", low=0.97)
 LEAVES_ZERO = Measure("Fits that leave the zero tail, with ample follow-up", high=0.08)
 _NEW_PATIENTS = 30
-_PRINTED_ZERO = 5e-4  # a limit below this is printed as 0.000
 
 
 def trial(rng: np.random.Generator) -> Trial:
@@ -56,12 +55,8 @@ def intervals(design: Design, fit: Any) -> Scores:
             truth = np.array([design.params[name] for name in names])
             pairs[f"{part} coefficients"] = truth, limits.loc[names].to_numpy().T
     scores: Scores = {}
-    for name, (truth, (lower, upper)) in pairs.items():
-        lower, upper = np.ravel(lower), np.ravel(upper)
-        slack = _PRINTED_ZERO * ("cure" in name)
-        if (printed := ~np.isnan(lower)).any():
-            holds = (lower - slack <= truth) & (truth <= upper + slack)
-            scores |= coverage(name, holds[printed].mean(), design.is_identified)
+    for name, (truth, ends) in pairs.items():
+        scores |= held(name, truth, ends, design.is_identified)
     return scores
 
 

@@ -66,7 +66,10 @@ class Law(NamedTuple):
 
 
 class Design(NamedTuple):
-    """What was drawn. `table` has the truth in `cure` and `linear`, which no formula reads."""
+    """What was drawn. `table` has the truth in `cure` and `linear`, which no formula reads.
+
+    `cure_other` and `linear_other` are those under the other arm.
+    """
 
     features: dict[str, str]
     formula: str
@@ -75,6 +78,7 @@ class Design(NamedTuple):
     law: Law
     params: dict[str, float]  # the true value of each coefficient that has one
     time: float  # early in follow-up, for checking curves
+    step: float  # between visits; 0 for exact times
 
     @property
     def is_identified(self) -> bool:
@@ -115,15 +119,18 @@ class Design(NamedTuple):
         size = max(12 * n, 20_000)
         pool = pd.DataFrame(rng.normal(size=(size, 3)), columns=TERMS)
         pool["arm"], pool["centre"] = 1.0 * (pool.arm > 0), rng.integers(n_strata, size=size)
-        effect = pool[TERMS].to_numpy() @ gamma
+        both = pd.concat((pool, pool.assign(arm=1 - pool.arm)))
+        effect = both[TERMS].to_numpy() @ gamma
         if incidence in ("tree", "learned") and rng.random() < 0.5:
-            effect = 2 * gamma[1] * (pool.x > 0.3) + 1.5 * gamma[0] * pool.arm * (pool.x < 0.3)
+            x, arm = both.x.to_numpy(), both.arm.to_numpy()
+            effect = 2 * gamma[1] * (x > 0.3) + 1.5 * gamma[0] * arm * (x < 0.3)
         link, intercept = REGRESSIONS.get(incidence, special.expit), np.inf
         if cure:
             intercept = optimize.brentq(lambda a: link(a + effect[:5000]).mean() - 1 + cure, -9, 9)
-        pool["cure"] = 1 - link(intercept + effect)
+        pool["cure"], pool["cure_other"] = np.split(1 - link(intercept + effect), 2)
         levels = rng.normal(0, pick(rng, {0.0: 1, 0.4: 1}), n_strata) * (n_strata > 1)
-        pool["linear"] = pool[TERMS].to_numpy() @ beta + levels[pool.centre]
+        linear = both[TERMS].to_numpy() @ beta + levels[both.centre]
+        pool["linear"], pool["linear_other"] = np.split(linear, 2)
 
         features = {
             "patients": band(n, 80, 200, 600, 3000, 20_000),
@@ -139,13 +146,13 @@ class Design(NamedTuple):
             "incidence": incidence,
             "latency": latency,
         }
-        pool, time = _follow(rng, pool, law, features)
+        pool, time, step = _follow(rng, pool, law, features)
         params = dict(zip((f"latency:{term}" for term in TERMS), beta, strict=True))
         if incidence in REGRESSIONS and cure:
             names = (f"incidence:{term}" for term in ["Intercept", *TERMS])
             params |= zip(names, [intercept, *gamma], strict=True)
         formula = _formula(rng, features, law)
-        return cls(features, formula, pool[:n], pool[n:], law, params, time)
+        return cls(features, formula, pool[:n], pool[n:], law, params, time, step)
 
 
 def _law(rng: np.random.Generator, hazard: str, latency: str) -> Law:
@@ -161,8 +168,8 @@ def _law(rng: np.random.Generator, hazard: str, latency: str) -> Law:
 
 def _follow(
     rng: np.random.Generator, pool: pd.DataFrame, law: Law, features: Mapping[str, str]
-) -> tuple[pd.DataFrame, float]:
-    """The patients who enter, with what is seen of them; and a time early in follow-up."""
+) -> tuple[pd.DataFrame, float, float]:
+    """The patients who enter, with what is seen of them; a time early in follow-up; the step."""
     size, linear = len(pool), pool.linear.to_numpy()
     onset = law.time(rng.exponential(size=size), linear)
     uncured = rng.random(size) >= pool.cure
@@ -182,7 +189,7 @@ def _follow(
         onset, time = np.ceil(onset / step) * step, np.ceil(time / step) * step
         entry, censoring = (np.floor(t / step + 1e-9) * step for t in (entry, censoring))
     pool = pool.assign(entry=entry, t=np.minimum(onset, censoring), d=onset <= censoring)
-    return pool[pool.t > pool.entry].reset_index(drop=True), time
+    return pool[pool.t > pool.entry].reset_index(drop=True), time, step
 
 
 def _formula(rng: np.random.Generator, features: Mapping[str, str], law: Law) -> str:

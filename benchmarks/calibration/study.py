@@ -3,13 +3,15 @@
 import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from _modelkit.numerics.parallel import parallel_map
 from benchmarks.harness import Row
+
+_PRINTED_ZERO = 5e-4  # a chance of cure below this is printed as 0.000
 
 
 class Measure(NamedTuple):
@@ -46,6 +48,16 @@ def coverage(name: str, covered: float, identified: bool) -> dict[Measure, float
     if identified:
         scores[Measure(f"Coverage of {name}, where identified", high=0.99)] = covered
     return scores
+
+
+def held(name: str, truth: Any, limits: Any, identified: bool) -> dict[Measure, float]:
+    """The `coverage` of a table's limits, or of a pair. Those not printed have no score."""
+    if isinstance(limits, pd.DataFrame):
+        limits = limits.ci_lower, limits.ci_upper
+    (lower, upper), truth = map(np.ravel, limits), np.asarray(truth, dtype=float)
+    slack = _PRINTED_ZERO * ("cure" in name)
+    holds, printed = (lower - slack <= truth) & (truth <= upper + slack), ~np.isnan(lower + truth)
+    return coverage(name, holds[printed].mean(), identified) if printed.any() else {}
 
 
 def size(name: str, pvalue: float) -> dict[Measure, float]:

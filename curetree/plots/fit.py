@@ -32,7 +32,7 @@ def plot_fit(
     """Kaplan–Meier curves with 95% bands, the mean fitted curves, and where they level off."""
     spec, last = fit.spec, fit.problem.rows.time[-1]
     grid, handles = time_grid(spec, last, times), []
-    ax = axes(ax, (6.4, 4.2 + 0.17 * (len(groups) + 1) * at_risk))
+    ax = axes(ax, (6.4, 4.5 + 0.17 * (len(groups) + 1) * at_risk))
     colours = [colour for colour, _ in zip(itertools.cycle(COLOURS), groups)]
     curves = _mean_curves(fit, list(groups.values()), grid)
     for (label, rows), colour, (mean, level) in zip(groups.items(), colours, curves, strict=True):
@@ -49,7 +49,9 @@ def plot_fit(
     if spec.has_cure or spec.population:
         keys[":"] = "General population" if spec.population else "Cure fraction"
     handles += [Line2D([], [], color=key, linestyle=s, label=text) for s, text in keys.items()]
-    return _framed(ax, fit, groups if at_risk else {}, colours, handles, grid[-1])
+    # Wide bands leave no clear corner within the axes.
+    legend(ax, handles, "above", ncols=3 - is_net)
+    return _framed(ax, fit, groups if at_risk else {}, colours, grid[-1])
 
 
 def plot_comparison(
@@ -86,18 +88,17 @@ def plot_comparison(
         for mean, _ in _mean_curves(fit, list(own.values()), grid):
             ax.plot(grid, mean, **style)
         handles.append(Line2D([], [], label=label, **style))
-    return _framed(ax, first, shown if at_risk else {}, greys, handles, grid[-1])
+    legend(ax, handles)
+    return _framed(ax, first, shown if at_risk else {}, greys, grid[-1])
 
 
 def _framed(
-    ax: Axes, fit: FittedCure, counted: dict[str, FollowUp], colours: list[str], handles: list,
-    end: float,
-) -> Figure:  # fmt: skip
+    ax: Axes, fit: FittedCure, counted: dict[str, FollowUp], colours: list[str], end: float
+) -> Figure:
     spec = fit.spec
     is_net = spec.background is not None and spec.population is None
     ax.set(ylim=(0, 1.02), ylabel="Survival" if is_net else title_of(spec, "survival"))
     ticks = time_axis(ax, literal(spec.response[0]), end, fit.problem.rows.time[-1])
-    legend(ax, handles)
     if counted:
         draw_at_risk(ax, ticks, counted, colours)
     return finished(ax)
