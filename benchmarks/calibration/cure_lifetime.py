@@ -35,7 +35,9 @@ class Truth(NamedTuple):
     has_background: bool
 
     def cure(self, rows: pd.DataFrame) -> Floats:
-        return special.expit(-self.incidence[0] - rows[["arm", "x"]].to_numpy() @ self.incidence[1:])
+        return special.expit(
+            -self.incidence[0] - rows[["arm", "x"]].to_numpy() @ self.incidence[1:]
+        )
 
     def lasting(self, rows: pd.DataFrame, times: Floats) -> Floats:
         """1 − F, as rows by times."""
@@ -125,7 +127,9 @@ def trial(rng: np.random.Generator) -> Trial:
         latency = f"{kind}(arm, x" + ", shape='arm'" * (features["shape"] == "by arm") + ")"
         formula = f"Surv(entry, t, d) ~ {incidence} | {latency}"
         background = _LIFE_TABLE if truth.has_background else None
-        return curetree.mixture_cure(formula, table, background=background, mixture=is_mixture).fit()
+        return curetree.mixture_cure(
+            formula, table, background=background, mixture=is_mixture
+        ).fit()
 
     parts = {"none": "0", "logit": "arm + x", "tree": "tree(x, always='arm')"}
     fit = fitted(parts[features["incidence"]], truth.is_mixture)

@@ -63,7 +63,9 @@ def _area(design: Design, cure: Floats, linear: Floats) -> Floats:
         return step * sum(_survival(design, cure, linear, time) for time in times)
     nodes, weights = np.polynomial.legendre.leggauss(_NODES // 2)
     curves = np.array([_survival(design, cure, linear, t) for t in horizon * (nodes + 1) / 2])
-    return horizon / 2 * weights @ curves + step / 2 * (1 - _survival(design, cure, linear, horizon))
+    return horizon / 2 * weights @ curves + step / 2 * (
+        1 - _survival(design, cure, linear, horizon)
+    )
 
 
 def _arms(design: Design, fit: Any, table: pd.DataFrame) -> Scores:
@@ -79,7 +81,9 @@ def _arms(design: Design, fit: Any, table: pd.DataFrame) -> Scores:
     }
     scores: Scores = {}
     for which, truth in truths.items():
-        means = fit.marginal_means("arm", which=which, times=None if which == "cure" else design.time)
+        means = fit.marginal_means(
+            "arm", which=which, times=None if which == "cure" else design.time
+        )
         first, second = truth.mean(axis=1)
         name = "restricted mean" if which == "rmst" else which
         difference = means.contrasts()

@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import special
-from scipy.interpolate import make_interp_spline
 
-from _modelkit.numerics.compiled import Floats
+from _modelkit.numerics.compiled import Floats, floats, lean_kernel
 from curetree.latency.distribution import (
     LARGEST_EXPONENT,
     Distribution,
@@ -25,7 +24,7 @@ from curetree.latency.location_scale import bounded_exp
 
 _STEP = 1e-4  # of differences in the last parameter, where the gamma function has no derivative
 _NEAR_NORMAL = 0.004  # in Q. Nearer, SciPy's series end too soon, and a saddlepoint has 9 digits.
-_SPACING = 0.06  # of a table, as a share of the law's width; a quintic through it has 10 digits
+_SPACING = 0.04  # of a table, as a share of the law's width; a quintic through it has 10 digits
 _TINY = -600.0  # a log below which a tail is taken from its leading term
 
 
@@ -77,6 +76,21 @@ def _gamma(u: Floats, log_shape: Any) -> Floats:
     return np.array([log_cumhaz, log_density - np.log(q), slope / q, bend / q**2])
 
 
+@lean_kernel
+def _read_table(table: Floats, places: Floats, out: Floats) -> None:
+    """Lagrange's quintic through the six nearest entries, at a quarter of the cost of a spline."""
+    for i in range(len(places)):
+        k = int(places[i])
+        t = places[i] - k
+        early, middle, late = (t + 2) * (t + 1), t * (t - 1), (t - 2) * (t - 3)
+        a, b = middle * late * (t + 1) / -120, middle * late * (t + 2) / 24
+        c, d = early * late * (t - 1) / -12, early * late * t / 12
+        e, f = early * middle * (t - 3) / -24, early * middle * (t - 2) / 120
+        for j in range(len(table)):
+            own = table[j, np.uint64(k - 2) :]
+            out[j, i] = a * own[0] + b * own[1] + c * own[2] + d * own[3] + e * own[4] + f * own[5]
+
+
 class Gamma(NamedTuple):
     """A law of u with one parameter of its own, which comes last."""
 
@@ -112,12 +126,12 @@ class Gamma(NamedTuple):
         if np.ndim(own) == 0:
             width = 1 / max(abs(own) if self.has_scale else bounded_exp(own / 2), 1.0)
             spacing, (low, high) = _SPACING * width, (u.min(initial=0.0), u.max(initial=0.0))
-            if (high - low) / spacing < u.size / 4 - 100:
-                grid = spacing * np.arange(low // spacing - 8, high // spacing + 9)
-                spline = make_interp_spline(
-                    grid, function(grid, own), 5, axis=1, check_finite=False
-                )
-                return spline(u)
+            if (high - low) / spacing < u.size / 2 - 50:
+                grid = spacing * np.arange(low // spacing - 3, high // spacing + 5)
+                table = floats(function(grid, own))
+                out = np.empty((len(table), u.size))
+                _read_table(table, floats((u.ravel() - grid[0]) / spacing), out)
+                return out.reshape(-1, *u.shape)
         return function(u, own)
 
     def _derivatives(
