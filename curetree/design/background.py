@@ -104,7 +104,7 @@ def _from_life_table(
     for what, reached, edges in ("age", age, mortality.ages), ("year", year, mortality.years):
         if len(edges) > 1 and (late := counts @ (reached >= 2 * edges[-1] - edges[-2])):
             notes.append(
-                f"The life table's last {what} is {edges[-1]:g}. Its rates go on for those who were "
+                f"The life table's last {what} is {edges[-1]:g}. Its rates go on for those "
                 f"followed past it: {late:,.0f} of {counts.sum():,.0f}."
             )
     return mortality.hazard(patients, time)[:, 0], notes

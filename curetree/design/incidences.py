@@ -93,9 +93,8 @@ class TreeMethod(IncidenceMethod):
     def tree(self, incidence: Incidence, rows: FollowUp, z: Floats) -> Tree:
         average = incidence if isinstance(incidence, Learned) else None
         tree = describe(self.structure(incidence, rows, z), rows, z, self.variables, average)
-        return dataclasses.replace(
-            tree, param_names=(*tree.param_names, *self.columns.beside_names)
-        )
+        names = *tree.param_names, *self.columns.beside_names
+        return dataclasses.replace(tree, param_names=names, awaits_evidence=True)
 
 
 # Bare terms in a formula mean the first.

@@ -40,13 +40,11 @@ class Summary(NamedTuple):
 def _terms(query: Query, ingredients: Ingredients) -> Floats:
     """Each row's answer times what it counts for, over what it counts for.
 
-    A hazard counts by the chance of being event-free, and the latency by that of being uncured.
+    A hazard counts by the chance of being event-free.
     """
     answer = query.answer(ingredients := ingredients.settled())
     counts = np.ones(answer.shape)
-    if query.which == "latency" and query.z is not None:
-        counts = counts * query._replace(which="uncured").answer(ingredients)
-    elif query.which == "hazard":
+    if query.which == "hazard":
         both = query._replace(which="survival").answer(ingredients)
         counts = (both[:, ::2] + both[:, 1::2]) / 2 + 1e-300
     return np.array([answer * counts, counts])

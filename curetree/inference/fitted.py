@@ -209,13 +209,13 @@ class FittedCure(Fitted):
 
     @functools.cached_property
     def tree(self) -> Tree | None:
-        """With its leaves' limits, which wait until they are asked for."""
+        """With its leaves' limits."""
         own = self.estimates
-        if own.tree is None or own.tree.evidence or self.rows is None:
+        if own.tree is None or not own.tree.awaits_evidence:
             return own.tree
         doubts = own.spread, own.sandwich, self.lines
-        evidence = weigh_leaves(self.rows, self.on_rows, own.converged, *doubts)
-        return dataclasses.replace(own.tree, evidence=evidence)
+        evidence = weigh_leaves(self.problem, self.on_rows, own.converged, *doubts)
+        return dataclasses.replace(own.tree, evidence=evidence, awaits_evidence=False)
 
     @property
     def coefficient_names(self) -> list[str]:

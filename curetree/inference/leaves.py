@@ -151,7 +151,7 @@ def _own_curve(problem: Problem, fit: CureFit, meets: Bools, alpha: float) -> tu
     curve = kaplan_meier(rows.reweighted(rows.by_caller(weight)), alpha)
     end, expected = np.inf, np.ones(len(weight))
     if spec.population is not None:
-        end = np.quantile(rows.time, 0.9, weights=weight, method="inverted_cdf")
+        end = float(np.quantile(rows.time, 0.9, weights=weight, method="inverted_cdf"))
         query = read(spec, problem, Request(None, None, "survival", [end], None))
         expected = np.exp(-cast(Floats, query.ingredients(fit).expected))[rows.source, 0]
     step, scale = curve.time.searchsorted(end, "right"), np.average(expected, weights=weight)

@@ -21,6 +21,7 @@ from _modelkit.numerics.compiled import Floats, Ints, ints
 from curetree import limits
 from curetree.design.specification import Specification
 from curetree.fitting.problem import Problem
+from curetree.inference.fitted import FittedCure
 
 _FEW_VALUES = 10
 
@@ -36,8 +37,13 @@ class Patients(NamedTuple):
     groups: pd.DataFrame
 
     @classmethod
-    def fitted(cls, problem: Problem, by: Any, source: pd.DataFrame | None) -> Self:
+    def fitted(cls, fit: FittedCure, by: Any, source: pd.DataFrame | None) -> Self:
         """`source` is the caller's whole table, if it is still at hand."""
+        if (problem := fit.rows) is None:
+            raise ValueError(
+                "These results no longer hold the fitted rows. Give the patients to average over "
+                "in data=, or save the fit with save(path, rows=True)."
+            )
         rows, frame = problem.rows, problem.frame
         table = fitted_table(problem)
         groups = group_codes(problem, by, source)

@@ -20,7 +20,8 @@ class Spread(NamedTuple):
 
     @property
     def has_errors(self) -> bool:
-        return bool(len(self.root) and np.isfinite(self.root).all())
+        """A model with no parameters lacks them if its root has a column, to hold NaN."""
+        return self.root.shape != (0, 1) and bool(np.isfinite(self.root).all())
 
     def unsettled(self, units: Units) -> Bools:
         """Which of the reported parameters have no finite estimate, or no single one."""

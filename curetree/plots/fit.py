@@ -68,11 +68,9 @@ def plot_comparison(
     first, shown = fits[0], groups[0]
     last, population = first.problem.rows.time[-1], first.spec.population
     if times is None and population:
-        grid = np.linspace(0, population.mortality.span, _GRID)
-        alive = np.max(
-            [curve for curve, _ in _mean_curves(first, list(shown.values()), grid)], axis=0
-        )
-        times = max(grid[min((alive > _EXTINCT).sum(), _GRID - 1)], last)
+        grid = np.linspace(0, population.mortality.span, _GRID // 4)
+        alive = np.max([_mean_curves(fit, [fit.problem.rows], grid)[0, 0] for fit in fits], axis=0)
+        times = max(grid[min((alive > _EXTINCT).sum(), len(grid) - 1)], last)
     grid = time_grid(first.spec, last, 2 * last if times is None else times)
     ax, handles = axes(ax, (6.4, 4.6 + 0.17 * (len(shown) + 1) * at_risk)), []
     greys = list(map(str, np.linspace(0, 0.6, len(shown))))

@@ -77,7 +77,7 @@ def _spread_of_risk(fit: FittedCure, request: Request) -> tuple[Request, list[st
     if fit.rows is None:
         raise ValueError(
             "These results no longer hold the fitted rows. Give the patients to draw, as a table "
-            f"with {listing(names)}."
+            f"with {listing(names)}, or save the fit with save(path, rows=True)."
         )
     problem = fit.problem
     rows, latency, incidence = problem.rows, problem.latency.columns, problem.incidence.columns

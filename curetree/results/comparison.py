@@ -1,33 +1,34 @@
 """Cure models side by side."""
 
 import itertools
+import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import pandas as pd
-from scipy import linalg, special
+from scipy import special
 
-from _modelkit.numerics.compiled import Floats
-from _modelkit.results.comparison import boundary_pvalue, check_same_rows, comparison_table, spans
+from _modelkit.results.comparison import boundary_pvalue, comparison_table
 from _modelkit.results.hypotheses import least_statistic
+from curetree.design.columns import Columns
 from curetree.design.life_table import OLD_AGE
-from curetree.fitting.problem import Problem
+from curetree.fitting.problem import Choice, Problem
 from curetree.likelihood.uncertainty import cure_fraction_with_error
 from curetree.results.cure import MixtureCureResults
 from curetree.results.drawing import source_table
+from curetree.results.nesting import (
+    adds_cure,
+    check_likelihood,
+    check_rows,
+    has_same_law,
+    objection,
+    restriction,
+)
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
-
-# The distributions of which each is a special case.
-_WITHIN = {
-    "exponential": ("weibull", "gompertz", "gamma", "gengamma", "flexible"),
-    "weibull": ("gengamma", "flexible"),
-    "gamma": ("gengamma",),
-    "lognormal": ("gengamma",),
-}
 
 
 def compare(*results: MixtureCureResults, horizon: float | None = None) -> pd.DataFrame:
@@ -61,18 +62,18 @@ def compare(*results: MixtureCureResults, horizon: float | None = None) -> pd.Da
                 f"Fit {number} maximises no likelihood, as its incidence is learned or its latency "
                 "is aft(), so it has no criteria. Compare it by cross_validate()."
             )
-        _check_rows(results[0].record.problem, fit.record.problem)
+        check_rows(results[0].record.problem, fit.record.problem)
     cured = [fit for fit in results if fit.record.spec.has_cure]
     if all(fit.record.spec.tail == "auto" for fit in cured) and len({f.tail for f in cured}) > 1:
         results = tuple(_under_power(fit) if fit.tail == "zero" else fit for fit in results)
     for fit in results:
-        _check_likelihood(next((one for one in results if one.tail != "flat"), results[0]), fit)
-    table = comparison_table(results, _objection, _on_boundary)
+        check_likelihood(next((one for one in results if one.tail != "flat"), results[0]), fit)
+    table = comparison_table(results, objection, _on_boundary)
     for place, pair in enumerate(itertools.pairwise(results), 1):
         smaller, larger = sorted(pair, key=lambda fit: fit.n_params)
         test = table.iloc[place, -4:].tolist()
-        if _adds_cure(smaller, larger):
-            table.iloc[place, -4:] = _cure_test(smaller, larger, test)
+        if adds_cure(smaller, larger):
+            table.iloc[place, -4:] = _cure_test(smaller, larger)
         elif not np.isnan(table.pvalue.iloc[place]) and not _added_variances(smaller, larger):
             table.iloc[place, -4:] = _allowing(smaller, larger, test)
     table.insert(4, "icq", [fit.icq for fit in results])
@@ -111,7 +112,7 @@ def plot_comparison(
 
     _check_fits(results, "plot_comparison")
     for fit in results:
-        _check_rows(results[0].record.problem, fit.record.problem)
+        check_rows(results[0].record.problem, fit.record.problem)
     if labels is not None and (isinstance(labels, str) or len(labels) != len(results)):
         raise ValueError(f"labels needs a name for each of the {len(results)} fits.")
     groups = [plots.groups_of(fit.record, by, source_table(fit)) for fit in results]
@@ -157,25 +158,36 @@ def _findings(fit: MixtureCureResults, horizon: float | None) -> dict[str, float
     }
 
 
-def _adds_cure(smaller: MixtureCureResults, larger: MixtureCureResults) -> bool:
-    return larger.record.spec.has_cure and not smaller.record.spec.has_cure
-
-
 def _on_boundary(smaller: MixtureCureResults, larger: MixtureCureResults) -> int:
-    return _adds_cure(smaller, larger) or _added_variances(smaller, larger)
+    return adds_cure(smaller, larger) or _added_variances(smaller, larger)
 
 
-def _cure_test(
-    smaller: MixtureCureResults, larger: MixtureCureResults, test: list[Any]
-) -> list[Any]:
-    """With clusters or weights, the statistic is divided by the cure fraction's design effect."""
-    record, (chi2, df, pvalue, note) = larger.record, test
+def _cure_test(smaller: MixtureCureResults, larger: MixtureCureResults) -> list[Any]:
+    """Whether anyone is cured.
+
+    Where nobody is, an incidence can still cure the few patients beyond some threshold, and the
+    statistic has no known law. So unless it gives each of a few groups a rate of its own, the
+    test is made with one rate. With clusters or weights it allows for the design effect.
+    """
+    problem, note = larger.record.problem, ""
+    is_plain = problem.incidence.is_regression and not problem.incidence.sparsity
+    if not is_plain or len(np.unique(problem.z, axis=0)) > problem.z.shape[1]:
+        everyone = Columns.from_array(np.empty((len(problem.frame), 0)), [], intercept=True)
+        sample, spec = problem.sample._replace(incidence=everyone), problem.spec
+        if smaller.tail == "parametric" and not spec.random:
+            choices = Choice("logit", {}), problem.choices[1]
+            one_rate = Problem.of(sample, choices, spec.tail, is_mixture=spec.is_mixture)
+            with warnings.catch_warnings(action="ignore"):
+                larger, note = cast(Any, type(larger.model))(one_rate).fit(), ", with one cure rate"
+    chi2, df, pvalue, law = comparison_table([smaller, larger], objection, _on_boundary).iloc[
+        1, -4:
+    ]
+    record = larger.record
     if np.isnan(pvalue) or not record.spec.is_robust:
-        return test
-    own = record.estimates
-    plain = cure_fraction_with_error(record.problem.rows, record.on_rows, own.spread)[1]
-    chi2 /= np.fmax((own.cure_fraction_se / plain) ** 2, 1.0)
-    return [chi2, df, boundary_pvalue(chi2, df, 1)[0], f"{note}, over the design effect"]
+        return [chi2, df, pvalue, law + note]
+    plain = cure_fraction_with_error(record.problem.rows, record.on_rows, record.estimates.spread)
+    chi2 /= np.fmax((larger.cure_fraction_se / plain[1]) ** 2, 1.0)
+    return [chi2, df, boundary_pvalue(chi2, df, 1)[0], f"{law}{note}, over the design effect"]
 
 
 def _allowing(
@@ -186,9 +198,9 @@ def _allowing(
     is_clustered = record.spec.is_robust
     if not (record.rivals or is_clustered) or _n_variances(smaller) < _n_variances(larger):
         return test
-    if not _has_same_law(smaller.record.problem, record.problem):
+    if not has_same_law(smaller.record.problem, record.problem):
         return [np.nan] * 3 + ["no test: the errors are the sandwich's"] if is_clustered else test
-    contrasts = _restriction(smaller.record.problem, record.problem)
+    contrasts = restriction(smaller.record.problem, record.problem)
     rank = len(contrasts)
     if is_clustered:
         wald = larger.wald_test(contrasts, use_f=True)
@@ -216,142 +228,3 @@ def _added_variances(smaller: MixtureCureResults, larger: MixtureCureResults) ->
 def _under_power(fit: MixtureCureResults) -> MixtureCureResults:
     problem, build = fit.record.problem, cast(Any, type(fit.model))
     return build(problem._replace(spec=problem.spec._replace(tail="power"))).fit()
-
-
-def _follow_up(problem: Problem) -> pd.DataFrame:
-    """Each row's response and weight, in an order that does not depend on the caller's."""
-    rows = problem.rows
-    entry = 0.0 if rows.entry is None else rows.entry
-    columns = {"time": rows.time, "event": rows.event, "weight": rows.weight, "entry": entry}
-    columns["background"] = -1.0 if rows.background is None else rows.background
-    labels = pd.util.hash_pandas_object(problem.frame.index[rows.source]).to_numpy()
-    table = pd.DataFrame({**columns, "label": labels}, rows.source)
-    return table.sort_values(["time", "event", "label", "weight", "entry", "background"])
-
-
-def _check_rows(one: Problem, other: Problem) -> None:
-    first, second = _follow_up(one), _follow_up(other)
-    check_same_rows(first["label"], second["label"])
-    if not np.allclose(first, second, rtol=1e-10, atol=0):
-        raise ValueError(
-            "The fits have different times, events, weights or background mortality, so they "
-            "cannot be compared. Give them the same Surv(...), options and rows."
-        )
-
-
-def _check_likelihood(one: MixtureCureResults, other: MixtureCureResults) -> None:
-    first, second = one.record.problem, other.record.problem
-    if (one.tail == "parametric") != (other.tail == "parametric"):
-        raise ValueError(
-            "A Cox latency's likelihood holds jumps and a parametric one's holds densities, so "
-            "they cannot be compared. Use cross_validate()."
-        )
-    if one.tail != other.tail and "flat" not in (one.tail, other.tail):
-        raise ValueError(
-            f"The fits have different tails ({one.tail!r} and {other.tail!r}), so their "
-            "likelihoods cannot be compared. Give both one tail, as by update(tail='power')."
-        )
-    same_strata = np.array_equal(_strata(first), _strata(second))
-    if first.latency.ties != second.latency.ties or not same_strata:
-        raise ValueError(
-            "The fits differ in ties or strata, so their baselines differ in size and their "
-            "likelihoods cannot be compared. Make those the same, or use cross_validate()."
-        )
-
-
-def _strata(problem: Problem) -> Floats:
-    """Codes in order of appearance, so that equal partitions are equal."""
-    order = _follow_up(problem).index
-    stratified = problem.latency.columns.strata is not None
-    return pd.factorize(problem.x[order, -1] if stratified else np.zeros(len(order)))[0]
-
-
-def _objection(smaller: MixtureCureResults, larger: MixtureCureResults) -> str | None:
-    small, large = smaller.record.problem, larger.record.problem
-    if adds_cure := _adds_cure(smaller, larger):
-        if smaller.tail == "flat":
-            return "a Cox baseline levels off without cure too; use a parametric latency"
-    elif _adds_cure(larger, smaller):
-        return "not nested"
-    has_one_leaf = adds_cure and larger.tree is not None and larger.n_params == smaller.n_params + 1
-    if not (small.incidence.is_regression and (large.incidence.is_regression or has_one_leaf)):
-        return "the data chose the incidence's form"
-    if smaller.path is not None or larger.path is not None:
-        return "a fit is penalized"
-    if any(
-        not (adds_cure and n.startswith("incidence:")) for n in smaller.unsettled + larger.unsettled
-    ):
-        return "a coefficient is infinite"
-    one_rate = small.incidence.columns.has_intercept and len(small.incidence.columns.names) == 1
-    pairs = list(zip(_matrices(large), _matrices(small), strict=True))
-    nested = (
-        (
-            one_rate
-            or not small.spec.has_cure
-            or small.spec.incidence.kind == large.spec.incidence.kind
-        )
-        and (_has_same_law(small, large) or _is_special_case(small, large))
-        and all(spans(*pair) for pair in pairs[adds_cure:])
-        and _has_effects_of(large, small)
-    )
-    if (small.spec.has_cure and small.spec.is_mixture != large.spec.is_mixture) or (
-        adds_cure and not large.spec.is_mixture
-    ):
-        return "not nested"
-    if adds_cure and large.spec.random:
-        return "only the cure model has random effects"
-    if nested and small.centres and not (small.spec.random or large.centres):
-        return "only the smaller model has errors by cluster"
-    return None if nested else "not nested"
-
-
-def _has_same_law(small: Problem, large: Problem) -> bool:
-    first, second = small.spec.latency, large.spec.latency
-    return first.kind == second.kind and np.array_equal(first.knots, second.knots)
-
-
-def _is_special_case(small: Problem, large: Problem) -> bool:
-    """Whether the smaller model's distribution is the larger's at some of its shapes."""
-    inner, outer = small.spec.latency, large.spec.latency
-    if small.spec.random or large.spec.random or (inner.beside and inner.kind != "lognormal"):
-        return False
-    return outer.kind in _WITHIN.get(inner.kind, ())
-
-
-def _has_effects_of(large: Problem, small: Problem) -> bool:
-    """Whether every covariance of the smaller model's random effects is one of the larger's."""
-    if not (small.spec.random and small.centres):
-        return True
-    if not (large.spec.random and large.centres):
-        return False
-    codes, columns = [], []
-    for problem, centres in (small, small.centres), (large, large.centres):
-        order, split = _follow_up(problem).index, centres.design.split
-        codes.append(pd.factorize(centres.codes[order])[0])
-        matrix = linalg.block_diag(centres.matrix[order, :split], centres.matrix[order, split:])
-        columns.append([matrix[:, centres.design.blocks == b] for b in set(centres.design.blocks)])
-    within = all(any(spans(outer, inner) for outer in columns[1]) for inner in columns[0])
-    same_link = (
-        not small.centres.design.split or small.spec.incidence.kind == large.spec.incidence.kind
-    )
-    return within and same_link and np.array_equal(*codes)
-
-
-def _restriction(small: Problem, large: Problem) -> Floats:
-    """The contrasts of the larger model's `params` that are zero in the smaller."""
-    blocks = []
-    for inner, outer in zip(_matrices(small), _matrices(large), strict=True):
-        lengths = np.linalg.norm(outer, axis=0)
-        within = np.linalg.lstsq(outer / lengths, inner)[0]
-        blocks.append(np.linalg.qr(within, "complete")[0][:, inner.shape[1] :].T * lengths)
-    if baseline := len(large.latency.not_ratios):  # the intercept leads, and the others follow
-        blocks[1] = np.pad(blocks[1], ((0, 0), (1, baseline - 1)))
-    return linalg.block_diag(*blocks)
-
-
-def _matrices(problem: Problem) -> tuple[Floats, Floats, Floats]:
-    """Of both parts and of the shape. The last two are centred: a baseline takes up a constant."""
-    order, columns = _follow_up(problem).index, problem.latency.columns
-    shape = columns.beside.matrix if columns.beside else columns.matrix[:, :0]
-    x, shape = (own[order] - own.mean(axis=0) for own in (columns.matrix, shape))
-    return problem.incidence.columns.matrix[order], x, shape

@@ -348,7 +348,7 @@ class MixtureCureResults(CurePlots):
         """
         names = [variables] if isinstance(variables, str) else list(variables or ())
         if data is None:
-            patients = Patients.fitted(self.record.problem, by, source_table(self))
+            patients = Patients.fitted(self.record, by, source_table(self))
         else:
             patients = Patients.given(self.record.spec, data, by)
         request = prediction.Request(None, None, which, times, None)

@@ -114,16 +114,16 @@ def _unidentified(fit: FittedCure) -> str | None:
     others = fit.estimates.sensitivity
     if not fit.spec.has_cure:
         return None
-    if fit.estimates.cure_fraction < special.expit(-NOBODY) and others is None:
+    if fit.observed.ends_in_event and fit.estimates.tail != "parametric":
+        cause = "nobody was followed beyond the last event"
+    elif others and others.cure_limits(0.05)[0] == 0 and fit.observed.still_falls:
+        cause = "the data fit as well if nobody is cured and the hazard goes on as it was going"
+    elif fit.estimates.cure_fraction < special.expit(-NOBODY):
         return (
             "The fit runs towards no cure, so the cure fraction is not identified and the "
             "incidence means nothing. Fit the model without cure, by writing 0 as the incidence, "
             "or try another latency."
         )
-    if fit.observed.ends_in_event and fit.estimates.tail != "parametric":
-        cause = "nobody was followed beyond the last event"
-    elif others and others.cure_limits(0.05)[0] == 0 and fit.observed.still_falls:
-        cause = "the data fit as well if nobody is cured and the hazard goes on as it was going"
     else:
         return None
     return (
@@ -140,6 +140,11 @@ def _distribution(fit: FittedCure) -> Iterator[str]:
             f"Under a negative Gompertz shape the hazard fades, and {whom} never have the event. "
             + "The cure fraction leaves them out. " * spec.has_cure
             + "Check the curves beyond follow-up."
+        )
+    if latency.kind == "gengamma" and not fit.estimates.converged:
+        yield (
+            "The generalized gamma often has no maximum, as its Q runs off to infinity. Use one "
+            "of its special cases, or flexible()."
         )
     if shape := latency.columns.beside:
         yield (

@@ -35,6 +35,18 @@ def colon():
     )
 
 
+def deaths():
+    """Years to death in that trial, with made-up weights and hazards of other causes."""
+    trial = r_data("survival", "colon").query("etype == 2").reset_index(drop=True)
+    years, weight = trial.time / 365.25, 0.3 + (trial.id % 7) ** 2 / 11
+    return trial[["status", "node4"]].assign(
+        years=years,
+        treated=1 * (trial.rx == "Lev+5FU"),
+        weight=weight,
+        other=2e-5 * np.exp(0.1 * (trial.age + years)),
+    )
+
+
 def gasoline():
     """The share of crude oil that became gasoline."""
     return r_data("betareg", "GasolineYield").rename(columns={"yield": "share"})
@@ -109,6 +121,7 @@ TABLES = {
     "clinics": clinics,
     "cgd": partial(r_data, "survival", "cgd"),
     "colon": colon,
+    "deaths": deaths,
     "follow_up": follow_up,
     "gasoline": gasoline,
     "pairs": pairs,

@@ -181,6 +181,20 @@ CURE |= CENTRES | {
     "cluster": lambda: cure("Surv(t, d) ~ x | w", cluster="site"),
     "cluster_bootstrap": lambda: fitted("cluster").bootstrap(4, rng=0),
 }
+_AGES = np.arange(0, 101, 5)
+_LIFE_TABLE = curetree.LifeTable({"age": _AGES, "rate": 5e-5 * np.exp(0.09 * _AGES)})
+TRIALS = {
+    "tree_always": lambda: cure("Surv(t, d) ~ tree(x, age, always='stage') | gamma(w)"),
+    "life_table": lambda: cure(
+        "Surv(t, d) ~ x | flexible(w, df=2, shape='w')", background=_LIFE_TABLE, weights="dose"
+    ),
+    "non_mixture": lambda: cure(
+        "Surv(entry, t, d) ~ x | gompertz(w)", mixture=False, background=np.full(160, 0.005)
+    ),
+    "no_cure": lambda: cure("Surv(t, d) ~ 0 | cox(w, x)"),
+    "gengamma": lambda: cure("Surv(t, d) ~ x | gengamma(w)"),
+}
+CURE |= TRIALS
 CASES = MIXED | CURE
 
 
@@ -228,6 +242,12 @@ def answers(name, results):
             numbers["centres"] = results.cure_by_centre()
         if results.tree is not None:
             numbers["leaves"] = results.tree.rules()[["size", "cure_rate", "cure_limit"]]
+        if name in TRIALS:
+            numbers["area"] = results.predict(new, "rmst", 2.0) / 2
+        if name == "tree_always":
+            numbers["leaf limits"] = results.tree.rules(0.2).iloc[:, -3:]
+        if name == "life_table":
+            numbers["life"] = results.get_prediction(new, "life_years").summary_frame()
         if results.path is not None:
             numbers["path"] = results.path.join(results.path_params)
         numbers["baseline"] = results.baseline_survival.iloc[::10]
@@ -270,7 +290,8 @@ def assert_same(found, expected, rounded=False):
     """With `rounded`, curves may differ as those of a file without rows do."""
     assert found["summary"] == expected["summary"]
     for key in expected.keys() - {"summary"}:
-        atol = ROUNDING if rounded and key in ("survival", "given", "baseline", "curves") else 1e-10
+        is_curve = key in ("survival", "given", "baseline", "curves", "area")
+        atol = ROUNDING if rounded and is_curve else 1e-10
         np.testing.assert_allclose(found[key], expected[key], rtol=1e-7, atol=atol, err_msg=key)
 
 

@@ -14,6 +14,7 @@ WITH_ROWS = (
     *("glmm_arrays", "glmm_crossed_reml", "penalized_pairs", "penalized_correlated"),
     *("penalized_vote", "cox_strata", "cox_vote"),
     *("probit_strata", "logit_aft", "tree_hard", "learner", "centres", "cluster"),
+    *("tree_always", "life_table", "non_mixture"),
 )
 
 

@@ -65,7 +65,8 @@ class Tree:
     branches: tuple[Branch, ...]
     param_names: tuple[str, ...]
     is_typical: bool = False  # it stands for the many trees that predictions average
-    evidence: tuple[Evidence, ...] = ()  # for each leaf; none in an older file without rows
+    evidence: tuple[Evidence, ...] = ()  # for each leaf; none in a file of format 4 or before
+    awaits_evidence: bool = False  # which takes time, and so waits until it is asked for
 
     @property
     def leaves(self) -> list[Branch]:

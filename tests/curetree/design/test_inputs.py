@@ -118,7 +118,6 @@ def test_names_come_from_the_callers_scope_and_dot_spares_the_response():
         ("Surv(t, d) ~ age | offset(age)", "no offset"),
         ("Surv(t, d) ~ age | cox(ties='exact')", "'breslow', 'efron'"),
         ("Surv(t, d) ~ tree() | 1", "needs covariates"),
-        ("Surv(t, d) ~ 0 | 1", "no terms"),
         ("Surv(d == 1, t) ~ 1 | 1", "The order is"),
     ],
 )

@@ -11,7 +11,7 @@ from statsmodels.tools.numdiff import approx_fprime, approx_hess
 
 import curetree
 from curetree.design.latencies import LATENCIES, ParametricKind
-from curetree.latency.distribution import Distribution
+from curetree.latency.distribution import Distribution, Hazards, RowDerivatives
 from curetree.sklearn import MixtureCureEstimator
 
 FORMULA = "Surv(time, event) ~ z1 | steps(z2)"
@@ -28,23 +28,24 @@ def start(cuts, mean, spread):
     return [-mean] + [0.0] * len(cuts)
 
 
-def hazards(cuts, log_time, linear, ancillary):
+def hazards(cuts, log_time, predictors):
+    linear, ancillary = predictors[0], np.array(predictors[1:])
     spent, within = pieces(cuts, log_time, ancillary)
-    return np.exp(linear) * spent.sum(axis=-1), linear + log_time + within[..., 1:] @ ancillary
+    spent, log_rate = spent * np.exp(linear)[..., None], log_time + within[..., 1:] @ ancillary
+    return Hazards(spent.sum(axis=-1), linear + log_rate, partial(derivatives, spent, within))
 
 
-def derivatives(cuts, log_time, linear, ancillary, events, exposure):
-    spent, within = pieces(cuts, log_time, ancillary)
-    spent, design = spent * np.exp(linear)[:, None], np.eye(len(cuts) + 1)
+def derivatives(spent, within, events, exposure):
+    design = np.eye(spent.shape[1])
     design[:, 0] = 1
-    slopes, second = (spent @ design).T, np.einsum("ik,ka,kb->abi", spent, design, design)
-    return slopes, events * (within @ design).T - exposure * slopes, -exposure * second
+    second = -exposure * np.einsum("ik,ka,kb->abi", spent, design, design)
+    return RowDerivatives((spent @ design).T, (within @ design).T, second)
 
 
 @pytest.fixture(params=[(), (0.3, 1.0)], ids=["exponential", "piecewise"])
 def cuts(request, monkeypatch):
     names = tuple(f"log_step_{cut}" for cut in request.param)
-    functions = (partial(one, request.param) for one in (start, hazards, derivatives))
+    functions = (partial(one, request.param) for one in (start, hazards))
     steps = Distribution("steps", "piecewise exponential", names, True, *functions)
     monkeypatch.setitem(LATENCIES, "steps", ParametricKind(steps))
     return request.param

@@ -80,7 +80,7 @@ def test_incomplete_rows_are_nan_only_where_it_matters(res):
     ("arguments", "message"),
     [
         ({"exog": {"fab": 7, "donor_age": 30}}, r"'C\(fab\)' holds 7"),
-        ({"which": "hazard"}, "which must be one of"),
+        ({"which": "density"}, "which must be one of"),
         ({"times": [365]}, "takes no times"),
         ({"which": "survival", "times": [-1]}, "times cannot be negative"),
         ({"given": [1, 2]}, "one value for each"),

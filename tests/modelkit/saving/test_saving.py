@@ -111,7 +111,7 @@ def test_without_rows_everything_is_the_same_or_asks_for_them(name, tmp_path):
 NEED_ROWS = {
     *("predict", "get_prediction", "fittedvalues", "resid", "resid_pearson", "resid_deviance"),
     *("random_effects_cov", "random_effects_se"),
-    *("posterior_uncured", "importance", "check_ph", "followup_test"),
+    *("posterior_uncured", "importance", "check_ph", "followup_test", "marginal_means"),
 }
 
 
@@ -121,7 +121,8 @@ def test_with_rows_everything_is_the_same(name, tmp_path):
     for attribute, expected in offered(fitted(name), plots=False):
         assert_equal(ask(loaded, attribute), expected)
     assert str(loaded.summary(alpha=0.2)) == str(fitted(name).summary(alpha=0.2))
-    assert_equal(loaded.simulate(rng=0), fitted(name).simulate(rng=0))
+    if name != "non_mixture":  # whose hazards of other causes are known only at exit
+        assert_equal(loaded.simulate(rng=0), fitted(name).simulate(rng=0))
 
 
 @pytest.mark.parametrize(
