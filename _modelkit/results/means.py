@@ -62,7 +62,7 @@ class Means(NamedTuple):
     cov_type: str
     notes: Sequence[str] = ()
     rivals: Callable[[Scale], Rivals] | None = None  # whose parameters are the means on a scale
-    only_rivals: bool = False  # whether the means' own errors say too little to be counted
+    only_rivals: bool = False  # whether a mean's own error is too vague to count in its limits
     curve_over: str | None = None  # a column of `blocks` along which a plot draws curves
 
 
@@ -74,7 +74,6 @@ class _Tests(NamedTuple):
     df: Floats
     weights: Floats
     rivals: Rivals | None
-    only_rivals: bool
 
     @classmethod
     def of(cls, means: Means, scale: Scale, weights: Floats) -> "_Tests":
@@ -86,15 +85,15 @@ class _Tests(NamedTuple):
         lacking = used @ (np.isnan(means.covariance.diagonal()) | ~np.isfinite(centre))
         covariance[lacking] = np.nan
         rivals = None if means.rivals is None else means.rivals(scale)
-        return cls(estimate, covariance, means.df(slopes), weights, rivals, means.only_rivals)
+        return cls(estimate, covariance, means.df(slopes), weights, rivals)
 
     @property
     def error(self) -> Floats:
         return np.sqrt(self.covariance.diagonal().clip(min=0.0))
 
-    def limits(self, alpha: Floats) -> Floats:
+    def limits(self, alpha: Floats, only_rivals: bool = False) -> Floats:
         """Each at its own level. They reach as far as any rival's."""
-        margin = -special.stdtrit(self.df, alpha / 2) * self.error * (not self.only_rivals)
+        margin = -special.stdtrit(self.df, alpha / 2) * self.error * (not only_rivals)
         lower, upper = self.estimate - margin, self.estimate + margin
         for level in np.unique(alpha[~np.isnan(margin)]) if self.rivals else ():
             assert self.rivals
@@ -111,7 +110,7 @@ class _Tests(NamedTuple):
             return own
         down, up = special.chdtrc(1, self.rivals.single_statistics(self.weights, 0 * self.estimate))
         others = np.nan_to_num(np.where(self.estimate > 0, down, up))
-        return np.maximum(own * (not self.only_rivals), others)
+        return np.maximum(own, others)
 
 
 class MarginalMeans:
@@ -144,7 +143,8 @@ class MarginalMeans:
         check_alpha(alpha)
         means, size = self._means, len(self._means.values)
         tests = _Tests.of(means, means.scale, np.eye(size))
-        lower, upper = np.sort(means.scale.inverse(tests.limits(np.full(size, alpha))), axis=0)
+        limits = tests.limits(np.full(size, alpha), means.only_rivals)
+        lower, upper = np.sort(means.scale.inverse(limits), axis=0)
         error = np.sqrt(means.covariance.diagonal().clip(min=0.0))
         columns = {"estimate": means.values, "std_err": error, "df": tests.df}
         return pd.DataFrame(

@@ -26,7 +26,7 @@ from curetree.likelihood.uncertainty import Spread
 from curetree.limits import EFRON_EVENTS
 
 _MOST_TRENDS = 50
-_FEW_STRATA = 5  # such as arms, each of which may have its own cure rate and its own follow-up
+FEW_STRATA = 5  # such as arms, each of which may have its own cure rate and its own follow-up
 
 
 class Working(NamedTuple):
@@ -125,7 +125,7 @@ def _has_breslow_ties(rows: FollowUp, latency: Latency) -> bool:
 
 def _has_many_strata(latency: Latency) -> bool:
     latency = plain(latency)
-    return isinstance(latency, Cox) and len(latency.data.steps.end) > _FEW_STRATA
+    return isinstance(latency, Cox) and len(latency.data.steps.end) > FEW_STRATA
 
 
 def _trends(rows: FollowUp, fit: CureFit) -> Floats:

@@ -127,12 +127,11 @@ class Average:
         shaped = means.reshape(*means.shape[:-2], self._n_groups, self._n_levels, -1)
         return shaped.swapaxes(-1, -2).reshape(*means.shape[:-2], -1)
 
-    def summary(self, is_sample: bool) -> Summary:
-        """If the patients are a sample, the chance in which were drawn counts."""
+    def summary(self) -> Summary:
         own, some = self._fitted.estimates, self._some
         fit = own.parts
         values, sampling = self._estimate(fit)
-        sampling, rough = sampling * is_sample, self._flat(some.put_to(fit))
+        sampling, rough = sampling * self._patients.are_fitted, self._flat(some.put_to(fit))
         stretch = -1 / values if self._is_cumhaz else np.ones(len(values))
         slopes, excess = None, np.zeros(())
         if own.refits:
@@ -153,7 +152,7 @@ class Average:
             return own.sandwich.df_along(np.nan_to_num(gradients * stretch) @ np.nan_to_num(slopes))
 
         covariance = (covariance + sampling) * np.outer(stretch, stretch)
-        link, shift = self.scale.stretch(shown(values)) * stretch, np.zeros(len(values))
+        link = self.scale.stretch(shown(values)) * stretch
         for step in own.spread.flat.T:
             slope = self._flat(delta.slope_along(step, some.query, fit, None, some.means))
             covariance[np.abs(slope * link) > LEANING] = np.nan
@@ -190,6 +189,7 @@ class Average:
             return Several(lines)
 
         is_alone = bool(accounts and own.sensitivity and own.sensitivity.alone and not own.refits)
+        is_alone &= some.query.times is None
         return Summary(shown(values), covariance, df, rivals if accounts else None, is_alone)
 
     def _estimate(self, fit: CureFit | Parts) -> tuple[Floats, Floats]:
@@ -252,6 +252,7 @@ class Average:
         covariance[np.isnan(self._flat(self._some.put_to(fit)))] = np.nan
         return covariance, slopes
 
+    @np.errstate(over="ignore", invalid="ignore")  # where a hazard ratio is infinite
     def _from_baseline(self, fit: CureFit | Parts, profiled: Profiled) -> Floats:
         """With the parameters held. Each stratum's cumulative hazards are independent."""
         (query, shares), times = self._some, cast(Floats, self._some.query.times)

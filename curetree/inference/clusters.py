@@ -6,9 +6,10 @@ what their covariates and time at risk lead one to expect. A Cox baseline takes 
 smooth changes. With weights and no clusters, each patient is one.
 """
 
+import itertools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, cast
 
 import numpy as np
 from scipy import special
@@ -25,11 +26,11 @@ from curetree.likelihood.row import Exposure
 from curetree.likelihood.uncertainty import Spread, cure_fraction_slopes
 
 _STEP = 1e-6
-_PERIODS = 12  # of follow-up, with equal shares of the events
+_PERIODS, _PATIENT_PERIODS = 12, 4  # of follow-up, with equal shares of the events
 # The squared scores' share in the information. Alone, they take one surprising outcome for a large
 # leverage; what is expected, alone, misses the pull of a whole cluster that fares unlike the rest.
 _SEEN = 1 / 3
-_MOST_FORMS = 60
+_MOST_FORMS, _MOST_AXES = 60, 16
 _FEW_CLUSTERS = 30  # Among more, the covariances between clusters change no limit visibly.
 _WHOLE = 0.99  # a leverage beyond which one cluster settles a direction by itself
 
@@ -51,42 +52,37 @@ class Sandwich(NamedTuple):
         cls, rows: FollowUp, x: Floats, cluster: Ints | None, fit: CureFit, spread: Spread
     ) -> Self:
         """`x` has the rows' covariates as the latency predicts from them."""
-        # A row of several patients is as many clusters alike.
-        repeats = rows.patients if cluster is None else np.ones(int(cluster.max()) + 1)
-        cluster = np.arange(len(repeats)) if cluster is None else cluster
-        each = rows.weight / repeats[cluster]
         profiled = expand_smoothly(rows, fit)
         steps = block_diag(spread.root, np.eye(len(profiled.score) - len(spread.root)))
         scores = _scores(rows, fit, profiled, steps)
-        roots = np.stack([scores, *_expected_roots(rows, x, fit, profiled, steps)], axis=1)
-        counted = np.append(_SEEN, np.full(roots.shape[1] - 1, 1 - _SEEN))
-        information = _products(roots * np.sqrt(np.outer(each, counted))[..., None], cluster)
-        values, vectors = np.linalg.eigh(np.tensordot(repeats, information, 1))
-        kept = values > 1e-9 * values[-1]
-        back = vectors[:, kept] * np.sqrt(values[kept])  # from where the leverages sum to 1
-        white = vectors[:, kept] / np.sqrt(values[kept])
-        scores = scores @ white
+        periods = _PATIENT_PERIODS if cluster is None else _PERIODS
+        expected = _expected_roots(rows, x, fit, profiled, steps, periods)
+        roots: Iterator[Floats] = itertools.chain(
+            [scores * math.sqrt(_SEEN)], (root * math.sqrt(1 - _SEEN) for root in expected)
+        )
+        # Without clusters, a row of several patients is as many alike.
+        repeats = rows.patients if cluster is None else np.ones(int(cluster.max()) + 1)
+        unit = np.arange(len(repeats)) if cluster is None else cluster
+        each = rows.weight / repeats[unit]
+        sums = np.transpose([np.bincount(unit, each * own) for own in scores.T])
+        # A unit's variance is its information times the mean weight of its patients.
+        sizes = floats(np.bincount(unit, each))
+        case = sizes**0 if rows.case is None else np.bincount(unit, each * rows.case) / sizes
+        roots = (root * np.sqrt(each)[:, None] for root in roots)
+        if cluster is None:
+            pulls, alone, forms, norm = _by_patient(sums, np.stack(list(roots), 1), repeats, case)
+        else:
+            information = sum(_products(root, cluster) for root in roots)
+            pulls, alone, forms, norm = _by_cluster(sums, cast(Floats, information), case)
+        # What one unit settles has no variation between units, and keeps the model's own.
+        meat = triangle(np.vstack((pulls, np.linalg.svd(alone, full_matrices=False)[2]))).T
 
-        shares, bases = np.linalg.eigh(white.T @ information @ white)
-        is_whole, bases = shares > _WHOLE, bases.mT
-        inflation = np.where(is_whole, 0.0, (1 - shares.clip(max=_WHOLE)) ** -0.5)
-        sums = np.transpose([np.bincount(cluster, each * own) for own in scores.T])
-        pulls = ((inflation * (bases @ sums[..., None])[..., 0])[:, None] @ bases)[:, 0] @ back.T
-        # What one cluster settles has no variation between clusters, and keeps the model's own.
-        alone = np.linalg.svd(bases[is_whole] @ back.T, full_matrices=False)[2]
-        meat = triangle(np.vstack((pulls * np.sqrt(repeats)[:, None], alone))).T
-
-        # A cluster's variance is its information times the mean weight of its patients.
-        sizes = floats(np.bincount(cluster, each))
-        case = sizes**0 if rows.case is None else np.bincount(cluster, each * rows.case) / sizes
-        forms, norm = _forms(shares, inflation, bases @ vectors[:, kept].T, repeats, case)
-
-        # The cure fraction is a mean, in which a cluster's leverage is its share of the patients.
+        # The cure fraction is a mean, in which a unit's leverage is its share of the patients.
         fraction, _, gradient = cure_fraction_slopes(rows, fit)
         total, most_df = rows.weight.sum(), repeats.sum() - 1.0
         share = sizes[:, None] / total
-        influence = sums @ (gradient @ steps[: len(gradient)] @ back)
-        influence += np.bincount(cluster, each / total * (1 - fit.posterior.prior - fraction))
+        influence = sums @ (gradient @ steps[: len(gradient)])
+        influence += np.bincount(unit, each / total * (1 - fit.posterior.prior - fraction))
         error = math.sqrt(repeats @ (influence**2 / (1 - share[:, 0])))
         scalars = _forms(share, (1 - share) ** -0.5, np.ones((len(share), 1, 1)), repeats, case)
         df = min(scalars[1].item() ** 2 / np.sum(scalars[0] ** 2), most_df)
@@ -116,6 +112,54 @@ class Sandwich(NamedTuple):
         root = self.axes @ self.excess_root
         more = excess_variance(self.cure_fraction_se**2, self.cure_fraction_df, plain_error**2)
         return root, float(np.nan_to_num(more / ((fraction - fraction**2) ** 2 or 1)))
+
+
+def _whitening(information: Floats) -> tuple[Floats, Floats, Floats]:
+    """To where the leverages sum to 1, and back; and the rotation of both."""
+    values, vectors = np.linalg.eigh(information)
+    kept = values > 1e-9 * values[-1:]
+    vectors, roots = vectors[:, kept], np.sqrt(values[kept])
+    return vectors / roots, (vectors * roots).T, vectors.T
+
+
+def _by_cluster(sums: Floats, information: Floats, case: Floats) -> tuple[Floats, ...]:
+    """The adjusted scores, the directions that one cluster settles, and the two of `_forms`."""
+    white, back, turn = _whitening(information.sum(axis=0))
+    shares, bases = np.linalg.eigh(white.T @ information @ white)
+    is_whole, bases = shares > _WHOLE, bases.mT
+    inflation = np.where(is_whole, 0.0, (1 - shares.clip(max=_WHOLE)) ** -0.5)
+    pulls = ((inflation * (bases @ (sums @ white)[..., None])[..., 0])[:, None] @ bases)[:, 0]
+    forms = _forms(shares, inflation, bases @ turn, np.ones(len(case)), case)
+    return pulls @ back, bases[is_whole] @ back, *forms
+
+
+def _by_patient(sums: Floats, roots: Floats, repeats: Floats, case: Floats) -> tuple[Floats, ...]:
+    """The same with no square for each patient, whose leverage counts only along their score.
+
+    For the degrees of freedom, the axes beyond the first few are taken to be alike.
+    """
+    size = roots.shape[2]
+    flat = roots.reshape(len(roots) * roots.shape[1], size)
+    white, back, turn = _whitening((flat.T * repeats.repeat(roots.shape[1])) @ flat)
+    along = sums @ (white @ turn)
+    along /= np.linalg.norm(along, axis=1, keepdims=True) + 1e-300
+    roots = (flat @ (white @ turn)).reshape(roots.shape)
+    shares = np.sum((roots @ along[..., None]) ** 2, axis=(1, 2))
+    is_whole = shares > _WHOLE
+    pulls = sums * np.sqrt(repeats * ~is_whole / (1 - shares.clip(max=_WHOLE)))[:, None]
+
+    first, scale = min(size, _MOST_AXES), case * ~is_whole
+    products, total = np.zeros((first**2 + 1,) * 2), np.zeros(first**2 + 1)
+    for some in np.array_split(np.arange(len(roots)), 1 + len(roots) // 2000):
+        lead, rest = roots[some, :, :first], roots[some, :, first:]
+        others = np.sum(rest**2, axis=(1, 2)) / max(size - first, 1)
+        own = np.column_stack(((lead.mT @ lead).reshape(len(some), -1), others)) * scale[some, None]
+        counted = own * np.sqrt(repeats[some, None])
+        products, total = products + counted.T @ counted, total + repeats[some] @ own
+    entries = np.vstack((_root_of(products), total))
+    forms = entries[:, -1, None, None] * np.eye(size)
+    forms[:, :first, :first] = entries[:, :-1].reshape(len(entries), first, first)
+    return pulls, along[is_whole] @ turn.T @ back, forms[:-1], forms[-1]
 
 
 def excess_variance(robust: Floats | float, df: Floats | float, plain: Floats | float) -> Floats:
@@ -166,7 +210,7 @@ def _scores(rows: FollowUp, fit: CureFit, profiled: Profiled, steps: Floats) -> 
 
 
 def _expected_roots(
-    rows: FollowUp, x: Floats, fit: CureFit, profiled: Profiled, steps: Floats
+    rows: FollowUp, x: Floats, fit: CureFit, profiled: Profiled, steps: Floats, periods: int
 ) -> Iterator[Floats]:
     """For each period, a root of a patient's information along `steps`, as of a Poisson count."""
     jacobian = fit.incidence.derivatives(np.zeros(len(rows.time))).jacobian
@@ -187,7 +231,7 @@ def _expected_roots(
         return np.array(found)
 
     events = rows.event > 0
-    shares = np.arange(1, _PERIODS) / _PERIODS
+    shares = np.arange(1, periods) / periods
     ends = np.quantile(
         rows.time[events], shares, weights=rows.weight[events], method="inverted_cdf"
     )
@@ -200,12 +244,11 @@ def _expected_roots(
 
 
 def _products(roots: Floats, cluster: Ints) -> Floats:
-    """Each cluster's sum of outer products. `roots` has several for each row."""
+    """Each cluster's sum of outer products."""
     sizes, order = np.bincount(cluster), np.argsort(cluster, kind="stable")
-    starts, sums = np.cumsum(sizes) - sizes, np.empty((len(sizes), *roots.shape[2:] * 2))
+    starts, sums = np.cumsum(sizes) - sizes, np.empty((len(sizes), *roots.shape[1:] * 2))
     for size in np.unique(sizes):
         alike = roots[order[starts[sizes == size, None] + np.arange(size)]]
-        alike = alike.reshape(len(alike), -1, roots.shape[2])
         sums[sizes == size] = alike.mT @ alike
     return sums
 
@@ -229,7 +272,11 @@ def _forms(
 
 def _compressed(rows: Floats) -> Floats:
     """Few rows with all but the same products of columns, in which no cluster can be seen."""
-    is_wide = len(rows) < rows.shape[1]
-    values, vectors = np.linalg.eigh(rows @ rows.T if is_wide else rows.T @ rows)
-    values, vectors = values[-_MOST_FORMS:], vectors[:, -_MOST_FORMS:]
-    return vectors.T @ rows if is_wide else (vectors * np.sqrt(values.clip(min=0.0))).T
+    if len(rows) >= rows.shape[1]:
+        return _root_of(rows.T @ rows)
+    return np.linalg.eigh(rows @ rows.T)[1][:, -_MOST_FORMS:].T @ rows
+
+
+def _root_of(products: Floats) -> Floats:
+    values, vectors = np.linalg.eigh(products)
+    return (vectors[:, -_MOST_FORMS:] * np.sqrt(values[-_MOST_FORMS:].clip(min=0.0))).T

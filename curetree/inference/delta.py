@@ -217,6 +217,7 @@ def strata_of(query: Query, fit: CureFit | Parts) -> list[tuple[Ints, Floats]]:
     return [(rows, risk[rows] / np.nanmax(risk[rows])) for rows in groups]
 
 
+@np.errstate(over="ignore", invalid="ignore")  # where a hazard ratio is infinite
 def _baseline_variance(query: Query, fit: CureFit | Parts, profiled: Profiled | None) -> Floats:
     """With the parameters held, the baseline acts through the hazards at `given` and `times`."""
     variance = np.zeros(query.shape)

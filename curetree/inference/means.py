@@ -1,13 +1,13 @@
 """Marginal means of a cure model: predictions for the same patients under each level, averaged."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from _modelkit.data.values import listing
-from _modelkit.numerics.compiled import Bools, Floats, ints
+from _modelkit.numerics.compiled import Bools, Floats, Ints, ints
 from _modelkit.results.means import Means
 from _modelkit.results.notes import NOT_CONVERGED
 from curetree import limits
@@ -15,7 +15,7 @@ from curetree.design.specification import Specification
 from curetree.inference.averages import Average
 from curetree.inference.fitted import FittedCure
 from curetree.inference.prediction import PROBABILITIES, Query, Request, read, title_of
-from curetree.inference.stand_in import StandIn
+from curetree.inference.stand_in import Effects, Pooling, StandIn, has_small_strata
 from curetree.inference.standardising import Patients, read_levels, under_levels
 
 _CURVE = 5  # times, from which a plot joins them up
@@ -27,98 +27,80 @@ def marginal_means(
     names: Sequence[str],
     request: Request,
     at: Mapping[str, Any],
-    is_fitted: bool,
 ) -> Means:
-    """`request` says what to average. Unless `is_fitted`, the `patients` are not the fit's."""
+    """`request` says what to average."""
     spec, which = fitted.spec, request.which
-    if which == "quantile":
+    _check(spec, request)
+    levels, held = read_levels(spec, patients, names, at)
+    query, place, group = _distinct(spec, patients, levels, held, request)
+    count, remedy = len(levels) * len(patients.groups), "Ask for fewer levels, groups or times."
+    limits.refuse_over(limits.MEANS, count * query.shape[1], "means", remedy)
+    stand_in, notes = _stand_in(
+        fitted, patients, names, _compared(fitted, query, names, len(levels))
+    )
+    used = fitted if stand_in is None else stand_in.fitted
+    if stand_in is not None:
+        query = stand_in.read(query, np.tile(group, len(levels)))
+    if not (fitted.estimates.converged and used.estimates.converged):
+        notes.insert(0, NOT_CONVERGED)
+    if not used.estimates.has_errors:
+        notes.append("This model's errors come from bootstrap() alone.")
+    if missing := int(patients.counts @ (place < 0)):
+        notes.append(f"{missing:,} patients lack a value, and are left out of the means.")
+
+    blocks, title, over = patients.groups, title_of(spec, which), None
+    if query.asked is not None and which != "life_years":
+        if request.times is None or np.ndim(request.times):
+            blocks = blocks.merge(pd.DataFrame({"time": query.asked}), "cross", suffixes=("_", ""))
+            over = "time" if len(query.asked) >= _CURVE else None
+        else:
+            title += f" {'to' if which == 'rmst' else 'at'} {query.asked[0]:g}"
+    average = Average(used, query, patients, place, group)
+    values, covariance, df, rivals, only_rivals = average.summary()
+    about = title, used.estimates.cov_type, notes, rivals, only_rivals, over
+    return Means(levels, blocks, values, covariance, average.scale, df, *about)
+
+
+def _check(spec: Specification, request: Request) -> None:
+    if request.which == "quantile":
         raise ValueError(
             "A quantile has no mean where some patients never reach it. Use which='rmst', or "
             "get_prediction(rows, 'quantile')."
         )
-    if which == "rmst" and request.times is None:
+    if request.which == "rmst" and request.times is None:
         raise ValueError("A restricted mean needs its horizon, as in times=5.")
-    if which in PROBABILITIES and not spec.has_cure:
+    if request.which in PROBABILITIES and not spec.has_cure:
         raise ValueError("Nobody is cured in this model. Use which='survival' or 'rmst'.")
-    levels, held = read_levels(spec, patients, names, at)
-    table = _with_twins(spec, patients.table, levels, held)
-    # Patients who are alike are predicted once.
-    labels = table[0].drop(columns=[*table[1], *table[2]], errors="ignore").assign(_=patients.group)
-    kind = ints(labels.groupby(list(labels), sort=False, dropna=False, observed=True).ngroup())
+
+
+def _distinct(
+    spec: Specification,
+    patients: Patients,
+    levels: pd.DataFrame,
+    held: Mapping[str, Any],
+    request: Request,
+) -> tuple[Query, Ints, Ints]:
+    """Patients who are alike are predicted once. The three results are as `Average` takes them."""
+    table, settings = patients.table, levels.assign(**held)
+    for name in () if spec.formula else table.columns.intersection(settings.columns):
+        # From arrays, one variable may be a column of both parts under two names.
+        twins = [other for other in table if np.array_equal(table[other], table[name])]
+        settings = settings.assign(**dict.fromkeys(twins, settings[name]))
+    keys = table.drop(columns=settings.columns, errors="ignore")
+    keys = keys.set_axis(range(keys.shape[1]), axis=1).assign(group=patients.group)
+    kind = ints(keys.groupby(list(keys), sort=False, dropna=False, observed=True).ngroup())
     first = np.unique(kind, return_index=True)[1]
-    query = read(spec, None, request._replace(exog=under_levels(table[0].take(first), *table[1:])))
-    complete = query.frame.kept.reshape(len(levels), -1).all(axis=0) & (patients.group[first] >= 0)
+    query = read(spec, None, request._replace(exog=under_levels(table.take(first), settings)))
+    kept, group = query.frame.kept, patients.group[first]
+    complete = kept.reshape(len(levels), -1).all(axis=0) & (group >= 0)
     if not complete.any():
         raise ValueError("No patient has all the values that these means need.")
-    query = query.take(np.flatnonzero(np.tile(complete, len(levels))[query.frame.kept]))
-    n_times = query.shape[1]
-    remedy = "Ask for fewer levels, groups or times."
-    limits.refuse_over(limits.MEANS, len(levels) * len(patients.groups) * n_times, "means", remedy)
-
-    notes = [NOT_CONVERGED] * (not fitted.estimates.converged)
-    if missing := int(patients.counts @ ~complete[kind]):
-        notes.append(f"{missing:,} patients lack a value, and are left out of the means.")
-    group, used = patients.group[first][complete], fitted
-    compared = _compared(fitted, query, names, len(levels))
-    is_always = bool(compared[len(spec.incidence.columns.names) :].any())
-    is_kept = spec.incidence.is_regression or (is_always and not patients.groups.shape[1])
-    if compared.any() and not is_kept:
-        stand_in = _stand_in(fitted, patients, names, compared, is_fitted)
-        z = stand_in.read(cast(Floats, query.z), np.tile(group, len(levels)))
-        query, used = query._replace(z=z), stand_in.fitted
-        notes.append(_refitted(spec, names, patients, is_always))
-        notes += [NOT_CONVERGED] * (fitted.estimates.converged > used.estimates.converged)
-    place = np.where(complete[kind], (complete.cumsum() - 1)[kind], -1)
-    average = Average(used, query, patients, place, group)
-    if not used.estimates.has_errors:
-        notes.append("This model's errors come from bootstrap() alone.")
-    blocks, over = patients.groups, None
-    if (
-        query.times is not None
-        and which != "life_years"
-        and (np.ndim(request.times) or request.times is None)
-    ):
-        blocks = blocks.merge(pd.DataFrame({"time": query.asked}), "cross", suffixes=("_", ""))
-        over = "time" if n_times >= _CURVE else None
-    title = title_of(spec, which)
-    if query.asked is not None and "time" not in blocks and which != "life_years":
-        title += f" {'to' if which == 'rmst' else 'at'} {query.asked[0]:g}"
-    values, covariance, df, rivals, only_rivals = average.summary(is_fitted)
-    about = title, used.estimates.cov_type, notes
-    return Means(
-        levels, blocks, values, covariance, average.scale, df, *about, rivals, only_rivals, over
-    )
+    query = query.take(np.flatnonzero(np.tile(complete, len(levels))[kept]))
+    return query, np.where(complete, complete.cumsum() - 1, -1)[kind], group[complete]
 
 
-def _stand_in(
-    fitted: FittedCure, patients: Patients, names: Sequence[str], compared: Bools, is_fitted: bool
-) -> StandIn:
-    if not is_fitted and (fitted.rows is None or patients.groups.shape[1]):
-        raise ValueError(
-            f"The {fitted.spec.incidence.kind} was free to drop {listing(names)} or its effect in "
-            "a subgroup, so that must be refitted to the model's own patients. Leave data= out, "
-            "or use always= and no groups."
-        )
-    group = patients.group if is_fitted else np.zeros(len(fitted.problem.frame), np.int64)
-    return StandIn.of(fitted, compared, group, len(patients.groups))
-
-
-def _with_twins(
-    spec: Specification, table: pd.DataFrame, levels: pd.DataFrame, held: Mapping[str, Any]
-) -> tuple[pd.DataFrame, pd.DataFrame, dict[str, Any]]:
-    """From arrays, one variable may be a column of both parts under two names."""
-    held = dict(held)
-    for name in () if spec.formula else table.columns.intersection([*levels, *held]):
-        for twin in [other for other in table if np.array_equal(table[other], table[name])]:
-            if name in held:
-                held[twin] = held[name]
-            else:
-                levels = levels.assign(**{twin: levels[name]})
-    return table, levels, held
-
-
-def _compared(fitted: FittedCure, query: Query, names: Sequence[str], n_levels: int) -> Bools:
-    """Which of the incidence's columns differ between the levels. Refuses an assumed zero."""
+def _compared(fitted: FittedCure, query: Query, names: Sequence[str], n_levels: int) -> list[Bools]:
+    """Which columns of each part differ between the levels. Refuses an assumed zero."""
 
     def differs(matrix: Floats | None) -> Bools:
         if matrix is None:
@@ -139,14 +121,37 @@ def _compared(fitted: FittedCure, query: Query, names: Sequence[str], n_levels: 
                 f"The penalty was free to drop or shrink {listing(names)}, so its effect would be "
                 "understated. Name it in unpenalized=, and fit again."
             )
-    return found[0]
+    return found[:2]
 
 
-def _refitted(spec: Specification, names: Sequence[str], patients: Patients, always: bool) -> str:
-    within = f" within each level of {listing(patients.groups)}" * bool(patients.groups.shape[1])
-    kind = "tree" if spec.incidence.kind == "tree" else "learner"
-    what = "its differences between groups" if always else "it"
-    return (
-        f"The effect of {listing(names)}{within} is refitted beside the {kind}, which was free to "
-        f"drop {what}. So these means can differ from those of predict()."
-    )
+def _stand_in(
+    fitted: FittedCure, patients: Patients, names: Sequence[str], compared: list[Bools]
+) -> tuple[StandIn | None, list[str]]:
+    """If the fit's own means would mislead; with notes that say so."""
+    incidence, (in_z, in_x), notes = fitted.spec.incidence, compared, []
+    has_groups, effects, pooling = bool(patients.groups.shape[1]), None, None
+    can_refit = fitted.rows is not None and (patients.are_fitted or not has_groups)
+    is_always = in_z[len(incidence.columns.names) :].any()
+    if in_z.any() and not incidence.is_regression and (has_groups or not is_always):
+        kind = "tree" if incidence.kind == "tree" else "learner"
+        within = f" within each level of {listing(patients.groups)}" * has_groups
+        if not can_refit:
+            raise ValueError(
+                f"The {kind} was free to drop the effect of {listing(names)}{within}, so that must "
+                "be refitted to the model's own patients. Leave data= out and keep the rows, or "
+                "use always= and no groups."
+            )
+        effects = Effects.of(fitted, in_z)
+        notes.append(
+            f"The {kind} was free to drop the effect of {listing(names)}{within}, so that is "
+            "refitted beside it. These means can therefore differ from those of predict()."
+        )
+    if len(in_x) and has_small_strata(fitted, len(patients.groups)):
+        notes.append("Many small strata put a mean of survival too high.")
+        if can_refit and not in_x[-1]:
+            pooling = Pooling.of(fitted.problem, in_x)
+            notes[-1] += " So they share a baseline here, and these means are not predict()'s."
+    if effects is None and pooling is None:
+        return None, notes
+    group = patients.group if patients.are_fitted else np.zeros(len(fitted.problem.frame), np.int64)
+    return StandIn.of(fitted, effects, pooling, group), notes

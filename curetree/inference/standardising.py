@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import pandas as pd
 
-from _modelkit.data.containers import as_dataframe, unlabelled
+from _modelkit.data.containers import unlabelled
 from _modelkit.data.values import (
     did_you_mean,
     find_levels,
@@ -35,6 +35,7 @@ class Patients(NamedTuple):
     cluster: Ints | None
     group: Ints  # −1 where `by` is missing
     groups: pd.DataFrame
+    are_fitted: bool = True  # and so a sample; any others are taken as given
 
     @classmethod
     def fitted(cls, fit: FittedCure, by: Any, source: pd.DataFrame | None) -> Self:
@@ -57,7 +58,9 @@ class Patients(NamedTuple):
         table = table[[name for name in model_columns(spec) if name in table]]
         labels = {name: whole.vector(own, name) for name, own in _named(by).items()}
         ones = np.ones(len(table))
-        return cls(table.reset_index(drop=True), ones, ones, None, *_codes(labels, len(table)))
+        return cls(
+            table.reset_index(drop=True), ones, ones, None, *_codes(labels, len(table)), False
+        )
 
 
 def model_columns(spec: Specification) -> list[str]:
@@ -184,16 +187,13 @@ def _levels(spec: Specification, patients: Patients, name: str) -> list[Any]:
     return list(own)
 
 
-def under_levels(
-    table: pd.DataFrame, levels: pd.DataFrame, held: Mapping[str, Any]
-) -> pd.DataFrame:
-    """All of `table` under each row of `levels` in turn."""
-    stacked = table.take(np.tile(np.arange(len(table)), len(levels))).reset_index(drop=True)
-    settings = levels.assign(**held)
+def under_levels(table: pd.DataFrame, settings: pd.DataFrame) -> pd.DataFrame:
+    """All of `table` under each row of `settings` in turn."""
+    stacked = table.take(np.tile(np.arange(len(table)), len(settings))).reset_index(drop=True)
     for name, values in settings.items():
         values = values.repeat(len(table)).reset_index(drop=True)
         own = table.dtypes.get(name)
         if isinstance(own, pd.CategoricalDtype) and values.isin(own.categories).all():
             values = values.astype(own)
         stacked[name] = values
-    return as_dataframe(stacked)
+    return stacked

@@ -352,8 +352,7 @@ class MixtureCureResults(CurePlots):
         else:
             patients = Patients.given(self.record.spec, data, by)
         request = prediction.Request(None, None, which, times, None)
-        found = marginal_means(self.record, patients, names, request, at or {}, data is None)
-        return MarginalMeans(found)
+        return MarginalMeans(marginal_means(self.record, patients, names, request, at or {}))
 
     def bootstrap(
         self,

@@ -145,6 +145,17 @@ def test_a_subgroups_effect_is_its_own_whatever_the_tree_shares():
     assert list(lacking.marginal_means("arm", "site").contrasts().estimate.isna()) == [False, True]
 
 
+def test_many_small_strata_do_not_bias_a_mean_curve():
+    table = trial(600).assign(site=np.arange(600) // 4)
+    means = fit("arm + x | cox(arm, strata(site))", table).marginal_means(
+        "arm", None, "survival", 1
+    )
+    seen, found = (table.years > 1).groupby(table.arm), means.summary_frame()
+    assert (abs(found.estimate - seen.mean()) < seen.sem()).all()
+    assert_allclose(found.std_err, seen.sem(), rtol=0.15)
+    assert "share a baseline" in means.notes[0]
+
+
 def test_a_mean_over_centres_is_the_cure_fraction_and_clusters_widen_it():
     table = simulate_centres(600, 12, 0)
     formula = "Surv(t, d) ~ logit(arm, (1 | centre)) | weibull(arm)"
