@@ -42,6 +42,15 @@ coxme_fit <- function(table, formula, repeats) {
   list(seconds = seconds, loglik = fit$loglik[["Integrated"]])
 }
 
+flexsurv_fit <- function(table, latency) {
+  library(flexsurv)
+  formula <- Surv(years, death) ~ sex
+  timed(function() {
+    if (latency == "flexible") return(flexsurvspline(formula, data = table, bhazard = background, k = 2))
+    flexsurvreg(formula, data = table, bhazard = background, dist = latency)
+  }, 3)
+}
+
 coxme_eortc <- function(table) as.list(get(data(eortc, package = "coxme")))
 
 arguments <- commandArgs(TRUE)

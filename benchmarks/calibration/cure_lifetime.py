@@ -138,7 +138,7 @@ def trial(rng: np.random.Generator) -> Trial:
     if identified:
         scores[CONVERGED] = fit.converged
     if model == "no cure" and (truth.has_background or not table.d.all()):
-        for name, terms in ("one rate", "1"), ("covariates", "arm + x"):
+        for name, terms in ("one rate", "1"), ("groups", "arm + I(x > 0) + I(x > 1)"):
             pvalue = curetree.compare(fit, fitted(terms)).pvalue.iloc[1]
             scores |= size(f"the test of cure, with {name}", pvalue)
     return Trial(features, scores)

@@ -2,6 +2,9 @@
 
 import pandas as pd
 
+from _modelkit.arguments import check_choice
+
+_COLON_EVENTS = {"recurrence": 1, "death": 2}
 _BMT_NAMES = {
     "t2": "t",
     "d3": "d",
@@ -61,19 +64,38 @@ def load_nwtco() -> pd.DataFrame:
     )
 
 
-def load_colon() -> pd.DataFrame:
-    """Recurrence in 929 patients of an adjuvant trial for colon cancer, from R's survival.
+def load_colon(event: str = "recurrence") -> pd.DataFrame:
+    """The 929 patients of an adjuvant trial for colon cancer, from R's survival.
+
+    Parameters
+    ----------
+    event : {"recurrence", "death"}
 
     Returns
     -------
     pandas.DataFrame
-        `time` is days to recurrence or censoring and `status` is 1 for a recurrence. `rx` is the
+        `time` is days to the event or censoring and `status` is 1 for an event. `rx` is the
         arm, with observation as the reference. The other columns keep R's names and codes;
         `nodes` and `differ` have missing values.
     """
+    check_choice("event", event, _COLON_EVENTS)
     colon = _read("survival", "colon")
-    colon = colon[colon["etype"] == 1].drop(columns=["study", "etype"]).reset_index(drop=True)
+    colon = colon[colon["etype"] == _COLON_EVENTS[event]]
+    colon = colon.drop(columns=["study", "etype"]).reset_index(drop=True)
     return colon.assign(rx=pd.Categorical(colon["rx"], ["Obs", "Lev", "Lev+5FU"]))
+
+
+def load_life_table() -> pd.DataFrame:
+    """The United States' period life table for 2015, from R's dslabs.
+
+    Returns
+    -------
+    pandas.DataFrame
+        `qx` is the probability of dying within a year, by `age` and by `sex`, which is "female" or
+        "male".
+    """
+    table = _read("dslabs", "death_prob").rename(columns={"prob": "qx"})
+    return table.assign(sex=table["sex"].str.lower())
 
 
 def _labelled(codes: pd.Series, *labels: str) -> pd.Categorical:

@@ -29,6 +29,7 @@ def updated_formula(old: str, new: str, source: Source, scope: Mapping[str, Any]
     used = parsed.not_covariates(table, *by_row)
     bars = [*parsed.incidence.bars, *parsed.latency.bars] if len(texts) == 1 else []
     incidence = _updated_part(texts[0], parsed.incidence, INCIDENCES, table, used, bars)
+    incidence = "0" if incidence == "logit(0)" else incidence
     latency = _updated_part(texts[-1], parsed.latency, LATENCIES, table, used, bars)
     return f"{sides(old)[0] if left == '.' else left} ~ {incidence} | {latency}"
 

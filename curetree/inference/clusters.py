@@ -64,7 +64,7 @@ class Sandwich(NamedTuple):
         repeats = rows.patients if cluster is None else np.ones(int(cluster.max()) + 1)
         unit = np.arange(len(repeats)) if cluster is None else cluster
         each = rows.weight / repeats[unit]
-        sums = np.transpose([np.bincount(unit, each * own) for own in scores.T])
+        sums = floats([np.bincount(unit, each * own) for own in scores.T]).T
         # A unit's variance is its information times the mean weight of its patients.
         sizes = floats(np.bincount(unit, each))
         case = sizes**0 if rows.case is None else np.bincount(unit, each * rows.case) / sizes

@@ -30,6 +30,8 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
+_FEW_KINDS = 12  # of patient, by the incidence's covariates
+
 
 def compare(*results: MixtureCureResults, horizon: float | None = None) -> pd.DataFrame:
     """Information criteria, what each fit says of cure, and a test against the fit before it.
@@ -166,28 +168,32 @@ def _cure_test(smaller: MixtureCureResults, larger: MixtureCureResults) -> list[
     """Whether anyone is cured.
 
     Where nobody is, an incidence can still cure the few patients beyond some threshold, and the
-    statistic has no known law. So unless it gives each of a few groups a rate of its own, the
-    test is made with one rate. With clusters or weights it allows for the design effect.
+    statistic has no known law. With few kinds of patient it is bounded by that of a rate for each.
+    Otherwise the test is made with one rate. Clusters and weights bring their design effect.
     """
-    problem, note = larger.record.problem, ""
-    is_plain = problem.incidence.is_regression and not problem.incidence.sparsity
-    if not is_plain or len(np.unique(problem.z, axis=0)) > problem.z.shape[1]:
+    problem, spec, notes = larger.record.problem, larger.record.spec, []
+    kinds = len(np.unique(problem.z, axis=0))
+    spare = kinds - problem.z.shape[1]
+    is_plain = spec.incidence.is_regression and not spec.incidence.sparsity and kinds <= _FEW_KINDS
+    if not is_plain and smaller.tail == "parametric" and not spec.random:
         everyone = Columns.from_array(np.empty((len(problem.frame), 0)), [], intercept=True)
-        sample, spec = problem.sample._replace(incidence=everyone), problem.spec
-        if smaller.tail == "parametric" and not spec.random:
-            choices = Choice("logit", {}), problem.choices[1]
-            one_rate = Problem.of(sample, choices, spec.tail, is_mixture=spec.is_mixture)
-            with warnings.catch_warnings(action="ignore"):
-                larger, note = cast(Any, type(larger.model))(one_rate).fit(), ", with one cure rate"
-    chi2, df, pvalue, law = comparison_table([smaller, larger], objection, _on_boundary).iloc[
-        1, -4:
-    ]
-    record = larger.record
-    if np.isnan(pvalue) or not record.spec.is_robust:
-        return [chi2, df, pvalue, law + note]
-    plain = cure_fraction_with_error(record.problem.rows, record.on_rows, record.estimates.spread)
-    chi2 /= np.fmax((larger.cure_fraction_se / plain[1]) ** 2, 1.0)
-    return [chi2, df, boundary_pvalue(chi2, df, 1)[0], f"{law}{note}, over the design effect"]
+        sample = problem.sample._replace(incidence=everyone)
+        choices = Choice("logit", {}), problem.choices[1]
+        one_rate = Problem.of(sample, choices, spec.tail, is_mixture=spec.is_mixture)
+        with warnings.catch_warnings(action="ignore"):
+            larger, spare = cast(Any, type(larger.model))(one_rate).fit(), 0
+        notes.append("with one cure rate")
+    test = comparison_table([smaller, larger], objection, _on_boundary).iloc[1, -4:].tolist()
+    (chi2, df, pvalue, _), record = test, larger.record
+    if np.isnan(pvalue):
+        return test
+    if spec.is_robust:
+        rows, spread = record.problem.rows, record.estimates.spread
+        plain = cure_fraction_with_error(rows, record.on_rows, spread)[1]
+        chi2 /= np.fmax((larger.cure_fraction_se / plain) ** 2, 1.0)
+        notes.append("over the design effect")
+    pvalue, law = boundary_pvalue(chi2, df + spare, 1 if notes else kinds)
+    return [chi2, df + spare, pvalue, ", ".join([law, *notes])]
 
 
 def _allowing(

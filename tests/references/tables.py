@@ -37,7 +37,7 @@ def colon():
 
 def deaths():
     """Years to death in that trial, with made-up weights and hazards of other causes."""
-    trial = r_data("survival", "colon").query("etype == 2").reset_index(drop=True)
+    trial = load_colon("death")
     years, weight = trial.time / 365.25, 0.3 + (trial.id % 7) ** 2 / 11
     return trial[["status", "node4"]].assign(
         years=years,

@@ -41,6 +41,7 @@ def test_cure_is_tested_with_one_rate_unless_the_incidence_has_a_few_groups():
     )
     assert (one.df, arms.df) == (1, 2) and arms.chi2 > one.chi2
     assert_allclose([sloped.chi2, tree.chi2], one.chi2)
+    assert compare(none, fit("treated + node4 | weibull(treated)")).df.iloc[1] == 4
     assert sloped.note.endswith("with one cure rate")
 
 
