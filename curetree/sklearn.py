@@ -136,9 +136,9 @@ class MixtureCureEstimator(BaseEstimator):
         """Minus the log of `predict_survival_function`."""
         return self._curves(X, groups, "cumhaz", return_array)
 
-    def score(self, X: Any, y: Any) -> float:
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Harrell's concordance of `predict` with the observed times."""
-        return concordance(*events_and_times(X, y), self.predict(X))
+        return concordance(*events_and_times(X, y), self.predict(X), sample_weight)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

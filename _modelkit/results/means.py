@@ -146,6 +146,7 @@ class MarginalMeans:
         limits = tests.limits(np.full(size, alpha), means.only_rivals)
         lower, upper = np.sort(means.scale.inverse(limits), axis=0)
         error = np.sqrt(means.covariance.diagonal().clip(min=0.0))
+        lower, upper = np.where(error == 0, means.values, [lower, upper])  # as at time 0
         columns = {"estimate": means.values, "std_err": error, "df": tests.df}
         return pd.DataFrame(
             columns | {"ci_lower": lower, "ci_upper": upper}, self._index(means.levels), copy=True
@@ -227,14 +228,14 @@ class MarginalMeans:
         if (count := len(levels)) < 2:
             raise ValueError("Contrasts need a variable with two levels or more: name one.")
         labels = [", ".join(map(_shown, row)) for row in levels.itertuples(index=False)]
+        if reference is not None and method != "control":
+            raise ValueError("Only contrasts('control') takes a reference.")
         if isinstance(method, Mapping):
             if not method or any(np.shape(own) != (count,) for own in method.values()):
                 raise ValueError(f"Each contrast needs a weight for each of {listing(labels, 12)}.")
             return list(method), np.array(list(method.values()), dtype=float)
         check_choice("method", method, _DEFAULT_ADJUSTMENTS)
         pairs = list(itertools.combinations(range(count), 2))
-        if reference is not None and method != "control":
-            raise ValueError("Only contrasts('control') takes a reference.")
         if method == "control":
             parts = reference if isinstance(reference, tuple) else (reference,)
             wanted = labels[0] if reference is None else ", ".join(map(_shown, parts))

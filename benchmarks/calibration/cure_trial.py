@@ -106,9 +106,12 @@ def _patients(design: Design, fit: Any, table: pd.DataFrame) -> Scores:
     cure, linear, time = new.cure.to_numpy(), new.linear.to_numpy(), design.time
     found = {"restricted mean": (_area(design, cure, linear), {"which": "rmst", "times": time})}
     if design.features["times"] in ("exact", "days"):  # Coarser ones have neither.
-        before, after = (_survival(design, cure, linear, time * k) for k in (0.9999, 1.0001))
-        hazard = np.log(before / after) / (0.0002 * time)
-        found["hazard"] = hazard, {"which": "hazard", "times": time}
+        late = float(design.others.t[design.others.d].quantile(0.93))
+        for name, when in ("hazard", time), ("late hazard", late):
+            before, after = (_survival(design, cure, linear, when * k) for k in (0.9999, 1.0001))
+            with np.errstate(divide="ignore", invalid="ignore"):
+                hazard = np.log(before / after) / (0.0002 * when)
+            found[name] = hazard, {"which": "hazard", "times": when}
         share = 1 - _survival(design, cure, linear, time).mean()
         with np.errstate(invalid="ignore"):
             quantile = design.law.time(-np.log1p(-share / (1 - cure)), linear)

@@ -49,6 +49,7 @@ class Sample(NamedTuple):
     background_hazard: Floats | None = None
     weighting: Weighting | None = None
     case: Floats | None = None  # the weight of each of a row's patients
+    frequencies: str | None = None  # the column of `freq_weights`
 
 
 class RowChoice(NamedTuple):
@@ -80,6 +81,7 @@ class _Rows:
             chosen = table.chosen_rows(subset)
             name, values = self._weights = read_weights(table, weights, chosen)
             subset, gaps[name] = chosen & (values != 0), np.isnan(values)
+        self._frequencies = freq_weights if isinstance(freq_weights, str) else None
         self.frame = table.frame(
             codes, subset=subset, missing=missing, freq_weights=freq_weights, also_missing=gaps
         )
@@ -89,7 +91,7 @@ class _Rows:
         frame = self.frame
         centres = centres or _clusters(self._cluster, self._labels, frame)
         _check_follow_up(frame, outcome, centres, bool(z.names) and self._background is None)
-        sample = Sample(frame, outcome, z, x, centres)
+        sample = Sample(frame, outcome, z, x, centres, frequencies=self._frequencies)
         if self._background is not None:
             hazard, notes = self._background.hazards(frame, outcome)
             sample = sample._replace(
@@ -115,7 +117,7 @@ def from_table(
     cluster = choice.cluster
     used = formula.not_covariates(table, *choice[2:])
     more = {
-        role: _beside_terms(table, BESIDE[role], given, used)
+        role: beside_terms(table, BESIDE[role], given, used)
         for role, given in beside.items()
         if given is not None
     }
@@ -162,7 +164,8 @@ def _beside_names(setting: str, given: Any) -> list[str]:
     return list(names)
 
 
-def _beside_terms(table: Table, setting: str, given: Any, used: list[str]) -> Terms:
+def beside_terms(table: Table, setting: str, given: Any, used: list[str]) -> Terms:
+    """Those of a setting in `BESIDE`."""
     texts = [
         f"Q({text!r})" if text in table and not is_name(text) else text.strip().removeprefix("~")
         for text in _beside_names(setting, given)

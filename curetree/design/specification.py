@@ -118,6 +118,8 @@ class Specification(NamedTuple):
     background: Background | None = None
     weighting: Weighting | None = None
     is_mixture: bool = True
+    bandwidth: float = 0.2  # in log time, of the windows that give a step baseline's hazard
+    frequencies: str | None = None  # the column of `freq_weights`
 
     @property
     def has_cure(self) -> bool:

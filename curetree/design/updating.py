@@ -13,6 +13,7 @@ from _modelkit.formula.syntax import Bar, formula_error, sides, split_call, spli
 from curetree.design.formula import Part, joined_terms, parse
 from curetree.design.incidences import INCIDENCES
 from curetree.design.latencies import LATENCIES
+from curetree.design.sample import BESIDE, beside_terms
 
 
 def updated_formula(old: str, new: str, source: Source, scope: Mapping[str, Any]) -> str:
@@ -39,6 +40,7 @@ def _updated_part(
 ) -> str:
     """A part keeps its kind and settings unless `text` names another kind.
 
+    A term that is subtracted leaves `always` and `shape` too.
     A `text` for both parts may subtract any of the bars in `either`.
     """
     call = split_call(text)
@@ -50,7 +52,7 @@ def _updated_part(
     args = list(call.args)
     if "estimator" in kinds[call.name].settings and "estimator" not in call.keywords and named:
         settings["estimator"] = args.pop(0)
-    before = table.terms(" + ".join([old.terms, *(f"strata({code})" for code in old.strata)]), used)
+    inside = [old.terms, *(f"strata({code})" for code in old.strata)]
     written, kept = joined_terms(args, text), list[str]()
     if (bars := old.bars if has_dot(written) else []) or "|" in written:
         try:
@@ -58,5 +60,18 @@ def _updated_part(
         except PatsyError:  # It subtracts one that this part lacks.
             written = updated_bars(written, either or bars, text)[0]
             kept = updated_bars("1", bars, text)[1]
-    terms = updated_terms(strata_apart(written or "1"), before, table)
+    written = strata_apart(written or "1")
+    for name in set(BESIDE.values()).intersection(old.options):
+        beside = beside_terms(table, name, table.option(old.options[name]), used)
+        if name == "always":
+            used = [*used, *table.columns_of(beside.codes)]
+        if call.name != old.kind and name == "always":  # They are terms of the incidence too.
+            inside.append(updated_terms(".", beside, table))
+        elif call.name == old.kind and name not in call.keywords and has_dot(written):
+            left = set(map(frozenset, table.terms(updated_terms(written, beside, table)).terms))
+            if not left.issuperset(map(frozenset, beside.terms)):
+                stay = [term for term in beside.terms if frozenset(term) in left]
+                settings[name] = repr(updated_terms(".", beside._replace(terms=tuple(stay)), table))
+                settings = {k: v for k, v in settings.items() if stay or k != name}
+    terms = updated_terms(written, table.terms(" + ".join(inside), used), table)
     return f"{call.name}({', '.join([terms, *kept, *(f'{k}={v}' for k, v in settings.items())])})"

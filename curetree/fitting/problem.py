@@ -26,6 +26,7 @@ from curetree.fitting.path import Sparsities, follow_path
 from curetree.fitting.working import Working, with_efron_ties
 from curetree.incidence.learned import with_verdict_of
 from curetree.latency.extrapolation import extrapolate, fading, is_decisive, tail_of
+from curetree.latency.parametric import log_time_moments
 from curetree.likelihood.em import Estimate, are_apart, cures_nobody, evaluate, maximize
 from curetree.likelihood.parts import Latency, like
 from curetree.likelihood.uncertainty import invert_information
@@ -98,6 +99,8 @@ class Problem(NamedTuple):
             sample.background,
             sample.weighting,
             is_mixture,
+            _bandwidth(rows, len(strata.labels) if strata else 1),
+            sample.frequencies,
         )
         if not latency.has_likelihood and (rows.entry is not None or incidence.sparsity):
             raise ValueError(
@@ -240,3 +243,8 @@ def _sorted_rows(sample: Sample, outcome: Outcome) -> FollowUp:
     return rows._replace(
         weight=rows.weight * sample.case[rows.source], case=sample.case[rows.source]
     )
+
+
+def _bandwidth(rows: FollowUp, n_strata: int) -> float:
+    """It shrinks faster than the best for estimation would, so that bias stays under the error."""
+    return log_time_moments(rows)[1] * float(rows.weight @ rows.event / n_strata) ** -0.3

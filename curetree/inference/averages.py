@@ -14,7 +14,7 @@ from _modelkit.results.records import Rivals
 from curetree.inference import delta
 from curetree.inference.clusters import Sandwich, expand_smoothly
 from curetree.inference.fitted import FittedCure
-from curetree.inference.intervals import LEANING
+from curetree.inference.intervals import LEANING, flat_slopes, is_rounded_off
 from curetree.inference.prediction import Ingredients, Query, at_times
 from curetree.inference.sampling import spread_evenly
 from curetree.inference.sensitivity import Sensitivity, Several
@@ -153,9 +153,12 @@ class Average:
 
         covariance = (covariance + sampling) * np.outer(stretch, stretch)
         link = self.scale.stretch(shown(values)) * stretch
-        for step in own.spread.flat.T:
-            slope = self._flat(delta.slope_along(step, some.query, fit, None, some.means))
-            covariance[np.abs(slope * link) > LEANING] = np.nan
+        for slope in flat_slopes(self._fitted, some.query, some.means):
+            covariance[np.abs(self._flat(slope) * link) > LEANING] = np.nan
+        if own.spread.flat.size or delta.needs_rows(some.query, fit):  # Or it saw no events.
+            times = some.query.asked
+            times = None if times is None else self._flat(np.tile(times, (some.shares.shape[0], 1)))
+            covariance[is_rounded_off(self.scale.of(shown(values)), times)] = np.nan
         with np.errstate(invalid="ignore"):
             shift = self.scale.of(shown(values)) - self.scale.of(shown(rough))
         shift = np.where(np.isfinite(shift), shift, 0.0)

@@ -14,24 +14,21 @@ _ROUGH = 60  # panels of an area that serves only for its errors
 _PANEL_YEARS = 4.0  # under a life table, whose hazard doubles in about eight
 _NARROW = 1e-5  # a window that gives a smooth hazard to nine digits, as a share of the time
 _AT_ONCE = 1e-200  # stands for time 0
-_NEAREST = 0.7  # A step baseline's window holds this power of the event times.
 _FARTHEST = 1e3  # times the last event, for limits of a quantile
 
 
 def windows(spec: Specification, times: Floats) -> Floats:
-    """The start and end of a window about each time, in turn. A step baseline needs wide ones."""
-    half = np.maximum(times, _AT_ONCE) * _NARROW
-    start, end = np.maximum(times, _AT_ONCE) - half, np.maximum(times, _AT_ONCE) + half
+    """The start and end of a window about each time, in turn.
+
+    A step baseline needs wide ones, which run from one event time to another.
+    """
+    start, end = np.outer([1 - _NARROW, 1 + _NARROW], np.maximum(times, _AT_ONCE))
     if spec.tail != "parametric":
-        events = spec.event_times
-        count = min(math.ceil(len(events) ** _NEAREST), len(events) - 1)
-        for place in np.flatnonzero(times <= events[-1]):
-            gaps = np.partition(np.abs(events - times[place]), (count - 1, count))
-            half = (gaps[count - 1] + gaps[count]) / 2 or events[-1]
-            start[place], end[place] = (
-                max(times[place] - half, 0),
-                min(times[place] + half, events[-1]),
-            )
+        edges, half = np.union1d(0.0, spec.event_times), times * math.tanh(spec.bandwidth)
+        inside = (times <= edges[-1]) & (len(edges) > 1)
+        first = edges.searchsorted(times - half, "right").clip(1, len(edges) - 1) - 1
+        last = np.maximum(edges.searchsorted(times + half), first + 1).clip(max=len(edges) - 1)
+        start, end = np.where(inside, edges[first], start), np.where(inside, edges[last], end)
     return np.column_stack((start, end)).ravel()
 
 

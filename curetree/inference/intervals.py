@@ -24,14 +24,16 @@ from curetree.inference.delta import (
     variance_of,
 )
 from curetree.inference.fitted import FittedCure
-from curetree.inference.prediction import PROBABILITIES, Query, Request, at_times, read
+from curetree.inference.prediction import PROBABILITIES, Ingredients, Query, Request, at_times, read
 from curetree.inference.quantiles import crossings
 from curetree.inference.sensitivity import Sensitivity, reach
 from curetree.latency.extrapolation import baseline_of, extrapolate
+from curetree.likelihood.information import expand
 from curetree.likelihood.parts import CureFit, Parts
 from curetree.likelihood.uncertainty import Spread, invert_information
 
 LEANING = 1e-4  # a prediction with this slope along a flat direction has no error
+_ROUNDED = 25.0  # on the unbounded scale, beyond which rounding hides that slope
 _FAR = 12.0  # on the unbounded scale, where a resample's certainty stops counting
 
 
@@ -94,13 +96,30 @@ def _errors(fitted: FittedCure, query: Query) -> Errors:
     errors = past_zero_tail(fitted, query, before_first_event(fitted, query, errors))
     # A prediction that rests on a parameter with no finite estimate has no error or limits.
     blank = np.zeros(query.shape)
-    for step in own.spread.flat.T:
-        blank[np.abs(slope_along(step, query, fit)) > LEANING] = np.nan
+    for slope in flat_slopes(fitted, query):
+        blank[np.abs(slope) > LEANING] = np.nan
+    if own.spread.flat.size:
+        blank[is_rounded_off(unbounded(query, query.ingredients(fit)), query.asked)] = np.nan
     if query.which in ("hazard", "rmst") and baseline_of(fit.latency) is not None:
         # Nor has one over a stretch of time in which a step baseline saw no events.
         is_certain = np.isinf(unbounded(query, query.ingredients(fit)))
         blank[is_certain & (cast(Floats, query.asked) > 0)] = np.nan
     return Errors(errors.se + blank, lambda alpha: errors.limits(alpha) + blank)
+
+
+def flat_slopes(
+    fitted: FittedCure, query: Query, measure: Callable[[Query, Ingredients], Floats] = unbounded
+) -> list[Floats]:
+    """Along each direction that the data do not settle, with a baseline following if it can."""
+    fit, flat, profiled = fitted.estimates.parts, fitted.estimates.spread.flat, None
+    if flat.size and needs_rows(query, fit) and fitted.rows is not None:
+        profiled = expand(fitted.rows.rows, cast(CureFit, fit))
+    return [slope_along(step, query, fit, profiled, measure) for step in flat.T]
+
+
+def is_rounded_off(values: Floats, times: Floats | None) -> Bools:
+    """Which unbounded `values` are as good as certain, though time has passed."""
+    return (np.abs(values) > _ROUNDED) & (times is None or times > 0)
 
 
 def from_resamples(query: Query, refits: Sequence[Parts]) -> Errors:

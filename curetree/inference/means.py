@@ -16,9 +16,23 @@ from curetree.inference.averages import Average
 from curetree.inference.fitted import FittedCure
 from curetree.inference.prediction import PROBABILITIES, Query, Request, read, title_of
 from curetree.inference.stand_in import Effects, Pooling, StandIn, has_small_strata
-from curetree.inference.standardising import Patients, read_levels, under_levels
+from curetree.inference.standardising import (
+    Patients,
+    is_leaf,
+    model_columns,
+    read_levels,
+    under_levels,
+)
 
 _CURVE = 5  # times, from which a plot joins them up
+_SHORT = (
+    "Follow-up does not settle how many are cured. The limits and P values allow for that, and the "
+    "standard errors do not."
+)
+_UNSETTLED = (
+    "A mean without an error rests on a stretch of time with no events, or on a coefficient with "
+    "no finite estimate, as where a group has no events, no survivors or no patients."
+)
 
 
 def marginal_means(
@@ -39,24 +53,33 @@ def marginal_means(
         fitted, patients, names, _compared(fitted, query, names, len(levels))
     )
     used = fitted if stand_in is None else stand_in.fitted
+    if patients.groups.shape[1]:
+        is_refitted = stand_in is not None and stand_in.effects is not None
+        notes += _of_subgroups(fitted, patients, names, query, is_refitted)
     if stand_in is not None:
         query = stand_in.read(query, np.tile(group, len(levels)))
     if not (fitted.estimates.converged and used.estimates.converged):
         notes.insert(0, NOT_CONVERGED)
     if not used.estimates.has_errors:
         notes.append("This model's errors come from bootstrap() alone.")
+    if (others := used.estimates.sensitivity) and others.is_profile and used.estimates.has_errors:
+        notes.append(_SHORT)
+    notes += patients.notes
     if missing := int(patients.counts @ (place < 0)):
         notes.append(f"{missing:,} patients lack a value, and are left out of the means.")
 
     blocks, title, over = patients.groups, title_of(spec, which), None
     if query.asked is not None and which != "life_years":
         if request.times is None or np.ndim(request.times):
-            blocks = blocks.merge(pd.DataFrame({"time": query.asked}), "cross", suffixes=("_", ""))
-            over = "time" if len(query.asked) >= _CURVE else None
+            name = "follow-up time" if "time" in (*levels, *blocks) else "time"
+            blocks = blocks.merge(pd.DataFrame({name: query.asked}), "cross")
+            over = name if len(query.asked) >= _CURVE else None
         else:
             title += f" {'to' if which == 'rmst' else 'at'} {query.asked[0]:g}"
     average = Average(used, query, patients, place, group)
     values, covariance, df, rivals, only_rivals = average.summary()
+    if used.estimates.spread.has_errors and np.isnan(covariance.diagonal()).any():
+        notes.append(_UNSETTLED)
     about = title, used.estimates.cov_type, notes, rivals, only_rivals, over
     return Means(levels, blocks, values, covariance, average.scale, df, *about)
 
@@ -113,7 +136,7 @@ def _compared(fitted: FittedCure, query: Query, names: Sequence[str], n_levels: 
         part = "incidence" if query.x is None else "latency" if query.z is None else "model"
         raise ValueError(
             f"{listing(names)} does not act in the {part}, so the model assumes that these means "
-            f"are equal. To compare them, add it to the {part}."
+            f"are equal. To compare them, add it to the {part}, without any term that repeats it."
         )
     for design, own in zip(fitted.spec.parts.values(), found, strict=False):
         if design.sparsity and len(own) and design.sparsity.penalized @ own[: len(design.names)]:
@@ -124,6 +147,31 @@ def _compared(fitted: FittedCure, query: Query, names: Sequence[str], n_levels: 
     return found[:2]
 
 
+def _of_subgroups(
+    fitted: FittedCure, patients: Patients, names: Sequence[str], query: Query, is_refitted: bool
+) -> list[str]:
+    """Refuse those that the model assumes to be alike, and say what it assumes of others."""
+    part = "incidence" if query.x is None else "model"
+    known = model_columns(fitted.spec, query.x is not None)
+    for name in patients.by_name:
+        if is_leaf(fitted, name) and not names:
+            raise ValueError("The leaves' cure rates, with their limits, are in tree.rules().")
+        if name not in known and not is_refitted:
+            remedy = f"Add it, as in {' * '.join([*names[:1], name])}."
+            if fitted.spec.random and fitted.spec.random.name == name:
+                remedy = "Use cure_by_centre()."
+            raise ValueError(
+                f"The {part} has no term in {name!r}, so it assumes that this makes no difference "
+                f"of its own. {remedy}"
+            )
+    if is_refitted and query.x is None:
+        return []
+    return [
+        f"The subgroups differ only as the {'latency' if is_refitted else 'formula'} allows. An "
+        "effect that differs between them needs an interaction."
+    ]
+
+
 def _stand_in(
     fitted: FittedCure, patients: Patients, names: Sequence[str], compared: list[Bools]
 ) -> tuple[StandIn | None, list[str]]:
@@ -132,18 +180,22 @@ def _stand_in(
     has_groups, effects, pooling = bool(patients.groups.shape[1]), None, None
     can_refit = fitted.rows is not None and (patients.are_fitted or not has_groups)
     is_always = in_z[len(incidence.columns.names) :].any()
-    if in_z.any() and not incidence.is_regression and (has_groups or not is_always):
+    is_free = len(in_z) and (has_groups or (in_z.any() and not is_always))
+    if is_free and not incidence.is_regression:
         kind = "tree" if incidence.kind == "tree" else "learner"
-        within = f" within each level of {listing(patients.groups)}" * has_groups
+        what = f"the effect of {listing(names if in_z.any() else patients.groups)}"
+        what += f" within each level of {listing(patients.groups)}" * bool(
+            has_groups and in_z.any()
+        )
         if not can_refit:
             raise ValueError(
-                f"The {kind} was free to drop the effect of {listing(names)}{within}, so that must "
+                f"The {kind} was free to drop {what}, so that must "
                 "be refitted to the model's own patients. Leave data= out and keep the rows, or "
                 "use always= and no groups."
             )
         effects = Effects.of(fitted, in_z)
         notes.append(
-            f"The {kind} was free to drop the effect of {listing(names)}{within}, so that is "
+            f"The {kind} was free to drop {what}, so that is "
             "refitted beside it. These means can therefore differ from those of predict()."
         )
     if len(in_x) and has_small_strata(fitted, len(patients.groups)):

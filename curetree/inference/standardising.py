@@ -20,8 +20,10 @@ from _modelkit.design.table import Table
 from _modelkit.numerics.compiled import Floats, Ints, ints
 from curetree import limits
 from curetree.design.specification import Specification
+from curetree.design.weights import read_weights
 from curetree.fitting.problem import Problem
 from curetree.inference.fitted import FittedCure
+from curetree.inference.leaves import leaf_groups
 
 _FEW_VALUES = 10
 
@@ -36,6 +38,8 @@ class Patients(NamedTuple):
     group: Ints  # −1 where `by` is missing
     groups: pd.DataFrame
     are_fitted: bool = True  # and so a sample; any others are taken as given
+    by_name: tuple[str, ...] = ()  # the columns that `by` names, and does not bring itself
+    notes: tuple[str, ...] = ()
 
     @classmethod
     def fitted(cls, fit: FittedCure, by: Any, source: pd.DataFrame | None) -> Self:
@@ -47,9 +51,17 @@ class Patients(NamedTuple):
             )
         rows, frame = problem.rows, problem.frame
         table = fitted_table(problem)
-        groups = group_codes(problem, by, source)
+        groups = group_codes(fit, by, source)
         cluster = problem.centres and problem.centres.codes
-        return cls(table, rows.by_caller(rows.weight), frame.frequencies, cluster, *groups)
+        return cls(
+            table,
+            rows.by_caller(rows.weight),
+            frame.frequencies,
+            cluster,
+            *groups,
+            True,
+            _names(by),
+        )
 
     @classmethod
     def given(cls, spec: Specification, data: Any, by: Any) -> Self:
@@ -57,22 +69,31 @@ class Patients(NamedTuple):
         table = whole.data.rename(columns=str)
         table = table[[name for name in model_columns(spec) if name in table]]
         labels = {name: whole.vector(own, name) for name, own in _named(by).items()}
-        ones = np.ones(len(table))
-        return cls(
-            table.reset_index(drop=True), ones, ones, None, *_codes(labels, len(table)), False
-        )
+        weight, notes = np.ones(len(table)), []
+        for name in filter(None, (spec.frequencies, spec.weighting and spec.weighting.name)):
+            if name in whole:
+                weight = weight * np.nan_to_num(read_weights(whole, name, weight > -1)[1])
+                notes.append(f"The rows of data are weighted by {name!r}, as the fit's were.")
+            else:
+                notes.append(
+                    f"data has no {name!r}, so its rows are not weighted as the fit's were."
+                )
+        kept = weight > 0
+        groups = _codes({name: own[kept] for name, own in labels.items()}, int(kept.sum()))
+        rows = table[kept].reset_index(drop=True), weight[kept], np.ones(kept.sum())
+        return cls(*rows, None, *groups, False, _names(by), tuple(notes))
 
 
-def model_columns(spec: Specification) -> list[str]:
+def model_columns(spec: Specification, with_latency: bool = True) -> list[str]:
     """Those that a prediction for a new centre reads."""
-    parts = [part.columns for part in spec.parts.values()]
+    parts = [part.columns for part in spec.parts.values()][: 1 + with_latency]
     names = [name for own in parts if own.design is None for name in own.offered]
     read = [item for own in parts for item in own.expressions]
-    read += [
-        item for bar in (spec.random.designs if spec.random else ()) for item in bar.expressions
-    ]
+    bars = spec.random.wanted(with_latency) if spec.random else []
+    read += [item for bar in bars for item in bar.expressions]
     names += [name for item in read for name in item.columns]
-    return list(dict.fromkeys(names + (spec.population.columns if spec.population else [])))
+    names += spec.population.columns if spec.population and with_latency else []
+    return list(dict.fromkeys(names))
 
 
 def fitted_table(problem: Problem) -> pd.DataFrame:
@@ -89,12 +110,15 @@ def fitted_table(problem: Problem) -> pd.DataFrame:
     return first.join(second.drop(columns=shared))
 
 
-def group_codes(
-    problem: Problem, by: Any, source: pd.DataFrame | None
-) -> tuple[Ints, pd.DataFrame]:
+def group_codes(fit: FittedCure, by: Any, source: pd.DataFrame | None) -> tuple[Ints, pd.DataFrame]:
     """Each fitted row's group, and the groups' labels. `by` has names, or a label for each row."""
-    frame, labels = problem.frame, {}
+    problem, labels = fit.problem, dict[str, Any]()
+    frame = problem.frame
     for name, own in _named(by).items():
+        if own is name and is_leaf(fit, name):
+            leaves = [group.meets for group in leaf_groups(problem, fit.on_rows) if group.is_leaf]
+            labels[name] = ints(problem.rows.by_caller(np.argmax(leaves, axis=0) + 1))
+            continue
         if isinstance(own, str) and own in frame.columns and problem.spec.formula:
             labels[name] = frame.columns[own]
             continue
@@ -113,6 +137,15 @@ def group_codes(
     return _codes(labels, len(frame))
 
 
+def is_leaf(fit: FittedCure, name: str) -> bool:
+    """Whether `name` stands for a tree's leaves."""
+    return name == "leaf" and fit.estimates.tree is not None and name not in model_columns(fit.spec)
+
+
+def _names(by: Any) -> tuple[str, ...]:
+    return tuple(own for own in _named(by).values() if isinstance(own, str))
+
+
 def _named(by: Any) -> dict[str, Any]:
     if by is None or isinstance(by, str):
         return {} if by is None else {by: by}
@@ -120,7 +153,7 @@ def _named(by: Any) -> dict[str, Any]:
         return {name: name for name in by}
     if np.ndim(by) != 1:
         raise ValueError("by must be the name of one column or a few, or one label for each row.")
-    return {str(getattr(by, "name", None) or "group"): by}
+    return {str(getattr(by, "name", None) or "subgroup"): by}
 
 
 def _codes(labels: Mapping[str, Any], size: int) -> tuple[Ints, pd.DataFrame]:

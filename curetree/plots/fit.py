@@ -18,7 +18,6 @@ from _modelkit.survival.followup import FollowUp
 from _modelkit.survival_plots import draw_at_risk, draw_kaplan_meier, time_axis
 from curetree.design.specification import Specification
 from curetree.inference.fitted import FittedCure
-from curetree.inference.leaves import leaf_groups
 from curetree.inference.prediction import Request, read, title_of
 from curetree.inference.standardising import group_codes
 
@@ -116,13 +115,8 @@ def time_grid(spec: Specification, last: float, times: Any) -> Floats:
 
 
 def groups_of(fit: FittedCure, by: Any, source: pd.DataFrame | None) -> dict[str, FollowUp]:
-    """The rows of each, by its label. `by` may also be `"leaf"`."""
-    problem = fit.problem
-    rows, has_tree = problem.rows, fit.estimates.tree is not None
-    if isinstance(by, str) and by == "leaf" and has_tree and by not in problem.frame.columns:
-        leaves = [group.meets for group in leaf_groups(problem, fit.on_rows) if group.is_leaf]
-        by = pd.Series(rows.by_caller(np.argmax(leaves, axis=0) + 1), problem.frame.index, name=by)
-    codes, levels = group_codes(problem, by, source)
+    """The rows of each, by its label."""
+    rows, (codes, levels) = fit.problem.rows, group_codes(fit, by, source)
     if len(levels) > MOST_CURVES:
         raise ValueError(f"by makes {len(levels)} groups. Cut it into a few, as pd.qcut does.")
     is_named = isinstance(by, str | list | tuple) or getattr(by, "name", None)

@@ -257,7 +257,8 @@ class MixtureCureResults(CurePlots):
         which : str
             `"cure"` or `"uncured"` is that probability. At `times`, `"survival"` is the probability
             of being event-free, `"latency"` the same if uncured, `"cumhaz"` −log of survival,
-            `"hazard"` its slope, and `"rmst"` the area under survival. `"quantile"` is the time by
+            `"hazard"` its slope (for `cox` and `aft`, over a window), and
+            `"rmst"` the area under survival. `"quantile"` is the time by
             which the share `q` has had the event, and is infinite if it never has. With a
             `background` column these are of relative survival. With a life table they are of all
             causes, beside `"relative"`, `"excess_hazard"` and `"life_years"`.
@@ -333,13 +334,15 @@ class MixtureCureResults(CurePlots):
         variables : str or list of str, optional
             Columns of the data, such as the arm. Without any, the patients stay as they are.
         by : str, list of str or array_like, optional
-            Average within each subgroup: columns, or a label for each row.
+            Average within each subgroup: columns of the model, a tree's `"leaf"`, or a label for
+            each row.
         which, times
             As in `predict`, but for quantiles. Hazards are those of the mean survival curve.
         at : dict, optional
             The values of `variables` to compare, or one value of another column for everyone.
         data : DataFrame or dict, optional
             Other patients to average over, who are taken as given. A fit without rows needs them.
+            They are weighted by any columns that the fit was.
 
         Returns
         -------

@@ -107,3 +107,17 @@ def test_a_non_mixture_model_takes_a_tree():
     )
     assert res.converged and res.tree.n_leaves == 2
     assert_allclose(res.predict(), plain.predict(), atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("change", "right"),
+    [
+        (". ~ . - arm", "tree(stage, always='x') | weibull(x)"),
+        (". ~ . - arm - x | .", "tree(stage) | weibull(arm + x, shape='arm')"),
+        (". ~ logit(.) | .", "logit(stage + arm + x) | weibull(arm + x, shape='arm')"),
+        (". ~ . | . - x", "tree(stage, always=['arm', 'x']) | weibull(arm, shape='arm')"),
+    ],
+)
+def test_update_treats_the_terms_beside_as_terms(change, right):
+    res = fit("tree(stage, always=['arm', 'x'])", latency="weibull(arm, x, shape='arm')")
+    assert res.update(change).model.formula == f"Surv(t, d) ~ {right}"

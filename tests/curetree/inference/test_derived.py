@@ -76,7 +76,15 @@ def test_a_steady_hazard_is_events_over_time_with_poissons_error():
     assert_allclose(found.se.iloc[0], rate / np.sqrt(table["d"].sum()), rtol=1e-3)
     windowed = steps.get_prediction(one, "hazard", [1, 3])
     assert (abs(windowed.predicted - rate) < 3 * windowed.se).all(axis=None)
-    assert_allclose(windowed.se / windowed.predicted, table["d"].sum() ** -0.35, rtol=0.02)
+    half = np.tanh(np.log(times[times < 4]).std() * table["d"].sum() ** -0.3)
+    counts = [np.sum(abs(times / time - 1) < half) for time in (1, 3)]
+    assert_allclose((windowed.se / windowed.predicted).iloc[0], np.power(counts, -0.5), rtol=0.02)
+
+
+def test_with_yearly_visits_a_hazard_is_that_of_its_own_year():
+    res = mixture_cure("Surv(ceiling(years), status) ~ 1 | 1", COLON).fit()
+    cumhaz = res.predict(NEW, "cumhaz", [0, 1, 2, 3])
+    assert_allclose(res.predict(NEW, "hazard", [0.5, 1.5, 2.5]), np.diff(cumhaz))
 
 
 def test_errors_agree_with_the_resamples():

@@ -22,7 +22,7 @@ def fit(right, table=COLON, **options):
 
 @pytest.fixture(scope="module", params=["cox(rx, node4, strata(sex))", "lognormal(rx, node4)"])
 def res(request):
-    return fit(f"rx + node4 + age | {request.param}")
+    return fit(f"rx + node4 + age + sex | {request.param}")
 
 
 def trial(n=200, effect=0.5, seed=0):
@@ -202,10 +202,51 @@ def test_at_sets_the_levels_and_holds_other_variables(res):
     )
 
 
-def test_a_subgroup_may_be_any_column_with_gaps(res):
-    means = res.marginal_means("rx", by="differ")
+def test_a_subgroup_may_be_any_labels_with_gaps(res):
+    means = res.marginal_means("rx", by=COLON.differ)
     assert list(means.summary_frame().index.unique("differ")) == [1, 2, 3]
-    assert "23 patients lack a value" in means.notes[0]
+    assert "only as the formula allows" in means.notes[0]
+    assert "23 patients lack a value" in means.notes[1]
+
+
+def test_a_trees_subgroups_have_their_own_rates():
+    table = trial()
+    res = fit("tree(x, arm, max_leaves=1) | cox()", table)
+    found = res.marginal_means(by="arm").summary_frame().estimate
+    assert_allclose(found, 1 - table.groupby("arm").status.mean(), atol=1e-6)
+    leaves = fit("tree(node4, always='rx') | cox()").marginal_means("rx", "leaf").contrasts()
+    assert list(leaves.index.unique("leaf")) == [1, 2]
+
+
+@pytest.mark.parametrize("argument", ["weights", "freq_weights"])
+def test_other_patients_are_weighted_as_the_fitted_ones_were(argument):
+    table = trial().assign(size=lambda own: 1 + 4 * (own.x > 0))
+    res = fit("arm + x | cox()", table, **{argument: "size"})
+    own, given = (res.marginal_means("arm", data=data).summary_frame() for data in (None, table))
+    assert_allclose(given.estimate, own.estimate)
+    assert "not weighted" in res.marginal_means("arm", data=table[["arm", "x"]]).notes[0]
+
+
+def test_names_that_the_table_uses_too_and_time_zero():
+    table = trial().rename(columns={"arm": "time", "x": "group"})
+    res = fit("time + group | weibull()", table)
+    means = res.marginal_means("time", np.arange(200) < 80, "survival", range(6))
+    frame = means.summary_frame()
+    assert frame.index.names == ["time", "subgroup", "follow-up time"] and means.plot().axes
+    assert (frame.xs(0, level=2)[["ci_lower", "ci_upper"]] == 1).all(axis=None)
+
+
+@pytest.mark.parametrize("latency", ["cox(arm)", "cox()", "weibull(arm)"])
+@pytest.mark.parametrize("asked", [{}, {"which": "rmst", "times": [2]}])
+def test_an_arm_without_events_has_no_limits_and_leaves_the_other_its_own(latency, asked):
+    table = trial().assign(status=lambda own: own.status & (own.arm == 0))
+    with pytest.warns(UserWarning):
+        res = fit(f"arm | {latency}", table.assign(years=table.years.where(table.arm == 0, 12)))
+    means = res.marginal_means("arm", **asked)
+    assert means.summary_frame().std_err.notna().tolist() == [True, False]
+    assert means.contrasts().pvalue.isna().all() and "no finite estimate" in means.notes[-1]
+    errors = res.get_prediction({"arm": [0, 1]}, **asked).se
+    assert np.isnan(np.ravel(errors)).tolist() == [False, True]
 
 
 @pytest.mark.parametrize(
@@ -217,6 +258,7 @@ def test_a_subgroup_may_be_any_column_with_gaps(res):
         ("rx | cox()", {"variables": "rx", "by": "sexx"}, "Did you mean 'sex'"),
         ("rx | cox()", {"variables": "rx", "which": "rmst"}, "needs its horizon"),
         ("rx | cox()", {"which": "survival", "times": range(1001)}, "limit is 1,000"),
+        ("rx | cox(sex)", {"variables": "rx", "by": "sex"}, r"as in rx \* sex"),
         ("age | cox()", {"variables": "age"}, "which values of 'age'"),
         ("logit(rx, age, penalty='mcp') | cox()", {"variables": "rx"}, "unpenalized="),
         ("0 | weibull(rx)", {"variables": "rx"}, "Nobody is cured"),
