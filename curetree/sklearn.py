@@ -16,7 +16,8 @@ from _modelkit.numerics.compiled import Floats
 from curetree.design.formula import parse
 from curetree.design.incidences import INCIDENCES
 from curetree.design.latencies import LATENCIES
-from curetree.inference.prediction import Query, Request, read
+from curetree.inference.prediction import Query
+from curetree.inference.request import Request, read
 from curetree.likelihood.parts import CureFit, Parts
 from curetree.model import MixtureCure
 

@@ -15,7 +15,8 @@ from curetree.inference import delta
 from curetree.inference.clusters import Sandwich, expand_smoothly
 from curetree.inference.fitted import FittedCure
 from curetree.inference.intervals import LEANING, flat_slopes, is_rounded_off
-from curetree.inference.prediction import Ingredients, Query, at_times
+from curetree.inference.prediction import Ingredients, Query
+from curetree.inference.request import at_times
 from curetree.inference.sampling import spread_evenly
 from curetree.inference.sensitivity import Sensitivity, Several
 from curetree.inference.standardising import Patients

@@ -19,7 +19,7 @@ from curetree.design.incidences import LogitMethod
 from curetree.fitting.problem import Problem
 from curetree.incidence.tree.incidence import SoftTree
 from curetree.inference.fitted import FittedCure
-from curetree.inference.prediction import Request
+from curetree.inference.request import Request
 from curetree.inference.sampling import spread_evenly
 from curetree.likelihood.parts import Incidence
 

@@ -28,6 +28,7 @@ from curetree.inference import prediction
 from curetree.inference.clusters import Sandwich, joint_df
 from curetree.inference.leaves import weigh_leaves
 from curetree.inference.quantiles import quantiles
+from curetree.inference.request import Request, read
 from curetree.inference.sensitivity import Sensitivity, Several, assess
 from curetree.inference.variation import Variation
 from curetree.latency.extrapolation import tail_name
@@ -298,8 +299,8 @@ class FittedCure(Fitted):
         slopes = self.spec.units(self.n_incidence).of_params(own.sandwich.axes)
         return own.sandwich.df_along(slopes).clip(max=own.resample_df)
 
-    def predict(self, request: prediction.Request) -> pd.Series | pd.DataFrame:
-        query = prediction.read(self.spec, self.rows, request)
+    def predict(self, request: Request) -> pd.Series | pd.DataFrame:
+        query = read(self.spec, self.rows, request)
         return query.label(self.answer(query))
 
     def answer(self, query: prediction.Query) -> Floats:

@@ -15,7 +15,7 @@ from _modelkit.survival.scoring import Censoring, Status, mid_ranks
 from curetree import limits
 from curetree.design.centres import Centres
 from curetree.fitting.problem import Problem
-from curetree.inference.prediction import Request, read, require_all_causes
+from curetree.inference.request import Request, read, require_all_causes
 
 _DIGITS = 12  # predictions that differ only by rounding are ties
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import numpy as np
-from scipy.special import expit, logit, ndtri
+from scipy.special import expit, gammaincinv, logit, ndtri
 
 from _modelkit.numerics.compiled import Bools, Floats
 from _modelkit.numerics.resampling import percentile_limits, t_multiplier
@@ -24,8 +24,9 @@ from curetree.inference.delta import (
     variance_of,
 )
 from curetree.inference.fitted import FittedCure
-from curetree.inference.prediction import PROBABILITIES, Ingredients, Query, Request, at_times, read
+from curetree.inference.prediction import PROBABILITIES, Ingredients, Query
 from curetree.inference.quantiles import crossings
+from curetree.inference.request import Request, at_times, read
 from curetree.inference.sensitivity import Sensitivity, reach
 from curetree.latency.extrapolation import baseline_of, extrapolate
 from curetree.likelihood.information import expand
@@ -93,6 +94,8 @@ def _errors(fitted: FittedCure, query: Query) -> Errors:
         errors = with_others(fitted, query, errors, own.sensitivity)
     if not fitted.spec.incidence.is_regression and query.z is not None:
         errors = (_as_in_format_1 if own.widened else reaching_certainty)(fitted, query, errors)
+    if query.which == "hazard" and baseline_of(fit.latency) is not None:
+        errors = _of_few_events(query.put_to(fit), errors)
     errors = past_zero_tail(fitted, query, before_first_event(fitted, query, errors))
     # A prediction that rests on a parameter with no finite estimate has no error or limits.
     blank = np.zeros(query.shape)
@@ -257,6 +260,18 @@ def before_first_event(fitted: FittedCure, query: Query, own: Errors) -> Errors:
         most = query.answer(ingredients._replace(**change))
         ends = own.limits(alpha)
         return np.where(early, _spanning(ends, most[None]), ends)
+
+    return own._replace(limits=limits)
+
+
+def _of_few_events(hazard: Floats, own: Errors) -> Errors:
+    """The lower limit is Poisson's exact one, for the count that would give this relative error."""
+
+    @np.errstate(divide="ignore", invalid="ignore")
+    def limits(alpha: float) -> Floats:
+        (lower, upper), count = own.limits(alpha), (hazard / own.se) ** 2
+        exact = hazard * gammaincinv(count, alpha / 2) / count
+        return np.array([np.where(exact < lower, exact, lower), upper])
 
     return own._replace(limits=limits)
 

@@ -15,7 +15,7 @@ from curetree.incidence.tree.evidence import Evidence
 from curetree.incidence.tree.rules import Subgroup, subgroups
 from curetree.incidence.tree.search import charges_for
 from curetree.inference.clusters import Sandwich
-from curetree.inference.prediction import Request, read
+from curetree.inference.request import Request, read
 from curetree.inference.sensitivity import Sensitivity, along
 from curetree.likelihood.parts import CureFit, Parts
 from curetree.likelihood.row import held_rows, sure_events

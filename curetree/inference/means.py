@@ -14,7 +14,8 @@ from curetree import limits
 from curetree.design.specification import Specification
 from curetree.inference.averages import Average
 from curetree.inference.fitted import FittedCure
-from curetree.inference.prediction import PROBABILITIES, Query, Request, read, title_of
+from curetree.inference.prediction import PROBABILITIES, Query
+from curetree.inference.request import Request, read, title_of
 from curetree.inference.stand_in import Effects, Pooling, StandIn, has_small_strata
 from curetree.inference.standardising import (
     Patients,

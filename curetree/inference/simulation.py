@@ -11,8 +11,8 @@ from curetree import limits
 from curetree.centres.latency import Centred
 from curetree.centres.laws import Shifts
 from curetree.fitting.problem import Problem
-from curetree.inference.prediction import Request, read, require_all_causes
 from curetree.inference.quantiles import first_time
+from curetree.inference.request import Request, read, require_all_causes
 from curetree.likelihood.parts import CureFit, Latency, is_mixture
 from curetree.likelihood.row import log_odds_given
 from curetree.likelihood.variants import as_mixture

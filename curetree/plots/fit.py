@@ -18,7 +18,7 @@ from _modelkit.survival.followup import FollowUp
 from _modelkit.survival_plots import draw_at_risk, draw_kaplan_meier, time_axis
 from curetree.design.specification import Specification
 from curetree.inference.fitted import FittedCure
-from curetree.inference.prediction import Request, read, title_of
+from curetree.inference.request import Request, read, title_of
 from curetree.inference.standardising import group_codes
 
 _GRID = 200

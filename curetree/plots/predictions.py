@@ -30,7 +30,8 @@ from _modelkit.survival_plots import time_axis
 from curetree.inference.effects import Variables
 from curetree.inference.fitted import FittedCure
 from curetree.inference.intervals import get_prediction
-from curetree.inference.prediction import PROBABILITIES, TITLES, Request, title_of
+from curetree.inference.prediction import PROBABILITIES
+from curetree.inference.request import TITLES, Request, title_of
 from curetree.inference.standardising import model_columns
 from curetree.plots.fit import time_grid
 

@@ -26,6 +26,7 @@ from curetree.inference.bootstrap import bootstrap
 from curetree.inference.effects import Variables
 from curetree.inference.fitted import FittedCure
 from curetree.inference.means import marginal_means
+from curetree.inference.request import Request
 from curetree.inference.standardising import Patients
 from curetree.latency.extrapolation import tail_of
 from curetree.results import centres
@@ -280,7 +281,7 @@ class MixtureCureResults(CurePlots):
             column for each time, and quantiles one for each share.
         """
         check_keywords("predict", keywords)
-        request = prediction.Request(exog, exog_incidence, which, times, given, q)
+        request = Request(exog, exog_incidence, which, times, given, q)
         return self.record.predict(request)
 
     def get_prediction(
@@ -310,7 +311,7 @@ class MixtureCureResults(CurePlots):
         Prediction
             With `predicted`, `se`, `limits(alpha)` and `summary_frame(alpha)`.
         """
-        request = prediction.Request(exog, exog_incidence, which, times, given, q)
+        request = Request(exog, exog_incidence, which, times, given, q)
         return intervals.get_prediction(self.record, request)
 
     def marginal_means(
@@ -354,7 +355,7 @@ class MixtureCureResults(CurePlots):
             patients = Patients.fitted(self.record, by, source_table(self))
         else:
             patients = Patients.given(self.record.spec, data, by)
-        request = prediction.Request(None, None, which, times, None)
+        request = Request(None, None, which, times, None)
         return MarginalMeans(marginal_means(self.record, patients, names, request, at or {}))
 
     def bootstrap(

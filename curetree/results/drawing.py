@@ -8,10 +8,10 @@ import pandas as pd
 from _modelkit.arguments import check_count
 from _modelkit.results.base import Results
 from curetree import diagnostics
-from curetree.inference import prediction
 from curetree.inference.effects import Variables
 from curetree.inference.fitted import FittedCure
 from curetree.inference.folds import require_baselines
+from curetree.inference.request import Request
 from curetree.results import centres
 
 if TYPE_CHECKING:
@@ -86,7 +86,7 @@ class CurePlots(Results):
         """
         from curetree.plots.predictions import plot_survival
 
-        request = prediction.Request(exog, exog_incidence, which, times, given)
+        request = Request(exog, exog_incidence, which, times, given)
         return plot_survival(self.record, request, alpha, ax)
 
     def plot_cure(

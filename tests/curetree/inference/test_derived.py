@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from scipy import stats
 
 from curetree import mixture_cure
 from curetree.datasets import load_colon
@@ -79,6 +80,9 @@ def test_a_steady_hazard_is_events_over_time_with_poissons_error():
     half = np.tanh(np.log(times[times < 4]).std() * table["d"].sum() ** -0.3)
     counts = [np.sum(abs(times / time - 1) < half) for time in (1, 3)]
     assert_allclose((windowed.se / windowed.predicted).iloc[0], np.power(counts, -0.5), rtol=0.02)
+    exact = stats.chi2.ppf(0.025, 2 * np.array(counts)) / 2 / counts
+    limits = windowed.summary_frame()
+    assert_allclose(limits.ci_lower / windowed.predicted.to_numpy()[0], exact, rtol=0.005)
 
 
 def test_with_yearly_visits_a_hazard_is_that_of_its_own_year():
