@@ -186,11 +186,14 @@ def find_levels(values: Values) -> tuple[Ints, tuple[Hashable, ...]]:
     return ints(codes), tuple(map(plain_level, levels))
 
 
-def match_levels(values: Values, levels: Sequence[Hashable], name: str) -> Ints:
+def match_levels(
+    values: Values, levels: Sequence[Hashable], name: str, any_case: bool = False
+) -> Ints:
     """Each value's position in `levels`, or -1. The labels 1, 1.0 and "1" are the same."""
     codes, present = _factorized(values)
-    known = {spelling(level): position for position, level in enumerate(levels)}
-    positions = [known.get(spelling(level), -1) for level in present]
+    key = _folded if any_case else spelling
+    known = {key(level): position for position, level in enumerate(levels)}
+    positions = [known.get(key(level), -1) for level in present]
     folded = {_folded(level): level for level in levels}
     for level, position in zip(present, positions, strict=True):
         if position < 0 and _folded(level) in folded:

@@ -68,7 +68,7 @@ class Population(NamedTuple):
             _refuse(year > years[-1] + 100, year, self.year, index, "it must be a calendar year")
         group = np.zeros(len(age))
         for name, levels in zip(self.by, self.levels, strict=True):
-            codes = match_levels(values[name], levels, name)
+            codes = match_levels(values[name], levels, name, any_case=True)
             _refuse(codes < 0, values[name], name, index, f"the life table has {listing(levels)}")
             group = group * len(levels) + codes
         assert group.max(initial=0) < len(rates)
@@ -94,7 +94,7 @@ class LifeTable:
         Their column of calendar years or dates at time 0, or one year for all. Not needed for a
         table of one year.
     by : str or list of str, optional
-        Columns that both tables have, such as sex.
+        Columns that both tables have, such as sex. Letter case does not matter.
     unit : {"years", "months", "weeks", "days"}
         That of the times in `Surv`, and so of every prediction but life-years.
 
@@ -236,7 +236,7 @@ def _calendar(values: Values, name: str, index: pd.Index) -> Floats:
     if values.dtype.kind != "M":
         return as_numbers(values, name, index)
     dates = pd.DatetimeIndex(values)
-    return floats(dates.year + (dates.dayofyear - 1) / (365 + dates.is_leap_year))
+    return floats(dates.year + (dates.day_of_year - 1) / (365 + dates.is_leap_year))
 
 
 def _refuse(bad: Bools, values: Any, name: Any, index: pd.Index, cause: str) -> None:

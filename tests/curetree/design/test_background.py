@@ -152,6 +152,11 @@ def test_a_table_in_another_shape_is_the_same_table(res, table, rates):
     assert_allclose(other.params, res.params)
 
 
+def test_the_two_tables_may_differ_in_letter_case(res, table):
+    life = LifeTable(RATES.assign(sex=RATES.sex.str.title()), **NAMES)
+    assert mixture_cure(FORMULA, table, background=life).fit().llf == res.llf
+
+
 def test_dates_and_other_names_place_the_patients(res, table):
     dates = pd.to_datetime("2000") + pd.to_timedelta((table.year - 2000) * 365.25, "D")
     renamed = table.assign(diagnosed=dates).rename(columns={"age": "age at entry"})
@@ -173,7 +178,6 @@ def test_a_patient_who_cannot_be_placed_is_dropped_and_the_last_rates_are_said_t
     ("rates", "changes", "message"),
     [
         (RATES, {"sex": "other"}, "'sex' is 'other'.*has 'female', 'male'"),
-        (RATES, {"sex": "Male"}, "Spell it"),
         (RATES, {"year": 1999}, "starts in 2000"),
         (RATES, {"year": 20050}, "calendar year"),
         (RATES, {"age": 20000}, "ages are in years"),
