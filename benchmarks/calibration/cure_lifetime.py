@@ -103,13 +103,18 @@ def trial(rng: np.random.Generator) -> Trial:
         "effects": pick(rng, {"none": 1, "weak": 1, "strong": 1}),
         "incidence": pick(rng, {"logit": 4, "tree": 1}) if model != "no cure" else "none",
     }
+    # An indolent disease, or one that few die of
+    is_faint = features["background"] != "none" and rng.random() < 0.25
+    features["excess deaths"] = "few" if is_faint else "many"
+    slowness = 15 if is_faint and (model == "no cure" or rng.random() < 0.3) else 1
+    cure = 1 - (1 - cure) / 5 if is_faint and slowness == 1 else cure
     strength = {"none": 0.0, "weak": 0.3, "strong": 0.9}[features["effects"]]
     gamma, beta = strength * rng.choice([-1, 1], (2, 2)) * [[1.0], [0.6]]
     shape, q = rng.uniform(0.7, 2), rng.choice([-1, 1], p=[0.3, 0.7]) * rng.uniform(0.2, 1.2)
     ratio = rng.uniform(0.7, 1.4) if features["shape"] == "by arm" and strength else 1.0
     truth = Truth(
         [_law(kind, shape * k, q) for k in (1.0, ratio)],
-        rng.uniform(0.5, 3),
+        rng.uniform(0.5, 3) * slowness,
         kind in ("exponential", "weibull", "gompertz", "flexible"),
         model != "non-mixture",
         np.append(np.inf if model == "no cure" else special.logit(1 - cure), gamma),
@@ -154,6 +159,7 @@ def _followed(
     outlasting = np.exp(rng.uniform(*np.log(_OUTLASTING[features["follow-up"]])))
     end = np.quantile(truth.when(pool, rng.random(len(age))), 1 - outlasting)
     end = min(end * rng.uniform(1, 2) ** (features["follow-up"] == "ample"), _LONGEST)
+    end = end / 3 if truth.median > _LONGEST / 4 else end
     onset = truth.onsets(rng, pool)
     censoring = end * rng.uniform(rng.choice([0.0, 0.5, 0.95]), 1, len(age))
     early = min(truth.median, end / 2) * (features["entry"] == "delayed")

@@ -10,10 +10,11 @@ from _modelkit.design.frame import Frame
 from _modelkit.design.outcome import Outcome
 from _modelkit.design.table import Table
 from _modelkit.numerics.compiled import Bools, Floats
-from curetree.design.life_table import OLDEST, LifeTable, Population
+from curetree.design.life_table import OLDEST, UNITS, LifeTable, Population
 
 # A hazard at exit, kept up for all of follow-up, overstates the deaths by less than this factor.
 _OVERSTATED = 8.0
+_BRIEF = 0.25  # years of follow-up, in which a life table makes no difference
 _BEYOND_CHANCE = 4.0  # standard deviations of a count of deaths
 
 
@@ -44,14 +45,17 @@ class BackgroundColumns(NamedTuple):
 
     @property
     def gaps(self) -> dict[str, Bools]:
+        """A column of hazards drops no rows: only deaths need one, and the rest may lack it."""
+        if self.background.population is None:
+            return {}
         return {name: is_missing(values) for name, values in self.values.items()}
 
     def hazards(self, frame: Frame, outcome: Outcome) -> tuple[Floats, list[str]]:
         """Each row's at exit, with notes. The frame keeps the columns that a life table reads."""
         name, population = self.background
-        values = {key: plain_values(own[frame.kept]) for key, own in self.values.items()}
         if population is None:
-            return _from_column(as_numbers(values[name], name, frame.index), name, frame, outcome)
+            return _from_column(self.values[name][frame.kept], name, frame, outcome)
+        values = {key: plain_values(own[frame.kept]) for key, own in self.values.items()}
         frame.columns |= values
         return _from_life_table(
             population, population.patients(values, frame.index), frame, outcome
@@ -59,8 +63,15 @@ class BackgroundColumns(NamedTuple):
 
 
 def _from_column(
-    hazard: Floats, name: str, frame: Frame, outcome: Outcome
+    values: Any, name: str, frame: Frame, outcome: Outcome
 ) -> tuple[Floats, list[str]]:
+    known, hazard = ~is_missing(values), np.zeros(len(frame))
+    if (lacking := ~known & (outcome.event > 0)).any():
+        raise ValueError(
+            f"{name!r} is missing for the deaths in rows {listing(frame.index[lacking])}. Fill it "
+            "in, or use subset= to leave out all patients like them, whether they died or not."
+        )
+    hazard[known] = as_numbers(plain_values(values[known]), name, frame.index[known])
     if (hazard < 0).any():
         rows = listing(frame.index[hazard < 0])
         raise ValueError(f"{name!r} is a hazard, but is negative in rows {rows}. Correct them.")
@@ -93,13 +104,20 @@ def _from_life_table(
     cumhaz = mortality.cumhaz(patients, time)
     if outcome.entry is not None:
         cumhaz -= mortality.cumhaz(patients, outcome.entry[:, None])
-    expected, deaths, notes = float(counts @ cumhaz[:, 0]), counts @ outcome.event, []
+    expected, deaths = float(counts @ cumhaz[:, 0]), counts @ outcome.event
+    unit = next(name for name, length in UNITS.items() if length == mortality.unit)
+    notes = [
+        f"With times in {unit}, the life table expects {expected:,.1f} deaths from other causes. "
+        f"There are {deaths:,.0f} in all."
+    ]
     if deaths < expected - _BEYOND_CHANCE * np.sqrt(expected):
-        notes.append(
-            f"The life table expects {expected:,.0f} deaths from other causes, but there are only "
-            f"{deaths:,.0f} in all, so it does not describe these patients. Check its unit=, and "
-            "that the event is death from any cause."
+        notes[0] += (
+            " So it does not describe these patients. Check its unit=, and that the event is death "
+            "from any cause."
         )
+        warnings.warn(notes[0], stacklevel=6)
+    elif mortality.unit < 1 and time.max() * mortality.unit < _BRIEF:
+        notes[0] += f" Follow-up lasts only {time.max():.3g} {unit}: check its unit=."
         warnings.warn(notes[0], stacklevel=6)
     for what, reached, edges in ("age", age, mortality.ages), ("year", year, mortality.years):
         if len(edges) > 1 and (late := counts @ (reached >= 2 * edges[-1] - edges[-2])):

@@ -110,6 +110,9 @@ def _part(
     text: str, role: str, kinds: Mapping[str, Any], formula: str, scope: Collection[str]
 ) -> Part:
     call = split_call(text)
+    if call is not None and call.name == "exp" and role == "latency":
+        problem = f"For that distribution write exponential(); for a term, cox({text.strip()})."
+        raise formula_error(f"exp() is ambiguous as a latency. {problem}", formula, text)
     if call is None or call.name not in kinds:
         call = split_call(f"{next(iter(kinds))}({text})")
     assert call is not None

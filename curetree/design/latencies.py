@@ -5,8 +5,10 @@ from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, cast
 
 from _modelkit.arguments import check_choice, check_count
+from _modelkit.data.values import listing
 from _modelkit.design.matrix import INTERCEPT
 from _modelkit.numerics.compiled import Floats
+from _modelkit.results.comparison import spans
 from _modelkit.survival.followup import FollowUp
 from _modelkit.survival.tail import Tail
 from curetree import limits
@@ -141,6 +143,15 @@ class ParametricKind(NamedTuple):
     ) -> ParametricMethod:
         """The terms of `shape` are among the `columns` already."""
         distribution = self.distribution(self.place_knots(rows, **settings))
+        if columns.beside and distribution.name in ("weibull", "flexible"):
+            terms, shapes = (
+                own - own.mean(axis=0) for own in (columns.matrix, columns.beside.matrix)
+            )
+            if not spans(terms, shapes):
+                raise ValueError(
+                    f"With {listing(columns.beside.names)} in the shape alone, curves must cross "
+                    "at time 1, so the fit would depend on the unit. Give the same as terms too."
+                )
         return ParametricMethod(columns, distribution, is_mixture)
 
 

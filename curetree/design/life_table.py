@@ -26,8 +26,10 @@ from _modelkit.survival.expected import Mortality
 
 UNITS = {"years": 1.0, "months": 1 / 12, "weeks": 7 / 365.25, "days": 1 / 365.25}
 OLDEST = 125.0
-OLD_AGE = 80.0
+_OLD_AGE = 80.0
 _RATES = ("rate", "hazard", "mx", "qx")
+_BANDS = {r"^(\d+) *(\+|[-–] *\d+)$": r"\1", r"^< *1$": "0"}  # "110+", "5-9" and "<1"
+_ISO_DATE = r"\d{4}-\d\d-\d\d"
 _OLD_RATES = 0.01, 5.0  # per person-year; every population's oldest have one between these
 
 
@@ -43,6 +45,15 @@ class Population(NamedTuple):
     @property
     def columns(self) -> list[str]:
         return [name for name in (self.age, self.year, *self.by) if isinstance(name, str)]
+
+    @property
+    def spans_a_life(self) -> bool:
+        """Whether the oldest age's rate can stand for all later ones, as that of "85+" does.
+
+        It must leave no more years to live than the longest-lived have: 13 at 80, and 8 at 90.
+        """
+        oldest, rate = self.mortality.ages[-1], self.mortality.rates[:, -1, -1].min()
+        return bool(oldest >= _OLD_AGE and rate * max((106 - oldest) / 2, 5) >= 1)
 
     def values(self, table: Table) -> dict[str, Any]:
         """The patients' own columns."""
@@ -80,14 +91,15 @@ class LifeTable:
 
     A rate holds from its age and year until the next in the table, so steps of five years work.
     The oldest age's and the latest year's rates hold from then on. A patient who is younger or
-    earlier than the table, or whose group it lacks, is an error.
+    earlier than the table, or whose group it lacks, is an error. Life-years and quantiles need a
+    table that reaches about 100, or ends in an open group of 80 or more, such as "85+".
 
     Parameters
     ----------
     rates : DataFrame
         A row for each age, year and group. Its columns are named as the patients' are, or `age`
-        and `year`. Deaths per person-year are in `rate`, `hazard` or `mx`; or the probability of
-        dying within a year is in `qx`.
+        and `year`. Deaths per person-year are in `rate`, `hazard` or `mx`; or, for single years of
+        age, the probability of dying is in `qx`. A band such as "5-9" is read by its start.
     age : str
         The patients' column of ages at time 0, in years.
     year : str or float, optional
@@ -122,8 +134,8 @@ class LifeTable:
             raise TypeError("age, year and by take the names of the patients' columns.")
         table = _Columns(rates)
         ages, years = table.numbers(age, "age"), np.zeros(len(table.index))
-        if table.find(year, "year"):
-            years = table.numbers(year, "year")
+        if table.find(year, "year", "period"):
+            years = table.numbers(year, "year", "period")
         if year is None and np.ptp(years):
             raise ValueError(
                 "The life table has several years. Name the patients' column of years at time 0 "
@@ -136,7 +148,7 @@ class LifeTable:
         codes, levels = zip(*map(find_levels, (*labels, ages, years)), strict=True)
         grid = _grid(table.rates(), codes, levels, [*by, "age", "year"])
         mortality = Mortality(floats(levels[-2]), floats(levels[-1]), grid, UNITS[unit])
-        _check_rates(mortality)
+        _check_rates(mortality, table.find(*_RATES) == "qx")
         year = year if isinstance(year, str) else float(years[0] if year is None else year)
         self.population = Population(mortality, age, year, by, levels[:-2])
 
@@ -186,8 +198,9 @@ class _Columns:
 
     def numbers(self, *names: Any) -> Floats:
         values = self.values(*names)
-        if values.dtype.kind == "O":  # The oldest age is often written as "110+".
-            numbers = pd.to_numeric(pd.Series(values).astype(str).str.rstrip("+ "), "coerce")
+        if values.dtype.kind == "O":
+            starts = pd.Series(values).astype(str).replace(_BANDS, regex=True)
+            numbers = pd.to_numeric(starts, "coerce")
             values = values if numbers.hasnans else numbers.to_numpy()
         return as_numbers(values, f"{self.find(*names)} in the life table", self.index)
 
@@ -215,11 +228,16 @@ def _grid(rates: Floats, codes: Sequence[Any], levels: Sequence[tuple], names: l
     return floats(rates[np.argsort(cells)].reshape(-1, *shape[-2:]))
 
 
-def _check_rates(mortality: Mortality) -> None:
+def _check_rates(mortality: Mortality, is_qx: bool) -> None:
     ages, _, rates, _ = mortality
+    if is_qx and (np.diff(ages) > 1).any():
+        raise ValueError(
+            "The life table's ages are over a year apart, so 'qx' may be the chance of dying in a "
+            "year or in the whole band. Give deaths per person-year, in 'mx' or 'rate'."
+        )
     if ages[-1] > OLDEST:
         raise ValueError(f"The life table's ages reach {ages[-1]:g}. Give them in years.")
-    if ages[-1] >= OLD_AGE and (least := rates[:, -1].min()) < _OLD_RATES[0]:
+    if ages[-1] >= _OLD_AGE and (least := rates[:, -1].min()) < _OLD_RATES[0]:
         raise ValueError(
             f"The life table's rate at its oldest age, {ages[-1]:g}, is as low as {least:.3g}. "
             "Give deaths per person-year: R's rate tables are per day. Drop ages with no deaths."
@@ -233,6 +251,8 @@ def _numbers(values: Values, name: str, index: pd.Index) -> Floats:
 
 def _calendar(values: Values, name: str, index: pd.Index) -> Floats:
     """Years with their fractions, from numbers or dates."""
+    if values.dtype.kind == "O" and pd.Series(values).astype(str).str.match(_ISO_DATE).all():
+        values = pd.to_datetime(pd.Series(values).astype(str), format="ISO8601").to_numpy()
     if values.dtype.kind != "M":
         return as_numbers(values, name, index)
     dates = pd.DatetimeIndex(values)

@@ -30,6 +30,10 @@ def updated_formula(old: str, new: str, source: Source, scope: Mapping[str, Any]
     used = parsed.not_covariates(table, *by_row)
     bars = [*parsed.incidence.bars, *parsed.latency.bars] if len(texts) == 1 else []
     incidence = _updated_part(texts[0], parsed.incidence, INCIDENCES, table, used, bars)
+    if parsed.incidence.terms.strip() == "0":  # Cure comes in only when named, with its intercept.
+        cured = parsed.incidence._replace(terms="1")
+        is_kept = len(texts) == 1 or incidence == "logit(0)"
+        incidence = "0" if is_kept else _updated_part(texts[0], cured, INCIDENCES, table, used, [])
     incidence = "0" if incidence == "logit(0)" else incidence
     latency = _updated_part(texts[-1], parsed.latency, LATENCIES, table, used, bars)
     return f"{sides(old)[0] if left == '.' else left} ~ {incidence} | {latency}"

@@ -1,5 +1,6 @@
 """Predictions averaged within groups, with their covariance from every source of doubt."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, cast
 
@@ -14,7 +15,7 @@ from _modelkit.results.records import Rivals
 from curetree.inference import delta
 from curetree.inference.clusters import Sandwich, expand_smoothly
 from curetree.inference.fitted import FittedCure
-from curetree.inference.intervals import LEANING, flat_slopes, is_rounded_off
+from curetree.inference.intervals import LEANING, flat_slopes, is_rounded_off, lacks_excess
 from curetree.inference.prediction import Ingredients, Query
 from curetree.inference.request import at_times
 from curetree.inference.sampling import spread_evenly
@@ -123,10 +124,11 @@ class Average:
             chosen.append((own[places], shares))
         return self._sample(query, *map(np.concatenate, zip(*chosen, strict=True)))
 
-    def _flat(self, means: Floats) -> Floats:
+    def _flat(self, means: np.ndarray) -> np.ndarray:
         """From cells by times on the last two axes, to groups, times and levels in turn."""
-        shaped = means.reshape(*means.shape[:-2], self._n_groups, self._n_levels, -1)
-        return shaped.swapaxes(-1, -2).reshape(*means.shape[:-2], -1)
+        *first, cells, times = means.shape
+        shaped = means.reshape(*first, self._n_groups, self._n_levels, times)
+        return shaped.swapaxes(-1, -2).reshape(*first, cells * times)
 
     def summary(self) -> Summary:
         own, some = self._fitted.estimates, self._some
@@ -156,6 +158,8 @@ class Average:
         link = self.scale.stretch(shown(values)) * stretch
         for slope in flat_slopes(self._fitted, some.query, some.means):
             covariance[np.abs(self._flat(slope) * link) > LEANING] = np.nan
+        lacking = lacks_excess(self._fitted, some.query, some.means)
+        covariance[self._flat(lacking) if lacking.ndim else lacking] = np.nan
         if own.spread.flat.size or delta.needs_rows(some.query, fit):  # Or it saw no events.
             times = some.query.asked
             times = None if times is None else self._flat(np.tile(times, (some.shares.shape[0], 1)))
@@ -231,8 +235,9 @@ class Average:
         self, fit: CureFit | Parts, spread: Spread, sandwich: Sandwich | None
     ) -> tuple[Floats, Floats | None]:
         """The covariance, and the slopes along the steps of `spread` or the axes of `sandwich`."""
-        (query, _), size = self._some, self._some.shares.shape[0] * self._some.query.shape[1]
-        unknown = np.full((size, size), np.nan), None
+        query, shares = self._some
+        shape = shares.shape[0], query.shape[1]
+        unknown = np.full((math.prod(shape),) * 2, np.nan), None
         if not spread.has_errors:
             return unknown
         profiled, steps = None, spread.root
@@ -248,7 +253,7 @@ class Average:
         moved = [
             delta.slope_along(step, query, fit, profiled, self._some.means) for step in steps.T
         ]
-        slopes = self._flat(np.reshape(moved, (len(moved), self._some.shares.shape[0], -1))).T
+        slopes = self._flat(np.reshape(moved, (len(moved), *shape))).T
         root = slopes if sandwich is None else slopes @ sandwich.meat
         covariance = root @ root.T
         if profiled is not None and profiled.baseline_covariance is not None:

@@ -32,6 +32,7 @@ from curetree.inference.request import Request, read
 from curetree.inference.sensitivity import Sensitivity, Several, assess
 from curetree.inference.variation import Variation
 from curetree.latency.extrapolation import tail_name
+from curetree.latency.parametric import Parametric
 from curetree.likelihood import uncertainty
 from curetree.likelihood.em import Estimate
 from curetree.likelihood.parts import CureFit, Parts
@@ -39,7 +40,15 @@ from curetree.likelihood.sparsity import PenaltyPath
 from curetree.plateau import followup_test
 
 NO_ERRORS = "none: use bootstrap()"
+FAINT_EXCESS = (
+    "The deaths barely exceed those expected of other causes, so the cure fraction is not "
+    "identified, and the fit may follow a chance cluster of deaths. Chances of cure have no "
+    "limits: do not read them or the coefficients. Report survival within follow-up."
+)
 _LATE_SHARE = 0.1  # of the fall of the Kaplan–Meier curve, in the second half of follow-up
+# Beside background mortality, a spike of hazard on a few deaths gains up to about 25 in χ² by
+# chance, and mimics a high cure rate. A fit must beat the life table by well over that.
+CLEAR_EXCESS = 36.0
 
 
 class Observed(NamedTuple):
@@ -51,6 +60,7 @@ class Observed(NamedTuple):
     ends_in_event: bool = False
     is_delayed: bool = False
     followup_pvalue: float = math.nan  # only where the zero tail was asked for
+    background_llf: float = -math.inf  # with no deaths but those of other causes
 
     @classmethod
     def of(cls, rows: FollowUp, tail: str) -> Self:
@@ -58,9 +68,9 @@ class Observed(NamedTuple):
         plateau = float(curve.survival[-1])
         halfway = curve.survival[curve.time <= rows.time[-1] / 2].min(initial=1.0)
         if rows.background is not None:  # Deaths go on, whoever is cured.
-            return cls(
-                int(rows.patients @ rows.event), math.nan, True, False, rows.entry is not None
-            )
+            llf = float(special.xlogy(rows.weight * rows.event, rows.background).sum())
+            deaths, is_delayed = int(rows.patients @ rows.event), rows.entry is not None
+            return cls(deaths, math.nan, True, False, is_delayed, background_llf=llf)
         return cls(
             int(rows.patients @ rows.event),
             plateau,
@@ -92,6 +102,7 @@ class CureEstimates(Estimates):
     variation: Variation | None = None  # of random effects
     sandwich: Sandwich | None = None  # of errors by cluster
     n_centres: int = 0
+    is_held_rising: bool = False  # whether a spline's constraint binds
 
     def with_parts(self, change: Callable[[Any], Any]) -> Self:
         """With `change` made to the fit's own parts, and to those of every other fit within."""
@@ -190,6 +201,7 @@ class FittedCure(Fitted):
             path=path,
             variation=spec.random and Variation.of(problem, estimate, spread, sensitivity),
             sandwich=sandwich,
+            is_held_rising=isinstance(fit.latency, Parametric) and fit.latency.is_held,
             n_centres=problem.centres.n_centres if problem.centres else 0,
         )
         return cls(spec, estimates, problem)
@@ -207,6 +219,13 @@ class FittedCure(Fitted):
     @functools.cached_property
     def observed(self) -> Observed:
         return self.estimates.observed or Observed.of(self.problem.rows, self.spec.tail)
+
+    @property
+    def has_faint_excess(self) -> bool:
+        """Whether the deaths beyond those of other causes are too few to tell who is cured."""
+        if self.spec.background is None:
+            return False
+        return 2 * (self.estimates.llf - self.observed.background_llf) < CLEAR_EXCESS
 
     @functools.cached_property
     def tree(self) -> Tree | None:
@@ -328,4 +347,4 @@ class FittedCure(Fitted):
         for line in own.variation.lines if own.variation else []:
             lower, upper = line.cure_limits(alpha)
             limits = np.array([np.minimum(limits[0], lower), np.maximum(limits[1], upper)])
-        return float(limits[0]), float(limits[1])
+        return 0.0 if self.has_faint_excess else float(limits[0]), float(limits[1])

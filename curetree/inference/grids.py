@@ -5,7 +5,6 @@ import math
 import numpy as np
 
 from _modelkit.numerics.compiled import Floats, floats
-from curetree.design.life_table import OLD_AGE
 from curetree.design.specification import Specification
 
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(4)
@@ -41,11 +40,6 @@ def quadrature(spec: Specification, ends: Floats, rough: bool = False) -> tuple[
             raise ValueError(
                 "Life-years need background=LifeTable(...), since without one the cured never "
                 "die. For the mean time up to a horizon, use which='rmst' with times=."
-            )
-        if (oldest := population.mortality.ages[-1]) < OLD_AGE:
-            raise ValueError(
-                f"The life table ends at age {oldest:g}, and a lifetime needs its rates up to "
-                f"{OLD_AGE:g} at least. Extend it, or use which='rmst' with times=."
             )
         ends = np.where(np.isinf(ends), population.mortality.lifetime, ends)
     last, ratio = float(ends.max(initial=0.0)), 2.0 if rough else 1.4

@@ -101,6 +101,7 @@ def _errors(fitted: FittedCure, query: Query) -> Errors:
     blank = np.zeros(query.shape)
     for slope in flat_slopes(fitted, query):
         blank[np.abs(slope) > LEANING] = np.nan
+    blank[lacks_excess(fitted, query, Query.answer)] = np.nan
     if own.spread.flat.size:
         blank[is_rounded_off(unbounded(query, query.ingredients(fit)), query.asked)] = np.nan
     if query.which in ("hazard", "rmst") and baseline_of(fit.latency) is not None:
@@ -118,6 +119,20 @@ def flat_slopes(
     if flat.size and needs_rows(query, fit) and fitted.rows is not None:
         profiled = expand(fitted.rows.rows, cast(CureFit, fit))
     return [slope_along(step, query, fit, profiled, measure) for step in flat.T]
+
+
+def lacks_excess(
+    fitted: FittedCure, query: Query, measure: Callable[[Query, Ingredients], Floats]
+) -> Bools:
+    """Which answers have no error, for want of deaths beyond those of other causes.
+
+    They are chances of cure, or are the life table's alone as a coefficient ran off to infinity.
+    """
+    if not (query.mortality and fitted.estimates.spread.flat.size):
+        return np.array(query.which in (*PROBABILITIES, "latency") and fitted.has_faint_excess)
+    own = query.ingredients(fitted.estimates.parts)
+    healthy = own._replace(survived=np.zeros_like(own.survived), reached=np.zeros_like(own.reached))
+    return np.isclose(measure(query, own), measure(query, healthy), 1e-6, 0.0)
 
 
 def is_rounded_off(values: Floats, times: Floats | None) -> Bools:

@@ -13,7 +13,7 @@ from _modelkit.results.notes import NOT_CONVERGED
 from curetree import limits
 from curetree.design.specification import Specification
 from curetree.inference.averages import Average
-from curetree.inference.fitted import FittedCure
+from curetree.inference.fitted import FAINT_EXCESS, FittedCure
 from curetree.inference.prediction import PROBABILITIES, Query
 from curetree.inference.request import Request, read, title_of
 from curetree.inference.stand_in import Effects, Pooling, StandIn, has_small_strata
@@ -79,7 +79,9 @@ def marginal_means(
             title += f" {'to' if which == 'rmst' else 'at'} {query.asked[0]:g}"
     average = Average(used, query, patients, place, group)
     values, covariance, df, rivals, only_rivals = average.summary()
-    if used.estimates.spread.has_errors and np.isnan(covariance.diagonal()).any():
+    if spec.has_cure and fitted.has_faint_excess:
+        notes.append(FAINT_EXCESS)
+    elif used.estimates.spread.has_errors and np.isnan(covariance.diagonal()).any():
         notes.append(_UNSETTLED)
     about = title, used.estimates.cov_type, notes, rivals, only_rivals, over
     return Means(levels, blocks, values, covariance, average.scale, df, *about)

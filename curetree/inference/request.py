@@ -100,6 +100,14 @@ def read(spec: Specification, problem: Problem | None, request: Request) -> Quer
 
 def at_times(spec: Specification, query: Query, asked: Floats, rough: bool = False) -> Query:
     """A `rough` area has few enough times for its errors to be quick."""
+    population = spec.population
+    is_lifelong = query.name == "quantile" or np.isinf(asked).any()
+    if query.mortality and is_lifelong and population and not population.spans_a_life:
+        raise ValueError(
+            f"The life table ends at age {query.mortality.ages[-1]:g}, at a rate too low to hold "
+            "for the rest of a life. Extend it to 100, end it in an open group such as '85+', or "
+            "use which='rmst' with times=."
+        )
     times, rule = on_event_times(asked, spec.event_times), None
     if query.name == "quantile":
         times = grids.dense_times(spec)

@@ -229,7 +229,7 @@ def _level(rows: FollowUp, fit: CureFit, root: Floats) -> tuple[float, float]:
 
 def _profile(working: Working, level: float, error: float, other: float) -> list[ProfilePoint]:
     """No points if Wald's limits, from `level` and `error`, hold. `other` is a second summit."""
-    pooled = working.for_profile()
+    pooled, error = working.for_profile(), error or math.inf  # as where no direction is settled
     ridge = Ridge(working.rows, pooled)
     start, stride = ridge.summit, _FIRST_STRIDE * (error if error < _VAGUE / 2 else _VAGUE / 2)
     first = ridge.point_near(start.fit, start.level + stride, stride)

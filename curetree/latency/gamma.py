@@ -54,7 +54,8 @@ def _fall(u: Floats, q: Any) -> Floats:
     """Of the log density from its mode: (exp(Q u) − 1 − Q u) / Q²."""
     x = np.minimum(q * u, LARGEST_EXPONENT)
     is_small = np.abs(x) < 0.02
-    series = 1 / 2 + x * (1 / 6 + x * (1 / 24 + x * (1 / 120 + x * (1 / 720 + x / 5040))))
+    y = x * is_small
+    series = 1 / 2 + y * (1 / 6 + y * (1 / 24 + y * (1 / 120 + y * (1 / 720 + y / 5040))))
     return u**2 * np.where(is_small, series, (np.expm1(x) - x) / np.where(is_small, 1.0, x) ** 2)
 
 

@@ -68,6 +68,12 @@ class Parametric(NamedTuple):
         slack = self.fixed.bounds @ self.params
         return float(-_BARRIER * np.log(slack).mean()) if slack.min() > 0 else np.inf
 
+    @property
+    def is_held(self) -> bool:
+        """Whether only the barrier keeps some slope over 0."""
+        bounds = None if self.fixed is None else self.fixed.bounds
+        return bounds is not None and bool((bounds @ self.params).min() < 10 * _BARRIER)
+
     def _predictors(self, x: Floats) -> Predictors:
         """Of rows that run along the last axis but one of `x`."""
         own = self.ancillary

@@ -66,7 +66,7 @@ def plot_comparison(
         raise ValueError(f"That is {len(fits)} fits. Draw up to {MOST_CURVES} at a time.")
     first, shown = fits[0], groups[0]
     last, population = first.problem.rows.time[-1], first.spec.population
-    if times is None and population:
+    if times is None and population and population.spans_a_life:
         grid = np.linspace(0, population.mortality.span, _GRID // 4)
         alive = np.max([_mean_curves(fit, [fit.problem.rows], grid)[0, 0] for fit in fits], axis=0)
         times = max(grid[min((alive > _EXTINCT).sum(), len(grid) - 1)], last)
@@ -96,8 +96,8 @@ def _framed(
     is_net = spec.background is not None and spec.population is None
     ax.set(ylim=(0, 1.02), ylabel="Survival" if is_net else title_of(spec, "survival"))
     ticks = time_axis(ax, literal(spec.response[0]), end, fit.problem.rows.time[-1])
-    if counted:
-        draw_at_risk(ax, ticks, counted, colours)
+    if counted and len(followed := ticks[ticks <= fit.problem.rows.time[-1]]) > 1:
+        draw_at_risk(ax, followed, counted, colours)
     return finished(ax)
 
 

@@ -12,8 +12,8 @@ from scipy import special
 from _modelkit.results.comparison import boundary_pvalue, comparison_table
 from _modelkit.results.hypotheses import least_statistic
 from curetree.design.columns import Columns
-from curetree.design.life_table import OLD_AGE
 from curetree.fitting.problem import Choice, Problem
+from curetree.inference.fitted import CLEAR_EXCESS
 from curetree.likelihood.uncertainty import cure_fraction_with_error
 from curetree.results.cure import MixtureCureResults
 from curetree.results.drawing import source_table
@@ -144,7 +144,7 @@ def _labels(results: Sequence[MixtureCureResults]) -> list[str]:
 def _findings(fit: MixtureCureResults, horizon: float | None) -> dict[str, float]:
     found = {"cure_fraction": (fit.cure_fraction, *fit.cure_fraction_conf_int())}
     population, wanted = fit.record.spec.population, dict[str, Any]()
-    if population is not None and population.mortality.ages[-1] >= OLD_AGE:
+    if population is not None and population.spans_a_life:
         wanted["life_years"] = None
     if horizon is not None:
         if np.ndim(horizon):
@@ -187,6 +187,8 @@ def _cure_test(smaller: MixtureCureResults, larger: MixtureCureResults) -> list[
     (chi2, df, pvalue, _), record = test, larger.record
     if np.isnan(pvalue):
         return test
+    if smaller.record.has_faint_excess and chi2 < CLEAR_EXCESS:
+        return [np.nan] * 3 + ["no test: too few deaths beyond those expected"]
     if spec.is_robust:
         rows, spread = record.problem.rows, record.estimates.spread
         plain = cure_fraction_with_error(rows, record.on_rows, spread)[1]

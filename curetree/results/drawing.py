@@ -51,7 +51,8 @@ class CurePlots(Results):
         times : float or array_like, optional
             Draw up to the latest of these, in place of the end of follow-up.
         at_risk : bool
-            Write the numbers at risk under the axis. They count patients, whatever their weights.
+            Write the numbers at risk under the ticks within follow-up, if there are two or more.
+            They count patients, whatever their weights.
         """
         from curetree.plots.fit import groups_of, plot_fit
 

@@ -36,7 +36,9 @@ def _follow_up(problem: Problem) -> pd.DataFrame:
 def check_rows(one: Problem, other: Problem) -> None:
     first, second = _follow_up(one), _follow_up(other)
     check_same_rows(first["label"], second["label"])
-    if not np.allclose(first, second, rtol=1e-10, atol=0):
+    if (one.spec.population is None) != (other.spec.population is None) or not np.allclose(
+        first, second, rtol=1e-10, atol=0
+    ):
         raise ValueError(
             "The fits have different times, events, weights or background mortality, so they "
             "cannot be compared. Give them the same Surv(...), options and rows."
@@ -109,6 +111,8 @@ def _is_special_case(small: Problem, large: Problem) -> bool:
     inner, outer = small.spec.latency, large.spec.latency
     if small.spec.random or large.spec.random or (inner.beside and inner.kind != "lognormal"):
         return False
+    if inner.kind == outer.kind == "flexible":
+        return bool(np.isclose(np.reshape(inner.knots, (-1, 1)), outer.knots).any(axis=1).all())
     return outer.kind in _WITHIN.get(inner.kind, ())
 
 

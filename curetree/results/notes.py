@@ -11,7 +11,7 @@ from statsmodels.tools.sm_exceptions import ConvergenceWarning, PerfectSeparatio
 from _modelkit.data.values import listing
 from _modelkit.design.collinearity import left_out_note
 from _modelkit.results.notes import NOT_CONVERGED, loss_notes
-from curetree.inference.fitted import FittedCure
+from curetree.inference.fitted import FAINT_EXCESS, FittedCure
 from curetree.latency.parametric import Parametric
 from curetree.likelihood.em import NOBODY
 from curetree.likelihood.parts import plain
@@ -33,8 +33,8 @@ def warn_of_doubts(fit: FittedCure) -> None:
     if not fit.estimates.converged:
         remedy = f" {centres.remedy(fit)}" if fit.spec.random else ""
         warnings.warn(NOT_CONVERGED + remedy, ConvergenceWarning, stacklevel=3)
-    if unsettled := fit.estimates.unsettled:
-        warnings.warn(_unsettled(unsettled), PerfectSeparationWarning, stacklevel=3)
+    if fit.estimates.unsettled:
+        warnings.warn(_unsettled(fit), PerfectSeparationWarning, stacklevel=3)
     if doubt := _unidentified(fit) or _higher_maximum(fit):
         warnings.warn(doubt, FollowUpWarning, stacklevel=3)
 
@@ -51,7 +51,7 @@ def _doubts(fit: FittedCure) -> Iterator[str | None]:
     if not own.converged:
         yield NOT_CONVERGED
     if own.unsettled:
-        yield _unsettled(own.unsettled)
+        yield _unsettled(fit)
     if spec.has_cure:
         yield _unidentified(fit) or _follow_up(fit)
     yield _higher_maximum(fit)
@@ -101,11 +101,13 @@ def _account(role: str, sparsity: Sparsity, dropped: int, lam: float) -> str:
     )
 
 
-def _unsettled(names: list[str]) -> str:
+def _unsettled(fit: FittedCure) -> str:
+    events = "events" if fit.spec.background is None else "more deaths than expected"
     return (
-        f"The data give no finite estimate of {', '.join(names)}. Usually a subgroup has no "
-        "events, or nobody in it was followed beyond the last event. Such a value only shows where "
-        "the fit stopped: do not report it. Merge levels, drop terms, or get longer follow-up."
+        f"The data give no finite estimate of {', '.join(fit.estimates.unsettled)}. Usually a "
+        f"subgroup has no {events}, or nobody in it was followed beyond the last event. Such a "
+        "value only shows where the fit stopped: do not report it. Merge levels, drop terms, or "
+        "get longer follow-up."
     )
 
 
@@ -114,6 +116,8 @@ def _unidentified(fit: FittedCure) -> str | None:
     others = fit.estimates.sensitivity
     if not fit.spec.has_cure:
         return None
+    if fit.has_faint_excess:
+        return FAINT_EXCESS
     if fit.observed.ends_in_event and fit.estimates.tail != "parametric":
         cause = "nobody was followed beyond the last event"
     elif others and others.cure_limits(0.05)[0] == 0 and fit.observed.still_falls:
@@ -151,13 +155,18 @@ def _distribution(fit: FittedCure) -> Iterator[str]:
             f"The shape depends on {listing(shape.names)}, so no one ratio gives that effect: use "
             "marginal_means(), or predict(which='hazard')."
         )
-        if not latency.accelerated and (alone := set(shape.names) - set(latency.columns.names)):
-            assumed = "curves cross at time 1, in whatever unit the times have"
-            assumed = "hazards are equal at time 0" if latency.kind == "gompertz" else assumed
+        alone = set(shape.names) - set(latency.columns.names)
+        if latency.kind == "gompertz" and alone:
             yield (
-                f"Only the shape has {listing(sorted(alone))}, which assumes that the {assumed}. "
-                "Give it as a term too."
+                f"Only the shape has {listing(sorted(alone))}, which assumes that the hazards are "
+                "equal at time 0. Give it as a term too."
             )
+    if fit.estimates.is_held_rising:
+        yield (
+            "The spline would give a negative hazard somewhere, and is held at 0 there. So its "
+            "log-likelihood can be below flexsurv's, and tests of its gammas do not hold. Try "
+            "another df" + ", or a fit for each group." * bool(shape) + "." * (not shape)
+        )
     if spec.weighting is not None:
         yield (
             "The weights are taken as known, and are scaled to sum to the effective size. The "

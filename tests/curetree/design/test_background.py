@@ -18,6 +18,7 @@ CELLS = pd.MultiIndex.from_product(
 RATES = CELLS.to_frame(index=False).assign(
     rate=lambda t: 4e-5 * np.exp(0.09 * t.age - 0.02 * (t.year - 2000) + 0.4 * (t.sex == "male"))
 )
+YEARLY = pd.concat([RATES.assign(age=RATES.age + k) for k in range(5)], ignore_index=True)
 NAMES = {"age": "age", "year": "year", "by": "sex"}
 FORMULA = "Surv(t, d) ~ arm | weibull(arm)"
 
@@ -140,7 +141,8 @@ def test_folds_resamples_and_scikit_learn_take_it(res, table):
     "rates",
     [
         RATES.sample(frac=1, random_state=0).rename(columns={"age": " Age", "rate": "mx"}),
-        RATES.assign(qx=-np.expm1(-RATES.rate)).drop(columns="rate"),
+        YEARLY.assign(qx=-np.expm1(-YEARLY.rate)).drop(columns="rate"),
+        RATES.assign(age=[f"{a}-{a + 4}" for a in RATES.age]).rename(columns={"year": "Period"}),
         RATES.set_index(["sex", "year", "age"]).rate,
         RATES.assign(age=RATES.age.astype(str).replace("100", "100+")),
         pd.concat([RATES, pd.DataFrame(index=[900, 901])]).convert_dtypes(),
@@ -187,6 +189,7 @@ def test_a_patient_who_cannot_be_placed_is_dropped_and_the_last_rates_are_said_t
         (pd.concat([RATES, RATES]), {}, "has 2 rates"),
         (RATES.assign(rate=1000 * RATES.rate), {}, "not per 1,000"),
         (RATES.assign(rate=RATES.rate / 365), {}, "per day"),
+        (RATES.rename(columns={"rate": "qx"}).query("age < 100"), {}, "or in the whole band"),
         (RATES.rename(columns={"rate": "deaths"}), {}, "needs a column 'rate'"),
     ],
 )
@@ -201,3 +204,56 @@ def test_hazards_in_the_wrong_unit_are_noticed(table):
     months = table.assign(t=(table.t * 12).clip(upper=38), d=table.d & (table.t < 1))
     with pytest.warns(UserWarning, match="does not describe these patients"):
         mixture_cure(FORMULA, months, background=LifeTable(RATES, **NAMES))
+    with pytest.warns(UserWarning, match="lasts only 14 days"):
+        mixture_cure(FORMULA, table, background=LifeTable(RATES, **NAMES, unit="days"))
+
+
+def test_dates_may_be_text(table):
+    dates = table.assign(year=pd.Timestamp("2001-03-01") + pd.to_timedelta(table.index, "D"))
+    first, second = (
+        mixture_cure(FORMULA, own, background=LifeTable(RATES, **NAMES)).fit()
+        for own in (dates, dates.astype({"year": str}))
+    )
+    assert first.llf == second.llf
+
+
+def test_only_deaths_need_a_hazard(res, table):
+    gaps = table.assign(other=table.other.where(table.d))
+    found = mixture_cure(FORMULA, gaps, background="other").fit()
+    assert found.nobs == len(table)
+    assert_allclose(found.params, res.params)
+    with pytest.raises(ValueError, match="background mortality"):
+        curetree.compare(res, found)
+    with pytest.raises(ValueError, match="missing for the deaths"):
+        mixture_cure(FORMULA, gaps.assign(other=gaps.other.where(gaps.t > 1)), background="other")
+
+
+@pytest.mark.parametrize("which", ["life_years", "quantile"])
+def test_a_lifetime_needs_a_table_that_closes(table, which):
+    short = RATES.query("age <= 80")
+    closed = short.assign(rate=short.rate.mask(short.age == 80, 0.11))
+    first, second = (
+        mixture_cure(FORMULA, table, background=LifeTable(own, **NAMES)).fit()
+        for own in (short, closed)
+    )
+    with pytest.raises(ValueError, match="ends at age 80"):
+        first.predict(table[:2], which)
+    assert np.isfinite(second.predict(table[:2], which)).all(axis=None)
+
+
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize(
+    ("right", "mixture"), [("arm | weibull(arm)", True), ("1 | gengamma()", False)]
+)
+def test_without_excess_deaths_nothing_is_claimed_of_cure(seed, right, mixture):
+    rng, life = np.random.default_rng(seed), LifeTable({"age": [0, 90], "rate": [0.05, 0.3]})
+    onset = rng.exponential(20, 300)
+    own = pd.DataFrame({"t": onset.clip(max=6), "d": onset < 6, "arm": [0, 1] * 150, "age": 60})
+    with pytest.warns(UserWarning) as caught:
+        res = mixture_cure(f"Surv(t, d) ~ {right}", own, background=life, mixture=mixture).fit()
+        found = curetree.compare(res.update(". ~ 0 | ."), res).iloc[1]
+    assert any("barely exceed" in str(warning.message) for warning in caught)
+    assert np.isnan(found.pvalue) and found.cure_fraction_lower == 0
+    assert not found.life_years_upper - found.life_years_lower < 1e-4
+    assert res.marginal_means().summary_frame().ci_lower.isna().all()
+    assert res.get_prediction(own[:1]).se.isna().all()

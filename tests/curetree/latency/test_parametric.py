@@ -10,7 +10,7 @@ from statsmodels.tools.numdiff import approx_fprime, approx_hess
 
 import curetree
 from curetree import mixture_cure
-from curetree.datasets import load_colon
+from curetree.datasets import load_colon, load_nwtco
 from curetree.latency.gamma import GENERALIZED
 from tests.references import cases
 from tests.references.tables import deaths
@@ -212,8 +212,26 @@ def test_no_ratio_is_shown_for_a_variable_that_moves_the_shape():
     rows = {row[0]: row[-3] for row in res.summary().tables[-1].lines[1:]}
     assert [name for name, ratio in rows.items() if ratio] == ["node4"]
     assert res.wald_test_terms().table.df_constraint["latency:log_shape(rx)"] == 2
-    alone = mixture_cure("Surv(years, status) ~ 1 | weibull(shape='node4')", COLON).fit()
-    assert "cross at time 1" in " ".join(alone.summary().notes)
+
+
+def test_a_spline_that_is_held_from_falling_says_so():
+    table = load_nwtco().assign(bad=lambda own: own.histol == "unfavourable")
+    for latency, is_held in ("flexible(bad, shape='bad')", True), ("flexible(bad, df=1)", False):
+        res = mixture_cure(f"Surv(edrel, rel) ~ 0 | {latency}", table).fit()
+        assert ("held at 0" in " ".join(res.summary().notes)) == is_held
+
+
+@pytest.mark.parametrize(
+    ("change", "right"),
+    [
+        (". ~ . + node4", "0 | weibull(rx + node4)"),
+        (". ~ . - rx | .", "0 | weibull(rx)"),
+        (". ~ . + node4 | .", "logit(node4) | weibull(rx)"),
+    ],
+)
+def test_update_brings_in_cure_only_when_asked_and_with_an_intercept(change, right):
+    res = mixture_cure("Surv(years, status) ~ 0 | weibull(rx)", COLON).fit()
+    assert res.update(change).model.formula == f"Surv(years, status) ~ {right}"
 
 
 @pytest.mark.parametrize(
@@ -226,6 +244,8 @@ def test_no_ratio_is_shown_for_a_variable_that_moves_the_shape():
         ("1 | exponential(shape='sex')", {}, "no setting 'shape'"),
         ("1 | weibull(shape=3)", {}, "terms in quotes"),
         ("1 | weibull(shape='sexx')", {}, "Did you mean 'sex'"),
+        ("1 | weibull(age, shape='sex')", {}, "depend on the unit"),
+        ("1 | exp(sex)", {}, "write exponential"),
         ("1 | flexible(df=0)", {}, "df"),
         ("1 | flexible(df=21)", {}, "limit is 20"),
         ("0 | cox(age)", {"tail": "zero"}, "stays flat"),

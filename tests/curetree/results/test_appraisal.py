@@ -60,6 +60,7 @@ def test_a_fit_that_finds_no_cure_is_no_evidence_of_it():
         ("1 | exponential(node4)", "treated | flexible(node4)", 4),
         ("1 | weibull(node4)", "1 | weibull(node4, shape='node4')", 1),
         ("1 | weibull(node4)", "1 | lognormal(node4, treated)", None),
+        ("1 | flexible(df=1)", "1 | flexible(df=3)", 2),
         ("1 | flexible(df=2)", "1 | flexible(df=3)", None),
         ("1 | weibull(node4, shape='node4')", "1 | weibull(node4, treated, age)", None),
         ("0 | cox(node4)", "1 | cox(node4)", None),
