@@ -237,10 +237,18 @@ def _check_rates(mortality: Mortality, is_qx: bool) -> None:
         )
     if ages[-1] > OLDEST:
         raise ValueError(f"The life table's ages reach {ages[-1]:g}. Give them in years.")
+    old = max(ages.searchsorted(100, "right") - 1, 0)
+    # Populations have three to ten times this bound, so rates per month fall below it.
+    bound = _OLD_RATES[0] * 2 ** ((ages[old] - _OLD_AGE) / 8)
+    if ages[old] >= _OLD_AGE and (typical := np.median(rates[:, old])) < bound:
+        raise ValueError(
+            f"The life table's rate at age {ages[old]:g} is only {typical:.3g}. Give deaths per "
+            "person-year, and not per month, or per day as in R's rate tables."
+        )
     if ages[-1] >= _OLD_AGE and (least := rates[:, -1].min()) < _OLD_RATES[0]:
         raise ValueError(
             f"The life table's rate at its oldest age, {ages[-1]:g}, is as low as {least:.3g}. "
-            "Give deaths per person-year: R's rate tables are per day. Drop ages with no deaths."
+            "Drop the ages with no deaths."
         )
 
 

@@ -41,9 +41,9 @@ from curetree.plateau import followup_test
 
 NO_ERRORS = "none: use bootstrap()"
 FAINT_EXCESS = (
-    "The deaths barely exceed those expected of other causes, so the cure fraction is not "
-    "identified, and the fit may follow a chance cluster of deaths. Chances of cure have no "
-    "limits: do not read them or the coefficients. Report survival within follow-up."
+    "The deaths barely exceed those expected of other causes, so the fit may follow a chance "
+    "cluster of them. Cure and the coefficients are not identified, and predictions have no "
+    "limits. Report observed against expected deaths, or fit without background=."
 )
 _LATE_SHARE = 0.1  # of the fall of the Kaplan–Meier curve, in the second half of follow-up
 # Beside background mortality, a spike of hazard on a few deaths gains up to about 25 in χ² by
@@ -222,7 +222,7 @@ class FittedCure(Fitted):
 
     @property
     def has_faint_excess(self) -> bool:
-        """Whether the deaths beyond those of other causes are too few to tell who is cured."""
+        """Whether the deaths beyond those of other causes are too few to be modelled."""
         if self.spec.background is None:
             return False
         return 2 * (self.estimates.llf - self.observed.background_llf) < CLEAR_EXCESS

@@ -126,10 +126,10 @@ def lacks_excess(
 ) -> Bools:
     """Which answers have no error, for want of deaths beyond those of other causes.
 
-    They are chances of cure, or are the life table's alone as a coefficient ran off to infinity.
+    It is all of them, or those that are the life table's alone as a coefficient is infinite.
     """
-    if not (query.mortality and fitted.estimates.spread.flat.size):
-        return np.array(query.which in (*PROBABILITIES, "latency") and fitted.has_faint_excess)
+    if fitted.has_faint_excess or not (query.mortality and fitted.estimates.spread.flat.size):
+        return np.array(fitted.has_faint_excess)
     own = query.ingredients(fitted.estimates.parts)
     healthy = own._replace(survived=np.zeros_like(own.survived), reached=np.zeros_like(own.reached))
     return np.isclose(measure(query, own), measure(query, healthy), 1e-6, 0.0)

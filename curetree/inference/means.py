@@ -79,7 +79,7 @@ def marginal_means(
             title += f" {'to' if which == 'rmst' else 'at'} {query.asked[0]:g}"
     average = Average(used, query, patients, place, group)
     values, covariance, df, rivals, only_rivals = average.summary()
-    if spec.has_cure and fitted.has_faint_excess:
+    if fitted.has_faint_excess:
         notes.append(FAINT_EXCESS)
     elif used.estimates.spread.has_errors and np.isnan(covariance.diagonal()).any():
         notes.append(_UNSETTLED)

@@ -52,8 +52,7 @@ def _doubts(fit: FittedCure) -> Iterator[str | None]:
         yield NOT_CONVERGED
     if own.unsettled:
         yield _unsettled(fit)
-    if spec.has_cure:
-        yield _unidentified(fit) or _follow_up(fit)
+    yield _unidentified(fit) or (_follow_up(fit) if spec.has_cure else None)
     yield _higher_maximum(fit)
     yield from _distribution(fit)
     if events < _FEW_EVENTS_A_PARAMETER * own.df_model:
@@ -114,10 +113,10 @@ def _unsettled(fit: FittedCure) -> str:
 def _unidentified(fit: FittedCure) -> str | None:
     """If cure cannot be told from a late event at all."""
     others = fit.estimates.sensitivity
-    if not fit.spec.has_cure:
-        return None
     if fit.has_faint_excess:
         return FAINT_EXCESS
+    if not fit.spec.has_cure:
+        return None
     if fit.observed.ends_in_event and fit.estimates.tail != "parametric":
         cause = "nobody was followed beyond the last event"
     elif others and others.cure_limits(0.05)[0] == 0 and fit.observed.still_falls:

@@ -188,6 +188,7 @@ def test_a_patient_who_cannot_be_placed_is_dropped_and_the_last_rates_are_said_t
         (RATES.drop(7), {}, "no rates for sex = male, age = 5, year = 2000"),
         (pd.concat([RATES, RATES]), {}, "has 2 rates"),
         (RATES.assign(rate=1000 * RATES.rate), {}, "not per 1,000"),
+        (RATES.assign(rate=RATES.rate / 12), {}, "not per month"),
         (RATES.assign(rate=RATES.rate / 365), {}, "per day"),
         (RATES.rename(columns={"rate": "qx"}).query("age < 100"), {}, "or in the whole band"),
         (RATES.rename(columns={"rate": "deaths"}), {}, "needs a column 'rate'"),
@@ -252,8 +253,20 @@ def test_without_excess_deaths_nothing_is_claimed_of_cure(seed, right, mixture):
     with pytest.warns(UserWarning) as caught:
         res = mixture_cure(f"Surv(t, d) ~ {right}", own, background=life, mixture=mixture).fit()
         found = curetree.compare(res.update(". ~ 0 | ."), res).iloc[1]
-    assert any("barely exceed" in str(warning.message) for warning in caught)
-    assert np.isnan(found.pvalue) and found.cure_fraction_lower == 0
-    assert not found.life_years_upper - found.life_years_lower < 1e-4
+    doubt = "barely exceed" if res.converged else "did NOT converge"  # The spike may have no top.
+    assert doubt in " ".join(res.summary().notes)
+    assert any(doubt in str(warning.message) for warning in caught)
+    assert np.isnan(found.pvalue) and not found.cure_fraction_lower > 0
+    assert np.isnan(found.life_years_lower)
     assert res.marginal_means().summary_frame().ci_lower.isna().all()
     assert res.get_prediction(own[:1]).se.isna().all()
+
+
+def test_an_arm_with_no_excess_deaths_has_no_certain_lifetime(table):
+    own = table.assign(d=table.d & (table.arm == 0))
+    with pytest.warns(UserWarning, match="no finite estimate"):
+        res = mixture_cure(FORMULA, own, background=LifeTable(RATES, **NAMES)).fit()
+    means = res.marginal_means("arm", which="life_years").summary_frame()
+    assert means.std_err.notna().tolist() == [True, False]
+    errors = res.get_prediction(own.sort_values("arm").iloc[[0, -1]], "life_years").se
+    assert errors.notna().tolist() == [True, False]
