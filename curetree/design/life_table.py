@@ -237,7 +237,7 @@ def _check_rates(mortality: Mortality, is_qx: bool) -> None:
         )
     if ages[-1] > OLDEST:
         raise ValueError(f"The life table's ages reach {ages[-1]:g}. Give them in years.")
-    old = max(ages.searchsorted(100, "right") - 1, 0)
+    old = max(int(ages.searchsorted(100, "right")) - 1, 0)
     # Populations have three to ten times this bound, so rates per month fall below it.
     bound = _OLD_RATES[0] * 2 ** ((ages[old] - _OLD_AGE) / 8)
     if ages[old] >= _OLD_AGE and (typical := np.median(rates[:, old])) < bound:
