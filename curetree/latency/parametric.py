@@ -10,7 +10,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from _modelkit.numerics.compiled import Floats, Ints
+from _modelkit.numerics.compiled import Floats
 from _modelkit.numerics.newton import ascent_direction, backtrack
 from _modelkit.survival.followup import NO_ROWS, FollowUp
 from curetree.latency.distribution import Distribution, Hazards, Predictors, RowDerivatives
@@ -28,7 +28,7 @@ class Fixed(NamedTuple):
 
     log_time: Floats
     columns: Floats  # what each parameter multiplies: parameters by rows
-    owner: Ints  # the predictor of each parameter
+    owner: tuple[int, ...]  # the predictor of each parameter
     bounds: Floats | None  # combinations of the parameters that must be over 0
 
 
@@ -85,7 +85,7 @@ class Parametric(NamedTuple):
     def on(self, rows: FollowUp, x: Floats) -> Self:
         own, count = self.ancillary, len(self.distribution.ancillary)
         columns = np.vstack((x.T[: own.start], np.ones((count, len(x))), x.T[own.start :]))
-        owner = np.repeat([0, *range(1, count + 1), 1], [own.start, *[1] * count, self.n_shape])
+        owner = (0,) * own.start + tuple(range(1, count + 1)) + (1,) * self.n_shape
         if (bounds := self.distribution.positive) is not None:
             shapes = np.unique(x[:, own.start :], axis=0) if self.n_shape else x[:1, :0]
             shifts = (shapes[:, None] * bounds[:, :1]).reshape(len(shapes) * len(bounds), -1)
@@ -165,9 +165,9 @@ class Parametric(NamedTuple):
         both = np.empty((2, split + len(owner), len(time)))  # ∇(H − ζ), and ∇ of the log hazard
         both[0, :split] = -exposure.tilted(jacobian).T
         rises, rates = both[:, split:]
-        for place, predictor in enumerate(owner):
-            np.multiply(columns[place], of_cumhaz[predictor], rises[place])
-            np.multiply(columns[place], of_log_rate[predictor], rates[place])
+        for predictor, run in _runs(owner):
+            np.multiply(columns[run], of_cumhaz[predictor], rises[run])
+            np.multiply(columns[run], of_log_rate[predictor], rates[run])
         if begun is not None:
             rises *= begun
         score = np.append(np.zeros(split), rates @ events - rises @ at_risk)
@@ -176,11 +176,12 @@ class Parametric(NamedTuple):
             both[1, :split] = jacobian.T * cause.in_log_odds
             rates -= rises * cause.in_cumhaz
             information -= (both[1] * cause.variance) @ both[1].T
-        for j, k, rows, others, block in _blocks(tuple(owner.tolist())):
-            products = (columns[rows] * second[j][k]) @ columns[others].T
-            information[split:, split:][block] -= products
-            if j != k:
-                information[split:, split:].T[block] -= products
+        own = information[split:, split:]
+        for (j, rows), (k, others) in itertools.combinations_with_replacement(_runs(owner), 2):
+            products = (columns[rows] * second[max(j, k)][min(j, k)]) @ columns[others].T
+            own[rows, others] -= products
+            if rows != others:
+                own[others, rows] -= products.T
         return score, information, rises.T
 
     def _hazards(self, time: Floats) -> Hazards:
@@ -197,19 +198,18 @@ class Parametric(NamedTuple):
 
 
 @functools.lru_cache(64)
-def _blocks(owner: tuple[int, ...]) -> list[tuple]:
-    """Each pair of predictors, with the parameters of either, and their block of a square."""
-    places = [np.flatnonzero(np.equal(owner, j)) for j in range(max(owner) + 1)]
-    runs = [slice(p[0], p[-1] + 1) if p[-1] - p[0] < len(p) else p for p in places]
-    pairs = itertools.combinations_with_replacement(range(len(places)), 2)
-    return [(j, k, runs[j], runs[k], np.ix_(places[j], places[k])) for k, j in pairs]
+def _runs(owner: tuple[int, ...]) -> list[tuple[int, slice]]:
+    """Each stretch of parameters that belong to one predictor, with that predictor."""
+    edges = [0, *(np.flatnonzero(np.diff(owner)) + 1).tolist(), len(owner)]
+    return [(owner[start], slice(start, stop)) for start, stop in itertools.pairwise(edges)]
 
 
 def log_time_moments(rows: FollowUp) -> tuple[float, float]:
     """The mean and the spread of the events' log times."""
     events, log_time = rows.weight * rows.event, _log(rows.time)
-    centre = float(np.average(log_time, weights=events))
-    return centre, max(float(np.sqrt(np.average((log_time - centre) ** 2, weights=events))), 0.05)
+    shares = events / events.sum()
+    centre = float(shares @ log_time)
+    return centre, max(float(shares @ (log_time - centre) ** 2) ** 0.5, 0.05)
 
 
 def start_parametric(
