@@ -334,6 +334,8 @@ class FittedCure(Fitted):
         fraction, limits = own.cure_fraction, np.full(2, np.nan)
         if not self.spec.has_cure:
             return math.nan, math.nan
+        if self.has_faint_excess and own.converged:
+            return 0.0, 1.0
         if 1e-6 < fraction < 1 - 1e-6:
             df = own.resample_df if self.spec.centres else (len(own.refits) or math.inf) - 1
             df = min(df, own.sandwich.cure_fraction_df if own.sandwich else math.inf)
@@ -347,4 +349,4 @@ class FittedCure(Fitted):
         for line in own.variation.lines if own.variation else []:
             lower, upper = line.cure_limits(alpha)
             limits = np.array([np.minimum(limits[0], lower), np.maximum(limits[1], upper)])
-        return 0.0 if self.has_faint_excess else float(limits[0]), float(limits[1])
+        return float(limits[0]), float(limits[1])

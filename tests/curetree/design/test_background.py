@@ -257,7 +257,7 @@ def test_without_excess_deaths_nothing_is_claimed_of_cure(seed, right, mixture):
     assert doubt in " ".join(res.summary().notes)
     assert any(doubt in str(warning.message) for warning in caught)
     assert np.isnan(found.pvalue) and not found.cure_fraction_lower > 0
-    assert np.isnan(found.life_years_lower)
+    assert not found.cure_fraction_upper < 1 and np.isnan(found.life_years_lower)
     assert res.marginal_means().summary_frame().ci_lower.isna().all()
     assert res.get_prediction(own[:1]).se.isna().all()
 
