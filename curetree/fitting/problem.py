@@ -99,7 +99,7 @@ class Problem(NamedTuple):
             sample.background,
             sample.weighting,
             is_mixture,
-            _bandwidth(rows, len(strata.labels) if strata else 1),
+            0.0 if tail == "parametric" else _bandwidth(rows, len(strata.labels) if strata else 1),
             sample.frequencies,
         )
         if not latency.has_likelihood and (rows.entry is not None or incidence.sparsity):

@@ -15,12 +15,12 @@ from _modelkit.results.records import Rivals
 from curetree.inference import delta
 from curetree.inference.clusters import Sandwich, expand_smoothly
 from curetree.inference.fitted import FittedCure
-from curetree.inference.intervals import LEANING, flat_slopes, is_rounded_off, lacks_excess
 from curetree.inference.prediction import Ingredients, Query
 from curetree.inference.request import at_times
 from curetree.inference.sampling import spread_evenly
 from curetree.inference.sensitivity import Sensitivity, Several
 from curetree.inference.standardising import Patients
+from curetree.inference.unsettled import LEANING, flat_slopes, is_rounded_off, lacks_excess
 from curetree.likelihood.information import expand
 from curetree.likelihood.parts import CureFit, Parts, Profiled
 from curetree.likelihood.uncertainty import Spread
@@ -158,8 +158,10 @@ class Average:
         link = self.scale.stretch(shown(values)) * stretch
         for slope in flat_slopes(self._fitted, some.query, some.means):
             covariance[np.abs(self._flat(slope) * link) > LEANING] = np.nan
-        lacking = lacks_excess(self._fitted, some.query, some.means)
-        covariance[self._flat(lacking) if lacking.ndim else lacking] = np.nan
+        if self._fitted.has_faint_excess:
+            covariance[:] = np.nan
+        if own.spread.flat.size and some.query.mortality:
+            covariance[self._flat(lacks_excess(self._fitted, some.query, some.means))] = np.nan
         if own.spread.flat.size or delta.needs_rows(some.query, fit):  # Or it saw no events.
             times = some.query.asked
             times = None if times is None else self._flat(np.tile(times, (some.shares.shape[0], 1)))

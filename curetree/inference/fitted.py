@@ -24,9 +24,9 @@ from curetree.design.specification import Specification
 from curetree.fitting.problem import Problem
 from curetree.incidence.learned import Learned
 from curetree.incidence.tree.rules import Tree
-from curetree.inference import prediction
 from curetree.inference.clusters import Sandwich, joint_df
 from curetree.inference.leaves import weigh_leaves
+from curetree.inference.prediction import Query
 from curetree.inference.quantiles import quantiles
 from curetree.inference.request import Request, read
 from curetree.inference.sensitivity import Sensitivity, Several, assess
@@ -64,13 +64,13 @@ class Observed(NamedTuple):
 
     @classmethod
     def of(cls, rows: FollowUp, tail: str) -> Self:
-        curve = kaplan_meier(rows)
-        plateau = float(curve.survival[-1])
-        halfway = curve.survival[curve.time <= rows.time[-1] / 2].min(initial=1.0)
         if rows.background is not None:  # Deaths go on, whoever is cured.
             llf = float(special.xlogy(rows.weight * rows.event, rows.background).sum())
             deaths, is_delayed = int(rows.patients @ rows.event), rows.entry is not None
             return cls(deaths, math.nan, True, False, is_delayed, background_llf=llf)
+        curve = kaplan_meier(rows)
+        plateau = float(curve.survival[-1])
+        halfway = curve.survival[curve.time <= rows.time[-1] / 2].min(initial=1.0)
         return cls(
             int(rows.patients @ rows.event),
             plateau,
@@ -322,7 +322,7 @@ class FittedCure(Fitted):
         query = read(self.spec, self.rows, request)
         return query.label(self.answer(query))
 
-    def answer(self, query: prediction.Query) -> Floats:
+    def answer(self, query: Query) -> Floats:
         if query.name == "quantile":
             return quantiles(query, self.estimates.parts, self.spec.event_times[-1] or 1.0)
         return query.put_to(self.estimates.parts)

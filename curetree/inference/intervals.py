@@ -17,24 +17,21 @@ from curetree.inference.delta import (
     bounded,
     by_delta_method,
     needs_rows,
-    slope_along,
     student_limits,
     unbound,
     unbounded,
     variance_of,
 )
 from curetree.inference.fitted import FittedCure
-from curetree.inference.prediction import PROBABILITIES, Ingredients, Query
+from curetree.inference.prediction import PROBABILITIES, Query
 from curetree.inference.quantiles import crossings
 from curetree.inference.request import Request, at_times, read
 from curetree.inference.sensitivity import Sensitivity, reach
+from curetree.inference.unsettled import LEANING, flat_slopes, is_rounded_off, lacks_excess
 from curetree.latency.extrapolation import baseline_of, extrapolate
-from curetree.likelihood.information import expand
 from curetree.likelihood.parts import CureFit, Parts
 from curetree.likelihood.uncertainty import Spread, invert_information
 
-LEANING = 1e-4  # a prediction with this slope along a flat direction has no error
-_ROUNDED = 25.0  # on the unbounded scale, beyond which rounding hides that slope
 _FAR = 12.0  # on the unbounded scale, where a resample's certainty stops counting
 
 
@@ -98,10 +95,11 @@ def _errors(fitted: FittedCure, query: Query) -> Errors:
         errors = _of_few_events(query.put_to(fit), errors)
     errors = past_zero_tail(fitted, query, before_first_event(fitted, query, errors))
     # A prediction that rests on a parameter with no finite estimate has no error or limits.
-    blank = np.zeros(query.shape)
-    for slope in flat_slopes(fitted, query):
+    blank = np.full(query.shape, np.nan if fitted.has_faint_excess else 0.0)
+    for slope in flat_slopes(fitted, query, unbounded):
         blank[np.abs(slope) > LEANING] = np.nan
-    blank[lacks_excess(fitted, query, Query.answer)] = np.nan
+    if own.spread.flat.size and query.mortality:
+        blank[lacks_excess(fitted, query, Query.answer)] = np.nan
     if own.spread.flat.size:
         blank[is_rounded_off(unbounded(query, query.ingredients(fit)), query.asked)] = np.nan
     if query.which in ("hazard", "rmst") and baseline_of(fit.latency) is not None:
@@ -109,35 +107,6 @@ def _errors(fitted: FittedCure, query: Query) -> Errors:
         is_certain = np.isinf(unbounded(query, query.ingredients(fit)))
         blank[is_certain & (cast(Floats, query.asked) > 0)] = np.nan
     return Errors(errors.se + blank, lambda alpha: errors.limits(alpha) + blank)
-
-
-def flat_slopes(
-    fitted: FittedCure, query: Query, measure: Callable[[Query, Ingredients], Floats] = unbounded
-) -> list[Floats]:
-    """Along each direction that the data do not settle, with a baseline following if it can."""
-    fit, flat, profiled = fitted.estimates.parts, fitted.estimates.spread.flat, None
-    if flat.size and needs_rows(query, fit) and fitted.rows is not None:
-        profiled = expand(fitted.rows.rows, cast(CureFit, fit))
-    return [slope_along(step, query, fit, profiled, measure) for step in flat.T]
-
-
-def lacks_excess(
-    fitted: FittedCure, query: Query, measure: Callable[[Query, Ingredients], Floats]
-) -> Bools:
-    """Which answers have no error, for want of deaths beyond those of other causes.
-
-    It is all of them, or those that are the life table's alone as a coefficient is infinite.
-    """
-    if fitted.has_faint_excess or not (query.mortality and fitted.estimates.spread.flat.size):
-        return np.array(fitted.has_faint_excess)
-    own = query.ingredients(fitted.estimates.parts)
-    healthy = own._replace(survived=np.zeros_like(own.survived), reached=np.zeros_like(own.reached))
-    return np.isclose(measure(query, own), measure(query, healthy), 1e-6, 0.0)
-
-
-def is_rounded_off(values: Floats, times: Floats | None) -> Bools:
-    """Which unbounded `values` are as good as certain, though time has passed."""
-    return (np.abs(values) > _ROUNDED) & (times is None or times > 0)
 
 
 def from_resamples(query: Query, refits: Sequence[Parts]) -> Errors:
