@@ -173,6 +173,10 @@ class Fitted:
         """Of a contrast of `params`, or the denominator's for a matrix of them."""
         return self.estimates.resample_df
 
+    def row_df(self, contrasts: Floats) -> Floats:
+        """That of each of many contrasts by itself."""
+        return np.array([self.df(row) for row in contrasts])
+
     @functools.cached_property
     def each_df(self) -> Floats:
         """That of each parameter by itself."""
