@@ -50,6 +50,8 @@ class GLMM(MixedModel):
     offset, weights, freq_weights : array_like, optional
     strata : array_like, optional
         In a Cox model, each row's stratum, which has a baseline hazard of its own.
+    zero_inflation, dispersion : array_like, optional
+        The columns of those parts, as `from_formula` describes them. No intercept is added.
     missing : {"drop", "raise"}
     """
 
@@ -68,6 +70,8 @@ class GLMM(MixedModel):
         freq_weights: Any = None,
         strata: Any = None,
         ties: str | None = None,
+        zero_inflation: Any = None,
+        dispersion: Any = None,
         missing: str = "drop",
     ) -> None:
         if not isinstance(endog, Intake | Setup):
@@ -82,6 +86,7 @@ class GLMM(MixedModel):
                 independent,
                 missing,
                 ties,
+                {"zero_inflation": zero_inflation, "dispersion": dispersion},
                 strata=strata,
                 **vectors,
             )
@@ -101,6 +106,8 @@ class GLMM(MixedModel):
         link: str | None = None,
         weights: Any = None,
         ties: str | None = None,
+        zero_inflation: str | None = None,
+        dispersion: str | None = None,
         n_jobs: int | None = None,
         progress: bool | None = None,
         eval_env: int | Mapping[str, Any] = 0,
@@ -119,17 +126,23 @@ class GLMM(MixedModel):
         freq_weights : str or array_like, optional
             How many times each row occurs.
         family : str or statsmodels family, optional
-            "binomial", "poisson", "negativebinomial", "gaussian", "gamma" or "beta". The default
-            is binomial for a two-valued or ``cbind`` response, Cox's model for
+            "binomial", "betabinomial", "ordinal", "poisson", "negativebinomial", "gaussian",
+            "gamma" or "beta". The default is binomial for a two-valued or ``cbind`` response,
+            ordinal for an ordered categorical of more levels, Cox's model for
             ``Surv(time, event)`` or ``Surv(start, stop, event)``, and otherwise Gaussian.
         link : str, optional
-            In place of the family's own: "probit" or "cloglog" for the binomial, and "log" for
-            the Gaussian and the gamma.
+            In place of the family's own: "probit" or "cloglog" for the binomials, "probit" for
+            the ordinal, and "log" for the Gaussian and the gamma.
         weights : str or array_like, optional
             Prior weights, as in lme4: the trials of a binomial proportion, or what the residual
-            variance of each row is divided by. For counts and the beta, they are repeats of a row.
+            variance of each row is divided by. In the other families, they are repeats of a row.
         ties : {"efron", "breslow"}, optional
             The rule for tied events in a Cox model. Efron's is the default, as in ``coxph``.
+        zero_inflation : str, optional
+            Fixed effects such as "~ 1" or "~ x", for the log-odds that a count is an extra zero.
+        dispersion : str, optional
+            Fixed effects for the log of glmmTMB's dispersion: the Gaussian's σ, the negative
+            binomial's theta, the gamma's shape, or the phi of the beta and the beta-binomial.
         n_jobs, progress : optional
             For the screening that a ``tsp`` term does.
         eval_env : int or mapping
@@ -137,11 +150,11 @@ class GLMM(MixedModel):
         """
         table = Table(data, formula, caller_scope(eval_env))
         rows = {"subset": subset, "missing": missing, "freq_weights": freq_weights}
-        model = cls(
-            from_table(table, read_family(family, link), n_jobs, progress, weights, ties, **rows)
-        )
+        sides = {"zero_inflation": zero_inflation, "dispersion": dispersion}
+        known = read_family(family, link)
+        model = cls(from_table(table, known, n_jobs, progress, weights, ties, sides, **rows))
         model.source = Source.of(
-            table, **rows, family=family, link=link, weights=weights, ties=ties
+            table, **rows, **sides, family=family, link=link, weights=weights, ties=ties
         )
         return model
 

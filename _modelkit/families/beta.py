@@ -14,38 +14,9 @@ import numpy as np
 from scipy import special
 
 from _modelkit.families.extras import LOG, Extra
-from _modelkit.families.family import Extras, Family, SideTerms, Terms
+from _modelkit.families.family import Dispersion, Extras, Family, SideTerms, Terms
+from _modelkit.families.gammas import reduced_gamma
 from _modelkit.numerics.compiled import Bools, Floats, lean_kernel
-
-# Stirling's series for G, in odd powers of 1/t. It is exact to rounding from `_SERIES_START` on.
-_SERIES = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156)
-_SERIES_START = 12.0
-
-
-@lean_kernel
-def _reduced_gamma(t: float) -> Terms:
-    """G(t), and its first four derivatives in log t."""
-    # log Γ(t) = log Γ(t + 1) − log t. The sums are of powers of t over the arguments passed.
-    far, product, p1, p2, p3, p4 = t, 1.0, 0.0, 0.0, 0.0, 0.0
-    while far < _SERIES_START:
-        r = t / far
-        product, p1, p2, p3, p4 = product * far, p1 + r, p2 + r * r, p3 + r**3, p4 + r**4
-        far += 1.0
-    # g holds G(far), and far^k times its k-th derivative.
-    g0, g1, g2, g3, g4 = 0.5 * math.log(2.0 * math.pi / far), -0.5, 0.5, -1.0, 3.0
-    power, m = 1.0 / far, 1.0
-    for coefficient in _SERIES:
-        term = coefficient * power
-        g0, g1, g2 = g0 + term, g1 - m * term, g2 + m * (m + 1) * term
-        g3, g4 = g3 - m * (m + 1) * (m + 2) * term, g4 + m * (m + 1) * (m + 2) * (m + 3) * term
-        power, m = power / (far * far), m + 2.0
-    if far > t:
-        r, shift = t / far, t * math.log(far / t)
-        g0 += (far - t) * (math.log(far) - 1.0) + shift - math.log(product)
-        g1, g2 = r * g1 + shift - p1, r * r * g2 + t * (r - 1.0) + p2
-        g3 = r**3 * g3 + t * (1.0 - r * r) - 2.0 * p3
-        g4 = r**4 * g4 - 2.0 * t * (1.0 - r**3) + 6.0 * p4
-    return g0, g1, g1 + g2, g1 + 3.0 * g2 + g3, g1 + 7.0 * g2 + 6.0 * g3 + g4
 
 
 @lean_kernel
@@ -56,7 +27,7 @@ def _half(y: float, eta: float, phi: float) -> tuple[Terms, SideTerms]:
     the halves. A step in log φ moves v by as much, and one in η by q = 1 − μ.
     """
     mean, q = 1.0 / (1.0 + math.exp(-eta)), 1.0 / (1.0 + math.exp(eta))
-    a, gap, g = mean * phi, math.log(mean / y), _reduced_gamma(mean * phi)
+    a, gap, g = mean * phi, math.log(mean / y), reduced_gamma(mean * phi)
     fit = -phi * (mean * gap - (mean - y))
     f1, f2, f3, f4 = (
         -a * gap - g[1],
@@ -92,13 +63,13 @@ def _shares(y: float) -> tuple[float, float]:
 def _logit(y: float, eta: float, sides: Floats) -> Terms:
     phi, (y, rest) = math.exp(sides[0]), _shares(y)
     a, b = _half(y, eta, phi)[0], _half(rest, -eta, phi)[0]
-    return a[0] + b[0] + _reduced_gamma(phi)[0], a[1] - b[1], a[2] + b[2], a[3] - b[3], a[4] + b[4]
+    return a[0] + b[0] + reduced_gamma(phi)[0], a[1] - b[1], a[2] + b[2], a[3] - b[3], a[4] + b[4]
 
 
 @lean_kernel
 def _in_log_phi(y: float, eta: float, sides: Floats, one: int, other: int) -> SideTerms:
     phi, (y, rest) = math.exp(sides[0]), _shares(y)
-    a, b, g = _half(y, eta, phi)[1], _half(rest, -eta, phi)[1], _reduced_gamma(phi)
+    a, b, g = _half(y, eta, phi)[1], _half(rest, -eta, phi)[1], reduced_gamma(phi)
     slopes = a[0] + b[0] + g[1], a[1] - b[1], a[2] + b[2], a[3] - b[3]
     return slopes + (a[4] + b[4] + g[2], a[5] - b[5], a[6] + b[6])  # noqa: RUF005
 
@@ -108,6 +79,7 @@ class Beta(Family):
     terms: ClassVar = {"logit": _logit}
     side_terms: ClassVar = {"logit": _in_log_phi}
     extras = (Extra("phi", reported=LOG),)
+    dispersion = Dispersion("phi", terms, side_terms)
     mean_range = 0.0, 1.0
     refusal = (
         "A beta response lies strictly between 0 and 1, but {name} has {values} in rows {rows}. "

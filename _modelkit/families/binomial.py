@@ -12,7 +12,7 @@ from _modelkit.numerics.compiled import Floats, inlined, lean_kernel
 
 @inlined
 @lean_kernel
-def _logit(y: float, eta: float, sides: Floats) -> Terms:
+def logit_terms(y: float, eta: float, sides: Floats) -> Terms:
     odds = math.exp(-abs(eta))
     larger = 1.0 / (1.0 + odds)
     smaller = odds * larger
@@ -25,8 +25,8 @@ def _logit(y: float, eta: float, sides: Floats) -> Terms:
 @inlined
 @lean_kernel
 def _probit(y: float, eta: float, sides: Floats) -> Terms:
-    success = _log_normal_terms(eta) if y > 0.0 else _ABSENT
-    return _both(y, success, _log_normal_terms(-eta) if y < 1.0 else _ABSENT)
+    success = log_normal_terms(eta) if y > 0.0 else _ABSENT
+    return _both(y, success, log_normal_terms(-eta) if y < 1.0 else _ABSENT)
 
 
 @inlined
@@ -54,7 +54,7 @@ def _both(y: float, success: Terms, failure: Terms) -> Terms:
 
 
 @lean_kernel
-def _log_normal_terms(t: float) -> Terms:
+def log_normal_terms(t: float) -> Terms:
     """The terms of log Φ(t). Far to the left, Mills' ratio comes from its continued fraction."""
     log_height = -0.5 * t * t - 0.5 * math.log(2.0 * math.pi)
     if t > -8.0:
@@ -89,7 +89,7 @@ def _log_gumbel_terms(t: float) -> Terms:
 
 class Binomial(Family):
     name = "binomial"
-    terms: ClassVar = {"logit": _logit, "probit": _probit, "cloglog": _cloglog}
+    terms: ClassVar = {"logit": logit_terms, "probit": _probit, "cloglog": _cloglog}
     refused_links: ClassVar = {
         "log": "Under a log link, normal random effects give probabilities above 1. For risk "
         "ratios, divide the marginal predictions of a logit model; for a rare outcome, cloglog is "

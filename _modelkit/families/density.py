@@ -42,8 +42,9 @@ class Density(NamedTuple):
 def density_of(family: Family) -> Density:
     """Compiles the family's kernels, or finds them on disk."""
     _families[id(family)] = family
-    row, side_row = family.terms[family.link], family.side_terms.get(family.link)
-    addresses = _loop(row), _side_loop(side_row) if side_row else 0, _slopes(row, side_row)
+    row, side_row = family.kernels
+    known = int(family.has_known_side)
+    addresses = _loop(row), _side_loop(side_row) if side_row else 0, _slopes(row, side_row, known)
     return Density(*addresses, family.is_scaled, family.is_linear, id(family))
 
 
@@ -53,14 +54,14 @@ def bare_density(terms: int) -> Density:
 
 
 @functools.cache
-def _slopes(row: Callable[..., Any], side_row: Any) -> int:
+def _slopes(row: Callable[..., Any], side_row: Any, n_known: int) -> int:
     """For the nodes of an integral, which need no more than first derivatives."""
     has_sides = side_row is not None
 
     def slopes(y, eta, sides, k, out):  # type: ignore[no-untyped-def]
         found = row(y, eta, sides)
         if has_sides:
-            for side in range(k):
+            for side in range(k - n_known):
                 out[1 + side] = side_row(y, eta, sides, side, side)[0]
         out[0] = found[1]
         return found[0]

@@ -37,6 +37,7 @@ class Extra(NamedTuple):
     searched: Transform = IDENTITY
     neutral: float = 0.0  # the reported value at which the variance is the variance function
     side: int = 0  # which of the row's side predictors it belongs to
+    is_coefficient: bool = False  # free and near normal, so that it is tested as a fixed effect is
 
     @property
     def reaches_zero(self) -> bool:

@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,12 +17,22 @@ from _modelkit.numerics.compiled import Bools, Floats
 Terms = tuple[float, float, float, float, float]
 # The slopes of ℓ, s, w and w' in one side predictor, then those of ℓ's, s's and w's in another.
 SideTerms = tuple[float, float, float, float, float, float, float]
-Extras = Sequence[float]  # as they are reported
+Extras = Sequence[Any]  # as they are reported; in `row_values`, some have an entry for each row
+Kernels = tuple[Callable[..., Terms], Callable[..., SideTerms] | None]
 
 # A maximised likelihood pushes separated rows far beyond these log odds, or this log of a mean.
 EXTREME = 12.0
 
 FAMILIES: dict[str, type["Family"]] = {}
+
+
+class Dispersion(NamedTuple):
+    """The kernels of a family whose first side predictor is the log of glmmTMB's dispersion."""
+
+    name: str
+    terms: Mapping[str, Callable[..., Terms]]
+    side_terms: Mapping[str, Callable[..., SideTerms]]
+    power: float = 1.0  # of the dispersion, which gives the family's own extra
 
 
 @dataclass(frozen=True)
@@ -35,6 +45,7 @@ class Family:
     by σ² and take log σ from it, so the kernels never see it.
 
     Responses are on the scale of the mean, and `trials` are prior weights outside the binomial.
+    The methods that describe a row take the inverse link of η as `mean`, and `row_values`.
 
     Attributes
     ----------
@@ -54,18 +65,31 @@ class Family:
     terms: ClassVar[Mapping[str, Callable[..., Terms]]]
     side_terms: ClassVar[Mapping[str, Callable[..., SideTerms]]] = {}
     extras: ClassVar[tuple[Extra, ...]] = ()
+    dispersion: ClassVar[Dispersion | None] = None
     refusal: ClassVar[str] = ""
     refused_links: ClassVar[Mapping[str, str]] = {}  # with the reason
     mean_range: ClassVar[tuple[float, float]] = -math.inf, math.inf
     is_discrete: ClassVar[bool] = False
     is_binomial: ClassVar[bool] = False
+    is_ordinal: ClassVar[bool] = False
+    has_known_side: ClassVar[bool] = False  # a last side predictor, which no parameter enters
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
             FAMILIES[cls.name] = cls
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), astuple(self)
+        return type(self), tuple(getattr(self, field.name) for field in fields(self))
+
+    @property
+    def kernels(self) -> Kernels:
+        """Those of its link."""
+        return self.terms[self.link], self.side_terms.get(self.link)
+
+    @property
+    def plain(self) -> "Family":
+        """Without zero inflation, and with one dispersion for all rows."""
+        return self
 
     @cached_property
     def is_scaled(self) -> bool:
@@ -85,12 +109,17 @@ class Family:
     @cached_property
     def n_sides(self) -> int:
         """The number of side predictors."""
-        return len({extra.side for extra in self.side_extras})
+        return len({extra.side for extra in self.side_extras}) + self.has_known_side
+
+    @cached_property
+    def n_coefficients(self) -> int:
+        """How many of the extras are coefficients. They come first."""
+        return sum(extra.is_coefficient for extra in self.extras)
 
     @property
     def weights_are_repeats(self) -> bool:
         """Whether a prior weight only multiplies the log density, as copies of its row would."""
-        return not (self.is_scaled or self.is_binomial)
+        return not (self.plain.is_scaled or self.is_binomial)
 
     @property
     def neutral(self) -> Extras:
@@ -170,6 +199,18 @@ class Family:
         raise NotImplementedError
 
     # These have defaults.
+
+    def known_side(self, trials: Floats) -> Floats | float:
+        """Its values, if the family has one."""
+        return trials
+
+    def row_values(self, extras: Extras, W: Floats, trials: Floats) -> Extras:
+        """The extras of some rows. W has their columns for the coefficients that have any."""
+        return extras
+
+    def expected(self, mean: Floats, extras: Extras) -> Floats:
+        """The expectation of the response."""
+        return mean
 
     def redraw(
         self, mean: Floats, trials: Floats, extras: Extras, rng: np.random.Generator

@@ -8,7 +8,9 @@ from scipy import special
 
 from _modelkit.families.extras import SIGMA
 from _modelkit.families.family import Extras, Family, Terms
+from _modelkit.families.gammas import reduced_gamma
 from _modelkit.families.links import floored_log
+from _modelkit.families.scaling import Scaling, scaled_dispersion
 from _modelkit.families.stirling import stirling_remainder
 from _modelkit.numerics.compiled import Bools, Floats, inlined, lean_kernel
 
@@ -30,10 +32,18 @@ def _log(y: float, eta: float, sides: Floats) -> Terms:
     return math.log(ratio) + (1.0 - ratio), ratio - 1.0, ratio, -ratio, ratio
 
 
+@lean_kernel
+def _by_log_shape(log_shape: float, weight: float) -> Scaling:
+    shape = math.exp(log_shape)
+    g = reduced_gamma(shape * weight)
+    return shape, 1.0, -g[0] - 0.5 * math.log(weight / (2.0 * math.pi)), -g[1], -g[2]
+
+
 class Gamma(Family):
     name = "gamma"
     terms: ClassVar = {"inverse": _inverse, "log": _log}  # the default is R's and statsmodels'
     extras = (SIGMA,)
+    dispersion = scaled_dispersion("shape", terms, _by_log_shape, -0.5)
     mean_range = 0.0, math.inf
     refusal = (
         "A gamma response must be positive, but {name} has {values} in rows {rows}. Model zeros "

@@ -9,6 +9,7 @@ import numpy as np
 from _modelkit.families.extras import SIGMA
 from _modelkit.families.family import EXTREME, Extras, Family, Terms
 from _modelkit.families.links import floored_log
+from _modelkit.families.scaling import Scaling, scaled_dispersion
 from _modelkit.numerics.compiled import Floats, inlined, lean_kernel
 
 
@@ -26,10 +27,16 @@ def _log(y: float, eta: float, sides: Floats) -> Terms:
     return -0.5 * (y - mean) * (y - mean), s, square - s, 3.0 * square - s, 7.0 * square - s
 
 
+@lean_kernel
+def _by_log_sd(log_sd: float, weight: float) -> Scaling:
+    return math.exp(-2.0 * log_sd), -2.0, -log_sd, -1.0, 0.0
+
+
 class Gaussian(Family):
     name = "gaussian"
     terms: ClassVar = {"identity": _identity, "log": _log}
     extras = (SIGMA,)
+    dispersion = scaled_dispersion("sigma", terms, _by_log_sd, 1.0)
 
     @cached_property
     def is_linear(self) -> bool:

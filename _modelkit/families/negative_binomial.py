@@ -7,7 +7,8 @@ import numpy as np
 from scipy import special
 
 from _modelkit.families.extras import SQUARE, Extra
-from _modelkit.families.family import Extras, Family, SideTerms, Terms
+from _modelkit.families.family import Dispersion, Extras, Family, SideTerms, Terms
+from _modelkit.families.gammas import gamma_step
 from _modelkit.families.poisson import Poisson
 from _modelkit.families.stirling import stirling_remainder
 from _modelkit.numerics.compiled import Floats, inlined, lean_kernel
@@ -16,8 +17,13 @@ from _modelkit.numerics.compiled import Floats, inlined, lean_kernel
 @inlined
 @lean_kernel
 def _log(y: float, eta: float, sides: Floats) -> Terms:
+    return _terms(y, math.exp(eta), sides[0])
+
+
+@inlined
+@lean_kernel
+def _terms(y: float, mean: float, alpha: float) -> Terms:
     """Measured from the saturated fit."""
-    mean, alpha = math.exp(eta), sides[0]
     rest, spread = 1.0 / (1.0 + alpha * mean), 1.0 + alpha * y
     share, s, gap = alpha * mean * rest, (y - mean) * rest, (mean - y) / spread
     log_density = -gap
@@ -38,7 +44,12 @@ def _log_ratio(excess: float, ratio: float) -> float:
 @inlined
 @lean_kernel
 def _in_alpha(y: float, eta: float, sides: Floats, one: int, other: int) -> SideTerms:
-    mean, alpha = math.exp(eta), sides[0]
+    return _slopes(y, math.exp(eta), sides[0])
+
+
+@inlined
+@lean_kernel
+def _slopes(y: float, mean: float, alpha: float) -> SideTerms:
     rest, spread = 1.0 / (1.0 + alpha * mean), 1.0 + alpha * y
     damped, s, gap = mean * rest, (y - mean) * rest, (mean - y) / spread
     # With x = alpha · gap, these are (log(1 + x) − x / (1 + x)) / x² and its derivative.
@@ -64,17 +75,34 @@ def _in_alpha(y: float, eta: float, sides: Floats, one: int, other: int) -> Side
     )
 
 
+@lean_kernel
+def _by_log_theta(y: float, eta: float, sides: Floats) -> Terms:
+    """With the normalizer, which now differs between rows."""
+    theta = math.exp(sides[0])
+    t = _terms(y, math.exp(eta), 1.0 / theta)
+    return t[0] + gamma_step(theta, y)[0], t[1], t[2], t[3], t[4]
+
+
+@lean_kernel
+def _in_log_theta(y: float, eta: float, sides: Floats, one: int, other: int) -> SideTerms:
+    a = math.exp(-sides[0])
+    t, g = _slopes(y, math.exp(eta), a), gamma_step(1.0 / a, y)
+    second = a * (t[0] + a * t[4]) + g[2], a * (t[1] + a * t[5]), a * (t[2] + a * t[6])
+    return g[1] - a * t[0], -a * t[1], -a * t[2], -a * t[3], second[0], second[1], second[2]
+
+
 class NegativeBinomial(Poisson):
     name, aliases = "negativebinomial", ("nbinom2",)
     terms: ClassVar = {"log": _log}
     side_terms: ClassVar = {"log": _in_alpha}
     extras = (Extra("alpha", searched=SQUARE),)
+    dispersion = Dispersion("theta", {"log": _by_log_theta}, {"log": _in_log_theta}, -1.0)
 
     def variance(self, mean: Floats, extras: Extras) -> Floats:
         return mean + extras[0] * mean**2
 
     def deviance(self, y: Floats, mean: Floats, extras: Extras) -> Floats:
-        if not (alpha := extras[0]):
+        if not np.any(alpha := extras[0]):
             return super().deviance(y, mean, extras)
         gap = alpha * (y - mean) / (1.0 + alpha * mean)
         return 2.0 * (special.rel_entr(y, mean) - (y + 1.0 / alpha) * np.log1p(gap))
@@ -85,15 +113,18 @@ class NegativeBinomial(Poisson):
     def draw(
         self, mean: Floats, trials: Floats, extras: Extras, rng: np.random.Generator
     ) -> Floats:
-        if alpha := extras[0]:
+        if np.any(alpha := extras[0]):
             mean = rng.gamma(1.0 / alpha, alpha * mean)
         return super().draw(mean, trials, extras, rng)
 
     def distribution(self, mean: Floats, trials: Floats, extras: Extras) -> Any:
         from scipy import stats
 
-        alpha = extras[0]
-        return stats.nbinom(1 / alpha, 1 / (1 + alpha * mean)) if alpha else stats.poisson(mean)
+        # Nearer the Poisson limit, SciPy's probability of success would round to 1.
+        alpha = np.maximum(extras[0], 1e-8 / np.maximum(mean, 1e-100))
+        if not np.any(extras[0]):
+            return stats.poisson(mean)
+        return stats.nbinom(1 / alpha, 1 / (1 + alpha * mean))
 
     def includes(self, other: Family) -> bool:
         return other in (self, Poisson(self.link))

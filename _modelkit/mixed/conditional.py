@@ -22,7 +22,7 @@ from _modelkit.mixed.sparse.elimination import (
     solve,
 )
 from _modelkit.mixed.sparse.pattern import find_pattern, number_effects
-from _modelkit.mixed.terms import row_terms
+from _modelkit.mixed.terms import row_terms, side_terms
 from _modelkit.numerics.compiled import Floats, Ints, floats, ints
 from _modelkit.numerics.interrupts import interruptibly
 
@@ -86,6 +86,7 @@ class Conditional:
     def of_rows(self, codes: Ints, Z: Floats, moves: Floats) -> Iterator[tuple[Floats, Floats]]:
         """The variance of each row's zᵀb, and how its mode moves with β: rows by fixed columns.
 
+        A family's coefficients, such as thresholds, move it too, and follow those columns.
         First at the parameters, then after each of some small `moves` of them that leave β alone.
         `codes` are factors by rows, where -1 is a new level.
         """
@@ -130,7 +131,7 @@ class Conditional:
             U = np.vstack([self._rows.Zt.T, Z]) @ unpack_gamma(self._layout, self._params + move)
             w, fitted = self._w + change, as_matrix(U[:n], self._index, size)
             V = _inverted(H, U, w)
-            modes = _regress(fitted, w, partial(_solved, H), self._rows.Xt.T)[0]
+            modes = _regress(fitted, w, partial(_solved, H), self._columns)[0]
             yield (U[n:] * V[n:]).sum(axis=1), -(as_matrix(U[n:], index, size) @ modes)
 
     def _terms_at(self, params: Floats) -> Floats:
@@ -176,7 +177,19 @@ class Conditional:
 
     @cached_property
     def _regression(self) -> tuple[Floats, Floats]:
-        return _regress(self._U, self._w, self._solve, self._rows.Xt.T)
+        return _regress(self._U, self._w, self._solve, self._columns)
+
+    @cached_property
+    def _columns(self) -> Floats:
+        """X, then the change in η that would move the scores as each side coefficient does."""
+        family = self._rows.family
+        if not family.n_coefficients:
+            return self._rows.Xt.T
+        rows = self._rows.at(family.from_reported(self._params).params)
+        owners = [extra.side for extra in family.extras[: family.n_coefficients]]
+        slopes = {side: side_terms(rows, self._eta, 1.0, side, side)[1] for side in owners}
+        moves = -rows.Wt[: len(owners)] * [slopes[side] for side in owners]
+        return np.vstack([rows.Xt, moves / np.where(self._w != 0.0, self._w, np.inf)]).T
 
     def _mixed(self, matrix: Floats, effects: Floats) -> Floats:
         """Multiply each level's effects by its factor's block of a matrix like Γ."""

@@ -1,12 +1,13 @@
 """The same model on orthonormal columns, where units and origins cannot trouble the optimizer."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from scipy.linalg import lapack
 
-from _modelkit.families.extras import SIGMA, Extra
+from _modelkit.families.extras import Extra
 from _modelkit.mixed.covariance import block_layout, block_slices, gamma_entries, unpack_gamma
 from _modelkit.mixed.data import GroupedData, Layout
 from _modelkit.numerics.compiled import Bools, Floats, floats
@@ -29,22 +30,21 @@ class Conditioned(NamedTuple):
     origin: Floats  # β = origin + fixed_map β*
     fixed_map: Floats
     random_map: Floats  # b = random_map b*
-    sd_unit: float  # σ = sd_unit σ*
+    extra_map: Floats  # extras = extra_map extras* + centres · β, as they are reported
+    centres: Floats  # of X, where thresholds take the place of an intercept; otherwise zero
     kept: Bools  # the columns of Z in this model: one that its block already spans is left out
-
-    @property
-    def extras(self) -> list[tuple[Extra, float]]:
-        """The family's, each with the unit of its reported value."""
-        return [(own, self.sd_unit if own is SIGMA else 1.0) for own in self.data.family.extras]
 
 
 def condition(data: GroupedData, blocks: Sequence[int], beta: Floats | None = None) -> Conditioned:
-    """Whiten X and each block of Z, and move β = 0 to `beta`, or else to a least-squares start.
+    """Whiten X, W and each block of Z, and move β = 0 to `beta`, or else to a least-squares start.
 
     A linear model's response becomes its least-squares residual. Wherever there is a σ, it
     starts at one, and the columns are in units of about one residual.
     """
-    share = _shares(data)
+    share, family, centres = _shares(data), data.family, np.zeros(len(data.Xt))
+    if family.is_ordinal:
+        centres = data.Xt @ share
+        data = data._replace(Xt=data.Xt - centres[:, None])
     fixed_map = _whitening(data.Xt, share)
     if not fixed_map.diagonal().all():
         column = np.flatnonzero(fixed_map.diagonal() == 0.0)[0]
@@ -59,11 +59,16 @@ def condition(data: GroupedData, blocks: Sequence[int], beta: Floats | None = No
     rough = data.family.starting_eta(data.y, data.weights) - data.offset
     start = Xt @ (share * (rough if beta is None else beta @ data.Xt))
     white = data._replace(Xt=Xt, Zt=Zt, offset=data.offset + start @ Xt)
-    unit = sd_unit = 1.0
-    if data.family.is_linear:
-        white, unit, sd_unit = _standardise_response(white, share)
-    elif data.family.is_scaled:
+    unit, extra_map = 1.0, np.eye(len(family.extras))
+    if family.is_linear:
+        white, unit, extra_map[-1, -1] = _standardise_response(white, share)
+    elif family.plain.is_scaled:
         white, unit, sd_unit = _standardise_scale(white, share)
+        extra_map[-1, -1] = sd_unit
+    if count := family.n_coefficients:
+        sizes = Counter(extra.side for extra in family.extras[:count]).values()
+        extra_map[:count, :count] = _block_whitening(data.Wt[:count], list(sizes), share)
+        white = white._replace(Wt=floats(extra_map.T @ data.Wt))
     return Conditioned(
         data=white,
         layout=block_layout(len(Xt), blocks),
@@ -71,7 +76,8 @@ def condition(data: GroupedData, blocks: Sequence[int], beta: Floats | None = No
         origin=fixed_map @ start,
         fixed_map=unit * fixed_map,
         random_map=unit * random_map.compress(kept, axis=0),
-        sd_unit=sd_unit,
+        extra_map=extra_map,
+        centres=centres,
         kept=kept,
     )
 
@@ -132,7 +138,7 @@ def _standardise_response(data: GroupedData, share: Floats) -> tuple[GroupedData
 
 def _standardise_scale(data: GroupedData, share: Floats) -> tuple[GroupedData, float, float]:
     """As `_standardise_response` under a curved link, where the response must stay as it is."""
-    family = data.family
+    family = data.family.plain
     if family.link == "inverse" and data.offset.min() <= 0.0:
         raise ValueError(
             "The inverse link needs a positive linear predictor, and these terms and offsets give "
@@ -146,9 +152,10 @@ def _standardise_scale(data: GroupedData, share: Floats) -> tuple[GroupedData, f
         raise ValueError(_EXACT)
     spread = min(spread, size)
     unit, sd_unit = spread / whole, spread * float(np.sqrt(data.weights.sum() / data.nobs))
+    data = data._replace(Xt=unit * data.Xt, Zt=unit * data.Zt)
+    if not data.family.is_scaled:  # A side predictor takes up the unit of σ.
+        return data, unit, 1.0
     standard = data._replace(
-        Xt=unit * data.Xt,
-        Zt=unit * data.Zt,
         weights=data.weights / sd_unit**2,
         tally=data.tally / [[sd_unit**2], [1.0]],
         constant=data.constant - data.nobs * float(np.log(sd_unit)),
@@ -187,6 +194,7 @@ def from_data_scale(frame: Conditioned, params: Floats) -> tuple[Conditioned, Fl
     frame, sds = principal_axes(frame, gamma)
     image = diagonal_params(frame, params, sds)
     image[:p] = np.linalg.solve(frame.fixed_map, params[:p] - frame.origin)
-    for place, (extra, unit) in enumerate(frame.extras, start=gamma_entries(frame.layout).stop):
-        image[place] = extra.to_searched(params[place] / unit)
+    first = gamma_entries(frame.layout).stop
+    reported = np.linalg.solve(frame.extra_map, params[first:] - frame.centres @ params[:p])
+    image[first:] = list(map(Extra.to_searched, frame.data.family.extras, reported.tolist()))
     return frame, image, sds

@@ -45,6 +45,8 @@ class GroupedData(NamedTuple):
         if not len(self.Wt):
             return self
         family, sides = self.family, np.zeros(self.sides.shape)
+        if family.has_known_side:
+            sides[:, -1] = self.sides[:, -1]
         values = params[len(params) - len(family.extras) :]
         for extra, column, value in zip(family.side_extras, self.Wt, values, strict=False):
             sides[:, extra.side] += value * column
@@ -77,7 +79,7 @@ def group_rows(
     """Sort rows stably by their group codes 0, 1, ..., and leave out those of zero weight.
 
     X, Z and W are rows by columns. `trials` are prior weights outside the binomial family. `order`
-    is a `row_order` that also sorts within the groups.
+    is a `row_order` that also sorts within the groups. W may leave out its last columns of ones.
     """
     groups = ints(groups)
     per_row = [np.asarray(v, dtype=float) for v in (y, trials, frequencies, offset)]
@@ -86,15 +88,19 @@ def group_rows(
     y, trials, frequencies, offset = (
         values.take(order) if values.ndim else np.full(len(order), values) for values in per_row
     )
-    ones = np.ones((len(family.side_extras), len(y)))
+    Wt, sides = np.ones((len(family.side_extras), len(y))), np.zeros((len(y), family.n_sides))
+    if W is not None:
+        Wt[: np.shape(W)[1]] = np.asarray(W).take(order, axis=0).T
+    if family.has_known_side:
+        sides[:, -1] = family.known_side(trials)
     return GroupedData(
         y=y,
         weights=trials * frequencies,
         offset=offset,
         Xt=floats(np.asarray(X).take(order, axis=0).T),
         Zt=floats(np.asarray(Z).take(order, axis=0).T),
-        Wt=ones if W is None else floats(np.asarray(W).take(order, axis=0).T),
-        sides=np.zeros((len(y), family.n_sides)),
+        Wt=Wt,
+        sides=sides,
         starts=groups.take(order).searchsorted(np.arange(groups.max() + 2)),
         density=density_of(family),
         constant=float(frequencies @ family.constants(y, trials)),

@@ -16,7 +16,7 @@ from _modelkit.mixed.integrals import (
     log_odds_sd,
 )
 from _modelkit.mixed.optimum import Optimum
-from _modelkit.mixed.separation import separating_columns
+from _modelkit.mixed.separation import ordering_columns, separating_columns
 from _modelkit.numerics.compiled import Bools, Floats
 
 _VAST_SD = 10.0  # of the log odds: beyond it, Laplace's maximum is an artefact
@@ -60,7 +60,8 @@ def on_data_scale(
     inner_gamma = unpack_gamma(layout, optimum.params)
     beta = frame.origin + frame.fixed_map @ optimum.params[: len(frame.origin)]
     gamma, gamma_jacobian = _gamma_on_data_scale(optimum, inner_gamma, errors)
-    extras, extra_slopes = _extras_on_data_scale(optimum)
+    extras, extra_slopes = _reported_extras(optimum)
+    inner_extras, extras = extras, frame.extra_map @ extras + frame.centres @ beta
 
     free = np.ones(len(optimum.params), dtype=bool)
     free[gamma_entries(layout)] = inner_gamma[:, layout.cols].any(axis=0)
@@ -71,10 +72,14 @@ def on_data_scale(
     if errors:
         p, entries, jacobian = len(beta), gamma_entries(layout), np.zeros(inverse.shape)
         jacobian[:p, :p], jacobian[entries, entries] = frame.fixed_map, gamma_jacobian
-        jacobian[entries.stop :, entries.stop :] = np.diag(extra_slopes)
+        jacobian[entries.stop :, entries.stop :] = frame.extra_map * extra_slopes
+        jacobian[entries.stop :, :p] = frame.centres @ frame.fixed_map
         inner = _given_variances(information, inverse, p) if data.family.is_linear else inverse
         cov_params, conditioned = jacobian @ inner @ jacobian.T, (jacobian, inner)
-    separating = separating_columns(data, beta, optimum.work.eta)
+    if data.family.is_ordinal:
+        separating = ordering_columns(data, beta, optimum.work.eta, inner_extras)
+    else:
+        separating = separating_columns(data, beta, optimum.work.eta)
     estimate = GLMMEstimate(
         params=np.concatenate([beta, gamma[layout.rows, layout.cols], extras]),
         beta=beta,
@@ -87,7 +92,7 @@ def on_data_scale(
         singular=not gamma.any(axis=0).all(),
         converged=optimum.converged and not separating,
         separating=separating,
-        extreme_variance=data.family.is_binomial
+        extreme_variance=(data.family.is_binomial or data.family.is_ordinal)
         and log_odds_sd(data.family, inner_gamma) > _VAST_SD,
         record=FitRecord(optimum.evaluations, starts, float(gradient @ inverse @ gradient), np.nan),
         rule=Rule(),
@@ -96,12 +101,12 @@ def on_data_scale(
     return estimate, inverse
 
 
-def _extras_on_data_scale(optimum: Optimum) -> Floats:
-    """The extras, over their slopes in the conditioned parameters."""
+def _reported_extras(optimum: Optimum) -> Floats:
+    """The conditioned extras, over their slopes on the scale of the search."""
     searched = optimum.params[gamma_entries(optimum.frame.layout).stop :].tolist()
     found = np.empty((2, len(searched)))
-    for j, (extra, unit) in enumerate(optimum.frame.extras):
-        found[:, j] = [unit * part for part in extra.to_reported(searched[j])]
+    for j, extra in enumerate(optimum.frame.data.family.extras):
+        found[:, j] = extra.to_reported(searched[j])
     return found
 
 

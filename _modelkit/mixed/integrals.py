@@ -52,7 +52,7 @@ def requested_rule(n_quad: int | str | Rule, family: Family, rank: int) -> Rule 
         raise ValueError(
             f"n_quad must be 'auto' or a whole number from 1 to {MAX_POINTS}, not {n_quad!r}."
         )
-    if family.is_linear or rank == 0 or n_quad == 1:  # Laplace's is exact for the first two.
+    if family.plain.is_linear or rank == 0 or n_quad == 1:  # Laplace's is exact for the first two.
         return Rule()
     if isinstance(n_quad, str | Rule):
         return None if isinstance(n_quad, str) else n_quad

@@ -155,7 +155,8 @@ def cold_start(frame: Conditioned, sd: float) -> Floats:
     data, first = frame.data, gamma_entries(frame.layout).stop
     if len(data.Wt):
         start = data.family.starting_sides(data.y, data.family.mean(data.offset), data.weights)
-        params[first : first + len(start)] = start
+        # That is each side predictor's constant, as its white columns add up to it.
+        params[first : first + len(start)] = start * np.average(data.Wt, 1, data.weights)
     return diagonal_params(frame, params, np.full(frame.layout.rank, sd))
 
 

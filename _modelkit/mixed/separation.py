@@ -3,6 +3,7 @@
 import numpy as np
 from scipy import linalg, optimize, sparse
 
+from _modelkit.families import Binomial
 from _modelkit.families.family import EXTREME
 from _modelkit.mixed.data import GroupedData
 from _modelkit.numerics.compiled import Bools, Floats
@@ -18,14 +19,37 @@ def separating_columns(data: GroupedData, beta: Floats, eta: Floats) -> tuple[in
     """
     if (runaway := data.family.runaway(data.y, data.weights, eta)) is None:
         return ()
-    side, eta = runaway
+    return _separating(data.Xt, beta, *runaway)
+
+
+def ordering_columns(
+    data: GroupedData, beta: Floats, eta: Floats, thresholds: Floats
+) -> tuple[int, ...]:
+    """Likewise for ordered levels, where a row is a binary outcome at each of its thresholds."""
+    level = data.y.astype(np.int64)
+    above, below = np.flatnonzero(level > 0), np.flatnonzero(level < len(thresholds))
+    rows, edges = np.append(above, below), np.append(level[above] - 1, level[below])
+    passed = np.repeat([1.0, 0.0], [len(above), len(below)])
+    side, margins = Binomial(data.family.link).runaway(
+        passed, passed, eta[rows] - thresholds[edges]
+    )
+    if not (side * margins > EXTREME).any():
+        return ()
+    # The first threshold is an intercept, and the others are measured from it.
+    steps = np.vstack([np.ones(len(rows)), edges == np.c_[1 : len(thresholds)]])
+    sizes = np.append(beta, np.full(len(thresholds), np.inf))
+    found = _separating(np.vstack([data.Xt[:, rows], steps]), sizes, side, margins)
+    return tuple(column for column in found if column < len(beta))
+
+
+def _separating(Xt: Floats, beta: Floats, side: Floats, eta: Floats) -> tuple[int, ...]:
     extreme = side * eta > EXTREME
     if not extreme.any() or not len(beta):
         return ()
     if extreme.mean() > 0.9:
         # Across a narrow gap, the fit stops before the nearest rows have become extreme.
         extreme = side * eta > 0.0
-    X = data.Xt.T / np.abs(data.Xt).max(axis=1)
+    X = Xt.T / np.abs(Xt).max(axis=1)
     varies = np.ptp(X, axis=0) > 0.0
     if not varies.all():
         X[:, varies] -= X[:, varies].mean(axis=0)
@@ -38,7 +62,7 @@ def separating_columns(data: GroupedData, beta: Floats, eta: Floats) -> tuple[in
     separated = _count_separable(ordinary, signed, used)
     if separated == 0:
         return ()
-    for column in np.argsort(np.abs(beta) * data.Xt.std(axis=1)):
+    for column in np.argsort(np.abs(beta) * Xt.std(axis=1).clip(min=1e-300)):
         if varies[column]:
             used[column] = False
             used[column] = _count_separable(ordinary, signed, used) < separated

@@ -69,10 +69,10 @@ def working_weights(data: GroupedData, eta: Floats, dispersion: float) -> Floats
     return row_terms(data, eta, 1.0 / dispersion)[1][1]
 
 
-def side_terms(data: GroupedData, eta: Floats, precision: float, side: int) -> Floats:
-    """The `SideTerms` of all rows, in one side predictor."""
+def side_terms(data: GroupedData, eta: Floats, precision: float, one: int, other: int) -> Floats:
+    """The `SideTerms` of all rows."""
     terms = np.empty((7, len(eta)))
-    fill_side_terms(data, 0, len(eta), precision, eta, side, side, terms)
+    fill_side_terms(data, 0, len(eta), precision, eta, one, other, terms)
     return terms
 
 

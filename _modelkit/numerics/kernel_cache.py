@@ -31,7 +31,8 @@ class KernelCache(caching.NullCache):
         self._function = function
         # Read at import, since an upgrade may replace the files before the first call.
         # A loop that is made around a kernel takes its name, but has a source of its own.
-        modules = dict.fromkeys([function.__module__, function.__globals__["__name__"]])
+        own = [function.__module__, function.__globals__["__name__"]]
+        modules = dict.fromkeys([*own, *getattr(function, "sources", ())])
         self._stamp = b"".join(map(source_stamp, modules))
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:

@@ -49,8 +49,11 @@ class Counts(NamedTuple):
 
 
 def beside_baseline(matrices: Matrices) -> Floats:
-    """X; in a Cox model, only what no baseline could take over."""
+    """X; but only what no Cox baseline, and no thresholds, could take over."""
     X = matrices.fixed.values
+    if matrices.response.family.is_ordinal:
+        seen = X[matrices.response.trials > 0]
+        return (X - seen.mean(axis=0)) * (np.ptp(seen, axis=0) > 1e-13 * np.abs(seen[0]))
     if matrices.response.times is None:
         return X
     own = matrices.risk_sets

@@ -16,8 +16,7 @@ from _modelkit.mixed.covariance import block_slices
 from _modelkit.numerics.compiled import Bools
 from _modelkit.results.comparison import spans
 from hetglmm.design.counts import Counts, beside_baseline
-from hetglmm.design.matrices import Column, Matrices
-from hetglmm.design.response import Response
+from hetglmm.design.matrices import Column, Columns, Matrices
 from hetglmm.design.variances import unknown_variances
 
 MAX_COVARIANCE_PARAMETERS = 500
@@ -38,16 +37,24 @@ def without_redundant_columns(matrices: Matrices) -> tuple[Matrices, list[str]]:
     informative = matrices.response.trials > 0
     rows = slice(None) if informative.all() else informative
     keep_fixed = independent_columns(beside_baseline(matrices)[rows])
-    keep_random = np.ones(len(random.about), dtype=bool)
-    for own in block_slices(list(Counter(column.bar for column in random.about).values())):
-        keep_random[own] = independent_columns(random.values[rows, own])
-    if keep_fixed.all() and keep_random.all():
-        return matrices, []
+    keep_random = _independent_by_bar(random, rows)
     names = [*fixed.where(~keep_fixed).names, *random.where(~keep_random).names]
+    if (sides := matrices.sides) and not (keep := _independent_by_bar(sides, rows)).all():
+        names += sides.where(~keep).names
+        matrices = matrices.with_sides(sides.where(keep))
+    if not names:
+        return matrices, []
     kept = dataclasses.replace(
         matrices, fixed=fixed.where(keep_fixed), random=random.where(keep_random)
     )
     return kept, list(dict.fromkeys(names))
+
+
+def _independent_by_bar(columns: Columns, rows: Bools | slice) -> Bools:
+    keep = np.ones(len(columns.about), dtype=bool)
+    for own in block_slices(list(Counter(column.bar for column in columns.about).values())):
+        keep[own] = independent_columns(columns.values[rows, own])
+    return keep
 
 
 def relations(whole: Matrices, usable: Matrices, screened: bool) -> tuple[Redundant, ...]:
@@ -56,14 +63,17 @@ def relations(whole: Matrices, usable: Matrices, screened: bool) -> tuple[Redund
     A `screened` pair was only a candidate, so the model makes no claim about one that it lacks.
     """
     found, rows = [], whole.response.trials > 0
-    for part, kept in (whole.fixed, usable.fixed.about), (whole.random, usable.random.about):
+    parts = [(own.with_intercept().fixed, own.random, own.sides) for own in (whole, usable)]
+    for part, kept in [
+        (all_, some.about) for all_, some in zip(*parts, strict=True) if all_ and some
+    ]:
         for bar in dict.fromkeys(column.bar for column in part.about):
             wanted = [c.bar == bar and (c in kept or not (screened and c.pair)) for c in part.about]
             own = part.where(np.array(wanted))
             keep = np.array([column in kept for column in own.about])
             if not keep.all():
                 aliases = find_aliases(own.values[rows], keep, own.names)
-                if bar < 0 and whole.response.times is not None:
+                if bar == -1 and whole.response.times is not None:
                     aliases = _aliases_beside_baseline(dataclasses.replace(whole, fixed=own), keep)
                 by_name = dict(zip(own.names, own.about, strict=True))
                 columns = tuple(by_name[name] for name in aliases.kept + aliases.left_out)
@@ -112,9 +122,10 @@ def check_replication(matrices: Matrices, factor: str, effects_per_group: int) -
     """Refuse groups so small that their effects are the same thing as the rows' own noise."""
     n_groups, family = int(matrices.groups.max()) + 1, matrices.response.family
     n_observations = _count_observations(matrices)
-    if family.is_binomial and n_observations <= n_groups:
+    if (family.is_binomial or family.is_ordinal) and n_observations <= n_groups:
         raise ValueError(
-            f"Each level of {factor!r} has one row, and a single binary outcome says nothing "
+            f"Each level of {factor!r} has one row, and a single "
+            f"{'binary' if family.is_binomial else 'ordinal'} outcome says nothing "
             "about variation between groups. Group by something that repeats."
         )
     if matrices.response.times is not None and _are_single_patients(matrices):
@@ -138,7 +149,7 @@ def check_replication(matrices: Matrices, factor: str, effects_per_group: int) -
 def check_variation_within(matrices: Matrices, factor: str) -> None:
     """Refuse a response that the groups' intercepts alone reproduce: there is then no maximum."""
     response, family = matrices.response, matrices.response.family
-    if family.is_discrete and not family.is_binomial:
+    if family.is_discrete and not (family.is_binomial or family.is_ordinal):
         return
     rows = slice(None) if response.trials.all() else response.trials > 0
     y, groups = response.y[rows], matrices.groups[rows]
@@ -159,12 +170,13 @@ def check_variation_within(matrices: Matrices, factor: str) -> None:
         )
 
 
-def check_residual(response: Response, extras: Extras) -> None:
+def check_residual(matrices: Matrices, extras: Extras) -> None:
     """Refuse a fit that ended with no residual but rounding error, and so at no maximum."""
-    seen = response.trials > 0
+    response, seen = matrices.response, matrices.response.trials > 0
     y = response.y[seen]
     largest = np.abs(y).max()
-    noise = np.sqrt(response.family.variance(largest, extras) / response.trials[seen].mean())
+    variance = np.max(response.family.variance(largest, matrices.row_values(extras)))
+    noise = np.sqrt(variance / response.trials[seen].mean())
     if noise < max(_NO_RESIDUAL * np.ptp(y), 1e-14 * largest):
         raise ValueError(
             f"The fixed and random effects reproduce {response.name!r} exactly, so the likelihood "
@@ -242,7 +254,7 @@ def check_factors(matrices: Matrices, groupings: Sequence[Grouping]) -> None:
     if groupings and matrices.response.times is not None:
         check_compared(matrices, groupings)
         matrices = Counts.of(matrices, np.zeros(len(matrices.offset))).matrices
-    check_variances(matrices, groupings)
+    check_variances(matrices.with_intercept(), groupings)
 
 
 def check_compared(matrices: Matrices, groupings: Sequence[Grouping]) -> None:
@@ -270,7 +282,7 @@ def _are_single_patients(matrices: Matrices) -> bool:
 
 
 def _count_observations(matrices: Matrices) -> int:
-    """Each binomial trial is an observation, but a prior weight makes none."""
-    if not matrices.response.family.is_binomial:
+    """Each binomial trial or ordinal repeat is an observation, but a prior weight makes none."""
+    if not (matrices.response.family.is_binomial or matrices.response.family.is_ordinal):
         return matrices.nobs
     return int(np.ceil(matrices.response.trials) @ matrices.frequencies)

@@ -1,13 +1,21 @@
 """From a formula and a table, or from arrays, to a model's matrices and the recipe for new rows."""
 
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from _modelkit.data.containers import all_as_pandas
-from _modelkit.data.values import as_numbers, is_missing, match_levels, plain_values
+from _modelkit.data.values import (
+    as_numbers,
+    is_missing,
+    is_text,
+    listing,
+    match_levels,
+    plain_values,
+)
 from _modelkit.design.arrays import named_matrix, shared_index, vector_table
 from _modelkit.design.frame import Frame
 from _modelkit.design.grouping import Grouping, learn_groupings, require_one_factor
@@ -22,6 +30,7 @@ from hetglmm.design.matrices import Column, Columns, Matrices
 from hetglmm.design.pairs import pair_term, read_pairs
 from hetglmm.design.recipe import ArrayRecipe, FormulaRecipe, by_factor_name, group_columns
 from hetglmm.design.response import Response, read_counts, read_response
+from hetglmm.design.sides import read_sides, side_column, side_columns, with_sides
 from hetglmm.design.survival import (
     Survival,
     check_offset,
@@ -59,17 +68,20 @@ def from_table(
     progress: bool | None,
     weights: Any = None,
     ties: str | None = None,
+    sides: Mapping[str, Any] | None = None,
     **rows: Any,
 ) -> Intake:
     """Read the table's formula. `rows` are `subset`, `missing` and `freq_weights`."""
     formula = read_formula(
         table, [w for w in (weights, rows["freq_weights"]) if isinstance(w, str)]
     )
+    beside = read_sides(table, sides or {}, formula.outcome)
+    codes = [*formula.codes, *(code for terms in beside.values() for code in terms.codes)]
     gaps = {}
     if weights is not None:
         weights = table.vector(weights, "weights")
         gaps["weights"] = is_missing(weights)
-    frame = table.frame(formula.codes, **rows, also_missing=gaps)
+    frame = table.frame(codes, **rows, also_missing=gaps)
     term = None
     notes: list[str] = []
     if formula.pairs:
@@ -86,7 +98,7 @@ def from_table(
                 notes += lost
         if incomplete.any():
             gaps[formula.pairs] = incomplete
-            frame = table.frame(formula.codes, **rows, also_missing=gaps)
+            frame = table.frame(codes, **rows, also_missing=gaps)
         term = pair_term(
             formula.pairs, genes if frame.kept.all() else genes[frame.kept], **settings
         )
@@ -104,18 +116,23 @@ def from_table(
     groupings, (groups, *others) = _groups(formula, frame)
     if term and term.given is None:
         notes += warn_of_repeated_samples(term.ranks, response.times, groups)
-    designs, fixed, random = _columns(formula, frame, [g.name for g in groupings])
+    is_absorbed = bool(formula.survival) or response.family.is_ordinal
+    designs, fixed, random = _columns(formula, frame, [g.name for g in groupings], is_absorbed)
+    side_designs, parts = side_columns(beside, frame)
     notes += eventless_notes(response, groupings, (groups, *others))
     offset = sum(map(frame.numbers, formula.offsets), np.zeros(len(frame)))
     check_offset(response, offset, " + ".join(formula.offsets))
     recipe = FormulaRecipe(
-        designs,
+        designs | side_designs,
         tuple(frame.learn(code)[0] for code in formula.offsets),
         {code: frame.learn(code)[0] for code in formula.group},
         formula.factors,
     )
+    matrices = Matrices(
+        response, fixed, random, groups, offset, frame.frequencies, term, (*others,)
+    )
     return Intake(
-        Matrices(response, fixed, random, groups, offset, frame.frequencies, term, (*others,)),
+        with_sides(matrices, parts),
         frame.index,
         groupings,
         recipe,
@@ -138,6 +155,7 @@ def from_arrays(
     independent: bool,
     missing: str,
     ties: str | None = None,
+    sides: Mapping[str, Any] | None = None,
     **vectors: Any,
 ) -> Intake:
     """Read arrays. `vectors` are `offset`, `freq_weights`, `weights` and `strata`, or None."""
@@ -154,9 +172,12 @@ def from_arrays(
     vectors = {name: values for name, values in vectors.items() if values is not None}
     vectors |= {keys[name]: values for name, values in labels.items()}
     re_keys = {name: keys[name].replace("groups", "exog_re") for name in effects}
-    index = shared_index(
-        endog=endog, exog=exog, **{re_keys[name]: Z for name, Z in effects.items()}, **vectors
-    )
+    given = {name: all_as_pandas(W)[0] for name, W in (sides or {}).items() if W is not None}
+    if any(isinstance(W, str) for W in given.values()):
+        raise TypeError(f"With arrays, {listing(given)} takes columns: ones, for an intercept.")
+    others = {re_keys[name]: Z for name, Z in effects.items()} | given
+    index = shared_index(endog=endog, exog=exog, **others, **vectors)
+    beside = {name: named_matrix(W, name, "x") for name, W in given.items()}
     X, fixed_names = named_matrix(exog, "exog", "x")
     named = {name: named_matrix(Z, "exog_re", "z") for name, Z in effects.items()}
     outcomes = survival_columns(endog) if has_times else _outcome_columns(endog)
@@ -165,7 +186,8 @@ def from_arrays(
         missing=missing,
         freq_weights="freq_weights" if "freq_weights" in vectors else None,
         also_missing={"exog": is_missing(X)}
-        | {re_keys[name]: is_missing(Z) for name, (Z, _) in named.items()},
+        | {re_keys[name]: is_missing(Z) for name, (Z, _) in named.items()}
+        | {name: is_missing(W) for name, (W, _) in beside.items()},
     )
     kept = slice(None) if frame.kept.all() else frame.kept
     name = str(getattr(endog, "name", None) or "y")
@@ -188,7 +210,8 @@ def from_arrays(
     groupings, codes = learn_groupings({n: {n: frame.values(key)} for n, key in keys.items()})
     notes += eventless_notes(response, groupings, codes)
     fixed = Columns(X[kept], tuple(Column(name, name, name) for name in fixed_names))
-    if has_times:  # The baseline stands for a column of ones.
+    whole = fixed
+    if has_times or response.family.is_ordinal:  # A baseline or thresholds stand for the ones.
         fixed = fixed.where((fixed.values != 1).any(axis=0))
     parts = []
     for k, grouping in enumerate(groupings):
@@ -206,15 +229,20 @@ def from_arrays(
         other_groups=codes[1:],
     )
     check_offset(response, matrices.offset, "offset")
+    side_parts = [_side_part(name, W[kept], own, whole) for name, (W, own) in beside.items()]
     recipe = ArrayRecipe(
         fixed_names,
         list(labels),
         {grouping.name: part.names for grouping, part in zip(groupings, parts, strict=True)},
         {name: own for name, (_, own) in named.items()},
         "offset" in vectors,
+        {
+            name: (own, [column.source for column in part.about])
+            for (name, (_, own)), part in zip(beside.items(), side_parts, strict=True)
+        },
     )
     return Intake(
-        matrices,
+        with_sides(matrices, side_parts),
         frame.index,
         groupings,
         recipe,
@@ -251,13 +279,17 @@ def _as_categorical(factor: Factor, code: str) -> pd.Categorical:
     """A response written as `factor(y)`, in the order of its `levels=` if it has them."""
     if factor.contrast is not None:
         raise ValueError(f"{code} sets a contrast. To name the success, write I(y == 'level').")
-    if factor.levels is None:
-        if isinstance(factor.values, pd.Categorical):
-            return factor.values
+    if factor.levels is not None:
+        codes = match_levels(factor.values, factor.levels, code)
+        own = plain_values(pd.Categorical.from_codes(codes, pd.Index(factor.levels)))
+    elif isinstance(factor.values, pd.Categorical):
+        own = factor.values
+    else:
         levels = sorted(set(factor.values), key=lambda v: v.casefold() if isinstance(v, str) else v)
-        return pd.Categorical(factor.values, levels)
-    codes = match_levels(factor.values, factor.levels, code)
-    return plain_values(pd.Categorical.from_codes(codes, pd.Index(factor.levels)))
+        own = pd.Categorical(factor.values, levels)
+        if is_text(factor.values):  # The alphabet is no order of the caller's.
+            return own
+    return own.as_ordered() if factor.ordered else own
 
 
 def _outcome_columns(endog: Any) -> dict[str, Any]:
@@ -279,6 +311,16 @@ def _twin(column: Floats, own_name: str, fixed: Columns) -> str:
     return f"{own_name} (random)" if own_name in names else own_name
 
 
+def _side_part(part: str, W: Floats, names: list[str], fixed: Columns) -> Columns:
+    """New rows need not repeat a column of ones, nor one that `exog` has."""
+    sources = (
+        INTERCEPT if (w == 1).all() else _twin(w, f"{part}:{name}", fixed)
+        for w, name in zip(W.T, names, strict=True)
+    )
+    about = (side_column(part, name, own, name) for name, own in zip(names, sources, strict=True))
+    return Columns(W, tuple(about))
+
+
 def _groups(formula: MixedFormula, frame: Frame) -> tuple[tuple[Grouping, ...], tuple[Ints, ...]]:
     """Without a factor, all rows are in one group."""
     values = {code: frame.values(code) for code in formula.group}
@@ -289,14 +331,18 @@ def _groups(formula: MixedFormula, frame: Frame) -> tuple[tuple[Grouping, ...], 
 
 
 def _columns(
-    formula: MixedFormula, frame: Frame, factors: list[str]
+    formula: MixedFormula, frame: Frame, factors: list[str], is_absorbed: bool
 ) -> tuple[dict[int, Design], Columns, Columns]:
-    """The design of the fixed part (under -1) and of each bar, and the columns of X and Z."""
+    """The design of the fixed part (under -1) and of each bar, and the columns of X and Z.
+
+    The intercept `is_absorbed` by a baseline or thresholds, but factors are still coded beside it.
+    """
+    fixed = formula.fixed._replace(intercept=formula.fixed.intercept or is_absorbed)
     deferred = frozenset([formula.pairs] if formula.pairs else [])
     bars = [(factors.index(bar.factor), bar.terms, bar.independent) for bar in formula.bars]
     bars.sort(key=lambda bar: bar[0])
     designs, parts = {}, []
-    for bar, (k, terms, independent) in enumerate([(0, formula.fixed, False), *bars], start=-1):
+    for bar, (k, terms, independent) in enumerate([(0, fixed, False), *bars], start=-1):
         designs[bar], values = learn_design(terms, frame, deferred=deferred)
         about = tuple(
             Column(name, name, block.label, bar, independent, formula.pairs in block.term, factor=k)
@@ -311,7 +357,7 @@ def _columns(
                 f"More than one bar has the effect {name!r} for {factors[k]!r}. Each bar has an "
                 "intercept unless it starts with 0, as in (1 | g) + (0 + x | g)."
             )
-    is_kept = [not (formula.survival and column.term == INTERCEPT) for column in parts[0].about]
+    is_kept = [not (is_absorbed and column.term == INTERCEPT) for column in parts[0].about]
     return designs, parts[0].where(np.array(is_kept, dtype=bool)), random
 
 

@@ -12,6 +12,8 @@ import numpy as np
 import pandas as pd
 
 from _modelkit.design.matrix import INTERCEPT
+from _modelkit.families import Dispersed, Family, ZeroInflated
+from _modelkit.families.family import Extras
 from _modelkit.mixed.cox.data import cox_data
 from _modelkit.mixed.data import GroupedData, group_rows
 from _modelkit.mixed.sparse.data import GroupingFactor, MixedData, mixed_data
@@ -19,6 +21,8 @@ from _modelkit.numerics.compiled import Floats, Ints
 from _modelkit.survival.hazard import RiskSets
 from hetglmm.design.pairs import Pair, PairTerm, pair_name
 from hetglmm.design.response import POISSON, Response
+
+ZERO_INFLATION, DISPERSION = -2, -3  # in place of a bar, as -1 is for the fixed effects
 
 
 class Column(NamedTuple):
@@ -44,6 +48,14 @@ def block_sizes(random: Sequence[Column]) -> list[int]:
     """Of the correlated blocks along the columns of Z."""
     keys = [(c.bar, j if c.independent else -1) for j, c in enumerate(random)]
     return [len(list(run)) for _, run in itertools.groupby(keys)]
+
+
+def modified(family: Family, sides: Sequence[Column]) -> Family:
+    """The family in which these columns give the dispersion and the extra zeros."""
+    for kind, bar in (Dispersed, DISPERSION), (ZeroInflated, ZERO_INFLATION):
+        if names := tuple(column.name for column in sides if column.bar == bar):
+            family = kind(family.link, family, names)
+    return family
 
 
 class Columns(NamedTuple):
@@ -109,6 +121,31 @@ class Matrices:
     pair_term: PairTerm | None = None
     other_groups: tuple[Ints, ...] = ()
     origin: "Matrices | None" = None  # the same rows before they were given their pairs
+    sides: Columns | None = None  # of the zero inflation, then of the dispersion
+
+    @property
+    def W(self) -> Floats:
+        return np.empty((len(self.offset), 0)) if self.sides is None else self.sides.values
+
+    def with_sides(self, sides: Columns) -> "Matrices":
+        family = modified(self.response.family.plain, sides.about)
+        response = self.response._replace(family=family)
+        return dataclasses.replace(self, response=response, sides=sides)
+
+    def row_values(self, extras: Extras) -> Extras:
+        """What the family's methods take of these rows."""
+        return self.response.family.row_values(extras, self.W, self.response.trials)
+
+    def with_intercept(self) -> "Matrices":
+        """With one in first place if thresholds stand for it, and otherwise unchanged."""
+        return self._after_ones() if self.response.family.is_ordinal else self
+
+    def _after_ones(self) -> "Matrices":
+        fixed = Columns(
+            np.column_stack([np.ones(len(self.offset)), self.fixed.values]),
+            (Column(INTERCEPT, INTERCEPT, INTERCEPT), *self.fixed.about),
+        )
+        return dataclasses.replace(self, fixed=fixed)
 
     @property
     def unscreened(self) -> "Matrices":
@@ -192,6 +229,7 @@ class Matrices:
             self.frequencies[rows],
             self.pair_term and self.pair_term.take(rows),
             tuple(codes[rows] for codes in self.other_groups),
+            sides=self.sides and self.sides._replace(values=self.sides.values[rows]),
         )
 
     def screened(
@@ -220,12 +258,8 @@ class Matrices:
         """
         trials = self.risk_sets.is_exposed.astype(float)
         response = self.response._replace(family=POISSON, trials=trials, times=None)
-        fixed = Columns(
-            np.column_stack([np.ones(len(trials)), self.fixed.values]),
-            (Column(INTERCEPT, INTERCEPT, INTERCEPT), *self.fixed.about),
-        )
         offset = self.offset + log_exposure
-        return dataclasses.replace(self, response=response, fixed=fixed, offset=offset)
+        return dataclasses.replace(self._after_ones(), response=response, offset=offset)
 
     def mixed(self) -> MixedData:
         """The same rows as the solver for any number of factors takes them."""
@@ -239,6 +273,7 @@ class Matrices:
             trials=self.response.trials,
             frequencies=self.frequencies,
             offset=self.offset,
+            W=self.sides and self.sides.values,
         )
 
     def grouped(self) -> GroupedData:
@@ -252,4 +287,5 @@ class Matrices:
             trials=self.response.trials,
             frequencies=self.frequencies,
             offset=self.offset,
+            W=self.sides and self.sides.values,
         )

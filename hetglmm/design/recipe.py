@@ -10,11 +10,12 @@ from _modelkit.data.containers import all_as_pandas, as_dataframe
 from _modelkit.data.values import Values, as_numbers, listing
 from _modelkit.design.arrays import named_matrix, shared_index, vector_table
 from _modelkit.design.frame import Frame, bare
-from _modelkit.design.matrix import Design
+from _modelkit.design.matrix import INTERCEPT, Design
 from _modelkit.design.table import Table
 from _modelkit.formula.expression import Expression
 from _modelkit.numerics.compiled import Floats
 from hetglmm.design.matrices import Column
+from hetglmm.design.sides import BARS
 from hetglmm.genes.platforms import refuse_absent_columns, signature_genes
 
 
@@ -98,11 +99,13 @@ class ArrayRecipe(NamedTuple):
     random_names: dict[str, list[str]]  # in the model's order
     exog_re_names: dict[str, list[str]]  # as the caller named them; absent for a random intercept
     has_offset: bool
+    # Of the zero inflation and the dispersion: their columns as the caller named them, and sources.
+    side_names: Mapping[str, tuple[list[str], list[str]]] = {}
 
     def new_rows(
         self, exog: Any, wanted: Sequence[Column], with_groups: bool, arrays: dict[str, Any]
     ) -> NewRows:
-        """The `wanted` columns, from `exog` and any of `groups`, `exog_re` and `offset`."""
+        """The `wanted` columns, from `exog` and the other arrays that the model was given."""
         exog, *given = all_as_pandas(exog, *arrays.values())
         arrays = dict(zip(arrays, given, strict=True))
         if np.shape(exog) == (len(self.fixed_names),) and len(self.fixed_names) > 1:
@@ -118,8 +121,13 @@ class ArrayRecipe(NamedTuple):
             exog=exog, **vectors, **{f"exog_re of {n}": effects[n] for n in effects}
         )
         sources = self._sources(exog, effects, len(index))
-        if any(column.source not in sources[column.bar] for column in wanted):
-            raise ValueError("Give exog_re= for the new rows: exog lacks some random columns.")
+        for name in {*self.side_names, *(arrays.keys() & BARS.keys())}:
+            sources[BARS[name]] = self._side_sources(name, arrays.get(name), exog, sources[-1])
+        for bar in {column.bar for column in wanted if column.source not in sources[column.bar]}:
+            name, kind = next(
+                ((n, "of its") for n in BARS if BARS[n] == bar), ("exog_re", "random")
+            )
+            raise ValueError(f"Give {name}= for the new rows: exog lacks some {kind} columns.")
         columns = np.array([sources[column.bar][column.source] for column in wanted])
         columns = columns.reshape(len(wanted), len(index)).T
 
@@ -130,6 +138,16 @@ class ArrayRecipe(NamedTuple):
         return NewRows(
             frame, columns[frame.kept], as_numbers(offset, "offset", frame.index), groups
         )
+
+    def _side_sources(
+        self, name: str, given: Any, exog: Any, fixed: dict[str, Floats]
+    ) -> dict[str, Floats]:
+        if given is None:
+            return fixed
+        if name not in self.side_names:
+            raise ValueError(f"This model was fitted without {name}=, so leave it out.")
+        shared_index(exog=exog, **{name: given})
+        return _by_name(given, name, *self.side_names[name])
 
     def _labels(self, groups: Any) -> dict[str, Any]:
         """Each given factor's labels, matched by name, or by position if there are no names."""
@@ -149,7 +167,8 @@ class ArrayRecipe(NamedTuple):
         self, exog: Any, effects: dict[str, Any], n_rows: int
     ) -> dict[int, dict[str, Floats]]:
         """The columns that are at hand for each `Column.bar`."""
-        sources = {-1: _by_name(exog, "exog", self.fixed_names, self.fixed_names)}
+        fixed = _by_name(exog, "exog", self.fixed_names, self.fixed_names)
+        sources = {-1: {INTERCEPT: np.ones(n_rows)} | fixed}
         for bar, (factor, names) in enumerate(self.random_names.items()):
             if factor not in self.exog_re_names:
                 sources[bar] = dict.fromkeys(names, np.ones(n_rows))
@@ -158,7 +177,7 @@ class ArrayRecipe(NamedTuple):
                     effects[factor], "exog_re", self.exog_re_names[factor], names
                 )
             else:
-                sources[bar] = sources[-1]
+                sources[bar] = fixed
         return sources
 
 

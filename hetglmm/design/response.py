@@ -15,10 +15,11 @@ from _modelkit.data.values import (
     listing,
     refuse_lookalike_labels,
 )
-from _modelkit.families import Binomial, Cox, Family, Gaussian, Poisson
+from _modelkit.families import Binomial, Cox, Family, Gaussian, Ordinal, Poisson
 from _modelkit.families.family import FAMILIES
 from _modelkit.numerics.compiled import Floats, floats
 from _modelkit.survival.hazard import Times
+from hetglmm.design.levels import is_ordered, ordered_levels
 
 BINOMIAL, POISSON, GAUSSIAN = Binomial("logit"), Poisson("log"), Gaussian("identity")
 COX = Cox("log")
@@ -38,7 +39,8 @@ class Success(NamedTuple):
 class Response(NamedTuple):
     """`y` is on the scale of the mean: for the binomial, successes over `trials`.
 
-    In a Cox model it is the event flag, and there are `times`.
+    An ordinal `y` numbers the levels from 0. In a Cox model it is the event flag, and
+    there are `times`.
     """
 
     name: str
@@ -52,13 +54,22 @@ class Response(NamedTuple):
         times = self.times and self.times.take(rows)
         return self._replace(y=self.y[rows], trials=self.trials[rows], times=times)
 
+    def with_seen_levels(self) -> "Response":
+        """An ordinal one without the levels that have no weight, whose rows join a neighbour."""
+        if not isinstance(family := self.family, Ordinal):
+            return self
+        seen = np.unique(self.y[self.trials > 0]).astype(np.int64)
+        levels = tuple(family.levels[k] for k in seen)
+        y = floats(seen.searchsorted(self.y).clip(max=len(seen) - 1))
+        return self._replace(family=Ordinal(family.link, levels), y=y)
+
     @property
     def varies(self) -> bool:
         """Whether there is anything to model."""
         seen = self.y[self.trials > 0]
         if not len(seen):
             return False
-        if not self.family.is_discrete:
+        if self.family.is_ordinal or not self.family.is_discrete:
             return bool(seen.min() < seen.max())
         return bool(seen.max() > 0 and (not self.family.is_binomial or seen.min() < 1))
 
@@ -96,7 +107,7 @@ def _name_of(spec: Any) -> str:
 def read_response(
     values: Values, name: str, index: pd.Index, family: Family | None, weights: Floats | None = None
 ) -> Response:
-    """One column. Without a family, two values mean binomial and more mean Gaussian.
+    """One column. Without a family, two values mean binomial, and more Gaussian or ordinal.
 
     `weights` are prior weights: for the binomial, the trials behind each proportion.
     """
@@ -118,6 +129,7 @@ def read_response(
     response = (response or _read_column(values, name, index, family))._replace(trials=weights)
     if response.family.is_binomial:
         response = _with_whole_successes(response, index)
+    response = response.with_seen_levels()
     if not response.varies:
         raise ValueError(f"The response {name!r} does not vary among the rows of positive weight.")
     return response
@@ -142,9 +154,11 @@ def _with_whole_successes(response: Response, index: pd.Index) -> Response:
 
 
 def _read_column(values: Values, name: str, index: pd.Index, family: Family | None) -> Response:
+    if family is None and is_ordered(values):
+        family = Ordinal("logit")
     if is_text(values):
         refuse_lookalike_labels(values, name)
-    else:
+    elif not (family and family.is_ordinal):
         y = as_numbers(values, name, index)
         if not (family and family.is_binomial) and ((y > y.min()) & (y < y.max())).any():
             return _measured(y, name, index, family or GAUSSIAN)
@@ -156,6 +170,9 @@ def _read_column(values: Values, name: str, index: pd.Index, family: Family | No
             f"The response {name!r} is {levels[0]!r} in every row used, so there is nothing to "
             "model. It needs at least two different outcomes."
         )
+    if family and family.is_ordinal:
+        family = Ordinal(family.link, ordered_levels(values, levels, name))
+        return Response(name, family, floats(codes), np.ones(len(codes)))
     if family.is_binomial if family else len(levels) == 2:
         _check_binary(levels, name)
         if _sorted_by_case(values, levels):
@@ -189,7 +206,9 @@ def read_counts(
         )
     family = family or BINOMIAL
     if not family.is_binomial:
-        raise ValueError(f"{name} gives successes and failures, so the family must be binomial.")
+        raise ValueError(
+            f"{name} gives successes and failures, so the family must be binomial or betabinomial."
+        )
     for column, values in counts.items():
         _check_values(values, column, index, POISSON)
     (success, successes), (_, failures) = counts.items()
@@ -218,7 +237,7 @@ def _check_binary(levels: tuple[Any, ...], name: str) -> None:
         raise ValueError(
             f"A binomial response has two values, but {name!r} has {listing(levels)}. Name the "
             f"success, as in I({name} == {levels[-1]!r}), or give counts as "
-            "cbind(successes, failures)."
+            "cbind(successes, failures). If the levels have an order, use family='ordinal'."
         )
 
 

@@ -43,6 +43,7 @@ class Specification:
     notes: list[str]  # on how the rows were read
     options: Any  # an `Integration`, or a penalized model's `Selector`
     survival: Survival | None = None  # of a Cox model
+    sides: tuple[Column, ...] = ()  # of the zero inflation, then of the dispersion
 
     @functools.cached_property
     def fixed_names(self) -> list[str]:
@@ -64,6 +65,12 @@ class Specification:
     @functools.cached_property
     def param_names(self) -> list[str]:
         return self.names_with(self.fixed_names, self.options.covariance_names(self, self.random))
+
+    @property
+    def side_places(self) -> range:
+        """Where the family's coefficients stand among the parameters."""
+        first = len(self.param_names) - len(self.family.extras)
+        return range(first, first + self.family.n_coefficients)
 
     def names_with(self, fixed: list[str], covariance: list[str]) -> list[str]:
         """Of the parameters: these, then the family's own."""
@@ -148,5 +155,6 @@ class Setup(NamedTuple):
             notes=list(intake.notes),
             options=options,
             survival=intake.survival,
+            sides=matrices.sides.about if matrices.sides else (),
         )
         return cls(spec, FittedRows(matrices, intake.index))

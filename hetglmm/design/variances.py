@@ -83,7 +83,7 @@ def _has_rival_residual(matrices: Matrices, rows: Ints) -> bool:
     and the other families tell it by its shape, or by how it follows the mean.
     """
     family, trials = matrices.response.family, matrices.response.trials[rows]
-    is_binary = family.is_binomial and trials.max() <= 1
+    is_binary = (family.is_binomial or family.is_ordinal) and trials.max() <= 1
     return bool((is_binary or family.link == "identity") and matrices.frequencies[rows].max() <= 1)
 
 

@@ -12,6 +12,7 @@ import pandas as pd
 from _modelkit.arguments import check_choice
 from _modelkit.families.extras import SIGMA
 from _modelkit.mixed.covariance import block_entries
+from _modelkit.numerics.compiled import ints
 from _modelkit.numerics.resampling import ResampleFailed, resample
 from _modelkit.results.records import Covariance
 from hetglmm.design.matrices import Column, Columns, Matrices
@@ -109,8 +110,8 @@ def _allow_for_groups(fit: MixedFit, drawn: Effects, n_resamples: int, across: b
     contained = fit.contained(drawn) if across else Containment.of_each(limit[:p])
     n_groups = np.array([len(own.modes) if across else np.inf for own in drawn.by_factor()])
     if across:
-        fitted = np.flatnonzero(fit.in_model)
-        limit[fitted] = contained.each_df(1.0 * (fitted[:, None] == np.arange(p)))
+        fitted = np.append(np.flatnonzero(fit.in_model), ints(spec.side_places))
+        limit[fitted] = contained.each_df(1.0 * (fitted[:, None] == np.arange(len(params))))
         factors = [0] * (len(params) - p - len(spec.family.extras))
         if len(spec.groupings) > 1:
             factors = [spec.random[row].factor for row, _ in block_entries(fit.matrices.blocks)]

@@ -82,6 +82,18 @@ class Containment(NamedTuple):
         strata = [stratum._replace(root=stratum.root[first:]) for stratum in self.strata]
         return self._replace(strata=strata, root=self.root[first:])
 
+    def with_thresholds(self, places: range) -> Self:
+        """With a row for every parameter, where the first stood for those at `places`."""
+        if not len(places):
+            return self
+
+        def moved(root: Floats) -> Floats:
+            between = np.zeros((places.start - len(root) + 1, root.shape[1]))
+            return np.vstack([root[1:], between, -root[[0] * len(places)]])
+
+        strata = [stratum._replace(root=moved(stratum.root)) for stratum in self.strata]
+        return self._replace(strata=strata, root=moved(self.root))
+
     def with_residual(self, matrices: Matrices, effects: Effects) -> Self:
         """With a limit for the other contrasts too, if a residual variance is estimated."""
         if matrices.response.family.is_discrete:
@@ -105,7 +117,7 @@ class Containment(NamedTuple):
 
     def each_df(self, contrasts: Floats) -> Floats:
         """Of each row by itself."""
-        df = np.full(len(contrasts), float(self.rows_left))
+        df, contrasts = np.full(len(contrasts), float(self.rows_left)), self._aligned(contrasts)
         floor = _SHARE * ((contrasts @ self.root) ** 2).sum(axis=1)
         for stratum in sorted(self.limits, key=lambda stratum: -stratum.df):
             between = ((contrasts @ stratum.root) ** 2).sum(axis=1)
@@ -118,8 +130,13 @@ class Containment(NamedTuple):
             return self.rows_left + self._n_within, self.rows_left
         return stratum.df + stratum.root.shape[1], stratum.df
 
-    def _limiting(self, contrasts: Floats) -> ErrorStratum | None:
+    def _aligned(self, contrasts: Floats) -> Floats:
         rows = np.atleast_2d(contrasts)[:, : len(self.root)]
+        missing = len(self.root) - rows.shape[1]
+        return np.pad(rows, [(0, 0), (0, missing)]) if missing else rows
+
+    def _limiting(self, contrasts: Floats) -> ErrorStratum | None:
+        rows = self._aligned(contrasts)
         plain = rows @ self.root
         for stratum in sorted(self.limits, key=lambda stratum: stratum.df):
             own = rows @ stratum.root
@@ -147,7 +164,9 @@ def _stratum(root: Floats, n_groups: int, variance: float) -> ErrorStratum:
 def _row_scales(matrices: Matrices, effects: Effects, mean: Floats) -> Floats:
     """The root of each row's information about η."""
     with np.errstate(all="ignore"):  # as a fit that failed may give
-        weights = matrices.response.family.working_weights(mean, effects.extras)
+        weights = matrices.response.family.working_weights(
+            mean, matrices.row_values(effects.extras)
+        )
     weights = np.nan_to_num(weights, posinf=1e100).clip(1e-100, 1e100)
     return np.sqrt(matrices.frequencies * matrices.response.trials * weights)
 

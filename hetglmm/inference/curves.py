@@ -91,7 +91,7 @@ class Query(NamedTuple):
     def take(self, chosen: Ints) -> Self:
         """Some of the fitted rows, before their times are set."""
         assert self.strata is not None
-        X, Z, codes, offset = self.rows
+        X, Z, codes, offset, _ = self.rows
         rows = DesignRows(X[chosen], Z[chosen], codes[:, chosen], offset[chosen])
         return self._replace(rows=rows, strata=self.strata[chosen], chosen=chosen)
 

@@ -14,6 +14,7 @@ from _modelkit.design.collinearity import Aliases
 from _modelkit.design.frame import Frame
 from _modelkit.design.matrix import Design
 from _modelkit.design.model import needed
+from _modelkit.families import Ordinal
 from _modelkit.numerics.compiled import Bools, Floats, ints
 from _modelkit.results.records import Estimates, Fitted
 from hetglmm.design.matrices import Matrices
@@ -26,6 +27,7 @@ from hetglmm.inference.intervals import Spread
 from hetglmm.inference.posterior import Posterior
 from hetglmm.inference.prediction import (
     KINDS,
+    SIDE_KINDS,
     DesignRows,
     Effects,
     fitted_rows,
@@ -134,10 +136,10 @@ class MixedFit(Fitted):
 
     @property
     def as_glmm(self) -> tuple[Matrices, Floats]:
-        """The rows and their fitted means. Those of a Cox model are counts, given the baseline."""
+        """The rows and their inverse links. A Cox model's are counts, given the baseline."""
         if self.spec.survival is not None:
             return self.hazards.counts[:2]
-        return self.matrices, self.predict().to_numpy()
+        return self.matrices, self.spec.family.mean(self.predict(which="linear"))
 
     def deviations(self, k: int) -> pd.DataFrame:
         """The modes of the groups of the `k`-th factor."""
@@ -167,18 +169,29 @@ class MixedFit(Fitted):
         """As `Posterior.of_rows`: at the estimates, then in their `neighbourhood`."""
         yield self.posterior().of_rows(rows)
 
-    def read(self, exog: Any, which: str, **given: Any) -> tuple[Frame | None, DesignRows]:
-        """The rows that `predict`'s arguments describe. The fitted ones have no frame."""
-        check_choice("which", which, KINDS)
+    def read(
+        self, exog: Any, which: str, sides: Sequence[str] = (), **given: Any
+    ) -> tuple[Frame | None, DesignRows]:
+        """The rows that `predict`'s arguments describe. The fitted ones have no frame.
+
+        `sides` names any part that is needed beyond those of `which`.
+        """
+        check_choice("which", which, [*KINDS, *SIDE_KINDS] if self.spec.sides else KINDS)
         arrays = {name: value for name, value in given.items() if value is not None}
         if exog is not None:
             in_use = self.in_model, np.count_nonzero(self.effects.loadings, axis=1) > 0
-            return read_rows(self.spec, exog, which, arrays, *in_use)
+            if which in SIDE_KINDS:
+                in_use = in_use[0] & False, in_use[1] & False
+            parts = [
+                *sides,
+                which if which in SIDE_KINDS else "zero_inflation" * (which != "linear"),
+            ]
+            return read_rows(self.spec, exog, which, arrays, *in_use, parts)
         if arrays:
             raise ValueError(f"{next(iter(arrays))}= describes new rows, so give exog too.")
         return None, fitted_rows(self.matrices)
 
-    def predict(self, exog: Any = None, which: str = "mean", **given: Any) -> pd.Series:
+    def predict(self, exog: Any = None, which: str = "mean", **given: Any) -> Any:
         """The mean of a Cox model's fitted row is its expected number of events."""
         if self.spec.survival is not None and which == "mean" and exog is None:
             return self.labelled(self.as_glmm[1].copy(), None, which)
@@ -186,8 +199,15 @@ class MixedFit(Fitted):
         values = predict_rows(self.spec.family, self.effects, rows, which)
         return self.labelled(values, frame, which)
 
-    def labelled(self, values: Floats, frame: Frame | None, name: str) -> pd.Series:
-        """On the rows that `read` gave."""
+    def labelled(self, values: Floats, frame: Frame | None, name: str) -> Any:
+        """On the rows that `read` gave. Those of an ordinal response may have a column by level."""
+        if isinstance(family := self.spec.family, Ordinal) and values.ndim == 2:
+            levels = pd.Index(family.levels, name=self.spec.response)
+            return (
+                pd.DataFrame(values, self.index, levels)
+                if frame is None
+                else frame.spread(values, levels)
+            )
         if frame is None:
             return pd.Series(values, self.index, name=name)
         return frame.spread(values, name)
@@ -196,6 +216,10 @@ class MixedFit(Fitted):
 
     @property
     def coefficient_names(self) -> list[str]:
+        return self.spec.fixed_names + [self.estimates.names[k] for k in self.spec.side_places]
+
+    @property
+    def shown(self) -> list[str]:
         return self.spec.fixed_names
 
     @property
@@ -203,7 +227,7 @@ class MixedFit(Fitted):
         shown, terms = set(self.shown), dict[str, list[str]]()
         lost = [c for own in self.spec.redundant for c in own.columns[len(own.aliases.kept) :]]
         kept = [column for column in self.spec.fixed if column.name in shown]
-        for column in kept + [column for column in lost if column.bar < 0]:
+        for column in kept + [column for column in lost if column.bar == -1]:
             terms.setdefault(column.term, []).append(column.name)
         return terms
 
@@ -218,7 +242,7 @@ class MixedFit(Fitted):
 
     @property
     def spreads(self) -> Bools:
-        return np.arange(len(self.estimates.values)) >= len(self.spec.fixed)
+        return spread_mask(self.spec)
 
     @property
     def use_t(self) -> bool:
@@ -227,9 +251,14 @@ class MixedFit(Fitted):
     def df(self, contrast: Floats) -> float:
         if (own := self.estimates.resampling) is None:
             return np.inf
-        p = len(self.spec.fixed)
-        others = own.df[p:][np.atleast_2d(contrast)[:, p:].any(axis=0)]
+        others = own.df[np.atleast_2d(contrast).any(axis=0) & self.spreads]
         return min(self.estimates.resample_df, own.containment.df(contrast), *others)
+
+    def row_df(self, contrasts: Floats) -> Floats:
+        if (own := self.estimates.resampling) is None:
+            return super().row_df(contrasts) if self.use_t else np.full(len(contrasts), np.inf)
+        others = np.where((contrasts != 0) & self.spreads, own.df, self.estimates.resample_df)
+        return np.minimum(own.containment.each_df(contrasts), others.min(axis=1))
 
     @functools.cached_property
     def each_df(self) -> Floats:
@@ -240,7 +269,7 @@ class MixedFit(Fitted):
     def spread_limits(self, names: pd.Index, alpha: float) -> dict[str, tuple[float, float]]:
         own, limits = self.estimates, {}
         assert own.resampling is not None and own.replicates is not None
-        extras = own.params.index[len(own.values) - len(self.spec.family.extras) :]
+        extras = own.params.index[self.spec.side_places.stop :]
         for last in extras.intersection(names):
             reach = special.stdtrit(own.resampling.df[last], alpha / 2) * own.bse[last]
             limits[last] = max(own.params[last] + reach, 0.0), own.params[last] - reach
@@ -302,6 +331,13 @@ class MixedFit(Fitted):
         for column, sd in zip(matrices.random.about, np.linalg.norm(loadings, axis=1), strict=True):
             values.setdefault(self.spec.label("sd", column), sd)
         return pd.Series(values)
+
+
+def spread_mask(spec: Specification) -> Bools:
+    """The parameters that are neither fixed effects nor coefficients of the family."""
+    mask = np.arange(len(spec.param_names)) >= len(spec.fixed)
+    mask[spec.side_places] = False
+    return mask
 
 
 def first_estimates(

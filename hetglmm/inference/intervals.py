@@ -96,7 +96,7 @@ def _group_scores(matrices: Matrices, mean: Floats, extras: Extras) -> tuple[Flo
     response, Z, rows = matrices.response, matrices.random.values, np.arange(len(matrices.groups))
     by_group = sparse.csr_array((np.ones(len(rows)), (matrices.groups, rows)))
     sizes = matrices.frequencies * response.trials
-    weights = (sizes * response.family.working_weights(mean, extras))[:, None]
+    weights = (sizes * response.family.working_weights(mean, matrices.row_values(extras)))[:, None]
     sizes = sizes / response.family.scale(extras)
     if (is_intercept := np.ptp(Z, axis=0) == 0).any():
         centres = (by_group @ (weights * Z)) / (by_group @ weights).clip(min=1e-300)

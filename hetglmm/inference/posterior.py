@@ -34,6 +34,7 @@ class Posterior:
             trials=response.trials,
             frequencies=matrices.frequencies,
             offset=matrices.offset,
+            W=matrices.W,
         )
         params = np.r_[effects.beta, np.ones(sum(data.blocks)), effects.extras]
         self._conditional, self._still = Conditional(data, params), np.zeros((0, len(params)))
@@ -53,10 +54,17 @@ class Posterior:
             return np.zeros(len(rows.X)), rows.X
         asked = rows.codes[self._varying], np.hstack(self._columns(rows.Z))
         [(variances, slopes)] = self._conditional.of_rows(*asked, self._still)
-        return variances, rows.X + slopes
+        return variances, beside_sides(rows.X, slopes)
 
     def _columns(self, Z: Floats) -> list[Floats]:
         return [Z[:, self._shares[k].columns] @ self._shares[k].loadings for k in self._varying]
+
+
+def beside_sides(X: Floats, slopes: Floats) -> Floats:
+    """Their sum. The modes also have `slopes` in the family's coefficients, which come last."""
+    total = slopes.copy()
+    total[:, : X.shape[1]] += X
+    return total
 
 
 def covariance_tables(spec: Specification, posterior: Posterior) -> dict[str, pd.DataFrame]:

@@ -3,21 +3,26 @@
 import contextlib
 import itertools
 import warnings
+from collections.abc import Container
 from typing import Any, NamedTuple
 
 import numpy as np
 from patsy import PatsyError
+from scipy import special
 
 from _modelkit.design.collinearity import warn_of_inestimable_rows
 from _modelkit.design.frame import Frame
 from _modelkit.design.grouping import forgotten_note
-from _modelkit.families import Family
+from _modelkit.families import Family, Ordinal, ZeroInflated
 from _modelkit.families.family import Extras
+from _modelkit.families.links import LINKS
 from _modelkit.numerics.compiled import Bools, Floats, Ints
 from hetglmm.design.matrices import Matrices
+from hetglmm.design.sides import BARS
 from hetglmm.design.specification import Specification
 
 KINDS = ("mean", "marginal", "fixed", "linear")
+SIDE_KINDS = {"zero_inflation": LINKS["logit"], "dispersion": LINKS["log"]}
 
 
 class FactorEffects(NamedTuple):
@@ -56,17 +61,22 @@ class DesignRows(NamedTuple):
     Z: Floats
     codes: Ints  # factors by rows; -1 for a level that the fit has not seen
     offset: Floats
+    W: Floats = np.empty((0, 0))  # of the zero inflation and the dispersion
 
 
 def fitted_rows(matrices: Matrices) -> DesignRows:
     """The rows of the fit."""
-    return DesignRows(
-        matrices.fixed.values, matrices.random.values, matrices.codes, matrices.offset
-    )
+    columns = matrices.fixed.values, matrices.random.values
+    return DesignRows(*columns, matrices.codes, matrices.offset, matrices.W)
 
 
 def predict_rows(family: Family, effects: Effects, rows: DesignRows, which: str) -> Floats:
-    """Use the effects of a row's known levels, and average over those of its new ones."""
+    """Use the effects of a row's known levels, and average over those of its new ones.
+
+    An ordinal response has rows by levels.
+    """
+    if which in SIDE_KINDS:
+        return SIDE_KINDS[which].mean(side_of(family, effects, rows, which)) + 0.0 * rows.offset
     if which in ("marginal", "fixed"):
         rows = rows._replace(codes=np.full_like(rows.codes, -1))
     eta = rows.offset + rows.X @ effects.beta
@@ -77,12 +87,38 @@ def predict_rows(family: Family, effects: Effects, rows: DesignRows, which: str)
         )
     if which == "linear":
         return eta
+    variance = np.zeros(len(eta)) if which == "fixed" else unknown_variance(effects, rows)
+    return response_mean(family, eta, variance, effects.extras, rows.W)
+
+
+def response_mean(
+    family: Family, eta: Floats, variance: Floats, extras: Extras, W: Floats
+) -> Floats:
+    """Where the linear predictor is normal about `eta`, with this `variance`."""
+    if isinstance(family, Ordinal):
+        return family.probabilities(eta, extras, np.sqrt(variance))
     mean = family.mean(eta)
-    if which != "fixed":
-        variance = unknown_variance(effects, rows)
-        if (varies := variance > 0).any():
-            mean[varies] = family.marginal_mean(eta[varies], np.sqrt(variance[varies]))
+    if (varies := variance > 0).any():
+        mean[varies] = family.marginal_mean(eta[varies], np.sqrt(variance[varies]))
+    if isinstance(family, ZeroInflated):
+        mean *= special.expit(-family.side(extras, W))
     return mean
+
+
+def side_slice(family: Family, which: str) -> slice:
+    """Where the coefficients of one of `SIDE_KINDS` stand among the extras, and in W."""
+    n_zero = len(family.columns) if isinstance(family, ZeroInflated) else 0
+    n_all = 0 if family.is_ordinal else family.n_coefficients
+    own = slice(0, n_zero) if which == "zero_inflation" else slice(n_zero, n_all)
+    if own.start == own.stop:
+        raise ValueError(f"which={which!r} needs a model that was given {which}=.")
+    return own
+
+
+def side_of(family: Family, effects: Effects, rows: DesignRows, which: str) -> Floats:
+    """That side predictor."""
+    own = side_slice(family, which)
+    return rows.W[:, own] @ np.array(effects.extras[own])
 
 
 def unknown_variance(effects: Effects, rows: DesignRows) -> Floats:
@@ -101,10 +137,15 @@ def read_rows(
     arrays: dict[str, Any],
     fixed: Bools,
     random: Bools,
+    sides: Container[str] = (),
 ) -> tuple[Frame, DesignRows]:
-    """The complete rows of `exog`. Columns outside the masks are not read, and hold zeros."""
-    n_fixed, about = len(spec.fixed), spec.fixed + spec.random
-    read = np.append(fixed, random & (which != "fixed"))
+    """The complete rows of `exog`. Columns outside the masks are not read, and hold zeros.
+
+    Of the zero inflation and the dispersion, only those in `sides` are read.
+    """
+    about, bars = spec.fixed + spec.random + spec.sides, [BARS[n] for n in BARS if n in sides]
+    is_side = np.array([column.bar in bars for column in spec.sides], dtype=bool)
+    read = np.concatenate([fixed, random & (which != "fixed"), is_side])
     wanted = list(itertools.compress(about, read))
     new = spec.recipe.new_rows(exog, wanted, which in ("mean", "linear"), arrays)
     columns = np.zeros((len(new.frame), len(about)), order="F")
@@ -117,18 +158,22 @@ def read_rows(
         warnings.warn(forgotten_note(lost), stacklevel=5)
     offset = new.offset
     if spec.redundant and len(new.frame):
-        estimable = _estimable(spec, exog, which, arrays)[new.frame.kept]
+        estimable = _estimable(spec, exog, which, arrays, bars)[new.frame.kept]
         left_out = [name for own in spec.redundant for name in own.aliases.left_out]
         warn_of_inestimable_rows(estimable, list(dict.fromkeys(left_out)), stacklevel=5)
         offset = np.where(estimable, offset, np.nan)
-    return new.frame, DesignRows(columns[:, :n_fixed], columns[:, n_fixed:], codes, offset)
+    X, Z, W = np.split(columns, np.cumsum([len(fixed), len(random)]), axis=1)
+    return new.frame, DesignRows(X, Z, codes, offset, W)
 
 
-def _estimable(spec: Specification, exog: Any, which: str, arrays: dict[str, Any]) -> Bools:
+def _estimable(
+    spec: Specification, exog: Any, which: str, arrays: dict[str, Any], sides: list[int]
+) -> Bools:
     """For every row of `exog`, whether it relates its columns as the fitted rows did."""
     estimable = np.ones(len(spec.recipe.new_rows(exog, [], False, arrays).frame.kept), dtype=bool)
     for aliases, columns in spec.redundant:
-        if which == "fixed" and columns[-1].bar >= 0:
+        bar = columns[-1].bar
+        if (which == "fixed" and bar >= 0) or (bar < -1 and bar not in sides):
             continue
         # New rows need not have the variables of a left-out column, so each term is read apart.
         n_kept, terms = len(aliases.kept), np.array([column.term for column in columns])

@@ -1,5 +1,6 @@
 """Errors and intervals of predictions. docs/mixed-inference.md says what each one covers."""
 
+import itertools
 import warnings
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -10,11 +11,13 @@ from scipy import special
 
 from _modelkit.design.collinearity import EstimabilityWarning
 from _modelkit.families import Family
-from _modelkit.numerics.compiled import Floats
+from _modelkit.families.links import Link
+from _modelkit.numerics.compiled import Floats, ints
 from _modelkit.results.coefficients import why_withheld, withheld
 from _modelkit.results.intervals import Prediction
 from hetglmm.inference.fitted import MixedFit
 from hetglmm.inference.prediction import DesignRows, Effects, predict_rows, unknown_variance
+from hetglmm.inference.side_errors import Slopes, limit_link, reads_sides
 from hetglmm.inference.unpenalized import UnpenalizedFit
 
 
@@ -49,23 +52,26 @@ class Parts(NamedTuple):
 
 def prediction(fit: MixedFit, exog: Any, which: str, weights: Any, **given: Any) -> Prediction:
     """The arguments are those of `get_prediction`."""
-    frame, rows = fit.read(exog, which, **given)
+    family, effects = fit.spec.family, fit.effects
+    has_response = family.plain.is_linear and which in ("mean", "marginal", "linear")
+    frame, rows = fit.read(exog, which, ["dispersion"] * has_response, **given)
     if frame is not None:
         weights = _row_weights(1.0 if weights is None else weights, len(frame.kept))[frame.kept]
     else:
         trials = fit.matrices.response.trials
         weights = trials if weights is None else _row_weights(weights, len(trials))
-    family, effects = fit.spec.family, fit.effects
     own_group = which in ("mean", "linear")
     if not own_group:
         rows = rows._replace(codes=np.full_like(rows.codes, -1))
+    errors, label = _Errors(fit, rows, weights), partial(fit.labelled, frame=frame, name=which)
+    if reads_sides(family, which):
+        return _with_sides(fit, errors, Slopes(fit, rows, which), which, label)
     eta = predict_rows(family, effects, rows, "linear")
-    errors = _Errors(fit, rows, weights)
     to_mean: Callable[[Floats], Floats] = family.mean
     slope = family.mean_slope(eta)
     if which == "linear":
         to_mean, slope = np.asarray, np.ones(len(eta))
-    elif which == "marginal" and not family.is_linear:
+    elif which == "marginal" and not family.plain.is_linear:
         to_mean = partial(family.marginal_mean, sd=np.sqrt(unknown_variance(effects, rows)))
         slope, shift = marginal_slopes(family, to_mean, eta)
         errors.include_variances(shift)
@@ -73,8 +79,7 @@ def prediction(fit: MixedFit, exog: Any, which: str, weights: Any, **given: Any)
     is_skewed = which == "marginal" and family.link == "log" and fit.estimates.allows_for_skew
 
     def limits(alpha: float) -> Floats:
-        if withheld(fit).any():
-            warnings.warn(why_withheld(fit), EstimabilityWarning, stacklevel=4)
+        if _is_withheld(fit):
             return np.full((2, len(eta)), np.nan)
         reaches = errors.skewed_reach(of_mean.df, alpha) if is_skewed else of_mean.reach(alpha)
         with np.errstate(over="ignore"):
@@ -86,16 +91,76 @@ def prediction(fit: MixedFit, exog: Any, which: str, weights: Any, **given: Any)
             [ends[1], np.where(np.isnan(ends[0]) & np.isfinite(slope), np.inf, ends[0])]
         )
 
-    has_response = family.is_linear and which != "fixed"
     of_response = errors.pooled(with_groups=True, with_residual=True) if has_response else None
     return Prediction(
         predict_rows(family, effects, rows, which),
         np.where(np.isnan(eta), np.nan, np.abs(slope) * np.sqrt(of_mean.variance)),
         limits,
-        partial(fit.labelled, frame=frame, name=which),
+        label,
         fit.estimates.cov_type,
         None if of_response is None else lambda alpha: eta + of_response.reach(alpha),
     )
+
+
+def _with_sides(
+    fit: MixedFit, errors: "_Errors", slopes: Slopes, which: str, label: Callable[[Floats], Any]
+) -> Prediction:
+    """By the delta method, on the scale of `limit_link`."""
+    family, values, own_group = fit.spec.family, slopes.values, which == "mean"
+    link, levels = limit_link(family, which), range(values.shape[1])
+    each = [
+        errors.of(
+            slopes.in_eta[:, k], slopes.in_coefficients(k), slopes.in_variance[:, k], own_group
+        )
+        for k in levels
+    ]
+    shaped = np.s_[...] if family.is_ordinal else np.s_[..., 0]
+
+    def limits(alpha: float) -> Floats:
+        ends = np.full((2, *values.shape), np.nan)
+        for k in () if _is_withheld(fit) else levels:
+            with np.errstate(all="ignore"):
+                centre = link.linear(values[:, k])
+                if own_group:
+                    reach = _followed(errors, slopes, k, each[k], link, alpha)
+                else:
+                    reach = each[k].reach(alpha) / link.slope(centre)
+                ends[..., k] = np.where(np.isinf(centre), values[:, k], link.mean(centre + reach))
+        return ends[shaped]
+
+    se = np.where(np.isnan(values), np.nan, np.sqrt([own.variance for own in each]).T)
+    return Prediction(values[shaped], se[shaped], limits, label, fit.estimates.cov_type)
+
+
+def _followed(
+    errors: "_Errors", slopes: Slopes, level: int, total: Uncertain, link: Link, alpha: float
+) -> Floats:
+    """The reach for a group's own value, whose η may be too uncertain for a straight line.
+
+    The prediction follows η to its limits, and the rest is added as Zou and Donner (2008) do.
+    """
+    in_eta, weights = slopes.in_eta[:, level], slopes.centre(level)
+    ones, centre = np.ones(len(in_eta)), link.linear(slopes.values[:, level])
+    of_eta = errors.of(ones, -np.outer(ones, weights), 0 * ones, with_groups=True)
+    others = slopes.in_coefficients(level) + np.outer(in_eta, weights)
+    rest = errors.of(0 * ones, others, 0 * ones, with_groups=False)
+    far = np.abs(link.linear(slopes.over(level, of_eta.reach(alpha))) - centre).clip(max=1e3)
+    near, along = rest.reach(alpha)[1] / link.slope(centre), in_eta**2 * of_eta.variance
+    scale = 2 * np.sqrt(along * rest.variance)
+    correlation = (total.variance - along - rest.variance) / np.where(scale > 0, scale, np.inf)
+    return _joined(near, far, correlation.clip(-1.0, 1.0))
+
+
+def _joined(near: Floats, far: Floats, correlation: Floats) -> Floats:
+    """The reach down and up of a sum, from the sizes of those of its two parts."""
+    reach = np.sqrt((near**2 + far**2 + 2 * correlation * near * far).clip(min=0.0))
+    return np.array([-reach[0], reach[1]])
+
+
+def _is_withheld(fit: MixedFit) -> bool:
+    if is_withheld := bool(withheld(fit).any()):
+        warnings.warn(why_withheld(fit), EstimabilityWarning, stacklevel=5)
+    return is_withheld
 
 
 def _row_weights(weights: Any, n: int) -> Floats:
@@ -138,7 +203,29 @@ class _Errors:
         found: Iterable = ((unknown_variance(effects, rows), narrow.X) for effects in points)
         if (rows.codes >= 0).any():
             found = fit.posterior_of(narrow)
-        self._at, *self._moved = map(self._parts, points, covariances, found)
+        first = next(found := iter(found))
+        self._eta_slopes = first[1]
+        self._at, *self._moved = map(
+            self._parts, points, covariances, itertools.chain([first], found)
+        )
+
+    def of(
+        self, in_eta: Floats, in_coefficients: Floats, in_variance: Floats, with_groups: bool
+    ) -> Uncertain:
+        """Of a function of each row with these slopes, as `Slopes` names them."""
+        fit, sides = self._fit, ints(self._fit.spec.side_places)
+        gradient = np.zeros((len(in_eta), len(fit.estimates.values)))
+        read = np.append(self._kept, sides)[: self._eta_slopes.shape[1]]
+        gradient[:, read] = in_eta[:, None] * self._eta_slopes
+        gradient[:, sides] += in_coefficients
+        df = fit.row_df(np.nan_to_num(gradient))
+        between = self._slopes([parts.groups for parts in self._moved], self._at.groups)
+        gradient[:, self._places] += in_variance[:, None] * between
+        used = np.union1d(np.append(self._kept, sides), ints(self._places))
+        fixed = quadratic(gradient[:, used], self._covariance(used))
+        share = with_groups * in_eta**2
+        doubt = share * np.sqrt(quadratic(between, self._covariance(self._places)))
+        return Uncertain.of(fixed + share * self._at.groups, doubt + fixed * np.sqrt(2 / df))
 
     def include_variances(self, shift: Floats) -> None:
         """For a prediction that depends on the variance between groups, by `shift` in η."""
@@ -170,8 +257,7 @@ class _Errors:
         far = np.sqrt(of_v * (left + 1) / 2) * np.abs(ratios - 1)
         near, scale = Uncertain(of_eta, df).reach(alpha)[1], 2 * np.sqrt(of_eta * of_v)
         correlation = (self._at.fixed - of_eta - of_v) / np.where(scale > 0, scale, np.inf)
-        reach = np.sqrt((near**2 + far**2 + 2 * correlation * near * far).clip(min=0.0))
-        return np.array([-reach[0], reach[1]])
+        return _joined(near, far, correlation)
 
     def pooled(self, with_groups: bool, with_residual: bool) -> Uncertain:
         """The sum, with Satterthwaite's degrees of freedom."""
@@ -190,8 +276,12 @@ class _Errors:
 
     def _parts(self, effects: Effects, covariance: Floats, found: tuple[Floats, Floats]) -> Parts:
         groups, slopes = found
-        fixed = quadratic(slopes, covariance)
-        weights, scale = self._weights, self._fit.spec.family.scale(effects.extras)
+        family, weights = self._fit.spec.family, self._weights
+        if slopes.shape[1] > len(covariance):  # The modes follow the family's coefficients.
+            covariance = self._covariance([*self._kept, *self._fit.spec.side_places])
+        fixed, scale = quadratic(slopes, covariance), family.scale(effects.extras)
+        if family.plain.is_linear and not family.is_linear:
+            scale = family.plain.scale(family.row_values(effects.extras, self._rows.W, weights))
         return Parts(fixed, groups, scale / np.where(weights > 0, weights, np.nan))
 
     def _slopes(self, moved: list[Floats], at: Floats) -> Floats:

@@ -130,9 +130,9 @@ def _at_level(fit: UnpenalizedFit, target: Target, alpha: float, is_plain: bool)
     if is_plain:
         return target._replace(critical=(lower, upper))
     units = df = np.inf
-    is_fixed, containment = 0 <= target.place < len(fit.fe_params), fit.containment
+    is_fixed, containment = target.place >= 0 and not fit.spreads[target.place], fit.containment
     if is_fixed:
-        units, df = containment.units(np.eye(1, len(fit.fe_params), target.place))
+        units, df = containment.units(np.eye(1, len(fit.spreads), target.place))
     elif len(target.columns) == 1:
         stratum = containment.strata[target.columns[0]]
         units, df = stratum.n_groups, max(stratum.n_groups - stratum.root.shape[1], 1)
@@ -150,7 +150,7 @@ def _at_level(fit: UnpenalizedFit, target: Target, alpha: float, is_plain: bool)
 def _noise(fit: UnpenalizedFit) -> Floats:
     (matrices, mean), effects = fit.as_glmm, fit.effects
     Z = matrices.random.values
-    weights = fit.spec.family.working_weights(mean, effects.extras)
+    weights = fit.spec.family.working_weights(mean, matrices.row_values(effects.extras))
     information = weights @ (matrices.frequencies * matrices.response.trials)
     levels = [len(own.modes) for own in effects.by_factor() for _ in own.loadings]
     squares = np.where(np.ptp(Z, axis=0) > 0, Z.var(axis=0), Z[0] ** 2)

@@ -8,6 +8,7 @@ import pandas as pd
 from _modelkit import limits
 from _modelkit.arguments import check_count
 from _modelkit.design.grouping import is_nested
+from _modelkit.families import Ordinal
 from _modelkit.numerics.compiled import Ints
 from _modelkit.numerics.resampling import ResampleFailed
 from hetglmm.design.matrices import Matrices
@@ -78,14 +79,22 @@ def simulate(fit: MixedFit, n: int, rng: np.random.Generator, conditional: bool)
     if fit.spec.survival is not None:
         return _simulate_times(fit, rows, n, rng, conditional)
     trials, fitted = matrices.response.trials[rows], fitted_rows(matrices)
+    values = family.row_values(effects.extras, matrices.W[rows], trials)
     draws = np.empty((len(rows), n), order="F")
     for column in draws.T:
         drawn = effects if conditional else draw_modes(effects, rng)
         eta = predict_rows(family, drawn, fitted, "linear")[rows]
-        column[:] = family.draw(family.mean(eta), trials, effects.extras, rng)
+        column[:] = family.draw(family.mean(eta), trials, values, rng)
     if family.is_binomial:
         draws = np.rint(draws * trials[:, None])
     table = pd.DataFrame(draws, fit.index[rows], pd.RangeIndex(n, name="simulation"))
+    if isinstance(family, Ordinal):
+        kind = pd.CategoricalDtype(family.levels, ordered=True)
+        labelled = {
+            j: pd.Categorical.from_codes(own.astype(int), dtype=kind)
+            for j, own in enumerate(draws.T)
+        }
+        return pd.DataFrame(labelled, table.index).set_axis(table.columns, axis=1)
     return table.astype(np.int64) if family.is_discrete else table
 
 
@@ -120,7 +129,9 @@ def parametric(fit: MixedFit, effects: Effects, rng: np.random.Generator) -> Mat
         source = dataclasses.replace(source.take(rows), frequencies=np.ones(len(rows)))
         eta = eta[rows]
     family = fit.spec.family
-    y = family.redraw(family.mean(eta), source.response.trials, effects.extras, rng)
+    y = family.redraw(
+        family.mean(eta), source.response.trials, source.row_values(effects.extras), rng
+    )
     if np.isnan(y).any():
         raise ResampleFailed("drew group effects for which the link has no mean")
     return dataclasses.replace(source, response=source.response._replace(y=y))

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from _modelkit.families import ZeroInflated
 from _modelkit.families.family import Extras
 from _modelkit.numerics.compiled import Floats
 from hetglmm.design.matrices import Matrices
@@ -52,14 +53,20 @@ def _variances(
 def _observation_variance(matrices: Matrices, extras: Extras, counts: Floats) -> float:
     """After Nakagawa, Johnson and Schielzeth (2017), at the mean response."""
     response, family = matrices.response, matrices.response.family
-    if family.is_binomial:
+    if family.is_binomial or family.is_ordinal:
         return _LATENT_VARIANCES[family.link]
     if response.times is not None:  # A log cumulative hazard has the extreme-value law.
         return _LATENT_VARIANCES["cloglog"]
     weights = counts * response.trials
     mean = np.array(np.average(response.y, weights=weights))
     seen = counts > 0
-    noise = np.average(1 / response.trials[seen], weights=counts[seen]) if family.is_scaled else 1.0
+    is_scaled, extras = family.plain.is_scaled, matrices.row_values(extras)
+    noise = np.average(1 / response.trials[seen], weights=counts[seen]) if is_scaled else 1.0
+    if isinstance(family, ZeroInflated):  # The effects explain the counts, and not the extra zeros.
+        mean = mean / np.average(1 - extras[0], weights=weights)
+        family, extras = family.base, extras[2:]
     if family.link == "log":
-        return float(np.log1p(noise * family.variance(mean, extras) / mean**2))
-    return float(noise / family.working_weights(mean, extras))
+        each = np.log1p(noise * family.variance(mean, extras) / mean**2)
+    else:
+        each = noise / family.working_weights(mean, extras)
+    return float(np.average(each, weights=counts) if np.ndim(each) else each)

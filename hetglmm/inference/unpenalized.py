@@ -21,8 +21,9 @@ from hetglmm.design import identifiability
 from hetglmm.design.matrices import Matrices, block_sizes
 from hetglmm.design.specification import FittedRows, Integration, Specification
 from hetglmm.inference.containment import Containment
-from hetglmm.inference.fitted import MixedEstimates, MixedFit, first_estimates
+from hetglmm.inference.fitted import MixedEstimates, MixedFit, first_estimates, spread_mask
 from hetglmm.inference.hazards import Hazards
+from hetglmm.inference.posterior import beside_sides
 from hetglmm.inference.prediction import DesignRows, Effects
 
 _STEP = 1e-5  # of differences in a variance parameter, in standard errors
@@ -51,7 +52,7 @@ class UnpenalizedFit(MixedFit):
         family, is_reml = spec.family, spec.family.is_linear if reml is None else bool(reml)
         found = fit_mixed(rows.engine_data, reml=is_reml, n_quad=n_quad)
         if not family.is_discrete:
-            identifiability.check_residual(rows.matrices.response, found.extras.tolist())
+            identifiability.check_residual(rows.matrices, found.extras.tolist())
         if (options := Integration(is_reml, found.rule)) != spec.options:
             spec = dataclasses.replace(spec, options=options)
         shapes = tuple(
@@ -66,7 +67,7 @@ class UnpenalizedFit(MixedFit):
             cov_type="information, given the variances"
             if family.is_linear
             else "observed information",
-            untested=np.arange(len(found.params)) >= (0 if spec.screens else len(found.beta)),
+            untested=spread_mask(spec) | spec.screens,
             llf=float(found.loglik),
             n_params=len(found.params),
             converged=bool(found.converged),
@@ -131,30 +132,40 @@ class UnpenalizedFit(MixedFit):
 
     def df(self, contrast: Floats) -> float:
         p = len(self.spec.fixed)
-        is_fixed = contrast[..., :p].any() and not contrast[..., p:].any()
+        is_fixed = contrast.any() and not contrast[..., self.spreads].any()
         if self.estimates.replicates is not None or not is_fixed:
             return super().df(contrast)
         if self.spec.family.is_linear:
             return self.fixed_uncertainty[0].df(contrast[..., :p])
         return self.containment.df(contrast)
 
+    def row_df(self, contrasts: Floats) -> Floats:
+        if self.estimates.replicates is not None or self.spec.family.is_linear:
+            return super().row_df(contrasts)
+        return self.containment.each_df(contrasts)
+
     @functools.cached_property
     def each_df(self) -> Floats:
-        each, p = super().each_df, len(self.spec.fixed)
+        each, p = super().each_df.copy(), len(self.spec.fixed)
         if self.estimates.replicates is not None:
             return each
         rule = self.fixed_uncertainty[0] if self.spec.family.is_linear else self.containment
+        if places := self.spec.side_places:
+            each[places] = rule.each_df(1.0 * (np.c_[places] == np.arange(len(each))))
         return np.append(rule.each_df(np.eye(p)), each[p:])
 
     def posterior_of(self, rows: DesignRows) -> Iterator[tuple[Floats, Floats]]:
         places, steps, _ = self.neighbourhood()
         moves = steps[:, None] * (np.arange(len(self.estimates.values)) == np.c_[places])
         for variances, slopes in self._conditional.of_rows(rows.codes, rows.Z, moves):
-            yield variances, rows.X + slopes
+            yield variances, beside_sides(rows.X, slopes)
 
     def contained(self, effects: Effects) -> Containment:
         matrices, mean = self.as_glmm
-        return Containment.of(matrices, effects, mean).of_last(len(self.spec.fixed))
+        own = Containment.of(matrices.with_intercept(), effects, mean)
+        if self.spec.family.is_ordinal:
+            return own.with_thresholds(self.spec.side_places)
+        return own.of_last(len(self.spec.fixed))
 
     @functools.cached_property
     def hazards(self) -> Hazards:
@@ -177,7 +188,8 @@ class UnpenalizedFit(MixedFit):
     def refit(self, matrices: Matrices) -> pd.Series:
         usable, redundant = identifiability.without_redundant_columns(matrices)
         lost_factor = len(usable.factor_columns) < len(matrices.factor_columns)
-        if lost_factor or (redundant and self.spec.pairs is None):
+        lost_level = usable.response.with_seen_levels().family != self.spec.family
+        if lost_factor or lost_level or (redundant and self.spec.pairs is None):
             raise ResampleFailed("lost a level or made a column redundant")
         start, n_quad = None, self.estimates.settings["n_quad"]
         if usable.fixed.names == self.spec.fixed_names and usable.blocks == self.matrices.blocks:

@@ -60,8 +60,8 @@ def _residuals(fit: MixedFit, rng: np.random.Generator) -> tuple[Floats, Floats]
     if counts.sum() > len(counts) + _MOST_REPEATS:
         counts = rng.multinomial(len(counts) + _MOST_REPEATS, counts / counts.sum())
     rows = np.repeat(np.arange(len(counts)), counts)
-    response, mean = matrices.response.take(rows), fit.predict().to_numpy()[rows]
-    residuals = quantile_residuals(response, mean, fit.effects.extras, rng)
+    drawn, mean = matrices.take(rows), fit.as_glmm[1][rows]
+    response, residuals = drawn.response, quantile_residuals(drawn, mean, fit.effects.extras, rng)
     if fit.spec.family.is_linear:
         # A row pulls the fit towards itself, which shrinks its residual by its leverage.
         errors = prediction(fit, None, "mean", None).se.to_numpy()[rows]

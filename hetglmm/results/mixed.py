@@ -1,7 +1,7 @@
 """What every fitted mixed model offers: effects, predictions, the bootstrap and plots."""
 
 import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -23,7 +23,7 @@ from hetglmm.inference.fitted import MixedFit
 from hetglmm.inference.prediction_errors import prediction
 from hetglmm.inference.proportionality import check_ph
 from hetglmm.inference.resamples import simulate
-from hetglmm.inference.residuals import deviance_residuals, pearson_residuals
+from hetglmm.inference.residuals import deviance_residuals, pearson_residuals, raw_residuals
 from hetglmm.replication.heterogeneity import Heterogeneity, heterogeneity
 from hetglmm.results.summary import summarise
 from hetglmm.results.tabulating import tabulate
@@ -146,31 +146,32 @@ class MixedResults(Results):
         return posterior.error_tables(self.record.spec, self.record.posterior())
 
     @property
-    def fittedvalues(self) -> pd.Series:
-        """Each fitted row's mean, with its group's effects. In a Cox model, its expected events."""
+    def fittedvalues(self) -> Any:
+        """`predict` of the fitted rows. In a Cox model, each row's expected events."""
         return self.record.predict()
 
     @property
     def resid(self) -> pd.Series:
         """The response (a proportion, for counts of successes) minus `fittedvalues`.
 
-        In a Cox model these are the martingale residuals.
+        In a Cox model these are the martingale residuals. An ordinal response counts as the
+        number of its level.
         """
-        return (self.record.matrices.response.y - self.fittedvalues).rename(None)
+        return self._residuals(raw_residuals)
 
     @property
     def resid_pearson(self) -> pd.Series:
-        """`resid` over the root of the variance function, with the weights but without σ."""
-        mean, response = self.fittedvalues, self.record.matrices.response
-        values = pearson_residuals(response, mean.to_numpy(), self.record.effects.extras)
-        return pd.Series(values, mean.index)
+        """`resid` over the root of the variance function, with the weights but without one σ."""
+        return self._residuals(pearson_residuals)
 
     @property
     def resid_deviance(self) -> pd.Series:
-        """The signed root of each row's deviance, with the weights but without σ."""
-        mean, own = self.fittedvalues, self.record.matrices.response
-        values = deviance_residuals(own, mean.to_numpy(), self.record.effects.extras)
-        return pd.Series(values, mean.index)
+        """The signed root of each row's deviance, with the weights but without one σ."""
+        return self._residuals(deviance_residuals)
+
+    def _residuals(self, kind: Callable[..., Any]) -> pd.Series:
+        fit = self.record
+        return pd.Series(kind(fit.matrices, fit.as_glmm[1], fit.effects.extras), fit.index)
 
     @property
     def icc(self) -> pd.Series:
@@ -203,6 +204,8 @@ class MixedResults(Results):
         exog_re: Any = None,
         offset: Any = None,
         strata: Any = None,
+        zero_inflation: Any = None,
+        dispersion: Any = None,
         **unknown: Any,
     ) -> Any:
         """Predict each row by itself.
@@ -219,23 +222,27 @@ class MixedResults(Results):
             or if there is no group column, factor by factor. "marginal" always averages. "fixed"
             sets the effects to zero. "linear" is the linear predictor, with a known group's.
 
+            An ordinal response has the probability of each level. A zero-inflated mean counts the
+            extra zeros. "zero_inflation" is their probability, and "dispersion" that of each row.
+
             A Cox model's default is "linear", the log relative hazard. "survival" stands for
             "mean", and "cumhaz" is minus its log. Those, "marginal" and "fixed" are curves.
         times : array_like, optional
             For curves. The default is up to 100 event times, within the follow-up of every row's
             stratum.
-        groups, exog_re, offset, strata : array_like, optional
+        groups, exog_re, offset, strata, zero_inflation, dispersion : array_like, optional
             For a model built from arrays.
 
         Returns
         -------
-        pandas.Series, or for curves a DataFrame of rows by times
+        pandas.Series, or a DataFrame of rows by times or by ordinal levels
         """
         check_keywords("predict", unknown)
         arrays = {"groups": groups, "exog_re": exog_re, "offset": offset}
+        sides = {"zero_inflation": zero_inflation, "dispersion": dispersion}
         if query := self._query(exog, which, times, strata, arrays):
             return query.predict()
-        return self.record.predict(exog, "mean" if which is None else which, **arrays)
+        return self.record.predict(exog, "mean" if which is None else which, **arrays, **sides)
 
     def _query(
         self, exog: Any, which: str | None, times: Any, strata: Any, arrays: dict[str, Any]
@@ -257,6 +264,8 @@ class MixedResults(Results):
         exog_re: Any = None,
         offset: Any = None,
         strata: Any = None,
+        zero_inflation: Any = None,
+        dispersion: Any = None,
     ) -> Prediction:
         """`predict` with errors and intervals, which `summary_frame()` gives as a table.
 
@@ -267,17 +276,20 @@ class MixedResults(Results):
 
         Parameters
         ----------
-        exog, which, times, groups, exog_re, offset, strata
+        exog, which, times, groups, exog_re, offset, strata, zero_inflation, dispersion
             As for `predict`.
         weights : float or array_like, optional
             The prior weight of each row, for prediction intervals. By default 1 for new rows.
         """
         arrays = {"groups": groups, "exog_re": exog_re, "offset": offset}
+        sides = {"zero_inflation": zero_inflation, "dispersion": dispersion}
         if query := self._query(exog, which, times, strata, arrays):
             if weights is not None:
                 raise ValueError("weights= is for the prediction intervals of a linear model.")
             return query.prediction()
-        return prediction(self.record, exog, "mean" if which is None else which, weights, **arrays)
+        return prediction(
+            self.record, exog, "mean" if which is None else which, weights, **arrays, **sides
+        )
 
     @property
     def baseline_survival(self) -> pd.Series | pd.DataFrame:

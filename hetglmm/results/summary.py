@@ -2,9 +2,13 @@
 
 from typing import Any
 
+import pandas as pd
+
+from _modelkit.families import Ordinal
 from _modelkit.mixed.integrals import PROPAGATION, QUADRATURE
 from _modelkit.results.coefficients import summary_frame
-from _modelkit.results.summary import Report, section
+from _modelkit.results.summary import Report, Section, section
+from hetglmm.design.sides import BARS
 from hetglmm.inference.fitted import MixedFit
 from hetglmm.results.notes import summary_notes
 from hetglmm.results.random_effects import random_sections
@@ -22,13 +26,16 @@ def summarise(fit: MixedFit, alpha: float) -> Report:
         kind, facts = "Penalized generalized linear", _penalized_facts(fit)
         hidden = fit.estimates.by_strength[:-_MOST_SHOWN] if fit.is_diffuse else []
     else:
-        kind = "Linear" if family.is_linear else "Generalized linear"
+        kind = "Linear" if family.plain.is_linear else "Generalized linear"
         facts, hidden = _unpenalized_facts(fit), []
-    table = summary_frame(fit, alpha=alpha).loc[fit.shown].drop(hidden)
+    whole = summary_frame(fit, alpha=alpha)
+    table = whole.loc[fit.shown].drop(hidden)
     if resampling and resampling.selection_frequency is not None:
         table["selected"] = resampling.selection_frequency
     scale = _SCALES.get(family.link, f"{family.link} scale")
+    scale += " of a higher level" * (family.is_ordinal and family.link == "logit")
     fixed = [section(f"Fixed effects ({scale})", table, _FORMATS)]
+    fixed = fixed * (len(table) > 0 or not family.is_ordinal) + _side_sections(fit, whole)
     if fit.spec.survival is not None:
         ratios = summary_frame(fit, True, alpha).loc[table.index].iloc[:, [0, -2, -1]]
         ratios = ratios.rename(columns={"exp(coef)": "hazard ratio"}).drop(
@@ -41,12 +48,33 @@ def summarise(fit: MixedFit, alpha: float) -> Report:
         *random_sections(fit, alpha, hidden),
     ]
     cut = f"The {_MOST_SHOWN} strongest are shown. fe_params and table() have them all."
+    if family.is_ordinal:
+        kind = "Penalized ordinal" if isinstance(fit, PenalizedFit) else "Ordinal"
     if fit.spec.survival is not None:
         kind = "Penalized Cox" if isinstance(fit, PenalizedFit) else "Cox"
     title = f"{kind} mixed model" if fit.spec.groupings else f"{kind} model"
     return Report(
         title, fit.spec.formula, facts, sections, summary_notes(fit, [cut] * bool(hidden))
     )
+
+
+def _side_sections(fit: MixedFit, whole: pd.DataFrame) -> list[Section]:
+    spec, table = fit.spec, whole.iloc[len(fit.spec.fixed) :]
+    if not len(table):
+        return []
+    if spec.family.is_ordinal:  # That a threshold is 0 is nobody's hypothesis.
+        table = table.drop(columns=[name for name in table if name[0] in "tzP"])
+        return [section("Thresholds", table.dropna(axis=1, how="all"), _FORMATS)]
+    form = spec.family.plain.dispersion
+    titles = {
+        "zero_inflation": "Zero inflation (log-odds of an extra zero)",
+        "dispersion": f"Dispersion (log {form and form.name})",
+    }
+    return [
+        section(title, own.rename(lambda name: name.partition(":")[2]), _FORMATS)
+        for part, title in titles.items()
+        if len(own := table[[column.bar == BARS[part] for column in spec.sides]])
+    ]
 
 
 def _unpenalized_facts(fit: MixedFit) -> dict[str, Any]:
@@ -60,7 +88,7 @@ def _unpenalized_facts(fit: MixedFit) -> dict[str, Any]:
         "BIC": own.bic,
         **_fit_facts(fit),
     }
-    if family.side_extras:
+    if len(family.side_extras) > family.n_coefficients:
         facts["Dispersion"] = family.describe(fit.effects.extras)
     if own.replicates is None and fit.use_t:
         facts["Tests"] = "t, on Satterthwaite's df" if family.is_linear else "t (inf df: z)"
@@ -76,7 +104,7 @@ def _method(fit: MixedFit) -> str:
         return f"{name} ({rule.n_quad}-node quadrature)"
     if rule.method == PROPAGATION:
         return f"{name} ({PROPAGATION})"
-    is_exact = fit.spec.family.is_linear or not fit.spec.groupings
+    is_exact = fit.spec.family.plain.is_linear or not fit.spec.groupings
     return name + ("" if is_exact else " (Laplace)")
 
 
@@ -120,6 +148,9 @@ def _data_facts(fit: MixedFit) -> dict[str, Any]:
     facts: dict[str, Any] = {"Family": f"{spec.family.name} ({spec.family.link} link)"}
     facts |= {"Success": str(spec.success)} if spec.success else {"Response": spec.response}
     facts["Observations"] = f"{fit.estimates.nobs:,}"
+    if isinstance(family := spec.family, Ordinal):
+        levels = list(map(str, family.levels))
+        facts["Levels"] = " < ".join(levels if len(levels) < 6 else [*levels[:2], "…", levels[-1]])
     if own := spec.survival:
         facts["Family"] = f"Cox ({own.ties.capitalize()}'s ties)"
         facts["Observations"] += f", with {own.n_events:,} events"

@@ -6,12 +6,13 @@ from typing import Any, cast
 
 from _modelkit.design.grouping import Grouping
 from _modelkit.design.strata import Strata
+from _modelkit.families import Dispersed, Family, Ordinal, ZeroInflated
 from _modelkit.mixed.integrals import MAX_POINTS, MOST_CHOSEN_NODES, PROPAGATION, QUADRATURE, Rule
 from _modelkit.mixed.satterthwaite import FixedCovariance, Satterthwaite
 from _modelkit.saving.checks import check_aliases, numbers, positions, require
 from _modelkit.saving.values import Record
 from hetglmm.design.identifiability import Redundant
-from hetglmm.design.matrices import Column
+from hetglmm.design.matrices import DISPERSION, ZERO_INFLATION, Column, modified
 from hetglmm.design.recipe import ArrayRecipe, FormulaRecipe
 from hetglmm.design.response import COX, Success, read_family
 from hetglmm.design.specification import Integration, Specification
@@ -65,7 +66,8 @@ def describe(fit: MixedFit, rows: bool, group_effects: bool) -> Record:
     """The arguments are those of `save`."""
     kept = rows_record(fit.matrices, fit.index) if rows else None
     fit = fit if rows else without_rows(fit, group_effects)
-    family = [fit.spec.family.name, fit.spec.family.link]
+    own = fit.spec.family
+    family = [own.name, own.link, *(own.levels if isinstance(own, Ordinal) else ())]
     spec = dataclasses.replace(fit.spec, family=cast(Any, family))
     return {"spec": spec, "estimates": fit.settled(), "rows": kept}
 
@@ -73,14 +75,13 @@ def describe(fit: MixedFit, rows: bool, group_effects: bool) -> Record:
 def read(document: Record) -> MixedFit:
     """The fit that `describe` was given."""
     saved, estimates = document["spec"], document["estimates"]
-    name, link = saved.family
-    spec = dataclasses.replace(saved, family=read_family(str(name), link))
+    spec = dataclasses.replace(saved, family=_family(saved))
     _check_effects(spec, estimates.effects)
     require(len(spec.param_names) == len(estimates.names), "the number of parameters")
     for redundant in spec.redundant:
         check_aliases(redundant.aliases)
     if estimates.resampling is not None:
-        _check_containment(estimates.resampling.containment, len(spec.fixed))
+        _check_containment(estimates.resampling.containment, spec)
     require((spec.survival is None) == (spec.family != COX), "the family")
     if spec.survival is not None and not document["rows"]:
         check_baseline(spec, estimates)
@@ -95,8 +96,18 @@ def read(document: Record) -> MixedFit:
         if isinstance(rule, Rule) and rule.points:
             _check_rule(rule, len(spec.random))
     if estimates.containment is not None:
-        _check_containment(estimates.containment, len(spec.fixed))
+        _check_containment(estimates.containment, spec)
     return UnpenalizedFit(spec, estimates, rows)
+
+
+def _family(saved: Any) -> Family:
+    name, link, *levels = saved.family
+    family, bars = read_family(str(name), link), [column.bar for column in saved.sides]
+    assert family is not None
+    require(len(levels) > 1 if family.is_ordinal else not levels, "the levels")
+    takes = {ZERO_INFLATION: ZeroInflated.takes(family), DISPERSION: Dispersed.takes(family)}
+    require(all(map(takes.get, bars)) and bars == sorted(bars, reverse=True), "the family")
+    return Ordinal(link, tuple(levels)) if levels else modified(family, saved.sides)
 
 
 def _check_effects(spec: Specification, effects: Effects) -> None:
@@ -126,6 +137,8 @@ def _check_rule(rule: Rule, rank: int) -> None:
     require(is_grid or method == PROPAGATION, "the nodes")
 
 
-def _check_containment(containment: Containment, p: int) -> None:
+def _check_containment(containment: Containment, spec: Specification) -> None:
+    has_thresholds = spec.family.is_ordinal and len(containment.root) > len(spec.fixed)
+    p = len(spec.param_names if has_thresholds else spec.fixed)
     for root in containment.root, *(stratum.root for stratum in containment.strata):
         numbers(root, p, None)

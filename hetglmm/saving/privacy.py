@@ -31,7 +31,7 @@ def without_rows(fit: MixedFit, group_effects: bool = False) -> MixedFit:
         labelled = {part for grouping in groupings if grouping.is_known for part in grouping.parts}
         named = {v.expression.code: v for v in strata.variables} if strata else {}
         # Strata keep their labels, as a term keeps its levels.
-        whole = recipe._replace(designs=recipe.designs | {-2: Design(named, [])})
+        whole = recipe._replace(designs=recipe.designs | {-9: Design(named, [])})
         for before, after, own in zip(spec.groupings, groupings, effects.by_factor(), strict=True):
             _refuse_labels(whole, before, len(own.modes), after.is_known, labelled)
         parts = {

@@ -27,6 +27,7 @@ def rows_record(matrices: Matrices, index: pd.Index) -> Record:
         "groups": matrices.codes,
         "fixed": matrices.fixed.values,
         "random": matrices.random.values,
+        "sides": matrices.sides and matrices.W,
         "screening": None if term is None else _screening_record(matrices.unscreened, term),
     }
 
@@ -61,7 +62,10 @@ def read_rows(record: Record, spec: Specification) -> FittedRows:
         numbers(record["offset"], n),
         numbers(record["frequencies"], n),
         other_groups=tuple(codes[1:]),
+        sides=_columns(record["sides"], spec.sides, n) if spec.sides else None,
     )
+    if spec.family.is_ordinal:  # Its kernels look thresholds up by the response.
+        require(np.isin(y, np.arange(len(spec.family.extras) + 1)).all(), "the levels")
     if (screening := record["screening"]) is None:
         return FittedRows(matrices, record["index"])
     genes, given = pd.Index(screening["genes"], dtype=object), screening["given"]

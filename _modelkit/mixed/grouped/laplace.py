@@ -273,7 +273,9 @@ def _add_sides(
     for a in range(len(sides.owners)):
         x, own, mixed = data.Wt[a][first:], size + a, sides.mixed[a]
         for other in range(0 if second_order else a, a + 1):
-            fill_side_terms(data, first, n, precision, eta, sides.owners[a], sides.owners[other], t)
+            one, beside_one = sides.owners[a], sides.owners[other]
+            if not (second_order and other and beside_one == sides.owners[other - 1]):
+                fill_side_terms(data, first, n, precision, eta, one, beside_one, t)
             if second_order:
                 curvature, beside = 0.0, data.Wt[other][first:]
                 for i in range(n):

@@ -49,11 +49,12 @@ def distinct_rows(rows: GroupedData, codes: np.ndarray) -> tuple[GroupedData, In
 
     A binomial log density is linear in the response, so its outcomes are pooled too.
     """
-    outcomes = rows.y * (not rows.family.is_binomial)
-    columns = np.concatenate([codes, rows.Zt, rows.Xt, rows.Wt, [rows.offset, outcomes]])
+    pools = rows.family.is_binomial and not rows.family.extras
+    others = [rows.offset, rows.y * (not pools)]
+    columns = np.concatenate([codes, rows.Zt, rows.Xt, rows.Wt, rows.sides.T, others])
     _, kept, copies = np.unique(columns, axis=1, return_index=True, return_inverse=True)
     fewer, weights = rows.take(kept, np.array([0, len(kept)])), np.bincount(copies, rows.weights)
-    if rows.family.is_binomial:
+    if pools:
         fewer = fewer._replace(y=(np.bincount(copies, rows.weights * rows.y) / weights).clip(max=1))
     return fewer._replace(weights=floats(weights)), kept
 

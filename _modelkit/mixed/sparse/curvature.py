@@ -12,7 +12,7 @@ from _modelkit.numerics.compiled import Floats
 def difference_steps(point: SparseLaplace) -> Floats:
     """A step for each parameter that moves η by the same small share of its spread."""
     data, U = point.data, point.state.U
-    noise = data.nobs / np.abs(point.state.w).sum() if data.family.is_scaled else 1.0
+    noise = data.nobs / np.abs(point.state.w).sum() if data.family.plain.is_scaled else 1.0
     spread = np.sqrt(noise + np.vdot(U, U) / len(U))
     squares = [np.einsum("ji,ji->j", columns, columns) for columns in (data.Xt, data.Zt)]
     sizes = np.sqrt(np.append(squares[0], squares[1][point.layout.rows]) / len(data.y))

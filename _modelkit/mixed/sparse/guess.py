@@ -6,9 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from _modelkit.mixed.data import GroupedData, Layout
-from _modelkit.mixed.sparse.elimination import Precision, scatter
+from _modelkit.mixed.sparse.elimination import Precision, scatter, solve
 from _modelkit.mixed.sparse.laplace import State, regress
 from _modelkit.mixed.sparse.point import SparseLaplace
+from _modelkit.mixed.terms import add_normalizer
 from _modelkit.numerics.compiled import Floats, lean_kernel
 from _modelkit.numerics.lapack import Sizes, eigenvectors, row_products
 from _modelkit.numerics.linalg import cholesky
@@ -82,14 +83,31 @@ def average_information(
 
 
 def add_side_information(point: SparseLaplace, params: Floats, information: Floats) -> None:
-    """Fill in the diagonal for the side extras, on the scale of the search."""
-    family, b = point.data.family, point.state
-    expected = family.side_information(np.abs(b.w), b.h, point.data.weights)
-    own = expected or np.abs(point.side_curvatures)
-    for j, (extra, value) in enumerate(zip(family.side_extras, own, strict=True)):
-        place = j - len(family.extras)
+    """Fill in the rows of the side extras, on the scale of the search, after the others."""
+    data, b, H = point.data, point.state, point.H
+    (p, n), family, first = data.Xt.shape, data.family, len(params) - len(data.family.extras)
+    own = slice(first, first + len(data.Wt))
+    if expected := family.side_information(np.abs(b.w), b.h, data.weights):
+        block = np.diag(expected)
+    else:
+        # The modes follow each extra, and so take over part of what the rows say of it.
+        scores, hessian = point.side_slopes()
+        pulls = np.zeros((2, len(scores), b.effects.shape[1]))
+        for score, pull, moved in zip(scores, *pulls, strict=True):
+            scatter(b.U, H.pattern.unknowns, score, pull)
+            moved[:] = pull
+            solve(H, moved)
+        add_normalizer(data, family.from_searched(params).params, np.zeros(1), hessian)
+        values, vectors = np.linalg.eigh(np.nan_to_num(-hessian - pulls[0] @ pulls[1].T))
+        block = (vectors * np.abs(values)) @ vectors.T
+        information[own, :p] = pulls[0] @ b.stack[:p, n:].T - scores @ data.Xt.T
+    information[own, own] = block
+    for place, extra in enumerate(family.side_extras, first):
         _, slope, bend = extra.searched.forward(params[place])
-        information[place, place] = slope * slope * value + max(-bend * b.gradient[place], 0.0)
+        information[place] *= slope
+        information[:, place] *= slope
+        information[place, place] += max(-bend * b.gradient[place], 0.0)
+    information[:p, own] = information[own, :p].T
 
 
 @lean_kernel

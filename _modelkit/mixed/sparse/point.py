@@ -1,9 +1,13 @@
 """The sparse likelihood as a function, with all that it found at the last point."""
 
+import functools
+import itertools
 import math
+from collections import Counter
 
 import numpy as np
 
+from _modelkit.mixed.covariance import block_slices
 from _modelkit.mixed.data import GroupedData, Layout
 from _modelkit.mixed.sparse.elimination import Precision
 from _modelkit.mixed.sparse.laplace import curved_laplace, linear_laplace, sparse_state
@@ -15,7 +19,6 @@ class SparseLaplace:
     """Called with β, the entries of Γ, and the kernels' extras. Leaves its findings in `state`.
 
     With `profile` or `reml`, for linear models, β is replaced by its best value, `state.beta`.
-    `side_curvatures` are those of Σ log f in each of the side extras, while η is held.
     """
 
     difference = 2e-6  # the step of a forward difference, in each parameter's natural unit
@@ -59,15 +62,34 @@ class SparseLaplace:
     def _add_extras(self, data: GroupedData, params: Floats) -> float:
         """Fill in the slopes in the side predictors, and return the normalizer."""
         b, first = self.state, len(params) - len(data.family.extras)
-        self.side_curvatures = np.zeros(len(data.Wt))
-        for side in range(data.family.n_sides):
-            t = side_terms(data, b.eta, data.precision(params), side)
-            slopes = t[0] - b.move * t[1] - 0.5 * b.h * t[2]
-            for j, (extra, x) in enumerate(zip(data.family.side_extras, data.Wt, strict=True)):
-                if extra.side == side:
-                    b.gradient[first + j], self.side_curvatures[j] = x @ slopes, x * x @ t[4]
+        self._terms_in = functools.partial(side_terms, data, b.eta, data.precision(params))
+        self._side_terms = {side: self._terms_in(side, side) for side in self._columns}
+        for side, t in self._side_terms.items():
+            own = self._columns[side]
+            b.gradient[first:][own] = data.Wt[own] @ (t[0] - b.move * t[1] - 0.5 * b.h * t[2])
         value = add_normalizer(data, params, b.gradient)
         return value if math.isfinite(b.gradient.sum()) else math.nan
+
+    def side_slopes(self) -> tuple[Floats, Floats]:
+        """While η is held: each row's slope of s in each side extra, and the Hessian of Σ log f."""
+        data, columns = self.data, self._columns
+        scores, hessian = np.empty(data.Wt.shape), np.empty((len(data.Wt),) * 2)
+        for (one, own), (other, beside) in itertools.product(columns.items(), repeat=2):
+            if one == other:
+                scores[own] = data.Wt[own] * (t := self._side_terms[one])[1]
+            elif one < other:
+                t = self._terms_in(one, other)
+            else:
+                continue
+            hessian[own, beside] = (data.Wt[own] * t[4]) @ data.Wt[beside].T
+            hessian[beside, own] = hessian[own, beside].T
+        return scores, hessian
+
+    @functools.cached_property
+    def _columns(self) -> dict[int, slice]:
+        """Those of W that each side predictor has."""
+        sizes = Counter(extra.side for extra in self.data.family.side_extras)
+        return dict(zip(sizes, block_slices(list(sizes.values())), strict=True))
 
     def move_to(self, data: GroupedData) -> None:
         """Start afresh on rows of the same shape and levels."""
