@@ -35,5 +35,6 @@ def check_keywords(method: str, keywords: Mapping[str, Any]) -> None:
 def refuse_anova(_: object) -> NoReturn:
     """Not offered: use `wald_test_terms`, or `compare`."""
     raise NotOffered(
-        "anova_lm needs a least-squares fit: use results.wald_test_terms(), or compare() for two."
+        "anova_lm needs a least-squares fit: use results.wald_test_terms(), a mixed model's "
+        "anova(), or compare() for two."
     )

@@ -48,7 +48,7 @@ def estimable_rows(
     fit: Fitted, contrasts: pd.DataFrame, values: Floats, as_fitted: Bools | bool = False
 ) -> Hypotheses:
     """Separate hypotheses, from contrasts of the columns before any was left out."""
-    estimable = estimable_contrasts(*_against_directions(fit, contrasts)) | as_fitted
+    estimable = estimable_contrasts(*against_directions(fit, contrasts)) | as_fitted
     if not estimable.all():
         warnings.warn(
             f"{(~estimable).sum()} of {len(estimable)} contrasts are NaN, since the fitted "
@@ -61,23 +61,26 @@ def estimable_rows(
 
 def estimable_part(fit: Fitted, contrasts: pd.DataFrame, values: Floats, label: str) -> Hypotheses:
     """All that a joint hypothesis implies whichever columns were left out."""
-    own, aliased = _of_params(fit, contrasts), _against_directions(fit, contrasts)
+    own, aliased = _of_params(fit, contrasts), against_directions(fit, contrasts)
     if (estimable := estimable_contrasts(*aliased)).all():
         return Hypotheses(own, values, estimable)
     weights = estimable_combinations(*aliased)
     part = clean_product(weights, own)
     # Hypotheses that repeat each other combine to nothing.
     used = np.count_nonzero(part, axis=1) > 0
-    outcome = "only the rest is tested" if used.any() else "its test is NaN"
-    warnings.warn(
-        f"The fitted rows cannot tell {'part of ' * bool(used.any())}{label} from other "
-        f"effects, so {outcome}. {_REMEDY}",
-        EstimabilityWarning,
-        stacklevel=5,
-    )
+    warn_of_lost_part(label, bool(used.any()), stacklevel=6)
     if not used.any():
         return Hypotheses(own, values, np.zeros(len(own), dtype=bool))
     return Hypotheses(part[used], weights[used] @ values, used[used])
+
+
+def warn_of_lost_part(label: str, has_rest: bool, stacklevel: int) -> None:
+    warnings.warn(
+        f"The fitted rows cannot tell {'part of ' * has_rest}{label} from other effects, so "
+        f"{'only the rest is tested' if has_rest else 'its test is NaN'}. {_REMEDY}",
+        EstimabilityWarning,
+        stacklevel=stacklevel,
+    )
 
 
 def level_coding(fit: Fitted, term: str) -> tuple[Sequence[Any], Floats, list[str]]:
@@ -106,7 +109,7 @@ def _parsed(fit: Fitted, r_matrix: Any) -> tuple[pd.DataFrame, Floats]:
     return pd.DataFrame(parsed.coefs, columns=names), parsed.constants.ravel()
 
 
-def _against_directions(fit: Fitted, contrasts: pd.DataFrame) -> tuple[Floats, Floats]:
+def against_directions(fit: Fitted, contrasts: pd.DataFrame) -> tuple[Floats, Floats]:
     """The contrasts of the aliased columns, and the moves of those that the rows cannot see."""
     columns, directions = [], [np.empty((0, 0))]
     for aliases in fit.aliases:

@@ -12,6 +12,8 @@ from scipy.linalg import block_diag
 
 from _modelkit.arguments import check_alpha, check_choice
 from _modelkit.data.values import listing
+from _modelkit.design.collinearity import clean_product, estimable_contrasts
+from _modelkit.limits import refuse_over
 from _modelkit.numerics.compiled import Floats
 from _modelkit.results.multiplicity import ADJUSTMENTS, adjusted, each_alpha
 from _modelkit.results.records import Rivals
@@ -20,7 +22,12 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
+MAX_CONTRASTS = 5_000
 _STEP = 1e-5
+_OPEN = (
+    "A mean is NaN where the fitted rows do not determine it, as when it needs an empty cell. Some "
+    "of its contrasts may still be known."
+)
 _DEFAULT_ADJUSTMENTS = {"pairwise": "tukey", "control": "dunnett"}
 
 
@@ -64,6 +71,10 @@ class Means(NamedTuple):
     rivals: Callable[[Scale], Rivals] | None = None  # whose parameters are the means on a scale
     only_rivals: bool = False  # whether a mean's own error is too vague to count in its limits
     curve_over: str | None = None  # a column of `blocks` along which a plot draws curves
+    # The means' slopes in redundant columns, and the moves of those that the rows cannot see. Such
+    # a mean has an arbitrary value, which may cancel from a contrast.
+    aliased: tuple[Floats, Floats] | None = None
+    log_base: float | None = None  # if the means are logs: what makes them natural ones, or NaN
 
 
 class _Tests(NamedTuple):
@@ -83,9 +94,13 @@ class _Tests(NamedTuple):
             estimate = np.where(used, weights * np.where(used, centre, 0.0), 0.0).sum(axis=1)
         covariance = slopes @ np.nan_to_num(means.covariance) @ slopes.T
         lacking = used @ (np.isnan(means.covariance.diagonal()) | ~np.isfinite(centre))
+        df = means.df(slopes)
+        if means.aliased is not None:
+            is_open = ~estimable_contrasts(slopes, clean_product(*means.aliased))
+            estimate[is_open], df[is_open], lacking = np.nan, np.nan, lacking | is_open
         covariance[lacking] = np.nan
         rivals = None if means.rivals is None else means.rivals(scale)
-        return cls(estimate, covariance, means.df(slopes), weights, rivals)
+        return cls(estimate, covariance, df, weights, rivals)
 
     @property
     def error(self) -> Floats:
@@ -126,6 +141,10 @@ class MarginalMeans:
 
     def __init__(self, means: Means) -> None:
         self._means, self.cov_type, self.notes = means, means.cov_type, list(means.notes)
+        self._is_open = np.zeros(len(means.values), dtype=bool)
+        if means.aliased is not None:
+            self._is_open = ~estimable_contrasts(*means.aliased)
+        self.notes += [_OPEN] * bool(self._is_open.any())
 
     def __repr__(self) -> str:
         notes = [textwrap.fill(note, 100) for note in self.notes]
@@ -148,9 +167,10 @@ class MarginalMeans:
         error = np.sqrt(means.covariance.diagonal().clip(min=0.0))
         lower, upper = np.where(error == 0, means.values, [lower, upper])  # as at time 0
         columns = {"estimate": means.values, "std_err": error, "df": tests.df}
-        return pd.DataFrame(
-            columns | {"ci_lower": lower, "ci_upper": upper}, self._index(means.levels), copy=True
-        )
+        columns |= {"ci_lower": lower, "ci_upper": upper}
+        table = pd.DataFrame(columns, self._index(means.levels), copy=True)
+        table[self._is_open] = np.nan
+        return table
 
     def contrasts(
         self,
@@ -173,6 +193,7 @@ class MarginalMeans:
             against a control, and none for your own. Holm's limits are Bonferroni's.
         ratio : bool
             Give ratios of the means in place of differences. Their limits are normal in the log.
+            Of log-odds or other logs, it gives odds ratios and their like.
         reference : optional
             The control's level; by default the first.
         alpha : float
@@ -184,21 +205,25 @@ class MarginalMeans:
             The columns of `summary_frame`, and `pvalue`.
         """
         check_alpha(alpha)
-        means, n_levels = self._means, len(self._means.levels)
+        means = self._means
         names, family = self._family(method, reference, "/" if ratio else "-")
         own = method if isinstance(method, str) else ""
         adjust = _DEFAULT_ADJUSTMENTS.get(own, "none") if adjust is None else adjust
         check_choice("adjust", adjust, ADJUSTMENTS)
         if adjust == "tukey" and own != "pairwise" and len(family) > 1:
             raise ValueError("Tukey's adjustment is for all pairs. Use 'dunnett' or 'holm'.")
-        scale = LOG if ratio else IDENTITY
-        tests = _Tests.of(means, scale, block_diag(*[family] * len(means.blocks)))
+        scale = measured = LOG if ratio else IDENTITY
+        if ratio and means.log_base is not None:
+            if np.isnan(means.log_base):
+                raise ValueError("These differences are no log ratios. Use the response's scale.")
+            measured, family = IDENTITY, means.log_base * family
+        tests = _Tests.of(means, measured, block_diag(*[family] * len(means.blocks)))
         pvalues, error = tests.pvalues(), tests.error
         levels = np.full(len(pvalues), alpha)
         for block in np.arange(len(pvalues)).reshape(-1, len(family)):
             if len(block := block[~np.isnan(pvalues[block])]):
                 correlation = tests.covariance[np.ix_(block, block)] / np.outer(*[error[block]] * 2)
-                about = tests.df[block], correlation, n_levels
+                about = tests.df[block], correlation
                 pvalues[block] = adjusted(adjust, pvalues[block], *about)
                 levels[block] = each_alpha(adjust, alpha, *about)
         with np.errstate(over="ignore", invalid="ignore"):
@@ -226,7 +251,10 @@ class MarginalMeans:
         """The names and weights of the comparisons within one block."""
         levels = self._means.levels
         if (count := len(levels)) < 2:
-            raise ValueError("Contrasts need a variable with two levels or more: name one.")
+            raise ValueError(
+                "Contrasts need a variable with two levels or more: name one, and list the values "
+                "of a number in at=."
+            )
         labels = [", ".join(map(_shown, row)) for row in levels.itertuples(index=False)]
         if reference is not None and method != "control":
             raise ValueError("Only contrasts('control') takes a reference.")
@@ -235,6 +263,9 @@ class MarginalMeans:
                 raise ValueError(f"Each contrast needs a weight for each of {listing(labels, 12)}.")
             return list(method), np.array(list(method.values()), dtype=float)
         check_choice("method", method, _DEFAULT_ADJUSTMENTS)
+        n_pairs = count - 1 if method == "control" else count * (count - 1) // 2
+        remedy = "Compare fewer levels, or each with a control."
+        refuse_over(MAX_CONTRASTS, n_pairs * len(self._means.blocks), "contrasts", remedy)
         pairs = list(itertools.combinations(range(count), 2))
         if method == "control":
             parts = reference if isinstance(reference, tuple) else (reference,)

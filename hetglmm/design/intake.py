@@ -9,6 +9,7 @@ import pandas as pd
 
 from _modelkit.data.containers import all_as_pandas
 from _modelkit.data.values import (
+    Values,
     as_numbers,
     is_missing,
     is_text,
@@ -59,6 +60,7 @@ class Intake(NamedTuple):
     progress: bool | None = None
     kept: np.ndarray | None = None  # which of the table's rows these are
     survival: Survival | None = None
+    variables: Mapping[str, Values] = {}  # the caller's columns behind X, unless X has them as such
 
 
 def from_table(
@@ -142,6 +144,7 @@ def from_table(
         n_jobs,
         progress,
         kept=frame.kept,
+        variables=_variables(recipe, fixed, frame),
         survival=survival,
     )
 
@@ -251,6 +254,12 @@ def from_arrays(
         (*notes,),
         survival=survival,
     )
+
+
+def _variables(recipe: FormulaRecipe, fixed: Columns, frame: Frame) -> dict[str, Values]:
+    terms = [e for bar, design in recipe.designs.items() if bar < 0 for e in design.expressions]
+    names = {name for term in (*terms, *recipe.offsets) for name in term.columns}
+    return {name: frame.columns[name] for name in names.difference(fixed.names)}
 
 
 def _response(

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import pandas as pd
@@ -106,9 +106,10 @@ class FittedRows:
 
     matrices: Matrices
     index: pd.Index
+    variables: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # as `Intake` has them
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return FittedRows, (self.matrices, self.index)
+        return FittedRows, (self.matrices, self.index, self.variables)
 
     @functools.cached_property
     def engine_data(self) -> MixedData:
@@ -157,4 +158,4 @@ class Setup(NamedTuple):
             survival=intake.survival,
             sides=matrices.sides.about if matrices.sides else (),
         )
-        return cls(spec, FittedRows(matrices, intake.index))
+        return cls(spec, FittedRows(matrices, intake.index, intake.variables))

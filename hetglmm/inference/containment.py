@@ -155,6 +155,12 @@ class Containment(NamedTuple):
         return self.root.shape[1] - int(np.linalg.matrix_rank(between, rtol=1e-6))
 
 
+def absorbed_df(matrices: Matrices, effects: Effects, mean: Floats) -> float:
+    """The least that the random effects take from the rows: as much as any one of them does."""
+    columns = _random_columns(matrices, effects, _row_scales(matrices, effects, mean))
+    return max((float((1 - 1 / (1 + v * own)).sum()) for _, own, v in columns), default=0.0)
+
+
 def _stratum(root: Floats, n_groups: int, variance: float) -> ErrorStratum:
     left = max(n_groups - root.shape[1], 1)
     # A variance of zero cannot be too large, so only one of its two tails remains.

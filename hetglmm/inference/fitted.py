@@ -34,6 +34,7 @@ from hetglmm.inference.prediction import (
     predict_rows,
     read_rows,
 )
+from hetglmm.inference.grid import Typical, typical_values
 from hetglmm.inference.shares import Shares, variance_shares
 
 
@@ -60,6 +61,9 @@ class MixedEstimates(Estimates):
     resampling: Resampling | None
     allows_for_skew: bool = True  # in the limits of a marginal mean; not in a file of format 1
     shares: Shares | None = None
+    typical: Typical | None = None
+    # The coefficients of the zero inflation and the dispersion that have run off to infinity.
+    unbounded: list[str] = dataclasses.field(default_factory=list)
     baseline: Baseline | None = None  # this and the rest are a Cox model's
     baseline_errors: BaselineErrors | None = None
     n_events: int | None = None
@@ -108,6 +112,13 @@ class MixedFit(Fitted):
     @functools.cached_property
     def shares(self) -> Shares:
         return self.estimates.shares or variance_shares(self.spec, self.matrices, self.effects)
+
+    @functools.cached_property
+    def typical(self) -> Typical:
+        """The values at which marginal means hold the variables."""
+        if self.estimates.typical is not None or self.rows is None:
+            return self.estimates.typical or {}
+        return typical_values(self.spec, self.rows, self.in_model)
 
     @functools.cached_property
     def hazards(self) -> Hazards:

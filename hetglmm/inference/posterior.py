@@ -8,6 +8,7 @@ from _modelkit.mixed.sparse.data import GroupingFactor, mixed_data
 from _modelkit.numerics.compiled import Floats
 from hetglmm.design.matrices import Matrices
 from hetglmm.design.specification import Specification
+import functools
 from hetglmm.inference.prediction import DesignRows, Effects
 
 
@@ -26,7 +27,7 @@ class Posterior:
         self._varying = [k for k, own in enumerate(self._shares) if own.loadings.size]
         columns, response = self._columns(matrices.random.values), matrices.response
         levels = zip(matrices.codes[self._varying], columns, strict=True)
-        data = mixed_data(
+        self.data = data = mixed_data(
             response.y,
             matrices.fixed.values,
             [GroupingFactor(codes, U, [1] * U.shape[1]) for codes, U in levels],
@@ -36,8 +37,12 @@ class Posterior:
             offset=matrices.offset,
             W=matrices.W,
         )
-        params = np.r_[effects.beta, np.ones(sum(data.blocks)), effects.extras]
-        self._conditional, self._still = Conditional(data, params), np.zeros((0, len(params)))
+        self.params = np.r_[effects.beta, np.ones(sum(data.blocks)), effects.extras]
+        self._still = np.zeros((0, len(self.params)))
+
+    @functools.cached_property
+    def _conditional(self) -> Conditional:
+        return Conditional(self.data, self.params)
 
     def covariances(self) -> list[Floats]:
         """For each factor: levels by columns by columns."""

@@ -24,6 +24,9 @@ from hetglmm.inference.containment import Containment
 from hetglmm.inference.fitted import MixedEstimates, MixedFit, first_estimates, spread_mask
 from hetglmm.inference.hazards import Hazards
 from hetglmm.inference.posterior import beside_sides
+from _modelkit.numerics.linalg import triangle
+from hetglmm.inference.dispersion import clear_overdispersion, is_counted
+from hetglmm.inference.dispersion import unbounded_sides
 from hetglmm.inference.prediction import DesignRows, Effects
 
 _STEP = 1e-5  # of differences in a variance parameter, in standard errors
@@ -35,6 +38,8 @@ class UnpenalizedEstimates(MixedEstimates):
     containment: Containment | None = None
     satterthwaite: Satterthwaite | None = None
     fixed_covariance: FixedCovariance | None = None
+    design_root: Floats | None = None
+    overdispersion: float | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -75,11 +80,15 @@ class UnpenalizedFit(MixedFit):
             is_singular=found.singular,
             settings={"n_quad": n_quad, "reml": reml},
             extreme_variance=found.extreme_variance,
+            unbounded=unbounded_sides(rows.matrices, found.extras),
         )
         return cls(spec, estimates, rows, found.conditioned)
 
     def settled(self) -> MixedEstimates:
         own = dataclasses.replace(self.estimates, shares=self.shares)
+        if self.rows is not None:
+            root = self.design_root if self.spec.family.is_linear else None
+            own = dataclasses.replace(own, design_root=root, overdispersion=self.overdispersion)
         if not self.spec.family.is_linear:
             return dataclasses.replace(own, containment=self.containment)
         if own.replicates is not None:
@@ -111,6 +120,28 @@ class UnpenalizedFit(MixedFit):
             return self.estimates.containment
         between = self.contained(self.effects)
         return between.with_residual(self.matrices, self.effects)
+
+    @functools.cached_property
+    def design_root(self) -> Floats:
+        """A root of XᵀX, by which lmerTest sets tests of type 2. Other families have car's."""
+        if not self.spec.family.is_linear:
+            covariance = self.estimates.covariance.among(range(len(self.spec.fixed)))
+            errors = np.sqrt(covariance.diagonal())
+            values, vectors = np.linalg.eigh(covariance / np.outer(errors, errors))
+            return (vectors / np.sqrt(values.clip(min=1e-14))).T / errors
+        if self.estimates.design_root is not None:
+            return self.estimates.design_root
+        counts = self.matrices.frequencies * (self.matrices.response.trials > 0)
+        return triangle(self.matrices.fixed.values * np.sqrt(counts)[:, None])
+
+    @functools.cached_property
+    def overdispersion(self) -> float:
+        """How many times as much the counts vary as their family allows, if clearly more; or 0."""
+        if self.estimates.overdispersion is not None or self.rows is None:
+            return self.estimates.overdispersion or 0.0
+        if not (is_counted(self.matrices) and self.estimates.converged):
+            return 0.0
+        return clear_overdispersion(self.matrices, self.effects, self.as_glmm[1])
 
     @functools.cached_property
     def _conditional(self) -> Conditional:

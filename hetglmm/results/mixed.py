@@ -28,6 +28,10 @@ from hetglmm.replication.heterogeneity import Heterogeneity, heterogeneity
 from hetglmm.results.summary import summarise
 from hetglmm.results.tabulating import tabulate
 from hetglmm.results.updating import UNCHANGED, updated_model
+from collections.abc import Sequence
+from _modelkit.results.means import MarginalMeans
+from hetglmm.results.checks import ResidualCheck, check_residuals
+from hetglmm.results.means import marginal_means
 from hetglmm.signature import Signature, signature
 
 if TYPE_CHECKING:
@@ -290,6 +294,50 @@ class MixedResults(Results):
         return prediction(
             self.record, exog, "mean" if which is None else which, weights, **arrays, **sides
         )
+
+    def marginal_means(
+        self,
+        variables: str | Sequence[str] | None = None,
+        by: str | Sequence[str] | None = None,
+        which: str = "response",
+        *,
+        at: Mapping[str, Any] | None = None,
+    ) -> MarginalMeans:
+        """The means of emmeans: other factors averaged equally, and covariates at their means.
+
+        The random effects are at zero. Errors and degrees of freedom are those of `t_test`.
+
+        Parameters
+        ----------
+        variables : str or list of str, optional
+            Columns of the data, such as the treatment, whose levels are compared.
+        by : str or list of str, optional
+            Columns within whose levels they are compared, such as the visit.
+        which : {"response", "linear"}
+            "response" undoes the link, and a log or a root of the response. It gives an ordinal
+            response the probability of each level, and counts any extra zeros. On the "linear"
+            scale of a logit model, ``contrasts(ratio=True)`` are odds ratios.
+        at : dict, optional
+            A value or a list of them for some columns, in place of their mean or all their levels.
+
+        Returns
+        -------
+        MarginalMeans
+            With `summary_frame`, `contrasts` and `plot`.
+        """
+        return MarginalMeans(marginal_means(self.record, variables, by, which, at or {}))
+
+    def check_residuals(self, n: int = 250, rng: Any = 0) -> ResidualCheck:
+        """Simulated quantile residuals, with tests of dispersion and of zeros, and a plot.
+
+        Parameters
+        ----------
+        n : int
+            The number of data sets to draw from the fit.
+        rng : int or numpy.random.Generator
+            A real fault stays when the seed changes.
+        """
+        return check_residuals(self.record, n, np.random.default_rng(rng))
 
     @property
     def baseline_survival(self) -> pd.Series | pd.DataFrame:

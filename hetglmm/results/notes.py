@@ -12,6 +12,7 @@ from _modelkit.results.notes import NOT_CONVERGED, loss_notes
 from hetglmm.inference.fitted import MixedFit
 from hetglmm.inference.resamples import SUBSAMPLED
 from hetglmm.inference.unpenalized import UnpenalizedFit
+from _modelkit.families.family import EXTREME
 from hetglmm.tuning.fitted import LARGEST_LAPLACE_ERROR, PenalizedFit
 
 _FEW_GROUPS = 10
@@ -116,11 +117,34 @@ def few_groups_notes(fit: MixedFit) -> list[str]:
 
 def _of_likelihood(fit: MixedFit) -> list[str]:
     notes = [_selection_note(fit, "the screening of pairs")] if fit.selects else []
+    if isinstance(fit, UnpenalizedFit) and (ratio := fit.overdispersion):
+        other = "betabinomial" if fit.spec.family.is_binomial else "negativebinomial"
+        notes.append(
+            f"The counts are overdispersed: they vary {ratio:.1f} times as much as the "
+            f"{fit.spec.family.name} family allows, so errors may be too small. Try "
+            f"family={other!r}, and see check_residuals()."
+        )
+    notes += _at_limits(fit) if fit.estimates.converged else []
     if fit.estimates.is_singular and fit.estimates.converged:
         notes.append(
             "The fit is singular: a variance is 0 or a correlation is ±1, so the data support "
             "simpler random effects. The fixed effects and their errors remain usable."
         )
+    return notes
+
+
+def _at_limits(fit: MixedFit) -> list[str]:
+    """A chance of extra zeros, or a dispersion, can be best at the very end of its range."""
+    own, family, notes = fit.estimates, fit.spec.family, []
+    if own.unbounded:
+        notes.append(
+            f"No finite estimate for {', '.join(own.unbounded)}: some or all rows have no extra "
+            "zeros, only extra zeros, or no overdispersion. The other estimates remain usable, "
+            "and a simpler formula for that part may fit as well."
+        )
+    has_phi = family.is_binomial and len(family.extras) > family.n_coefficients
+    if has_phi and np.log(own.values[-1]) > EXTREME:
+        notes.append("phi has no finite estimate: the counts vary no more than a binomial's.")
     return notes
 
 

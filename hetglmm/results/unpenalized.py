@@ -7,6 +7,9 @@ import pandas as pd
 from hetglmm.design.model import MixedModel
 from hetglmm.inference.profile import profile_limits
 from hetglmm.inference.unpenalized import UnpenalizedFit
+from _modelkit.results.coefficients import why_withheld
+from hetglmm.inference.anova import anova
+from hetglmm.results.notes import warn_of_doubts
 from hetglmm.results.mixed import MixedResults
 
 
@@ -16,8 +19,9 @@ class GLMMResults(MixedResults):
     `params` holds the fixed effects, then the standard deviation of each independent random
     effect or the Cholesky factor of each correlated block, then any dispersion:
     ``sd(Residual)``, which for the gamma is the coefficient of variation; the negative
-    binomial's ``alpha``, which is R's 1/theta; or the beta's precision ``phi``.
-    `cov_re` is easier to read.
+    binomial's ``alpha``, which is R's 1/theta; or the precision ``phi`` of a beta or a
+    beta-binomial. Before that come any thresholds, such as ``mild|severe``, and coefficients of
+    ``zero_inflation:`` and ``dispersion:``. `cov_re` is easier to read.
 
     Attributes
     ----------
@@ -36,6 +40,30 @@ class GLMMResults(MixedResults):
         super().__init__(model, record)
         self.reml, rule = record.spec.options
         self.n_quad, self.integration = rule.n_quad, rule.method
+
+    def anova(self, type: int | str = 3) -> pd.DataFrame:
+        """An F test of each term, as lmerTest's, whatever the coding of the factors.
+
+        Parameters
+        ----------
+        type : {3, 2}
+            Type 3 tests a term averaged equally over the factors that it interacts with. Type 2
+            tests it as though those interactions were absent. Under either, a covariate that a
+            term interacts with is at zero, so centre it where the test is wanted.
+
+        Returns
+        -------
+        pandas.DataFrame
+            `F`, `df_num`, `df_den` and `pvalue`. Where `df_den` is infinite, `F` times `df_num`
+            is Wald's chi-squared.
+        """
+        kinds = {"2": 2, "II": 2, "3": 3, "III": 3}
+        if str(type) not in kinds:
+            raise ValueError(f"type must be 2 or 3, not {type!r}. For two fits, use compare().")
+        if self.record.selects:
+            raise ValueError(why_withheld(self.record))
+        warn_of_doubts(self.record)
+        return anova(self.record, kinds[str(type)])
 
     def profile_conf_int(
         self,

@@ -69,7 +69,8 @@ def describe(fit: MixedFit, rows: bool, group_effects: bool) -> Record:
     own = fit.spec.family
     family = [own.name, own.link, *(own.levels if isinstance(own, Ordinal) else ())]
     spec = dataclasses.replace(fit.spec, family=cast(Any, family))
-    return {"spec": spec, "estimates": fit.settled(), "rows": kept}
+    estimates = dataclasses.replace(fit.settled(), typical=fit.typical)
+    return {"spec": spec, "estimates": estimates, "rows": kept}
 
 
 def read(document: Record) -> MixedFit:

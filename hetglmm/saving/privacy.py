@@ -42,7 +42,7 @@ def without_rows(fit: MixedFit, group_effects: bool = False) -> MixedFit:
         variables = (v for design in whole.designs.values() for v in design.variables.values())
         refuse_rows_in_terms(variables, [*recipe.offsets, *parts.values()], fit.estimates.nobs)
     spec = dataclasses.replace(spec, groupings=tuple(groupings), recipe=recipe)
-    estimates = dataclasses.replace(fit.settled(), effects=effects)
+    estimates = dataclasses.replace(fit.settled(), effects=effects, typical=fit.typical)
     if spec.survival is not None and fit.rows is not None:
         baseline, errors = blurred(fit)
         estimates = dataclasses.replace(estimates, baseline=baseline, baseline_errors=errors)
