@@ -15,13 +15,17 @@ from _modelkit.design.table import Table, caller_scope
 from _modelkit.design.updating import Source
 from _modelkit.mixed.integrals import Rule
 from _modelkit.mixed.likelihood import Likelihood
+from _modelkit.mixed.linear.likelihood import reported_likelihood
 from _modelkit.numerics.compiled import Floats
 from _modelkit.results.base import RESTORERS
 from hetglmm.design import identifiability
 from hetglmm.design.intake import Intake, from_arrays, from_table
 from hetglmm.design.model import MixedModel, respecified
+from hetglmm.design.residual_checks import check_structure, with_pasted_checked
+from hetglmm.design.residual_syntax import array_term, read_residual
 from hetglmm.design.response import read_family
 from hetglmm.design.specification import Integration, Setup
+from hetglmm.inference.repeated import RepeatedFit
 from hetglmm.inference.unpenalized import UnpenalizedFit
 from hetglmm.results.notes import warn_of_doubts
 from hetglmm.results.unpenalized import GLMMResults
@@ -50,6 +54,10 @@ class GLMM(MixedModel):
     offset, weights, freq_weights : array_like, optional
     strata : array_like, optional
         In a Cox model, each row's stratum, which has a baseline hazard of its own.
+    residual : {"us", "ar1", "cs", "toep", "ar1h", "csh", "toeph"}, optional
+        The covariance of a subject's residuals in a linear model.
+    subjects, visits : array_like, optional
+        Each row's subject and visit, which `residual` needs.
     missing : {"drop", "raise"}
     """
 
@@ -68,6 +76,9 @@ class GLMM(MixedModel):
         freq_weights: Any = None,
         strata: Any = None,
         ties: str | None = None,
+        residual: str | None = None,
+        subjects: Any = None,
+        visits: Any = None,
         missing: str = "drop",
     ) -> None:
         if not isinstance(endog, Intake | Setup):
@@ -82,6 +93,9 @@ class GLMM(MixedModel):
                 independent,
                 missing,
                 ties,
+                array_term(residual, visits, subjects),
+                visits=visits,
+                subjects=subjects,
                 strata=strata,
                 **vectors,
             )
@@ -101,6 +115,7 @@ class GLMM(MixedModel):
         link: str | None = None,
         weights: Any = None,
         ties: str | None = None,
+        residual: str | None = None,
         n_jobs: int | None = None,
         progress: bool | None = None,
         eval_env: int | Mapping[str, Any] = 0,
@@ -130,6 +145,11 @@ class GLMM(MixedModel):
             variance of each row is divided by. For counts and the beta, they are repeats of a row.
         ties : {"efron", "breslow"}, optional
             The rule for tied events in a Cox model. Efron's is the default, as in ``coxph``.
+        residual : str, optional
+            The covariance of a subject's residuals in a linear model, as in mmrm:
+            ``"us(visit | id)"``, or ``ar1``, ``cs`` or ``toep`` in place of ``us``. ``ar1h``,
+            ``csh`` and ``toeph`` give each visit a variance of its own, and
+            ``"us(visit | arm / id)"`` each arm a covariance.
         n_jobs, progress : optional
             For the screening that a ``tsp`` term does.
         eval_env : int or mapping
@@ -137,16 +157,21 @@ class GLMM(MixedModel):
         """
         table = Table(data, formula, caller_scope(eval_env))
         rows = {"subset": subset, "missing": missing, "freq_weights": freq_weights}
-        model = cls(
-            from_table(table, read_family(family, link), n_jobs, progress, weights, ties, **rows)
-        )
+        known, term = read_family(family, link), read_residual(residual)
+        intake = from_table(table, known, n_jobs, progress, weights, ties, term, **rows)
+        model = cls(with_pasted_checked(intake))
         model.source = Source.of(
-            table, **rows, family=family, link=link, weights=weights, ties=ties
+            table, **rows, family=family, link=link, weights=weights, ties=ties, residual=residual
         )
         return model
 
     def fit(
-        self, n_quad: int | str | Rule = "auto", reml: bool | None = None, **unknown: Any
+        self,
+        n_quad: int | str | Rule = "auto",
+        reml: bool | None = None,
+        *,
+        df: str | None = None,
+        **unknown: Any,
     ) -> GLMMResults:
         """Maximise the likelihood.
 
@@ -161,11 +186,15 @@ class GLMM(MixedModel):
         reml : bool, optional
             Maximise the restricted likelihood. That is the default for a linear model, as in
             ``lmer``, and no other family has one.
+        df : {"satterthwaite", "kenward-roger"}, optional
+            For the tests and intervals of a linear model. Satterthwaite's are the default. Kenward
+            and Roger's method needs REML, and also widens the errors and scales F.
         """
         check_keywords("fit", unknown)
         if not isinstance(reml, bool | np.bool_ | None):
             raise TypeError(f"reml must be True or False, not {reml!r}.")
-        record = UnpenalizedFit.of(self.spec, needed(self.rows), n_quad, reml)
+        kind = RepeatedFit if self.spec.residual else UnpenalizedFit
+        record = kind.of(self.spec, needed(self.rows), n_quad, reml, df)
         warn_of_doubts(record)
         return GLMMResults(respecified(self, record.spec), record)
 
@@ -177,7 +206,10 @@ class GLMM(MixedModel):
         return Likelihood(needed(self.rows).engine_data, reml=self.reml, n_quad=self.rule)
 
     def _evaluate(self, params: Any, hessian: bool = False) -> tuple[float, Floats, Floats]:
-        return self._likelihood(parameter_vector(params, self.param_names), hessian=hessian)
+        params = parameter_vector(params, self.param_names)
+        if self.spec.residual:
+            return reported_likelihood(needed(self.rows).subjects, self.reml, params)
+        return self._likelihood(params, hessian=hessian)
 
 
 def _set_up(intake: Intake) -> Setup:
@@ -193,7 +225,11 @@ def _set_up(intake: Intake) -> Setup:
         warnings.warn(note := left_out_note(left_out), CollinearityWarning, stacklevel=4)
         redundant = identifiability.relations(whole, usable, intake.matrices.screens)
         intake = intake._replace(notes=(*intake.notes, note))
-    return Setup.of(intake, usable, pairs, Integration(), redundant)
+    setup = Setup.of(intake, usable, pairs, Integration(), redundant)
+    if intake.residual:
+        check_structure(setup.spec, needed(setup.rows))
+    return setup
 
 
 RESTORERS[UnpenalizedFit] = lambda fit: GLMMResults(GLMM(Setup(fit.spec, fit.rows)), fit)
+RESTORERS[RepeatedFit] = RESTORERS[UnpenalizedFit]

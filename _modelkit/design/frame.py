@@ -95,6 +95,10 @@ class Frame:
             raise ValueError(f"{code} must be one column, but it is {values.shape[1]}.")
         return values[:, 0] if values.ndim == 2 else values
 
+    def categories(self, name: str) -> Sequence[Any]:
+        """All those of a categorical column, whether or not they occur. Otherwise none."""
+        return list(getattr(self._declared.get(name), "categories", ()))
+
     def numbers(self, code: str) -> Floats:
         """One finite number for each row. Durations count in days."""
         return as_numbers(self.values(code), code, self.index)

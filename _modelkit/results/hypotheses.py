@@ -132,6 +132,8 @@ def joint_test(
     df = np.inf if use_f is False else fit.df(asked.contrasts)
     is_f, is_own = bool(use_f) or not np.isinf(df), cov_p is None and invcov is None
     df = fit.estimates.nobs - fit.estimates.n_params if np.isinf(df) else df
+    if is_f and is_own:
+        statistic *= fit.f_scale(asked.contrasts)
 
     def result(statistic: float) -> ContrastResults:
         shaped = statistic if scalar else np.array([[statistic]])

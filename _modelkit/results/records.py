@@ -177,6 +177,10 @@ class Fitted:
         """That of each of many contrasts by itself."""
         return np.array([self.df(row) for row in contrasts])
 
+    def f_scale(self, contrasts: Floats) -> float:
+        """What their Wald statistic is multiplied by, to follow the F law on `df`."""
+        return 1.0
+
     @functools.cached_property
     def each_df(self) -> Floats:
         """That of each parameter by itself."""

@@ -16,6 +16,7 @@ from _modelkit.formula.syntax import (
     split_parts,
 )
 from _modelkit.limits import refuse_over
+from hetglmm.design.residual_syntax import ResidualTerm, refuse_pasted
 
 MAX_FACTORS = 50
 _CURE_PARTS = ("logit", "probit", "cloglog", "tree", "cox", "weibull", "lognormal", "loglogistic")
@@ -42,6 +43,7 @@ class MixedFormula(NamedTuple):
     genes: list[str] | None  # the table's own columns that it reads, unless it brings a table
     survival: tuple[str, ...] = ()  # any start, the stop and the event, if the response is Surv
     strata: tuple[str, ...] = ()
+    repeated: tuple[str, ...] = ()  # the visit, the subject and any arm of correlated residuals
 
     @property
     def outcome(self) -> list[str]:
@@ -58,14 +60,24 @@ class MixedFormula(NamedTuple):
         """Every factor that is evaluated on the table's rows."""
         parts = [self.fixed, *(bar.terms for bar in self.bars)]
         predictors = [code for part in parts for code in part.codes if code != self.pairs]
-        return [*self.outcome, *predictors, *self.offsets, *self.group, *self.strata]
+        return [
+            *self.outcome,
+            *predictors,
+            *self.offsets,
+            *self.group,
+            *self.strata,
+            *self.repeated,
+        ]
 
 
-def read_formula(table: Table, also_used: list[str]) -> MixedFormula:
+def read_formula(
+    table: Table, also_used: list[str], residual: ResidualTerm | None = None
+) -> MixedFormula:
     """The table's formula. `also_used` names columns that `.` must leave out."""
     formula = table.formula
     response, right = sides(formula)
     survival = _survival(response, right, formula)
+    refuse_pasted(right, formula)
     fixed_text, bars = split_bars(right)
     fixed_text, strata = without_strata(fixed_text) if survival else (fixed_text, [])
     counts = _counts(response, formula)
@@ -76,6 +88,7 @@ def read_formula(table: Table, also_used: list[str]) -> MixedFormula:
     outcome = table.columns_of(counts or survival or [response])
     genes = _gene_columns(pairs, table) if pairs else None
     used = [*outcome, *table.columns_of([*group, *strata]), *also_used, *(genes or [])]
+    used += table.columns_of(residual.subject if residual else ())
 
     fixed, *effects = (table.terms(text, used) for text in texts)
     offsets = tuple(code for code in fixed.codes if _call_of("offset", code))
@@ -97,7 +110,7 @@ def read_formula(table: Table, also_used: list[str]) -> MixedFormula:
     )
     return MixedFormula(
         response, counts, fixed, offsets, random, factors, pairs, genes, survival, tuple(strata)
-    )
+    )._replace(repeated=tuple(residual.codes) if residual else ())
 
 
 def pair_arguments(code: str, formula: str) -> dict[str, str]:

@@ -21,6 +21,8 @@ from hetglmm.design.formula import MixedFormula, pair_arguments, read_formula
 from hetglmm.design.matrices import Column, Columns, Matrices
 from hetglmm.design.pairs import pair_term, read_pairs
 from hetglmm.design.recipe import ArrayRecipe, FormulaRecipe, by_factor_name, group_columns
+from hetglmm.design.residual import Residual, read_visits
+from hetglmm.design.residual_syntax import ResidualTerm
 from hetglmm.design.response import Response, read_counts, read_response
 from hetglmm.design.survival import (
     Survival,
@@ -50,6 +52,7 @@ class Intake(NamedTuple):
     progress: bool | None = None
     kept: np.ndarray | None = None  # which of the table's rows these are
     survival: Survival | None = None
+    residual: Residual | None = None
 
 
 def from_table(
@@ -59,11 +62,12 @@ def from_table(
     progress: bool | None,
     weights: Any = None,
     ties: str | None = None,
+    residual: ResidualTerm | None = None,
     **rows: Any,
 ) -> Intake:
     """Read the table's formula. `rows` are `subset`, `missing` and `freq_weights`."""
     formula = read_formula(
-        table, [w for w in (weights, rows["freq_weights"]) if isinstance(w, str)]
+        table, [w for w in (weights, rows["freq_weights"]) if isinstance(w, str)], residual
     )
     gaps = {}
     if weights is not None:
@@ -108,14 +112,25 @@ def from_table(
     notes += eventless_notes(response, groupings, (groups, *others))
     offset = sum(map(frame.numbers, formula.offsets), np.zeros(len(frame)))
     check_offset(response, offset, " + ".join(formula.offsets))
+    correlated, visits = read_visits(residual, frame, response, notes)
     recipe = FormulaRecipe(
         designs,
         tuple(frame.learn(code)[0] for code in formula.offsets),
-        {code: frame.learn(code)[0] for code in formula.group},
+        {code: frame.learn(code)[0] for code in [*formula.group, *formula.repeated]},
         formula.factors,
     )
     return Intake(
-        Matrices(response, fixed, random, groups, offset, frame.frequencies, term, (*others,)),
+        Matrices(
+            response,
+            fixed,
+            random,
+            groups,
+            offset,
+            frame.frequencies,
+            term,
+            (*others,),
+            visits=visits,
+        ),
         frame.index,
         groupings,
         recipe,
@@ -125,6 +140,7 @@ def from_table(
         n_jobs,
         progress,
         kept=frame.kept,
+        residual=correlated,
         survival=survival,
     )
 
@@ -138,9 +154,10 @@ def from_arrays(
     independent: bool,
     missing: str,
     ties: str | None = None,
+    residual: ResidualTerm | None = None,
     **vectors: Any,
 ) -> Intake:
-    """Read arrays. `vectors` are `offset`, `freq_weights`, `weights` and `strata`, or None."""
+    """Read arrays. `vectors` are `offset`, `freq_weights`, `weights` and the like, or None."""
     if exog is None:
         raise TypeError("exog is required; for an intercept alone, give a column of ones.")
     if groups is None and exog_re is not None:
@@ -196,6 +213,7 @@ def from_arrays(
         names = [_twin(z, name, fixed) for z, name in zip(Z[kept].T, own, strict=True)]
         about = tuple(Column(name, name, name, k, independent, factor=k) for name in names)
         parts.append(Columns(Z[kept], about))
+    correlated, visits = read_visits(residual, frame, response, notes)
     matrices = Matrices(
         response,
         fixed,
@@ -204,6 +222,7 @@ def from_arrays(
         frame.numbers("offset") if "offset" in vectors else np.zeros(len(frame)),
         frame.frequencies,
         other_groups=codes[1:],
+        visits=visits,
     )
     check_offset(response, matrices.offset, "offset")
     recipe = ArrayRecipe(
@@ -221,6 +240,7 @@ def from_arrays(
         frame.n_incomplete,
         None,
         (*notes,),
+        residual=correlated,
         survival=survival,
     )
 

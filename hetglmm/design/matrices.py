@@ -14,6 +14,8 @@ import pandas as pd
 from _modelkit.design.matrix import INTERCEPT
 from _modelkit.mixed.cox.data import cox_data
 from _modelkit.mixed.data import GroupedData, group_rows
+from _modelkit.mixed.linear.subjects import Subjects
+from _modelkit.mixed.linear.visits import Visits
 from _modelkit.mixed.sparse.data import GroupingFactor, MixedData, mixed_data
 from _modelkit.numerics.compiled import Floats, Ints
 from _modelkit.survival.hazard import RiskSets
@@ -109,6 +111,7 @@ class Matrices:
     pair_term: PairTerm | None = None
     other_groups: tuple[Ints, ...] = ()
     origin: "Matrices | None" = None  # the same rows before they were given their pairs
+    visits: Visits | None = None  # where the residuals are correlated
 
     @property
     def unscreened(self) -> "Matrices":
@@ -192,6 +195,7 @@ class Matrices:
             self.frequencies[rows],
             self.pair_term and self.pair_term.take(rows),
             tuple(codes[rows] for codes in self.other_groups),
+            visits=self.visits and self.visits.take(rows),
         )
 
     def screened(
@@ -240,6 +244,12 @@ class Matrices:
             frequencies=self.frequencies,
             offset=self.offset,
         )
+
+    def subjects(self) -> Subjects:
+        """The same rows as the solver for correlated residuals takes them."""
+        assert self.visits is not None
+        rows = self.response.y, self.fixed.values, self.factors, self.visits, self.response.family
+        return Subjects(*rows, weights=self.response.trials * self.frequencies, offset=self.offset)
 
     def grouped(self) -> GroupedData:
         """The same rows as the engine for one factor takes them."""

@@ -11,11 +11,13 @@ from _modelkit.design.grouping import Grouping
 from _modelkit.families import Family
 from _modelkit.mixed.covariance import block_entries
 from _modelkit.mixed.integrals import Rule
+from _modelkit.mixed.linear.subjects import Subjects
 from _modelkit.mixed.sparse.data import MixedData
 from hetglmm.design.identifiability import Redundant
 from hetglmm.design.intake import Intake
 from hetglmm.design.matrices import Column, Matrices, block_sizes, factor_slices
 from hetglmm.design.recipe import ArrayRecipe, FormulaRecipe
+from hetglmm.design.residual import Residual
 from hetglmm.design.response import Success
 from hetglmm.design.survival import Survival
 
@@ -43,6 +45,7 @@ class Specification:
     notes: list[str]  # on how the rows were read
     options: Any  # an `Integration`, or a penalized model's `Selector`
     survival: Survival | None = None  # of a Cox model
+    residual: Residual | None = None  # where the residuals are correlated
 
     @functools.cached_property
     def fixed_names(self) -> list[str]:
@@ -65,8 +68,21 @@ class Specification:
     def param_names(self) -> list[str]:
         return self.names_with(self.fixed_names, self.options.covariance_names(self, self.random))
 
+    @property
+    def n_extras(self) -> int:
+        """The parameters that follow the random effects': the family's, or the residuals'."""
+        return self.residual.structure.size if self.residual else len(self.family.extras)
+
+    @property
+    def shapes(self) -> tuple[tuple[int, int], ...]:
+        """Each factor's levels and columns."""
+        pairs = zip(self.groupings, self.factor_columns, strict=True)
+        return tuple((len(grouping.combinations), own.stop - own.start) for grouping, own in pairs)
+
     def names_with(self, fixed: list[str], covariance: list[str]) -> list[str]:
         """Of the parameters: these, then the family's own."""
+        if self.residual:
+            return [*fixed, *covariance, *self.residual.names]
         last = [own.name + " (dispersion)" * (own.name in fixed) for own in self.family.extras]
         return [*fixed, *covariance, *last]
 
@@ -106,6 +122,10 @@ class FittedRows:
     @functools.cached_property
     def engine_data(self) -> MixedData:
         return self.matrices.mixed()
+
+    @functools.cached_property
+    def subjects(self) -> Subjects:
+        return self.matrices.subjects()
 
 
 class Setup(NamedTuple):
@@ -148,5 +168,6 @@ class Setup(NamedTuple):
             notes=list(intake.notes),
             options=options,
             survival=intake.survival,
+            residual=intake.residual,
         )
         return cls(spec, FittedRows(matrices, intake.index))

@@ -111,12 +111,14 @@ def _allow_for_groups(fit: MixedFit, drawn: Effects, n_resamples: int, across: b
     if across:
         fitted = np.flatnonzero(fit.in_model)
         limit[fitted] = contained.each_df(1.0 * (fitted[:, None] == np.arange(p)))
-        factors = [0] * (len(params) - p - len(spec.family.extras))
+        factors = [0] * (len(params) - p - spec.n_extras)
         if len(spec.groupings) > 1:
             factors = [spec.random[row].factor for row, _ in block_entries(fit.matrices.blocks)]
         limit[p : p + len(factors)] = n_groups[factors] - 1
     spreads = {SIGMA.name: Spread(np.sqrt(fit.estimates.scale))}
-    sds, noise = fit.sds, group_noise(*fit.as_glmm, fit.effects)
+    # The rows that stand for correlated ones are on the scale of their residuals.
+    effects = fit.effects._replace(extras=[1.0]) if spec.residual else fit.effects
+    sds, noise = fit.sds, group_noise(*fit.as_glmm, effects)
     for j, column in enumerate(() if fit.is_diffuse else spec.random):
         if spec.survival and not noise[j]:  # The strata have taken this effect over.
             continue

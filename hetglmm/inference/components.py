@@ -18,7 +18,7 @@ def variance_components(fit: MixedFit, alpha: float) -> pd.DataFrame:
     spec, params, replicates = fit.spec, fit.estimates.params, fit.estimates.replicates
     labels = [spec.label("sd", column) for column in spec.random]
     spreads = {label: params.get(label, sd) for label, sd in zip(labels, fit.sds, strict=True)}
-    last = params.iloc[len(params) - len(spec.family.extras) :]
+    last = params.iloc[len(params) - spec.n_extras :]
     draws = pd.concat([params.to_frame().T, replicates])  # the estimates, then any resamples
     correlations = _correlations(spec, params.index, draws.fillna(0.0))
     estimates = {**spreads, **{name: r[0] for name, r in correlations.items()}, **last}

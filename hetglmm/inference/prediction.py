@@ -36,6 +36,7 @@ class Effects(NamedTuple):
     modes: Floats  # the levels of each factor in turn, by the columns of Z
     extras: Extras  # the family's
     shapes: tuple[tuple[int, int], ...] = ()  # each factor's levels and columns, if several
+    residual: Floats = np.empty(0)  # the parameters of correlated residuals, whose σ is an average
 
     def by_factor(self) -> list[FactorEffects]:
         """Views of each factor's loadings and modes."""

@@ -10,11 +10,12 @@ from scipy import special
 
 from _modelkit.design.collinearity import EstimabilityWarning
 from _modelkit.families import Family
-from _modelkit.numerics.compiled import Floats
+from _modelkit.numerics.compiled import Floats, Ints
 from _modelkit.results.coefficients import why_withheld, withheld
 from _modelkit.results.intervals import Prediction
 from hetglmm.inference.fitted import MixedFit
 from hetglmm.inference.prediction import DesignRows, Effects, predict_rows, unknown_variance
+from hetglmm.inference.repeated import RepeatedFit
 from hetglmm.inference.unpenalized import UnpenalizedFit
 
 
@@ -47,7 +48,9 @@ class Parts(NamedTuple):
         return self.fixed + with_groups * self.groups + (self.residual if with_residual else 0.0)
 
 
-def prediction(fit: MixedFit, exog: Any, which: str, weights: Any, **given: Any) -> Prediction:
+def prediction(
+    fit: MixedFit, exog: Any, which: str, weights: Any, visits: Any = None, **given: Any
+) -> Prediction:
     """The arguments are those of `get_prediction`."""
     frame, rows = fit.read(exog, which, **given)
     if frame is not None:
@@ -60,7 +63,10 @@ def prediction(fit: MixedFit, exog: Any, which: str, weights: Any, **given: Any)
     if not own_group:
         rows = rows._replace(codes=np.full_like(rows.codes, -1))
     eta = predict_rows(family, effects, rows, "linear")
-    errors = _Errors(fit, rows, weights)
+    if visits is not None and (frame is None or fit.spec.formula or not fit.spec.residual):
+        raise ValueError("visits= is for new rows of a model built from arrays with residual=.")
+    cells = fit.cells(exog, frame, visits) if isinstance(fit, RepeatedFit) else None
+    errors = _Errors(fit, rows, weights, cells)
     to_mean: Callable[[Floats], Floats] = family.mean
     slope = family.mean_slope(eta)
     if which == "linear":
@@ -121,8 +127,10 @@ def marginal_slopes(
 class _Errors:
     """The variances of some rows' predictions, at the estimates and a step from them."""
 
-    def __init__(self, fit: MixedFit, rows: DesignRows, weights: Floats) -> None:
-        self._fit, self._rows, self._weights = fit, rows, weights
+    def __init__(
+        self, fit: MixedFit, rows: DesignRows, weights: Floats, cells: Ints | None = None
+    ) -> None:
+        self._fit, self._rows, self._weights, self._cells = fit, rows, weights, cells
         self._covariance = fit.estimates.covariance.among
         self._kept, self._is_exact = np.flatnonzero(fit.in_model), False
         self._places, self._steps, self._nearby = fit.neighbourhood()
@@ -132,6 +140,7 @@ class _Errors:
         is_linear = fit.spec.family.is_linear
         if isinstance(fit, UnpenalizedFit) and is_linear and not fit.estimates.resampling:
             (at, slopes), self._is_exact = fit.fixed_uncertainty[1], True
+            at = fit.kenward_roger.covariance if fit.kenward_roger else at
             moves = zip(self._places, self._steps, strict=True)
             covariances = [at, *(at + step * slopes[k - len(at)] for k, step in moves)]
         narrow = rows._replace(X=rows.X[:, self._kept])
@@ -186,12 +195,20 @@ class _Errors:
             each = fit.each_df[self._kept]
             used = np.where(self._rows.X[:, self._kept] != 0, each, np.inf)
             doubt += self._at.fixed * np.sqrt(2 / used.min(axis=1, initial=np.inf))
-        return Uncertain.of(total, doubt)
+        pooled = Uncertain.of(total, doubt)
+        if isinstance(fit, UnpenalizedFit) and fit.kenward_roger:
+            # A contrast of the fixed effects alone has the interval that `t_test` gives it.
+            alone = (total == self._at.fixed) & (total > 0)
+            pooled.df[alone] = fit.kenward_roger.each_df(self._rows.X[alone])
+        return pooled
 
     def _parts(self, effects: Effects, covariance: Floats, found: tuple[Floats, Floats]) -> Parts:
         groups, slopes = found
         fixed = quadratic(slopes, covariance)
-        weights, scale = self._weights, self._fit.spec.family.scale(effects.extras)
+        fit, weights = self._fit, self._weights
+        scale: Floats | float = fit.spec.family.scale(effects.extras)
+        if isinstance(fit, RepeatedFit) and self._cells is not None:
+            scale = fit.cell_variances(effects, self._cells)
         return Parts(fixed, groups, scale / np.where(weights > 0, weights, np.nan))
 
     def _slopes(self, moved: list[Floats], at: Floats) -> Floats:

@@ -8,7 +8,8 @@ import pandas as pd
 from _modelkit import limits
 from _modelkit.arguments import check_count
 from _modelkit.design.grouping import is_nested
-from _modelkit.numerics.compiled import Ints
+from _modelkit.design.model import needed
+from _modelkit.numerics.compiled import Floats, Ints
 from _modelkit.numerics.resampling import ResampleFailed
 from hetglmm.design.matrices import Matrices
 from hetglmm.inference.fitted import MixedFit
@@ -82,11 +83,20 @@ def simulate(fit: MixedFit, n: int, rng: np.random.Generator, conditional: bool)
     for column in draws.T:
         drawn = effects if conditional else draw_modes(effects, rng)
         eta = predict_rows(family, drawn, fitted, "linear")[rows]
-        column[:] = family.draw(family.mean(eta), trials, effects.extras, rng)
+        if matrices.visits:
+            column[:] = eta + _correlated_residuals(matrices, effects, rng)[rows]
+        else:
+            column[:] = family.draw(family.mean(eta), trials, effects.extras, rng)
     if family.is_binomial:
         draws = np.rint(draws * trials[:, None])
     table = pd.DataFrame(draws, fit.index[rows], pd.RangeIndex(n, name="simulation"))
     return table.astype(np.int64) if family.is_discrete else table
+
+
+def _correlated_residuals(matrices: Matrices, effects: Effects, rng: np.random.Generator) -> Floats:
+    visits, weights = needed(matrices.visits), matrices.response.trials
+    drawn = visits.draw(visits.structure.covariance(effects.residual), rng)
+    return drawn / np.sqrt(np.where(weights > 0, weights, 1.0))
 
 
 def _simulate_times(
@@ -120,7 +130,10 @@ def parametric(fit: MixedFit, effects: Effects, rng: np.random.Generator) -> Mat
         source = dataclasses.replace(source.take(rows), frequencies=np.ones(len(rows)))
         eta = eta[rows]
     family = fit.spec.family
-    y = family.redraw(family.mean(eta), source.response.trials, effects.extras, rng)
+    if source.visits:
+        y = eta + _correlated_residuals(source, effects, rng)
+    else:
+        y = family.redraw(family.mean(eta), source.response.trials, effects.extras, rng)
     if np.isnan(y).any():
         raise ResampleFailed("drew group effects for which the link has no mean")
     return dataclasses.replace(source, response=source.response._replace(y=y))
@@ -129,7 +142,7 @@ def parametric(fit: MixedFit, effects: Effects, rng: np.random.Generator) -> Mat
 def whole_groups(fit: MixedFit, effects: Effects, rng: np.random.Generator) -> Matrices:
     """The outermost groups, drawn with replacement. One drawn twice counts as two groups."""
     source = _source(fit)
-    members = _members(source.codes[-1])
+    members = _members(source.codes[-1] if len(source.codes) else needed(source.visits).subject)
     drawn = [members[k] for k in rng.integers(len(members), size=len(members))]
     copies = np.repeat(np.arange(len(drawn)), [len(rows) for rows in drawn])
     taken = source.take(np.concatenate(drawn))
@@ -139,6 +152,11 @@ def whole_groups(fit: MixedFit, effects: Effects, rng: np.random.Generator) -> M
         stratum = np.unique(copies * len(source.groups) + times.stratum, return_inverse=True)[1]
         response = taken.response._replace(times=times._replace(stratum=stratum))
         taken = dataclasses.replace(taken, response=response)
+    if visits := taken.visits:
+        subject = np.unique(copies * len(source.groups) + visits.subject, return_inverse=True)[1]
+        taken = dataclasses.replace(taken, visits=visits._replace(subject=subject))
+    if not len(source.codes):
+        return taken
     return taken.with_codes([copies * len(source.groups) + codes for codes in taken.codes])
 
 
@@ -160,7 +178,12 @@ SCHEMES = {"parametric": parametric, "groups": whole_groups, "within": within_gr
 def check_scheme(method: str, fit: MixedFit) -> None:
     """Refuse a way of resampling that would break up the model's groups, or change nothing."""
     matrices, codes = fit.matrices, fit.matrices.codes
-    if method == "groups" and not len(codes):
+    if method == "within" and matrices.visits:
+        raise ValueError(
+            "method='within' would break up each subject's correlated residuals. Use "
+            "method='parametric' or method='groups'."
+        )
+    if method == "groups" and not (len(codes) or matrices.visits):
         raise ValueError("The model has no groups to resample. Use method='within'.")
     if method != "groups":
         width = len(matrices.fixed.about) + len(matrices.random.about)

@@ -8,11 +8,13 @@ from typing import Self
 import numpy as np
 import pandas as pd
 
+from _modelkit.arguments import check_choice
 from _modelkit.design.model import needed
 from _modelkit.mixed.conditional import Conditional
 from _modelkit.mixed.covariance import block_layout, gamma_entries, unpack_gamma
 from _modelkit.mixed.fit import Start, fit_mixed
 from _modelkit.mixed.integrals import Rule
+from _modelkit.mixed.linear.kenward_roger import KenwardRoger, of_random_effects
 from _modelkit.mixed.satterthwaite import FixedCovariance, Satterthwaite, fixed_uncertainty
 from _modelkit.numerics.compiled import Floats
 from _modelkit.numerics.resampling import ResampleFailed
@@ -26,6 +28,23 @@ from hetglmm.inference.hazards import Hazards
 from hetglmm.inference.prediction import DesignRows, Effects
 
 _STEP = 1e-5  # of differences in a variance parameter, in standard errors
+KENWARD_ROGER = "kenward-roger"
+
+
+def wants_kenward_roger(df: str | None, spec: Specification, reml: bool) -> bool:
+    """Reads the argument `df` of `fit`."""
+    if df is None:
+        return False
+    df = df.lower() if isinstance(df, str) else df
+    check_choice("df", df, ["satterthwaite", KENWARD_ROGER])
+    if not spec.family.is_linear:
+        raise ValueError(
+            f"df={df!r} is for linear models, but this one is {spec.family.name} with the "
+            f"{spec.family.link} link. Use df=None."
+        )
+    if df == KENWARD_ROGER and not reml:
+        raise ValueError("df='kenward-roger' needs REML. Use reml=True, or df='satterthwaite'.")
+    return df == KENWARD_ROGER
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -34,6 +53,18 @@ class UnpenalizedEstimates(MixedEstimates):
     containment: Containment | None = None
     satterthwaite: Satterthwaite | None = None
     fixed_covariance: FixedCovariance | None = None
+    kenward_roger: KenwardRoger | None = None
+
+    def adjusted(self, rule: KenwardRoger | None) -> Self:
+        """With that rule's errors and tests of the fixed effects, if one is given."""
+        if rule is None:
+            return self
+        square, p = self.covariance.among(np.arange(len(self.values))), len(rule.spread)
+        square[:p, :p] = rule.covariance
+        covariance = Covariance.from_square(square)
+        return dataclasses.replace(
+            self, covariance=covariance, cov_type="Kenward-Roger", kenward_roger=rule
+        )
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -45,20 +76,24 @@ class UnpenalizedFit(MixedFit):
 
     @classmethod
     def of(
-        cls, spec: Specification, rows: FittedRows, n_quad: int | str | Rule, reml: bool | None
+        cls,
+        spec: Specification,
+        rows: FittedRows,
+        n_quad: int | str | Rule,
+        reml: bool | None,
+        df: str | None = None,
     ) -> Self:
         """Maximise the likelihood. The arguments are those of `GLMM.fit`."""
         family, is_reml = spec.family, spec.family.is_linear if reml is None else bool(reml)
+        adjusts = wants_kenward_roger(df, spec, is_reml)
         found = fit_mixed(rows.engine_data, reml=is_reml, n_quad=n_quad)
         if not family.is_discrete:
             identifiability.check_residual(rows.matrices.response, found.extras.tolist())
         if (options := Integration(is_reml, found.rule)) != spec.options:
             spec = dataclasses.replace(spec, options=options)
-        shapes = tuple(
-            (len(grouping.combinations), own.stop - own.start)
-            for grouping, own in zip(spec.groupings, spec.factor_columns, strict=True)
+        effects = Effects(
+            found.beta, found.gamma, found.effects, found.extras.tolist(), spec.shapes
         )
-        effects = Effects(found.beta, found.gamma, found.effects, found.extras.tolist(), shapes)
         estimates = UnpenalizedEstimates(
             **first_estimates(spec, rows.matrices, effects, found.separating),
             values=found.params,
@@ -72,9 +107,12 @@ class UnpenalizedFit(MixedFit):
             converged=bool(found.converged),
             fit_history=found.record._asdict(),
             is_singular=found.singular,
-            settings={"n_quad": n_quad, "reml": reml},
+            settings={"n_quad": n_quad, "reml": reml, "df": df},
             extreme_variance=found.extreme_variance,
         )
+        if adjusts:
+            rule = of_random_effects(rows.engine_data, found.gamma, found.extras[-1])
+            estimates = estimates.adjusted(rule)
         return cls(spec, estimates, rows, found.conditioned)
 
     def settled(self) -> MixedEstimates:
@@ -124,6 +162,17 @@ class UnpenalizedFit(MixedFit):
         return fixed_uncertainty(self._conditional, *needed(self.conditioned))
 
     @property
+    def kenward_roger(self) -> KenwardRoger | None:
+        """If the errors and tests are by that rule."""
+        return self.estimates.kenward_roger if self.estimates.replicates is None else None
+
+    @property
+    def _df_rule(self) -> Satterthwaite | KenwardRoger | Containment:
+        if not self.spec.family.is_linear:
+            return self.containment
+        return self.kenward_roger or self.fixed_uncertainty[0]
+
+    @property
     def use_t(self) -> bool:
         if super().use_t or self.spec.family.is_linear:
             return True
@@ -134,17 +183,27 @@ class UnpenalizedFit(MixedFit):
         is_fixed = contrast[..., :p].any() and not contrast[..., p:].any()
         if self.estimates.replicates is not None or not is_fixed:
             return super().df(contrast)
-        if self.spec.family.is_linear:
-            return self.fixed_uncertainty[0].df(contrast[..., :p])
-        return self.containment.df(contrast)
+        return self._df_rule.df(contrast[..., :p])
+
+    def row_df(self, contrasts: Floats) -> Floats:
+        p = len(self.spec.fixed)
+        if self.estimates.replicates is not None or not self.spec.family.is_linear:
+            return super().row_df(contrasts)
+        is_fixed = contrasts[:, :p].any(axis=1) & ~contrasts[:, p:].any(axis=1)
+        each = np.full(len(contrasts), np.inf)
+        each[is_fixed] = self._df_rule.each_df(contrasts[is_fixed, :p])
+        return each
+
+    def f_scale(self, contrasts: Floats) -> float:
+        rule = self.kenward_roger
+        return rule.f_law(contrasts[..., : len(self.spec.fixed)])[1] if rule else 1.0
 
     @functools.cached_property
     def each_df(self) -> Floats:
         each, p = super().each_df, len(self.spec.fixed)
         if self.estimates.replicates is not None:
             return each
-        rule = self.fixed_uncertainty[0] if self.spec.family.is_linear else self.containment
-        return np.append(rule.each_df(np.eye(p)), each[p:])
+        return np.append(self._df_rule.each_df(np.eye(p)), each[p:])
 
     def posterior_of(self, rows: DesignRows) -> Iterator[tuple[Floats, Floats]]:
         places, steps, _ = self.neighbourhood()

@@ -15,6 +15,7 @@ from _modelkit.plotting import COLOURS, finished, legend
 from hetglmm.inference.fitted import MixedFit
 from hetglmm.inference.posterior import error_tables
 from hetglmm.inference.prediction_errors import prediction
+from hetglmm.inference.repeated import RepeatedFit
 from hetglmm.inference.residuals import quantile_residuals
 
 _MOST_REPEATS = 100_000  # rows that frequency weights may add before a sample is drawn instead
@@ -36,6 +37,7 @@ def diagnostics(fit: MixedFit, ax: Any, rng: np.random.Generator) -> Figure:
     family = fit.spec.family
     is_normal = family.name == "gaussian"
     name = "Standardised residual" if is_normal else "Quantile residual"
+    name = "Normalised residual" if fit.spec.residual else name
     fitted = "Fitted value" if family.is_linear else f"Linear predictor ({family.link})"
     fitted = fitted if fit.spec.survival is None else "Log relative hazard"
     drawings = {
@@ -60,6 +62,10 @@ def _residuals(fit: MixedFit, rng: np.random.Generator) -> tuple[Floats, Floats]
     if counts.sum() > len(counts) + _MOST_REPEATS:
         counts = rng.multinomial(len(counts) + _MOST_REPEATS, counts / counts.sum())
     rows = np.repeat(np.arange(len(counts)), counts)
+    if isinstance(fit, RepeatedFit):
+        free = 1 - fit.leverages
+        residuals = fit.normalized_residuals / np.sqrt(np.where(free > 1e-8, free, np.inf))
+        return fit.predict().to_numpy()[rows], residuals[rows]
     response, mean = matrices.response.take(rows), fit.predict().to_numpy()[rows]
     residuals = quantile_residuals(response, mean, fit.effects.extras, rng)
     if fit.spec.family.is_linear:

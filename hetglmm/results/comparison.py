@@ -15,6 +15,8 @@ from _modelkit.numerics.compiled import Floats, Ints
 from _modelkit.results.comparison import check_same_rows, comparison_table, spans
 from hetglmm.design.counts import beside_baseline
 from hetglmm.design.matrices import Matrices
+from hetglmm.inference.repeated import RepeatedFit
+from hetglmm.results import residual_nesting
 from hetglmm.results.mixed import MixedResults
 from hetglmm.results.unpenalized import GLMMResults
 
@@ -46,6 +48,8 @@ def compare(*results: MixedResults) -> pd.DataFrame:
     fits = _by_one_integral(fits)
     table = comparison_table(fits, _objection, _added_variances, _units)
     table.insert(0, "method", list(map(_method, results, fits)))
+    terms = [f", {own.term}" if (own := fit.record.spec.residual) else "" for fit in fits]
+    table.index = (table.index + pd.Index(terms)).rename(table.index.name)
     return table
 
 
@@ -155,6 +159,7 @@ def _objection(smaller: MixedResults, larger: MixedResults) -> str | None:
             beside_baseline(large),
             _beside_baseline(small, np.c_[small.fixed.values, small.offset - large.offset]),
         )
+        and residual_nesting.holds_residuals(small, large)
         and _added_effects(small, large) is not None
     )
     if not nested:
@@ -175,7 +180,10 @@ def _units(smaller: MixedResults, larger: MixedResults) -> tuple[float, float]:
     norms = np.linalg.norm(X, axis=0)
     # The contrasts that are zero in the smaller model.
     axes = np.linalg.qr(np.linalg.lstsq(X / norms, held)[0], "complete")[0]
-    return larger.record.containment.units(axes[:, held.shape[1] :].T * norms)
+    contrasts = axes[:, held.shape[1] :].T * norms
+    if isinstance(larger.record, RepeatedFit):
+        return residual_nesting.units(larger.record, contrasts)
+    return larger.record.containment.units(contrasts)
 
 
 def _added_variances(smaller: MixedResults, larger: MixedResults) -> int:
@@ -186,7 +194,7 @@ def _added_variances(smaller: MixedResults, larger: MixedResults) -> int:
 
 def _added_effects(small: Matrices, large: Matrices) -> int | None:
     """How many more random effects `large` has, or None if it lacks some of `small`'s."""
-    hosts = _blocks(large)
+    hosts, small = _blocks(large), residual_nesting.beside_residuals(small, large)
     for codes, Z in _blocks(small):
         if not any(
             is_nested(codes, others) and is_nested(others, codes) and spans(host, Z)

@@ -25,6 +25,7 @@ from hetglmm.inference.proportionality import check_ph
 from hetglmm.inference.resamples import simulate
 from hetglmm.inference.residuals import deviance_residuals, pearson_residuals
 from hetglmm.replication.heterogeneity import Heterogeneity, heterogeneity
+from hetglmm.results.repeated import refuse_own_estimates
 from hetglmm.results.summary import summarise
 from hetglmm.results.tabulating import tabulate
 from hetglmm.results.updating import UNCHANGED, updated_model
@@ -103,7 +104,8 @@ class MixedResults(Results):
     def df(self) -> pd.Series:
         """The degrees of freedom of each parameter's test and interval; infinite for a z test.
 
-        For the fixed effects of a linear `GLMM` they are Satterthwaite's. In other families, an
+        For the fixed effects of a linear `GLMM` they are Satterthwaite's, or Kenward and Roger's
+        after ``fit(df="kenward-roger")``. In other families, an
         effect that is learned from the groups has their number less that of such effects, and
         where σ is estimated the others have the rows that are left. After `bootstrap` they are
         `bootstrap_df`.
@@ -253,6 +255,7 @@ class MixedResults(Results):
         *,
         times: Any = None,
         weights: Any = None,
+        visits: Any = None,
         groups: Any = None,
         exog_re: Any = None,
         offset: Any = None,
@@ -271,13 +274,17 @@ class MixedResults(Results):
             As for `predict`.
         weights : float or array_like, optional
             The prior weight of each row, for prediction intervals. By default 1 for new rows.
+        visits : array_like, optional
+            Likewise each row's visit, in a model built from arrays whose visits differ in variance.
         """
         arrays = {"groups": groups, "exog_re": exog_re, "offset": offset}
         if query := self._query(exog, which, times, strata, arrays):
             if weights is not None:
                 raise ValueError("weights= is for the prediction intervals of a linear model.")
             return query.prediction()
-        return prediction(self.record, exog, "mean" if which is None else which, weights, **arrays)
+        return prediction(
+            self.record, exog, "mean" if which is None else which, weights, visits, **arrays
+        )
 
     @property
     def baseline_survival(self) -> pd.Series | pd.DataFrame:
@@ -460,6 +467,7 @@ class MixedResults(Results):
             it where its intervals would fall short of their level: with few or small studies.
         alpha : float
         """
+        refuse_own_estimates(self.record)
         return heterogeneity(self.record, term, factor, adjust, method, alpha)
 
     def plot_survival(
@@ -506,7 +514,9 @@ class MixedResults(Results):
         alpha: float = 0.05,
     ) -> "Figure":
         """The forest plot of `heterogeneity`, which explains the arguments."""
-        return heterogeneity(self.record, term, factor, adjust, method, alpha).plot(ax)
+        return self.heterogeneity(
+            term, factor=factor, adjust=adjust, method=method, alpha=alpha
+        ).plot(ax)
 
     def plot_stability(self, ax: Any = None, *, top: int = 25) -> "Figure":
         """After `bootstrap`, how often subsamples selected each variable, and each gene.
@@ -552,6 +562,8 @@ class MixedResults(Results):
         """
         from hetglmm.plots import heatmaps
 
+        if own:
+            refuse_own_estimates(self.record)
         return heatmaps.effects_by_group(self.record, factor, own, ax)
 
     def plot_random_effects(

@@ -12,6 +12,7 @@ from _modelkit.results.notes import NOT_CONVERGED, loss_notes
 from hetglmm.inference.fitted import MixedFit
 from hetglmm.inference.resamples import SUBSAMPLED
 from hetglmm.inference.unpenalized import UnpenalizedFit
+from hetglmm.results.repeated import SINGULAR_RESIDUAL, residual_notes
 from hetglmm.tuning.fitted import LARGEST_LAPLACE_ERROR, PenalizedFit
 
 _FEW_GROUPS = 10
@@ -31,6 +32,8 @@ def failure(fit: MixedFit) -> str | None:
     """What makes the estimates unusable, if that is known."""
     own = fit.estimates
     error = own.fit_history.get("integration_error", np.nan)
+    if own.fit_history.get("singular_residual"):
+        return SINGULAR_RESIDUAL
     if own.separating:
         return (
             f"Separation: {', '.join(own.separating)} can predict some outcomes perfectly, so the "
@@ -87,7 +90,7 @@ def _notes(fit: MixedFit, on_tables: list[str]) -> list[str]:
         genes = resampling.gene_frequency[resampling.gene_frequency > 0].head(8)
         shares = ", ".join(f"{gene} {share:.0%}" for gene, share in genes.items())
         notes.append(f"Genes selected most often, in any pair: {shares or 'none'}.")
-    key = []
+    key = residual_notes(fit)
     if fit.spec.pairs is not None:
         key.append("A>B is 1 where gene A is expressed above gene B, and otherwise 0.")
     if isinstance(fit, PenalizedFit) and _is_centred(fit):

@@ -29,7 +29,7 @@ def random_sections(fit: MixedFit, alpha: float, hidden: list[str]) -> list[Sect
                 rows[spec.label("sd", column)] = factor, column.name, sds[j], _correlations(fit, j)
             elif sds[j] or j == own.start:
                 rows[spec.label("sd", column)] = factor, column.name, sds[j], ""
-    if spec.family.is_scaled:
+    if spec.family.is_scaled and not spec.residual:
         rows[SIGMA.name] = "Residual", "", np.sqrt(fit.estimates.scale), ""
     if not rows:
         return []

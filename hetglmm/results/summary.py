@@ -6,8 +6,10 @@ from _modelkit.mixed.integrals import PROPAGATION, QUADRATURE
 from _modelkit.results.coefficients import summary_frame
 from _modelkit.results.summary import Report, section
 from hetglmm.inference.fitted import MixedFit
+from hetglmm.inference.unpenalized import UnpenalizedFit
 from hetglmm.results.notes import summary_notes
 from hetglmm.results.random_effects import random_sections
+from hetglmm.results.repeated import residual_sections
 from hetglmm.tuning.fitted import PenalizedFit
 
 _MOST_SHOWN = 50
@@ -39,11 +41,13 @@ def summarise(fit: MixedFit, alpha: float) -> Report:
     sections = [
         *fixed,
         *random_sections(fit, alpha, hidden),
+        *residual_sections(fit, alpha),
     ]
     cut = f"The {_MOST_SHOWN} strongest are shown. fe_params and table() have them all."
     if fit.spec.survival is not None:
         kind = "Penalized Cox" if isinstance(fit, PenalizedFit) else "Cox"
     title = f"{kind} mixed model" if fit.spec.groupings else f"{kind} model"
+    title += " for repeated measures" * bool(fit.spec.residual)
     return Report(
         title, fit.spec.formula, facts, sections, summary_notes(fit, [cut] * bool(hidden))
     )
@@ -64,6 +68,8 @@ def _unpenalized_facts(fit: MixedFit) -> dict[str, Any]:
         facts["Dispersion"] = family.describe(fit.effects.extras)
     if own.replicates is None and fit.use_t:
         facts["Tests"] = "t, on Satterthwaite's df" if family.is_linear else "t (inf df: z)"
+    if isinstance(fit, UnpenalizedFit) and fit.kenward_roger:
+        facts["Tests"] = "t, on Kenward and Roger's df"
     return facts
 
 
@@ -127,6 +133,9 @@ def _data_facts(fit: MixedFit) -> dict[str, Any]:
     if spec.groupings:
         factors = zip(spec.groupings, fit.effects.by_factor(), strict=True)
         facts["Groups"] = ", ".join(f"{len(f.modes):,} ({g.name})" for g, f in factors)
+    if residual := spec.residual:
+        facts["Subjects"] = f"{residual.n_subjects:,} ({residual.subjects.name})"
+        facts["Residuals"] = str(residual.term)
     return facts
 
 

@@ -24,7 +24,10 @@ from hetglmm.design.matrices import Column
 from hetglmm.design.recipe import FormulaRecipe
 from hetglmm.design.specification import Specification
 from hetglmm.inference.fitted import MixedFit
+from hetglmm.inference.repeated import RepeatedFit
+from hetglmm.inference.unpenalized import UnpenalizedFit
 from hetglmm.results.notes import failure, few_groups_notes
+from hetglmm.results.repeated import residual_sentence
 from hetglmm.tuning.fitted import PenalizedFit
 
 # By link, and whether the response is discrete. Any other has no ratio, and gives its coefficients.
@@ -154,7 +157,9 @@ def _spreads(fit: MixedFit, wording: Wording, label: _Labels, digits: int) -> st
         sentences.append(f"SD of random effects by {factor}{units}: {'; '.join(items) or 'none'}.")
     if fit.estimates.is_singular and fit.estimates.converged:
         sentences.append("The fit is singular: a variance is 0 or a correlation is ±1.")
-    if spec.family.name == "gaussian":
+    if isinstance(fit, RepeatedFit):
+        sentences.append(residual_sentence(fit, wording, digits))
+    elif spec.family.name == "gaussian":
         sentences.append(f"Residual SD {figure(np.sqrt(fit.estimates.scale), digits)}.")
     return " ".join(sentences)
 
@@ -186,4 +191,6 @@ def _inference(fit: MixedFit, sheet: Sheet) -> Iterator[str]:
                 "Intervals and P values ignore that these same data chose the terms or their "
                 "shrinkage, so they overstate the evidence."
             )
+    if isinstance(fit, UnpenalizedFit) and fit.kenward_roger and sheet.has_intervals:
+        yield "Intervals and P values are by the method of Kenward and Roger."
     yield sheet.method_note()

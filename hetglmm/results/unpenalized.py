@@ -4,8 +4,10 @@ from collections.abc import Sequence
 
 import pandas as pd
 
+from _modelkit.design.inherited import NotOffered
 from hetglmm.design.model import MixedModel
 from hetglmm.inference.profile import profile_limits
+from hetglmm.inference.repeated import RepeatedFit
 from hetglmm.inference.unpenalized import UnpenalizedFit
 from hetglmm.results.mixed import MixedResults
 
@@ -17,7 +19,8 @@ class GLMMResults(MixedResults):
     effect or the Cholesky factor of each correlated block, then any dispersion:
     ``sd(Residual)``, which for the gamma is the coefficient of variation; the negative
     binomial's ``alpha``, which is R's 1/theta; or the beta's precision ``phi``.
-    `cov_re` is easier to read.
+    With ``residual=``, the residuals' standard deviations and correlations come last. `cov_re` and
+    `cov_resid` are easier to read.
 
     Attributes
     ----------
@@ -36,6 +39,31 @@ class GLMMResults(MixedResults):
         super().__init__(model, record)
         self.reml, rule = record.spec.options
         self.n_quad, self.integration = rule.n_quad, rule.method
+
+    @property
+    def cov_resid(self) -> pd.DataFrame:
+        """With ``residual=``, the covariance of a subject's residuals, as visits by visits.
+
+        It leaves out the random effects, and is at a weight of 1. With a covariance for each arm,
+        ``cov_resid.loc[arm]`` is one arm's.
+        """
+        return self._repeated("cov_resid").cov_resid
+
+    @property
+    def resid_normalized(self) -> pd.Series:
+        """With ``residual=``, `resid` made uncorrelated and of variance one, as in nlme and mmrm.
+
+        Each is what the subject's earlier visits do not predict. A row of weight zero has 0.
+        """
+        return pd.Series(self._repeated("resid_normalized").normalized_residuals, self.record.index)
+
+    def _repeated(self, name: str) -> RepeatedFit:
+        if not isinstance(self.record, RepeatedFit):
+            raise NotOffered(
+                f"{name} needs correlated residuals, as from residual='us(visit | id)'. For "
+                "independent ones, see scale and resid_pearson."
+            )
+        return self.record
 
     def profile_conf_int(
         self,
@@ -63,6 +91,11 @@ class GLMMResults(MixedResults):
             raise ValueError(
                 "The response chose the pairs, so their likelihood overstates the evidence. Name "
                 "them with tsp(pairs=...), and fit them to other patients."
+            )
+        if self.record.spec.residual:
+            raise ValueError(
+                "A model with residual= has no profile limits. Use fit(df='kenward-roger') for the "
+                "fixed effects, and bootstrap() for the variances and correlations."
             )
         fit = self.model.fit(reml=False) if self.reml else self
         is_plain = not (self.reml or self.record.chose_its_rule)

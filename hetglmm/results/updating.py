@@ -23,6 +23,7 @@ from hetglmm.design.formula import MixedFormula, read_formula
 from hetglmm.design.intake import Intake
 from hetglmm.design.model import MixedModel, respecified
 from hetglmm.design.pairs import pair_term
+from hetglmm.design.residual_syntax import read_residual
 from hetglmm.genes.platforms import PLATFORM, near_matches, on_platform, platform_genes
 from hetglmm.tuning.selector import Selector
 
@@ -118,6 +119,7 @@ def _from_saved_rows(model: MixedModel, platform: frozenset[str]) -> MixedModel:
         model.formula,
         (*earlier, *notes),
         survival=model.spec.survival,
+        residual=model.spec.residual,
     )
     options, build = model.spec.options, cast(Any, type(model))
     return build(intake, **(options.keywords if isinstance(options, Selector) else {}))
@@ -131,7 +133,8 @@ def _warn_of_near_matches(names: Iterable[str], platform: frozenset[str]) -> Non
 
 def _parsed(table: Table, source: Source) -> MixedFormula:
     weights = (source.keywords.get(name) for name in ("freq_weights", "weights"))
-    return read_formula(table, [name for name in weights if isinstance(name, str)])
+    residual = read_residual(source.keywords.get("residual"))
+    return read_formula(table, [name for name in weights if isinstance(name, str)], residual)
 
 
 def updated_formula(old: str, new: str, source: Source, scope: Mapping[str, Any]) -> str:

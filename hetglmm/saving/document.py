@@ -7,12 +7,15 @@ from typing import Any, cast
 from _modelkit.design.grouping import Grouping
 from _modelkit.design.strata import Strata
 from _modelkit.mixed.integrals import MAX_POINTS, MOST_CHOSEN_NODES, PROPAGATION, QUADRATURE, Rule
+from _modelkit.mixed.linear.kenward_roger import KenwardRoger
 from _modelkit.mixed.satterthwaite import FixedCovariance, Satterthwaite
 from _modelkit.saving.checks import check_aliases, numbers, positions, require
 from _modelkit.saving.values import Record
 from hetglmm.design.identifiability import Redundant
 from hetglmm.design.matrices import Column
 from hetglmm.design.recipe import ArrayRecipe, FormulaRecipe
+from hetglmm.design.residual import Residual
+from hetglmm.design.residual_syntax import ResidualTerm
 from hetglmm.design.response import COX, Success, read_family
 from hetglmm.design.specification import Integration, Specification
 from hetglmm.design.survival import Survival
@@ -22,10 +25,12 @@ from hetglmm.inference.hazard_errors import BaselineErrors
 from hetglmm.inference.hazards import Baseline
 from hetglmm.inference.intervals import Spread
 from hetglmm.inference.prediction import Effects
+from hetglmm.inference.repeated import RepeatedFit
 from hetglmm.inference.shares import Shares
 from hetglmm.inference.unpenalized import UnpenalizedEstimates, UnpenalizedFit
 from hetglmm.saving.hazards import check_baseline
 from hetglmm.saving.privacy import without_rows
+from hetglmm.saving.residuals import check_linear
 from hetglmm.saving.rows import read_rows, rows_record
 from hetglmm.selection.cholesky import Entries
 from hetglmm.tuning.fitted import PenalizedEstimates, PenalizedFit
@@ -44,9 +49,12 @@ TYPES = {
     "formula recipe": FormulaRecipe,
     "grouping": Grouping,
     "integration": Integration,
+    "kenward-roger": KenwardRoger,
     "penalized estimates": PenalizedEstimates,
     "redundant": Redundant,
     "resampling": Resampling,
+    "residual": Residual,
+    "residual term": ResidualTerm,
     "rule": Rule,
     "satterthwaite": Satterthwaite,
     "selector": Selector,
@@ -96,7 +104,8 @@ def read(document: Record) -> MixedFit:
             _check_rule(rule, len(spec.random))
     if estimates.containment is not None:
         _check_containment(estimates.containment, len(spec.fixed))
-    return UnpenalizedFit(spec, estimates, rows)
+    check_linear(spec, estimates)
+    return (RepeatedFit if spec.residual else UnpenalizedFit)(spec, estimates, rows)
 
 
 def _check_effects(spec: Specification, effects: Effects) -> None:

@@ -34,6 +34,9 @@ def without_rows(fit: MixedFit, group_effects: bool = False) -> MixedFit:
         whole = recipe._replace(designs=recipe.designs | {-2: Design(named, [])})
         for before, after, own in zip(spec.groupings, groupings, effects.by_factor(), strict=True):
             _refuse_labels(whole, before, len(own.modes), after.is_known, labelled)
+        if (residual := spec.residual) is not None:
+            is_kept = labelled.issuperset(residual.subjects.parts)
+            _refuse_labels(whole, residual.subjects, residual.n_subjects, is_kept, labelled)
         parts = {
             code: term if code in labelled else dataclasses.replace(term, categories={})
             for code, term in recipe.parts.items()
@@ -42,6 +45,9 @@ def without_rows(fit: MixedFit, group_effects: bool = False) -> MixedFit:
         variables = (v for design in whole.designs.values() for v in design.variables.values())
         refuse_rows_in_terms(variables, [*recipe.offsets, *parts.values()], fit.estimates.nobs)
     spec = dataclasses.replace(spec, groupings=tuple(groupings), recipe=recipe)
+    if (residual := spec.residual) is not None:
+        subjects = Grouping(residual.subjects.name, residual.subjects.parts)
+        spec = dataclasses.replace(spec, residual=residual._replace(subjects=subjects))
     estimates = dataclasses.replace(fit.settled(), effects=effects)
     if spec.survival is not None and fit.rows is not None:
         baseline, errors = blurred(fit)

@@ -13,12 +13,15 @@ from hetglmm.design.pairs import PairTerm
 from hetglmm.design.response import Response
 from hetglmm.design.specification import FittedRows, Specification
 from hetglmm.pairs import rank_samples
+from hetglmm.saving.residuals import read_visits
 
 
 def rows_record(matrices: Matrices, index: pd.Index) -> Record:
     term, times = matrices.unscreened.pair_term, matrices.response.times
+    visits = matrices.visits
     return {
         "times": times and {"stop": times.stop, "start": times.start, "stratum": times.stratum},
+        "visits": visits and {"subject": visits.subject, "cell": visits.cell},
         "index": index,
         "y": matrices.response.y,
         "trials": matrices.response.trials,
@@ -61,6 +64,7 @@ def read_rows(record: Record, spec: Specification) -> FittedRows:
         numbers(record["offset"], n),
         numbers(record["frequencies"], n),
         other_groups=tuple(codes[1:]),
+        visits=read_visits(record, spec),
     )
     if (screening := record["screening"]) is None:
         return FittedRows(matrices, record["index"])

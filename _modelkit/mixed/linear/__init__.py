@@ -1,0 +1,1 @@
+"""Linear models through the covariance of their responses: correlated residuals, Kenward-Roger."""
