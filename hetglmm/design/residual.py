@@ -53,12 +53,12 @@ class Residual(NamedTuple):
 
 
 def read_visits(
-    term: ResidualTerm | None, frame: Frame, response: Response, notes: list[str]
+    term: ResidualTerm | None, frame: Frame, response: Response, notes: list[str], has_sides: bool
 ) -> tuple[Residual | None, Visits | None]:
     """Any doubt about the visits is a warning, and joins the `notes`."""
     if term is None:
         return None, None
-    _check_model(frame, response)
+    _check_model(frame, response, has_sides)
     needs_order = Structure(term.kind, 0).is_ordered
     visit, labels, doubt = read_schedule(frame, term.visit, term.kind, needs_order)
     name = ":".join(term.subject)
@@ -75,13 +75,18 @@ def read_visits(
     return residual, Visits(residual.structure, subject, arm * len(labels) + visit)
 
 
-def _check_model(frame: Frame, response: Response) -> None:
+def _check_model(frame: Frame, response: Response, has_sides: bool) -> None:
     family = response.family
     if not family.is_linear:
         raise ValueError(
             f"residual= is for linear models, but {response.name!r} is fitted by the {family.name} "
             f"family with the {family.link} link. Use family='gaussian', or leave residual= out "
             "and give each subject random effects."
+        )
+    if has_sides:
+        raise ValueError(
+            "residual= does not go with dispersion= or zero_inflation=. For a variance at each "
+            "visit use us, ar1h, csh or toeph, and for one in each arm write (visit | arm / id)."
         )
     if frame.frequencies.max() > 1:
         raise ValueError(

@@ -45,6 +45,7 @@ class Specification:
     notes: list[str]  # on how the rows were read
     options: Any  # an `Integration`, or a penalized model's `Selector`
     survival: Survival | None = None  # of a Cox model
+    sides: tuple[Column, ...] = ()  # of the zero inflation, then of the dispersion
     residual: Residual | None = None  # where the residuals are correlated
 
     @functools.cached_property
@@ -67,6 +68,12 @@ class Specification:
     @functools.cached_property
     def param_names(self) -> list[str]:
         return self.names_with(self.fixed_names, self.options.covariance_names(self, self.random))
+
+    @property
+    def side_places(self) -> range:
+        """Where the family's coefficients stand among the parameters."""
+        first = len(self.param_names) - self.n_extras
+        return range(first, first + self.family.n_coefficients)
 
     @property
     def n_extras(self) -> int:
@@ -168,6 +175,7 @@ class Setup(NamedTuple):
             notes=list(intake.notes),
             options=options,
             survival=intake.survival,
+            sides=matrices.sides.about if matrices.sides else (),
             residual=intake.residual,
         )
         return cls(spec, FittedRows(matrices, intake.index))

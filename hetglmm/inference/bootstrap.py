@@ -12,6 +12,7 @@ import pandas as pd
 from _modelkit.arguments import check_choice
 from _modelkit.families.extras import SIGMA
 from _modelkit.mixed.covariance import block_entries
+from _modelkit.numerics.compiled import ints
 from _modelkit.numerics.resampling import ResampleFailed, resample
 from _modelkit.results.records import Covariance
 from hetglmm.design.matrices import Column, Columns, Matrices
@@ -19,6 +20,7 @@ from hetglmm.inference.containment import Containment
 from hetglmm.inference.fitted import MixedFit, Resampling
 from hetglmm.inference.intervals import Spread, group_noise, with_dropped_slopes
 from hetglmm.inference.prediction import Effects
+from hetglmm.inference.repeated import RepeatedFit
 from hetglmm.inference.resamples import SCHEMES, check_scheme, subsample
 
 Resampled = TypeVar("Resampled", bound=MixedFit)
@@ -109,16 +111,15 @@ def _allow_for_groups(fit: MixedFit, drawn: Effects, n_resamples: int, across: b
     contained = fit.contained(drawn) if across else Containment.of_each(limit[:p])
     n_groups = np.array([len(own.modes) if across else np.inf for own in drawn.by_factor()])
     if across:
-        fitted = np.flatnonzero(fit.in_model)
-        limit[fitted] = contained.each_df(1.0 * (fitted[:, None] == np.arange(p)))
+        fitted = np.append(np.flatnonzero(fit.in_model), ints(spec.side_places))
+        limit[fitted] = contained.each_df(1.0 * (fitted[:, None] == np.arange(len(params))))
         factors = [0] * (len(params) - p - spec.n_extras)
         if len(spec.groupings) > 1:
             factors = [spec.random[row].factor for row, _ in block_entries(fit.matrices.blocks)]
         limit[p : p + len(factors)] = n_groups[factors] - 1
     spreads = {SIGMA.name: Spread(np.sqrt(fit.estimates.scale))}
-    # The rows that stand for correlated ones are on the scale of their residuals.
-    effects = fit.effects._replace(extras=[1.0]) if spec.residual else fit.effects
-    sds, noise = fit.sds, group_noise(*fit.as_glmm, effects)
+    rows = fit.independent if isinstance(fit, RepeatedFit) else (*fit.as_glmm, fit.effects)
+    sds, noise = fit.sds, group_noise(*rows)
     for j, column in enumerate(() if fit.is_diffuse else spec.random):
         if spec.survival and not noise[j]:  # The strata have taken this effect over.
             continue

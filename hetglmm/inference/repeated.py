@@ -123,28 +123,28 @@ class RepeatedFit(UnpenalizedFit):
         return plain, effects._replace(extras=[1.0])
 
     @functools.cached_property
-    def as_glmm(self) -> tuple[Matrices, Floats]:
-        """The decorrelated rows, and their fitted means."""
+    def independent(self) -> tuple[Matrices, Floats, Effects]:
+        """The decorrelated rows, their fitted means, and the effects that go with them."""
         matrices, effects = self.decorrelated(self.effects)
         mean = matrices.fixed.values @ effects.beta
         for own, codes in zip(effects.by_factor(), matrices.codes, strict=True):
             mean += (matrices.random.values[:, own.columns] * own.modes[codes]).sum(axis=1)
-        return matrices, mean
+        return matrices, mean, effects
 
     @property
     def normalized_residuals(self) -> Floats:
-        matrices, mean = self.as_glmm
+        matrices, mean, _ = self.independent
         return matrices.response.y - mean
 
     @property
     def leverages(self) -> Floats:
         """How far each decorrelated row pulls its own fit."""
-        variances, slopes = self.posterior().of_rows(fitted_rows(self.as_glmm[0]))
+        variances, slopes = self.posterior().of_rows(fitted_rows(self.independent[0]))
         basis, fixed = self.fixed_uncertainty[0][:2]
         return variances + ((slopes @ basis @ fixed) * (slopes @ basis)).sum(axis=1)
 
     def posterior(self) -> Posterior:
-        return Posterior(self.as_glmm[0], self.effects._replace(extras=[1.0]))
+        return Posterior(*self.independent[::2])
 
     def posterior_of(self, rows: DesignRows) -> Iterator[tuple[Floats, Floats]]:
         yield self.posterior().of_rows(rows)

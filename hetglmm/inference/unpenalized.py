@@ -23,8 +23,9 @@ from hetglmm.design import identifiability
 from hetglmm.design.matrices import Matrices, block_sizes
 from hetglmm.design.specification import FittedRows, Integration, Specification
 from hetglmm.inference.containment import Containment
-from hetglmm.inference.fitted import MixedEstimates, MixedFit, first_estimates
+from hetglmm.inference.fitted import MixedEstimates, MixedFit, first_estimates, spread_mask
 from hetglmm.inference.hazards import Hazards
+from hetglmm.inference.posterior import beside_sides
 from hetglmm.inference.prediction import DesignRows, Effects
 
 _STEP = 1e-5  # of differences in a variance parameter, in standard errors
@@ -88,7 +89,7 @@ class UnpenalizedFit(MixedFit):
         adjusts = wants_kenward_roger(df, spec, is_reml)
         found = fit_mixed(rows.engine_data, reml=is_reml, n_quad=n_quad)
         if not family.is_discrete:
-            identifiability.check_residual(rows.matrices.response, found.extras.tolist())
+            identifiability.check_residual(rows.matrices, found.extras.tolist())
         if (options := Integration(is_reml, found.rule)) != spec.options:
             spec = dataclasses.replace(spec, options=options)
         effects = Effects(
@@ -101,7 +102,7 @@ class UnpenalizedFit(MixedFit):
             cov_type="information, given the variances"
             if family.is_linear
             else "observed information",
-            untested=np.arange(len(found.params)) >= (0 if spec.screens else len(found.beta)),
+            untested=spread_mask(spec) | spec.screens,
             llf=float(found.loglik),
             n_params=len(found.params),
             converged=bool(found.converged),
@@ -167,9 +168,7 @@ class UnpenalizedFit(MixedFit):
         return self.estimates.kenward_roger if self.estimates.replicates is None else None
 
     @property
-    def _df_rule(self) -> Satterthwaite | KenwardRoger | Containment:
-        if not self.spec.family.is_linear:
-            return self.containment
+    def _linear_rule(self) -> Satterthwaite | KenwardRoger:
         return self.kenward_roger or self.fixed_uncertainty[0]
 
     @property
@@ -180,18 +179,22 @@ class UnpenalizedFit(MixedFit):
 
     def df(self, contrast: Floats) -> float:
         p = len(self.spec.fixed)
-        is_fixed = contrast[..., :p].any() and not contrast[..., p:].any()
+        is_fixed = contrast.any() and not contrast[..., self.spreads].any()
         if self.estimates.replicates is not None or not is_fixed:
             return super().df(contrast)
-        return self._df_rule.df(contrast[..., :p])
+        if self.spec.family.is_linear:
+            return self._linear_rule.df(contrast[..., :p])
+        return self.containment.df(contrast)
 
     def row_df(self, contrasts: Floats) -> Floats:
         p = len(self.spec.fixed)
-        if self.estimates.replicates is not None or not self.spec.family.is_linear:
+        if self.estimates.replicates is not None:
             return super().row_df(contrasts)
+        if not self.spec.family.is_linear:
+            return self.containment.each_df(contrasts)
         is_fixed = contrasts[:, :p].any(axis=1) & ~contrasts[:, p:].any(axis=1)
         each = np.full(len(contrasts), np.inf)
-        each[is_fixed] = self._df_rule.each_df(contrasts[is_fixed, :p])
+        each[is_fixed] = self._linear_rule.each_df(contrasts[is_fixed, :p])
         return each
 
     def f_scale(self, contrasts: Floats) -> float:
@@ -200,20 +203,26 @@ class UnpenalizedFit(MixedFit):
 
     @functools.cached_property
     def each_df(self) -> Floats:
-        each, p = super().each_df, len(self.spec.fixed)
+        each, p = super().each_df.copy(), len(self.spec.fixed)
         if self.estimates.replicates is not None:
             return each
-        return np.append(self._df_rule.each_df(np.eye(p)), each[p:])
+        rule = self._linear_rule if self.spec.family.is_linear else self.containment
+        if places := self.spec.side_places:
+            each[places] = rule.each_df(1.0 * (np.c_[places] == np.arange(len(each))))
+        return np.append(rule.each_df(np.eye(p)), each[p:])
 
     def posterior_of(self, rows: DesignRows) -> Iterator[tuple[Floats, Floats]]:
         places, steps, _ = self.neighbourhood()
         moves = steps[:, None] * (np.arange(len(self.estimates.values)) == np.c_[places])
         for variances, slopes in self._conditional.of_rows(rows.codes, rows.Z, moves):
-            yield variances, rows.X + slopes
+            yield variances, beside_sides(rows.X, slopes)
 
     def contained(self, effects: Effects) -> Containment:
         matrices, mean = self.as_glmm
-        return Containment.of(matrices, effects, mean).of_last(len(self.spec.fixed))
+        own = Containment.of(matrices.with_intercept(), effects, mean)
+        if self.spec.family.is_ordinal:
+            return own.with_thresholds(self.spec.side_places)
+        return own.of_last(len(self.spec.fixed))
 
     @functools.cached_property
     def hazards(self) -> Hazards:
@@ -236,7 +245,8 @@ class UnpenalizedFit(MixedFit):
     def refit(self, matrices: Matrices) -> pd.Series:
         usable, redundant = identifiability.without_redundant_columns(matrices)
         lost_factor = len(usable.factor_columns) < len(matrices.factor_columns)
-        if lost_factor or (redundant and self.spec.pairs is None):
+        lost_level = usable.response.with_seen_levels().family != self.spec.family
+        if lost_factor or lost_level or (redundant and self.spec.pairs is None):
             raise ResampleFailed("lost a level or made a column redundant")
         start, n_quad = None, self.estimates.settings["n_quad"]
         if usable.fixed.names == self.spec.fixed_names and usable.blocks == self.matrices.blocks:

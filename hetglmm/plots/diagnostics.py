@@ -66,8 +66,8 @@ def _residuals(fit: MixedFit, rng: np.random.Generator) -> tuple[Floats, Floats]
         free = 1 - fit.leverages
         residuals = fit.normalized_residuals / np.sqrt(np.where(free > 1e-8, free, np.inf))
         return fit.predict().to_numpy()[rows], residuals[rows]
-    response, mean = matrices.response.take(rows), fit.predict().to_numpy()[rows]
-    residuals = quantile_residuals(response, mean, fit.effects.extras, rng)
+    drawn, mean = matrices.take(rows), fit.as_glmm[1][rows]
+    response, residuals = drawn.response, quantile_residuals(drawn, mean, fit.effects.extras, rng)
     if fit.spec.family.is_linear:
         # A row pulls the fit towards itself, which shrinks its residual by its leverage.
         errors = prediction(fit, None, "mean", None).se.to_numpy()[rows]

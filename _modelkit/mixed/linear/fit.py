@@ -169,7 +169,7 @@ def _on_data_scale(climb: _Climb, starts: int, kenward_roger: bool) -> RepeatedE
         own = triangulate(gamma[block, block], changes[:, block, block])
         gamma[block, block], changes[:, block, block] = own
     variances = np.append(gamma[layout.rows, layout.cols], surface.residual(params))
-    variances[sds] *= frame.sd_unit
+    variances[sds] *= frame.extra_map[-1, -1]
     jacobian, free = np.eye(len(params)), np.ones(len(params), dtype=bool)
     jacobian[:k, :k], jacobian[sds, sds] = (
         changes[:, layout.rows, layout.cols].T,

@@ -74,7 +74,10 @@ def of_random_effects(data: MixedData, gamma: Floats, sigma: float) -> KenwardRo
     """With independent residuals, by the expected information of every variance, as pbkrtest."""
     frame, levels = condition(data.rows, data.blocks), data.levels
     rows, layout, p = frame.data, frame.layout, len(data.rows.Xt)
-    weights, q = rows.weights * (frame.sd_unit / sigma) ** 2, int((levels.owners == 0).sum())
+    weights, q = (
+        rows.weights * (frame.extra_map[-1, -1] / sigma) ** 2,
+        int((levels.owners == 0).sum()),
+    )
     X, Z, k = rows.Xt.T, rows.Zt.T, len(layout.rows)
     scale = np.array([[0.5 * (rows.nobs - p)]])
     if not q:

@@ -92,7 +92,7 @@ def reported_likelihood(data: Subjects, reml: bool, params: Floats) -> tuple[flo
     others = structure.size - structure.n_sds
     chain = Chain(params, [LOG] * structure.n_sds + [IDENTITY] * others)
     own = chain.params[p:].copy()
-    own[surface.n_entries : len(own) - others] -= math.log(frame.sd_unit)
+    own[surface.n_entries : len(own) - others] -= math.log(frame.extra_map[-1, -1])
     beta = None if reml else floats(np.linalg.solve(to_beta, params[:p] - frame.origin))
     gradient, hessian = np.zeros(len(params)), np.zeros((len(params), len(params)))
     if (found := surface.evaluate(own, beta)) is None:
