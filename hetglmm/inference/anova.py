@@ -154,7 +154,9 @@ class _Third:
         # What is estimable of both, at right angles to what is estimable of those above alone.
         metric = self._metric()
         if len(higher):
-            wide = wide - wide @ metric @ higher.T @ np.linalg.solve(higher @ metric @ higher.T, higher)
+            wide = wide - wide @ metric @ higher.T @ np.linalg.solve(
+                higher @ metric @ higher.T, higher
+            )
         leading = wide[:, own] * (np.abs(wide[:, own]) > 1e-10)
         if not (pivots := independent_columns(leading)).any():
             return self._effects[:0]

@@ -3,14 +3,13 @@
 import math
 
 import numpy as np
-from scipy import special
+from scipy import linalg, special
 
+from _modelkit.families.family import EXTREME
 from _modelkit.numerics.compiled import Floats
+from _modelkit.numerics.linalg import triangle
 from hetglmm.design.matrices import Matrices
 from hetglmm.inference.containment import absorbed_df
-from scipy import linalg
-from _modelkit.families.family import EXTREME
-from _modelkit.numerics.linalg import triangle
 from hetglmm.inference.prediction import Effects
 
 # With this much more variance than it allows for, a 95% interval covers 91% of the time.

@@ -21,6 +21,7 @@ from hetglmm.design.matrices import Matrices
 from hetglmm.design.recipe import FormulaRecipe
 from hetglmm.design.specification import FittedRows, Specification
 from hetglmm.inference.containment import Containment
+from hetglmm.inference.grid import Typical, typical_values
 from hetglmm.inference.hazard_errors import BaselineErrors, Sensitivity
 from hetglmm.inference.hazards import Baseline, Hazards
 from hetglmm.inference.intervals import Spread
@@ -34,7 +35,6 @@ from hetglmm.inference.prediction import (
     predict_rows,
     read_rows,
 )
-from hetglmm.inference.grid import Typical, typical_values
 from hetglmm.inference.shares import Shares, variance_shares
 
 

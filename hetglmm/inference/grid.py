@@ -45,10 +45,15 @@ def typical_values(spec: Specification, rows: FittedRows, in_model: Bools) -> Ty
         names: Iterable[str] = [column.source for column in columns]
         return found | {name: _typical(known[name], weights, 0, True) for name in names}
     n_levels, declared = _counts_of_levels(spec.recipe), _declared_levels(spec.recipe)
-    grouped = {name for part in spec.recipe.parts.values() for name in part.columns}
+    parts = spec.recipe.parts
+    grouped = {name for part in parts.values() for name in part.columns}
+    alone = {
+        name for g in spec.groupings if len(g.parts) == 1 for name in parts[g.parts[0]].columns
+    }
     for name in variables_of(spec, columns + left_out(spec)):
         if name in known and name not in declared and np.ndim(known[name]) == 1:
-            found[name] = _typical(known[name], weights, n_levels.get(name, 0), name not in grouped)
+            may_list = name not in (grouped if is_text(known[name]) else alone)
+            found[name] = _typical(known[name], weights, n_levels.get(name, 0), may_list)
     return {name: own for name, own in found.items() if own}
 
 

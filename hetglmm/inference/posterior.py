@@ -1,5 +1,7 @@
 """What the data leave unknown about each group's effects, for any fit."""
 
+import functools
+
 import numpy as np
 import pandas as pd
 
@@ -8,7 +10,6 @@ from _modelkit.mixed.sparse.data import GroupingFactor, mixed_data
 from _modelkit.numerics.compiled import Floats
 from hetglmm.design.matrices import Matrices
 from hetglmm.design.specification import Specification
-import functools
 from hetglmm.inference.prediction import DesignRows, Effects
 
 

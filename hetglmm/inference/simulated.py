@@ -81,7 +81,9 @@ class Simulator:
     def _new_eta(self, rng: np.random.Generator) -> Floats:
         eta = self._fixed.copy()
         for codes, U in self._factors:
-            eta += np.einsum("ij,ij->i", U, rng.standard_normal((codes.max() + 1, U.shape[1]))[codes])
+            eta += np.einsum(
+                "ij,ij->i", U, rng.standard_normal((codes.max() + 1, U.shape[1]))[codes]
+            )
         return eta
 
     def _draw(self, eta: Floats, rng: np.random.Generator) -> Floats:

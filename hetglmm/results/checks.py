@@ -71,7 +71,9 @@ def check_residuals(fit: MixedFit, n: int, rng: np.random.Generator) -> Residual
     if not fit.estimates.converged:
         raise ValueError("The fit did not converge, so there is no model to check the rows by.")
     family = fit.spec.family
-    tests = pd.DataFrame(np.nan, ["dispersion", "zeros"], ["observed", "expected", "ratio", "pvalue"])
+    tests = pd.DataFrame(
+        np.nan, ["dispersion", "zeros"], ["observed", "expected", "ratio", "pvalue"]
+    )
     if family.is_linear:  # Its residuals' law is known.
         rows, _, scores = standardised_residuals(fit, rng)
         predicted = fit.predict(which="fixed").to_numpy()[rows]

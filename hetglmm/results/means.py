@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -97,7 +97,9 @@ def _of_links(fit: MixedFit, grid: Grid, columns: list[Column]) -> _Found:
     slopes = pd.DataFrame(values, columns=[column.name for column in columns])
     if spec.family.is_ordinal:
         thresholds = [fit.estimates.names[k] for k in spec.side_places]
-        slopes = slopes.assign(**dict.fromkeys(thresholds, -1 / len(thresholds)), **{INTERCEPT: 1.0})
+        slopes = slopes.assign(
+            **dict.fromkeys(thresholds, -1 / len(thresholds)), **{INTERCEPT: 1.0}
+        )
     eta = slopes.to_numpy() @ fit.estimates.params.reindex(slopes.columns, fill_value=0.0) + offset
     title = f"Mean of {spec.response}"
     if spec.survival is not None:
@@ -192,7 +194,9 @@ def _notes(fit: MixedFit, grid: Grid, targets: list[str], which: str) -> list[st
             "averaged over. Put that in by= to see them."
         )
     if spec.survival is not None:
-        notes.append("Hazards are relative to a row of zeros, so only their contrasts have meaning.")
+        notes.append(
+            "Hazards are relative to a row of zeros, so only their contrasts have meaning."
+        )
     elif which == "response" and spec.groupings and spec.family.link != "identity":
         notes.append("For a typical group, whose random effects are 0; not a mean over groups.")
     if isinstance(spec.family, ZeroInflated) and which == "linear":

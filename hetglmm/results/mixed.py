@@ -1,7 +1,7 @@
 """What every fitted mixed model offers: effects, predictions, the bootstrap and plots."""
 
 import copy
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -11,6 +11,7 @@ from _modelkit.design.inherited import NotOffered, check_keywords
 from _modelkit.design.table import caller_scope
 from _modelkit.results.base import Results, check_removal, restore
 from _modelkit.results.intervals import Prediction
+from _modelkit.results.means import MarginalMeans
 from _modelkit.results.summary import Report
 from _modelkit.saving.archive import FilePath
 from hetglmm import saving
@@ -25,13 +26,12 @@ from hetglmm.inference.proportionality import check_ph
 from hetglmm.inference.resamples import simulate
 from hetglmm.inference.residuals import deviance_residuals, pearson_residuals, raw_residuals
 from hetglmm.replication.heterogeneity import Heterogeneity, heterogeneity
+from hetglmm.results.checks import ResidualCheck, check_residuals
+from hetglmm.results.means import marginal_means
+from hetglmm.results.repeated import refuse_own_estimates
 from hetglmm.results.summary import summarise
 from hetglmm.results.tabulating import tabulate
 from hetglmm.results.updating import UNCHANGED, updated_model
-from collections.abc import Sequence
-from _modelkit.results.means import MarginalMeans
-from hetglmm.results.checks import ResidualCheck, check_residuals
-from hetglmm.results.means import marginal_means
 from hetglmm.signature import Signature, signature
 
 if TYPE_CHECKING:
@@ -107,7 +107,8 @@ class MixedResults(Results):
     def df(self) -> pd.Series:
         """The degrees of freedom of each parameter's test and interval; infinite for a z test.
 
-        For the fixed effects of a linear `GLMM` they are Satterthwaite's. In other families, an
+        For the fixed effects of a linear `GLMM` they are Satterthwaite's, or Kenward and Roger's
+        after ``fit(df="kenward-roger")``. In other families, an
         effect that is learned from the groups has their number less that of such effects, and
         where σ is estimated the others have the rows that are left. After `bootstrap` they are
         `bootstrap_df`.
@@ -264,6 +265,7 @@ class MixedResults(Results):
         *,
         times: Any = None,
         weights: Any = None,
+        visits: Any = None,
         groups: Any = None,
         exog_re: Any = None,
         offset: Any = None,
@@ -284,6 +286,8 @@ class MixedResults(Results):
             As for `predict`.
         weights : float or array_like, optional
             The prior weight of each row, for prediction intervals. By default 1 for new rows.
+        visits : array_like, optional
+            Likewise each row's visit, in a model built from arrays whose visits differ in variance.
         """
         arrays = {"groups": groups, "exog_re": exog_re, "offset": offset}
         sides = {"zero_inflation": zero_inflation, "dispersion": dispersion}
@@ -292,7 +296,13 @@ class MixedResults(Results):
                 raise ValueError("weights= is for the prediction intervals of a linear model.")
             return query.prediction()
         return prediction(
-            self.record, exog, "mean" if which is None else which, weights, **arrays, **sides
+            self.record,
+            exog,
+            "mean" if which is None else which,
+            weights,
+            visits,
+            **arrays,
+            **sides,
         )
 
     def marginal_means(
@@ -520,6 +530,7 @@ class MixedResults(Results):
             it where its intervals would fall short of their level: with few or small studies.
         alpha : float
         """
+        refuse_own_estimates(self.record)
         return heterogeneity(self.record, term, factor, adjust, method, alpha)
 
     def plot_survival(
@@ -566,7 +577,9 @@ class MixedResults(Results):
         alpha: float = 0.05,
     ) -> "Figure":
         """The forest plot of `heterogeneity`, which explains the arguments."""
-        return heterogeneity(self.record, term, factor, adjust, method, alpha).plot(ax)
+        return self.heterogeneity(
+            term, factor=factor, adjust=adjust, method=method, alpha=alpha
+        ).plot(ax)
 
     def plot_stability(self, ax: Any = None, *, top: int = 25) -> "Figure":
         """After `bootstrap`, how often subsamples selected each variable, and each gene.
@@ -612,6 +625,8 @@ class MixedResults(Results):
         """
         from hetglmm.plots import heatmaps
 
+        if own:
+            refuse_own_estimates(self.record)
         return heatmaps.effects_by_group(self.record, factor, own, ax)
 
     def plot_random_effects(

@@ -6,10 +6,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from scipy import special
 
 from _modelkit.design.grouping import Grouping
 from _modelkit.design.labels import DesignLabels, Label, Wording
 from _modelkit.design.matrix import INTERCEPT
+from _modelkit.families import Ordinal
 from _modelkit.results.journal import JournalTable
 from _modelkit.results.notes import NOT_CONVERGED, loss_notes
 from _modelkit.results.tabulating import (
@@ -20,11 +22,14 @@ from _modelkit.results.tabulating import (
     figure,
     without_syntax,
 )
-from hetglmm.design.matrices import Column
+from hetglmm.design.matrices import DISPERSION, ZERO_INFLATION, Column
 from hetglmm.design.recipe import FormulaRecipe
 from hetglmm.design.specification import Specification
 from hetglmm.inference.fitted import MixedFit
+from hetglmm.inference.repeated import RepeatedFit
+from hetglmm.inference.unpenalized import UnpenalizedFit
 from hetglmm.results.notes import failure, few_groups_notes
+from hetglmm.results.repeated import residual_sentence
 from hetglmm.tuning.fitted import PenalizedFit
 
 # By link, and whether the response is discrete. Any other has no ratio, and gives its coefficients.
@@ -34,6 +39,10 @@ _MEASURES = {
     ("log", True): (Measure("Rate ratio", True, "rate"), "Ratios of the rate of {}"),
     ("log", False): (Measure("Ratio of means", True, "mean"), "Ratios of the mean of {}"),
     ("identity", False): (Measure("Difference", False, "mean"), "Differences in mean {}"),
+}
+_SIDES = {
+    ZERO_INFLATION: ("Extra zeros", Measure("Odds ratio", True, "odds")),
+    DISPERSION: ("Dispersion", Measure("Ratio", True, "dispersion")),
 }
 _MOST_SLOPES, _MOST_CORRELATED = 8, 3
 
@@ -47,17 +56,25 @@ def tabulate(fit: MixedFit, alpha: float, own: Any, digits: int) -> JournalTable
     labels = {c.name: label(c) for c in spec.fixed if c.name in shown}
     kinds = {kind for one in labels.values() for kind in one.kinds}
     measure, meaning = _meaning(spec, wording, compares=kinds != {"baseline"})
-    sheet.add(labels, measure, fit.estimates.separating)
+    sheet.add(labels, measure, fit.estimates.separating, "Mean" * bool(spec.sides))
+    for bar, (part, own_measure) in _SIDES.items():
+        if sides := {column.name: label(column) for column in spec.sides if column.bar == bar}:
+            sheet.add(sides, own_measure, fit.estimates.unbounded, part)
 
     left_out = [column for one in spec.redundant for column in one.columns]
     words = {c.name: str(label(c)) for c in left_out} | {n: str(one) for n, one in labels.items()}
     doubts = [NOT_CONVERGED] * (not fit.estimates.converged) + [failure(fit) or ""]
     others = [*few_groups_notes(fit) * sheet.has_intervals, *spec.notes]
     others += loss_notes(fit)
-    notes = [*without_syntax(doubts, words), meaning, _sizes(fit, wording)]
+    notes = [
+        *without_syntax(doubts, words),
+        meaning,
+        *_side_notes(fit, sheet),
+        _sizes(fit, wording),
+    ]
     notes += [_spreads(fit, wording, label, sheet.digits)]
     closing = [*_inference(fit, sheet), *without_syntax(others, words)]
-    return sheet.table(measure.name, notes, closing)
+    return sheet.table("Estimate" if spec.sides else measure.name, notes, closing)
 
 
 class _Labels:
@@ -75,6 +92,8 @@ class _Labels:
     def __call__(self, column: Column) -> Label:
         if self.designs:
             return self.designs[column.bar](column.source, column.pair)
+        if column.bar < -1:
+            return self.wording.plain(column.name.partition(":")[2], column.source == INTERCEPT)
         return self.wording.plain(column.name, column.name in self.constants)
 
 
@@ -82,6 +101,8 @@ def _meaning(spec: Specification, wording: Wording, compares: bool) -> tuple[Mea
     family = spec.family
     other = COEFFICIENT, f"Coefficients for {{}}, on the {family.link} scale"
     measure, sentence = _MEASURES.get((family.link, family.is_discrete), other)
+    if family.is_ordinal:
+        sentence = sentence.replace("of {}", "of a higher level of {}")
     if spec.survival is not None:
         measure, sentence = Measure("Hazard ratio", True), "Ratios of the hazard of the event"
     if measure.baseline and not compares:
@@ -98,6 +119,23 @@ def _meaning(spec: Specification, wording: Wording, compares: bool) -> tuple[Mea
         factors = " and ".join(_factor(spec, grouping, wording) for grouping in spec.groupings)
         sentence += f", within the same {factors} (conditional on the random effects)"
     return measure, sentence + "."
+
+
+def _side_notes(fit: MixedFit, sheet: Sheet) -> Iterator[str]:
+    """What the other parts mean, and what a table of ratios leaves out of them."""
+    spec, family, bars = fit.spec, fit.spec.family, {column.bar for column in fit.spec.sides}
+    if isinstance(family, Ordinal):
+        thresholds = ", ".join(figure(value, sheet.digits) for value in fit.effects.extras)
+        yield f"Levels {' < '.join(map(str, family.levels))}, with thresholds {thresholds}."
+    if ZERO_INFLATION in bars:
+        yield "Mean: of the counts that are not extra zeros. Extra zeros: ratios of their odds."
+        if sum(column.bar == ZERO_INFLATION for column in spec.sides) == 1:
+            share = special.expit(fit.effects.extras[0])
+            is_constant = spec.sides[0].source == INTERCEPT
+            yield f"The probability of an extra zero is {share:.{sheet.digits}f}." * is_constant
+    if DISPERSION in bars and (form := family.plain.dispersion):
+        more = "more" if form.name == "sigma" else "less"
+        yield f"Dispersion: ratios of {form.name}, where a ratio over 1 means {more} variation."
 
 
 def _factor(spec: Specification, grouping: Grouping, wording: Wording) -> str:
@@ -154,7 +192,9 @@ def _spreads(fit: MixedFit, wording: Wording, label: _Labels, digits: int) -> st
         sentences.append(f"SD of random effects by {factor}{units}: {'; '.join(items) or 'none'}.")
     if fit.estimates.is_singular and fit.estimates.converged:
         sentences.append("The fit is singular: a variance is 0 or a correlation is ±1.")
-    if spec.family.name == "gaussian":
+    if isinstance(fit, RepeatedFit):
+        sentences.append(residual_sentence(fit, wording, digits))
+    elif spec.family.name == "gaussian" and spec.family.is_scaled:
         sentences.append(f"Residual SD {figure(np.sqrt(fit.estimates.scale), digits)}.")
     return " ".join(sentences)
 
@@ -186,4 +226,6 @@ def _inference(fit: MixedFit, sheet: Sheet) -> Iterator[str]:
                 "Intervals and P values ignore that these same data chose the terms or their "
                 "shrinkage, so they overstate the evidence."
             )
+    if isinstance(fit, UnpenalizedFit) and fit.kenward_roger and sheet.has_intervals:
+        yield "Intervals and P values are by the method of Kenward and Roger."
     yield sheet.method_note()

@@ -4,13 +4,15 @@ from collections.abc import Sequence
 
 import pandas as pd
 
-from hetglmm.design.model import MixedModel
-from hetglmm.inference.profile import profile_limits
-from hetglmm.inference.unpenalized import UnpenalizedFit
+from _modelkit.design.inherited import NotOffered
 from _modelkit.results.coefficients import why_withheld
+from hetglmm.design.model import MixedModel
 from hetglmm.inference.anova import anova
-from hetglmm.results.notes import warn_of_doubts
+from hetglmm.inference.profile import profile_limits
+from hetglmm.inference.repeated import RepeatedFit
+from hetglmm.inference.unpenalized import UnpenalizedFit
 from hetglmm.results.mixed import MixedResults
+from hetglmm.results.notes import warn_of_doubts
 
 
 class GLMMResults(MixedResults):
@@ -21,7 +23,9 @@ class GLMMResults(MixedResults):
     ``sd(Residual)``, which for the gamma is the coefficient of variation; the negative
     binomial's ``alpha``, which is R's 1/theta; or the precision ``phi`` of a beta or a
     beta-binomial. Before that come any thresholds, such as ``mild|severe``, and coefficients of
-    ``zero_inflation:`` and ``dispersion:``. `cov_re` is easier to read.
+    ``zero_inflation:`` and ``dispersion:``.
+    With ``residual=``, the residuals' standard deviations and correlations come last. `cov_re` and
+    `cov_resid` are easier to read.
 
     Attributes
     ----------
@@ -65,6 +69,31 @@ class GLMMResults(MixedResults):
         warn_of_doubts(self.record)
         return anova(self.record, kinds[str(type)])
 
+    @property
+    def cov_resid(self) -> pd.DataFrame:
+        """With ``residual=``, the covariance of a subject's residuals, as visits by visits.
+
+        It leaves out the random effects, and is at a weight of 1. With a covariance for each arm,
+        ``cov_resid.loc[arm]`` is one arm's.
+        """
+        return self._repeated("cov_resid").cov_resid
+
+    @property
+    def resid_normalized(self) -> pd.Series:
+        """With ``residual=``, `resid` made uncorrelated and of variance one, as in nlme and mmrm.
+
+        Each is what the subject's earlier visits do not predict. A row of weight zero has 0.
+        """
+        return pd.Series(self._repeated("resid_normalized").normalized_residuals, self.record.index)
+
+    def _repeated(self, name: str) -> RepeatedFit:
+        if not isinstance(self.record, RepeatedFit):
+            raise NotOffered(
+                f"{name} needs correlated residuals, as from residual='us(visit | id)'. For "
+                "independent ones, see scale and resid_pearson."
+            )
+        return self.record
+
     def profile_conf_int(
         self,
         alpha: float = 0.05,
@@ -91,6 +120,11 @@ class GLMMResults(MixedResults):
             raise ValueError(
                 "The response chose the pairs, so their likelihood overstates the evidence. Name "
                 "them with tsp(pairs=...), and fit them to other patients."
+            )
+        if self.record.spec.residual:
+            raise ValueError(
+                "A model with residual= has no profile limits. Use fit(df='kenward-roger') for the "
+                "fixed effects, and bootstrap() for the variances and correlations."
             )
         fit = self.model.fit(reml=False) if self.reml else self
         is_plain = not (self.reml or self.record.chose_its_rule)
