@@ -15,7 +15,7 @@ from _modelkit.data.values import listing
 from _modelkit.design.collinearity import clean_product, estimable_contrasts
 from _modelkit.limits import refuse_over
 from _modelkit.numerics.compiled import Floats
-from _modelkit.results.multiplicity import ADJUSTMENTS, adjusted, each_alpha
+from _modelkit.results.multiplicity import ADJUSTMENTS, adjusted
 from _modelkit.results.records import Rivals
 
 if TYPE_CHECKING:
@@ -223,9 +223,8 @@ class MarginalMeans:
         for block in np.arange(len(pvalues)).reshape(-1, len(family)):
             if len(block := block[~np.isnan(pvalues[block])]):
                 correlation = tests.covariance[np.ix_(block, block)] / np.outer(*[error[block]] * 2)
-                about = tests.df[block], correlation
-                pvalues[block] = adjusted(adjust, pvalues[block], *about)
-                levels[block] = each_alpha(adjust, alpha, *about)
+                about = pvalues[block], tests.df[block], correlation, alpha
+                pvalues[block], levels[block] = adjusted(adjust, *about)
         with np.errstate(over="ignore", invalid="ignore"):
             estimate, (lower, upper) = map(scale.inverse, (tests.estimate, tests.limits(levels)))
             columns = {"estimate": estimate, "std_err": error * (estimate if ratio else 1.0)}

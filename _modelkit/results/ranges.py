@@ -1,9 +1,9 @@
-"""The studentized range, for many values at once. SciPy's takes a hundredth of a second for each."""
+"""The studentized range, for many values at once. SciPy's takes milliseconds for each."""
 
 import functools
 
 import numpy as np
-from scipy import interpolate, optimize, special
+from scipy import interpolate, special
 
 from _modelkit.numerics.compiled import Floats
 
@@ -24,16 +24,6 @@ def range_tail(q: Floats, n_means: float, df: Floats) -> Floats:
     known = _log_normal_tail(n_means)(np.minimum(q * np.exp(log_sd), _WIDEST))
     whole = special.logsumexp(log_height(steps), axis=1)
     return np.exp(special.logsumexp(log_height(log_sd) + known, axis=1) - whole).clip(max=1.0)
-
-
-def range_quantile(alpha: float, n_means: float, df: Floats) -> Floats:
-    """The `q` at which `range_tail` is `alpha`."""
-    start = np.log(-np.sqrt(2.0) * special.stdtrit(df, alpha / n_means))
-
-    def excess(log_q: Floats) -> Floats:
-        return np.log(range_tail(np.exp(np.atleast_1d(log_q)), n_means, df) / alpha).squeeze()
-
-    return np.exp(np.atleast_1d(optimize.newton(excess, start.squeeze()[()], tol=1e-9)))
 
 
 @functools.lru_cache(64)

@@ -15,6 +15,8 @@ STUDIES = [
     "cure_lifetime",
     "mixed",
     "beta",
+    "responses",
+    "analysis",
     "survival",
     "selection",
     "selection_bootstrap",

@@ -23,7 +23,9 @@ def read_sides(table: Table, given: Mapping[str, Any], outcome: Sequence[str]) -
         if (text := given.get(name)) is None:
             continue
         terms = table.terms(_right_side(name, text))
-        if used := set(table.columns_of(terms.codes)).intersection(table.columns_of(outcome)):
+        # Successes and failures may be worked out from the trials, which are a fair predictor.
+        itself = table.columns_of(outcome) if len(outcome) == 1 else outcome
+        if used := set(table.columns_of(terms.codes)).intersection(itself):
             raise ValueError(f"{min(used)!r} is the response, so {name}= cannot use it.")
         if name == "dispersion" and not (terms.terms or terms.intercept):
             raise ValueError("dispersion= needs a term. For one value in all rows, leave it out.")

@@ -27,6 +27,8 @@ from hetglmm.design.recipe import FormulaRecipe
 from hetglmm.inference.grid import left_out
 from hetglmm.inference.unpenalized import UnpenalizedFit
 
+_FIRST = np.zeros(1, dtype=np.int64)
+
 
 class _Block(NamedTuple):
     """Columns that are products of the same factors and covariates."""
@@ -95,12 +97,14 @@ def _blocks(fit: UnpenalizedFit) -> Iterator[_Block]:
     design = spec.recipe.designs[-1]
     names = {(column.source, column.pair): column.name for column in columns}
     for block in design.blocks:
-        pairs = [c.pair for c in columns if c.pair and c.source == block.names[0]]
+        pairs: list[Pair | None] = [
+            c.pair for c in columns if c.pair and c.source == block.names[0]
+        ]
         codings = {code: _coding(block, code, design.variables) for code in block.contrasts}
         places = _places({code: own.shape[1] for code, own in codings.items()})
         factors = frozenset(block.term).intersection(design.levels)
         for pair in pairs or [None]:
-            covariates = frozenset([*block.term, pair]) - factors
+            covariates = frozenset[str | Pair | None]([*block.term, pair]) - factors
             own = [names.get((name, pair), name) for name in block.names]
             yield _Block(block.label, own, covariates, factors, codings, places)
 
@@ -132,7 +136,7 @@ def _effects(blocks: list[_Block], sizes: list[int], is_averaged: bool) -> Float
             held = np.full((1, size), 1 / size) if is_averaged else np.eye(1, size)
             left = target.differences(code) if code in at else held
             small = clean_product(left, source.codings.get(code, np.ones((size, 1))))
-            part *= small[np.ix_(at.get(code, [0]), source.places.get(code, [0]))]
+            part *= small[np.ix_(at.get(code, _FIRST), source.places.get(code, _FIRST))]
         effects[rows[i] : rows[i + 1], columns[j] : columns[j + 1]] = part
     return effects
 

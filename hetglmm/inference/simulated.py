@@ -59,7 +59,7 @@ class Simulator:
         self.centre, self._spread = eta - variance[0] * variance[1], np.sqrt(variance[0])
 
     def quantiles(self, n: int, rng: np.random.Generator) -> Floats:
-        """Where each response falls among `n` draws given the other rows: uniform, if all is well."""
+        """Where each response falls among `n` draws given the other rows. That is uniform."""
         y = self._response.y
         below, tied, valid = np.zeros((3, len(y)))
         for _ in range(n):

@@ -99,10 +99,10 @@ def _tests(
     seen, drawn, y = simulator.observed(), simulator.simulated(n, rng), rows.response.y
     # The fixed effects have followed the data, and do not follow the draws.
     pearson = drawn.pearson * max(1 - n_fixed / len(y), 1 / len(y))
-    zeros = [np.count_nonzero(y == 0), seen.expected_zeros[0]]
+    zeros = [float(np.count_nonzero(y == 0)), float(seen.expected_zeros[0])]
     spread = (zeros[0] - zeros[1]) / seen.zeros[0] if seen.zeros[0] else 0.0
     zeros[1] = max(zeros[1] + spread * float(np.nanmedian(drawn.zeros)), 0.0)
-    pairs = [(seen.pearson[0], np.nanmean(pearson)), zeros]
+    pairs = [[float(seen.pearson[0]), float(np.nanmean(pearson))], zeros]
     pvalues = _pvalue(seen.pearson[0], pearson), _pvalue(seen.zeros[0], drawn.zeros)
     with np.errstate(divide="ignore", invalid="ignore"):
         return [[a, b, np.divide(a, b), p] for (a, b), p in zip(pairs, pvalues, strict=True)]

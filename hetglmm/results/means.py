@@ -75,7 +75,8 @@ def marginal_means(
 
     def df(weights: Floats) -> Floats:
         contrasts, each = weights @ slopes, np.full(len(weights), np.inf)
-        each[used] = fit.row_df(contrasts[used := contrasts.any(axis=1)])
+        if (used := contrasts.any(axis=1) & np.isfinite(contrasts).all(axis=1)).any():
+            each[used] = fit.row_df(contrasts[used])
         return each
 
     about = found.scale, df, found.title, fit.estimates.cov_type, notes

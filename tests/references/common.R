@@ -47,15 +47,20 @@ mixed_fields <- function(coefficients, cov_params, covariances, modes, loglik, n
   )
 }
 
-# A fully converged fit by glmmTMB, whose dispersion parameter is written as `dispersion_name`.
-glmmtmb_case <- function(data, formula, family, label, dispersion_name = "dispersion") {
+# What makes glmmTMB converge fully.
+polished_control <- function() {
   optimizer <- function(start, objective, gradient, control) {
-    found <- nlminb(start, objective, gradient)
+    found <- suppressWarnings(nlminb(start, objective, gradient)) # of trial steps that overflow
     found$par <- polish(found$par, gradient)
     found$objective <- objective(found$par)
     found
   }
-  control <- glmmTMB::glmmTMBControl(optimizer = optimizer)
+  glmmTMB::glmmTMBControl(optimizer = optimizer)
+}
+
+# A fit by glmmTMB, whose dispersion parameter is written as `dispersion_name`.
+glmmtmb_case <- function(data, formula, family, label, dispersion_name = "dispersion") {
+  control <- polished_control()
   fit <- glmmTMB::glmmTMB(as.formula(formula), read_table(data), family, control = control)
   loglik <- logLik(fit)
   c(

@@ -11,6 +11,7 @@ from scipy.special import expit
 
 from curetree.datasets import load_bmt, load_colon
 from tests.data import r_data
+from tests.references.trial_tables import TRIAL_TABLES
 
 
 def clinics():
@@ -110,6 +111,7 @@ def trial():
 
 
 TABLES = {
+    **TRIAL_TABLES,
     **{
         name: partial(r_data, "lme4", name)
         for name in ("cbpp", "grouseticks", "Penicillin", "sleepstudy", "VerbAgg")
