@@ -8,6 +8,7 @@ from _modelkit.numerics.compiled import lean_kernel
 # Stirling's series for G, in odd powers of 1/t. It is exact to rounding from `_SERIES_START` on.
 _SERIES = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156)
 _SERIES_START = 12.0
+_FEW_FACTORS = 40  # are quicker to multiply out, and cannot overflow
 
 
 @lean_kernel
@@ -52,6 +53,15 @@ def log_rising(a: float, k: float) -> Series:
     """The log of a (a + 1) ⋯ (a + k − 1) / aᵏ, likewise. It vanishes as a grows."""
     if k < 1.5:
         return NOTHING
+    if k < _FEW_FACTORS and a > 1e-6:
+        product, p1, p2, p3, p4, over = 1.0, 0.0, 0.0, 0.0, 0.0, 1.0 / a
+        for j in range(1, int(k)):
+            factor = 1.0 + j * over
+            p = j * over / factor
+            spread = p * (1.0 - p)
+            product, p1, p2 = product * factor, p1 - p, p2 + spread
+            p3, p4 = p3 + spread * (2.0 * p - 1.0), p4 + spread * (1.0 - 6.0 * spread)
+        return math.log(product), p1, p2, p3, p4
     r, rest, log_ratio = a / (a + k), k / (a + k), math.log1p(k / a)
     second = a * log_ratio - k * r
     third = second - k * r * rest

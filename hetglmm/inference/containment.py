@@ -82,8 +82,11 @@ class Containment(NamedTuple):
         strata = [stratum._replace(root=stratum.root[first:]) for stratum in self.strata]
         return self._replace(strata=strata, root=self.root[first:])
 
-    def with_thresholds(self, places: range) -> Self:
-        """With a row for every parameter, where the first stood for those at `places`."""
+    def with_thresholds(self, places: range, noise: float = 0.0) -> Self:
+        """With a row for every parameter, where the first stood for those at `places`.
+
+        Their differences are learned from the rows, with an error of about `noise`.
+        """
         if not len(places):
             return self
 
@@ -92,7 +95,8 @@ class Containment(NamedTuple):
             return np.vstack([root[1:], between, -root[[0] * len(places)]])
 
         strata = [stratum._replace(root=moved(stratum.root)) for stratum in self.strata]
-        return self._replace(strata=strata, root=moved(self.root))
+        gaps = np.pad(np.eye(len(places)) - 1 / len(places), [(places.start, 0), (0, 0)])
+        return self._replace(strata=strata, root=np.hstack([moved(self.root), noise * gaps]))
 
     def with_residual(self, matrices: Matrices, effects: Effects) -> Self:
         """With a limit for the other contrasts too, if a residual variance is estimated."""

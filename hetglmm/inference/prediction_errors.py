@@ -129,7 +129,7 @@ def _with_sides(
         ends = np.full((2, *values.shape), np.nan)
         for k in () if _is_withheld(fit) else levels:
             with np.errstate(all="ignore"):
-                centre = link.linear(values[:, k])
+                centre = link.linear(slopes.centred[:, k])
                 if own_group:
                     reach = _followed(errors, slopes, k, each[k], link, alpha)
                 else:
@@ -149,7 +149,7 @@ def _followed(
     The prediction follows η to its limits, and the rest is added as Zou and Donner (2008) do.
     """
     in_eta, weights = slopes.in_eta[:, level], slopes.centre(level)
-    ones, centre = np.ones(len(in_eta)), link.linear(slopes.values[:, level])
+    ones, centre = np.ones(len(in_eta)), link.linear(slopes.centred[:, level])
     of_eta = errors.of(ones, -np.outer(ones, weights), 0 * ones, with_groups=True)
     others = slopes.in_coefficients(level) + np.outer(in_eta, weights)
     rest = errors.of(0 * ones, others, 0 * ones, with_groups=False)
@@ -280,6 +280,9 @@ class _Errors:
             # Where the variances have no errors, the number of groups still limits their precision.
             between = unknown_variance(fit.effects, self._rows)
             doubt = between * np.sqrt(2 / (len(fit.effects.modes) - 1))
+        if with_residual and fit.spec.sides:
+            of_sd = quadratic(self._rows.W, self._covariance(fit.spec.side_places))
+            doubt = np.hypot(doubt, 2 * self._at.residual * np.sqrt(of_sd))
         if not self._is_exact:
             each = fit.each_df[self._kept]
             used = np.where(self._rows.X[:, self._kept] != 0, each, np.inf)

@@ -34,6 +34,8 @@ class Slopes:
     ----------
     values : ndarray
         Rows by levels.
+    centred : ndarray
+        Where the slopes are taken: for a new group's own value, at effects of zero.
     in_eta, in_variance : ndarray
         Likewise. The variance is that over which a prediction averages.
     """
@@ -41,13 +43,14 @@ class Slopes:
     def __init__(self, fit: MixedFit, rows: DesignRows, which: str) -> None:
         family, self._extras = fit.spec.family, fit.effects.extras
         self._family, self._rows, self._which = family, rows, which
-        self.values = np.c_[predict_rows(family, fit.effects, rows, which)]
+        self.values = self.centred = np.c_[predict_rows(family, fit.effects, rows, which)]
         self.in_eta = self.in_variance = np.zeros(self.values.shape)
         if which in SIDE_KINDS:
             return
         self.eta = predict_rows(family, fit.effects, rows, "linear")
-        self._variance = unknown_variance(fit.effects, rows) * (which != "fixed")
-        below, above = (self.at(self.eta + move, self._variance) for move in (-_STEP, _STEP))
+        variance = unknown_variance(fit.effects, rows) * (which == "marginal")
+        moved = (self.at(self.eta + move, variance) for move in (-_STEP, 0.0, _STEP))
+        below, self.centred, above = moved
         self.in_eta = (above - below) / (2 * _STEP)
         if which == "marginal":  # An average over a normal law obeys the heat equation.
             self.in_variance = (above - 2 * self.values + below) / (2 * _STEP**2)
@@ -57,7 +60,7 @@ class Slopes:
 
     def in_coefficients(self, level: int) -> Floats:
         """Rows by the family's coefficients."""
-        family, W, values = self._family, self._rows.W, self.values[:, level]
+        family, W, values = self._family, self._rows.W, self.centred[:, level]
         slopes = np.zeros((len(values), family.n_coefficients))
         if isinstance(family, Ordinal):
             # A threshold moves the probability of all levels up to it, as η does the other way.
@@ -65,7 +68,7 @@ class Slopes:
             for k, sign in (level - 1, -1.0), (level, 1.0):
                 if 0 <= k < family.n_coefficients:
                     from_top = self.in_eta[:, k + 1 :].sum(axis=1)
-                    is_low = self.values[:, : k + 1].sum(axis=1) < 0.5
+                    is_low = self.centred[:, : k + 1].sum(axis=1) < 0.5
                     slopes[:, k] = sign * np.where(is_low, edges[:, k], from_top)
             return slopes
         part = self._which if self._which in SIDE_KINDS else "zero_inflation"

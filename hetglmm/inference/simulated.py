@@ -53,10 +53,13 @@ class Simulator:
         self._order: Ints = self._rows.Xt[0].astype(np.int64)
         self._point = Likelihood(posterior.data).point
         eta, state = self._modes(self._response.y), self._point.state
-        variance = np.empty((2, len(eta)))
-        variance[0, self._order] = state.h / (1.0 - state.w * state.h).clip(min=1e-12)
-        variance[1, self._order] = state.s
-        self.centre, self._spread = eta - variance[0] * variance[1], np.sqrt(variance[0])
+        # Take each row's own part out of the mode, the variance and the skew of its η.
+        left = (1.0 - state.w * state.h).clip(min=1e-12)
+        skew = state.move - 0.5 * state.w1 * state.h**2
+        shift = np.empty(len(eta))
+        shift[self._order] = (state.h * state.s + skew) / left
+        self._spread[self._order] = np.sqrt(state.h / left)
+        self.centre = eta - shift
 
     def quantiles(self, n: int, rng: np.random.Generator) -> Floats:
         """Where each response falls among `n` draws given the other rows. That is uniform."""

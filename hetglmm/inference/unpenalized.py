@@ -251,7 +251,7 @@ class UnpenalizedFit(MixedFit):
         matrices, mean = self.as_glmm
         own = Containment.of(matrices.with_intercept(), effects, mean)
         if self.spec.family.is_ordinal:
-            return own.with_thresholds(self.spec.side_places)
+            return own.with_thresholds(self.spec.side_places, self.estimates.nobs**-0.5)
         return own.of_last(len(self.spec.fixed))
 
     @functools.cached_property
@@ -261,7 +261,7 @@ class UnpenalizedFit(MixedFit):
     def neighbourhood(self) -> tuple[list[int], Floats, list[Effects]]:
         errors, params = self.estimates.bse.to_numpy(), self.estimates.values
         p = len(self.spec.fixed)
-        places = [k for k in range(p, len(params)) if errors[k] > 0]
+        places = np.flatnonzero(self.spreads & (errors > 0)).tolist()
         steps, layout = _STEP * errors[places], block_layout(p, block_sizes(self.spec.random))
         nearby = []
         for k, step in zip(places, steps, strict=True):
