@@ -5,6 +5,7 @@ With R the `log_rising` factorial, k successes in n trials have the binomial's l
     R(μφ, k) + R((1 − μ)φ, n − k) − R(φ, n).
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -17,7 +18,7 @@ from _modelkit.families.family import Dispersion, Extras, Family, SideTerms, Ter
 from _modelkit.families.gammas import log_rising
 from _modelkit.families.series import added, as_side_terms, composed, derived, flipped, scaled
 from _modelkit.numerics.addresses import built_on
-from _modelkit.numerics.compiled import Floats, floats
+from _modelkit.numerics.compiled import Floats, floats, inlined
 
 
 def _terms(binomial: Any) -> Callable[..., Terms]:
@@ -46,6 +47,24 @@ def _side_terms(binomial: Any) -> Callable[..., SideTerms]:
     return built_on(in_log_phi, binomial)
 
 
+@functools.cache
+def _slopes(binomial: Any) -> Callable[..., float]:
+    def with_rises(y: float, eta: float, sides: Floats, count: int, out: Floats) -> float:
+        n, whole = sides[1], log_rising(math.exp(sides[0]), sides[1])
+        value, in_eta, in_phi = -whole[0], 0.0, -whole[1]
+        for outcome, share in ((1.0, y), (0.0, 1.0 - y)):
+            k = np.rint(n * share)
+            if k > 0.0:
+                log_mean = binomial(outcome, eta, sides)
+                rise = log_rising(math.exp(sides[0] + log_mean[0]), k)
+                value, in_phi = value + k * log_mean[0] + rise[0], in_phi + rise[1]
+                in_eta += (k + rise[1]) * log_mean[1]
+        out[0], out[1] = in_eta / n, in_phi / n
+        return value / n
+
+    return inlined(built_on(with_rises, binomial))
+
+
 class BetaBinomial(Binomial):
     name = "betabinomial"
     terms: ClassVar = {link: _terms(row) for link, row in Binomial.terms.items()}
@@ -53,6 +72,10 @@ class BetaBinomial(Binomial):
     extras = (Extra("phi", reported=LOG),)
     dispersion = Dispersion("phi", terms, side_terms)
     has_known_side = True
+
+    @property
+    def slopes(self) -> Callable[..., float]:
+        return _slopes(Binomial.terms[self.link])
 
     def row_values(self, extras: Extras, W: Floats, trials: Floats) -> Extras:
         return extras[0], trials

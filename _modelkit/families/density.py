@@ -43,8 +43,7 @@ def density_of(family: Family) -> Density:
     """Compiles the family's kernels, or finds them on disk."""
     _families[id(family)] = family
     row, side_row = family.kernels
-    known = int(family.has_known_side)
-    addresses = _loop(row), _side_loop(side_row) if side_row else 0, _slopes(row, side_row, known)
+    addresses = _loop(row), _side_loop(side_row) if side_row else 0, _slopes(family.slopes)
     return Density(*addresses, family.is_scaled, family.is_linear, id(family))
 
 
@@ -54,19 +53,10 @@ def bare_density(terms: int) -> Density:
 
 
 @functools.cache
-def _slopes(row: Callable[..., Any], side_row: Any, n_known: int) -> int:
-    """For the nodes of an integral, which need no more than first derivatives."""
-    has_sides = side_row is not None
-
+def _slopes(row: Callable[..., float]) -> int:
     def slopes(y, eta, sides, k, out):  # type: ignore[no-untyped-def]
-        found = row(y, eta, sides)
-        if has_sides:
-            for side in range(k - n_known):
-                out[1 + side] = side_row(y, eta, sides, side, side)[0]
-        out[0] = found[1]
-        return found[0]
+        return row(y, eta, sides, k, out)
 
-    slopes.__name__ += side_row.__name__ if has_sides else ""
     return address_of(slopes, row, (types.float64, types.float64, VECTOR, types.intp, VECTOR))
 
 

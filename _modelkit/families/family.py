@@ -1,5 +1,6 @@
 """What a family says of itself. The engines and the results know nothing else about it."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
@@ -11,7 +12,8 @@ from numpy.typing import ArrayLike
 
 from _modelkit.families.extras import SIGMA, Chain, Extra
 from _modelkit.families.links import LINKS
-from _modelkit.numerics.compiled import Bools, Floats
+from _modelkit.numerics.addresses import built_on
+from _modelkit.numerics.compiled import Bools, Floats, inlined
 
 # One row of unit weight: its log density ℓ, and in η the score s = ℓ', w = −ℓ'', w' and w''.
 Terms = tuple[float, float, float, float, float]
@@ -24,6 +26,21 @@ Kernels = tuple[Callable[..., Terms], Callable[..., SideTerms] | None]
 EXTREME = 12.0
 
 FAMILIES: dict[str, type["Family"]] = {}
+
+
+@functools.cache
+def _first_order(row: Any, side_row: Any, n_known: int) -> Callable[..., float]:
+    has_sides = side_row is not None
+
+    def first_order(y: float, eta: float, sides: Floats, k: int, out: Floats) -> float:
+        found = row(y, eta, sides)
+        if has_sides:
+            for side in range(k - n_known):
+                out[1 + side] = side_row(y, eta, sides, side, side)[0]
+        out[0] = found[1]
+        return found[0]
+
+    return inlined(built_on(first_order, row, *[side_row] * has_sides))
 
 
 class Dispersion(NamedTuple):
@@ -85,6 +102,15 @@ class Family:
     def kernels(self) -> Kernels:
         """Those of its link."""
         return self.terms[self.link], self.side_terms.get(self.link)
+
+    @property
+    def slopes(self) -> Callable[..., float]:
+        """A kernel for the nodes of an integral, which need no more than first derivatives.
+
+        From y, η, the side predictors and their count, it gives ℓ, and writes the slopes in η and
+        in each side predictor to its last argument.
+        """
+        return _first_order(*self.kernels, int(self.has_known_side))
 
     @property
     def plain(self) -> "Family":

@@ -3,7 +3,7 @@
 import math
 
 from _modelkit.families.series import NOTHING, Series, added, composed, scaled
-from _modelkit.numerics.compiled import lean_kernel
+from _modelkit.numerics.compiled import inlined, lean_kernel
 
 # Stirling's series for G, in odd powers of 1/t. It is exact to rounding from `_SERIES_START` on.
 _SERIES = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156)
@@ -48,6 +48,7 @@ def gamma_step(a: float, k: float) -> Series:
     return added(composed(reduced_gamma(a + k), log_sum), scaled(reduced_gamma(a), -1.0, 0.0))
 
 
+@inlined
 @lean_kernel
 def log_rising(a: float, k: float) -> Series:
     """The log of a (a + 1) ⋯ (a + k − 1) / aᵏ, likewise. It vanishes as a grows."""

@@ -85,6 +85,10 @@ class Dispersed(Modified):
     def kernels(self) -> Kernels:
         return self.form.terms[self.link], self.form.side_terms[self.link]
 
+    @property
+    def slopes(self) -> Callable[..., float]:
+        return self.base.slopes if self.kernels == self.base.kernels else super().slopes
+
     def row_values(self, extras: Extras, W: Floats, trials: Floats) -> Extras:
         own = np.exp((self.form.power * self.side(extras, W)).clip(-300.0, 300.0))
         return self.base.row_values([own], W, trials)
@@ -178,6 +182,23 @@ def _inflated_slopes(row: Any, side_row: Any, trials_at: int) -> Callable[..., S
     return built_on(in_zeros, row, side_row)
 
 
+@functools.cache
+def _inflated_first_order(base: Any, trials_at: int) -> Callable[..., float]:
+    def with_zeros(y: float, eta: float, sides: Floats, k: int, out: Floats) -> float:
+        n, zeta = sides[trials_at] if trials_at else 1.0, sides[0]
+        own, odds = base(y, eta, moved(sides, 1), k - 1, moved(out, 1)), _softplus(zeta, sides)
+        value, share = own - odds[0] / n, 1.0
+        if y == 0.0:
+            gap = _softplus(n * own - zeta, sides)
+            value, share = (gap[0] + zeta - odds[0]) / n, gap[1]
+        out[0], out[1] = share * out[1], (1.0 - share - odds[1]) / n
+        for side in range(2, k + 1):
+            out[side] *= share
+        return value
+
+    return inlined(built_on(with_zeros, base))
+
+
 class _WithZeros(NamedTuple):
     """The part of a SciPy distribution that residuals use."""
 
@@ -210,9 +231,17 @@ class ZeroInflated(Modified):
 
     @property
     def kernels(self) -> Kernels:
-        (row, side_row), trials_at = self.base.kernels, (self.n_sides - 1) * self.is_binomial
-        slopes = _inflated_slopes(row, side_row or _no_sides, trials_at)
-        return _inflated_terms(row, trials_at), slopes
+        row, side_row = self.base.kernels
+        slopes = _inflated_slopes(row, side_row or _no_sides, self._trials_at)
+        return _inflated_terms(row, self._trials_at), slopes
+
+    @property
+    def slopes(self) -> Callable[..., float]:
+        return _inflated_first_order(self.base.slopes, self._trials_at)
+
+    @property
+    def _trials_at(self) -> int:
+        return (self.n_sides - 1) * self.is_binomial
 
     def row_values(self, extras: Extras, W: Floats, trials: Floats) -> Extras:
         count, zero = len(self.columns), special.expit(self.side(extras, W))

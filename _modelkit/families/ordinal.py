@@ -4,6 +4,7 @@ They stand for the intercept. A level's probability is P = F(b) − F(a), betwee
 a = θₖ₋₁ − η and b = θₖ − η, so every derivative of P is a sum of one part from each edge.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Callable
@@ -112,6 +113,23 @@ def _side_terms(law: Any) -> Callable[..., SideTerms]:
     return built_on(in_thresholds, law)
 
 
+@functools.cache
+def _slopes(law: Any) -> Callable[..., float]:
+    def at_edges(y: float, eta: float, sides: Floats, count: int, out: Floats) -> float:
+        k = int(y)
+        value, lower, upper = law(sides[k - 1] - eta if k else -math.inf, sides[k] - eta)
+        for j in range(count):
+            out[j] = 0.0
+        out[k], out[k + 1] = lower[0], upper[0]
+        out[0] = -lower[0] - upper[0]
+        return value
+
+    return inlined(built_on(at_edges, law))
+
+
+_LAWS = {"logit": _logistic, "probit": _normal}
+
+
 class _Levels(NamedTuple):
     """The part of a SciPy distribution that residuals use."""
 
@@ -138,14 +156,18 @@ class Ordinal(Family):
 
     name = "ordinal"
     aliases = ("cumulative",)
-    terms: ClassVar = {"logit": _terms(_logistic), "probit": _terms(_normal)}
-    side_terms: ClassVar = {"logit": _side_terms(_logistic), "probit": _side_terms(_normal)}
+    terms: ClassVar = {link: _terms(law) for link, law in _LAWS.items()}
+    side_terms: ClassVar = {link: _side_terms(law) for link, law in _LAWS.items()}
     is_discrete = is_ordinal = has_known_side = True
 
     def __post_init__(self) -> None:
         pairs = enumerate(itertools.pairwise(self.levels))
         extras = (Extra(f"{a}|{b}", side=k, is_coefficient=True) for k, (a, b) in pairs)
         vars(self)["extras"] = tuple(extras)
+
+    @property
+    def slopes(self) -> Callable[..., float]:
+        return _slopes(_LAWS[self.link])
 
     def known_side(self, trials: Floats) -> float:
         """The last level's upper threshold."""

@@ -6,6 +6,7 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
+from _modelkit.families import ZeroInflated
 from _modelkit.mixed.choice import best_method, checked_rule
 from _modelkit.mixed.conditioning import condition, from_data_scale
 from _modelkit.mixed.covariance import block_layout, gamma_entries
@@ -67,7 +68,9 @@ def fit_mixed(
     warm = None if start is None else start.params if present is None else start.params[present]
     laplace = SparseOptimizer(levels, reml, frame) if is_sparse else Optimizer(levels, frame)
     separating = () if levels.at_risk is None else levels.at_risk.separating
-    optimum, starts = highest_maximum(frame, warm, laplace, has_maximum=not separating)
+    # With extra zeros a group's mode can split, and there Laplace's likelihood has a pole.
+    is_rough = rule != Rule() and isinstance(data.family, ZeroInflated)
+    optimum, starts = highest_maximum(frame, warm, laplace, not separating, is_rough)
     estimate, inverse = on_data_scale(data, optimum, starts, errors)
     if separating:
         estimate = estimate._replace(separating=separating, converged=False)

@@ -161,16 +161,23 @@ def cold_start(frame: Conditioned, sd: float) -> Floats:
 
 
 def highest_maximum(
-    frame: Conditioned, start: Floats | None, optimizer: Optimizer, has_maximum: bool = True
+    frame: Conditioned,
+    start: Floats | None,
+    optimizer: Optimizer,
+    has_maximum: bool = True,
+    is_rough: bool = False,
 ) -> tuple[Optimum, int]:
-    """The best maximum found, and the number of starts. `start` is on the data's scale."""
+    """The best maximum found, and the number of starts. `start` is on the data's scale.
+
+    A search that `is_rough` only starts another, so one that fails is not tried again.
+    """
     if start is None:
         best = ascend(frame, optimizer.start(frame), optimizer)
     else:
         turned, params, sds = from_data_scale(frame, start)
         floor = SMALL_SD * residual_sd(turned, params)
         best = ascend(turned, diagonal_params(turned, params, sds.clip(min=floor)), optimizer)
-    if not (has_maximum and _may_have_rivals(best)):
+    if not (has_maximum and _may_have_rivals(best)) or (is_rough and not best.converged):
         return best, 1
     starts = [(frame, cold_start(frame, 0.1)), (frame, cold_start(frame, 3.0))]
     starts += _without_weakest_axis(best)

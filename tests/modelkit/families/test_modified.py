@@ -7,7 +7,7 @@ from scipy import special, stats
 
 from _modelkit import families as f
 from _modelkit.mixed.data import group_rows
-from _modelkit.mixed.terms import add_normalizer, row_terms, side_terms
+from _modelkit.mixed.terms import add_normalizer, row_slopes, row_terms, side_terms
 
 NB, BB = f.NegativeBinomial("log"), f.BetaBinomial("logit")
 TRIALS = 60.0
@@ -129,6 +129,10 @@ def test_the_density_is_scipys_and_its_derivatives_are_its_own(name, eta):
         close = {"rtol": 1e-5, "atol": 1e-7 * np.abs(own).max()}
         slopes = (terms(eta + step, extras) - terms(eta - step, extras)) / (2 * step)
         assert_allclose(own[1:], slopes[:4] * [1, -1, 1, 1], **close)
+        found, sides = np.zeros(data.sides.shape[1] + 1), data.at(extras).sides[0]
+        value = row_slopes(data.density, float(y), eta, sides, found)
+        expected = [*own[:2], *(beside(extras, one, one)[0] for one in range(count))]
+        assert_allclose(data.weights * np.append(value, found[: count + 1]), expected, atol=1e-11)
         for other, move in enumerate(step * np.eye(count)):
             slopes = (terms(eta, extras + move) - terms(eta, extras - move)) / (2 * step)
             assert_allclose(beside(extras, other, other)[:4], slopes[:4], **close)
