@@ -51,6 +51,14 @@ flexsurv_fit <- function(table, latency) {
   }, 3)
 }
 
+mmrm_fit <- function(table, formula, repeats, method = "Satterthwaite", vcov = NULL) {
+  library(mmrm)
+  table$USUBJID <- factor(table$USUBJID)
+  timed(function() mmrm(as.formula(formula), table, method = method, vcov = vcov), repeats)
+}
+
+mmrm_bcva <- function(table) as.list(mmrm::bcva_data)
+
 coxme_eortc <- function(table) as.list(get(data(eortc, package = "coxme")))
 
 arguments <- commandArgs(TRUE)

@@ -15,6 +15,7 @@ STUDIES = [
     "cure_lifetime",
     "mixed",
     "beta",
+    "repeated",
     "survival",
     "selection",
     "selection_bootstrap",

@@ -1,6 +1,5 @@
 """The text of `residual=`, such as `us(visit | id)`, and the same pasted into a formula."""
 
-import re
 from typing import Any, NamedTuple
 
 from _modelkit.design.table import plain_terms
@@ -74,7 +73,6 @@ def pasted_terms(right: str) -> list[ResidualTerm]:
     """The summands of a formula that read as residual structures."""
     found = []
     for _, text in summands(right):
-        text = re.sub(r"^(mmrm|glmmTMB)\W+", "", text)
         if "|" in text and text.partition("(")[0].strip() in (*KINDS, *_NOT_FITTED, *_GLMMTMB):
             call = split_call(text)
             found += [_term(call.name, call.args[0])] if call and call.args else []

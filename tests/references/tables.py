@@ -11,6 +11,7 @@ from scipy.special import expit
 
 from curetree.datasets import load_bmt, load_colon
 from tests.data import r_data
+from tests.references import repeated_tables
 
 
 def clinics():
@@ -127,4 +128,5 @@ TABLES = {
     "pairs": pairs,
     "proportions": proportions,
     "trial": trial,
+    **repeated_tables.TABLES,
 }

@@ -22,7 +22,7 @@ _FEW_SUBJECTS = 200
 _STARTS = (0.3, 0.7), (0.01, 1.0), (0.9, 0.0)
 # A log SD with a larger error is on its way to minus infinity, where the likelihood is flat.
 _VANISHING = 100.0
-_SINGULAR = 1e-8  # the least eigenvalue of correlations
+_SINGULAR = 1e-6  # for the least eigenvalue of the correlations, and a ratio of SDs
 _NO_INFORMATION = 1e-9  # beside that of one subject
 
 
@@ -132,7 +132,7 @@ def _climb(surface: Surface, params: Floats) -> _Climb:
         if converged:
             return _Climb(surface, *own.last, True, total)
         params, found = own.params, own.best
-        if used < _ROUND_EVALUATIONS or _is_singular(surface, params):
+        if used < _ROUND_EVALUATIONS:
             break
         turned, moved = surface.on_principal_axes(params)
         if surface.n_entries and (there := turned.evaluate(moved)):
@@ -141,7 +141,9 @@ def _climb(surface: Surface, params: Floats) -> _Climb:
 
 
 def _is_singular(surface: Surface, params: Floats) -> bool:
-    return surface.data.structure.smallest_share(surface.residual(params)) < _SINGULAR
+    structure, own = surface.data.structure, surface.residual(params)
+    sds = own[: structure.n_sds]
+    return min(structure.smallest_share(own), sds.min() / sds.max()) < _SINGULAR
 
 
 def _to_boundary(climb: _Climb) -> _Climb:
@@ -184,7 +186,8 @@ def _on_data_scale(climb: _Climb, starts: int, kenward_roger: bool) -> RepeatedE
     reported = basis @ np.tensordot(back.T, slopes[free], 1) @ basis.T
     cov_params = np.zeros((p + len(params),) * 2)
     cov_params[:p, :p], cov_params[p:, p:] = basis @ fixed @ basis.T, jacobian @ W @ jacobian.T
-    degenerate = _is_singular(surface, params) or W.diagonal()[sds].max() > _VANISHING**2
+    is_vanishing = W.diagonal()[sds].max() > _VANISHING**2
+    degenerate = is_vanishing or (not climb.converged and _is_singular(surface, params))
     decrement = float(found.gradient @ W @ found.gradient)
     return RepeatedEstimate(
         params=np.append(frame.origin + basis @ found.point.coefficients[:p], variances),

@@ -223,7 +223,9 @@ class Forms:
             u = batch.F @ a[batch.columns]
             weighted = np.reshape(middle, (-1, d, d))[batch.pattern] @ u
             total += np.tensordot(u, weighted, ([0, 1], [0, 1]))
-        return 0.5 * (total + np.transpose(total))
+        # Rounding must not turn a variance negative, as it can where a fit failed.
+        values, vectors = np.linalg.eigh(0.5 * (total + np.transpose(total)))
+        return (vectors * values.clip(min=0.0)) @ vectors.T
 
     def _images(self, inner: Floats, s: Floats) -> tuple[Floats, Floats, Floats]:
         """CᵀK Vₖ v = t, which is h along an inner direction, and N e along an outer one."""
