@@ -15,8 +15,8 @@ from benchmarks.calibration.mixed import band, log_uniform
 from benchmarks.calibration.study import Measure, Study, Trial, held, size
 
 FORMULA = "y ~ baseline + arm * C(visit)"
-KINDS = {"us": 0.3, "ar1": 0.15, "cs": 0.1, "toep": 0.1, "ar1h": 0.05, "csh": 0.05, "toeph": 0.05}
-KINDS["independent"] = 0.2
+KINDS = dict.fromkeys(["us", "ar1", "cs", "toep", "independent"], 0.17)
+KINDS |= dict.fromkeys(["ar1h", "csh", "toeph"], 0.05)
 BARS = {"none": "", "centre": "(1 | centre)", "subject": "(1 | id)", "slope": "(visit | id)"}
 METHODS = {"Satterthwaite": None, "Kenward-Roger": "kenward-roger"}
 CONVERGED = Measure("Fits that converge", low=0.95)
@@ -107,7 +107,7 @@ def trial(rng: np.random.Generator) -> Trial:
     model = hetglmm.glmm(formula, table, table.seen, residual=residual)
     rows = table[table.id.isin(rng.choice(design.subjects, 4, replace=False))]
     features = {
-        "structure": design.kind,
+        "structure": "ar1h, csh or toeph" if design.kind.endswith("h") else design.kind,
         "random effects": design.random,
         "subjects": band(design.subjects, [30, 100, 500]),
         "visits": band(design.visits, [4, 7]),
@@ -126,4 +126,4 @@ def trial(rng: np.random.Generator) -> Trial:
     return Trial(features, scores)
 
 
-STUDY = Study(trial, designs=2000)
+STUDY = Study(trial, designs=3000)

@@ -98,7 +98,7 @@ def _check_seen(residual: Residual, rows: FittedRows) -> None:
     assert rows.matrices.visits is not None
     structure, term = residual.structure, residual.term
     seen = rows.matrices.visits.take(rows.matrices.response.trials > 0).table(1.0)
-    place, pairs = structure.entries()[0], seen.T @ seen
+    place, pairs = structure.entries()[0].copy(), seen.T @ seen
     place[np.diag_indices(len(place))] = structure.sd_of
     counts = np.bincount(place[place >= 0], pairs[place >= 0], structure.size)
     if not counts[structure.n_sds :].any():

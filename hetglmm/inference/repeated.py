@@ -17,6 +17,7 @@ from _modelkit.design.table import Table
 from _modelkit.mixed.choice import checked_rule
 from _modelkit.mixed.integrals import Rule
 from _modelkit.mixed.linear.fit import fit_repeated
+from _modelkit.mixed.linear.prediction import ErrorSlopes
 from _modelkit.mixed.linear.structure import Structure
 from _modelkit.numerics.compiled import Floats, Ints
 from _modelkit.numerics.resampling import ResampleFailed
@@ -101,35 +102,29 @@ class RepeatedFit(UnpenalizedFit):
             [e._replace(extras=sigma, residual=np.array(e.extras)) for e in nearby],
         )
 
-    def decorrelated(self, effects: Effects) -> tuple[Matrices, Effects]:
-        """The same model with independent residuals of variance one, and no offset."""
-        own, visits = self.matrices, needed(self.matrices.visits)
-        columns = [own.response.y - own.offset, own.fixed.values, own.random.values]
-        covariance, weights = (
-            self.structure.covariance(effects.residual),
-            own.response.trials,
+    @functools.cached_property
+    def independent(self) -> tuple[Matrices, Floats, Effects]:
+        """The same model on decorrelated rows of variance one, their means, and its effects."""
+        own, visits, weights = (
+            self.matrices,
+            needed(self.matrices.visits),
+            self.matrices.response.trials,
         )
+        columns = [own.response.y, self.predict().to_numpy(), own.offset]
+        columns += [own.fixed.values, own.random.values]
+        covariance = self.structure.covariance(self.effects.residual)
         white = visits.decorrelated(covariance, weights, np.column_stack(columns))
-        y, X, Z = np.split(white, [1, 1 + len(own.fixed.about)], axis=1)
+        (y, mean, offset), (X, Z) = white.T[:3], np.split(white[:, 3:], [len(own.fixed.about)], 1)
         plain = dataclasses.replace(
             own,
-            response=own.response._replace(y=y[:, 0], trials=np.sign(weights)),
+            response=own.response._replace(y=y, trials=np.sign(weights)),
             fixed=own.fixed._replace(values=X),
             random=own.random._replace(values=Z),
-            offset=np.zeros(len(y)),
+            offset=offset,
             visits=None,
             origin=None,
         )
-        return plain, effects._replace(extras=[1.0])
-
-    @functools.cached_property
-    def independent(self) -> tuple[Matrices, Floats, Effects]:
-        """The decorrelated rows, their fitted means, and the effects that go with them."""
-        matrices, effects = self.decorrelated(self.effects)
-        mean = matrices.fixed.values @ effects.beta
-        for own, codes in zip(effects.by_factor(), matrices.codes, strict=True):
-            mean += (matrices.random.values[:, own.columns] * own.modes[codes]).sum(axis=1)
-        return matrices, mean, effects
+        return plain, mean, self.effects._replace(extras=[1.0])
 
     @property
     def normalized_residuals(self) -> Floats:
@@ -147,9 +142,19 @@ class RepeatedFit(UnpenalizedFit):
         return Posterior(*self.independent[::2])
 
     def posterior_of(self, rows: DesignRows) -> Iterator[tuple[Floats, Floats]]:
-        yield self.posterior().of_rows(rows)
-        for effects in self.neighbourhood()[2]:
-            yield Posterior(*self.decorrelated(effects)).of_rows(rows)
+        """Only the sum of the errors matters a step away, so the variances take all its change."""
+        variances, slopes = self.posterior().of_rows(rows)
+        yield variances, slopes
+        changes, p = self._error_slopes.of_rows(rows.X, rows.Z, rows.codes), len(self.spec.fixed)
+        for place, step in zip(*self.neighbourhood()[:2], strict=True):
+            counted = ((slopes @ self.fixed_uncertainty[1].slopes[place - p]) * slopes).sum(axis=1)
+            yield variances + step * (changes[place - p] - counted), slopes
+
+    @functools.cached_property
+    def _error_slopes(self) -> ErrorSlopes:
+        return ErrorSlopes(
+            needed(self.rows).subjects, self.estimates.values[len(self.spec.fixed) :]
+        )
 
     def cells(self, exog: Any, frame: Frame | None, visits: Any) -> Ints:
         """Of the rows that `read` gave: -1 where the visit or the arm is needed and unknown."""

@@ -7,6 +7,7 @@ import numpy as np
 
 from _modelkit.families.extras import IDENTITY, LOG, Chain
 from _modelkit.mixed.covariance import block_slices
+from _modelkit.mixed.linear.structure import Structure
 from _modelkit.mixed.linear.subjects import Derivatives, Point, Subjects
 from _modelkit.numerics.compiled import Floats, floats
 
@@ -85,14 +86,18 @@ class Surface(NamedTuple):
         return self._replace(axes=axes), np.append(entries, params[self.n_entries :])
 
 
+def reported_surface(data: Subjects, reml: bool, params: Floats) -> tuple[Surface, Floats]:
+    """One whose T is Γ on the data's scale, and where it has these variance parameters."""
+    surface = Surface(data, reml, floats(np.linalg.inv(data.frame.random_map)))
+    own, first = _logarithms(params, data.structure).params, surface.n_entries
+    own[first : first + data.structure.n_sds] -= math.log(data.frame.extra_map[-1, -1])
+    return surface, own
+
+
 def reported_likelihood(data: Subjects, reml: bool, params: Floats) -> tuple[float, Floats, Floats]:
     """With its gradient and Hessian, on the data's scale. The restricted one is free of β."""
     frame, structure, p = data.frame, data.structure, data.n_fixed
-    surface, to_beta = Surface(data, reml, floats(np.linalg.inv(frame.random_map))), frame.fixed_map
-    others = structure.size - structure.n_sds
-    chain = Chain(params, [LOG] * structure.n_sds + [IDENTITY] * others)
-    own = chain.params[p:].copy()
-    own[surface.n_entries : len(own) - others] -= math.log(frame.extra_map[-1, -1])
+    to_beta, (surface, own) = frame.fixed_map, reported_surface(data, reml, params[p:])
     beta = None if reml else floats(np.linalg.solve(to_beta, params[:p] - frame.origin))
     gradient, hessian = np.zeros(len(params)), np.zeros((len(params), len(params)))
     if (found := surface.evaluate(own, beta)) is None:
@@ -105,5 +110,10 @@ def reported_likelihood(data: Subjects, reml: bool, params: Floats) -> tuple[flo
         hessian[:p, :p] = back.T @ (N.T @ projection.A(False) @ N - N[:p]) @ back
         hessian[p:, :p] = found.derivatives.mixed @ back
         hessian[:p, p:] = hessian[p:, :p].T
-    chain.pull_back(gradient, hessian)
+    _logarithms(params, structure).pull_back(gradient, hessian)
     return found.point.loglik, gradient, hessian
+
+
+def _logarithms(params: Floats, structure: Structure) -> Chain:
+    """Of the residuals' standard deviations, in a copy."""
+    return Chain(params, [LOG] * structure.n_sds + [IDENTITY] * (structure.size - structure.n_sds))

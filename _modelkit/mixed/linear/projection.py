@@ -144,7 +144,7 @@ class Forms:
     def __init__(
         self, projection: Projection, batches: Sequence[Batch], directions: Floats, reml: bool
     ) -> None:
-        self._projection, self._batches, self._directions = projection, batches, directions
+        self._projection, self.batches, self.directions = projection, batches, directions
         d, self._N, self._A = batches[0].S.shape[1], projection.N, projection.A(reml)
         is_inner = directions[:, :d, :d].any(axis=(1, 2))
         self._inner, self._outer = np.flatnonzero(is_inner), np.flatnonzero(~is_inner)
@@ -161,10 +161,10 @@ class Forms:
     def traces(self) -> tuple[Floats, Floats]:
         """The derivative of tr(P V) in each entry of Ω while P is held, and tr(P Vₖ P Vₗ)."""
         N, A, M, times = self._N, self._A, self._M, self._projection.times
-        first, d = np.zeros(self._directions.shape[1:]), self._D.shape[1]
-        second, inner, outer = np.zeros((len(self._directions),) * 2), self._inner, self._outer
+        first, d = np.zeros(self.directions.shape[1:]), self._D.shape[1]
+        second, inner, outer = np.zeros((len(self.directions),) * 2), self._inner, self._outer
         within = _traced(A @ M)
-        for batch, explained in zip(self._batches, self._explained, strict=True):
+        for batch, explained in zip(self.batches, self._explained, strict=True):
             total = batch.counts[:, None, None] * batch.S
             first[:d, :d] += (total - explained).sum(axis=0)
             within += self._paired(batch.S, total - 2.0 * explained)
@@ -176,9 +176,9 @@ class Forms:
                 blocks = seen[own.columns, own.columns].reshape(2 * own.shape)
                 first[own.effects, own.effects] = np.einsum("iaib->ab", blocks)
             for k in outer:
-                mixed = np.tensordot(M, left @ times(self._directions[k], left.T), 2)
+                mixed = np.tensordot(M, left @ times(self.directions[k], left.T), 2)
                 second[inner, k] = second[k, inner] = mixed
-            moved = np.array([times(self._directions[k], seen) for k in outer])
+            moved = np.array([times(self.directions[k], seen) for k in outer])
             second[np.ix_(outer, outer)] = _traced(moved)
         return first, 0.5 * (second + second.T)
 
@@ -187,9 +187,9 @@ class Forms:
 
         The derivative of vᵀVv in each entry of Ω, vᵀVₖ P Vₗ v, and CᵀP Vₖ v.
         """
-        first, d = np.zeros(self._directions.shape[1:]), self._D.shape[1]
-        second, h = np.zeros((len(self._directions),) * 2), np.zeros((len(self._D), len(s), 1))
-        for batch, own in zip(self._batches, u, strict=True):
+        first, d = np.zeros(self.directions.shape[1:]), self._D.shape[1]
+        second, h = np.zeros((len(self.directions),) * 2), np.zeros((len(self._D), len(s), 1))
+        for batch, own in zip(self.batches, u, strict=True):
             first[:d, :d] += own.T @ own
             products = batch.summed(own[:, :, None] * own[:, None, :])
             second[np.ix_(self._inner, self._inner)] += self._paired(batch.S, products)
@@ -215,7 +215,7 @@ class Forms:
         total = sum(np.tensordot(x, np.tensordot(W, y, 1), ([0, 1], [0, 1])) for x, y in pairs)
         mixed = np.tensordot(W[np.ix_(self._inner, self._inner)], D, 1)
         tensor = np.einsum("kab,kcd->bcad", D, mixed, optimize=True) if self._by_entry else None
-        for batch in self._batches:
+        for batch in self.batches:
             if tensor is None:
                 middle = sum(one @ batch.S @ other for one, other in zip(D, mixed, strict=True))
             else:
@@ -227,12 +227,24 @@ class Forms:
         values, vectors = np.linalg.eigh(0.5 * (total + np.transpose(total)))
         return (vectors * values.clip(min=0.0)) @ vectors.T
 
+    def over_all(self, a: Floats, outer: Floats) -> Floats:
+        """Directions by rows: the change in the variance of a weighted sum of the effects.
+
+        A row's weights are F a on each unit's effects, and `outer` on the others.
+        """
+        changes, times = np.zeros((len(self.directions), len(a))), self._projection.times
+        for k, M in zip(self._inner, self._M, strict=True):
+            changes[k] = ((a @ M) * a).sum(axis=1)
+        for k in self._outer:
+            changes[k] = (times(self.directions[k], outer.T) * outer.T).sum(axis=0)
+        return changes
+
     def _images(self, inner: Floats, s: Floats) -> tuple[Floats, Floats, Floats]:
         """CᵀK Vₖ v = t, which is h along an inner direction, and N e along an outer one."""
-        h, e = np.zeros((2, len(self._directions), *s.shape))
+        h, e = np.zeros((2, len(self.directions), *s.shape))
         h[self._inner], t = inner, h
         if self._projection.outer:
-            e[self._outer] = [self._projection.times(self._directions[k], s) for k in self._outer]
+            e[self._outer] = [self._projection.times(self.directions[k], s) for k in self._outer]
             t = h + self._N @ e
         return h, e, t
 

@@ -1,5 +1,6 @@
 """The covariance of one subject's residuals over the visits, as a function of its parameters."""
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -57,13 +58,7 @@ class Structure(NamedTuple):
 
     def entries(self) -> tuple[Ints, Ints]:
         """For each pair of cells: its correlation among the parameters or -1, and the power."""
-        arm, visit = np.divmod(np.arange(self.n_cells), self.n_visits)
-        early, late = np.minimum.outer(visit, visit), np.maximum.outer(visit, visit)
-        lag = late - early
-        own = {"us": late * (late - 1) // 2 + early, "toep": lag - 1}.get(self.form, 0)
-        is_pair = (arm[:, None] == arm) & (lag > 0)
-        place = np.where(is_pair, self.n_sds + arm * self.n_correlations + own, -1)
-        return place, lag.clip(min=1) if self.form == "ar1" else np.ones_like(lag)
+        return _entries(self)
 
     def covariance(self, params: Floats) -> Floats:
         """Cells by cells."""
@@ -100,3 +95,14 @@ class Structure(NamedTuple):
         """The least eigenvalue of the correlations."""
         unit = np.append(np.ones(self.n_sds), params[self.n_sds :])
         return float(np.linalg.eigvalsh(self.covariance(unit))[0])
+
+
+@functools.lru_cache(maxsize=16)
+def _entries(structure: Structure) -> tuple[Ints, Ints]:
+    arm, visit = np.divmod(np.arange(structure.n_cells), structure.n_visits)
+    early, late = np.minimum.outer(visit, visit), np.maximum.outer(visit, visit)
+    lag = late - early
+    own = {"us": late * (late - 1) // 2 + early, "toep": lag - 1}.get(structure.form, 0)
+    is_pair = (arm[:, None] == arm) & (lag > 0)
+    place = np.where(is_pair, structure.n_sds + arm * structure.n_correlations + own, -1)
+    return place, lag.clip(min=1) if structure.form == "ar1" else np.ones_like(lag)

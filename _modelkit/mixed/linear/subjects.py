@@ -61,8 +61,8 @@ class Subjects:
         subject, cell = np.unique(levels.codes[-2], return_inverse=True)[1], levels.codes[-1]
         self.visits, self.levels = Visits(structure, subject, cell), levels
         self.n_subjects, root = int(subject.max()) + 1, np.sqrt(rows.weights)[:, None]
-        is_own = [np.count_nonzero(np.bincount(c)) == self.n_subjects for c in levels.codes[:-2]]
-        q = int(np.searchsorted(levels.owners, [*is_own, False].index(False)))
+        is_own = np.count_nonzero(np.bincount(levels.codes[0])) == self.n_subjects
+        q = int((levels.owners == 0).sum()) if is_own else 0
         self.n_fixed, self.n_inner = len(rows.Xt), structure.n_cells + q
         Z = root * rows.Zt.T
         self.outer, shared = outer_columns(
@@ -192,8 +192,8 @@ class Point:
         for table, u in zip(data.tables, self._inner_scores, strict=True) if d > first else ():
             own[table.subjects] = u @ self._omega[:d, first:d]
         modes = np.zeros((sum(levels.counts[:-2]), len(levels.owners)))
-        for j, k in enumerate(levels.owners[: d - first]):
-            modes[levels.spans[k].start + levels.codes[k], j] = own[data.visits.subject, j]
+        if d > first:
+            modes[levels.codes[0], : d - first] = own[data.visits.subject]
         for factor in data.outer:
             columns = slice(factor.effects.start - first, factor.effects.stop - first)
             start = levels.spans[levels.owners[columns.start]].start

@@ -1,5 +1,6 @@
 """What follows a fit with correlated residuals, or with Kenward and Roger's tests."""
 
+import dataclasses
 import functools
 import pickle
 import zipfile
@@ -11,6 +12,8 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import hetglmm
+from _modelkit.mixed.linear.prediction import ErrorSlopes
+from _modelkit.results.base import restore
 from hetglmm import compare, glmm
 from tests.hetglmm.repeated.trials import random_design, residual_covariance, trial
 
@@ -86,6 +89,26 @@ def test_predictions_against_dense_matrices():
     assert_allclose((narrow / stats.t.isf(0.1, df)) ** 2, (variance + R.diagonal())[:4], rtol=1e-4)
 
 
+def test_slopes_of_the_predictions_errors():
+    fit = fitted("+ (x | id) + (x | centre) + (1 | rater)", "ar1h(visit | id)", None)
+    new = TABLE.head(4).assign(id=["p001", "new", "p002", "new"], centre=[0, 1, 99, 99])
+    record, rows = fit.record, fit.record.read(new, "mean")[1]
+
+    def variance(effects):
+        moved = dataclasses.replace(record.estimates, effects=effects)
+        moved = dataclasses.replace(record, estimates=moved)
+        (Z, G), X = random_design(restore(moved), TABLE), fit.model.exog
+        V = residual_covariance(restore(moved), TABLE, TABLE.w) + Z @ G @ Z.T
+        own, slopes = moved.posterior().of_rows(rows)
+        return own + np.diag(slopes @ np.linalg.solve(X.T @ np.linalg.solve(V, X), slopes.T))
+
+    p, (places, steps, nearby) = len(fit.fe_params), record.neighbourhood()
+    wanted = (np.array(list(map(variance, nearby))) - variance(record.effects)) / steps[:, None]
+    slopes = ErrorSlopes(record.rows.subjects, fit.params.to_numpy()[p:])
+    found = slopes.of_rows(rows.X, rows.Z, rows.codes)[np.array(places) - p]
+    assert_allclose(found, wanted, rtol=1e-3, atol=1e-4)
+
+
 def test_a_prediction_interval_needs_the_visit_only_if_variances_differ():
     new = pd.DataFrame({"x": 0.0, "visit": [0, 3, 9, np.nan]})
     for kind, known in ("us", [True, True, False, False]), ("ar1", [True] * 4):
@@ -108,7 +131,8 @@ def test_simulated_residuals_have_the_fitted_covariance(model):
 @pytest.mark.parametrize("method", ["parametric", "groups"])
 @pytest.mark.parametrize("bars", ["", "+ (0 + x | id)"])
 def test_the_bootstrap_keeps_the_correlation(bars, method, tmp_path):
-    fit = glmm(f"y ~ arm {bars}", TABLE, residual="ar1(visit | id)").fit(df="kenward-roger")
+    fit = glmm(f"y ~ x + arm {bars}", TABLE, residual="ar1(visit | id)").fit(df="kenward-roger")
+    fit = fit.update(data=TABLE.assign(y=fit.simulate(rng=0)[0]))  # for which the model holds
     again = fit.bootstrap(40, rng=0, method=method, n_jobs=1)
     assert not again.failed_resamples and "Kenward" not in str(again.summary())
     assert_allclose(again.bse, fit.bse, rtol=0.45)
