@@ -17,12 +17,14 @@ from _modelkit.mixed.integrals import Rule
 from _modelkit.mixed.linear.kenward_roger import KenwardRoger, of_random_effects
 from _modelkit.mixed.satterthwaite import FixedCovariance, Satterthwaite, fixed_uncertainty
 from _modelkit.numerics.compiled import Floats
+from _modelkit.numerics.linalg import triangle
 from _modelkit.numerics.resampling import ResampleFailed
 from _modelkit.results.records import Covariance
 from hetglmm.design import identifiability
 from hetglmm.design.matrices import Matrices, block_sizes
 from hetglmm.design.specification import FittedRows, Integration, Specification
 from hetglmm.inference.containment import Containment
+from hetglmm.inference.dispersion import clear_overdispersion, is_counted, unbounded_sides
 from hetglmm.inference.fitted import MixedEstimates, MixedFit, first_estimates, spread_mask
 from hetglmm.inference.hazards import Hazards
 from hetglmm.inference.posterior import beside_sides
@@ -54,6 +56,8 @@ class UnpenalizedEstimates(MixedEstimates):
     containment: Containment | None = None
     satterthwaite: Satterthwaite | None = None
     fixed_covariance: FixedCovariance | None = None
+    design_root: Floats | None = None
+    overdispersion: float | None = None
     kenward_roger: KenwardRoger | None = None
 
     def adjusted(self, rule: KenwardRoger | None) -> Self:
@@ -110,6 +114,7 @@ class UnpenalizedFit(MixedFit):
             is_singular=found.singular,
             settings={"n_quad": n_quad, "reml": reml, "df": df},
             extreme_variance=found.extreme_variance,
+            unbounded=unbounded_sides(rows.matrices, found.extras),
         )
         if adjusts:
             rule = of_random_effects(rows.engine_data, found.gamma, found.extras[-1])
@@ -118,6 +123,9 @@ class UnpenalizedFit(MixedFit):
 
     def settled(self) -> MixedEstimates:
         own = dataclasses.replace(self.estimates, shares=self.shares)
+        if self.rows is not None:
+            root = self.design_root if self.spec.family.is_linear else None
+            own = dataclasses.replace(own, design_root=root, overdispersion=self.overdispersion)
         if not self.spec.family.is_linear:
             return dataclasses.replace(own, containment=self.containment)
         if own.replicates is not None:
@@ -149,6 +157,28 @@ class UnpenalizedFit(MixedFit):
             return self.estimates.containment
         between = self.contained(self.effects)
         return between.with_residual(self.matrices, self.effects)
+
+    @functools.cached_property
+    def design_root(self) -> Floats:
+        """A root of XᵀX, by which lmerTest sets tests of type 2. Other families have car's."""
+        if not self.spec.family.is_linear:
+            covariance = self.estimates.covariance.among(range(len(self.spec.fixed)))
+            errors = np.sqrt(covariance.diagonal())
+            values, vectors = np.linalg.eigh(covariance / np.outer(errors, errors))
+            return (vectors / np.sqrt(values.clip(min=1e-14))).T / errors
+        if self.estimates.design_root is not None:
+            return self.estimates.design_root
+        counts = self.matrices.frequencies * (self.matrices.response.trials > 0)
+        return triangle(self.matrices.fixed.values * np.sqrt(counts)[:, None])
+
+    @functools.cached_property
+    def overdispersion(self) -> float:
+        """How many times as much the counts vary as their family allows, if clearly more; or 0."""
+        if self.estimates.overdispersion is not None or self.rows is None:
+            return self.estimates.overdispersion or 0.0
+        if not (is_counted(self.matrices) and self.estimates.converged):
+            return 0.0
+        return clear_overdispersion(self.matrices, self.effects, self.as_glmm[1])
 
     @functools.cached_property
     def _conditional(self) -> Conditional:

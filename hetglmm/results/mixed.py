@@ -1,7 +1,7 @@
 """What every fitted mixed model offers: effects, predictions, the bootstrap and plots."""
 
 import copy
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -11,6 +11,7 @@ from _modelkit.design.inherited import NotOffered, check_keywords
 from _modelkit.design.table import caller_scope
 from _modelkit.results.base import Results, check_removal, restore
 from _modelkit.results.intervals import Prediction
+from _modelkit.results.means import MarginalMeans
 from _modelkit.results.summary import Report
 from _modelkit.saving.archive import FilePath
 from hetglmm import saving
@@ -25,6 +26,8 @@ from hetglmm.inference.proportionality import check_ph
 from hetglmm.inference.resamples import simulate
 from hetglmm.inference.residuals import deviance_residuals, pearson_residuals, raw_residuals
 from hetglmm.replication.heterogeneity import Heterogeneity, heterogeneity
+from hetglmm.results.checks import ResidualCheck, check_residuals
+from hetglmm.results.means import marginal_means
 from hetglmm.results.repeated import refuse_own_estimates
 from hetglmm.results.summary import summarise
 from hetglmm.results.tabulating import tabulate
@@ -301,6 +304,50 @@ class MixedResults(Results):
             **arrays,
             **sides,
         )
+
+    def marginal_means(
+        self,
+        variables: str | Sequence[str] | None = None,
+        by: str | Sequence[str] | None = None,
+        which: str = "response",
+        *,
+        at: Mapping[str, Any] | None = None,
+    ) -> MarginalMeans:
+        """The means of emmeans: other factors averaged equally, and covariates at their means.
+
+        The random effects are at zero. Errors and degrees of freedom are those of `t_test`.
+
+        Parameters
+        ----------
+        variables : str or list of str, optional
+            Columns of the data, such as the treatment, whose levels are compared.
+        by : str or list of str, optional
+            Columns within whose levels they are compared, such as the visit.
+        which : {"response", "linear"}
+            "response" undoes the link, and a log or a root of the response. It gives an ordinal
+            response the probability of each level, and counts any extra zeros. On the "linear"
+            scale of a logit model, ``contrasts(ratio=True)`` are odds ratios.
+        at : dict, optional
+            A value or a list of them for some columns, in place of their mean or all their levels.
+
+        Returns
+        -------
+        MarginalMeans
+            With `summary_frame`, `contrasts` and `plot`.
+        """
+        return MarginalMeans(marginal_means(self.record, variables, by, which, at or {}))
+
+    def check_residuals(self, n: int = 250, rng: Any = 0) -> ResidualCheck:
+        """Simulated quantile residuals, with tests of dispersion and of zeros, and a plot.
+
+        Parameters
+        ----------
+        n : int
+            The number of data sets to draw from the fit.
+        rng : int or numpy.random.Generator
+            A real fault stays when the seed changes.
+        """
+        return check_residuals(self.record, n, np.random.default_rng(rng))
 
     @property
     def baseline_survival(self) -> pd.Series | pd.DataFrame:

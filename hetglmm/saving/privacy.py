@@ -48,7 +48,7 @@ def without_rows(fit: MixedFit, group_effects: bool = False) -> MixedFit:
     if (residual := spec.residual) is not None:
         subjects = Grouping(residual.subjects.name, residual.subjects.parts)
         spec = dataclasses.replace(spec, residual=residual._replace(subjects=subjects))
-    estimates = dataclasses.replace(fit.settled(), effects=effects)
+    estimates = dataclasses.replace(fit.settled(), effects=effects, typical=fit.typical)
     if spec.survival is not None and fit.rows is not None:
         baseline, errors = blurred(fit)
         estimates = dataclasses.replace(estimates, baseline=baseline, baseline_errors=errors)

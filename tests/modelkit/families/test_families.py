@@ -9,7 +9,7 @@ from scipy import integrate, special, stats
 
 import hetglmm
 from _modelkit.mixed.data import group_rows
-from hetglmm.design.response import Response, read_counts, read_family, read_response
+from hetglmm.design.response import read_counts, read_family, read_response
 from hetglmm.inference.residuals import deviance_residuals
 from tests.data import r_data
 from tests.modelkit import simulated as f
@@ -127,7 +127,8 @@ def test_without_random_effects_it_is_the_glm(family):
     expected = log_density(family, s["y"], s["X"] @ fit.beta, s["trials"], fit.params[-1]).sum()
     assert fit.loglik == pytest.approx(expected, abs=1e-8)
     mean, scale = glm.fittedvalues, family.scale(fit.extras)
-    residuals = deviance_residuals(Response("y", family, s["y"], s["trials"]), mean, fit.extras)
+    rows = hetglmm.GLMM(s["y"], s["X"], family=family, weights=s["trials"]).matrices
+    residuals = deviance_residuals(rows, mean, fit.extras)
     assert_allclose(residuals, glm.resid_deviance, atol=1e-7)
     weights = family.working_weights(mean, fit.extras)
     assert_allclose(weights * scale, spec.weights(mean), rtol=1e-7)
