@@ -20,6 +20,7 @@ from hetglmm.design.response import Response
 from hetglmm.design.visit_order import read_schedule
 
 MAX_VISITS = 100
+MAX_OWN_VISITS = 50  # where visits or lags have parameters of their own
 MAX_PARAMETERS = 500
 
 
@@ -106,7 +107,9 @@ def _check_size(residual: Residual) -> None:
     remedy = f"If {term.visit!r} holds exact times, group them into the scheduled visits."
     what = "visits" + " (counting each arm's)" * bool(term.arm)
     refuse_over(MAX_VISITS, structure.n_cells, what, remedy)
-    remedy = "Use a structure with fewer, such as toep or ar1."
+    remedy = "Use a structure with fewer parameters, such as ar1."
+    if term.kind not in ("ar1", "cs"):
+        refuse_over(MAX_OWN_VISITS, structure.n_cells, f"{what} for {term.kind}", remedy)
     refuse_over(MAX_PARAMETERS, structure.size, f"parameters in {term}", remedy)
 
 

@@ -17,6 +17,8 @@ from hetglmm.design.residual import MAX_VISITS, Residual, straddling
 from hetglmm.design.residual_syntax import pasted_terms, remedy
 from hetglmm.design.specification import FittedRows, Specification
 
+MAX_OUTER_EFFECTS = 1_500
+
 
 def with_pasted_checked(intake: Intake) -> Intake:
     """`us(visit | id)` in a formula is a random effect, seldom meant where no visit repeats."""
@@ -59,7 +61,7 @@ def check_structure(spec: Specification, rows: FittedRows) -> None:
     what = "numbers (subjects times visits, times visits and columns)"
     refuse_over(CELLS // 5, size, what, "Use fewer visits or fixed effects.")
     fewer = "Use fewer effects, or a structure with fewer parameters."
-    check_size(data.n_fixed, data.width - data.n_fixed, len(names), fewer)
+    check_size(data.n_fixed, data.width - data.n_fixed, MAX_OUTER_EFFECTS, len(names), fewer)
     if not (flat := undetermined(data)).any():
         return
     involved, n_entries = np.array(names)[flat].tolist(), len(names) - residual.structure.size

@@ -24,6 +24,8 @@ from _modelkit.mixed.satterthwaite import Satterthwaite
 from _modelkit.mixed.sparse.data import MixedData
 from _modelkit.numerics.compiled import Floats, floats
 
+MAX_OUTER_EFFECTS = 4_000
+
 
 class KenwardRoger(NamedTuple):
     """All that the tests need, on the axes of `plain`."""
@@ -86,7 +88,7 @@ def of_random_effects(data: MixedData, gamma: Floats, sigma: float) -> KenwardRo
         return KenwardRoger(plain, np.zeros((p, p)))
     root = floats(np.linalg.solve(frame.random_map, gamma))
     outer, shared = outer_columns(levels.codes, levels.owners[q:], Z[:, q:], q, p)
-    check_size(p, shared.shape[1], k, "Use the default df='satterthwaite'.")
+    check_size(p, shared.shape[1], MAX_OUTER_EFFECTS, k, "Use the default df='satterthwaite'.")
     own = outer_columns(levels.codes, levels.owners[:q], Z[:, :q], 0, 0)[1]
     N, batches = _without_largest(own, X, shared, weights, root[:q, :q] @ root[:q, :q].T)
     directions = np.zeros((k, layout.rank, layout.rank))

@@ -17,7 +17,6 @@ from scipy import linalg, sparse
 from _modelkit.limits import refuse_over
 from _modelkit.numerics.compiled import Floats, Ints
 
-MAX_OUTER_EFFECTS = 4_000
 MAX_MOMENTS = 100_000_000
 _CELLS_AT_ONCE = 1_000_000
 _FEW_COLUMNS = 32
@@ -67,10 +66,10 @@ def outer_columns(
     return factors, sparse.csr_array((Z.ravel(), places.ravel(), starts), (len(Z), first))
 
 
-def check_size(n_fixed: int, n_outer: int, n_directions: int, remedy: str) -> None:
+def check_size(n_fixed: int, n_outer: int, most: int, n_directions: int, remedy: str) -> None:
     """Refuse dense matrices over more columns of C than memory and time allow."""
     what = "random effects beside those of the subjects, or of the largest factor"
-    refuse_over(MAX_OUTER_EFFECTS, n_outer, what, remedy)
+    refuse_over(most, n_outer, what, remedy)
     what = "numbers (variance parameters times the square of the effects that subjects share)"
     refuse_over(MAX_MOMENTS, n_directions * (n_fixed + n_outer) ** 2, what, remedy)
 

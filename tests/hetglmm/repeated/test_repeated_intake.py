@@ -132,6 +132,7 @@ LONE = TABLE[(TABLE.visit < 3) | (TABLE.id == TABLE.id[TABLE.visit == 3].iloc[0]
         ("y ~ x", "ar1(x | id)", {}, "visits, but the limit is 100"),
         ("y ~ x", "us(I(round(x, 1)) | base)", {}, "parameters in us.*the limit is 500"),
         ("y ~ x", "us(visit | I(x > 0) / id)", {}, "more than one level"),
+        ("y ~ x", "toep(I(round(x * 3, 1) % 6) | base)", {}, "for toep, but the limit is 50"),
         ("I(y > 0) ~ x", "us(visit | id)", {}, "for linear models"),
         ("y ~ x", "us(visit | id)", {"dispersion": "~ arm"}, "does not go with dispersion="),
         ("y ~ x", "us(visit | id)", {"freq_weights": 1 + TABLE.arm}, "would repeat a visit"),
