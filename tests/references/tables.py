@@ -12,6 +12,7 @@ from scipy.special import expit
 from curetree.datasets import load_bmt, load_colon
 from tests.data import r_data
 from tests.references import repeated_tables
+from tests.references.trial_tables import TRIAL_TABLES
 
 
 def clinics():
@@ -111,6 +112,7 @@ def trial():
 
 
 TABLES = {
+    **TRIAL_TABLES,
     **{
         name: partial(r_data, "lme4", name)
         for name in ("cbpp", "grouseticks", "Penicillin", "sleepstudy", "VerbAgg")
