@@ -50,10 +50,11 @@ def read_schedule(frame: Frame, code: str, kind: str, needs_order: bool) -> Sche
     )
     if not is_declared and times is None:
         raise ValueError(f"{code!r} is text that tells no order ({listing(labels)}), and {how}")
-    if is_declared and is_alphabetical and order != sorted(order):
+    is_jumbled = times is not None and np.ptp(np.sign(np.diff(times))) > 0
+    if is_declared and (is_jumbled or (is_alphabetical and order != sorted(order))):
         raise ValueError(
-            f"The categories of {code!r} are in alphabetical order ({listing(labels, 12)}), which "
-            f"their numbers contradict, and {how}"
+            f"The categories of {code!r} are in an order that their numbers contradict "
+            f"({listing(labels, 12)}), and {how}"
         )
     if is_declared and is_alphabetical and times is None and not values.ordered:
         doubt = f"The categories of {code!r} are taken in alphabetical order, and {how}"

@@ -90,7 +90,7 @@ def of_random_effects(data: MixedData, gamma: Floats, sigma: float) -> KenwardRo
     outer, shared = outer_columns(levels.codes, levels.owners[q:], Z[:, q:], q, p)
     check_size(p, shared.shape[1], MAX_OUTER_EFFECTS, k, "Use the default df='satterthwaite'.")
     own = outer_columns(levels.codes, levels.owners[:q], Z[:, :q], 0, 0)[1]
-    N, batches = _without_largest(own, X, shared, weights, root[:q, :q] @ root[:q, :q].T)
+    N, batches = _without_largest(own, Z[:, :q], X, shared, weights, root[:q, :q] @ root[:q, :q].T)
     directions = np.zeros((k, layout.rank, layout.rank))
     directions[np.arange(k), layout.rows, layout.cols] = 1.0
     directions[np.arange(k), layout.cols, layout.rows] = 1.0
@@ -105,11 +105,16 @@ def of_random_effects(data: MixedData, gamma: Floats, sigma: float) -> KenwardRo
 
 
 def _without_largest(
-    own: sparse.csr_array, X: Floats, shared: sparse.csr_array, weights: Floats, G: Floats
+    own: sparse.csr_array,
+    Z: Floats,
+    X: Floats,
+    shared: sparse.csr_array,
+    weights: Floats,
+    G: Floats,
 ) -> tuple[Floats, list[Batch]]:
-    """CᵀKC, and the levels of the factor whose columns are `own` and whose covariance is G."""
+    """CᵀKC, and the levels of the factor of covariance G. `own` has its Z level by level."""
     q, p, weighted = len(G), X.shape[1], sparse.csr_array(own.T * weights)
-    squares = (weighted @ own.data.reshape(len(X), q)).reshape(-1, q, q)
+    squares = (weighted @ Z).reshape(-1, q, q)
     fixed, crossed = (weighted @ X).reshape(len(squares), q, p), weighted @ shared
     side, mixed = shared.T * weights, X.T * weights
     N = np.block([[mixed @ X, (side @ X).T], [side @ X, (side @ shared).toarray()]])

@@ -62,7 +62,15 @@ def test_doubtful_steps_are_said(visits, doubt):
     assert doubt in " ".join(fit.summary().notes)
 
 
-@pytest.mark.parametrize("visits", [labelled(WORDS), pd.Categorical(labelled(WEEKS))])
+@pytest.mark.parametrize(
+    "visits",
+    [
+        labelled(WORDS),
+        pd.Categorical(labelled(WEEKS)),
+        pd.Categorical(labelled(["Baseline", *WEEKS[1:]])),
+        pd.Categorical(TABLE.visit, [2, 0, 1, 3]),
+    ],
+)
 def test_an_unknown_order_matters_only_to_lags(visits):
     with pytest.raises(ValueError, match=r"'visit'.*depends on the order.*pd\.Categorical"):
         ar1(visits)
