@@ -126,4 +126,4 @@ def trial(rng: np.random.Generator) -> Trial:
     return Trial(features, scores)
 
 
-STUDY = Study(trial, designs=3000)
+STUDY = Study(trial, designs=2400)
