@@ -7,7 +7,7 @@ from _modelkit.formula.syntax import formula_error, sides, split_bars, split_cal
 from _modelkit.mixed.linear.structure import KINDS
 
 # The other structures of mmrm and glmmTMB.
-_NOT_FITTED = ("ad", "adh", "sp_exp", "sp_gau", "ou")
+_NOT_FITTED = ("ad", "adh", "sp_exp", "ou")
 _GLMMTMB = {"homcs": "cs", "homtoep": "toep", "hetar1": "ar1h"}
 _CHOICES = f"{', '.join(KINDS[:-1])} and {KINDS[-1]}"
 
@@ -89,8 +89,9 @@ def refuse_pasted(right: str, formula: str) -> None:
 
 def remedy(term: ResidualTerm) -> str:
     return (
-        f"Correlated residuals are not part of the formula. Take {term.kind}(...) out of it, and "
-        f'for a linear model write glmm(formula, data, residual="{term}").'
+        f"{term.kind}() is a covariance structure that is not fitted inside the formula. For "
+        "correlated residuals in a linear model, take it out and write "
+        f'glmm(formula, data, residual="{term}").'
     )
 
 

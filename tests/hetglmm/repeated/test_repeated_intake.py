@@ -145,6 +145,7 @@ LONE = TABLE[(TABLE.visit < 3) | (TABLE.id == TABLE.id[TABLE.visit == 3].iloc[0]
         ("y ~ x", "us(visit | id)", {"dispersion": "~ arm"}, "does not go with dispersion="),
         ("y ~ x", "us(visit | id)", {"freq_weights": 1 + TABLE.arm}, "would repeat a visit"),
         ("y ~ x", "sp_exp(visit | id)", {}, "'sp_exp' is not fitted"),
+        ("y ~ x + ad(visit | id)", None, {}, "'ad' is not fitted"),
         ("y ~ x", "us", {}, "with the visit and the subject"),
         ("y ~ x", "us(visit + x | id)", {}, "one column of visits"),
         ("y ~ x", "us(vist | id)", {}, "Did you mean 'visit'"),
