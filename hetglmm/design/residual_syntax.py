@@ -1,6 +1,5 @@
 """The text of `residual=`, such as `us(visit | id)`, and the same pasted into a formula."""
 
-import re
 from typing import Any, NamedTuple
 
 from _modelkit.design.table import plain_terms
@@ -8,7 +7,7 @@ from _modelkit.formula.syntax import formula_error, sides, split_bars, split_cal
 from _modelkit.mixed.linear.structure import KINDS
 
 # The other structures of mmrm and glmmTMB.
-_NOT_FITTED = ("ad", "adh", "sp_exp", "sp_gau", "ou")
+_NOT_FITTED = ("ad", "adh", "sp_exp", "ou")
 _GLMMTMB = {"homcs": "cs", "homtoep": "toep", "hetar1": "ar1h"}
 _CHOICES = f"{', '.join(KINDS[:-1])} and {KINDS[-1]}"
 
@@ -74,7 +73,6 @@ def pasted_terms(right: str) -> list[ResidualTerm]:
     """The summands of a formula that read as residual structures."""
     found = []
     for _, text in summands(right):
-        text = re.sub(r"^(mmrm|glmmTMB)\W+", "", text)
         if "|" in text and text.partition("(")[0].strip() in (*KINDS, *_NOT_FITTED, *_GLMMTMB):
             call = split_call(text)
             found += [_term(call.name, call.args[0])] if call and call.args else []
@@ -91,8 +89,9 @@ def refuse_pasted(right: str, formula: str) -> None:
 
 def remedy(term: ResidualTerm) -> str:
     return (
-        f"Correlated residuals are not part of the formula. Take {term.kind}(...) out of it, and "
-        f'for a linear model write glmm(formula, data, residual="{term}").'
+        f"{term.kind}() is a covariance structure that is not fitted inside the formula. For "
+        "correlated residuals in a linear model, take it out and write "
+        f'glmm(formula, data, residual="{term}").'
     )
 
 
