@@ -174,10 +174,19 @@ class Ordinal(Family):
         signed = np.pad(np.where(edges > 0, -tails, tails), [(0, 0), (1, 1)])
         return (np.diff(signed) + np.diff(is_past)).clip(min=0.0)
 
+    def _slopes(self, eta: Floats, thresholds: Extras) -> Floats:
+        """Of the `probabilities`, in η."""
+        heights = LINKS[self.link].slope(np.asarray(thresholds) - np.c_[eta])
+        return -np.diff(heights, prepend=0.0, append=0.0)
+
+    def scores(self, y: Floats, eta: Floats, thresholds: Extras) -> Floats:
+        """The slope in η of each row's log probability."""
+        chances = self.probabilities(eta, thresholds).clip(min=1e-300)
+        return _Levels(self._slopes(eta, thresholds) / chances).pmf(y)
+
     def working_weights(self, mean: Floats, extras: Extras) -> Floats:
-        heights = LINKS[self.link].slope(np.asarray(extras) - np.c_[mean])
-        slopes = np.diff(heights, prepend=0.0, append=0.0)
-        return (slopes**2 / self.probabilities(mean, extras).clip(min=1e-300)).sum(axis=1)
+        chances = self.probabilities(mean, extras).clip(min=1e-300)
+        return (self._slopes(mean, extras) ** 2 / chances).sum(axis=1)
 
     def expected(self, mean: Floats, extras: Extras) -> Floats:
         return self.probabilities(mean, extras) @ np.arange(len(self.levels))
