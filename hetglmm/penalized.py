@@ -126,8 +126,8 @@ class PenalizedGLMM(MixedModel):
         concavity : float, optional
             3 for MCP and 3.7 for SCAD by default.
         link, weights
-            As for `GLMM.from_formula`, but only canonical links, and only weights that are the
-            trials behind binomial proportions.
+            As for `GLMM.from_formula`, but only canonical links and the ordinal probit, and only
+            weights that are the trials behind binomial proportions.
         """
         table = Table(data, formula, caller_scope(eval_env))
         rows = {"subset": subset, "missing": missing, "freq_weights": freq_weights}
@@ -163,7 +163,8 @@ class PenalizedGLMM(MixedModel):
             Fit only this strength of penalty on the (fixed, random) effects. One number will do
             for a model with no random slopes. With it, or with "mcecm", "auto" means MCP.
         method : {"laplace", "mcecm"}
-            Monte Carlo ECM replaces the Laplace approximation by sampling, and is slower.
+            Monte Carlo ECM replaces the Laplace approximation by sampling, and is slower. It takes
+            no ordinal response.
         rng : int or numpy.random.Generator, optional
             For the draws of "mcecm". By default a fixed seed.
         """
@@ -188,6 +189,8 @@ class PenalizedGLMM(MixedModel):
         check_choice("method", method, ["laplace", "mcecm"])
         if method == "laplace":
             return None
+        if self.family.is_ordinal:
+            raise ValueError("method='mcecm' fits no ordinal response. Use method='laplace'.")
         if self.cov == "shared" or self.spec.options.shape.l1_ratio == 0.0:
             raise ValueError(
                 "method='mcecm' fits neither a pure ridge penalty nor cov='shared'. "
@@ -264,9 +267,9 @@ def _shape_of(penalty: str, l1_ratio: float, concavity: float | None) -> Penalty
 def check_response(response: Response, caller: str) -> None:
     """Refuse a family or weights that no penalized fit takes."""
     family = response.family
-    if family not in (BINOMIAL, POISSON, GAUSSIAN, COX):
+    if not (family in (BINOMIAL, POISSON, GAUSSIAN, COX) or family.is_ordinal):
         raise ValueError(
-            f"{caller} fits logistic, Poisson, linear and Cox models, not the "
+            f"{caller} fits logistic, ordinal, Poisson, linear and Cox models, not the "
             f"{family.name} family with the {family.link} link. Use GLMM for that."
         )
     if family != BINOMIAL and (response.trials != 1).any():

@@ -6,6 +6,7 @@ from scipy.special import expit
 
 from _modelkit.arguments import check_choice
 from _modelkit.numerics.compiled import Floats
+from hetglmm.datasets.ordinal import draw_levels
 from hetglmm.datasets.survival import draw_times
 from hetglmm.genes.expression import NameList
 
@@ -19,6 +20,7 @@ def simulate_expression(
     effect: float = 2.0,
     heterogeneity: float = 0.5,
     family: str = "binomial",
+    n_levels: int = 4,
     rng: int | np.random.Generator | None = None,
 ) -> pd.DataFrame:
     """Simulate tumours whose subtype or survival depends on the order of a few pairs of genes.
@@ -40,15 +42,18 @@ def simulate_expression(
         The mean of b_kj, the log odds ratio or log hazard ratio of a planted pair.
     heterogeneity : float
         The standard deviation between studies of a_k and of each b_kj.
-    family : {"binomial", "cox"}
+    family : {"binomial", "cox", "ordinal"}
         With "cox" the same sum is the log relative hazard. The baseline and the censoring are
-        the defaults of `simulate_survival`. An `effect` of 2 is then very strong.
+        the defaults of `simulate_survival`. An `effect` of 2 is then very strong. With "ordinal"
+        it shifts the log-odds of a higher grade.
+    n_levels : int
+        How many grades there are, as in `simulate_studies`.
     rng : int or numpy.random.Generator, optional
 
     Returns
     -------
     pandas.DataFrame
-        `basal` (0 or 1), or `time` and `event`; then `study`, and a column for each gene.
+        `basal` (0 or 1), `grade`, or `time` and `event`; then `study`, and a column for each gene.
         `attrs["genes"]` names those columns. `attrs["pairs"]` holds the planted pairs as (first,
         second), in the orientation that screening reports: first above second raises the odds,
         or the hazard.
@@ -65,7 +70,7 @@ def simulate_expression(
         raise ValueError(f"n_pairs must be from 0 to half of n_genes ({n_genes}), not {n_pairs}.")
     if heterogeneity < 0:
         raise ValueError("heterogeneity is a standard deviation, so it cannot be negative.")
-    check_choice("family", family, ("binomial", "cox"))
+    check_choice("family", family, ("binomial", "cox", "ordinal"))
     rng = np.random.default_rng(rng)
     study = np.arange(n_samples) * n_studies // n_samples
     first, second = np.sort(rng.choice(n_genes, (n_pairs, 2), replace=False), axis=1).T
@@ -91,6 +96,8 @@ def simulate_expression(
         time, event = draw_times(eta, rng)
         table.insert(0, "event", event)
         table.insert(0, "time", time)
+    elif family == "ordinal":
+        table.insert(0, "grade", draw_levels(eta, n_levels, rng))
     else:
         table.insert(0, "basal", rng.binomial(1, expit(eta)))
     first, second = np.where(means < 0.0, [second, first], [first, second])

@@ -7,6 +7,7 @@ import pandas as pd
 
 from _modelkit.arguments import check_choice
 from _modelkit.numerics.compiled import Ints
+from hetglmm.datasets.ordinal import draw_levels, even_thresholds
 from hetglmm.design.response import BINOMIAL, GAUSSIAN, POISSON
 
 _FAMILIES = {family.name: family for family in (BINOMIAL, POISSON, GAUSSIAN)}
@@ -20,6 +21,7 @@ def simulate_studies(
     effects: Sequence[float] = (1.0, 1.0),
     sd: float = 1.0,
     family: str = "binomial",
+    n_levels: int = 4,
     rng: int | np.random.Generator | None = None,
 ) -> pd.DataFrame:
     """Simulate several studies in which a few predictors matter, by amounts that vary.
@@ -36,8 +38,12 @@ def simulate_studies(
         The mean effects of ``x1``, ``x2``, and so on.
     sd : float
         The between-study standard deviation of the intercept and of each of those effects.
-    family : {"binomial", "poisson", "gaussian"}
-        The response, with its canonical link. Gaussian errors have variance 1.
+    family : {"binomial", "poisson", "gaussian", "ordinal"}
+        The response, with its canonical link, or else the cumulative logit. Gaussian errors have
+        variance 1.
+    n_levels : int
+        Of an ordinal response, which is an ordered categorical of 1, 2, ... Its levels are equally
+        likely where the linear predictor is 0.
     rng : int or numpy.random.Generator, optional
         The seed or source of random numbers.
 
@@ -46,20 +52,24 @@ def simulate_studies(
     pandas.DataFrame
         Columns ``y``, ``study`` (1, 2, ...) and ``x1``, ``x2``, ... Its ``attrs`` hold the truth:
         ``"predictors"`` (all names), ``"effects"`` and ``"sd"`` (by name, for the terms that
-        have them) and ``"study_effects"`` (by name, each study's deviation).
+        have them) and ``"study_effects"`` (by name, each study's deviation). An ordinal
+        response adds ``"thresholds"``.
     """
     if len(effects) > n_predictors:
         raise ValueError(f"{len(effects)} effects need as many predictors, not {n_predictors}.")
-    check_choice("family", family, _FAMILIES)
-    generator, chosen = np.random.default_rng(rng), _FAMILIES[family]
+    check_choice("family", family, [*_FAMILIES, "ordinal"])
+    generator = np.random.default_rng(rng)
     study = np.repeat(np.arange(n_studies), _study_sizes(n_samples, n_studies))
     x = generator.standard_normal((n_samples, n_predictors))
     means = np.array([0.0, *effects])
     deviations = generator.normal(0.0, sd, (n_studies, means.size))
     design = np.column_stack([np.ones(n_samples), x[:, : len(effects)]])
-    mean = chosen.mean(np.sum(design * (means + deviations[study]), axis=1))
-    y = chosen.draw(mean, np.ones(n_samples), chosen.neutral, generator)
-    y = y.astype(int) if chosen.is_discrete else y
+    eta = np.sum(design * (means + deviations[study]), axis=1)
+    if chosen := _FAMILIES.get(family):
+        y = chosen.draw(chosen.mean(eta), np.ones(n_samples), chosen.neutral, generator)
+        y = y.astype(int) if chosen.is_discrete else y
+    else:
+        y = draw_levels(eta, n_levels, generator)
 
     names = [f"x{j + 1}" for j in range(n_predictors)]
     terms = ["Intercept", *names[: len(effects)]]
@@ -70,6 +80,8 @@ def simulate_studies(
         "sd": dict.fromkeys(terms, float(sd)),
         "study_effects": dict(zip(terms, deviations.T.tolist(), strict=True)),
     }
+    if family == "ordinal":
+        table.attrs["thresholds"] = even_thresholds(n_levels).tolist()
     return table
 
 

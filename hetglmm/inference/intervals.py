@@ -7,6 +7,7 @@ import pandas as pd
 from scipy import sparse, special
 
 from _modelkit.design.grouping import is_nested
+from _modelkit.families import Ordinal
 from _modelkit.families.family import Extras
 from _modelkit.numerics.compiled import Floats
 from hetglmm.design.matrices import Matrices
@@ -91,7 +92,7 @@ def with_dropped_slopes(
 def _group_scores(matrices: Matrices, mean: Floats, extras: Extras) -> tuple[Floats, Floats]:
     """Each group's score and information for each random effect, given the group's intercept.
 
-    The scores are those of a canonical link.
+    The scores are those of a canonical link, or of an ordinal response.
     """
     response, Z, rows = matrices.response, matrices.random.values, np.arange(len(matrices.groups))
     by_group = sparse.csr_array((np.ones(len(rows)), (matrices.groups, rows)))
@@ -103,4 +104,6 @@ def _group_scores(matrices: Matrices, mean: Floats, extras: Extras) -> tuple[Flo
         centred = Z - ~is_intercept * centres[matrices.groups]
         # A column that is constant within a group must not leave rounding error as information.
         Z = np.where(np.abs(centred) > 1e-12 * np.abs(Z), centred, 0.0)
-    return by_group @ ((sizes * (response.y - mean))[:, None] * Z), by_group @ (weights * Z**2)
+    family, y = response.family, response.y
+    scores = family.scores(y, mean, extras) if isinstance(family, Ordinal) else y - mean
+    return by_group @ ((sizes * scores)[:, None] * Z), by_group @ (weights * Z**2)

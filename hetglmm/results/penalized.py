@@ -19,10 +19,10 @@ class PenalizedGLMMResults(MixedResults):
     """A fitted `PenalizedGLMM`.
 
     `params` holds the fixed effects, then each random effect's standard deviation (the
-    intercept's at the mean of the other columns), then the residual one of a Gaussian model.
-    With correlated effects, the nonzero entries of their Cholesky factor stand in place of the
-    standard deviations. What was not selected is exactly zero. There are no tests or intervals
-    until `bootstrap`.
+    intercept's at the mean of the other columns), then the residual one of a Gaussian model or the
+    thresholds of an ordinal one. With correlated effects, the nonzero entries of their Cholesky
+    factor stand in place of the standard deviations. What was not selected is exactly zero. There
+    are no tests or intervals until `bootstrap`.
 
     Attributes
     ----------

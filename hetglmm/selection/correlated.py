@@ -63,7 +63,8 @@ def _as_independent(problem: Problem, state: Submodel, columns: Floats) -> tuple
     """The same model, with `columns` as independent effects of unit variance."""
     params = state.params_with(np.ones(len(columns)))
     data = problem.data._replace(Zt=floats(columns))
-    return problem._replace(data=data), Submodel(state.fixed, np.arange(len(columns)), params)
+    independent = Submodel(state.fixed, np.arange(len(columns)), params, state.is_ordinal)
+    return problem._replace(data=data), independent
 
 
 def correlated_path(problem: Problem, lam: tuple[float, float] | None, cov: str) -> CorrelatedPath:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from _modelkit.mixed.terms import row_terms, working_weights
+from _modelkit.mixed.terms import row_terms
 from _modelkit.numerics.compiled import Floats, Ints, floats
 from hetglmm.selection.luck import luck
 from hetglmm.selection.objective import Submodel, evaluate
@@ -49,14 +49,14 @@ class GroupPosterior(NamedTuple):
 
 def posterior(problem: Problem, reference: Submodel, effects: Ints) -> GroupPosterior:
     """The posterior under `reference`, whose random effects must be among `effects`."""
-    data, fit = problem.data, evaluate(problem, reference)
+    fit = evaluate(problem, reference)
     groups, n_groups = problem.groups, len(fit.modes)
     places = np.searchsorted(effects, reference.random)
     means = np.zeros((n_groups, effects.size))
     means[:, places] = fit.modes
     precision = np.tile(np.eye(effects.size), (n_groups, 1, 1))
     loaded = reference.columns(problem)
-    weights = working_weights(data, fit.eta, reference.dispersion)
+    weights = fit.weights(problem)
     for t, weighted in zip(places, loaded * weights, strict=True):
         for u, column in zip(places, loaded, strict=True):
             precision[:, t, u] += np.bincount(groups, weighted * column, n_groups)
@@ -69,7 +69,7 @@ def icq(problem: Problem, state: Submodel, given: GroupPosterior) -> float:
     Q is the complete-data log-likelihood at `state`, averaged over `given`. Each row's η is then
     normal, so one quadrature for each row does it. A baseline is the one that maximises Q.
     """
-    data, groups = problem.data, problem.groups
+    data, groups = problem.data.at(state.params), problem.groups
     places = np.searchsorted(given.effects, state.random)
     loaded = state.columns(problem)
     mean = data.offset + state.coefficients @ data.Xt[state.fixed]

@@ -18,6 +18,7 @@ from hetglmm.selection.objective import (
     evaluate,
 )
 from hetglmm.selection.problem import Problem, null_intercept
+from hetglmm.selection.thresholds import starting_thresholds
 
 _MOVES_TRIED = 5
 _ENTRANTS = 20
@@ -47,7 +48,9 @@ class Descent:
         fixed = np.flatnonzero((problem.usable & ~problem.penalized)[: len(problem.data.Xt)])
         params = np.zeros(fixed.size + (problem.data.family.is_linear))
         params[: fixed.size][fixed == problem.intercept] = null_intercept(problem.data)
-        start = evaluate(problem, Submodel(fixed, fixed[:0], params))
+        params = np.append(params, starting_thresholds(problem.data))
+        state = Submodel(fixed, fixed[:0], params, problem.data.family.is_ordinal)
+        start = evaluate(problem, state)
         return self.minimise(Objective(problem, (1e50, 1e50)), start).fit
 
     def minimise(

@@ -11,7 +11,6 @@ from collections.abc import Callable
 import numpy as np
 from scipy import linalg
 
-from _modelkit.mixed.terms import working_weights
 from _modelkit.numerics.compiled import Floats, floats
 from hetglmm.selection.baseline import WorkingModel, row_information
 from hetglmm.selection.doubts import dispersion
@@ -33,7 +32,7 @@ def decide(sparse: SelectionPath, ridge_problem: Callable[[], Problem]) -> Selec
     """The `sparse` path or the ridge fit, with the verdict between them."""
     problem, chosen = sparse.problem, sparse.best("ebic")
     fit = evaluate(problem, chosen.state, chosen.modes)
-    weights = working_weights(problem.data, fit.eta, fit.state.dispersion)
+    weights = fit.weights(problem)
     kept = _count(problem, chosen)
     # A long list, of over √p variables, may hold lucky ones that hide what it leaves.
     is_short = kept <= max(_SHORT, math.sqrt(problem.n_candidates))
@@ -90,14 +89,14 @@ def _sparse_evidence(problem: Problem, point: PathPoint, information: float) -> 
 
 def _stand_ins(problem: Problem, fit: LaplaceFit) -> float:
     """By what log factor the models with another variable in the place of one add to `fit`'s."""
-    fixed, random, _ = state = fit.state
+    fixed, random, _, _ = state = fit.state
     found = candidates(problem, fit, state.columns(problem))[0]
     others = (found.curvature > 0.0) & problem.penalized
     others[fixed] = False
     swapped = problem.penalized[fixed] & ~np.isin(fixed, problem.random_columns[random])
     effects, own = found.free[fixed][swapped], found.curvature[fixed][swapped]
     # Each other variable's score and information, once the one that it replaces has left.
-    overlap = found.knock_on[others][:, swapped]
+    overlap = found.knock_on[others, : fixed.size][:, swapped]
     scores = (found.curvature * found.free)[others, None] - overlap * effects * own
     gains = scores**2 / (found.curvature[others, None] + overlap**2 * own) - effects**2 * own
     return float(np.logaddexp.reduce(0.5 * gains, axis=0, initial=0.0).sum())
@@ -111,16 +110,19 @@ def _signal_left(problem: Problem, fit: LaplaceFit, weights: Floats, scale: floa
     data, state = problem.data, fit.state
     is_left = (problem.usable & problem.penalized)[: len(data.Xt)]
     is_left[state.fixed] = False
-    columns, k = data.Xt[is_left], state.fixed.size
+    thresholds = fit.working_thresholds(problem, weights)
+    columns, k = data.Xt[is_left], state.linear_places.size
     if len(columns) > len(data.y):
         # Effects with one variance count only through the rows' inner products.
         gram = columns.T @ columns
         gram.flat[:: len(gram) + 1] += 1e-9 * gram.diagonal().mean()
         columns = linalg.cholesky(gram, overwrite_a=True)
-    design = floats(np.vstack([data.Xt[state.fixed], columns]))
+    design = floats(np.vstack([thresholds.after(data.Xt[state.fixed]), columns]))
     model = WorkingModel(data, state.columns(problem), weights, fit.baseline)
     information = model.information(design, model.held(design))
+    thresholds.completed(information[:k, :k])
     score = design @ fit.residual
+    score[state.fixed.size : k] = 0.0  # The thresholds are at their best.
     across = information[k:, :k] @ np.linalg.pinv(information[:k, :k], hermitian=True)
     values, vectors = np.linalg.eigh(information[k:, k:] - across @ information[:k, k:])
     squares = ((score[k:] - across @ score[:k]) @ vectors) ** 2

@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 
-from _modelkit.mixed.terms import working_weights
+from _modelkit.mixed.terms import row_terms
 from _modelkit.numerics.compiled import Floats
 from hetglmm.selection.objective import LaplaceFit, Submodel, evaluate
 from hetglmm.selection.points import SelectionPath
@@ -24,7 +24,7 @@ def with_doubts(path: SelectionPath) -> SelectionPath:
     between = {key: _between_groups(problem, fit) for key, fit in fits.items()}
     gained = np.array([between[id(points[0].state)] - between[id(p.state)] for p in points])
     # Bartlett's correction for a regression of K means on these columns.
-    sizes = np.array([p.state.fixed.size for p in points]) + bool(problem.risk_sets)
+    sizes = np.array([p.state.fixed.size for p in points]) + problem.absorbs_intercept
     shares = np.minimum((sizes + 0.5) / problem.n_groups, 1.0)
     by_chance = shares * gained.clip(min=0.0)
     # Nor does a point gain by leaving no variance between the groups to pay for.
@@ -41,10 +41,10 @@ def with_doubts(path: SelectionPath) -> SelectionPath:
 
 
 def dispersion(problem: Problem, eta: Floats, modes: Floats, n_params: float) -> float:
-    """Pearson's, if over 1. A Gaussian response has its own, and a yes or no has none but 1."""
+    """Pearson's, if over 1. A Gaussian response has its own, and a class has none but 1."""
     data = problem.data
     is_binary = data.family.is_binomial and data.weights.sum() <= data.nobs
-    if data.family.is_linear or is_binary or problem.risk_sets:
+    if data.family.is_linear or is_binary or problem.absorbs_intercept:
         return 1.0
     mean = data.family.mean(eta)
     variance = data.family.variance(mean, data.family.neutral).clip(min=1e-10)
@@ -58,12 +58,11 @@ def _intercept_variance(problem: Problem, state: Submodel) -> float:
 
 def _between_groups(problem: Problem, fit: LaplaceFit) -> float:
     """The part of the deviance that a free intercept for each group would remove."""
-    data, spread = problem.data, _intercept_variance(problem, fit.state)
+    data, spread = problem.data.at(fit.state.params), _intercept_variance(problem, fit.state)
     if problem.random_intercept < 0:
         return 0.0
     starts = data.starts[:-1][np.diff(data.starts) > 0]
-    residual = data.weights * (data.y - data.family.mean(fit.eta)) / fit.state.dispersion
-    weights = working_weights(data, fit.eta, fit.state.dispersion)
+    residual, weights = row_terms(data, fit.eta, 1.0 / fit.state.dispersion)[1][:2]
     information = np.add.reduceat(weights, starts).clip(min=1e-10)
     squares = np.add.reduceat(residual, starts) ** 2 * (spread + 1.0 / information)
     return float(np.sum(np.log1p(spread * information) + squares))

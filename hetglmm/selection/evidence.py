@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from _modelkit.mixed.data import GroupedData, Layout
-from _modelkit.mixed.terms import working_weights
+from _modelkit.mixed.terms import row_terms, working_weights
 from _modelkit.mixed.workspace import workspace
 from _modelkit.numerics.compiled import Bools, Floats, floats
 from _modelkit.survival.hazard import RiskSets
@@ -23,6 +23,7 @@ from hetglmm.selection.baseline import Baseline, WorkingModel, profile_likelihoo
 from hetglmm.selection.kernels import newton_target, secant_update, working_model
 from hetglmm.selection.objective import NEARBY
 from hetglmm.selection.problem import null_intercept
+from hetglmm.selection.thresholds import Thresholds, starting_thresholds
 
 # On the squared length of a Newton step, in standard errors.
 _TOLERANCE, _ROUGH = 1e-10, 1e-2
@@ -40,7 +41,7 @@ class Components(NamedTuple):
     """A ridge model. Its variances are `held + ties @ free`, with `free` between its bounds."""
 
     data: GroupedData
-    penalized: Bools  # for each column of X
+    penalized: Bools  # for each column of X, then for any thresholds, with which β ends
     held: Floats
     ties: Floats
     lowest: Floats
@@ -66,7 +67,8 @@ class RidgeMode(NamedTuple):
     residual: Floats  # the engine's: the score of a column x is xᵀ residual
     weights: Floats
     working: WorkingModel
-    held: Floats  # V⁻¹x for each column of X
+    columns: Floats  # for each entry of β
+    held: Floats  # V⁻¹x for each of them
     covariance: Floats  # of β
     stationary: bool
     baseline: Baseline | None
@@ -82,8 +84,8 @@ def maximise_evidence(model: Components, free: Floats, roughly: bool = False) ->
     `roughly` is enough for the evidence itself.
     """
     data = model.data
-    beta = np.zeros(len(data.Xt))
-    for j in np.flatnonzero(~model.penalized & (data.Xt == 1.0).all(axis=1))[:1]:
+    beta = np.append(np.zeros(len(data.Xt)), starting_thresholds(data))
+    for j in np.flatnonzero(~model.penalized[: len(data.Xt)] & (data.Xt == 1.0).all(axis=1))[:1]:
         beta[j] = null_intercept(data)
     alpha = np.zeros((len(data.starts) - 1, len(data.Zt)))
     tolerance = 1e-3 if free.size or roughly else 0.0
@@ -141,15 +143,16 @@ def _find_mode(model: Components, variances: Floats, start: _Start, tolerance: f
     """Maximise the Laplace likelihood times the prior over β, by guarded Newton steps."""
     data, precisions, (beta, alpha, baseline) = model.data, model.precisions(variances), start
     effects = np.flatnonzero(variances[1:-1])
-    sds = np.sqrt(variances[1 + effects])
-    layout = Layout(np.arange(beta.size), effects, np.arange(effects.size), effects.size)
+    sds, p = np.sqrt(variances[1 + effects]), len(data.Xt)
+    layout = Layout(np.arange(p), effects, np.arange(effects.size), effects.size)
     rest = np.append(sds, [0.5 * math.log(variances[-1])] * (data.family.is_linear))
+    places = np.append(np.arange(p), np.arange(p, beta.size) + rest.size)
     loaded = data.Zt[effects] * sds[:, None]
     work = workspace(data, layout, hessian=False)
     work.modes[:] = alpha[:, effects]
 
     def likelihood(beta: Floats, nearby: Baseline | None) -> tuple[float, Baseline | None]:
-        params = np.append(beta, rest)
+        params = np.concatenate([beta[:p], rest, beta[p:]])
         rough = 0.1 * tolerance
         return profile_likelihood(data, model.risk_sets, layout, params, work, nearby, rough)
 
@@ -158,11 +161,13 @@ def _find_mode(model: Components, variances: Floats, start: _Start, tolerance: f
     for _ in range(_STEPS):
         # Close to the mode the information hardly changes, and it is the costly part.
         if decrement > 1e-4 or decrement > 0.2 * previous:
-            weights = working_weights(data, work.eta, variances[-1])
+            weights = working_weights(data.at(beta), work.eta, variances[-1])
             working = WorkingModel(data, loaded, weights, baseline)
-            held = working.held(data.Xt)
-            covariance = _inverse(working.information(data.Xt, held) + np.diag(precisions))
-        gradient = work.gradient[: beta.size] - precisions * beta
+            thresholds = Thresholds.of(data.at(beta), work.eta, weights)
+            held = working.held(columns := thresholds.after(data.Xt))
+            information = thresholds.completed(working.information(columns, held))
+            covariance = _inverse(information + np.diag(precisions))
+        gradient = work.gradient[places] - precisions * beta
         step = covariance @ gradient
         previous, decrement = decrement, float(gradient @ step)
         if decrement < max(tolerance, 1e-16) or 0.9 * previous < decrement < _TOLERANCE:
@@ -181,7 +186,7 @@ def _find_mode(model: Components, variances: Floats, start: _Start, tolerance: f
     alpha = np.zeros(alpha.shape)
     alpha[:, effects] = work.modes
     return RidgeMode(
-        beta, variances, loglik, alpha, work.eta, work.residual, weights, working, held,
+        beta, variances, loglik, alpha, work.eta, work.residual, weights, working, columns, held,
         covariance, stationary, baseline,
     )  # fmt: skip
 
@@ -211,8 +216,8 @@ def _score(model: Components, mode: RidgeMode) -> tuple[Floats, Floats]:
     """
     data, variances = model.data, mode.variances
     dispersion, sizes = variances[-1], np.diff(data.starts)
-    raw = data.y - data.family.mean(mode.eta)
-    residual = floats(data.weights * raw / dispersion)
+    residual = row_terms(data.at(mode.beta), mode.eta, 1.0 / dispersion)[1][0]
+    raw = residual * dispersion / data.weights
     effects = np.flatnonzero(variances[1:-1])
     loaded = data.Zt[effects] * np.sqrt(variances[1 + effects, None])
     _, scores, informations = working_model(data.Zt, loaded, mode.weights, residual, data.starts)
@@ -230,7 +235,7 @@ def _score(model: Components, mode: RidgeMode) -> tuple[Floats, Floats]:
         exact = data.Zt[:, rows] @ mode.residual[rows]
         quadratic[1:-1] += scores[:, k] * (2.0 * exact - scores[:, k])
     shares = degrees_of_freedom(model, mode)
-    pull = (data.Xt @ mode.residual) * model.penalized
+    pull = (data.Xt @ mode.residual) * model.penalized[: len(data.Xt)]
     quadratic[0], traces[0] = pull @ pull, shares[model.penalized].sum() / variances[0]
     quadratic[-1] = residual @ raw / dispersion
     traces[-1] = (data.nobs - shares[~model.penalized].sum() - variances @ traces) / dispersion
@@ -247,7 +252,7 @@ def _score(model: Components, mode: RidgeMode) -> tuple[Floats, Floats]:
     active = (gradient > 0.0) | (variances @ model.ties > 0.0)
     moved = floats(model.ties.T[active] @ moved)
     precise = mode.working.released(mode.working.held(moved))
-    cross = precise @ data.Xt.T
+    cross = precise @ mode.columns.T
     information = 2.0 * np.outer(prior, prior)
     information[np.ix_(active, active)] += 0.5 * (
         precise @ moved.T - cross @ mode.covariance @ cross.T

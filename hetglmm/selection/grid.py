@@ -52,7 +52,8 @@ def first_of_row(descent: Descent, start: LaplaceFit, largest: float, random: fl
     """
     problem = descent.problem
     while 0.0 < largest < 1e6:
-        fixed, slopes, _ = descent.minimise(Objective(problem, (largest, random)), start).fit.state
+        fit = descent.minimise(Objective(problem, (largest, random)), start).fit
+        fixed, slopes = fit.state.fixed, fit.state.random
         if set(fixed[problem.penalized[fixed]]) <= set(problem.random_columns[slopes]):
             break
         largest /= _RATIO**4
@@ -117,7 +118,7 @@ def most_fixed_effects(problem: Problem) -> float:
     n_free = np.count_nonzero((problem.usable & ~problem.penalized)[:p])
     if problem.data.family.is_binomial:
         n = float(problem.data.weights.sum())
-    n -= n_free
+    n -= n_free + problem.data.family.n_coefficients
     return n_free + (n / 2.0 if problem.n_candidates < n else n / math.log(max(n, 3.0)))
 
 
@@ -126,10 +127,13 @@ def is_saturated(problem: Problem, fit: LaplaceFit, separated: bool) -> bool:
     data = problem.data
     if is_outgrown(problem, fit.state, most_fixed_effects(problem)):
         return True
-    if not separated or not (data.family.is_binomial or problem.risk_sets):
+    if not separated or not (data.family.is_binomial or problem.absorbs_intercept):
         return False
     events = data.weights @ data.y
     if data.family.is_binomial:
         events = min(events, data.weights @ (1.0 - data.y))
+    elif data.family.is_ordinal:  # A variable may separate the levels at any one threshold.
+        counts = np.bincount(data.y.astype(np.int64), data.weights)
+        events = min(counts[0], counts[-1])
     n_selected = np.count_nonzero(problem.penalized[fit.state.fixed])
     return int(n_selected) > max(1.0, float(events) / _EVENTS_PER_VARIABLE)

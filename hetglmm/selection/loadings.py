@@ -71,7 +71,9 @@ def by_rows(fit: LaplaceFit) -> LaplaceFit:
     state, rows = fit.state, Loadings.of(fit.state, fit.modes)
     params = state.params_with(rows.sds)
     modes = fit.modes @ rows.gamma.T / rows.sds
-    return fit._replace(state=Submodel(state.fixed, rows.effects, params), modes=modes)
+    return fit._replace(
+        state=Submodel(state.fixed, rows.effects, params, state.is_ordinal), modes=modes
+    )
 
 
 def arrange(state: Submodel, rows: Loadings) -> tuple[Loaded, Floats]:
@@ -82,7 +84,7 @@ def arrange(state: Submodel, rows: Loadings) -> tuple[Loaded, Floats]:
     signs = np.sign(upper.diagonal()[np.abs(upper.diagonal()) > least])
     places, cols = np.nonzero(np.tri(order.size, signs.size))
     params = state.params_with(upper[cols, places] * signs[cols])
-    loaded = Loaded(state.fixed, ints(rows.effects[kept][order][places]), params)
+    loaded = Loaded(state.fixed, ints(rows.effects[kept][order][places]), params, state.is_ordinal)
     return loaded, rows.modes @ rotation[:, : signs.size] * signs
 
 

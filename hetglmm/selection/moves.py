@@ -9,8 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg import lapack
 
-from _modelkit.mixed.terms import working_weights
-from _modelkit.numerics.compiled import Floats, floats
+from _modelkit.numerics.compiled import Floats, Ints, floats
 from hetglmm.selection.baseline import WorkingModel, row_information
 from hetglmm.selection.kernels import best_coefficients, heterogeneity_profile, working_model
 from hetglmm.selection.objective import SMALLEST_GAIN, LaplaceFit, Objective, Submodel
@@ -29,7 +28,9 @@ class Candidates(NamedTuple):
     present: Floats  # its coefficient, or 0
     free: Floats  # the coefficient that maximises the likelihood
     curvature: Floats  # about that maximum; 0 for a column that cannot enter
-    knock_on: Floats  # how the coefficients in the model respond to a unit change
+    knock_on: (
+        Floats  # how the coefficients in the model, then any thresholds, respond to a unit change
+    )
     row_information: float  # the sum of the working weights, less any baseline's share
 
 
@@ -60,14 +61,22 @@ def candidates(
 ) -> tuple[Candidates, Floats, Floats]:
     """With (ZΓ)ᵀ held at `effects`. Also the score and information of each column of Z by group."""
     data, design, state = problem.data, problem.design, fit.state
-    weights = working_weights(data, fit.eta, state.dispersion)
+    weights = fit.weights(problem)
     precise, scores, informations = working_model(
         design, effects, weights, fit.residual, data.starts
     )
     score, alone = scores.sum(axis=1), informations.sum(axis=1)
-    lost = WorkingModel(data, effects, weights, fit.baseline).absorbed(precise)
+    model = WorkingModel(data, effects, weights, fit.baseline)
+    lost = model.absorbed(precise)
     cross = precise @ design[state.fixed].T - lost @ lost[state.fixed].T
-    curvature, knock_on = _refit_others(cross, alone - np.einsum("jk,jk->j", lost, lost), state)
+    gram = cross[state.fixed]
+    if state.is_ordinal:
+        thresholds = fit.working_thresholds(problem, weights)
+        cross = np.hstack([cross, precise @ thresholds.columns.T])
+        own = model.held(thresholds.columns) @ thresholds.after(design[state.fixed]).T
+        gram = thresholds.completed(np.vstack([cross[state.fixed], own]))
+    left = alone - np.einsum("jk,jk->j", lost, lost)
+    curvature, knock_on = _refit_others(cross, gram, left, state.fixed)
     curvature *= problem.usable & (curvature > _COLLINEAR * alone)
     curvature[len(data.Xt) :] = 0.0
     present = np.zeros(len(design))
@@ -88,7 +97,9 @@ def profile(problem: Problem, fit: LaplaceFit) -> Profile:
     scores[state.random] /= left
     informations[state.random] /= left
     sds = trial_sds(problem, state, scores, informations)
-    gains, shifts = heterogeneity_profile(scores, informations, floats(enters), sds)
+    # Thresholds are the random intercept's mean.
+    has_mean = enters | (state.is_ordinal & ~problem.penalized_random)
+    gains, shifts = heterogeneity_profile(scores, informations, floats(has_mean), sds)
     for_slopes = state.random[enters[state.random]]
     sloped, pooled = columns[for_slopes], informations[for_slopes].sum(axis=1)
     found.free[sloped] = found.present[sloped] + scores[for_slopes].sum(axis=1) / pooled
@@ -96,17 +107,16 @@ def profile(problem: Problem, fit: LaplaceFit) -> Profile:
     return Profile(found, sds, gains, found.present[columns, None] + shifts)
 
 
-def _refit_others(cross: Floats, alone: Floats, state: Submodel) -> tuple[Floats, Floats]:
+def _refit_others(cross: Floats, gram: Floats, alone: Floats, fixed: Ints) -> tuple[Floats, Floats]:
     """Each column's information given the others in the model, and its effect on them."""
-    if state.fixed.size == 0:
+    if gram.size == 0:
         return alone.copy(), cross
-    gram = cross[state.fixed]
     gram.flat[:: len(gram) + 1] += 1e-12 * gram.diagonal() + 1e-100
     inverse = lapack.dgesv(gram, np.eye(len(gram)))[2]
     knock_on = -cross @ inverse
     curvature = alone + np.einsum("ja,ja->j", knock_on, cross)
-    curvature[state.fixed] = 1.0 / inverse.diagonal()
-    knock_on[state.fixed] = inverse / inverse.diagonal()[:, None]
+    variances = inverse.diagonal()[: fixed.size]
+    curvature[fixed], knock_on[fixed] = 1.0 / variances, inverse[: fixed.size] / variances[:, None]
     return curvature, knock_on
 
 
@@ -172,20 +182,21 @@ def after_move(
     beta[state.fixed], sds[state.random] = state.coefficients, state.sds
     if move.effect >= 0:
         sds[move.effect] = move.sd
-    kept = np.zeros(p, dtype=bool)
+    kept, extras = np.zeros(p, dtype=bool), state.extras
     kept[state.fixed] = True
     if move.column < p:
         if move.effect < 0:
-            change = move.coefficient - beta[move.column]
-            beta[state.fixed] += change * profiled.fixed.knock_on[move.column]
+            changes = (move.coefficient - beta[move.column]) * profiled.fixed.knock_on[move.column]
+            beta[state.fixed] += changes[: state.fixed.size]
+            if state.is_ordinal:
+                extras = np.sort(extras + changes[state.fixed.size :])
         beta[move.column] = move.coefficient
         kept[move.column] = bool(move.coefficient or move.sd or not problem.penalized[move.column])
     fixed, random = np.flatnonzero(kept), np.flatnonzero(sds)
     modes = np.zeros((len(fit.modes), random.size))
     modes[:, random != move.effect] = fit.modes[:, state.random != move.effect]
-    return Submodel(
-        fixed, random, np.concatenate([beta[fixed], sds[random], state.log_sigma])
-    ), modes
+    params = np.concatenate([beta[fixed], sds[random], extras])
+    return Submodel(fixed, random, params, state.is_ordinal), modes
 
 
 def information_after(
@@ -194,12 +205,13 @@ def information_after(
     """A guess at the information of the `state` after `move`, unless that adds a random effect."""
     if move.sd:
         return None
-    (fixed, random, params), information = fit.state, fit.information
+    (fixed, random, params, _), information = fit.state, fit.information
     if state.fixed.size > fixed.size:
         # The entrant is a combination of the columns in the model, and a part that is its own.
         weights, place = -profiled.fixed.knock_on[move.column], np.searchsorted(fixed, move.column)
-        row = weights @ information[: fixed.size]
-        own = profiled.fixed.curvature[move.column] + row[: fixed.size] @ weights
+        linear = fit.state.linear_places
+        row = weights @ information[linear]
+        own = profiled.fixed.curvature[move.column] + row[linear] @ weights
         order = np.r_[:place, params.size, place : params.size]
         information = np.vstack([np.column_stack([information, row]), np.append(row, own)])
     else:

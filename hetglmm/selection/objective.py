@@ -6,12 +6,14 @@ from typing import NamedTuple
 import numpy as np
 
 from _modelkit.mixed.data import Layout
+from _modelkit.mixed.terms import working_weights
 from _modelkit.mixed.workspace import workspace
 from _modelkit.numerics.compiled import Bools, Floats, Ints
 from _modelkit.numerics.penalties import Penalty
 from hetglmm.selection.baseline import Baseline, profile_likelihood
 from hetglmm.selection.kernels import newton_target, penalty_table, secant_update
 from hetglmm.selection.problem import Problem
+from hetglmm.selection.thresholds import Thresholds
 
 # On each gradient of the penalized log-likelihood, in its own standard deviations.
 TOLERANCE = 1e-6
@@ -35,7 +37,8 @@ class Submodel(NamedTuple):
 
     fixed: Ints
     random: Ints
-    params: Floats  # standardised coefficients, standard deviations, then any log residual SD
+    params: Floats  # standardised coefficients, standard deviations, then the family's `extras`
+    is_ordinal: bool = False
 
     @property
     def coefficients(self) -> Floats:
@@ -46,13 +49,24 @@ class Submodel(NamedTuple):
         return self.params[self.fixed.size : self.fixed.size + self.random.size]
 
     @property
-    def log_sigma(self) -> Floats:
-        """The log residual SD, or nothing if the family has none."""
+    def extras(self) -> Floats:
+        """The log residual SD, the thresholds, or nothing."""
         return self.params[self.fixed.size + self.random.size :]
 
     @property
+    def thresholds(self) -> Floats:
+        return self.extras if self.is_ordinal else self.params[:0]
+
+    @property
+    def linear_places(self) -> Ints:
+        """Where the coefficients and any thresholds are among the parameters."""
+        places = np.arange(self.fixed.size + self.thresholds.size)
+        places[self.fixed.size :] += self.random.size
+        return places
+
+    @property
     def dispersion(self) -> float:
-        return math.exp(2.0 * self.log_sigma.sum())
+        return 1.0 if self.is_ordinal else math.exp(2.0 * self.extras.sum())
 
     @property
     def fits_exactly(self) -> bool:
@@ -65,11 +79,11 @@ class Submodel(NamedTuple):
 
     def params_with(self, entries: Floats) -> Floats:
         """The parameters, with other `entries` of Γ."""
-        return np.concatenate([self.coefficients, entries, self.log_sigma])
+        return np.concatenate([self.coefficients, entries, self.extras])
 
     def modest_length(self, step: Floats) -> float:
         """The share of `step` that moves nothing by over 2, or by over the largest coefficient."""
-        reach = max(2.0, np.abs(self.coefficients).max(initial=0.0))
+        reach = max(2.0, np.abs(self.params[self.linear_places]).max(initial=0.0))
         return reach / max(reach, np.abs(step).max(initial=0.0))
 
     @property
@@ -94,6 +108,13 @@ class LaplaceFit(NamedTuple):
     loss: float  # what the penalty is added to
     strength: float  # units of log-likelihood to one unit of loss
     baseline: Baseline | None = None  # the best for this state, in a Cox model
+
+    def weights(self, problem: Problem) -> Floats:
+        """Those of the working Gaussian model."""
+        return working_weights(problem.data.at(self.state.params), self.eta, self.state.dispersion)
+
+    def working_thresholds(self, problem: Problem, weights: Floats) -> Thresholds:
+        return Thresholds.of(problem.data.at(self.state.params), self.eta, weights)
 
     def is_stationary(self, gradient: Floats, bend: Floats) -> bool:
         """Given an objective's gradient here, and the curvature that its penalty adds."""
@@ -241,7 +262,7 @@ class Objective:
         return newton_target(fit.information, bend, gradient, params, signs) - params
 
     def roles(self, fit: LaplaceFit) -> Roles:
-        problem, (fixed, random, params) = self.problem, fit.state
+        problem, (fixed, random, params, _) = self.problem, fit.state
         columns = problem.random_columns[random]
         has_slope = np.zeros(len(problem.design), dtype=bool)
         has_slope[columns] = True
@@ -295,10 +316,10 @@ def _has_zeros(fit: LaplaceFit, roles: Roles) -> bool:
 
 def _without(fit: LaplaceFit, zeros: Bools) -> LaplaceFit:
     """The same fit, with parameters that are zero left out of its state."""
-    kept, (fixed, random, params) = ~zeros, fit.state
+    kept, (fixed, random, params, is_ordinal) = ~zeros, fit.state
     kept_random = kept[fixed.size : fixed.size + random.size]
     return fit._replace(
-        state=Submodel(fixed[kept[: fixed.size]], random[kept_random], params[kept]),
+        state=Submodel(fixed[kept[: fixed.size]], random[kept_random], params[kept], is_ordinal),
         score=fit.score[kept],
         information=np.ascontiguousarray(fit.information[np.ix_(kept, kept)]),
         modes=fit.modes[:, kept_random],

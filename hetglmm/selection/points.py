@@ -41,10 +41,11 @@ class PathPoint(NamedTuple):
     separated: Ints  # columns of X whose coefficients would be infinite without their bound
     state: Submodel  # the estimate on the standardised scale
     factors: int = 0  # the limit on the rank of Γ, in a factor model
+    thresholds: tuple[float, ...] = ()
 
     def extras(self, family: Family) -> list[float]:
-        """σ, if the family has it."""
-        return [self.scale**0.5] * family.is_scaled
+        """σ or the thresholds, if the family has either."""
+        return [self.scale**0.5] if family.is_scaled else list(self.thresholds)
 
 
 def path_point(
@@ -66,9 +67,11 @@ def path_point(
         loadings = original_loadings(problem, effects, sds)
     loglik -= problem.data.nobs * math.log(problem.unit)
     ebic, bic, bich = likelihood_criteria(problem, state, loglik)
+    linear = original_coefficients(problem, state.fixed, state.params[state.linear_places])
     return PathPoint(
         lam=lam,
-        beta=original_coefficients(problem, state.fixed, state.coefficients),
+        beta=linear[: len(problem.data.Xt)],
+        thresholds=tuple(linear[len(problem.data.Xt) :].tolist()),
         sds=original_sds(problem, effects, sds),
         loadings=loadings,
         modes=modes,
@@ -84,6 +87,17 @@ def path_point(
         separated=separated,
         state=state,
     )
+
+
+def among_parameters(block: Floats, kept: Ints, n_thresholds: int, size: int) -> Floats:
+    """From the covariance of β and any thresholds, that of all `size` parameters.
+
+    It is NaN but for the thresholds and the entries `kept` of β.
+    """
+    own = np.append(kept, np.arange(-n_thresholds, 0))
+    covariance = np.full((size, size), np.nan)
+    covariance[np.ix_(own, own)] = block[np.ix_(own, own)]
+    return covariance
 
 
 class Verdict(NamedTuple):

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy import special
 
 from _modelkit.mixed.data import GroupedData
 from _modelkit.numerics.compiled import Bools, Floats, Ints, floats, ints
@@ -46,6 +47,11 @@ class Problem(NamedTuple):
         return self.data.nobs if self.risk_sets is None else float(self.risk_sets.events.sum())
 
     @property
+    def absorbs_intercept(self) -> bool:
+        """Whether a baseline or thresholds stand for it."""
+        return self.risk_sets is not None or self.data.family.is_ordinal
+
+    @property
     def n_candidates(self) -> int:
         """How many fixed effects there are to choose from."""
         return int(np.count_nonzero((self.usable & self.penalized)[: len(self.data.Xt)]))
@@ -73,7 +79,8 @@ def standardise(
 
     `fixed_of_random[t]` is the column of X that column t of Z equals, or -1. `unpenalized` lists
     columns of X. The first constant, nonzero column of X, and of Z, is an unpenalized intercept.
-    With `times`, in the order of `data`, it is a Cox model, and X has no intercept.
+    With `times`, in the order of `data`, it is a Cox model, and X has no intercept. Nor has it
+    beside the thresholds of an ordinal response.
     """
     p = len(data.Xt)
     random_columns = ints(fixed_of_random).copy()
@@ -89,7 +96,9 @@ def standardise(
     constant = high - low <= 1e-13 * np.maximum(-low, high)
     two_valued = ((design == low[:, None]) | (design == high[:, None])).all(axis=1) & ~constant
     level = constant & (means != 0.0)
-    intercept, random_intercept = _first(level[:p] & (times is None)), _first(level[random_columns])
+    is_absorbed = times is not None or data.family.is_ordinal
+    intercept = -1 if is_absorbed else _first(level[:p])
+    random_intercept = _first(level[random_columns])
     intercepts = [intercept] if intercept >= 0 else []
     intercepts += [int(random_columns[random_intercept])] if random_intercept >= 0 else []
 
@@ -99,7 +108,7 @@ def standardise(
     scales[constant] = np.where(level, high, 1.0)[constant]
     # A shift is free only if an intercept can absorb it in every part that holds the column.
     centred = ~constant
-    centred[:p] &= intercept >= 0 or times is not None
+    centred[:p] &= intercept >= 0 or is_absorbed
     centred[random_columns] &= random_intercept >= 0
     centres = np.where(centred, means, 0.0)
     design -= centres[:, None]
@@ -115,6 +124,8 @@ def standardise(
     bounds = _LARGEST_EFFECT * np.divide(scales, high - low, np.ones(len(design)), where=two_valued)
     if data.family.is_linear:
         bounds[:] = np.inf
+    elif data.family.link == "probit":  # It is as near certainty so much sooner.
+        bounds *= special.ndtri(special.expit(_LARGEST_EFFECT)) / _LARGEST_EFFECT
     unit, curvature = _response_scale(data, shares)
     scaled = data._replace(
         y=data.y / unit,
@@ -186,6 +197,8 @@ def _response_scale(data: GroupedData, shares: Floats) -> tuple[float, float]:
     if data.family.is_linear:
         response = data.y - data.offset
         return float(np.sqrt((response - response @ shares) ** 2 @ shares)) or 1.0, 1.0
+    if data.family.is_ordinal:
+        return 1.0, 1.0
     variance = float(data.family.variance(data.y @ shares, data.family.neutral))
     return 1.0, max(1.0, variance * float(data.weights.sum()) / data.nobs)
 
@@ -197,11 +210,16 @@ def null_intercept(data: GroupedData) -> float:
 
 
 def original_coefficients(problem: Problem, fixed: Ints, values: Floats) -> Floats:
-    """β on the data's scale, from the standardised `values` of the columns `fixed`, row by row."""
-    beta = np.zeros((*values.shape[:-1], len(problem.data.Xt)))
-    beta[..., fixed] = problem.unit * values / problem.scales[fixed]
+    """β on the data's scale, from the standardised `values` of the columns `fixed`, row by row.
+
+    Thresholds may follow the values, and then follow β.
+    """
+    p = len(problem.data.Xt)
+    beta = np.zeros((*values.shape[:-1], p + values.shape[-1] - fixed.size))
+    beta[..., fixed] = problem.unit * values[..., : fixed.size] / problem.scales[fixed]
+    shift = beta[..., fixed] @ problem.centres[fixed]
+    beta[..., p:] = values[..., fixed.size :] + shift[..., None]
     if problem.intercept >= 0:
-        shift = beta[..., fixed] @ problem.centres[fixed]
         beta[..., problem.intercept] -= shift / problem.scales[problem.intercept]
     return beta
 

@@ -5,12 +5,13 @@ import math
 from itertools import pairwise
 
 import numpy as np
+from scipy import linalg
 
 from _modelkit.numerics.compiled import Bools, Floats, Ints, floats
 from hetglmm.selection import criteria
 from hetglmm.selection.evidence import Components, RidgeMode, degrees_of_freedom, maximise_evidence
 from hetglmm.selection.objective import Submodel
-from hetglmm.selection.points import PathPoint, SelectionPath, path_point
+from hetglmm.selection.points import PathPoint, SelectionPath, among_parameters, path_point
 from hetglmm.selection.problem import (
     Problem,
     original_coefficients,
@@ -36,7 +37,10 @@ class RidgePath(SelectionPath):
         return value - (state.params.size - point.n_params) * math.log(problem.sample_size)
 
     def covariance(self, size: int) -> Floats:
-        """The posterior covariance of `size` parameters that β leads. The rest are held."""
+        """The posterior covariance of `size` parameters that β leads and any thresholds end.
+
+        The rest are held.
+        """
         problem, state, basis = self.problem, self.points[0].state, self.basis
 
         def outer(columns: Floats) -> Floats:
@@ -44,11 +48,9 @@ class RidgePath(SelectionPath):
             return moved.T @ moved
 
         block = outer(self.root)
-        if basis.shape[1] < state.fixed.size:
-            block += self.prior * (outer(np.eye(state.fixed.size)) - outer(basis))
-        covariance, places = np.full((size, size), np.nan), np.ix_(state.fixed, state.fixed)
-        covariance[places] = block[places]
-        return covariance
+        if basis.shape[1] < len(basis):
+            block += self.prior * (outer(np.eye(len(basis))) - outer(basis))
+        return among_parameters(block, state.fixed, state.thresholds.size, size)
 
 
 def ridge_path(
@@ -71,6 +73,8 @@ def ridge_path(
     Zt, group_bases = _compress(data.Zt[random], is_slope & shared, data.starts)
     # Compression leaves the other columns first, in their order.
     penalized = np.arange(len(Xt)) >= np.count_nonzero(~penalized)
+    if count := data.family.n_coefficients:
+        penalized, basis = np.pad(penalized, (0, count)), linalg.block_diag(basis, np.eye(count))
     order = np.argsort(is_slope & shared, kind="stable")[: len(Zt)]
 
     reduced = problem._replace(data=data._replace(Xt=Xt, Zt=Zt))
@@ -87,8 +91,9 @@ def ridge_path(
     sds[order] = np.sqrt(mode.variances[1:-1])
     modes = np.array([B @ alpha for B, alpha in zip(group_bases, mode.alpha, strict=True)])
     rest = [0.5 * math.log(mode.variances[-1])] * (data.family.is_linear)
-    varies = sds > 0.0
-    state = Submodel(fixed, random[varies], np.concatenate([basis @ mode.beta, sds[varies], rest]))
+    varies, (beta, thresholds) = sds > 0.0, np.split(basis @ mode.beta, [fixed.size])
+    params = np.concatenate([beta, sds[varies], rest, thresholds])
+    state = Submodel(fixed, random[varies], params, data.family.is_ordinal)
     values, vectors = np.linalg.eigh(mode.covariance)
     chosen = float(mode.variances[-1] / mode.variances[0] / data.nobs)
     pair = lam or (chosen * bool(penalized.any()), lam_random)

@@ -4,10 +4,11 @@ import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
+from scipy import linalg
 
 from _modelkit.numerics.compiled import Floats
 from hetglmm.selection.objective import evaluate
-from hetglmm.selection.points import PathPoint, SelectionPath
+from hetglmm.selection.points import PathPoint, SelectionPath, among_parameters
 from hetglmm.selection.problem import Problem, original_coefficients
 
 
@@ -26,15 +27,14 @@ class VotePath(SelectionPath):
         return self.tally.icq(points)
 
     def covariance(self, size: int) -> Floats:
-        """That of the fixed effects, which lead `size` parameters. The rest are held."""
+        """That of the fixed effects and any thresholds, among `size`. The rest are held."""
         problem, (point,) = self.tally.problem, self.points
-        fixed, k = point.state.fixed, point.state.fixed.size
-        information = evaluate(problem, point.state, point.modes).information[:k, :k]
-        kept = np.flatnonzero(point.beta)
-        moves = self.shares[kept] @ original_coefficients(problem, fixed, np.eye(k)).T
-        covariance = np.full((size, size), np.nan)
-        covariance[np.ix_(kept, kept)] = moves @ np.linalg.pinv(information) @ moves.T
-        return covariance
+        state, own, count = point.state, point.state.linear_places, len(point.thresholds)
+        information = evaluate(problem, state, point.modes).information[np.ix_(own, own)]
+        moves = original_coefficients(problem, state.fixed, np.eye(own.size)).T
+        moves = linalg.block_diag(self.shares, np.eye(count)) @ moves
+        block = moves @ np.linalg.pinv(information) @ moves.T
+        return among_parameters(block, np.flatnonzero(point.beta), count, size)
 
 
 def spread_over_pairs(

@@ -79,9 +79,7 @@ class PenalizedFit(MixedFit):
             covariance = _wald_covariance(spec.options, matrices, params, problem, point)
         error = 0.0
         if seed is None and point.converged and spec.groupings:
-            error = laplace_error(
-                _as_counts(matrices, point), point.beta, point.loadings, point.modes
-            )
+            error = laplace_error(_as_counts(matrices, point), point)
         modes = point.modes @ point.loadings.T
         effects = Effects(point.beta, point.loadings, modes, point.extras(spec.family))
         kept = np.flatnonzero((point.beta != 0) & (np.arange(len(point.beta)) != problem.intercept))
@@ -198,8 +196,12 @@ class PenalizedFit(MixedFit):
         if self.spec.survival is not None:  # Centred on the risk sets, no column is contained.
             own = self.matrices.as_counts(self.matrices.offset)
             matrices = dataclasses.replace(matrices, fixed=own.fixed, random=own.random)
+        matrices = matrices.with_intercept()
         kept = np.pad(self.in_model, (len(matrices.fixed.about) - p, 0), constant_values=True)
-        return Containment.of_columns(matrices, effects, mean, kept).of_last(p)
+        contained = Containment.of_columns(matrices, effects, mean, kept)
+        if self.spec.family.is_ordinal:
+            return contained.with_thresholds(self.spec.side_places)
+        return contained.of_last(p)
 
     def refit(self, matrices: Matrices) -> pd.Series:
         selector, random = self.selector, matrices.random.about
@@ -209,6 +211,8 @@ class PenalizedFit(MixedFit):
                 "bootstrap cannot repeat screening inside the folds of criterion='cv'. "
                 "Use select('ebic').bootstrap()."
             )
+        if matrices.response.with_seen_levels().family != self.spec.family:
+            raise ResampleFailed("lost a level of the response")
         path = selector.scored(selector.path(matrices, lam, seed), criterion, matrices, seed)
         point = path.best(criterion)
         if not point.converged:
@@ -275,6 +279,8 @@ def _wald_covariance(
 ) -> Covariance:
     """The inverse curvature in the selected model, as though it had been chosen beforehand."""
     kept, fixed, varying = params != 0, point.beta != 0, np.flatnonzero(point.sds)
+    count = len(point.thresholds)
+    kept[len(kept) - count :] = True
     if selector.entries is None:
         data, entries = centred(matrices, problem, varying), Entries(*[np.arange(len(varying))] * 2)
     else:
@@ -288,7 +294,7 @@ def _wald_covariance(
         free[tied, tied[:1]] = params[kept][tied]
         free = np.delete(free, tied[1:], axis=1)
     # A shrunken SD is no maximum of the likelihood; if that shows, the SDs are taken as known.
-    for directions in (free, free[:, : fixed.sum()]):
+    for directions in (free, free[:, np.r_[: fixed.sum(), -count:0]]):
         block, moved = directions.T @ information @ directions, directions.any(axis=1)
         scale = np.sqrt(np.abs(np.outer(block.diagonal(), block.diagonal())))
         if block.size and scale.all() and np.linalg.eigvalsh(block / scale)[0] > 1e-13:

@@ -3,9 +3,11 @@
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import cast
 
 import numpy as np
 
+from _modelkit.families import Ordinal
 from _modelkit.mixed.covariance import block_layout
 from _modelkit.mixed.data import group_rows, row_order
 from _modelkit.numerics.compiled import Bools, Floats, Ints, ints
@@ -47,6 +49,21 @@ class Fold:
         Z = rows.random.like(training.random, rows.pair_term)
         return DesignRows(X, Z, np.full((min(Z.shape[1], 1), len(X)), -1), rows.offset)
 
+    def on_all_levels(self, probabilities: Floats, training: Matrices) -> Floats:
+        """Those of a fit to ordinal `training` rows, with zeros for the levels that it lacks."""
+        seen, levels = (
+            cast(Ordinal, rows.response.family).levels for rows in (training, self.held_out)
+        )
+        return probabilities @ np.eye(len(levels))[[levels.index(level) for level in seen]]
+
+    @functools.cached_property
+    def is_foreseen(self) -> Bools:
+        """For each held-out row: false if its level is ordinal, and no training row has it."""
+        own, family = self.held_out.response, self.training.response.family
+        if not isinstance(family, Ordinal):
+            return np.ones(len(own.y), dtype=bool)
+        return self.on_all_levels(np.ones(len(family.levels)), self.training)[ints(own.y)] > 0
+
     @functools.cached_property
     def _screened_rows(self) -> DesignRows:
         return self.new_rows(self.screened)
@@ -56,9 +73,14 @@ class Fold:
         response, loadings = self.held_out.response, point.loadings
         if response.times is not None:
             return -2.0 * self._partial_loglik(point)
-        family, no_groups = response.family, np.empty((0, len(loadings)))
+        family, no_groups = self.training.response.family, np.empty((0, len(loadings)))
         effects = Effects(point.beta, loadings, no_groups, point.extras(family))
         mean = predict_rows(family, effects, self._screened_rows, "marginal")
+        if isinstance(family, Ordinal):
+            # A level that no training row has is as far from every fit, and so is not judged.
+            own = (self.on_all_levels(mean, self.training))[np.arange(len(mean)), ints(response.y)]
+            counts = self.held_out.frequencies * self.is_foreseen
+            return float(-2.0 * counts @ np.log(own.clip(min=1e-15)))
         mean = family.inside(mean, 1e-15 if family.is_binomial else 1e-100).clip(max=1e100)
         each = family.deviance(response.y, mean, family.neutral)
         return float((self.held_out.frequencies * response.trials) @ each)
@@ -100,9 +122,10 @@ def grouped_times(matrices: Matrices) -> Times | None:
 
 
 def renumbered(matrices: Matrices, kept: Bools) -> Matrices:
-    """The rows `kept`, with their groups numbered from 0."""
+    """The rows `kept`, with their groups and any ordinal levels numbered from 0."""
     rows = matrices.take(np.flatnonzero(kept))
-    return dataclasses.replace(rows, groups=np.unique(rows.groups, return_inverse=True)[1])
+    groups = np.unique(rows.groups, return_inverse=True)[1]
+    return dataclasses.replace(rows, response=rows.response.with_seen_levels(), groups=groups)
 
 
 def cross_validated(
