@@ -233,13 +233,18 @@ class Matrices:
         )
 
     def screened(
-        self, n_jobs: int | None = None, progress: bool | None = False
+        self, n_jobs: int | None = None, progress: bool | None = False, described: bool = True
     ) -> tuple["Matrices", pd.DataFrame | None]:
-        """The matrices with the pairs that these rows choose, and the table of those pairs."""
+        """The matrices with the pairs that these rows choose, and the table of those pairs.
+
+        Unless they are `described`, it lacks their effects, which can take a fit for each.
+        """
         term = self.pair_term
         if term is None:
             return self, None
-        table = term.choose(self.response, self.frequencies, self.groups, n_jobs, progress)
+        table = term.choose(
+            self.response, self.frequencies, self.groups, n_jobs, progress, described
+        )
         pairs = list(zip(table["first"], table["second"], strict=True))
         fixed, random = self.fixed.with_pairs(term, pairs), self.random.with_pairs(term, pairs)
         paired = dataclasses.replace(self, fixed=fixed, random=random, pair_term=None, origin=self)

@@ -10,9 +10,11 @@ from _modelkit.arguments import check_choice, check_count
 from _modelkit.data.containers import all_as_pandas
 from _modelkit.design.arrays import shared_index
 from _modelkit.design.table import Table
+from _modelkit.families import Ordinal
 from _modelkit.numerics.compiled import Bools, Floats, Ints
 from _modelkit.survival.hazard import Times
-from hetglmm.design.response import BINOMIAL, Response, read_response
+from hetglmm.design.levels import is_ordered
+from hetglmm.design.response import BINOMIAL, Response, read_family, read_response
 from hetglmm.design.survival import (
     is_survival,
     read_survival,
@@ -24,6 +26,7 @@ from hetglmm.genes.gaps import usable_genes
 from hetglmm.pairs.association import Association
 from hetglmm.pairs.counts import rank_samples
 from hetglmm.pairs.effects import PairEffects, pair_effects
+from hetglmm.pairs.levels import ordinal_effects
 from hetglmm.pairs.ordering import order_genes
 from hetglmm.pairs.search import best_pairs
 
@@ -69,25 +72,53 @@ class PairTerm(NamedTuple):
         groups: Ints,
         n_jobs: int | None,
         progress: bool | None,
+        described: bool = True,
     ) -> pd.DataFrame:
-        """The best pairs of these rows, or the given ones, with their scores and effects."""
+        """The best pairs of these rows, or the given ones. If `described`, with their effects."""
         rows = *whole_counts(response, frequencies), groups, response.times
-        can_score = response.family == BINOMIAL or response.times is not None
+        counts, is_ordinal = response.trials * frequencies, response.family.is_ordinal
+        can_score = response.family == BINOMIAL or is_ordinal or response.times is not None
+        is_whole = not is_ordinal or np.array_equal(counts, rows[1])
         if self.given is not None:
             first, second = self._positions(self.given)
+        elif not is_whole:
+            raise ValueError(
+                f"{self.code} counts samples, so the weights of {response.name!r} must be whole "
+                "numbers. Leave them out, or name the pairs with pairs=[...]."
+            )
+        elif can_score and (genes := self.association(response, frequencies, groups)):
+            first, second = genes.best_pairs(self.size, self.disjoint)
         elif can_score:
             first, second = self.best(*rows, n_jobs, progress)
         else:
             raise ValueError(
-                f"{self.code} screens pairs on a binary response or on Surv(time, event), but "
-                f"{response.name!r} is {response.family.name}. Name the pairs with pairs=[...]."
+                f"{self.code} screens pairs on a binary or an ordinal response or on "
+                f"Surv(time, event), but {response.name!r} is {response.family.name}. Name the "
+                "pairs with pairs=[...]."
             )
         effects = dict.fromkeys(PairEffects._fields, np.nan)
-        if can_score:
+        if described and (_is_graded(response) or not is_whole):
+            indicators = self.ranks[:, first] > self.ranks[:, second]
+            effects = ordinal_effects(indicators, response.y, counts, groups)._asdict()
+        elif described and can_score:
             effects = pair_effects(self.ranks, first, second, *rows)._asdict()
         table = pd.DataFrame({"first": self.genes[first], "second": self.genes[second], **effects})
         table.index = pd.Index(table["first"] + ">" + table["second"], name="pair")
         return table
+
+    def association(
+        self, response: Response, frequencies: Floats, strata: Ints
+    ) -> Association | None:
+        """The tests of the quick screen, unless these rows are screened by likelihood."""
+        if (is_graded := _is_graded(response)) and self.screen == "likelihood":
+            raise ValueError(
+                f"screen='likelihood' needs two outcomes or Surv(time, event), but "
+                f"{response.name!r} has more levels. Leave out screen=, to screen by association."
+            )
+        if not (is_graded or self.screen == "association"):
+            return None
+        counts = whole_counts(response, frequencies)
+        return Association.of(self.ranks, *counts, strata, response.times, is_graded)
 
     def best(
         self,
@@ -98,15 +129,18 @@ class PairTerm(NamedTuple):
         n_jobs: int | None,
         progress: bool | None,
     ) -> tuple[Ints, Ints]:
-        """Where the screened pairs are in `genes`."""
+        """Where the pairs of the highest likelihood are in `genes`."""
         rows = self.ranks, successes, trials, groups
-        if self.screen == "association":
-            return Association.of(*rows, times).best_pairs(self.size, self.disjoint)
         return best_pairs(*rows, self.size, self.disjoint, n_jobs, progress, times)
 
     def _positions(self, pairs: Sequence[Pair]) -> tuple[Ints, Ints]:
         first, second = (self.genes.get_indexer([pair[i] for pair in pairs]) for i in (0, 1))
         return first, second
+
+
+def _is_graded(response: Response) -> bool:
+    """Whether it is ordinal, and has more levels than a binary one."""
+    return isinstance(response.family, Ordinal) and len(response.family.levels) > 2
 
 
 def whole_counts(response: Response, frequencies: Floats) -> tuple[Floats, Floats]:
@@ -163,16 +197,18 @@ def screen_pairs(
     top: int = 50,
     disjoint: bool = True,
     *,
-    screen: str = "likelihood",
+    screen: str | None = None,
+    family: str | None = None,
     strata: Any = None,
     ties: str | None = None,
     n_jobs: int | None = None,
     progress: bool | None = None,
 ) -> pd.DataFrame:
-    """Find the pairs of genes whose order best predicts a binary outcome, or survival.
+    """Find the pairs of genes whose order best predicts a binary or ordinal outcome, or survival.
 
     Each pair is scored by the marginal log-likelihood of ``y ~ pair + (pair | study)``. For
     survival each study has its own baseline hazard, whose shape is held at that of no effect.
+    Three or more ordered levels are screened by association, and only the pairs kept are scored.
 
     Parameters
     ----------
@@ -181,15 +217,18 @@ def screen_pairs(
         A sample that lacks most genes is dropped.
     y, study : array_like
         The outcome and the study of each sample. Series and tables are aligned on the index. `y`
-        has two values, or is the columns time and event, the columns start, stop and event, or
-        scikit-survival's records.
+        has two values, or is an ordered categorical, the columns time and event, the columns
+        start, stop and event, or scikit-survival's records.
     top : int
         How many pairs to keep.
     disjoint : bool
         Skip a pair that shares a gene with a better one.
-    screen : {"likelihood", "association"}
+    screen : {"likelihood", "association"}, optional
         "association" is the quick screen of the default `PenalizedGLMM`. It ranks pairs of the most
-        associated genes by a test for an effect of one sign across the studies.
+        associated genes by a test for an effect of one sign across the studies. The default
+        is "likelihood" wherever that applies.
+    family : {"binomial", "ordinal"}, optional
+        "ordinal" takes numbers in `y` as ordered levels.
     strata : array_like, optional
         For survival: labels that divide each study's baseline hazard further.
     ties : {"efron", "breslow"}, optional
@@ -207,7 +246,8 @@ def screen_pairs(
         The pairs were chosen for their fit, so their effects are overstated.
     """
     expression, y, study, strata = all_as_pandas(expression, y, study, strata)
-    if has_times := is_survival(y, None) or np.shape(y)[1:] > (1,):
+    known = read_family(family)
+    if has_times := is_survival(y, known) or np.shape(y)[1:] > (1,):
         outcomes = survival_columns(y, "y")
     else:
         outcomes = {"y": y}
@@ -227,9 +267,11 @@ def screen_pairs(
     frame = labels.frame(list(vectors), also_missing={"expression": incomplete})
     if has_times:
         named = "y", list(outcomes), ["strata"] * (strata is not None)
-        response = read_survival(frame, *named, None, False, ties)[0]
+        response = read_survival(frame, *named, known, False, ties)[0]
     else:
-        response = read_response(frame.values("y"), "y", frame.index, BINOMIAL)
+        values = frame.values("y")
+        known = known or (None if is_ordered(values) else BINOMIAL)
+        response = read_response(values, "y", frame.index, known)
     groups = pd.factorize(frame.values("study"), sort=True)[0]
     term = pair_term("expression", genes[frame.kept], top, disjoint, screen=screen)
     return term.choose(response, np.ones(len(frame)), groups, n_jobs, progress)

@@ -20,6 +20,7 @@ from hetglmm.pairs.counts import (
     midranks,
     sort_into_cells,
 )
+from hetglmm.pairs.levels import ridits
 from hetglmm.selection.luck import luck
 
 _GENES_EACH_WAY = 100
@@ -39,6 +40,8 @@ class Association(NamedTuple):
     strata: Ints  # the codes of those that have trials, in the order of the cells
     scores: Floats  # strata by genes
     variances: Floats
+    spreads: Floats  # for each stratum: the outcome's variance, times its `units`
+    units: Floats  # what one count of its cells is worth
 
     @classmethod
     def of(
@@ -48,21 +51,36 @@ class Association(NamedTuple):
         trials: Floats,
         strata: Ints,
         times: Times | None = None,
+        is_ordinal: bool = False,
     ) -> Self:
-        """With `times` the tests are log-rank tests, in which exposure takes the trials' place."""
+        """With `times` the tests are log-rank tests, in which exposure takes the trials' place.
+
+        If `is_ordinal`, the successes are the trials times their level, and the tests are the
+        stratified ones of Wilcoxon. Each sample is then so many trials that its ridit is whole.
+        """
+        if is_ordinal:
+            counts, parts = trials, 2.0 * np.bincount(strata, trials)
+            shares = ridits(successes / counts.clip(min=1.0), counts, strata)
+            successes, trials = np.round(shares * parts[strata]) * counts, parts[strata] * counts
         cells = sort_into_cells(successes, trials, strata, times)
         trials = exposures(successes, trials, strata, times) if times else trials
         codes = np.unique(strata[trials > 0])
         scores, variances = np.empty((2, len(codes), ranks.shape[1]))
+        spreads, units = np.ones((2, len(codes)))
         for k, code in enumerate(codes):
             rows = np.flatnonzero(strata == code)
             y, n, values = successes[rows], trials[rows], midranks(ranks[rows])
             values -= n @ values / n.sum()
-            scores[k] = y @ values
-            variances[k] = _outcome_variance(y.sum(), n.sum(), cells.is_survival) * (n @ values**2)
+            if is_ordinal:
+                units[k], squares = 1.0 / parts[code], counts[rows] @ (shares[rows] - 0.5) ** 2
+                spreads[k] = units[k] * squares / max(counts[rows].sum() - 1.0, 1.0)
+            else:
+                spreads[k] = _outcome_variance(y.sum(), n.sum(), cells.is_survival)
+            scores[k], variances[k] = units[k] * (y @ values), spreads[k] * (n @ values**2)
             if times:
                 variances[k] += _OBSERVED * (y @ values**2 - variances[k])
-        return cls(gather(ranks, cells, np.arange(ranks.shape[1])), cells, codes, scores, variances)
+        gathered = gather(ranks, cells, np.arange(ranks.shape[1]))
+        return cls(gathered, cells, codes, scores, variances, spreads, units)
 
     def best_pairs(
         self, top: int, disjoint: bool, used: Bools | None = None, widely: bool = True
@@ -112,7 +130,15 @@ class Association(NamedTuple):
         for start in range(0, len(left), stride):
             own = slice(start, start + stride)
             counts = count_above(self.ranks.take(left[own], axis=1), below, self.cells)
-            _test_counts(counts, self.cells.totals, self.cells.is_survival, used, z[own])
+            _test_counts(
+                counts,
+                self.cells.totals,
+                self.spreads,
+                self.units,
+                self.cells.is_survival,
+                used,
+                z[own],
+            )
         return z.round(_DECIMALS)
 
 
@@ -122,7 +148,6 @@ def group_means(values: Floats, weights: Floats, groups: Ints) -> Floats:
     return (np.bincount(groups, weights * values) / sizes)[groups]
 
 
-@kernel
 def _outcome_variance(successes: float, trials: float, is_survival: bool) -> float:
     if is_survival:
         return successes / trials
@@ -130,7 +155,15 @@ def _outcome_variance(successes: float, trials: float, is_survival: bool) -> flo
 
 
 @kernel
-def _test_counts(counts: Narrow, totals: Ints, is_survival: bool, used: Bools, z: Floats) -> None:
+def _test_counts(
+    counts: Narrow,
+    totals: Ints,
+    spreads: Floats,
+    units: Floats,
+    is_survival: bool,
+    used: Bools,
+    z: Floats,
+) -> None:
     # Exposure includes the rows that have events.
     apart, observed = (0.0, _OBSERVED) if is_survival else (1.0, 0.0)
     score, variance = np.empty(z.shape[1]), np.empty(z.shape[1])
@@ -140,12 +173,11 @@ def _test_counts(counts: Narrow, totals: Ints, is_survival: bool, used: Bools, z
         for k in range(len(used)):
             if used[k]:
                 events, n = float(totals[2 * k]), apart * totals[2 * k] + totals[2 * k + 1]
-                rate, spread = events / n, _outcome_variance(events, n, is_survival) / n
-                skew = observed / n
+                rate, spread, skew, unit = events / n, spreads[k] / n, observed / n, units[k]
                 for j in range(z.shape[1]):
                     above = apart * counts[i, 2 * k, j] + float(counts[i, 2 * k + 1, j])
                     excess = counts[i, 2 * k, j] - above * rate
-                    score[j] += excess
+                    score[j] += unit * excess
                     variance[j] += above * (n - above) * spread + excess * (n - 2.0 * above) * skew
         for j in range(z.shape[1]):
             z[i, j] = score[j] / math.sqrt(variance[j]) if variance[j] > 1e-12 else 0.0

@@ -44,7 +44,7 @@ def pair_effects(
         effect, sd = (own.round(DECIMALS) + 0.0 for own in split.log_hazard_ratios())
         excess = split.excess.round(DECIMALS)
         own = np.where(split.is_informative, excess, np.nan)
-        return _with_agreement(fits.loglik + split.null_loglik, effect, sd, excess.sum(axis=1), own)
+        return with_agreement(fits.loglik + split.null_loglik, effect, sd, excess.sum(axis=1), own)
     # Pairs by studies by classes.
     above, below = (n.reshape(len(n), n.shape[1] // 2, 2) for n in (counts, cells.totals - counts))
     effect, sd = fits.effect.round(DECIMALS) + 0.0, fits.sd.round(DECIMALS)
@@ -56,10 +56,10 @@ def pair_effects(
     cross = 1.0 * above[..., 0] * below[..., 1] - 1.0 * above[..., 1] * below[..., 0]
     excess = (cross / (above + below).sum(axis=2)).sum(axis=1)
     loglik = fits.loglik if above.shape[1] > 1 else _saturated(above) + _saturated(below)
-    return _with_agreement(loglik, effect, sd, excess, _log_odds_ratio(above, below))
+    return with_agreement(loglik, effect, sd, excess, _log_odds_ratio(above, below))
 
 
-def _with_agreement(
+def with_agreement(
     loglik: Floats, effect: Floats, sd: Floats, excess: Floats, own: Floats
 ) -> PairEffects:
     """`own` has the sign of each study's effect, or is NaN.

@@ -40,7 +40,7 @@ class Fold:
     @functools.cached_property
     def screened(self) -> Matrices:
         """The training rows, with the pairs that they choose."""
-        return self.training.screened(1)[0]
+        return self.training.screened(1, described=False)[0]
 
     def new_rows(self, training: Matrices) -> DesignRows:
         """The held-out rows in the columns of `training`, as those of an unseen group."""

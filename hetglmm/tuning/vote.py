@@ -10,13 +10,15 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from scipy.special import chdtri
 
+from _modelkit.families import Ordinal
 from _modelkit.numerics.compiled import Bools, Floats, Ints, ints
 from hetglmm.design.matrices import Columns, Matrices
 from hetglmm.design.pairs import PairTerm, whole_counts
 from hetglmm.inference.prediction import Effects, fitted_rows, predict_rows
-from hetglmm.pairs.association import Association, group_means
+from hetglmm.pairs.association import group_means
 from hetglmm.pairs.counts import expected_events
 from hetglmm.pairs.global_test import global_pvalue, survival_pvalue
+from hetglmm.pairs.levels import ridits
 from hetglmm.selection.descent import Descent
 from hetglmm.selection.luck import LEVEL
 from hetglmm.selection.path import diagonal_path
@@ -68,16 +70,21 @@ def _signal_left(rows: Matrices, point: PathPoint, scale: float) -> float:
     assert rows.origin and rows.origin.pair_term
     effects = Effects(point.beta, point.loadings, point.modes @ point.loadings.T, ())
     ranks, columns = rows.origin.pair_term.ranks, rows.fixed.values[:, point.beta != 0]
+    family = rows.response.family
+    linear = predict_rows(family, effects, fitted_rows(rows), "linear")
     if times := rows.response.times:
-        linear = predict_rows(rows.response.family, effects, fitted_rows(rows), "linear")
         residuals = _residuals(rows, rows.frequencies, linear)
         return survival_pvalue(ranks, residuals, rows.frequencies, rows.groups, columns, times)
-    mean = predict_rows(rows.response.family, effects, fitted_rows(rows), "mean")
-    variance = rows.response.family.variance(mean, ())
+    if isinstance(family, Ordinal):
+        score = family.scores(rows.response.y, linear, point.thresholds)
+        variance = family.working_weights(linear, point.thresholds)
+    else:
+        mean = family.mean(linear)
+        score, variance = rows.response.y - mean, family.variance(mean, ())
     weights = rows.response.trials / (scale * variance.clip(min=1e-10))
     return global_pvalue(
         ranks,
-        (rows.response.y - mean) * np.sqrt(weights),
+        score * np.sqrt(weights),
         rows.response.trials * variance,
         rows.frequencies,
         rows.groups,
@@ -153,10 +160,10 @@ def _held_out_pairs(
 ) -> Iterator[tuple[Bools, Bools]]:
     """For each fold: its rows, and for all rows the indicators of the pairs chosen without it."""
     successes, trials = whole_counts(unscreened.response, unscreened.frequencies)
-    folds, groups, genes = deal(unscreened), unscreened.groups, None
+    folds, groups = deal(unscreened), unscreened.groups
     size, times = folds.max() + 1, unscreened.response.times
-    if term.screen == "association":  # whose sums over each fold serve all the others
-        genes = Association.of(term.ranks, successes, trials, groups * size + folds, times)
+    # Its sums over each fold serve all the others.
+    genes = term.association(unscreened.response, unscreened.frequencies, groups * size + folds)
     for fold in np.unique(folds):
         held = folds == fold
         if not (successes if times else trials)[~held].any():
@@ -175,10 +182,12 @@ def _signs(matrices: Matrices, indicators: np.ndarray, weights: Floats) -> Float
 
 
 def _residuals(rows: Matrices, weights: Floats, linear: Floats | float = 0.0) -> Floats:
-    """From each group's own rate, or from its own baseline given the log relative hazards."""
+    """From each group's own rate or levels, or from its own baseline given the log hazards."""
     y, times = rows.response.y, rows.response.times
     if times:
         return y - expected_events(y * weights, weights, rows.groups, times, linear)
+    if rows.response.family.is_ordinal:
+        return ridits(y, weights, rows.groups) - 0.5
     return y - group_means(y, weights, rows.groups)
 
 
