@@ -51,7 +51,7 @@ class Refit:
     def _screen_and_fit(self, drawn: Matrices) -> tuple[Matrices, pd.Series]:
         if not drawn.response.varies:
             raise ResampleFailed("had only one outcome")
-        screened = drawn.screened(n_jobs=1)[0]
+        screened = drawn.screened(n_jobs=1, described=False)[0]
         return screened, self.fit.refit(screened)
 
     def _own_columns(self, drawn: Matrices) -> Columns:
@@ -95,6 +95,8 @@ def bootstrap(fit: Resampled, n: int, method: str, **options: Any) -> Resampled:
     changes: dict[str, Any] = {"resampling": resampling, "untested": fit.spreads}
     if fit.selects:
         changes["untested"][: len(fit.spec.fixed)] = fit.beyond_bootstrap
+        if fit.spec.family.is_ordinal:  # Thresholds share the bias of shrunken effects.
+            changes["untested"][fit.spec.side_places] = fit.is_diffuse
         # About the estimate: an effect that resamples seldom find has a small spread about 0.
         kept = np.flatnonzero(own.values)
         misses = table[own.params.index[kept]].to_numpy() - own.values[kept]
@@ -137,12 +139,16 @@ def _credited_to(own: Columns, screened: Matrices, values: pd.Series) -> pd.Seri
     beta = values.reindex(screened.fixed.names, fill_value=0.0)
     root = np.sqrt(screened.frequencies * screened.response.trials)
     both = np.column_stack([own.values, screened.fixed.values @ beta.to_numpy()])
-    if screened.response.times is not None:  # The baseline stands for an intercept.
-        both -= np.average(both, axis=0, weights=root**2)
+    family, means = screened.response.family, np.average(both, axis=0, weights=root**2)
+    if screened.response.times is not None or family.is_ordinal:  # They have no intercept.
+        both -= means
     design, target = root[:, None] * both[:, :-1], root * both[:, -1]
     norms = np.linalg.norm(design, axis=0)
     credited = pd.Series(np.linalg.lstsq(design / norms, target)[0] / norms, own.names)
-    return pd.concat([credited, values.drop(beta.index, errors="ignore")])
+    others = values.drop(beta.index, errors="ignore")
+    if family.is_ordinal:
+        others[[extra.name for extra in family.extras]] += means[:-1] @ credited - means[-1]
+    return pd.concat([credited, others])
 
 
 def selections(choices: dict[int, list[Column]], fixed: Columns) -> pd.DataFrame:
