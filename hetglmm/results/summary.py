@@ -64,6 +64,7 @@ def _side_sections(fit: MixedFit, whole: pd.DataFrame) -> list[Section]:
         return []
     if spec.family.is_ordinal:  # That a threshold is 0 is nobody's hypothesis.
         table = table.drop(columns=[name for name in table if name[0] in "tzP"])
+        table["std err"] = table["std err"].where(table.iloc[:, -1].notna())
         return [section("Thresholds", table.dropna(axis=1, how="all"), _FORMATS)]
     form = spec.family.plain.dispersion
     titles = {
