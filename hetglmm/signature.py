@@ -9,7 +9,7 @@ import pandas as pd
 
 from _modelkit.data.values import listing, match_levels, plain_values
 from _modelkit.design.matrix import INTERCEPT
-from _modelkit.families import Family
+from _modelkit.families import Family, Ordinal, ZeroInflated
 from _modelkit.results.coefficients import pvalues
 from _modelkit.results.summary import without_mathematics
 from hetglmm.design.response import COX
@@ -74,16 +74,42 @@ def signature(fit: MixedFit, group: Any) -> Signature:
         for place, label in enumerate(["first", "second"]):
             genes = pd.Series({name: pair[place] for name, pair in pairs.items()})
             table.insert(place, label, genes)
-    signed = Signature(table)
-    has_intercept = spec.family != COX or INTERCEPT in table.index
+    has_intercept = INTERCEPT in table.index or not (spec.family == COX or spec.family.is_ordinal)
     steps = _score_steps(table, has_intercept, spec.has_offset)
     steps += _mean_steps(table, spec.family, cross_terms)
+    table, opening, closing = _with_sides(table, fit)
+    signed, steps = Signature(table), [opening + steps[0], *steps[1:], *closing]
     signed.rule = "\n".join(
         f"{number}.  "
         + "\n    ".join(line for part in step.splitlines() for line in textwrap.wrap(part, 96))
         for number, step in enumerate(steps, start=1)
     )
     return signed
+
+
+def _with_sides(table: pd.DataFrame, fit: MixedFit) -> tuple[pd.DataFrame, str, list[str]]:
+    """With any thresholds or zero inflation, and their words before and after the other steps."""
+    family, extras = fit.spec.family, fit.effects.extras
+    if isinstance(family, Ordinal):
+        names = fit.spec.param_names[-len(extras) :]
+        last = (
+            "That is the chance of a level above the threshold. A level's own is that of the "
+            "threshold below it (1 for the lowest), less that of the one above (0 for the highest)."
+        )
+        thresholds = pd.DataFrame({"threshold": extras}, names)
+        return pd.concat([table, thresholds]), "Set the thresholds aside. ", [last]
+    if not isinstance(family, ZeroInflated):
+        return table, "", []
+    # A column of ones or a twin of a fixed column has that name as its source.
+    names = [c.source.removeprefix("zero_inflation:") for c in fit.spec.sides]
+    own = pd.Series(extras[: len(family.columns)], names[: len(family.columns)])
+    table = table.reindex(table.index.union(own.index, sort=False))
+    table = table.fillna(dict.fromkeys(table.columns.difference(["first", "second", "se"]), 0))
+    last = (
+        "That leaves out the extra zeros. With z = sum of zero_inflation * x, divide it by "
+        "1 + exp(z)."
+    )
+    return table.assign(zero_inflation=own.reindex(table.index, fill_value=0.0)), "", [last]
 
 
 def _spread(
@@ -149,11 +175,13 @@ def _mean_steps(table: pd.DataFrame, family: Family, cross_terms: str) -> list[s
         )
         spread = "With d = sd * (x - x0), the variance of s - s0 between groups is the sum of d^2"
         return [ratio, f"{spread}{cross_terms}."][: 1 + varies]
+    each = ["For each threshold in turn, take s less that threshold in the place of s."]
+    each *= family.is_ordinal
     if family.link == "identity" or not varies:
-        kind = "probability" if family.is_binomial else "mean"
-        return [f"The predicted {kind} is {_INVERSE_LINKS[family.link]}."]
+        kind = "probability" if family.is_binomial or family.is_ordinal else "mean"
+        return [*each, f"The predicted {kind} is {_INVERSE_LINKS[family.link]}."]
     variance = "With d = sd * (x - centre), its variance between groups is v = sum of d^2"
-    return [f"{variance}{cross_terms}.", _averaging_step(family.link)]
+    return [f"{variance}{cross_terms}.", *each, _averaging_step(family.link)]
 
 
 def _averaging_step(link: str) -> str:

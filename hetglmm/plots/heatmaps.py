@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from _modelkit.arguments import check_choice
+from _modelkit.families import Ordinal
 from _modelkit.numerics.compiled import Floats
 from _modelkit.plotting import COLOURS, axes, finished, legend, literal
 from hetglmm.design.response import BINOMIAL
@@ -48,7 +49,8 @@ def pairs(fit: MixedFit, screened: bool, ax: Axes | None) -> Figure:
     tracks, entries = tracks | outcomes, [*key, *entries]
     entries += [("First gene higher", _ABOVE), ("Equal or lower", _NOT_ABOVE)]
     rows = [*tracks.values(), *(_blend(v, _NOT_ABOVE, _ABOVE) for v in indicators.to_numpy().T)]
-    order = np.lexsort((fit.predict(), outcome, matrices.groups))
+    which = "linear" if fit.spec.family.is_ordinal else "mean"
+    order = np.lexsort((fit.predict(which=which), outcome, matrices.groups))
     ax.imshow(np.array(rows)[:, order], aspect="auto", interpolation="none")
     for boundary in np.flatnonzero(np.diff(matrices.groups[order])) if key else ():
         ax.axvline(boundary + 0.5, color="white", linewidth=1.5)
@@ -74,6 +76,8 @@ def _outcome_tracks(fit: MixedFit) -> tuple[dict[str, Floats], list[tuple[str, A
     low, high = (0, 1) if response.family == BINOMIAL else (response.y.min(), response.y.max())
     track = _blend((response.y - low) / (high - low), _FAILURE, _SUCCESS)
     labels = [f"{response.name} = {end:.3g}" for end in (high, low)]
+    if isinstance(family := response.family, Ordinal):
+        labels = [f"{response.name} = {family.levels[end]}" for end in (-1, 0)]
     success, failure = (str(response.success), "Other") if response.success else labels
     return {response.name: track}, [(success, _SUCCESS), (failure, _FAILURE)]
 

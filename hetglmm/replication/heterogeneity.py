@@ -14,6 +14,7 @@ from _modelkit.design.grouping import NO_GROUPS
 from _modelkit.results.summary import Report, section
 from hetglmm.inference.fitted import MixedFit
 from hetglmm.pairs.association import group_means
+from hetglmm.pairs.levels import ridits
 from hetglmm.replication import firth_cox
 from hetglmm.replication.own import (
     CONSTANT,
@@ -269,9 +270,15 @@ def _may_be_luck(fit: MixedFit, term: Term) -> bool:
         best, null = firth_cox.fit(sample), firth_cox.CoxFit.of(sample, np.zeros(1))
         return best is None or bool(2 * (best.loglik - null.loglik) <= luck(searched))
     centred = term.values - group_means(term.values, weights, rows.groups)
-    rate = group_means(rows.response.y, weights, rows.groups)
-    variance = (weights * rate * (1.0 - rate)) @ centred**2
-    return bool(((weights * rows.response.y) @ centred) ** 2 <= variance * luck(searched))
+    y = rows.response.y
+    if rows.response.family.is_ordinal:
+        y = ridits(y, weights, rows.groups)
+        spread = group_means((y - 0.5) ** 2, weights, rows.groups)
+    else:
+        rate = group_means(y, weights, rows.groups)
+        spread = rate * (1.0 - rate)
+    variance = (weights * spread) @ centred**2
+    return bool(((weights * y) @ centred) ** 2 <= variance * luck(searched))
 
 
 def _adjustment(own: Regressions, studies: pd.DataFrame) -> str:
@@ -293,12 +300,12 @@ def _notes(
     fit: MixedFit, own: Regressions, studies: pd.DataFrame, is_ratio: bool, method: str
 ) -> list[str]:
     spec, term, fitted = fit.spec, own.term, studies[studies["note"] == ""]
-    notes = []
+    notes, events = [], "rows outside the commonest level" if spec.family.is_ordinal else "events"
     if (fitted["adjusted_for"] == SCORES).any():
         notes.append(
             "The scores are what the other terms predict of the response and of this term, with "
             "weights from all groups." + f" They serve groups with under {EVENTS_PER_COEFFICIENT} "
-            f"{'events' if spec.family.is_discrete else 'rows'} for each coefficient."
+            f"{events if spec.family.is_discrete else 'rows'} for each coefficient."
             * (own.adjust == "auto")
         )
     if term.name != term.column.name:
@@ -315,13 +322,15 @@ def _notes(
         notes.append(f"Groups without an estimate are not pooled ({_reasons(studies)}).")
     if spec.family.is_discrete and np.median([s.events for s in own.fits if s.fit]) < _RARE:
         notes.append(
-            f"Most groups have under {_RARE} events, which hides variation between them, so the "
-            "interval for a new study may be too short."
+            f"Most groups have under {_RARE} {events}, which hides variation between them, so "
+            "the interval for a new study may be too short."
         )
     if len(fitted) < _FEW_STUDIES:
         notes.append(f"{len(fitted)} groups say little about tau, I² or a new study.")
     notes.append(
         "Each group has its own baseline hazard. " * bool(spec.survival)
+        + "Each group has its own thresholds, and a positive effect favours the higher levels. "
+        * spec.family.is_ordinal
         + "Own estimates have Firth's correction. " * spec.family.is_discrete
         + "Pooled by REML, with Knapp and Hartung's interval"
         + (", never narrower than Wald's." if method == "auto" else ".")

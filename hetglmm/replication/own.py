@@ -10,10 +10,11 @@ from scipy import special
 
 from _modelkit.design.collinearity import independent_columns
 from _modelkit.design.grouping import is_nested
-from _modelkit.numerics.compiled import Floats, Ints
+from _modelkit.families import Family
+from _modelkit.numerics.compiled import Floats, Ints, ints
 from hetglmm.design.response import Response
 from hetglmm.inference.fitted import MixedFit
-from hetglmm.replication import firth, firth_cox
+from hetglmm.replication import firth, firth_cox, firth_ordinal
 from hetglmm.replication.terms import Term, defines, find_term, model_columns
 
 TERMS, SCORES, NOTHING = "terms", "scores", "none"
@@ -22,7 +23,7 @@ EVENTS_PER_COEFFICIENT = 5
 # With fewer clusters, a jackknife is too rough to be trusted below the model's own variance.
 _MANY_CLUSTERS = 10
 
-OwnFit = firth.StudyFit | firth_cox.CoxFit
+OwnFit = firth.StudyFit | firth_cox.CoxFit | firth_ordinal.OrdinalFit
 
 
 class Own(NamedTuple):
@@ -42,6 +43,7 @@ class Regressions:
 
     def __init__(self, fit: MixedFit, term: Term, factor: int, adjust: str) -> None:
         spec, matrices = fit.spec, fit.matrices
+        _check_family(spec.family)
         self.term, self.adjust, self._matrices = term, adjust, matrices
         self.levels, self._groups = spec.groupings[factor].levels, matrices.codes[factor]
         self._clusters = np.delete(matrices.codes, factor, axis=0)
@@ -51,7 +53,7 @@ class Regressions:
         for code, places in pd.Series(used).groupby(self._groups[used]).indices.items():
             self._members[code] = used[places]
         is_intercept = np.ptp(term.values) == 0 and term.values[0] and not term.column.pair
-        self.is_baseline = bool(is_intercept and not spec.survival)
+        self.is_baseline = bool(is_intercept and not (spec.survival or spec.family.is_ordinal))
         self._choose_columns(fit)
         self.fits = [self._estimate(rows) for rows in self._members]
 
@@ -73,7 +75,8 @@ class Regressions:
             elif name in in_use and not self._is_multiple(values, np.ones(len(x))):
                 others[name] = values
         has_constant = spec.has_intercept or spec.random_intercepts
-        if has_constant and np.ptp(sum(basic, x)) > 1e-12:  # unless these columns span it
+        # These columns may span it. Thresholds stand for one in any case.
+        if spec.family.is_ordinal or (has_constant and np.ptp(sum(basic, x)) > 1e-12):
             basic.insert(0, np.ones(len(x)))
         self.others = [] if self.adjust == NOTHING else list(others)
         self._basic = np.column_stack([np.empty((len(x), 0)), *basic])
@@ -125,6 +128,8 @@ class Regressions:
         response, size = self._matrices.response, self._counts[rows].sum()
         if not response.family.is_discrete:
             return size
+        if response.family.is_ordinal:  # those outside the commonest level
+            return size - np.bincount(ints(response.y[rows]), self._weights[rows]).max()
         events = float(self._weights[rows] @ response.y[rows])
         return min(events, size - events * response.family.is_binomial)
 
@@ -143,7 +148,8 @@ class Regressions:
         if not self.is_baseline and np.ptp(self.term.values[rows]) == 0:
             return Own(CONSTANT)
         if not response.varies and not (response.family.is_discrete and self.is_baseline):
-            is_count = response.family.is_discrete and not response.family.is_binomial
+            family = response.family
+            is_count = family.is_discrete and not (family.is_binomial or family.is_ordinal)
             return Own("no events" if is_count else "one outcome")
         adjustment, size = self._adjustment(rows), self._counts[rows].sum()
         others = self._scores if adjustment == SCORES else self._others
@@ -191,7 +197,9 @@ class Regressions:
         sizes = {"rows": self._matrices.frequencies * (self._weights > 0)}
         if response.family.is_binomial and (response.trials > 1).any():
             sizes["trials"] = self._weights
-        if response.family.is_discrete:
+        if response.family.is_ordinal and (response.trials != 1).any():
+            sizes["rows"] = self._weights
+        elif response.family.is_discrete and not response.family.is_ordinal:
             sizes["events"] = self._weights * response.y
         sums = {name: np.bincount(self._groups, v, len(self.levels)) for name, v in sizes.items()}
         table = pd.DataFrame(sums, self.levels).round().astype(int)
@@ -209,18 +217,36 @@ class Regressions:
         )
 
 
+def _check_family(family: Family) -> None:
+    """Refuse one whose further parameters a small group could not estimate by itself."""
+    if family.plain != family:
+        cause, remedy = "zero_inflation= or dispersion=", "without them"
+    elif family.is_binomial and family.extras:
+        cause, remedy = f"the {family.name} family", "with family='binomial', if that suits"
+    else:
+        return
+    raise ValueError(
+        f"The groups' own estimates are not available for a model with {cause}. Judge their "
+        f"differences by a random slope, as in (x | group), or refit {remedy}."
+    )
+
+
 def _regression(
     response: Response, X: Floats, weights: Floats, offset: Floats, size: float
 ) -> OwnFit | str:
     """The fit on the independent columns, or why the last of them has no estimate."""
     cox = response.times and firth_cox.CoxRows.of(response.times, response.y, weights, X, offset)
     keep = cox.independent() if cox else independent_columns(X)
-    if size <= keep.sum() + bool(cox) and (response.family.extras or not keep[-1]):
+    has_dispersion = len(response.family.extras) > response.family.n_coefficients
+    if size <= keep.sum() + bool(cox) and (has_dispersion or not keep[-1]):
         return "too few rows"
     if not keep[-1]:
         return "term is confounded"
     if cox:
         return firth_cox.fit(cox._replace(X=cox.X[:, keep])) or "did not converge"
+    if response.family.is_ordinal:
+        rows = firth_ordinal.OrdinalRows.of(response, X[:, keep], weights, offset)
+        return firth_ordinal.fit(rows) or "did not converge"
     fit = firth.fit(firth.StudyRows(response.family, response.y, X[:, keep], weights, offset, size))
     if fit and not response.family.is_discrete and fit.is_exact:
         return "no residual variation"

@@ -44,7 +44,7 @@ def steady_weighting(studies: list[Own]) -> Weighting:
     """With a note for each way in which it departs from the usual one."""
     estimates, variances, df = np.array([(s.estimate, s.variance, s.df) for s in studies]).T
     fits, notes = [study.fit for study in studies if study.fit], []
-    regressions = [fit for fit in fits if isinstance(fit, StudyFit)]  # none under Cox's model
+    regressions = [fit for fit in fits if isinstance(fit, StudyFit)]  # none if Cox or ordinal
     if regressions and (is_rough := df < FEW_DF).any():
         plain = np.array([fit._replace(alpha=0.0).unit_variance for fit in regressions])
         inflation = np.average(variances / plain, weights=df.clip(max=100))
