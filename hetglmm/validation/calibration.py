@@ -41,7 +41,7 @@ def calibration(family: Family, sample: HeldOut, method: str, alpha: float) -> d
     y, counts = sample.y[seen], sample.counts[seen]
     eta, n = family.linear(family.inside(sample.predicted[method][seen], _NEAREST)), counts.sum()
     found = {"intercept": Estimate(), "slope": Estimate()}
-    if n < 3 or is_constant(y):
+    if n < 3 or is_constant(y) or not sample.is_foreseen:
         return found
 
     def wald(columns: Floats, linear: Floats, value: float) -> Estimate:

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import expit
 
+from _modelkit.families import Binomial, Ordinal
 from _modelkit.numerics.compiled import Floats
 from _modelkit.survival.followup import sort_rows
 from _modelkit.survival.scoring import Censoring
@@ -34,6 +35,7 @@ class Forecast(NamedTuple):
     """What a method makes of one fold.
 
     For survival, `predicted` is the risk of an event by the horizon, or NaN if there is none.
+    For an ordinal response it has rows by levels.
     """
 
     predicted: Floats
@@ -83,6 +85,8 @@ class Trial(Fold):
             )
         else:
             predicted = predict_rows(results.model.family, effects, rows, "marginal")
+        if fitted.response.family.is_ordinal:
+            predicted = self.on_all_levels(predicted, fitted)
         converged = results.converged and not results.record.estimates.separating
         return Forecast(predicted, len(results.selected), converged, results.signature(), ranking)
 
@@ -172,7 +176,7 @@ def _meta_lasso(trial: Trial) -> Forecast:
 def _null(trial: Trial) -> Forecast:
     """The mean of the training rows. With an offset such as exposure, their rate.
 
-    For survival, their Kaplan–Meier curve.
+    For survival, their Kaplan–Meier curve, and for an ordinal response their shares of the levels.
     """
     rows = trial.training
     if times := rows.response.times:
@@ -184,6 +188,11 @@ def _null(trial: Trial) -> Forecast:
             none + (risk if trial.horizon <= times.stop.max() else np.nan), 0, ranking=ranking
         )
     family, counts = rows.response.family, rows.frequencies * rows.response.trials
+    if isinstance(family, Ordinal):
+        binary, sides = Binomial(family.link), 1.0 * (rows.response.y > np.c_[: len(family.extras)])
+        thresholds = [-intercept_beside(binary, above, counts, rows.offset) for above in sides]
+        shares = family.probabilities(trial.held_out.offset, thresholds)
+        return Forecast(trial.on_all_levels(shares, rows), 0)
     intercept = intercept_beside(family, rows.response.y, counts, rows.offset)
     return Forecast(family.mean(intercept + trial.held_out.offset), 0)
 

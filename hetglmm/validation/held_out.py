@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from _modelkit.arguments import check_alpha, check_choice
-from _modelkit.families import Family
+from _modelkit.families import Family, Ordinal
 from hetglmm.validation.calibration import calibration, classification
 from hetglmm.validation.comparators import NULL
 from hetglmm.validation.estimates import Estimate, over_studies
@@ -18,6 +18,13 @@ from hetglmm.validation.samples import HeldOut
 from hetglmm.validation.scores import SCORINGS, Score, Scoring
 
 _COLUMNS = ["estimate", "ci_lower", "ci_upper"]
+
+
+def score_table(family: Family, samples: Mapping[Any, HeldOut], index: pd.Index) -> pd.DataFrame:
+    """Every score, for each method and study of `index`."""
+    scores = SCORINGS[family.name].scores
+    values = [[s.value(samples[study], name) for s in scores.values()] for name, study in index]
+    return pd.DataFrame(values, index, list(scores))
 
 
 @dataclasses.dataclass(repr=False, eq=False)
@@ -36,6 +43,7 @@ class HeldOutStudies:
     horizon: float | None = None
     risk_scores: pd.DataFrame | None = None
     time_name: str | None = None
+    probabilities: pd.DataFrame | None = None
 
     @property
     def methods(self) -> list[str]:
@@ -44,7 +52,7 @@ class HeldOutStudies:
 
     @property
     def scoring(self) -> Scoring:
-        return SCORINGS[self.family]
+        return SCORINGS[self.family.name]
 
     def intervals(
         self, alpha: float = 0.05, *, by_study: bool = False, new_studies: bool = True
@@ -115,8 +123,10 @@ class HeldOutStudies:
 
         A positive intercept means that the predictions are too low, and a slope under 1 that they
         are too extreme. The means weight the studies as a random-effects meta-analysis does.
-        For survival the scale is that of the log cumulative hazard at the horizon.
+        For survival the scale is that of the log cumulative hazard at the horizon. An ordinal
+        response is judged at one threshold, by ``at_least(level).calibration()``.
         """
+        self.refuse_levels("calibration")
         return self.calibration_of(self.methods, alpha, by_study)
 
     def calibration_of(self, methods: list[str], alpha: float, by_study: bool) -> pd.DataFrame:
@@ -138,7 +148,15 @@ class HeldOutStudies:
                 "plot_scores() and plot_risk_groups()."
             )
 
+    def refuse_levels(self, what: str) -> None:
+        if isinstance(self.family, Ordinal):
+            raise ValueError(
+                f"{what} judges an ordinal response at one threshold. Name it first, as in "
+                f"at_least({self.family.levels[-1]!r}).{what}()."
+            )
+
     def require_binary(self, what: str) -> None:
+        self.refuse_levels(what)
         if not self.family.is_binomial:
             raise ValueError(
                 f"{what} needs a binary response, but this one is {self.family.name}. Use "

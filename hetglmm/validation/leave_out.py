@@ -17,6 +17,7 @@ from _modelkit.data.values import listing
 from _modelkit.design.grouping import require_one_factor
 from _modelkit.design.outcome import read_times
 from _modelkit.design.table import Table, caller_scope
+from _modelkit.families import Ordinal
 from _modelkit.numerics.compiled import Floats
 from _modelkit.numerics.parallel import parallel_map
 from _modelkit.results.notes import incomplete_notes
@@ -36,10 +37,10 @@ from hetglmm.validation.comparators import (
     Method,
     Trial,
 )
+from hetglmm.validation.held_out import score_table
 from hetglmm.validation.own_methods import OwnMethod, Predictor, Tables
 from hetglmm.validation.results import StudyValidation
 from hetglmm.validation.samples import HeldOut
-from hetglmm.validation.scores import SCORINGS
 from hetglmm.validation.summary import unconverged_note
 
 Choice: TypeAlias = str | Predictor | Mapping[str, str | Predictor]
@@ -81,7 +82,8 @@ def leave_one_study_out(
 
         A dict maps labels to these names or to functions, and a list may mix all three. A
         function takes the training table and the held-out one, which lacks the response, and
-        returns the probability or mean of each held-out row. For survival it returns a risk score,
+        returns the probability or mean of each held-out row. For an ordinal response it returns a
+        DataFrame of probabilities, rows by levels. For survival it returns a risk score,
         higher for an earlier event; or, for a Brier score too, survival curves: a DataFrame of
         rows by times, or a function of time for each row. Both tables have ``attrs["horizon"]``.
     horizon : float, optional
@@ -259,9 +261,18 @@ def _collect(
     matrices, levels, methods = intake.matrices, intake.groupings[0].levels, list(chosen)
     predicted, samples = np.empty((len(matrices.groups), len(methods))), {}
     response, ranked = matrices.response, np.empty_like(predicted)
+    family, probabilities = response.family, None
+    chances = np.empty((*predicted.shape, (family.n_coefficients + 1) * family.is_ordinal))
     for k, (study, fold) in enumerate(zip(levels, folds, strict=True)):
         rows = matrices.groups == k
         own = {name: forecast.predicted for name, forecast in fold.items()}
+        if family.is_ordinal:
+            y, sizes = response.y[rows], matrices.frequencies[rows]
+            is_foreseen = bool(np.isin(y, response.y[~rows]).all())
+            samples[study] = HeldOut.of_levels(y, sizes, own, is_foreseen)
+            chances[rows] = np.stack(list(own.values()), axis=1)
+            predicted[rows] = chances[rows] @ np.arange(chances.shape[2])
+            continue
         predicted[rows] = np.transpose(list(own.values()))
         given = response.take(rows), matrices.frequencies[rows], own
         if rankings := {name: each.ranking for name, each in fold.items() if each.ranking}:
@@ -276,11 +287,12 @@ def _collect(
     if intake.survival:
         risk_scores = pd.DataFrame(ranked, intake.index, methods)
         risk_scores.insert(0, "study", studies)
+    if isinstance(family, Ordinal):
+        names = ["method", response.name]
+        columns = pd.MultiIndex.from_product([methods, family.levels], names=names)
+        probabilities = pd.DataFrame(chances.reshape(len(chances), -1), intake.index, columns)
 
-    family = response.family
-    measures = SCORINGS[family].scores
     index = pd.MultiIndex.from_product([methods, levels], names=["method", "study"])
-    scores = [[s.value(samples[study], name) for s in measures.values()] for name, study in index]
     fits = [(fold[name].n_selected, fold[name].converged) for name in methods for fold in folds]
     signed = [name for name in methods if folds[0][name].signature is not None]
     source = min(signed, key=lambda name: list(METHODS).index(chosen[name]), default=None)
@@ -291,7 +303,7 @@ def _collect(
     if settings := [f"{name}={value!r}" for name, value in options.items() if name != "rng"]:
         notes.append(f"The method 'glmm' was fitted with {', '.join(settings)}.")
     return StudyValidation(
-        pd.DataFrame(scores, index, list(measures)),
+        score_table(family, samples, index),
         predictions,
         pd.DataFrame(fits, index, ["n_selected", "converged"]),
         signatures,
@@ -303,6 +315,7 @@ def _collect(
         None if math.isnan(horizon) else horizon,
         risk_scores,
         intake.survival.time_name if intake.survival else None,
+        probabilities,
     )
 
 

@@ -15,6 +15,7 @@ from hetglmm.design.intake import Intake
 from hetglmm.design.response import COX
 from hetglmm.validation.comparators import Forecast, Trial
 from hetglmm.validation.own_curves import survival_at
+from hetglmm.validation.own_levels import level_probabilities
 from hetglmm.validation.samples import Ranking
 
 Predictor = Callable[[pd.DataFrame, pd.DataFrame], Any]
@@ -60,6 +61,9 @@ class OwnMethod:
         for table in tables if trial.horizon >= 0.0 else ():
             table.attrs["horizon"] = trial.horizon
         given = self.function(*tables)
+        if family.is_ordinal:
+            given = self._aligned(given, held_out.index)
+            return Forecast(level_probabilities(given, trial, self.name))
         survival = survival_at(trial.horizon, given, self.name) if family == COX else None
         given = given if survival is None else survival
         values = self._numbers(self._aligned(given, held_out.index), len(held_out), family == COX)

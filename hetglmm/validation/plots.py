@@ -55,6 +55,8 @@ def held_out_errors(validation: HeldOutStudies, ax: Axes | None) -> Figure:
         marks.append(drawn["boxes"][0])
     ax.set_xticks(places, list(map(literal, samples)), rotation=90 * (len(samples) > 8))
     ax.set(xlabel="Held-out study", ylabel="Absolute error")
+    if validation.family.is_ordinal:
+        ax.set(ylabel="Absolute error of the mean level")
     if validation.family.is_binomial:
         ax.set(ylabel="Absolute error of the probability", ylim=(-0.02, 1.02))
     legend(ax, marks, "above", ncols=3 if len(samples) < 4 else 6, fontsize=None)

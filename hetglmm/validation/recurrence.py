@@ -14,7 +14,7 @@ def variable_recurrence(signatures: Mapping[Any, pd.DataFrame]) -> pd.DataFrame:
     seen: set[Pair] = set()
     for study, signature in signatures.items():
         pairs = _pairs(signature)
-        for name, effect in signature["effect"].drop("Intercept", errors="ignore").items():
+        for name, effect in signature["effect"].dropna().drop("Intercept", errors="ignore").items():
             if pair := pairs.get(name):
                 if pair not in seen and pair[::-1] in seen and pair[::-1] not in pairs.values():
                     name, effect = name.replace(pair_name(pair), pair_name(pair[::-1])), -effect

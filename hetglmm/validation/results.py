@@ -1,17 +1,21 @@
 """`StudyValidation`: the scores of held-out studies, with their intervals, summary and plots."""
 
+import dataclasses
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pandas as pd
 
 from _modelkit.arguments import check_choice
 from _modelkit.data.values import listing
+from _modelkit.families import Ordinal
 from _modelkit.results.summary import Report
+from hetglmm.design.response import BINOMIAL
 from hetglmm.validation import recurrence
 from hetglmm.validation.comparators import NULL
-from hetglmm.validation.held_out import HeldOutStudies
-from hetglmm.validation.samples import MOST_RISK_GROUPS
+from hetglmm.validation.held_out import HeldOutStudies, score_table
+from hetglmm.validation.samples import MOST_RISK_GROUPS, chance_from
 from hetglmm.validation.summary import sides, summarise
 
 if TYPE_CHECKING:
@@ -36,11 +40,16 @@ class StudyValidation(HeldOutStudies):
         one outcome) and `median_error`, the median absolute error of the probability. Poisson:
         the mean `deviance`, `mae` and `correlation`. Gaussian: `mse`, `mae` and `correlation`.
         Survival: Harrell's `concordance`, and the censoring-weighted `brier` score at the
-        `horizon`. Their means weight the studies by events and by size.
+        `horizon`. Their means weight the studies by events and by size. Ordinal: the ranked
+        probability score `rps`, `log_loss` (NaN for a study with a level that no other has), and
+        the `concordance` of the predicted mean level.
     predictions : pandas.DataFrame
         For each row used: its `study`, the `observed` response, and each method's probability or
         mean from the fit that left that study out. For survival, these are of an event by the
-        `horizon`, and `observed` is NaN for a patient who was censored before then.
+        `horizon`, and `observed` is NaN for a patient who was censored before then. Ordinal levels
+        count as 0, 1, and so on.
+    probabilities : pandas.DataFrame or None
+        For an ordinal response, the same rows by method and level.
     risk_scores : pandas.DataFrame or None
         For survival, the `study` and each method's log relative hazard, or your function's score.
     horizon : float or None
@@ -60,11 +69,40 @@ class StudyValidation(HeldOutStudies):
     def beats_null(self, alpha: float = 0.05, *, new_studies: bool = True) -> pd.Series:
         """For each method, whether its whole interval in `differences` favours it over "null".
 
-        The judge is the Brier score, the deviance or the mean squared error. For a method that
-        has no Brier score of survival, it is the concordance.
+        The judge is the Brier or ranked probability score, the deviance or the mean squared error.
+        For a method that has no Brier score of survival, it is the concordance.
         """
         side = sides(self, self.differences(NULL, alpha, new_studies=new_studies))
         return side["better"].where(side["scored"], side["ranks"]).rename(None)
+
+    def at_least(self, level: Any) -> "StudyValidation":
+        """The same predictions of an ordinal response, for whether it is `level` or higher.
+
+        Nothing is refitted. The result has all that a binary response has, such as `calibration`,
+        `classification`, `plot_calibration` and `plot_roc`.
+        """
+        if not isinstance(self.family, Ordinal) or self.probabilities is None:
+            raise ValueError(f"at_least needs an ordinal response, not a {self.family.name} one.")
+        levels = list(self.family.levels)
+        if level not in levels[1:]:
+            raise ValueError(f"level must be one of {listing(levels[1:], 12)}, not {level!r}.")
+        k, samples = levels.index(level), {}
+        shown = {study: set(own.y[own.counts > 0] >= k) for study, own in self.samples.items()}
+        for study, own in self.samples.items():
+            elsewhere = set().union(*(seen for other, seen in shown.items() if other != study))
+            samples[study] = own.at_least(k, shown[study] <= elsewhere)
+        above = {name: chance_from(k, self.probabilities[name].to_numpy()) for name in self.methods}
+        predictions = self.predictions.assign(observed=1.0 * (self.predictions["observed"] >= k))
+        predictions[self.methods] = np.transpose(list(above.values()))
+        return dataclasses.replace(
+            self,
+            scores=score_table(BINOMIAL, samples, self.scores.index),
+            predictions=predictions,
+            family=BINOMIAL,
+            success=f"{self.probabilities.columns.names[1]} = {level} or higher",
+            samples=samples,
+            probabilities=None,
+        )
 
     def recurrence(self, of: str = "variable") -> pd.DataFrame:
         """How often each variable, or each gene, is in the `signatures`.
@@ -156,6 +194,7 @@ class StudyValidation(HeldOutStudies):
         """Observed against predicted in each held-out study, by default for the first method."""
         from hetglmm.validation.plots import calibration_curves
 
+        self.refuse_levels("plot_calibration")
         method = self.methods[0] if method is None else method
         check_choice("method", method, self.methods)
         return calibration_curves(self, method, alpha, ax)

@@ -9,7 +9,7 @@ import numpy as np
 from _modelkit.numerics.compiled import Floats, Ints, floats
 from _modelkit.survival.followup import FollowUp, sort_rows
 from _modelkit.survival.scoring import Censoring, mid_ranks
-from hetglmm.design.response import Response
+from hetglmm.design.response import BINOMIAL, Response
 
 MOST_RISK_GROUPS = 6
 _SHARES = 60  # which 2 to 6 groups all divide
@@ -65,6 +65,8 @@ class HeldOut:
 
     A row of survival comes thrice: as an event before all others, as it is, and as one that
     outlasts all. Only the second has `counts`. Its prediction is the risk by the horizon.
+    So does an ordinal row: at the lowest level, as it is, and at the highest. Its prediction is
+    the mean of the levels' numbers.
     """
 
     y: Floats
@@ -72,6 +74,8 @@ class HeldOut:
     predicted: dict[str, Floats]  # by method
     padded: Floats  # the counts from which errors are found
     followed: Followed | None = None
+    chances: dict[str, Floats] = dataclasses.field(default_factory=dict)  # of ordinal levels
+    is_foreseen: bool = True  # whether the other studies have each of its outcomes
     measured: dict[tuple, tuple[float, Floats]] = dataclasses.field(default_factory=dict)  # a cache
 
     @classmethod
@@ -82,6 +86,30 @@ class HeldOut:
         counts = np.rint(np.concatenate([(1.0 - y) * sizes, y * sizes]))
         twice = {method: np.tile(values, 2) for method, values in predicted.items()}
         return cls(np.repeat([0.0, 1.0], len(y)), counts, twice, counts + np.tile(_half(sizes), 2))
+
+    @classmethod
+    def of_levels(
+        cls, y: Floats, sizes: Floats, chances: Mapping[str, Floats], is_foreseen: bool
+    ) -> "HeldOut":
+        """Each method's `chances` are rows by levels."""
+        thrice = {method: np.tile(own, (3, 1)) for method, own in chances.items()}
+        numbers, none = np.arange(next(iter(thrice.values())).shape[1]), 0.0 * sizes
+        return cls(
+            np.concatenate([none, y, none + numbers[-1]]),
+            np.concatenate([none, sizes, none]),
+            {method: own @ numbers for method, own in thrice.items()},
+            np.concatenate([_half(sizes), sizes, _half(sizes)]),
+            chances=thrice,
+            is_foreseen=is_foreseen,
+        )
+
+    def at_least(self, level: int, is_foreseen: bool) -> "HeldOut":
+        """An ordinal study as a binary one, of whether this level or a higher one came."""
+        own = slice(len(self.y) // 3, 2 * len(self.y) // 3)
+        y = floats(self.y[own] >= level)
+        above = {name: chance_from(level, p[own]) for name, p in self.chances.items()}
+        binary = self.of(Response("", BINOMIAL, y, np.ones(len(y))), self.counts[own], above)
+        return dataclasses.replace(binary, is_foreseen=is_foreseen)
 
     @classmethod
     def of_survival(
@@ -150,6 +178,11 @@ class HeldOut:
         """One patient's influence on a statistic to which the rows, `at_horizon`, add `totals`."""
         terms = totals / np.where(counts > 0, counts, np.inf)
         return Censoring(self.rows(counts)).influence(self.survival.horizon, terms)
+
+
+def chance_from(level: int, chances: Floats) -> Floats:
+    """Of this level or a higher one."""
+    return chances[:, level:].sum(axis=1).clip(max=1.0)
 
 
 def _half(sizes: Floats) -> Floats:

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import expit, logit, ndtri
 
-from _modelkit.families import Family
-from _modelkit.numerics.compiled import Floats, floats
+from _modelkit.families import Ordinal
+from _modelkit.numerics.compiled import Floats, floats, ints
 from _modelkit.survival.scoring import pairs_by_row
 from hetglmm.design.response import BINOMIAL, COX, GAUSSIAN, POISSON
 from hetglmm.validation.estimates import Estimate, student
@@ -108,15 +108,32 @@ def _of_predictions(plain: Plain) -> Statistic:
 def _mean_of(loss: Callable[[Floats, Floats], Floats]) -> Statistic:
     @_of_predictions
     def statistic(y: Floats, counts: Floats, predicted: Floats) -> tuple[float, Floats]:
-        losses, n = loss(y, predicted), counts.sum()
-        mean = counts @ losses / n
-        return mean, (losses - mean) / math.sqrt(n * max(n - 1.0, 1.0))
+        return _mean(loss(y, predicted), counts)
 
     return statistic
 
 
-def _log_loss(y: Floats, probability: Floats) -> Floats:
-    return -np.log(np.maximum(1.0 - np.abs(y - probability), _TINY))
+def _mean(losses: Floats, counts: Floats) -> tuple[float, Floats]:
+    mean = counts @ losses / (n := counts.sum())
+    return mean, (losses - mean) / math.sqrt(n * max(n - 1.0, 1.0))
+
+
+def _log_loss(sample: HeldOut, counts: Floats, method: str) -> tuple[float, Floats]:
+    """Undefined if an outcome came that no fit could learn of, which would make it infinite."""
+    if not sample.is_foreseen:
+        return math.nan, np.zeros(len(counts))
+    if sample.chances:
+        own = sample.chances[method][np.arange(len(counts)), ints(sample.y)]
+    else:
+        own = 1.0 - np.abs(sample.y - sample.predicted[method])
+    return _mean(-np.log(np.maximum(own, _TINY)), counts)
+
+
+def _ranked_probability(sample: HeldOut, counts: Floats, method: str) -> tuple[float, Floats]:
+    """The mean over the thresholds of the Brier score for falling below each."""
+    below = sample.chances[method].cumsum(axis=1)[:, :-1]
+    misses = below - (sample.y[:, None] <= np.arange(below.shape[1]))
+    return _mean((misses**2).mean(axis=1), counts)
 
 
 def _poisson_deviance(y: Floats, mean: Floats) -> Floats:
@@ -142,6 +159,25 @@ def _auc(y: Floats, counts: Floats, probability: Floats) -> tuple[float, Floats]
     auc, sizes = successes @ beaten / n1, np.where(y == 1.0, n1, n0)
     placements = np.where(y == 1.0, beaten[places], beaten_by[places])
     return auc, (placements - auc) / np.sqrt(sizes * np.maximum(sizes - 1.0, 0.5))
+
+
+@_of_predictions
+def _level_concordance(y: Floats, counts: Floats, predicted: Floats) -> tuple[float, Floats]:
+    """Among the pairs of rows at different levels. Its influence at two levels is DeLong's."""
+    places, level = tallies(y, counts, predicted)[2], ints(y)
+    table = np.zeros((level.max() + 1, places.max() + 1))
+    np.add.at(table, (level, places), counts)
+    sizes = table.sum(axis=1)
+    pairs = (sizes.sum() - sizes)[level]
+    if not (total := counts @ pairs):
+        return math.nan, np.zeros(len(y))
+    # For each level and place: the concordant rows less the discordant ones.
+    net = table
+    for axis in 0, 1:
+        net = 2.0 * net.cumsum(axis) - net - net.sum(axis, keepdims=True)
+    concordant = 0.5 * (pairs + net[level, places])
+    share, lift = counts @ concordant / total, sizes / np.maximum(sizes - 1.0, 0.5)
+    return share, 2.0 * (concordant - share * pairs) / total * np.sqrt(lift[level])
 
 
 def _ranked(values: Floats, counts: Floats, ranks: list[float]) -> Floats:
@@ -228,9 +264,14 @@ _MEASURED = {
 }
 _BINARY = {
     "brier": Score("Brier score", _SQUARED, (0.0, 1.0)),
-    "log_loss": Score("log-loss", _mean_of(_log_loss)),
+    "log_loss": Score("log-loss", _log_loss),
     "auc": Score("AUC", _of_predictions(_auc), (0.0, 1.0)),
     "median_error": Score("median absolute error", _median_error, (0.0, 1.0)),
+}
+_ORDINAL = {
+    "rps": Score("ranked probability score", _ranked_probability, (0.0, 1.0)),
+    "log_loss": _BINARY["log_loss"],
+    "concordance": Score("concordance", _level_concordance, (0.0, 1.0)),
 }
 _COUNTS = {"deviance": Score("mean deviance", _mean_of(_poisson_deviance)), **_MEASURED}
 _NORMAL = {"mse": Score("mean squared error", _SQUARED), **_MEASURED}
@@ -240,9 +281,10 @@ _SURVIVAL = {
     "brier": Score("Brier score", _censored_brier, (0.0, 1.0), lambda study: study.size),
 }
 HORIZON_AUC = Score("AUC", _censored_auc, (0.0, 1.0), lambda study: study.events)
-SCORINGS: dict[Family, Scoring] = {
-    BINOMIAL: Scoring(_BINARY, "brier", "auc", "the base rate"),
-    POISSON: Scoring(_COUNTS, "deviance", "correlation", "the base rate"),
-    GAUSSIAN: Scoring(_NORMAL, "mse", "correlation", "the training mean"),
-    COX: Scoring(_SURVIVAL, "brier", "concordance", "the Kaplan–Meier curve"),
+SCORINGS = {
+    Ordinal.name: Scoring(_ORDINAL, "rps", "concordance", "the base rates"),
+    BINOMIAL.name: Scoring(_BINARY, "brier", "auc", "the base rate"),
+    POISSON.name: Scoring(_COUNTS, "deviance", "correlation", "the base rate"),
+    GAUSSIAN.name: Scoring(_NORMAL, "mse", "correlation", "the training mean"),
+    COX.name: Scoring(_SURVIVAL, "brier", "concordance", "the Kaplan–Meier curve"),
 }

@@ -56,6 +56,16 @@ def summarise(validation: HeldOutStudies, alpha: float, cutoff: float | None) ->
             f"{capitalised(ranking)} is undefined in {listing(undefined)}, with one outcome only, "
             f"so its mean is over {n_studies - len(undefined)} of {n_studies} studies."
         )
+    if novel := [study for study, own in validation.samples.items() if not own.is_foreseen]:
+        notes.append(
+            f"Log-loss is undefined in {listing(novel)}, with a level that no other study has, so "
+            f"its mean is over {n_studies - len(novel)} of {n_studies} studies."
+        )
+    if validation.family.is_ordinal:
+        notes.append(
+            "rps, the ranked probability score, is the mean Brier score over the thresholds. "
+            "Concordance is that of the predicted mean level. at_least(level) judges one threshold."
+        )
     if cutoff is not None and (accuracy["n_studies"] < n_studies).any():
         notes.append(
             "A share at the cut-off is undefined in a study with nobody in its denominator, and "
