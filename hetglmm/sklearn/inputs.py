@@ -1,15 +1,17 @@
 """How the estimators read X, y and the groups."""
 
+import warnings
 from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
 from sklearn.base import BaseEstimator
-from sklearn.utils.multiclass import type_of_target
+from sklearn.utils.multiclass import check_classification_targets, type_of_target
 from sklearn.utils.validation import check_consistent_length, check_is_fitted, validate_data
+from statsmodels.tools.sm_exceptions import SpecificationWarning
 
 from _modelkit.data.containers import as_dataframe, as_pandas, unlabelled
-from _modelkit.data.values import is_missing
+from _modelkit.data.values import is_missing, listing
 from _modelkit.estimators import events_and_times
 
 _NO_GROUPS = (
@@ -86,6 +88,34 @@ def two_classes(y: Any) -> tuple[np.ndarray, np.ndarray]:
     kind = type_of_target(y, input_name="y", raise_unknown=True)
     if kind != "binary":
         raise ValueError(f"Only binary classification is supported, but y is {kind}.")
+    return _sorted_classes(y)
+
+
+def ordered_classes(given: Any, y: Any, levels: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The classes in `y`, lowest first, and each row's place. `given` is `y` as it came."""
+    check_classification_targets(y)
+    classes, codes = _sorted_classes(y)
+    dtype = getattr(as_pandas(given), "dtype", None)
+    if levels is None and isinstance(dtype, pd.CategoricalDtype) and dtype.ordered:
+        levels = dtype.categories
+    if levels is None:
+        if len(classes) > 2 and isinstance(classes[0], str):
+            warnings.warn(
+                f"The classes have no order, so the alphabet's is used: {listing(classes)}. Give "
+                "levels=[...], lowest first.",
+                SpecificationWarning,
+                stacklevel=3,
+            )
+        return classes, codes
+    if not pd.api.types.is_list_like(levels) or not (known := pd.Index(levels)).is_unique:
+        raise ValueError(f"levels must list each class once, lowest first, not {levels!r}.")
+    if ((places := known.get_indexer(classes)) < 0).any():
+        raise ValueError(f"y has {listing(classes[places < 0])}, which levels= must list too.")
+    order = np.argsort(places)
+    return classes[order], np.argsort(order)[codes]
+
+
+def _sorted_classes(y: Any) -> tuple[np.ndarray, np.ndarray]:
     classes, codes = np.unique(y, return_inverse=True)
     if len(classes) < 2:
         raise ValueError("y has only one class, so there is nothing to tell apart.")

@@ -17,7 +17,7 @@ from hetglmm.unpenalized import GLMM
 
 
 class MixedEstimator(Grouped):
-    """What the classifier, the regressor and the Cox model share."""
+    """What the classifiers, the regressor and the Cox model share."""
 
     def __init__(
         self,
@@ -34,7 +34,7 @@ class MixedEstimator(Grouped):
         self.cov, self.l1_ratio, self.criterion, self.lam = cov, l1_ratio, criterion, lam
 
     def _fit(
-        self, table: pd.DataFrame, y: Floats, groups: Any, family: str, searched: int = 0
+        self, table: pd.DataFrame, y: Floats, groups: Any, family: Any, searched: int = 0
     ) -> Self:
         exog = with_intercept(table)
         exog_re = exog if self.random_slopes and groups is not None else None
@@ -60,6 +60,16 @@ class MixedEstimator(Grouped):
 
 def with_intercept(table: pd.DataFrame) -> pd.DataFrame:
     return pd.concat([pd.Series(1.0, table.index, name="Intercept"), table], axis=1)
+
+
+def most_probable(probabilities: Floats) -> np.ndarray:
+    """Each row's column."""
+    if np.isnan(probabilities).any():
+        raise ValueError(
+            "Some rows of X have no class, since they break a relation that held between its "
+            "columns in the fit. Drop the constant or collinear columns, or use a penalty."
+        )
+    return probabilities.argmax(axis=1)
 
 
 class GLMMClassifier(ClassifierMixin, MixedEstimator):
@@ -101,13 +111,8 @@ class GLMMClassifier(ClassifierMixin, MixedEstimator):
 
     def predict(self, X: Any, groups: Any = None) -> np.ndarray:
         """The more probable class."""
-        probabilities = self.predict_proba(X, groups)
-        if np.isnan(probabilities).any():
-            raise ValueError(
-                "Some rows of X have no class, since they break a relation that held between its "
-                "columns in the fit. Drop the constant or collinear columns, or use a penalty."
-            )
-        return self.classes_[probabilities.argmax(axis=1)]
+        chosen = most_probable(self.predict_proba(X, groups))
+        return self.classes_[chosen]
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

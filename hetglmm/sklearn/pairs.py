@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -16,7 +17,7 @@ from _modelkit.design.table import Table
 from hetglmm.design.pairs import screen_pairs
 from hetglmm.design.survival import is_survival
 from hetglmm.genes.platforms import signature_genes
-from hetglmm.sklearn.inputs import SEARCHED, Grouped, two_classes
+from hetglmm.sklearn.inputs import SEARCHED, Grouped, ordered_classes, two_classes
 
 _GAPS_ALLOWED = {"ensure_all_finite": "allow-nan"}
 
@@ -36,6 +37,10 @@ class TopScoringPairs(TransformerMixin, Grouped):
         As in `screen_pairs`.
     group : str, int or False, optional
         As in `GLMMClassifier`. A group column is passed on, as the last column of a DataFrame.
+    ordinal : bool
+        Whether the classes are ordered, so that there may be more than two.
+    levels : list, optional
+        Their order, as in `GLMMOrdinalClassifier`. It implies `ordinal`.
 
     Attributes
     ----------
@@ -49,17 +54,27 @@ class TopScoringPairs(TransformerMixin, Grouped):
         disjoint: bool = True,
         *,
         group: str | int | bool | None = None,
+        ordinal: bool = False,
+        levels: Sequence[Any] | None = None,
         n_jobs: int | None = None,
     ) -> None:
         self.top, self.disjoint, self.group, self.n_jobs = top, disjoint, group, n_jobs
+        self.ordinal, self.levels = ordinal, levels
+
+    @property
+    def _is_ordinal(self) -> bool:
+        return self.ordinal or self.levels is not None
 
     def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
-        """Screen the pairs of `X`, on two classes or on the `y` of `GLMMSurvival`."""
+        """Screen the pairs of `X`, on two or ordered classes, or on the `y` of `GLMMSurvival`."""
         # Two columns can only be meant as times and events, and that reader says how to give them.
         has_times = is_survival(y, None) or np.asarray(y).shape[1:] in ((2,), (3,))
         read = self._read_survival if has_times else self._read_fitted
-        genes, y, groups = read(X, y, groups, ensure_min_features=2, **_GAPS_ALLOWED)
-        y = y if has_times else two_classes(y)[1]
+        genes, labels, groups = read(X, y, groups, ensure_min_features=2, **_GAPS_ALLOWED)
+        if self._is_ordinal and not has_times:
+            y = pd.Categorical(ordered_classes(y, labels, self.levels)[1], ordered=True)
+        else:
+            y = labels if has_times else two_classes(labels)[1]
         study = np.zeros(len(y)) if groups is None else groups
         settings = self.top, self.disjoint
         self.pairs_ = screen_pairs(genes, y, study, *settings, n_jobs=self.n_jobs, progress=False)
@@ -117,5 +132,5 @@ class TopScoringPairs(TransformerMixin, Grouped):
         tags = super().__sklearn_tags__()
         tags.target_tags.required = True
         tags.input_tags.allow_nan = True
-        tags.classifier_tags = ClassifierTags(multi_class=False)
+        tags.classifier_tags = ClassifierTags(multi_class=self._is_ordinal)
         return tags
