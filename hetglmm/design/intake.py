@@ -9,6 +9,7 @@ import pandas as pd
 
 from _modelkit.data.containers import all_as_pandas
 from _modelkit.data.values import (
+    Values,
     as_numbers,
     is_missing,
     is_text,
@@ -29,6 +30,8 @@ from hetglmm.design.formula import MixedFormula, pair_arguments, read_formula
 from hetglmm.design.matrices import Column, Columns, Matrices
 from hetglmm.design.pairs import pair_term, read_pairs
 from hetglmm.design.recipe import ArrayRecipe, FormulaRecipe, by_factor_name, group_columns
+from hetglmm.design.residual import Residual, read_visits
+from hetglmm.design.residual_syntax import ResidualTerm
 from hetglmm.design.response import Response, read_counts, read_response
 from hetglmm.design.sides import read_sides, side_column, side_columns, with_sides
 from hetglmm.design.survival import (
@@ -59,6 +62,8 @@ class Intake(NamedTuple):
     progress: bool | None = None
     kept: np.ndarray | None = None  # which of the table's rows these are
     survival: Survival | None = None
+    variables: Mapping[str, Values] = {}  # the caller's columns behind X, unless X has them as such
+    residual: Residual | None = None
 
 
 def from_table(
@@ -69,11 +74,12 @@ def from_table(
     weights: Any = None,
     ties: str | None = None,
     sides: Mapping[str, Any] | None = None,
+    residual: ResidualTerm | None = None,
     **rows: Any,
 ) -> Intake:
     """Read the table's formula. `rows` are `subset`, `missing` and `freq_weights`."""
     formula = read_formula(
-        table, [w for w in (weights, rows["freq_weights"]) if isinstance(w, str)]
+        table, [w for w in (weights, rows["freq_weights"]) if isinstance(w, str)], residual
     )
     beside = read_sides(table, sides or {}, formula.outcome)
     codes = [*formula.codes, *(code for terms in beside.values() for code in terms.codes)]
@@ -122,14 +128,15 @@ def from_table(
     notes += eventless_notes(response, groupings, (groups, *others))
     offset = sum(map(frame.numbers, formula.offsets), np.zeros(len(frame)))
     check_offset(response, offset, " + ".join(formula.offsets))
+    correlated, visits = read_visits(residual, frame, response, notes, bool(beside))
     recipe = FormulaRecipe(
         designs | side_designs,
         tuple(frame.learn(code)[0] for code in formula.offsets),
-        {code: frame.learn(code)[0] for code in formula.group},
+        {code: frame.learn(code)[0] for code in [*formula.group, *formula.repeated]},
         formula.factors,
     )
     matrices = Matrices(
-        response, fixed, random, groups, offset, frame.frequencies, term, (*others,)
+        response, fixed, random, groups, offset, frame.frequencies, term, (*others,), visits=visits
     )
     return Intake(
         with_sides(matrices, parts),
@@ -142,6 +149,8 @@ def from_table(
         n_jobs,
         progress,
         kept=frame.kept,
+        variables=_variables(recipe, fixed, frame),
+        residual=correlated,
         survival=survival,
     )
 
@@ -156,9 +165,10 @@ def from_arrays(
     missing: str,
     ties: str | None = None,
     sides: Mapping[str, Any] | None = None,
+    residual: ResidualTerm | None = None,
     **vectors: Any,
 ) -> Intake:
-    """Read arrays. `vectors` are `offset`, `freq_weights`, `weights` and `strata`, or None."""
+    """Read arrays. `vectors` are `offset`, `freq_weights`, `weights` and the like, or None."""
     if exog is None:
         raise TypeError("exog is required; for an intercept alone, give a column of ones.")
     if groups is None and exog_re is not None:
@@ -219,6 +229,7 @@ def from_arrays(
         names = [_twin(z, name, fixed) for z, name in zip(Z[kept].T, own, strict=True)]
         about = tuple(Column(name, name, name, k, independent, factor=k) for name in names)
         parts.append(Columns(Z[kept], about))
+    correlated, visits = read_visits(residual, frame, response, notes, bool(beside))
     matrices = Matrices(
         response,
         fixed,
@@ -227,6 +238,7 @@ def from_arrays(
         frame.numbers("offset") if "offset" in vectors else np.zeros(len(frame)),
         frame.frequencies,
         other_groups=codes[1:],
+        visits=visits,
     )
     check_offset(response, matrices.offset, "offset")
     side_parts = [_side_part(name, W[kept], own, whole) for name, (W, own) in beside.items()]
@@ -249,8 +261,15 @@ def from_arrays(
         frame.n_incomplete,
         None,
         (*notes,),
+        residual=correlated,
         survival=survival,
     )
+
+
+def _variables(recipe: FormulaRecipe, fixed: Columns, frame: Frame) -> dict[str, Values]:
+    terms = [e for bar, design in recipe.designs.items() if bar < 0 for e in design.expressions]
+    names = {name for term in (*terms, *recipe.offsets) for name in term.columns}
+    return {name: frame.columns[name] for name in names.difference(fixed.names)}
 
 
 def _response(

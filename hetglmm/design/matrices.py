@@ -16,6 +16,8 @@ from _modelkit.families import Dispersed, Family, ZeroInflated
 from _modelkit.families.family import Extras
 from _modelkit.mixed.cox.data import cox_data
 from _modelkit.mixed.data import GroupedData, group_rows
+from _modelkit.mixed.linear.subjects import Subjects
+from _modelkit.mixed.linear.visits import Visits
 from _modelkit.mixed.sparse.data import GroupingFactor, MixedData, mixed_data
 from _modelkit.numerics.compiled import Floats, Ints
 from _modelkit.survival.hazard import RiskSets
@@ -122,6 +124,7 @@ class Matrices:
     other_groups: tuple[Ints, ...] = ()
     origin: "Matrices | None" = None  # the same rows before they were given their pairs
     sides: Columns | None = None  # of the zero inflation, then of the dispersion
+    visits: Visits | None = None  # where the residuals are correlated
 
     @property
     def W(self) -> Floats:
@@ -230,6 +233,7 @@ class Matrices:
             self.pair_term and self.pair_term.take(rows),
             tuple(codes[rows] for codes in self.other_groups),
             sides=self.sides and self.sides._replace(values=self.sides.values[rows]),
+            visits=self.visits and self.visits.take(rows),
         )
 
     def screened(
@@ -280,6 +284,12 @@ class Matrices:
             offset=self.offset,
             W=self.sides and self.sides.values,
         )
+
+    def subjects(self) -> Subjects:
+        """The same rows as the solver for correlated residuals takes them."""
+        assert self.visits is not None
+        rows = self.response.y, self.fixed.values, self.factors, self.visits, self.response.family
+        return Subjects(*rows, weights=self.response.trials * self.frequencies, offset=self.offset)
 
     def grouped(self) -> GroupedData:
         """The same rows as the engine for one factor takes them."""

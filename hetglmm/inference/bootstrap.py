@@ -20,6 +20,7 @@ from hetglmm.inference.containment import Containment
 from hetglmm.inference.fitted import MixedFit, Resampling
 from hetglmm.inference.intervals import Spread, group_noise, with_dropped_slopes
 from hetglmm.inference.prediction import Effects
+from hetglmm.inference.repeated import RepeatedFit
 from hetglmm.inference.resamples import SCHEMES, check_scheme, subsample
 
 Resampled = TypeVar("Resampled", bound=MixedFit)
@@ -114,12 +115,13 @@ def _allow_for_groups(fit: MixedFit, drawn: Effects, n_resamples: int, across: b
     if across:
         fitted = np.append(np.flatnonzero(fit.in_model), ints(spec.side_places))
         limit[fitted] = contained.each_df(1.0 * (fitted[:, None] == np.arange(len(params))))
-        factors = [0] * (len(params) - p - len(spec.family.extras))
+        factors = [0] * (len(params) - p - spec.n_extras)
         if len(spec.groupings) > 1:
             factors = [spec.random[row].factor for row, _ in block_entries(fit.matrices.blocks)]
         limit[p : p + len(factors)] = n_groups[factors] - 1
     spreads = {SIGMA.name: Spread(np.sqrt(fit.estimates.scale))}
-    sds, noise = fit.sds, group_noise(*fit.as_glmm, fit.effects)
+    rows = fit.independent if isinstance(fit, RepeatedFit) else (*fit.as_glmm, fit.effects)
+    sds, noise = fit.sds, group_noise(*rows)
     for j, column in enumerate(() if fit.is_diffuse else spec.random):
         if spec.survival and not noise[j]:  # The strata have taken this effect over.
             continue

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from matplotlib import pyplot
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -14,10 +15,8 @@ from _modelkit.numerics.compiled import Floats
 from _modelkit.plotting import COLOURS, finished, legend
 from hetglmm.inference.fitted import MixedFit
 from hetglmm.inference.posterior import error_tables
-from hetglmm.inference.prediction_errors import prediction
-from hetglmm.inference.residuals import quantile_residuals
+from hetglmm.inference.standardised import standardised_residuals
 
-_MOST_REPEATS = 100_000  # rows that frequency weights may add before a sample is drawn instead
 _MEAN_ROOT = 0.8222  # of the root of a standard normal's size
 
 
@@ -32,10 +31,11 @@ def diagnostics(fit: MixedFit, ax: Any, rng: np.random.Generator) -> Figure:
     panels: Sequence[Axes] = list(np.ravel(ax))
     if not 1 <= len(panels) <= 4:
         raise ValueError(f"plot_diagnostics draws on one to four axes, not {len(panels)}.")
-    eta, residuals = _residuals(fit, rng)
+    _, eta, residuals = standardised_residuals(fit, rng)
     family = fit.spec.family
     is_normal = family.name == "gaussian"
     name = "Standardised residual" if is_normal else "Quantile residual"
+    name = "Normalised residual" if fit.spec.residual else name
     fitted = "Fitted value" if family.is_linear else f"Linear predictor ({family.link})"
     fitted = fitted if fit.spec.survival is None else "Log relative hazard"
     drawings = {
@@ -53,21 +53,38 @@ def diagnostics(fit: MixedFit, ax: Any, rng: np.random.Generator) -> Figure:
     return finished(panels[0])
 
 
-def _residuals(fit: MixedFit, rng: np.random.Generator) -> tuple[Floats, Floats]:
-    """The linear predictor and a standard normal residual, for each observation."""
-    matrices = fit.matrices
-    counts = (matrices.frequencies * (matrices.response.trials > 0)).astype(np.int64)
-    if counts.sum() > len(counts) + _MOST_REPEATS:
-        counts = rng.multinomial(len(counts) + _MOST_REPEATS, counts / counts.sum())
-    rows = np.repeat(np.arange(len(counts)), counts)
-    drawn, mean = matrices.take(rows), fit.as_glmm[1][rows]
-    response, residuals = drawn.response, quantile_residuals(drawn, mean, fit.effects.extras, rng)
-    if fit.spec.family.is_linear:
-        # A row pulls the fit towards itself, which shrinks its residual by its leverage.
-        errors = prediction(fit, None, "mean", None).se.to_numpy()[rows]
-        free = 1 - np.nan_to_num(errors) ** 2 * response.trials / fit.estimates.scale
-        residuals = residuals / np.sqrt(np.where(free > 1e-8, free, np.inf))
-    return fit.predict(which="linear").to_numpy()[rows], residuals
+def uniformity(residuals: Floats, predicted: Floats, ax: Any) -> Figure:
+    """Residuals that should be uniform: their quantiles, and their quartiles along the fit."""
+    if ax is None:
+        _, ax = pyplot.subplots(1, 2, figsize=(8.4, 3.8), layout="constrained")
+        for panel in ax:
+            panel.spines[["top", "right"]].set_visible(False)
+    panels, n = list(np.ravel(ax)), len(residuals)
+    if not 1 <= len(panels) <= 2:
+        raise ValueError(f"This plot draws on one or two axes, not {len(panels)}.")
+    ranks, band = _uniform_band(n)
+    panels[0].fill_between(ranks / (n + 1), *band, color="0.9", linewidth=0)
+    panels[0].axline((0, 0), slope=1, color="0.4", linewidth=0.8, linestyle="--")
+    _dots(panels[0], np.arange(1, n + 1) / (n + 1), np.sort(residuals))
+    panels[0].set(xlabel="Uniform quantile", ylabel="Quantile residual")
+    panels[0].set_title("Uniformity of residuals", loc="left", fontsize="medium")
+    for panel in panels[1:]:
+        table = pd.DataFrame({"x": pd.Series(predicted).rank(pct=True), "y": residuals})
+        bins = table.groupby(np.ceil(table["x"] * np.clip(n // 50, 1, 10)))
+        _dots(panel, table["x"].to_numpy(), residuals)
+        for share in 0.25, 0.5, 0.75:
+            panel.axhline(share, color="0.4", linewidth=0.8, linestyle="--")
+            panel.plot(bins["x"].mean(), bins["y"].quantile(share), "o-", color=COLOURS[1], ms=3)
+        panel.set(xlabel="Rank of the prediction", ylabel="Quantile residual")
+        panel.set_title("Quartiles against the fit", loc="left", fontsize="medium")
+    return finished(panels[0])
+
+
+def _uniform_band(n: int) -> tuple[Floats, Floats]:
+    """Some ranks among `n` uniform values, with their pointwise 95% limits."""
+    low = np.unique(np.geomspace(1, (n + 1) / 2, 100))
+    ranks = np.r_[low, n + 1 - low[::-1]]
+    return ranks, special.betaincinv(ranks, n + 1 - ranks, [[0.025], [0.975]])
 
 
 def _effect_scores(fit: MixedFit) -> dict[str, Floats]:
@@ -109,10 +126,8 @@ def _quantiles(ax: Axes, samples: dict[str, Floats], ylabel: str) -> list[Any]:
         expected = _expected(np.arange(len(values)) + 1, len(values))
         marks.append(_dots(ax, expected, np.sort(values), colour, name))
     n = min(map(len, samples.values()))
-    low = np.unique(np.geomspace(1, (n + 1) / 2, 100))
-    ranks = np.r_[low, n + 1 - low[::-1]]
-    band = special.ndtri(special.betaincinv(ranks, n + 1 - ranks, [[0.025], [0.975]]))
-    ax.fill_between(_expected(ranks, n), *band, color="0.9", linewidth=0, zorder=0)
+    ranks, band = _uniform_band(n)
+    ax.fill_between(_expected(ranks, n), *special.ndtri(band), color="0.9", linewidth=0, zorder=0)
     ax.axline((0, 0), slope=1, color="0.4", linewidth=0.8, linestyle="--")
     ax.set(xlabel="Normal quantile", ylabel=ylabel)
     return marks

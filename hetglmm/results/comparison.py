@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from _modelkit.design.grouping import is_nested
+from _modelkit.design.matrix import INTERCEPT
 from _modelkit.design.model import needed
 from _modelkit.mixed.choice import best_method
 from _modelkit.mixed.covariance import block_slices
@@ -15,6 +16,10 @@ from _modelkit.numerics.compiled import Floats, Ints
 from _modelkit.results.comparison import check_same_rows, comparison_table, spans
 from hetglmm.design.counts import beside_baseline
 from hetglmm.design.matrices import Matrices
+from hetglmm.design.sides import BARS
+from hetglmm.design.specification import Specification
+from hetglmm.inference.repeated import RepeatedFit
+from hetglmm.results import residual_nesting
 from hetglmm.results.mixed import MixedResults
 from hetglmm.results.unpenalized import GLMMResults
 
@@ -46,7 +51,19 @@ def compare(*results: MixedResults) -> pd.DataFrame:
     fits = _by_one_integral(fits)
     table = comparison_table(fits, _objection, _added_variances, _units)
     table.insert(0, "method", list(map(_method, results, fits)))
+    terms = [_beside_formula(fit.record.spec) for fit in fits]
+    table.index = (table.index + pd.Index(terms)).rename(table.index.name)
     return table
+
+
+def _beside_formula(spec: Specification) -> str:
+    """What else tells a model from another."""
+    parts = [str(spec.residual.term)] if spec.residual else []
+    for name, bar in BARS.items():
+        terms = [column.term.partition(":")[2] for column in spec.sides if column.bar == bar]
+        shown = [term for term in dict.fromkeys(terms) if term != INTERCEPT]
+        parts += [f"{name} ~ {' + '.join(shown) or 1}"] * bool(terms)
+    return "".join(f", {part}" for part in parts)
 
 
 def _by_one_integral(fits: list[MixedResults]) -> list[MixedResults]:
@@ -57,7 +74,7 @@ def _by_one_integral(fits: list[MixedResults]) -> list[MixedResults]:
     mixed = [
         f for f in fits if isinstance(f, GLMMResults) and f.record.spec.groupings and f.converged
     ]
-    mixed = [fit for fit in mixed if not fit.model.family.is_linear]
+    mixed = [fit for fit in mixed if not fit.model.family.plain.is_linear]
     rules = [(needed(fit.record.rows).engine_data.levels, fit.model.rule) for fit in mixed]
     if all(rule == Rule() for _, rule in rules) or not any(
         fit.record.chose_its_rule for fit in mixed
@@ -86,7 +103,7 @@ def _outcomes(fit: MixedResults) -> pd.DataFrame:
         "frequency": matrices.frequencies,
         # A Gaussian or gamma model's weights are part of the model, and the others' of the data.
         "trials": (matrices.response.trials > 0) * 1.0
-        if fit.model.family.is_scaled
+        if fit.model.family.plain.is_scaled
         else matrices.response.trials,
     }
     if times := matrices.response.times:
@@ -147,22 +164,39 @@ def _objection(smaller: MixedResults, larger: MixedResults) -> str | None:
     if smaller.record.selects or larger.record.selects:
         return "the response chose the pairs"
     small, large = _aligned(smaller), _aligned(larger)
-    families = small.response.family, large.response.family
+    families = small.response.family.plain, large.response.family.plain
     nested = (
         families[1].includes(families[0])
+        and all(map(spans, _side_columns(large), _side_columns(small)))
         and np.array_equal(small.response.trials, large.response.trials)
         and spans(
             beside_baseline(large),
             _beside_baseline(small, np.c_[small.fixed.values, small.offset - large.offset]),
         )
+        and residual_nesting.holds_residuals(small, large)
         and _added_effects(small, large) is not None
     )
     if not nested:
         return "not nested"
+    # At the end of its range a part has no effect, so nothing is known of its other coefficients.
+    if any(
+        not a.size and b.shape[1] > 1
+        for a, b in zip(*map(_side_columns, (small, large)), strict=True)
+    ):
+        return "compare with '~ 1' in the added part first"
     are_fixed = not (smaller.record.chose_its_rule or larger.record.chose_its_rule)
     if are_fixed and smaller.record.spec.groupings and smaller.n_quad != larger.n_quad:
         return "n_quad differs"
     return None
+
+
+def _side_columns(matrices: Matrices) -> list[Floats]:
+    """Those of the zero inflation and of the dispersion, which may be one for all rows."""
+    bars = np.array([column.bar for column in matrices.sides.about] if matrices.sides else [])
+    zeros, dispersion = (matrices.W[:, bars == bar] for bar in BARS.values())
+    if not dispersion.size and matrices.response.family.plain.dispersion:
+        dispersion = np.ones((len(zeros), 1))
+    return [zeros, dispersion]
 
 
 def _units(smaller: MixedResults, larger: MixedResults) -> tuple[float, float]:
@@ -175,18 +209,22 @@ def _units(smaller: MixedResults, larger: MixedResults) -> tuple[float, float]:
     norms = np.linalg.norm(X, axis=0)
     # The contrasts that are zero in the smaller model.
     axes = np.linalg.qr(np.linalg.lstsq(X / norms, held)[0], "complete")[0]
-    return larger.record.containment.units(axes[:, held.shape[1] :].T * norms)
+    contrasts = axes[:, held.shape[1] :].T * norms
+    if isinstance(larger.record, RepeatedFit):
+        return residual_nesting.units(larger.record, contrasts)
+    return larger.record.containment.units(contrasts)
 
 
 def _added_variances(smaller: MixedResults, larger: MixedResults) -> int:
-    """How many variances of the larger model are zero in the smaller."""
-    overdispersed = smaller.model.family != larger.model.family
-    return (_added_effects(_aligned(smaller), _aligned(larger)) or 0) + overdispersed
+    """How many variances of the larger model, or chances of extra zeros, are 0 in the smaller."""
+    small, large = _aligned(smaller), _aligned(larger)
+    pairs = zip(_side_columns(small), _side_columns(large), strict=True)
+    return (_added_effects(small, large) or 0) + sum(bool(b.size) and not a.size for a, b in pairs)
 
 
 def _added_effects(small: Matrices, large: Matrices) -> int | None:
     """How many more random effects `large` has, or None if it lacks some of `small`'s."""
-    hosts = _blocks(large)
+    hosts, small = _blocks(large), residual_nesting.beside_residuals(small, large)
     for codes, Z in _blocks(small):
         if not any(
             is_nested(codes, others) and is_nested(others, codes) and spans(host, Z)

@@ -6,12 +6,14 @@ import numpy as np
 from statsmodels.tools.sm_exceptions import ConvergenceWarning, PerfectSeparationWarning
 
 from _modelkit.design.grouping import forgotten_note
+from _modelkit.families.family import EXTREME
 from _modelkit.mixed.refining import LARGEST_ERROR
 from _modelkit.results.coefficients import why_withheld, withheld
 from _modelkit.results.notes import NOT_CONVERGED, loss_notes
 from hetglmm.inference.fitted import MixedFit
 from hetglmm.inference.resamples import SUBSAMPLED
 from hetglmm.inference.unpenalized import UnpenalizedFit
+from hetglmm.results.repeated import SINGULAR_RESIDUAL, residual_notes
 from hetglmm.tuning.fitted import LARGEST_LAPLACE_ERROR, PenalizedFit
 
 _FEW_GROUPS = 10
@@ -31,6 +33,8 @@ def failure(fit: MixedFit) -> str | None:
     """What makes the estimates unusable, if that is known."""
     own = fit.estimates
     error = own.fit_history.get("integration_error", np.nan)
+    if own.fit_history.get("singular_residual"):
+        return SINGULAR_RESIDUAL
     if own.separating:
         return (
             f"Separation: {', '.join(own.separating)} can predict some outcomes perfectly, so the "
@@ -87,7 +91,7 @@ def _notes(fit: MixedFit, on_tables: list[str]) -> list[str]:
         genes = resampling.gene_frequency[resampling.gene_frequency > 0].head(8)
         shares = ", ".join(f"{gene} {share:.0%}" for gene, share in genes.items())
         notes.append(f"Genes selected most often, in any pair: {shares or 'none'}.")
-    key = []
+    key = residual_notes(fit)
     if fit.spec.pairs is not None:
         key.append("A>B is 1 where gene A is expressed above gene B, and otherwise 0.")
     if isinstance(fit, PenalizedFit) and _is_centred(fit):
@@ -116,11 +120,34 @@ def few_groups_notes(fit: MixedFit) -> list[str]:
 
 def _of_likelihood(fit: MixedFit) -> list[str]:
     notes = [_selection_note(fit, "the screening of pairs")] if fit.selects else []
+    if isinstance(fit, UnpenalizedFit) and (ratio := fit.overdispersion):
+        other = "betabinomial" if fit.spec.family.is_binomial else "negativebinomial"
+        notes.append(
+            f"The counts are overdispersed: they vary {ratio:.1f} times as much as the "
+            f"{fit.spec.family.name} family allows, so errors may be too small. Try "
+            f"family={other!r}, and see check_residuals()."
+        )
+    notes += _at_limits(fit) if fit.estimates.converged else []
     if fit.estimates.is_singular and fit.estimates.converged:
         notes.append(
             "The fit is singular: a variance is 0 or a correlation is ±1, so the data support "
             "simpler random effects. The fixed effects and their errors remain usable."
         )
+    return notes
+
+
+def _at_limits(fit: MixedFit) -> list[str]:
+    """A chance of extra zeros, or a dispersion, can be best at the very end of its range."""
+    own, family, notes = fit.estimates, fit.spec.family, []
+    if own.unbounded:
+        notes.append(
+            f"No finite estimate for {', '.join(own.unbounded)}: some or all rows have no extra "
+            "zeros, only extra zeros, or no overdispersion. The other estimates remain usable, "
+            "and a simpler formula for that part may fit as well."
+        )
+    has_phi = family.is_binomial and len(family.extras) > family.n_coefficients
+    if has_phi and np.log(own.values[-1]) > EXTREME:
+        notes.append("phi has no finite estimate: the counts vary no more than a binomial's.")
     return notes
 
 

@@ -8,12 +8,15 @@ from _modelkit.design.grouping import Grouping
 from _modelkit.design.strata import Strata
 from _modelkit.families import Dispersed, Family, Ordinal, ZeroInflated
 from _modelkit.mixed.integrals import MAX_POINTS, MOST_CHOSEN_NODES, PROPAGATION, QUADRATURE, Rule
+from _modelkit.mixed.linear.kenward_roger import KenwardRoger
 from _modelkit.mixed.satterthwaite import FixedCovariance, Satterthwaite
 from _modelkit.saving.checks import check_aliases, numbers, positions, require
 from _modelkit.saving.values import Record
 from hetglmm.design.identifiability import Redundant
 from hetglmm.design.matrices import DISPERSION, ZERO_INFLATION, Column, modified
 from hetglmm.design.recipe import ArrayRecipe, FormulaRecipe
+from hetglmm.design.residual import Residual
+from hetglmm.design.residual_syntax import ResidualTerm
 from hetglmm.design.response import COX, Success, read_family
 from hetglmm.design.specification import Integration, Specification
 from hetglmm.design.survival import Survival
@@ -23,10 +26,12 @@ from hetglmm.inference.hazard_errors import BaselineErrors
 from hetglmm.inference.hazards import Baseline
 from hetglmm.inference.intervals import Spread
 from hetglmm.inference.prediction import Effects
+from hetglmm.inference.repeated import RepeatedFit
 from hetglmm.inference.shares import Shares
 from hetglmm.inference.unpenalized import UnpenalizedEstimates, UnpenalizedFit
 from hetglmm.saving.hazards import check_baseline
 from hetglmm.saving.privacy import without_rows
+from hetglmm.saving.residuals import check_linear
 from hetglmm.saving.rows import read_rows, rows_record
 from hetglmm.selection.cholesky import Entries
 from hetglmm.tuning.fitted import PenalizedEstimates, PenalizedFit
@@ -45,9 +50,12 @@ TYPES = {
     "formula recipe": FormulaRecipe,
     "grouping": Grouping,
     "integration": Integration,
+    "kenward-roger": KenwardRoger,
     "penalized estimates": PenalizedEstimates,
     "redundant": Redundant,
     "resampling": Resampling,
+    "residual": Residual,
+    "residual term": ResidualTerm,
     "rule": Rule,
     "satterthwaite": Satterthwaite,
     "selector": Selector,
@@ -69,7 +77,8 @@ def describe(fit: MixedFit, rows: bool, group_effects: bool) -> Record:
     own = fit.spec.family
     family = [own.name, own.link, *(own.levels if isinstance(own, Ordinal) else ())]
     spec = dataclasses.replace(fit.spec, family=cast(Any, family))
-    return {"spec": spec, "estimates": fit.settled(), "rows": kept}
+    estimates = dataclasses.replace(fit.settled(), typical=fit.typical)
+    return {"spec": spec, "estimates": estimates, "rows": kept}
 
 
 def read(document: Record) -> MixedFit:
@@ -97,7 +106,8 @@ def read(document: Record) -> MixedFit:
             _check_rule(rule, len(spec.random))
     if estimates.containment is not None:
         _check_containment(estimates.containment, spec)
-    return UnpenalizedFit(spec, estimates, rows)
+    check_linear(spec, estimates)
+    return (RepeatedFit if spec.residual else UnpenalizedFit)(spec, estimates, rows)
 
 
 def _family(saved: Any) -> Family:
