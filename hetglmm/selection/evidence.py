@@ -117,8 +117,8 @@ def maximise_evidence(model: Components, free: Floats, roughly: bool = False) ->
             step *= max(1.0 / (1.0 + overshoot), 0.2)
         moved, fall = trial - free, gradient - arrival[0]
         free, (gradient, information) = trial, arrival
-        if model.risk_sets:
-            # Events' residuals are so skewed that the average information can be far too large.
+        if model.risk_sets or data.family.is_ordinal:
+            # With the residuals of events or levels, the average information can be far too large.
             expected = information @ moved
             shortfall = 0.25 - float(moved @ fall) / max(float(moved @ expected), 1e-300)
             information = secant_update(information, moved, fall + max(shortfall, 0.0) * expected)

@@ -29,8 +29,7 @@ class Thresholds(NamedTuple):
         columns[0], columns[-1, data.y == count] = -1.0 * (data.y == 0), -1.0
         for k in range(1, count):
             rows = np.flatnonzero(data.y == k)
-            own, w = data.take(rows, data.starts), weights[rows]
-            terms = side_terms(own, eta[rows], 1.0, k, k)
+            terms, w = side_terms(data, eta, 1.0, k, k)[:, rows], weights[rows]
             upper = (terms[1] / w.clip(min=1e-100)).clip(0.0, 1.0)
             columns[k - 1, rows], columns[k, rows] = upper - 1.0, -upper
             gaps[k - 1] = max(-terms[4].sum() - w @ upper**2, 0.0)

@@ -13,9 +13,9 @@ FORMULA = "y ~ x1 + x2 + (1 | study)"
 LAWS = {"logit": special.expit, "probit": special.ndtr}
 
 
-def penalized_maximum(rows, columns, law):
+def penalized_maximum(rows, law):
     """The effect of x1 and its error, with the information found by differences."""
-    y, X = np.unique(rows.y, return_inverse=True)[1], rows[columns].to_numpy()
+    y, X = np.unique(rows.y, return_inverse=True)[1], rows[["x2", "x1"]].to_numpy()
     count = y.max()
 
     def chances(params):
@@ -28,11 +28,15 @@ def penalized_maximum(rows, columns, law):
         slopes = np.array([chances(params + h) - chances(params - h) for h in steps]) / 2e-4
         return np.einsum("aik,bik->ab", slopes, slopes / chances(params).clip(min=1e-30))
 
-    def loss(params):
+    def ordered(free):
+        return np.r_[np.append(free[0], np.exp(free[1:count])).cumsum(), free[count:]]
+
+    def loss(free):
+        params = ordered(free)
         own = chances(params)[np.arange(len(y)), y].clip(min=1e-30)
         return -np.log(own).sum() - 0.5 * np.linalg.slogdet(information(params))[1]
 
-    best = optimize.minimize(loss, np.append(np.linspace(-1, 1, count), 0 * X[0]), jac="3-point").x
+    best = ordered(optimize.minimize(loss, np.zeros(count + 2), jac="3-point").x)
     return best[-1], np.sqrt(np.linalg.inv(information(best))[-1, -1])
 
 
@@ -40,13 +44,12 @@ def penalized_maximum(rows, columns, law):
 def test_own_estimates_maximise_the_penalized_likelihood(link):
     data = DATA.copy()
     data.loc[(data.study == 2) & (data.y == 2), "y"] = 3
-    data.loc[data.study == 3, "y"] = 1 + np.digitize(data.x1[data.study == 3], [-0.7, 0, 0.7])
+    data["x1"] = data.x1.mask(data.study == 3, 1.0 * (data.y > 2))
     data.loc[data.study == 4, "y"] = 2
     fit = hetglmm.glmm(FORMULA, data, family="ordinal", link=link).fit()
-    # Under complete separation the penalty has several peaks in a second column's coefficient.
-    for study, columns in {1: ["x2", "x1"], 2: ["x2", "x1"], 3: ["x1"]}.items():
-        studies = fit.heterogeneity("x1", adjust=len(columns) > 1)
-        expected = penalized_maximum(data[data.study == study], columns, LAWS[link])
+    studies = fit.heterogeneity("x1")
+    for study in 1, 2, 3:  # an ordinary one, one that lacks a level, and one that is separated
+        expected = penalized_maximum(data[data.study == study], LAWS[link])
         found = studies.studies.loc[study, ["estimate", "std_err"]].astype(float)
         assert_allclose(found, expected, rtol=1e-3)
     assert studies.studies.note[4] == "one outcome" and "events" not in studies.studies
