@@ -59,6 +59,42 @@ mmrm_fit <- function(table, formula, repeats, method = "Satterthwaite", vcov = N
 
 mmrm_bcva <- function(table) as.list(mmrm::bcva_data)
 
+clmm_fit <- function(table, formula, repeats = 1) {
+  library(ordinal)
+  response <- all.vars(as.formula(formula))[1]
+  table[[response]] <- ordered(table[[response]])
+  for (name in intersect(names(table), c("RESP", "g", "h"))) table[[name]] <- factor(table[[name]])
+  timed(function() do.call(clmm, list(as.formula(formula), table)), repeats)
+}
+
+glmmtmb_parts <- function(table, formula, family, zero = "~ 0", dispersion = "~ 1", repeats = 1) {
+  library(glmmTMB)
+  parts <- lapply(c(formula, zero, dispersion), as.formula)
+  timed(function() glmmTMB(parts[[1]], table, get(family)(), parts[[2]], parts[[3]]), repeats)
+}
+
+glmmtmb_salamanders <- function(table) as.list(glmmTMB::Salamanders)
+
+# The seconds of what follows a linear fit. Kenward and Roger's test includes the fit, as ours does.
+linear_analysis <- function(table, formula, with_kenward_roger) {
+  library(emmeans)
+  library(pbkrtest)
+  emm_options(lmer.df = "satterthwaite", lmerTest.limit = Inf)
+  fit_once <- function() do.call(lmerTest::lmer, list(as.formula(formula), table))
+  fit <- fit_once()
+  means <- function() emmeans(fit, "visit", by = "arm")
+  calls <- list(
+    anova = function() anova(fit),
+    means = function() summary(means()),
+    tukey = function() summary(pairs(means()), infer = TRUE),
+    dunnett = function() summary(contrast(means(), "trt.vs.ctrl"), infer = TRUE),
+    kenward_roger = if (with_kenward_roger) function() anova(fit_once(), ddf = "Kenward-Roger")
+  )
+  lapply(Filter(Negate(is.null), calls), function(call) {
+    median(replicate(3, system.time(call())[["elapsed"]]))
+  })
+}
+
 coxme_eortc <- function(table) as.list(get(data(eortc, package = "coxme")))
 
 arguments <- commandArgs(TRUE)

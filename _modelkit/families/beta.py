@@ -8,6 +8,7 @@ Unlike the gamma functions themselves, these terms do not cancel when φ is larg
 """
 
 import math
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import numpy as np
@@ -16,9 +17,10 @@ from scipy import special
 from _modelkit.families.extras import LOG, Extra
 from _modelkit.families.family import Dispersion, Extras, Family, SideTerms, Terms
 from _modelkit.families.gammas import reduced_gamma
-from _modelkit.numerics.compiled import Bools, Floats, lean_kernel
+from _modelkit.numerics.compiled import Bools, Floats, inlined, lean_kernel
 
 
+@inlined
 @lean_kernel
 def _half(y: float, eta: float, phi: float) -> tuple[Terms, SideTerms]:
     """What μφ adds to both kinds of terms. The rest is the same at 1 − y and −η.
@@ -74,6 +76,14 @@ def _in_log_phi(y: float, eta: float, sides: Floats, one: int, other: int) -> Si
     return slopes + (a[4] + b[4] + g[2], a[5] - b[5], a[6] + b[6])  # noqa: RUF005
 
 
+@lean_kernel
+def _first_order(y: float, eta: float, sides: Floats, count: int, out: Floats) -> float:
+    phi, (y, rest) = math.exp(sides[0]), _shares(y)
+    a, b, g = _half(y, eta, phi), _half(rest, -eta, phi), reduced_gamma(phi)
+    out[0], out[1] = a[0][1] - b[0][1], a[1][0] + b[1][0] + g[1]
+    return a[0][0] + b[0][0] + g[0]
+
+
 class Beta(Family):
     name, aliases = "beta", ("betafamily",)
     terms: ClassVar = {"logit": _logit}
@@ -86,6 +96,10 @@ class Beta(Family):
         "Divide percentages by 100. If it is successes out of trials, write cbind(successes, "
         "failures). Otherwise model exact 0s and 1s apart."
     )
+
+    @property
+    def slopes(self) -> Callable[..., float]:
+        return _first_order
 
     def variance(self, mean: Floats, extras: Extras) -> Floats:
         return mean * (1.0 - mean) / (1.0 + extras[0])

@@ -11,6 +11,7 @@ _SERIES_START = 12.0
 _FEW_FACTORS = 40  # are quicker to multiply out, and cannot overflow
 
 
+@inlined
 @lean_kernel
 def reduced_gamma(t: float) -> Series:
     """G(t), and its first four derivatives in log t."""

@@ -20,6 +20,8 @@ def matches_values(code: str) -> bool:
 
 def labels_in(value: Any, with_numbers: bool) -> set[str]:
     """All that may be a label in `value`, at any depth. Keys count even if they are numbers."""
+    if isinstance(value, tuple) and with_numbers and set(map(type, value)) <= {int, str}:
+        return set(map(str, value))  # as a grouping factor's thousands of labels usually are
     return set(_labels(value, with_numbers))
 
 

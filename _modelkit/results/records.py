@@ -29,8 +29,8 @@ class Covariance(NamedTuple):
 
     def among(self, places: Any) -> Floats:
         """The square for these parameters, with NaN for those that have no error."""
-        at = pd.Index(self.of).get_indexer(places)
-        square, known = np.full((len(at), len(at)), np.nan), at >= 0
+        at = self.of.searchsorted(places := np.asarray(places, dtype=np.int64))
+        square, known = np.full((len(at), len(at)), np.nan), np.append(self.of, -1)[at] == places
         square[np.ix_(known, known)] = self.values[np.ix_(at[known], at[known])]
         return square
 

@@ -58,10 +58,9 @@ def typical_values(spec: Specification, rows: FittedRows, in_model: Bools) -> Ty
 
 
 def _typical(values: Values, weights: Floats, n_levels: int, may_list: bool) -> list[Any]:
-    levels = list(find_levels(values)[1])
-    most = FEW if is_text(values) else 2
-    if len(levels) == n_levels or (may_list and len(levels) <= most):
-        return levels
+    count, most = len(pd.unique(values)), FEW if is_text(values) else 2
+    if count == n_levels or (may_list and count <= most):
+        return list(find_levels(values)[1])
     if is_text(values):
         return []
     if values.dtype.kind in "mM":
