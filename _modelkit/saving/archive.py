@@ -8,7 +8,7 @@ import zipfile
 import zlib
 from pathlib import Path
 
-FORMAT = 5
+FORMAT = 6
 HEADER, DOCUMENT, ARRAYS = "format.json", "model.json", "arrays.bin"
 # Unpacked bytes. Parsed JSON takes many times its size in memory, and arrays do not.
 LIMITS = {HEADER: 2**12, DOCUMENT: 2**28, ARRAYS: 2**31}

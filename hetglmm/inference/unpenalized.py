@@ -174,7 +174,7 @@ class UnpenalizedFit(MixedFit):
     @functools.cached_property
     def overdispersion(self) -> float:
         """How many times as much the counts vary as their family allows, if clearly more; or 0."""
-        if self.estimates.overdispersion is not None or self.rows is None:
+        if self.conditioned is None:  # A file keeps the summary that it was saved with.
             return self.estimates.overdispersion or 0.0
         if not (is_counted(self.matrices) and self.estimates.converged):
             return 0.0

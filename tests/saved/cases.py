@@ -148,7 +148,43 @@ COX = {
         "Surv(t, d) ~ x + tsp(genes, top=3) + (tsp | study)", penalty="vote"
     ),
 }
-MIXED |= COX
+_GRADE = "cut(size, c(-Inf, 0, 1, 3, Inf), labels=c('PD', 'SD', 'PR', 'CR'), ordered_result=TRUE)"
+_KENWARD_ROGER = {"df": "kenward-roger"}
+
+
+def _visits(formula, settings=None, **options):
+    table = patients().assign(id=np.arange(160) // 4, week=np.arange(160) % 4)
+    table = table.assign(arm=table["id"] % 2, centre=table["id"] // 5)
+    return hetglmm.glmm(formula, table, **options).fit(**(settings or {}))
+
+
+ANALYSES = {
+    "ordinal": lambda: glmm(f"{_GRADE} ~ x + stage + (1 | study)"),
+    "ordinal_bootstrap": lambda: fitted("ordinal").bootstrap(4, rng=0),
+    "ordinal_penalized": lambda: penalized(
+        f"{_GRADE} ~ x + stage + tsp(genes, top=3) + (x | study)", unpenalized=["stage"]
+    ),
+    "beta_binomial": lambda: glmm(
+        "cbind(pmin(count, 6), 6 - pmin(count, 6)) ~ x + stage + (1 | study)", family="betabinomial"
+    ),
+    "zeros_dispersion": lambda: glmm(
+        "I(count * (w < 1)) ~ x + stage + offset(log(dose)) + (1 | study) + (1 | site)",
+        {"n_quad": 1},
+        family="negativebinomial",
+        zero_inflation="~ age",
+        dispersion="~ x",
+    ),
+    "overdispersed": lambda: glmm("I(3 * count) ~ x * stage + (1 | study)", family="poisson"),
+    "kenward_roger": lambda: glmm("size ~ stage * I(w > 0) + (x | study)", _KENWARD_ROGER),
+    "unstructured": lambda: _visits(
+        "size ~ x + stage", _KENWARD_ROGER, residual="us(week | arm / id)", weights="dose"
+    ),
+    "autoregressive": lambda: _visits(
+        "size ~ x + stage + (1 | centre)", residual="ar1h(week | id)"
+    ),
+    "autoregressive_bootstrap": lambda: fitted("autoregressive").bootstrap(4, rng=0),
+}
+MIXED |= COX | ANALYSES
 CURE = {
     "logit_cox": lambda: cure("Surv(t, d) ~ x + stage | w"),
     "logit_short": lambda: cure("Surv(pmin(t, 1), d & t <= 1) ~ x | w"),
@@ -229,6 +265,10 @@ def answers(name, results):
         bands = _bands(results, new, given)
         numbers["curves" if name in COX else "bands"] = bands
         numbers["variances"] = results.variance_components()
+        if name in ANALYSES:
+            numbers["means"] = results.marginal_means("stage").contrasts()
+        if name in ANALYSES and name != "ordinal_penalized":
+            numbers["anova"] = [results.anova(2), results.anova(3)]
         numbers["shares"] = [*results.icc, *results.r_squared]
         for factor, effects in results.random_effects.items():
             numbers[f"effects of {factor}"] = effects

@@ -15,6 +15,7 @@ WITH_ROWS = (
     *("penalized_vote", "cox_strata", "cox_vote"),
     *("probit_strata", "logit_aft", "tree_hard", "learner", "centres", "cluster"),
     *("tree_always", "life_table", "non_mixture"),
+    *("ordinal", "ordinal_penalized", "zeros_dispersion", "autoregressive"),
 )
 
 

@@ -110,7 +110,7 @@ def test_without_rows_everything_is_the_same_or_asks_for_them(name, tmp_path):
 
 NEED_ROWS = {
     *("predict", "get_prediction", "fittedvalues", "resid", "resid_pearson", "resid_deviance"),
-    *("random_effects_cov", "random_effects_se"),
+    *("random_effects_cov", "random_effects_se", "check_residuals", "resid_normalized"),
     *("posterior_uncured", "importance", "check_ph", "followup_test", "marginal_means"),
 }
 
