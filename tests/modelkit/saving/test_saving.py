@@ -167,7 +167,7 @@ def test_removing_the_data_then_pickling_and_saving_changes_no_answer(name, tmp_
     assert_same(without_groups(name, type(results).load(tmp_path / "model")), expected)
     with pytest.raises(ValueError, match=NEEDS_ROWS):
         results.save(tmp_path / "model", rows=True)
-    assert fitted(name).predict().notna().all()
+    assert fitted(name).predict().notna().all(axis=None)
 
 
 @pytest.mark.parametrize(
