@@ -34,10 +34,9 @@ _EXACT, _ITERATED = 1e-10, 1e-7
 
 def checked_rule(data: MixedData, reml: bool, n_quad: int | str | Rule) -> Rule | None:
     """As `requested_rule`, or an error if the model cannot be fitted so."""
-    if reml and not data.rows.family.is_linear:
+    if reml and not data.rows.family.plain.is_linear:
         raise ValueError(
-            "REML is defined only for the Gaussian family with the identity link, and one "
-            "dispersion. Use reml=False."
+            "REML is defined only for the Gaussian family with the identity link. Use reml=False."
         )
     rule = requested_rule(n_quad, data.rows.family, min(len(data.rows.Zt), 1))
     if rule and rule.method == QUADRATURE and rule.points and not chain(data.levels):

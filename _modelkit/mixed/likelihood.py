@@ -106,7 +106,7 @@ class Likelihood:
         if not (hessian and math.isfinite(value)):
             return value, gradient, _none(params, hessian)
         steps = difference_steps(self.point) / rows.family.from_reported(params).slopes
-        steps[: len(rows.Xt) * self._reml] = 0.0
+        steps[: len(rows.Xt) * self.point.state.profile] = 0.0
         return value, gradient, differenced_hessian(slope, params, gradient, steps)
 
     def _curvature(self, params: Floats) -> Floats:

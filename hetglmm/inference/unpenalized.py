@@ -40,6 +40,11 @@ def wants_kenward_roger(df: str | None, spec: Specification, reml: bool) -> bool
         return False
     df = df.lower() if isinstance(df, str) else df
     check_choice("df", df, ["satterthwaite", KENWARD_ROGER])
+    if spec.family.plain.is_linear and spec.sides:
+        raise ValueError(
+            f"df={df!r} does not go with dispersion=. Use df=None, or for a variance at each visit "
+            "or in each arm, residual='us(visit | arm / id)'."
+        )
     if not spec.family.is_linear:
         raise ValueError(
             f"df={df!r} is for linear models, but this one is {spec.family.name} with the "
@@ -89,7 +94,7 @@ class UnpenalizedFit(MixedFit):
         df: str | None = None,
     ) -> Self:
         """Maximise the likelihood. The arguments are those of `GLMM.fit`."""
-        family, is_reml = spec.family, spec.family.is_linear if reml is None else bool(reml)
+        family, is_reml = spec.family, spec.family.plain.is_linear if reml is None else bool(reml)
         adjusts = wants_kenward_roger(df, spec, is_reml)
         found = fit_mixed(rows.engine_data, reml=is_reml, n_quad=n_quad)
         if not family.is_discrete:

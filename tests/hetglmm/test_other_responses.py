@@ -46,7 +46,7 @@ def test_the_other_parts_match_glmmtmb(name):
     r = cases("glmmtmb_parts")[name]
     settings = {key: r[key] for key in ("family", "link", "zero_inflation", "dispersion")}
     table = TABLES[r["data"]]()
-    fit = hetglmm.glmm(r["formula"], table, **settings).fit(n_quad=1)
+    fit = hetglmm.glmm(r["formula"], table, **settings).fit(n_quad=1, reml=False)
     assert_agrees(fit, r)
     assert fit.n_params == r["n_params"]
     if "phi" in fit.params or "alpha" in fit.params:
@@ -57,6 +57,19 @@ def test_the_other_parts_match_glmmtmb(name):
     fixed = fit.get_prediction(rows, "fixed")
     assert_allclose(fixed.predicted, r["fixed_mean"], rtol=1e-4)
     assert_allclose(fixed.se, r["fixed_error"], rtol=5e-3)
+
+
+def test_a_linear_model_with_a_dispersion_is_fitted_by_reml_as_in_nlme():
+    r = cases("dispersion_reml")["pups"]
+    fit = hetglmm.glmm(r["formula"], TABLES[r["data"]](), dispersion="~ Treatment").fit()
+    assert fit.reml and fit.llf == pytest.approx(r["loglik"], abs=1e-6)
+    assert_allclose(fit.fe_params, list(r["coefficients"].values()), rtol=1e-4)
+    sds = fit.predict({"Treatment": ["Control", "High", "Low"]}, "dispersion")
+    assert_allclose(sds, r["sds"], rtol=1e-4)
+    start = 1.02 * fit.params.to_numpy()
+    slopes = optimize.approx_fprime(start, fit.model.loglike, 1e-8)
+    assert_allclose(fit.model.score(start), slopes, rtol=1e-3, atol=1e-3)
+    assert hetglmm.compare(fit.update(dispersion=None), fit).method.tolist() == ["REML"] * 2
 
 
 def patients(n=360, seed=0):
@@ -96,7 +109,9 @@ def test_order_units_and_frequencies_change_nothing(name, bars):
     repeated = moved.loc[moved.index.repeat(moved.copies)].sample(frac=1, random_state=0)
     other, unit = fit_of(name, repeated, bars), 1e5 if name == "dispersion" else 1.0
     assert fit.converged and other.converged
-    assert other.llf + other.nobs * np.log(unit) == pytest.approx(fit.llf, abs=1e-6)
+    # The restricted likelihood integrates over the fixed effects, in their own units.
+    shift = other.nobs * np.log(unit) - fit.reml * (3 * np.log(unit) - np.log(1e3))
+    assert other.llf + shift == pytest.approx(fit.llf, abs=1e-6)
     ours, theirs = fit.get_prediction(table.head()), other.get_prediction(moved.head())
     # A plain mean's limits take the least df of its columns, and the intercept's has moved.
     kept = 2 if name in ("betabinomial", "dispersion") else 4
@@ -107,7 +122,7 @@ def test_order_units_and_frequencies_change_nothing(name, bars):
 @pytest.mark.parametrize("name", MODELS)
 def test_a_fits_whole_life(name, tmp_path):
     table = patients()
-    fit = fit_of(name, table, n_quad="auto")
+    fit = fit_of(name, table, n_quad="auto").update(reml=False)
     assert np.abs(fit.model.score(fit.params) * fit.bse).max() < 1e-3
     assert "Odds ratio" in str(fit.table()) or name in ("zeros", "dispersion")
     assert np.isfinite([fit.resid, fit.resid_pearson, fit.resid_deviance]).all()

@@ -301,3 +301,26 @@ def _restrict(H: Precision, b: State) -> float:
             for c in range(q):
                 b.T[c, i] += score * modes[index[i, c]]
     return value
+
+
+@lean_kernel
+def restrict_at_beta(
+    data: GroupedData, layout: Layout, H: Precision, b: State, leverages: Floats
+) -> float:
+    """`_restrict` after `curved_laplace`, for normal rows whose σ is a side predictor.
+
+    `leverages` gets its slope in each row's log σ.
+    """
+    p, n = data.Xt.shape
+    for j in range(p):
+        set_scaled(b.stack[j], 1.0, data.Xt[j], n)
+        regress(H, b.U, b.w, b.stack[j], leverages, b.effects[1])
+    row_products(b.stack, p, b.products, H.sizes)
+    if not cholesky(b.products, p):
+        return -math.inf
+    value = _restrict(H, b)
+    clear(leverages, n)
+    for j in range(p):
+        for i in range(n):
+            leverages[i] += b.stack[j, i] * b.stack[j, i]
+    return value if _gather_gradient(data, layout, b) else -math.inf

@@ -10,7 +10,12 @@ import numpy as np
 from _modelkit.mixed.covariance import block_slices
 from _modelkit.mixed.data import GroupedData, Layout
 from _modelkit.mixed.sparse.elimination import Precision
-from _modelkit.mixed.sparse.laplace import curved_laplace, linear_laplace, sparse_state
+from _modelkit.mixed.sparse.laplace import (
+    curved_laplace,
+    linear_laplace,
+    restrict_at_beta,
+    sparse_state,
+)
 from _modelkit.mixed.terms import add_normalizer, side_terms
 from _modelkit.numerics.compiled import Floats
 
@@ -19,6 +24,7 @@ class SparseLaplace:
     """Called with β, the entries of Γ, and the kernels' extras. Leaves its findings in `state`.
 
     With `profile` or `reml`, for linear models, β is replaced by its best value, `state.beta`.
+    Where σ differs between rows β stays, and the restricted likelihood is the maximum over it.
     """
 
     difference = 2e-6  # the step of a forward difference, in each parameter's natural unit
@@ -35,7 +41,9 @@ class SparseLaplace:
         reml: bool = False,
     ) -> None:
         self.data, self.layout, self.H = data, layout, H
-        self.state = sparse_state(data, layout, H, bool(profile or reml), bool(reml))
+        self.state = sparse_state(
+            data, layout, H, bool(profile or reml) and data.family.is_linear, bool(reml)
+        )
         self._is_warm = False
 
     def __call__(self, params: Floats) -> float:
@@ -54,8 +62,13 @@ class SparseLaplace:
         if data.density.is_linear:
             return linear_laplace(*arguments)
         value = curved_laplace(*arguments, self._is_warm)
+        if math.isfinite(value) and state.reml:
+            leverages = np.empty(len(data.y))
+            value += restrict_at_beta(data, self.layout, self.H, state, leverages)
         if math.isfinite(value) and data.family.extras:
             value += self._add_extras(data, params)
+            if state.reml:
+                state.gradient[-len(data.Wt) :] += data.Wt @ leverages
         self._is_warm = math.isfinite(value)
         return value if self._is_warm else -math.inf
 
