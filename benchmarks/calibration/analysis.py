@@ -8,11 +8,23 @@ from benchmarks.calibration import mixed
 from benchmarks.calibration.study import Measure, Study, Trial, coverage, held, size
 
 FALSE_ALARM = Measure("Summaries that call a true Poisson or binomial overdispersed", high=0.01)
+_USUAL_ROWS = 600
 _CHECKED_ROWS = 300  # A check costs many fits, so larger designs get one less often.
 
 
+def light_design(rng: np.random.Generator, families: dict) -> mixed.Design:
+    """Each takes more work than in `mixed`, so large ones are drawn less often still."""
+    while True:
+        design = mixed.draw_design(rng, families)
+        slowness = (1 + 2 * (design.structure != "one factor")) * (
+            1 + (design.slope_sd is not None)
+        )
+        if rng.random() < _USUAL_ROWS / (design.sizes.sum() * slowness):
+            return design
+
+
 def trial(rng: np.random.Generator) -> Trial:
-    design = mixed.draw_design(rng)
+    design = light_design(rng, mixed.FAMILIES)
     sample = mixed.draw_sample(design, rng)
     table, response, settings = sample.table, "y", {"family": design.family, "link": design.link}
     if design.family == "binomial" and rng.random() < 0.4:

@@ -14,7 +14,6 @@ import hetglmm
 from benchmarks.calibration import analysis, mixed
 from benchmarks.calibration.study import Measure, Study, Trial, held
 
-_USUAL_ROWS = 600
 # By kind: the family and link of the design from which it starts.
 _BASES = {
     "ordinal": {("binomial", "logit"): 0.7, ("binomial", "probit"): 0.3},
@@ -115,13 +114,7 @@ _KINDS = dict(zip(_BASES, [ordinal, beta_binomial, zero_inflated, dispersed], st
 def trial(rng: np.random.Generator) -> Trial:
     kind = str(rng.choice(list(_KINDS)))
     while True:
-        design = mixed.draw_design(rng, _BASES[kind])
-        # These fits are slower than those of `mixed`, so large designs are thinned further.
-        factors = 1 + 2 * (design.structure != "one factor")
-        if rng.random() > _USUAL_ROWS / (
-            design.sizes.sum() * factors * (1 + (design.slope_sd is not None))
-        ):
-            continue
+        design = analysis.light_design(rng, _BASES[kind])
         if kind == "ordinal":  # Every row is an event of some level.
             design = design._replace(rate=0.5)
         sample = mixed.draw_sample(design, rng)

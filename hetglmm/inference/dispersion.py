@@ -28,8 +28,8 @@ def is_counted(matrices: Matrices) -> bool:
 def clear_overdispersion(matrices: Matrices, effects: Effects, mean: Floats) -> float:
     """The ratio of the variances, or 0 unless it is both large and beyond chance.
 
-    The statistic is Pearson's less its regression on the residuals (Farrington 1996). Pearson's
-    own would make much of one event in a row whose mean is small.
+    Pearson's statistic makes much of one event in a row whose mean is small. Farrington's (1996)
+    does not, but is too large where small groups have no events. So the lesser counts.
     """
     response, values = matrices.response, matrices.row_values(effects.extras)
     family, n = response.family, response.trials.clip(min=1.0)
@@ -38,8 +38,8 @@ def clear_overdispersion(matrices: Matrices, effects: Effects, mean: Floats) -> 
     counts = matrices.frequencies * (response.trials > 1 if family.is_binomial else response.trials)
     centre, variance = family.expected(mean, values), family.variance(mean, values)
     residuals, slope = response.y - centre, 1 - 2 * centre * family.is_binomial
-    terms = (n * residuals**2 - slope * residuals) / variance.clip(min=1e-100)
-    total = counts.sum()
+    squares, leans = np.array([n * residuals**2, slope * residuals]) / variance.clip(min=1e-100)
+    total, observed = counts.sum(), counts @ squares - max(counts @ leans, 0.0)
     taken = matrices.fixed.values.shape[1] + absorbed_df(matrices, effects, mean)
     left = total * (1 - taken / matrices.nobs)
     if not left >= 1:
@@ -48,8 +48,8 @@ def clear_overdispersion(matrices: Matrices, effects: Effects, mean: Floats) -> 
     skew = 4 * counts @ (1 / (n * variance).clip(min=1e-100) + 2)
     spread = 2 * left
     df = max(8 * spread**3 / (skew * left / total) ** 2, 1.0)
-    statistic = df + (counts @ terms - left) * math.sqrt(2 * df / spread)
-    ratio = float(counts @ terms / left)
+    statistic = df + (observed - left) * math.sqrt(2 * df / spread)
+    ratio = float(observed / left)
     is_clear = special.chdtrc(df, max(statistic, 0.0)) < _BEYOND_CHANCE
     return ratio if is_clear and ratio > _ENOUGH_TO_MATTER else 0.0
 
