@@ -38,6 +38,7 @@ class SideScratch(NamedTuple):
     owners: Ints  # the side predictor of each column of W
     terms: Floats
     mixed: Floats  # for each column, the slope in it of the rows' share of the gradient
+    reach: int  # how many columns apart two may be, and still meet in a row
 
 
 class Workspace(NamedTuple):
@@ -65,7 +66,11 @@ def workspace(data: GroupedData, layout: Layout, *, hessian: bool) -> Workspace:
         *(np.zeros((second, *shape)) for shape in [[longest], [rank], [rank, rank]]),
         *np.zeros((2, size)),
     )
-    owners = [extra.side for extra in data.family.side_extras]
+    side_scratch = None
+    if owners := [extra.side for extra in data.family.side_extras]:
+        terms, mixed = np.zeros((2, max(len(owners), 7), longest))
+        reach = 1 if data.family.is_ordinal else len(owners)
+        side_scratch = SideScratch(ints(owners), terms, mixed, reach)
     return Workspace(
         modes=np.zeros((len(data.starts) - 1, rank)),
         eta=np.zeros(len(data.y)),
@@ -73,7 +78,5 @@ def workspace(data: GroupedData, layout: Layout, *, hessian: bool) -> Workspace:
         gradient=np.zeros(size),
         hessian=np.zeros((second, second)),
         scratch=scratch,
-        side_scratch=SideScratch(ints(owners), *np.zeros((2, max(len(owners), 7), longest)))
-        if owners
-        else None,
+        side_scratch=side_scratch,
     )

@@ -272,7 +272,7 @@ def _add_sides(
     s_a, w_a = t[1], t[2]
     for a in range(len(sides.owners)):
         x, own, mixed = data.Wt[a][first:], size + a, sides.mixed[a]
-        for other in range(0 if second_order else a, a + 1):
+        for other in range(max(a - sides.reach, 0) if second_order else a, a + 1):
             one, beside_one = sides.owners[a], sides.owners[other]
             if not (second_order and other and beside_one == sides.owners[other - 1]):
                 fill_side_terms(data, first, n, precision, eta, one, beside_one, t)
