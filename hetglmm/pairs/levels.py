@@ -31,7 +31,8 @@ def ordinal_effects(indicators: Bools, y: Floats, counts: Floats, studies: Ints)
     """Those of each column in the cumulative logit model `y ~ pair + (pair | study)`."""
     used = counts > 0
     indicators, counts = indicators[used], counts[used]
-    y, studies = (np.unique(own[used], return_inverse=True)[1] for own in (y, studies))
+    y = floats(np.unique(y[used], return_inverse=True)[1])
+    studies = np.unique(studies[used], return_inverse=True)[1]
     whole, centred = _table(y, counts, studies), ridits(y, counts, studies) - 0.5
     above = np.reshape([_table(y, counts * x, studies) for x in indicators.T], (-1, *whole.shape))
     fits = [_fit(np.array([whole - own, own])) for own in above]

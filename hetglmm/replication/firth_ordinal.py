@@ -11,7 +11,7 @@ from scipy import optimize
 
 from _modelkit.families import Ordinal
 from _modelkit.families.links import LINKS
-from _modelkit.numerics.compiled import Floats, Ints, ints
+from _modelkit.numerics.compiled import Floats, Ints, floats, ints
 from hetglmm.design.response import Response
 from hetglmm.replication.firth import cluster_moves
 
@@ -68,7 +68,9 @@ class OrdinalFit(NamedTuple):
     def variance(self) -> float:
         return float(np.linalg.inv(self.information)[-1, -1] * self.sample.unit**2)
 
-    unit_variance = variance
+    @property
+    def unit_variance(self) -> float:
+        return self.variance
 
     @property
     def df(self) -> float:
@@ -126,7 +128,7 @@ def _edge_slopes(sample: OrdinalRows) -> Floats:
 def fit(sample: OrdinalRows) -> OrdinalFit | None:
     """The fit, or None if no maximum was found."""
     count, p = sample.family.n_coefficients, sample.X.shape[1]
-    first = sample.family.starting_sides(1.0 * sample.y, sample.offset, sample.weights)
+    first = sample.family.starting_sides(floats(sample.y), sample.offset, sample.weights)
     start = OrdinalFit.of(sample, np.append(first, np.zeros(p)))
     # The search takes the logs of the thresholds' gaps, which keeps them in order.
     origin = np.concatenate([first[:1], np.log(np.diff(first)), np.zeros(p)])
