@@ -6,13 +6,15 @@ from scipy import special
 
 import hetglmm
 from benchmarks.calibration.cure_designs import band, pick
+from benchmarks.calibration.ordinal_designs import Scale
 from benchmarks.calibration.selection_designs import UNITS, log_uniform, responses
 from benchmarks.calibration.study import Study, Trial, coverage, size
 from hetglmm.replication.heterogeneity import Heterogeneity
 
 
-def trial(rng: np.random.Generator) -> Trial:
-    family = pick(rng, {"binomial": 3, "gaussian": 1, "poisson": 1})
+def trial(rng: np.random.Generator, scale: Scale | None = None) -> Trial:
+    """With a `scale`, the response is ordinal."""
+    family = "ordinal" if scale else pick(rng, {"binomial": 3, "gaussian": 1, "poisson": 1})
     count, typical = log_uniform(rng, 3, 50), log_uniform(rng, 25, 300)
     sizes = np.maximum(typical * rng.lognormal(0.0, pick(rng, {0.1: 1, 0.8: 1}), count), 12)
     study, unit = np.repeat(np.arange(count), sizes.astype(int)), UNITS[family]
@@ -24,12 +26,16 @@ def trial(rng: np.random.Generator) -> Trial:
     eta = rng.normal(rng.uniform(-1.5, 0.0), 0.5, count)[study] + 0.2 * z.sum(axis=1)
     table = pd.DataFrame(z).add_prefix("z").assign(x=x, study=study)
     table["y"] = responses(rng, family, unit * eta + effects[study] * x)
+    if scale:
+        table["y"] = scale.levels(rng, table.y)
+        effects, mean, unit = scale.unit * effects, scale.unit * mean, scale.unit
     features = {"family": family, "term": term, "other terms": str(others), "tau": str(tau)}
     features |= {"studies": band(count, 3, 5, 10, 20, 50), "rows": band(typical, 25, 50, 100, 300)}
 
     formula = f"y ~ {' + '.join(table.columns.drop(['y', 'study']))} + (1 | study)"
     try:
-        found = hetglmm.glmm(formula, table, family=family).fit().heterogeneity("x")
+        keywords = scale.keywords if scale else {"family": family}
+        found = hetglmm.glmm(formula, table, **keywords).fit().heterogeneity("x")
     except ValueError:  # under two studies have an estimate, and the user is told so
         return Trial(features, {})
     return Trial(features, judged(found, effects, mean, unit * tau))

@@ -11,7 +11,7 @@ from _modelkit.numerics.compiled import Floats, Ints
 from benchmarks.calibration.cure_designs import band, pick
 
 # Effects are drawn as log odds ratios. These make them about as easy to see in each family.
-UNITS = {"binomial": 1.0, "gaussian": 0.5, "poisson": 0.3, "cox": 0.7}
+UNITS = {"binomial": 1.0, "gaussian": 0.5, "poisson": 0.3, "cox": 0.7, "ordinal": 1.0}
 _NEW_STUDIES, _NEW_ROWS = 40, 50
 
 
@@ -28,11 +28,13 @@ class Design(NamedTuple):
     effects: pd.Series  # the mean effect of each variable that matters, perhaps zero
     level: float  # the effect of `site`, which is constant within a study
     sd: float  # of the studies' intercepts
+    link: str | None = None
 
     @property
     def keywords(self) -> dict[str, Any]:
         free = ["site"] * ("site" in self.formula)
-        return {"family": self.family, "unpenalized": free, "eval_env": {"names": self.names}}
+        family = {"family": self.family, "link": self.link}
+        return family | {"unpenalized": free, "eval_env": {"names": self.names}}
 
     def false(self, selected: list[str]) -> int:
         """How many do not matter. A pair is the same in either orientation."""
@@ -92,8 +94,8 @@ _SHAPES: dict[str, Callable[[Floats], Floats]] = {
 
 
 def responses(rng: np.random.Generator, family: str, eta: Floats) -> Floats:
-    """For a Cox model, the log relative hazards, from which `survival_selection` draws times."""
-    if family == "cox":
+    """For a Cox or an ordinal model, the linear predictor, from which its study draws them."""
+    if family in ("cox", "ordinal"):
         return eta
     if family == "binomial":
         return rng.binomial(1, special.expit(eta))
