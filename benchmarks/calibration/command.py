@@ -17,6 +17,7 @@ STUDIES = [
     "beta",
     "responses",
     "analysis",
+    "repeated",
     "survival",
     "selection",
     "selection_bootstrap",

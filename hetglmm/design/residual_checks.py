@@ -17,6 +17,8 @@ from hetglmm.design.residual import MAX_VISITS, Residual, straddling
 from hetglmm.design.residual_syntax import pasted_terms, remedy
 from hetglmm.design.specification import FittedRows, Specification
 
+MAX_OUTER_EFFECTS = 1_500
+
 
 def with_pasted_checked(intake: Intake) -> Intake:
     """`us(visit | id)` in a formula is a random effect, seldom meant where no visit repeats."""
@@ -59,7 +61,7 @@ def check_structure(spec: Specification, rows: FittedRows) -> None:
     what = "numbers (subjects times visits, times visits and columns)"
     refuse_over(CELLS // 5, size, what, "Use fewer visits or fixed effects.")
     fewer = "Use fewer effects, or a structure with fewer parameters."
-    check_size(data.n_fixed, data.width - data.n_fixed, len(names), fewer)
+    check_size(data.n_fixed, data.width - data.n_fixed, MAX_OUTER_EFFECTS, len(names), fewer)
     if not (flat := undetermined(data)).any():
         return
     involved, n_entries = np.array(names)[flat].tolist(), len(names) - residual.structure.size
@@ -98,7 +100,7 @@ def _check_seen(residual: Residual, rows: FittedRows) -> None:
     assert rows.matrices.visits is not None
     structure, term = residual.structure, residual.term
     seen = rows.matrices.visits.take(rows.matrices.response.trials > 0).table(1.0)
-    place, pairs = structure.entries()[0], seen.T @ seen
+    place, pairs = structure.entries()[0].copy(), seen.T @ seen
     place[np.diag_indices(len(place))] = structure.sd_of
     counts = np.bincount(place[place >= 0], pairs[place >= 0], structure.size)
     if not counts[structure.n_sds :].any():

@@ -11,6 +11,7 @@ from scipy.special import expit
 
 from curetree.datasets import load_bmt, load_colon
 from tests.data import r_data
+from tests.references import repeated_tables
 from tests.references.trial_tables import TRIAL_TABLES
 
 
@@ -129,4 +130,5 @@ TABLES = {
     "pairs": pairs,
     "proportions": proportions,
     "trial": trial,
+    **repeated_tables.TABLES,
 }
