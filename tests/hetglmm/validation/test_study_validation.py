@@ -65,9 +65,9 @@ def test_glmm_screens_and_fits_as_a_user_would(options):
 def test_the_lassos_share_one_screening_and_others_need_none(monkeypatch):
     table, calls, screened = simulate_expression(150, 10, 3, 2, rng=0), [], Matrices.screened
 
-    def counted(self, *arguments):
+    def counted(self, *arguments, **options):
         calls.append(self.screens)
-        return screened(self, *arguments)
+        return screened(self, *arguments, **options)
 
     monkeypatch.setattr(Matrices, "screened", counted)
     scope = {"genes": table.attrs["genes"]}
