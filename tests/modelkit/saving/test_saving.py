@@ -110,7 +110,7 @@ def test_without_rows_everything_is_the_same_or_asks_for_them(name, tmp_path):
 
 NEED_ROWS = {
     *("predict", "get_prediction", "fittedvalues", "resid", "resid_pearson", "resid_deviance"),
-    *("random_effects_cov", "random_effects_se"),
+    *("random_effects_cov", "random_effects_se", "check_residuals", "resid_normalized"),
     *("posterior_uncured", "importance", "check_ph", "followup_test", "marginal_means"),
 }
 
@@ -167,7 +167,7 @@ def test_removing_the_data_then_pickling_and_saving_changes_no_answer(name, tmp_
     assert_same(without_groups(name, type(results).load(tmp_path / "model")), expected)
     with pytest.raises(ValueError, match=NEEDS_ROWS):
         results.save(tmp_path / "model", rows=True)
-    assert fitted(name).predict().notna().all()
+    assert fitted(name).predict().notna().all(axis=None)
 
 
 @pytest.mark.parametrize(
