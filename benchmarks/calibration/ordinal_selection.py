@@ -39,4 +39,4 @@ def trial(rng: np.random.Generator) -> Trial:
     return Trial(own | scale.features, scores)
 
 
-STUDY = Study(trial, 480)
+STUDY = Study(trial, 900)
