@@ -24,6 +24,7 @@ STUDIES = [
     "survival_selection",
     "survival_selection_bootstrap",
     "survival_pairs",
+    "ordinal_selection",
     "replication",
     "survival_replication",
     "survival_validation",

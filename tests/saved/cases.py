@@ -164,6 +164,9 @@ ANALYSES = {
     "ordinal_penalized": lambda: penalized(
         f"{_GRADE} ~ x + stage + tsp(genes, top=3) + (x | study)", unpenalized=["stage"]
     ),
+    "ordinal_vote": lambda: penalized(
+        f"{_GRADE} ~ stage + tsp(genes, top=3) + (tsp | study)", penalty="vote", unpenalized="stage"
+    ).bootstrap(3, rng=0),
     "beta_binomial": lambda: glmm(
         "cbind(pmin(count, 6), 6 - pmin(count, 6)) ~ x + stage + (1 | study)", family="betabinomial"
     ),
@@ -267,7 +270,7 @@ def answers(name, results):
         numbers["variances"] = results.variance_components()
         if name in ANALYSES:
             numbers["means"] = results.marginal_means("stage").contrasts()
-        if name in ANALYSES and name != "ordinal_penalized":
+        if name in ANALYSES and not results.record.selects:
             numbers["anova"] = [results.anova(2), results.anova(3)]
         numbers["shares"] = [*results.icc, *results.r_squared]
         for factor, effects in results.random_effects.items():

@@ -3,11 +3,9 @@
 import functools
 import itertools
 import math
-from collections import Counter
 
 import numpy as np
 
-from _modelkit.mixed.covariance import block_slices
 from _modelkit.mixed.data import GroupedData, Layout
 from _modelkit.mixed.sparse.elimination import Precision
 from _modelkit.mixed.sparse.laplace import (
@@ -17,7 +15,7 @@ from _modelkit.mixed.sparse.laplace import (
     sparse_state,
 )
 from _modelkit.mixed.terms import add_normalizer, side_terms
-from _modelkit.numerics.compiled import Floats
+from _modelkit.numerics.compiled import Floats, Ints
 
 
 class SparseLaplace:
@@ -79,7 +77,7 @@ class SparseLaplace:
         self._side_terms = {side: self._terms_in(side, side) for side in self._columns}
         for side, t in self._side_terms.items():
             own = self._columns[side]
-            b.gradient[first:][own] = data.Wt[own] @ (t[0] - b.move * t[1] - 0.5 * b.h * t[2])
+            b.gradient[first + own] = data.Wt[own] @ (t[0] - b.move * t[1] - 0.5 * b.h * t[2])
         value = add_normalizer(data, params, b.gradient)
         return value if math.isfinite(b.gradient.sum()) else math.nan
 
@@ -94,15 +92,15 @@ class SparseLaplace:
                 t = self._terms_in(one, other)
             else:
                 continue
-            hessian[own, beside] = (data.Wt[own] * t[4]) @ data.Wt[beside].T
-            hessian[beside, own] = hessian[own, beside].T
+            block = (data.Wt[own] * t[4]) @ data.Wt[beside].T
+            hessian[own[:, None], beside], hessian[beside[:, None], own] = block, block.T
         return scores, hessian
 
     @functools.cached_property
-    def _columns(self) -> dict[int, slice]:
+    def _columns(self) -> dict[int, Ints]:
         """Those of W that each side predictor has."""
-        sizes = Counter(extra.side for extra in self.data.family.side_extras)
-        return dict(zip(sizes, block_slices(list(sizes.values())), strict=True))
+        owners = np.array([extra.side for extra in self.data.family.side_extras])
+        return {side: np.flatnonzero(owners == side) for side in dict.fromkeys(owners.tolist())}
 
     def move_to(self, data: GroupedData) -> None:
         """Start afresh on rows of the same shape and levels."""

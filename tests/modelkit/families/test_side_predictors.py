@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 from scipy import special
 from statsmodels.othermod.betareg import BetaModel
 
-from _modelkit.families import Beta, Gaussian
+from _modelkit.families import Beta, Dispersed, Gaussian
 from _modelkit.families.extras import LOG, SIGMA, Extra
 from _modelkit.mixed.fit import fit_mixed
 from _modelkit.mixed.integrals import PROPAGATION, Rule
@@ -19,11 +19,7 @@ from _modelkit.mixed.sparse.data import GroupingFactor, mixed_data
 from _modelkit.numerics.compiled import lean_kernel
 from tests.modelkit.simulated import central_differences
 
-
-class VaryingBeta(Beta):
-    """log phi is a second linear predictor."""
-
-    extras = (Extra("intercept"), Extra("slope"))
+VARYING_BETA = Dispersed("logit", Beta("logit"), ("intercept", "slope"))
 
 
 @lean_kernel
@@ -100,7 +96,7 @@ def proportions(names):
     mean = special.expit(X @ [0.3, 0.8] + sum(0.6 * np.sin(codes[name]) for name in names))
     phi = np.exp(X @ [2.5, 1.5])
     y = rng.beta(mean * phi, (1 - mean) * phi)
-    return mixed_data(y, X, factors(codes, names), VaryingBeta("logit"), W=X), y, X
+    return mixed_data(y, X, factors(codes, names), VARYING_BETA, W=X), y, X
 
 
 def test_two_linear_predictors_without_random_effects_are_a_beta_regression():
