@@ -108,7 +108,7 @@ def _exact(values: Any) -> Any:
 def _from_polars(column: Any) -> Any:
     kind = column.dtype.base_type().__name__
     if kind == "Enum":
-        return pd.Categorical(column.to_list(), categories=column.dtype.categories.to_list())
+        return pd.Categorical(column.to_list(), column.dtype.categories.to_list(), ordered=True)
     if kind == "Categorical":
         return pd.Categorical(column.to_list())
     if column.dtype.is_nested() or kind.endswith("Int128"):

@@ -89,6 +89,7 @@ class Family:
     is_discrete: ClassVar[bool] = False
     is_binomial: ClassVar[bool] = False
     is_ordinal: ClassVar[bool] = False
+    has_one_mode: ClassVar[bool] = True  # as a rule, in a group's effects
     has_known_side: ClassVar[bool] = False  # a last side predictor, which no parameter enters
 
     def __init_subclass__(cls) -> None:

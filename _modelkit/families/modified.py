@@ -221,6 +221,8 @@ class ZeroInflated(Modified):
     Its rows' values are π and the trials, then those of `base`.
     """
 
+    has_one_mode = False  # A group of zeros may have a low mean, or only extra ones.
+
     def __post_init__(self) -> None:
         super().__post_init__()
         self._set(tuple(e._replace(side=1) for e in self.base.extras), self.base.is_binomial)

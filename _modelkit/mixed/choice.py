@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from _modelkit.families import Family
 from _modelkit.mixed.chained import Chained, long_chain
 from _modelkit.mixed.cox.partial import groups_of_strata
 from _modelkit.mixed.cox.profiled import ProfiledIntegrator
@@ -56,10 +57,12 @@ def _has_own_baselines(levels: Levels) -> bool:
     return order is not None and groups_of_strata(levels, order[0]) is not None
 
 
-def best_method(levels: Levels, rule: Rule | None) -> str:
-    """Quadrature where the rule fixes its points, or where a grid is affordable."""
+def best_method(levels: Levels, rule: Rule | None, family: Family | None = None) -> str:
+    """Quadrature where the rule fixes its points, or where a grid about one mode is affordable."""
     if rule and (rule.points or rule.method == PROPAGATION):
         return rule.method
+    if family is not None and not family.has_one_mode:
+        return PROPAGATION
     most = _MOST_EFFECTS if len(levels.counts) == 1 else _MOST_NESTED_EFFECTS
     return QUADRATURE if len(levels.owners) <= most and chain(levels) else PROPAGATION
 
@@ -68,7 +71,7 @@ def sparse_integral(
     data: GroupedData, levels: Levels, blocks: Sequence[slice], rule: Rule
 ) -> Integral:
     """The integral of `best_method`."""
-    if best_method(levels, rule) == PROPAGATION:
+    if best_method(levels, rule, data.family) == PROPAGATION:
         return _Propagated(data, levels, blocks)
     integrator: Integrator
     if _has_own_baselines(levels):

@@ -6,7 +6,6 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from _modelkit.families import ZeroInflated
 from _modelkit.mixed.choice import best_method, checked_rule
 from _modelkit.mixed.conditioning import condition, from_data_scale
 from _modelkit.mixed.covariance import block_layout, gamma_entries
@@ -15,16 +14,15 @@ from _modelkit.mixed.estimate import GLMMEstimate, on_data_scale
 from _modelkit.mixed.integrals import (
     NEAR,
     PROPAGATION,
-    QUADRATURE,
     Rule,
     log_odds_sd,
     requested_rule,
 )
 from _modelkit.mixed.optimizer import SparseOptimizer
-from _modelkit.mixed.optimum import Optimizer, Optimum, highest_maximum
+from _modelkit.mixed.optimum import Optimizer, Optimum, cold_start, highest_maximum
 from _modelkit.mixed.refining import LARGEST_ERROR, refine
 from _modelkit.mixed.sparse.condensing import condensed, distinct_groups
-from _modelkit.mixed.sparse.data import MixedData
+from _modelkit.mixed.sparse.data import Levels, MixedData
 from _modelkit.numerics.compiled import Bools, Floats, Ints
 
 # Beyond this SD of the log odds, Laplace's maximum may be an artefact.
@@ -59,7 +57,7 @@ def fit_mixed(
     """
     rule, (data, levels, blocks) = checked_rule(model, reml, n_quad), condensed(model)
     is_sparse, copies = model.is_sparse(reml), cast(Ints | slice, slice(None))
-    if not is_sparse and (rule == Rule() or best_method(levels, rule) != PROPAGATION):
+    if not is_sparse and (rule == Rule() or best_method(levels, rule, data.family) != PROPAGATION):
         data, copies = distinct_groups(data)
     frame = condition(data, blocks, levels.at_risk and levels.at_risk.beta)
     if not frame.kept.all():
@@ -68,14 +66,15 @@ def fit_mixed(
     warm = None if start is None else start.params if present is None else start.params[present]
     laplace = SparseOptimizer(levels, reml, frame) if is_sparse else Optimizer(levels, frame)
     separating = () if levels.at_risk is None else levels.at_risk.separating
-    # With extra zeros a group's mode can split, and there Laplace's likelihood has a pole.
-    is_rough = rule != Rule() and isinstance(data.family, ZeroInflated)
+    is_rough = rule != Rule() and not data.family.has_one_mode
     optimum, starts = highest_maximum(frame, warm, laplace, not separating, is_rough)
     estimate, inverse = on_data_scale(data, optimum, starts, errors)
     if separating:
         estimate = estimate._replace(separating=separating, converged=False)
         rule = Rule()  # No rule could find a maximum.
-    if rule is None and optimum.converged and not estimate.extreme_variance:
+    # The measure of Laplace's error looks at one mode, and would not see a second.
+    is_measurable = not (estimate.extreme_variance or (is_rough and _has_only_zeros(data, levels)))
+    if rule is None and optimum.converged and is_measurable:
         slope = laplace.error_slope(optimum)
         record = estimate.record._replace(integration_error=math.sqrt(abs(slope @ inverse @ slope)))
         estimate = estimate._replace(record=record)
@@ -88,8 +87,11 @@ def fit_mixed(
             optimum = optimum._replace(frame=turned, params=params)
         elif not error < NEAR:
             optimum = _moderated(optimum)
-        integral = laplace.integral(frame, rule or Rule(QUADRATURE))
-        optimum = refine(optimum, laplace, integral, frame, chooses)
+        wanted = rule if rule and rule.points else Rule(best_method(levels, rule, data.family))
+        for begin in _off_the_pole(optimum) if is_rough else [optimum]:
+            integral = laplace.integral(frame, wanted)
+            if (optimum := refine(begin, laplace, integral, frame, chooses)).converged:
+                break
         # The measure of Laplace's error can be short by half.
         if optimum.converged or not error < 0.5 * LARGEST_ERROR:
             estimate = on_data_scale(data, optimum, starts, errors)[0]
@@ -109,6 +111,22 @@ def _has_run_away(optimum: Optimum) -> bool:
     """Where groups order the times, a Cox model's variance has no true peak."""
     entries = optimum.params[gamma_entries(optimum.frame.layout)]
     return math.hypot(*entries) > _ORDERING_SD
+
+
+def _has_only_zeros(data: GroupedData, levels: Levels) -> bool:
+    """Whether some group does."""
+    return any((np.bincount(codes, data.y)[codes] == 0.0).any() for codes in levels.codes)
+
+
+def _off_the_pole(optimum: Optimum) -> list[Optimum]:
+    """Starts to try in turn. Where a group's mode splits in two, Laplace's likelihood is infinite.
+
+    Its search is drawn to such a point, which smaller effects avoid.
+    """
+    params = optimum.params.copy()
+    params[gamma_entries(optimum.frame.layout)] *= 0.7
+    starts = [optimum.params] * optimum.converged + [params, cold_start(optimum.frame, 0.6)]
+    return [optimum._replace(params=own) for own in starts]
 
 
 def _moderated(optimum: Optimum) -> Optimum:

@@ -26,7 +26,7 @@ from _modelkit.numerics.trust_region import maximize
 
 # On the squared distance to the maximum, in standard errors.
 TOLERANCE = 1e-10
-_MAX_EVALUATIONS = 300
+_MAX_EVALUATIONS, _ROUGH_EVALUATIONS = 300, 100
 # A search that has not arrived after so many evaluations turns to the principal axes.
 _ROUND_EVALUATIONS = 25
 # An SD below this, in units of η or of σ, is set to zero if that costs no more than `_NO_LOSS`.
@@ -108,7 +108,11 @@ def residual_sd(frame: Conditioned, params: Floats) -> float:
 
 
 def ascend(
-    frame: Conditioned, params: Floats, optimizer: Optimizer, known: float = np.inf
+    frame: Conditioned,
+    params: Floats,
+    optimizer: Optimizer,
+    known: float = np.inf,
+    most: int = _MAX_EVALUATIONS,
 ) -> Optimum:
     """Climb to a local maximum. Near the boundary, confirm it on the principal axes.
 
@@ -131,7 +135,7 @@ def ascend(
         frame, sds = principal_axes(frame, gamma)
         params = diagonal_params(frame, params, sds)
         work.modes[:] = 0.0
-        if (converged and turned) or total >= _MAX_EVALUATIONS or not np.isfinite(loglik):
+        if (converged and turned) or total >= most or not np.isfinite(loglik):
             reached = Optimum(frame, params, work, loglik, converged, total)
             diagonal = len(layout.fixed) + np.flatnonzero(layout.rows == layout.cols)
             slight = diagonal[np.argsort(sds)[: np.count_nonzero(sds < small)]].tolist()
@@ -169,21 +173,24 @@ def highest_maximum(
 ) -> tuple[Optimum, int]:
     """The best maximum found, and the number of starts. `start` is on the data's scale.
 
-    A search that `is_rough` only starts another, so one that fails is not tried again.
+    A search that `is_rough` only starts another, so it gives up early and is not tried again.
     """
+    climb = partial(
+        ascend, optimizer=optimizer, most=_ROUGH_EVALUATIONS if is_rough else _MAX_EVALUATIONS
+    )
     if start is None:
-        best = ascend(frame, optimizer.start(frame), optimizer)
+        best = climb(frame, optimizer.start(frame))
     else:
         turned, params, sds = from_data_scale(frame, start)
         floor = SMALL_SD * residual_sd(turned, params)
-        best = ascend(turned, diagonal_params(turned, params, sds.clip(min=floor)), optimizer)
+        best = climb(turned, diagonal_params(turned, params, sds.clip(min=floor)))
     if not (has_maximum and _may_have_rivals(best)) or (is_rough and not best.converged):
         return best, 1
     starts = [(frame, cold_start(frame, 0.1)), (frame, cold_start(frame, 3.0))]
     starts += _without_weakest_axis(best)
     evaluations = best.evaluations
     for place in starts:
-        rival = ascend(*place, optimizer, best.loglik if best.converged else np.inf)
+        rival = climb(*place, known=best.loglik if best.converged else np.inf)
         evaluations += rival.evaluations
         # Between equals, keep the earlier unless only the later passed the test.
         margin = -SAME_HEIGHT if rival.converged > best.converged else SAME_HEIGHT

@@ -201,11 +201,11 @@ class _Ascent:
 
     def _distance(self, gradient: Floats) -> float:
         """To the maximum, in standard errors."""
-        return math.sqrt(gradient @ np.linalg.solve(self._information, gradient))
+        return math.sqrt(abs(gradient @ np.linalg.solve(self._information, gradient)))
 
     def _length(self, step: Floats) -> float:
         """In standard errors, none of which counts as more than one."""
-        return math.sqrt(step @ self._information @ step + step @ step)
+        return math.sqrt(abs(step @ self._information @ step) + step @ step)
 
     def _level(self, params: Floats) -> Slope:
         """The height above a constant, and the gradient.

@@ -36,6 +36,7 @@ class Scale(NamedTuple):
 
     forward: Callable[[Floats], Floats]
     inverse: Callable[[Floats], Floats]
+    derivative: Callable[[Floats], Floats] | None = None  # of `inverse`, if the scale has units
 
     def of(self, values: Floats) -> Floats:
         with np.errstate(divide="ignore", invalid="ignore"):
@@ -44,6 +45,8 @@ class Scale(NamedTuple):
     def slope(self, values: Floats) -> Floats:
         """Of the means in this scale; 0 at the end of their range."""
         centre = self.of(values)
+        if self.derivative is not None:
+            return self.derivative(centre)
         step = _STEP * (1 + np.abs(np.nan_to_num(centre, posinf=0.0, neginf=0.0)))
         return (self.inverse(centre + step) - self.inverse(centre - step)) / (2 * step)
 
@@ -75,6 +78,7 @@ class Means(NamedTuple):
     # a mean has an arbitrary value, which may cancel from a contrast.
     aliased: tuple[Floats, Floats] | None = None
     log_base: float | None = None  # if the means are logs: what makes them natural ones, or NaN
+    reference: int = 0  # the level that is the control, unless the caller names another
 
 
 class _Tests(NamedTuple):
@@ -174,7 +178,7 @@ class MarginalMeans:
 
     def contrasts(
         self,
-        method: str | Mapping[str, Sequence[float]] = "pairwise",
+        method: str | Mapping[str, Any] = "pairwise",
         adjust: str | None = None,
         ratio: bool = False,
         *,
@@ -187,7 +191,7 @@ class MarginalMeans:
         ----------
         method : {"pairwise", "control"} or dict
             Each later level less each earlier one; or each less the `reference`; or named lists
-            of a weight for each level.
+            of a weight for each level, or dicts of weights by level.
         adjust : {"tukey", "dunnett", "holm", "bonferroni", "sidak", "none"}, optional
             For the comparisons within one group and time. By default Tukey's for pairs, Dunnett's
             against a control, and none for your own. Holm's limits are Bonferroni's.
@@ -195,7 +199,7 @@ class MarginalMeans:
             Give ratios of the means in place of differences. Their limits are normal in the log.
             Of log-odds or other logs, it gives odds ratios and their like.
         reference : optional
-            The control's level; by default the first.
+            The control's level; by default the model's reference, or else the first.
         alpha : float
             One minus the coverage of the intervals.
 
@@ -215,7 +219,10 @@ class MarginalMeans:
         scale = measured = LOG if ratio else IDENTITY
         if ratio and means.log_base is not None:
             if np.isnan(means.log_base):
-                raise ValueError("These differences are no log ratios. Use the response's scale.")
+                raise ValueError(
+                    "These means have no ratio. Use which='response', and write a transformed "
+                    "response as log(...) alone."
+                )
             measured, family = IDENTITY, means.log_base * family
         tests = _Tests.of(means, measured, block_diag(*[family] * len(means.blocks)))
         pvalues, error = tests.pvalues(), tests.error
@@ -254,21 +261,21 @@ class MarginalMeans:
                 "Contrasts need a variable with two levels or more: name one, and list the values "
                 "of a number in at=."
             )
-        labels = [", ".join(map(_shown, row)) for row in levels.itertuples(index=False)]
+        labels = list(map(_label, levels.itertuples(index=False)))
         if reference is not None and method != "control":
             raise ValueError("Only contrasts('control') takes a reference.")
         if isinstance(method, Mapping):
-            if not method or any(np.shape(own) != (count,) for own in method.values()):
+            weights = [_in_order(own, labels) for own in method.values()]
+            if not method or any(np.shape(own) != (count,) for own in weights):
                 raise ValueError(f"Each contrast needs a weight for each of {listing(labels, 12)}.")
-            return list(method), np.array(list(method.values()), dtype=float)
+            return list(method), np.array(weights, dtype=float)
         check_choice("method", method, _DEFAULT_ADJUSTMENTS)
         n_pairs = count - 1 if method == "control" else count * (count - 1) // 2
         remedy = "Compare fewer levels, or each with a control."
         refuse_over(MAX_CONTRASTS, n_pairs * len(self._means.blocks), "contrasts", remedy)
         pairs = list(itertools.combinations(range(count), 2))
         if method == "control":
-            parts = reference if isinstance(reference, tuple) else (reference,)
-            wanted = labels[0] if reference is None else ", ".join(map(_shown, parts))
+            wanted = labels[self._means.reference] if reference is None else _label(reference)
             if wanted not in labels:
                 raise ValueError(
                     f"reference is {reference!r}, but the levels are {listing(labels)}."
@@ -286,5 +293,23 @@ def _crossed(within: pd.DataFrame, blocks: pd.DataFrame) -> pd.DataFrame:
     return pd.concat(parts, axis=1)
 
 
-def _shown(level: Any) -> str:
-    return f"{level:.12g}" if isinstance(level, float) else str(level)
+def _in_order(weights: Any, labels: list[str]) -> Any:
+    """Weights that name their levels, as a list. A level that they leave out has none."""
+    numbers = list(map(str, range(len(labels))))
+    if isinstance(weights, pd.Series) and list(map(str, weights.index)) == numbers != sorted(
+        labels
+    ):
+        return weights.tolist()
+    if not isinstance(weights, Mapping | pd.Series):
+        return weights
+    named = {_label(level): weight for level, weight in weights.items()}
+    if unknown := [level for level in named if level not in labels]:
+        raise ValueError(
+            f"A contrast names {listing(unknown)}, but the levels are {listing(labels)}."
+        )
+    return [named.get(label, 0.0) for label in labels]
+
+
+def _label(level: Any) -> str:
+    parts = level if isinstance(level, tuple) else (level,)
+    return ", ".join(f"{part:.12g}" if isinstance(part, float) else str(part) for part in parts)

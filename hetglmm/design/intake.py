@@ -32,7 +32,7 @@ from hetglmm.design.pairs import pair_term, read_pairs
 from hetglmm.design.recipe import ArrayRecipe, FormulaRecipe, by_factor_name, group_columns
 from hetglmm.design.residual import Residual, read_visits
 from hetglmm.design.residual_syntax import ResidualTerm
-from hetglmm.design.response import Response, read_counts, read_response
+from hetglmm.design.response import Response, read_counts, read_family, read_response
 from hetglmm.design.sides import read_sides, side_column, side_columns, with_sides
 from hetglmm.design.survival import (
     Survival,
@@ -281,6 +281,8 @@ def _response(
     values, written = frame.values(formula.response), frame.learn(formula.response)[1]
     if isinstance(written, Factor):
         values = _as_categorical(written, formula.response)
+        if family is None and written.ordered and len(values.categories) > 2:
+            family = read_family("ordinal")
     return read_response(values, formula.response, frame.index, family, weights)
 
 

@@ -179,4 +179,9 @@ class Setup(NamedTuple):
             sides=matrices.sides.about if matrices.sides else (),
             residual=intake.residual,
         )
-        return cls(spec, FittedRows(matrices, intake.index, intake.variables))
+        variables = dict(intake.variables)
+        for part in (intake.matrices.fixed, intake.matrices.sides) if redundant else ():
+            # A column that was left out is no longer in the matrices.
+            for column, values in zip(part.about, part.values.T, strict=True) if part else ():
+                variables.setdefault(column.source, values)
+        return cls(spec, FittedRows(matrices, intake.index, variables))

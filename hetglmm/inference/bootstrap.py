@@ -10,7 +10,9 @@ import numpy as np
 import pandas as pd
 
 from _modelkit.arguments import check_choice
+from _modelkit.families import ZeroInflated
 from _modelkit.families.extras import SIGMA
+from _modelkit.families.links import LINKS
 from _modelkit.mixed.covariance import block_entries
 from _modelkit.numerics.compiled import ints
 from _modelkit.numerics.resampling import ResampleFailed, resample
@@ -102,8 +104,30 @@ def bootstrap(fit: Resampled, n: int, method: str, **options: Any) -> Resampled:
         kept = np.flatnonzero(own.values)
         misses = table[own.params.index[kept]].to_numpy() - own.values[kept]
         changes["covariance"] = Covariance(kept, misses.T @ misses / len(misses))
+    if isinstance(fit.spec.family, ZeroInflated) and not fit.selects:
+        changes["covariance"] = _with_linear_zeros(fit, fit.spec.family, table[own.names])
     estimates = own.resampled(table, done.failures, f"{method} bootstrap", **changes)
     return dataclasses.replace(fit, estimates=estimates)
+
+
+def _with_linear_zeros(fit: MixedFit, family: ZeroInflated, table: pd.DataFrame) -> Covariance:
+    """A resample with no extra zeros has infinite log-odds, which would swamp every error.
+
+    So each counts by the step in the coefficients that changes the rows' chances as much.
+    """
+    count, first, draws = len(family.columns), fit.spec.side_places.start, table.to_numpy(copy=True)
+    W, link, places = fit.matrices.W[:, :count], LINKS["logit"], slice(first, first + count)
+    W, rows = np.unique(W, axis=0, return_inverse=True)
+    root, side = (
+        np.sqrt(np.bincount(rows.ravel(), fit.matrices.frequencies)),
+        W @ fit.estimates.values[places],
+    )
+    to_steps = (
+        np.linalg.pinv(W * (root * link.slope(side).clip(min=1e-15))[:, None], rcond=1e-30) * root
+    )
+    for draw in draws:
+        draw[places] = to_steps @ (link.mean(W @ draw[places]) - link.mean(side))
+    return Covariance.from_square(np.cov(draws, rowvar=False))
 
 
 def _allow_for_groups(fit: MixedFit, drawn: Effects, n_resamples: int, across: bool) -> Resampling:

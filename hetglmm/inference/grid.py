@@ -1,13 +1,14 @@
 """The reference grid of emmeans: each factor at its levels, and each covariate at its mean."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from _modelkit.data.values import Values, did_you_mean, find_levels, is_text, listing
+from _modelkit.design.table import Table
 from _modelkit.formula.lookups import FEW
 from _modelkit.limits import refuse_over
 from _modelkit.numerics.compiled import Bools, Floats
@@ -42,7 +43,7 @@ def typical_values(spec: Specification, rows: FittedRows, in_model: Bools) -> Ty
     if isinstance(spec.recipe, ArrayRecipe):
         if spec.recipe.has_offset:
             found[_OFFSET] = [float(np.average(matrices.offset, weights=weights))]
-        names: Iterable[str] = [column.source for column in columns]
+        names = [column.source for column in columns + left_out(spec) if column.source in known]
         return found | {name: _typical(known[name], weights, 0, True) for name in names}
     n_levels, declared = _counts_of_levels(spec.recipe), _declared_levels(spec.recipe)
     parts = spec.recipe.parts
@@ -58,7 +59,7 @@ def typical_values(spec: Specification, rows: FittedRows, in_model: Bools) -> Ty
 
 
 def _typical(values: Values, weights: Floats, n_levels: int, may_list: bool) -> list[Any]:
-    count, most = len(pd.unique(values)), FEW if is_text(values) else 2
+    count, most = len(pd.unique(values)), min(FEW, len(values) // 2) if is_text(values) else 2
     if count == n_levels or (may_list and count <= most):
         return list(find_levels(values)[1])
     if is_text(values):
@@ -137,7 +138,8 @@ class Grid:
         if len(set(targets)) < len(targets):
             raise ValueError("Name each variable once, either to compare or in by=.")
         known = _declared_levels(spec.recipe) if isinstance(spec.recipe, FormulaRecipe) else {}
-        known |= typical | {name: _listed(name, own) for name, own in at.items()}
+        known |= typical
+        known |= {name: _listed(name, own, known.get(name)) for name, own in at.items()}
         names = dict.fromkeys([*targets, *variables_of(spec, columns), *{_OFFSET} & {*every}])
         if lacking := [name for name in names if name not in known]:
             raise ValueError(
@@ -145,6 +147,35 @@ class Grid:
                 f"list, as in at={{{lacking[0]!r}: ...}}."
             )
         self.values = {name: known[name] for name in names}
+        self._controls: dict[str, Any] = {}
+        for name in targets:
+            self._take_coding(name, keeps_order=name in at)
+
+    def _take_coding(self, name: str, keeps_order: bool) -> None:
+        """The order of a target's levels, and its reference, are those of its term in the model."""
+        if not isinstance(recipe := self._spec.recipe, FormulaRecipe):
+            return
+        design, values = recipe.designs[-1], self.values[name]
+        for code, own in design.variables.items():
+            if not (own.levels and own.expression.columns == (name,)):
+                continue
+            frame = Table(pd.DataFrame({name: values})).new_rows([own.expression])
+            if not frame.kept.all() or len(set(codes := own.data(frame))) < len(values):
+                continue
+            if not keeps_order:
+                self.values[name] = [values[k] for k in np.argsort(codes)]
+            for block in design.blocks:
+                # Polynomial contrasts may have a row of zeros too.
+                if (coding := block.contrasts.get(code)) is not None and coding.min() >= 0:
+                    for k in np.flatnonzero(~coding[codes].any(axis=1)):
+                        self._controls[name] = values[k]
+            return
+
+    def reference(self, names: Sequence[str]) -> int:
+        """The row of their `table` at which each is at its reference, or else its first value."""
+        sizes = [len(self.values[name]) for name in names]
+        places = [self.values[n].index(self._controls.get(n, self.values[n][0])) for n in names]
+        return int(np.ravel_multi_index(places, sizes, order="F")) if names else 0
 
     def table(self, names: Sequence[str]) -> pd.DataFrame:
         """Their combinations, with the first changing fastest."""
@@ -204,8 +235,10 @@ class Grid:
         return self._typical[name][0]
 
 
-def _listed(name: str, given: Any) -> list[Any]:
-    values = list(dict.fromkeys(pd.Series(given if np.ndim(given) else [given]).tolist()))
+def _listed(name: str, given: Any, usual: list[Any] | None) -> list[Any]:
+    given = sorted(given) if isinstance(given, Set) else given if np.ndim(given) else [given]
+    given = pd.to_datetime(given) if usual and isinstance(usual[0], pd.Timestamp) else given
+    values = list(dict.fromkeys(pd.Series(given).tolist()))
     if not values or pd.isna(values).any():
         raise ValueError(f"at= needs a value of {name!r}, or a list of them, and none missing.")
     return values

@@ -125,7 +125,9 @@ def _advice(fit: MixedFit, tests: pd.DataFrame) -> list[str]:
         notes.append("The counts vary less than the model allows, so its errors may be too large.")
     if found["zeros"] > 0:
         remedy = "more terms in zero_inflation=" if isinstance(family, ZeroInflated) else ""
-        first = " Overdispersion gives more zeros too, so mend that first." * len(notes)
+        first = " Overdispersion gives more zeros too, so mend that first." * int(
+            found["dispersion"] > 0
+        )
         notes.append(
             "There are more zeros than the model gives. "
             f"Try {remedy or 'zero_inflation=' + repr('~ 1')}.{first}"

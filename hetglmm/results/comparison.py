@@ -80,7 +80,10 @@ def _by_one_integral(fits: list[MixedResults]) -> list[MixedResults]:
         fit.record.chose_its_rule for fit in mixed
     ):
         return fits
-    methods = {best_method(levels, None if rule == Rule() else rule) for levels, rule in rules}
+    methods = {
+        best_method(levels, None if rule == Rule() else rule, fit.model.family)
+        for (levels, rule), fit in zip(rules, mixed, strict=True)
+    }
     method = PROPAGATION if PROPAGATION in methods else QUADRATURE
     stale = [f for f in mixed if f.model.rule.method != method or not f.record.chose_its_rule]
     return [fit.model.fit(Rule(method)) if fit in stale else fit for fit in fits]

@@ -19,6 +19,7 @@ from _modelkit.results.estimability import against_directions
 from _modelkit.results.means import IDENTITY, Means, Scale
 from _modelkit.results.notes import NOT_CONVERGED
 from hetglmm.design.matrices import ZERO_INFLATION, Column
+from hetglmm.design.transformations import Transformation, read_transformation
 from hetglmm.inference.fitted import MixedFit
 from hetglmm.inference.grid import Grid, left_out
 from hetglmm.inference.prediction import DesignRows
@@ -27,9 +28,6 @@ from hetglmm.results.notes import failure
 
 MAX_MEANS = 2_000
 _MOST_HELD = 8
-_TRANSFORMED = re.compile(r"(?:np\.|numpy\.)?(log|log2|log10|log1p|sqrt)\((\w+)(?:\+([\d.]+))?\)")
-_BASES = {"log": 1.0, "log1p": 1.0, "log2": math.log(2), "log10": math.log(10)}
-_RATIOS = {"logit": "odds", "log": "means"}
 
 
 class _Found(NamedTuple):
@@ -47,6 +45,8 @@ def marginal_means(
     """The arguments are those of the results' method."""
     which = "response" if which in ("mean", "fixed") else which  # as `predict` calls it
     check_choice("which", which, ["response", "linear"])
+    if fit.spec.survival is not None:  # A difference of hazards would depend on the origin.
+        which = "linear"
     names, by = _names(variables, "variables"), _names(within, "by")
     spec, family = fit.spec, fit.spec.family
     is_whole = which == "response" and reads_sides(family, "fixed")
@@ -79,10 +79,21 @@ def marginal_means(
             each[used] = fit.row_df(contrasts[used])
         return each
 
-    about = found.scale, df, found.title, fit.estimates.cov_type, notes
     aliased = against_directions(fit, found.slopes) if fit.aliases else None
-    base = _log_base(fit) if which == "linear" else None
-    return Means(levels, blocks, found.values, covariance, *about, aliased=aliased, log_base=base)
+    means = Means(
+        levels,
+        blocks,
+        found.values,
+        covariance,
+        found.scale,
+        df,
+        found.title,
+        fit.estimates.cov_type,
+        notes,
+    )
+    return means._replace(
+        aliased=aliased, log_base=_log_base(fit, which), reference=grid.reference(names)
+    )
 
 
 def _names(given: Any, argument: str) -> list[str]:
@@ -112,38 +123,31 @@ def _of_links(fit: MixedFit, grid: Grid, columns: list[Column]) -> _Found:
 
 def _on_response_scale(fit: MixedFit, found: _Found) -> _Found:
     spec, link = fit.spec, LINKS[fit.spec.family.link]
-    scale, title = Scale(link.linear, link.mean), f"Mean of {spec.response}"
-    if spec.survival is not None:
-        title = "Relative hazard"
-    elif spec.family.is_binomial:
+    scale, title = Scale(link.linear, link.mean, link.slope), f"Mean of {spec.response}"
+    if spec.family.is_binomial:
         title = f"Probability of {spec.success}"
     elif undone := _transformation(fit):
-        function, name, shift = undone
-        scale, title = _undoing(function, shift), f"Mean of {name}, back from {spec.response}"
+        scale, title = undone.scale, f"Mean of {undone.name}, back from {spec.response}"
     values = scale.inverse(found.values)
     return _Found(values, found.slopes.mul(scale.slope(values), axis=0), scale, title)
 
 
-def _transformation(fit: MixedFit) -> tuple[str, str, float] | None:
-    """The function, column and shift of a response such as `log(y + 1)`."""
-    match = _TRANSFORMED.fullmatch("".join(fit.spec.response.split()))
-    if match is None or fit.spec.family.link != "identity" or fit.spec.formula is None:
+def _transformation(fit: MixedFit) -> Transformation | None:
+    is_plain = fit.spec.family.link == "identity" and fit.spec.formula is not None
+    return read_transformation(fit.spec.response) if is_plain else None
+
+
+def _log_base(fit: MixedFit, which: str) -> float | None:
+    """What turns a difference of the means into the log of a ratio, or NaN if they have no ratio.
+
+    None if it is the means' own.
+    """
+    link, undone = fit.spec.family.link, _transformation(fit)
+    if link == "identity" and undone is None:
+        return math.nan if re.search(r"\blog\w*\(", fit.spec.response) else None
+    if which != "linear":
         return None
-    return match[1], match[2], float(match[3] or 0) + (match[1] == "log1p")
-
-
-def _undoing(function: str, shift: float) -> Scale:
-    if function == "sqrt":
-        return Scale(lambda y: np.sqrt(y + shift), lambda root: root.clip(min=0.0) ** 2 - shift)
-    base = _BASES[function]
-    return Scale(lambda y: np.log(y + shift) / base, lambda log: np.exp(base * log) - shift)
-
-
-def _log_base(fit: MixedFit) -> float | None:
-    """What turns a difference of linear predictors into the log of a ratio. NaN if nothing does."""
-    if fit.spec.family.link != "identity":
-        return 1.0 if fit.spec.family.link in _RATIOS else math.nan
-    return None if (undone := _transformation(fit)) is None else _BASES.get(undone[0], math.nan)
+    return undone.log_base if undone else 1.0 if link in ("logit", "log") else math.nan
 
 
 def _of_responses(fit: MixedFit, grid: Grid, columns: list[Column]) -> _Found:
@@ -174,7 +178,7 @@ def _of_responses(fit: MixedFit, grid: Grid, columns: list[Column]) -> _Found:
     if isinstance(spec.family, ZeroInflated):
         title = f"Mean of {spec.success or spec.response}, with the extra zeros"
     slopes = pd.DataFrame(np.vstack(parts), columns=labels)
-    return _Found(means, slopes, Scale(link.linear, link.mean), title)
+    return _Found(means, slopes, Scale(link.linear, link.mean, link.slope), title)
 
 
 def _notes(fit: MixedFit, grid: Grid, targets: list[str], which: str) -> list[str]:
@@ -196,7 +200,8 @@ def _notes(fit: MixedFit, grid: Grid, targets: list[str], which: str) -> list[st
         )
     if spec.survival is not None:
         notes.append(
-            "Hazards are relative to a row of zeros, so only their contrasts have meaning."
+            "These are relative to a row of zeros. Their contrasts are log hazard ratios, and with "
+            "ratio=True hazard ratios."
         )
     elif which == "response" and spec.groupings and spec.family.link != "identity":
         notes.append("For a typical group, whose random effects are 0; not a mean over groups.")

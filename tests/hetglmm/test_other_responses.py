@@ -2,11 +2,13 @@
 
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 from numpy.testing import assert_allclose
 from pandas.testing import assert_frame_equal
 from patsy import PatsyError
 from scipy import optimize, special, stats
+from statsmodels.tools.numdiff import approx_fprime, approx_hess
 from statsmodels.tools.sm_exceptions import CollinearityWarning
 
 import hetglmm
@@ -288,3 +290,47 @@ def test_arrays_give_the_formulas_fit():
 def test_a_model_that_cannot_be_fitted_is_refused(response, settings, message):
     with pytest.raises((ValueError, PatsyError), match=message):
         hetglmm.glmm(f"{response} ~ x + (1 | g)", patients(), **settings)
+
+
+@pytest.mark.parametrize(("size", "level", "sd"), [(2, 2.0, 1.0), (3, 1.2, 1.5), (2, 3.0, 1.2)])
+@pytest.mark.parametrize("seed", range(4))
+def test_small_groups_of_zeros_reach_the_exact_maximum(size, level, sd, seed):
+    rng, g = np.random.default_rng(seed), np.arange(60).repeat(size)
+    y = rng.poisson(np.exp(level + sd * rng.normal(size=60))[g]) * (rng.random(len(g)) > 0.4)
+    nodes = np.linspace(-6, 6, 1501)
+
+    def depth(params):
+        mass, zero = (
+            stats.poisson.pmf(y[:, None], np.exp(params[0] + params[1] * nodes)),
+            special.expit(params[2]),
+        )
+        mass = (zero * (y[:, None] == 0) + (1 - zero) * mass).reshape(60, size, -1).prod(axis=1)
+        return -np.log(mass @ special.softmax(-0.5 * nodes**2)).sum()
+
+    fit = hetglmm.glmm(
+        "y ~ (1 | g)", {"y": y, "g": g}, family="poisson", zero_inflation="~ 1"
+    ).fit()
+    assert fit.converged and fit.llf == pytest.approx(-depth(fit.params.to_numpy()), abs=0.02)
+    slopes = approx_fprime(fit.params.to_numpy(), depth, centered=True)
+    assert np.abs(slopes * fit.bse).max() < 0.05
+    errors = np.sqrt(np.linalg.inv(approx_hess(fit.params.to_numpy(), depth)).diagonal())
+    assert_allclose(fit.bse, errors, rtol=0.05)
+
+
+def test_resamples_without_extra_zeros_do_not_swamp_the_errors_of_means():
+    table = patients()
+    rng = np.random.default_rng(0)
+    table["count"] = rng.poisson(1.5, len(table)) * (rng.random(len(table)) > 0.06)
+    fit = hetglmm.glmm("count ~ 1", table, family="poisson", zero_inflation="~ 1").fit()
+    resampled = fit.bootstrap(100, rng=0)
+    level, zeros = resampled.replicates.to_numpy().T
+    assert zeros.min() < -15
+    error = resampled.marginal_means().summary_frame().std_err.iloc[0]
+    assert error == pytest.approx(np.std(np.exp(level) * special.expit(-zeros)), rel=0.1)
+
+
+def test_a_polars_enum_is_ordered():
+    table, levels = patients(), ["PD", "SD", "PR", "CR"]
+    grade = pl.Series(table.grade.astype(str).tolist(), dtype=pl.Enum(levels))
+    fit = hetglmm.glmm("grade ~ x", pl.DataFrame({"grade": grade, "x": table.x.to_numpy()})).fit()
+    assert list(fit.predict()) == levels

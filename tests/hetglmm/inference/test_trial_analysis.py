@@ -200,3 +200,76 @@ def test_a_linear_models_residuals_are_its_studentised_ones():
     check = hetglmm.glmm(formula, BLUES).fit().check_residuals()
     assert_allclose(check.residuals, stats.norm.cdf(expected), rtol=1e-5)
     assert check.tests.isna().all(axis=None)
+
+
+@pytest.mark.parametrize(
+    "term",
+    [
+        "relevel(factor(visit), ref='bdi.6m')",
+        "C(visit, Treatment('bdi.6m'))",
+        "factor(visit, levels=c('bdi.6m', 'bdi.2m', 'bdi.4m', 'bdi.8m'))",
+    ],
+)
+def test_the_control_is_the_models_reference(term):
+    fit = blues(f"pre + {term}")
+    table = fit.marginal_means("visit").contrasts("control")
+    assert list(table.index) == [f"bdi.{k}m - bdi.6m" for k in (2, 4, 8)]
+    assert_allclose(table.estimate, fit.fe_params[1:4])
+
+
+def test_means_come_in_the_order_of_the_terms_levels_and_weights_may_name_them():
+    means = blues("factor(month, levels=c(8, 2, 4, 6))").marginal_means("month")
+    estimates = means.summary_frame().estimate
+    assert list(estimates.index) == [8, 2, 4, 6]
+    weights = {"list": [1, 0, -1, 0], "dict": {4: -1, 8: 1}, "series": pd.Series({4: -1, 8: 1})}
+    assert_allclose(means.contrasts(weights).estimate, estimates[8] - estimates[4])
+    with pytest.raises(ValueError, match="names '5'"):
+        means.contrasts({"wrong": {5: 1}})
+
+
+@pytest.mark.parametrize(
+    "response",
+    ["log(a.b)", "log(`a b`)", "I(np.log(y))", "log(y, 2)", "log10(y / one)", "log(2e-1 + less)"],
+)
+def test_a_logged_response_has_ratios_of_geometric_means_however_it_is_written(response):
+    y = BLUES.bdi + 1
+    table = BLUES.assign(y=y, one=1, less=y - 0.2, **{"a.b": y, "a b": y})
+    expected = np.exp(np.log(y).groupby(table.drug).mean())
+    fit = hetglmm.glmm(f"{response} ~ drug", table).fit()
+    assert_allclose(
+        fit.marginal_means("drug").summary_frame().estimate, expected - 0.2 * ("less" in response)
+    )
+    ratio = fit.marginal_means("drug", which="linear").contrasts(ratio=True).estimate
+    assert_allclose(ratio, expected["Yes"] / expected["No"])
+    with pytest.raises(ValueError, match="no ratio"):
+        fit.update("I(100 * log(y)) ~ .").marginal_means("drug").contrasts(ratio=True)
+
+
+def test_errors_under_the_inverse_link_follow_the_units():
+    tables = [
+        hetglmm.glmm("y ~ drug", BLUES.assign(y=unit * (BLUES.bdi + 1)), family="gamma")
+        .fit()
+        .marginal_means("drug")
+        .contrasts()
+        for unit in (1, 1e6)
+    ]
+    assert_allclose(tables[1].std_err, 1e6 * tables[0].std_err, rtol=1e-6)
+
+
+def test_a_cox_models_contrasts_do_not_depend_on_an_origin():
+    fits = (hetglmm.glmm(f"Surv(t, d) ~ arm + {x}", trial()).fit() for x in ("x", "I(x + 50)"))
+    assert_frame_equal(*(fit.marginal_means("arm").contrasts() for fit in fits), rtol=1e-5)
+
+
+def test_a_redundant_number_is_held_at_its_mean_too():
+    with pytest.warns(CollinearityWarning):
+        fit = blues("drug + month + weeks + one", BLUES.assign(weeks=4 * BLUES.month, one=3.0))
+    means = (own.marginal_means("drug").summary_frame() for own in (fit, blues("drug + month")))
+    assert_frame_equal(*means, rtol=1e-6)
+
+
+def test_a_term_that_names_one_patient_does_not_save_the_others(tmp_path):
+    table = BLUES.head(12).assign(name=[f"PT{k:03}" for k in range(12)])
+    hetglmm.glmm("bdi ~ pre + I(name == 'PT003')", table).fit().save(tmp_path / "fit")
+    with zipfile.ZipFile(tmp_path / "fit") as archive:
+        assert b"PT004" not in archive.read("model.json")
