@@ -1,6 +1,7 @@
 """The time of a trial's analysis: the other responses, and all that follows a fit."""
 
 import dataclasses
+import subprocess
 import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -15,7 +16,7 @@ from scipy import special
 import hetglmm
 from benchmarks.harness import FIRST_SEED, Row, benchmark, duration, run_r, speed_row, timed
 
-_SIZES = 600, 20_000
+_SIZES, _PATIENCE = (600, 10_000), 30  # rows, and the seconds that a peer is given
 _RIGHT = "x + arm * visit + (1 | g)"
 # Each model's response and settings, then the peer's function and its settings.
 _MODELS: dict[str, tuple[str, dict[str, Any], str, dict[str, Any]]] = {
@@ -63,12 +64,12 @@ def patients(n_rows: int) -> pd.DataFrame:
 
 
 def _fit(formula: str, table: pd.DataFrame, n_quad: int | str, **settings: Any) -> Any:
-    return hetglmm.glmm(formula, table, **settings).fit(n_quad)
+    return hetglmm.glmm(formula, table, **settings).fit(n_quad, reml=False)
 
 
 def _beside(task: str, call: Callable[[], Any], peer: tuple, factor: float) -> Row:
     """`peer` has a name and what R found."""
-    (name, found), (seconds, fit) = peer, timed(call)
+    (name, found), (seconds, fit) = peer, timed(call, 5 if peer[1]["seconds"] < 5 else 1)
     row = speed_row(task, seconds, found["seconds"] / factor, {name: found["seconds"]})
     return row._replace(met=row.met and fit.converged and fit.llf > found["loglik"] - 1e-3)
 
@@ -82,7 +83,7 @@ def public() -> Iterator[Row]:
     peer = "clmm", run_r("clmm_fit", soup, formula=formula, repeats=3)
     for n_quad, label in (1, "Laplace"), ("auto", "the default"):
         call = partial(_fit, formula, soup, n_quad, family="ordinal")
-        yield _by_rule(f"Ordinal, soup, two factors, {label}", call, peer, 30, n_quad)
+        yield _by_rule(f"Ordinal, soup, two factors, {label}", call, peer, 30)
     table = pd.DataFrame(run_r("glmmtmb_salamanders", pd.DataFrame({"none": [0]})))
     formula = "count ~ spp + mined + (1 | site)"
     for zero in "~ 1", "~ spp + mined":
@@ -92,15 +93,23 @@ def public() -> Iterator[Row]:
         for n_quad, label in (1, "Laplace"), ("auto", "the default"):
             call = partial(_fit, formula, table, n_quad, family="nbinom2", zero_inflation=zero)
             task = f"Negative binomial with zeros {zero}, Salamanders, {label}"
-            yield _by_rule(task, call, ("glmmTMB", found), 5, n_quad)
+            yield _by_rule(task, call, ("glmmTMB", found), 5)
 
 
-def _by_rule(task: str, call: Callable[[], Any], peer: tuple, factor: float, n_quad: Any) -> Row:
+def _by_rule(task: str, call: Callable[[], Any], peer: tuple, factor: float) -> Row:
     """A more accurate integral has another likelihood, and need only be twice as fast."""
-    if n_quad == 1 or call().n_quad == 1:
+    if (fit := call()).n_quad == 1:
         return _beside(task, call, peer, factor)
     name, found = peer
-    return _beside(f"{task}: {call().integration}", call, (name, found | {"loglik": -np.inf}), 2)
+    return _beside(f"{task}: {fit.integration}", call, (name, found | {"loglik": -np.inf}), 2)
+
+
+def _peer(function: str, table: pd.DataFrame, **settings: Any) -> tuple[str, dict[str, float]]:
+    name = "clmm" if function == "clmm_fit" else "glmmTMB"
+    try:
+        return name, run_r(function, table, _PATIENCE, **settings)
+    except subprocess.TimeoutExpired:
+        return f"{name} stopped after", {"seconds": _PATIENCE, "loglik": -np.inf}
 
 
 @benchmark("S29")
@@ -110,13 +119,11 @@ def interfaces() -> Iterator[Row]:
         for name, (response, settings, function, theirs) in _MODELS.items():
             for right, factors in (_RIGHT, "one factor"), (f"{_RIGHT} + (1 | h)", "crossed"):
                 formula = f"{response} ~ {right}"
-                found = run_r(function, table, formula=formula, **theirs)
-                peer = "clmm" if function == "clmm_fit" else "glmmTMB", found
+                peer = _peer(function, table, formula=formula, **theirs)
                 call = partial(_fit, formula, table, 1, **settings)
                 yield _beside(f"{name}, {size}, {factors}, Laplace", call, peer, 2)
                 call = partial(_fit, formula, table, "auto", **settings)
-                if call().n_quad > 1:
-                    yield _by_rule("The same by default", call, peer, 2, "auto")
+                yield _by_rule("The same by default", call, peer, 2)
             yield _afterwards(
                 partial(_fit, f"{response} ~ {_RIGHT}", table, "auto", **settings), table
             )

@@ -59,26 +59,29 @@ def anova(fit: UnpenalizedFit, kind: int) -> pd.DataFrame:
     names = [name for block in blocks for name in block.names]
     sizes = [math.prod(len(b.differences(code)) for code in b.codings) for b in blocks]
     owners = np.repeat(np.arange(len(blocks)), sizes)
-    effects = pd.DataFrame(_effects(blocks, sizes, is_averaged=kind == 3), columns=names)
-    tester = _Third(fit, blocks, effects) if kind == 3 else _Second(fit, effects)
+    effects = _effects(blocks, sizes, is_averaged=kind == 3)
+    tester = _Third(fit, blocks, effects) if kind == 3 else _Second(fit, names, effects)
+    to_params = 1.0 * np.equal.outer(np.array(names, object), np.array(fit.estimates.names, object))
     rows, skipped = {}, {INTERCEPT, *fit.spec.fixed_intercepts}
-    for label, first in {block.label: block for block in blocks}.items():
-        if label in skipped:
-            continue
+    terms = {block.label: block for block in blocks if block.label not in skipped}
+    for label, term in sorted(terms.items(), key=lambda item: len(item[1].codings)):
         own = np.array([block.label == label for block in blocks])[owners]
-        above = np.array([block.contains(first) for block in blocks])[owners]
+        above = np.array([block.contains(term) for block in blocks])[owners]
         contrasts = tester.contrasts(own, above)
-        if len(contrasts) < np.linalg.matrix_rank(effects.to_numpy()[own]):
+        if fit.aliases and len(contrasts) < np.linalg.matrix_rank(effects[own]):
             warn_of_lost_part(label, len(contrasts) > 0, stacklevel=4)
-        rows[label] = _test(fit, pd.DataFrame(contrasts, columns=names))
-    columns = ["F", "df_num", "df_den", "pvalue"]
-    table = pd.DataFrame(list(rows.values()), pd.Index(rows, name="term"), columns, dtype=float)
-    order = sorted(table.index, key={b.label: len(b.codings) for b in blocks}.__getitem__)
-    return table.loc[order].astype({"df_num": int})
+        rows[label] = _test(fit, contrasts @ to_params)
+    found = np.reshape(list(rows.values()), (-1, 4)).T
+    columns = {
+        "F": found[0],
+        "df_num": found[1].astype(int),
+        "df_den": found[2],
+        "pvalue": found[3],
+    }
+    return pd.DataFrame(columns, pd.Index(rows, name="term"))
 
 
-def _test(fit: UnpenalizedFit, contrasts: pd.DataFrame) -> tuple[float, int, float, float]:
-    rows = contrasts.reindex(columns=fit.estimates.names, fill_value=0.0).to_numpy()
+def _test(fit: UnpenalizedFit, rows: Floats) -> tuple[float, int, float, float]:
     if not len(rows := rows[rows.any(axis=1)]):
         return np.nan, 0, np.nan, np.nan
     test = joint_test(fit, Hypotheses(rows, np.zeros(len(rows)), np.ones(len(rows), dtype=bool)))
@@ -144,9 +147,11 @@ def _effects(blocks: list[_Block], sizes: list[int], is_averaged: bool) -> Float
 class _Third:
     """A term's own effects are zero. With empty cells they borrow from the terms above."""
 
-    def __init__(self, fit: UnpenalizedFit, blocks: list[_Block], effects: pd.DataFrame) -> None:
-        self._blocks, self._effects = blocks, effects.to_numpy()
-        self._gaps = clean_product(*against_directions(fit, effects))
+    def __init__(self, fit: UnpenalizedFit, blocks: list[_Block], effects: Floats) -> None:
+        self._blocks, self._effects, self._gaps = blocks, effects, effects[:, :0]
+        if fit.aliases:
+            named = pd.DataFrame(effects, columns=[name for b in blocks for name in b.names])
+            self._gaps = clean_product(*against_directions(fit, named))
 
     def contrasts(self, own: Bools, above: Bools) -> Floats:
         if not self._gaps[own].any():
@@ -183,13 +188,13 @@ class _Third:
 class _Second:
     """A term adds nothing to those that do not contain it."""
 
-    def __init__(self, fit: UnpenalizedFit, effects: pd.DataFrame) -> None:
+    def __init__(self, fit: UnpenalizedFit, names: list[str], effects: Floats) -> None:
         # A root of the cross-products of all the columns, with those that were left out.
         root = pd.DataFrame(fit.design_root, columns=fit.spec.fixed_names)
         for aliases in fit.aliases:
             kept = root.reindex(columns=aliases.kept, fill_value=0.0).to_numpy()
             root[aliases.left_out] = kept @ aliases.weights
-        self._root = root.reindex(columns=effects.columns, fill_value=0.0).to_numpy()
+        self._root = root.reindex(columns=names, fill_value=0.0).to_numpy()
         self._columns = clean_product(self._root, _cleaned(np.linalg.pinv(effects)))
 
     def contrasts(self, own: Bools, above: Bools) -> Floats:
