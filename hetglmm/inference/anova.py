@@ -19,7 +19,7 @@ from _modelkit.design.collinearity import (
     independent_columns,
 )
 from _modelkit.design.matrix import INTERCEPT, Block
-from _modelkit.numerics.compiled import Bools, Floats, Ints
+from _modelkit.numerics.compiled import Bools, Floats, Ints, floats
 from _modelkit.results.estimability import Hypotheses, against_directions, warn_of_lost_part
 from _modelkit.results.hypotheses import joint_test
 from hetglmm.design.pairs import Pair
@@ -195,7 +195,7 @@ class _Second:
             kept = root.reindex(columns=aliases.kept, fill_value=0.0).to_numpy()
             root[aliases.left_out] = kept @ aliases.weights
         self._root = root.reindex(columns=names, fill_value=0.0).to_numpy()
-        self._columns = clean_product(self._root, _cleaned(np.linalg.pinv(effects)))
+        self._columns = clean_product(self._root, _cleaned(floats(np.linalg.pinv(effects))))
 
     def contrasts(self, own: Bools, above: Bools) -> Floats:
         order = np.r_[np.flatnonzero(~(own | above)), np.flatnonzero(own)]
