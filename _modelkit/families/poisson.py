@@ -11,6 +11,8 @@ from _modelkit.numerics.compiled import Bools, Floats, inlined, lean_kernel
 
 # Larger counts are measured from their own saturated fit, or rounding would swamp their density.
 _LARGE_COUNT = 1000.0
+# NumPy draws from none much larger, and such a count is its mean to nine digits.
+_LARGEST_MEAN = 1e18
 
 
 @inlined
@@ -50,7 +52,7 @@ class Poisson(Family):
     def draw(
         self, mean: Floats, trials: Floats, extras: Extras, rng: np.random.Generator
     ) -> Floats:
-        return np.asarray(rng.poisson(mean), dtype=float)
+        return np.where(mean > _LARGEST_MEAN, mean, rng.poisson(np.minimum(mean, _LARGEST_MEAN)))
 
     def distribution(self, mean: Floats, trials: Floats, extras: Extras) -> Any:
         from scipy import stats

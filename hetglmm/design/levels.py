@@ -8,6 +8,7 @@ import pandas as pd
 
 from _modelkit.data.values import Values, listing, refuse_numbers_as_text
 from _modelkit.limits import refuse_over
+from hetglmm.design.visit_order import is_jumbled
 
 MAX_LEVELS = 101  # as on a scale from 0 to 100
 
@@ -27,10 +28,16 @@ def ordered_levels(values: Values, levels: tuple[Any, ...], name: str) -> tuple[
         return tuple(int(level) if level == int(level) else level for level in levels)
     labels = list(map(str, levels))
     is_sorted = labels in (sorted(labels), sorted(labels, key=str.casefold))
+    how = (
+        f"Give the order, lowest first, as in ordered({name if name.isidentifier() else 'y'}, "
+        "levels=[...]) or pd.Categorical(..., [...], ordered=True)."
+    )
     if not (isinstance(values, pd.Categorical) and (values.ordered or not is_sorted)):
         refuse_numbers_as_text(levels, name)
+        raise ValueError(f"The levels of {name!r} have no order: {listing(levels, 8)}. {how}")
+    if is_sorted and is_jumbled(labels):
         raise ValueError(
-            f"The levels of {name!r} have no order: {listing(levels, 8)}. Give it, lowest first, "
-            f"as in ordered({name}, levels=[...]) or pd.Categorical(..., [...], ordered=True)."
+            f"The levels of {name!r} are in the alphabet's order, which their numbers contradict: "
+            f"{listing(levels, 8)}. {how}"
         )
     return tuple(level if isinstance(level, str) else str(level) for level in levels)

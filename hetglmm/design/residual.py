@@ -120,11 +120,12 @@ def _check_subjects(
     cells, counts = np.unique((subject * size + visit)[counted], return_counts=True)
     if counts.max(initial=0) > 1:
         who, when = np.divmod(cells[counts > 1], size)
+        remedy = "give each subject its own" if term.arm else "write centre:id after the bar"
         raise ValueError(
             f"Subject {listing(residual.subjects.levels[who[:1]])} of {residual.subjects.name!r} "
             f"has more than one row at {term.visit} = {residual.visits[when[0]]!r} ({len(who):,} "
             f"such visits in all), but {term} takes one row for each visit. Remove or average the "
-            "repeats. If labels are reused between centres, write centre:id after the bar."
+            f"repeats. If labels are reused between centres or arms, {remedy}."
         )
     if term.arm and len(split := straddling(subject, arm)):
         raise ValueError(

@@ -50,8 +50,7 @@ def read_schedule(frame: Frame, code: str, kind: str, needs_order: bool) -> Sche
     )
     if not is_declared and times is None:
         raise ValueError(f"{code!r} is text that tells no order ({listing(labels)}), and {how}")
-    is_jumbled = times is not None and np.ptp(np.sign(np.diff(times))) > 0
-    if is_declared and (is_jumbled or (is_alphabetical and order != sorted(order))):
+    if is_declared and (is_jumbled(labels) or (is_alphabetical and order != sorted(order))):
         raise ValueError(
             f"The categories of {code!r} are in an order that their numbers contradict "
             f"({listing(labels, 12)}), and {how}"
@@ -65,6 +64,12 @@ def read_schedule(frame: Frame, code: str, kind: str, needs_order: bool) -> Sche
     return Schedule(codes, labels, _spacing(times or (), labels, code, kind) * is_plain)
 
 
+def is_jumbled(labels: Sequence[Hashable]) -> bool:
+    """Whether the numbers in these labels neither rise nor fall throughout."""
+    times = _times(labels)
+    return times is not None and bool(np.ptp(np.sign(np.diff(times))) > 0)
+
+
 def _natural(text: str) -> list[Any]:
     return [float(part) if k % 2 else part for k, part in enumerate(_NUMBER.split(text))]
 
@@ -72,6 +77,9 @@ def _natural(text: str) -> list[Any]:
 def _times(labels: Sequence[Hashable]) -> list[float] | None:
     """The numbers of labels that differ in one number only, as "Week 2" and "Week 12" do."""
     parts = [_natural(str(label)) for label in labels]
+    decimals = re.findall(r"\d\.(\d+)", " ".join(map(str, labels)))
+    if len(set(map(len, decimals))) > 1 and any(d[1:].endswith("0") for d in decimals):
+        return None  # "1.10" beside "1.9" may be the tenth visit
     if len({tuple(own[::2]) for own in parts}) > 1:
         return None
     varying = [own for own in zip(*(own[1::2] for own in parts), strict=True) if len(set(own)) > 1]

@@ -19,6 +19,7 @@ from _modelkit.data.values import (
 from _modelkit.design.table import Table, is_heading
 from hetglmm.genes.expression import NameList, read_genes
 from hetglmm.genes.gaps import describe_losses, find_losses
+from hetglmm.genes.orders import declared_orders, shared_order
 
 
 class _Study(NamedTuple):
@@ -106,6 +107,9 @@ def combine_studies(
     table = pd.concat(
         [_columns(part, names, others, repeated) for part in parts], ignore_index=True
     )
+    for name in outcomes:
+        if (order := shared_order(_each(parts, _key(name)), name)) is not None:
+            table[name] = table[name].astype(order)
     table.insert(0, study, pd.Index(list(studies)).repeat([len(part.table) for part in parts]))
     table.index = _sample_ids(parts)
     left_out = [
@@ -223,11 +227,16 @@ def _two_valued(parts: list[_Study], shared: list[str]) -> list[str]:
     return shared
 
 
+def _each(parts: list[_Study], key: str) -> dict[Hashable, pd.Series]:
+    """The column of each study that has it."""
+    return {p.name: p.table.loc[:, [key]].iloc[:, 0] for p in parts if key in p.table.columns}
+
+
 def _check_coding(parts: list[_Study], key: str, name: str, is_named: bool) -> None:
-    columns = {part.name: part.table.loc[:, [key]].iloc[:, 0] for part in parts}
+    columns = _each(parts, key)
     levels = {study: _levels(column) for study, column in columns.items()}
     union = {level for own in levels.values() for level in own}
-    most = max(map(len, levels.values()))
+    most = max(map(len, [*levels.values(), *declared_orders(columns).values()]))
     n_text = sum(isinstance(level, str) for level in union)
     if most < 2 and not is_named:
         return

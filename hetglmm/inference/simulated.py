@@ -12,7 +12,6 @@ from hetglmm.inference.posterior import Posterior
 from hetglmm.inference.prediction import Effects
 
 _CELLS = 200_000  # of the draws that are held at one time
-_LARGEST_LOG_COUNT = 30.0  # that a generator can draw
 
 
 class Statistics(NamedTuple):
@@ -54,7 +53,10 @@ class Simulator:
         self._point = Likelihood(posterior.data).point
         eta, state = self._modes(self._response.y), self._point.state
         # Take each row's own part out of the mode, the variance and the skew of its η.
-        left = (1.0 - state.w * state.h).clip(min=1e-12)
+        # Extra zeros can curve upwards, but the other rows leave η no vaguer than no rows would.
+        prior = sum((U[self._order] ** 2).sum(axis=1) for _, U in self._factors)
+        least = state.h / np.maximum(prior, 1e-100)
+        left = np.maximum(1.0 - state.w * state.h, least).clip(min=1e-12)
         skew = state.move - 0.5 * state.w1 * state.h**2
         shift = np.empty(len(eta))
         shift[self._order] = (state.h * state.s + skew) / left
@@ -91,8 +93,6 @@ class Simulator:
 
     def _draw(self, eta: Floats, rng: np.random.Generator) -> Floats:
         family = self._family
-        if family.is_discrete and family.link == "log":
-            eta = eta.clip(max=_LARGEST_LOG_COUNT)
         return family.draw(family.mean(eta), self._response.trials, self._values, rng)
 
     def _modes(self, y: Floats) -> Floats:

@@ -19,6 +19,10 @@ _NO_GROUPS = (
     "which pipelines and cross-validation do only after "
     "sklearn.set_config(enable_metadata_routing=True). To pool all rows, set group=False."
 )
+_RENUMBERED = (
+    "cross_val_predict, voting and stacking renumber the classes in sorted order before any "
+    "estimator sees them. Give those tools numbers that rise with the classes, as y.cat.codes do."
+)
 SEARCHED = "pairs screened"  # in the `attrs` of columns that screening chose
 
 
@@ -98,6 +102,13 @@ def ordered_classes(given: Any, y: Any, levels: Any) -> tuple[np.ndarray, np.nda
     dtype = getattr(as_pandas(given), "dtype", None)
     if levels is None and isinstance(dtype, pd.CategoricalDtype) and dtype.ordered:
         levels = dtype.categories
+        if levels[levels.isin(classes)].tolist() != classes.tolist():
+            warnings.warn(
+                f"This fit keeps the order of y, but {_RENUMBERED} For other uses, levels=[...] "
+                "ends this warning.",
+                SpecificationWarning,
+                stacklevel=3,
+            )
     if levels is None:
         if len(classes) > 2 and isinstance(classes[0], str):
             warnings.warn(
@@ -110,7 +121,10 @@ def ordered_classes(given: Any, y: Any, levels: Any) -> tuple[np.ndarray, np.nda
     if not pd.api.types.is_list_like(levels) or not (known := pd.Index(levels)).is_unique:
         raise ValueError(f"levels must list each class once, lowest first, not {levels!r}.")
     if ((places := known.get_indexer(classes)) < 0).any():
-        raise ValueError(f"y has {listing(classes[places < 0])}, which levels= must list too.")
+        raise ValueError(
+            f"y has {listing(classes[places < 0])}, which levels= must list too."
+            + f" Note that {_RENUMBERED}" * (classes.dtype.kind in "iu")
+        )
     order = np.argsort(places)
     return classes[order], np.argsort(order)[codes]
 

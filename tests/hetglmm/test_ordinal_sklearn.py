@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from sklearn.model_selection import cross_val_predict
 from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import check_estimator
 from statsmodels.tools.sm_exceptions import SpecificationWarning
@@ -25,6 +26,7 @@ def test_scikit_learns_checks(estimator):
     check_estimator(estimator, on_skip=None)
 
 
+@pytest.mark.filterwarnings("ignore:This fit keeps the order")
 @pytest.mark.parametrize(("y", "levels"), [(DATA.grade, None), (np.asarray(DATA.grade), LEVELS)])
 def test_a_pipeline_is_the_formulas_fit(y, levels):
     pairs = TopScoringPairs(3, group="study", ordinal=True, levels=levels)
@@ -44,3 +46,21 @@ def test_the_order_of_text_is_never_guessed_in_silence():
         GLMMOrdinalClassifier(None, group="study", random_slopes=False).fit(few, y)
     with pytest.raises(ValueError, match="'high', which levels= must list"):
         GLMMOrdinalClassifier(group="study", levels=LEVELS[:2]).fit(few, y)
+
+
+def test_tools_that_renumber_the_classes_are_named():
+    few, settings = X[["G01", "study"]], {"group": "study", "random_slopes": False}
+    with pytest.warns(SpecificationWarning, match="cross_val_predict"):
+        direct = GLMMOrdinalClassifier(None, **settings).fit(few, DATA.grade)
+    listed = GLMMOrdinalClassifier(None, levels=LEVELS, **settings)
+    with pytest.raises(ValueError, match=r"y\.cat\.codes"):
+        cross_val_predict(listed, few, DATA.grade, method="predict_proba")
+    codes, rows = DATA.grade.cat.codes, np.arange(len(few))
+    found = cross_val_predict(
+        GLMMOrdinalClassifier(None, **settings),
+        few,
+        codes,
+        cv=[(rows, rows)],
+        method="predict_proba",
+    )
+    assert_allclose(found[:, np.argsort(LEVELS)], direct.predict_proba(few))

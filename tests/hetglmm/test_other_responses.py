@@ -219,6 +219,9 @@ def test_levels_keep_their_order_however_it_is_given():
     for formula in "grade", "ordered(grade)":
         with pytest.raises(ValueError, match="have no order"):
             hetglmm.glmm(formula + right, text, family="ordinal")
+    doses = pd.Categorical(np.array(["0", "5", "10", "20"])[text.index % 4], ordered=True)
+    with pytest.raises(ValueError, match="their numbers contradict: '0', '10', '20', '5'"):
+        hetglmm.glmm("grade" + right, table.assign(grade=doses))
 
 
 @pytest.mark.parametrize("level", ["a", "b"])

@@ -168,3 +168,23 @@ def test_awkward_gene_names_work_from_screening_to_prediction():
 def test_a_file_laid_out_as_basal_gives_the_table_that_r_saved():
     expected = tables.pairs().iloc[::30, :5].reset_index(drop=True).rename(columns={"y": "basal"})
     pd.testing.assert_frame_equal(load_basal(FOLDER / "pairs.RData"), expected)
+
+
+def graded(parts, orders):
+    grades = [pd.Categorical(np.resize(order, 10), order, ordered=True) for order in orders]
+    return {name: parts[name].assign(y=own) for name, own in zip(parts, grades, strict=True)}
+
+
+@pytest.mark.parametrize("levels", [[1, 2, 3, 4], [4, 3, 2, 1], ["PD", "SD", "PR", "CR"]])
+def test_an_outcome_keeps_its_order_where_studies_lack_levels(levels, parts):
+    parts = graded(parts, [levels[1:], levels, levels[::2]])
+    y = combine_studies(parts, "y").y
+    assert y.cat.ordered and list(y.cat.categories) == levels
+    assert list(y) == [grade for part in parts.values() for grade in part.y]
+
+
+def test_orders_that_conflict_are_refused(parts):
+    with pytest.raises(ValueError, match="do not settle the order of 'b', 'c' in 'y'"):
+        combine_studies(graded(parts, [list("abc"), list("acb"), list("abc")]), "y")
+    with pytest.raises(ValueError, match="code 'y' differently"):
+        combine_studies(graded(parts, [[0, 1], [1, 2], [0, 1]]), "y")

@@ -14,6 +14,7 @@ from statsmodels.tools.sm_exceptions import CollinearityWarning
 
 import hetglmm
 from _modelkit.design.collinearity import EstimabilityWarning
+from hetglmm.design.response import read_family
 from tests.references.tables import TABLES, trial
 
 BLUES = TABLES["blues"]()
@@ -161,6 +162,11 @@ def test_residuals_of_the_true_model_are_uniform_in_small_groups_too(size):
     assert "overdispersed" not in str(fit.summary())
     assert check.residuals.equals(fit.check_residuals(100).residuals)
     assert len(check.plot().axes) == 2
+
+
+def test_counts_are_drawn_from_any_mean():
+    means, family = np.array([0.0, 1e17, 1e25]), read_family("poisson")
+    assert_allclose(family.draw(means, np.ones(3), [], np.random.default_rng(0)), means, rtol=1e-7)
 
 
 def test_overdispersion_is_named_with_the_family_to_try(tmp_path):

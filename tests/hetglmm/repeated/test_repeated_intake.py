@@ -66,6 +66,7 @@ def test_doubtful_steps_are_said(visits, doubt):
     "visits",
     [
         labelled(WORDS),
+        labelled(["V1.8", "V1.9", "V1.10", "V1.11"]),
         pd.Categorical(labelled(WEEKS)),
         pd.Categorical(labelled(["Baseline", *WEEKS[1:]])),
         pd.Categorical(TABLE.visit, [2, 0, 1, 3]),
