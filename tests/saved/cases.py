@@ -300,7 +300,7 @@ def answers(name, results):
 
 def _bands(results, new, given):
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "These same data chose", EstimabilityWarning)
+        warnings.filterwarnings("ignore", "These same data|Effects that are", EstimabilityWarning)
         return results.get_prediction(new, "marginal", **given).summary_frame()
 
 

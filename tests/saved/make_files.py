@@ -32,7 +32,7 @@ def main():
         if name in WITH_ROWS:
             results.save(folder / f"{name}.rows.{suffix}", rows=True)
             found["with_rows"] = answers(name, results)
-            found["fitted"] = results.predict().tolist()
+            found["fitted"] = results.predict().to_numpy().tolist()
         expected.write_text(json.dumps(found) + "\n")
 
 
