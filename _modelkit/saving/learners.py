@@ -2,6 +2,7 @@
 
 import copy
 import importlib.metadata
+import inspect
 import io
 import json
 import zipfile
@@ -116,6 +117,7 @@ def load(content: np.ndarray, trust: Trust) -> Any:
         estimator = skops.io.loads(data, trusted=needed)
         for part, n_features in _parts(estimator):
             _check_tree(part, n_features)
+            _add_new_settings(part)
     except Exception as error:
         saved, installed = _release_of(data), importlib.metadata.version("scikit-learn")
         if saved in (None, installed):
@@ -126,6 +128,14 @@ def load(content: np.ndarray, trust: Trust) -> Any:
             f"scikit-learn=={saved} is installed, or fit the model again."
         ) from error
     return estimator
+
+
+def _add_new_settings(part: Any) -> None:
+    """A later release may give an estimator more settings, whose defaults keep it as it was."""
+    if hasattr(part, "get_params"):
+        for name, setting in inspect.signature(type(part)).parameters.items():
+            if setting.default is not setting.empty and not hasattr(part, name):
+                setattr(part, name, setting.default)
 
 
 def _release_of(data: bytes) -> str | None:

@@ -182,5 +182,6 @@ def calibration_slope(risk: Floats, status: Status, weight: Floats) -> float:
     counts = weight * (status.case + status.control) * weight.sum()
     known = counts > 0
     log_odds = logit(risk[known].clip(_EDGE, 1 - _EDGE))[:, None]
-    line = LogisticRegression(C=1e8, tol=1e-8, max_iter=1000)
-    return float(line.fit(log_odds, status.case[known] > 0, counts[known]).coef_[0, 0])
+    # Heavy weights leave next to no penalty, whose keyword differs between releases.
+    line = LogisticRegression(solver="lbfgs", tol=1e-8, max_iter=1000)
+    return float(line.fit(log_odds, status.case[known] > 0, 1e8 * counts[known]).coef_[0, 0])

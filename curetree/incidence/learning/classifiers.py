@@ -119,8 +119,9 @@ class Network(NamedTuple):
             return first
         weight = target.class_weights
         label, index = np.indices(weight.shape).reshape(2, -1)
-        output = LogisticRegression(C=1 / self.estimator.alpha, solver="newton-cholesky", tol=1e-8)
-        output.fit(previous.hidden(x)[index], label, sample_weight=weight.ravel())
+        # The weights carry the penalty, whose keyword differs between releases.
+        output = LogisticRegression(solver="newton-cholesky", tol=1e-8)
+        output.fit(previous.hidden(x)[index], label, weight.ravel() / self.estimator.alpha)
         weights, biases = previous
         return Layers([*weights[:-1], output.coef_.T], [*biases[:-1], output.intercept_])
 

@@ -228,6 +228,17 @@ def test_a_learner_that_this_scikit_learn_cannot_read_names_both_releases(path, 
         curetree.load(path)
 
 
+def test_a_learner_loads_where_scikit_learn_has_since_added_a_setting(path, monkeypatch):
+    def earlier_state(self, state=DecisionTreeClassifier.__getstate__):
+        return {name: value for name, value in state(self).items() if name != "ccp_alpha"}
+
+    results = cure_with(DecisionTreeClassifier(max_depth=1))
+    with monkeypatch.context() as earlier:
+        earlier.setattr(DecisionTreeClassifier, "__getstate__", earlier_state)
+        results.save(path, rows=True)
+    assert curetree.load(path).predict(new_patients()).equals(results.predict(new_patients()))
+
+
 def test_a_learners_tree_that_points_outside_itself_is_refused(path, monkeypatch):
     def spoilt(estimator, dumps=skops.io.dumps):
         estimator.tree_.children_left[0] = 10_000
