@@ -113,7 +113,8 @@ class NegativeBinomial(Poisson):
     def draw(
         self, mean: Floats, trials: Floats, extras: Extras, rng: np.random.Generator
     ) -> Floats:
-        if np.any(alpha := extras[0]):
+        if np.any(extras[0]):
+            alpha = np.maximum(extras[0], 1e-100)  # whose reciprocal is finite
             mean = rng.gamma(1.0 / alpha, alpha * mean)
         return super().draw(mean, trials, extras, rng)
 

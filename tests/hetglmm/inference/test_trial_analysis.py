@@ -169,6 +169,16 @@ def test_counts_are_drawn_from_any_mean():
     assert_allclose(family.draw(means, np.ones(3), [], np.random.default_rng(0)), means, rtol=1e-7)
 
 
+@pytest.mark.parametrize(
+    ("name", "extra", "variance"),
+    [("negativebinomial", 1e-318, 0.4), ("betabinomial", np.inf, 0.24 / 5)],
+)
+def test_draws_without_overdispersion_are_the_plain_familys(name, extra, variance):
+    mean, rng = np.full(20_000, 0.4), np.random.default_rng(0)
+    y = read_family(name).draw(mean, np.full(len(mean), 5.0), [extra], rng)
+    assert_allclose([y.mean(), y.var()], [0.4, variance], rtol=0.06)
+
+
 def test_overdispersion_is_named_with_the_family_to_try(tmp_path):
     table = counts(np.random.default_rng(0), noise=0.5)
     fit = hetglmm.glmm("y ~ x + (1 | g)", table, family="poisson").fit()
