@@ -111,4 +111,4 @@ def _inflation(phi: Floats, trials: Floats) -> Floats:
 
 
 def _shapes(mean: Floats, phi: Floats) -> Floats:
-    return (np.array([mean, 1.0 - mean]) * phi).clip(min=1e-300)
+    return (np.array([mean, 1.0 - mean]) * np.minimum(phi, 1e100)).clip(min=1e-300)
