@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from _modelkit.data.values import Values, find_levels, listing, match_levels
-from _modelkit.numerics.compiled import Ints, ints
+from _modelkit.numerics.compiled import Bools, Ints, ints
 
 NO_GROUPS = (
     "The model has no groups to compare. Add a term such as (1 | study), or beside strata(study) "
@@ -76,9 +76,18 @@ def learn_groupings(
 
 def is_nested(inner: Ints, outer: Ints) -> bool:
     """Whether all rows of each inner level share one outer level."""
+    return not _strays(inner, outer).any()
+
+
+def straddling(inner: Ints, outer: Ints) -> Ints:
+    """The inner levels whose rows are not all in one outer level."""
+    return np.unique(inner[_strays(inner, outer)])
+
+
+def _strays(inner: Ints, outer: Ints) -> Bools:
     parent = np.empty(inner.max() + 1, dtype=outer.dtype)
     parent[inner] = outer
-    return np.array_equal(parent[inner], outer)
+    return parent[inner] != outer
 
 
 def require_one_factor(groupings: Sequence[Grouping], method: str) -> None:

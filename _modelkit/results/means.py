@@ -295,10 +295,9 @@ def _crossed(within: pd.DataFrame, blocks: pd.DataFrame) -> pd.DataFrame:
 
 def _in_order(weights: Any, labels: list[str]) -> Any:
     """Weights that name their levels, as a list. A level that they leave out has none."""
-    numbers = list(map(str, range(len(labels))))
-    if isinstance(weights, pd.Series) and list(map(str, weights.index)) == numbers != sorted(
-        labels
-    ):
+    places = list(map(str, range(len(labels))))
+    has_plain_index = isinstance(weights, pd.Series) and list(map(str, weights.index)) == places
+    if has_plain_index and sorted(labels) != places:  # Its index is no list of the levels.
         return weights.tolist()
     if not isinstance(weights, Mapping | pd.Series):
         return weights

@@ -9,7 +9,7 @@ from statsmodels.tools.sm_exceptions import SpecificationWarning
 
 from _modelkit.data.values import find_levels, listing
 from _modelkit.design.frame import Frame
-from _modelkit.design.grouping import Grouping, learn_groupings
+from _modelkit.design.grouping import Grouping, learn_groupings, straddling
 from _modelkit.families.extras import SIGMA
 from _modelkit.limits import refuse_over
 from _modelkit.mixed.linear.structure import Structure
@@ -133,10 +133,3 @@ def _check_subjects(
             f"{term.arm!r}, but {term} needs each in one. Give different subjects different "
             f"labels, or leave {term.arm} out of residual=."
         )
-
-
-def straddling(subject: Ints, codes: Ints) -> Ints:
-    """The subjects whose rows are not all in one level."""
-    one = np.empty(subject.max() + 1, dtype=codes.dtype)
-    one[subject] = codes
-    return np.unique(subject[one[subject] != codes])

@@ -6,14 +6,14 @@ import numpy as np
 from statsmodels.tools.sm_exceptions import SpecificationWarning
 
 from _modelkit.data.values import listing
-from _modelkit.design.grouping import is_nested
+from _modelkit.design.grouping import straddling
 from _modelkit.formula.syntax import formula_error, sides
 from _modelkit.limits import CELLS, refuse_over
 from _modelkit.mixed.linear.fit import undetermined
 from _modelkit.mixed.linear.projection import check_size
 from _modelkit.mixed.linear.visits import distinct_rows
 from hetglmm.design.intake import Intake
-from hetglmm.design.residual import MAX_VISITS, Residual, straddling
+from hetglmm.design.residual import MAX_VISITS, Residual
 from hetglmm.design.residual_syntax import pasted_terms, remedy
 from hetglmm.design.specification import FittedRows, Specification
 
@@ -84,8 +84,8 @@ def _check_factors(spec: Specification, residual: Residual, rows: FittedRows) ->
     matrices = rows.matrices
     assert matrices.visits is not None
     for grouping, codes in zip(spec.groupings, matrices.codes, strict=True):
-        if not is_nested(matrices.visits.subject, codes):
-            split = residual.subjects.levels[straddling(matrices.visits.subject, codes)]
+        if len(subjects := straddling(matrices.visits.subject, codes)):
+            split = residual.subjects.levels[subjects]
             raise ValueError(
                 f"{grouping.name!r} changes within subjects {listing(split)} of "
                 f"{residual.subjects.name!r}, but beside residual= each grouping factor must hold "

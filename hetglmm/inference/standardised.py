@@ -19,14 +19,18 @@ def standardised_residuals(fit: MixedFit, rng: np.random.Generator) -> tuple[Int
         counts = rng.multinomial(len(counts) + _MOST_REPEATS, counts / counts.sum())
     rows = np.repeat(np.arange(len(counts)), counts)
     if isinstance(fit, RepeatedFit):
-        free = 1 - fit.leverages
-        residuals = fit.normalized_residuals / np.sqrt(np.where(free > 1e-8, free, np.inf))
+        residuals = _studentised(fit.normalized_residuals, fit.leverages)
         return rows, fit.predict().to_numpy()[rows], residuals[rows]
     drawn, mean = matrices.take(rows), fit.as_glmm[1][rows]
     response, residuals = drawn.response, quantile_residuals(drawn, mean, fit.effects.extras, rng)
     if fit.spec.family.is_linear:
-        # A row pulls the fit towards itself, which shrinks its residual by its leverage.
         errors = prediction(fit, None, "mean", None).se.to_numpy()[rows]
-        free = 1 - np.nan_to_num(errors) ** 2 * response.trials / fit.estimates.scale
-        residuals = residuals / np.sqrt(np.where(free > 1e-8, free, np.inf))
+        leverages = np.nan_to_num(errors) ** 2 * response.trials / fit.estimates.scale
+        residuals = _studentised(residuals, leverages)
     return rows, fit.predict(which="linear").to_numpy()[rows], residuals
+
+
+def _studentised(residuals: Floats, leverages: Floats) -> Floats:
+    """A row pulls the fit towards itself, which shrinks its residual by its leverage."""
+    free = 1 - leverages
+    return residuals / np.sqrt(np.where(free > 1e-8, free, np.inf))

@@ -54,8 +54,15 @@ class GLMMOrdinalClassifier(ClassifierMixin, MixedEstimator):
         lam: tuple[float, float] | None = None,
     ) -> None:
         self.link, self.levels = link, levels
-        super().__init__(penalty, group=group, random_slopes=random_slopes, cov=cov)
-        self.l1_ratio, self.criterion, self.lam = l1_ratio, criterion, lam
+        super().__init__(
+            penalty,
+            group=group,
+            random_slopes=random_slopes,
+            cov=cov,
+            l1_ratio=l1_ratio,
+            criterion=criterion,
+            lam=lam,
+        )
 
     def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
         """Fit to complete rows."""
